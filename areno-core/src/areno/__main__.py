@@ -1,0 +1,3 @@
+from areno.cli.main import main
+
+main(prog_name="areno")

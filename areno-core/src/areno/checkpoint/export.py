@@ -1,0 +1,78 @@
+"""Writes a folder that `transformers` loads as it is."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors.torch import save_file
+
+from areno.checkpoint.source import FORMAT_VERSION, INDEX_FILE, SIDE_FILES, STAMP_FILE, Source
+from areno.checkpoint.weights import named_views, stored_tensors, tied_head_name
+from areno.errors import ArenoError
+from areno.nn.decoder import Decoder
+
+
+def export_model(model: Decoder, source: Source, folder: Path, shard_size: str = "5GB") -> None:
+    tensors = named_views(model, source.adapter)
+    # Tensors that we do not run still belong to the user. A tied head's copy would be stale.
+    tensors |= stored_tensors(source, skip={*tensors, tied_head_name(model, source.adapter)})
+    split = split_torch_state_dict_into_shards(
+        # The library counts views of one storage as one tensor, so it is given shapes alone.
+        {name: tensor.to("meta") for name, tensor in tensors.items()},
+        max_shard_size=shard_size,
+    )
+    # The weights stay fp32: rounding to the source's dtype would undo small updates.
+    config = source.config | {"dtype": "float32", "torch_dtype": "float32"}
+
+    with _staged(folder, source) as stage:
+        for name, keys in split.filename_to_tensors.items():
+            save_file({key: tensors[key] for key in keys}, stage / name, {"format": "pt"})
+        if split.is_sharded:
+            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+            _write_json(stage / INDEX_FILE, index)
+        for path in (path for pattern in SIDE_FILES for path in source.folder.glob(pattern)):
+            if path.is_file():
+                copy = stage / path.relative_to(source.folder)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
+        _write_json(stage / "config.json", config)
+        _write_json(stage / STAMP_FILE, {"format_version": FORMAT_VERSION})
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def _staged(folder: Path, source: Source) -> Iterator[Path]:
+    """A scratch folder whose files reach `folder` only once all of them are written."""
+    folder = folder.resolve()
+    if folder == source.folder:
+        raise ArenoError(f"{folder} is the checkpoint being trained. Save to another folder.")
+    occupied = folder.exists() and (folder.is_file() or any(folder.iterdir()))
+    if occupied and not (folder / STAMP_FILE).is_file():
+        raise ArenoError(f"{folder} holds files that AReno did not save. Choose another folder.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+        stage = Path(scratch, "checkpoint")
+        stage.mkdir()
+        yield stage
+        if not occupied:
+            stage.replace(folder)
+            return
+        # Saving again replaces the model and keeps whatever else the user put beside it.
+        stale = {*folder.glob("model*.safetensors"), folder / INDEX_FILE}
+        for path in sorted(stage.rglob("*")):
+            target = folder / path.relative_to(stage)
+            stale.discard(target)
+            if path.is_dir():
+                target.mkdir(exist_ok=True)
+            else:
+                path.replace(target)
+        for path in stale:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,143 @@
+"""A checkpoint's files. Everything but the weights can be checked before they are fetched."""
+
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from areno.errors import ArenoError
+from areno.nn.adapter import ModelAdapter
+from areno.nn.decoder import Decoder
+from areno.registry import installed
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# The files that describe a model and go with every export of it.
+SIDE_FILES = [
+    "*config.json",
+    "*.jinja",
+    "additional_chat_templates/*.jinja",
+    "chat_template.json",
+    "tokenizer*",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "vocab.*",
+    "merges.txt",
+    "LICENSE*",
+]
+INDEX_FILE = "model.safetensors.index.json"
+STAMP_FILE = "areno.json"
+FORMAT_VERSION = 1
+
+
+class Source:
+    """A checkpoint to start from, named by a folder or a hub id."""
+
+    def __init__(self, name: str | Path) -> None:
+        self.name = str(name)
+        local = Path(name).expanduser()
+        self._on_hub = not local.exists()
+        if local.is_file():
+            raise ArenoError(f"{name} is a file. Give the checkpoint's folder.")
+        self.folder = self._download([*SIDE_FILES, STAMP_FILE]) if self._on_hub else local.resolve()
+        if not (self.folder / "config.json").is_file():
+            hint = f" Did you mean {local / 'final'}?" if (local / "final").is_dir() else ""
+            raise ArenoError(f"{name} has no config.json, so it is not a model folder.{hint}")
+        self.config = self._read("config.json")
+        if self._read(STAMP_FILE).get("format_version", 0) > FORMAT_VERSION:
+            raise ArenoError(f"{name} was saved by a newer AReno. Upgrade areno-core to open it.")
+
+    @cached_property
+    def adapter(self) -> ModelAdapter:
+        if not self.config.get("architectures"):
+            hint = " If it is a run, use its `final`." if (self.folder / "final").is_dir() else ""
+            raise ArenoError(f"The config.json of {self.name} lists no 'architectures'.{hint}")
+        adapter: ModelAdapter = installed().load("model_adapters", self.config["architectures"][0])
+        return adapter
+
+    def skeleton(self) -> Decoder:
+        """The model on the meta device: every shape, and no memory."""
+        adapter = self.adapter
+        if self.config.get("quantization_config"):
+            raise ArenoError(f"{self.name} is quantized. Use the unquantized checkpoint.")
+        try:
+            with torch.device("meta"):
+                return adapter.build(json.loads(json.dumps(self.config)))
+        except Exception as error:
+            raise ArenoError(f"Cannot use the config.json of {self.name}: {error}") from error
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).is_file() for name in _TOKENIZER_FILES)
+
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        from transformers import AutoTokenizer
+
+        if not self.has_tokenizer:
+            raise ArenoError(f"{self.name} has no tokenizer. Copy its tokenizer files into it.")
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:
+            raise ArenoError(f"Cannot load the tokenizer of {self.name}: {error}") from error
+
+    @cached_property
+    def eos_ids(self) -> frozenset[int]:
+        """Each of these files may know an end token that the others miss."""
+        stated = [
+            self.config.get("eos_token_id"),
+            self._read("generation_config.json").get("eos_token_id"),
+            self.tokenizer.eos_token_id if self.has_tokenizer else None,
+        ]
+        lists = (ids if isinstance(ids, list) else [ids] for ids in stated if ids is not None)
+        return frozenset(token for ids in lists for token in ids)
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        if self._on_hub:
+            self._download(["model*.safetensors", INDEX_FILE])
+        if (self.folder / "model.safetensors").is_file():
+            return [self.folder / "model.safetensors"]
+        names = sorted(set(self._read(INDEX_FILE).get("weight_map", {}).values()))
+        if not names:
+            raise ArenoError(
+                f"{self.name} has no model.safetensors or {INDEX_FILE}. Pickled weights are not "
+                "read: convert them with transformers' save_pretrained."
+            )
+        if missing := [name for name in names if not (self.folder / name).is_file()]:
+            raise ArenoError(f"{self.name} lacks {', '.join(missing)}. Download it again.")
+        return [self.folder / name for name in names]
+
+    def _read(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        try:
+            content = json.loads(path.read_bytes()) if path.is_file() else {}
+        except ValueError as error:
+            raise ArenoError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise ArenoError(f"{path} must hold a JSON object.")
+        return content
+
+    def _download(self, patterns: Iterable[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
+        parts = self.name.split("/")
+        if len(parts) > 2 or self.name.startswith((".", "/", "~")) or Path(parts[0]).is_dir():
+            raise ArenoError(f"The checkpoint folder {self.name} does not exist.")
+        # The weights come from the same commit as the config, even if the hub moves between.
+        revision = self.folder.name if hasattr(self, "folder") else None
+        try:
+            return Path(snapshot_download(self.name, revision=revision, allow_patterns=[*patterns]))
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise ArenoError(
+                f"{self.name} is not a folder, and the Hugging Face hub did not give it: {cause}\n"
+                "Check the name and the network; a gated model needs `hf auth login`."
+            ) from error
+
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")

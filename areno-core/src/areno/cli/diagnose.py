@@ -1,0 +1,140 @@
+"""`areno plugins`, `areno env` and `areno check`."""
+
+import json
+import platform
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any
+
+import click
+
+from areno.errors import ArenoError
+from areno.memory import available_bytes
+from areno.registry import KINDS, hints, installed
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _plugin_reports() -> list[dict[str, Any]]:
+    """Loads every name, since a lazy loader can fail where its plugin's import did not."""
+    registry, reports = installed(), []
+    for plugin in registry.plugins:
+        errors = [plugin.error] if plugin.error else []
+        for kind, loaders in plugin.offers.items():
+            for name in loaders:
+                try:
+                    registry.load(kind, name)
+                except ArenoError as error:
+                    errors.append(str(error))
+        reports.append(
+            {
+                "name": plugin.name,
+                "distribution": plugin.distribution,
+                "version": plugin.version,
+                "offers": {kind: sorted(names) for kind, names in plugin.offers.items()},
+                "errors": errors,
+            }
+        )
+    return reports
+
+
+@click.command()
+@_json_option
+def plugins(as_json: bool) -> None:
+    """List the installed plugins, what each offers, and what failed to load."""
+    reports = _plugin_reports()
+    if as_json:
+        click.echo(json.dumps(reports, indent=2))
+        return
+    if not reports:
+        click.echo("No plugins are installed.")
+    for report in reports:
+        click.echo(f"{report['distribution']} {report['version']}")
+        for kind, names in report["offers"].items():
+            click.echo(f"  {kind.replace('_', ' ')}: {', '.join(names)}")
+        for error in report["errors"]:
+            click.echo(f"  FAILED: {error}")
+
+
+@click.command()
+@_json_option
+def env(as_json: bool) -> None:
+    """Report versions and hardware, for a bug report."""
+    import torch
+
+    packages = ["areno-core", *(plugin.distribution for plugin in installed().plugins)]
+    versions = {name: metadata.version(name) for name in [*packages, "torch", "transformers"]}
+    machine = {
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "cpu": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "available_memory_gb": round(available_bytes() / 1e9, 1),
+        "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
+    }
+    if as_json:
+        click.echo(json.dumps(machine | {"packages": versions}, indent=2))
+        return
+    for name, value in (machine | versions).items():
+        click.echo(f"{name}: {value or 'none'}")
+
+
+@click.command()
+def check() -> None:
+    """Say whether this install works, and what is slower than it could be. Exits 1 on a FAIL."""
+    failed = False
+    for level, text in _findings():
+        click.echo(f"{level:<4}  {text}")
+        failed |= level == "FAIL"
+    sys.exit(failed)
+
+
+def _findings() -> Iterator[tuple[str, str]]:
+    try:
+        import torch
+        import transformers
+    except Exception as error:
+        yield "FAIL", f"Cannot import torch and transformers: {error}. Reinstall them."
+        return
+    yield "OK", f"torch {torch.__version__}, transformers {transformers.__version__}"
+    yield "OK", f"{torch.get_num_threads()} threads, {available_bytes() / 1e9:.1f} GB available"
+    if torch.cuda.is_available():
+        yield "WARN", "There is a GPU, but this version of AReno computes on the CPU."
+    for report in _plugin_reports():
+        yield from (("FAIL", f"{report['distribution']}: {error}") for error in report["errors"])
+    for kind, level, effect in (
+        ("model_adapters", "FAIL", "so no checkpoint can load"),
+        ("algorithms", "WARN", "so only the SDK can train"),
+    ):
+        if names := installed().names(kind):
+            yield "OK", f"{KINDS[kind]}s: {', '.join(names)}"
+        else:
+            offered = " or ".join(hints()[kind])
+            yield level, f"No {KINDS[kind]} is installed, {effect}. Install {offered}."
+    yield from _kernel_findings()
+
+
+def _kernel_findings() -> Iterator[tuple[str, str]]:
+    import torch
+
+    from areno import ops
+    from areno.ops.dispatch import Op, kernels_for
+
+    try:
+        kernels = kernels_for("cpu")
+    except ArenoError:
+        return  # reported with its plugin
+    names = [name for name, value in vars(ops).items() if isinstance(value, Op)]
+    if slow := [name for name in names if name not in kernels.ops]:
+        yield (
+            "WARN",
+            f"{kernels.summary} These run on plain PyTorch, which is slower, takes more memory "
+            f"and is not batch-invariant: {', '.join(slow)}.",
+        )
+        return
+    x, weight = torch.randn(70, 50), torch.randn(30, 50)
+    if torch.allclose(ops.linear(x, weight), ops.linear.reference(x, weight), atol=1e-4):
+        yield "OK", kernels.summary
+    else:
+        yield "FAIL", f"{kernels.summary} Their matrix product is wrong: reinstall them."

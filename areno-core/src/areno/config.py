@@ -1,0 +1,65 @@
+"""The SDK's settings."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from areno.errors import did_you_mean
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+DecayStyle = Literal["constant", "linear", "cosine"]
+
+
+class Settings(BaseModel):
+    """Frozen, and an unknown key is an error that suggests a known one."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"Unknown key '{key}'.{did_you_mean(key, cls.model_fields)}")
+        return values
+
+
+class OptimizerConfig(Settings):
+    lr: float = Field(1e-4, ge=0)
+    min_lr: float = Field(0.0, ge=0)
+    lr_warmup_steps: int = Field(0, ge=0)
+    lr_decay_steps: int = Field(0, ge=0)
+    lr_decay_style: DecayStyle = "constant"
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    weight_decay: float = Field(0.0, ge=0)
+    grad_clip_norm: float | None = Field(None, gt=0)
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.lr_decay_style != "constant":
+            if self.min_lr > self.lr:
+                raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr}). Lower min_lr.")
+            if 0 < self.lr_decay_steps <= self.lr_warmup_steps:
+                raise ValueError("lr_decay_steps counts the warm-up, so it must be the larger.")
+        return self
+
+
+class RuntimeConfig(Settings):
+    """None means: work it out from the memory that is there."""
+
+    kv_block_size: int = Field(16, ge=1)
+    max_cache_tokens: int | None = Field(None, ge=1)
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    activation_checkpointing: bool | None = None
+
+
+class ArenoConfig(Settings):
+    tp_size: Literal[1] = 1
+    optimizer: OptimizerConfig = OptimizerConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+    max_running_prompts: int = Field(64, ge=1)
+    seed: int | None = None
+
+
+class Areno:
+    """Names the one backend, for `Trainer(backend_type=Areno)`."""

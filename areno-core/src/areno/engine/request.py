@@ -1,0 +1,58 @@
+"""One generation in progress: its random stream, its output, and when it ends."""
+
+import random
+from collections.abc import Callable, Sequence
+
+from areno.engine.scheduler import Stream
+from areno.sequences import Draw, FinishReason, RolloutSequence, SamplingParams
+
+# (tokens, skip special tokens) -> text
+Decode = Callable[[Sequence[int], bool], str]
+
+
+class Request:
+    def __init__(
+        self,
+        stream: Stream,
+        params: SamplingParams,
+        max_length: int,
+        eos_ids: frozenset[int],
+        decode: Decode | None,
+    ) -> None:
+        self.stream = stream
+        self.params = params
+        self.random = random.Random(params.seed)
+        self.output = RolloutSequence()
+        self._max_length = max_length
+        self._stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
+        self._decode = decode
+
+    def append(self, token: int, logprob: float, draw: Draw) -> bool:
+        """Takes the next token, and says whether it was the last."""
+        self.stream.tokens.append(token)
+        self.output.resp_tokens.append(token)
+        self.output.resp_logprobs.append(logprob)
+        self.output.draws.append(draw)
+        if token in self._stop_ids or self._has_stop_string():
+            self._finish("stop")
+        elif len(self.stream.tokens) >= self._max_length:
+            self._finish("length")
+        else:
+            return False
+        return True
+
+    def _has_stop_string(self) -> bool:
+        if not (self.params.stop and self._decode):
+            return False
+        # A token is at least a byte. One more, because decoders trim the first token's space.
+        window = max(len(stop.encode()) for stop in self.params.stop) + 1
+        tail = self._decode(self.output.resp_tokens[-window:], False)
+        return any(stop in tail for stop in self.params.stop)
+
+    def _finish(self, reason: FinishReason) -> None:
+        """The text ends before a stop string. The tokens keep it: they were sampled."""
+        self.output.finish_reason = reason
+        if self._decode:
+            text = self._decode(self.output.resp_tokens, self.params.skip_special_tokens)
+            ends = [text.index(stop) for stop in self.params.stop or () if stop in text]
+            self.output.text = text[: min(ends, default=len(text))]

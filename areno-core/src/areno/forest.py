@@ -1,0 +1,95 @@
+"""The one batch type: a flat array of tokens, cut into segments that may have a parent.
+
+A token sees its ancestors and its own segment's past. So a prefix that many sequences share is
+computed once, and gets the sum of their gradients.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+# Consecutive key/value slots: (first, how many).
+Run = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """What each segment attends to: runs of slots, in order, ending with its own tokens.
+
+    In training a slot is a place in the forest. In generation it is a place in the cache.
+    """
+
+    token_offsets: Tensor  # [segments + 1]: segment s holds these tokens
+    run_offsets: Tensor  # [segments + 1]: and reads these rows of `runs`
+    runs: Tensor  # [runs, 2]
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], contexts: Sequence[Sequence[Run]]) -> "Visibility":
+        return cls(
+            torch.tensor([0, *accumulate(lengths)]),
+            torch.tensor([0, *accumulate(map(len, contexts))]),
+            torch.tensor([run for context in contexts for run in context]),
+        )
+
+
+@dataclass(frozen=True)
+class Forest:
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    parents: Sequence[int | None]  # [segments]; None for a root, or where the past is cached
+    visibility: Visibility
+    cache_slots: Tensor | None = None  # [tokens]: where generation stores each token's state
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """The length of the longest common prefix."""
+    for index, (x, y) in enumerate(zip(a, b, strict=False)):
+        if x != y:
+            return index
+    return min(len(a), len(b))
+
+
+def merge(sequences: Sequence[list[int]]) -> tuple[Forest, list[Tensor]]:
+    """The forest of non-empty `sequences`, and the place in it of each one's every token."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    paths: dict[int, list[int]] = {}
+    # Where a sequence's own tokens start -> the place of the token before them, or -1.
+    branches: dict[int, int] = {}
+
+    # In sorted order, the most that a sequence shares with any earlier one it shares with the
+    # one just before it.
+    previous: list[int] = []
+    path: list[int] = []
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        sequence = sequences[index]
+        shared, start = shared_length(previous, sequence), len(tokens)
+        if shared < len(sequence):
+            branches[start] = path[shared - 1] if shared else -1
+        tokens += sequence[shared:]
+        positions += range(shared, len(sequence))
+        path = [*path[:shared], *range(start, len(tokens))]
+        paths[index], previous = path, sequence
+
+    parents, visibility = _segments(branches, len(tokens))
+    forest = Forest(torch.tensor(tokens), torch.tensor(positions), parents, visibility)
+    return forest, [torch.tensor(paths[index]) for index in range(len(sequences))]
+
+
+def _segments(branches: dict[int, int], size: int) -> tuple[list[int | None], Visibility]:
+    """Cuts wherever a branch starts or leaves, so that a child follows the whole of its parent."""
+    cuts = sorted({*branches, *(place + 1 for place in branches.values()), size})
+    ending_at = {end - 1: segment for segment, end in enumerate(cuts[1:])}
+    parents = [ending_at.get(branches.get(start, start - 1)) for start in cuts[:-1]]
+    contexts: list[list[Run]] = []
+    for parent, (start, end) in zip(parents, pairwise(cuts), strict=True):
+        context = [] if parent is None else list(contexts[parent])
+        first = context.pop()[0] if context and sum(context[-1]) == start else start
+        contexts.append([*context, (first, end - first)])
+    return parents, Visibility.of([end - start for start, end in pairwise(cuts)], contexts)

@@ -1,0 +1,41 @@
+"""The hooks. Each only registers: it returns names with loaders, and imports nothing heavy."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pluggy
+
+hookspec = pluggy.HookspecMarker("areno")
+hookimpl = pluggy.HookimplMarker("areno")
+
+Loaders = Mapping[str, Callable[[], Any]]
+
+
+@hookspec
+def areno_algorithms() -> Loaders | None:
+    """`Algorithm` subclasses, by the name that `--algo` takes."""
+
+
+@hookspec
+def areno_losses() -> Loaders | None:
+    """`Loss` objects. `areno.api` offers each as `<name>_loss_fn`."""
+
+
+@hookspec
+def areno_model_adapters() -> Loaders | None:
+    """`ModelAdapter` instances, by the entry in a checkpoint's `architectures`."""
+
+
+@hookspec
+def areno_tool_parsers() -> Loaders | None:
+    """Tool-call parsers, by the name of their wire format."""
+
+
+@hookspec
+def areno_rewards() -> Loaders | None:
+    """Reward functions, by name."""
+
+
+@hookspec
+def areno_kernels() -> Loaders | None:
+    """`Kernels` objects, by the type of device they run on."""

@@ -1,0 +1,1 @@
+"""Training: micro-batches of forests, log-probs, losses and the optimizer."""

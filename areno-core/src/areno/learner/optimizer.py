@@ -1,0 +1,77 @@
+"""AdamW with a schedule and clipping. Its state appears at the first update."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from areno import ops
+from areno.config import OptimizerConfig
+from areno.errors import ArenoError
+
+
+def learning_rate(config: OptimizerConfig, step: int) -> float:
+    """The rate of update `step`, counted from 0."""
+    warmup = config.lr_warmup_steps
+    if step < warmup:
+        return config.lr * (step + 1) / warmup
+    if config.lr_decay_style == "constant" or not config.lr_decay_steps:
+        return config.lr
+    done = min(1.0, (step - warmup) / (config.lr_decay_steps - warmup))
+    left = 1 - done if config.lr_decay_style == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return config.min_lr + (config.lr - config.min_lr) * left
+
+
+class AdamW:
+    def __init__(self, parameters: Iterable[nn.Parameter], config: OptimizerConfig) -> None:
+        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self.config = config
+        self.steps = 0
+        self._moments: list[tuple[Tensor, Tensor]] = []
+
+    def discard_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self) -> dict[str, float]:
+        """Applies the gradients and zeroes them, keeping their memory for the next update."""
+        config, grads = self.config, [_gradient(parameter) for parameter in self.parameters]
+        norm = math.sqrt(sum(_square_sum(grad) for grad in grads))
+        if not math.isfinite(norm):
+            raise ArenoError(
+                "The gradient is not finite, so the update was not applied. Check the loss and "
+                "the advantages for NaN, or lower the learning rate."
+            )
+        if not self._moments:
+            self._moments = [(torch.zeros_like(p), torch.zeros_like(p)) for p in self.parameters]
+        lr = learning_rate(config, self.steps)
+        self.steps += 1
+        clip = config.grad_clip_norm or math.inf
+        for parameter, grad, moments in zip(self.parameters, grads, self._moments, strict=True):
+            ops.adamw(
+                parameter,
+                grad,
+                *moments,
+                step=self.steps,
+                lr=lr,
+                betas=config.betas,
+                eps=1e-8,
+                # Norms and biases do not decay, as in `transformers`.
+                weight_decay=config.weight_decay if parameter.ndim > 1 else 0.0,
+                grad_scale=min(1.0, clip / (norm + 1e-6)),
+            )
+        return {"grad_norm": norm, "lr": lr}
+
+
+def _gradient(parameter: nn.Parameter) -> Tensor:
+    # An update whose rows were all skipped is still an update, with a zero gradient.
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
+def _square_sum(grad: Tensor) -> float:
+    # Row by row: one fp32 sum over millions of elements loses the small ones.
+    return float(torch.linalg.vector_norm(grad, dim=-1).double().square().sum())

@@ -1,0 +1,95 @@
+"""The tokens whose log-probs a loss reads, and computing just those."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from areno import ops
+from areno.forest import merge
+from areno.nn.decoder import Decoder
+from areno.sequences import Draw, TrainSequence
+
+# Logits exist for this many (row, token) pairs at a time: 128 MiB.
+LOGITS_PER_CHUNK = 1 << 25
+
+
+@dataclass(frozen=True)
+class Readouts:
+    """Some of one sequence's tokens, in order, each with the distribution to score it under."""
+
+    sequence: TrainSequence
+    indices: Sequence[int]
+    draws: list[Draw]
+
+    @classmethod
+    def of(cls, sequence: TrainSequence, indices: Sequence[int], default: Draw) -> "Readouts":
+        recorded = dict(zip(sequence.response_indices(), sequence.draws, strict=False))
+        return cls(sequence, indices, [recorded.get(index, default) for index in indices])
+
+    @property
+    def context(self) -> list[int]:
+        """The tokens that must be computed: nothing reads the last readout's own state."""
+        return self.sequence.tokens[: self.indices[-1]]
+
+
+def column(rows: Sequence[Readouts], name: str, fallback: Tensor | None = None) -> Tensor:
+    """A per-token list of the rows, at their readouts. A row without it takes `fallback` or 0."""
+    parts = [torch.zeros(len(row.indices)) for row in rows]
+    if fallback is not None:
+        parts = list(fallback.detach().split([len(row.indices) for row in rows]))
+    for number, row in enumerate(rows):
+        if values := getattr(row.sequence, name):
+            parts[number] = torch.tensor([values[index] for index in row.indices])
+    return torch.cat(parts)
+
+
+def sequence_ids(rows: Sequence[Readouts]) -> Tensor:
+    return torch.repeat_interleave(torch.tensor([len(row.indices) for row in rows]))
+
+
+def policy_logprobs(
+    model: Decoder, rows: Sequence[Readouts], recompute_above: float
+) -> tuple[Tensor, int]:
+    """The rows' log-probs [readouts], from one forest, and the size of that forest."""
+    forest, paths = merge([row.context for row in rows])
+    # The state of the token before a readout predicts it.
+    places = torch.cat(
+        [path[torch.tensor(row.indices) - 1] for row, path in zip(rows, paths, strict=True)]
+    )
+    hidden = model(forest, recompute=len(forest) > recompute_above).index_select(0, places)
+    targets = torch.tensor([row.sequence.tokens[index] for row in rows for index in row.indices])
+    draws = [draw for row in rows for draw in row.draws]
+
+    # Only the last chunk's logits wait for the backward pass; the others are computed again.
+    # The chunks are counted from the end, so that the one kept is a full one.
+    size = max(1, LOGITS_PER_CHUNK // model.config.vocab_size)
+    chunks = []
+    for end in reversed(range(len(draws), 0, -size)):
+        part = slice(max(0, end - size), end)
+        inputs = model, hidden[part], targets[part], draws[part]
+        last = end == len(draws)
+        chunks.append(_score(*inputs) if last else checkpoint(_score, *inputs, use_reentrant=False))
+    return torch.cat(chunks), len(forest)
+
+
+def _score(model: Decoder, hidden: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:
+    logits = model.logits(hidden)
+    if any(draw.kept is not None for draw in draws):
+        logits = logits.masked_fill(_dropped(logits.detach(), targets, draws), -torch.inf)
+    temperature = logits.new_tensor([draw.temperature for draw in draws])
+    return ops.token_logprobs(logits, temperature, targets)
+
+
+def _dropped(logits: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """[rows, vocab]: the tokens that the sampler could not have picked."""
+    dropped = torch.zeros_like(logits, dtype=torch.bool)
+    for row, draw in enumerate(draws):
+        if draw.kept is not None:
+            kept = draw.kept
+            ids = logits[row].topk(kept).indices if isinstance(kept, int) else torch.tensor(kept)
+            dropped[row].fill_(True).index_fill_(0, ids, False)
+    # After an update the top tokens may have changed, but the sampled one was surely kept.
+    return dropped.scatter_(1, targets[:, None], False)

@@ -1,0 +1,1 @@
+"""Layers that model families share. Every activation is `[tokens, ...]` over a forest."""

@@ -1,0 +1,76 @@
+"""The decoder-only language model. Its forward pass serves prefill, decode and training."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from areno import ops
+from areno.errors import ArenoError
+from areno.forest import Forest
+from areno.nn.cache import Cache, Mixer
+from areno.nn.layers import Embedding, Linear, RMSNorm
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocab_size: int
+    hidden_size: int
+    norm_eps: float
+    context_len: int
+    tied_head: bool
+
+
+class Block(nn.Module):
+    """A mixer and an MLP, each behind a norm and around a residual."""
+
+    def __init__(self, config: DecoderConfig, mixer: Mixer, mlp: nn.Module) -> None:
+        super().__init__()
+        self.mixer_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.mixer = mixer
+        self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.mlp = mlp
+
+    def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
+        x = x + self.mixer(self.mixer_norm(x), forest, cache)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: DecoderConfig, layers: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(layers)
+        self.norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.head = None if config.tied_head else Linear(config.hidden_size, config.vocab_size)
+
+    def forward(
+        self, forest: Forest, cache: Cache | None = None, *, recompute: bool = False
+    ) -> Tensor:
+        """Hidden states [tokens, hidden]. `recompute` keeps only each layer's input."""
+        x = self.embedding(forest.tokens)
+        for layer in self.layers:
+            if recompute:
+                x = checkpoint(layer, x, forest, cache, use_reentrant=False)
+            else:
+                x = layer(x, forest, cache)
+        return self.norm(x)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, hidden] -> [rows, vocab]. Callers pass only the rows that they read."""
+        return ops.linear(hidden, (self.head or self.embedding).weight)
+
+    def check_tokens(self, tokens: Sequence[int]) -> None:
+        """Kernels index by token id unchecked, so every id from outside passes here first."""
+        if len(tokens) > self.config.context_len:
+            raise ArenoError(
+                f"A sequence has {len(tokens)} tokens; the model takes {self.config.context_len}."
+            )
+        for token in tokens:
+            if not 0 <= token < self.config.vocab_size:
+                raise ArenoError(
+                    f"Token id {token} is outside this model's vocabulary of "
+                    f"{self.config.vocab_size}. Use the checkpoint's own tokenizer."
+                )

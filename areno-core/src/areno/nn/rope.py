@@ -1,0 +1,86 @@
+"""Rotary position angles, and the schemes that stretch them to longer contexts."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from areno.errors import ArenoError
+
+Settings = Mapping[str, Any]
+
+
+class Rotary:
+    """`settings` are a Hugging Face config's `rope_parameters`."""
+
+    def __init__(self, head_dim: int, settings: Settings) -> None:
+        kind = settings.get("rope_type", "default")
+        if kind not in _SCALINGS:
+            raise ArenoError(
+                f"RoPE scaling '{kind}' is not supported. Supported: {', '.join(_SCALINGS)}."
+            )
+        if settings.get("partial_rotary_factor", 1) != 1:
+            raise ArenoError("RoPE on part of a head (partial_rotary_factor) is not supported.")
+        # On the CPU even while the model is being built on the meta device.
+        with torch.device("cpu"):
+            exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+            plain = 1.0 / settings["rope_theta"] ** exponents
+            self._frequencies, self._gain = _SCALINGS[kind](plain, settings)
+        self._latest: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """[tokens] -> cos and sin, [tokens, head_dim / 2]. Every layer asks; one computes."""
+        latest = self._latest
+        if latest is None or latest[0] is not positions:
+            # The fp32 product is what checkpoints were trained with. fp64 after it keeps the
+            # result free of which vector lane a token fell in.
+            angles = (positions[:, None] * self._frequencies.to(positions.device)).double()
+            cos, sin = angles.cos() * self._gain, angles.sin() * self._gain
+            latest = self._latest = positions, cos.float(), sin.float()
+        return latest[1:]
+
+
+def _blend(frequencies: Tensor, factor: float, unchanged: Tensor) -> Tensor:
+    """Slows each frequency by `factor`, but for the share `unchanged` (cut to 0..1) of it."""
+    return torch.lerp(frequencies / factor, frequencies, unchanged.clamp(0, 1))
+
+
+def _llama3(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
+    turns = settings["original_max_position_embeddings"] * frequencies / math.tau
+    low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+    return _blend(frequencies, settings["factor"], (turns - low) / (high - low)), 1.0
+
+
+def _yarn(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
+    """Peng et al. 2023, "YaRN": interpolation by parts, and a sharper attention."""
+    pairs, factor = len(frequencies), settings["factor"]
+
+    def pair_turning(turns: float) -> float:
+        wavelength = settings["original_max_position_embeddings"] / turns
+        return pairs * math.log(wavelength / math.tau, settings["rope_theta"])
+
+    def sharpening(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    fast = pair_turning(settings.get("beta_fast") or 32)
+    slow = pair_turning(settings.get("beta_slow") or 1)
+    if settings.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+    unchanged = 1 - (torch.arange(pairs) - fast) / ((slow - fast) or 0.001)
+
+    gain = settings.get("attention_factor")
+    if gain is None:
+        own, shared = settings.get("mscale"), settings.get("mscale_all_dim")
+        gain = sharpening(own) / sharpening(shared) if own and shared else sharpening(1)
+    return _blend(frequencies, factor, unchanged), gain
+
+
+_SCALINGS: dict[str, Callable[[Tensor, Settings], tuple[Tensor, float]]] = {
+    "default": lambda frequencies, _: (frequencies, 1.0),
+    "linear": lambda frequencies, settings: (frequencies / settings["factor"], 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

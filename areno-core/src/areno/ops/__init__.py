@@ -1,0 +1,115 @@
+"""Each op's signature and its plain PyTorch reference. A kernels plugin may replace any of them."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from areno.forest import Visibility
+from areno.ops.dispatch import Op
+
+# The reference attention's scores are [heads, this many queries, context] at a time.
+_QUERY_CHUNK = 512
+
+
+@Op
+def embedding(weight: Tensor, tokens: Tensor) -> Tensor:
+    """[vocab, hidden], [tokens] -> [tokens, hidden]. Kernels may add to `weight.grad` in place."""
+    return F.embedding(tokens, weight)
+
+
+@Op
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[tokens, in], [out, in] -> [tokens, out]. Kernels may add to `weight.grad` in place."""
+    return F.linear(x, weight, bias)
+
+
+@Op
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalises the last dimension of `x`."""
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+@Op
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotates [tokens, heads, dim] by angles [tokens, dim / 2], pairing i with i + dim / 2."""
+    low, high = x.chunk(2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+@Op
+def swiglu(x: Tensor) -> Tensor:
+    """[tokens, 2 * dim], the gate and then the value -> [tokens, dim]."""
+    gate, value = x.chunk(2, dim=-1)
+    return F.silu(gate) * value
+
+
+@Op
+def attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
+    """Causal attention of q [tokens, heads, dim] over k, v [slots, kv_heads, dim]."""
+    runs = visibility.runs.tolist()
+    segments = pairwise(visibility.token_offsets.tolist())
+    contexts = pairwise(visibility.run_offsets.tolist())
+    outputs = []
+    for (start, end), (first_run, end_run) in zip(segments, contexts, strict=True):
+        spans = [torch.arange(first, first + count) for first, count in runs[first_run:end_run]]
+        slots = torch.cat(spans).to(q.device)
+        keys, values = k[slots].transpose(0, 1), v[slots].transpose(0, 1)
+        depths = torch.arange(len(slots), device=q.device)
+        for queries, own_depths in zip(
+            q[start:end].split(_QUERY_CHUNK), depths[start - end :].split(_QUERY_CHUNK), strict=True
+        ):
+            mixed = F.scaled_dot_product_attention(
+                queries.transpose(0, 1)[None],
+                keys[None],
+                values[None],
+                attn_mask=depths <= own_depths[:, None],
+                scale=scale,
+                enable_gqa=True,
+            )
+            outputs.append(mixed[0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@Op
+def token_logprobs(logits: Tensor, temperature: Tensor, tokens: Tensor) -> Tensor:
+    """[rows, vocab], [rows], [rows] -> [rows]. A kernel's backward pass may overwrite `logits`."""
+    return (logits / temperature[:, None]).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+
+
+@Op
+def sample(logits: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's first token whose cumulative probability passes `uniform`, and its log-prob.
+
+    `uniform` is float64, in [0, 1). The caller draws it, so a seed belongs to a request and
+    not to a batch.
+    """
+    logprobs = (logits / temperature[:, None]).log_softmax(-1)
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    tokens = (cumulative <= uniform[:, None] * cumulative[:, -1:]).sum(-1)
+    return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
+
+
+@Op
+def adamw(
+    param: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    *,
+    step: int,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    grad_scale: float,
+) -> None:
+    """Applies update number `step` (from 1) in place, with `grad * grad_scale`; zeroes `grad`."""
+    grad *= grad_scale
+    mean.lerp_(grad, 1 - betas[0])
+    square.mul_(betas[1]).addcmul_(grad, grad, value=1 - betas[1])
+    spread = torch.div(square, 1 - betas[1] ** step, out=grad).sqrt_().add_(eps)
+    param.mul_(1 - lr * weight_decay).addcdiv_(mean, spread, value=-lr / (1 - betas[0] ** step))
+    grad.zero_()

@@ -1,0 +1,46 @@
+"""Chooses between an op's reference and the kernel installed for its input."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from areno.registry import installed
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Faster ops for one type of device, by op name, with the signatures of `areno.ops`."""
+
+    ops: Mapping[str, Callable[..., Any]]
+    dtypes: frozenset[torch.dtype]
+    summary: str  # for `areno check`: what runs, or why nothing does
+
+
+@cache
+def kernels_for(device_type: str) -> Kernels:
+    registry = installed()
+    if device_type not in registry.names("kernels"):
+        return Kernels({}, frozenset(), registry.explain_missing("kernels", device_type))
+    kernels: Kernels = registry.load("kernels", device_type)
+    return kernels
+
+
+class Op(Generic[P, R]):
+    """Runs the kernel for its first argument's device and dtype, or else the reference."""
+
+    def __init__(self, reference: Callable[Concatenate[Tensor, P], R]) -> None:
+        self.reference = reference
+        self.name: str = reference.__name__
+        self.__doc__ = reference.__doc__
+
+    def __call__(self, first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        kernels = kernels_for(first.device.type)
+        kernel = kernels.ops.get(self.name) if first.dtype in kernels.dtypes else None
+        return (kernel or self.reference)(first, *args, **kwargs)

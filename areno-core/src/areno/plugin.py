@@ -1,0 +1,63 @@
+"""Everything that a plugin may import from core. Only `hookimpl` and `lazy` load at once."""
+
+from typing import TYPE_CHECKING
+
+from areno.hookspecs import Loaders as Loaders
+from areno.hookspecs import hookimpl as hookimpl
+from areno.lazy import exporter
+from areno.lazy import lazy as lazy
+
+if TYPE_CHECKING:
+    from areno.errors import ArenoError as ArenoError
+    from areno.forest import Forest as Forest
+    from areno.forest import Visibility as Visibility
+    from areno.learner.loss import Loss as Loss
+    from areno.learner.loss import LossBatch as LossBatch
+    from areno.learner.loss import Terms as Terms
+    from areno.learner.loss import loss as loss
+    from areno.nn.adapter import DENSE_WEIGHT_NAMES as DENSE_WEIGHT_NAMES
+    from areno.nn.adapter import ModelAdapter as ModelAdapter
+    from areno.nn.adapter import dense_decoder as dense_decoder
+    from areno.nn.attention import Attention as Attention
+    from areno.nn.decoder import Block as Block
+    from areno.nn.decoder import Decoder as Decoder
+    from areno.nn.decoder import DecoderConfig as DecoderConfig
+    from areno.nn.layers import GatedMLP as GatedMLP
+    from areno.nn.layers import Linear as Linear
+    from areno.nn.layers import RMSNorm as RMSNorm
+    from areno.nn.rope import Rotary as Rotary
+    from areno.ops.dispatch import Kernels as Kernels
+    from areno.run.algorithm import Algorithm as Algorithm
+    from areno.run.config import RunConfig as RunConfig
+    from areno.run.sampling import Sample as Sample
+    from areno.run.step import Step as Step
+    from areno.sequences import TrainSequence as TrainSequence
+
+_HOMES = {
+    "ArenoError": "areno.errors",
+    "Forest": "areno.forest",
+    "Visibility": "areno.forest",
+    "Loss": "areno.learner.loss",
+    "LossBatch": "areno.learner.loss",
+    "Terms": "areno.learner.loss",
+    "loss": "areno.learner.loss",
+    "DENSE_WEIGHT_NAMES": "areno.nn.adapter",
+    "ModelAdapter": "areno.nn.adapter",
+    "dense_decoder": "areno.nn.adapter",
+    "Attention": "areno.nn.attention",
+    "Block": "areno.nn.decoder",
+    "Decoder": "areno.nn.decoder",
+    "DecoderConfig": "areno.nn.decoder",
+    "GatedMLP": "areno.nn.layers",
+    "Linear": "areno.nn.layers",
+    "RMSNorm": "areno.nn.layers",
+    "Rotary": "areno.nn.rope",
+    "Kernels": "areno.ops.dispatch",
+    "Algorithm": "areno.run.algorithm",
+    "RunConfig": "areno.run.config",
+    "Sample": "areno.run.sampling",
+    "Step": "areno.run.step",
+    "TrainSequence": "areno.sequences",
+}
+__all__ = ["Loaders", "hookimpl", "lazy", *_HOMES]
+__getattr__ = exporter(__name__, _HOMES)

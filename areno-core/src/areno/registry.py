@@ -1,0 +1,114 @@
+"""Finds plugins by entry point and looks up what they offer."""
+
+import tomllib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import metadata, resources
+from typing import Any
+
+import pluggy
+
+from areno import hookspecs
+from areno.errors import ArenoError, did_you_mean
+
+# A hook's name without `areno_`, and what messages call one of its entries.
+KINDS = {
+    "algorithms": "algorithm",
+    "losses": "loss",
+    "model_adapters": "model",
+    "tool_parsers": "tool parser",
+    "rewards": "reward",
+    "kernels": "kernels",
+}
+
+
+@dataclass
+class Plugin:
+    name: str
+    distribution: str
+    version: str
+    offers: dict[str, dict[str, Callable[[], Any]]] = field(default_factory=dict)
+    error: str | None = None
+
+
+class Registry:
+    """Every installed plugin. One that fails is recorded, and the others still work."""
+
+    def __init__(self, entry_points: Iterable[metadata.EntryPoint]) -> None:
+        self.plugins: list[Plugin] = []
+        for entry in sorted(entry_points, key=lambda entry: entry.name):
+            assert entry.dist is not None
+            plugin = Plugin(entry.name, entry.dist.name, entry.dist.version)
+            try:
+                plugin.offers = _offers(entry.load())
+            except Exception as error:
+                plugin.error = _describe(error)
+            self.plugins.append(plugin)
+        for plugin in self.plugins:
+            twins = [other.distribution for other in self.plugins if other.name == plugin.name]
+            if len(twins) > 1:
+                plugin.offers = {}
+                plugin.error = (
+                    f"{' and '.join(twins)} both use the entry point name '{plugin.name}'. "
+                    "Uninstall or rename one."
+                )
+
+    def names(self, kind: str) -> list[str]:
+        return sorted({name for plugin in self.plugins for name in plugin.offers.get(kind, {})})
+
+    def load(self, kind: str, name: str) -> Any:
+        owners = [plugin for plugin in self.plugins if name in plugin.offers.get(kind, {})]
+        if not owners:
+            raise ArenoError(self.explain_missing(kind, name))
+        if len(owners) > 1:
+            both = " and ".join(plugin.distribution for plugin in owners)
+            raise ArenoError(f"{both} both offer the {KINDS[kind]} '{name}'. Uninstall one.")
+        try:
+            return owners[0].offers[kind][name]()
+        except Exception as error:
+            raise ArenoError(
+                f"The {KINDS[kind]} '{name}' of {owners[0].distribution} failed to load: "
+                f"{_describe(error)}"
+            ) from error
+
+    def explain_missing(self, kind: str, name: str) -> str:
+        message = f"No {KINDS[kind]} '{name}' is installed."
+        owner = next((dist for dist, names in hints().get(kind, {}).items() if name in names), None)
+        if owner:
+            message += f" Install {owner}: `pip install ./{owner}` in a clone of AReno."
+        else:
+            names = self.names(kind)
+            message += did_you_mean(name, names)
+            message += f" Installed: {', '.join(names) or 'none'}. Others need a plugin."
+        for plugin in self.plugins:
+            if plugin.error:
+                message += f"\nThe plugin {plugin.distribution} failed to load: {plugin.error}"
+        return message
+
+
+def _offers(module: object) -> dict[str, dict[str, Callable[[], Any]]]:
+    # A manager for each plugin, so that a fault is pinned on its owner.
+    manager = pluggy.PluginManager("areno")
+    manager.add_hookspecs(hookspecs)
+    manager.register(module)
+    manager.check_pending()
+    return {
+        kind: dict(loaders)
+        for kind in KINDS
+        for loaders in getattr(manager.hook, f"areno_{kind}")()
+    }
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+@cache
+def hints() -> dict[str, Any]:
+    return tomllib.loads(resources.files("areno").joinpath("install_hints.toml").read_text())
+
+
+@cache
+def installed() -> Registry:
+    return Registry(metadata.entry_points(group="areno"))

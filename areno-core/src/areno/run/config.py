@@ -1,0 +1,132 @@
+"""The settings of a run. Each field is a recipe key, a flag and an `ARENO_*` variable."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from areno.config import ArenoConfig, Beta, DecayStyle, OptimizerConfig, RuntimeConfig
+from areno.sequences import SamplingParams
+
+Count = Annotated[int, Field(ge=1)]
+# Marks a string that names a local file or folder when it can, and something else otherwise.
+MAYBE_PATH = "maybe path"
+
+
+class RunConfig(BaseSettings):
+    """An algorithm subclasses this and adds its own fields. Their docstrings are the help."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="ARENO_",
+        env_ignore_empty=True,
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+    algo: str
+    """The algorithm; `areno plugins` lists them."""
+    ckpt: Annotated[str, MAYBE_PATH] = Field(min_length=1)
+    """The model to start from: a folder or a Hugging Face hub id."""
+    dataset_path: Path
+    """A JSONL or JSON file whose rows have a `prompt`."""
+    reward_fn_path: Path
+    """A Python file that defines `reward_fn`, or FILE:FUNCTION."""
+    eval_dataset_path: Path | None = None
+    """Held-out rows, answered greedily before and after training."""
+    eval_interval: Count | None = None
+    """Also evaluate every this many steps."""
+    save_path: Path | None = None
+    """The run's folder. Default: a new one under runs/."""
+    save_interval: Count = 100
+    """Steps between checkpoints. The last step is always saved."""
+
+    epochs: Count | None = None
+    """Passes over the dataset. Default: 10, or as many as --max-steps takes."""
+    max_steps: Count | None = None
+    """Stop after this many steps."""
+    batch_size: Count = 4
+    """Prompts in a step."""
+    shuffle: bool = True
+    """Visit the rows in a new order in each epoch."""
+    seed: int = 0
+    """Seeds the order of the rows and the sampling."""
+
+    n_samples: Count = 8
+    """Samples of each prompt."""
+    max_prompt_tokens: Count = 1024
+    """Longer prompts are skipped and counted."""
+    max_new_tokens: Count = 256
+    """The longest response."""
+    max_context_len: int | None = Field(None, ge=2)
+    """The longest prompt plus response. Default: the model's context."""
+    temperature: float = Field(1.0, ge=0)
+    """Sampling temperature."""
+    top_k: int = Field(-1, ge=-1)
+    """Sample among this many tokens; -1 means all."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that hold this much probability."""
+    greedy: bool = False
+    """Always take the likeliest token."""
+    disable_thinking: bool = False
+    """Give the chat template enable_thinking=False."""
+
+    lr: float = Field(1e-6, ge=0)
+    """The peak learning rate."""
+    min_lr: float = Field(1e-7, ge=0)
+    """The learning rate once it has decayed."""
+    lr_warmup_steps: int = Field(0, ge=0)
+    """Updates over which the learning rate rises."""
+    lr_decay_steps: int = Field(1000, ge=0)
+    """The update at which the learning rate reaches --min-lr."""
+    lr_decay_style: DecayStyle = "cosine"
+    """The shape of the decay."""
+    adam_beta1: Beta = 0.9
+    """AdamW's decay of the gradient's mean."""
+    adam_beta2: Beta = 0.999
+    """AdamW's decay of the squared gradient's mean."""
+    weight_decay: float = Field(0.01, ge=0)
+    """AdamW's weight decay, on matrices only."""
+    grad_clip_norm: float = Field(1.0, ge=0)
+    """The largest gradient norm; 0 means no clipping."""
+
+    mini_bs: Count | None = None
+    """The most rows in a micro-batch. Default: as many as fit its tokens."""
+    gradient_accumulation_steps: Count | None = None
+    """Update after this many micro-batches of --mini-bs (or 16) rows. Default: once a step."""
+    micro_batch_tokens: Count | None = None
+    """The most tokens in a micro-batch. Default: set by the free memory."""
+    activation_checkpointing: bool | None = None
+    """Recompute activations to save memory. Default: only where they would not fit."""
+    max_running_prompts: Count | None = None
+    """Sequences generated at once. Default: a step's samples, and at least 64."""
+    world_size: Literal[1] = 1
+    """Workers. One uses every core."""
+    tp_size: Literal[1] = 1
+    """Tensor-parallel width."""
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.eval_interval and not self.eval_dataset_path:
+            raise ValueError("--eval-interval needs --eval-dataset-path.")
+        self.sdk_config()
+        return self
+
+    def sampling_params(self) -> SamplingParams:
+        names = {"greedy", "temperature", "top_k", "top_p", "max_new_tokens", "max_context_len"}
+        return SamplingParams(**self.model_dump(include=names))
+
+    def sdk_config(self) -> ArenoConfig:
+        return ArenoConfig(
+            optimizer=OptimizerConfig(
+                **self.model_dump(include={*OptimizerConfig.model_fields} - {"grad_clip_norm"}),
+                betas=(self.adam_beta1, self.adam_beta2),
+                grad_clip_norm=self.grad_clip_norm or None,
+            ),
+            runtime=RuntimeConfig(**self.model_dump(include={*RuntimeConfig.model_fields})),
+            max_running_prompts=self.max_running_prompts
+            or max(64, self.batch_size * self.n_samples),
+            seed=self.seed,
+        )

@@ -1,0 +1,101 @@
+"""What a run shows: a live bar on a terminal, plain lines anywhere else."""
+
+import time
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+
+from areno.run.sampling import Sample, mean_reward
+
+_SHOWN_SAMPLES = 3
+_SHOWN_CHARACTERS = 160
+
+
+class Display:
+    def __init__(self) -> None:
+        # Prompts and answers are text, whatever brackets they hold.
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[status]}"),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=None, status="")
+        self._step_seconds = 0.0
+
+    def __enter__(self) -> Self:
+        self._start = time.perf_counter()
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    @property
+    def elapsed(self) -> str:
+        return _clock(time.perf_counter() - self._start)
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def doing(self, activity: str, total_steps: int | None = None) -> None:
+        self._bar.update(self._task, description=activity, total=total_steps)
+
+    def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
+        self._step_seconds += metrics["time/step_s"]
+        parts = []
+        if "rollout/rewards_mean" in metrics:
+            parts.append(f"reward {metrics['rollout/rewards_mean']:.3f}")
+        if failures := metrics.get("rollout/reward_failures"):
+            parts.append(f"{failures} unscored")
+        if tokens := metrics.get("rollout/generated_tokens"):
+            parts.append(f"{tokens / metrics['time/step_s']:.0f} tokens/s")
+        parts.append(f"{_clock(self._step_seconds / step * (total - step))} left")
+        status = "  ".join(parts)
+        self._bar.update(self._task, completed=step, total=total, status=status)
+        if not self._console.is_terminal:
+            self.say(f"step {step}/{total}  {status}")
+
+    def evaluation(self, step: int, samples: Sequence[Sample], show_answers: bool) -> None:
+        when = f"after step {step}" if step else "before training"
+        self.say(f"Held-out {_measure(samples)} {when}: {_score(samples)} on {len(samples)} rows")
+        for sample in samples[:_SHOWN_SAMPLES] if show_answers else ():
+            prompt = sample.example.row["prompt"]
+            question = prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
+            reward = f"reward {sample.reward:g}" if sample.scored else "unscored"
+            self.say(f"  Q: {_one_line(question)}")
+            self.say(f"  A: {_one_line(sample.response.text)}  ({reward})")
+
+    def change(self, before: Sequence[Sample], after: Sequence[Sample]) -> None:
+        both = [*before, *after]
+        self.say(f"Held-out {_measure(both)}: {_score(before, both)} -> {_score(after, both)}")
+
+
+def _measure(samples: Sequence[Sample]) -> str:
+    return "accuracy" if all(s.reward in (0, 1) for s in samples if s.scored) else "reward"
+
+
+def _score(samples: Sequence[Sample], among: Sequence[Sample] = ()) -> str:
+    mean = mean_reward(samples)
+    if mean is None:
+        return "unscored"
+    return f"{mean:.1%}" if _measure(among or samples) == "accuracy" else f"{mean:.3f}"
+
+
+def _one_line(text: str) -> str:
+    printable = "".join(filter(str.isprintable, " ".join(text.split())))
+    return printable[:_SHOWN_CHARACTERS] + ("..." if len(printable) > _SHOWN_CHARACTERS else "")
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

@@ -1,0 +1,185 @@
+"""The SDK's facade: roll out, train, save."""
+
+import random
+import time
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from areno.chat import Chat, Prompt
+from areno.checkpoint.source import Source
+from areno.config import Areno, ArenoConfig
+from areno.errors import ArenoError
+from areno.learner.learner import LossFn
+from areno.sequences import Draw, RolloutResult, SamplingParams, TrainSequence
+from areno.session import RolloutSession
+from areno.worker import Worker
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class Trainer:
+    """A model that samples and learns. Nothing is loaded before `init()` or `with`."""
+
+    def __init__(
+        self,
+        world_size: int = 1,
+        model_path: str | Path | None = None,
+        backend_type: type[Areno] | None = None,
+        custom_config: ArenoConfig | None = None,
+    ) -> None:
+        if world_size != 1:
+            raise ArenoError(
+                f"world_size is {world_size!r}, but AReno runs one worker. "
+                "Use Trainer(1, model_path)."
+            )
+        if model_path is None:
+            raise ArenoError("Trainer needs model_path: a checkpoint's folder or its hub id.")
+        if backend_type not in (None, Areno):
+            raise ArenoError("backend_type can only be areno.api.Areno. Leave it out.")
+        self._model_path = model_path
+        self._config = ArenoConfig.model_validate(custom_config or {})
+        self._seeds = random.Random(self._config.seed)
+        self._loaded: Worker | None = None
+        self._sessions: list[RolloutSession] = []
+        self._last_params = SamplingParams()
+        self._rollout_seconds = 0.0
+
+    def init(self) -> None:
+        """Loads the model. A second call does nothing."""
+        if self._loaded is None:
+            decode = self._chat.decode if self._source.has_tokenizer else None
+            self._loaded = Worker(self._source, self._config, decode)
+
+    def close(self) -> None:
+        """Frees the model. Weights that were not saved are lost."""
+        self._loaded = None
+
+    def __enter__(self) -> Self:
+        self.init()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def get_tokenizer(self) -> "PreTrainedTokenizerBase":
+        return self._source.tokenizer
+
+    def rollout_session(
+        self,
+        *,
+        sampling_params: SamplingParams,
+        max_running_prompts: int | None = None,
+        proxy: bool = True,
+    ) -> RolloutSession:
+        """A scope, for `async with` or `with`, whose rollouts default to these settings."""
+        return RolloutSession(
+            self._worker.engine, self._sessions, sampling_params, max_running_prompts, proxy
+        )
+
+    def rollout_batch(
+        self,
+        prompts: Sequence[Prompt],
+        n_samples: int = 1,
+        sampling_params: SamplingParams | None = None,
+    ) -> list[RolloutResult]:
+        """Samples answers to texts or message lists; one result for each prompt."""
+        if isinstance(prompts, str):
+            raise ArenoError("prompts must be a list. Write [prompt] for one.")
+        tokens = [self._chat.encode_prompt(prompt) for prompt in prompts]
+        return self.rollout_token_batch(tokens, n_samples, sampling_params)
+
+    def rollout_token_batch(
+        self,
+        prompt_tokens: Sequence[Sequence[int]],
+        n_samples: int = 1,
+        sampling_params: SamplingParams | None = None,
+    ) -> list[RolloutResult]:
+        if n_samples < 1:
+            raise ArenoError(f"n_samples is {n_samples}, and must be at least 1.")
+        params = sampling_params or (
+            self._sessions[-1].sampling_params if self._sessions else SamplingParams()
+        )
+        try:
+            prompts = [tuple(map(int, prompt)) for prompt in prompt_tokens]
+        except (TypeError, ValueError) as error:
+            raise ArenoError("prompt_tokens must be a list of lists of token ids.") from error
+
+        # A sample's randomness follows from its prompt, not from its place in the batch.
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        drawn: Counter[tuple[int, ...]] = Counter()
+        requests = []
+        for prompt in prompts:
+            for _ in range(n_samples):
+                own = random.Random(f"{seed} {drawn[prompt]} {prompt}").getrandbits(64)
+                requests.append((prompt, params.model_copy(update={"seed": own})))
+                drawn[prompt] += 1
+
+        start = time.perf_counter()
+        sequences = self._worker.generate(requests)
+        self._rollout_seconds += time.perf_counter() - start
+        self._last_params = params
+        return [
+            RolloutResult(prompt_tokens=[*prompt], sequences=sequences[first : first + n_samples])
+            for prompt, first in zip(prompts, range(0, len(sequences), n_samples), strict=True)
+        ]
+
+    def train(
+        self,
+        batch_data: Sequence[TrainSequence],
+        loss_fn: LossFn,
+        mini_bs: int | None = 8,
+        gradient_accumulation_steps: int | None = None,
+    ) -> dict[str, float]:
+        """One update, or one for every `mini_bs * gradient_accumulation_steps` rows."""
+        rows, steps = list(batch_data), gradient_accumulation_steps
+        if not rows or not all(isinstance(row, TrainSequence) for row in rows):
+            raise ArenoError("batch_data must be a non-empty list of TrainSequence.")
+        if any(size is not None and size < 1 for size in (mini_bs, steps)):
+            raise ArenoError("mini_bs and gradient_accumulation_steps must be at least 1.")
+        if steps and not mini_bs:
+            raise ArenoError("gradient_accumulation_steps counts micro-batches of mini_bs: set it.")
+        if self._last_params.truncates and any(row.logprobs and not row.draws for row in rows):
+            warnings.warn(
+                "The last rollout used top-k or top-p, but these rows do not say which tokens "
+                "were kept, so their importance ratios are off. Pass "
+                "`draws=sequence.draws` to TrainSequence, or use TrainSequence.from_rollout.",
+                stacklevel=2,
+            )
+        size = mini_bs * steps if mini_bs and steps else len(rows)
+        updates = [rows[first : first + size] for first in range(0, len(rows), size)]
+        default = Draw(temperature=self._last_params.logprob_temperature)
+
+        start = time.perf_counter()
+        metrics = self._worker.train(updates, loss_fn, mini_bs, default)
+        train_seconds = time.perf_counter() - start
+        rollout_seconds, self._rollout_seconds = self._rollout_seconds, 0.0
+        return metrics | {
+            "step_rollout_time_s": rollout_seconds,
+            "step_train_time_s": train_seconds,
+            "step_e2e_time_s": rollout_seconds + train_seconds,
+        }
+
+    def save_checkpoint(self, path: str | Path) -> str:
+        """Writes a folder that `transformers` loads, and returns its path."""
+        folder = Path(path).expanduser()
+        self._worker.save(folder)
+        return str(folder)
+
+    @cached_property
+    def _source(self) -> Source:
+        return Source(self._model_path)
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return Chat(self._source.tokenizer)
+
+    @property
+    def _worker(self) -> Worker:
+        if self._loaded is None:
+            raise ArenoError("This Trainer is not open. Call init(), or use `with Trainer(...)`.")
+        return self._loaded

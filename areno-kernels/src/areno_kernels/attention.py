@@ -1,0 +1,51 @@
+"""Attention over a forest or over the paged cache."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from areno.plugin import Visibility
+from areno_kernels.native import call
+
+# Each part of the backward pass has its own copy of the key and value gradients.
+_MAX_PARTS = 16
+
+
+def _layout(q: Tensor, k: Tensor, visibility: Visibility, scale: float) -> list[Tensor | float]:
+    offsets = visibility.token_offsets
+    sizes = q.shape[1], k.shape[1], q.shape[2]
+    return [len(offsets) - 1, offsets, visibility.run_offsets, visibility.runs, *sizes, scale]
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, layout: list[Tensor | float]) -> tuple[Tensor, Tensor]:
+    out, lse = torch.empty_like(q), q.new_empty(q.shape[:2])
+    call("attention", *layout, q, k, v, out, lse)
+    return out, lse
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: list[Tensor | float]) -> Tensor:
+        out, lse = _attend(q, k, v, layout)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.layout = layout
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        q, k, *_ = saved = ctx.saved_tensors
+        # Enough that (part, head) tasks divide evenly among the threads.
+        threads = torch.get_num_threads()
+        parts = min(_MAX_PARTS, threads // math.gcd(threads, k.shape[1]))
+        dq, (dk, dv) = torch.empty_like(q), k.new_zeros(2, parts, *k.shape)
+        grad = grad.contiguous()
+        call("attention_backward", *ctx.layout, *saved, grad, parts, len(k), dq, dk, dv)
+        return dq, dk.sum(0), dv.sum(0), None
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
+    assert k.shape == v.shape and k.shape[2] == q.shape[2] and q.shape[1] % k.shape[1] == 0
+    inputs = q.contiguous(), k.contiguous(), v.contiguous(), _layout(q, k, visibility, scale)
+    return _Attention.apply(*inputs) if torch.is_grad_enabled() else _attend(*inputs)[0]

@@ -1,0 +1,24 @@
+"""The CPU's kernels, by op name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from areno.plugin import Kernels
+from areno_kernels import attention, linear, native, optimizer, rowwise, softmax
+
+_OPS: dict[str, Callable[..., Any]] = {
+    "embedding": linear.embedding,
+    "linear": linear.linear,
+    "rms_norm": rowwise.rms_norm,
+    "rope": rowwise.rope,
+    "swiglu": rowwise.swiglu,
+    "attention": attention.attention,
+    "token_logprobs": softmax.token_logprobs,
+    "sample": softmax.sample,
+    "adamw": optimizer.adamw,
+}
+
+native.keep_freed_memory()
+KERNELS = Kernels(_OPS if native.library else {}, frozenset({torch.float32}), native.summary)

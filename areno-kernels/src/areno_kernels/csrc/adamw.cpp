@@ -1,0 +1,23 @@
+// Clipping, the AdamW update and clearing the gradient, in one pass over memory.
+#include "simd.h"
+
+EXPORT void adamw(i64 threads, i64 size, float* param, float* grad, float* mean, float* square,
+                  i64 step, double lr, double beta1, double beta2, double eps, double weight_decay,
+                  float grad_scale) {
+  constexpr i64 kChunk = 1 << 12;
+  const float keep = 1 - lr * weight_decay, rate = lr / (1 - std::pow(beta1, step));
+  const float unbias = 1 / std::sqrt(1 - std::pow(beta2, step)), floor = eps;
+  const float old1 = beta1, new1 = 1 - beta1, old2 = beta2, new2 = 1 - beta2;
+#pragma omp parallel for num_threads(threads) if (size > kChunk)
+  for (i64 start = 0; start < size; start += kChunk)
+    each_vector(std::min(kChunk, size - start), [&](i64 i, i64 n) {
+      const i64 at = start + i;
+      const Vec g = load(grad + at, n) * grad_scale;
+      const Vec m = load(mean + at, n) * old1 + g * new1;
+      const Vec s = load(square + at, n) * old2 + g * g * new2;
+      store(param + at, load(param + at, n) * keep - rate * m / (vsqrt(s) * unbias + floor), n);
+      store(mean + at, m, n);
+      store(square + at, s, n);
+      store(grad + at, Vec{}, n);
+    });
+}

@@ -1,0 +1,125 @@
+// One vector type for every instruction set. The build turns contraction off, so each
+// rounding written here is the one that runs: that is what makes the kernels batch-invariant.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#define INLINE inline __attribute__((always_inline))
+
+using i64 = int64_t;
+
+#if defined(__AVX512F__)
+constexpr i64 kLanes = 16;
+#elif defined(__AVX2__)
+constexpr i64 kLanes = 8;
+#else
+constexpr i64 kLanes = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
+
+// a * b + c, with one rounding where the hardware can.
+INLINE Vec madd(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec vmax(Vec a, Vec b) { return a > b ? a : b; }
+
+INLINE Vec vsqrt(Vec x) {
+  for (i64 i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+}
+
+// Reads `count` floats, at most one vector; the other lanes hold `fill`.
+INLINE Vec load(const float* from, i64 count = kLanes, float fill = 0) {
+  Vec x;
+  if (count >= kLanes) {
+    std::memcpy(&x, from, sizeof x);
+    return x;
+  }
+  float lanes[kLanes];
+  for (i64 i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
+  std::memcpy(&x, lanes, sizeof x);
+  return x;
+}
+
+INLINE void store(float* to, Vec x, i64 count = kLanes) {
+  if (count >= kLanes) {
+    std::memcpy(to, &x, sizeof x);
+    return;
+  }
+  for (i64 i = 0; i < count; ++i) to[i] = x[i];
+}
+
+// Calls body(offset, count) over [0, size): whole vectors, then the rest.
+template <class Body>
+INLINE void each_vector(i64 size, Body body) {
+  i64 at = 0;
+  for (; at + kLanes <= size; at += kLanes) body(at, kLanes);
+  if (at < size) body(at, size - at);
+}
+
+INLINE float lane_sum(Vec x) {
+  float total = 0;
+  for (i64 i = 0; i < kLanes; ++i) total += x[i];
+  return total;
+}
+
+INLINE float dot(const float* a, const float* b, i64 size) {
+  Vec total{};
+  each_vector(size, [&](i64 i, i64 n) { total = madd(load(a + i, n), load(b + i, n), total); });
+  return lane_sum(total);
+}
+
+// e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r by its Taylor series.
+// Exactly 0 below -87, so a masked score adds nothing to a sum.
+INLINE Vec vexp(Vec x) {
+  const Vec shift = splat(12582912.f);  // 1.5 * 2^23: adding it rounds to an integer
+  const Vec clamped = x > 88.f ? splat(88.f) : x;
+  const Vec shifted = madd(clamped, splat(1.44269504f), shift);
+  const Vec n = shifted - shift;
+  const Vec r = madd(n, splat(2.12194440e-4f), madd(n, splat(-0.693359375f), clamped));
+  Vec series = splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = madd(series, r, splat(term));
+  const Vec power = (Vec)((((IntVec)shifted + 127) & 0xff) << 23);
+  return x < -87.f ? Vec{} : series * power;
+}
+
+constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
+// Working memory that a thread keeps between calls, aligned to a cache line.
+class Scratch {
+ public:
+  float* floats(i64 count) {
+    if (i64(lines_.size()) * 16 < count) lines_.resize(ceil_div(count, 16));
+    return reinterpret_cast<float*>(lines_.data());
+  }
+
+ private:
+  struct alignas(64) Line {
+    float values[16];
+  };
+  std::vector<Line> lines_;
+};

@@ -1,0 +1,94 @@
+// The register tile behind every matrix product, attention's included.
+//
+// Each output is one chain of multiply-adds in the order of the shared dimension. Neither the
+// tile's size, nor blocking, nor which operand fills the lanes can change its bits.
+#pragma once
+
+#include "simd.h"
+
+constexpr i64 kTileRows = 6;
+constexpr i64 kTileCols = 2 * kLanes;
+
+// A matrix with any strides.
+struct View {
+  const float* data;
+  i64 row_stride, col_stride;
+
+  View from(i64 row, i64 col) const {
+    return {data + row * row_stride + col * col_stride, row_stride, col_stride};
+  }
+};
+
+// A matrix whose rows are contiguous.
+template <class T>
+struct Rows {
+  T* data;
+  i64 stride;
+
+  T* operator[](i64 row) const { return data + row * stride; }
+  Rows from(i64 row, i64 col) const { return {data + row * stride + col, stride}; }
+};
+using In = Rows<const float>;
+using Out = Rows<float>;
+
+// Memory to pull into the cache while a tile computes: `step` bytes per turn of its loop.
+struct Prefetch {
+  const char* next = nullptr;
+  i64 step = 0;
+};
+
+// c[R, V vectors] (+)= a[R, depth] @ b[depth, V vectors]; the last vector has `tail` lanes.
+template <int R, int V, bool Partial, bool Fetch>
+void tile(i64 depth, View a, In b, Out c, bool add, i64 tail, Prefetch ahead) {
+  const i64 lanes = Partial ? tail : kLanes;
+  Vec sums[R][V];
+#pragma GCC unroll 6
+  for (int r = 0; r < R; ++r)
+#pragma GCC unroll 2
+    for (int v = 0; v < V; ++v) sums[r][v] = add ? load(c[r] + v * kLanes, lanes) : Vec{};
+#pragma GCC unroll 2
+  for (i64 k = 0; k < depth; ++k, a.data += a.col_stride, b.data += b.stride) {
+    if (Fetch) __builtin_prefetch(ahead.next += ahead.step, 0, 2);
+    Vec right[V];
+#pragma GCC unroll 2
+    for (int v = 0; v < V; ++v) right[v] = load(b.data + v * kLanes, lanes);
+#pragma GCC unroll 6
+    for (int r = 0; r < R; ++r) {
+      const Vec left = splat(a.data[r * a.row_stride]);
+#pragma GCC unroll 2
+      for (int v = 0; v < V; ++v) sums[r][v] = madd(left, right[v], sums[r][v]);
+    }
+  }
+#pragma GCC unroll 6
+  for (int r = 0; r < R; ++r)
+#pragma GCC unroll 2
+    for (int v = 0; v < V; ++v) store(c[r] + v * kLanes, sums[r][v], lanes);
+}
+
+template <int V, bool Partial, bool Fetch>
+INLINE void column_of_tiles(i64 rows, i64 depth, View a, In b, Out c, bool add, i64 tail,
+                            Prefetch ahead) {
+  static constexpr decltype(&tile<1, V, Partial, Fetch>) by_height[] = {
+      tile<1, V, Partial, Fetch>, tile<2, V, Partial, Fetch>, tile<3, V, Partial, Fetch>,
+      tile<4, V, Partial, Fetch>, tile<5, V, Partial, Fetch>, tile<6, V, Partial, Fetch>};
+  for (i64 row = 0; row < rows; row += kTileRows)
+    by_height[std::min(kTileRows, rows - row) - 1](depth, a.from(row, 0), b, c.from(row, 0), add,
+                                                   tail, ahead);
+}
+
+// c[rows, cols] (+)= a[rows, depth] @ b[depth, cols], on one thread, for operands in the cache.
+template <bool Fetch = false>
+void multiply(i64 rows, i64 cols, i64 depth, View a, In b, Out c, bool add, Prefetch ahead = {}) {
+  for (i64 col = 0; col < cols;) {
+    const i64 left = cols - col;
+    const In right = b.from(0, col);
+    const Out out = c.from(0, col);
+    if (left >= kTileCols)
+      column_of_tiles<2, false, Fetch>(rows, depth, a, right, out, add, left, ahead);
+    else if (left >= kLanes)
+      column_of_tiles<1, false, Fetch>(rows, depth, a, right, out, add, left, ahead);
+    else
+      column_of_tiles<1, true, Fetch>(rows, depth, a, right, out, add, left, ahead);
+    col += left >= kTileCols ? kTileCols : kLanes;
+  }
+}

@@ -1,0 +1,23 @@
+"""The fused optimizer step."""
+
+from torch import Tensor
+
+from areno_kernels.native import call
+
+
+def adamw(
+    param: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    *,
+    step: int,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    grad_scale: float,
+) -> None:
+    tensors = param, grad, mean, square
+    assert all(tensor.is_contiguous() and tensor.shape == param.shape for tensor in tensors)
+    call("adamw", param.numel(), *tensors, step, lr, *betas, eps, weight_decay, grad_scale)

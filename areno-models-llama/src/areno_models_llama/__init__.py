@@ -1,0 +1,8 @@
+"""The Llama family."""
+
+from areno.plugin import Loaders, hookimpl, lazy
+
+
+@hookimpl
+def areno_model_adapters() -> Loaders:
+    return {"LlamaForCausalLM": lazy("areno_models_llama.model:LLAMA")}
