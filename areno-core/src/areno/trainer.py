@@ -28,7 +28,7 @@ class Trainer:
     def __init__(
         self,
         world_size: int = 1,
-        model_path: str | Path | None = None,
+        model_path: str | Path | Source | None = None,
         backend_type: type[Areno] | None = None,
         custom_config: ArenoConfig | None = None,
     ) -> None:
@@ -172,7 +172,9 @@ class Trainer:
 
     @cached_property
     def _source(self) -> Source:
-        return Source(self._model_path)
+        # A run hands over the source that it has already opened and checked.
+        path = self._model_path
+        return path if isinstance(path, Source) else Source(path)
 
     @cached_property
     def _chat(self) -> Chat:

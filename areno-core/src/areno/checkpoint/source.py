@@ -1,7 +1,7 @@
 """A checkpoint's files. Everything but the weights can be checked before they are fetched."""
 
 import json
-from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,7 @@ SIDE_FILES = [
     "merges.txt",
     "LICENSE*",
 ]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 INDEX_FILE = "model.safetensors.index.json"
 STAMP_FILE = "areno.json"
 FORMAT_VERSION = 1
@@ -98,8 +99,9 @@ class Source:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        if self._on_hub:
-            self._download(["model*.safetensors", INDEX_FILE])
+        if self._on_hub and not (self.folder / "model.safetensors").is_file():
+            # From the same commit as the config, even if the hub has moved on since.
+            self._download(["model*.safetensors", INDEX_FILE], self.folder.name, show_progress=True)
         if (self.folder / "model.safetensors").is_file():
             return [self.folder / "model.safetensors"]
         names = sorted(set(self._read(INDEX_FILE).get("weight_map", {}).values()))
@@ -122,22 +124,22 @@ class Source:
             raise ArenoError(f"{path} must hold a JSON object.")
         return content
 
-    def _download(self, patterns: Iterable[str]) -> Path:
+    def _download(
+        self, patterns: list[str], revision: str | None = None, show_progress: bool = False
+    ) -> Path:
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import disable_progress_bars
 
         parts = self.name.split("/")
         if len(parts) > 2 or self.name.startswith((".", "/", "~")) or Path(parts[0]).is_dir():
             raise ArenoError(f"The checkpoint folder {self.name} does not exist.")
-        # The weights come from the same commit as the config, even if the hub moves between.
-        revision = self.folder.name if hasattr(self, "folder") else None
         try:
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=[*patterns]))
+            with nullcontext() if show_progress else disable_progress_bars():
+                folder = snapshot_download(self.name, revision=revision, allow_patterns=patterns)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise ArenoError(
                 f"{self.name} is not a folder, and the Hugging Face hub did not give it: {cause}\n"
                 "Check the name and the network; a gated model needs `hf auth login`."
             ) from error
-
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+        return Path(folder)

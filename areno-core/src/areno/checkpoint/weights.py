@@ -37,7 +37,9 @@ def named_views(
     return views
 
 
-def stored_tensors(source: Source, skip: Container[str] = ()) -> Iterator[tuple[str, Tensor]]:
+def stored_tensors(
+    source: Source, skip: Container[str | None] = ()
+) -> Iterator[tuple[str, Tensor]]:
     for path in source.weight_files:
         try:
             with safe_open(path, "pt") as file:

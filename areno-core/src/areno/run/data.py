@@ -59,10 +59,10 @@ def _check_row(place: str, row: Any) -> None:
         raise ArenoError(f"{place}: no 'prompt' key. Rename one of its keys ({found}).")
     prompt = row["prompt"]
     if isinstance(prompt, list):
-        valid = prompt and all(isinstance(m, dict) and {"role", "content"} <= {*m} for m in prompt)
+        valid = all(isinstance(m, dict) and {"role", "content"} <= {*m} for m in prompt)
     else:
-        valid = isinstance(prompt, str) and prompt.strip()
-    if not valid:
+        valid = isinstance(prompt, str) and not prompt.isspace()
+    if not (prompt and valid):
         raise ArenoError(
             f"{place}: 'prompt' must be non-empty text, or messages with 'role' and 'content'."
         )

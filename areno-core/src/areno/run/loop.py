@@ -10,6 +10,7 @@ from typing import Any
 from areno.chat import Chat
 from areno.checkpoint.source import Source
 from areno.memory import available_bytes
+from areno.ops.dispatch import kernels_for
 from areno.run.algorithm import Algorithm
 from areno.run.config import RunConfig
 from areno.run.data import Dataset, Example, read_rows
@@ -44,7 +45,7 @@ class Run:
         self._datasets = [Dataset(path, rows, chat, limit) for path, rows in files]
         self._held_out = [example for dataset in self._datasets[1:] for example in dataset]
 
-        self._trainer = Trainer(config.world_size, config.ckpt, custom_config=sdk_config)
+        self._trainer = Trainer(config.world_size, source, custom_config=sdk_config)
         self._sampler = Sampler(self._trainer, chat, reward)
         for dataset in self._datasets:
             self._sampler.try_reward(next(iter(dataset)), config.n_samples)
@@ -60,6 +61,8 @@ class Run:
             with self._trainer:
                 self._folder.open()
                 display.say(f"Training {self._config.ckpt} with {self._config.algo}")
+                if not kernels_for("cpu").ops:
+                    display.say("Running on plain PyTorch, which is slower: see `areno check`.")
                 try:
                     self._train()
                 finally:

@@ -1,0 +1,182 @@
+"""Each C++ kernel against core's reference op, on every instruction set that this CPU runs."""
+
+import random
+from contextlib import contextmanager
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from areno import ops
+from areno.forest import Visibility, merge
+from areno.ops.dispatch import Op
+from areno_kernels import native
+from areno_kernels.cpu import KERNELS
+
+
+@pytest.fixture(autouse=True, params=native.built_targets())
+def target(request, monkeypatch):
+    monkeypatch.setattr(native, "library", native.Library(native.built_targets()[request.param]))
+    torch.manual_seed(0)
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def agree(op, *arguments, constant=()):
+    """The kernel's output and gradients against the reference's, which runs in float64."""
+    results, direction = [], None
+    for function, dtype in ((op.reference, torch.float64), (KERNELS.ops[op.name], torch.float32)):
+        inputs, leaves = list(arguments), []
+        for index, value in enumerate(arguments):
+            if torch.is_tensor(value) and value.is_floating_point():
+                inputs[index] = value.to(dtype)
+                if index not in constant:
+                    leaves.append(inputs[index].clone().requires_grad_())
+                    inputs[index] = leaves[-1].clone()
+        output = function(*inputs)
+        direction = torch.randn(output.shape) if direction is None else direction
+        results.append([output, *torch.autograd.grad(output, leaves, direction.to(dtype))])
+    for expected, actual in zip(*results, strict=True):
+        scale = max(1.0, float(expected.detach().abs().max()))
+        torch.testing.assert_close(actual.double(), expected, rtol=0, atol=5e-6 * scale)
+
+
+def test_every_op_has_a_kernel():
+    assert set(KERNELS.ops) == {name for name, op in vars(ops).items() if isinstance(op, Op)}
+
+
+@given(st.integers(1, 170), st.integers(1, 70), st.integers(1, 70), st.integers(1, 4))
+def test_linear(rows, in_size, out_size, thread_count):
+    with threads(thread_count):
+        weight, bias = torch.randn(out_size, in_size), torch.randn(out_size)
+        agree(ops.linear, torch.randn(rows, in_size), weight, bias)
+
+
+@pytest.mark.parametrize("shape", [(301, 600, 1700), (700, 1601, 290), (33, 1100, 500)])
+def test_linear_across_cache_blocks(shape):
+    rows, in_size, out_size = shape
+    agree(ops.linear, torch.randn(rows, in_size), torch.randn(out_size, in_size))
+
+
+def test_gradients_of_a_shared_parameter_add_up_in_place():
+    start, tokens, grads = torch.randn(11, 7), torch.tensor([3, 3, 0, 10]), []
+    for embed, project in ((ops.embedding, ops.linear), (ops.embedding.reference, torch.inner)):
+        weight = torch.nn.Parameter(start.clone())
+        for _ in range(2):
+            project(embed(weight, tokens), weight).square().sum().backward()
+        grads.append(weight.grad)
+    torch.testing.assert_close(*grads, rtol=1e-5, atol=1e-4)
+
+
+def test_an_activation_edited_in_place_is_not_rebuilt():
+    x, weight = torch.randn(5, 8, requires_grad=True), torch.nn.Parameter(torch.randn(3, 4))
+    hidden = ops.swiglu(x).mul_(2)
+    ops.linear(hidden, weight).sum().backward()
+    torch.testing.assert_close(weight.grad, hidden.detach().sum(0).expand(3, 4))
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 200), st.integers(1, 4), st.integers(2, 45))
+def test_norm_rope_and_swiglu(rows, heads, half):
+    x, angles = torch.randn(rows, heads, 2 * half), 10 * torch.randn(rows, half)
+    agree(ops.rms_norm, x, torch.randn(2 * half), 1e-5)
+    agree(ops.rope, x, angles.cos(), angles.sin(), constant=(1, 2))
+    agree(ops.swiglu, 5 * x.flatten(1))
+    agree(ops.embedding, x.flatten(1), torch.randint(rows, (9,)))
+
+
+def test_swiglu_saturates_without_nan():
+    agree(ops.swiglu, torch.tensor([[-1e4, -100.0, 0.0, 100.0, 1e4, 1, 1, 1, 1, 1]]))
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 10**6), st.integers(1, 3), st.integers(1, 5), st.sampled_from([2, 10, 64]))
+def test_attention_on_forests(seed, kv_heads, group, dim):
+    rng = random.Random(seed)
+    sequences = [rng.choices([0, 1], k=rng.randint(1, 70))]
+    for _ in range(rng.randint(0, 5)):
+        stem = rng.choice(sequences)[: rng.randint(0, 70)]
+        sequences.append(stem + rng.choices([0, 1], k=rng.randint(1, 40)))
+    forest, _ = merge(sequences)
+    k, v = torch.randn(2, len(forest), kv_heads, dim)
+    with threads(rng.randint(1, 4)):
+        q = torch.randn(len(forest), kv_heads * group, dim)
+        agree(ops.attention, q, k, v, forest.visibility, dim**-0.5)
+
+
+def test_attention_has_the_same_bits_in_prefill_chunks_and_paged_decode():
+    length, page = 75, 8
+    q, (k, v) = torch.randn(length, 6, 24), torch.randn(2, length, 2, 24)
+    whole = ops.attention(q, k, v, Visibility.of([length], [[(0, length)]]), 0.2)
+
+    starts = [page * index for index in random.Random(0).sample(range(20), 10)]
+    slots = torch.tensor([start + offset for start in starts for offset in range(page)])[:length]
+    keys, values = torch.full((2, 20 * page, 2, 24), torch.nan)  # unwritten slots are never read
+    keys[slots], values[slots] = k, v
+    for first, end in ((0, 1), (1, 30), (30, 31), (31, 74), (74, 75)):
+        runs = [(s, min(page, end - i * page)) for i, s in enumerate(starts) if i * page < end]
+        inputs = q[first:end], keys, values, Visibility.of([end - first], [runs]), 0.2
+        assert torch.equal(ops.attention(*inputs), whole[first:end])
+        torch.testing.assert_close(ops.attention.reference(*inputs), whole[first:end])
+
+
+@pytest.mark.parametrize("vocab", [1, 7, 256, 1001])
+def test_sampling_and_log_probs(vocab):
+    logits, temperature = 3 * torch.randn(300, vocab), 0.3 + torch.rand(300)
+    logits[:, 1::3] = -torch.inf
+    uniform = torch.rand(300, dtype=torch.float64)
+    uniform[0] = 0
+    tokens, logprobs = ops.sample(logits, temperature, uniform)
+    expected_tokens, expected_logprobs = ops.sample.reference(logits, temperature, uniform)
+    assert torch.equal(tokens, expected_tokens)
+    torch.testing.assert_close(logprobs, expected_logprobs)
+    assert torch.equal(ops.token_logprobs(logits, temperature, tokens), logprobs)
+    agree(ops.token_logprobs, logits, temperature, tokens, constant=(1,))
+
+
+def test_the_extreme_uniforms_never_pick_an_impossible_token():
+    logits = torch.randn(200, 700)
+    logits[:, :300] = logits[:, 520:] = -torch.inf
+    for uniform in (0.0, 1 - 2**-53):
+        uniforms = torch.full((200,), uniform, dtype=torch.float64)
+        for sample in (ops.sample, ops.sample.reference):
+            assert sample(logits, torch.ones(200), uniforms)[1].isfinite().all()
+
+
+@pytest.mark.parametrize("size", [5, 10_001])
+def test_adamw(size):
+    ours = [torch.randn(size), torch.zeros(size), torch.zeros(size), torch.zeros(size)]
+    theirs = [tensor.clone() for tensor in ours]
+    for step in range(1, 5):
+        theirs[1].copy_(ours[1].normal_())
+        options = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
+        ops.adamw(*ours, step=step, grad_scale=0.5, **options)
+        ops.adamw.reference(*theirs, step=step, grad_scale=0.5, **options)
+        torch.testing.assert_close(ours, theirs)
+
+
+def test_a_rows_bits_depend_on_neither_its_batch_nor_the_threads():
+    x, weight, angles = torch.randn(333, 590), torch.randn(205, 590), torch.randn(333, 59)
+    uniform, warm = torch.rand(333, dtype=torch.float64), torch.full((333,), 0.7)
+    cos, sin = angles.cos(), angles.sin()
+    for compute in (
+        lambda rows: ops.linear(x[rows], weight),
+        lambda rows: ops.rms_norm(x[rows], weight[0], 1e-6),
+        lambda rows: ops.rope(x[rows].view(-1, 5, 118), cos[rows], sin[rows]),
+        lambda rows: ops.swiglu(x[rows]),
+        lambda rows: ops.sample(x[rows], warm[rows], uniform[rows])[1],
+    ):
+        whole = compute(slice(None))
+        for count in (1, 2, 3, 4, 5, 8, 17, 64, 65, 200):
+            rows = slice(count // 2, count // 2 + count)
+            with threads(1 + count % 3):
+                assert torch.equal(compute(rows), whole[rows])

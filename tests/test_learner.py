@@ -1,0 +1,234 @@
+import math
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tiny
+from areno.api import ArenoError, SamplingParams, TrainSequence, grpo_loss_fn, gspo_loss_fn
+from areno.config import OptimizerConfig
+from areno.engine import sampler
+from areno.learner import readouts
+from areno.learner.learner import Learner, Limits
+from areno.learner.optimizer import AdamW, learning_rate
+from areno.plugin import loss
+from areno.sequences import Draw
+
+
+def accumulate(model, rows, loss_fn, tokens=10_000, mini_bs=None, recompute=False):
+    model.zero_grad()
+    limits = Limits(tokens, 0 if recompute else math.inf, fill=True)
+    learner = Learner(model, AdamW(model.parameters(), OptimizerConfig()), limits)
+    return learner.accumulate(rows, loss_fn, mini_bs, Draw())
+
+
+def random_rows(rng, reference):
+    """Rows that share prompts and some responses, off-policy enough that some get clipped."""
+    rows, system = [], rng.choices(range(4), k=rng.randint(0, 6))
+    for _ in range(rng.randint(1, 3)):
+        prompt = system + rng.choices(range(4), k=rng.randint(1, 8))
+        for _ in range(rng.randint(1, 4)):
+            tokens = prompt + rng.choices(range(3), k=rng.randint(1, 7))
+            current = [0.0, *tiny.oracle_logprobs(reference, tokens).tolist()]
+            advantage = rng.choice([0, rng.gauss()]) if rows else 1
+            rows.append(
+                TrainSequence(
+                    tokens=tokens,
+                    prompt_mask=[index < len(prompt) for index in range(len(tokens))],
+                    loss_mask=[rng.random() < 0.8 for _ in tokens[1:]] + [True],
+                    logprobs=[logprob + rng.gauss(0, 0.2) * bool(rows) for logprob in current],
+                    advantages=[advantage] * len(tokens),
+                )
+            )
+    return rows
+
+
+def paper_loss(name, reference, rows, eps):
+    """The papers' equations, one sequence at a time, on `transformers`."""
+    objectives = []
+    for row in rows:
+        trained = torch.tensor(row.loss_mask[1:]) & ~torch.tensor(row.prompt_mask[1:])
+        log_ratio = tiny.oracle_logprobs(reference, row.tokens) - torch.tensor(row.logprobs[1:])
+        ratio = (log_ratio[trained] if name == "grpo" else log_ratio[trained].mean()[None]).exp()
+        advantage = row.advantages[-1]
+        objectives.append(torch.min(ratio * advantage, ratio.clamp(1 - eps, 1 + eps) * advantage))
+    return -torch.cat(objectives).mean()
+
+
+@pytest.mark.parametrize("name", ["grpo", "gspo"])
+@settings(max_examples=25)
+@given(seed=st.integers(0, 10**9))
+def test_forest_gradients_equal_those_of_sequences_run_one_by_one(
+    ckpt, backend, monkeypatch, name, seed
+):
+    rng, model, reference = random.Random(seed), tiny.ours(ckpt), tiny.oracle(ckpt)
+    rows = random_rows(rng, reference)
+    expected = paper_loss(name, reference, rows, 0.1)
+    expected.backward()
+
+    loss_fn = partial({"grpo": grpo_loss_fn, "gspo": gspo_loss_fn}[name], clip_eps=0.1)
+    for tokens in (1, rng.randint(5, 40), 10_000):
+        monkeypatch.setattr(readouts, "LOGITS_PER_CHUNK", tiny.VOCAB * rng.choice([1, 5, 999]))
+        mini_bs, recompute = rng.choice([None, 1, 3]), rng.random() < 0.5
+        metrics = accumulate(model, rows, loss_fn, tokens, mini_bs, recompute)
+        assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-5)
+        tiny.assert_same_gradients(model, ckpt, reference)
+
+
+@pytest.mark.parametrize(("name", "loss_fn"), [("grpo", grpo_loss_fn), ("gspo", gspo_loss_fn)])
+def test_a_stock_loss_works_inside_a_plain_one(ckpt, name, loss_fn):
+    model, reference = tiny.ours(ckpt), tiny.oracle(ckpt)
+    rows = random_rows(random.Random(5), reference)
+    paper_loss(name, reference, rows, 0.1).backward()
+    accumulate(model, rows, lambda pack, logprobs: loss_fn(pack, logprobs, clip_eps=0.1))
+    tiny.assert_same_gradients(model, ckpt, reference)
+
+
+def test_shared_prompts_and_zero_advantages_are_not_computed(ckpt):
+    rows = [
+        TrainSequence(
+            tokens=[3] * 20 + [first] * 6,
+            prompt_mask=[True] * 20 + [False] * 6,
+            advantages=[advantage] * 26,
+        )
+        for first, advantage in ((4, 1), (5, -2), (6, 0))
+    ]
+    metrics = accumulate(tiny.ours(ckpt), rows, grpo_loss_fn)
+    assert (metrics["sequence_tokens"], metrics["computed_tokens"]) == (78, 20 + 5 + 5)
+    assert metrics["loss"] == pytest.approx(1 / 3)  # the skipped row still counts in the divisor
+
+
+def test_p1_one_divisor_for_the_whole_update(ckpt):
+    rows = [
+        TrainSequence(tokens=[3, 4], advantages=[10] * 2),
+        TrainSequence(tokens=list(range(5, 15)), advantages=[0] * 10),
+    ]
+
+    @loss(divisor="tokens")
+    def given_values(batch):
+        return batch.advantages + batch.logprobs - batch.logprobs.detach(), {}
+
+    model, reference = tiny.ours(ckpt), tiny.oracle(ckpt)
+    (sum(tiny.oracle_logprobs(reference, row.tokens).sum() for row in rows) / 10).backward()
+    for mini_bs in (2, 1):
+        assert accumulate(model, rows, given_values, mini_bs=mini_bs)["loss"] == pytest.approx(1)
+        tiny.assert_same_gradients(model, ckpt, reference)
+
+
+def test_p5_eos_is_trained_and_attended_when_it_is_also_the_pad_id(ckpt):
+    tokenizer = tiny.tokenizer()
+    assert tokenizer.pad_token_id == tokenizer.eos_token_id
+
+    def chat(*turns):
+        parts = [(tokenizer.encode(f"{text}<|end|>"), n % 2 == 0) for n, text in enumerate(turns)]
+        tokens = [token for ids, _ in parts for token in ids]
+        mask = [asked for ids, asked in parts for _ in ids]
+        return TrainSequence(tokens=tokens, prompt_mask=mask, eos_token_id=tiny.EOS)
+
+    short, long = chat("hi", "yo", "2+2", "4"), chat("a much longer question", "and its answer")
+    total = loss(divisor="sequences")(lambda batch: (-batch.logprobs, {}))
+    reference = tiny.oracle(ckpt)
+    alone = [
+        -tiny.oracle_logprobs(reference, row.tokens)[~torch.tensor(row.prompt_mask[1:])].sum()
+        for row in (short, long)
+    ]
+    assert [short.tokens[index] for index in short.trained_indices()].count(tiny.EOS) == 2
+    batched = accumulate(tiny.ours(ckpt), [short, long], total)["loss"]
+    assert batched == pytest.approx(sum(alone).item() / 2, rel=1e-5)
+
+
+def both_sides(logits, params):
+    """The sampler's and the trainer's log-probs of each row's first possible token."""
+    tokens, sampled, kept = zip(
+        *sampler.sample(logits.clone(), params, [0] * len(params)), strict=True
+    )
+    draws = [Draw(temperature=p.temperature, kept=k) for p, k in zip(params, kept, strict=True)]
+    model = SimpleNamespace(logits=lambda hidden: hidden)
+    return list(sampled), readouts._score(model, logits, torch.tensor(tokens), draws).tolist()
+
+
+def test_p7_both_sides_apply_each_tokens_temperature(backend):
+    params = [SamplingParams(temperature=temperature) for temperature in (0.5, 1, 2)]
+    for side in both_sides(torch.tensor([[2.0, 0.0]] * 3), params):
+        assert side == pytest.approx([-0.0181, -0.1269, -0.3133], abs=1e-4)
+
+
+@pytest.mark.parametrize("max_ids", [128, 1])
+def test_p8_both_sides_normalise_over_the_kept_tokens(backend, monkeypatch, max_ids):
+    monkeypatch.setattr(sampler, "MAX_KEPT_IDS", max_ids)
+    logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log()
+    for side in both_sides(logits, [SamplingParams(top_p=0.7)]):
+        assert side == pytest.approx([math.log(0.5 / 0.8)])
+
+
+def test_a_plain_loss_gets_the_originals_pack_and_is_averaged_per_mini_batch(ckpt):
+    rows = [
+        TrainSequence(tokens=[3, 4, 5], prompt_mask=[1, 1, 0], advantages=[0, 0, 2]),
+        TrainSequence(tokens=[3, 4, 6, 7], loss_mask=[0, 1, 0, 1], logprobs=[0, -1, -2, -3]),
+        TrainSequence(tokens=[8, 9]),
+    ]
+    packs = []
+
+    def loss_fn(pack, logprobs):
+        packs.append(pack)
+        return logprobs.mean(), {"rows": pack["packed_num_sequences"]}
+
+    model, reference = tiny.ours(ckpt), tiny.oracle(ckpt)
+    assert accumulate(model, rows, loss_fn, mini_bs=2)["rows"] == 1.5
+    a, b, c = (tiny.oracle_logprobs(reference, row.tokens) for row in rows)
+    ((torch.cat([a, b]).mean() + c.mean()) / 2).backward()
+    tiny.assert_same_gradients(model, ckpt, reference)
+
+    pack = {name: torch.as_tensor(value).tolist() for name, value in packs[0].items()}
+    assert pack["packed_response_mask"] == [False, True, True, False, True]
+    assert pack["packed_advantages"] == [0, 2, 0, 0, 0]
+    assert pack["packed_logprobs"][2:] == [-1, -2, -3]
+    assert pack["packed_seq_ids"] == [0, 0, 1, 1, 1]
+    assert pack["input_ids"] == [[3, 4, 5, 3, 4, 6, 7]]
+    assert (pack["lengths"], pack["advantages"]) == ([3, 4], [[0, 0, 2, 0], [0, 0, 0, 0]])
+
+
+def test_adamw_with_clipping_matches_torch(backend):
+    torch.manual_seed(0)
+    ours = [torch.nn.Parameter(torch.randn(shape)) for shape in ((30, 20), (20,))]
+    theirs = [torch.nn.Parameter(parameter.detach().clone()) for parameter in ours]
+    optimizer = AdamW(ours, OptimizerConfig(lr=0.01, weight_decay=0.1, grad_clip_norm=1))
+    groups = [{"params": theirs[:1], "weight_decay": 0.1}, {"params": theirs[1:]}]
+    reference = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95), weight_decay=0)
+    for scale in (1, 0.001, 0, 5):
+        for own, other in zip(ours, theirs, strict=True):
+            other.grad = scale * torch.randn_like(other)
+            own.grad = other.grad.clone() if scale else None
+        norm = torch.nn.utils.clip_grad_norm_(theirs, 1)
+        reference.step()
+        assert optimizer.step()["grad_norm"] == pytest.approx(float(norm), rel=1e-5)
+        torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("style", "expected"),
+    [
+        ("constant", [5, 10, 10, 10, 10, 10, 10, 10]),
+        ("linear", [5, 10, 10, 8, 6, 4, 2, 2]),
+        ("cosine", [5, 10, 10, 6 + 8**0.5, 6, 6 - 8**0.5, 2, 2]),
+    ],
+)
+def test_schedules(style, expected):
+    config = OptimizerConfig(
+        lr=10, min_lr=2, lr_warmup_steps=2, lr_decay_steps=6, lr_decay_style=style
+    )
+    assert [learning_rate(config, step) for step in range(8)] == pytest.approx(expected)
+
+
+def test_a_non_finite_gradient_changes_nothing(ckpt):
+    model = tiny.ours(ckpt)
+    learner = Learner(model, AdamW(model.parameters(), OptimizerConfig()), Limits(99, 99))
+    rows = [TrainSequence(tokens=[3, 4, 5])]
+    with pytest.raises(ArenoError, match="not finite"):
+        learner.update(rows, lambda _, logprobs: logprobs.sum() * math.nan, None, Draw())
+    torch.testing.assert_close(model.state_dict(), tiny.ours(ckpt).state_dict(), rtol=0, atol=0)
+    assert learner.update(rows, lambda _, logprobs: logprobs.sum(), None, Draw())["grad_norm"] > 0

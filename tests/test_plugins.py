@@ -1,0 +1,118 @@
+"""Discovery, with real distributions on the path."""
+
+import json
+import re
+import subprocess
+import sys
+import uuid
+
+import pytest
+from click.testing import CliRunner
+
+from areno.api import ArenoError
+from areno.cli.main import main
+from areno.registry import Registry, hints, installed
+
+HEAD = "from areno.plugin import hookimpl, lazy\n@hookimpl\n"
+
+
+def offering(hook, name, target="math:sqrt"):
+    return f"{HEAD}def {hook}():\n    return {{'{name}': lazy('{target}')}}\n"
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def install(distribution, source, entry_name=None):
+        module = f"plugin_{uuid.uuid4().hex}"
+        (tmp_path / f"{module}.py").write_text(source.replace("THIS_MODULE", module))
+        info = tmp_path / f"{distribution}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Name: {distribution}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[areno]\n{entry_name or distribution} = {module}")
+        monkeypatch.syspath_prepend(tmp_path)
+        installed.cache_clear()
+
+    yield install
+    installed.cache_clear()
+
+
+def areno(line):
+    return CliRunner().invoke(main, line.split(), catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    "kind", ["algorithms", "losses", "model_adapters", "tool_parsers", "rewards", "kernels"]
+)
+def test_every_hook_registers(install, kind):
+    install("extra", offering(f"areno_{kind}", "root"))
+    assert installed().load(kind, "root")(9) == 3
+    assert "extra 1.0\n  " + kind.replace("_", " ") + ": root" in areno("plugins").output
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("import not_installed", "No module named 'not_installed'"),
+        (offering("areno_loses", "mine"), "unknown hook 'areno_loses'"),
+        (f"{HEAD}def areno_losses():\n    return 1 / 0", "ZeroDivisionError"),
+        (offering("areno_losses", "mine", "not_installed:loss"), "not_installed"),
+    ],
+)
+def test_a_broken_plugin_is_reported_and_spares_the_rest(install, source, words):
+    install("broken", source)
+    assert installed().load("losses", "grpo").divisor == "tokens"
+    with pytest.raises(ArenoError, match=f"broken.*{words}"):
+        installed().load("losses", "mine")
+    reports = {r["distribution"]: r for r in json.loads(areno("plugins --json").output)}
+    assert words in reports["broken"]["errors"][0]
+    assert reports["areno-algos"]["errors"] == []
+    result = areno("check")
+    assert result.exit_code == 1 and "FAIL  broken" in result.output
+
+
+def test_duplicates_name_both_owners(install):
+    install("rival", offering("areno_losses", "grpo"))
+    with pytest.raises(ArenoError, match="areno-algos and rival"):
+        installed().load("losses", "grpo")
+    install("twin", offering("areno_rewards", "mine"), entry_name="rival")
+    with pytest.raises(ArenoError, match=r"(rival and twin|twin and rival) both use"):
+        installed().load("rewards", "mine")
+
+
+def test_whatever_we_ship_is_named_when_it_is_missing():
+    offered = [
+        (plugin.distribution, kind, name)
+        for plugin in installed().plugins
+        for kind, names in plugin.offers.items()
+        for name in names
+    ]
+    assert len(offered) >= 8
+    for distribution, kind, name in offered:
+        with pytest.raises(ArenoError, match=f"Install {distribution}:"):
+            Registry([]).load(kind, name)
+
+
+def test_cores_code_names_no_model_or_algorithm(root):
+    names = [*installed().names("algorithms"), "qwen", "smollm", "llama(?!3)"]
+    assert hints()["default_algorithm"] in names
+    pattern = re.compile(rf"\b({'|'.join(names)})", re.IGNORECASE)
+    files = (root / "areno-core/src").rglob("*.py")
+    assert [str(path) for path in files if pattern.search(path.read_text())] == []
+
+
+def test_check_and_env_on_a_full_install():
+    result = areno("check")
+    assert result.exit_code == 0 and "OK    C++ kernels" in result.output
+    assert json.loads(areno("env --json").output)["packages"]["areno-kernels"]
+    assert "torch: " in areno("env").output
+
+
+@pytest.mark.parametrize(
+    ("command", "heavy", "shown"),
+    [("--help", "pydantic", "plugins"), ("train --help", "torch", "--gspo-clip-eps")],
+)
+def test_help_imports_nothing_heavy(command, heavy, shown):
+    line = [sys.executable, "-X", "importtime", "-m", "areno", *command.split()]
+    result = subprocess.run(line, capture_output=True, text=True, check=True)
+    imported = {row.split("|")[-1].strip() for row in result.stderr.splitlines()}
+    assert shown in result.stdout and "click" in imported and heavy not in imported

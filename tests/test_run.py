@@ -1,0 +1,280 @@
+"""`areno run` and `areno train`, through the command line."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tiny
+from areno import worker
+from areno.api import ArenoError
+from areno.cli.main import main
+from areno.run.data import read_rows
+from areno.run.recipe import choose_algorithm, config_types, flag
+
+GROUP_REWARD = """
+def reward_fn(example, completions):
+    return [sum(map(str.isdigit, text)) / 4 for text in completions]
+"""
+RECORD_REWARD = """
+def reward_fn(record):
+    assert record.source_record["prompt"] == record.prompt and record.answer == "007"
+    assert len(record.tokens) == len(record.logprobs) == len(record.loss_mask)
+    return sum(map(str.isdigit, record.final_answer)) / 4
+"""
+
+
+@pytest.fixture
+def project(tmp_path, ckpt, monkeypatch):
+    rows = [{"prompt": f"question {number}", "answer": "007"} for number in range(10)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "reward.py").write_text(GROUP_REWARD)
+    (tmp_path / "recipe.toml").write_text(
+        f'ckpt = "{ckpt}"\ndataset_path = "rows.jsonl"\nreward_fn_path = "reward.py"\n'
+        'save_path = "out"\nmax_new_tokens = 4\nlr = 1e-2\n'
+    )
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def areno(line):
+    return CliRunner().invoke(main, line.split(), catch_exceptions=False)
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+@pytest.mark.parametrize(("algo", "reward"), [("grpo", GROUP_REWARD), ("gspo", RECORD_REWARD)])
+def test_a_run_learns_and_saves(project, algo, reward):
+    Path("reward.py").write_text(reward)
+    result = areno(
+        f"run recipe.toml --algo {algo} --max-steps 25 --eval-dataset-path rows.jsonl "
+        "--eval-interval 10 --save-interval 20"
+    )
+    assert result.exit_code == 0, result.output
+    assert "step 25/25  reward" in result.output and "tokens/s" in result.output
+    assert "\x1b" not in result.output
+
+    metrics = lines("out/metrics.jsonl")
+    assert [line["step"] for line in metrics] == list(range(26))
+    assert [line["step"] for line in metrics if "eval/rewards_mean" in line] == [0, 10, 20, 25]
+    assert metrics[1]["rollout/rewards_mean"] < 0.4 < 0.9 < metrics[-1]["rollout/rewards_mean"]
+    assert metrics[1]["train/logprob_gap_max"] == 0
+    assert sorted(path.name for path in Path("out").glob("step_*")) == [
+        "step_000020",
+        "step_000025",
+    ]
+    assert Path("out/final").readlink() == Path("step_000025")
+
+    tokenizer, last = tiny.tokenizer(), lines("out/samples.jsonl")[-1]
+    prompt = tokenizer.encode(f"<|turn|>user\n{last['prompt']}<|end|>\n<|turn|>assistant\n")
+    reference = tiny.oracle("out/final")
+    assert tokenizer.decode(tiny.oracle_greedy(reference, prompt, 4)) == last["completion"]
+    logits = tiny.our_logits(tiny.ours("out/final"), prompt)
+    assert tiny.relative_error(logits, reference(torch.tensor([prompt])).logits[0]) < 1e-4
+
+
+def test_a_seed_fixes_the_run_and_evaluation_does_not_disturb_it(project):
+    evaluate = "--eval-dataset-path rows.jsonl --eval-interval 1"
+    for name, flags in {"a": "--seed 1", "b": f"--seed 1 {evaluate}", "c": "--seed 2"}.items():
+        areno(f"run recipe.toml --max-steps 3 --save-path {name} {flags}")
+    a, b, c = (Path(name, "final/model.safetensors").read_bytes() for name in "abc")
+    assert a == b != c
+
+
+def test_train_is_run_without_a_file_and_each_epoch_sees_every_row(project, ckpt):
+    with Path("rows.jsonl").open("a") as file:
+        file.write(json.dumps({"prompt": "long " * 20}))
+    result = areno(
+        f"train --ckpt {ckpt} --dataset-path rows.jsonl --reward-fn-path reward.py:reward_fn "
+        "--epochs 2 --n-samples 2 --max-new-tokens 2 --max-prompt-tokens 50 --world-size 1"
+    )
+    assert "Skipped 1 rows" in result.output
+    (folder,) = Path("runs").iterdir()
+    prompts = [line["prompt"] for line in lines(folder / "samples.jsonl")][::2]
+    assert sorted(prompts[:10]) == sorted(prompts[10:]) == [f"question {n}" for n in range(10)]
+    assert prompts[:10] != prompts[10:]
+
+
+def test_disable_thinking_reaches_the_template(project):
+    for name, flags in {"on": "", "off": "--disable-thinking"}.items():
+        areno(f"run recipe.toml --max-steps 1 --max-new-tokens 1 --save-path {name} {flags}")
+    on, off = (lines(f"{name}/metrics.jsonl")[0]["train/sequence_tokens"] for name in ("on", "off"))
+    assert off - on == 32 * len("brief:")
+
+
+def test_a_flag_beats_a_variable_beats_the_recipe(project, monkeypatch):
+    def lr(**flags):
+        return choose_algorithm(project / "recipe.toml", flags).config.lr
+
+    assert lr() == 1e-2
+    monkeypatch.setenv("ARENO_LR", "0.5")
+    assert (lr(), lr(lr="0.25")) == (0.5, 0.25)
+
+
+def test_a_recipes_paths_are_beside_it(project, monkeypatch):
+    monkeypatch.chdir("/")
+    assert choose_algorithm(project / "recipe.toml", {}).config.save_path == project / "out"
+
+
+def test_the_examples_load_and_the_docs_name_every_flag(root):
+    for recipe in (root / "examples").rglob("*.toml"):
+        assert read_rows(choose_algorithm(recipe, {}).config.dataset_path)
+    page = (root / "docs/training.md").read_text()
+    keys = {key for config_type in config_types().values() for key in config_type.model_fields}
+    assert [key for key in sorted(keys) if f"`{flag(key)}`" not in page] == []
+
+
+def write(name, text):
+    return lambda: Path(name).write_text(text)
+
+
+def append(name, text):
+    return lambda: Path(name).write_text(Path(name).read_text() + text)
+
+
+def model_named(architecture):
+    def prepare():
+        Path("other").mkdir()
+        Path("other/config.json").write_text(json.dumps({"architectures": [architecture]}))
+
+    return prepare
+
+
+@pytest.mark.parametrize(
+    ("prepare", "flags", "words"),
+    [
+        (lambda: Path("recipe.toml").unlink(), "", "recipe recipe.toml does not exist"),
+        (None, "--dataset-path row.jsonl", "does not exist. Did you mean 'rows.jsonl'?"),
+        (None, "--eval-dataset-path held.jsonl", "held.jsonl does not exist"),
+        (None, "--reward-fn-path none.py", "reward file none.py does not exist"),
+        (None, "--ckpt ./none", "folder ./none does not exist"),
+        (model_named("MadeUpForCausalLM"), "--ckpt other", "No model 'MadeUpForCausalLM'"),
+        (None, "--algo grp", "Did you mean 'grpo'?"),
+        (append("recipe.toml", "max_stpes = 3"), "", "Did you mean 'max_steps'?"),
+        (append("recipe.toml", "epochs = "), "", "not valid TOML"),
+        (append("recipe.toml", "epochs = true"), "", "cannot be true or false"),
+        (append("recipe.toml", "[optimizer]"), "", "top level"),
+        (append("recipe.toml", "epochs = 0"), "", "'epochs' in recipe.toml cannot be 0"),
+        (
+            write("recipe.toml", 'dataset_path = "a"\nreward_fn_path = "b"'),
+            "",
+            "--ckpt is required",
+        ),
+        (None, "--lr fast", "--lr cannot be 'fast'"),
+        (None, "--lr 1e-8", "min_lr"),
+        (None, "--grpo-clip-eps 0.1", "--grpo-clip-eps does not apply to gspo"),
+        (None, "--world-size 8", "--world-size cannot be 8"),
+        (None, "--greedy", "drop --greedy"),
+        (None, "--n-samples 1", "at least 2"),
+        (None, "--eval-interval 2", "needs --eval-dataset-path"),
+        (None, "--max-prompt-tokens 5", "Every prompt"),
+        (None, "--save-path .", "overwrites nothing"),
+        (None, "--save-path reward.py/run", "Cannot write"),
+        (append("rows.jsonl", "{oops}"), "", "rows.jsonl, line 11: not valid JSON"),
+        (append("rows.jsonl", '{"question": "?"}'), "", "line 11: no 'prompt' key"),
+        (append("rows.jsonl", '{"prompt": 7}'), "", "line 11: 'prompt' must be"),
+        (write("rows.jsonl", "\n"), "", "has no rows"),
+        (write("reward.py", "def reward_fn(:"), "", "SyntaxError"),
+        (write("reward.py", "import not_installed"), "", "No module named 'not_installed'"),
+        (write("reward.py", "raise SystemExit(0)"), "", "failed to load"),
+        (write("reward.py", "def rewardfn(r): ..."), "", "Did you mean 'rewardfn'?"),
+        (write("reward.py", "def reward_fn(a, b, c): ..."), "", "takes (a, b, c)"),
+        (write("reward.py", "def reward_fn(e, c): return e['gold']"), "", "KeyError: 'gold'"),
+        (write("reward.py", "def reward_fn(e, c): return [1]"), "", "for 8 completions"),
+        (write("reward.py", "def reward_fn(r): return 'yes'"), "", "Give a number"),
+    ],
+)
+def test_bad_input_gives_one_message_before_any_weights_load(
+    project, monkeypatch, prepare, flags, words
+):
+    monkeypatch.setattr(worker, "load_model", lambda _: pytest.fail("the weights were loaded"))
+    if prepare:
+        prepare()
+    result = areno(f"run recipe.toml {flags}")
+    assert result.exit_code == 1
+    assert words in result.output
+    assert result.output.startswith("Error: ") and "Traceback" not in result.output
+    assert not Path("out").exists()
+
+
+def test_an_unscored_sample_is_left_out_and_counted(project):
+    Path("reward.py").write_text("def reward_fn(e, c): return [1, None, 0, float('nan'), 1]")
+    areno("run recipe.toml --max-steps 1 --n-samples 5 --batch-size 1 --max-new-tokens 1")
+    (step,) = lines("out/metrics.jsonl")
+    assert (step["rollout/reward_failures"], step["rollout/rewards_mean"]) == (2, 2 / 3)
+    assert step["train/sequence_tokens"] == 3 * 30
+
+
+def test_a_reward_that_scores_nothing_is_no_success(project):
+    Path("reward.py").write_text("def reward_fn(record): pass")
+    result = areno("run recipe.toml --max-steps 1")
+    assert result.exit_code == 1 and "32 of 32 samples" in result.output
+
+
+def test_a_reward_that_fails_later_stops_the_run_and_keeps_its_steps(project):
+    Path("reward.py").write_text(
+        "def reward_fn(row, texts):\n    return [1 / ('8' not in row['prompt'])] * len(texts)"
+    )
+    result = areno("run recipe.toml --no-shuffle")
+    assert result.exit_code == 1
+    assert "rows.jsonl, line 9" in result.output and "ZeroDivisionError" in result.output
+    assert Path("out/final").readlink() == Path("step_000002")
+
+
+def test_a_terminal_gets_a_live_bar_and_an_interrupt_saves(project):
+    screen, terminal = pty.openpty()
+    process = subprocess.Popen(
+        [sys.executable, "-m", "areno", "run", "recipe.toml", "--max-steps", "9999"],
+        stdout=terminal,
+        stderr=subprocess.DEVNULL,
+        env={**os.environ, "TERM": "xterm", "COLUMNS": "120"},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    os.close(terminal)
+    try:
+        shown = b""
+        while b" left" not in shown:
+            shown += os.read(screen, 4096)
+        process.send_signal(signal.SIGINT)
+        while b"Saved step" not in shown:
+            shown += os.read(screen, 4096)
+        assert process.wait(60) == 1
+    finally:
+        process.kill()
+        os.close(screen)
+    assert b"\x1b[" in shown and b"tokens/s" in shown and b"reward" in shown
+    assert tiny.oracle("out/final").config.model_type == "qwen3"
+
+
+@given(
+    prompts=st.lists(st.text().filter(str.strip), min_size=1, max_size=4),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    newline=st.sampled_from(["\n", "\r\n", "\r", "\n \n"]),
+    array=st.booleans(),
+)
+def test_rows_read_the_same_however_they_were_saved(tmp_path, prompts, encoding, newline, array):
+    rows = [{"prompt": prompt, "answer": "007"} for prompt in prompts]
+    pieces = [json.dumps(row, ensure_ascii=False) for row in rows]
+    text = f"[{f',{newline}'.join(pieces)}]" if array else newline.join(pieces)
+    (tmp_path / "rows").write_bytes(text.encode(encoding))
+    assert [row for _, row in read_rows(tmp_path / "rows")] == rows
+
+
+@given(st.binary() | st.text('{}[]",:prompt1 \n').map(str.encode) | st.just(b"[" * 100_000))
+def test_any_bytes_give_rows_or_a_message_that_names_the_file(tmp_path, data):
+    (tmp_path / "rows").write_bytes(data)
+    try:
+        assert all("prompt" in row for _, row in read_rows(tmp_path / "rows"))
+    except ArenoError as error:
+        assert str(tmp_path / "rows") in str(error)

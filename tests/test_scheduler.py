@@ -1,0 +1,123 @@
+"""The scheduler against a toy cache, whose slots hold the prefix that they were computed from."""
+
+import random
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from areno.engine.pages import PagePool
+from areno.engine.scheduler import Scheduler, Stream
+
+
+class Simulation:
+    def __init__(self, pages, page_size, max_running=64, max_batch_tokens=512):
+        self.pool = PagePool(pages, page_size)
+        self.scheduler = Scheduler(self.pool, max_running, max_batch_tokens)
+        self.slots, self.live, self.ids = {}, {}, 0
+        self.version = self.computed = 0
+
+    def add(self, prompt, new_tokens):
+        stream = Stream(self.ids, list(prompt))
+        self.live[stream.id] = stream, len(prompt) + new_tokens
+        self.ids += 1
+        self.scheduler.add(stream)
+
+    def drop(self, request_id):
+        self.scheduler.remove(self.live.pop(request_id)[0])
+
+    def step(self, rng):
+        plan = self.scheduler.plan()
+        assert plan.chunks or not self.live, "stuck"
+        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.scheduler.max_batch_tokens
+        assert len(plan.chunks) <= self.scheduler.max_running
+        written = [slot for chunk in plan.chunks for slot in chunk.slots]
+        assert len(written) == len(set(written))
+        assert all(slot < self.pool.capacity * self.pool.page_size for slot in written)
+        self.computed += len(written)
+
+        self.slots |= {target: self.slots[source] for source, target in plan.copies}
+        for chunk in plan.chunks:
+            tokens = self.live[chunk.request_id][0].tokens
+            assert list(chunk.tokens) == tokens[chunk.position :][: len(chunk.tokens)]
+            for end, slot in enumerate(chunk.slots, chunk.position + 1):
+                self.slots[slot] = self.version, tokens[:end]
+        for chunk in plan.chunks:
+            tokens = self.live[chunk.request_id][0].tokens
+            read = [self.slots[s] for at, n in chunk.context for s in range(at, at + n)]
+            ends = range(1, chunk.position + len(chunk.tokens) + 1)
+            assert read == [(self.version, tokens[:end]) for end in ends]
+        self.scheduler.commit()
+
+        for chunk in plan.chunks:
+            stream, final_length = self.live[chunk.request_id]
+            if chunk.samples:
+                stream.tokens.append(rng.randrange(2))
+                if len(stream.tokens) == final_length:
+                    self.drop(stream.id)
+        self.audit()
+
+    def audit(self):
+        holders = Counter(page for stream, _ in self.live.values() for page in stream.pages)
+        assert all(page.holders == count for page, count in holders.items())
+        assert self.pool.available == self.pool.capacity - len(holders)
+        owned = [page.index for page in (*holders, *self.pool._idle)]
+        assert sorted(owned) == list(range(self.pool._used))
+
+    def drain(self, rng):
+        for _ in range(5000):
+            if not self.live:
+                return
+            self.step(rng)
+        raise AssertionError("never finished")
+
+
+@settings(max_examples=300)
+@given(st.integers(0, 10**9))
+def test_every_token_reads_its_own_prefix_and_no_page_leaks(seed):
+    rng = random.Random(seed)
+    page_size = rng.randint(1, 6)
+    pages = -(-24 // page_size) + rng.choice([0, 1, 3, 40])
+    world = Simulation(pages, page_size, rng.randint(1, 8), rng.randint(1, 30))
+    stems = [rng.choices([0, 1], k=12) for _ in range(2)]
+    for _ in range(60):
+        action = rng.random()
+        if action < 0.3:
+            prompt = rng.choice(stems)[: rng.randint(1, 12)] + rng.choices(
+                [0, 1], k=rng.randint(0, 3)
+            )
+            for _ in range(rng.randint(1, 4)):
+                world.add(prompt, rng.randint(1, 10))
+        elif action < 0.37 and world.live:
+            world.drop(rng.choice(list(world.live)))
+        elif action < 0.41:
+            world.scheduler.restart()
+            world.version += 1
+        else:
+            world.step(rng)
+    world.drain(rng)
+    assert world.pool.available == pages
+
+
+def test_a_group_computes_its_prompt_once():
+    world = Simulation(pages=100, page_size=16)
+    for _ in range(8):
+        world.add(range(45), new_tokens=1)
+    world.drain(random.Random(0))
+    assert world.computed == 45 + 7  # each of the others needs the last token's logits
+
+
+def test_a_finished_request_leaves_its_prefix_for_the_next():
+    world = Simulation(pages=100, page_size=16)
+    for length in (40, 50):
+        world.add(range(length), new_tokens=1)
+        world.drain(random.Random(0))
+    assert world.computed == 50
+
+
+def test_a_full_cache_preempts():
+    world = Simulation(pages=6, page_size=4)
+    for first in range(3):
+        world.add([first] * 4, new_tokens=18)
+    world.drain(random.Random(0))
+    assert world.scheduler.preemptions > 0
