@@ -79,6 +79,19 @@ def test_duplicates_name_both_owners(install):
         installed().load("rewards", "mine")
 
 
+def test_the_algorithm_in_the_docs_trains(install, root, ckpt, tmp_path):
+    page = (root / "docs/plugins.md").read_text()
+    source = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    install("mine", source.replace("my_plugin.algorithm", "THIS_MODULE"))
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "hi"}')
+    (tmp_path / "reward.py").write_text("def reward_fn(record): return 1")
+    command = [sys.executable, "-m", "areno", "train", "--algo=reinforce", "--baseline=3"]
+    command += [f"--ckpt={ckpt}", "--dataset-path=rows.jsonl", "--reward-fn-path=reward.py"]
+    subprocess.run([*command, "--max-steps=1", "--save-path=out"], cwd=tmp_path, check=True)
+    # An advantage of 1 - 3, times a negative log-prob, negated.
+    assert json.loads((tmp_path / "out/metrics.jsonl").read_text())["train/loss"] < 0
+
+
 def test_whatever_we_ship_is_named_when_it_is_missing():
     offered = [
         (plugin.distribution, kind, name)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from areno.plugin import Visibility
+from areno_kernels.buffers import empty
 from areno_kernels.native import call
 
 # Each part of the backward pass has its own copy of the key and value gradients.
@@ -16,11 +17,11 @@ _MAX_PARTS = 16
 def _layout(q: Tensor, k: Tensor, visibility: Visibility, scale: float) -> list[Tensor | float]:
     offsets = visibility.token_offsets
     sizes = q.shape[1], k.shape[1], q.shape[2]
-    return [len(offsets) - 1, offsets, visibility.run_offsets, visibility.runs, *sizes, scale]
+    return [offsets.numel() - 1, offsets, visibility.run_offsets, visibility.runs, *sizes, scale]
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, layout: list[Tensor | float]) -> tuple[Tensor, Tensor]:
-    out, lse = torch.empty_like(q), q.new_empty(q.shape[:2])
+    out, lse = empty(*q.shape), q.new_empty(q.shape[:2])
     call("attention", *layout, q, k, v, out, lse)
     return out, lse
 
@@ -39,7 +40,7 @@ class _Attention(torch.autograd.Function):
         # Enough that (part, head) tasks divide evenly among the threads.
         threads = torch.get_num_threads()
         parts = min(_MAX_PARTS, threads // math.gcd(threads, k.shape[1]))
-        dq, (dk, dv) = torch.empty_like(q), k.new_zeros(2, parts, *k.shape)
+        dq, (dk, dv) = empty(*q.shape), k.new_zeros(2, parts, *k.shape)
         grad = grad.contiguous()
         call("attention_backward", *ctx.layout, *saved, grad, parts, len(k), dq, dk, dv)
         return dq, dk.sum(0), dv.sum(0), None

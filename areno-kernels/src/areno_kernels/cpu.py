@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from areno.plugin import Kernels
-from areno_kernels import attention, linear, native, optimizer, rowwise, softmax
+from areno_kernels import attention, buffers, linear, native, optimizer, rowwise, softmax
 
 _OPS: dict[str, Callable[..., Any]] = {
     "embedding": linear.embedding,
@@ -20,5 +20,5 @@ _OPS: dict[str, Callable[..., Any]] = {
     "adamw": optimizer.adamw,
 }
 
-native.keep_freed_memory()
+buffers.keep_freed_memory()
 KERNELS = Kernels(_OPS if native.library else {}, frozenset({torch.float32}), native.summary)

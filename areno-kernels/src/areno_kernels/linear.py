@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from areno_kernels.buffers import empty
 from areno_kernels.native import call
 from areno_kernels.recompute import recipe_of
 
 
 def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
     """a @ b, for matrices that are contiguous or the transpose of one that is."""
-    (rows, depth), cols = a.shape, b.shape[1]
-    assert len(b) == depth and b.dtype == a.dtype
-    out = a.new_empty(rows, cols) if add_to is None else add_to
+    (rows, depth), (b_rows, cols) = a.shape, b.shape
+    assert b_rows == depth and b.dtype == a.dtype
+    out = empty(rows, cols) if add_to is None else add_to
     call("gemm", rows, cols, depth, a, *a.stride(), b, *b.stride(), out, add_to is not None)
     return out
 

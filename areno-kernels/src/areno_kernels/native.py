@@ -41,17 +41,8 @@ class Library:
 
     def __call__(self, name: str, *arguments: Tensor | float) -> None:
         """Tensors go as pointers, so the caller has seen to their dtype and layout."""
-        values = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
+        values = [a if isinstance(a, (int, float)) else a.data_ptr() for a in arguments]
         getattr(self._library, name)(torch.get_num_threads(), *values)
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from handing activations back to the system between passes, only to fault
-    them in again. Blocks above 32 MiB, such as the cache, are still returned."""
-    trim_threshold, mmap_threshold = -1, -3
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 1 << 30)
 
 
 def _load() -> tuple[Library | None, str]:

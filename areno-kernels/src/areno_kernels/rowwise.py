@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from areno_kernels.buffers import empty
 from areno_kernels.native import call
 from areno_kernels.recompute import with_recipe
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    y, dim = torch.empty_like(x), len(weight)
+    y, dim = empty(*x.shape), x.shape[-1]
     call("rms_norm", x.numel() // dim, dim, eps, x, weight, y)
     return y
 
@@ -27,7 +28,7 @@ class _RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight = ctx.saved_tensors
         dim, grad = len(weight), grad.contiguous()
-        dx, dweight = torch.empty_like(x), x.new_zeros(torch.get_num_threads(), dim)
+        dx, dweight = empty(*x.shape), x.new_zeros(torch.get_num_threads(), dim)
         call("rms_norm_backward", x.numel() // dim, dim, ctx.eps, x, weight, grad, dx, dweight)
         return dx, dweight.sum(0), None
 
@@ -42,8 +43,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
     x = x.contiguous()
-    y = torch.empty_like(x)
-    call("rope", len(x), x.shape[1], cos.shape[1], sign, x, cos, sin, y)
+    y = empty(*x.shape)
+    call("rope", *x.shape[:2], cos.shape[1], sign, x, cos, sin, y)
     return y
 
 
@@ -60,13 +61,13 @@ class _Rope(torch.autograd.Function):
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    assert cos.shape == sin.shape == (len(x), x.shape[2] / 2) and cos.dtype == x.dtype
+    assert cos.shape == sin.shape == (x.shape[0], x.shape[2] / 2) and cos.dtype == x.dtype
     cos, sin = cos.contiguous(), sin.contiguous()
     return _Rope.apply(x, cos, sin) if torch.is_grad_enabled() else _rotate(x, cos, sin, 1)
 
 
 def _swiglu(x: Tensor) -> Tensor:
-    y = x.new_empty(len(x), x.shape[1] // 2)
+    y = empty(x.shape[0], x.shape[1] // 2)
     call("swiglu", *y.shape, x, y)
     return y
 
@@ -80,7 +81,7 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
-        dx = torch.empty_like(x)
+        dx = empty(*x.shape)
         call("swiglu_backward", *grad.shape, x, grad.contiguous(), dx)
         return dx
 

@@ -73,7 +73,7 @@ class Engine:
         self.drop_cache()
         self.weight_version += 1
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def step(self) -> list[TokenEvent]:
         """One forward pass, and an event for each token that it sampled."""
         plan = self.scheduler.plan()

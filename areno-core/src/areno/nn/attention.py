@@ -33,8 +33,8 @@ class Attention(Mixer):
         self.k_norm = nn.Identity() if qk_norm_eps is None else RMSNorm(head_dim, qk_norm_eps)
 
     def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
-        # Each is [tokens, its heads, head_dim].
-        q, k, v = self.qkv(x).view(len(x), -1, self.head_dim).split(self.head_counts, dim=1)
+        heads = self.qkv(x).view(x.shape[0], -1, self.head_dim)  # [tokens, all heads, head_dim]
+        q, k, v = heads.split_with_sizes(self.head_counts, dim=1)
         cos, sin = self.rotary(forest.positions)
         q, k = ops.rope(self.q_norm(q), cos, sin), ops.rope(self.k_norm(k), cos, sin)
         if cache is not None:

@@ -1,15 +1,16 @@
 // Threaded matrix products. Weights are packed a cache-sized block at a time, as they are read,
 // so sampling and training share one copy of them and an update has nothing to refresh.
+//
+// Threads take slices of the weights as they become free: cores are often not equally fast.
 #include "tile.h"
 
 namespace {
 
-constexpr i64 kDepthBlock = 256;  // a packed panel stays in L1
-constexpr i64 kRowBlock = 144;    // the left block stays in L2
-constexpr i64 kColBlock = 768;
+constexpr i64 kDepthBlock = 640;  // a strip of kTileRows rows stays in L1
+constexpr i64 kTaskWidth = 96;    // a task's packed block stays in L2
 constexpr i64 kFewRows = 64;      // up to here, packing the weights costs more than it saves
 
-thread_local Scratch left_scratch, right_scratch;
+thread_local Scratch own_scratch, shared_scratch;
 
 using Quad = float __attribute__((vector_size(16), aligned(4)));
 
@@ -41,72 +42,119 @@ void pack_panels(i64 depth, i64 cols, View b, float* panels) {
   for (i64 k = 0; k < depth; ++k) {
     const float* row = b.from(k, 0).data;
     each_vector(cols, [&](i64 col, i64 n) {
+      __builtin_prefetch(row + 8 * b.row_stride + col);
       const i64 within = col % kTileCols;
       store(panels + (col - within) * depth + k * kTileCols + within, load(row + col, n));
     });
   }
 }
 
-// The size of equal blocks, none above `limit`, that cover `size`; a multiple of `unit`.
-i64 even_block(i64 size, i64 limit, i64 unit) {
-  return ceil_div(ceil_div(size, ceil_div(size, limit)), unit) * unit;
+// The size of equal blocks, none above kDepthBlock, that cover `depth`.
+i64 depth_block(i64 depth) { return ceil_div(ceil_div(depth, ceil_div(depth, kDepthBlock)), 4) * 4; }
+
+// Edges of slices of [0, size), in multiples of `unit`. They narrow towards the end, so that
+// the threads finish together.
+std::vector<i64> slice_edges(i64 size, i64 unit, i64 threads) {
+  std::vector<i64> edges{0};
+  for (i64 at = 0; at < size; edges.push_back(std::min(at, size)))
+    at += std::clamp((size - at) / (2 * threads) / unit * unit, unit, kTaskWidth);
+  return edges;
 }
 
-void blocked(i64 rows, i64 cols, i64 depth, View a, View b, Out c, bool add) {
-  const i64 col_block = even_block(cols, kColBlock, kTileCols);
-  const i64 depth_block = even_block(depth, kDepthBlock, 4);
-  float* panels = right_scratch.floats(depth_block * col_block);
-  float* strips = left_scratch.floats(depth_block * kRowBlock + 8);
-  for (i64 col = 0; col < cols; col += col_block) {
-    const i64 width = std::min(col_block, cols - col);
-    for (i64 k = 0; k < depth; k += depth_block) {
-      const i64 run = std::min(depth_block, depth - k);
+// c (+)= a @ b for a row-major `a`. A task packs a slice of b, and all of `a` passes by it.
+void by_columns(i64 threads, i64 rows, i64 cols, i64 depth, View a, View b, Out c, bool add) {
+  const std::vector<i64> edges = slice_edges(cols, kTileCols, threads);
+  const i64 slices = edges.size() - 1, block = depth_block(depth);
+  // With more threads than slices, the rows are shared out too.
+  const i64 bands = ceil_div(threads, slices), band = ceil_div(rows, bands * kTileRows) * kTileRows;
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+  for (i64 task = 0; task < slices * bands; ++task) {
+    const i64 col = edges[task / bands], width = edges[task / bands + 1] - col;
+    const i64 first = task % bands * band, end = std::min(rows, first + band);
+    float* panels = own_scratch.floats(block * kTaskWidth);
+    for (i64 k = 0; k < depth; k += block) {
+      const i64 run = std::min(block, depth - k);
       pack_panels(run, width, b.from(k, col), panels);
-      for (i64 row = 0; row < rows; row += kRowBlock) {
-        const i64 height = std::min(kRowBlock, rows - row);
-        const View left = a.from(row, k);
-        // A transposed left operand would touch a new cache line at every turn of the tile.
-        const bool gather = a.col_stride != 1;
-        for (i64 i = 0; gather && i < run; ++i)
-          for (i64 r = 0; r < height; r += kTileRows) {
-            float* to = strips + r * run + i * kTileRows;
-            if (r + kTileRows <= height)
-              std::memcpy(to, left.from(r, i).data, 4 * kTileRows);
-            else
-              std::memcpy(to, left.from(r, i).data, 4 * (height - r));
-          }
-        for (i64 j = 0; j < width; j += kTileCols)
-          for (i64 r = 0; r < height; r += kTileRows) {
-            const Out out = c.from(row + r, col + j);
-            for (i64 next = kTileRows; next < 2 * kTileRows; ++next)
-              __builtin_prefetch(out[next], 1);
-            multiply(std::min(kTileRows, height - r), std::min(kTileCols, width - j), run,
-                     gather ? View{strips + r * run, 1, kTileRows} : left.from(r, 0),
-                     {panels + j * run, kTileCols}, out, add || k > 0);
-          }
+      for (i64 row = first; row < end; row += kTileRows)
+        for (i64 j = 0; j < width; j += kTileCols) {
+          // Each tile fetches one row of the next strip.
+          const Prefetch ahead{a.from(row + kTileRows + j / kTileCols, k).data, 4};
+          multiply<true>(std::min(kTileRows, end - row), std::min(kTileCols, width - j), run,
+                         a.from(row, k), {panels + j * run, kTileCols}, c.from(row, col + j),
+                         add || k > 0, ahead);
+        }
+    }
+  }
+}
+
+// Lays a column-major a[rows, depth] out as strips [rows / kTileRows, depth, kTileRows].
+void pack_strips(i64 rows, i64 depth, View a, float* strips) {
+  for (i64 k = 0; k < depth; ++k)
+    for (i64 row = 0; row < rows; row += kTileRows) {
+      __builtin_prefetch(a.from(row, k + 8).data);
+      float* to = strips + row * depth + k * kTileRows;
+      if (row + kTileRows <= rows)
+        std::memcpy(to, a.from(row, k).data, 4 * kTileRows);
+      else
+        std::memcpy(to, a.from(row, k).data, 4 * (rows - row));
+    }
+}
+
+// c (+)= a @ b for a column-major `a`, as in a weight's gradient. The threads pack b together;
+// then a task packs a slice of `a`, and all of b passes by it.
+void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, View b, Out c, bool add) {
+  const std::vector<i64> edges = slice_edges(rows, kTileRows, threads);
+  const i64 slices = edges.size() - 1, block = depth_block(depth);
+  float* panels = shared_scratch.floats(block * ceil_div(cols, kTileCols) * kTileCols);
+#pragma omp parallel num_threads(threads)
+  for (i64 k = 0; k < depth; k += block) {
+    const i64 run = std::min(block, depth - k);
+#pragma omp for schedule(dynamic)
+    for (i64 col = 0; col < cols; col += kTaskWidth)
+      pack_panels(run, std::min(kTaskWidth, cols - col), b.from(k, col), panels + col * run);
+#pragma omp for schedule(dynamic)
+    for (i64 task = 0; task < slices; ++task) {
+      const i64 first = edges[task], height = edges[task + 1] - first;
+      float* strips = own_scratch.floats(block * kTaskWidth);
+      pack_strips(height, run, a.from(first, k), strips);
+      const i64 step = ceil_div(4 * kTileCols, ceil_div(height, kTileRows));
+      for (i64 col = 0; col < cols; col += kTileCols) {
+        Prefetch ahead{panels + (col + kTileCols) * run, step};
+        for (i64 row = 0; row < height; row += kTileRows, ahead.skip(run)) {
+          const Out out = c.from(first + row, col);
+          for (i64 r = 0; r < kTileRows; ++r) __builtin_prefetch(out[r] + 2 * kTileCols - 1, 1, 2);
+          multiply<true>(std::min(kTileRows, height - row), std::min(kTileCols, cols - col), run,
+                         {strips + row * run, 1, kTileRows}, {panels + col * run, kTileCols}, out,
+                         add || k > 0, ahead);
+        }
       }
     }
   }
 }
 
 // y = x @ w.T for a few rows of x: they fill the lanes, and w streams past once, unpacked.
-void streamed(i64 rows, i64 cols, i64 depth, const float* x, const float* w, Out y) {
-  const i64 panel_count = ceil_div(rows, kTileCols);
-  float* panels = right_scratch.floats(panel_count * kTileCols * depth);
-  if (rows % kLanes)
-    std::fill_n(panels + (panel_count - 1) * kTileCols * depth, kTileCols * depth, 0.f);
-  pack_panels(depth, rows, {x, 1, depth}, panels);
-  const i64 step = ceil_div(4 * kTileRows, panel_count);
-  for (i64 col = 0; col < cols; col += kTileRows) {
-    const i64 height = std::min(kTileRows, cols - col);
-    const char* next = reinterpret_cast<const char*>(w + (col + kTileRows) * depth);
-    for (i64 row = 0; row < rows; row += kTileCols, next += step * depth) {
-      const i64 width = std::min(kTileCols, rows - row);
-      alignas(64) float sums[kTileRows * kTileCols];
-      multiply<true>(height, ceil_div(width, kLanes) * kLanes, depth, {w + col * depth, depth, 1},
-                     {panels + row * depth, kTileCols}, {sums, kTileCols}, false, {next, step});
-      transpose(height, width, {sums, kTileCols}, y.from(row, col));
-    }
+void streamed(i64 threads, i64 rows, i64 cols, i64 depth, const float* x, const float* w, Out y) {
+  const i64 panel_count = ceil_div(rows, kTileCols), step = ceil_div(4 * kTileRows, panel_count);
+  const std::vector<i64> edges = slice_edges(cols, kTileRows, threads);
+#pragma omp parallel num_threads(threads)
+  {
+    float* panels = own_scratch.floats(panel_count * kTileCols * depth);
+    if (rows % kLanes)
+      std::fill_n(panels + (panel_count - 1) * kTileCols * depth, kTileCols * depth, 0.f);
+    pack_panels(depth, rows, {x, 1, depth}, panels);
+#pragma omp for schedule(dynamic) nowait
+    for (size_t task = 1; task < edges.size(); ++task)
+      for (i64 col = edges[task - 1]; col < edges[task]; col += kTileRows) {
+        const i64 height = std::min(kTileRows, cols - col);
+        Prefetch ahead{w + (col + kTileRows) * depth, step};
+        for (i64 row = 0; row < rows; row += kTileCols, ahead.skip(depth)) {
+          const i64 width = std::min(kTileCols, rows - row), lanes = ceil_div(width, kLanes) * kLanes;
+          alignas(64) float sums[kTileRows * kTileCols];
+          multiply<true>(height, lanes, depth, {w + col * depth, depth, 1},
+                         {panels + row * depth, kTileCols}, {sums, kTileCols}, false, ahead);
+          transpose(height, width, {sums, kTileCols}, y.from(row, col));
+        }
+      }
   }
 }
 
@@ -117,26 +165,11 @@ EXPORT void gemm(i64 threads, i64 rows, i64 cols, i64 depth, const float* a, i64
                  const float* b, i64 b_row, i64 b_col, float* c, i64 add) {
   if (!depth && !add) std::fill_n(c, rows * cols, 0.f);
   if (!rows || !cols || !depth) return;
-  const bool stream =
-      rows <= kFewRows && !add && a_row == depth && a_col == 1 && b_row == 1 && b_col == depth;
-  // Threads share c as the grid that makes each of them pack the least.
-  i64 down = 1;
-  for (i64 d = 2; d <= threads && !stream; ++d)
-    if (threads % d == 0 && rows / d + cols * d / threads < rows / down + cols * down / threads)
-      down = d;
-  const i64 across = threads / down;
-  const i64 height = ceil_div(ceil_div(rows, down), kTileRows) * kTileRows;
-  const i64 width = ceil_div(ceil_div(cols, across), kTileCols) * kTileCols;
-#pragma omp parallel for num_threads(threads)
-  for (i64 cell = 0; cell < threads; ++cell) {
-    const i64 row = cell / across * height, col = cell % across * width;
-    const i64 m = std::min(height, rows - row), n = std::min(width, cols - col);
-    if (m <= 0 || n <= 0) continue;
-    const Out out = Out{c, cols}.from(row, col);
-    if (stream)
-      streamed(m, n, depth, a, b + col * depth, out);
-    else
-      blocked(m, n, depth, View{a, a_row, a_col}.from(row, 0), View{b, b_row, b_col}.from(0, col),
-              out, add);
-  }
+  const View left{a, a_row, a_col}, right{b, b_row, b_col};
+  if (a_col != 1)
+    by_rows(threads, rows, cols, depth, left, right, {c, cols}, add);
+  else if (rows <= kFewRows && !add && a_row == depth && b_row == 1 && b_col == depth)
+    streamed(threads, rows, cols, depth, a, b, {c, cols});
+  else
+    by_columns(threads, rows, cols, depth, left, right, {c, cols}, add);
 }

@@ -33,8 +33,10 @@ using Out = Rows<float>;
 
 // Memory to pull into the cache while a tile computes: `step` bytes per turn of its loop.
 struct Prefetch {
-  const char* next = nullptr;
+  const void* next = nullptr;
   i64 step = 0;
+
+  void skip(i64 turns) { next = static_cast<const char*>(next) + turns * step; }
 };
 
 // c[R, V vectors] (+)= a[R, depth] @ b[depth, V vectors]; the last vector has `tail` lanes.
@@ -48,7 +50,7 @@ void tile(i64 depth, View a, In b, Out c, bool add, i64 tail, Prefetch ahead) {
     for (int v = 0; v < V; ++v) sums[r][v] = add ? load(c[r] + v * kLanes, lanes) : Vec{};
 #pragma GCC unroll 2
   for (i64 k = 0; k < depth; ++k, a.data += a.col_stride, b.data += b.stride) {
-    if (Fetch) __builtin_prefetch(ahead.next += ahead.step, 0, 2);
+    if (Fetch) __builtin_prefetch(ahead.next, 0, 2), ahead.skip(1);
     Vec right[V];
 #pragma GCC unroll 2
     for (int v = 0; v < V; ++v) right[v] = load(b.data + v * kLanes, lanes);
