@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -80,6 +81,13 @@ def test_saving_never_overwrites_other_models(ckpt, own_ckpt):
             trainer.save_checkpoint(ckpt)
         with pytest.raises(ArenoError, match="did not save"):
             trainer.save_checkpoint(own_ckpt)
+
+
+def test_saving_works_after_the_source_is_deleted(own_ckpt, tmp_path):
+    with Trainer(1, own_ckpt) as trainer:
+        shutil.rmtree(own_ckpt)
+        trainer.save_checkpoint(tmp_path / "out")
+    assert Source(tmp_path / "out").tokenizer.chat_template == tiny.TEMPLATE
 
 
 def test_a_failed_save_leaves_nothing(ckpt, tmp_path, monkeypatch):

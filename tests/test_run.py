@@ -1,5 +1,6 @@
 """`areno run` and `areno train`, through the command line."""
 
+import itertools
 import json
 import os
 import pty
@@ -15,8 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from areno import worker
+from areno import ops, worker
 from areno.api import ArenoError
+from areno.checkpoint import export
 from areno.cli.main import main
 from areno.run.data import read_rows
 from areno.run.recipe import choose_algorithm, config_types, flag
@@ -172,9 +174,12 @@ def model_named(architecture):
             "--ckpt is required",
         ),
         (None, "--lr fast", "--lr cannot be 'fast'"),
-        (None, "--lr 1e-8", "min_lr"),
+        (None, "--min-lr 1", "min_lr"),
+        (append("recipe.toml", 'algo = ""'), "", "No algorithm"),
+        (append("rows.jsonl", r'{"prompt": "\ud83d"}'), "", "line 11: '\\ud83d' is half"),
+        (append("rows.jsonl", '{"prompt": [{"role": "user", "content": null}]}'), "", "line 11"),
         (None, "--grpo-clip-eps 0.1", "--grpo-clip-eps does not apply to gspo"),
-        (None, "--world-size 8", "--world-size cannot be 8"),
+        (None, "--world-size 8", "--world-size cannot be '8'"),
         (None, "--greedy", "drop --greedy"),
         (None, "--n-samples 1", "at least 2"),
         (None, "--eval-interval 2", "needs --eval-dataset-path"),
@@ -230,6 +235,57 @@ def test_a_reward_that_fails_later_stops_the_run_and_keeps_its_steps(project):
     assert result.exit_code == 1
     assert "rows.jsonl, line 9" in result.output and "ZeroDivisionError" in result.output
     assert Path("out/final").readlink() == Path("step_000002")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    ("module", "name", "call", "steps"),
+    [(worker.Worker, "generate", 3, 2), (ops, "adamw", 25, 2), (export, "save_file", 1, 3)],
+)
+def test_a_signal_at_any_moment_saves_a_whole_step(
+    project, monkeypatch, stop, module, name, call, steps
+):
+    areno(f"run recipe.toml --max-steps {steps} --save-path unbroken")
+    original, calls = getattr(module, name), itertools.count(1)
+
+    def signalling(*arguments, **options):
+        if next(calls) == call:
+            signal.raise_signal(stop)
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(module, name, signalling)
+    before = signal.signal(stop, lambda *_: pytest.fail("the run did not take the signal"))
+    try:
+        assert areno("run recipe.toml --max-steps 3").exit_code == 1
+    finally:
+        signal.signal(stop, before)
+    weights = f"step_{steps:06d}/model.safetensors"
+    assert Path("out", weights).read_bytes() == Path("unbroken", weights).read_bytes()
+
+
+def test_a_run_with_nothing_to_learn_says_so(project):
+    Path("reward.py").write_text("def reward_fn(record): return 0")
+    assert "2 steps in a row had nothing" in areno("run recipe.toml --max-steps 2").output
+
+
+def test_held_out_scores_say_how_many_rows_they_cover(project):
+    Path("reward.py").write_text("def reward_fn(r): return None if '3' in r.prompt else 1")
+    output = areno("run recipe.toml --max-steps 1 --eval-dataset-path rows.jsonl").output
+    assert "-> 100.0% (only 9 of 10 scored)" in output
+
+
+def test_a_run_that_fails_in_its_first_step_can_be_given_again(project):
+    Path("reward.py").write_text("def reward_fn(r): return 1 / r.final_answer.count('answer')")
+    assert areno("run recipe.toml").exit_code == 1
+    Path("reward.py").write_text(GROUP_REWARD)
+    assert areno("run recipe.toml --max-steps 1").exit_code == 0
+
+
+def test_variables_are_parsed_and_a_misspelt_one_is_refused(project, monkeypatch):
+    for name in ("ARENO_WORLD_SIZE", "ARENO_BUILD_EXT", "ARENO_MAX_STEP"):
+        assert choose_algorithm(project / "recipe.toml", {"lr": "0"}).config.world_size == 1
+        monkeypatch.setenv(name, "1")
+    assert "Did you mean 'ARENO_MAX_STEPS'?" in areno("run recipe.toml").output
 
 
 def test_a_terminal_gets_a_live_bar_and_an_interrupt_saves(project):

@@ -18,6 +18,7 @@ from areno.api import (
     grpo_loss_fn,
     gspo_loss_fn,
 )
+from areno.plugin import loss
 
 
 @pytest.fixture
@@ -61,6 +62,13 @@ def test_hand_built_rows_take_the_last_temperature_and_warn_after_top_p(trainer)
     rows = rows_of(trainer.rollout_batch(["one"], 4, SamplingParams(top_p=0.5)))
     with pytest.warns(UserWarning, match="draws=sequence.draws"):
         trainer.train(without_draws(rows), grpo_loss_fn)
+
+
+def test_supervised_rows_ignore_the_last_rollouts_temperature(trainer, ckpt):
+    trainer.rollout_batch(["one"], 1, {"temperature": 0.2})
+    expected = -tiny.oracle_logprobs(tiny.oracle(ckpt), [3, 4, 5]).mean().item()
+    metrics = trainer.train([TrainSequence(tokens=[3, 4, 5])], loss()(lambda b: -b.logprobs))
+    assert metrics["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_accumulation_steps_cut_the_rows_into_updates(ckpt):
@@ -137,6 +145,10 @@ ROW = TrainSequence(tokens=[3, 4])
         (lambda t: t.train([TrainSequence(tokens=[3, 4], loss_mask=[0, 0])], sum), "No token"),
         (lambda t: TrainSequence(tokens=[3, 4], logprobs=[0]), "1 entries for 2 tokens"),
         (lambda t: ArenoConfig(optimizer={"weight_decy": 1}), "Did you mean 'weight_decay'"),
+        (lambda t: t.rollout_batch([{"role": "user", "content": "hi"}]), "must be a list"),
+        (lambda t: t.train([ROW], "gspo"), "Give a function"),
+        (lambda t: t.train([ROW], loss()(lambda batch: batch.logprobs.mean())), "one term"),
+        (lambda t: loss(divisor="token")(sum), "must be one of"),
         (lambda t: Trainer(8, "model"), "one worker"),
     ],
 )

@@ -16,6 +16,7 @@ from areno.errors import ArenoError
 from areno.learner.learner import LossFn
 from areno.sequences import Draw, RolloutResult, SamplingParams, TrainSequence
 from areno.session import RolloutSession
+from areno.signals import uninterrupted
 from areno.worker import Worker
 
 if TYPE_CHECKING:
@@ -66,6 +67,11 @@ class Trainer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def weight_version(self) -> int:
+        """How many updates have been applied."""
+        return self._worker.engine.weight_version
+
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         return self._source.tokenizer
 
@@ -88,8 +94,8 @@ class Trainer:
         sampling_params: SamplingParams | None = None,
     ) -> list[RolloutResult]:
         """Samples answers to texts or message lists; one result for each prompt."""
-        if isinstance(prompts, str):
-            raise ArenoError("prompts must be a list. Write [prompt] for one.")
+        if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
+            raise ArenoError("prompts must be a list of texts or of chats. Write [prompt] for one.")
         tokens = [self._chat.encode_prompt(prompt) for prompt in prompts]
         return self.rollout_token_batch(tokens, n_samples, sampling_params)
 
@@ -104,6 +110,7 @@ class Trainer:
         params = sampling_params or (
             self._sessions[-1].sampling_params if self._sessions else SamplingParams()
         )
+        params = SamplingParams.model_validate(params)
         try:
             prompts = [tuple(map(int, prompt)) for prompt in prompt_tokens]
         except (TypeError, ValueError) as error:
@@ -139,6 +146,8 @@ class Trainer:
         rows, steps = list(batch_data), gradient_accumulation_steps
         if not rows or not all(isinstance(row, TrainSequence) for row in rows):
             raise ArenoError("batch_data must be a non-empty list of TrainSequence.")
+        if not callable(loss_fn):
+            raise ArenoError(f"loss_fn is {loss_fn!r}. Give a function, such as a <name>_loss_fn.")
         if any(size is not None and size < 1 for size in (mini_bs, steps)):
             raise ArenoError("mini_bs and gradient_accumulation_steps must be at least 1.")
         if steps and not mini_bs:
@@ -167,7 +176,8 @@ class Trainer:
     def save_checkpoint(self, path: str | Path) -> str:
         """Writes a folder that `transformers` loads, and returns its path."""
         folder = Path(path).expanduser()
-        self._worker.save(folder)
+        with uninterrupted():
+            self._worker.save(folder)
         return str(folder)
 
     @cached_property

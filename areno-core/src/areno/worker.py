@@ -63,8 +63,11 @@ class Worker:
         self.engine.drop_cache()
         reports = []
         for rows in updates:
-            reports.append(self.learner.update(rows, loss_fn, mini_bs, default))
-            self.engine.publish()
+            try:
+                reports.append(self.learner.update(rows, loss_fn, mini_bs, default))
+            finally:  # an interrupt may come just after the weights changed
+                if self.learner.optimizer.steps > self.engine.weight_version:
+                    self.engine.publish()
         # Only the first update sees the weights that the sampler saw.
         for report in reports[1:]:
             report.pop("logprob_gap_max", None)

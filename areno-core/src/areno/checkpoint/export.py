@@ -1,7 +1,6 @@
 """Writes a folder that `transformers` loads as it is."""
 
 import json
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,16 +10,14 @@ from typing import Any
 from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 
-from areno.checkpoint.source import FORMAT_VERSION, INDEX_FILE, SIDE_FILES, STAMP_FILE, Source
-from areno.checkpoint.weights import named_views, stored_tensors, tied_head_name
+from areno.checkpoint.source import FORMAT_VERSION, INDEX_FILE, STAMP_FILE, Source
+from areno.checkpoint.weights import named_views
 from areno.errors import ArenoError
 from areno.nn.decoder import Decoder
 
 
 def export_model(model: Decoder, source: Source, folder: Path, shard_size: str = "5GB") -> None:
-    tensors = named_views(model, source.adapter)
-    # Tensors that we do not run still belong to the user. A tied head's copy would be stale.
-    tensors |= stored_tensors(source, skip={*tensors, tied_head_name(model, source.adapter)})
+    tensors = named_views(model, source.adapter) | model.unused_tensors
     split = split_torch_state_dict_into_shards(
         # The library counts views of one storage as one tensor, so it is given shapes alone.
         {name: tensor.to("meta") for name, tensor in tensors.items()},
@@ -35,11 +32,9 @@ def export_model(model: Decoder, source: Source, folder: Path, shard_size: str =
         if split.is_sharded:
             index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
             _write_json(stage / INDEX_FILE, index)
-        for path in (path for pattern in SIDE_FILES for path in source.folder.glob(pattern)):
-            if path.is_file():
-                copy = stage / path.relative_to(source.folder)
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, copy)
+        for path, content in source.side_files.items():
+            (stage / path).parent.mkdir(exist_ok=True)
+            (stage / path).write_bytes(content)
         _write_json(stage / "config.json", config)
         _write_json(stage / STAMP_FILE, {"format_version": FORMAT_VERSION})
 

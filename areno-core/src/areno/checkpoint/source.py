@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # The files that describe a model and go with every export of it.
-SIDE_FILES = [
+_SIDE_FILES = [
     "*config.json",
     "*.jinja",
     "additional_chat_templates/*.jinja",
@@ -44,11 +44,20 @@ class Source:
         self._on_hub = not local.exists()
         if local.is_file():
             raise ArenoError(f"{name} is a file. Give the checkpoint's folder.")
-        self.folder = self._download([*SIDE_FILES, STAMP_FILE]) if self._on_hub else local.resolve()
+        self.folder = (
+            self._download([*_SIDE_FILES, STAMP_FILE]) if self._on_hub else local.resolve()
+        )
         if not (self.folder / "config.json").is_file():
             hint = f" Did you mean {local / 'final'}?" if (local / "final").is_dir() else ""
             raise ArenoError(f"{name} has no config.json, so it is not a model folder.{hint}")
         self.config = self._read("config.json")
+        # Held in memory, so that saving works even if the folder is gone by then.
+        self.side_files = {
+            path.relative_to(self.folder): path.read_bytes()
+            for pattern in _SIDE_FILES
+            for path in self.folder.glob(pattern)
+            if path.is_file()
+        }
         if self._read(STAMP_FILE).get("format_version", 0) > FORMAT_VERSION:
             raise ArenoError(f"{name} was saved by a newer AReno. Upgrade areno-core to open it.")
 

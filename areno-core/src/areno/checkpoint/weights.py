@@ -1,7 +1,7 @@
 """Maps a model's parameters to a checkpoint's tensors, and loads them."""
 
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -37,28 +37,26 @@ def named_views(
     return views
 
 
-def stored_tensors(
-    source: Source, skip: Container[str | None] = ()
-) -> Iterator[tuple[str, Tensor]]:
+def _stored_tensors(source: Source) -> Iterator[tuple[str, Tensor]]:
     for path in source.weight_files:
         try:
             with safe_open(path, "pt") as file:
                 names = file.keys()
-                yield from ((name, file.get_tensor(name)) for name in names if name not in skip)
+                yield from ((name, file.get_tensor(name)) for name in names)
         except (SafetensorError, OSError) as error:
             raise ArenoError(f"Cannot read {path}: {error}. Download it again.") from error
 
 
-def tied_head_name(model: Decoder, adapter: ModelAdapter) -> str | None:
-    """Some checkpoints store a tied head a second time, under this name."""
+def _tied_head_name(model: Decoder, adapter: ModelAdapter) -> str | None:
+    """Some checkpoints store a tied head a second time, under this name. Exports drop it."""
     return f"{checkpoint_names(adapter, 'head')[0]}.weight" if model.head is None else None
 
 
 def load_model(source: Source) -> Decoder:
     model = source.skeleton().to_empty(device="cpu")
     empty = named_views(model, source.adapter)
-    head_name, stored_head = tied_head_name(model, source.adapter), None
-    for name, tensor in stored_tensors(source):
+    head_name, stored_head = _tied_head_name(model, source.adapter), None
+    for name, tensor in _stored_tensors(source):
         if name == head_name:
             stored_head = tensor
         elif (view := empty.pop(name, None)) is not None:
@@ -68,6 +66,8 @@ def load_model(source: Source) -> Decoder:
                     f"implies {list(view.shape)}. The two files are of different models."
                 )
             view.copy_(tensor)
+        else:
+            model.unused_tensors[name] = tensor.clone()
     if empty:
         raise ArenoError(
             f"{source.name} lacks {len(empty)} tensors that its config.json implies, such as "

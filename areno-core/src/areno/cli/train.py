@@ -39,10 +39,7 @@ def _option(key: str, field: FieldInfo, text: str | None) -> click.Option:
     """Values stay text, and None means not given: the config parses them and has the defaults."""
     kind: Any = field.annotation
     if get_origin(kind) is Literal:
-        choices = get_args(kind)
-        parse = int if isinstance(choices[0], int) else str
-        metavar = "|".join(map(str, choices))
-        return click.Option([flag(key)], type=parse, metavar=metavar, help=text)
+        return click.Option([flag(key)], metavar="|".join(get_args(kind)), help=text)
     while get_args(kind):  # through `X | None` and `Annotated[X, ...]`
         kind = get_args(kind)[0]
     if kind is bool:

@@ -12,11 +12,12 @@ from torch import Tensor
 from areno.errors import ArenoError
 from areno.learner import microbatch
 from areno.learner.data_pack import data_pack
-from areno.learner.loss import Loss, LossBatch, declared
+from areno.learner.loss import Loss, LossBatch, declared, mean_of
 from areno.learner.optimizer import AdamW
 from areno.learner.readouts import Readouts, column, policy_logprobs, sequence_ids
 from areno.nn.decoder import Decoder
 from areno.sequences import Draw, TrainSequence
+from areno.signals import uninterrupted
 
 LossFn = Callable[..., Any]
 
@@ -65,7 +66,9 @@ class Learner:
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None, default: Draw
     ) -> dict[str, float]:
         try:
-            return self.accumulate(rows, loss_fn, mini_bs, default) | self.optimizer.step()
+            metrics = self.accumulate(rows, loss_fn, mini_bs, default)
+            with uninterrupted():
+                return metrics | self.optimizer.step()
         except BaseException:
             self.optimizer.discard_gradients()  # or half of this update would join the next
             raise
@@ -103,7 +106,7 @@ class Learner:
             part = [rows[index] for index in indices]
             logprobs = self._forward(part, tally)
             rollout_logprobs = column(part, "logprobs", fallback=logprobs)
-            terms, metrics = loss.terms(
+            terms, metrics = loss.evaluate(
                 LossBatch(
                     logprobs, rollout_logprobs, column(part, "advantages"), sequence_ids(part)
                 )
@@ -111,7 +114,7 @@ class Learner:
             _backward(terms.sum() / divisor, tally)
             _note_gap(part, logprobs - rollout_logprobs, tally)
             for name, values in metrics.items():
-                tally.metrics[name].append((float(values.detach().float().mean()), len(logprobs)))
+                tally.metrics[name].append((mean_of(values), len(logprobs)))
 
     def _plain(
         self,
@@ -138,7 +141,7 @@ class Learner:
             _backward(value / len(parts), tally)
             _note_gap(part, gaps, tally)
             for name, number in metrics.items():
-                tally.metrics[name].append((float(torch.as_tensor(number).detach()), 1))
+                tally.metrics[name].append((mean_of(number), 1))
 
     def _forward(self, rows: Sequence[Readouts], tally: Tally) -> Tensor:
         logprobs, tokens = policy_logprobs(self.model, rows, self.limits.recompute_above)

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import torch
 from torch import Tensor
+
+from areno.errors import ArenoError
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,24 @@ class Loss:
     That makes the gradient the same however the update is cut into micro-batches.
     """
 
-    terms: Callable[..., Terms]
+    terms: Callable[..., Terms | Tensor]
     divisor: Divisor = "tokens"
     # A sequence whose advantages are all zero has zero terms and gradient, so it is not computed.
     skip_zero_advantages: bool = False
+
+    def __post_init__(self) -> None:
+        if self.divisor not in get_args(Divisor):
+            raise ArenoError(f"divisor is {self.divisor!r}; it must be one of {get_args(Divisor)}.")
+
+    def evaluate(self, batch: LossBatch) -> Terms:
+        result = self.terms(batch)
+        terms, metrics = result if isinstance(result, tuple) else (result, {})
+        if not (isinstance(terms, Tensor) and terms.shape == batch.logprobs.shape):
+            raise ArenoError(
+                "A declared loss returns one term for each entry of `batch.logprobs`, without "
+                "summing or averaging them."
+            )
+        return terms, metrics
 
     def bind(self, **parameters: Any) -> Self:
         return replace(self, terms=partial(self.terms, **parameters))
@@ -61,17 +77,21 @@ class Loss:
             data_pack["packed_advantages"][trained],
             sequence_ids,
         )
-        terms, metrics = self.terms(batch, **parameters)
+        terms, metrics = self.bind(**parameters).evaluate(batch)
         count = len(terms) if self.divisor == "tokens" else len(rows)
-        means = {name: float(values.detach().float().mean()) for name, values in metrics.items()}
+        means = {name: mean_of(values) for name, values in metrics.items()}
         return terms.sum() / max(count, 1), means
 
 
 def loss(
     *, divisor: Divisor = "tokens", skip_zero_advantages: bool = False
-) -> Callable[[Callable[..., Terms]], Loss]:
+) -> Callable[[Callable[..., Terms | Tensor]], Loss]:
     """Declares a function `(batch: LossBatch, **parameters) -> Terms` as a `Loss`."""
     return lambda terms: Loss(terms, divisor, skip_zero_advantages)
+
+
+def mean_of(metric: Tensor | float) -> float:
+    return float(torch.as_tensor(metric).detach().float().mean())
 
 
 def declared(loss_fn: Callable[..., Any]) -> Loss | None:

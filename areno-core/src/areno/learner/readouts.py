@@ -26,6 +26,8 @@ class Readouts:
 
     @classmethod
     def of(cls, sequence: TrainSequence, indices: Sequence[int], default: Draw) -> "Readouts":
+        if not (sequence.logprobs or sequence.advantages):
+            default = Draw()  # supervised: it was never sampled
         recorded = dict(zip(sequence.response_indices(), sequence.draws, strict=False))
         return cls(sequence, indices, [recorded.get(index, default) for index in indices])
 

@@ -41,6 +41,8 @@ class Decoder(nn.Module):
     def __init__(self, config: DecoderConfig, layers: Iterable[nn.Module]) -> None:
         super().__init__()
         self.config = config
+        # Tensors of the checkpoint that we do not run. They still belong in its exports.
+        self.unused_tensors: dict[str, Tensor] = {}
         self.embedding = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(layers)
         self.norm = RMSNorm(config.hidden_size, config.norm_eps)

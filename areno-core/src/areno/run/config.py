@@ -1,7 +1,7 @@
 """The settings of a run. Each field is a recipe key, a flag and an `ARENO_*` variable."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -75,8 +75,8 @@ class RunConfig(BaseSettings):
 
     lr: float = Field(1e-6, ge=0)
     """The peak learning rate."""
-    min_lr: float = Field(1e-7, ge=0)
-    """The learning rate once it has decayed."""
+    min_lr: float | None = Field(None, ge=0)
+    """The learning rate once it has decayed. Default: 1e-7, or --lr if that is lower."""
     lr_warmup_steps: int = Field(0, ge=0)
     """Updates over which the learning rate rises."""
     lr_decay_steps: int = Field(1000, ge=0)
@@ -102,9 +102,9 @@ class RunConfig(BaseSettings):
     """Recompute activations to save memory. Default: only where they would not fit."""
     max_running_prompts: Count | None = None
     """Sequences generated at once. Default: a step's samples, and at least 64."""
-    world_size: Literal[1] = 1
+    world_size: int = Field(1, ge=1, le=1)
     """Workers. One uses every core."""
-    tp_size: Literal[1] = 1
+    tp_size: int = Field(1, ge=1, le=1)
     """Tensor-parallel width."""
 
     @model_validator(mode="after")
@@ -121,7 +121,10 @@ class RunConfig(BaseSettings):
     def sdk_config(self) -> ArenoConfig:
         return ArenoConfig(
             optimizer=OptimizerConfig(
-                **self.model_dump(include={*OptimizerConfig.model_fields} - {"grad_clip_norm"}),
+                **self.model_dump(
+                    include={*OptimizerConfig.model_fields} - {"grad_clip_norm", "min_lr"}
+                ),
+                min_lr=min(1e-7, self.lr) if self.min_lr is None else self.min_lr,
                 betas=(self.adam_beta1, self.adam_beta2),
                 grad_clip_norm=self.grad_clip_norm or None,
             ),

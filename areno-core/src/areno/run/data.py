@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -13,6 +14,8 @@ from areno.errors import ArenoError
 from areno.run.text import read_text
 
 Row = dict[str, Any]
+
+_SURROGATE_ESCAPE = re.compile(r"\\ud[89a-f]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,14 @@ def read_rows(path: Path) -> list[tuple[str, Row]]:
 
 def _parse(text: str, path: Path, first_line: int) -> Any:
     try:
-        return json.loads(text)
+        content = json.loads(text)
+        if _SURROGATE_ESCAPE.search(text):
+            json.dumps(content, ensure_ascii=False).encode()
+        return content
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])
+        line = first_line + text.count("\n", 0, max(0, text.lower().find(half.strip("'"))))
+        raise ArenoError(f"{path}, line {line}: {half} is half a character. Remove it.") from error
     except json.JSONDecodeError as error:
         raise ArenoError(
             f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}, column "
@@ -49,6 +59,12 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         ) from error
     except (RecursionError, ValueError) as error:
         raise ArenoError(f"{path}, line {first_line}: cannot be read: {error}") from error
+
+
+def _is_message(message: Any) -> bool:
+    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+        return False
+    return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
 
 
 def _check_row(place: str, row: Any) -> None:
@@ -59,7 +75,7 @@ def _check_row(place: str, row: Any) -> None:
         raise ArenoError(f"{place}: no 'prompt' key. Rename one of its keys ({found}).")
     prompt = row["prompt"]
     if isinstance(prompt, list):
-        valid = all(isinstance(m, dict) and {"role", "content"} <= {*m} for m in prompt)
+        valid = all(map(_is_message, prompt))
     else:
         valid = isinstance(prompt, str) and not prompt.isspace()
     if not (prompt and valid):

@@ -89,7 +89,9 @@ def _score(samples: Sequence[Sample], among: Sequence[Sample] = ()) -> str:
     mean = mean_reward(samples)
     if mean is None:
         return "unscored"
-    return f"{mean:.1%}" if _measure(among or samples) == "accuracy" else f"{mean:.3f}"
+    text = f"{mean:.1%}" if _measure(among or samples) == "accuracy" else f"{mean:.3f}"
+    scored = sum(sample.scored for sample in samples)
+    return text if scored == len(samples) else f"{text} (only {scored} of {len(samples)} scored)"
 
 
 def _one_line(text: str) -> str:

@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,13 @@ class RunFolder:
             raise ArenoError(
                 f"Another run took {self.path}. Choose another --save-path."
             ) from error
+
+    def discard(self) -> None:
+        """For a run that trained nothing, so that the same command can be given again."""
+        for name in ("config.json", "metrics.jsonl", "samples.jsonl"):
+            (self.path / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            self.path.rmdir()
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         self._append("metrics.jsonl", [{"step": step, **metrics}])

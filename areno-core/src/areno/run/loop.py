@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import signal
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -19,10 +20,12 @@ from areno.run.folder import RunFolder
 from areno.run.rewards import Reward
 from areno.run.sampling import Sample, Sampler, sample_metrics
 from areno.run.step import Step
+from areno.signals import stops_handled_by, uninterrupted
 from areno.sizing import plan_sizes
 from areno.trainer import Trainer
 
 _DEFAULT_EPOCHS = 10
+_IDLE_STEPS_TO_WARN = 5
 
 
 class Run:
@@ -52,11 +55,11 @@ class Run:
 
         self._epochs = config.epochs or (None if config.max_steps else _DEFAULT_EPOCHS)
         self._display = Display()
-        self._steps_done = 0
+        self._steps_done = self._idle_steps = 0
 
     def execute(self) -> None:
         display = self._display
-        with display:
+        with display, stops_handled_by(signal.default_int_handler):
             display.doing("loading")
             with self._trainer:
                 self._folder.open()
@@ -67,7 +70,8 @@ class Run:
                     self._train()
                 finally:
                     # Also after an error or an interrupt: the steps so far are not lost.
-                    self._finish()
+                    with uninterrupted():
+                        self._finish()
 
     def _train(self) -> None:
         config, display = self._config, self._display
@@ -79,8 +83,14 @@ class Run:
         for batch, following in itertools.pairwise(itertools.chain(batches, [[]])):
             display.doing("training", self._total_steps())
             step, start = Step(config, self._trainer, self._sampler, batch), time.perf_counter()
-            self._algorithm.step(step)
-            self._steps_done = number = self._steps_done + 1
+            number, version = self._steps_done + 1, self._trainer.weight_version
+            try:
+                self._algorithm.step(step)
+                self._steps_done = number
+            finally:  # weights that a broken-off step changed are saved under its number
+                if self._trainer.weight_version > version:
+                    self._steps_done = number
+            self._warn_if_idle(step, last=not following)
             metrics = step.metrics | {"time/step_s": time.perf_counter() - start}
             display.step(number, max(number, self._total_steps()), metrics)
             self._folder.log_samples(number, "train", step.samples)
@@ -95,6 +105,15 @@ class Run:
         self._sampler.check_mostly_scored()
         if before:
             display.change(before, after)
+
+    def _warn_if_idle(self, step: Step, last: bool) -> None:
+        self._idle_steps = 0 if step.metrics.get("train/computed_tokens") else self._idle_steps + 1
+        idle = self._idle_steps
+        if idle == _IDLE_STEPS_TO_WARN or (last and _IDLE_STEPS_TO_WARN > idle == self._steps_done):
+            self._display.say(
+                f"Warning: {idle} steps in a row had nothing to learn from, as no prompt's samples "
+                "got differing rewards. Check the reward, or make the task easier."
+            )
 
     def _batches(self) -> Iterator[list[Example]]:
         shuffle = random.Random(self._config.seed) if self._config.shuffle else None
@@ -117,15 +136,19 @@ class Run:
         return samples
 
     def _finish(self) -> None:
-        display = self._display
+        # Saving comes before any output: after a hang-up, the terminal is gone.
+        display, step = self._display, self._steps_done
+        if step:
+            display.doing("saving")
+            self._folder.save(step, self._trainer)
+            display.say(
+                f"Saved step {step} as {self._folder.path / 'final'} after {display.elapsed}"
+            )
+        else:
+            self._folder.discard()
         for dataset in self._datasets:
             if dataset.too_long:
                 display.say(
                     f"Skipped {len(dataset.too_long)} rows of {dataset.path}: their prompts are "
                     f"longer than {dataset.limit} tokens (--max-prompt-tokens)."
                 )
-        if self._steps_done:
-            display.doing("saving")
-            self._folder.save(self._steps_done, self._trainer)
-            final = self._folder.path / "final"
-            display.say(f"Saved step {self._steps_done} as {final} after {display.elapsed}")

@@ -33,8 +33,8 @@ def config_types() -> dict[str, type[RunConfig]]:
 
 def choose_algorithm(recipe_path: Path | None, flags: Mapping[str, Any]) -> Algorithm[Any]:
     recipe = _read_recipe(recipe_path) if recipe_path else {}
-    named = flags.get("algo") or os.environ.get("ARENO_ALGO") or recipe.get("algo")
-    name = str(named or hints()["default_algorithm"]).lower()
+    named = flags.get("algo", os.environ.get("ARENO_ALGO") or recipe.get("algo"))
+    name = str(hints()["default_algorithm"] if named is None else named).lower()
     algorithm_type: type[Algorithm[Any]] = installed().load("algorithms", name)
     config_type = algorithm_type.config_type
 
@@ -45,6 +45,7 @@ def choose_algorithm(recipe_path: Path | None, flags: Mapping[str, Any]) -> Algo
         _check_key(key, f"'{key}' in {recipe_path}", name, config_type)
         recipe[key] = _recipe_value(config_type, key, value, recipe_path)
 
+    _check_variables()
     variables = EnvSettingsSource(config_type)()
     origins = {key: f"'{key}' in {recipe_path}" for key in recipe}
     origins |= {key: f"ARENO_{key.upper()}" for key in variables}
@@ -68,6 +69,17 @@ def _read_recipe(path: Path) -> dict[str, Any]:
             raise ArenoError(f"{path} has a table [{written}]. Put its keys at the top level.")
         recipe[key] = value
     return recipe
+
+
+def _check_variables() -> None:
+    """Others may use the prefix too, so only a near miss of a setting's name is an error."""
+    known = {
+        f"ARENO_{key.upper()}" for kind in config_types().values() for key in kind.model_fields
+    }
+    for variable in os.environ:
+        unknown = variable.startswith("ARENO_") and variable.upper() not in known
+        if unknown and (suggestion := did_you_mean(variable, known, cutoff=0.9)):
+            raise ArenoError(f"Unknown variable {variable}.{suggestion}")
 
 
 def _check_key(key: str, label: str, algo: str, config_type: type[RunConfig]) -> None:

@@ -66,7 +66,7 @@ class Reward:
         except (Exception, SystemExit) as error:
             raise ArenoError(
                 f"{self._name} failed on {place}:\n{user_traceback(error)}\n"
-                "Fix it, or return None for a sample that cannot be scored."
+                "Fix it: a wrong answer should get a low number, and None leaves a sample out."
             ) from error
 
     def _number(self, score: Any, place: str) -> float:

@@ -1,0 +1,34 @@
+"""Stopping on request, but never in the middle of an update or a save."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+_STOPS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+]
+
+
+@contextmanager
+def stops_handled_by(handler: Callable[[int, Any], Any]) -> Iterator[None]:
+    """Signals that are being ignored, as under nohup, stay ignored."""
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in _STOPS:
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A request to stop takes effect when the block ends."""
+    received: list[int] = []
+    try:
+        with stops_handled_by(lambda number, _: received.append(number)):
+            yield
+    finally:
+        if received:
+            signal.raise_signal(received[0])
