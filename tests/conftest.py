@@ -10,7 +10,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tiny
+from areno import worker
 from areno.ops import dispatch
+from commands import GROUP_REWARD, write_rows
 
 settings.register_profile(
     "seeded",
@@ -65,3 +67,21 @@ def shared():
 @pytest.fixture(scope="session")
 def smollm():
     return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def project(tmp_path, ckpt, monkeypatch):
+    rows = [{"prompt": f"question {number}", "answer": "007"} for number in range(10)]
+    write_rows(tmp_path / "rows.jsonl", rows)
+    (tmp_path / "reward.py").write_text(GROUP_REWARD)
+    (tmp_path / "recipe.toml").write_text(
+        f'ckpt = "{ckpt}"\ndataset_path = "rows.jsonl"\nreward_fn_path = "reward.py"\n'
+        'save_path = "out"\nmax_new_tokens = 4\nlr = 1e-2\n'
+    )
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    monkeypatch.setattr(worker, "load_model", lambda _: pytest.fail("the weights were loaded"))

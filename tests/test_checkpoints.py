@@ -94,7 +94,7 @@ def test_a_failed_save_leaves_nothing(ckpt, tmp_path, monkeypatch):
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(export, "_write_json", full_disk)
+    monkeypatch.setattr(export, "write_json", full_disk)
     with pytest.raises(OSError):
         export.export_model(tiny.ours(ckpt), Source(ckpt), tmp_path / "out")
     assert list(tmp_path.iterdir()) == []

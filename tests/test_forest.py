@@ -35,7 +35,7 @@ def test_each_distinct_prefix_is_one_token_that_sees_exactly_that_prefix(sequenc
 
 @given(sequence_lists, st.integers(1, 40), st.none() | st.integers(1, 5))
 def test_micro_batches_cover_every_row_once_within_the_limits(sequences, max_tokens, max_rows):
-    parts = list(split(sequences, max_tokens, max_rows))
+    parts = list(split([[sequence] for sequence in sequences], max_tokens, max_rows))
     assert sorted(index for part in parts for index in part) == list(range(len(sequences)))
     for part in parts:
         assert len(part) <= (max_rows or len(part))
@@ -44,5 +44,5 @@ def test_micro_batches_cover_every_row_once_within_the_limits(sequences, max_tok
 
 def test_micro_batches_break_between_groups_when_they_can():
     rows = [[group] * 20 + [sample] * 10 for sample in range(10, 14) for group in range(3)]
-    parts = list(split(rows, max_tokens=100))
+    parts = list(split([[row] for row in rows], max_tokens=100))
     assert [{rows[index][0] for index in part} for part in parts] == [{0}, {1}, {2}]

@@ -14,6 +14,7 @@ from areno.config import OptimizerConfig
 from areno.engine import sampler
 from areno.learner import readouts
 from areno.learner.learner import Learner, Limits
+from areno.learner.moments import Moments
 from areno.learner.optimizer import AdamW, learning_rate
 from areno.plugin import loss
 from areno.sequences import Draw
@@ -148,7 +149,9 @@ def both_sides(logits, params):
     )
     draws = [Draw(temperature=p.temperature, kept=k) for p, k in zip(params, kept, strict=True)]
     model = SimpleNamespace(logits=lambda hidden: hidden)
-    return list(sampled), readouts._score(model, logits, torch.tensor(tokens), draws).tolist()
+    return list(sampled), readouts._score(model, logits, torch.tensor(tokens), draws, False)[
+        0
+    ].tolist()
 
 
 def test_p7_both_sides_apply_each_tokens_temperature(backend):
@@ -232,3 +235,57 @@ def test_a_non_finite_gradient_changes_nothing(ckpt):
         learner.update(rows, lambda _, logprobs: logprobs.sum() * math.nan, None, Draw())
     torch.testing.assert_close(model.state_dict(), tiny.ours(ckpt).state_dict(), rtol=0, atol=0)
     assert learner.update(rows, lambda _, logprobs: logprobs.sum(), None, Draw())["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("tokens", [1, 30, 10_000])
+def test_pairs_stay_whole_and_entropy_has_its_gradient(ckpt, backend, monkeypatch, tokens):
+    monkeypatch.setattr(readouts, "LOGITS_PER_CHUNK", 3 * tiny.VOCAB)
+    rng, model, reference = random.Random(0), tiny.ours(ckpt), tiny.oracle(ckpt)
+    rows = [TrainSequence(tokens=rng.choices(range(4), k=rng.randint(3, 9))) for _ in range(6)]
+
+    @loss(divisor="pairs", needs_entropy=True)
+    def product(batch):
+        first, second = batch.sequence_sums(batch.entropy + batch.logprobs / 3).view(-1, 2).T
+        return (first * second**2)[batch.sequence_ids // 2] / (2 * batch.lengths)
+
+    def total(row):
+        logits = reference(torch.tensor([row.tokens])).logits[0, :-1]
+        entropy = torch.distributions.Categorical(logits=logits).entropy()
+        return (entropy + tiny.oracle_logprobs(reference, row.tokens) / 3).sum()
+
+    (
+        sum(total(a) * total(b) ** 2 for a, b in zip(rows[::2], rows[1::2], strict=True)) / 3
+    ).backward()
+    accumulate(model, rows, product, tokens, mini_bs=3)
+    tiny.assert_same_gradients(model, ckpt, reference)
+
+
+def test_8_bit_adamw_follows_the_fp32_one_in_a_quarter_of_the_memory():
+    torch.manual_seed(0)
+    sizes, pull = torch.logspace(-3, 0, 300).expand(1000, -1), torch.randn(1000, 300)
+    weights = [torch.nn.Parameter(torch.zeros(1000, 300)) for _ in range(2)]
+    optimizers = [
+        AdamW([weight], OptimizerConfig(betas=(0.9, 0.999), adam_8bit=small))
+        for weight, small in zip(weights, (False, True), strict=True)
+    ]
+    for step in range(200):
+        grad = sizes * (pull + torch.randn(1000, 300)) * 0.99**step
+        for weight, optimizer in zip(weights, optimizers, strict=True):
+            weight.grad = grad.clone()
+            optimizer.step()
+    assert 0 < tiny.relative_error(weights[1], weights[0]) < 0.1
+    full, small = (
+        sum(t.nbytes for t in vars(o._moments[0]).values() if torch.is_tensor(t))
+        for o in optimizers
+    )
+    assert small < 0.26 * full
+
+
+def test_offloaded_moments_visit_the_device_and_come_home():
+    moments = Moments(5, torch.device("cpu"))
+    for step in (1, 2):
+        # "cpu:0" counts as another device, so this takes the copying path.
+        for _, mean, _ in moments.pieces(torch.device("cpu", 0), step):
+            assert mean.data_ptr() != moments._values.data_ptr()
+            mean += 1
+    assert moments._values[0].tolist() == [2] * 5

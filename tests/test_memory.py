@@ -6,7 +6,7 @@ import torch
 import tiny
 from areno.api import ArenoError
 from areno.checkpoint.source import Source
-from areno.config import RuntimeConfig
+from areno.config import ArenoConfig
 from areno.forest import merge
 from areno.memory import available_bytes
 from areno.sizing import plan_sizes
@@ -39,14 +39,14 @@ def test_a_cgroup_limit_counts(tmp_path, files):
 
 def test_sizes_follow_the_memory(smollm):
     model = Source(smollm).skeleton()
-    roomy, tight = (plan_sizes(model, RuntimeConfig(), int(gb * 1e9)) for gb in (24, 2.6))
-    assert roomy.cache_tokens > 20 * tight.cache_tokens > 0
+    roomy, tight = (plan_sizes(model, ArenoConfig(), int(gb * 1e9)) for gb in (24, 2.6))
+    assert roomy.cache_pages > 20 * tight.cache_pages > 0
     assert roomy.limits.budget(100) < roomy.limits.recompute_above
     assert tight.limits.budget(100) > tight.limits.recompute_above
-    forced = plan_sizes(model, RuntimeConfig(activation_checkpointing=False), int(2.6e9))
+    forced = plan_sizes(model, ArenoConfig(runtime={"activation_checkpointing": False}), int(2.6e9))
     assert forced.limits.recompute_above == math.inf
     with pytest.raises(ArenoError, match=r"takes 2\.2 GB"):
-        plan_sizes(model, RuntimeConfig(), int(1e9)).check_training_fits()
+        plan_sizes(model, ArenoConfig(), int(1e9)).check_training_fits()
 
 
 def test_checkpointing_keeps_far_less(ckpt, backend):

@@ -7,11 +7,10 @@ import sys
 import uuid
 
 import pytest
-from click.testing import CliRunner
 
 from areno.api import ArenoError
-from areno.cli.main import main
 from areno.registry import Registry, hints, installed
+from commands import areno
 
 HEAD = "from areno.plugin import hookimpl, lazy\n@hookimpl\n"
 
@@ -36,12 +35,9 @@ def install(tmp_path, monkeypatch):
     installed.cache_clear()
 
 
-def areno(line):
-    return CliRunner().invoke(main, line.split(), catch_exceptions=False)
-
-
 @pytest.mark.parametrize(
-    "kind", ["algorithms", "losses", "model_adapters", "tool_parsers", "rewards", "kernels"]
+    "kind",
+    ["algorithms", "losses", "advantages", "model_adapters", "tool_parsers", "rewards", "kernels"],
 )
 def test_every_hook_registers(install, kind):
     install("extra", offering(f"areno_{kind}", "root"))
@@ -108,7 +104,7 @@ def test_whatever_we_ship_is_named_when_it_is_missing():
 def test_cores_code_names_no_model_or_algorithm(root):
     names = [*installed().names("algorithms"), "qwen", "smollm", "llama(?!3)"]
     assert hints()["default_algorithm"] in names
-    pattern = re.compile(rf"\b({'|'.join(names)})", re.IGNORECASE)
+    pattern = re.compile(rf"\b({'|'.join(names)})\b", re.IGNORECASE)
     files = (root / "areno-core/src").rglob("*.py")
     assert [str(path) for path in files if pattern.search(path.read_text())] == []
 

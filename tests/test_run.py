@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,41 +18,17 @@ import tiny
 from areno import ops, worker
 from areno.api import ArenoError
 from areno.checkpoint import export
-from areno.cli.main import main
+from areno.run.config import flag
 from areno.run.data import read_rows
-from areno.run.recipe import choose_algorithm, config_types, flag
+from areno.run.recipe import choose_algorithm, config_types
+from commands import GROUP_REWARD, areno, lines
 
-GROUP_REWARD = """
-def reward_fn(example, completions):
-    return [sum(map(str.isdigit, text)) / 4 for text in completions]
-"""
 RECORD_REWARD = """
 def reward_fn(record):
     assert record.source_record["prompt"] == record.prompt and record.answer == "007"
     assert len(record.tokens) == len(record.logprobs) == len(record.loss_mask)
     return sum(map(str.isdigit, record.final_answer)) / 4
 """
-
-
-@pytest.fixture
-def project(tmp_path, ckpt, monkeypatch):
-    rows = [{"prompt": f"question {number}", "answer": "007"} for number in range(10)]
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    (tmp_path / "reward.py").write_text(GROUP_REWARD)
-    (tmp_path / "recipe.toml").write_text(
-        f'ckpt = "{ckpt}"\ndataset_path = "rows.jsonl"\nreward_fn_path = "reward.py"\n'
-        'save_path = "out"\nmax_new_tokens = 4\nlr = 1e-2\n'
-    )
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
-
-
-def areno(line):
-    return CliRunner().invoke(main, line.split(), catch_exceptions=False)
-
-
-def lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
 @pytest.mark.parametrize(("algo", "reward"), [("grpo", GROUP_REWARD), ("gspo", RECORD_REWARD)])
@@ -131,8 +106,9 @@ def test_a_recipes_paths_are_beside_it(project, monkeypatch):
 
 def test_the_examples_load_and_the_docs_name_every_flag(root):
     for recipe in (root / "examples").rglob("*.toml"):
-        assert read_rows(choose_algorithm(recipe, {}).config.dataset_path)
-    page = (root / "docs/training.md").read_text()
+        path = choose_algorithm(recipe, {}).config.dataset_path
+        assert path.parent.parent.name == "data" or read_rows(path)  # made by sharegpt.py
+    page = (root / "docs/training.md").read_text() + (root / "docs/algorithms.md").read_text()
     keys = {key for config_type in config_types().values() for key in config_type.model_fields}
     assert [key for key in sorted(keys) if f"`{flag(key)}`" not in page] == []
 
@@ -183,7 +159,7 @@ def model_named(architecture):
         (None, "--greedy", "drop --greedy"),
         (None, "--n-samples 1", "at least 2"),
         (None, "--eval-interval 2", "needs --eval-dataset-path"),
-        (None, "--max-prompt-tokens 5", "Every prompt"),
+        (None, "--max-prompt-tokens 5", "Every row"),
         (None, "--save-path .", "overwrites nothing"),
         (None, "--save-path reward.py/run", "Cannot write"),
         (append("rows.jsonl", "{oops}"), "", "rows.jsonl, line 11: not valid JSON"),
@@ -201,9 +177,8 @@ def model_named(architecture):
     ],
 )
 def test_bad_input_gives_one_message_before_any_weights_load(
-    project, monkeypatch, prepare, flags, words
+    project, no_weights, prepare, flags, words
 ):
-    monkeypatch.setattr(worker, "load_model", lambda _: pytest.fail("the weights were loaded"))
     if prepare:
         prepare()
     result = areno(f"run recipe.toml {flags}")

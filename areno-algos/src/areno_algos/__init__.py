@@ -1,13 +1,36 @@
-"""The stock algorithms and losses."""
+"""The stock algorithms, losses and advantages.
+
+Flags are built from the algorithms' modules without importing torch, so those modules reach
+their losses by name or import them late.
+"""
 
 from areno.plugin import Loaders, hookimpl, lazy
+
+_ALGORITHMS = {
+    "grpo": "group:GRPO",
+    "gspo": "group:GSPO",
+    "dr_grpo": "group:DrGRPO",
+    "rloo": "group:RLOO",
+    "cispo": "group:CISPO",
+    "dapo": "dapo:DAPO",
+    "ppo": "ppo:PPO",
+    "distill": "distill:Distill",
+    "sft": "sft:SFT",
+    "dpo": "dpo:DPO",
+}
 
 
 @hookimpl
 def areno_algorithms() -> Loaders:
-    return {"grpo": lazy("areno_algos.grpo:GRPO"), "gspo": lazy("areno_algos.grpo:GSPO")}
+    return {name: lazy(f"areno_algos.{target}") for name, target in _ALGORITHMS.items()}
 
 
 @hookimpl
 def areno_losses() -> Loaders:
-    return {"grpo": lazy("areno_algos.losses:grpo"), "gspo": lazy("areno_algos.losses:gspo")}
+    return {name: lazy(f"areno_algos.losses:{name}") for name in _ALGORITHMS}
+
+
+@hookimpl
+def areno_advantages() -> Loaders:
+    names = ("normalised", "centred", "leave_one_out")
+    return {name: lazy(f"areno_algos.advantages:{name}") for name in names}

@@ -4,6 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from statistics import mean, pstdev
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from areno.plugin import Sample
 
 
 def group_advantages(
@@ -35,3 +39,36 @@ def group_advantages(
         for index in indices:
             advantages[index] = gain * (rewards[index] - centre) / spread
     return advantages
+
+
+def normalised(samples: "Sequence[Sample]") -> list[float]:
+    return group_advantages(*_rewards_and_groups(samples))
+
+
+def centred(samples: "Sequence[Sample]") -> list[float]:
+    return group_advantages(*_rewards_and_groups(samples), scale=False)
+
+
+def leave_one_out(samples: "Sequence[Sample]") -> list[float]:
+    return group_advantages(*_rewards_and_groups(samples), scale=False, leave_one_out=True)
+
+
+def _rewards_and_groups(samples: "Sequence[Sample]") -> tuple[list[float], list[int]]:
+    return [sample.reward for sample in samples], [sample.group for sample in samples]
+
+
+def gae(
+    values: Sequence[float], actions: Sequence[int], reward: float, gamma: float, lam: float
+) -> tuple[list[float], list[float]]:
+    """Advantages and returns (Schulman et al. 2016), with `reward` paid for the last action.
+
+    Time passes only at the tokens in `actions`: tool output between them is neither discounted
+    nor an end of the episode.
+    """
+    advantages, returns = [0.0] * len(values), [0.0] * len(values)
+    target, running = reward, 0.0
+    for index in reversed(actions):
+        running = target - values[index] + gamma * lam * running
+        advantages[index], returns[index] = running, running + values[index]
+        target = gamma * values[index]
+    return advantages, returns

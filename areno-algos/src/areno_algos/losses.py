@@ -1,18 +1,47 @@
-"""Policy losses. Ratios are against the log-probs that the sampler recorded."""
+"""The stock losses. Ratios are against the log-probs that the sampler recorded."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from areno.plugin import LossBatch, Terms, loss
+from areno.plugin import ArenoError, LossBatch, Terms, loss
 
 # Far beyond any clip range; it keeps exp() finite for a wildly off-policy token.
 _MAX_LOG_RATIO = 20.0
 
 
-def _clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip_eps: float) -> Terms:
-    ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
-    free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip_eps, 1 + clip_eps)
+def ratio_of(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
+
+
+def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, kind: str) -> Tensor:
+    """Each token's estimate of KL(policy || reference), by Schulman's names or the original's."""
+    gap = logprobs - ref_logprobs
+    if kind in ("k1", "kl"):
+        return gap
+    if kind in ("k2", "mse"):
+        return gap.square() / 2
+    if kind in ("k3", "low_var_kl"):
+        return ratio_of(-gap) - 1 + gap
+    if kind == "abs":
+        return gap.abs()
+    raise ArenoError(f"The KL type '{kind}' is none of k1, k2, k3 and abs.")
+
+
+def _clipped(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> Terms:
+    ratio = ratio_of(log_ratio)
+    free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
     return torch.maximum(free, clipped), {"ratio_mean": ratio, "clip_frac": clipped > free}
+
+
+def _log_ratio(batch: LossBatch) -> Tensor:
+    return batch.logprobs - batch.rollout_logprobs
+
+
+def _sequence_log_ratio(batch: LossBatch) -> Tensor:
+    """The mean over each token's sequence in value; the token's own log-prob in gradient."""
+    own_gradient = batch.logprobs - batch.logprobs.detach()
+    return batch.sequence_mean(_log_ratio(batch)).detach() + own_gradient
 
 
 @loss(divisor="tokens", skip_zero_advantages=True)
@@ -21,7 +50,7 @@ def grpo(batch: LossBatch, clip_eps: float = 0.2) -> Terms:
 
     -min(r A, clip(r, 1 - eps, 1 + eps) A), where r is the token's probability ratio.
     """
-    return _clipped_surrogate(batch.logprobs - batch.rollout_logprobs, batch.advantages, clip_eps)
+    return _clipped(_log_ratio(batch), batch.advantages, clip_eps, clip_eps)
 
 
 @loss(divisor="sequences", skip_zero_advantages=True)
@@ -33,7 +62,85 @@ def gspo(batch: LossBatch, clip_eps: float = 3e-4) -> Terms:
     This is the paper's GSPO-token form: the same value and gradient when a sequence has one
     advantage, and right when its tokens have their own.
     """
-    log_s = batch.sequence_mean(batch.logprobs - batch.rollout_logprobs).detach()
-    own_gradient = batch.logprobs - batch.logprobs.detach()
-    terms, metrics = _clipped_surrogate(log_s + own_gradient, batch.advantages, clip_eps)
+    terms, metrics = _clipped(_sequence_log_ratio(batch), batch.advantages, clip_eps, clip_eps)
     return terms / batch.lengths, metrics
+
+
+@loss(divisor="tokens", skip_zero_advantages=True)
+def dapo(batch: LossBatch, clip_low: float = 0.2, clip_high: float = 0.28) -> Terms:
+    """DAPO (Yu et al. 2025): GRPO's token mean, with more room for a token to rise than to fall."""
+    return _clipped(_log_ratio(batch), batch.advantages, clip_low, clip_high)
+
+
+@loss(divisor="sequences", skip_zero_advantages=True)
+def dr_grpo(batch: LossBatch, clip_eps: float = 0.2, max_new_tokens: int = 1) -> Terms:
+    """Dr. GRPO (Liu et al. 2025): each sequence's sum is divided by a constant, not its length."""
+    terms, metrics = _clipped(_log_ratio(batch), batch.advantages, clip_eps, clip_eps)
+    return terms / max_new_tokens, metrics
+
+
+@loss(divisor="sequences", skip_zero_advantages=True)
+def rloo(batch: LossBatch, clip_eps: float = 0.2) -> Terms:
+    """RLOO (Ahmadian et al. 2024): the whole response is one action. On-policy the gradient is
+    REINFORCE's, -A grad log p(response); off-policy the response's ratio is clipped."""
+    log_ratio = _sequence_log_ratio(batch) * batch.lengths
+    terms, metrics = _clipped(log_ratio, batch.advantages, clip_eps, clip_eps)
+    return terms / batch.lengths, metrics
+
+
+@loss(divisor="tokens", skip_zero_advantages=True)
+def cispo(batch: LossBatch, clip_high: float = 4.0) -> Terms:
+    """CISPO (MiniMax 2025), as a token mean: -stopgrad(min(r, 1 + high)) A log p.
+
+    It clips the weight and not the update, so no token loses its gradient.
+    """
+    ratio = ratio_of(_log_ratio(batch)).detach()
+    terms = -ratio.clamp(max=1 + clip_high) * batch.advantages * batch.logprobs
+    return terms, {"ratio_mean": ratio, "clip_frac": ratio > 1 + clip_high}
+
+
+@loss(divisor="tokens")
+def ppo(
+    batch: LossBatch,
+    clip_eps: float = 0.2,
+    clip_ratio_c: float = 3.0,
+    use_kl_loss: bool = False,
+    kl_loss_coef: float = 0.001,
+    kl_loss_type: str = "low_var_kl",
+) -> Terms:
+    """PPO's clipped objective as a token mean, with the dual clip of Ye et al. 2020: where A is
+    negative, a term is at most -c A."""
+    terms, metrics = _clipped(_log_ratio(batch), batch.advantages, clip_eps, clip_eps)
+    terms = terms.where(batch.advantages >= 0, terms.minimum(-clip_ratio_c * batch.advantages))
+    if not use_kl_loss:
+        return terms, metrics
+    kl = kl_estimate(batch.logprobs, batch.ref_logprobs, kl_loss_type)
+    return terms + kl_loss_coef * kl, {**metrics, "kl": kl}
+
+
+@loss(divisor="tokens", skip_zero_advantages=True)
+def distill(batch: LossBatch) -> Terms:
+    """-r A as a token mean. With A = log teacher - log student at the sampled token, its value
+    and gradient estimate those of each position's KL(student || teacher)."""
+    ratio = ratio_of(_log_ratio(batch))
+    return -ratio * batch.advantages, {"ratio_mean": ratio}
+
+
+@loss(divisor="tokens")
+def sft(batch: LossBatch) -> Terms:
+    """Cross-entropy, as a mean over the update's trained tokens."""
+    return -batch.logprobs, {}
+
+
+@loss(divisor="pairs", needs_ref=True)
+def dpo(batch: LossBatch, beta: float = 0.1, label_smoothing: float = 0.0) -> Terms:
+    """DPO (Rafailov et al. 2023) on rows that alternate chosen and rejected, as a mean over pairs:
+
+    -(1 - s) log sigmoid(m) - s log sigmoid(-m), where s is the share of labels thought wrong and
+    m = beta (log ratio to the reference of the chosen - that of the rejected).
+    """
+    chosen, rejected = batch.sequence_sums(batch.logprobs - batch.ref_logprobs).view(-1, 2).T
+    margin = beta * (chosen - rejected)[batch.sequence_ids // 2]
+    pair = -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
+    # A pair's loss is spread over its tokens.
+    return pair / (2 * batch.lengths), {"margin": margin, "accuracy": margin > 0}

@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING
 from areno.lazy import exporter
 
 if TYPE_CHECKING:
-    from areno.trainer import Trainer
+    from areno.compat.trainer import Trainer as Trainer
+    from areno.config import OptimizerConfig as OptimizerConfig
+    from areno.config import RuntimeConfig as RuntimeConfig
 
-__all__ = ["Trainer"]
-__getattr__ = exporter(__name__, {"Trainer": "areno.trainer"})
+_HOMES = {
+    "Trainer": "areno.compat.trainer",
+    "OptimizerConfig": "areno.config",
+    "RuntimeConfig": "areno.config",
+}
+__all__ = list(_HOMES)
+__getattr__ = exporter(__name__, _HOMES)

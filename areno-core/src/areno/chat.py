@@ -13,8 +13,14 @@ Prompt = str | Messages
 
 
 class Chat:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", **template_options: Any) -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        eos_ids: frozenset[int] = frozenset(),
+        **template_options: Any,
+    ) -> None:
         self.tokenizer = tokenizer
+        self.eos_ids = eos_ids
         self._options = template_options
         self._markers: list[str] = []
         if tokenizer.chat_template:
@@ -24,24 +30,41 @@ class Chat:
             added = tokenizer.added_tokens_decoder.values()
             self._markers = [t.content for t in added if t.special and t.content in frame]
 
-    def encode_prompt(self, prompt: Prompt) -> list[int]:
-        """A string becomes one user turn, unless it holds chat markers or there is no template."""
+    def as_messages(self, prompt: Prompt) -> Messages | None:
+        """A string is one user turn, unless it holds chat markers or there is no template."""
         if not isinstance(prompt, str):
-            prompt = self.render(prompt)
-        elif not self.tokenizer.chat_template:
-            return self.tokenizer.encode(prompt)
-        elif not any(marker in prompt for marker in self._markers):
-            prompt = self.render([{"role": "user", "content": prompt}])
-        return self.tokenizer.encode(prompt, add_special_tokens=False)
+            return prompt
+        if not self.tokenizer.chat_template or any(mark in prompt for mark in self._markers):
+            return None
+        return [{"role": "user", "content": prompt}]
 
-    def render(self, messages: Messages) -> str:
+    def encode_prompt(self, prompt: Prompt) -> list[int]:
+        if (messages := self.as_messages(prompt)) is not None:
+            return self.encode(self.render(messages))
+        # Rendered text has its own start token; a base model's prompt is given one.
+        has_template = bool(self.tokenizer.chat_template)
+        return self.tokenizer.encode(str(prompt), add_special_tokens=not has_template)
+
+    def encode_conversation(self, messages: Messages) -> list[int]:
+        if self.tokenizer.chat_template:
+            return self.encode(self.render(messages, ask=False))
+        return self.tokenizer.encode("".join(str(message["content"]) for message in messages))
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def render(
+        self, messages: Messages, tools: Sequence[Any] | None = None, ask: bool = True
+    ) -> str:
+        """`ask` ends the text with the prompt for the assistant's next turn."""
         if not self.tokenizer.chat_template:
             raise ArenoError("This checkpoint has no chat template. Give prompts as plain text.")
         try:
             text = self.tokenizer.apply_chat_template(
                 [dict(message) for message in messages],
                 tokenize=False,
-                add_generation_prompt=True,
+                tools=list(tools) if tools else None,
+                add_generation_prompt=ask,
                 **self._options,
             )
         except Exception as error:

@@ -1,5 +1,7 @@
 """The SDK's settings."""
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -7,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from areno.errors import did_you_mean
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Offload = Literal["none", "cpu"]
 DecayStyle = Literal["constant", "linear", "cosine"]
 
 
@@ -33,6 +36,8 @@ class OptimizerConfig(Settings):
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     weight_decay: float = Field(0.0, ge=0)
     grad_clip_norm: float | None = Field(None, gt=0)
+    adam_8bit: bool = False
+    state_offload: Offload = "none"
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:
@@ -53,13 +58,37 @@ class RuntimeConfig(Settings):
     activation_checkpointing: bool | None = None
 
 
+class LoraConfig(Settings):
+    """New adapters of `rank`, or the saved ones at `adapter_path`."""
+
+    rank: int | None = Field(None, ge=1)
+    alpha: float = Field(16.0, gt=0)
+    target_modules: tuple[str, ...] | None = Field(None, min_length=1)
+    adapter_path: Path | None = None
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.adapter_path and self.model_fields_set & {"rank", "alpha", "target_modules"}:
+            raise ValueError("A saved LoRA adapter has its own rank, alpha and targets. Drop them.")
+        if not (self.adapter_path or self.rank):
+            raise ValueError("LoRA needs a rank (--lora-rank) or a saved adapter's path.")
+        return self
+
+
+@dataclass(frozen=True)
+class ModelRole:
+    """A model beside the actor. "critic" and "reward" give numbers; any other, log-probs."""
+
+    name: str
+    path: str
+    trainable: bool = False
+    optimizer_lr: float | None = None
+
+
 class ArenoConfig(Settings):
     tp_size: Literal[1] = 1
     optimizer: OptimizerConfig = OptimizerConfig()
     runtime: RuntimeConfig = RuntimeConfig()
+    lora: LoraConfig | None = None
     max_running_prompts: int = Field(64, ge=1)
     seed: int | None = None
-
-
-class Areno:
-    """Names the one backend, for `Trainer(backend_type=Areno)`."""

@@ -11,6 +11,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from areno.prefixes import shared_length
+
 # Consecutive key/value slots: (first, how many).
 Run = tuple[int, int]
 
@@ -45,14 +47,6 @@ class Forest:
 
     def __len__(self) -> int:
         return len(self.tokens)
-
-
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """The length of the longest common prefix."""
-    for index, (x, y) in enumerate(zip(a, b, strict=False)):
-        if x != y:
-            return index
-    return min(len(a), len(b))
 
 
 def merge(sequences: Sequence[list[int]]) -> tuple[Forest, list[Tensor]]:

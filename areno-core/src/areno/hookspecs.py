@@ -22,6 +22,11 @@ def areno_losses() -> Loaders | None:
 
 
 @hookspec
+def areno_advantages() -> Loaders | None:
+    """Functions from a step's samples to their advantages, by the name `--advantage` takes."""
+
+
+@hookspec
 def areno_model_adapters() -> Loaders | None:
     """`ModelAdapter` instances, by the entry in a checkpoint's `architectures`."""
 

@@ -8,6 +8,11 @@ from areno.lazy import exporter
 from areno.lazy import lazy as lazy
 
 if TYPE_CHECKING:
+    from areno.chat import Chat as Chat
+    from areno.config import ModelRole as ModelRole
+    from areno.conversation import encode_response as encode_response
+    from areno.conversation import encode_text as encode_text
+    from areno.conversation import encode_turns as encode_turns
     from areno.errors import ArenoError as ArenoError
     from areno.forest import Forest as Forest
     from areno.forest import Visibility as Visibility
@@ -28,12 +33,23 @@ if TYPE_CHECKING:
     from areno.nn.rope import Rotary as Rotary
     from areno.ops.dispatch import Kernels as Kernels
     from areno.run.algorithm import Algorithm as Algorithm
+    from areno.run.config import PathOrName as PathOrName
+    from areno.run.config import RewardConfig as RewardConfig
+    from areno.run.config import RolloutConfig as RolloutConfig
     from areno.run.config import RunConfig as RunConfig
+    from areno.run.rows import Row as Row
+    from areno.run.rows import check_text_or_chat as check_text_or_chat
     from areno.run.sampling import Sample as Sample
     from areno.run.step import Step as Step
+    from areno.run.usercode import load_named as load_named
     from areno.sequences import TrainSequence as TrainSequence
 
 _HOMES = {
+    "Chat": "areno.chat",
+    "ModelRole": "areno.config",
+    "encode_response": "areno.conversation",
+    "encode_text": "areno.conversation",
+    "encode_turns": "areno.conversation",
     "ArenoError": "areno.errors",
     "Forest": "areno.forest",
     "Visibility": "areno.forest",
@@ -54,9 +70,15 @@ _HOMES = {
     "Rotary": "areno.nn.rope",
     "Kernels": "areno.ops.dispatch",
     "Algorithm": "areno.run.algorithm",
+    "PathOrName": "areno.run.config",
+    "RewardConfig": "areno.run.config",
+    "RolloutConfig": "areno.run.config",
     "RunConfig": "areno.run.config",
+    "Row": "areno.run.rows",
+    "check_text_or_chat": "areno.run.rows",
     "Sample": "areno.run.sampling",
     "Step": "areno.run.step",
+    "load_named": "areno.run.usercode",
     "TrainSequence": "areno.sequences",
 }
 __all__ = ["Loaders", "hookimpl", "lazy", *_HOMES]

@@ -16,6 +16,7 @@ from areno.errors import ArenoError, did_you_mean
 KINDS = {
     "algorithms": "algorithm",
     "losses": "loss",
+    "advantages": "advantage",
     "model_adapters": "model",
     "tool_parsers": "tool parser",
     "rewards": "reward",
@@ -53,6 +54,14 @@ class Registry:
                     f"{' and '.join(twins)} both use the entry point name '{plugin.name}'. "
                     "Uninstall or rename one."
                 )
+
+    def register(self, kind: str, name: str, value: Any, replace: bool = False) -> None:
+        """Adds a name for this process only, with no distribution behind it."""
+        if name in self.names(kind) and not replace:
+            raise ArenoError(f"The {KINDS[kind]} '{name}' is already registered.")
+        for plugin in self.plugins:
+            plugin.offers.get(kind, {}).pop(name, None)
+        self.plugins.append(Plugin(name, "this program", "", {kind: {name: lambda: value}}))
 
     def names(self, kind: str) -> list[str]:
         return sorted({name for plugin in self.plugins for name in plugin.offers.get(kind, {})})

@@ -1,5 +1,6 @@
 """What goes into sampling, what comes out, and what goes into training."""
 
+from collections.abc import Sequence
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -86,25 +87,45 @@ class TrainSequence(BaseModel):
     returns: list[float] = []
     values: list[float] = []
     ref_logprobs: list[float] = []
+    proximal_logprobs: list[float] = []
     draws: list[Draw] = Field([], repr=False)
     reward: float = 0.0
+    # Short for a prompt_mask, and for advantages that are the same for every response token.
+    prompt_len: int | None = Field(None, ge=0)
+    scalar_advantage: float | None = None
     # The original padded with this. Nothing here is padded or masked by id.
     eos_token_id: int = 0
 
     @classmethod
     def from_rollout(
-        cls, prompt_tokens: list[int], sequence: RolloutSequence, advantage: float = 0.0
+        cls,
+        prompt_tokens: list[int],
+        sequence: RolloutSequence,
+        advantage: float | Sequence[float] = 0.0,
     ) -> Self:
+        """`advantage` is one number, or one for each response token."""
         prompt, response = len(prompt_tokens), len(sequence.resp_tokens)
+        each = list(advantage) if isinstance(advantage, Sequence) else [advantage] * response
         return cls(
             tokens=prompt_tokens + sequence.resp_tokens,
             prompt_mask=[True] * prompt + [False] * response,
             logprobs=[0.0] * prompt + sequence.resp_logprobs,
-            advantages=[0.0] * prompt + [advantage] * response,
+            advantages=[0.0] * prompt + each,
             draws=sequence.draws,
         )
 
     def model_post_init(self, _: object) -> None:
+        if self.prompt_len is not None:
+            mask = [index < self.prompt_len for index in range(len(self.tokens))]
+            if self.prompt_len > len(mask) or self.prompt_mask not in ([], mask):
+                raise ValueError("prompt_len disagrees with tokens or prompt_mask")
+            self.prompt_mask = mask
+        if self.scalar_advantage is not None:
+            mask = self.prompt_mask or [False] * len(self.tokens)
+            advantages = [0.0 if in_prompt else self.scalar_advantage for in_prompt in mask]
+            if self.advantages not in ([], advantages):
+                raise ValueError("give scalar_advantage or advantages, not both")
+            self.advantages = advantages
         self.check_alignment()
 
     def check_alignment(self) -> None:
@@ -127,4 +148,4 @@ class TrainSequence(BaseModel):
 
 
 # The numbers that a row may give for each token.
-TOKEN_COLUMNS = ("logprobs", "advantages", "returns", "values", "ref_logprobs")
+TOKEN_COLUMNS = ("logprobs", "advantages", "returns", "values", "ref_logprobs", "proximal_logprobs")

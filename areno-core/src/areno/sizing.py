@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from areno.config import RuntimeConfig
+from areno.config import ArenoConfig, OptimizerConfig
 from areno.errors import ArenoError
 from areno.learner.learner import Limits
 from areno.learner.readouts import LOGITS_PER_CHUNK
@@ -18,7 +18,7 @@ _SMALLEST_BUDGET = 256
 
 @dataclass(frozen=True)
 class Sizes:
-    cache_tokens: int
+    cache_pages: int
     limits: Limits
     training_bytes: int
     available_bytes: int
@@ -28,11 +28,17 @@ class Sizes:
             raise ArenoError(
                 f"Training this model takes {self.training_bytes / 1e9:.1f} GB for weights, "
                 f"gradients and AdamW, and {self.available_bytes / 1e9:.1f} GB is available. "
-                "Free some memory, or choose a smaller model."
+                "Use --lora-rank or --adam-8bit, free some memory, or choose a smaller model."
             )
 
 
-def plan_sizes(model: Decoder, runtime: RuntimeConfig, available_bytes: int) -> Sizes:
+def resident_bytes(model: Decoder, optimizer: OptimizerConfig) -> int:
+    """The weights, and for those that train, the gradient and AdamW's two moments."""
+    trained = _FLOAT + 2 * (1 if optimizer.adam_8bit else _FLOAT)
+    return sum(p.numel() * (_FLOAT + trained * p.requires_grad) for p in model.parameters())
+
+
+def plan_sizes(model: Decoder, config: ArenoConfig, available_bytes: int) -> Sizes:
     """`model` may be on the meta device; `available_bytes` is from before loading it."""
     weights = _FLOAT * sum(parameter.numel() for parameter in model.parameters())
     if weights > available_bytes:
@@ -41,7 +47,7 @@ def plan_sizes(model: Decoder, runtime: RuntimeConfig, available_bytes: int) -> 
             f"{available_bytes / 1e9:.1f} GB is available. Free some memory, or choose a smaller "
             "model."
         )
-    training = 4 * weights  # with the gradient and AdamW's two moments
+    runtime, training = config.runtime, resident_bytes(model, config.optimizer)
     resident = training if training <= available_bytes else weights
     # Half each, because the allocator may keep the activations' memory through a rollout.
     share = (available_bytes - resident) // 2
@@ -55,4 +61,4 @@ def plan_sizes(model: Decoder, runtime: RuntimeConfig, available_bytes: int) -> 
     recompute_above = {None: fitting, True: 0, False: math.inf}[runtime.activation_checkpointing]
     max_tokens = runtime.micro_batch_tokens or max(fitting, _SMALLEST_BUDGET)
     limits = Limits(max_tokens, recompute_above, fill=runtime.micro_batch_tokens is not None)
-    return Sizes(cache_tokens, limits, training, available_bytes)
+    return Sizes(-(-cache_tokens // runtime.kv_block_size), limits, training, available_bytes)

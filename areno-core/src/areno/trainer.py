@@ -1,19 +1,20 @@
-"""The SDK's facade: roll out, train, save."""
+"""The SDK's facade: roll out, score, train, save."""
 
 import random
 import time
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from areno.chat import Chat, Prompt
 from areno.checkpoint.source import Source
-from areno.config import Areno, ArenoConfig
+from areno.config import ArenoConfig, ModelRole
 from areno.errors import ArenoError
 from areno.learner.learner import LossFn
+from areno.learner.readouts import Readouts
 from areno.sequences import Draw, RolloutResult, SamplingParams, TrainSequence
 from areno.session import RolloutSession
 from areno.signals import uninterrupted
@@ -22,28 +23,16 @@ from areno.worker import Worker
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+ScoredRow = Sequence[int] | TrainSequence
+
 
 class Trainer:
     """A model that samples and learns. Nothing is loaded before `init()` or `with`."""
 
-    def __init__(
-        self,
-        world_size: int = 1,
-        model_path: str | Path | Source | None = None,
-        backend_type: type[Areno] | None = None,
-        custom_config: ArenoConfig | None = None,
-    ) -> None:
-        if world_size != 1:
-            raise ArenoError(
-                f"world_size is {world_size!r}, but AReno runs one worker. "
-                "Use Trainer(1, model_path)."
-            )
-        if model_path is None:
-            raise ArenoError("Trainer needs model_path: a checkpoint's folder or its hub id.")
-        if backend_type not in (None, Areno):
-            raise ArenoError("backend_type can only be areno.api.Areno. Leave it out.")
-        self._model_path = model_path
-        self._config = ArenoConfig.model_validate(custom_config or {})
+    def __init__(self, model: str | Path | Source, config: ArenoConfig) -> None:
+        self._model_path = model
+        self._config = config
+        self._roles: dict[str, ModelRole] = {}
         self._seeds = random.Random(self._config.seed)
         self._loaded: Worker | None = None
         self._sessions: list[RolloutSession] = []
@@ -59,6 +48,7 @@ class Trainer:
     def close(self) -> None:
         """Frees the model. Weights that were not saved are lost."""
         self._loaded = None
+        self._roles.clear()
 
     def __enter__(self) -> Self:
         self.init()
@@ -143,15 +133,10 @@ class Trainer:
         gradient_accumulation_steps: int | None = None,
     ) -> dict[str, float]:
         """One update, or one for every `mini_bs * gradient_accumulation_steps` rows."""
-        rows, steps = list(batch_data), gradient_accumulation_steps
-        if not rows or not all(isinstance(row, TrainSequence) for row in rows):
-            raise ArenoError("batch_data must be a non-empty list of TrainSequence.")
+        updates = _updates(batch_data, mini_bs, gradient_accumulation_steps)
         if not callable(loss_fn):
             raise ArenoError(f"loss_fn is {loss_fn!r}. Give a function, such as a <name>_loss_fn.")
-        if any(size is not None and size < 1 for size in (mini_bs, steps)):
-            raise ArenoError("mini_bs and gradient_accumulation_steps must be at least 1.")
-        if steps and not mini_bs:
-            raise ArenoError("gradient_accumulation_steps counts micro-batches of mini_bs: set it.")
+        rows = (row for update in updates for row in update)
         if self._last_params.truncates and any(row.logprobs and not row.draws for row in rows):
             warnings.warn(
                 "The last rollout used top-k or top-p, but these rows do not say which tokens "
@@ -159,12 +144,8 @@ class Trainer:
                 "`draws=sequence.draws` to TrainSequence, or use TrainSequence.from_rollout.",
                 stacklevel=2,
             )
-        size = mini_bs * steps if mini_bs and steps else len(rows)
-        updates = [rows[first : first + size] for first in range(0, len(rows), size)]
-        default = Draw(temperature=self._last_params.logprob_temperature)
-
         start = time.perf_counter()
-        metrics = self._worker.train(updates, loss_fn, mini_bs, default)
+        metrics = self._worker.train(updates, loss_fn, mini_bs, self._default_draw)
         train_seconds = time.perf_counter() - start
         rollout_seconds, self._rollout_seconds = self._rollout_seconds, 0.0
         return metrics | {
@@ -173,12 +154,75 @@ class Trainer:
             "step_e2e_time_s": rollout_seconds + train_seconds,
         }
 
+    def ensure_roles(self, roles: Mapping[str, ModelRole]) -> None:
+        """Loads each role that is not loaded yet. The actor is the trainer's own model."""
+        for name, role in roles.items():
+            if name != role.name or self._roles.get(name, role) != role:
+                raise ArenoError(f"The role '{name}' has another name, or is loaded differently.")
+            if name in self._roles:
+                continue
+            same = role.path == self._source.name
+            source = self._source if same else Source(role.path)
+            if name != "actor":
+                self._worker.add_role(role, source)
+            elif source.folder != self._source.folder:
+                raise ArenoError(f"The actor is this Trainer's model, {self._source.name}.")
+            elif role.optimizer_lr not in (None, self._config.optimizer.lr):
+                raise ArenoError("Set the actor's learning rate in ArenoConfig.optimizer.")
+            self._roles[name] = role
+
+    def drop_role(self, name: str) -> None:
+        """Frees a role's model."""
+        if name != "actor" and name in self._roles:
+            del self._roles[name]
+            self._worker.drop_role(name)
+
+    def score_logprobs(self, role: str, token_rows: Sequence[ScoredRow]) -> list[list[float]]:
+        """Each token's log-prob given those before it, and 0 for the first.
+
+        Of a `TrainSequence`, only the trained tokens are scored, as they were sampled.
+        """
+        return self._worker.score(role, [*map(self._readouts, token_rows)], scalar=False)
+
+    def score_values(self, role: str, token_rows: Sequence[ScoredRow]) -> list[list[float]]:
+        """For each token, the value of the state that it was chosen in, and 0 for the first."""
+        return self._worker.score(role, [*map(self._readouts, token_rows)], scalar=True)
+
+    def score_rewards(self, role: str, token_rows: Sequence[Sequence[int]]) -> list[float]:
+        """The reward model's output at each row's last token."""
+        if not all(map(len, token_rows)):
+            raise ArenoError("A row with no tokens has no reward.")
+        rows = [Readouts(TrainSequence(tokens=[*row]), [len(row)], []) for row in token_rows]
+        return [scores[-1] for scores in self._worker.score(role, rows, scalar=True)]
+
+    def train_values(
+        self,
+        role: str,
+        batch_data: Sequence[TrainSequence],
+        mini_bs: int | None = 8,
+        gradient_accumulation_steps: int | None = None,
+        *,
+        cliprange_value: float = 0.5,
+        value_loss_coef: float = 0.5,
+    ) -> dict[str, float]:
+        """Fits a critic to the rows' `returns`, clipped around their `values`."""
+        updates = _updates(batch_data, mini_bs, gradient_accumulation_steps)
+        return self._worker.train_values(role, updates, mini_bs, cliprange_value, value_loss_coef)
+
     def save_checkpoint(self, path: str | Path) -> str:
-        """Writes a folder that `transformers` loads, and returns its path."""
+        """Writes a folder that `transformers` loads (`peft`, under LoRA), and returns its path."""
         folder = Path(path).expanduser()
         with uninterrupted():
             self._worker.save(folder)
         return str(folder)
+
+    def _readouts(self, row: ScoredRow) -> Readouts:
+        row = row if isinstance(row, TrainSequence) else TrainSequence(tokens=[*row])
+        return Readouts.of(row, row.trained_indices(), self._default_draw)
+
+    @property
+    def _default_draw(self) -> Draw:
+        return Draw(temperature=self._last_params.logprob_temperature)
 
     @cached_property
     def _source(self) -> Source:
@@ -188,10 +232,24 @@ class Trainer:
 
     @cached_property
     def _chat(self) -> Chat:
-        return Chat(self._source.tokenizer)
+        return Chat(self._source.tokenizer, self._source.eos_ids)
 
     @property
     def _worker(self) -> Worker:
         if self._loaded is None:
             raise ArenoError("This Trainer is not open. Call init(), or use `with Trainer(...)`.")
         return self._loaded
+
+
+def _updates(
+    batch_data: Sequence[TrainSequence], mini_bs: int | None, steps: int | None
+) -> list[list[TrainSequence]]:
+    rows = list(batch_data)
+    if not rows or not all(isinstance(row, TrainSequence) for row in rows):
+        raise ArenoError("batch_data must be a non-empty list of TrainSequence.")
+    if any(size is not None and size < 1 for size in (mini_bs, steps)):
+        raise ArenoError("mini_bs and gradient_accumulation_steps must be at least 1.")
+    if steps and not mini_bs:
+        raise ArenoError("gradient_accumulation_steps counts micro-batches of mini_bs: set it.")
+    size = mini_bs * steps if mini_bs and steps else len(rows)
+    return [rows[first : first + size] for first in range(0, len(rows), size)]

@@ -6,8 +6,17 @@ from areno.lazy import exporter
 from areno.registry import installed
 
 if TYPE_CHECKING:
-    from areno.config import Areno as Areno
-    from areno.config import ArenoConfig as ArenoConfig
+    from areno.compat.algorithms import AlgorithmSpec as AlgorithmSpec
+    from areno.compat.algorithms import get_algorithm as get_algorithm
+    from areno.compat.algorithms import list_algorithms as list_algorithms
+    from areno.compat.algorithms import register_algorithm as register_algorithm
+    from areno.compat.config import Areno as Areno
+    from areno.compat.config import ArenoConfig as ArenoConfig
+    from areno.compat.config import DefaultBackend as DefaultBackend
+    from areno.compat.trainer import PromptBatch as PromptBatch
+    from areno.compat.trainer import PromptItem as PromptItem
+    from areno.compat.trainer import Trainer as Trainer
+    from areno.config import LoraConfig as LoraConfig
     from areno.errors import ArenoError as ArenoError
     from areno.run.rewards import RewardRecord as RewardRecord
     from areno.sequences import RolloutResult as RolloutResult
@@ -15,19 +24,26 @@ if TYPE_CHECKING:
     from areno.sequences import SamplingParams as SamplingParams
     from areno.sequences import TrainSequence as TrainSequence
     from areno.session import RolloutSession as RolloutSession
-    from areno.trainer import Trainer as Trainer
 
 _HOMES = {
-    "Areno": "areno.config",
-    "ArenoConfig": "areno.config",
+    "AlgorithmSpec": "areno.compat.algorithms",
+    "get_algorithm": "areno.compat.algorithms",
+    "list_algorithms": "areno.compat.algorithms",
+    "register_algorithm": "areno.compat.algorithms",
+    "Areno": "areno.compat.config",
+    "ArenoConfig": "areno.compat.config",
+    "DefaultBackend": "areno.compat.config",
+    "PromptBatch": "areno.compat.trainer",
+    "PromptItem": "areno.compat.trainer",
+    "Trainer": "areno.compat.trainer",
+    "LoraConfig": "areno.config",
     "ArenoError": "areno.errors",
     "RewardRecord": "areno.run.rewards",
     "RolloutResult": "areno.sequences",
     "RolloutSequence": "areno.sequences",
-    "RolloutSession": "areno.session",
     "SamplingParams": "areno.sequences",
     "TrainSequence": "areno.sequences",
-    "Trainer": "areno.trainer",
+    "RolloutSession": "areno.session",
 }
 __all__ = list(_HOMES)
 _export = exporter(__name__, _HOMES)

@@ -10,7 +10,7 @@ from typing import Any
 from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 
-from areno.checkpoint.source import FORMAT_VERSION, INDEX_FILE, STAMP_FILE, Source
+from areno.checkpoint.source import ADAPTER_FILE, FORMAT_VERSION, INDEX_FILE, STAMP_FILE, Source
 from areno.checkpoint.weights import named_views
 from areno.errors import ArenoError
 from areno.nn.decoder import Decoder
@@ -26,26 +26,23 @@ def export_model(model: Decoder, source: Source, folder: Path, shard_size: str =
     # The weights stay fp32: rounding to the source's dtype would undo small updates.
     config = source.config | {"dtype": "float32", "torch_dtype": "float32"}
 
-    with _staged(folder, source) as stage:
+    with staged(folder, source) as stage:
         for name, keys in split.filename_to_tensors.items():
             save_file({key: tensors[key] for key in keys}, stage / name, {"format": "pt"})
         if split.is_sharded:
             index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-            _write_json(stage / INDEX_FILE, index)
-        for path, content in source.side_files.items():
-            (stage / path).parent.mkdir(exist_ok=True)
-            (stage / path).write_bytes(content)
-        _write_json(stage / "config.json", config)
-        _write_json(stage / STAMP_FILE, {"format_version": FORMAT_VERSION})
+            write_json(stage / INDEX_FILE, index)
+        write_json(stage / "config.json", config)
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 @contextmanager
-def _staged(folder: Path, source: Source) -> Iterator[Path]:
-    """A scratch folder whose files reach `folder` only once all of them are written."""
+def staged(folder: Path, source: Source) -> Iterator[Path]:
+    """A scratch folder that starts with the source's side files. What it holds reaches `folder`
+    only once all of it is written."""
     folder = folder.resolve()
     if folder == source.folder:
         raise ArenoError(f"{folder} is the checkpoint being trained. Save to another folder.")
@@ -56,12 +53,17 @@ def _staged(folder: Path, source: Source) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
         stage = Path(scratch, "checkpoint")
         stage.mkdir()
+        for path, content in source.side_files.items():
+            (stage / path).parent.mkdir(exist_ok=True)
+            (stage / path).write_bytes(content)
+        write_json(stage / STAMP_FILE, {"format_version": FORMAT_VERSION})
         yield stage
         if not occupied:
             stage.replace(folder)
             return
         # Saving again replaces the model and keeps whatever else the user put beside it.
-        stale = {*folder.glob("model*.safetensors"), folder / INDEX_FILE}
+        stale = {*folder.glob("model*.safetensors"), *folder.glob("adapter_model.safetensors")}
+        stale |= {folder / INDEX_FILE, folder / ADAPTER_FILE, folder / "config.json"}
         for path in sorted(stage.rglob("*")):
             target = folder / path.relative_to(stage)
             stale.discard(target)

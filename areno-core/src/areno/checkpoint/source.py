@@ -29,10 +29,23 @@ _SIDE_FILES = [
     "merges.txt",
     "LICENSE*",
 ]
+_SCORER = "ForSequenceClassification"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_FILE = "adapter_config.json"
 STAMP_FILE = "areno.json"
 FORMAT_VERSION = 1
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise ArenoError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ArenoError(f"{path} must hold a JSON object.")
+    return content
 
 
 class Source:
@@ -48,17 +61,22 @@ class Source:
             self._download([*_SIDE_FILES, STAMP_FILE]) if self._on_hub else local.resolve()
         )
         if not (self.folder / "config.json").is_file():
+            if (self.folder / ADAPTER_FILE).is_file():
+                raise ArenoError(
+                    f"{name} is a LoRA adapter. Give its base model here and the adapter as "
+                    "--lora-adapter-path, or merge them with `areno export --merge`."
+                )
             hint = f" Did you mean {local / 'final'}?" if (local / "final").is_dir() else ""
             raise ArenoError(f"{name} has no config.json, so it is not a model folder.{hint}")
-        self.config = self._read("config.json")
+        self.config = read_json(self.folder / "config.json")
         # Held in memory, so that saving works even if the folder is gone by then.
         self.side_files = {
             path.relative_to(self.folder): path.read_bytes()
             for pattern in _SIDE_FILES
             for path in self.folder.glob(pattern)
-            if path.is_file()
+            if path.is_file() and path.name != ADAPTER_FILE
         }
-        if self._read(STAMP_FILE).get("format_version", 0) > FORMAT_VERSION:
+        if read_json(self.folder / STAMP_FILE).get("format_version", 0) > FORMAT_VERSION:
             raise ArenoError(f"{name} was saved by a newer AReno. Upgrade areno-core to open it.")
 
     @cached_property
@@ -66,8 +84,18 @@ class Source:
         if not self.config.get("architectures"):
             hint = " If it is a run, use its `final`." if (self.folder / "final").is_dir() else ""
             raise ArenoError(f"The config.json of {self.name} lists no 'architectures'.{hint}")
-        adapter: ModelAdapter = installed().load("model_adapters", self.config["architectures"][0])
+        name = self.config["architectures"][0].replace(_SCORER, "ForCausalLM")
+        adapter: ModelAdapter = installed().load("model_adapters", name)
         return adapter
+
+    @property
+    def is_scorer(self) -> bool:
+        return any(name.endswith(_SCORER) for name in self.config.get("architectures") or ())
+
+    @property
+    def location(self) -> str:
+        """A name that finds this checkpoint from any working directory."""
+        return self.name if self._on_hub else str(self.folder)
 
     def skeleton(self) -> Decoder:
         """The model on the meta device: every shape, and no memory."""
@@ -100,7 +128,7 @@ class Source:
         """Each of these files may know an end token that the others miss."""
         stated = [
             self.config.get("eos_token_id"),
-            self._read("generation_config.json").get("eos_token_id"),
+            read_json(self.folder / "generation_config.json").get("eos_token_id"),
             self.tokenizer.eos_token_id if self.has_tokenizer else None,
         ]
         lists = (ids if isinstance(ids, list) else [ids] for ids in stated if ids is not None)
@@ -113,7 +141,7 @@ class Source:
             self._download(["model*.safetensors", INDEX_FILE], self.folder.name, show_progress=True)
         if (self.folder / "model.safetensors").is_file():
             return [self.folder / "model.safetensors"]
-        names = sorted(set(self._read(INDEX_FILE).get("weight_map", {}).values()))
+        names = sorted(set(read_json(self.folder / INDEX_FILE).get("weight_map", {}).values()))
         if not names:
             raise ArenoError(
                 f"{self.name} has no model.safetensors or {INDEX_FILE}. Pickled weights are not "
@@ -122,16 +150,6 @@ class Source:
         if missing := [name for name in names if not (self.folder / name).is_file()]:
             raise ArenoError(f"{self.name} lacks {', '.join(missing)}. Download it again.")
         return [self.folder / name for name in names]
-
-    def _read(self, name: str) -> dict[str, Any]:
-        path = self.folder / name
-        try:
-            content = json.loads(path.read_bytes()) if path.is_file() else {}
-        except ValueError as error:
-            raise ArenoError(f"{path} is not valid JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise ArenoError(f"{path} must hold a JSON object.")
-        return content
 
     def _download(
         self, patterns: list[str], revision: str | None = None, show_progress: bool = False

@@ -12,6 +12,7 @@ from areno.errors import ArenoError
 from areno.nn.adapter import ModelAdapter
 from areno.nn.decoder import Decoder
 from areno.nn.layers import Linear
+from areno.nn.lora import LowRank
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
@@ -29,6 +30,8 @@ def named_views(
     """Views of the parameters (or of what `of` makes of each) under the checkpoint's names."""
     views = {}
     for path, module in model.named_modules():
+        if isinstance(module, LowRank):
+            continue
         for leaf, parameter in module.named_parameters(recurse=False):
             whole = of(parameter)
             parts = whole.split(list(module.out_sizes)) if isinstance(module, Linear) else [whole]
@@ -49,12 +52,21 @@ def _stored_tensors(source: Source) -> Iterator[tuple[str, Tensor]]:
 
 def _tied_head_name(model: Decoder, adapter: ModelAdapter) -> str | None:
     """Some checkpoints store a tied head a second time, under this name. Exports drop it."""
-    return f"{checkpoint_names(adapter, 'head')[0]}.weight" if model.head is None else None
+    tied = model.head is None and model.score is None
+    return f"{checkpoint_names(adapter, 'head')[0]}.weight" if tied else None
 
 
 def load_model(source: Source) -> Decoder:
-    model = source.skeleton().to_empty(device="cpu")
+    if source.is_scorer:
+        raise ArenoError(f"{source.name} is a reward model, and cannot generate text.")
+    return fill_weights(source.skeleton().to_empty(device="cpu"), source)
+
+
+def fill_weights(model: Decoder, source: Source) -> Decoder:
     empty = named_views(model, source.adapter)
+    if model.score is not None and not source.is_scorer:
+        # A critic made from a language model starts by predicting 0.
+        empty.pop(f"{checkpoint_names(source.adapter, 'score')[0]}.weight").zero_()
     head_name, stored_head = _tied_head_name(model, source.adapter), None
     for name, tensor in _stored_tensors(source):
         if name == head_name:

@@ -1,5 +1,6 @@
 """`areno run` and `areno train`, with flags generated from the installed algorithms' settings."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -8,8 +9,8 @@ import click
 from pydantic.fields import FieldInfo
 
 from areno.registry import hints
-from areno.run.config import RunConfig
-from areno.run.recipe import choose_algorithm, config_types, flag
+from areno.run.config import RunConfig, flag
+from areno.run.recipe import choose_algorithm, config_types
 
 _METAVARS = {int: "N", float: "X", Path: "PATH", str: "TEXT"}
 
@@ -17,22 +18,29 @@ _METAVARS = {int: "N", float: "X", Path: "PATH", str: "TEXT"}
 def _options() -> Iterator[click.Option]:
     fields = dict(RunConfig.model_fields)
     users: dict[str, list[str]] = {}
-    for algo, config_type in config_types().items():
+    for algo, config_type in (types := config_types()).items():
         for key, field in config_type.model_fields.items():
             if key not in RunConfig.model_fields:
                 fields.setdefault(key, field)
                 users.setdefault(key, []).append(algo)
 
     for key, field in fields.items():
-        notes = [f"{', '.join(users[key])} only"] if key in users else []
+        notes = [_scope(users[key], list(types))] if key in users else []
         if key == "algo":
             notes.append(f"default: {hints()['default_algorithm']}")
         elif field.is_required():
             notes.append("required")
-        elif field.default is not None:
+        elif any(t.model_fields.get(key, field).default != field.default for t in types.values()):
+            notes.append("default: by algorithm")
+        elif field.default not in (None, {}):
             notes.append(f"default: {field.default}")
         text = f"{field.description or ''}  [{'; '.join(notes)}]" if notes else field.description
         yield _option(key, field, text)
+
+
+def _scope(users: list[str], every: list[str]) -> str:
+    others = [algo for algo in every if algo not in users]
+    return f"not {', '.join(others)}" if 0 < len(others) < len(users) else ", ".join(users)
 
 
 def _option(key: str, field: FieldInfo, text: str | None) -> click.Option:
@@ -40,6 +48,8 @@ def _option(key: str, field: FieldInfo, text: str | None) -> click.Option:
     kind: Any = field.annotation
     if get_origin(kind) is Literal:
         return click.Option([flag(key)], metavar="|".join(get_args(kind)), help=text)
+    if get_origin(kind) is dict:
+        return click.Option([flag(key)], type=json.loads, metavar="JSON", help=text)
     while get_args(kind):  # through `X | None` and `Annotated[X, ...]`
         kind = get_args(kind)[0]
     if kind is bool:
@@ -49,11 +59,7 @@ def _option(key: str, field: FieldInfo, text: str | None) -> click.Option:
 
 def _start(recipe: Path | None = None, **flags: Any) -> None:
     given = {key: value for key, value in flags.items() if value is not None}
-    algorithm = choose_algorithm(recipe, given)
-
-    from areno.run.loop import Run  # after the settings are checked: this imports torch
-
-    Run(algorithm).execute()
+    choose_algorithm(recipe, given).launch()
 
 
 run = click.Command(

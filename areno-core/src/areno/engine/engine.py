@@ -39,7 +39,6 @@ class Engine:
         self.computed_tokens = 0
         self._eos_ids = eos_ids
         self._decode = decode
-        self._slots = scheduler.pool.capacity * scheduler.pool.page_size
         self._cache: Cache | None = None
         self._requests: dict[int, Request] = {}
         self._ids = itertools.count()
@@ -47,6 +46,10 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._requests)
+
+    @property
+    def _slots(self) -> int:
+        return self.scheduler.pool.capacity * self.scheduler.pool.page_size
 
     def submit(self, prompt: Sequence[int], params: SamplingParams) -> int:
         max_length = self._max_length(prompt, params)

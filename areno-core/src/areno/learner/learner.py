@@ -1,9 +1,8 @@
 """Turns rows and a loss into updates of the model's weights."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from statistics import fmean
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,9 +11,10 @@ from torch import Tensor
 from areno.errors import ArenoError
 from areno.learner import microbatch
 from areno.learner.data_pack import data_pack
-from areno.learner.loss import Loss, LossBatch, declared, mean_of
+from areno.learner.loss import Loss, LossBatch, declared
 from areno.learner.optimizer import AdamW
-from areno.learner.readouts import Readouts, column, policy_logprobs, sequence_ids
+from areno.learner.readouts import Reading, Readouts, column, read, sequence_ids
+from areno.learner.tally import Tally
 from areno.nn.decoder import Decoder
 from areno.sequences import Draw, TrainSequence
 from areno.signals import uninterrupted
@@ -39,21 +39,14 @@ class Limits:
         useful = max(_EFFICIENT_TOKENS, _PROMPTS_PER_BUDGET * longest_prompt)
         return self.max_tokens if self.fill else min(self.max_tokens, useful)
 
-
-@dataclass
-class Tally:
-    """What the micro-batches of one update add up to."""
-
-    loss: float = 0.0
-    computed_tokens: int = 0
-    gaps: list[float] = field(default_factory=list)
-    # name -> (value, weight) for each micro-batch
-    metrics: dict[str, list[tuple[float, int]]] = field(default_factory=lambda: defaultdict(list))
-
-    def summary(self) -> dict[str, float]:
-        means = {name: fmean(*zip(*pairs, strict=True)) for name, pairs in self.metrics.items()}
-        gap = {"logprob_gap_max": max(self.gaps)} if self.gaps else {}
-        return means | gap | {"loss": self.loss, "computed_tokens": self.computed_tokens}
+    def micro_batches(
+        self, rows: Sequence[Readouts], max_rows: int | None = None, unit_rows: int = 1
+    ) -> Iterator[list[Readouts]]:
+        units = [rows[start : start + unit_rows] for start in range(0, len(rows), unit_rows)]
+        budget = self.budget(max((row.indices[0] for row in rows), default=0))
+        contexts = [[row.context for row in unit] for unit in units]
+        for indices in microbatch.split(contexts, budget, max_rows and -(-max_rows // unit_rows)):
+            yield [row for index in indices for row in units[index]]
 
 
 class Learner:
@@ -65,15 +58,25 @@ class Learner:
     def update(
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None, default: Draw
     ) -> dict[str, float]:
-        try:
+        with self.updating():
             metrics = self.accumulate(rows, loss_fn, mini_bs, default)
             with uninterrupted():
                 return metrics | self.optimizer.step()
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        try:
+            with torch.enable_grad():
+                yield
         except BaseException:
             self.optimizer.discard_gradients()  # or half of this update would join the next
             raise
 
-    @torch.enable_grad()
+    def forward(self, rows: Sequence[Readouts], tally: Tally, entropy: bool = False) -> Reading:
+        reading = read(self.model, rows, self.limits.recompute_above, entropy)
+        tally.computed_tokens += reading.computed_tokens
+        return reading
+
     def accumulate(
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None, default: Draw
     ) -> dict[str, float]:
@@ -95,26 +98,20 @@ class Learner:
     ) -> None:
         every = (Readouts.of(row, row.trained_indices(), default) for row in sequences)
         rows = [row for row in every if row.indices]
-        divisor = sum(len(row.indices) for row in rows) if loss.divisor == "tokens" else len(rows)
-        if loss.skip_zero_advantages:
+        if loss.unit_rows > 1 and (len(rows) < len(sequences) or len(rows) % loss.unit_rows):
+            raise ArenoError("This loss needs whole pairs of rows, each with a token to train.")
+        divisor = loss.count(len(rows), sum(len(row.indices) for row in rows))
+        if loss.skip_zero_advantages and loss.unit_rows == 1:
             if not all(row.sequence.advantages for row in rows):
                 raise ArenoError("This loss needs `advantages` on every TrainSequence.")
             rows = [row for row in rows if any(row.sequence.advantages[i] for i in row.indices)]
 
-        budget = self.limits.budget(max((row.indices[0] for row in rows), default=0))
-        for indices in microbatch.split([row.context for row in rows], budget, mini_bs):
-            part = [rows[index] for index in indices]
-            logprobs = self._forward(part, tally)
-            rollout_logprobs = column(part, "logprobs", fallback=logprobs)
-            terms, metrics = loss.evaluate(
-                LossBatch(
-                    logprobs, rollout_logprobs, column(part, "advantages"), sequence_ids(part)
-                )
-            )
-            _backward(terms.sum() / divisor, tally)
-            _note_gap(part, logprobs - rollout_logprobs, tally)
-            for name, values in metrics.items():
-                tally.metrics[name].append((mean_of(values), len(logprobs)))
+        for part in self.limits.micro_batches(rows, mini_bs, loss.unit_rows):
+            batch = _loss_batch(part, self.forward(part, tally, loss.needs_entropy))
+            if any(row.sequence.logprobs for row in part):
+                tally.note_gaps(batch.logprobs - batch.rollout_logprobs)
+            terms, metrics = loss.evaluate(batch)
+            tally.backward(terms.sum() / divisor, metrics)
 
     def _plain(
         self,
@@ -128,9 +125,10 @@ class Learner:
         rows = [Readouts.of(row, range(1, len(row.tokens)), default) for row in sequences]
         parts = [rows[start : start + mini_bs] for start in range(0, len(rows), mini_bs)]
         for part in parts:
-            logprobs = self._forward(part, tally)
+            logprobs = self.forward(part, tally).values
             pack = data_pack(part, logprobs)
-            gaps = (logprobs - pack["packed_logprobs"]) * pack["packed_response_mask"]
+            if any(row.sequence.logprobs for row in part):
+                tally.note_gaps((logprobs - pack["packed_logprobs"]) * pack["packed_response_mask"])
             result = loss_fn(pack, logprobs)
             value, metrics = result if isinstance(result, tuple) else (result, {})
             if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
@@ -138,22 +136,17 @@ class Learner:
                     "loss_fn must return a scalar tensor computed from `logprobs`, "
                     "or (that tensor, a dict of metrics)."
                 )
-            _backward(value / len(parts), tally)
-            _note_gap(part, gaps, tally)
-            for name, number in metrics.items():
-                tally.metrics[name].append((mean_of(number), 1))
-
-    def _forward(self, rows: Sequence[Readouts], tally: Tally) -> Tensor:
-        logprobs, tokens = policy_logprobs(self.model, rows, self.limits.recompute_above)
-        tally.computed_tokens += tokens
-        return logprobs
+            tally.backward(value / len(parts), metrics)
 
 
-def _backward(value: Tensor, tally: Tally) -> None:
-    value.backward()
-    tally.loss += value.item()
-
-
-def _note_gap(rows: Sequence[Readouts], gaps: Tensor, tally: Tally) -> None:
-    if any(row.sequence.logprobs for row in rows):
-        tally.gaps.append(gaps.abs().max().item())
+def _loss_batch(rows: Sequence[Readouts], reading: Reading) -> LossBatch:
+    optional = {
+        name: column(rows, name)
+        for name in ("ref_logprobs", "proximal_logprobs")
+        if all(getattr(row.sequence, name) for row in rows)
+    }
+    if reading.entropy is not None:
+        optional["entropy"] = reading.entropy
+    sampled = column(rows, "logprobs", fallback=reading.values)
+    advantages = column(rows, "advantages")
+    return LossBatch(reading.values, sampled, advantages, sequence_ids(rows), optional)

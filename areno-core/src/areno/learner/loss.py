@@ -1,7 +1,7 @@
 """What a loss sees and declares."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Literal, Self, get_args
 
@@ -13,27 +13,52 @@ from areno.errors import ArenoError
 
 @dataclass(frozen=True)
 class LossBatch:
-    """The trained tokens of whole sequences. Every tensor is [tokens]."""
+    """The trained tokens of whole sequences, in their rows' order. Every tensor is [tokens]."""
 
     logprobs: Tensor  # the policy's, with gradient
     rollout_logprobs: Tensor
     advantages: Tensor
     sequence_ids: Tensor  # counted from 0 in this batch
+    optional: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def ref_logprobs(self) -> Tensor:
+        return self._needed("ref_logprobs", "declare needs_ref=True, or set it on every row")
+
+    @property
+    def entropy(self) -> Tensor:
+        """Of the distribution that each token was drawn from, with gradient."""
+        return self._needed("entropy", "declare needs_entropy=True")
+
+    @property
+    def proximal_logprobs(self) -> Tensor:
+        """The policy's before it first trained on these rows."""
+        return self.optional.get("proximal_logprobs", self.logprobs.detach())
 
     @cached_property
     def lengths(self) -> Tensor:
         """For each token, how many trained tokens its sequence has."""
         return self.sequence_ids.bincount()[self.sequence_ids]
 
+    def sequence_sums(self, values: Tensor) -> Tensor:
+        """[tokens] -> [sequences]."""
+        sums = values.new_zeros(int(self.sequence_ids[-1]) + 1 if len(values) else 0)
+        return sums.index_add(0, self.sequence_ids, values)
+
     def sequence_mean(self, values: Tensor) -> Tensor:
         """For each token, the mean of `values` over its sequence."""
-        sums = torch.zeros_like(values).index_add(0, self.sequence_ids, values)
-        return sums[self.sequence_ids] / self.lengths
+        return self.sequence_sums(values)[self.sequence_ids] / self.lengths
+
+    def _needed(self, name: str, remedy: str) -> Tensor:
+        if name not in self.optional:
+            raise ArenoError(f"The loss reads `{name}`, which this batch lacks: {remedy}.")
+        return self.optional[name]
 
 
-# Each token's term of the loss, and metrics that are also [tokens] and get averaged.
+# The terms of the loss, and metrics that get averaged: one entry for each token.
 Terms = tuple[Tensor, Mapping[str, Tensor]]
-Divisor = Literal["tokens", "sequences"]
+# "pairs" also keeps each two consecutive rows in one micro-batch.
+Divisor = Literal["tokens", "sequences", "pairs"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +72,12 @@ class Loss:
     divisor: Divisor = "tokens"
     # A sequence whose advantages are all zero has zero terms and gradient, so it is not computed.
     skip_zero_advantages: bool = False
+    needs_entropy: bool = False
+    needs_ref: bool = False
+
+    @property
+    def unit_rows(self) -> int:
+        return 2 if self.divisor == "pairs" else 1
 
     def __post_init__(self) -> None:
         if self.divisor not in get_args(Divisor):
@@ -65,29 +96,39 @@ class Loss:
     def bind(self, **parameters: Any) -> Self:
         return replace(self, terms=partial(self.terms, **parameters))
 
+    def count(self, sequences: int, tokens: int) -> int:
+        return max(1, tokens if self.divisor == "tokens" else sequences // self.unit_rows)
+
     def __call__(
         self, data_pack: Mapping[str, Any], logprobs: Tensor, **parameters: Any
     ) -> tuple[Tensor, dict[str, float]]:
         """This loss as a plain `loss_fn`, for callers that wrap it in their own."""
         trained = data_pack["packed_response_mask"]
         rows, sequence_ids = data_pack["packed_seq_ids"][trained].unique(return_inverse=True)
+        reference = data_pack.get("packed_ref_logprobs")
         batch = LossBatch(
             logprobs[trained],
             data_pack["packed_logprobs"][trained],
             data_pack["packed_advantages"][trained],
             sequence_ids,
+            {} if reference is None else {"ref_logprobs": reference[trained]},
         )
+        if len(rows) % self.unit_rows:
+            raise ArenoError("This loss reads rows in pairs. Use an even mini_bs.")
         terms, metrics = self.bind(**parameters).evaluate(batch)
-        count = len(terms) if self.divisor == "tokens" else len(rows)
         means = {name: mean_of(values) for name, values in metrics.items()}
-        return terms.sum() / max(count, 1), means
+        return terms.sum() / self.count(len(rows), len(sequence_ids)), means
 
 
 def loss(
-    *, divisor: Divisor = "tokens", skip_zero_advantages: bool = False
+    *,
+    divisor: Divisor = "tokens",
+    skip_zero_advantages: bool = False,
+    needs_entropy: bool = False,
+    needs_ref: bool = False,
 ) -> Callable[[Callable[..., Terms | Tensor]], Loss]:
     """Declares a function `(batch: LossBatch, **parameters) -> Terms` as a `Loss`."""
-    return lambda terms: Loss(terms, divisor, skip_zero_advantages)
+    return lambda terms: Loss(terms, divisor, skip_zero_advantages, needs_entropy, needs_ref)
 
 
 def mean_of(metric: Tensor | float) -> float:

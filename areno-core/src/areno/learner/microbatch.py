@@ -1,26 +1,30 @@
 """Cuts an update into forests that fit a token budget, repeating as little as it can."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
-from areno.forest import shared_length
+from areno.prefixes import shared_length
 
 
 def split(
-    sequences: Sequence[list[int]], max_tokens: int, max_rows: int | None = None
+    units: Sequence[Sequence[list[int]]], max_tokens: int, max_units: int | None = None
 ) -> Iterator[list[int]]:
-    """Yields lists of indices. A sequence longer than the budget is a micro-batch by itself."""
-    order = sorted(range(len(sequences)), key=sequences.__getitem__)
-    ranked = [sequences[index] for index in order]
-    shared = [0, *map(shared_length, ranked, ranked[1:]), 0]  # with the sequence before
-    max_rows = max_rows or len(order)
+    """Yields lists of indices into `units`, each of which is sequences that must stay together.
+    A unit larger than the budget is a micro-batch by itself."""
+    order = sorted(range(len(units)), key=lambda index: min(units[index]))
+    ranked = [sorted(units[index]) for index in order]
+    sizes = [sum(map(len, unit)) - sum(map(shared_length, unit, unit[1:])) for unit in ranked]
+    # With the unit before.
+    shared = [0, *(shared_length(a[0], b[0]) for a, b in pairwise(ranked)), 0]
+    max_units = max_units or len(order)
 
     start = 0
     while start < len(order):
-        end, size, cuts = start + 1, len(ranked[start]), []
-        while end < len(order) and end - start < max_rows:
+        end, size, cuts = start + 1, sizes[start], []
+        while end < len(order) and end - start < max_units:
             if 2 * size >= max_tokens:
                 cuts.append(end)
-            size += len(ranked[end]) - shared[end]
+            size += sizes[end] - shared[end]
             if size > max_tokens:
                 break
             end += 1

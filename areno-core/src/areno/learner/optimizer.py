@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from areno import ops
 from areno.config import OptimizerConfig
 from areno.errors import ArenoError
+from areno.learner.moments import ByteMoments, Moments
 
 
 def learning_rate(config: OptimizerConfig, step: int) -> float:
@@ -28,7 +29,7 @@ class AdamW:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.config = config
         self.steps = 0
-        self._moments: list[tuple[Tensor, Tensor]] = []
+        self._moments: list[Moments | ByteMoments] = []
 
     def discard_gradients(self) -> None:
         for parameter in self.parameters:
@@ -45,24 +46,31 @@ class AdamW:
                 "the advantages for NaN, or lower the learning rate."
             )
         if not self._moments:
-            self._moments = [(torch.zeros_like(p), torch.zeros_like(p)) for p in self.parameters]
+            self._moments = [self._new_moments(parameter) for parameter in self.parameters]
         lr = learning_rate(config, self.steps)
         self.steps += 1
         clip = config.grad_clip_norm or math.inf
         for parameter, grad, moments in zip(self.parameters, grads, self._moments, strict=True):
-            ops.adamw(
-                parameter,
-                grad,
-                *moments,
-                step=self.steps,
-                lr=lr,
-                betas=config.betas,
-                eps=1e-8,
-                # Norms and biases do not decay, as in `transformers`.
-                weight_decay=config.weight_decay if parameter.ndim > 1 else 0.0,
-                grad_scale=min(1.0, clip / (norm + 1e-6)),
-            )
+            for piece, mean, square in moments.pieces(parameter.device, self.steps):
+                ops.adamw(
+                    parameter.view(-1)[piece],
+                    grad.view(-1)[piece],
+                    mean,
+                    square,
+                    step=self.steps,
+                    lr=lr,
+                    betas=config.betas,
+                    eps=1e-8,
+                    # Norms and biases do not decay, as in `transformers`.
+                    weight_decay=config.weight_decay if parameter.ndim > 1 else 0.0,
+                    grad_scale=min(1.0, clip / (norm + 1e-6)),
+                )
         return {"grad_norm": norm, "lr": lr}
+
+    def _new_moments(self, parameter: nn.Parameter) -> Moments | ByteMoments:
+        home = torch.device("cpu") if self.config.state_offload == "cpu" else parameter.device
+        kind = ByteMoments if self.config.adam_8bit and parameter.ndim > 1 else Moments
+        return kind(parameter.numel(), home)
 
 
 def _gradient(parameter: nn.Parameter) -> Tensor:

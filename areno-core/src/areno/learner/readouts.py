@@ -52,16 +52,25 @@ def sequence_ids(rows: Sequence[Readouts]) -> Tensor:
     return torch.repeat_interleave(torch.tensor([len(row.indices) for row in rows]))
 
 
-def policy_logprobs(
-    model: Decoder, rows: Sequence[Readouts], recompute_above: float
-) -> tuple[Tensor, int]:
-    """The rows' log-probs [readouts], from one forest, and the size of that forest."""
+@dataclass(frozen=True)
+class Reading:
+    values: Tensor  # [readouts]: log-probs, or the outputs of a scalar head
+    entropy: Tensor | None
+    computed_tokens: int
+
+
+def read(
+    model: Decoder, rows: Sequence[Readouts], recompute_above: float, entropy: bool = False
+) -> Reading:
+    """Runs the rows as one forest."""
     forest, paths = merge([row.context for row in rows])
     # The state of the token before a readout predicts it.
     places = torch.cat(
         [path[torch.tensor(row.indices) - 1] for row, path in zip(rows, paths, strict=True)]
     )
     hidden = model(forest, recompute=len(forest) > recompute_above).index_select(0, places)
+    if model.score is not None:
+        return Reading(model.score(hidden)[:, 0], None, len(forest))
     targets = torch.tensor([row.sequence.tokens[index] for row in rows for index in row.indices])
     draws = [draw for row in rows for draw in row.draws]
 
@@ -71,18 +80,27 @@ def policy_logprobs(
     chunks = []
     for end in reversed(range(len(draws), 0, -size)):
         part = slice(max(0, end - size), end)
-        inputs = model, hidden[part], targets[part], draws[part]
-        last = end == len(draws)
-        chunks.append(_score(*inputs) if last else checkpoint(_score, *inputs, use_reentrant=False))
-    return torch.cat(chunks), len(forest)
+        inputs = model, hidden[part], targets[part], draws[part], entropy
+        keep = end == len(draws) or not torch.is_grad_enabled()
+        chunks.append(_score(*inputs) if keep else checkpoint(_score, *inputs, use_reentrant=False))
+    scores = torch.cat(chunks, dim=1)
+    return Reading(scores[0], scores[1] if entropy else None, len(forest))
 
 
-def _score(model: Decoder, hidden: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _score(
+    model: Decoder, hidden: Tensor, targets: Tensor, draws: Sequence[Draw], entropy: bool
+) -> Tensor:
+    """[1, rows] log-probs, with a second line for the entropies if they are wanted."""
     logits = model.logits(hidden)
     if any(draw.kept is not None for draw in draws):
         logits = logits.masked_fill(_dropped(logits.detach(), targets, draws), -torch.inf)
     temperature = logits.new_tensor([draw.temperature for draw in draws])
-    return ops.token_logprobs(logits, temperature, targets)
+    lines = [ops.token_logprobs(logits, temperature, targets)]
+    if entropy:
+        # The floor makes a dropped token's 0 * -inf a plain 0.
+        every = (logits / temperature[:, None]).log_softmax(-1).clamp(min=-1e4)
+        lines.append(-(every.exp() * every).sum(-1))
+    return torch.stack(lines)
 
 
 def _dropped(logits: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:

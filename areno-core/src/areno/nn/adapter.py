@@ -16,6 +16,9 @@ class ModelAdapter(ABC):
     # `{}` stands for a layer's index. The table serves loading and export alike.
     weight_names: ClassVar[Mapping[str, str | tuple[str, ...]]]
 
+    # For `register_adapter`. A plugin's hook names its architectures itself.
+    architectures: ClassVar[tuple[str, ...]] = ()
+
     @abstractmethod
     def build(self, config: dict[str, Any]) -> Decoder:
         """The model for a checkpoint's `config.json`, with empty weights."""
@@ -33,6 +36,7 @@ DENSE_WEIGHT_NAMES: Mapping[str, str | tuple[str, ...]] = {
     "layers.{}.mlp.down": "model.layers.{}.mlp.down_proj",
     "norm": "model.norm",
     "head": "lm_head",
+    "score": "score",
 }
 
 

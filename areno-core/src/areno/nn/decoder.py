@@ -47,6 +47,12 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(layers)
         self.norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.head = None if config.tied_head else Linear(config.hidden_size, config.vocab_size)
+        self.score: Linear | None = None
+
+    def swap_head_for_score(self) -> None:
+        """Makes this a critic or a reward model, which gives one number for each token."""
+        self.head = None
+        self.score = Linear(self.config.hidden_size, 1).to(self.norm.weight.device)
 
     def forward(
         self, forest: Forest, cache: Cache | None = None, *, recompute: bool = False

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from areno import ops
+from areno.nn.lora import Adapters
 
 
 class Embedding(nn.Module):
@@ -23,9 +24,11 @@ class Linear(nn.Module):
         self.out_sizes = out_sizes
         self.weight = nn.Parameter(torch.empty(sum(out_sizes), in_size))
         self.bias = nn.Parameter(torch.empty(sum(out_sizes))) if bias else None
+        self.adapters: Adapters | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(x, self.weight, self.bias)
+        y = ops.linear(x, self.weight, self.bias)
+        return y if self.adapters is None else self.adapters.add_to(y, x, self.out_sizes)
 
 
 class RMSNorm(nn.Module):

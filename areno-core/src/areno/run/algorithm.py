@@ -1,9 +1,14 @@
 """What an algorithm provides. Data, evaluation, logging and saving are the run's."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from areno.chat import Chat
+from areno.config import ModelRole
 from areno.run.config import RunConfig
+from areno.run.rows import Row, check_text_or_chat
+from areno.sequences import TrainSequence
 
 if TYPE_CHECKING:
     from areno.run.step import Step
@@ -12,11 +17,38 @@ C = TypeVar("C", bound=RunConfig)
 
 
 class Algorithm(ABC, Generic[C]):
+    """The defaults suit an algorithm that samples answers to each row's `prompt`."""
+
     config_type: type[C]
+    experimental = False
 
     def __init__(self, config: C) -> None:
         self.config = config
 
     @abstractmethod
     def step(self, step: "Step") -> None:
-        """Makes sequences of `step.sample()`, and gives them to `step.train()` with a loss."""
+        """Makes sequences of the step's examples or samples, and gives them to `step.train`."""
+
+    def check(self, row: Row) -> None:
+        """Raises `ArenoError` for a row of the wrong form. Every row passes here at the start."""
+        check_text_or_chat(row, "prompt")
+
+    def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
+        return [TrainSequence(tokens=chat.encode_prompt(row["prompt"]))]
+
+    def roles(self) -> list[ModelRole]:
+        """The models to load beside the actor."""
+        return []
+
+    def prepare(self, steps: "Iterable[Step]") -> None:
+        """Runs before training. Between them, `steps` hold each example that the run will use."""
+
+    def evaluate(self, step: "Step") -> dict[str, float]:
+        """Measures of the held-out examples. With none, the mean reward stands as the measure."""
+        step.sample()
+        return {}
+
+    def launch(self) -> None:
+        from areno.run.loop import Run  # after the settings are checked: this imports torch
+
+        Run(self).execute()

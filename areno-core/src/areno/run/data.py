@@ -1,19 +1,19 @@
-"""Dataset files, and the batches of prompts that a run takes from them."""
+"""Dataset files, and the batches of examples that a run takes from them."""
 
 import json
 import random
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from areno.chat import Chat
 from areno.errors import ArenoError
+from areno.run.rows import Row
 from areno.run.text import read_text
-
-Row = dict[str, Any]
+from areno.sequences import TrainSequence
 
 _SURROGATE_ESCAPE = re.compile(r"\\ud[89a-f]", re.IGNORECASE)
 
@@ -22,7 +22,11 @@ _SURROGATE_ESCAPE = re.compile(r"\\ud[89a-f]", re.IGNORECASE)
 class Example:
     row: Row
     place: str  # its file and line, for messages
-    prompt_tokens: list[int]
+    sequences: list[TrainSequence]  # as the algorithm encoded the row
+
+    @property
+    def prompt_tokens(self) -> list[int]:
+        return self.sequences[0].tokens
 
 
 def read_rows(path: Path) -> list[tuple[str, Row]]:
@@ -38,7 +42,8 @@ def read_rows(path: Path) -> list[tuple[str, Row]]:
     if not rows:
         raise ArenoError(f"The dataset {path} has no rows.")
     for place, row in rows:
-        _check_row(place, row)
+        if not isinstance(row, dict):
+            raise ArenoError(f'{place}: a row must be an object, like {{"prompt": "..."}}.')
     return rows
 
 
@@ -61,38 +66,31 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         raise ArenoError(f"{path}, line {first_line}: cannot be read: {error}") from error
 
 
-def _is_message(message: Any) -> bool:
-    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
-        return False
-    return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
-
-
-def _check_row(place: str, row: Any) -> None:
-    if not isinstance(row, dict):
-        raise ArenoError(f'{place}: a row must be an object, like {{"prompt": "..."}}.')
-    if "prompt" not in row:
-        found = ", ".join(map(repr, row)) or "none"
-        raise ArenoError(f"{place}: no 'prompt' key. Rename one of its keys ({found}).")
-    prompt = row["prompt"]
-    if isinstance(prompt, list):
-        valid = all(map(_is_message, prompt))
-    else:
-        valid = isinstance(prompt, str) and not prompt.isspace()
-    if not (prompt and valid):
-        raise ArenoError(
-            f"{place}: 'prompt' must be non-empty text, or messages with 'role' and 'content'."
-        )
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise ArenoError(f"{place}: {error}") from error
 
 
 class Dataset:
     """Rows are tokenised as they are reached, so a large file starts at once."""
 
-    def __init__(self, path: Path, rows: list[tuple[str, Row]], chat: Chat, limit: int) -> None:
+    def __init__(
+        self,
+        path: Path,
+        rows: list[tuple[str, Row]],
+        encode: Callable[[Row], list[TrainSequence]],
+        limit: int,
+        limit_flag: str,
+    ) -> None:
         self.path = path
         self.limit = limit
+        self.limit_flag = limit_flag
         self.too_long: set[int] = set()
         self._rows = rows
-        self._chat = chat
+        self._encode = encode
 
     def __len__(self) -> int:
         """The rows not yet known to be too long."""
@@ -113,16 +111,31 @@ class Dataset:
     def _examples(self, order: Iterable[int]) -> Iterator[Example]:
         for index in order:
             place, row = self._rows[index]
-            try:
-                tokens = self._chat.encode_prompt(row["prompt"])
-            except (ValueError, TypeError) as error:
-                raise ArenoError(f"{place}: {error}") from error
-            if len(tokens) <= self.limit:
-                yield Example(row, place, tokens)
+            with blaming(place):
+                sequences = self._encode(row)
+            # Never cut short: that could remove every token there is to train.
+            if all(len(sequence.tokens) <= self.limit for sequence in sequences):
+                yield Example(row, place, sequences)
             else:
                 self.too_long.add(index)
         if not len(self):
             raise ArenoError(
-                f"Every prompt in {self.path} is longer than {self.limit} tokens. Raise "
-                "--max-prompt-tokens (and --max-context-len, if set), or shorten them."
+                f"Every row of {self.path} is longer than {self.limit} tokens. Raise "
+                f"{self.limit_flag}, or shorten them."
             )
+
+
+class Feed:
+    """Batches in order, with a look at whether another follows."""
+
+    def __init__(self, batches: Iterator[list[Example]]) -> None:
+        self._batches = batches
+        self._next = next(batches, [])
+
+    def __bool__(self) -> bool:
+        return bool(self._next)
+
+    def take(self) -> list[Example]:
+        """Empty once the data has run out."""
+        batch, self._next = self._next, next(self._batches, [])
+        return batch

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Self
 
@@ -12,6 +13,14 @@ from areno.run.sampling import Sample, mean_reward
 
 _SHOWN_SAMPLES = 3
 _SHOWN_CHARACTERS = 160
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    rows: int
+    samples: Sequence[Sample]
+    measures: Mapping[str, float]  # the algorithm's own, shown in place of the reward
+    metrics: Mapping[str, float]
 
 
 class Display:
@@ -56,9 +65,11 @@ class Display:
         parts = []
         if "rollout/rewards_mean" in metrics:
             parts.append(f"reward {metrics['rollout/rewards_mean']:.3f}")
+        elif "train/loss" in metrics:
+            parts.append(f"loss {metrics['train/loss']:.3f}")
         if failures := metrics.get("rollout/reward_failures"):
             parts.append(f"{failures} unscored")
-        if tokens := metrics.get("rollout/generated_tokens"):
+        if tokens := metrics.get("rollout/generated_tokens", metrics.get("train/sequence_tokens")):
             parts.append(f"{tokens / metrics['time/step_s']:.0f} tokens/s")
         parts.append(f"{_clock(self._step_seconds / step * (total - step))} left")
         status = "  ".join(parts)
@@ -66,30 +77,40 @@ class Display:
         if not self._console.is_terminal:
             self.say(f"step {step}/{total}  {status}")
 
-    def evaluation(self, step: int, samples: Sequence[Sample], show_answers: bool) -> None:
+    def evaluation(self, step: int, result: Evaluation, show_answers: bool) -> None:
         when = f"after step {step}" if step else "before training"
-        self.say(f"Held-out {_measure(samples)} {when}: {_score(samples)} on {len(samples)} rows")
-        for sample in samples[:_SHOWN_SAMPLES] if show_answers else ():
+        for name, text in _figures(result, result.samples).items():
+            self.say(f"Held-out {name} {when}: {text} on {result.rows} rows")
+        for sample in result.samples[:_SHOWN_SAMPLES] if show_answers else ():
             prompt = sample.example.row["prompt"]
             question = prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
-            reward = f"reward {sample.reward:g}" if sample.scored else "unscored"
+            reward = f"  (reward {sample.reward:g})" if sample.scored else ""
             self.say(f"  Q: {_one_line(question)}")
-            self.say(f"  A: {_one_line(sample.response.text)}  ({reward})")
+            self.say(f"  A: {_one_line(sample.response.text)}{reward}")
 
-    def change(self, before: Sequence[Sample], after: Sequence[Sample]) -> None:
-        both = [*before, *after]
-        self.say(f"Held-out {_measure(both)}: {_score(before, both)} -> {_score(after, both)}")
+    def change(self, before: Evaluation, after: Evaluation) -> None:
+        both = [*before.samples, *after.samples]
+        first, last = _figures(before, both), _figures(after, both)
+        for name in first | last:
+            self.say(
+                f"Held-out {name}: {first.get(name, 'unscored')} -> {last.get(name, 'unscored')}"
+            )
+
+
+def _figures(result: Evaluation, among: Sequence[Sample]) -> dict[str, str]:
+    figures = {name.replace("_", " "): f"{value:.3f}" for name, value in result.measures.items()}
+    return figures or {_measure(among): _score(result.samples, among)}
 
 
 def _measure(samples: Sequence[Sample]) -> str:
     return "accuracy" if all(s.reward in (0, 1) for s in samples if s.scored) else "reward"
 
 
-def _score(samples: Sequence[Sample], among: Sequence[Sample] = ()) -> str:
+def _score(samples: Sequence[Sample], among: Sequence[Sample]) -> str:
     mean = mean_reward(samples)
     if mean is None:
         return "unscored"
-    text = f"{mean:.1%}" if _measure(among or samples) == "accuracy" else f"{mean:.3f}"
+    text = f"{mean:.1%}" if _measure(among) == "accuracy" else f"{mean:.3f}"
     scored = sum(sample.scored for sample in samples)
     return text if scored == len(samples) else f"{text} (only {scored} of {len(samples)} scored)"
 

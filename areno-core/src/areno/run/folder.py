@@ -54,6 +54,8 @@ class RunFolder:
         self._append("metrics.jsonl", [{"step": step, **metrics}])
 
     def log_samples(self, step: int, split: str, samples: Sequence[Sample]) -> None:
+        if not samples:
+            return
         lines = (
             {
                 "step": step,

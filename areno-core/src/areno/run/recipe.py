@@ -14,12 +14,8 @@ from pydantic_settings import EnvSettingsSource
 from areno.errors import ArenoError, did_you_mean
 from areno.registry import hints, installed
 from areno.run.algorithm import Algorithm
-from areno.run.config import MAYBE_PATH, RunConfig
+from areno.run.config import MAYBE_PATH, RunConfig, flag
 from areno.run.text import read_text
-
-
-def flag(key: str) -> str:
-    return f"--{key.replace('_', '-')}"
 
 
 def config_types() -> dict[str, type[RunConfig]]:
@@ -42,6 +38,8 @@ def choose_algorithm(recipe_path: Path | None, flags: Mapping[str, Any]) -> Algo
         _check_key(key, flag(key), name, config_type)
     for key, value in recipe.items():
         assert recipe_path is not None
+        if isinstance(value, dict) and not key.endswith("_params"):
+            raise ArenoError(f"{recipe_path} has a table [{key}]. Put its keys at the top level.")
         _check_key(key, f"'{key}' in {recipe_path}", name, config_type)
         recipe[key] = _recipe_value(config_type, key, value, recipe_path)
 
@@ -65,8 +63,6 @@ def _read_recipe(path: Path) -> dict[str, Any]:
     for written, value in table.items():
         if (key := written.replace("-", "_")) in recipe:
             raise ArenoError(f"{path} sets '{key}' twice. Keep one.")
-        if isinstance(value, dict):
-            raise ArenoError(f"{path} has a table [{written}]. Put its keys at the top level.")
         recipe[key] = value
     return recipe
 
@@ -100,7 +96,9 @@ def _recipe_value(config_type: type[RunConfig], key: str, value: Any, recipe: Pa
     if not isinstance(value, str):
         return value
     beside = recipe.parent / Path(value).expanduser()
-    is_local = MAYBE_PATH in field.metadata and (beside.exists() or value.startswith("."))
+    marks = [*field.metadata, *(mark for kind in types for mark in get_args(kind))]
+    looks_local = beside.exists() or value.startswith(".") or ".py" in value
+    is_local = MAYBE_PATH in marks and looks_local
     return str(beside) if Path in types or is_local else value
 
 

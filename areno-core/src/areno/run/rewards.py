@@ -3,7 +3,7 @@
 import copy
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +31,14 @@ class RewardRecord(BaseModel):
     metadata: dict[str, Any] = {}
 
 
+def load_reward_fn(path: str | Path) -> Callable[..., Any]:
+    return load_function(path, "reward_fn", "reward file")
+
+
 class Reward:
-    def __init__(self, target: Path) -> None:
-        self._name = f"The reward function in {target}"
-        self._function = load_function(target, "reward_fn", "reward file")
+    def __init__(self, function: Callable[..., Any], origin: object) -> None:
+        self._name = f"The reward function in {origin}"
+        self._function = function
         if inspect.iscoroutinefunction(self._function):
             raise ArenoError(f"{self._name} is async. Make it a plain function.")
         signature = inspect.signature(self._function)

@@ -9,6 +9,7 @@ from areno.chat import Chat
 from areno.errors import ArenoError
 from areno.run.data import Example
 from areno.run.rewards import Reward, RewardRecord
+from areno.run.rows import Row
 from areno.sequences import RolloutSequence, SamplingParams, TrainSequence
 from areno.trainer import Trainer
 
@@ -27,12 +28,21 @@ class Sample:
     def scored(self) -> bool:
         return not math.isnan(self.reward)
 
-    def to_train(self, advantage: float) -> TrainSequence:
+    @property
+    def row(self) -> Row:
+        return self.example.row
+
+    def to_train(self, advantage: float | Sequence[float] = 0.0) -> TrainSequence:
         return TrainSequence.from_rollout(self.example.prompt_tokens, self.response, advantage)
 
 
 class Sampler:
-    def __init__(self, trainer: Trainer, chat: Chat, reward: Reward) -> None:
+    def __init__(
+        self, trainer: Trainer, chat: Chat, reward: Reward | None, reward_chat: Chat | None
+    ) -> None:
+        """`reward_chat` renders samples for the reward model, if there is one."""
+        self.rewarded = bool(reward or reward_chat)
+        self._reward_chat = reward_chat
         self._trainer = trainer
         self._chat = chat
         self._reward = reward
@@ -40,8 +50,10 @@ class Sampler:
 
     def try_reward(self, example: Example, n_samples: int) -> None:
         """Scores a made-up answer, so that a broken function shows before the model loads."""
+        if self._reward is None:
+            return
         text = "The answer is 1."
-        tokens = self._chat.tokenizer.encode(text, add_special_tokens=False)
+        tokens = self._chat.encode(text)
         response = RolloutSequence(resp_tokens=tokens, resp_logprobs=[0] * len(tokens), text=text)
         records = [self._record(example, response, 0, index) for index in range(n_samples)]
         self._reward.score(records, f"{example.place}, tried with the answer {text!r}")
@@ -54,13 +66,13 @@ class Sampler:
         samples = []
         for group, (example, result) in enumerate(zip(examples, results, strict=True)):
             records = [self._record(example, r, group, i) for i, r in enumerate(result.sequences)]
-            rewards = self._reward.score(records, example.place)
+            rewards = self._score(records, example.place)
             samples += [
                 Sample(example, group, response, reward)
                 for response, reward in zip(result.sequences, rewards, strict=True)
             ]
         self._seen += len(samples)
-        self._unscored += sum(not sample.scored for sample in samples)
+        self._unscored += sum(self.rewarded and not sample.scored for sample in samples)
         if self._seen >= _ENOUGH_TO_JUDGE:
             self.check_mostly_scored()
         return samples
@@ -71,6 +83,14 @@ class Sampler:
                 f"The reward function gave None, NaN or infinity for {self._unscored} of "
                 f"{self._seen} samples. Return a number, such as 0, for a wrong answer."
             )
+
+    def _score(self, records: list[RewardRecord], place: str) -> list[float]:
+        terms = [self._reward.score(records, place)] if self._reward else []
+        if chat := self._reward_chat:
+            # As text, since a reward model has its own tokenizer and template.
+            rows = [chat.encode_conversation(record.messages) for record in records]
+            terms.append(self._trainer.score_rewards("reward", rows))
+        return [sum(each) for each in zip(*terms, strict=True)] or [math.nan] * len(records)
 
     def _record(
         self, example: Example, response: RolloutSequence, group: int, index: int
@@ -98,11 +118,11 @@ def mean_reward(samples: Sequence[Sample]) -> float | None:
     return fmean(rewards) if rewards else None
 
 
-def sample_metrics(samples: Sequence[Sample], prefix: str) -> dict[str, float]:
+def sample_metrics(samples: Sequence[Sample], prefix: str, rewarded: bool) -> dict[str, float]:
     metrics = {
         "rewards_mean": mean_reward(samples),
         "generated_tokens": sum(len(sample.response.resp_tokens) for sample in samples),
         "truncated_frac": fmean(sample.response.finish_reason == "length" for sample in samples),
-        "reward_failures": sum(not sample.scored for sample in samples),
+        "reward_failures": sum(not sample.scored for sample in samples) if rewarded else None,
     }
     return {f"{prefix}/{name}": value for name, value in metrics.items() if value is not None}

@@ -1,10 +1,15 @@
 """What an algorithm can do within one step."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 
+from areno.errors import ArenoError
 from areno.learner.learner import LossFn
-from areno.run.config import RunConfig
+from areno.learner.tally import combine
+from areno.run.config import RolloutConfig, RunConfig
 from areno.run.data import Example
 from areno.run.sampling import Sample, Sampler, sample_metrics
 from areno.sequences import TrainSequence
@@ -14,35 +19,74 @@ from areno.trainer import Trainer
 _ACCUMULATION_ROWS = 16
 
 
+@dataclass
 class Step:
-    def __init__(
-        self, config: RunConfig, trainer: Trainer, sampler: Sampler, examples: list[Example]
+    examples: list[Example]
+    number: int  # from 1; 0 outside training
+    trainer: Trainer
+    _config: RunConfig
+    _sampler: Sampler
+    _take: Callable[[], list[Example]] = list
+    _loss_override: LossFn | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    samples: list[Sample] = field(default_factory=list)
+
+    def more_examples(self) -> list[Example]:
+        """The next batch, which no later step then gets. Empty once the data has run out."""
+        return self._take()
+
+    def sample(
+        self, examples: Sequence[Example] | None = None, greedy: bool = True
+    ) -> list[Sample]:
+        """`n_samples` scored answers to each example. The unscored are left out.
+
+        In evaluation there is one answer to each: greedy, or else sampled with a fixed seed.
+        """
+        config, sampler = self._config, self._sampler
+        if not isinstance(config, RolloutConfig):
+            raise ArenoError("An algorithm that samples needs a config based on RolloutConfig.")
+        params, count = config.sampling_params(), config.n_samples
+        if not self.number:
+            params, count = params.model_copy(update={"greedy": greedy, "seed": 0}), 1
+        with self._timed("rollout"):
+            fresh = sampler.sample(self.examples if examples is None else examples, count, params)
+        first_group = self.samples[-1].group + 1 if self.samples else 0
+        fresh = [replace(sample, group=first_group + sample.group) for sample in fresh]
+        self.samples += fresh
+        prefix = "rollout" if self.number else "eval"
+        self.metrics |= sample_metrics(self.samples, prefix, sampler.rewarded)
+        return [sample for sample in fresh if sample.scored or not sampler.rewarded]
+
+    def score(self, role: str, rows: Sequence[TrainSequence]) -> list[list[float]]:
+        """For each token that a row trains: the critic's value, or another role's log-prob."""
+        score = self.trainer.score_values if role == "critic" else self.trainer.score_logprobs
+        with self._timed("score"):
+            return score(role, rows)
+
+    def train(self, rows: Sequence[TrainSequence], loss: LossFn, passes: int = 1) -> None:
+        loss = self._loss_override or loss
+        self._fit("train", passes * bool(rows), lambda: self.trainer.train(rows, loss, *self._cut))
+
+    def train_critic(
+        self, rows: Sequence[TrainSequence], clip: float, coef: float, passes: int = 1
     ) -> None:
-        self.metrics: dict[str, float] = {}
-        self.samples: list[Sample] = []
-        self._config = config
-        self._trainer = trainer
-        self._sampler = sampler
-        self._examples = examples
+        fit = partial(self.trainer.train_values, cliprange_value=clip, value_loss_coef=coef)
+        self._fit("critic", passes * bool(rows), lambda: fit("critic", rows, *self._cut))
 
-    def sample(self) -> list[Sample]:
-        """`n_samples` scored answers to each prompt of the step. The unscored are left out."""
-        config, start = self._config, time.perf_counter()
-        samples = self._sampler.sample(self._examples, config.n_samples, config.sampling_params())
-        self.samples += samples
-        self.metrics |= sample_metrics(self.samples, "rollout")
-        self._add_time("time/rollout_s", start)
-        return [sample for sample in samples if sample.scored]
+    @property
+    def _cut(self) -> tuple[int | None, int | None]:
+        steps = self._config.gradient_accumulation_steps
+        return self._config.mini_bs or (_ACCUMULATION_ROWS if steps else None), steps
 
-    def train(self, sequences: Sequence[TrainSequence], loss: LossFn) -> None:
-        if not sequences:
-            return
-        steps, start = self._config.gradient_accumulation_steps, time.perf_counter()
-        mini_bs = self._config.mini_bs or (_ACCUMULATION_ROWS if steps else None)
-        for name, value in self._trainer.train(sequences, loss, mini_bs, steps).items():
-            if not name.endswith("_time_s"):
-                self.metrics[f"train/{name}"] = value
-        self._add_time("time/train_s", start)
+    def _fit(self, name: str, passes: int, one_pass: Callable[[], dict[str, float]]) -> None:
+        with self._timed(name):
+            reports = [one_pass() for _ in range(passes)]
+        for key, value in combine(reports).items() if reports else ():
+            if not key.endswith("_time_s"):
+                self.metrics[f"{name}/{key}"] = value
 
-    def _add_time(self, name: str, start: float) -> None:
-        self.metrics[name] = self.metrics.get(name, 0) + time.perf_counter() - start
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        start, key = time.perf_counter(), f"time/{name}_s"
+        yield
+        self.metrics[key] = self.metrics.get(key, 0) + time.perf_counter() - start

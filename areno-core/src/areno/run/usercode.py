@@ -1,14 +1,16 @@
 """Loads functions from users' Python files, and reports their errors in the users' terms."""
 
 import importlib.util
+import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
 from areno.errors import ArenoError, did_you_mean
+from areno.registry import KINDS, installed
 from areno.run.text import require_file
 
 
@@ -39,6 +41,24 @@ def load_function(target: str | Path, default_name: str, what: str) -> Callable[
             f"Define it, or name another as {path}:FUNCTION."
         )
     return function
+
+
+def load_named(kind: str, target: str, parameters: Mapping[str, Any]) -> Any:
+    """A registered name or FILE:FUNCTION, checked to take one argument and `parameters`."""
+    what = KINDS[kind]
+    if ".py" in target or ":" in target:
+        found = load_function(target, f"{what}_fn", f"{what} file")
+    else:
+        found = installed().load(kind, target.lower())
+    signature = inspect.signature(getattr(found, "terms", found))
+    try:
+        signature.bind(None, **parameters)
+    except TypeError as error:
+        raise ArenoError(
+            f"The {what} {target} takes ({', '.join(signature.parameters)}): {error}. It is given "
+            f"one argument, and {what}_params as keywords."
+        ) from error
+    return found
 
 
 def user_traceback(error: BaseException) -> str:

@@ -1,0 +1,54 @@
+"""Wraps any policy loss in the options that they all share."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from areno.plugin import Loss, LossBatch, Terms
+from areno_algos.losses import kl_estimate, ratio_of
+from areno_algos.options import PolicyConfig
+
+
+def with_options(base: Loss, config: PolicyConfig) -> Loss:
+    def terms(batch: LossBatch) -> Terms:
+        metrics: dict[str, Tensor] = {}
+        # Under the decoupled loss (Hilton et al. 2021) the clip is around the proximal policy,
+        # and a weight corrects for the sampler's.
+        inner = batch
+        weight = torch.ones_like(batch.advantages)
+        if config.decoupled:
+            inner = replace(batch, rollout_logprobs=batch.proximal_logprobs)
+            weight = ratio_of(batch.proximal_logprobs - batch.rollout_logprobs)
+            cap = config.importance_cap
+            if config.importance_sampling == "truncate":
+                weight = weight.clamp(max=cap)
+            elif config.importance_sampling == "mask":
+                weight = weight * ((1 / cap <= weight) & (weight <= cap))
+            metrics["importance_weight"] = weight
+        if config.off_policy_mask_threshold is not None:
+            # DeepSeek-V3.2: do not punish a sequence that the policy has already left behind.
+            drift = batch.sequence_mean(batch.rollout_logprobs - batch.logprobs.detach())
+            masked = (batch.advantages < 0) & (drift > config.off_policy_mask_threshold)
+            weight, metrics["off_policy_masked_frac"] = weight * ~masked, masked
+
+        total, own_metrics = base.evaluate(inner)
+        total = total * weight
+        # The regularisers are a mean over tokens, or over each sequence's, as the loss is.
+        share = 1 if base.divisor == "tokens" else 1 / batch.lengths
+        if config.kl_coef:
+            metrics["kl"] = kl_estimate(batch.logprobs, batch.ref_logprobs, config.kl_loss_type)
+            total = total + config.kl_coef * share * metrics["kl"]
+        if config.entropy_coef:
+            metrics["entropy"] = batch.entropy
+            total = total - config.entropy_coef * share * batch.entropy
+        return total, {**own_metrics, **metrics}
+
+    regularised = bool(config.kl_coef or config.entropy_coef)
+    return Loss(
+        terms,
+        base.divisor,
+        skip_zero_advantages=base.skip_zero_advantages and not regularised,
+        needs_entropy=base.needs_entropy or bool(config.entropy_coef),
+        needs_ref=base.needs_ref or bool(config.kl_coef),
+    )

@@ -1,0 +1,57 @@
+"""DAPO (Yu et al. 2025): clip-higher, dynamic sampling and over-long shaping."""
+
+from dataclasses import replace
+from itertools import groupby
+from typing import TYPE_CHECKING, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from areno_algos.group import ClippedConfig, GroupAlgorithm
+
+if TYPE_CHECKING:
+    from areno.plugin import Sample, Step
+
+
+class DAPOConfig(ClippedConfig):
+    loss_settings: ClassVar = {"clip_low": "clip_eps", "clip_high": "clip_eps_high"}
+    clip_eps_high: float = Field(0.28, gt=0)
+    """How far above 1 a probability ratio may rise before it is clipped."""
+    max_sampling_tries: int = Field(3, ge=1)
+    """The most batches that a step samples, to fill itself with groups whose rewards differ."""
+    overlong_buffer: int | None = Field(None, ge=0)
+    """The last tokens of --max-new-tokens, over which a penalty grows. Default: a fifth."""
+    overlong_penalty: float = Field(1.0, ge=0)
+    """What a response of the greatest length loses."""
+
+    @model_validator(mode="after")
+    def _buffer_fits(self) -> Self:
+        if (self.overlong_buffer or 0) > self.max_new_tokens:
+            raise ValueError("--overlong-buffer cannot be more than --max-new-tokens.")
+        return self
+
+    def length_penalty(self, length: int) -> float:
+        buffer = self.max_new_tokens // 5 if self.overlong_buffer is None else self.overlong_buffer
+        excess = length - (self.max_new_tokens - buffer)
+        return self.overlong_penalty * excess / buffer if excess > 0 else 0.0
+
+
+class DAPO(GroupAlgorithm[DAPOConfig]):
+    config_type, loss_name = DAPOConfig, "dapo"
+
+    def gather(self, step: "Step") -> "list[Sample]":
+        """Up to a batch of groups whose rewards differ before shaping; fewer if tries run out."""
+        config, groups = self.config, []
+        for attempt in range(config.max_sampling_tries):
+            if not (examples := step.more_examples() if attempt else step.examples):
+                break
+            fresh = (list(group) for _, group in groupby(step.sample(examples), lambda s: s.group))
+            groups += [group for group in fresh if len({sample.reward for sample in group}) > 1]
+            if len(groups) >= config.batch_size:
+                break
+        del groups[config.batch_size :]
+        step.metrics["rollout/kept_groups"] = len(groups)
+        return [
+            replace(s, reward=s.reward - config.length_penalty(len(s.response.resp_tokens)))
+            for group in groups
+            for s in group
+        ]

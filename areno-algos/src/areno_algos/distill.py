@@ -1,0 +1,46 @@
+"""On-policy distillation: the student samples, and the teacher grades each of its tokens."""
+
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from areno.plugin import ModelRole, PathOrName, TrainSequence
+from areno_algos.options import PolicyConfig
+from areno_algos.policy import PolicyAlgorithm
+
+if TYPE_CHECKING:
+    from areno.plugin import Step
+
+
+class DistillConfig(PolicyConfig):
+    teacher_ckpt: PathOrName
+    """The model to imitate. It must have the student's tokenizer."""
+    n_samples: int = Field(2, ge=1)
+    """Samples of each prompt."""
+
+
+class Distill(PolicyAlgorithm[DistillConfig]):
+    config_type, loss_name = DistillConfig, "distill"
+
+    def roles(self) -> list[ModelRole]:
+        return [*super().roles(), ModelRole("teacher", self.config.teacher_ckpt)]
+
+    def step(self, step: "Step") -> None:
+        rows = _graded(step)
+        step.metrics["rollout/reverse_kl"] = _reverse_kl(rows)
+        self.update(step, rows)
+
+    def evaluate(self, step: "Step") -> dict[str, float]:
+        return {"reverse_kl": _reverse_kl(_graded(step))}
+
+
+def _graded(step: "Step") -> list[TrainSequence]:
+    rows = [sample.to_train() for sample in step.sample(greedy=False)]
+    for row, teacher in zip(rows, step.score("teacher", rows), strict=True):
+        row.advantages = [taught - own for taught, own in zip(teacher, row.logprobs, strict=True)]
+    return rows
+
+
+def _reverse_kl(rows: list[TrainSequence]) -> float:
+    """Per token."""
+    return -sum(sum(row.advantages) for row in rows) / sum(len(row.draws) for row in rows)

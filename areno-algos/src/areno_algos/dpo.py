@@ -1,0 +1,117 @@
+"""DPO. A pair shares its prompt, and each row's reference log-probs are computed once."""
+
+import math
+from array import array
+from collections.abc import Iterable
+from statistics import fmean
+from typing import TYPE_CHECKING, Self
+
+from pydantic import Field, model_validator
+
+from areno.plugin import (
+    Algorithm,
+    ArenoError,
+    Chat,
+    ModelRole,
+    PathOrName,
+    Row,
+    RunConfig,
+    TrainSequence,
+    check_text_or_chat,
+    encode_response,
+    encode_turns,
+)
+from areno_algos.sft import tools_of
+
+if TYPE_CHECKING:
+    from areno.plugin import Step
+
+_SIDES = ("chosen", "rejected")
+
+
+class DPOConfig(RunConfig):
+    dpo_beta: float = Field(0.1, gt=0)
+    """How tightly the model is held to the reference."""
+    label_smoothing: float = Field(0.0, ge=0, lt=0.5)
+    """The share of preferences thought to be wrong."""
+    ref_ckpt: PathOrName | None = None
+    """The reference model. Default: --ckpt."""
+
+    @model_validator(mode="after")
+    def _pairs_stay_whole(self) -> Self:
+        if (self.mini_bs or 0) % 2:
+            raise ValueError("--mini-bs counts two rows for a pair, so it must be even.")
+        return self
+
+
+class DPO(Algorithm[DPOConfig]):
+    config_type = DPOConfig
+
+    def __init__(self, config: DPOConfig) -> None:
+        super().__init__(config)
+        self._reference: dict[tuple[str, int], array[float]] = {}
+        self._lora = config.sdk_config().lora is not None
+
+    def check(self, row: Row) -> None:
+        for side in _SIDES:
+            check_text_or_chat(row, side)
+        if type(row["chosen"]) is not type(row["rejected"]):
+            raise ArenoError("'chosen' and 'rejected' must both be text, or both be chats.")
+        if isinstance(row["chosen"], str) or "prompt" in row:
+            check_text_or_chat(row, "prompt")
+
+    def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
+        if isinstance(row["chosen"], str):
+            return [encode_response(chat, row["prompt"], row[side]) for side in _SIDES]
+        chats = [row[side] for side in _SIDES]
+        if "prompt" in row and chats[0][0]["role"] == "assistant":
+            asked = row["prompt"]
+            asked = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+            chats = [asked + reply for reply in chats]
+        differ = (i for i, (a, b) in enumerate(zip(*chats, strict=False)) if a != b)
+        first = next(differ, min(map(len, chats)) - 1)
+        pair = [s for each in chats for s in encode_turns(chat, each, tools_of(row), first)]
+        if len(pair) > 2:
+            raise ArenoError("this template rewrites history: let the chats part at the last turn.")
+        return pair
+
+    def roles(self) -> list[ModelRole]:
+        path = self.config.ref_ckpt or self.config.ckpt
+        return [ModelRole("ref", path)] if self._lora or self.config.ref_ckpt else []
+
+    def prepare(self, steps: "Iterable[Step]") -> None:
+        """Scores everything now, so that no second model is held while training."""
+        if self._lora and not self.config.ref_ckpt:
+            return  # the reference is there for free, with the adapter off
+        for step in steps:
+            self._pairs(step)
+        step.trainer.drop_role("ref")
+
+    def step(self, step: "Step") -> None:
+        from areno_algos.losses import dpo
+
+        loss = dpo.bind(beta=self.config.dpo_beta, label_smoothing=self.config.label_smoothing)
+        step.train(self._pairs(step), loss)
+
+    def evaluate(self, step: "Step") -> dict[str, float]:
+        rows = self._pairs(step)
+        scores = zip(step.score("actor", rows), rows, strict=True)
+        gains = [self.config.dpo_beta * (sum(own) - sum(row.ref_logprobs)) for own, row in scores]
+        margins = [a - b for a, b in zip(gains[::2], gains[1::2], strict=True)]
+        return {
+            "loss": fmean(max(-m, 0) + math.log1p(math.exp(-abs(m))) for m in margins),
+            # A tie, as before training, counts as half.
+            "pair_accuracy": fmean((m > 0) + (m == 0) / 2 for m in margins),
+        }
+
+    def _pairs(self, step: "Step") -> list[TrainSequence]:
+        rows = {(e.place, side): row for e in step.examples for side, row in enumerate(e.sequences)}
+        new = {key: row for key, row in rows.items() if key not in self._reference}
+        if new:
+            scores = step.score("ref" if self.roles() else "actor", list(new.values()))
+            self._reference |= {
+                key: array("f", each) for key, each in zip(new, scores, strict=True)
+            }
+        for key, row in rows.items():
+            row.ref_logprobs = self._reference[key].tolist()
+        return list(rows.values())

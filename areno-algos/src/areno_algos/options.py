@@ -1,0 +1,64 @@
+"""The settings that every policy algorithm has."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from areno.plugin import PathOrName, RolloutConfig
+
+
+class PolicyConfig(RolloutConfig):
+    # The stock loss's parameter -> the setting that gives it.
+    loss_settings: ClassVar[dict[str, str]] = {}
+
+    loss: PathOrName | None = None
+    """Another loss: a registered name, or FILE:FUNCTION."""
+    loss_params: dict[str, Any] = Field(default={})
+    """Keyword arguments for --loss."""
+    updates_per_rollout: int = Field(1, ge=1)
+    """Passes over each step's samples."""
+
+    use_kl_loss: bool = False
+    """Add the KL from the reference model to the loss. --kl-loss-coef implies it."""
+    kl_loss_coef: float = Field(0.001, ge=0)
+    """The weight of the KL."""
+    kl_loss_type: Literal["k1", "k2", "k3", "abs", "kl", "mse", "low_var_kl"] = "k3"
+    """The KL's estimator. The last three are the original's names for the first three."""
+    ref_ckpt: PathOrName | None = None
+    """The reference model. Default: --ckpt."""
+    entropy_coef: float = Field(0.0, ge=0)
+    """The weight of an entropy bonus."""
+
+    decoupled_loss: bool = False
+    """Clip around the policy before the step, and weight by its ratio to the sampler."""
+    importance_sampling: Literal["none", "truncate", "mask"] = "none"
+    """Cut that weight at the cap, or drop tokens beyond it. Implies --decoupled-loss."""
+    importance_cap: float = Field(2.0, gt=1)
+    """The cap for --importance-sampling."""
+    off_policy_mask_threshold: float | None = Field(None, ge=0)
+    """Drop a below-average sample once its mean log-prob has fallen by more than this."""
+
+    @property
+    def kl_coef(self) -> float:
+        given = self.model_fields_set
+        implied = "kl_loss_coef" in given and "use_kl_loss" not in given
+        return self.kl_loss_coef if self.use_kl_loss or implied else 0.0
+
+    @property
+    def decoupled(self) -> bool:
+        return self.decoupled_loss or self.importance_sampling != "none"
+
+    @model_validator(mode="after")
+    def _refuse_idle_settings(self) -> Self:
+        if self.loss:
+            own = set(self.loss_settings.values()) - set(RolloutConfig.model_fields)
+            self.refuse_given("with --loss, which takes --loss-params", *sorted(own))
+        else:
+            self.refuse_given("without --loss", "loss_params")
+        if not self.kl_coef:
+            self.refuse_given("without a KL term (--use-kl-loss)", "kl_loss_type")
+            if self.kl_loss_coef:
+                self.refuse_given("with --no-use-kl-loss", "kl_loss_coef")
+        if self.importance_sampling == "none":
+            self.refuse_given("without --importance-sampling", "importance_cap")
+        return self

@@ -1,0 +1,49 @@
+"""What the policy algorithms share: choosing the loss, and scoring rows for it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from areno.plugin import Algorithm, ArenoError, ModelRole, TrainSequence, load_named
+from areno_algos.options import PolicyConfig
+
+if TYPE_CHECKING:
+    from areno.plugin import Step
+
+P = TypeVar("P", bound=PolicyConfig)
+
+
+class PolicyAlgorithm(Algorithm[P]):
+    loss_name: str
+
+    def __init__(self, config: P) -> None:
+        from areno.plugin import Loss
+        from areno_algos.corrections import with_options
+
+        super().__init__(config)
+        stock = {name: getattr(config, key) for name, key in config.loss_settings.items()}
+        parameters = config.loss_params if config.loss else stock
+        found = load_named("losses", config.loss or self.loss_name, parameters)
+        base = found if isinstance(found, Loss) else Loss(found)
+        if base.divisor == "pairs":
+            raise ArenoError(
+                f"The loss {config.loss} reads pairs, which {config.algo} has none of."
+            )
+        self.loss = with_options(base.bind(**parameters), config)
+        if not self.loss.needs_ref:
+            config.refuse_given("without a KL term (--use-kl-loss)", "ref_ckpt")
+
+    def roles(self) -> list[ModelRole]:
+        path = self.config.ref_ckpt or self.config.ckpt
+        return [ModelRole("ref", path)] if self.loss.needs_ref else []
+
+    def update(self, step: "Step", rows: Sequence[TrainSequence]) -> None:
+        config = self.config
+        if self.loss.needs_ref:
+            for row, logprobs in zip(rows, step.score("ref", rows), strict=True):
+                row.ref_logprobs = logprobs
+        # With a single update, the training pass itself is the proximal policy's.
+        several = config.updates_per_rollout > 1 or config.gradient_accumulation_steps
+        if config.decoupled and several:
+            for row, logprobs in zip(rows, step.score("actor", rows), strict=True):
+                row.proximal_logprobs = logprobs
+        step.train(rows, self.loss, config.updates_per_rollout)

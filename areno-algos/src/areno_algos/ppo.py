@@ -1,0 +1,78 @@
+"""PPO (Schulman et al. 2017): a critic gives each token its own advantage."""
+
+from statistics import fmean, pstdev
+from typing import TYPE_CHECKING, ClassVar
+
+from pydantic import Field
+
+from areno.plugin import ArenoError, ModelRole, PathOrName, RewardConfig, TrainSequence
+from areno_algos.advantages import gae
+from areno_algos.options import PolicyConfig
+from areno_algos.policy import PolicyAlgorithm
+
+if TYPE_CHECKING:
+    from areno.plugin import Step
+
+
+class PPOConfig(PolicyConfig, RewardConfig):
+    loss_settings: ClassVar = {"clip_eps": "clip_eps", "clip_ratio_c": "clip_ratio_c"}
+    use_kl_loss: bool = True
+    """Add the KL from the reference model to the loss."""
+    clip_eps: float = Field(0.2, gt=0)
+    """How far a probability ratio may move before it is clipped."""
+    clip_ratio_c: float = Field(3.0, gt=1)
+    """The largest ratio that counts for a token with a negative advantage."""
+    critic_ckpt: PathOrName | None = None
+    """What the critic starts from: a language or a reward model. Default: --ckpt."""
+    critic_warmup_steps: int = Field(20, ge=0)
+    """Steps in which only the critic trains."""
+    critic_lr: float = Field(1e-5, gt=0)
+    """The critic's learning rate, which does not decay."""
+    value_clip_eps: float = Field(0.5, gt=0)
+    """How far a value may move in a step before it is clipped."""
+    value_loss_coef: float = Field(0.5, gt=0)
+    """The weight of the critic's squared error."""
+    gamma: float = Field(1.0, ge=0, le=1)
+    """The discount for each token."""
+    lam: float = Field(0.95, ge=0, le=1)
+    """GAE's lambda."""
+
+
+class PPO(PolicyAlgorithm[PPOConfig]):
+    config_type, loss_name = PPOConfig, "ppo"
+
+    def __init__(self, config: PPOConfig) -> None:
+        super().__init__(config)
+        if config.max_steps and config.max_steps <= config.critic_warmup_steps:
+            raise ArenoError(
+                f"All {config.max_steps} steps would be the critic's warm-up, and the model would "
+                f"not change. Lower --critic-warmup-steps from {config.critic_warmup_steps}."
+            )
+
+    def roles(self) -> list[ModelRole]:
+        config = self.config
+        critic = ModelRole("critic", config.critic_ckpt or config.ckpt, True, config.critic_lr)
+        return [*super().roles(), critic]
+
+    def step(self, step: "Step") -> None:
+        config, samples = self.config, step.sample()
+        rows = [sample.to_train() for sample in samples]
+        for row, sample, values in zip(rows, samples, step.score("critic", rows), strict=True):
+            row.values = values
+            row.advantages, row.returns = gae(
+                values, row.trained_indices(), sample.reward, config.gamma, config.lam
+            )
+        step.train_critic(
+            rows, config.value_clip_eps, config.value_loss_coef, config.updates_per_rollout
+        )
+        if rows and step.number > config.critic_warmup_steps:
+            _whiten(rows)
+            self.update(step, rows)
+
+
+def _whiten(rows: list[TrainSequence]) -> None:
+    places = [(row.advantages, index) for row in rows for index in row.trained_indices()]
+    every = [advantages[index] for advantages, index in places]
+    centre, spread = fmean(every), pstdev(every) + 1e-8
+    for advantages, index in places:
+        advantages[index] = (advantages[index] - centre) / spread

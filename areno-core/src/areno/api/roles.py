@@ -1,0 +1,3 @@
+from areno.config import ModelRole
+
+__all__ = ["ModelRole"]

@@ -1,0 +1,160 @@
+"""Puts LoRA adapters on a model, and reads and writes them in `peft`'s format."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from areno.checkpoint.export import export_model, staged, write_json
+from areno.checkpoint.source import ADAPTER_FILE, Source, read_json
+from areno.checkpoint.weights import checkpoint_names, load_model, named_views
+from areno.config import LoraConfig
+from areno.errors import ArenoError, did_you_mean
+from areno.nn.decoder import Decoder
+from areno.nn.layers import Linear
+from areno.nn.lora import Adapters, LowRank
+
+_WEIGHTS_FILE = "adapter_model.safetensors"
+# peft settings that would change what the adapter computes.
+_UNSUPPORTED = (
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "modules_to_save",
+    "lora_bias",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "fan_in_fan_out",
+)
+
+
+@dataclass(frozen=True)
+class Lora:
+    """A model's adapters, by the checkpoint's name of the projection that each adapts."""
+
+    adapters: dict[str, LowRank]
+    rank: int
+    scale: float
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {
+            f"base_model.model.{name}.lora_{letter}.weight": matrix.detach()
+            for name, adapter in self.adapters.items()
+            for letter, matrix in (("A", adapter.down), ("B", adapter.up))
+        }
+
+    def save(self, source: Source, folder: Path) -> None:
+        settings = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": source.location,
+            "r": self.rank,
+            "lora_alpha": self.scale * self.rank,
+            "target_modules": sorted(self.adapters),
+        }
+        with staged(folder, source) as stage:
+            (stage / "config.json").unlink()  # with it, the folder would pass for a whole model
+            save_file(self.tensors(), stage / _WEIGHTS_FILE, {"format": "pt"})
+            write_json(stage / ADAPTER_FILE, settings)
+
+
+def attach_lora(model: Decoder, source: Source, config: LoraConfig, seed: int | None) -> Lora:
+    """Freezes the model and adds adapters, on its device: new ones, or the saved ones."""
+    parts = {name: (linear, index) for name, linear, index in _projections(model, source)}
+    stored: dict[str, torch.Tensor] = {}
+    if config.adapter_path:
+        rank, scale, stored = _read(config.adapter_path.expanduser())
+        names = [name for name in parts if f"base_model.model.{name}.lora_A.weight" in stored]
+    else:
+        assert config.rank is not None
+        rank, scale = config.rank, config.alpha / config.rank
+        names = _targets(list(parts), config.target_modules)
+
+    model.requires_grad_(False)
+    lora = Lora({}, rank, scale)
+    generator = None if seed is None else torch.Generator().manual_seed(seed % 2**63)
+    for name in names:
+        linear, index = parts[name]
+        in_size = linear.weight.shape[1]
+        adapter = LowRank(in_size, linear.out_sizes[index], rank, scale)
+        adapter.down.data.uniform_(-(in_size**-0.5), in_size**-0.5, generator=generator)
+        linear.adapters = linear.adapters or Adapters()
+        linear.adapters[str(index)] = lora.adapters[name] = adapter.to(linear.weight.device)
+
+    if config.adapter_path:
+        own = lora.tensors()
+        for name in sorted({*own, *stored}):
+            if name not in own or name not in stored or own[name].shape != stored[name].shape:
+                raise ArenoError(
+                    f"The adapter {config.adapter_path} does not fit {source.name}, at {name}. "
+                    "It must be made for this model, and adapt only its layers' projections."
+                )
+            own[name].copy_(stored[name])
+    return lora
+
+
+@torch.no_grad()
+def export_merged(adapter_folder: Path, folder: Path, base: str | None = None) -> None:
+    """Writes the base plus the adapter as a plain checkpoint."""
+    base = base or _settings(adapter_folder).get("base_model_name_or_path")
+    if not base:
+        raise ArenoError(f"{adapter_folder} does not name its base model. Give it with --ckpt.")
+    if folder.resolve() == adapter_folder.resolve():
+        raise ArenoError(f"{folder} is the adapter itself. Write to another folder.")
+    source = Source(base)
+    model = load_model(source)
+    lora = attach_lora(model, source, LoraConfig(adapter_path=adapter_folder), seed=0)
+    weights = named_views(model, source.adapter)
+    for name, adapter in lora.adapters.items():
+        weights[f"{name}.weight"].addmm_(adapter.up, adapter.down, alpha=lora.scale)
+    export_model(model, source, folder)
+
+
+def _projections(model: Decoder, source: Source) -> Iterator[tuple[str, Linear, int]]:
+    for path, module in model.layers.named_modules(prefix="layers"):
+        if isinstance(module, Linear):
+            for index, name in enumerate(checkpoint_names(source.adapter, path)):
+                yield name, module, index
+
+
+def _targets(names: list[str], wanted: tuple[str, ...] | None) -> list[str]:
+    known = sorted({name.rpartition(".")[2] for name in names})
+    for target in wanted or ():
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            raise ArenoError(
+                f"LoRA cannot target '{target}'.{did_you_mean(target, known)} "
+                f"This model has: {', '.join(known)}."
+            )
+    return [name for name in names if f".{name}".endswith(tuple(f".{t}" for t in wanted or known))]
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    if not (folder / ADAPTER_FILE).is_file():
+        hint = f" Did you mean {folder / 'final'}?" if (folder / "final").is_dir() else ""
+        raise ArenoError(f"{folder} is not a LoRA adapter's folder: no {ADAPTER_FILE}.{hint}")
+    return read_json(folder / ADAPTER_FILE)
+
+
+def _read(folder: Path) -> tuple[int, float, dict[str, torch.Tensor]]:
+    settings = _settings(folder)
+    used = [key for key in _UNSUPPORTED if settings.get(key)]
+    # Other initialisations alter the base model too.
+    if settings.get("init_lora_weights", True) not in (True, False, "gaussian"):
+        used.append("init_lora_weights")
+    if settings.get("peft_type") != "LORA":
+        used.append("peft_type")
+    if used:
+        raise ArenoError(f"{folder} is not plain LoRA (see its {used[0]}). Merge it with peft.")
+    rank = settings.get("r", 8)
+    scale = settings.get("lora_alpha", 8) / (
+        math.sqrt(rank) if settings.get("use_rslora") else rank
+    )
+    try:
+        return rank, scale, load_file(folder / _WEIGHTS_FILE)
+    except (SafetensorError, OSError) as error:
+        raise ArenoError(f"Cannot read {folder / _WEIGHTS_FILE}: {error}") from error

@@ -1,0 +1,103 @@
+"""The original's algorithm registry, as a view of the plugins'."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from areno.compat.config import ArenoConfig
+from areno.compat.trainer import Trainer
+from areno.registry import installed
+from areno.run.algorithm import Algorithm
+from areno.run.config import RewardConfig, RolloutConfig, RunConfig
+from areno.run.data import read_rows
+from areno.run.loop import Run
+from areno.run.preflight import Given
+from areno.run.rewards import load_reward_fn
+from areno.run.step import Step
+
+LossFn = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class AlgorithmSpec:
+    name: str
+    trainer_cls: Callable[..., Any]  # a class, or a function of no arguments that gives one
+    default_loss_fn: LossFn | None
+    requires_rollout: bool
+    loss_fn_factory: Callable[[Any, Any], LossFn] | None = None
+    experimental: bool = False
+
+
+class _RunsAlgorithm:
+    """The `trainer_cls` of a plugin's algorithm."""
+
+    algorithm_type: type[Algorithm[Any]]
+    config_type: type[RunConfig]
+    own_loss: LossFn | None
+
+    def __init__(
+        self,
+        config: RunConfig,
+        instance: Trainer | None = None,
+        dataset: Any = None,
+        reward_fn: LossFn | None = None,
+        loss_fn: LossFn | None = None,
+    ) -> None:
+        self.config = config
+        # Its own loss is left to the algorithm, which gives it its settings.
+        other_loss = None if loss_fn is self.own_loss else loss_fn
+        self._given = Given(instance, dataset, reward_fn, other_loss)
+
+    def fit(self) -> None:
+        Run(self.algorithm_type(self.config), self._given).execute()
+
+
+def register_algorithm(spec: AlgorithmSpec, *, replace: bool = False) -> None:
+    """Offers `spec` to this process, as `--algo` too."""
+    made = spec.trainer_cls if isinstance(spec.trainer_cls, type) else None
+
+    class FromSpec(Algorithm[Any]):
+        original_spec = spec
+        experimental = spec.experimental
+        config_type = getattr(
+            made, "config_type", RewardConfig if spec.requires_rollout else RunConfig
+        )
+
+        def launch(self) -> None:
+            _fit(spec, made or spec.trainer_cls(), self.config)
+
+        def step(self, step: Step) -> None:
+            raise AssertionError("the spec's trainer_cls runs its own loop")
+
+    installed().register("algorithms", spec.name.lower(), FromSpec, replace)
+
+
+def _fit(spec: AlgorithmSpec, trainer_cls: Callable[..., Any], config: RunConfig) -> None:
+    rows = [row for _, row in read_rows(config.dataset_path)]
+    path = config.reward_fn_path if isinstance(config, RewardConfig) else None
+    reward_fn = load_reward_fn(path) if path else None
+    factory = spec.loss_fn_factory
+    loss_fn = factory(config, spec.default_loss_fn) if factory else spec.default_loss_fn
+    sdk_config = ArenoConfig(**dict(config.sdk_config()))
+    with Trainer(config.world_size, config.ckpt, custom_config=sdk_config) as instance:
+        trainer_cls(
+            config, instance=instance, dataset=rows, reward_fn=reward_fn, loss_fn=loss_fn
+        ).fit()
+
+
+def get_algorithm(name: str) -> AlgorithmSpec:
+    name, registry = name.lower(), installed()
+    algorithm_type = registry.load("algorithms", name)
+    if spec := getattr(algorithm_type, "original_spec", None):
+        return spec
+    config_type = algorithm_type.config_type
+    loss = registry.load("losses", name) if name in registry.names("losses") else None
+    members = {"algorithm_type": algorithm_type, "config_type": config_type, "own_loss": loss}
+    trainer_cls = type(f"{algorithm_type.__name__}Trainer", (_RunsAlgorithm,), members)
+    samples = issubclass(config_type, RolloutConfig)
+    return AlgorithmSpec(name, trainer_cls, loss, samples, None, algorithm_type.experimental)
+
+
+def list_algorithms(*, include_experimental: bool = True) -> dict[str, AlgorithmSpec]:
+    specs = {name: get_algorithm(name) for name in installed().names("algorithms")}
+    return {name: s for name, s in specs.items() if include_experimental or not s.experimental}

@@ -1,0 +1,1 @@
+"""Where the original AReno kept its model registry."""

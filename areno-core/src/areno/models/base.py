@@ -1,0 +1,3 @@
+from areno.nn.adapter import ModelAdapter
+
+__all__ = ["ModelAdapter"]

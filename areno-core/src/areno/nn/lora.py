@@ -1,0 +1,47 @@
+"""Low-rank adapters. They are never merged while training, so the base never changes and the
+sampler sees each update as it is made."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from areno import ops
+
+
+class LowRank(nn.Module):
+    def __init__(self, in_size: int, out_size: int, rank: int, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+        self.down = nn.Parameter(torch.zeros(rank, in_size))
+        self.up = nn.Parameter(torch.zeros(out_size, rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.linear(ops.linear(x, self.down) * self.scale, self.up)
+
+
+class Adapters(nn.ModuleDict):
+    """The adapters of one `Linear`, by the index of the fused part that each belongs to."""
+
+    enabled = True
+
+    def add_to(self, y: Tensor, x: Tensor, out_sizes: tuple[int, ...]) -> Tensor:
+        if not self.enabled:
+            return y
+        parts = list(y.split_with_sizes(out_sizes, dim=1))
+        for index, adapter in self.items():
+            parts[int(index)] = parts[int(index)] + adapter(x)
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    every = [module for module in model.modules() if isinstance(module, Adapters)]
+    try:
+        for adapters in every:
+            adapters.enabled = False
+        yield
+    finally:
+        for adapters in every:
+            adapters.enabled = True

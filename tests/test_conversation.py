@@ -1,0 +1,84 @@
+"""Which tokens of a chat are trained, under the published templates."""
+
+import re
+from itertools import groupby
+
+import pytest
+from transformers import AutoTokenizer
+
+import tiny
+from areno.api import ArenoError
+from areno.chat import Chat
+from areno.conversation import encode_response, encode_text, encode_turns
+
+CALL = {"type": "function", "id": "1", "function": {"name": "wx", "arguments": {"city": "Oslo"}}}
+TOOL = {"name": "wx", "description": "SCHEMA", "parameters": {"type": "object", "properties": {}}}
+CHAT = [
+    {"role": "system", "content": "SYSTEM"},
+    {"role": "user", "content": "USER says: It rains."},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "name": "wx", "tool_call_id": "1", "content": "RESULT"},
+    {"role": "assistant", "content": "It rains."},
+    {"role": "user", "content": "USER again"},
+    {"role": "assistant", "content": "Goodbye."},
+]
+END_MARKERS = {
+    "qwen": ["<|im_end|>"],
+    "mini": ["<|im_end|>"],
+    "llam": ["<|eot_id|>", "<|eom_id|>"],
+    "gemm": ["<turn|>", "<|tool_response>"],
+    "ling": ["<|role_end|>"],
+}
+
+
+def trained(chat, rows):
+    spans = (groupby(zip(r.tokens, r.prompt_mask, strict=True), lambda p: p[1]) for r in rows)
+    return [chat.decode([t for t, _ in span]) for row in spans for asked, span in row if not asked]
+
+
+@pytest.mark.parametrize(
+    "name",
+    "gemma4_31b gemma4_e2b ling2 ling3 llama3_1 llama3_2 minicpmv4_6 qwen2_5 qwen3 "  # noqa: SIM905
+    "qwen3_5_nothink qwen3_5_think".split(),
+)
+def test_p24_only_assistant_turns_and_their_end_markers_are_trained(shared, smollm, name):
+    tokenizer = AutoTokenizer.from_pretrained(smollm)
+    tokenizer.chat_template = (shared / "chat_templates" / f"{name}.jinja").read_text()
+    ends = END_MARKERS[name[:4]]
+    markers = re.findall(
+        r"<\|\w+\|?>|<\w+\|>|</?(?:think|role|tool_call)>", tokenizer.chat_template
+    )
+    tokenizer.add_tokens(sorted({*markers, *ends}), special_tokens=True)
+    chat = Chat(tokenizer, frozenset(tokenizer.convert_tokens_to_ids(ends)))
+
+    call, answer, farewell = spans = trained(chat, encode_turns(chat, CHAT, [{"function": TOOL}]))
+    assert "wx" in call and "Oslo" in call and call.endswith(tuple(ends))
+    for span, text in ((answer, "It rains."), (farewell, "Goodbye.")):
+        assert re.sub("</?think>", "", span).strip() == text + ends[0]
+    assert not re.search("SYSTEM|USER|RESULT|SCHEMA|assistant|ASSISTANT", "".join(spans))
+
+
+@pytest.fixture
+def chat():
+    return Chat(tiny.tokenizer(), frozenset({tiny.EOS}))
+
+
+def test_a_template_that_keeps_its_history_gives_one_row(chat):
+    messages = [{"role": role, "content": "yes"} for role in ["user", "assistant"] * 2]
+    (row,) = encode_turns(chat, messages)
+    assert chat.decode(row.tokens) + "\n" == chat.render(messages, ask=False)
+    assert trained(chat, [row]) == ["yes<|end|>"] * 2
+
+
+def test_plain_rows_get_an_end_marker(chat):
+    assert trained(chat, [encode_response(chat, "hi", "yo")]) == ["yo<|end|>"]
+    assert trained(chat, [encode_response(chat, "<|turn|>hi", "yo")]) == ["yo<|end|>"]
+    assert chat.decode(encode_text(chat, "yo").tokens) == "yo<|end|>"
+
+
+def test_a_template_that_hides_calls_or_rewrites_the_question_is_refused(chat):
+    with pytest.raises(ArenoError, match="tool calls"):
+        encode_turns(chat, CHAT)
+    chat.tokenizer.chat_template = "{{ messages|length }}" + tiny.TEMPLATE
+    with pytest.raises(ArenoError, match="rewrites"):
+        encode_response(chat, "hi", "yo")
