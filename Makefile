@@ -3,11 +3,11 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 MEMBERS := $(patsubst %/pyproject.toml,%,$(wildcard areno-*/pyproject.toml))
 KERNELS := areno-kernels/setup.py $(wildcard areno-kernels/src/areno_kernels/csrc/*)
-GSM8K ?= ../shared/data/gsm8k/train.jsonl
+DATA ?= ../shared/data
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench install
+.PHONY: demo test lint bench bench-offline install
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
@@ -21,8 +21,12 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench
-	$(BIN)/python benchmarks/grpo.py $(GSM8K) $(ARGS)
+bench: .venv/.dev
+	$(BIN)/python benchmarks/grpo.py $(DATA)/gsm8k/train.jsonl $(ARGS)
+
+bench-offline: .venv/.dev
+	$(BIN)/python benchmarks/offline.py sft $(DATA)/sft/glaive_toolcall_en_demo.json $(ARGS)
+	$(BIN)/python benchmarks/offline.py dpo $(DATA)/preference/dpo_en_demo.json $(ARGS)
 
 install: .venv/.installed
 
@@ -37,6 +41,6 @@ install: .venv/.installed
 	$(INSTALL) $(addprefix --editable ./,$(MEMBERS))
 	touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: .venv/.installed pyproject.toml
-	$(INSTALL) --group $*
+.venv/.dev: .venv/.installed pyproject.toml
+	$(INSTALL) --group dev
 	touch $@

@@ -21,3 +21,7 @@ def questions(path: Path, steps: int) -> list[str]:
 def score(completion: str) -> float:
     """A hash of the text: it differs within every group, so no sample's gradient is skipped."""
     return zlib.crc32(completion.encode()) / 2**32
+
+
+def reward_fn(example: dict[str, str], completions: list[str]) -> list[float]:
+    return [score(completion) for completion in completions]

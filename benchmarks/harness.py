@@ -1,0 +1,63 @@
+"""Runs each side of a benchmark in a process of its own, so that its peak memory is its own."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+Result = dict[str, Any]  # "seconds" and "tokens" for each step, and "peak_gb"
+
+
+def in_new_process(function: str, *arguments: Any) -> Result:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, function, *arguments).result()
+
+
+def _measure(function: str, *arguments: Any) -> Result:
+    with contextlib.redirect_stdout(sys.stderr):
+        result = resolve_name(function)(*arguments)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return result | {"peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9}
+
+
+def areno_train(rows: list[dict[str, Any]], flags: dict[str, Any], tokens_metric: str) -> Result:
+    """One pass of the `areno train` command over the rows, in order, with its defaults."""
+    from areno.cli.main import main
+
+    with tempfile.TemporaryDirectory() as scratch:
+        dataset, folder = Path(scratch, "rows.jsonl"), Path(scratch, "run")
+        dataset.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        flags = flags | {"dataset-path": dataset, "save-path": folder, "epochs": 1}
+        arguments = [f"--{name}={value}" for name, value in flags.items()]
+        main(["train", "--no-shuffle", *arguments], standalone_mode=False)
+        steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    prepared = steps[0]["time/prepare_s"] / len(steps)  # DPO's reference pass
+    return {
+        "seconds": [step["time/step_s"] + prepared for step in steps],
+        "tokens": [step[tokens_metric] for step in steps],
+    }
+
+
+def report(ours: list[Result], theirs: dict[str, list[Result]]) -> None:
+    """Prints each side, then ours against the fastest of the peer's settings."""
+    our_seconds, our_peak = _summarise("AReno", ours)
+    seconds, peak = min(_summarise(name, runs) for name, runs in theirs.items())
+    print(f"{seconds / our_seconds:.2f}x as fast, in {our_peak / peak:.0%} of the memory")
+
+
+def _summarise(name: str, runs: list[Result]) -> tuple[float, float]:
+    seconds = [step for run in runs for step in run["seconds"]]
+    tokens = statistics.mean(count for run in runs for count in run["tokens"])
+    median, peak = statistics.median(seconds), max(run["peak_gb"] for run in runs)
+    each = " ".join(f"{step:.1f}" for step in seconds)
+    print(f"{name}: {median:.1f} s a step (median of {each}), {peak:.2f} GB, {tokens:.0f} tokens")
+    return median, peak

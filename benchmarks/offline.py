@@ -1,0 +1,55 @@
+"""Times an SFT or DPO step of AReno and of TRL, in turn, on the same rows of a ShareGPT file."""
+
+import argparse
+import json
+import runpy
+from collections import defaultdict
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import harness
+from grpo_work import LR, MODEL
+
+MAX_TOKENS = 384
+BATCH_ROWS = {"sft": 4, "dpo": 2}
+# TRL's settings that are tried: rows in a micro-batch, and whether they are packed.
+TRL_SETTINGS = {"sft": [(1, False), (4, True)], "dpo": [(1, False), (2, False)]}
+
+
+def short_rows(path: Path, count: int) -> list[dict[str, Any]]:
+    """The first rows that neither side would have to cut."""
+    from transformers import AutoTokenizer
+
+    render = AutoTokenizer.from_pretrained(MODEL).apply_chat_template
+    convert = runpy.run_path(str(Path(__file__).parents[1] / "examples/sharegpt.py"))["convert"]
+    rows = map(convert, json.loads(path.read_bytes()))
+    short = (r for r in rows if all(len(render(c)["input_ids"]) <= MAX_TOKENS for c in r.values()))
+    return list(islice(short, count))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("algo", choices=BATCH_ROWS)
+    parser.add_argument("data", type=Path, help="see examples/sharegpt.py")
+    parser.add_argument("--rounds", type=int, default=2, help="turns that each side takes")
+    parser.add_argument("--steps", type=int, default=2, help="steps in a turn")
+    args = parser.parse_args()
+
+    batch = BATCH_ROWS[args.algo]
+    rows = short_rows(args.data, batch * args.steps)
+    flags = {"algo": args.algo, "ckpt": MODEL, "batch-size": batch, "lr": LR}
+    ours, theirs = [], defaultdict(list)
+    for _ in range(args.rounds):
+        ours.append(
+            harness.in_new_process("harness:areno_train", rows, flags, "train/sequence_tokens")
+        )
+        for micro_batch, packed in TRL_SETTINGS[args.algo]:
+            name = f"TRL, micro-batch {micro_batch}{', packed' * packed}"
+            side = f"trl_side:{args.algo}"
+            theirs[name].append(harness.in_new_process(side, rows, batch, micro_batch, packed))
+    harness.report(ours, theirs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""TRL's side of each benchmark."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import trl
+from datasets import Dataset
+from transformers import AutoTokenizer, TrainerCallback
+
+import grpo_work as work
+from harness import Result
+
+PAGE_TOKENS = 32
+LONGEST_PROMPT = 192
+_IN_ORDER = {"train_sampling_strategy": "sequential"}
+
+
+class StepTimer(TrainerCallback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.start = time.perf_counter()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.seconds.append(time.perf_counter() - self.start)
+
+
+def hash_reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+    return [work.score(messages[0]["content"]) for messages in completions]
+
+
+def _timed(build: Callable[[dict[str, Any]], Any], batch: int, micro_batch: int, steps: int) -> Any:
+    """Trains what `build` makes of the fastest common settings; gives the times and the log."""
+    timer = StepTimer()
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = build(
+            {
+                "output_dir": folder,
+                "model_init_kwargs": {"dtype": "float32"},
+                "use_cpu": True,
+                "bf16": False,
+                "gradient_checkpointing": False,
+                "per_device_train_batch_size": micro_batch,
+                "gradient_accumulation_steps": batch // micro_batch,
+                "learning_rate": work.LR,
+                "optim": "adamw_torch_fused",
+                "max_steps": steps,
+                "logging_steps": 1,
+                "save_strategy": "no",
+                "report_to": "none",
+                "disable_tqdm": True,
+            }
+        )
+        trainer.add_callback(timer)
+        trainer.train()
+    return timer.seconds, trainer.state.log_history[:steps]
+
+
+def grpo(questions: list[str], micro_batch: int, continuous: bool) -> Result:
+    rows = work.PROMPTS * work.SAMPLES
+    cache = {
+        "page_size": PAGE_TOKENS,
+        "num_blocks": rows * (LONGEST_PROMPT + work.NEW_TOKENS) // PAGE_TOKENS,
+        "max_batch_tokens": 512,
+        "max_requests_per_batch": rows,
+    }
+    chats = [{"prompt": [{"role": "user", "content": text}]} for text in questions]
+
+    def build(common: dict[str, Any]) -> Any:
+        config = trl.GRPOConfig(
+            use_transformers_continuous_batching=continuous,
+            transformers_continuous_batching_config=cache if continuous else None,
+            num_generations=work.SAMPLES,
+            max_completion_length=work.NEW_TOKENS,
+            temperature=1.0,
+            beta=0.0,
+            shuffle_dataset=False,
+            **common,
+        )
+        return trl.GRPOTrainer(work.MODEL, hash_reward, config, Dataset.from_list(chats))
+
+    seconds, logs = _timed(build, rows, micro_batch, len(questions) // work.PROMPTS)
+    return {"seconds": seconds, "tokens": [log["completions/mean_length"] * rows for log in logs]}
+
+
+def sft(rows: list[dict[str, Any]], batch: int, micro_batch: int, packed: bool) -> Result:
+    from areno.plugin import Chat, encode_turns
+
+    # TRL cannot find the assistant's turns in this template, so it is given our labels.
+    tokenizer = AutoTokenizer.from_pretrained(work.MODEL)
+    chat, labelled = Chat(tokenizer, frozenset({tokenizer.eos_token_id})), []
+    for (row,) in (encode_turns(chat, row["messages"]) for row in rows):
+        labels = [
+            -100 if asked else t for t, asked in zip(row.tokens, row.prompt_mask, strict=True)
+        ]
+        labelled.append({"input_ids": row.tokens, "labels": labels})
+
+    def build(common: dict[str, Any]) -> Any:
+        config = trl.SFTConfig(padding_free=packed, max_length=None, **_IN_ORDER, **common)
+        return trl.SFTTrainer(work.MODEL, config, train_dataset=Dataset.from_list(labelled))
+
+    return _offline(*_timed(build, batch, micro_batch, len(rows) // batch))
+
+
+def dpo(rows: list[dict[str, Any]], batch: int, micro_batch: int, packed: bool) -> Result:
+    def build(common: dict[str, Any]) -> Any:
+        config = trl.DPOConfig(padding_free=packed, **_IN_ORDER, **common)
+        return trl.DPOTrainer(work.MODEL, args=config, train_dataset=Dataset.from_list(rows))
+
+    return _offline(*_timed(build, batch, micro_batch, len(rows) // batch))
+
+
+def _offline(seconds: list[float], logs: list[dict[str, Any]]) -> Result:
+    so_far = [0, *(log["num_tokens"] for log in logs)]
+    return {"seconds": seconds, "tokens": [after - before for before, after in pairwise(so_far)]}
