@@ -104,6 +104,23 @@ def test_the_research_examples_are_short_and_learn(project, root):
     assert column("train/entropy")[-1] < column("train/entropy")[0]
 
 
+def test_dpo_evaluates_the_loss_that_it_trains(train):
+    write_rows("rows.jsonl", [{"prompt": "a", "chosen": "yes", "rejected": "no"}])
+    train(f"--algo dpo {EVAL} --max-steps 2 --eval-interval 1 --lr 1e-2 --label-smoothing 0.3")
+    assert column("eval/loss")[:2] == pytest.approx(column("train/loss"), abs=1e-4)
+
+
+def test_dpo_refuses_chats_that_ask_different_things(train):
+    write_rows("rows.jsonl", [{"chosen": chat("a", "yes"), "rejected": chat("b", "no")}])
+    assert "line 1: the chats must start alike" in train("--algo dpo", areno).output
+
+
+@pytest.mark.parametrize("result", ["dict(enumerate(s))", "[1]", "[[1, 2, 3, 4, 5]] * len(s)"])
+def test_advantages_of_the_wrong_shape_are_refused(project, result):
+    Path("mine.py").write_text(f"def mine(s): return {result}")
+    assert "Error: An advantage" in areno("run recipe.toml --advantage mine.py:mine").output
+
+
 def test_the_reference_stays_where_the_run_began(project):
     succeeds("run recipe.toml --max-steps 3 --use-kl-loss --temperature 0.7 --lora-rank 2")
     first, *later = column("train/kl")
@@ -111,7 +128,11 @@ def test_the_reference_stays_where_the_run_began(project):
 
 
 def test_ppo_warms_the_critic_up_first(project):
-    succeeds("run recipe.toml --algo ppo --max-steps 7 --critic-warmup-steps 6 --critic-lr 3e-3")
+    succeeds(
+        "run recipe.toml --algo ppo --max-steps 7 --critic-warmup-steps 6 --critic-lr 3e-3 "
+        "--lr-warmup-steps 9"
+    )
+    assert set(column("critic/lr")) == {3e-3}
     assert len(column("train/loss")) == 1 and column("train/kl") == [0]
     values = column("critic/value_mean")
     assert values[0] == 0 and values[-1] == pytest.approx(0.22, abs=0.15)
@@ -187,6 +208,11 @@ REWARD = "--reward-fn-path reward.py"
         (f"{REWARD} --lora-rank 2 --lora-target-modules q_proj,v_prj", "Did you mean 'v_proj'?"),
         (f"{REWARD} --lora-adapter-path .", "not a LoRA adapter"),
         (f"--algo ppo {REWARD} --max-steps 5", "warm-up"),
+        (f"--algo ppo {REWARD} --epochs 2", "All 6 steps"),
+        (f"--algo dr_grpo {REWARD} --loss dr_grpo", "max_new_tokens"),
+        (f"{REWARD} --advantage centred --n-samples 1", "at least 2"),
+        (f"--algo dapo {REWARD} --overlong-buffer 0 --overlong-penalty 2", "has no effect"),
+        ("--algo distill --teacher-ckpt ckpt --top-p 0.5", "whole distribution"),
         ("--algo grpo", "needs a reward"),
         ("--algo grpo --reward-ckpt ckpt", "is no reward model"),
         ("--algo distill", "--teacher-ckpt is required"),

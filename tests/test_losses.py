@@ -9,6 +9,7 @@ from areno import api
 from areno.plugin import LossBatch
 from areno_algos.advantages import gae
 from areno_algos.corrections import with_options
+from areno_algos.losses import kl_estimate
 from areno_algos.options import PolicyConfig
 
 LOGPROBS = [-1.0, -2.0, -0.5, -1.5, -3.0]
@@ -121,6 +122,16 @@ def weighted(weights):
 )
 def test_shared_options(options, total):
     assert value_and_gradient(optioned(**options))[0] == pytest.approx(total / 5, abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["k1", "k2"])
+def test_a_kl_penalty_has_the_kls_gradient_in_expectation(kind):
+    logits = torch.tensor([0.3, -1.0, 2.0], requires_grad=True)
+    policy, reference = logits.log_softmax(0), torch.tensor([0.5, 0.3, 0.2]).log()
+    kl = (policy.exp() * (policy - reference)).sum()
+    expectation = (policy.detach().exp() * kl_estimate(policy, reference, kind)).sum()
+    gradients = (torch.autograd.grad(x, logits, retain_graph=True) for x in (expectation, kl))
+    torch.testing.assert_close(*gradients)
 
 
 def test_off_policy_masking_drops_only_bad_sequences_that_drifted():

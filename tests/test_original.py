@@ -15,7 +15,7 @@ from areno.api.roles import ModelRole
 from areno.models.registry import load_model_weights, register_adapter, save_model_weights
 from areno.registry import installed
 from areno_models_qwen.dense import Qwen3
-from commands import lines, succeeds
+from commands import areno, lines, succeeds
 
 ROWS = [[3, 4, 5, 6], [3, 4, 9]]
 
@@ -129,6 +129,35 @@ def test_a_stock_trainer_takes_another_loss(project):
     api.register_algorithm(AlgorithmSpec("mine", stock.trainer_cls, mine, True))
     succeeds("run recipe.toml --algo mine --max-steps 1")
     assert lines("out/metrics.jsonl")[0]["train/mine"] == 7
+
+
+def test_a_stock_trainer_keeps_its_options_under_another_loss(project):
+    def stock():
+        return api.get_algorithm("grpo").trainer_cls
+
+    api.register_algorithm(AlgorithmSpec("declared", stock, api.gspo_loss_fn, True))
+    api.register_algorithm(AlgorithmSpec("plain", stock, lambda _, logprobs: logprobs.sum(), True))
+    assert "declared with" in areno("run recipe.toml --algo plain --kl-loss-coef 1").output
+    succeeds("run recipe.toml --algo declared --max-steps 2 --kl-loss-coef 1")
+    assert lines("out/metrics.jsonl")[1]["train/kl"] > 0
+
+
+def test_a_models_kl_from_itself_is_zero_at_any_temperature(ckpt):
+    with Trainer(1, ckpt) as trainer:
+        (result,) = trainer.rollout_batch(["hi"], 1, SamplingParams(temperature=0.5))
+        row = TrainSequence.from_rollout(result.prompt_tokens, result.sequences[0])
+        (row.ref_logprobs,) = trainer.score_logprobs("actor", [row.tokens])
+        assert trainer.train([row], partial(api.ppo_loss_fn, use_kl_loss=True))["kl"] == 0
+
+
+def test_short_forms_set_later_count_or_are_refused(ckpt):
+    row = TrainSequence(tokens=ROWS[0])
+    row.prompt_len, row.scalar_advantage = 3, 2.0
+    with Trainer(1, ckpt) as trainer:
+        assert trainer.train([row], api.grpo_loss_fn)["loss"] == -2
+        with pytest.raises(ValueError, match="disagrees"):
+            trainer.train([row.model_copy(update={"scalar_advantage": -1})], api.grpo_loss_fn)
+    assert not hasattr(api, "none_loss_fn") and "sft_loss_fn" in api.__all__
 
 
 def test_the_model_registry(own_ckpt, ckpt, tmp_path):

@@ -6,6 +6,7 @@ their losses by name or import them late.
 
 from areno.plugin import Loaders, hookimpl, lazy
 
+GROUP_ADVANTAGES = ("normalised", "centred", "leave_one_out")
 _ALGORITHMS = {
     "grpo": "group:GRPO",
     "gspo": "group:GSPO",
@@ -32,5 +33,4 @@ def areno_losses() -> Loaders:
 
 @hookimpl
 def areno_advantages() -> Loaders:
-    names = ("normalised", "centred", "leave_one_out")
-    return {name: lazy(f"areno_algos.advantages:{name}") for name in names}
+    return {name: lazy(f"areno_algos.advantages:{name}") for name in GROUP_ADVANTAGES}

@@ -27,12 +27,21 @@ class DAPOConfig(ClippedConfig):
     def _buffer_fits(self) -> Self:
         if (self.overlong_buffer or 0) > self.max_new_tokens:
             raise ValueError("--overlong-buffer cannot be more than --max-new-tokens.")
+        if not self._buffer:
+            self.refuse_given("with an --overlong-buffer of 0", "overlong_penalty")
         return self
 
+    @property
+    def compares_samples(self) -> bool:
+        return True
+
+    @property
+    def _buffer(self) -> int:
+        return self.max_new_tokens // 5 if self.overlong_buffer is None else self.overlong_buffer
+
     def length_penalty(self, length: int) -> float:
-        buffer = self.max_new_tokens // 5 if self.overlong_buffer is None else self.overlong_buffer
-        excess = length - (self.max_new_tokens - buffer)
-        return self.overlong_penalty * excess / buffer if excess > 0 else 0.0
+        excess = length - (self.max_new_tokens - self._buffer)
+        return self.overlong_penalty * excess / self._buffer if excess > 0 else 0.0
 
 
 class DAPO(GroupAlgorithm[DAPOConfig]):

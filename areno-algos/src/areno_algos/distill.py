@@ -1,8 +1,8 @@
 """On-policy distillation: the student samples, and the teacher grades each of its tokens."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from areno.plugin import ModelRole, PathOrName, TrainSequence
 from areno_algos.options import PolicyConfig
@@ -17,6 +17,16 @@ class DistillConfig(PolicyConfig):
     """The model to imitate. It must have the student's tokenizer."""
     n_samples: int = Field(2, ge=1)
     """Samples of each prompt."""
+
+    @model_validator(mode="after")
+    def _whole_distribution(self) -> Self:
+        params = self.sampling_params()
+        if params.is_greedy or params.truncates:
+            raise ValueError(
+                "distill estimates a KL from samples of the whole distribution, so drop --greedy, "
+                "--temperature 0, --top-k and --top-p."
+            )
+        return self
 
 
 class Distill(PolicyAlgorithm[DistillConfig]):

@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Iterable
 from statistics import fmean
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -27,6 +27,22 @@ if TYPE_CHECKING:
     from areno.plugin import Step
 
 _SIDES = ("chosen", "rejected")
+
+
+def _softplus(x: float) -> float:
+    return max(x, 0) + math.log1p(math.exp(-abs(x)))
+
+
+def _chats(row: Row) -> tuple[list[Any], int]:
+    """The two whole chats, and the index of the message at which they part."""
+    chats = [row[side] for side in _SIDES]
+    if "prompt" in row and chats[0][0]["role"] == "assistant":
+        asked = row["prompt"]
+        asked = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+        chats = [asked + reply for reply in chats]
+    differ = (i for i, (a, b) in enumerate(zip(*chats, strict=False)) if a != b)
+    first = next(differ, min(map(len, chats)) - 1)
+    return chats, first
 
 
 class DPOConfig(RunConfig):
@@ -59,17 +75,15 @@ class DPO(Algorithm[DPOConfig]):
             raise ArenoError("'chosen' and 'rejected' must both be text, or both be chats.")
         if isinstance(row["chosen"], str) or "prompt" in row:
             check_text_or_chat(row, "prompt")
+        if isinstance(row["chosen"], list):
+            chats, first = _chats(row)
+            if not first or any(chat[first]["role"] != "assistant" for chat in chats):
+                raise ArenoError("the chats must start alike, and part at an assistant turn.")
 
     def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
         if isinstance(row["chosen"], str):
             return [encode_response(chat, row["prompt"], row[side]) for side in _SIDES]
-        chats = [row[side] for side in _SIDES]
-        if "prompt" in row and chats[0][0]["role"] == "assistant":
-            asked = row["prompt"]
-            asked = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
-            chats = [asked + reply for reply in chats]
-        differ = (i for i, (a, b) in enumerate(zip(*chats, strict=False)) if a != b)
-        first = next(differ, min(map(len, chats)) - 1)
+        chats, first = _chats(row)
         pair = [s for each in chats for s in encode_turns(chat, each, tools_of(row), first)]
         if len(pair) > 2:
             raise ArenoError("this template rewrites history: let the chats part at the last turn.")
@@ -99,7 +113,7 @@ class DPO(Algorithm[DPOConfig]):
         gains = [self.config.dpo_beta * (sum(own) - sum(row.ref_logprobs)) for own, row in scores]
         margins = [a - b for a, b in zip(gains[::2], gains[1::2], strict=True)]
         return {
-            "loss": fmean(max(-m, 0) + math.log1p(math.exp(-abs(m))) for m in margins),
+            "loss": fmean(_softplus(-m) + self.config.label_smoothing * m for m in margins),
             # A tie, as before training, counts as half.
             "pair_accuracy": fmean((m > 0) + (m == 0) / 2 for m in margins),
         }

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 from pydantic import Field, model_validator
 
 from areno.plugin import ArenoError, PathOrName, RewardConfig, TrainSequence, load_named
+from areno_algos import GROUP_ADVANTAGES
 from areno_algos.options import PolicyConfig
 from areno_algos.policy import PolicyAlgorithm
 
@@ -20,11 +21,17 @@ class GroupConfig(PolicyConfig, RewardConfig):
     advantage_params: dict[str, Any] = Field(default={})
     """Keyword arguments for --advantage."""
 
+    @property
+    def compares_samples(self) -> bool:
+        """Another advantage function may need no group."""
+        return self.advantage in (None, *GROUP_ADVANTAGES)
+
     @model_validator(mode="after")
     def _samples_must_differ(self) -> Self:
-        if self.advantage:
-            return self  # it may need no group
-        self.refuse_given("without --advantage", "advantage_params")
+        if not self.advantage:
+            self.refuse_given("without --advantage", "advantage_params")
+        if not self.compares_samples:
+            return self
         reason = f"{self.algo} learns from how a prompt's samples differ"
         if self.n_samples < 2:
             raise ValueError(f"{reason}, so --n-samples must be at least 2.")
@@ -50,8 +57,9 @@ class GroupAlgorithm(PolicyAlgorithm[G]):
     def step(self, step: "Step") -> None:
         if samples := self.gather(step):
             advantages = self._advantage(samples, **self.config.advantage_params)
-            if not hasattr(advantages, "__len__") or len(advantages) != len(samples):
-                raise ArenoError(f"An advantage function must give {len(samples)} entries here.")
+            advantages = advantages.tolist() if hasattr(advantages, "tolist") else advantages
+            if not isinstance(advantages, Sequence) or len(advantages) != len(samples):
+                raise ArenoError("An advantage function must give a list, one entry a sample.")
             self.update(step, list(map(_row, samples, advantages)))
 
 

@@ -18,7 +18,8 @@ def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, kind: str) -> Tensor:
     """Each token's estimate of KL(policy || reference), by Schulman's names or the original's."""
     gap = logprobs - ref_logprobs
     if kind in ("k1", "kl"):
-        return gap
+        # The gap's own gradient averages to zero. This has its value, and the KL's gradient.
+        return gap.detach() * (logprobs - logprobs.detach()).exp()
     if kind in ("k2", "mse"):
         return gap.square() / 2
     if kind in ("k3", "low_var_kl"):
@@ -73,7 +74,7 @@ def dapo(batch: LossBatch, clip_low: float = 0.2, clip_high: float = 0.28) -> Te
 
 
 @loss(divisor="sequences", skip_zero_advantages=True)
-def dr_grpo(batch: LossBatch, clip_eps: float = 0.2, max_new_tokens: int = 1) -> Terms:
+def dr_grpo(batch: LossBatch, max_new_tokens: int, clip_eps: float = 0.2) -> Terms:
     """Dr. GRPO (Liu et al. 2025): each sequence's sum is divided by a constant, not its length."""
     terms, metrics = _clipped(_log_ratio(batch), batch.advantages, clip_eps, clip_eps)
     return terms / max_new_tokens, metrics

@@ -1,7 +1,7 @@
 """What the policy algorithms share: choosing the loss, and scoring rows for it."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from areno.plugin import Algorithm, ArenoError, ModelRole, TrainSequence, load_named
 from areno_algos.options import PolicyConfig
@@ -29,8 +29,26 @@ class PolicyAlgorithm(Algorithm[P]):
                 f"The loss {config.loss} reads pairs, which {config.algo} has none of."
             )
         self.loss = with_options(base.bind(**parameters), config)
+        if parameters.get("use_kl_loss") and not self.loss.needs_ref:
+            raise ArenoError("In a run, ask for the KL with --use-kl-loss, not in loss_params.")
         if not self.loss.needs_ref:
             config.refuse_given("without a KL term (--use-kl-loss)", "ref_ckpt")
+
+    def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+        from areno.plugin import declared
+        from areno_algos.corrections import with_options
+
+        config = self.config
+        if base := declared(loss_fn):
+            self.loss = with_options(base, config)
+            return self.loss
+        masked = config.off_policy_mask_threshold is not None
+        if config.kl_coef or config.entropy_coef or config.decoupled or masked:
+            raise ArenoError(
+                "The KL, entropy and off-policy options need a loss declared with "
+                "areno.plugin.loss. Declare this one, or turn them off."
+            )
+        return loss_fn
 
     def roles(self) -> list[ModelRole]:
         path = self.config.ref_ckpt or self.config.ckpt

@@ -41,12 +41,11 @@ class PPOConfig(PolicyConfig, RewardConfig):
 class PPO(PolicyAlgorithm[PPOConfig]):
     config_type, loss_name = PPOConfig, "ppo"
 
-    def __init__(self, config: PPOConfig) -> None:
-        super().__init__(config)
-        if config.max_steps and config.max_steps <= config.critic_warmup_steps:
+    def check_length(self, steps: int) -> None:
+        if steps <= self.config.critic_warmup_steps:
             raise ArenoError(
-                f"All {config.max_steps} steps would be the critic's warm-up, and the model would "
-                f"not change. Lower --critic-warmup-steps from {config.critic_warmup_steps}."
+                f"All {steps} steps would be the critic's warm-up, and the model would not change. "
+                f"Lower --critic-warmup-steps from {self.config.critic_warmup_steps}."
             )
 
     def roles(self) -> list[ModelRole]:

@@ -23,21 +23,24 @@ if TYPE_CHECKING:
 def tools_of(row: Row) -> list[Any] | None:
     """Datasets often hold the tools' schemas as JSON text."""
     tools = row.get("tools") or None
-    return json.loads(tools) if isinstance(tools, str) else tools
+    try:
+        return json.loads(tools) if isinstance(tools, str) else tools
+    except ValueError as error:
+        raise ArenoError(f"'tools' is not valid JSON: {error}") from error
 
 
 class SFT(Algorithm[RunConfig]):
     config_type = RunConfig
 
     def check(self, row: Row) -> None:
-        if "messages" in row:
+        if row.get("messages") is not None:
             check_text_or_chat(row, "messages")
             if isinstance(row["messages"], str):
                 raise ArenoError("'messages' must be a list. Put plain text under 'text'.")
             if not any(message["role"] == "assistant" for message in row["messages"][1:]):
                 raise ArenoError("'messages' has no turn with the role 'assistant' to train on.")
             return
-        key = "response" if "response" in row else "text"
+        key = "response" if row.get("response") is not None else "text"
         if not (isinstance(row.get(key), str) and row[key].strip()):
             raise ArenoError(
                 "a row needs 'messages', or 'prompt' and the text 'response', or 'text'. "
@@ -47,9 +50,9 @@ class SFT(Algorithm[RunConfig]):
             check_text_or_chat(row, "prompt")
 
     def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
-        if "messages" in row:
+        if row.get("messages") is not None:
             return encode_turns(chat, row["messages"], tools_of(row))
-        if "response" in row:
+        if row.get("response") is not None:
             return [encode_response(chat, row["prompt"], row["response"])]
         return [encode_text(chat, row["text"])]
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from areno.learner.loss import Loss as Loss
     from areno.learner.loss import LossBatch as LossBatch
     from areno.learner.loss import Terms as Terms
+    from areno.learner.loss import declared as declared
     from areno.learner.loss import loss as loss
     from areno.nn.adapter import DENSE_WEIGHT_NAMES as DENSE_WEIGHT_NAMES
     from areno.nn.adapter import ModelAdapter as ModelAdapter
@@ -56,6 +57,7 @@ _HOMES = {
     "Loss": "areno.learner.loss",
     "LossBatch": "areno.learner.loss",
     "Terms": "areno.learner.loss",
+    "declared": "areno.learner.loss",
     "loss": "areno.learner.loss",
     "DENSE_WEIGHT_NAMES": "areno.nn.adapter",
     "ModelAdapter": "areno.nn.adapter",

@@ -55,13 +55,15 @@ class Registry:
                     "Uninstall or rename one."
                 )
 
-    def register(self, kind: str, name: str, value: Any, replace: bool = False) -> None:
+    def register(
+        self, kind: str, name: str, loader: Callable[[], Any], replace: bool = False
+    ) -> None:
         """Adds a name for this process only, with no distribution behind it."""
         if name in self.names(kind) and not replace:
             raise ArenoError(f"The {KINDS[kind]} '{name}' is already registered.")
         for plugin in self.plugins:
             plugin.offers.get(kind, {}).pop(name, None)
-        self.plugins.append(Plugin(name, "this program", "", {kind: {name: lambda: value}}))
+        self.plugins.append(Plugin(name, "this program", "", {kind: {name: loader}}))
 
     def names(self, kind: str) -> list[str]:
         return sorted({name for plugin in self.plugins for name in plugin.offers.get(kind, {})})

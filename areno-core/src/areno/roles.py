@@ -51,7 +51,9 @@ def build_role(role: ModelRole, source: Source, config: ArenoConfig, load: bool)
 def role_optimizer(role: ModelRole, actor: OptimizerConfig) -> OptimizerConfig:
     if role.optimizer_lr is None:
         return actor
-    return actor.model_copy(update={"lr": role.optimizer_lr, "lr_decay_style": "constant"})
+    return actor.model_copy(
+        update={"lr": role.optimizer_lr, "lr_decay_style": "constant", "lr_warmup_steps": 0}
+    )
 
 
 def check_role(role: ModelRole, source: Source, actor: Source, config: ArenoConfig) -> int:

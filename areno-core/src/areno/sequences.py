@@ -115,6 +115,9 @@ class TrainSequence(BaseModel):
         )
 
     def model_post_init(self, _: object) -> None:
+        self.check_alignment()
+
+    def _expand_short_forms(self) -> None:
         if self.prompt_len is not None:
             mask = [index < self.prompt_len for index in range(len(self.tokens))]
             if self.prompt_len > len(mask) or self.prompt_mask not in ([], mask):
@@ -124,11 +127,11 @@ class TrainSequence(BaseModel):
             mask = self.prompt_mask or [False] * len(self.tokens)
             advantages = [0.0 if in_prompt else self.scalar_advantage for in_prompt in mask]
             if self.advantages not in ([], advantages):
-                raise ValueError("give scalar_advantage or advantages, not both")
+                raise ValueError("scalar_advantage disagrees with advantages; clear one of them")
             self.advantages = advantages
-        self.check_alignment()
 
     def check_alignment(self) -> None:
+        self._expand_short_forms()
         for name in ("prompt_mask", "loss_mask", *TOKEN_COLUMNS):
             if len(values := getattr(self, name)) not in (0, len(self.tokens)):
                 raise ValueError(

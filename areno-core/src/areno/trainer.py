@@ -206,6 +206,8 @@ class Trainer:
         value_loss_coef: float = 0.5,
     ) -> dict[str, float]:
         """Fits a critic to the rows' `returns`, clipped around their `values`."""
+        if min(cliprange_value, value_loss_coef) <= 0:
+            raise ArenoError("cliprange_value and value_loss_coef must be above 0.")
         updates = _updates(batch_data, mini_bs, gradient_accumulation_steps)
         return self._worker.train_values(role, updates, mini_bs, cliprange_value, value_loss_coef)
 
@@ -217,7 +219,9 @@ class Trainer:
         return str(folder)
 
     def _readouts(self, row: ScoredRow) -> Readouts:
-        row = row if isinstance(row, TrainSequence) else TrainSequence(tokens=[*row])
+        if not isinstance(row, TrainSequence):
+            row = TrainSequence(tokens=[*row], draws=[self._default_draw] * (len(row) - 1))
+        row.check_alignment()
         return Readouts.of(row, row.trained_indices(), self._default_draw)
 
     @property

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from areno.lazy import exporter
-from areno.registry import installed
+from areno.registry import hints, installed
 
 if TYPE_CHECKING:
     from areno.compat.algorithms import AlgorithmSpec as AlgorithmSpec
@@ -45,11 +45,14 @@ _HOMES = {
     "TrainSequence": "areno.sequences",
     "RolloutSession": "areno.session",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, *(f"{name}_loss_fn" for name in installed().names("losses"))]
 _export = exporter(__name__, _HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name.endswith("_loss_fn"):
-        return installed().load("losses", name.removesuffix("_loss_fn"))
+    loss = name.removesuffix("_loss_fn")
+    # A stock loss that is missing gets the error that says what to install.
+    stock = (name for names in hints()["losses"].values() for name in names)
+    if loss != name and loss in (*installed().names("losses"), *stock):
+        return installed().load("losses", loss)
     return _export(name)

@@ -1,7 +1,9 @@
 """The original's algorithm registry, as a view of the plugins'."""
 
+import dataclasses
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from areno.compat.config import ArenoConfig
@@ -18,7 +20,7 @@ from areno.run.step import Step
 LossFn = Callable[..., Any]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class AlgorithmSpec:
     name: str
     trainer_cls: Callable[..., Any]  # a class, or a function of no arguments that gives one
@@ -44,17 +46,33 @@ class _RunsAlgorithm:
         loss_fn: LossFn | None = None,
     ) -> None:
         self.config = config
+        self._given = Given(instance, dataset, reward_fn)
         # Its own loss is left to the algorithm, which gives it its settings.
-        other_loss = None if loss_fn is self.own_loss else loss_fn
-        self._given = Given(instance, dataset, reward_fn, other_loss)
+        self._other_loss = None if loss_fn is self.own_loss else loss_fn
+        wanted = config.sdk_config()
+        if instance and (instance._config.optimizer, instance._config.lora) != (
+            wanted.optimizer,
+            wanted.lora,
+        ):
+            warnings.warn(
+                "`instance` keeps its own optimizer and LoRA settings, which differ from the "
+                "config's. Leave it out to use the config's.",
+                stacklevel=2,
+            )
 
     def fit(self) -> None:
-        Run(self.algorithm_type(self.config), self._given).execute()
+        algorithm = self.algorithm_type(self.config)
+        loss_fn = algorithm.adapt_loss(self._other_loss) if self._other_loss else None
+        Run(algorithm, dataclasses.replace(self._given, loss_fn=loss_fn)).execute()
 
 
 def register_algorithm(spec: AlgorithmSpec, *, replace: bool = False) -> None:
     """Offers `spec` to this process, as `--algo` too."""
-    made = spec.trainer_cls if isinstance(spec.trainer_cls, type) else None
+    installed().register("algorithms", spec.name.lower(), partial(_as_algorithm, spec), replace)
+
+
+def _as_algorithm(spec: AlgorithmSpec) -> type[Algorithm[Any]]:
+    made = spec.trainer_cls if isinstance(spec.trainer_cls, type) else spec.trainer_cls()
 
     class FromSpec(Algorithm[Any]):
         original_spec = spec
@@ -64,12 +82,12 @@ def register_algorithm(spec: AlgorithmSpec, *, replace: bool = False) -> None:
         )
 
         def launch(self) -> None:
-            _fit(spec, made or spec.trainer_cls(), self.config)
+            _fit(spec, made, self.config)
 
         def step(self, step: Step) -> None:
             raise AssertionError("the spec's trainer_cls runs its own loop")
 
-    installed().register("algorithms", spec.name.lower(), FromSpec, replace)
+    return FromSpec
 
 
 def _fit(spec: AlgorithmSpec, trainer_cls: Callable[..., Any], config: RunConfig) -> None:

@@ -24,7 +24,7 @@ def register_adapter(adapter: ModelAdapter) -> None:
     if not (isinstance(adapter, ModelAdapter) and adapter.architectures):
         raise ArenoError("Give an areno.plugin.ModelAdapter instance that lists `architectures`.")
     for name in adapter.architectures:
-        installed().register("model_adapters", name, adapter)
+        installed().register("model_adapters", name, lambda: adapter)
 
 
 def load_model_weights(model: Decoder, config: object, model_path: str | Path) -> None:

@@ -111,6 +111,8 @@ class Learner:
             if any(row.sequence.logprobs for row in part):
                 tally.note_gaps(batch.logprobs - batch.rollout_logprobs)
             terms, metrics = loss.evaluate(batch)
+            if not terms.requires_grad:
+                raise ArenoError("The loss has no gradient. Compute it from `batch.logprobs`.")
             tally.backward(terms.sum() / divisor, metrics)
 
     def _plain(

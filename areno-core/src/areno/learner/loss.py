@@ -132,6 +132,8 @@ def loss(
 
 
 def mean_of(metric: Tensor | float) -> float:
+    if isinstance(metric, str | None):
+        raise ArenoError(f"A loss's metrics must be numbers or tensors, not {metric!r}.")
     return float(torch.as_tensor(metric).detach().float().mean())
 
 

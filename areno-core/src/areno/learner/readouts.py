@@ -26,7 +26,7 @@ class Readouts:
 
     @classmethod
     def of(cls, sequence: TrainSequence, indices: Sequence[int], default: Draw) -> "Readouts":
-        if not (sequence.logprobs or sequence.advantages):
+        if not (sequence.logprobs or sequence.advantages or sequence.ref_logprobs):
             default = Draw()  # supervised: it was never sampled
         recorded = dict(zip(sequence.response_indices(), sequence.draws, strict=False))
         return cls(sequence, indices, [recorded.get(index, default) for index in indices])

@@ -1,8 +1,8 @@
 """What an algorithm provides. Data, evaluation, logging and saving are the run's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Generic, TypeVar
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from areno.chat import Chat
 from areno.config import ModelRole
@@ -35,6 +35,13 @@ class Algorithm(ABC, Generic[C]):
 
     def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
         return [TrainSequence(tokens=chat.encode_prompt(row["prompt"]))]
+
+    def check_length(self, steps: int) -> None:
+        """Raises `ArenoError` if a run of at most this many steps is of no use."""
+
+    def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+        """A program's own loss, as it should stand in for this algorithm's."""
+        return loss_fn
 
     def roles(self) -> list[ModelRole]:
         """The models to load beside the actor."""

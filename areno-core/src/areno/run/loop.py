@@ -30,6 +30,7 @@ class Run:
         self._trainer, self._folder = inputs.trainer, inputs.folder
         self._held_out = [example for dataset in inputs.datasets[1:] for example in dataset]
         self._epochs = config.epochs or (None if config.max_steps else _DEFAULT_EPOCHS)
+        algorithm.check_length(self._total_steps())
         self._display = Display()
         self._steps_done = self._idle_steps = 0
 
@@ -104,8 +105,8 @@ class Run:
         idle = self._idle_steps = 0 if busy else self._idle_steps + 1
         if idle == _IDLE_STEPS_TO_WARN or (last and _IDLE_STEPS_TO_WARN > idle == self._steps_done):
             self._display.say(
-                f"Warning: {idle} steps in a row had nothing to learn from, as no prompt's samples "
-                "got differing rewards. Check the reward, or make the task easier."
+                f"Warning: {idle} steps in a row had nothing to learn from: every advantage was "
+                "zero. With a reward, that means each prompt's samples all scored the same."
             )
 
     def _batches(self, epochs: int | None) -> Iterator[list[Example]]:

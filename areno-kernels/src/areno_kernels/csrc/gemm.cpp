@@ -50,7 +50,7 @@ void pack_panels(i64 depth, i64 cols, View b, float* panels) {
 }
 
 // The size of equal blocks, none above kDepthBlock, that cover `depth`.
-i64 depth_block(i64 depth) { return ceil_div(ceil_div(depth, ceil_div(depth, kDepthBlock)), 4) * 4; }
+i64 depth_block(i64 depth) { return ceil_div(depth, 4 * ceil_div(depth, kDepthBlock)) * 4; }
 
 // Edges of slices of [0, size), in multiples of `unit`. They narrow towards the end, so that
 // the threads finish together.
@@ -148,7 +148,8 @@ void streamed(i64 threads, i64 rows, i64 cols, i64 depth, const float* x, const 
         const i64 height = std::min(kTileRows, cols - col);
         Prefetch ahead{w + (col + kTileRows) * depth, step};
         for (i64 row = 0; row < rows; row += kTileCols, ahead.skip(depth)) {
-          const i64 width = std::min(kTileCols, rows - row), lanes = ceil_div(width, kLanes) * kLanes;
+          const i64 width = std::min(kTileCols, rows - row);
+          const i64 lanes = ceil_div(width, kLanes) * kLanes;
           alignas(64) float sums[kTileRows * kTileCols];
           multiply<true>(height, lanes, depth, {w + col * depth, depth, 1},
                          {panels + row * depth, kTileCols}, {sums, kTileCols}, false, ahead);
