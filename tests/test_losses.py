@@ -166,3 +166,9 @@ def test_gae_is_the_discounted_sum_of_residuals():
     expected = [sum(0.72**n * r for n, r in enumerate(residuals[t:])) for t in range(3)]
     advantages, _ = gae(values, [0, 2, 3], reward=2, gamma=0.9, lam=0.8)
     assert advantages == pytest.approx([expected[0], 0, *expected[1:]])
+
+
+def test_dpos_accuracy_counts_pairs_and_not_tokens():
+    logprobs, ids = torch.tensor([1.0, 0, 0, 0, 0, 1]), torch.tensor([0, 1, 2, 2, 2, 3])
+    batch = LossBatch(logprobs, logprobs, logprobs, ids, {"ref_logprobs": torch.zeros(6)})
+    assert api.dpo_loss_fn.evaluate(batch)[1]["accuracy"].tolist() == [True, False]

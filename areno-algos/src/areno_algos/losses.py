@@ -141,7 +141,7 @@ def dpo(batch: LossBatch, beta: float = 0.1, label_smoothing: float = 0.0) -> Te
     m = beta (log ratio to the reference of the chosen - that of the rejected).
     """
     chosen, rejected = batch.sequence_sums(batch.logprobs - batch.ref_logprobs).view(-1, 2).T
-    margin = beta * (chosen - rejected)[batch.sequence_ids // 2]
+    margin = beta * (chosen - rejected)
     pair = -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
     # A pair's loss is spread over its tokens.
-    return pair / (2 * batch.lengths), {"margin": margin, "accuracy": margin > 0}
+    return pair[batch.sequence_ids // 2] / (2 * batch.lengths), {"margin": margin, "accuracy": margin > 0}

@@ -55,7 +55,7 @@ class LossBatch:
         return self.optional[name]
 
 
-# The terms of the loss, and metrics that get averaged: one entry for each token.
+# Each token's term of the loss, and metrics, whose entries get averaged over the update.
 Terms = tuple[Tensor, Mapping[str, Tensor]]
 # "pairs" also keeps each two consecutive rows in one micro-batch.
 Divisor = Literal["tokens", "sequences", "pairs"]
