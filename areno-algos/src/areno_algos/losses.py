@@ -144,4 +144,5 @@ def dpo(batch: LossBatch, beta: float = 0.1, label_smoothing: float = 0.0) -> Te
     margin = beta * (chosen - rejected)
     pair = -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
     # A pair's loss is spread over its tokens.
-    return pair[batch.sequence_ids // 2] / (2 * batch.lengths), {"margin": margin, "accuracy": margin > 0}
+    terms = pair[batch.sequence_ids // 2] / (2 * batch.lengths)
+    return terms, {"margin": margin, "accuracy": margin > 0}
