@@ -8,6 +8,7 @@ from typing import Any
 
 from areno.compat.config import ArenoConfig
 from areno.compat.trainer import Trainer
+from areno.learner.learner import LossFn
 from areno.registry import installed
 from areno.run.algorithm import Algorithm
 from areno.run.config import RewardConfig, RolloutConfig, RunConfig
@@ -16,8 +17,6 @@ from areno.run.loop import Run
 from areno.run.preflight import Given
 from areno.run.rewards import load_reward_fn
 from areno.run.step import Step
-
-LossFn = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +41,7 @@ class _RunsAlgorithm:
         config: RunConfig,
         instance: Trainer | None = None,
         dataset: Any = None,
-        reward_fn: LossFn | None = None,
+        reward_fn: Callable[..., Any] | None = None,
         loss_fn: LossFn | None = None,
     ) -> None:
         self.config = config
