@@ -7,12 +7,12 @@ DATA ?= ../shared/data
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-offline install
+.PHONY: demo test lint bench bench-offline install browser
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
 
-test: .venv/.dev
+test: .venv/.dev browser
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/.dev
@@ -29,6 +29,11 @@ bench-offline: .venv/.dev
 	$(BIN)/python benchmarks/offline.py dpo $(DATA)/preference/dpo_en_demo.json $(ARGS)
 
 install: .venv/.installed
+
+# The report's tests drive Chromium. Where it cannot be installed, they skip.
+browser:
+	@command -v chromium >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null \
+		|| { apt-get update -qq && apt-get install -y -qq chromium >/dev/null; }
 
 # Dependency groups need pip 25.1.
 .venv/.pip:

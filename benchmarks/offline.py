@@ -2,13 +2,14 @@
 
 import argparse
 import json
-import runpy
 from collections import defaultdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import harness
+from areno.data.layouts import Layout
+from areno.data.plain_tools import tools_as_text
 from grpo_work import LR, MODEL
 
 MAX_TOKENS = 384
@@ -17,12 +18,19 @@ BATCH_ROWS = {"sft": 4, "dpo": 2}
 TRL_SETTINGS = {"sft": [(1, False), (4, True)], "dpo": [(1, False), (2, False)]}
 
 
+def convert(written: dict[str, Any]) -> dict[str, Any]:
+    """As whole chats in plain text, which both sides read alike."""
+    row = tools_as_text(Layout()(written), None)
+    if "chosen" in row:
+        return {side: row["messages"] + row[side] for side in ("chosen", "rejected")}
+    return {"messages": row["messages"]}
+
+
 def short_rows(path: Path, count: int) -> list[dict[str, Any]]:
     """The first rows that neither side would have to cut."""
     from transformers import AutoTokenizer
 
     render = AutoTokenizer.from_pretrained(MODEL).apply_chat_template
-    convert = runpy.run_path(str(Path(__file__).parents[1] / "examples/sharegpt.py"))["convert"]
     rows = map(convert, json.loads(path.read_bytes()))
     short = (r for r in rows if all(len(render(c)["input_ids"]) <= MAX_TOKENS for c in r.values()))
     return list(islice(short, count))
@@ -31,7 +39,7 @@ def short_rows(path: Path, count: int) -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algo", choices=BATCH_ROWS)
-    parser.add_argument("data", type=Path, help="see examples/sharegpt.py")
+    parser.add_argument("data", type=Path, help="a demo file from LLaMA-Factory's data folder")
     parser.add_argument("--rounds", type=int, default=2, help="turns that each side takes")
     parser.add_argument("--steps", type=int, default=2, help="steps in a turn")
     args = parser.parse_args()

@@ -213,11 +213,11 @@ REWARD = "--reward-fn-path reward.py"
         (f"{REWARD} --advantage centred --n-samples 1", "at least 2"),
         (f"--algo dapo {REWARD} --overlong-buffer 0 --overlong-penalty 2", "has no effect"),
         ("--algo distill --teacher-ckpt ckpt --top-p 0.5", "whole distribution"),
-        ("--algo grpo", "needs a reward"),
+        ("--algo grpo", "A reward is needed"),
         ("--algo grpo --reward-ckpt ckpt", "is no reward model"),
         ("--algo distill", "--teacher-ckpt is required"),
         ("--algo distill --teacher-ckpt HuggingFaceTB/SmolLM2-135M-Instruct", "another tokenizer"),
-        ("--algo sft", "line 1: a row needs 'messages'"),
+        ("--algo sft --prompt-key answer --text-key text", "no value under 'text'"),
         ("--algo dpo", "line 1: no 'chosen' key"),
     ],
 )

@@ -275,8 +275,7 @@ def test_8_bit_adamw_follows_the_fp32_one_in_a_quarter_of_the_memory():
             optimizer.step()
     assert 0 < tiny.relative_error(weights[1], weights[0]) < 0.1
     full, small = (
-        sum(t.nbytes for t in vars(o._moments[0]).values() if torch.is_tensor(t))
-        for o in optimizers
+        sum(t.nbytes for t in o.moments[o.parameters[0]].tensors().values()) for o in optimizers
     )
     assert small < 0.26 * full
 

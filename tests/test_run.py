@@ -1,6 +1,5 @@
 """`areno run` and `areno train`, through the command line."""
 
-import itertools
 import json
 import os
 import pty
@@ -11,16 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import tiny
-from areno import ops, worker
-from areno.api import ArenoError
-from areno.checkpoint import export
-from areno.run.config import flag
-from areno.run.data import read_rows
+from areno.data.locate import open_rows
 from areno.run.recipe import choose_algorithm, config_types
+from areno.run.settings import flag
 from commands import GROUP_REWARD, areno, lines
 
 RECORD_REWARD = """
@@ -36,7 +30,7 @@ def test_a_run_learns_and_saves(project, algo, reward):
     Path("reward.py").write_text(reward)
     result = areno(
         f"run recipe.toml --algo {algo} --max-steps 25 --eval-dataset-path rows.jsonl "
-        "--eval-interval 10 --save-interval 20"
+        "--eval-interval 10 --save-interval 20 --keep-checkpoints 2"
     )
     assert result.exit_code == 0, result.output
     assert "step 25/25  reward" in result.output and "tokens/s" in result.output
@@ -107,8 +101,8 @@ def test_a_recipes_paths_are_beside_it(project, monkeypatch):
 def test_the_examples_load_and_the_docs_name_every_flag(root):
     for recipe in (root / "examples").rglob("*.toml"):
         path = choose_algorithm(recipe, {}).config.dataset_path
-        assert path.parent.parent.name == "data" or read_rows(path)  # made by sharegpt.py
-    page = (root / "docs/training.md").read_text() + (root / "docs/algorithms.md").read_text()
+        assert "/data/" in path or open_rows(path)  # those in data/ are downloads
+    page = "".join(path.read_text() for path in (root / "docs").glob("*.md"))
     keys = {key for config_type in config_types().values() for key in config_type.model_fields}
     assert [key for key in sorted(keys) if f"`{flag(key)}`" not in page] == []
 
@@ -136,6 +130,17 @@ def model_named(architecture):
         (None, "--dataset-path row.jsonl", "does not exist. Did you mean 'rows.jsonl'?"),
         (None, "--eval-dataset-path held.jsonl", "held.jsonl does not exist"),
         (None, "--reward-fn-path none.py", "reward file none.py does not exist"),
+        (None, "--reward maths", "Did you mean 'math'?"),
+        (None, "--reward regex", "Write this reward as regex=PATTERN"),
+        (None, "--reward regex=(", "cannot be used: missing )"),
+        (None, "--reward math=3", "takes no argument"),
+        (None, "--reward math*2", "[WEIGHT*]NAME"),
+        (None, "--reward-in-process --reward-workers 2", "--reward-workers has no effect"),
+        (None, "--tracker wand", "Did you mean 'wandb'?"),
+        (None, "--prompt-key promt", "Did you mean 'prompt'?"),
+        (None, "--eval-rows 10", "leaves none"),
+        (None, "--chat-template reward.py", "does not show the user's message"),
+        (write("reward.py", "import os; os._exit(3)"), "", "died while loading"),
         (None, "--ckpt ./none", "folder ./none does not exist"),
         (model_named("MadeUpForCausalLM"), "--ckpt other", "No model 'MadeUpForCausalLM'"),
         (None, "--algo grp", "Did you mean 'grpo'?"),
@@ -163,7 +168,7 @@ def model_named(architecture):
         (None, "--save-path .", "overwrites nothing"),
         (None, "--save-path reward.py/run", "Cannot write"),
         (append("rows.jsonl", "{oops}"), "", "rows.jsonl, line 11: not valid JSON"),
-        (append("rows.jsonl", '{"question": "?"}'), "", "line 11: no 'prompt' key"),
+        (append("rows.jsonl", '{"task": "?"}'), "", "line 11: no 'prompt' key"),
         (append("rows.jsonl", '{"prompt": 7}'), "", "line 11: 'prompt' must be"),
         (write("rows.jsonl", "\n"), "", "has no rows"),
         (write("reward.py", "def reward_fn(:"), "", "SyntaxError"),
@@ -188,56 +193,6 @@ def test_bad_input_gives_one_message_before_any_weights_load(
     assert not Path("out").exists()
 
 
-def test_an_unscored_sample_is_left_out_and_counted(project):
-    Path("reward.py").write_text("def reward_fn(e, c): return [1, None, 0, float('nan'), 1]")
-    areno("run recipe.toml --max-steps 1 --n-samples 5 --batch-size 1 --max-new-tokens 1")
-    (step,) = lines("out/metrics.jsonl")
-    assert (step["rollout/reward_failures"], step["rollout/rewards_mean"]) == (2, 2 / 3)
-    assert step["train/sequence_tokens"] == 3 * 30
-
-
-def test_a_reward_that_scores_nothing_is_no_success(project):
-    Path("reward.py").write_text("def reward_fn(record): pass")
-    result = areno("run recipe.toml --max-steps 1")
-    assert result.exit_code == 1 and "32 of 32 samples" in result.output
-
-
-def test_a_reward_that_fails_later_stops_the_run_and_keeps_its_steps(project):
-    Path("reward.py").write_text(
-        "def reward_fn(row, texts):\n    return [1 / ('8' not in row['prompt'])] * len(texts)"
-    )
-    result = areno("run recipe.toml --no-shuffle")
-    assert result.exit_code == 1
-    assert "rows.jsonl, line 9" in result.output and "ZeroDivisionError" in result.output
-    assert Path("out/final").readlink() == Path("step_000002")
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-@pytest.mark.parametrize(
-    ("module", "name", "call", "steps"),
-    [(worker.Worker, "generate", 3, 2), (ops, "adamw", 25, 2), (export, "save_file", 1, 3)],
-)
-def test_a_signal_at_any_moment_saves_a_whole_step(
-    project, monkeypatch, stop, module, name, call, steps
-):
-    areno(f"run recipe.toml --max-steps {steps} --save-path unbroken")
-    original, calls = getattr(module, name), itertools.count(1)
-
-    def signalling(*arguments, **options):
-        if next(calls) == call:
-            signal.raise_signal(stop)
-        return original(*arguments, **options)
-
-    monkeypatch.setattr(module, name, signalling)
-    before = signal.signal(stop, lambda *_: pytest.fail("the run did not take the signal"))
-    try:
-        assert areno("run recipe.toml --max-steps 3").exit_code == 1
-    finally:
-        signal.signal(stop, before)
-    weights = f"step_{steps:06d}/model.safetensors"
-    assert Path("out", weights).read_bytes() == Path("unbroken", weights).read_bytes()
-
-
 def test_a_run_with_nothing_to_learn_says_so(project):
     Path("reward.py").write_text("def reward_fn(record): return 0")
     assert "2 steps in a row had nothing" in areno("run recipe.toml --max-steps 2").output
@@ -251,7 +206,7 @@ def test_held_out_scores_say_how_many_rows_they_cover(project):
 
 def test_a_run_that_fails_in_its_first_step_can_be_given_again(project):
     Path("reward.py").write_text("def reward_fn(r): return 1 / r.final_answer.count('answer')")
-    assert areno("run recipe.toml").exit_code == 1
+    assert areno("run recipe.toml --batch-size 8").exit_code == 1
     Path("reward.py").write_text(GROUP_REWARD)
     assert areno("run recipe.toml --max-steps 1").exit_code == 0
 
@@ -286,26 +241,3 @@ def test_a_terminal_gets_a_live_bar_and_an_interrupt_saves(project):
         os.close(screen)
     assert b"\x1b[" in shown and b"tokens/s" in shown and b"reward" in shown
     assert tiny.oracle("out/final").config.model_type == "qwen3"
-
-
-@given(
-    prompts=st.lists(st.text().filter(str.strip), min_size=1, max_size=4),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
-    newline=st.sampled_from(["\n", "\r\n", "\r", "\n \n"]),
-    array=st.booleans(),
-)
-def test_rows_read_the_same_however_they_were_saved(tmp_path, prompts, encoding, newline, array):
-    rows = [{"prompt": prompt, "answer": "007"} for prompt in prompts]
-    pieces = [json.dumps(row, ensure_ascii=False) for row in rows]
-    text = f"[{f',{newline}'.join(pieces)}]" if array else newline.join(pieces)
-    (tmp_path / "rows").write_bytes(text.encode(encoding))
-    assert [row for _, row in read_rows(tmp_path / "rows")] == rows
-
-
-@given(st.binary() | st.text('{}[]",:prompt1 \n').map(str.encode) | st.just(b"[" * 100_000))
-def test_any_bytes_give_rows_or_a_message_that_names_the_file(tmp_path, data):
-    (tmp_path / "rows").write_bytes(data)
-    try:
-        assert all("prompt" in row for _, row in read_rows(tmp_path / "rows"))
-    except ArenoError as error:
-        assert str(tmp_path / "rows") in str(error)

@@ -1,4 +1,4 @@
-"""The stock algorithms, losses and advantages.
+"""The stock algorithms, losses, advantages and rewards.
 
 Flags are built from the algorithms' modules without importing torch, so those modules reach
 their losses by name or import them late.
@@ -19,6 +19,13 @@ _ALGORITHMS = {
     "sft": "sft:SFT",
     "dpo": "dpo:DPO",
 }
+_REWARDS = {
+    "math": "math",
+    "exact_match": "exact_match",
+    "regex": "Regex",
+    "json_schema": "JsonSchema",
+    "length": "Length",
+}
 
 
 @hookimpl
@@ -34,3 +41,8 @@ def areno_losses() -> Loaders:
 @hookimpl
 def areno_advantages() -> Loaders:
     return {name: lazy(f"areno_algos.advantages:{name}") for name in GROUP_ADVANTAGES}
+
+
+@hookimpl
+def areno_rewards() -> Loaders:
+    return {name: lazy(f"areno_algos.rewards:{target}") for name, target in _REWARDS.items()}

@@ -17,11 +17,12 @@ from areno.plugin import (
     Row,
     RunConfig,
     TrainSequence,
+    as_chat,
     check_text_or_chat,
     encode_response,
     encode_turns,
+    tools_of,
 )
-from areno_algos.sft import tools_of
 
 if TYPE_CHECKING:
     from areno.plugin import Step
@@ -37,9 +38,7 @@ def _chats(row: Row) -> tuple[list[Any], int]:
     """The two whole chats, and the index of the message at which they part."""
     chats = [row[side] for side in _SIDES]
     if "prompt" in row and chats[0][0]["role"] == "assistant":
-        asked = row["prompt"]
-        asked = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
-        chats = [asked + reply for reply in chats]
+        chats = [as_chat(row["prompt"]) + reply for reply in chats]
     differ = (i for i, (a, b) in enumerate(zip(*chats, strict=False)) if a != b)
     first = next(differ, min(map(len, chats)) - 1)
     return chats, first
@@ -65,7 +64,7 @@ class DPO(Algorithm[DPOConfig]):
 
     def __init__(self, config: DPOConfig) -> None:
         super().__init__(config)
-        self._reference: dict[tuple[str, int], array[float]] = {}
+        self._reference: dict[tuple[str, int, int], array[float]] = {}
         self._lora = config.sdk_config().lora is not None
 
     def check(self, row: Row) -> None:
@@ -82,7 +81,9 @@ class DPO(Algorithm[DPOConfig]):
 
     def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
         if isinstance(row["chosen"], str):
-            return [encode_response(chat, row["prompt"], row[side]) for side in _SIDES]
+            return [
+                encode_response(chat, row["prompt"], row[side], tools_of(row)) for side in _SIDES
+            ]
         chats, first = _chats(row)
         pair = [s for each in chats for s in encode_turns(chat, each, tools_of(row), first)]
         if len(pair) > 2:
@@ -119,7 +120,11 @@ class DPO(Algorithm[DPOConfig]):
         }
 
     def _pairs(self, step: "Step") -> list[TrainSequence]:
-        rows = {(e.place, side): row for e in step.examples for side, row in enumerate(e.sequences)}
+        rows = {
+            (e.place, e.index, side): row
+            for e in step.examples
+            for side, row in enumerate(e.sequences)
+        }
         new = {key: row for key, row in rows.items() if key not in self._reference}
         if new:
             scores = step.score("ref" if self.roles() else "actor", list(new.values()))

@@ -1,6 +1,5 @@
 """Supervised fine-tuning. Rows are packed into forests, with no padding."""
 
-import json
 from typing import TYPE_CHECKING, Any
 
 from areno.plugin import (
@@ -10,23 +9,34 @@ from areno.plugin import (
     Row,
     RunConfig,
     TrainSequence,
+    as_chat,
     check_text_or_chat,
     encode_response,
     encode_text,
     encode_turns,
+    tools_of,
 )
 
 if TYPE_CHECKING:
     from areno.plugin import Step
 
 
-def tools_of(row: Row) -> list[Any] | None:
-    """Datasets often hold the tools' schemas as JSON text."""
-    tools = row.get("tools") or None
-    try:
-        return json.loads(tools) if isinstance(tools, str) else tools
-    except ValueError as error:
-        raise ArenoError(f"'tools' is not valid JSON: {error}") from error
+def _response(row: Row) -> Any:
+    """With no `response`, the `answer` is one. A whole number is written as it reads."""
+    response = row.get("answer") if row.get("response") is None else row["response"]
+    return str(response) if type(response) is int else response
+
+
+def _chat(row: Row) -> tuple[Any, int]:
+    """The row's whole chat if it has one, and the first message to train on."""
+    if (
+        row.get("messages") is None
+        and "prompt" in row
+        and isinstance(reply := row.get("response"), list)
+    ):
+        asked = as_chat(row["prompt"])
+        return asked + reply, len(asked)
+    return row.get("messages"), 0
 
 
 class SFT(Algorithm[RunConfig]):
@@ -40,20 +50,22 @@ class SFT(Algorithm[RunConfig]):
             if not any(message["role"] == "assistant" for message in row["messages"][1:]):
                 raise ArenoError("'messages' has no turn with the role 'assistant' to train on.")
             return
-        key = "response" if row.get("response") is not None else "text"
-        if not (isinstance(row.get(key), str) and row[key].strip()):
-            raise ArenoError(
-                "a row needs 'messages', or 'prompt' and the text 'response', or 'text'. "
-                f"It has {', '.join(map(repr, row)) or 'no keys'}."
-            )
-        if key == "response":
+        if (response := _response(row)) is not None and "prompt" in row:
             check_text_or_chat(row, "prompt")
+            check_text_or_chat({"response": response}, "response")
+        elif not (isinstance(row.get("text"), str) and row["text"].strip()):
+            raise ArenoError(
+                "a row needs 'messages', or 'prompt' and 'response', or 'text'. It has "
+                f"{', '.join(map(repr, row)) or 'no keys'}: name them with --prompt-key, "
+                "--response-key and the like."
+            )
 
     def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
-        if row.get("messages") is not None:
-            return encode_turns(chat, row["messages"], tools_of(row))
-        if row.get("response") is not None:
-            return [encode_response(chat, row["prompt"], row["response"])]
+        messages, first = _chat(row)
+        if messages is not None:
+            return encode_turns(chat, messages, tools_of(row), first)
+        if (response := _response(row)) is not None and "prompt" in row:
+            return [encode_response(chat, row["prompt"], response, tools_of(row))]
         return [encode_text(chat, row["text"])]
 
     def step(self, step: "Step") -> None:

@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from areno.compat.trainer import Trainer as Trainer
     from areno.config import OptimizerConfig as OptimizerConfig
     from areno.config import RuntimeConfig as RuntimeConfig
+    from areno.run.program import train as train
 
 _HOMES = {
+    "train": "areno.run.program",
     "Trainer": "areno.compat.trainer",
     "OptimizerConfig": "areno.config",
     "RuntimeConfig": "areno.config",

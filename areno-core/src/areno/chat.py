@@ -1,6 +1,7 @@
 """Turns prompts into token ids."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from areno.errors import ArenoError
@@ -10,6 +11,10 @@ if TYPE_CHECKING:
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages
+
+
+def as_chat(prompt: Prompt) -> list[Any]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
 
 
 class Chat:
@@ -36,11 +41,25 @@ class Chat:
             return prompt
         if not self.tokenizer.chat_template or any(mark in prompt for mark in self._markers):
             return None
-        return [{"role": "user", "content": prompt}]
+        return as_chat(prompt)
 
-    def encode_prompt(self, prompt: Prompt) -> list[int]:
+    @cached_property
+    def shows_tools(self) -> bool:
+        tool = {
+            "name": "probe_tool",
+            "description": "",
+            "parameters": {"type": "object", "properties": {}},
+        }
+        try:
+            return "probe_tool" in self.render(
+                as_chat("x"), [{"type": "function", "function": tool}]
+            )
+        except ArenoError:
+            return False
+
+    def encode_prompt(self, prompt: Prompt, tools: Sequence[Any] | None = None) -> list[int]:
         if (messages := self.as_messages(prompt)) is not None:
-            return self.encode(self.render(messages))
+            return self.encode(self.render(messages, tools))
         # Rendered text has its own start token; a base model's prompt is given one.
         has_template = bool(self.tokenizer.chat_template)
         return self.tokenizer.encode(str(prompt), add_special_tokens=not has_template)
@@ -58,7 +77,7 @@ class Chat:
     ) -> str:
         """`ask` ends the text with the prompt for the assistant's next turn."""
         if not self.tokenizer.chat_template:
-            raise ArenoError("This checkpoint has no chat template. Give prompts as plain text.")
+            raise ArenoError("The model has no chat template. Give --chat-template, or plain text.")
         try:
             text = self.tokenizer.apply_chat_template(
                 [dict(message) for message in messages],

@@ -31,11 +31,13 @@ def encode_turns(
     return rows
 
 
-def encode_response(chat: Chat, prompt: Prompt, response: str) -> TrainSequence:
+def encode_response(
+    chat: Chat, prompt: Prompt, response: str, tools: Sequence[Any] | None = None
+) -> TrainSequence:
     """A prompt, wrapped as for generation, then `response` and an end marker."""
     if messages := chat.as_messages(prompt):
         turn = {"role": "assistant", "content": response}
-        return encode_turns(chat, [*messages, turn], first=len(messages))[0]
+        return encode_turns(chat, [*messages, turn], tools, first=len(messages))[0]
     head = chat.encode_prompt(prompt)
     return TrainSequence(tokens=_ended(chat, head + chat.encode(response)), prompt_len=len(head))
 
@@ -70,9 +72,10 @@ def _turn(chat: Chat, messages: Messages, tools: Sequence[Any] | None) -> tuple[
 
     reply = chat.decode(tokens[start:end])
     calls = [call.get("function", call) for call in messages[-1].get("tool_calls") or ()]
-    if not reply or any(call.get("name", "") not in reply for call in calls):
+    names = (chat.decode(chat.encode(call.get("name", ""))).strip() for call in calls)
+    if not reply or any(name not in reply for name in names):
         raise ArenoError(
             "this chat template does not show an assistant turn or its tool calls. Write the "
-            "calls into `content`, or use a model whose template shows them."
+            "calls into `content`, or give a --chat-template that shows them."
         )
     return tokens[:end], start

@@ -38,7 +38,12 @@ def areno_tool_parsers() -> Loaders | None:
 
 @hookspec
 def areno_rewards() -> Loaders | None:
-    """Reward functions, by name."""
+    """Reward functions, or classes of them, by the name that `--reward` takes."""
+
+
+@hookspec
+def areno_trackers() -> Loaders | None:
+    """`Tracker` subclasses, by the name that `--tracker` takes."""
 
 
 @hookspec

@@ -9,10 +9,14 @@ from areno.lazy import lazy as lazy
 
 if TYPE_CHECKING:
     from areno.chat import Chat as Chat
+    from areno.chat import as_chat as as_chat
     from areno.config import ModelRole as ModelRole
     from areno.conversation import encode_response as encode_response
     from areno.conversation import encode_text as encode_text
     from areno.conversation import encode_turns as encode_turns
+    from areno.data.layouts import tools_of as tools_of
+    from areno.data.rows import Row as Row
+    from areno.data.rows import check_text_or_chat as check_text_or_chat
     from areno.errors import ArenoError as ArenoError
     from areno.forest import Forest as Forest
     from areno.forest import Visibility as Visibility
@@ -33,20 +37,24 @@ if TYPE_CHECKING:
     from areno.nn.layers import RMSNorm as RMSNorm
     from areno.nn.rope import Rotary as Rotary
     from areno.ops.dispatch import Kernels as Kernels
+    from areno.rewards.record import RewardRecord as RewardRecord
     from areno.run.algorithm import Algorithm as Algorithm
-    from areno.run.config import PathOrName as PathOrName
     from areno.run.config import RewardConfig as RewardConfig
     from areno.run.config import RolloutConfig as RolloutConfig
     from areno.run.config import RunConfig as RunConfig
-    from areno.run.rows import Row as Row
-    from areno.run.rows import check_text_or_chat as check_text_or_chat
     from areno.run.sampling import Sample as Sample
+    from areno.run.settings import PathOrName as PathOrName
     from areno.run.step import Step as Step
-    from areno.run.usercode import load_named as load_named
     from areno.sequences import TrainSequence as TrainSequence
+    from areno.trackers import TrackedRun as TrackedRun
+    from areno.trackers import Tracker as Tracker
+    from areno.usercode import load_named as load_named
 
 _HOMES = {
     "Chat": "areno.chat",
+    "as_chat": "areno.chat",
+    "tools_of": "areno.data.layouts",
+    "RewardRecord": "areno.rewards.record",
     "ModelRole": "areno.config",
     "encode_response": "areno.conversation",
     "encode_text": "areno.conversation",
@@ -72,15 +80,17 @@ _HOMES = {
     "Rotary": "areno.nn.rope",
     "Kernels": "areno.ops.dispatch",
     "Algorithm": "areno.run.algorithm",
-    "PathOrName": "areno.run.config",
+    "PathOrName": "areno.run.settings",
     "RewardConfig": "areno.run.config",
     "RolloutConfig": "areno.run.config",
     "RunConfig": "areno.run.config",
-    "Row": "areno.run.rows",
-    "check_text_or_chat": "areno.run.rows",
+    "Row": "areno.data.rows",
+    "check_text_or_chat": "areno.data.rows",
     "Sample": "areno.run.sampling",
     "Step": "areno.run.step",
-    "load_named": "areno.run.usercode",
+    "load_named": "areno.usercode",
+    "TrackedRun": "areno.trackers",
+    "Tracker": "areno.trackers",
     "TrainSequence": "areno.sequences",
 }
 __all__ = ["Loaders", "hookimpl", "lazy", *_HOMES]

@@ -20,6 +20,7 @@ KINDS = {
     "model_adapters": "model",
     "tool_parsers": "tool parser",
     "rewards": "reward",
+    "trackers": "tracker",
     "kernels": "kernels",
 }
 

@@ -3,8 +3,11 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _STOPS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
@@ -32,3 +35,10 @@ def uninterrupted() -> Iterator[None]:
     finally:
         if received:
             signal.raise_signal(received[0])
+
+
+def result_of(future: Future[T]) -> T:
+    """Waits in short spells: a signal that another thread took would not end one long wait."""
+    while not wait([future], timeout=0.2).done:
+        pass
+    return future.result()

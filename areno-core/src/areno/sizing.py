@@ -22,6 +22,8 @@ class Sizes:
     limits: Limits
     training_bytes: int
     available_bytes: int
+    checkpoint_bytes: int
+    cache_bytes_per_token: int
 
     def check_training_fits(self) -> None:
         if self.training_bytes > self.available_bytes:
@@ -52,7 +54,8 @@ def plan_sizes(model: Decoder, config: ArenoConfig, available_bytes: int) -> Siz
     # Half each, because the allocator may keep the activations' memory through a rollout.
     share = (available_bytes - resident) // 2
 
-    cache_tokens = runtime.max_cache_tokens or share // (_FLOAT * cached_floats_per_token(model))
+    per_cached = _FLOAT * cached_floats_per_token(model)
+    cache_tokens = runtime.max_cache_tokens or share // per_cached
 
     # Each projection's input and output, and as much again for what lies between them.
     linears = [module for module in model.layers.modules() if isinstance(module, Linear)]
@@ -61,4 +64,6 @@ def plan_sizes(model: Decoder, config: ArenoConfig, available_bytes: int) -> Siz
     recompute_above = {None: fitting, True: 0, False: math.inf}[runtime.activation_checkpointing]
     max_tokens = runtime.micro_batch_tokens or max(fitting, _SMALLEST_BUDGET)
     limits = Limits(max_tokens, recompute_above, fill=runtime.micro_batch_tokens is not None)
-    return Sizes(-(-cache_tokens // runtime.kv_block_size), limits, training, available_bytes)
+    # A checkpoint has the trained weights where memory has their gradients.
+    pages, saved = -(-cache_tokens // runtime.kv_block_size), training - weights
+    return Sizes(pages, limits, training, available_bytes, saved, per_cached)

@@ -3,8 +3,9 @@
 import random
 import time
 import warnings
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -15,7 +16,7 @@ from areno.config import ArenoConfig, ModelRole
 from areno.errors import ArenoError
 from areno.learner.learner import LossFn
 from areno.learner.readouts import Readouts
-from areno.sequences import Draw, RolloutResult, SamplingParams, TrainSequence
+from areno.sequences import Draw, RolloutResult, RolloutSequence, SamplingParams, TrainSequence
 from areno.session import RolloutSession
 from areno.signals import uninterrupted
 from areno.worker import Worker
@@ -47,6 +48,8 @@ class Trainer:
 
     def close(self) -> None:
         """Frees the model. Weights that were not saved are lost."""
+        if self._loaded:
+            self._loaded.close()
         self._loaded = None
         self._roles.clear()
 
@@ -95,6 +98,16 @@ class Trainer:
         n_samples: int = 1,
         sampling_params: SamplingParams | None = None,
     ) -> list[RolloutResult]:
+        results = dict(self._rollouts(prompt_tokens, n_samples, sampling_params))
+        return [results[index] for index in sorted(results)]
+
+    def _rollouts(
+        self,
+        prompt_tokens: Sequence[Sequence[int]],
+        n_samples: int,
+        sampling_params: SamplingParams | None,
+    ) -> Generator[tuple[int, RolloutResult], None, None]:
+        """Each prompt's index and result, as soon as all of its samples have ended."""
         if n_samples < 1:
             raise ArenoError(f"n_samples is {n_samples}, and must be at least 1.")
         params = sampling_params or (
@@ -117,13 +130,16 @@ class Trainer:
                 drawn[prompt] += 1
 
         start = time.perf_counter()
-        sequences = self._worker.generate(requests)
-        self._rollout_seconds += time.perf_counter() - start
         self._last_params = params
-        return [
-            RolloutResult(prompt_tokens=[*prompt], sequences=sequences[first : first + n_samples])
-            for prompt, first in zip(prompts, range(0, len(sequences), n_samples), strict=True)
-        ]
+        ended: defaultdict[int, dict[int, RolloutSequence]] = defaultdict(dict)
+        with closing(self._worker.generate(requests)) as outputs:
+            for number, sequence in outputs:
+                index = number // n_samples
+                ended[index][number] = sequence
+                if len(ended[index]) == n_samples:
+                    sequences = [each for _, each in sorted(ended.pop(index).items())]
+                    yield index, RolloutResult(prompt_tokens=[*prompts[index]], sequences=sequences)
+        self._rollout_seconds += time.perf_counter() - start
 
     def train(
         self,
@@ -162,7 +178,7 @@ class Trainer:
             if name in self._roles:
                 continue
             same = role.path == self._source.name
-            source = self._source if same else Source(role.path)
+            source = self._source if same else Source(role.path, self._source.hub)
             if name != "actor":
                 self._worker.add_role(role, source)
             elif source.folder != self._source.folder:

@@ -1,12 +1,12 @@
 """One rank: the single copy of the weights, with the engine and the learner that share it."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 
 from areno.checkpoint.export import export_model
 from areno.checkpoint.lora import attach_lora
 from areno.checkpoint.source import Source
-from areno.checkpoint.weights import load_model
+from areno.checkpoint.weights import fill_weights, load_model
 from areno.config import ArenoConfig, ModelRole
 from areno.engine.engine import Engine
 from areno.engine.pages import PagePool
@@ -23,9 +23,11 @@ from areno.nn.decoder import Decoder
 from areno.roles import Role, build_role, check_role, role_optimizer, shares_base
 from areno.sequences import Draw, RolloutSequence, SamplingParams, TrainSequence
 from areno.sizing import Sizes, plan_sizes
+from areno.training_state import load_state, save_state
 
 # Long prompts are prefilled in chunks, so that running requests keep moving.
 _MAX_BATCH_TOKENS = 512
+STATE_FOLDER = "resume"
 
 Updates = Sequence[Sequence[TrainSequence]]
 
@@ -77,18 +79,19 @@ class Worker:
 
     def generate(
         self, requests: Sequence[tuple[Sequence[int], SamplingParams]]
-    ) -> list[RolloutSequence]:
-        ids: list[int] = []
-        results: dict[int, RolloutSequence] = {}
+    ) -> Generator[tuple[int, RolloutSequence], None, None]:
+        """Each request's index and output, as it ends."""
+        indices: dict[int, int] = {}
         try:
-            for prompt, params in requests:
-                ids.append(self.engine.submit(prompt, params))
+            for index, (prompt, params) in enumerate(requests):
+                indices[self.engine.submit(prompt, params)] = index
             while self.engine.busy:
-                results |= {e.request_id: e.result for e in self.engine.step() if e.result}
+                yield from (
+                    (indices[e.request_id], e.result) for e in self.engine.step() if e.result
+                )
         finally:
-            for request_id in ids:
+            for request_id in indices:
                 self.engine.abort(request_id)
-        return [results[request_id] for request_id in ids]
 
     def score(self, name: str, rows: Sequence[Readouts], scalar: bool) -> list[list[float]]:
         """A role's number at each readout: a log-prob, or what its scalar head gives."""
@@ -129,6 +132,39 @@ class Worker:
             self.lora.save(self.source, folder)
         else:
             export_model(self.model, self.source, folder)
+
+    def save_state(self, folder: Path) -> None:
+        save_state(self.learners, folder / STATE_FOLDER)
+
+    def restore(self, folder: Path) -> None:
+        """Goes back to what `save` and `save_state` wrote."""
+        if self.lora:
+            self.lora.load(folder)
+        else:
+            fill_weights(self.model, Source(folder))
+        load_state(self.learners, folder / STATE_FOLDER)
+        self.engine.drop_cache()
+        self.engine.weight_version = self.learner.optimizer.steps
+
+    def close(self) -> None:
+        """Frees the tensors now: a traceback may keep this object alive for long."""
+        self.engine.drop_cache()
+        for learner in self.learners.values():
+            learner.optimizer.discard_gradients()
+            vars(learner.optimizer).pop("moments", None)
+        for role in self.roles.values():
+            role.model.unused_tensors.clear()
+            for parameter in role.model.parameters():
+                parameter.data = parameter.new_empty(0)
+
+    @property
+    def learners(self) -> dict[str, Learner]:
+        return {"actor": self.learner, **self._critics}
+
+    @property
+    def updates(self) -> int:
+        """Of every role."""
+        return sum(learner.optimizer.steps for learner in self.learners.values())
 
     def _role(self, name: str) -> Role:
         if name not in self.roles:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from areno.compat.trainer import Trainer as Trainer
     from areno.config import LoraConfig as LoraConfig
     from areno.errors import ArenoError as ArenoError
-    from areno.run.rewards import RewardRecord as RewardRecord
+    from areno.rewards.record import RewardRecord as RewardRecord
     from areno.sequences import RolloutResult as RolloutResult
     from areno.sequences import RolloutSequence as RolloutSequence
     from areno.sequences import SamplingParams as SamplingParams
@@ -38,7 +38,7 @@ _HOMES = {
     "Trainer": "areno.compat.trainer",
     "LoraConfig": "areno.config",
     "ArenoError": "areno.errors",
-    "RewardRecord": "areno.run.rewards",
+    "RewardRecord": "areno.rewards.record",
     "RolloutResult": "areno.sequences",
     "RolloutSequence": "areno.sequences",
     "SamplingParams": "areno.sequences",

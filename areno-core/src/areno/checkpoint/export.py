@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from areno.checkpoint.source import ADAPTER_FILE, FORMAT_VERSION, INDEX_FILE, STAMP_FILE, Source
@@ -57,7 +58,10 @@ def staged(folder: Path, source: Source) -> Iterator[Path]:
             (stage / path).parent.mkdir(exist_ok=True)
             (stage / path).write_bytes(content)
         write_json(stage / STAMP_FILE, {"format_version": FORMAT_VERSION})
-        yield stage
+        try:
+            yield stage
+        except SafetensorError as error:  # it wraps what the disk said
+            raise OSError(f"Cannot write {folder}: {error}") from error
         if not occupied:
             stage.replace(folder)
             return

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from areno.checkpoint.export import export_model, staged, write_json
 from areno.checkpoint.source import ADAPTER_FILE, Source, read_json
+from areno.checkpoint.templates import customise_chat
 from areno.checkpoint.weights import checkpoint_names, load_model, named_views
 from areno.config import LoraConfig
 from areno.errors import ArenoError, did_you_mean
@@ -47,6 +48,11 @@ class Lora:
             for name, adapter in self.adapters.items()
             for letter, matrix in (("A", adapter.down), ("B", adapter.up))
         }
+
+    def load(self, folder: Path) -> None:
+        stored = load_file(folder / _WEIGHTS_FILE)
+        for name, tensor in self.tensors().items():
+            tensor.copy_(stored[name])
 
     def save(self, source: Source, folder: Path) -> None:
         settings = {
@@ -98,15 +104,28 @@ def attach_lora(model: Decoder, source: Source, config: LoraConfig, seed: int | 
     return lora
 
 
+def base_of(adapter_folder: Path) -> str:
+    if not (base := _settings(adapter_folder).get("base_model_name_or_path")):
+        raise ArenoError(f"{adapter_folder} does not name its base model. Give it with --ckpt.")
+    return str(base)
+
+
+def find_model(name: str) -> tuple[str, Path | None]:
+    """The model and adapter that `name` stands for: a model, a LoRA adapter or a whole run."""
+    folder = Path(name).expanduser()
+    if (folder / "final").is_dir():
+        name = str(folder := folder / "final")
+    is_adapter = (folder / ADAPTER_FILE).is_file() and not (folder / "config.json").is_file()
+    return (base_of(folder), folder) if is_adapter else (name, None)
+
+
 @torch.no_grad()
 def export_merged(adapter_folder: Path, folder: Path, base: str | None = None) -> None:
     """Writes the base plus the adapter as a plain checkpoint."""
-    base = base or _settings(adapter_folder).get("base_model_name_or_path")
-    if not base:
-        raise ArenoError(f"{adapter_folder} does not name its base model. Give it with --ckpt.")
     if folder.resolve() == adapter_folder.resolve():
         raise ArenoError(f"{folder} is the adapter itself. Write to another folder.")
-    source = Source(base)
+    source = Source(base or base_of(adapter_folder))
+    customise_chat(source, adapter=adapter_folder)
     model = load_model(source)
     lora = attach_lora(model, source, LoraConfig(adapter_path=adapter_folder), seed=0)
     weights = named_views(model, source.adapter)

@@ -1,7 +1,7 @@
 """A checkpoint's files. Everything but the weights can be checked before they are fetched."""
 
 import json
-from contextlib import nullcontext
+import zlib
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from areno.errors import ArenoError
+from areno.hubs import Hub, download_model
 from areno.nn.adapter import ModelAdapter
 from areno.nn.decoder import Decoder
 from areno.registry import installed
@@ -33,14 +34,19 @@ _SCORER = "ForSequenceClassification"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_config.json"
+GENERATION_FILE = "generation_config.json"
 STAMP_FILE = "areno.json"
 FORMAT_VERSION = 1
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
+    return _parse_json(path.read_bytes() if path.is_file() else b"{}", path)
+
+
+def _parse_json(data: bytes, path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes()) if path.is_file() else {}
+        content = json.loads(data)
     except ValueError as error:
         raise ArenoError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
@@ -51,8 +57,8 @@ def read_json(path: Path) -> dict[str, Any]:
 class Source:
     """A checkpoint to start from, named by a folder or a hub id."""
 
-    def __init__(self, name: str | Path) -> None:
-        self.name = str(name)
+    def __init__(self, name: str | Path, hub: Hub = "hf") -> None:
+        self.name, self.hub = str(name), hub
         local = Path(name).expanduser()
         self._on_hub = not local.exists()
         if local.is_file():
@@ -79,6 +85,9 @@ class Source:
         if read_json(self.folder / STAMP_FILE).get("format_version", 0) > FORMAT_VERSION:
             raise ArenoError(f"{name} was saved by a newer AReno. Upgrade areno-core to open it.")
 
+    def side_json(self, name: str) -> dict[str, Any]:
+        return _parse_json(self.side_files.get(Path(name), b"{}"), self.folder / name)
+
     @cached_property
     def adapter(self) -> ModelAdapter:
         if not self.config.get("architectures"):
@@ -95,7 +104,7 @@ class Source:
     @property
     def location(self) -> str:
         """A name that finds this checkpoint from any working directory."""
-        return self.name if self._on_hub else str(self.folder)
+        return self.name if self._on_hub and self.hub == "hf" else str(self.folder)
 
     def skeleton(self) -> Decoder:
         """The model on the meta device: every shape, and no memory."""
@@ -128,7 +137,7 @@ class Source:
         """Each of these files may know an end token that the others miss."""
         stated = [
             self.config.get("eos_token_id"),
-            read_json(self.folder / "generation_config.json").get("eos_token_id"),
+            self.side_json(GENERATION_FILE).get("eos_token_id"),
             self.tokenizer.eos_token_id if self.has_tokenizer else None,
         ]
         lists = (ids if isinstance(ids, list) else [ids] for ids in stated if ids is not None)
@@ -137,8 +146,7 @@ class Source:
     @cached_property
     def weight_files(self) -> list[Path]:
         if self._on_hub and not (self.folder / "model.safetensors").is_file():
-            # From the same commit as the config, even if the hub has moved on since.
-            self._download(["model*.safetensors", INDEX_FILE], self.folder.name, show_progress=True)
+            self._download(["model*.safetensors", INDEX_FILE], beside=self.folder)
         if (self.folder / "model.safetensors").is_file():
             return [self.folder / "model.safetensors"]
         names = sorted(set(read_json(self.folder / INDEX_FILE).get("weight_map", {}).values()))
@@ -151,22 +159,17 @@ class Source:
             raise ArenoError(f"{self.name} lacks {', '.join(missing)}. Download it again.")
         return [self.folder / name for name in names]
 
-    def _download(
-        self, patterns: list[str], revision: str | None = None, show_progress: bool = False
-    ) -> Path:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils.tqdm import disable_progress_bars
+    def fingerprint(self) -> int:
+        """Tells these weights from another model's, wherever they are, without reading them all."""
+        checksum = 0
+        for path in self.weight_files:
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - (1 << 20)))
+                checksum = zlib.crc32(file.read(), checksum)
+        return checksum
 
+    def _download(self, patterns: list[str], beside: Path | None = None) -> Path:
         parts = self.name.split("/")
         if len(parts) > 2 or self.name.startswith((".", "/", "~")) or Path(parts[0]).is_dir():
             raise ArenoError(f"The checkpoint folder {self.name} does not exist.")
-        try:
-            with nullcontext() if show_progress else disable_progress_bars():
-                folder = snapshot_download(self.name, revision=revision, allow_patterns=patterns)
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise ArenoError(
-                f"{self.name} is not a folder, and the Hugging Face hub did not give it: {cause}\n"
-                "Check the name and the network; a gated model needs `hf auth login`."
-            ) from error
-        return Path(folder)
+        return download_model(self.name, self.hub, patterns, beside)

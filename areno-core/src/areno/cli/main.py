@@ -10,6 +10,8 @@ from areno.errors import ArenoError
 _COMMANDS = {
     "run": ("areno.cli.train:run", "Train a model from a recipe file."),
     "train": ("areno.cli.train:train", "Train a model from flags alone."),
+    "eval": ("areno.cli.evaluate:command", "Score a model on a dataset."),
+    "report": ("areno.cli.report:report", "Write an HTML page about runs."),
     "export": ("areno.cli.export:export", "Merge a LoRA adapter into its base model."),
     "check": ("areno.cli.diagnose:check", "Say whether this install works, and what is slow."),
     "env": ("areno.cli.diagnose:env", "Report versions and hardware."),

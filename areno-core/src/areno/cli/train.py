@@ -1,22 +1,19 @@
 """`areno run` and `areno train`, with flags generated from the installed algorithms' settings."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 import click
-from pydantic.fields import FieldInfo
 
+from areno.cli.flags import default_note, given, option
 from areno.registry import hints
-from areno.run.config import RunConfig, flag
+from areno.run.config import RunConfig
 from areno.run.recipe import choose_algorithm, config_types
-
-_METAVARS = {int: "N", float: "X", Path: "PATH", str: "TEXT"}
 
 
 def _options() -> Iterator[click.Option]:
-    fields = dict(RunConfig.model_fields)
+    fields = {"algo": RunConfig.model_fields["algo"], **RunConfig.model_fields}
     users: dict[str, list[str]] = {}
     for algo, config_type in (types := config_types()).items():
         for key, field in config_type.model_fields.items():
@@ -28,14 +25,11 @@ def _options() -> Iterator[click.Option]:
         notes = [_scope(users[key], list(types))] if key in users else []
         if key == "algo":
             notes.append(f"default: {hints()['default_algorithm']}")
-        elif field.is_required():
-            notes.append("required")
         elif any(t.model_fields.get(key, field).default != field.default for t in types.values()):
             notes.append("default: by algorithm")
-        elif field.default not in (None, {}):
-            notes.append(f"default: {field.default}")
-        text = f"{field.description or ''}  [{'; '.join(notes)}]" if notes else field.description
-        yield _option(key, field, text)
+        else:
+            notes += default_note(field)
+        yield option(key, field, notes)
 
 
 def _scope(users: list[str], every: list[str]) -> str:
@@ -43,23 +37,8 @@ def _scope(users: list[str], every: list[str]) -> str:
     return f"not {', '.join(others)}" if 0 < len(others) < len(users) else ", ".join(users)
 
 
-def _option(key: str, field: FieldInfo, text: str | None) -> click.Option:
-    """Values stay text, and None means not given: the config parses them and has the defaults."""
-    kind: Any = field.annotation
-    if get_origin(kind) is Literal:
-        return click.Option([flag(key)], metavar="|".join(get_args(kind)), help=text)
-    if get_origin(kind) is dict:
-        return click.Option([flag(key)], type=json.loads, metavar="JSON", help=text)
-    while get_args(kind):  # through `X | None` and `Annotated[X, ...]`
-        kind = get_args(kind)[0]
-    if kind is bool:
-        return click.Option([f"{flag(key)}/{flag(f'no_{key}')}"], default=None, help=text)
-    return click.Option([flag(key)], metavar=_METAVARS.get(kind, "TEXT"), help=text)
-
-
 def _start(recipe: Path | None = None, **flags: Any) -> None:
-    given = {key: value for key, value in flags.items() if value is not None}
-    choose_algorithm(recipe, given).launch()
+    choose_algorithm(recipe, given(flags)).launch()
 
 
 run = click.Command(

@@ -8,15 +8,20 @@ from typing import Any
 
 from areno.compat.config import ArenoConfig
 from areno.compat.trainer import Trainer
+from areno.data.layouts import Layout
 from areno.learner.learner import LossFn
 from areno.registry import installed
+from areno.rewards.spec import load_reward_fn
 from areno.run.algorithm import Algorithm
 from areno.run.config import RewardConfig, RolloutConfig, RunConfig
-from areno.run.data import read_rows
-from areno.run.loop import Run
-from areno.run.preflight import Given
-from areno.run.rewards import load_reward_fn
+from areno.run.loop import execute
+from areno.run.preflight import Given, read_dataset
 from areno.run.step import Step
+
+_OF_OUR_LOOP = (
+    *("resume", "keep_checkpoints", "tracker", "eval_rows", "system_prompt", "chat_template"),
+    *("reward", "reward_timeout_s", "reward_workers"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +67,7 @@ class _RunsAlgorithm:
     def fit(self) -> None:
         algorithm = self.algorithm_type(self.config)
         loss_fn = algorithm.adapt_loss(self._other_loss) if self._other_loss else None
-        Run(algorithm, dataclasses.replace(self._given, loss_fn=loss_fn)).execute()
+        execute(algorithm, dataclasses.replace(self._given, loss_fn=loss_fn))
 
 
 def register_algorithm(spec: AlgorithmSpec, *, replace: bool = False) -> None:
@@ -90,7 +95,10 @@ def _as_algorithm(spec: AlgorithmSpec) -> type[Algorithm[Any]]:
 
 
 def _fit(spec: AlgorithmSpec, trainer_cls: Callable[..., Any], config: RunConfig) -> None:
-    rows = [row for _, row in read_rows(config.dataset_path)]
+    config.refuse_given("with an algorithm from register_algorithm", "dry_run", "model_hub")
+    if not (isinstance(trainer_cls, type) and issubclass(trainer_cls, _RunsAlgorithm)):
+        config.refuse_given("with a trainer_cls that has its own loop", *_OF_OUR_LOOP)
+    rows = [*map(Layout(config.column_keys()), read_dataset(config, config.dataset_path))]
     path = config.reward_fn_path if isinstance(config, RewardConfig) else None
     reward_fn = load_reward_fn(path) if path else None
     factory = spec.loss_fn_factory

@@ -9,10 +9,9 @@ from typing import Any
 
 from areno import trainer
 from areno.compat.config import Areno, ArenoConfig
+from areno.data.rows import Row, blaming, check_text_or_chat
 from areno.errors import ArenoError
 from areno.learner.learner import LossFn
-from areno.run.data import blaming
-from areno.run.rows import Row, check_text_or_chat
 from areno.sequences import RolloutResult, SamplingParams, TrainSequence
 
 
@@ -145,10 +144,6 @@ class Trainer(trainer.Trainer):
 
 
 def _open_board(folder: str | Path) -> Any:
-    try:
-        from tensorboardX import SummaryWriter  # type: ignore[import-untyped]
-    except ImportError as error:
-        raise ArenoError(
-            "metrics_log_dir needs tensorboardX: `pip install tensorboardX`."
-        ) from error
+    from tensorboardX import SummaryWriter
+
     return SummaryWriter(str(folder))

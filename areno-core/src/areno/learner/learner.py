@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from areno.learner.readouts import Reading, Readouts, column, read, sequence_ids
 from areno.learner.tally import Tally
 from areno.nn.decoder import Decoder
 from areno.sequences import Draw, TrainSequence
-from areno.signals import uninterrupted
 
 LossFn = Callable[..., Any]
 
@@ -34,6 +33,10 @@ class Limits:
     max_tokens: int
     recompute_above: float
     fill: bool = False  # use all of `max_tokens`, even where less is as fast
+
+    def with_recorded_budget(self, max_tokens: int) -> "Limits":
+        """A budget that the user has set stands."""
+        return self if self.fill else replace(self, max_tokens=max_tokens)
 
     def budget(self, longest_prompt: int) -> int:
         useful = max(_EFFICIENT_TOKENS, _PROMPTS_PER_BUDGET * longest_prompt)
@@ -60,8 +63,7 @@ class Learner:
     ) -> dict[str, float]:
         with self.updating():
             metrics = self.accumulate(rows, loss_fn, mini_bs, default)
-            with uninterrupted():
-                return metrics | self.optimizer.step()
+            return metrics | self.optimizer.step()
 
     @contextmanager
     def updating(self) -> Iterator[None]:

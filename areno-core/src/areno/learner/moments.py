@@ -18,6 +18,9 @@ class Moments:
     def __init__(self, size: int, home: torch.device) -> None:
         self._values = torch.zeros(2, size, device=home)
 
+    def tensors(self) -> dict[str, Tensor]:
+        return {"moments": self._values}
+
     def pieces(self, device: torch.device, step: int) -> Iterator[Piece]:
         values = self._values.to(device)
         yield slice(None), values[0], values[1]
@@ -37,6 +40,9 @@ class ByteMoments:
         self._means = torch.zeros(blocks, _BLOCK, dtype=torch.int8, device=home)
         self._squares = torch.zeros(blocks, _BLOCK, dtype=torch.uint8, device=home)
         self._scales = torch.zeros(2, blocks, 1, device=home)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"means": self._means, "squares": self._squares, "scales": self._scales}
 
     def pieces(self, device: torch.device, step: int) -> Iterator[Piece]:
         for start in range(0, self._size, _CHUNK):

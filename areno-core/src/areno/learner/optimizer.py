@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from areno import ops
 from areno.config import OptimizerConfig
 from areno.errors import ArenoError
 from areno.learner.moments import ByteMoments, Moments
+from areno.signals import uninterrupted
 
 
 def learning_rate(config: OptimizerConfig, step: int) -> float:
@@ -29,12 +31,16 @@ class AdamW:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.config = config
         self.steps = 0
-        self._moments: list[Moments | ByteMoments] = []
+
+    @cached_property
+    def moments(self) -> dict[Tensor, Moments | ByteMoments]:
+        return {parameter: self._new_moments(parameter) for parameter in self.parameters}
 
     def discard_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
 
+    @uninterrupted()
     @torch.no_grad()
     def step(self) -> dict[str, float]:
         """Applies the gradients and zeroes them, keeping their memory for the next update."""
@@ -45,12 +51,10 @@ class AdamW:
                 "The gradient is not finite, so the update was not applied. Check the loss and "
                 "the advantages for NaN, or lower the learning rate."
             )
-        if not self._moments:
-            self._moments = [self._new_moments(parameter) for parameter in self.parameters]
         lr = learning_rate(config, self.steps)
         self.steps += 1
         clip = config.grad_clip_norm or math.inf
-        for parameter, grad, moments in zip(self.parameters, grads, self._moments, strict=True):
+        for (parameter, moments), grad in zip(self.moments.items(), grads, strict=True):
             for piece, mean, square in moments.pieces(parameter.device, self.steps):
                 ops.adamw(
                     parameter.view(-1)[piece],

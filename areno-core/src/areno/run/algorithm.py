@@ -2,18 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from areno.chat import Chat
 from areno.config import ModelRole
+from areno.data.layouts import tools_of
+from areno.data.rows import Row, check_text_or_chat
 from areno.run.config import RunConfig
-from areno.run.rows import Row, check_text_or_chat
 from areno.sequences import TrainSequence
 
 if TYPE_CHECKING:
     from areno.run.step import Step
 
 C = TypeVar("C", bound=RunConfig)
+
+
+def check_prompt(row: Row) -> None:
+    check_text_or_chat(row, "prompt")
+
+
+def encode_prompt(row: Row, chat: Chat) -> list[TrainSequence]:
+    return [TrainSequence(tokens=chat.encode_prompt(row["prompt"], tools_of(row)))]
 
 
 class Algorithm(ABC, Generic[C]):
@@ -24,6 +34,8 @@ class Algorithm(ABC, Generic[C]):
 
     def __init__(self, config: C) -> None:
         self.config = config
+        # What must outlast a resume goes here, as values that JSON can hold.
+        self.state: dict[str, Any] = {}
 
     @abstractmethod
     def step(self, step: "Step") -> None:
@@ -31,10 +43,10 @@ class Algorithm(ABC, Generic[C]):
 
     def check(self, row: Row) -> None:
         """Raises `ArenoError` for a row of the wrong form. Every row passes here at the start."""
-        check_text_or_chat(row, "prompt")
+        check_prompt(row)
 
     def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
-        return [TrainSequence(tokens=chat.encode_prompt(row["prompt"]))]
+        return encode_prompt(row, chat)
 
     def check_length(self, steps: int) -> None:
         """Raises `ArenoError` if a run of at most this many steps is of no use."""
@@ -51,11 +63,12 @@ class Algorithm(ABC, Generic[C]):
         """Runs before training. Between them, `steps` hold each example that the run will use."""
 
     def evaluate(self, step: "Step") -> dict[str, float]:
-        """Measures of the held-out examples. With none, the mean reward stands as the measure."""
+        """Measures of the held-out examples. With no reward, a lower first one is better."""
         step.sample()
         return {}
 
-    def launch(self) -> None:
-        from areno.run.loop import Run  # after the settings are checked: this imports torch
+    def launch(self) -> Path | None:
+        """Runs it all, and returns the run's folder."""
+        from areno.run.loop import execute  # after the settings are checked: this imports torch
 
-        Run(self).execute()
+        return execute(self)

@@ -1,10 +1,9 @@
 """The settings of a run. Each field is a recipe key, a flag and an `ARENO_*` variable."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Self
 
 from pydantic import Field, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from areno.config import (
     ArenoConfig,
@@ -15,45 +14,42 @@ from areno.config import (
     OptimizerConfig,
     RuntimeConfig,
 )
-from areno.errors import ArenoError
+from areno.run.settings import (
+    Count,
+    InputSettings,
+    PathOrName,
+    Repeated,
+    RewardSettings,
+    SamplingSettings,
+)
 from areno.sequences import SamplingParams
 
-Count = Annotated[int, Field(ge=1)]
-# Marks a string that names a local file or folder when it can, and something else otherwise.
-MAYBE_PATH = "maybe path"
-PathOrName = Annotated[str, Field(min_length=1), MAYBE_PATH]
 
-
-def flag(key: str) -> str:
-    return f"--{key.replace('_', '-')}"
-
-
-class RunConfig(BaseSettings):
+class RunConfig(InputSettings):
     """An algorithm subclasses this and adds its own fields. Their docstrings are the help."""
-
-    model_config = SettingsConfigDict(
-        env_prefix="ARENO_",
-        env_ignore_empty=True,
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-    )
 
     algo: str
     """The algorithm; `areno plugins` lists them."""
-    ckpt: PathOrName
-    """The model to start from: a folder or a Hugging Face hub id."""
-    dataset_path: Path
-    """A JSONL or JSON file."""
-    eval_dataset_path: Path | None = None
+    dry_run: bool = False
+    """Show the rows, their lengths and the memory needed, and try the reward. Load no weights."""
+    eval_dataset_path: PathOrName | None = None
     """Held-out rows, evaluated before and after training."""
+    eval_rows: Count | None = None
+    """Hold out the dataset's first N rows; with --eval-dataset-path, use its first N."""
     eval_interval: Count | None = None
     """Also evaluate every this many steps."""
     save_path: Path | None = None
     """The run's folder. Default: a new one under runs/."""
     save_interval: Count = 100
-    """Steps between checkpoints. The last step is always saved."""
+    """Steps between checkpoints. The last step and the best evaluated one are saved too."""
+    keep_checkpoints: Count | None = None
+    """Keep only the newest N checkpoints, and the best. Default: all."""
+    resume: bool = False
+    """Continue the run in --save-path, or start it if there is none."""
+    metrics_log_dir: Path | None = None
+    """Where TensorBoard's files go. Default: tensorboard/ in the run's folder."""
+    tracker: Repeated = ()
+    """Also log to this tracker; `areno plugins` lists them. Repeatable."""
 
     epochs: Count | None = None
     """Passes over the dataset. Default: 10, or as many as --max-steps takes."""
@@ -63,13 +59,6 @@ class RunConfig(BaseSettings):
     """Dataset rows in a step."""
     shuffle: bool = True
     """Visit the rows in a new order in each epoch."""
-    seed: int = 0
-    """Seeds the order of the rows and the sampling."""
-
-    max_context_len: int | None = Field(None, ge=2)
-    """The longest prompt plus response; longer rows are skipped. Default: the model's context."""
-    disable_thinking: bool = False
-    """Give the chat template enable_thinking=False."""
 
     lr: float = Field(1e-6, ge=0)
     """The peak learning rate."""
@@ -118,8 +107,10 @@ class RunConfig(BaseSettings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.eval_interval and not self.eval_dataset_path:
-            raise ValueError("--eval-interval needs --eval-dataset-path.")
+        if self.eval_interval and not (self.eval_dataset_path or self.eval_rows):
+            raise ValueError("--eval-interval needs --eval-dataset-path or --eval-rows.")
+        if self.resume and not self.save_path:
+            raise ValueError("--resume needs --save-path, the folder of the run to continue.")
         self.sdk_config()
         return self
 
@@ -139,12 +130,6 @@ class RunConfig(BaseSettings):
             seed=self.seed,
         )
 
-    def refuse_given(self, reason: str, *keys: str) -> None:
-        """For settings that another one leaves without effect."""
-        for key in keys:
-            if key in self.model_fields_set:
-                raise ArenoError(f"{flag(key)} has no effect {reason}. Drop it.")
-
     def _lora(self) -> LoraConfig | None:
         given = {
             name: value
@@ -156,39 +141,34 @@ class RunConfig(BaseSettings):
         return LoraConfig(**given) if given else None
 
 
-class RolloutConfig(RunConfig):
+class RolloutConfig(RunConfig, SamplingSettings):
     """For algorithms that sample from the model."""
 
-    n_samples: Count = 8
-    """Samples of each prompt."""
     max_prompt_tokens: Count = 1024
     """Longer prompts are skipped and counted."""
-    max_new_tokens: Count = 256
-    """The longest response."""
-    temperature: float = Field(1.0, ge=0)
-    """Sampling temperature."""
-    top_k: int = Field(-1, ge=-1)
-    """Sample among this many tokens; -1 means all."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    """Sample among the likeliest tokens that hold this much probability."""
-    greedy: bool = False
-    """Always take the likeliest token."""
-    max_running_prompts: Count | None = None
-    """Sequences generated at once. Default: a step's samples, and at least 64."""
-
-    def sampling_params(self) -> SamplingParams:
-        names = {"greedy", "temperature", "top_k", "top_p", "max_new_tokens", "max_context_len"}
-        return SamplingParams(**self.model_dump(include=names))
 
     def sdk_config(self) -> ArenoConfig:
         running = self.max_running_prompts or max(64, self.batch_size * self.n_samples)
         return super().sdk_config().model_copy(update={"max_running_prompts": running})
 
 
-class RewardConfig(RolloutConfig):
+class RewardConfig(RolloutConfig, RewardSettings):
     """For algorithms that score their samples."""
 
-    reward_fn_path: Path | None = None
-    """A Python file that defines `reward_fn`, or FILE:FUNCTION."""
-    reward_ckpt: PathOrName | None = None
-    """A reward model. With a reward file too, the two scores are added."""
+
+class EvalConfig(RewardSettings):
+    """For `areno eval`."""
+
+    ckpt: PathOrName
+    """The model: a folder, a hub id, a LoRA adapter, or a run's folder."""
+    n_samples: Count = 1
+    """Samples of each prompt. A single one is greedy, unless a sampling flag is given."""
+    pass_threshold: float = 1.0
+    """The reward from which a sample passes."""
+    output: Path | None = None
+    """A new JSONL file for every sample and its reward."""
+
+    def sampling_params(self) -> SamplingParams:
+        chosen = self.model_fields_set & {"greedy", "temperature", "top_k", "top_p"}
+        greedy = self.greedy or (self.n_samples == 1 and not chosen)
+        return super().sampling_params().model_copy(update={"greedy": greedy, "seed": self.seed})

@@ -1,26 +1,29 @@
-"""Dataset files, and the batches of examples that a run takes from them."""
+"""From a dataset's rows to the batches of examples that a run takes."""
 
+import itertools
 import json
 import random
-import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
-from typing import Any
 
+from areno.chat import Chat
+from areno.data.layouts import Layout
+from areno.data.plain_tools import tools_as_text, uses_tools
+from areno.data.rows import Row, Rows, blaming, check_size
 from areno.errors import ArenoError
-from areno.run.rows import Row
-from areno.run.text import read_text
 from areno.sequences import TrainSequence
 
-_SURROGATE_ESCAPE = re.compile(r"\\ud[89a-f]", re.IGNORECASE)
+# This many rows, spread over the dataset, are tokenised before the model loads.
+PROBED_ROWS = 256
+
+Position = tuple[int, int]  # an epoch, and the rows taken from it
 
 
 @dataclass(frozen=True)
 class Example:
     row: Row
+    index: int
     place: str  # its file and line, for messages
     sequences: list[TrainSequence]  # as the algorithm encoded the row
 
@@ -28,114 +31,134 @@ class Example:
     def prompt_tokens(self) -> list[int]:
         return self.sequences[0].tokens
 
-
-def read_rows(path: Path) -> list[tuple[str, Row]]:
-    """Each row of a JSON Lines file or a JSON array, after its place in the file."""
-    if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".xlsx") and path.exists():
-        raise ArenoError(f"{path}: datasets are read from JSONL or JSON. Convert it to JSONL.")
-    text = read_text(path, "dataset")
-    if text.lstrip().startswith("["):
-        rows = [(f"{path}, row {n}", row) for n, row in enumerate(_parse(text, path, 1), 1)]
-    else:
-        lines = enumerate(text.split("\n"), 1)
-        rows = [(f"{path}, line {n}", _parse(line, path, n)) for n, line in lines if line.strip()]
-    if not rows:
-        raise ArenoError(f"The dataset {path} has no rows.")
-    for place, row in rows:
-        if not isinstance(row, dict):
-            raise ArenoError(f'{place}: a row must be an object, like {{"prompt": "..."}}.')
-    return rows
+    @property
+    def length(self) -> int:
+        return max(len(sequence.tokens) for sequence in self.sequences)
 
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        content = json.loads(text)
-        if _SURROGATE_ESCAPE.search(text):
-            json.dumps(content, ensure_ascii=False).encode()
-        return content
-    except UnicodeEncodeError as error:
-        half = ascii(error.object[error.start])
-        line = first_line + text.count("\n", 0, max(0, text.lower().find(half.strip("'"))))
-        raise ArenoError(f"{path}, line {line}: {half} is half a character. Remove it.") from error
-    except json.JSONDecodeError as error:
-        raise ArenoError(
-            f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}, column "
-            f"{error.colno}). Give one object on each line, or one array of objects."
-        ) from error
-    except (RecursionError, ValueError) as error:
-        raise ArenoError(f"{path}, line {first_line}: cannot be read: {error}") from error
+@dataclass(frozen=True)
+class Encoder:
+    """Turns rows into tokens, and knows how many are too many."""
+
+    layout: Layout
+    chat: Chat
+    encode: Callable[[Row, Chat], list[TrainSequence]]
+    limit: int
+    limit_flag: str
+    system_prompt: str | None
+    notice: Callable[[str], None]
+
+    def __call__(self, rows: Rows, index: int) -> Example:
+        written, place = rows[index], rows.place(index)
+        with blaming(place):
+            shown = row = self.layout(written)
+            if uses_tools(row) and not self.chat.shows_tools:
+                self.notice(
+                    "The chat template has no markup for tools, so they are written as text."
+                )
+                shown = tools_as_text(row, self.system_prompt)
+            return Example(row, index, place, self.encode(shown, self.chat))
 
 
-@contextmanager
-def blaming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        raise ArenoError(f"{place}: {error}") from error
+def check_rows(rows: Rows, layout: Layout, check: Callable[[Row], None]) -> None:
+    """One pass over every row, with no tokenizer."""
+    for index, row in enumerate(rows):
+        try:
+            check_size(row)
+            check(layout(row))
+        except (ValueError, TypeError) as error:
+            raise ArenoError(f"{rows.place(index)}: {error}") from error
 
 
 class Dataset:
-    """Rows are tokenised as they are reached, so a large file starts at once."""
+    """Some of `rows`. They are tokenised as they are reached, so a large file starts at once."""
 
-    def __init__(
-        self,
-        path: Path,
-        rows: list[tuple[str, Row]],
-        encode: Callable[[Row], list[TrainSequence]],
-        limit: int,
-        limit_flag: str,
-    ) -> None:
-        self.path = path
-        self.limit = limit
-        self.limit_flag = limit_flag
+    def __init__(self, name: str, rows: Rows, indices: range, encoder: Encoder) -> None:
+        self.name, self.encoder = name, encoder
         self.too_long: set[int] = set()
-        self._rows = rows
-        self._encode = encode
+        self.refused: set[int] = set()
+        self._rows, self._indices = rows, indices
+        self._spread = indices[:: -(-len(indices) // PROBED_ROWS)]
 
     def __len__(self) -> int:
-        """The rows not yet known to be too long."""
-        return len(self._rows) - len(self.too_long)
+        """The rows not yet known to be of no use."""
+        return len(self._indices) - len(self.too_long) - len(self.refused)
 
-    def __iter__(self) -> Iterator[Example]:
-        return self._examples(range(len(self._rows)))
-
-    def batches(self, size: int, shuffle: random.Random | None) -> Iterator[list[Example]]:
-        """One epoch. Its last batch may be short."""
-        order = list(range(len(self._rows)))
-        if shuffle:
-            shuffle.shuffle(order)
-        examples = self._examples(order)
-        while batch := list(islice(examples, size)):
-            yield batch
-
-    def _examples(self, order: Iterable[int]) -> Iterator[Example]:
-        for index in order:
-            place, row = self._rows[index]
-            with blaming(place):
-                sequences = self._encode(row)
-            # Never cut short: that could remove every token there is to train.
-            if all(len(sequence.tokens) <= self.limit for sequence in sequences):
-                yield Example(row, place, sequences)
-            else:
-                self.too_long.add(index)
-        if not len(self):
+    def probe(self, every_row: bool = False) -> list[Example]:
+        """Rows from all over the dataset, too long or not. Here a fault in one is an error."""
+        examples = [
+            self.encoder(self._rows, i) for i in (self._indices if every_row else self._spread)
+        ]
+        if not self.fitting(examples):
             raise ArenoError(
-                f"Every row of {self.path} is longer than {self.limit} tokens. Raise "
-                f"{self.limit_flag}, or shorten them."
+                f"Every row {'' if len(examples) == len(self._indices) else 'tried '}of "
+                f"{self.name} is longer than {self.encoder.limit} tokens. Raise "
+                f"{self.encoder.limit_flag}, or shorten them."
             )
+        return examples
+
+    def fitting(self, examples: Iterable[Example]) -> list[Example]:
+        # Never cut short: that could remove every token there is to train.
+        return [example for example in examples if self._fits(example)]
+
+    def fingerprint(self) -> int:
+        rows = [self._rows[index] for index in self._spread]
+        return zlib.crc32(json.dumps([len(self._indices), rows], default=_kind).encode())
+
+    def batches(
+        self, size: int, seed: int | None, epochs: int | None, start: Position = (0, 0)
+    ) -> Iterator[tuple[list[Example], Position]]:
+        """Each batch and the position after it. An epoch's last batch may be short."""
+        shuffler = random.Random(seed)
+        for epoch in range(epochs) if epochs else itertools.count():
+            order = list(self._indices)
+            if seed is not None:
+                shuffler.shuffle(order)
+            if epoch < start[0]:
+                continue
+            batch: list[Example] = []
+            for taken in range(start[1] if epoch == start[0] else 0, len(order)):
+                batch += self._usable(order[taken])
+                if len(batch) == size or (batch and taken + 1 == len(order)):
+                    yield batch, (epoch, taken + 1)
+                    batch = []
+
+    def _fits(self, example: Example) -> bool:
+        if example.length > self.encoder.limit:
+            self.too_long.add(example.index)
+        return example.index not in self.too_long
+
+    def _usable(self, index: int) -> list[Example]:
+        if index in self.too_long or index in self.refused:
+            return []
+        try:
+            return self.fitting([self.encoder(self._rows, index)])
+        except ArenoError as error:  # too late to fail early, and one row is not worth the run
+            if not self.refused:
+                self.encoder.notice(f"Warning: skipping {error}")
+            self.refused.add(index)
+            return []
+
+
+def _kind(value: object) -> str:
+    """Stands for a value whose text may hold its address."""
+    return type(value).__name__
 
 
 class Feed:
     """Batches in order, with a look at whether another follows."""
 
-    def __init__(self, batches: Iterator[list[Example]]) -> None:
+    def __init__(self, batches: Iterator[tuple[list[Example], Position]], start: Position) -> None:
+        self.position = start  # never ahead of what was taken
         self._batches = batches
-        self._next = next(batches, [])
+        self._next = next(batches, None)
 
     def __bool__(self) -> bool:
-        return bool(self._next)
+        return self._next is not None
 
     def take(self) -> list[Example]:
         """Empty once the data has run out."""
-        batch, self._next = self._next, next(self._batches, [])
+        if self._next is None:
+            return []
+        (batch, self.position), self._next = self._next, next(self._batches, None)
         return batch

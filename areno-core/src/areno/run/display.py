@@ -1,9 +1,11 @@
 """What a run shows: a live bar on a terminal, plain lines anywhere else."""
 
+import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from statistics import fmean
 from typing import Self
 
 from rich.console import Console
@@ -11,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from areno.run.sampling import Sample, mean_reward
 
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SHOWN_SAMPLES = 3
 _SHOWN_CHARACTERS = 160
 
@@ -24,9 +27,11 @@ class Evaluation:
 
 
 class Display:
-    def __init__(self) -> None:
+    def __init__(self, stderr: bool = False) -> None:
         # Prompts and answers are text, whatever brackets they hold.
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(
+            markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr
+        )
         self._bar = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}"),
@@ -39,7 +44,8 @@ class Display:
             disable=not self._console.is_terminal,
         )
         self._task = self._bar.add_task("", total=None, status="")
-        self._step_seconds = 0.0
+        self._step_seconds: list[float] = []
+        self._noticed: set[str] = set()
 
     def __enter__(self) -> Self:
         self._start = time.perf_counter()
@@ -55,13 +61,23 @@ class Display:
         return _clock(time.perf_counter() - self._start)
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        # Rows, answers and tracebacks may hold escape codes, which are not for the terminal.
+        self._console.print(_CONTROL.sub("", text))
+
+    def notice(self, text: str) -> None:
+        """Says it once."""
+        if text not in self._noticed:
+            self._noticed.add(text)
+            self.say(text)
 
     def doing(self, activity: str, total_steps: int | None = None) -> None:
         self._bar.update(self._task, description=activity, total=total_steps)
 
+    def advance(self, count: int) -> None:
+        self._bar.advance(self._task, count)
+
     def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
-        self._step_seconds += metrics["time/step_s"]
+        self._step_seconds.append(metrics["time/step_s"])
         parts = []
         if "rollout/rewards_mean" in metrics:
             parts.append(f"reward {metrics['rollout/rewards_mean']:.3f}")
@@ -71,7 +87,7 @@ class Display:
             parts.append(f"{failures} unscored")
         if tokens := metrics.get("rollout/generated_tokens", metrics.get("train/sequence_tokens")):
             parts.append(f"{tokens / metrics['time/step_s']:.0f} tokens/s")
-        parts.append(f"{_clock(self._step_seconds / step * (total - step))} left")
+        parts.append(f"{_clock(fmean(self._step_seconds) * (total - step))} left")
         status = "  ".join(parts)
         self._bar.update(self._task, completed=step, total=total, status=status)
         if not self._console.is_terminal:
@@ -83,7 +99,7 @@ class Display:
             self.say(f"Held-out {name} {when}: {text} on {result.rows} rows")
         for sample in result.samples[:_SHOWN_SAMPLES] if show_answers else ():
             prompt = sample.example.row["prompt"]
-            question = prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
+            question = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
             reward = f"  (reward {sample.reward:g})" if sample.scored else ""
             self.say(f"  Q: {_one_line(question)}")
             self.say(f"  A: {_one_line(sample.response.text)}{reward}")

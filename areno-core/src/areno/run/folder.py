@@ -1,91 +1,154 @@
-"""The files that a run writes."""
+"""A run's folder: who holds it, and the settings and logs in it."""
 
 import itertools
 import json
 import os
+import shutil
 import time
-from collections.abc import Iterable, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
 
 from areno.errors import ArenoError
+from areno.records import (
+    FORMAT_VERSION,
+    METRICS_FILE,
+    SAMPLES_FILE,
+    SETTINGS_FILE,
+    Line,
+    read_lines,
+    read_settings,
+)
+from areno.run.checkpoints import Checkpoints
 from areno.run.config import RunConfig
 from areno.run.sampling import Sample
-from areno.trainer import Trainer
+from areno.run.settings import flag
 
-FORMAT_VERSION = 1
+_LOCK_FILE, _DRAFT_FILE = ".lock", ".config.json"
+BOARD_FOLDER = "tensorboard"
+# The saved state means something else under other values of these.
+_FIXED = (
+    *("algo", "seed", "shuffle", "adam_8bit", "system_prompt"),
+    *("lora_rank", "lora_alpha", "lora_target_modules"),
+)
 
 
 class RunFolder:
-    """Checked when made, and created by `open`, so a run that cannot start leaves nothing."""
+    """Held from `with` on. A run that ends with nothing trained leaves no folder."""
 
     def __init__(self, config: RunConfig) -> None:
+        self._settings = config.model_dump(mode="json", exclude={"resume", "dry_run"})
         self._config = config
-        self.path = (config.save_path or _new_path(config.algo)).expanduser()
-        if self.path.exists() and (self.path.is_file() or any(self.path.iterdir())):
-            raise ArenoError(
-                f"{self.path} is not an empty folder, and a run overwrites nothing. "
-                "Choose another --save-path."
-            )
+        self.path = (config.save_path or _claim_new_path(config.algo)).expanduser()
+        self.checkpoints = Checkpoints(self.path, config.keep_checkpoints)
+        self.metrics: list[Line] = []
+        self._earlier: dict[str, Any] = {}
+
+    def __enter__(self) -> Self:
         nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise ArenoError(f"Cannot write inside {nearest}. Choose another --save-path.")
-
-    def open(self) -> None:
+        self._existed = nearest == self.path and bool(self._config.save_path)
+        if not (self.path / _LOCK_FILE).exists():
+            self._look()  # before leaving a lock in a folder that is not ours
         self.path.mkdir(parents=True, exist_ok=True)
-        settings = {"format_version": FORMAT_VERSION} | self._config.model_dump(mode="json")
+        self._lock = FileLock(self.path / _LOCK_FILE, blocking=False)
         try:
-            with (self.path / "config.json").open("x", encoding="utf-8") as file:
-                print(json.dumps(settings, indent=2), file=file)
-        except FileExistsError as error:
+            self._lock.acquire()
+            self._look()
+        except Timeout as error:
             raise ArenoError(
-                f"Another run took {self.path}. Choose another --save-path."
+                f"Another run is using {self.path}. Stop it, or choose another --save-path."
             ) from error
+        except BaseException:
+            self._lock.release()
+            raise
+        self.id = self._earlier.get("id") or uuid.uuid4().hex[:12]
+        return self
 
-    def discard(self) -> None:
-        """For a run that trained nothing, so that the same command can be given again."""
-        for name in ("config.json", "metrics.jsonl", "samples.jsonl"):
-            (self.path / name).unlink(missing_ok=True)
-        with suppress(OSError):
-            self.path.rmdir()
+    def __exit__(self, *_: object) -> None:
+        trained = any(self.path.glob("step_*")) or any(line["step"] for line in self.metrics)
+        if not (trained or self._earlier):
+            for name in (SETTINGS_FILE, METRICS_FILE, SAMPLES_FILE, _DRAFT_FILE, _LOCK_FILE):
+                (self.path / name).unlink(missing_ok=True)
+            shutil.rmtree(self.path / BOARD_FOLDER, ignore_errors=True)
+            with suppress(OSError):
+                if not self._existed:
+                    self.path.rmdir()
+        self._lock.release()
+
+    def changes(self) -> list[str]:
+        """How the settings differ from those of the run being resumed, if they may."""
+        before = self._earlier
+        changed = [key for key, now in self._settings.items() if before.get(key, now) != now]
+        for key in changed:
+            if key in _FIXED:
+                raise ArenoError(
+                    f"{self.path} was started with {flag(key)} {before[key]}, which a resumed run "
+                    "cannot change. Keep it, or start a new run from its checkpoint."
+                )
+        # Paths may be spelt otherwise; what they hold is checked by itself.
+        moved = (key for key in changed if not key.endswith(("path", "ckpt")))
+        return [f"{flag(key)} {before[key]} -> {self._settings[key]}" for key in moved]
+
+    def begin(self, step: int) -> None:
+        """Writes the settings, and cuts the logs back to the checkpoint of `step`."""
+        given = sorted(self._config.model_fields_set & self._settings.keys())
+        head = {"format_version": FORMAT_VERSION, "id": self.id, "directory": str(Path.cwd())}
+        text = json.dumps(head | {"given": given} | self._settings, indent=2)
+        with (self.path / _DRAFT_FILE).open("w", encoding="utf-8") as file:
+            print(text, file=file, flush=True)
+            os.fsync(file.fileno())
+        (self.path / _DRAFT_FILE).replace(self.path / SETTINGS_FILE)
+
+        self._cut(METRICS_FILE, lambda line: bool(step) and line["step"] <= step)
+        self.metrics = [line for line, _ in read_lines(self.path / METRICS_FILE)]
+        # A step's evaluation comes after its checkpoint, and is done once its metrics are logged.
+        last = (step, self.has_logged(step))
+        self._cut(SAMPLES_FILE, lambda line: (line["step"], line["split"] == "eval") <= last)
+
+    def has_logged(self, step: int) -> bool:
+        return bool(self.metrics) and self.metrics[-1]["step"] == step
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._append("metrics.jsonl", [{"step": step, **metrics}])
+        self.metrics.append({"step": step, **metrics})
+        self._append(METRICS_FILE, self.metrics[-1:])
 
-    def log_samples(self, step: int, split: str, samples: Sequence[Sample]) -> None:
-        if not samples:
+    def log_samples(self, step: int, split: str, samples: Iterable[Sample]) -> None:
+        if lines := [{"step": step, "split": split} | sample.summary() for sample in samples]:
+            self._append(SAMPLES_FILE, lines)
+
+    def _look(self) -> None:
+        if not {path.name for path in self.path.glob("*")} - {_LOCK_FILE, _DRAFT_FILE}:
             return
-        lines = (
-            {
-                "step": step,
-                "split": split,
-                "group": sample.group,
-                "prompt": sample.example.row["prompt"],
-                "completion": sample.response.text,
-                "reward": sample.reward if sample.scored else None,
-                "finish_reason": sample.response.finish_reason,
-            }
-            for sample in samples
-        )
-        self._append("samples.jsonl", lines)
+        if not self._config.resume:
+            is_run = (self.path / _LOCK_FILE).exists() or (self.path / METRICS_FILE).exists()
+            raise ArenoError(
+                f"{self.path} is not an empty folder, and a run overwrites nothing. Choose "
+                f"another --save-path{', or continue that run with --resume' * is_run}."
+            )
+        self._earlier = read_settings(self.path / SETTINGS_FILE)
 
-    def save(self, step: int, trainer: Trainer) -> None:
-        """Saves the step's checkpoint, unless it is there, and points `final` at it."""
-        checkpoint = self.path / f"step_{step:06d}"
-        if not checkpoint.exists():
-            trainer.save_checkpoint(checkpoint)
-        link = self.path / ".final"
-        link.unlink(missing_ok=True)
-        link.symlink_to(checkpoint.name, target_is_directory=True)
-        link.replace(self.path / "final")
+    def _cut(self, name: str, keep: Callable[[Line], bool]) -> None:
+        if (path := self.path / name).exists():
+            kept = itertools.takewhile(lambda entry: keep(entry[0]), read_lines(path))
+            os.truncate(path, sum(size for _, size in kept))
 
-    def _append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
+    def _append(self, name: str, lines: Iterable[Line]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+            file.writelines(
+                json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines
+            )
 
 
-def _new_path(algo: str) -> Path:
+def _claim_new_path(algo: str) -> Path:
     stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{algo}"
-    names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-    return next(path for name in names if not (path := Path("runs", name)).exists())
+    for name in itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2))):
+        with suppress(FileExistsError):
+            Path("runs", name).mkdir(parents=True)
+            break
+    return Path("runs", name)

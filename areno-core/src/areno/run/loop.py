@@ -1,122 +1,246 @@
-"""A run from start to end: load, train, evaluate and save."""
+"""A run from start to end: load or resume, train, evaluate and save."""
 
 import itertools
+import json
 import math
 import random
+import shutil
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
+import numpy
+import torch
+
+from areno.errors import ArenoError
 from areno.ops.dispatch import kernels_for
+from areno.run import dry_run
 from areno.run.algorithm import Algorithm
+from areno.run.checkpoints import Progress, best_step
 from areno.run.config import RunConfig
-from areno.run.data import Example, Feed
+from areno.run.data import Example, Feed, Position
 from areno.run.display import Display, Evaluation
-from areno.run.preflight import Given, open_inputs
+from areno.run.folder import RunFolder
+from areno.run.journal import Journal
+from areno.run.preflight import Given, Inputs, open_inputs
+from areno.run.sampling import Seeds
 from areno.run.step import Step
 from areno.signals import stops_handled_by, uninterrupted
 
 _DEFAULT_EPOCHS = 10
-_IDLE_STEPS_TO_WARN = 5
+
+
+def execute(algorithm: Algorithm[Any], given: Given | None = None) -> Path | None:
+    config, given, display = algorithm.config, given or Given(), Display()
+    with ExitStack() as stack:
+        stack.enter_context(stops_handled_by(signal.default_int_handler))
+        folder = None if config.dry_run else stack.enter_context(RunFolder(config))
+        inputs = open_inputs(algorithm, given, display.notice, stack)
+        if folder is None:
+            display.say("\n".join(dry_run.describe(config, inputs)))
+            return None
+        run = Run(algorithm, inputs, folder, display, given)
+        stack.enter_context(display)
+        if not given.trainer:
+            stack.callback(inputs.trainer.close)
+        run.execute()
+        return folder.path
 
 
 class Run:
-    def __init__(self, algorithm: Algorithm[Any], given: Given | None = None) -> None:
+    def __init__(
+        self,
+        algorithm: Algorithm[Any],
+        inputs: Inputs,
+        folder: RunFolder,
+        display: Display,
+        given: Given,
+    ) -> None:
         config: RunConfig = algorithm.config
-        self._algorithm, self._config, self._given = algorithm, config, given or Given()
-        self._inputs = inputs = open_inputs(algorithm, self._given)
-        self._trainer, self._folder = inputs.trainer, inputs.folder
-        self._held_out = [example for dataset in inputs.datasets[1:] for example in dataset]
+        self._algorithm, self._config, self._inputs = algorithm, config, inputs
+        self._folder, self._display, self._loss = folder, display, given.loss_fn
         self._epochs = config.epochs or (None if config.max_steps else _DEFAULT_EPOCHS)
         algorithm.check_length(self._total_steps())
-        self._display = Display()
-        self._steps_done = self._idle_steps = 0
+        self._journal = Journal(config, folder, display)
+        self._progress = self._starting_point()
+        self._seeds = Seeds(config.seed, self._progress.rollouts)
+        self._stop_asked = False
 
     def execute(self) -> None:
-        display, trainer = self._display, self._trainer
-        with display, stops_handled_by(signal.default_int_handler):
-            display.doing("loading")
-            trainer.init()
-            with nullcontext() if self._given.trainer else trainer:
-                trainer.ensure_roles({role.name: role for role in self._inputs.roles})
-                self._folder.open()
-                display.say(f"Training {self._config.ckpt} with {self._config.algo}")
-                if not kernels_for("cpu").ops:
-                    display.say("Running on plain PyTorch, which is slower: see `areno check`.")
-                try:
-                    self._train()
-                finally:
-                    # Also after an error or an interrupt: the steps so far are not lost.
-                    with uninterrupted():
-                        self._finish()
+        display, trainer = self._display, self._inputs.trainer
+        display.doing("loading")
+        trainer.init()
+        trainer.ensure_roles({role.name: role for role in self._inputs.roles})
+        self._worker = trainer._worker
+        display.say(f"Training {self._config.ckpt} with {self._config.algo}")
+        if not kernels_for("cpu").ops:
+            display.say("Running on plain PyTorch, which is slower: see `areno check`.")
 
-    def _train(self) -> None:
-        config, display = self._config, self._display
         display.doing("preparing")
         start = time.perf_counter()
+        self._seed_everything(0)
+        # On the starting weights, also when resuming: they may be the reference.
         self._algorithm.prepare(self._step(batch) for batch in self._every_example())
         metrics = {"time/prepare_s": time.perf_counter() - start}
-        before = after = self._evaluate(show_answers=True)
-        if before:
-            self._folder.log_metrics(0, before.metrics)
+        if step := self._progress.step:
+            self._worker.restore(self._folder.checkpoints.path(step))
+            self._algorithm.state = json.loads(json.dumps(self._progress.algorithm))
+            display.say(f"Resumed after step {step}")
+        self._settled_updates = self._worker.updates
 
-        feed, last = Feed(self._batches(self._epochs)), False
-        while not last:
-            display.doing("training", self._total_steps())
-            step = self._step(feed.take(), self._steps_done + 1, feed)
-            metrics |= self._take_step(step)
-            last = not feed or step.number == config.max_steps
+        with closing(self._journal), stops_handled_by(self._on_stop):
+            self._journal.open(step)
             try:
-                total = step.number if last else max(step.number + 1, self._total_steps())
-                display.step(step.number, total, metrics)
-                self._warn_if_idle(step, last)
-                self._folder.log_samples(step.number, "train", step.samples)
-                if step.number % config.save_interval == 0:
-                    self._folder.save(step.number, self._trainer)
-                due = last or step.number % (config.eval_interval or math.inf) == 0
-                if due and (after := self._evaluate(show_answers=last)):
-                    metrics |= after.metrics
-            finally:
-                self._folder.log_metrics(step.number, metrics)
-            metrics = {}
-        self._inputs.sampler.check_mostly_scored()
+                self._train(metrics)
+            except BaseException:  # the steps so far are not lost
+                self._finish(stopped=True)
+                raise
+            self._finish(stopped=False)
+
+    def _starting_point(self) -> Progress:
+        folder, inputs = self._folder, self._inputs
+        needed, free = inputs.sizes.checkpoint_bytes, shutil.disk_usage(folder.path).free
+        if needed > free:
+            raise ArenoError(
+                f"A checkpoint takes {needed / 1e9:.1f} GB, and {folder.path} has {free / 1e9:.1f} "
+                "GB free. Free some, or choose another --save-path."
+            )
+        now = {
+            "--dataset-path": inputs.datasets[0].fingerprint(),
+            "--ckpt": inputs.trainer._source.fingerprint(),
+        }
+        progress = folder.checkpoints.newest(self._display.notice)
+        if progress is None:
+            return Progress(inputs=now)
+        if changes := folder.changes():
+            self._display.notice(f"Changed since the run began: {', '.join(changes)}")
+        for name, fingerprint in now.items():
+            if progress.inputs[name] != fingerprint:
+                raise ArenoError(
+                    f"{name} does not hold what {folder.path} was started with. Give the same "
+                    f"one, or start a new run from {folder.path / 'final'}."
+                )
+        return progress
+
+    def _train(self, metrics: dict[str, float]) -> None:
+        position = self._progress.position
+        feed = Feed(self._batches(self._epochs, position), position)
+
+        def ended() -> bool:
+            return not feed or self._progress.step >= (self._config.max_steps or math.inf)
+
+        before = None
+        if not self._progress.step:
+            if before := self._evaluate(show_answers=True):
+                self._journal.log_metrics(0, before.metrics)
+        elif not self._folder.has_logged(self._progress.step):
+            self._close_step(ended())
+        after = None
+        while not ended():
+            self._display.doing("training", self._total_steps())
+            step = self._take_step(feed, metrics)
+            total = step.number if ended() else max(step.number + 1, self._total_steps())
+            self._journal.show_step(step, total, self._progress.metrics)
+            after, metrics = self._close_step(ended()), {}
+        self._inputs.sampler.check_mostly_scored(at_end=True)
         if before and after:
-            display.change(before, after)
+            self._display.change(before, after)
 
-    def _step(self, examples: list[Example], number: int = 0, feed: Feed | None = None) -> Step:
-        take = list if feed is None else feed.take
-        sampler, loss = self._inputs.sampler, self._given.loss_fn
-        return Step(examples, number, self._trainer, self._config, sampler, take, loss)
-
-    def _take_step(self, step: Step) -> dict[str, float]:
-        version, start = self._trainer.weight_version, time.perf_counter()
+    def _take_step(self, feed: Feed, metrics: dict[str, float]) -> Step:
+        start, number = time.perf_counter(), self._progress.step + 1
+        self._seed_everything(number)
+        self._inputs.sampler.metadata = {
+            "steps_done": number - 1,
+            "total_steps": self._total_steps(),
+        }
+        step, whole = self._step(feed.take(), number, feed), False
         try:
             self._algorithm.step(step)
-            self._steps_done = step.number
-        finally:  # weights that a broken-off step changed are saved under its number
-            if self._trainer.weight_version > version:
-                self._steps_done = step.number
-        return step.metrics | {"time/step_s": time.perf_counter() - start}
+            whole = True
+        finally:  # a step that an error broke off counts, if it had changed any weights
+            if whole or self._worker.updates > self._settled_updates:
+                metrics = metrics | step.metrics | {"time/step_s": time.perf_counter() - start}
+                self._settle(step, feed.position, metrics)
+        if self._stop_asked:
+            raise KeyboardInterrupt
+        return step
 
-    def _warn_if_idle(self, step: Step, last: bool) -> None:
-        busy = any(count for key, count in step.metrics.items() if key.endswith("computed_tokens"))
-        idle = self._idle_steps = 0 if busy else self._idle_steps + 1
-        if idle == _IDLE_STEPS_TO_WARN or (last and _IDLE_STEPS_TO_WARN > idle == self._steps_done):
+    @uninterrupted()
+    def _settle(self, step: Step, position: Position, metrics: dict[str, float]) -> None:
+        self._progress = Progress(
+            step=step.number,
+            position=position,
+            rollouts=self._seeds.drawn,
+            algorithm=json.loads(json.dumps(self._algorithm.state)),
+            metrics={key: v.item() if hasattr(v, "item") else v for key, v in metrics.items()},
+            inputs=self._progress.inputs,
+        )
+        self._settled_updates = self._worker.updates
+        self._folder.log_samples(step.number, "train", step.samples)
+
+    def _on_stop(self, *_: object) -> None:
+        """Only a state between two steps can be resumed. A step that has changed no weight yet
+        is dropped, and one that has is finished first."""
+        if self._worker.updates == self._settled_updates:
+            raise KeyboardInterrupt
+        self._stop_asked = True
+
+    def _close_step(self, last: bool) -> Evaluation | None:
+        config, step, metrics = self._config, self._progress.step, self._progress.metrics
+        if step % config.save_interval == 0:
+            self._try_to_save()
+        due = last or step % (config.eval_interval or math.inf) == 0
+        if evaluation := self._evaluate(show_answers=last) if due else None:
+            metrics = {**metrics, **evaluation.metrics}
+            if best_step([*self._folder.metrics, {"step": step, **metrics}]) == step:
+                self._try_to_save()
+        self._journal.log_metrics(step, metrics)
+        if self._folder.checkpoints.path(step).exists():
+            self._folder.checkpoints.tidy(self._folder.metrics)
+        return evaluation
+
+    def _try_to_save(self) -> None:
+        try:
+            self._folder.checkpoints.save(self._worker, self._progress)
+        except OSError as error:  # stopping here would lose the very steps that it could not save
             self._display.say(
-                f"Warning: {idle} steps in a row had nothing to learn from: every advantage was "
-                "zero. With a reward, that means each prompt's samples all scored the same."
+                f"Warning: step {self._progress.step} was not saved ({error}). Free some disk "
+                "space; the run goes on."
             )
 
-    def _batches(self, epochs: int | None) -> Iterator[list[Example]]:
-        shuffle = random.Random(self._config.seed) if self._config.shuffle else None
-        for _ in range(epochs) if epochs else itertools.count():
-            yield from self._inputs.datasets[0].batches(self._config.batch_size, shuffle)
+    def _step(self, examples: list[Example], number: int = 0, feed: Feed | None = None) -> Step:
+        inputs, take = self._inputs, list if feed is None else feed.take
+        return Step(
+            examples,
+            number,
+            inputs.trainer,
+            self._config,
+            inputs.sampler,
+            self._seeds,
+            take,
+            self._loss,
+        )
+
+    def _seed_everything(self, step: int) -> None:
+        """For users' losses and advantages. Seeded at each step, there is no state to save."""
+        seed = random.Random(f"{self._config.seed} {step}").getrandbits(32)
+        random.seed(seed)
+        numpy.random.seed(seed)
+        torch.manual_seed(seed)
+
+    def _batches(
+        self, epochs: int | None, start: Position = (0, 0)
+    ) -> Iterator[tuple[list[Example], Position]]:
+        seed = self._config.seed if self._config.shuffle else None
+        return self._inputs.datasets[0].batches(self._config.batch_size, seed, epochs, start)
 
     def _every_example(self) -> Iterator[list[Example]]:
-        yield self._held_out
-        yield from itertools.islice(self._batches(epochs=1), self._config.max_steps)
+        yield self._inputs.held_out
+        for batch, _ in itertools.islice(self._batches(epochs=1), self._config.max_steps):
+            yield batch
 
     def _total_steps(self) -> int:
         """It may fall as rows turn out to be too long."""
@@ -124,31 +248,30 @@ class Run:
         return min(filter(None, (self._config.max_steps, (self._epochs or 0) * per_epoch)))
 
     def _evaluate(self, show_answers: bool) -> Evaluation | None:
-        if not self._held_out:
+        if not (held_out := self._inputs.held_out):
             return None
         self._display.doing("evaluating", self._total_steps())
-        step = self._step(self._held_out)
+        step = self._step(held_out)
         measures = self._algorithm.evaluate(step)
-        metrics = {key: value for key, value in step.metrics.items() if key.startswith("eval/")}
-        metrics |= {f"eval/{name}": value for name, value in measures.items()}
-        result = Evaluation(len(self._held_out), step.samples, measures, metrics)
-        self._folder.log_samples(self._steps_done, "eval", step.samples)
-        self._display.evaluation(self._steps_done, result, show_answers)
+        metrics = {f"eval/{name}": value for name, value in measures.items()}
+        metrics |= {key: value for key, value in step.metrics.items() if key.startswith("eval/")}
+        result = Evaluation(len(held_out), step.samples, measures, metrics)
+        self._folder.log_samples(self._progress.step, "eval", step.samples)
+        self._display.evaluation(self._progress.step, result, show_answers)
         return result
 
-    def _finish(self) -> None:
+    @uninterrupted()
+    def _finish(self, stopped: bool) -> None:
         # Saving comes before any output: after a hang-up, the terminal is gone.
-        display, step = self._display, self._steps_done
-        if step:
-            display.doing("saving")
-            self._folder.save(step, self._trainer)
-            final = self._folder.path / "final"
-            display.say(f"Saved step {step} as {final} after {display.elapsed}")
-        else:
-            self._folder.discard()
-        for dataset in self._inputs.datasets:
-            if dataset.too_long:
-                display.say(
-                    f"Skipped {len(dataset.too_long)} rows of {dataset.path}: they are longer "
-                    f"than {dataset.limit} tokens ({dataset.limit_flag})."
-                )
+        if step := self._progress.step:
+            self._display.doing("saving")
+            try:
+                self._folder.checkpoints.save(self._worker, self._progress)
+            except OSError as error:
+                raise ArenoError(
+                    f"Step {step} could not be saved: {error}. Earlier checkpoints are whole: free "
+                    "some disk space, and add --resume."
+                ) from error
+            self._folder.checkpoints.tidy(self._folder.metrics)
+            self._journal.sum_up(step, stopped)
+        self._journal.count_skipped(self._inputs.datasets)

@@ -1,34 +1,42 @@
 """Opens a run's inputs and finds every fault that shows without the weights, cheapest first."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from areno.chat import Chat
 from areno.checkpoint.source import Source
+from areno.checkpoint.templates import customise_chat
 from areno.config import ModelRole
+from areno.data.layouts import Layout
+from areno.data.locate import as_rows, open_rows
+from areno.data.rows import Rows
 from areno.errors import ArenoError
 from areno.learner.learner import LossFn
 from areno.memory import available_bytes
+from areno.rewards.scorer import Score, Scorer
+from areno.rewards.spec import RewardSpec
 from areno.roles import check_role
 from areno.run.algorithm import Algorithm
-from areno.run.config import RewardConfig, RolloutConfig, RunConfig
-from areno.run.data import Dataset, blaming, read_rows
-from areno.run.folder import RunFolder
-from areno.run.rewards import Reward, load_reward_fn
-from areno.run.rows import Row
+from areno.run.config import RolloutConfig, RunConfig
+from areno.run.data import Dataset, Encoder, Example, check_rows
 from areno.run.sampling import Sampler
+from areno.run.settings import InputSettings, RewardSettings
+from areno.sizing import Sizes
 from areno.trainer import Trainer
 from areno.worker import plan_worker
+
+Notice = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Given:
-    """Objects that a program passes in place of what the settings name."""
+    """Objects that a program written for the original passes in place of what the settings name."""
 
     trainer: Trainer | None = None
-    rows: Sequence[Row] | None = None
+    rows: Any = None
     reward_fn: Callable[..., Any] | None = None
     loss_fn: LossFn | None = None
 
@@ -36,60 +44,108 @@ class Given:
 @dataclass(frozen=True)
 class Inputs:
     datasets: list[Dataset]  # for training, then any held-out one
-    folder: RunFolder
+    probed: list[Example]  # training rows from all over the dataset
+    held_out: list[Example]
     trainer: Trainer
     sampler: Sampler
     roles: list[ModelRole]
+    sizes: Sizes  # with the roles' memory counted
+    trial: Score
 
 
-def open_inputs(algorithm: Algorithm[Any], given: Given) -> Inputs:
+def open_inputs(
+    algorithm: Algorithm[Any], given: Given, notice: Notice, stack: ExitStack
+) -> Inputs:
     config: RunConfig = algorithm.config
-    if given.rows is None:
-        rows = read_rows(config.dataset_path.expanduser())
-    else:
-        rows = [(f"row {index + 1}", given.rows[index]) for index in range(len(given.rows))]
-    files = [(config.dataset_path, rows)]
-    if config.eval_dataset_path:
-        files.append((config.eval_dataset_path, read_rows(config.eval_dataset_path.expanduser())))
-    for place, row in (entry for _, rows in files for entry in rows):
-        with blaming(place):
-            algorithm.check(row)
-    reward, roles, folder = _reward(config, given), algorithm.roles(), RunFolder(config)
+    layout = Layout(config.column_keys())
+    splits = _splits(config, given)
+    for rows in {id(rows): rows for _, rows, _ in splits}.values():
+        check_rows(rows, layout, algorithm.check)
+    scorer = open_scorer(config, stack, given.reward_fn)
 
-    source, sdk_config = Source(config.ckpt), config.sdk_config()
-    context = source.skeleton().config.context_len
-    if isinstance(config, RewardConfig) and config.reward_ckpt:
-        roles = [*roles, ModelRole("reward", config.reward_ckpt)]
-    sources = {r.name: source if r.path == config.ckpt else Source(r.path) for r in roles}
+    source = given.trainer._source if given.trainer else Source(config.ckpt, config.model_hub)
+    sdk_config, context = config.sdk_config(), source.skeleton().config.context_len
+    roles = [*algorithm.roles(), *reward_roles(config)]
+    sources = {
+        r.name: source if r.path == config.ckpt else Source(r.path, source.hub) for r in roles
+    }
     taken = sum(check_role(role, sources[role.name], source, sdk_config) for role in roles)
-    if given.trainer is None:
-        plan_worker(source, sdk_config, max(0, available_bytes() - taken)).check_training_fits()
+    available = available_bytes()
+    sizes = plan_worker(
+        source,
+        sdk_config,
+        1 << 60 if given.trainer or config.dry_run else max(0, available - taken),
+    )
+    sizes.check_training_fits()
+    sizes = replace(sizes, training_bytes=sizes.training_bytes + taken, available_bytes=available)
 
-    options = {"enable_thinking": False} if config.disable_thinking else {}
-    chat = Chat(source.tokenizer, source.eos_ids, **options)
-    encode, limit = partial(algorithm.encode, chat=chat), _limit(config, context)
-    datasets = [Dataset(path, rows, encode, *limit) for path, rows in files]
+    chat = open_chat(source, config, config.lora_adapter_path)
+    encoder = Encoder(
+        layout, chat, algorithm.encode, *_limit(config, context), config.system_prompt, notice
+    )
+    datasets = [Dataset(*split, encoder) for split in splits]
+    probed = datasets[0].probe()
+    held_out = [
+        e for dataset in datasets[1:] for e in dataset.fitting(dataset.probe(every_row=True))
+    ]
 
     trainer = given.trainer or Trainer(source, sdk_config)
     reward_chat = Chat(sources["reward"].tokenizer) if "reward" in sources else None
-    sampler = Sampler(trainer, chat, reward, reward_chat)
-    for dataset in datasets:
-        first = next(iter(dataset))
-        if isinstance(config, RolloutConfig):
-            sampler.try_reward(first, config.n_samples)
-    return Inputs(datasets, folder, trainer, sampler, roles)
+    sampler, trial = Sampler(trainer, chat, scorer, reward_chat, notice), Score()
+    if isinstance(config, RolloutConfig):
+        trial = sampler.try_reward(datasets[0].fitting(probed), config.n_samples)
+        if held_out:
+            sampler.try_reward(held_out, 1)
+    return Inputs(datasets, probed, held_out, trainer, sampler, roles, sizes, trial)
 
 
-def _reward(config: RunConfig, given: Given) -> Reward | None:
-    if not isinstance(config, RewardConfig):
+def read_dataset(config: InputSettings, path: str) -> Rows:
+    columns = config.column_keys().values()
+    return open_rows(path, config.model_hub, columns, config.dataset_loader_fn)
+
+
+def open_chat(source: Source, config: InputSettings, adapter: Path | None) -> Chat:
+    customise_chat(source, config.chat_template, config.system_prompt, adapter)
+    options = {"enable_thinking": False} if config.disable_thinking else {}
+    return Chat(source.tokenizer, source.eos_ids, **options)
+
+
+def open_scorer(
+    config: InputSettings, stack: ExitStack, given: Callable[..., Any] | None = None
+) -> Scorer | None:
+    if not isinstance(config, RewardSettings):
         return None
-    if given.reward_fn:
-        return Reward(given.reward_fn, "this program")
-    if config.reward_fn_path:
-        return Reward(load_reward_fn(config.reward_fn_path), config.reward_fn_path)
+    specs, workers = config.reward_specs(), config.worker_count()
+    if given:  # as in the original, it may share state with its program
+        specs, workers = (
+            [RewardSpec("reward_fn", given=given), *specs[bool(config.reward_fn_path) :]],
+            None,
+        )
+    if specs:
+        return stack.enter_context(closing(Scorer(specs, workers, config.reward_timeout_s)))
     if not config.reward_ckpt:
-        raise ArenoError(f"{config.algo} needs a reward: give --reward-fn-path or --reward-ckpt.")
+        raise ArenoError("A reward is needed: give --reward, --reward-fn-path or --reward-ckpt.")
+    config.refuse_given("with only a reward model", "reward_timeout_s", "reward_workers")
     return None
+
+
+def reward_roles(config: InputSettings) -> list[ModelRole]:
+    path = config.reward_ckpt if isinstance(config, RewardSettings) else None
+    return [ModelRole("reward", path)] if path else []
+
+
+def _splits(config: RunConfig, given: Given) -> list[tuple[str, Rows, range]]:
+    """The training rows, then any held-out ones."""
+    name = config.dataset_path
+    rows = read_dataset(config, name) if given.rows is None else as_rows(given.rows, name)
+    if other := config.eval_dataset_path:
+        held = read_dataset(config, other)
+        return [(name, rows, range(len(rows))), (other, held, range(len(held))[: config.eval_rows])]
+    if not (count := config.eval_rows):
+        return [(name, rows, range(len(rows)))]
+    if count >= len(rows):
+        raise ArenoError(f"--eval-rows {count} leaves none of {len(rows)} rows to train on.")
+    return [(name, rows, range(count, len(rows))), (f"{name} (held out)", rows, range(count))]
 
 
 def _limit(config: RunConfig, context: int) -> tuple[int, str]:

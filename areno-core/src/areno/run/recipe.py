@@ -1,21 +1,28 @@
 """Settles a run's settings: flags beat `ARENO_*` variables, which beat the recipe."""
 
 import os
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
 from areno.errors import ArenoError, did_you_mean
+from areno.records import SETTINGS_FILE, given_settings
 from areno.registry import hints, installed
+from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
-from areno.run.config import MAYBE_PATH, RunConfig, flag
-from areno.run.text import read_text
+from areno.run.config import RunConfig
+from areno.run.settings import MAYBE_PATH, InputSettings, flag
+from areno.text import read_text
+
+S = TypeVar("S", bound=InputSettings)
+_FILE_SUFFIX = re.compile(r"\.[a-z]+$")
 
 
 def config_types() -> dict[str, type[RunConfig]]:
@@ -27,29 +34,44 @@ def config_types() -> dict[str, type[RunConfig]]:
     return types
 
 
-def choose_algorithm(recipe_path: Path | None, flags: Mapping[str, Any]) -> Algorithm[Any]:
+def choose_algorithm(
+    recipe_path: Path | None, flags: Mapping[str, Any], label: Callable[[str], str] = flag
+) -> Algorithm[Any]:
+    """`label` says how the caller spells a key of `flags`."""
     recipe = _read_recipe(recipe_path) if recipe_path else {}
+    base = recipe_path.parent if recipe_path else Path()
+    if not recipe_path and flags.get("resume") and "ckpt" not in flags and flags.get("save_path"):
+        recipe_path = Path(flags["save_path"]).expanduser() / SETTINGS_FILE
+        recipe, base = given_settings(recipe_path)
     named = flags.get("algo", os.environ.get("ARENO_ALGO") or recipe.get("algo"))
     name = str(hints()["default_algorithm"] if named is None else named).lower()
     algorithm_type: type[Algorithm[Any]] = installed().load("algorithms", name)
     config_type = algorithm_type.config_type
 
     for key in flags:
-        _check_key(key, flag(key), name, config_type)
+        _check_key(key, label(key), name, config_type)
+    origins = {key: f"'{key}' in {recipe_path}" for key in recipe}
     for key, value in recipe.items():
-        assert recipe_path is not None
         if isinstance(value, dict) and not key.endswith("_params"):
             raise ArenoError(f"{recipe_path} has a table [{key}]. Put its keys at the top level.")
-        _check_key(key, f"'{key}' in {recipe_path}", name, config_type)
-        recipe[key] = _recipe_value(config_type, key, value, recipe_path)
+        _check_key(key, origins[key], name, config_type)
+        recipe[key] = _recipe_value(config_type, key, value, base, origins[key])
+    return algorithm_type(settle(config_type, {**flags, "algo": name}, label, recipe, origins))
 
+
+def settle(
+    config_type: type[S],
+    flags: Mapping[str, Any],
+    label: Callable[[str], str] = flag,
+    recipe: Mapping[str, Any] | None = None,
+    origins: Mapping[str, str] | None = None,
+) -> S:
     _check_variables()
     variables = EnvSettingsSource(config_type)()
-    origins = {key: f"'{key}' in {recipe_path}" for key in recipe}
-    origins |= {key: f"ARENO_{key.upper()}" for key in variables}
-    origins |= {key: flag(key) for key in flags}
+    origins = {**(origins or {})} | {key: f"ARENO_{key.upper()}" for key in variables}
+    origins |= {key: label(key) for key in flags}
     try:
-        return algorithm_type(config_type(**(recipe | variables | dict(flags) | {"algo": name})))
+        return config_type(**{**(recipe or {}), **variables, **flags})
     except ValidationError as error:
         raise ArenoError("\n".join(_explain(e, origins) for e in error.errors())) from error
 
@@ -87,19 +109,24 @@ def _check_key(key: str, label: str, algo: str, config_type: type[RunConfig]) ->
     raise ArenoError(f"Unknown key {label}.{suggestion or ' `areno run --help` lists the keys.'}")
 
 
-def _recipe_value(config_type: type[RunConfig], key: str, value: Any, recipe: Path) -> Any:
+def _recipe_value(
+    config_type: type[RunConfig], key: str, value: Any, base: Path, origin: str
+) -> Any:
     """A recipe's paths are relative to its own folder, so that it runs from anywhere."""
     field = config_type.model_fields[key]
     types = (field.annotation, *get_args(field.annotation))
     if isinstance(value, bool) and bool not in types:
-        raise ArenoError(f"'{key}' in {recipe} cannot be true or false.")
+        raise ArenoError(f"{origin} cannot be true or false.")
+    if key.endswith("reward") and isinstance(value, str | list):
+        texts = [value] if isinstance(value, str) else value
+        return [str(RewardSpec.parse(str(text)).relative_to(base)) for text in texts]
     if not isinstance(value, str):
         return value
-    beside = recipe.parent / Path(value).expanduser()
     marks = [*field.metadata, *(mark for kind in types for mark in get_args(kind))]
-    looks_local = beside.exists() or value.startswith(".") or ".py" in value
+    stem = value.partition(":")[0]
+    looks_local = (base / stem).exists() or value.startswith(".") or _FILE_SUFFIX.search(stem)
     is_local = MAYBE_PATH in marks and looks_local
-    return str(beside) if Path in types or is_local else value
+    return str(base / Path(value).expanduser()) if Path in types or is_local else value
 
 
 def _explain(error: ErrorDetails, origins: Mapping[str, str]) -> str:

@@ -11,7 +11,7 @@ from areno.learner.learner import LossFn
 from areno.learner.tally import combine
 from areno.run.config import RolloutConfig, RunConfig
 from areno.run.data import Example
-from areno.run.sampling import Sample, Sampler, sample_metrics
+from areno.run.sampling import Sample, Sampler, Seeds, sample_metrics
 from areno.sequences import TrainSequence
 from areno.trainer import Trainer
 
@@ -26,6 +26,7 @@ class Step:
     trainer: Trainer
     _config: RunConfig
     _sampler: Sampler
+    _seeds: Seeds
     _take: Callable[[], list[Example]] = list
     _loss_override: LossFn | None = None
     metrics: dict[str, float] = field(default_factory=dict)
@@ -46,10 +47,13 @@ class Step:
         if not isinstance(config, RolloutConfig):
             raise ArenoError("An algorithm that samples needs a config based on RolloutConfig.")
         params, count = config.sampling_params(), config.n_samples
-        if not self.number:
+        if self.number:
+            params = params.model_copy(update={"seed": self._seeds.draw()})
+        else:
             params, count = params.model_copy(update={"greedy": greedy, "seed": 0}), 1
         with self._timed("rollout"):
             fresh = sampler.sample(self.examples if examples is None else examples, count, params)
+        sampler.check_mostly_scored()
         first_group = self.samples[-1].group + 1 if self.samples else 0
         fresh = [replace(sample, group=first_group + sample.group) for sample in fresh]
         self.samples += fresh

@@ -1,0 +1,90 @@
+"""The stock rewards. A class is made with the text after the `=` of `--reward NAME=ARGUMENT`."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from areno.plugin import ArenoError, RewardRecord
+
+_FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
+
+
+def _reply(record: RewardRecord) -> str:
+    """What follows the reasoning. Reasoning that never ends has no reply."""
+    reply = (record.final_answer or "").rpartition("</think>")[2]
+    return "" if "<think>" in reply else reply.strip()
+
+
+def _answers(record: RewardRecord) -> list[str]:
+    """Each accepted answer. Of a worked solution in GSM8K's style, the part after `####`."""
+    answers = record.answer if isinstance(record.answer, list) else [record.answer]
+    texts = [str(a).rpartition("####")[2].strip() for a in answers if a is not None]
+    if not any(texts):
+        raise ArenoError("The row has no 'answer'. Name its column with --answer-key.")
+    return texts
+
+
+def exact_match(record: RewardRecord) -> float:
+    return float(_reply(record) in _answers(record))
+
+
+def math(record: RewardRecord) -> float:
+    """1 if the reply's final answer is mathematically equal to the row's."""
+    from math_verify import parse, verify
+
+    # A bare answer is LaTeX with no delimiters; parsed as prose, 2\sqrt{3} would be 2.
+    answers = [a if "$" in a or r"\boxed" in a else rf"\boxed{{{a}}}" for a in _answers(record)]
+    expected = [parsed for answer in answers if (parsed := parse(answer))]
+    if not expected:
+        raise ArenoError(f"The row's answer {record.answer!r:.80} is not mathematics.")
+    found = parse(_reply(record))
+    return float(any(verify(each, found) for each in expected))
+
+
+class Regex:
+    def __init__(self, pattern: str) -> None:
+        self._pattern = re.compile(pattern, re.DOTALL)
+
+    def __call__(self, record: RewardRecord) -> float:
+        return float(bool(self._pattern.search(record.final_answer or "")))
+
+
+class JsonSchema:
+    """1 if the reply, bare or in one code fence, is JSON that fits the schema (text or a file)."""
+
+    def __init__(self, schema: str = "{}") -> None:
+        from jsonschema.validators import validator_for
+        from referencing import Registry
+
+        content = json.loads(
+            schema if schema.lstrip().startswith("{") else Path(schema).read_bytes()
+        )
+        kind = validator_for(content)
+        kind.check_schema(content)
+        self._validator = kind(content, registry=Registry())  # so that no $ref is fetched
+
+    def __call__(self, record: RewardRecord) -> float:
+        reply = _reply(record)
+        fenced = _FENCED.fullmatch(reply)
+        try:
+            value = json.loads(fenced[1] if fenced else reply, parse_constant=_refuse)
+            return float(self._validator.is_valid(value))
+        except (ValueError, RecursionError):
+            return 0.0
+
+
+def _refuse(constant: str) -> Any:
+    raise ValueError(f"{constant} is not JSON")
+
+
+class Length:
+    """1 up to `tokens`, falling to 0 at twice as many."""
+
+    def __init__(self, tokens: str) -> None:
+        self._tokens = int(tokens)
+        if self._tokens < 1:
+            raise ValueError("give a number of tokens above 0")
+
+    def __call__(self, record: RewardRecord) -> float:
+        return min(1.0, max(0.0, 2 - len(record.response_tokens) / self._tokens))

@@ -1,0 +1,50 @@
+"""`areno eval`."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from areno.cli.flags import default_note, given, option
+from areno.run.config import EvalConfig
+from areno.run.recipe import settle
+
+
+def _evaluate(as_json: bool, **flags: Any) -> None:
+    config = settle(EvalConfig, given(flags))
+    from areno.run.evaluate import evaluate
+
+    results = evaluate(config)
+    click.echo(json.dumps(results, indent=2) if as_json else "\n".join(_lines(results)))
+
+
+def _lines(results: dict[str, Any]) -> Iterator[str]:
+    yield f"{results['samples']} samples of {results['rows']} rows"
+    interval = (
+        " (95% interval {:.3f} to {:.3f})".format(*results["interval_95"])
+        if results["interval_95"]
+        else ""
+    )
+    yield f"Mean reward {results['rewards_mean']:.3f}{interval}"
+    terms = [key for key in results if key.startswith("reward/")]
+    for key in results:
+        if key.startswith("pass@") or (key in terms and len(terms) > 1):
+            yield f"  {key.removeprefix('reward/')} {results[key]:.3f}"
+    yield "{response_length:.0f} tokens a response; {truncated_frac:.0%} cut off".format(**results)
+    if failures := results["reward_failures"]:
+        yield f"{failures} samples got no score, so the figures cover {results['scored_rows']} rows"
+
+
+command = click.Command(
+    "eval",
+    callback=_evaluate,
+    params=[
+        *(
+            option(key, field, default_note(field))
+            for key, field in EvalConfig.model_fields.items()
+        ),
+        click.Option(["--json", "as_json"], is_flag=True, help="Print the results as JSON."),
+    ],
+    help="Score a model on every row of a dataset: the mean reward, its interval, and pass@k.",
+)

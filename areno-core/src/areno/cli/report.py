@@ -1,0 +1,21 @@
+"""`areno report`."""
+
+from pathlib import Path
+
+import click
+
+from areno.report.page import write_report
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--output",
+    type=click.Path(path_type=Path, dir_okay=False),
+    help="The page to write. Default: report.html, in the run's folder if there is one run.",
+)
+def report(runs: tuple[Path, ...], output: Path | None) -> None:
+    """Write one self-contained HTML page with the curves and samples of RUNS."""
+    output = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    write_report(runs, output)
+    click.echo(f"Wrote {output}")

@@ -1,0 +1,1 @@
+"""Datasets: finding them, reading them as written, and recognising their layouts."""

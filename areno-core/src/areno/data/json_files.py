@@ -1,0 +1,99 @@
+"""JSON Lines and JSON arrays. Each row is parsed by itself, so no row changes another's types."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from areno.data.rows import MAX_DEPTH, MAX_ROW_CHARACTERS, Row, Rows
+from areno.errors import ArenoError
+from areno.text import read_text
+
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_SPACE = re.compile(r"\s*")
+_decode = json.JSONDecoder().raw_decode
+
+
+class JsonRows(Rows):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        text = read_text(path, "dataset")
+        first_line = text.lstrip().partition("\n")[0].rstrip()
+        if first_line.startswith("{") and first_line.endswith("}"):
+            # Files that were joined have a byte-order mark at each seam.
+            lines = [line.strip(" \t\ufeff") for line in text.split("\n")]
+            self._lines = [number for number, line in enumerate(lines, 1) if line]
+            self._texts = list(filter(None, lines))
+        else:
+            pieces = list(self._cut(text))
+            self._lines, self._texts = [line for line, _ in pieces], [text for _, text in pieces]
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def place(self, index: int) -> str:
+        return f"{self._path}, line {self._lines[index]}"
+
+    def row(self, index: int) -> Row:
+        text, line = self._texts[index], self._lines[index]
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise self._fault(
+                line, f"the row has over {MAX_ROW_CHARACTERS:,} characters. Split it."
+            )
+        row, end = self._parse(text, 0, line)
+        if end < len(text):
+            raise self._invalid(json.JSONDecodeError("Extra data", text, end), line)
+        if not isinstance(row, dict):
+            raise self._fault(line, 'a row must be an object, like {"prompt": "..."}.')
+        if _SURROGATE_ESCAPE.search(text):
+            try:
+                json.dumps(row, ensure_ascii=False).encode()
+            except UnicodeEncodeError as error:
+                half = ascii(error.object[error.start])
+                raise self._fault(line, f"{half} is half a character. Remove it.") from error
+        return row
+
+    def _cut(self, text: str) -> Iterator[tuple[int, str]]:
+        """The line and text of each value in an array, or of values that follow one another."""
+
+        def skip(position: int) -> int:
+            return _SPACE.match(text, position).end()  # type: ignore[union-attr]
+
+        start = skip(0)
+        in_array = text.startswith("[", start)
+        start, line, counted = skip(start + in_array), 1, 0
+        while not (text.startswith("]", start) if in_array else start == len(text)):
+            line, counted = line + text.count("\n", counted, start), start
+            _, end = self._parse(text, start, 1, line)
+            yield line, text[start:end]
+            start = skip(end)
+            if in_array and not text.startswith("]", start):
+                if not text.startswith(",", start):
+                    raise self._invalid(
+                        json.JSONDecodeError("Expecting ',' or ']'", text, start), 1
+                    )
+                start = skip(start + 1)
+        if in_array and (rest := skip(start + 1)) < len(text):
+            raise self._invalid(json.JSONDecodeError("Extra data", text, rest), 1)
+
+    def _parse(self, text: str, start: int, first_line: int, line: int = 0) -> tuple[Any, int]:
+        try:
+            return _decode(text, start)
+        except json.JSONDecodeError as error:
+            raise self._invalid(error, first_line) from error
+        except RecursionError as error:
+            cause = f"the row is nested more than {MAX_DEPTH} deep. Flatten it."
+            raise self._fault(line or first_line, cause) from error
+        except ValueError as error:  # a number of thousands of digits
+            raise self._fault(line or first_line, f"cannot be read: {error}") from error
+
+    def _invalid(self, error: json.JSONDecodeError, first_line: int) -> ArenoError:
+        return self._fault(
+            first_line + error.lineno - 1,
+            f"not valid JSON ({error.msg}, column {error.colno}). Give one object on each line, "
+            "or one array of objects.",
+        )
+
+    def _fault(self, line: int, cause: str) -> ArenoError:
+        return ArenoError(f"{self._path}, line {line}: {cause}")

@@ -1,0 +1,178 @@
+"""From what `--dataset-path` says to rows: a file, a folder, a hub id, or a loader function."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from areno import hubs
+from areno.data.json_files import JsonRows
+from areno.data.layouts import KNOWN_COLUMNS
+from areno.data.rows import Joined, Listed, Rows
+from areno.data.tables import TableRows
+from areno.errors import ArenoError
+from areno.text import require_file
+from areno.usercode import given_object, load_function, user_traceback
+
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+_HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
+# A file belongs to a split if its path within the folder has one of these words.
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "val", "dev"},
+    "test": {"test", "testing", "eval", "evaluation"},
+}
+
+
+def open_rows(
+    path: str, hub: hubs.Hub = "hf", columns: Collection[str] = (), loader: str | None = None
+) -> Rows:
+    """`columns` are names that a table's header may have, besides the usual ones."""
+    if (given := given_object(path)) is not None:
+        return as_rows(given, path)
+    read = partial(_read, hub=hub, known={*KNOWN_COLUMNS, *(name.lower() for name in columns)})
+    return as_rows(_call_loader(loader, path, read) if loader else read(path), path)
+
+
+def as_rows(dataset: Any, name: str) -> Rows:
+    if isinstance(dataset, Mapping) and "train" in dataset:
+        dataset = dataset["train"]
+    if isinstance(dataset, Rows):
+        pass
+    elif hasattr(dataset, "iloc"):  # a pandas table is indexed by column
+        dataset = dataset.to_dict("records")
+    elif hasattr(dataset, "with_format"):
+        dataset = dataset.with_format(None)
+    if isinstance(dataset, Iterator):
+        dataset = list(dataset)
+    if isinstance(dataset, str | Mapping) or not hasattr(dataset, "__len__"):
+        raise ArenoError(f"The dataset {name} is a {type(dataset).__name__}. Give a list of dicts.")
+    if not len(dataset):
+        raise ArenoError(f"The dataset {name} has no rows.")
+    return dataset if isinstance(dataset, Rows) else Listed(name, dataset)
+
+
+def _call_loader(target: str, path: str, read: Any) -> Any:
+    loader = load_function(target, "load_training_dataset", "dataset loader")
+    from datasets import load_dataset, load_from_disk
+
+    try:
+        return loader(
+            path, default_loader=read, load_dataset=load_dataset, load_from_disk=load_from_disk
+        )
+    except ArenoError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ArenoError(
+            f"The dataset loader {target} failed:\n{user_traceback(error)}\nIt is called with the "
+            "path, and the keywords default_loader, load_dataset and load_from_disk."
+        ) from error
+
+
+def _read(written: str | Path, hub: hubs.Hub, known: Collection[str]) -> Any:
+    path = Path(written).expanduser()
+    if path.is_file():
+        return _read_file(path, known)
+    name, config, split = [str(path), "", ""] if path.exists() else _parts(str(written))
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        parent = name.partition("/")[0]
+        nested = "/" in name and Path(parent).is_dir()
+        if nested or path.suffix.lower() in _SUFFIXES or not _HUB_ID.fullmatch(name):
+            require_file(folder, "dataset")
+        return _load_dataset(hubs.find_dataset(name, hub), config, split)
+    if (folder / "dataset_dict.json").is_file() or (folder / "dataset_info.json").is_file():
+        return _saved_to_disk(folder, split)
+    if config:
+        return _load_dataset(str(folder), config, split)
+    return Joined([as_rows(_read_file(f, known), str(f)) for f in _split_files(folder, split)])
+
+
+def _parts(written: str) -> list[str]:
+    """NAME[:CONFIG[:SPLIT]]. A split may hold a colon of its own, as in train[:100]."""
+    return [*written.split(":", 2), "", ""][:3]
+
+
+def _read_file(path: Path, known: Collection[str]) -> Any:
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return TableRows(path, known)
+    if suffix in (".parquet", ".arrow"):
+        return _read_arrow(path)
+    if suffix in (".xlsx", ".xls", ".ods", ".gz", ".zip", ".zst"):
+        raise ArenoError(f"{path}: {suffix} files are not read. Save it as CSV, or unpack it.")
+    return JsonRows(path)
+
+
+def _read_arrow(path: Path) -> Any:
+    import pyarrow.parquet
+    from datasets import Dataset
+
+    with _explained(str(path)):
+        if path.suffix.lower() == ".parquet":
+            return Dataset(pyarrow.parquet.read_table(path))
+        file = pyarrow.memory_map(str(path))
+        is_stream = file.read_at(6, 0) != b"ARROW1"
+        return Dataset(
+            (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(file).read_all()
+        )
+
+
+def _split_files(folder: Path, split: str) -> list[Path]:
+    """The folder's data files of one split, so that a test set is never trained on by mistake."""
+    inner = (file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file())
+    words = {
+        folder / file: set(re.findall(r"[a-z]+", str(file.with_suffix("")).lower()))
+        for file in inner
+        if file.suffix.lower() in _SUFFIXES and "/." not in f"/{file}"
+    }
+    if not words:
+        raise ArenoError(f"The folder {folder} has no {', '.join(_SUFFIXES)} file.")
+    wanted = _SPLIT_WORDS.get(split or "train", {split.lower()})
+    files = [file for file, own in words.items() if own & wanted]
+    if not (files or split):
+        files = [f for f, own in words.items() if not any(map(own.__and__, _SPLIT_WORDS.values()))]
+    if not files:
+        raise ArenoError(
+            f"No file in {folder} is named for the split '{split or 'train'}'. It has "
+            f"{_listed(file.name for file in words)}. Give a file, or FOLDER::SPLIT."
+        )
+    return files
+
+
+def _saved_to_disk(folder: Path, split: str) -> Any:
+    from datasets import load_from_disk
+
+    with _explained(str(folder)):
+        saved = load_from_disk(str(folder))
+    splits = saved if isinstance(saved, Mapping) else {"train": saved}
+    if (split := split or "train") not in splits:
+        raise ArenoError(f"{folder} has no split '{split}', only {_listed(splits)}: add ::SPLIT.")
+    return splits[split]
+
+
+def _load_dataset(name: str, config: str, split: str) -> Any:
+    from datasets import load_dataset
+
+    with _explained(name):
+        try:
+            return load_dataset(name, config or None, split=split or "train")
+        except ValueError as error:
+            if config or "Config name is missing" not in str(error):
+                raise
+            return load_dataset(name, "main", split=split or "train")
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ArenoError(f"Cannot read the dataset {name}: {cause}") from error
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(list(names)[:8])

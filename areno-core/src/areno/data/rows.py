@@ -1,0 +1,141 @@
+"""A dataset's rows, the limits on them, and the checks that need no tokenizer."""
+
+from abc import abstractmethod
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import accumulate, chain
+from typing import Any
+
+from areno.errors import ArenoError
+
+Row = dict[str, Any]
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_DEPTH = 64
+
+
+class Rows(Sequence[Row]):
+    """Rows that know where they were written. They are kept compact, and built when read."""
+
+    @abstractmethod
+    def row(self, index: int) -> Row: ...
+
+    @abstractmethod
+    def place(self, index: int) -> str:
+        """The row's file and line, for messages."""
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.row, range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.row(range(len(self))[key]) if isinstance(key, int) else self._as_dataset[key]
+
+    def __getattr__(self, name: str) -> Any:
+        """Loader functions expect a `datasets.Dataset`, with its `map`, `filter` and the rest."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._as_dataset, name)
+
+    @cached_property
+    def _as_dataset(self) -> Any:
+        from datasets import Dataset
+
+        rows = list(self)
+        keys = dict.fromkeys(key for row in rows for key in row)
+        return Dataset.from_dict({key: [row.get(key) for row in rows] for key in keys})
+
+
+class Listed(Rows):
+    """Anything with a length and an index: a list, or a `datasets.Dataset`."""
+
+    def __init__(self, name: str, rows: Any) -> None:
+        self._name, self._rows = name, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[Row]:
+        if hasattr(self._rows, "iter"):  # in batches, Arrow is many times faster
+            for batch in self._rows.iter(4096):
+                for values in zip(*batch.values(), strict=True):
+                    yield dict(zip(batch, values, strict=True))
+        else:
+            yield from super().__iter__()
+
+    def row(self, index: int) -> Row:
+        row = self._rows[index]
+        if not isinstance(row, Mapping):
+            raise ArenoError(
+                f'{self.place(index)}: a row must be a dict, like {{"prompt": "..."}}.'
+            )
+        return dict(row)
+
+    def place(self, index: int) -> str:
+        return f"{self._name}, row {index + 1}"
+
+
+class Joined(Rows):
+    def __init__(self, parts: Sequence[Rows]) -> None:
+        self._parts = parts
+        self._starts = [0, *accumulate(map(len, parts))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[Row]:
+        return chain.from_iterable(self._parts)
+
+    def row(self, index: int) -> Row:
+        part = bisect_right(self._starts, index) - 1
+        return self._parts[part].row(index - self._starts[part])
+
+    def place(self, index: int) -> str:
+        part = bisect_right(self._starts, index) - 1
+        return self._parts[part].place(index - self._starts[part])
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise ArenoError(f"{place}: {error}") from error
+
+
+def check_size(row: Row) -> None:
+    level, characters = list(row.values()), 0
+    for _ in range(MAX_DEPTH):
+        inner: list[Any] = []
+        for value in level:
+            if isinstance(value, str):
+                characters += len(value)
+            elif isinstance(value, dict):
+                inner += value.values()
+            elif isinstance(value, list):
+                inner += value
+        if characters > MAX_ROW_CHARACTERS:
+            raise ArenoError(f"the row has over {MAX_ROW_CHARACTERS:,} characters. Split it.")
+        if not (level := inner):
+            return
+    raise ArenoError(f"the row is nested more than {MAX_DEPTH} deep. Flatten it.")
+
+
+def check_text_or_chat(row: Row, key: str) -> None:
+    if key not in row:
+        found = ", ".join(map(repr, row)) or "none"
+        raise ArenoError(f"no '{key}' key. Name one of its keys ({found}) with --{key}-key.")
+    value = row[key]
+    if isinstance(value, list):
+        valid = all(map(_is_message, value))
+    else:
+        valid = isinstance(value, str) and not value.isspace()
+    if not (value and valid):
+        raise ArenoError(f"'{key}' must be non-empty text, or messages with 'role' and 'content'.")
+
+
+def _is_message(message: Any) -> bool:
+    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+        return False
+    return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))

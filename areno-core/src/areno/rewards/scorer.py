@@ -1,0 +1,112 @@
+"""Scores groups of samples in worker processes, and adds the terms up."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import cloudpickle
+
+from areno.contained import WorkerDied, Workers
+from areno.errors import ArenoError
+from areno.rewards.calling import Failure, Functions, Outcome, timed_out
+from areno.rewards.record import RewardRecord
+from areno.rewards.spec import RewardSpec
+from areno.signals import result_of
+
+# An async function is cancelled at the limit. It is killed this much later, if it blocks its loop.
+_GRACE_S = 1.0
+
+
+@dataclass(frozen=True)
+class Score:
+    total: float = math.nan
+    terms: Mapping[str, float] = field(default_factory=dict)  # before weighting
+    failure: Failure | None = None
+
+    def plus(self, name: str, outcome: Outcome, weight: float = 1.0) -> "Score":
+        if outcome is None:
+            return self
+        if isinstance(outcome, Failure):
+            named = replace(outcome, detail=f"The reward '{name}' failed:\n{outcome.detail}")
+            return Score(math.nan, self.terms, self.failure or named)
+        so_far = self.total if self.terms or self.failure else 0.0
+        return Score(so_far + weight * outcome, {**self.terms, name: outcome}, self.failure)
+
+
+class Scorer:
+    def __init__(
+        self, specs: Sequence[RewardSpec], workers: int | None, timeout: float | None
+    ) -> None:
+        """With no `workers`, the functions run in this process, with no time limit."""
+        self._specs = specs = [spec.with_object() for spec in specs]
+        seen: Counter[str] = Counter()
+        self.names = []
+        for spec in specs:
+            seen[spec.name] += 1
+            self.names.append(spec.name + (f"_{seen[spec.name]}" if seen[spec.name] > 1 else ""))
+        self._timeout = timeout
+        self._host: Workers | Functions
+        if not workers:
+            self._host = Functions(specs, None)
+            self._one_by_one = [False] * len(specs)
+            return
+        try:
+            cloudpickle.dumps(specs)
+        except Exception as error:
+            raise ArenoError(
+                f"A reward cannot be sent to a worker process: {error}. Make what it needs "
+                "inside the function, or set reward_in_process=True."
+            ) from error
+        self._host = Workers(workers, partial(Functions, specs, timeout))
+        try:
+            self._one_by_one = result_of(self._host.submit("one_by_one", timeout=None))
+        except BaseException as error:
+            self.close()
+            if isinstance(error, WorkerDied):
+                raise ArenoError(
+                    f"A reward worker died while loading the rewards: {error}"
+                ) from None
+            raise
+
+    def close(self) -> None:
+        self._host.close()
+
+    def submit(self, group: Sequence[RewardRecord]) -> Callable[[], list[Score]]:
+        """Starts scoring one row's samples. The returned function waits for their scores."""
+        calls = [
+            [
+                (len(part), self._start(index, part))
+                for part in ([[r] for r in group] if alone else [group])
+            ]
+            for index, alone in enumerate(self._one_by_one)
+        ]
+
+        def wait() -> list[Score]:
+            scores = [Score()] * len(group)
+            for name, spec, parts in zip(self.names, self._specs, calls, strict=True):
+                outcomes = [each for size, call in parts for each in self._outcomes(call, size)]
+                pairs = zip(scores, outcomes, strict=True)
+                scores = [score.plus(name, outcome, spec.weight) for score, outcome in pairs]
+            return scores
+
+        return wait
+
+    def _start(self, index: int, records: Sequence[RewardRecord]) -> Future[Any]:
+        if isinstance(self._host, Functions):
+            done: Future[Any] = Future()
+            done.set_result(self._host.score(index, records))
+            return done
+        limit = self._timeout and self._timeout + _GRACE_S * (not self._one_by_one[index])
+        return self._host.submit("score", index, records, timeout=limit)
+
+    def _outcomes(self, call: Future[Any], count: int) -> list[Outcome]:
+        try:
+            return result_of(call)
+        except TimeoutError:
+            return [timed_out(self._timeout)] * count
+        except WorkerDied as error:
+            return [Failure("error", f"Its process died. {error}")] * count

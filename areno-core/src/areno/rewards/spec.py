@@ -1,0 +1,71 @@
+"""What one `--reward` says: [WEIGHT*]TARGET[=ARGUMENT]."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from areno.errors import ArenoError
+from areno.usercode import find_function, given_object, load_function, split_target
+
+_SPEC = re.compile(r"(?:\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*)?([^=]+)(?:=(.*))?", re.S)
+
+
+def load_reward_fn(path: str | Path) -> Callable[..., Any]:
+    return load_function(path, "reward_fn", "reward file")
+
+
+@dataclass(frozen=True)
+class RewardSpec:
+    target: str
+    weight: float = 1.0
+    argument: str | None = None
+    given: Callable[..., Any] | None = None  # a program's own object, which workers get by value
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        parts = _SPEC.fullmatch(text)
+        if not parts or "*" in parts[2] or not parts[2].strip():
+            raise ArenoError(f"The reward '{text}' is not of the form [WEIGHT*]NAME[=ARGUMENT].")
+        return cls(parts[2].strip(), float(parts[1] or 1), parts[3])
+
+    def __str__(self) -> str:
+        weight = "" if self.weight == 1 else f"{self.weight!r}*"
+        return weight + self.target + ("" if self.argument is None else f"={self.argument}")
+
+    @property
+    def name(self) -> str:
+        """For metrics: the function's name, or its file's if that says more."""
+        where, function = split_target(self.target)
+        return (Path(where).stem if function in ("", "reward_fn") else function).strip("<>")
+
+    def relative_to(self, folder: Path) -> Self:
+        target, argument = self.target, self.argument
+        if ".py" in target:
+            target = str(folder / Path(target).expanduser())
+        if argument and argument.endswith(".json") and (folder / argument).is_file():
+            argument = str(folder / argument)
+        return replace(self, target=target, argument=argument)
+
+    def with_object(self) -> Self:
+        return replace(self, given=self.given or given_object(self.target))
+
+    def load(self) -> Callable[..., Any]:
+        """A class is made with the argument; anything else is the reward function itself."""
+        found: Any = self.given or find_function("rewards", self.target)
+        if not issubclass(type(found), type):
+            if self.argument is not None:
+                raise ArenoError(f"The reward {self.target} takes no argument. Drop the '=...'.")
+            return found
+        arguments = [] if self.argument is None else [self.argument]
+        try:
+            inspect.signature(found).bind(*arguments)
+        except TypeError as error:
+            names = "".join(f"={name.upper()}" for name in inspect.signature(found).parameters)
+            raise ArenoError(f"Write this reward as {self.target}{names}.") from error
+        try:
+            return found(*arguments)
+        except Exception as error:
+            raise ArenoError(f"The reward {self} cannot be used: {error}") from error

@@ -1,0 +1,154 @@
+"""A run's checkpoints. One appears whole or not at all, and is checked before it is trusted."""
+
+import json
+import math
+import os
+import re
+import shutil
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from areno.checkpoint.source import FORMAT_VERSION, STAMP_FILE
+from areno.errors import ArenoError
+from areno.records import Line
+from areno.signals import uninterrupted
+from areno.worker import STATE_FOLDER, Worker
+
+_PROGRESS_FILE = f"{STATE_FOLDER}/progress.json"
+_SCRATCH = ".scratch"
+
+
+class Progress(BaseModel):
+    """Where a run stands between two steps."""
+
+    step: int = 0
+    position: tuple[int, int] = (0, 0)  # the epoch, and the rows taken from it
+    rollouts: int = 0  # seeds drawn for sampling
+    algorithm: dict[str, Any] = {}
+    metrics: dict[str, Any] = {}  # the step's, in case they never reach the log
+    inputs: dict[str, int] = {}  # fingerprints of the model and the dataset
+    checksums: dict[str, int] = {}  # of the checkpoint's tensor files
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int | None) -> None:
+        self._folder, self._keep = folder, keep
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step_{step:06d}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step_(\d{6,})", path.name) for path in self._folder.iterdir())
+        return sorted(int(name[1]) for name in names if name)
+
+    @uninterrupted()
+    def save(self, worker: Worker, progress: Progress) -> None:
+        if self.path(progress.step).exists():
+            return
+        scratch = self._empty_scratch()
+        try:
+            worker.save(stage := scratch / "checkpoint")
+            worker.save_state(stage)
+            checksums = {str(f.relative_to(stage)): _crc(f) for f in stage.rglob("*.safetensors")}
+            saved = progress.model_copy(update={"checksums": checksums})
+            (stage / _PROGRESS_FILE).write_text(json.dumps(saved.model_dump(), indent=2))
+            for path in (*stage.rglob("*"), stage):
+                _flush(path)
+            stage.rename(self.path(progress.step))
+            _flush(self._folder)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        self._link("final", progress.step)
+
+    def newest(self, warn: Callable[[str], None]) -> Progress | None:
+        """Of the last checkpoint that is whole. Damaged ones after it are set aside."""
+        damaged: dict[int, str] = {}
+        for step in reversed(self.steps()):
+            try:
+                progress = self._verified(self.path(step))
+            except ArenoError:
+                raise
+            except (OSError, ValueError) as error:
+                damaged[step] = f"{self.path(step)} is damaged ({str(error).splitlines()[0]})"
+                continue
+            for broken, fault in damaged.items():
+                aside = f"damaged_{self.path(broken).name}_{time.time_ns()}"
+                self.path(broken).rename(self._folder / aside)
+                warn(f"{fault}. It is now {aside}, and the run goes on from step {step}.")
+            self._link("final", step)
+            return progress
+        if damaged:
+            raise ArenoError(
+                f"{damaged[max(damaged)]}, and no earlier checkpoint is whole. Restore it, or "
+                "move the run's checkpoints away to start again."
+            )
+        return None
+
+    @uninterrupted()
+    def tidy(self, metrics: Sequence[Line]) -> None:
+        """Points `best` at the best evaluated checkpoint, and removes those not to be kept."""
+        steps = self.steps()
+        if best := best_step([line for line in metrics if line["step"] in steps]):
+            self._link("best", best)
+        for step in steps[: -self._keep] if self._keep else ():
+            if step != best:  # out of sight first, so that a crash leaves no half of it
+                shutil.rmtree(self.path(step).rename(self._empty_scratch() / "old"))
+        shutil.rmtree(self._folder / _SCRATCH, ignore_errors=True)
+
+    def _verified(self, folder: Path) -> Progress:
+        if json.loads((folder / STAMP_FILE).read_bytes())["format_version"] > FORMAT_VERSION:
+            raise ArenoError(f"{folder} was saved by a newer AReno. Upgrade areno-core to open it.")
+        for path in folder.glob("*.json"):
+            json.loads(path.read_bytes())
+        progress = Progress(**json.loads((folder / _PROGRESS_FILE).read_bytes()))
+        for name, checksum in progress.checksums.items():
+            if _crc(folder / name) != checksum:
+                raise ValueError(f"{name} is not as it was saved")
+        return progress
+
+    def _empty_scratch(self) -> Path:
+        shutil.rmtree(scratch := self._folder / _SCRATCH, ignore_errors=True)
+        scratch.mkdir()
+        return scratch
+
+    def _link(self, name: str, step: int) -> None:
+        draft, link = self._folder / f".{name}", self._folder / name
+        if link.is_dir() and not link.is_symlink():  # the run was copied with its links followed
+            link.rename(self._folder / f"{name}_copy_{time.time_ns()}")
+        draft.unlink(missing_ok=True)
+        draft.symlink_to(self.path(step).name, target_is_directory=True)
+        draft.replace(link)
+
+
+def best_step(metrics: Sequence[Line]) -> int | None:
+    """The last with the highest held-out reward; with no reward, the lowest first measure."""
+
+    def standing(line: Line) -> float | None:
+        if "eval/reward_failures" in line:
+            return line.get("eval/rewards_mean")
+        return next((-value for key, value in line.items() if key.startswith("eval/")), None)
+
+    ranked = [(standing(line), line["step"]) for line in metrics if line["step"]]
+    finite = [(value, step) for value, step in ranked if value is not None and math.isfinite(value)]
+    return max(finite)[1] if finite else None
+
+
+def _crc(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

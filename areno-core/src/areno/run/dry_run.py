@@ -1,0 +1,74 @@
+"""`--dry-run`: what a run would train on and what it would need, shown with no weights loaded."""
+
+import math
+from collections.abc import Iterator
+from itertools import groupby
+from statistics import median
+
+from areno.chat import Chat
+from areno.run.config import RolloutConfig, RunConfig
+from areno.run.preflight import Inputs
+from areno.run.sampling import MADE_UP_ANSWER
+from areno.sequences import TrainSequence
+
+_SHOWN_ROWS = 3
+_SHOWN_CHARACTERS = 1200  # of each stretch of trained or untrained text
+
+
+def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
+    dataset, sizes = inputs.datasets[0], inputs.sizes
+    encoder, fitting = dataset.encoder, dataset.fitting(inputs.probed)
+    samples = isinstance(config, RolloutConfig)
+    yield "Trained tokens are between « and ». No weights were loaded, and nothing was written."
+    for example in fitting[:_SHOWN_ROWS]:
+        for sequence in example.sequences:
+            yield f"\n{example.place}, {len(sequence.tokens)} tokens:"
+            chat = encoder.chat
+            yield (
+                f"{chat.decode(sequence.tokens)}«each sampled response»"
+                if samples
+                else _marked(sequence, chat)
+            )
+
+    lengths = sorted(example.length for example in inputs.probed)
+    rows = len(dataset) + len(dataset.too_long)
+    yield f"\n{rows} rows to train on, and {len(inputs.held_out)} held out."
+    yield (
+        f"Tokens in {len(lengths)} of them: least {lengths[0]}, median {median(lengths):.0f}, "
+        f"95th percentile {lengths[math.ceil(0.95 * len(lengths)) - 1]}, most {lengths[-1]}. "
+        f"{len(lengths) - len(fitting)} are over {encoder.limit} ({encoder.limit_flag}), and "
+        "would be skipped."
+    )
+    verdict = (
+        ""
+        if sizes.training_bytes <= sizes.available_bytes
+        else " It does not fit: try --lora-rank."
+    )
+    yield (
+        f"Memory: {_gb(sizes.training_bytes)} for weights, gradients and AdamW, of "
+        f"{_gb(sizes.available_bytes)} available. Activations adapt to the rest.{verdict}"
+    )
+    if isinstance(config, RolloutConfig):
+        tokens = config.batch_size * (median(lengths) + config.n_samples * config.max_new_tokens)
+        cache = _gb(tokens * sizes.cache_bytes_per_token)
+        yield f"Cache: up to {cache} a step. With less memory, samples take turns."
+    yield f"Disk: {_gb(sizes.checkpoint_bytes)} a checkpoint."
+    if terms := inputs.trial.terms:
+        each = ", ".join(f"{name} {value:g}" for name, value in terms.items())
+        yield f"Reward for the answer {MADE_UP_ANSWER!r}: {inputs.trial.total:g} ({each})."
+    elif inputs.trial.failure:
+        yield f"The answer {MADE_UP_ANSWER!r} would be left out. {inputs.trial.failure.detail}"
+
+
+def _marked(sequence: TrainSequence, chat: Chat) -> str:
+    trained, text = set(sequence.trained_indices()), ""
+    for is_trained, stretch in groupby(range(len(sequence.tokens)), trained.__contains__):
+        piece = chat.decode([sequence.tokens[index] for index in stretch])
+        if len(piece) > _SHOWN_CHARACTERS:
+            piece = f"{piece[: _SHOWN_CHARACTERS // 2]} [...] {piece[-_SHOWN_CHARACTERS // 2 :]}"
+        text += f"«{piece}»" if is_trained else piece
+    return text
+
+
+def _gb(count: float) -> str:
+    return f"{count / 1e9:.2f} GB"

@@ -1,0 +1,108 @@
+"""`areno eval`: scores a model on every row of a dataset, once."""
+
+import json
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from areno.chat import Chat
+from areno.checkpoint.lora import find_model
+from areno.checkpoint.source import Source
+from areno.config import ArenoConfig, LoraConfig
+from areno.data.layouts import Layout
+from areno.errors import ArenoError
+from areno.run.algorithm import check_prompt, encode_prompt
+from areno.run.config import EvalConfig
+from areno.run.data import Encoder, Example, check_rows
+from areno.run.display import Display
+from areno.run.estimates import mean_and_interval, pass_at
+from areno.run.preflight import open_chat, open_scorer, read_dataset, reward_roles
+from areno.run.sampling import Sample, Sampler, sample_metrics
+from areno.trainer import Trainer
+
+# Samples in one rollout. Each ends with a few stragglers, so it should be many batches long.
+_SAMPLES_AT_ONCE = 1024
+
+
+def evaluate(config: EvalConfig) -> dict[str, Any]:
+    display, layout = Display(stderr=True), Layout(config.column_keys())
+    params = config.sampling_params()
+    if config.n_samples > 1 and params.is_greedy:
+        raise ArenoError("Greedy samples are all the same. Drop --greedy or --n-samples.")
+    if config.output and (config.output.exists() or not config.output.parent.is_dir()):
+        raise ArenoError(f"--output {config.output} must be a new file in a folder that exists.")
+    rows = read_dataset(config, config.dataset_path)
+    check_rows(rows, layout, check_prompt)
+
+    with ExitStack() as stack:
+        scorer = open_scorer(config, stack)
+        name, adapter = find_model(config.ckpt)
+        source = Source(name, config.model_hub)
+        chat, context = open_chat(source, config, adapter), source.skeleton().config.context_len
+        limit = min(context, config.max_context_len or context) - 1
+        encoder = Encoder(
+            layout, chat, encode_prompt, limit, "", config.system_prompt, display.notice
+        )
+        examples = [_whole(encoder(rows, index), limit) for index in range(len(rows))]
+
+        trainer, roles = Trainer(source, _model_config(config, adapter)), reward_roles(config)
+        reward_chat = Chat(Source(roles[0].path, source.hub).tokenizer) if roles else None
+        sampler = Sampler(trainer, chat, scorer, reward_chat, display.notice)
+        sampler.try_reward(examples, config.n_samples)
+        stack.enter_context(display).doing("evaluating", len(examples))
+        stack.enter_context(trainer).ensure_roles({role.name: role for role in roles})
+        output = (
+            stack.enter_context(config.output.open("x", encoding="utf-8"))
+            if config.output
+            else None
+        )
+
+        samples: list[Sample] = []
+        size = max(1, _SAMPLES_AT_ONCE // config.n_samples)
+        for start in range(0, len(examples), size):
+            part = examples[start : start + size]
+            seeded = params.model_copy(update={"seed": hash((config.seed, start))})
+            fresh = [
+                replace(s, group=start + s.group)
+                for s in sampler.sample(part, config.n_samples, seeded)
+            ]
+            for sample in fresh if output else ():
+                print(json.dumps(sample.summary(), ensure_ascii=False, default=str), file=output)
+            sampler.check_mostly_scored(at_end=start + size >= len(examples))
+            samples += fresh
+            display.advance(len(part))
+    return _results(samples, len(examples), config)
+
+
+def _whole(example: Example, limit: int) -> Example:
+    if example.length > limit:
+        raise ArenoError(
+            f"{example.place}: the prompt has {example.length} tokens, and at most {limit} fit. "
+            "Evaluation drops no row: shorten or remove it, or raise --max-context-len."
+        )
+    return example
+
+
+def _model_config(config: EvalConfig, adapter: Path | None) -> ArenoConfig:
+    lora = LoraConfig(adapter_path=adapter) if adapter else None
+    return ArenoConfig(lora=lora, max_running_prompts=config.max_running_prompts or 64)
+
+
+def _results(samples: list[Sample], rows: int, config: EvalConfig) -> dict[str, Any]:
+    by_row: dict[int, list[float]] = {}
+    for sample in samples:
+        if sample.scored:
+            by_row.setdefault(sample.group, []).append(sample.reward)
+    groups = list(by_row.values())
+    mean, interval = mean_and_interval(groups)
+    results: dict[str, Any] = {
+        key[1:]: value for key, value in sample_metrics(samples, "", True).items()
+    }
+    results |= {"rows": rows, "scored_rows": len(groups), "samples": len(samples)}
+    results |= {"rewards_mean": mean, "interval_95": interval}
+    counts = [(len(group), sum(r >= config.pass_threshold for r in group)) for group in groups]
+    for k in sorted({config.n_samples, *(2**n for n in range(config.n_samples.bit_length()))}):
+        if chances := [pass_at(k, *count) for count in counts if count[0] >= k]:
+            results[f"pass@{k}"] = sum(chances) / len(chances)
+    return results

@@ -1,0 +1,64 @@
+"""`areno.train`: a run from Python."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from areno.errors import ArenoError
+from areno.records import METRICS_FILE, read_lines
+from areno.run.recipe import choose_algorithm
+from areno.usercode import naming_objects
+
+Reward = str | Path | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class RunResult:
+    path: Path
+    metrics: list[dict[str, Any]] = field(repr=False)
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "final"
+
+
+def train(
+    recipe: str | Path | None = None,
+    *,
+    dataset: Any = None,
+    eval_dataset: Any = None,
+    rewards: Reward | Sequence[Reward | tuple[float, Reward]] = (),
+    **settings: Any,
+) -> RunResult | None:
+    """Does what `areno run` does. Each flag is a keyword, and a dry run returns None.
+
+    A dataset may be rows, a reward may be `(weight, reward)`, and wherever a flag takes
+    FILE:FUNCTION, the function itself will do.
+    """
+    with naming_objects() as name:
+
+        def text(thing: Any) -> str:
+            return str(thing) if isinstance(thing, str | Path) else name(thing)
+
+        flags = {k: name(v) if callable(v) else v for k, v in settings.items() if v is not None}
+        terms = [
+            f"{float(each[0])!r}*{text(each[1])}" if isinstance(each, tuple) else text(each)
+            for each in (rewards if isinstance(rewards, list | tuple) else [rewards])
+        ]
+        objects = {
+            "dataset_path": None if dataset is None else text(dataset),
+            "eval_dataset_path": None if eval_dataset is None else text(eval_dataset),
+            "reward": terms,
+        }
+        for key, value in objects.items():
+            if value and flags.setdefault(key, value) is not value:
+                raise ArenoError(f"'{key}' is given twice, once under its other name. Keep one.")
+        try:
+            path = choose_algorithm(Path(recipe) if recipe else None, flags, repr).launch()
+        except KeyboardInterrupt as error:
+            # A notebook keeps the last traceback, and with it every tensor in its frames.
+            traceback.clear_frames(error.__traceback__)
+            raise
+    return RunResult(path, [line for line, _ in read_lines(path / METRICS_FILE)]) if path else None

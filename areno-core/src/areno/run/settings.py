@@ -1,0 +1,138 @@
+"""The groups of settings that training and evaluation share. Docstrings are the flags' help."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from areno.errors import ArenoError
+from areno.hubs import Hub
+from areno.rewards.spec import RewardSpec
+from areno.sequences import SamplingParams
+
+Count = Annotated[int, Field(ge=1)]
+# Marks a string that names a local file or folder when it can, and something else otherwise.
+MAYBE_PATH = "maybe path"
+PathOrName = Annotated[
+    str,
+    Field(min_length=1),
+    BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value),
+    MAYBE_PATH,
+]
+# A flag that may be given several times. One value needs no list around it.
+Repeated = Annotated[
+    tuple[str, ...], NoDecode, BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
+]
+
+
+def flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
+class InputSettings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="ARENO_",
+        env_ignore_empty=True,
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+    ckpt: PathOrName
+    """The model: a folder or a hub id."""
+    dataset_path: PathOrName
+    """A JSONL, JSON, CSV, TSV, Parquet or Arrow file, a folder, or NAME[:CONFIG[:SPLIT]]."""
+    dataset_loader_fn: PathOrName | None = None
+    """A Python file that defines `load_training_dataset`, or FILE:FUNCTION."""
+    model_hub: Hub = "hf"
+    """Where models and datasets that are not local come from."""
+    prompt_key: str | None = None
+    """The column with the prompt, if it has none of the usual names."""
+    answer_key: str | None = None
+    """The column with the answer that rewards check against."""
+    response_key: str | None = None
+    """The column with the response to imitate."""
+    messages_key: str | None = None
+    """The column with the whole chat."""
+    chosen_key: str | None = None
+    """The column with the preferred response."""
+    rejected_key: str | None = None
+    """The column with the other response."""
+    text_key: str | None = None
+    """The column with plain text to imitate."""
+    system_prompt: str | None = None
+    """The system message for chats that have none. It is saved with the model."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the model's template. It is saved with the model."""
+    disable_thinking: bool = False
+    """Give the chat template enable_thinking=False."""
+    max_context_len: int | None = Field(None, ge=2)
+    """The longest prompt plus response. Default: the model's context."""
+    seed: int = 0
+    """Seeds the order of the rows and the sampling."""
+
+    def column_keys(self) -> dict[str, str]:
+        keys = (key for key in InputSettings.model_fields if key.endswith("_key"))
+        return {key.removesuffix("_key"): name for key in keys if (name := getattr(self, key))}
+
+    def refuse_given(self, reason: str, *keys: str) -> None:
+        """For settings that another one leaves without effect."""
+        for key in keys:
+            if key in self.model_fields_set:
+                raise ArenoError(f"{flag(key)} has no effect {reason}. Drop it.")
+
+
+class SamplingSettings(InputSettings):
+    n_samples: Count = 8
+    """Samples of each prompt."""
+    max_new_tokens: Count = 3071
+    """The longest response."""
+    temperature: float = Field(1.0, ge=0)
+    """Sampling temperature."""
+    top_k: int = Field(-1, ge=-1)
+    """Sample among this many tokens; -1 means all."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that hold this much probability."""
+    greedy: bool = False
+    """Always take the likeliest token."""
+    max_running_prompts: Count | None = None
+    """Sequences generated at once. Default: a step's samples, and at least 64."""
+
+    def sampling_params(self) -> SamplingParams:
+        names = {"greedy", "temperature", "top_k", "top_p", "max_new_tokens", "max_context_len"}
+        return SamplingParams(**self.model_dump(include=names))
+
+
+class RewardSettings(SamplingSettings):
+    reward: Repeated = ()
+    """[WEIGHT*]NAME[=ARGUMENT] or [WEIGHT*]FILE:FUNCTION. Repeat it to add terms up."""
+    reward_fn_path: PathOrName | None = None
+    """A Python file that defines `reward_fn`, or FILE:FUNCTION: one more term."""
+    reward_ckpt: PathOrName | None = None
+    """A reward model: one more term."""
+    reward_timeout_s: float = Field(60.0, gt=0)
+    """A reward call that takes longer is killed, and its samples are left out."""
+    reward_workers: Count | None = None
+    """Processes that run the rewards. Default: the cores, from 2 to 8."""
+    reward_in_process: bool = False
+    """Run the rewards in this process, with no time limit, so that a debugger works."""
+
+    @model_validator(mode="after")
+    def _check_rewards(self) -> Self:
+        if self.reward_in_process:
+            self.refuse_given("with --reward-in-process", "reward_timeout_s", "reward_workers")
+        self.reward_specs()
+        return self
+
+    def reward_specs(self) -> list[RewardSpec]:
+        file = self.reward_fn_path
+        # With no suffix, a file would pass for a stock reward's name.
+        own = [RewardSpec(file if "." in file or "<" in file else f"./{file}")] if file else []
+        return [*own, *map(RewardSpec.parse, self.reward)]
+
+    def worker_count(self) -> int | None:
+        usual = min(8, max(2, os.cpu_count() or 2))
+        return None if self.reward_in_process else self.reward_workers or usual

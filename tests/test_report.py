@@ -1,0 +1,145 @@
+"""The report, in a real browser, and the trackers, through their own libraries."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from areno import trackers
+from areno.report import page as report
+from commands import areno, lines, succeeds, write_rows
+
+RUN = "run recipe.toml --reward-in-process"
+MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!--<script>{x}"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def show(browser):
+    page, faults, requests = browser.new_page(offline=True), [], []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("request", lambda request: requests.append(request.url))
+    yield lambda path: page.goto(Path(path).resolve().as_uri()) and page
+    page.close()
+    assert not faults and len(requests) == 1
+
+
+def test_a_run_ends_with_a_page_of_curves_and_samples(project, show):
+    succeeds(f"{RUN} --max-steps 5 --eval-rows 2")
+    page = show("out/report.html")
+    titles = " ".join(page.locator("#charts figcaption").all_inner_texts())
+    assert all(
+        word in titles for word in ("Reward", "Held-out", "length", "Entropy", "gap", "Time")
+    )
+    reward = page.locator("figure[data-key='rollout/rewards_mean']")
+    heights = [-float(dot.get_attribute("cy")) for dot in reward.locator("circle").all()]
+    logged = [line["rollout/rewards_mean"] for line in lines("out/metrics.jsonl")[1:]]
+    assert sorted(range(5), key=heights.__getitem__) == sorted(range(5), key=logged.__getitem__)
+
+    page.select_option("#step", "2")
+    page.select_option("#order", "high")
+    page.fill("#least", "0.25")
+    expected = [s["reward"] for s in lines("out/samples.jsonl") if s["step"] == 2 and s["reward"]]
+    shown = page.locator("article strong").all_inner_texts()
+    assert [*map(float, shown)] == sorted(expected, reverse=True) != []
+
+
+def test_seeds_become_a_band_and_model_output_stays_text(project, show):
+    for name, flags in {"a": "--seed 1", "b": "--seed 2", "c": "--lr 0.5"}.items():
+        succeeds(f"{RUN} --max-steps 3 --save-path {name} {flags}")
+    write_rows(
+        "a/samples.jsonl", [lines("a/samples.jsonl")[0] | {"prompt": MARKUP, "completion": MARKUP}]
+    )
+    with Path("a/metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "unfini')
+    succeeds("report a b c")
+    page = show("report.html")
+    assert page.locator("#legend summary").all_inner_texts() == [
+        "lr=0.01 (mean and range of 2 runs)",
+        "lr=0.5",
+    ]
+    reward = page.locator("figure[data-key='rollout/rewards_mean']")
+    assert (reward.locator("polyline").count(), reward.locator(".band").count()) == (2, 1)
+    mean = (
+        sum(
+            json.loads(Path(n, "metrics.jsonl").read_text().split("\n")[2])["rollout/rewards_mean"]
+            for n in "ab"
+        )
+        / 2
+    )
+    assert float(reward.locator("output").inner_text().split()[2][:-1]) == pytest.approx(
+        mean, abs=1e-3
+    )
+    assert page.locator("article pre").all_inner_texts() == [MARKUP, MARKUP]
+    assert page.title() == "AReno report" and not page.locator("img").count()
+
+
+def test_a_long_runs_samples_are_thinned_and_keep_the_last_step(project, show, monkeypatch):
+    succeeds(f"{RUN} --max-steps 8")
+    monkeypatch.setattr(
+        report, "MAX_SAMPLE_BYTES", Path("out/samples.jsonl").stat().st_size // 3 + 1
+    )
+    succeeds("report out")
+    assert show("out/report.html").locator("#step option").all_inner_texts() == ["all", *"1478"]
+
+
+def test_a_folder_that_is_no_run_is_refused(project):
+    assert "not a run's folder" in areno("report .").output
+
+
+def test_tensorboard_reads_what_was_logged(project):
+    succeeds(f"{RUN} --max-steps 2")
+    succeeds(f"{RUN} --max-steps 2 --save-path other --metrics-log-dir board")
+    for folder in ("out/tensorboard", "board"):
+        events = EventAccumulator(folder).Reload().Scalars("rollout/rewards_mean")
+        assert [(e.step, e.value) for e in events] == [
+            (line["step"], line["rollout/rewards_mean"]) for line in lines("out/metrics.jsonl")
+        ]
+
+
+def test_a_tracker_that_fails_does_not_end_the_run(project, monkeypatch):
+    monkeypatch.setattr(trackers.TensorBoard, "log", lambda *_: 1 / 0)
+    assert succeeds(f"{RUN} --max-steps 3").count("tensorboard failed") == 1
+
+
+def test_wandb_and_trackio_get_the_metrics_offline(project):
+    offline = {
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "GRADIO_ANALYTICS_ENABLED": "False",
+        "HF_HUB_OFFLINE": "1",
+        "HOME": str(project),
+        "TRACKIO_DIR": str(project / "trackio"),
+    }
+
+    def python(*arguments):
+        done = subprocess.run(
+            [sys.executable, *arguments], env=os.environ | offline, capture_output=True, text=True
+        )
+        assert done.returncode == 0 and "failed" not in done.stdout, done
+        return done.stdout
+
+    python("-m", "areno", *f"{RUN} --max-steps 2 --tracker wandb --tracker trackio".split())
+    norms = [line["train/grad_norm"] for line in lines("out/metrics.jsonl")]
+    (journal,) = Path("out/wandb").glob("offline-run-*/*.wandb")
+    assert all(repr(norm).encode() in journal.read_bytes() for norm in norms)
+    read_back = (
+        "from trackio.sqlite_storage import SQLiteStorage as S\n"
+        "print([log['train/grad_norm'] for log in S.get_logs('areno', S.get_runs('areno')[0])])"
+    )
+    assert json.loads(python("-c", read_back)) == norms
