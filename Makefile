@@ -7,7 +7,7 @@ DATA ?= ../shared/data
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-offline install browser
+.PHONY: demo test lint bench bench-offline bench-serve install browser
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
@@ -27,6 +27,9 @@ bench: .venv/.dev
 bench-offline: .venv/.dev
 	$(BIN)/python benchmarks/offline.py sft $(DATA)/sft/glaive_toolcall_en_demo.json $(ARGS)
 	$(BIN)/python benchmarks/offline.py dpo $(DATA)/preference/dpo_en_demo.json $(ARGS)
+
+bench-serve: .venv/.dev
+	$(BIN)/python benchmarks/serve.py $(ARGS)
 
 install: .venv/.installed
 

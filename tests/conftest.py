@@ -4,6 +4,8 @@ from functools import cache
 from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+os.environ["LANGSMITH_TRACING"] = "false"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import pytest
@@ -34,6 +36,11 @@ def checkpoints(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ckpt(checkpoints):
     return checkpoints("qwen3")
+
+
+@pytest.fixture(scope="session")
+def byte_ckpt(tmp_path_factory):
+    return tiny.save_bytes(tmp_path_factory.mktemp("bytes"))
 
 
 @pytest.fixture

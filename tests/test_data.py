@@ -21,7 +21,7 @@ import tiny
 from areno.api import ArenoError
 from areno.chat import Chat
 from areno.data.layouts import Layout
-from areno.data.locate import open_rows
+from areno.data.locate import as_rows, open_rows
 from areno.run import data
 from commands import areno, lines, succeeds, write_rows
 
@@ -335,3 +335,41 @@ def test_the_published_files_train_with_no_loader(project, own_ckpt, shared, nam
         f"--max-steps 1 --batch-size 2 {flags}"
     )
     assert lines("out/metrics.jsonl")[0]["train/sequence_tokens"] > 100
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.csv", "Problem,Set 3\nquestion,answer\nq,1\n", [["q", "1"]]),
+        ("a.csv", "a,b\n1,x\n2,y\n3,question\n", [["1", "x"], ["2", "y"], ["3", "question"]]),
+        ("a.csv", 'prompt,"answer, final"\nq,  1\n', [["q", "  1"]]),
+        ("a.tsv", 'prompt\tanswer\n"a\t1\nb\t2\n5"\t3\n', [['"a', "1"], ["b", "2"], ['5"', "3"]]),
+    ],
+)
+def test_tables_that_could_be_misread(tmp_path, name, text, expected):
+    (tmp_path / name).write_text(text)
+    assert [list(row.values()) for row in read(tmp_path / name)] == expected
+
+
+def test_a_folders_split_is_its_innermost_and_a_copy_is_not_read_twice(tmp_path):
+    (inner := tmp_path / "train_test_split").mkdir()
+    write_rows(inner / "train.jsonl", ROWS[1:])
+    write_rows(inner / "test.jsonl", ROWS[:1])
+    (tmp_path / "dataset_info.json").write_text("{}")
+    assert read(tmp_path) == ROWS[1:]
+    (inner / "train.csv").write_text(as_table(ROWS))
+    with pytest.raises(ArenoError, match="two formats"):
+        read(tmp_path)
+
+
+def test_a_pandas_table_has_no_nan_and_no_arrays():
+    rows = [{"input": "x", "chat": [user("q")]}, {"input": None, "chat": [user("r")]}]
+    assert list(as_rows(datasets.Dataset.from_list(rows).to_pandas(), "t")) == rows
+
+
+def test_a_named_column_beats_the_usual_ones():
+    written = {"messages": [user("m"), reply("old")], "prompt": "p", "new": "n", "solutions": 1}
+    assert "messages" not in Layout({"response": "new"})(written)
+    assert not {"messages", "prompt"} & Layout({"text": "new"})(written).keys()
+    assert Layout({"answer": "new"})(written)["solutions"] == "n"
+    assert Layout({"messages": "messages"})(written)["prompt"] == [user("m")]

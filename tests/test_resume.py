@@ -7,6 +7,7 @@ import random
 import resource
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -299,3 +300,17 @@ def test_a_run_of_format_1_opens_and_resumes(root, tmp_path, monkeypatch):
         for weights in (load_file("run/final/model.safetensors"), expected)
     ]
     assert tiny.relative_error(*moved) < 1e-3  # another CPU may round otherwise
+
+
+def test_logs_that_a_full_disk_refuses_are_written_later(project, monkeypatch):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    command = f"{RUN} --max-steps 6 --save-interval 1"
+    succeeds(f"{command} --save-path unbroken")
+    for call, soft in ((2, 7000), (5, limits[0])):
+        limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (soft, limits[1]))
+        at_call(monkeypatch, worker.Worker, "train", call, limit)
+    try:
+        assert "samples.jsonl is behind" in succeeds(command)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (tensors("out"), logs("out")) == (tensors("unbroken"), logs("unbroken"))

@@ -234,6 +234,7 @@ def test_math_accepts_each_gsm8k_solution_and_not_its_neighbours(shared):
     ("spec", "text", "answer", "expected"),
     [
         ("exact_match", " 007\n", "007", 1),
+        ("math", "0.00001", 1e-5, 1),
         ("exact_match", "7", "007", 0),
         ("exact_match", "<think>a</think>b", ["c", "b"], 1),
         ("regex=^a.*=b$", "a\n=b", None, 1),

@@ -56,21 +56,23 @@ def tokenizer():
     )
 
 
-def save(folder, variant, shard_size="1GB"):
+def save(folder, variant, shard_size="1GB", **changes):
     family, extra = VARIANTS[variant]
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 40,
+        "intermediate_size": 52,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "initializer_range": 0.15,
+        "bos_token_id": None,
+        "eos_token_id": EOS,
+        "pad_token_id": None,
+    }
     config = getattr(transformers, f"{family}Config")(
-        vocab_size=VOCAB,
-        hidden_size=40,
-        intermediate_size=52,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        max_position_embeddings=256,
-        initializer_range=0.15,
-        bos_token_id=None,
-        eos_token_id=EOS,
-        pad_token_id=None,
-        **json.loads(json.dumps(extra)),
+        **json.loads(json.dumps(settings | extra | changes))
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -125,3 +127,36 @@ def assert_same_gradients(model, folder, reference, tolerance=1e-4):
     assert actual.keys() == expected.keys()
     errors = {name: relative_error(actual[name], expected[name]) for name in expected}
     assert {name: error for name, error in errors.items() if not error < tolerance} == {}
+
+
+BYTE_MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+BYTE_SPECIALS = ["<|im_end|>", "<|im_start|>", "<|eot_id|>", "<|python_tag|>"]
+# Ours: ChatML with Hermes calls, which drops the reasoning of earlier turns.
+TOOL_TEMPLATE = (
+    "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}"
+    "{% for c in m.tool_calls or [] %}<tool_call>\n"
+    '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}'
+    "\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
+
+
+def byte_tokenizer():
+    """It can spell anything, and has one merge, so that "ab" has two spellings."""
+    names = [*BYTE_SPECIALS, *BYTE_MARKERS, *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+    core = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, [("a", "b")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(BYTE_SPECIALS)
+    core.add_tokens(BYTE_MARKERS)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|im_end|>", chat_template=TOOL_TEMPLATE
+    )
+
+
+def save_bytes(folder):
+    save(folder, "qwen3", vocab_size=272, max_position_embeddings=8192)
+    byte_tokenizer().save_pretrained(folder)
+    return folder

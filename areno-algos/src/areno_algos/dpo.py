@@ -54,6 +54,7 @@ class DPOConfig(RunConfig):
 
     @model_validator(mode="after")
     def _pairs_stay_whole(self) -> Self:
+        self.refuse_given("in DPO", "answer_key", "response_key", "text_key")
         if (self.mini_bs or 0) % 2:
             raise ValueError("--mini-bs counts two rows for a pair, so it must be even.")
         return self

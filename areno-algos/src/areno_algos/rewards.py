@@ -2,6 +2,7 @@
 
 import json
 import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ def _reply(record: RewardRecord) -> str:
 def _answers(record: RewardRecord) -> list[str]:
     """Each accepted answer. Of a worked solution in GSM8K's style, the part after `####`."""
     answers = record.answer if isinstance(record.answer, list) else [record.answer]
+    answers = [f"{Decimal(repr(a)):f}" if isinstance(a, float) else a for a in answers]
     texts = [str(a).rpartition("####")[2].strip() for a in answers if a is not None]
     if not any(texts):
         raise ArenoError("The row has no 'answer'. Name its column with --answer-key.")

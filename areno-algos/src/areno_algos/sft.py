@@ -42,6 +42,10 @@ def _chat(row: Row) -> tuple[Any, int]:
 class SFT(Algorithm[RunConfig]):
     config_type = RunConfig
 
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__(config)
+        config.refuse_given("in SFT", "chosen_key", "rejected_key")
+
     def check(self, row: Row) -> None:
         if row.get("messages") is not None:
             check_text_or_chat(row, "messages")

@@ -43,6 +43,11 @@ class Chat:
             return None
         return as_chat(prompt)
 
+    @property
+    def template(self) -> str:
+        """The text of the template that renders tools. Empty if there is none."""
+        return self.tokenizer.get_chat_template(tools=[]) if self.tokenizer.chat_template else ""
+
     @cached_property
     def shows_tools(self) -> bool:
         tool = {
@@ -73,7 +78,11 @@ class Chat:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def render(
-        self, messages: Messages, tools: Sequence[Any] | None = None, ask: bool = True
+        self,
+        messages: Messages,
+        tools: Sequence[Any] | None = None,
+        ask: bool = True,
+        options: Mapping[str, Any] | None = None,
     ) -> str:
         """`ask` ends the text with the prompt for the assistant's next turn."""
         if not self.tokenizer.chat_template:
@@ -84,7 +93,7 @@ class Chat:
                 tokenize=False,
                 tools=list(tools) if tools else None,
                 add_generation_prompt=ask,
-                **self._options,
+                **{**self._options, **(options or {})},
             )
         except Exception as error:
             raise ArenoError(f"The chat template refused these messages: {error}") from error

@@ -85,6 +85,7 @@ def detach(parent: int) -> None:
     """Makes this process deaf to the terminal's Ctrl-C, and ends it and its children with
     `parent`, even if that is killed outright."""
     os.setsid()
+    os.dup2(2, 1)  # what user code prints must not mix with results
 
     def watch() -> None:
         while os.getppid() == parent:

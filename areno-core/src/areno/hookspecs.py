@@ -33,7 +33,7 @@ def areno_model_adapters() -> Loaders | None:
 
 @hookspec
 def areno_tool_parsers() -> Loaders | None:
-    """Tool-call parsers, by the name of their wire format."""
+    """`ToolParser` instances, by the name that `--tool-parser` takes."""
 
 
 @hookspec
@@ -44,6 +44,11 @@ def areno_rewards() -> Loaders | None:
 @hookspec
 def areno_trackers() -> Loaders | None:
     """`Tracker` subclasses, by the name that `--tracker` takes."""
+
+
+@hookspec
+def areno_commands() -> Loaders | None:
+    """`click` commands, by the word after `areno`."""
 
 
 @hookspec

@@ -16,7 +16,11 @@ if TYPE_CHECKING:
     from areno.conversation import encode_turns as encode_turns
     from areno.data.layouts import tools_of as tools_of
     from areno.data.rows import Row as Row
+    from areno.data.rows import check_size as check_size
     from areno.data.rows import check_text_or_chat as check_text_or_chat
+    from areno.engine.engine import TokenEvent as TokenEvent
+    from areno.engine.sampler import Odds as Odds
+    from areno.engine.service import Service as Service
     from areno.errors import ArenoError as ArenoError
     from areno.forest import Forest as Forest
     from areno.forest import Visibility as Visibility
@@ -37,6 +41,10 @@ if TYPE_CHECKING:
     from areno.nn.layers import RMSNorm as RMSNorm
     from areno.nn.rope import Rotary as Rotary
     from areno.ops.dispatch import Kernels as Kernels
+    from areno.replies import Part as Part
+    from areno.replies import ReplyReader as ReplyReader
+    from areno.replies import Text as Text
+    from areno.replies import unfinished_marker as unfinished_marker
     from areno.rewards.record import RewardRecord as RewardRecord
     from areno.run.algorithm import Algorithm as Algorithm
     from areno.run.config import RewardConfig as RewardConfig
@@ -45,12 +53,36 @@ if TYPE_CHECKING:
     from areno.run.sampling import Sample as Sample
     from areno.run.settings import PathOrName as PathOrName
     from areno.run.step import Step as Step
+    from areno.sequences import SamplingParams as SamplingParams
     from areno.sequences import TrainSequence as TrainSequence
+    from areno.serving import Servable as Servable
+    from areno.tool_parsers import Schemas as Schemas
+    from areno.tool_parsers import ToolCall as ToolCall
+    from areno.tool_parsers import ToolParser as ToolParser
+    from areno.tool_parsers import choose_parser as choose_parser
+    from areno.tool_parsers import json_call as json_call
+    from areno.tool_parsers import read_json as read_json
     from areno.trackers import TrackedRun as TrackedRun
     from areno.trackers import Tracker as Tracker
     from areno.usercode import load_named as load_named
 
 _HOMES = {
+    "ToolCall": "areno.tool_parsers",
+    "ToolParser": "areno.tool_parsers",
+    "Schemas": "areno.tool_parsers",
+    "choose_parser": "areno.tool_parsers",
+    "json_call": "areno.tool_parsers",
+    "read_json": "areno.tool_parsers",
+    "Part": "areno.replies",
+    "ReplyReader": "areno.replies",
+    "Text": "areno.replies",
+    "unfinished_marker": "areno.replies",
+    "Servable": "areno.serving",
+    "Service": "areno.engine.service",
+    "TokenEvent": "areno.engine.engine",
+    "Odds": "areno.engine.sampler",
+    "SamplingParams": "areno.sequences",
+    "check_size": "areno.data.rows",
     "Chat": "areno.chat",
     "as_chat": "areno.chat",
     "tools_of": "areno.data.layouts",

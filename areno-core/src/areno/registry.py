@@ -21,6 +21,7 @@ KINDS = {
     "tool_parsers": "tool parser",
     "rewards": "reward",
     "trackers": "tracker",
+    "commands": "command",
     "kernels": "kernels",
 }
 

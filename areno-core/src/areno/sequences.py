@@ -7,8 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 FinishReason = Literal["stop", "length"]
 
-# The tokens that top-k or top-p kept: their ids, or only their number when they were very many.
-Kept = tuple[int, ...] | int
+# The tokens that could have been drawn: their ids; or, when top-k or top-p kept very many, their
+# number; or, under a grammar, one bit for each token of the vocabulary.
+Kept = tuple[int, ...] | int | bytes
 
 
 class SamplingParams(BaseModel):

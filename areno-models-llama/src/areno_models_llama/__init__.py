@@ -6,3 +6,8 @@ from areno.plugin import Loaders, hookimpl, lazy
 @hookimpl
 def areno_model_adapters() -> Loaders:
     return {"LlamaForCausalLM": lazy("areno_models_llama.model:LLAMA")}
+
+
+@hookimpl
+def areno_tool_parsers() -> Loaders:
+    return {"llama": lazy("areno_models_llama.tools:LLAMA_TOOLS")}

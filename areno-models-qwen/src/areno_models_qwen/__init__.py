@@ -9,3 +9,8 @@ def areno_model_adapters() -> Loaders:
         "Qwen2ForCausalLM": lazy("areno_models_qwen.dense:QWEN2"),
         "Qwen3ForCausalLM": lazy("areno_models_qwen.dense:QWEN3"),
     }
+
+
+@hookimpl
+def areno_tool_parsers() -> Loaders:
+    return {"hermes": lazy("areno_models_qwen.hermes:HERMES")}

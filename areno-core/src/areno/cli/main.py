@@ -1,11 +1,15 @@
 """The command group. A command's module is imported only when it runs, so `--help` is quick."""
 
+import io
+import sys
+from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Any
 
 import click
 
 from areno.errors import ArenoError
+from areno.registry import hints, installed
 
 _COMMANDS = {
     "run": ("areno.cli.train:run", "Train a model from a recipe file."),
@@ -21,17 +25,25 @@ _COMMANDS = {
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return [*_COMMANDS, *installed().names("commands")]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        command: click.Command = resolve_name(_COMMANDS[cmd_name][0])
+        command: click.Command | None = None
+        if cmd_name in _COMMANDS:
+            command = resolve_name(_COMMANDS[cmd_name][0])
+        elif any(
+            cmd_name in names for names in (self.list_commands(ctx), *hints()["commands"].values())
+        ):
+            command = installed().load("commands", cmd_name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = [(name, summary) for name, (_, summary) in _COMMANDS.items()]
+        for name in installed().names("commands"):
+            with suppress(ArenoError):  # it explains itself when it is run
+                rows.append((name, installed().load("commands", name).get_short_help_str(70)))
         with formatter.section("Commands"):
-            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+            formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -46,3 +58,5 @@ class _Commands(click.Group):
 @click.version_option(package_name="areno-core")
 def main() -> None:
     """Post-train language models."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -17,5 +17,7 @@ from areno.report.page import write_report
 def report(runs: tuple[Path, ...], output: Path | None) -> None:
     """Write one self-contained HTML page with the curves and samples of RUNS."""
     output = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    if output.exists() and output.suffix not in (".html", ".htm"):
+        raise click.UsageError(f"{output} exists and is not a page. Choose another --output.")
     write_report(runs, output)
     click.echo(f"Wrote {output}")

@@ -19,6 +19,7 @@ _SYNONYMS = {
     "text": ("text",),
 }
 KNOWN_COLUMNS = frozenset(name for names in _SYNONYMS.values() for name in names)
+_RIVALS = {"response": ["messages"], "messages": ["prompt"], "text": ["messages", "prompt"]}
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function": "tool"}
 
 
@@ -27,6 +28,9 @@ class Layout:
 
     def __init__(self, keys: Mapping[str, str] | None = None) -> None:
         self.keys = keys or {}
+        self._overruled = {rival for key in self.keys for rival in _RIVALS.get(key, ())} - {
+            *self.keys
+        }
         self._copies: dict[tuple[str, ...], dict[str, str]] = {}
 
     def __call__(self, written: Row) -> Row:
@@ -34,6 +38,12 @@ class Layout:
         if (copies := self._copies.get(columns)) is None:
             copies = self._copies[columns] = self._plan(columns)
         row = written | {key: written[column] for key, column in copies.items()}
+
+        # A column that the user named beats a usual one that would be read in its place.
+        for key in self._overruled:
+            row.pop(key, None)
+        if "answer" in self.keys and "solutions" in row:
+            row["solutions"] = row["answer"]
 
         prompt, extra = row.get("prompt"), row.get("input")
         if isinstance(prompt, str):

@@ -1,9 +1,11 @@
 """From what `--dataset-path` says to rows: a file, a folder, a hub id, or a loader function."""
 
 import re
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,11 @@ from areno.usercode import given_object, load_function, user_traceback
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
-# A file belongs to a split if its path within the folder has one of these words.
+_CARD = "dataset_info.json"  # it describes a folder, and holds no rows
 _SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev"},
-    "test": {"test", "testing", "eval", "evaluation"},
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "eval", "evaluation"), "test"),
 }
 
 
@@ -42,7 +44,7 @@ def as_rows(dataset: Any, name: str) -> Rows:
     if isinstance(dataset, Rows):
         pass
     elif hasattr(dataset, "iloc"):  # a pandas table is indexed by column
-        dataset = dataset.to_dict("records")
+        dataset = _plain(dataset.astype(object).where(dataset.notna(), None).to_dict("records"))
     elif hasattr(dataset, "with_format"):
         dataset = dataset.with_format(None)
     if isinstance(dataset, Iterator):
@@ -52,6 +54,14 @@ def as_rows(dataset: Any, name: str) -> Rows:
     if not len(dataset):
         raise ArenoError(f"The dataset {name} has no rows.")
     return dataset if isinstance(dataset, Rows) else Listed(name, dataset)
+
+
+def _plain(value: Any) -> Any:
+    """With lists in place of NumPy's arrays."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: _plain(inner) for key, inner in value.items()}
+    return [*map(_plain, value)] if isinstance(value, list) else value
 
 
 def _call_loader(target: str, path: str, read: Any) -> Any:
@@ -83,7 +93,7 @@ def _read(written: str | Path, hub: hubs.Hub, known: Collection[str]) -> Any:
         if nested or path.suffix.lower() in _SUFFIXES or not _HUB_ID.fullmatch(name):
             require_file(folder, "dataset")
         return _load_dataset(hubs.find_dataset(name, hub), config, split)
-    if (folder / "dataset_dict.json").is_file() or (folder / "dataset_info.json").is_file():
+    if (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file():
         return _saved_to_disk(folder, split)
     if config:
         return _load_dataset(str(folder), config, split)
@@ -124,22 +134,36 @@ def _split_files(folder: Path, split: str) -> list[Path]:
     """The folder's data files of one split, so that a test set is never trained on by mistake."""
     inner = (file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file())
     words = {
-        folder / file: set(re.findall(r"[a-z]+", str(file.with_suffix("")).lower()))
+        folder / file: _split_of(file)
         for file in inner
-        if file.suffix.lower() in _SUFFIXES and "/." not in f"/{file}"
+        if file.suffix.lower() in _SUFFIXES and "/." not in f"/{file}" and file.name != _CARD
     }
     if not words:
         raise ArenoError(f"The folder {folder} has no {', '.join(_SUFFIXES)} file.")
-    wanted = _SPLIT_WORDS.get(split or "train", {split.lower()})
-    files = [file for file, own in words.items() if own & wanted]
-    if not (files or split):
-        files = [f for f, own in words.items() if not any(map(own.__and__, _SPLIT_WORDS.values()))]
+    wanted = _SPLIT_WORDS.get(split or "train", split)
+    files = [file for file, own in words.items() if own == wanted or file.stem == split]
+    if not split:
+        files = files or [file for file, own in words.items() if not own]
+        if files and len(files) < len(words):
+            left = _listed(file.name for file in words if file not in files)
+            print(
+                f"Reading {_listed(f.name for f in files)} of {folder}, and not {left}.",
+                file=sys.stderr,
+            )
+    if twice := [f for f, after in pairwise(files) if f.with_suffix("") == after.with_suffix("")]:
+        raise ArenoError(f"{folder} has {twice[0].stem} in two formats. Give one file.")
     if not files:
         raise ArenoError(
             f"No file in {folder} is named for the split '{split or 'train'}'. It has "
             f"{_listed(file.name for file in words)}. Give a file, or FOLDER::SPLIT."
         )
     return files
+
+
+def _split_of(file: Path) -> str | None:
+    """The innermost word of the path that names a split."""
+    words = re.findall(r"[a-z]+", str(file.with_suffix("")).lower())
+    return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), None)
 
 
 def _saved_to_disk(folder: Path, split: str) -> Any:

@@ -31,7 +31,7 @@ class TableRows(Rows):
         stream = io.StringIO(text)
         top = list(islice(stream, _HEADER_WITHIN))
         number, delimiter = _find_header(top, delimiters, known)
-        spaced = bool(top) and f"{delimiter} " in top[number]
+        spaced = bool(top) and f"{delimiter} " in re.sub('"[^"]*"', "x", top[number])
         dialect = {"delimiter": delimiter, "skipinitialspace": spaced, "strict": True}
         try:
             self._read(stream, number, dialect)
@@ -70,6 +70,8 @@ class TableRows(Rows):
                     f"Give every row one cell a column, and quote those that hold "
                     f"{dialect['delimiter']!r} or a line break."
                 )
+            if dialect["delimiter"] == "\t" and _swallowed_rows(cells):
+                raise ArenoError(f"{self._path}, line {line}: a quote runs on over several rows.")
             if cells != header:  # exports in pages repeat it
                 self._cells.append(tuple(cells))
                 self._lines.append(line)
@@ -92,6 +94,15 @@ class TableRows(Rows):
             ) from error
 
 
+def _swallowed_rows(cells: list[str]) -> bool:
+    """Whether each line of some quoted cell, but its last, looks like a row."""
+    for cell in cells:
+        *rows, _ = cell.split("\n")
+        if rows and all(row.count("\t") == len(cells) - 1 > 0 and row[0] != "\t" for row in rows):
+            return True
+    return False
+
+
 def _find_header(lines: list[str], delimiters: str, known: Collection[str]) -> tuple[int, str]:
     """The index of the header's line, and its delimiter."""
     candidates = []
@@ -100,11 +111,13 @@ def _find_header(lines: list[str], delimiters: str, known: Collection[str]) -> t
             cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
             names = [name for cell in cells if (name := cell.strip().lower())]
             candidates.append((number, delimiter, len(names), sum(n in known for n in names)))
-    # The earliest line that names a known column, unless a wider one that does follows a title.
-    if named := [each for each in candidates if each[3]]:
-        best = max(named, key=lambda each: (each[2] > 1, -each[0], each[2]))
+    widths = Counter((each[1], each[2]) for each in candidates if each[2] > 1)
+    usual = max(widths, key=widths.__getitem__, default=None)
+    full = [each for each in candidates if each[1:3] == usual]
+    # A known name below three full rows is a cell. Above, the most known names make the header.
+    lowest = full[2][0] if len(full) > 3 else len(lines)
+    if named := [each for each in candidates if each[3] and each[0] <= lowest]:
+        best = max(named, key=lambda each: (each[2] > 1, each[3], -each[0], each[2]))
     else:
-        widths = Counter((each[1], each[2]) for each in candidates if each[2] > 1)
-        usual = max(widths, key=widths.__getitem__, default=None)
-        best = next((each for each in candidates if each[1:3] == usual), (0, delimiters[0], 0, 0))
+        best = next(iter(full), (0, delimiters[0], 0, 0))
     return best[0], best[1]

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from areno.engine.request import Decode, Request
-from areno.engine.sampler import sample
+from areno.engine.request import Decode, Request, Steering
+from areno.engine.sampler import Odds, allowed_set, sample
 from areno.engine.scheduler import Plan, Scheduler, Stream
 from areno.errors import ArenoError
-from areno.forest import Forest, Visibility
+from areno.forest import Forest, Visibility, merge
 from areno.nn.cache import Cache
 from areno.nn.decoder import Decoder
 from areno.sequences import Draw, RolloutSequence, SamplingParams
@@ -22,6 +22,9 @@ class TokenEvent:
     request_id: int
     token: int
     logprob: float
+    draw: Draw
+    odds: Odds | None  # if the request asked for top log-probs
+    cached_tokens: int
     result: RolloutSequence | None  # the whole output, with a request's last token
 
 
@@ -48,16 +51,28 @@ class Engine:
         return bool(self._requests)
 
     @property
+    def longest_sequence(self) -> int:
+        return min(self.model.config.context_len, self._slots + 1)
+
+    @property
     def _slots(self) -> int:
         return self.scheduler.pool.capacity * self.scheduler.pool.page_size
 
-    def submit(self, prompt: Sequence[int], params: SamplingParams) -> int:
+    def submit(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        steering: Steering | None = None,
+        top_logprobs: int | None = None,
+    ) -> int:
         max_length = self._max_length(prompt, params)
         self.model.check_tokens(prompt)
         if params.stop and self._decode is None:
             raise ArenoError("Stop strings need a tokenizer, and this checkpoint has none.")
         stream = Stream(next(self._ids), list(prompt))
-        self._requests[stream.id] = Request(stream, params, max_length, self._eos_ids, self._decode)
+        self._requests[stream.id] = Request(
+            stream, params, max_length, self._eos_ids, self._decode, steering, top_logprobs
+        )
         self.scheduler.add(stream)
         return stream.id
 
@@ -92,17 +107,38 @@ class Engine:
         requests = [self._requests[chunk.request_id] for chunk in plan.chunks if chunk.samples]
         if not requests:
             return []
+        own = {
+            r: row.log_softmax(0)
+            for r, row in zip(requests, logits, strict=True)
+            if r.top_logprobs is not None
+        }
+        masked = [r.steering and r.steering.adjust(logits[row]) for row, r in enumerate(requests)]
         uniforms = [request.random.random() for request in requests]
         picks = sample(logits, [request.params for request in requests], uniforms)
         events = []
-        for request, (token, logprob, kept) in zip(requests, picks, strict=True):
-            temperature = request.params.logprob_temperature
-            draw = Draw(temperature=temperature, kept=kept, weight_version=self.weight_version)
+        for row, (request, (token, logprob, kept)) in enumerate(zip(requests, picks, strict=True)):
+            draw = Draw(
+                temperature=request.params.logprob_temperature,
+                kept=allowed_set(logits[row]) if masked[row] else kept,
+                weight_version=self.weight_version,
+            )
             if ended := request.append(token, logprob, draw):
                 self.abort(request.stream.id)
+            count, stream = request.top_logprobs, request.stream
+            odds = None if count is None else Odds.of(own[request], token, count)
             result = request.output if ended else None
-            events.append(TokenEvent(request.stream.id, token, logprob, result))
+            events.append(
+                TokenEvent(stream.id, token, logprob, draw, odds, stream.cached or 0, result)
+            )
         return events
+
+    @torch.inference_mode()
+    def prompt_odds(self, prompt: Sequence[int], count: int) -> list[Odds]:
+        """Of each token after the first. It runs beside the cache, whose pages hold no logits."""
+        self.model.check_tokens(prompt)
+        hidden = self.model(merge([list(prompt)])[0])[:-1]
+        rows = (row for part in hidden.split(64) for row in self.model.logits(part).log_softmax(1))
+        return [Odds.of(row, token, count) for row, token in zip(rows, prompt[1:], strict=True)]
 
     def _execute(self, plan: Plan) -> Tensor:
         """Logits [chunks that sample, vocab]."""

@@ -2,12 +2,24 @@
 
 import random
 from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from torch import Tensor
 
 from areno.engine.scheduler import Stream
 from areno.sequences import Draw, FinishReason, RolloutSequence, SamplingParams
 
 # (tokens, skip special tokens) -> text
 Decode = Callable[[Sequence[int], bool], str]
+
+
+class Steering(Protocol):
+    """Changes one request's distribution, token by token. It must not raise."""
+
+    def adjust(self, logits: Tensor) -> bool:
+        """Edits `logits` [vocab] in place, and says whether it ruled any token out."""
+
+    def accept(self, token: int) -> None: ...
 
 
 class Request:
@@ -18,7 +30,10 @@ class Request:
         max_length: int,
         eos_ids: frozenset[int],
         decode: Decode | None,
+        steering: Steering | None = None,
+        top_logprobs: int | None = None,
     ) -> None:
+        self.steering, self.top_logprobs = steering, top_logprobs
         self.stream = stream
         self.params = params
         self.random = random.Random(params.seed)
@@ -29,6 +44,8 @@ class Request:
 
     def append(self, token: int, logprob: float, draw: Draw) -> bool:
         """Takes the next token, and says whether it was the last."""
+        if self.steering:
+            self.steering.accept(token)
         self.stream.tokens.append(token)
         self.output.resp_tokens.append(token)
         self.output.resp_logprobs.append(logprob)

@@ -1,7 +1,9 @@
 """From logits to tokens, each row under its own settings."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -11,6 +13,26 @@ from areno.sequences import Kept, SamplingParams
 
 # A larger kept set is recorded by its size alone, which bounds the memory of a rollout.
 MAX_KEPT_IDS = 128
+
+
+@dataclass(frozen=True)
+class Odds:
+    """The model's own log-probs, before any sampling setting: a token's, and its top rivals'."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+    @classmethod
+    def of(cls, logprobs: Tensor, token: int, count: int) -> "Odds":
+        values, ids = logprobs.topk(min(count, len(logprobs)))
+        return cls(float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
+
+
+def allowed_set(logits: Tensor) -> Kept:
+    allowed = logits > -torch.inf
+    if allowed.count_nonzero() <= MAX_KEPT_IDS:
+        return tuple(allowed.nonzero()[:, 0].tolist())
+    return numpy.packbits(allowed.cpu().numpy()).tobytes()
 
 
 def sample(

@@ -14,6 +14,7 @@ class Stream:
     id: int
     tokens: list[int]
     computed: int = 0
+    cached: int | None = None  # prompt tokens that were found in the cache
     pages: list[Page] = field(default_factory=list)
 
 
@@ -108,6 +109,8 @@ class Scheduler:
         size = self.pool.page_size
         stream.pages = list(match.pages)
         stream.computed = len(match.pages) * size + match.partial_length
+        if stream.cached is None:
+            stream.cached = stream.computed
         if match.partial:
             own = self.pool.extend(stream.pages)
             own.tokens = match.partial.tokens[: match.partial_length]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -107,8 +108,10 @@ def _dropped(logits: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:
     """[rows, vocab]: the tokens that the sampler could not have picked."""
     dropped = torch.zeros_like(logits, dtype=torch.bool)
     for row, draw in enumerate(draws):
-        if draw.kept is not None:
-            kept = draw.kept
+        if isinstance(kept := draw.kept, bytes):
+            bits = numpy.unpackbits(numpy.frombuffer(kept, numpy.uint8), count=logits.shape[1])
+            dropped[row] = torch.from_numpy(bits == 0)
+        elif kept is not None:
             ids = logits[row].topk(kept).indices if isinstance(kept, int) else torch.tensor(kept)
             dropped[row].fill_(True).index_fill_(0, ids, False)
     # After an update the top tokens may have changed, but the sampled one was surely kept.

@@ -75,15 +75,24 @@ def _experiments(runs: Sequence[_Run]) -> list[tuple[str, list[_Run]]]:
     groups: dict[str, list[_Run]] = defaultdict(list)
     for run in runs:
         own = {key: value for key, value in run.settings.items() if key not in _INCIDENTAL}
-        groups[json.dumps(own, sort_keys=True)].append(run)
+        if any(
+            other.settings["seed"] == run.settings["seed"] for other in groups.get(_key(own), ())
+        ):
+            own["save_path"] = str(run.folder)  # so they differ in something unrecorded
+        groups[_key(own)].append(run)
     every = [json.loads(text) for text in groups]
     labelled = []
     for own, same in zip(every, groups.values(), strict=True):
         apart = [k for k, value in own.items() if any(e.get(k, value) != value for e in every)]
+        apart = [key for key in apart if key != "inputs"]  # checksums say nothing to a reader
         label = " ".join(f"{key}={own[key]}" for key in apart) or str(same[0].folder)
         many = f"{label if apart else own['algo']} (mean and range of {len(same)} runs)"
         labelled.append((many if len(same) > 1 else label, same))
     return labelled
+
+
+def _key(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, sort_keys=True)
 
 
 def _chosen(run: _Run) -> dict[str, Any]:

@@ -88,7 +88,7 @@ class Functions:
         try:
             async with asyncio.timeout(self._timeout) as limit:
                 return await result if inspect.isawaitable(result) else result
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             return timed_out(self._timeout) if limit.expired() else error
 
 

@@ -43,7 +43,7 @@ class RewardSpec:
 
     def relative_to(self, folder: Path) -> Self:
         target, argument = self.target, self.argument
-        if ".py" in target:
+        if split_target(target)[0].endswith(".py"):
             target = str(folder / Path(target).expanduser())
         if argument and argument.endswith(".json") and (folder / argument).is_file():
             argument = str(folder / argument)

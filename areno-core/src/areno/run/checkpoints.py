@@ -103,6 +103,10 @@ class Checkpoints:
     def _verified(self, folder: Path) -> Progress:
         if json.loads((folder / STAMP_FILE).read_bytes())["format_version"] > FORMAT_VERSION:
             raise ArenoError(f"{folder} was saved by a newer AReno. Upgrade areno-core to open it.")
+        if not (folder / STATE_FOLDER).exists():
+            raise ArenoError(
+                f"{folder} has no {STATE_FOLDER}/. Start a new run from it with --ckpt."
+            )
         for path in folder.glob("*.json"):
             json.loads(path.read_bytes())
         progress = Progress(**json.loads((folder / _PROGRESS_FILE).read_bytes()))

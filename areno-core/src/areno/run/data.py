@@ -1,8 +1,8 @@
 """From a dataset's rows to the batches of examples that a run takes."""
 
 import itertools
-import json
 import random
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from areno.sequences import TrainSequence
 
 # This many rows, spread over the dataset, are tokenised before the model loads.
 PROBED_ROWS = 256
+_ADDRESS = re.compile(r" at 0x\w+")  # in the text of an object such as an image
 
 Position = tuple[int, int]  # an epoch, and the rows taken from it
 
@@ -60,14 +61,19 @@ class Encoder:
             return Example(row, index, place, self.encode(shown, self.chat))
 
 
-def check_rows(rows: Rows, layout: Layout, check: Callable[[Row], None]) -> None:
-    """One pass over every row, with no tokenizer."""
+def check_rows(rows: Rows, layout: Layout, check: Callable[[Row], None]) -> int:
+    """One pass over every row, with no tokenizer. Returns a checksum of them all."""
+    checksum = 0
     for index, row in enumerate(rows):
         try:
             check_size(row)
             check(layout(row))
         except (ValueError, TypeError) as error:
             raise ArenoError(f"{rows.place(index)}: {error}") from error
+        text = repr(row)
+        text = _ADDRESS.sub("", text) if " at 0x" in text else text
+        checksum = zlib.crc32(text.encode(), checksum)
+    return checksum
 
 
 class Dataset:
@@ -100,10 +106,6 @@ class Dataset:
     def fitting(self, examples: Iterable[Example]) -> list[Example]:
         # Never cut short: that could remove every token there is to train.
         return [example for example in examples if self._fits(example)]
-
-    def fingerprint(self) -> int:
-        rows = [self._rows[index] for index in self._spread]
-        return zlib.crc32(json.dumps([len(self._indices), rows], default=_kind).encode())
 
     def batches(
         self, size: int, seed: int | None, epochs: int | None, start: Position = (0, 0)
@@ -138,11 +140,6 @@ class Dataset:
                 self.encoder.notice(f"Warning: skipping {error}")
             self.refused.add(index)
             return []
-
-
-def _kind(value: object) -> str:
-    """Stands for a value whose text may hold its address."""
-    return type(value).__name__
 
 
 class Feed:

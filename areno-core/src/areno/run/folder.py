@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -40,7 +41,9 @@ _FIXED = (
 class RunFolder:
     """Held from `with` on. A run that ends with nothing trained leaves no folder."""
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: RunConfig, notice: Callable[[str], None]) -> None:
+        self._notice = notice
+        self._unwritten: dict[str, bytearray] = defaultdict(bytearray)
         self._settings = config.model_dump(mode="json", exclude={"resume", "dry_run"})
         self._config = config
         self.path = (config.save_path or _claim_new_path(config.algo)).expanduser()
@@ -91,15 +94,21 @@ class RunFolder:
                     f"{self.path} was started with {flag(key)} {before[key]}, which a resumed run "
                     "cannot change. Keep it, or start a new run from its checkpoint."
                 )
-        # Paths may be spelt otherwise; what they hold is checked by itself.
-        moved = (key for key in changed if not key.endswith(("path", "ckpt")))
+        # These may be spelt otherwise; what they hold is checked by itself.
+        same = ("ckpt", "dataset_path", "save_path")
+        home = f"{before['directory']}/"
+        bare = [
+            {k: str(v).replace(home, "") for k, v in each.items()}
+            for each in (before, self._settings)
+        ]
+        moved = (key for key in changed if key not in same and bare[0][key] != bare[1][key])
         return [f"{flag(key)} {before[key]} -> {self._settings[key]}" for key in moved]
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int, inputs: Mapping[str, int]) -> None:
         """Writes the settings, and cuts the logs back to the checkpoint of `step`."""
         given = sorted(self._config.model_fields_set & self._settings.keys())
         head = {"format_version": FORMAT_VERSION, "id": self.id, "directory": str(Path.cwd())}
-        text = json.dumps(head | {"given": given} | self._settings, indent=2)
+        text = json.dumps(head | {"given": given, "inputs": inputs} | self._settings, indent=2)
         with (self.path / _DRAFT_FILE).open("w", encoding="utf-8") as file:
             print(text, file=file, flush=True)
             os.fsync(file.fileno())
@@ -139,10 +148,16 @@ class RunFolder:
             os.truncate(path, sum(size for _, size in kept))
 
     def _append(self, name: str, lines: Iterable[Line]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.writelines(
-                json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines
-            )
+        """What a full disk refuses waits in memory for the next write."""
+        text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+        unwritten = self._unwritten[name]
+        unwritten += text.encode()
+        try:
+            with (self.path / name).open("ab", buffering=0) as file:
+                while unwritten:
+                    del unwritten[: file.write(unwritten)]
+        except OSError as error:
+            self._notice(f"Warning: {name} is behind ({error.strerror}). Free some disk space.")
 
 
 def _claim_new_path(algo: str) -> Path:

@@ -24,9 +24,9 @@ class Journal:
         self._trackers: dict[str, Tracker] = {}
         self._idle_steps = 0
 
-    def open(self, steps_done: int) -> None:
+    def open(self, steps_done: int, inputs: Mapping[str, int]) -> None:
         folder = self._folder
-        folder.begin(steps_done)
+        folder.begin(steps_done, inputs)
         next_step = folder.metrics[-1]["step"] + 1 if folder.metrics else 0
         run = TrackedRun(folder.id, folder.path, self._config.model_dump(mode="json"), next_step)
         for name, tracker in self._waiting.items():

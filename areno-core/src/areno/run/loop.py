@@ -7,6 +7,7 @@ import random
 import shutil
 import signal
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -37,7 +38,7 @@ def execute(algorithm: Algorithm[Any], given: Given | None = None) -> Path | Non
     config, given, display = algorithm.config, given or Given(), Display()
     with ExitStack() as stack:
         stack.enter_context(stops_handled_by(signal.default_int_handler))
-        folder = None if config.dry_run else stack.enter_context(RunFolder(config))
+        folder = None if config.dry_run else stack.enter_context(RunFolder(config, display.notice))
         inputs = open_inputs(algorithm, given, display.notice, stack)
         if folder is None:
             display.say("\n".join(dry_run.describe(config, inputs)))
@@ -92,7 +93,7 @@ class Run:
         self._settled_updates = self._worker.updates
 
         with closing(self._journal), stops_handled_by(self._on_stop):
-            self._journal.open(step)
+            self._journal.open(step, self._progress.inputs)
             try:
                 self._train(metrics)
             except BaseException:  # the steps so far are not lost
@@ -109,7 +110,8 @@ class Run:
                 "GB free. Free some, or choose another --save-path."
             )
         now = {
-            "--dataset-path": inputs.datasets[0].fingerprint(),
+            "--dataset-path": inputs.fingerprint,
+            "--chat-template": zlib.crc32(inputs.datasets[0].encoder.chat.template.encode()),
             "--ckpt": inputs.trainer._source.fingerprint(),
         }
         progress = folder.checkpoints.newest(self._display.notice)
@@ -269,8 +271,8 @@ class Run:
                 self._folder.checkpoints.save(self._worker, self._progress)
             except OSError as error:
                 raise ArenoError(
-                    f"Step {step} could not be saved: {error}. Earlier checkpoints are whole: free "
-                    "some disk space, and add --resume."
+                    f"Step {step} could not be saved: {error}. Any earlier checkpoint is whole: "
+                    "free some disk space, and add --resume."
                 ) from error
             self._folder.checkpoints.tidy(self._folder.metrics)
             self._journal.sum_up(step, stopped)

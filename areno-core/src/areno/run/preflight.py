@@ -12,7 +12,7 @@ from areno.checkpoint.templates import customise_chat
 from areno.config import ModelRole
 from areno.data.layouts import Layout
 from areno.data.locate import as_rows, open_rows
-from areno.data.rows import Rows
+from areno.data.rows import Row, Rows
 from areno.errors import ArenoError
 from areno.learner.learner import LossFn
 from areno.memory import available_bytes
@@ -51,6 +51,7 @@ class Inputs:
     roles: list[ModelRole]
     sizes: Sizes  # with the roles' memory counted
     trial: Score
+    fingerprint: int  # of the training rows
 
 
 def open_inputs(
@@ -59,8 +60,9 @@ def open_inputs(
     config: RunConfig = algorithm.config
     layout = Layout(config.column_keys())
     splits = _splits(config, given)
-    for rows in {id(rows): rows for _, rows, _ in splits}.values():
-        check_rows(rows, layout, algorithm.check)
+    files = {id(rows): rows for _, rows, _ in splits}.values()
+    checksums = [check_rows(rows, layout, algorithm.check) for rows in files]
+    fingerprint = checksums[0] + splits[0][2].start
     scorer = open_scorer(config, stack, given.reward_fn)
 
     source = given.trainer._source if given.trainer else Source(config.ckpt, config.model_hub)
@@ -85,6 +87,8 @@ def open_inputs(
     )
     datasets = [Dataset(*split, encoder) for split in splits]
     probed = datasets[0].probe()
+    if scorer and 0 < (bare := sum(not _has_answer(e.row) for e in probed)) < len(probed):
+        notice(f"Warning: {bare} of {len(probed)} rows tried have no answer, and the others do.")
     held_out = [
         e for dataset in datasets[1:] for e in dataset.fitting(dataset.probe(every_row=True))
     ]
@@ -96,7 +100,11 @@ def open_inputs(
         trial = sampler.try_reward(datasets[0].fitting(probed), config.n_samples)
         if held_out:
             sampler.try_reward(held_out, 1)
-    return Inputs(datasets, probed, held_out, trainer, sampler, roles, sizes, trial)
+    return Inputs(datasets, probed, held_out, trainer, sampler, roles, sizes, trial, fingerprint)
+
+
+def _has_answer(row: Row) -> bool:
+    return row.get("solutions", row.get("answer")) not in (None, "")
 
 
 def read_dataset(config: InputSettings, path: str) -> Rows:

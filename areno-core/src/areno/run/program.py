@@ -42,10 +42,20 @@ def train(
         def text(thing: Any) -> str:
             return str(thing) if isinstance(thing, str | Path) else name(thing)
 
+        def term(reward: Any) -> str:
+            weight, target = (
+                reward if isinstance(reward, tuple) and len(reward) == 2 else (1, reward)
+            )
+            if not (
+                isinstance(weight, int | float)
+                and (callable(target) or isinstance(target, str | Path))
+            ):
+                raise ArenoError("rewards is a list of functions, names or (weight, reward) pairs.")
+            return text(target) if weight == 1 else f"{float(weight)!r}*{text(target)}"
+
         flags = {k: name(v) if callable(v) else v for k, v in settings.items() if v is not None}
         terms = [
-            f"{float(each[0])!r}*{text(each[1])}" if isinstance(each, tuple) else text(each)
-            for each in (rewards if isinstance(rewards, list | tuple) else [rewards])
+            term(each) for each in (rewards if isinstance(rewards, list | tuple) else [rewards])
         ]
         objects = {
             "dataset_path": None if dataset is None else text(dataset),

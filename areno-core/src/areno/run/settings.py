@@ -101,6 +101,11 @@ class SamplingSettings(InputSettings):
     max_running_prompts: Count | None = None
     """Sequences generated at once. Default: a step's samples, and at least 64."""
 
+    @model_validator(mode="after")
+    def _refuse_unread_columns(self) -> Self:
+        self.refuse_given("when sampling", "response_key", "chosen_key", "rejected_key", "text_key")
+        return self
+
     def sampling_params(self) -> SamplingParams:
         names = {"greedy", "temperature", "top_k", "top_p", "max_new_tokens", "max_context_len"}
         return SamplingParams(**self.model_dump(include=names))

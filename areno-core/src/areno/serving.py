@@ -1,0 +1,48 @@
+"""Opens a model to generate with, for a plugin that serves it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from areno.chat import Chat
+from areno.checkpoint.lora import find_model
+from areno.checkpoint.source import Source
+from areno.checkpoint.templates import customise_chat
+from areno.config import ArenoConfig, LoraConfig, RuntimeConfig
+from areno.engine.service import Service
+from areno.hubs import Hub
+from areno.worker import Worker
+
+
+@dataclass(frozen=True)
+class Servable:
+    """A model whose files have been checked, and whose weights are not loaded yet."""
+
+    chat: Chat
+    _source: Source
+    _lora: LoraConfig | None
+
+    @classmethod
+    def open(
+        cls,
+        path: str,
+        hub: Hub = "hf",
+        adapter: Path | None = None,
+        chat_template: Path | None = None,
+        system_prompt: str | None = None,
+        disable_thinking: bool = False,
+    ) -> "Servable":
+        """`path` is a model, a LoRA adapter or a run."""
+        name, found = find_model(path)
+        source, adapter = Source(name, hub), adapter or found
+        source.skeleton()
+        customise_chat(source, chat_template, system_prompt, adapter)
+        options = {"enable_thinking": False} if disable_thinking else {}
+        chat = Chat(source.tokenizer, source.eos_ids, **options)
+        return cls(chat, source, LoraConfig(adapter_path=adapter) if adapter else None)
+
+    def load(self, max_running_prompts: int, max_cache_tokens: int | None) -> Service:
+        runtime = RuntimeConfig(max_cache_tokens=max_cache_tokens)
+        config = ArenoConfig(
+            lora=self._lora, runtime=runtime, max_running_prompts=max_running_prompts
+        )
+        return Service(Worker(self._source, config, None).engine)

@@ -1,0 +1,189 @@
+"""The routes, and what every request passes: the key, the limits and the error bodies."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from functools import partial
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from areno_serve.bodies import MAX_BODY_BYTES
+from areno_serve.callers import Authority, Caller
+from areno_serve.chat import ChatCompletion
+from areno_serve.completions import Completion
+from areno_serve.errors import ApiError
+from areno_serve.exchange import Exchange, Json
+from areno_serve.metrics import Metrics
+from areno_serve.model import Model
+from areno_serve.responses import Response
+
+Route = Callable[[bytes, Caller], Exchange]
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_ROUTES: dict[str, Route] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": Completion,
+    "/v1/responses": Response,
+}
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+_log = logging.getLogger("areno.serve")
+
+
+class Api:
+    def __init__(self, model: Model, authority: Authority, max_queue: int) -> None:
+        self.draining = False
+        self.in_flight = 0  # sequences
+        self._model, self._authority, self._max_queue = model, authority, max_queue
+        self._metrics = Metrics(model.service)
+        self._started = int(time.time())
+        self._preparing = ThreadPoolExecutor(2, "prepare")
+
+    def application(self) -> web.Application:
+        application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._guard])
+        for path, route in _ROUTES.items():
+            application.router.add_post(path, partial(self._generate, route))
+        application.router.add_get("/v1/models", self._models)
+        application.router.add_get("/v1/models/{name:.+}", self._models)
+        application.router.add_get("/health", self._health)
+        application.router.add_get("/metrics", self._show_metrics)
+        return application
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        status = 499
+        try:
+            try:
+                if request.path != "/health":
+                    self._caller(request)
+                response = await handler(request)
+            except ConnectionError:
+                return web.Response(status=status)
+            except Exception as error:
+                fault = _as_api_error(error, request)
+                response = web.json_response(fault.body(), status=fault.status)
+            status = response.status
+            return response
+        finally:
+            self._metrics.requests.labels(
+                request.path if request.path in _ROUTES else "other", status
+            ).inc()
+
+    def _caller(self, request: web.Request) -> Caller:
+        token = request.headers.get("Authorization", "").partition(" ")[2].strip()
+        if not (caller := self._authority(token)):
+            raise ApiError("Incorrect API key.", code="invalid_api_key", status=401)
+        return caller
+
+    async def _generate(self, route: Route, request: web.Request) -> web.StreamResponse:
+        if self.draining:
+            raise ApiError("The server is shutting down.", status=503)
+        if (request.content_length or 0) > MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+        start, seats = time.perf_counter(), self._seat(1)
+        try:
+            raw, loop = await request.read(), asyncio.get_running_loop()
+            exchange = await loop.run_in_executor(
+                self._preparing, route, raw, self._caller(request)
+            )
+            if (wanted := len(exchange.generation.choices)) > self._max_queue:
+                raise ApiError(f"This server takes {self._max_queue} choices at once.", "n")
+            seats += self._seat(wanted - 1)
+            async with aclosing(self._events(exchange, start)) as events:
+                if exchange.body.stream:
+                    return await _stream(request, exchange, events)
+                async for _ in events:
+                    pass
+            return web.json_response(exchange.whole())
+        finally:
+            self.in_flight -= seats
+
+    def _seat(self, count: int) -> int:
+        if self.in_flight + count > self._max_queue:
+            raise ApiError(
+                "The queue is full. Try again soon.", code="rate_limit_exceeded", status=429
+            )
+        self.in_flight += count
+        return count
+
+    async def _events(self, exchange: Exchange, start: float) -> AsyncGenerator[Json, None]:
+        metrics, waiting = self._metrics, True
+        try:
+            for event in await exchange.opening():
+                yield event
+            async with aclosing(exchange.deltas()) as deltas:
+                async for delta in deltas:
+                    if waiting:
+                        metrics.first_token.observe(time.perf_counter() - start)
+                        waiting = False
+                    for event in exchange.events(delta):
+                        yield event
+            metrics.duration.observe(time.perf_counter() - start)
+            for event in exchange.closing():
+                yield event
+        finally:
+            counts = exchange.generation.token_counts()
+            for kind, count in zip(("prompt", "cached", "generated"), counts, strict=False):
+                metrics.tokens.labels(kind).inc(count)
+
+    async def _models(self, request: web.Request) -> web.Response:
+        card = {
+            "id": self._model.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "areno",
+        }
+        card["max_model_len"] = self._model.service.longest_sequence
+        if (name := request.match_info.get("name")) not in (None, self._model.name):
+            raise ApiError(f"There is no model '{name}'.", "model", "model_not_found", 404)
+        return web.json_response(card if name else {"object": "list", "data": [card]})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        state, status = ("draining", 503) if self.draining else ("ok", 200)
+        return web.json_response({"status": state}, status=status)
+
+    async def _show_metrics(self, _: web.Request) -> web.Response:
+        text = generate_latest(self._metrics.registry)
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+async def _stream(
+    request: web.Request, exchange: Exchange, events: AsyncGenerator[Json, None]
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    await response.prepare(request)
+
+    async def send(event: Json) -> None:
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        await response.write(f"{name}data: {json.dumps(event)}\n\n".encode())
+
+    try:
+        async for event in events:
+            await send(event)
+    except ConnectionError:
+        raise
+    except Exception as error:  # the status has gone out, so the error is an event
+        await send(exchange.failure(_as_api_error(error, request)))
+    await response.write_eof(b"data: [DONE]\n\n" if exchange.ends_with_done else b"")
+    return response
+
+
+def _as_api_error(error: Exception, request: web.Request) -> ApiError:
+    if isinstance(error, web.HTTPRequestEntityTooLarge):
+        return ApiError(f"The body is over {MAX_BODY_BYTES >> 20} MiB.", status=413)
+    if isinstance(error, web.HTTPException):
+        return ApiError(f"{error.reason}: {request.method} {request.path}", status=error.status)
+    if isinstance(error, web.RequestPayloadError):
+        return ApiError(f"The body cannot be read: {error}")
+    fault = (
+        error
+        if isinstance(error, ApiError)
+        else ApiError(f"The server failed: {error!r}", status=500)
+    )
+    if fault.status == 500:
+        _log.error("%s failed", request.path, exc_info=error)
+    return fault

@@ -1,0 +1,98 @@
+"""What the routes' request bodies share. An unknown field is refused, since it might matter."""
+
+import json
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from areno.plugin import ArenoError, check_size
+from areno_serve.errors import ApiError
+
+MAX_BODY_BYTES = 8 << 20
+MAX_CHOICES = 128
+MAX_TOP_LOGPROBS = 20
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+class Fields(BaseModel):
+    """A null counts as absent."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    # Fields that cannot change a result.
+    ignored: ClassVar[frozenset[str]] = frozenset()
+    # Unsupported fields, each with the values that ask for nothing.
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_nothing(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {
+            key: value
+            for key, value in values.items()
+            if not (value is None or key in cls.ignored or value in cls.neutral.get(key, ()))
+        }
+
+
+class StreamOptions(Fields):
+    ignored = frozenset({"include_obfuscation"})
+    include_usage: bool = False
+
+
+class Body(Fields):
+    ignored = frozenset(
+        {"user", "metadata", "store", "service_tier", "safety_identifier"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+    )
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(-1, ge=-1)
+    seed: int | None = None
+    stop: Annotated[
+        list[Stop],
+        Field(max_length=16),
+        BeforeValidator(lambda v: [v] if isinstance(v, str) else v),
+    ] = []
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    ignore_eos: bool = False
+
+    @classmethod
+    def read(cls, raw: bytes) -> Self:
+        try:
+            content = json.loads(raw)
+            if not isinstance(content, dict):
+                raise ApiError("The body must be a JSON object.")
+            check_size(content)
+            json.dumps(content, ensure_ascii=False).encode()  # half a character cannot be tokenised
+        except (ArenoError, RecursionError) as error:
+            raise ApiError("The body is nested too deep.") from error
+        except ValueError as error:
+            raise ApiError(f"The body is not valid JSON: {error}") from error
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            raise _explain(error) from error
+
+
+def _explain(error: ValidationError) -> ApiError:
+    # Of a union's complaints, the deepest is about the form that was meant.
+    fault = max(error.errors(), key=lambda each: len(each["loc"]))
+    names = [str(part) for part in fault["loc"] if str(part).replace("_", "").isalnum()]
+    param = ".".join(name for name in names if name not in ("str", "int") and not name[0].isupper())
+    if fault["type"] == "extra_forbidden":
+        return ApiError(
+            f"'{param}' is not supported. Leave it out.", param, "unsupported_parameter"
+        )
+    if fault["type"] == "missing":
+        return ApiError(f"'{param}' is required.", param, "missing_required_parameter")
+    message = fault["msg"].removeprefix("Value error, ")
+    return ApiError(f"Invalid '{param or 'body'}': {message}.", param or None, "invalid_value")

@@ -1,0 +1,129 @@
+"""/v1/completions."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from contextlib import aclosing
+from typing import ClassVar
+
+from pydantic import Field, StrictInt
+
+from areno.plugin import Odds, Text
+from areno_serve.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body
+from areno_serve.callers import Caller
+from areno_serve.errors import ApiError
+from areno_serve.exchange import Exchange, Json
+from areno_serve.generation import Delta, Generation
+from areno_serve.model import Model, Prompt
+
+_KIND = "text_completion"
+_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+
+
+class CompletionBody(Body):
+    neutral: ClassVar = {"best_of": (1,), "suffix": ("",)}
+
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+
+
+class Completion(Exchange):
+    id_prefix = "cmpl-"
+    body: CompletionBody
+
+    def __init__(self, raw: bytes, caller: Caller) -> None:
+        super().__init__()
+        self.body = body = CompletionBody.read(raw)
+        given = body.prompt
+        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+        written: list[str | list[int]] = [given] if is_one else given  # type: ignore[assignment, list-item]
+        if len(written) * body.n > MAX_CHOICES:
+            raise ApiError(f"A request may have {MAX_CHOICES} choices in all.", "n")
+        self._model = model = caller.model
+        prompts = [Prompt(_tokens(model, each)) for each in written]
+        self._echoes = [
+            each if isinstance(each, str) else model.chat.decode(each) for each in written
+        ]
+        self._limit = (
+            body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        )
+        self.generation = Generation(caller, body, prompts, self._limit, body.n, body.logprobs)
+        self._choices = [self._blank(choice.index) for choice in self.generation.choices]
+        self._offsets = [
+            len(self._echoes[i // body.n]) * (not body.echo) for i in range(len(self._choices))
+        ]
+
+    async def deltas(self) -> AsyncGenerator[Delta, None]:
+        if self._limit != 0:  # evaluation harnesses ask only for the prompt's log-probs
+            async with aclosing(self.generation.deltas()) as deltas:
+                async for delta in deltas:
+                    yield delta
+
+    async def opening(self) -> Iterable[Json]:
+        body, pieces = self.body, []
+        reason = "length" if self._limit == 0 else None
+        for number, prompt in enumerate(self.generation.prompts if body.echo or reason else ()):
+            scored: list[tuple[int, Odds | None]] = []
+            if body.echo and body.logprobs is not None:
+                odds = await asyncio.wrap_future(
+                    self._model.service.prompt_odds(prompt.tokens, body.logprobs)
+                )
+                scored = list(zip(prompt.tokens, [None, *odds], strict=True))
+            for index in range(number * body.n, (number + 1) * body.n):
+                pieces.append(self._add(index, self._echoes[number] * body.echo, scored, reason))
+        return pieces
+
+    def events(self, delta: Delta) -> Iterator[Json]:
+        text = "".join(part.text for part in delta.parts if isinstance(part, Text))
+        event = delta.event
+        scored = [(event.token, event.odds)] if event and event.odds else []
+        if text or scored or delta.finish_reason:
+            yield self._add(delta.choice.index, text, scored, delta.finish_reason)
+
+    def closing(self) -> Iterable[Json]:
+        return [self.envelope(_KIND, [], usage=True)] * self.body.stream_options.include_usage
+
+    def whole(self) -> Json:
+        return self.envelope(_KIND, self._choices, usage=True)
+
+    def _blank(self, index: int) -> Json:
+        logprobs: Json | None = (
+            None if self.body.logprobs is None else {name: [] for name in _COLUMNS}
+        )
+        return {"index": index, "text": "", "logprobs": logprobs, "finish_reason": None}
+
+    def _add(
+        self, index: int, text: str, scored: Sequence[tuple[int, Odds | None]], reason: str | None
+    ) -> Json:
+        """Adds to a whole choice, and gives the same as a chunk."""
+        name, piece = self._model.vocabulary.text_of, self._blank(index)
+        for choice in (piece, self._choices[index]):
+            choice |= {"text": choice["text"] + text, "finish_reason": reason}
+        for token, odds in scored:
+            top = odds and {
+                name(rival): value for rival, value in (*odds.top, (token, odds.logprob))
+            }
+            cells = name(token), odds and odds.logprob, top, self._offsets[index]
+            # A character starts at each byte that does not continue one.
+            self._offsets[index] += sum(b >> 6 != 2 for b in self._model.vocabulary.bytes_of(token))
+            for column, cell in zip(_COLUMNS, cells, strict=True):
+                piece["logprobs"][column].append(cell)
+                self._choices[index]["logprobs"][column].append(cell)
+        return self.envelope(_KIND, [piece])
+
+
+def _tokens(model: Model, prompt: str | list[int]) -> list[int]:
+    tokens = prompt
+    if isinstance(tokens, str):
+        # Some tokenizers start a text with a token, which a rendered prompt already has.
+        start, tokens = model.chat.tokenizer.encode(""), model.encode(tokens, "prompt")
+        bos = model.chat.tokenizer.bos_token_id
+        tokens = [bos, *tokens] if start[:1] == [bos] != tokens[:1] else tokens
+    if not tokens:
+        raise ApiError("A prompt is empty.", "prompt")
+    if strange := [token for token in tokens if not 0 <= token < model.vocabulary.size]:
+        raise ApiError(f"Token {strange[0]} is not in the vocabulary.", "prompt")
+    return tokens

@@ -1,0 +1,151 @@
+"""Constrained decoding: the grammar of a forced tool call or a JSON reply, run by llguidance."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from llguidance import LLMatcher
+from torch import Tensor
+
+from areno.plugin import ToolParser
+from areno_serve.conversation import Conversation, Function
+from areno_serve.errors import ApiError
+from areno_serve.vocabulary import Vocabulary
+
+# Spacing as chat templates write it. With free spacing, a model can pad for ever.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANY_OBJECT = {"type": "object"}
+
+
+@dataclass
+class Constraint:
+    """The grammar sleeps through the reasoning and, for strict tools, until a call begins."""
+
+    matcher: LLMatcher
+    vocabulary: Vocabulary
+    think_start: int | None  # allowed as the first token
+    think_end: int | None
+    is_thinking: bool
+    trigger: int | None
+
+    def fresh(self) -> "Constraint":
+        return replace(self, matcher=self.matcher.deep_copy())
+
+    def adjust(self, logits: Tensor) -> bool:
+        if self.trigger is not None:
+            return False
+        if self.is_thinking:  # the answer is yet to come
+            logits[sorted(self.vocabulary.eos_ids)] = -torch.inf
+            return True
+        bias = bytearray(self.matcher.compute_logit_bias())
+        banned = torch.frombuffer(bias, dtype=torch.uint8)[: len(logits)] == 0
+        if self.think_start is not None:
+            banned[self.think_start] = False
+        if banned.all():  # the matcher gave up; `fault` says why
+            banned[min(self.vocabulary.eos_ids)] = False
+        logits.masked_fill_(banned.to(logits.device), -torch.inf)
+        return True
+
+    def accept(self, token: int) -> None:
+        if self.is_thinking:
+            self.is_thinking = token != self.think_end
+        elif token == self.think_start:
+            self.is_thinking = True
+        elif self.trigger in (None, token) and token not in self.vocabulary.eos_ids:
+            self.trigger = None
+            self.matcher.consume_token(token)
+        self.think_start = None
+
+    @property
+    def fault(self) -> str:
+        return self.matcher.get_error().partition("\n")[0] if self.matcher.is_error() else ""
+
+
+def constraint_for(
+    conversation: Conversation,
+    parser: ToolParser | None,
+    vocabulary: Vocabulary,
+    thinking: tuple[str, str] | None,
+    is_thinking: bool,
+) -> Constraint | None:
+    """`thinking` is given if the reply may have reasoning."""
+    tools, schema = conversation.callable_tools, conversation.reply_schema
+    forced = conversation.tool_choice not in ("auto", "none")
+    trigger = None
+    if not (forced or schema is not None):
+        strict = parser and any(tool.strict for tool in tools)
+        if (
+            trigger := vocabulary.added.get(parser.call_starts[0]) if parser and strict else None
+        ) is None:
+            return None
+    if not vocabulary.eos_ids:
+        raise ApiError("This model has no end token, so its replies cannot be constrained.")
+
+    writer = _Writer(vocabulary)
+    choices = [] if forced or schema is None else [writer.value(schema, "response_format")]
+    if parser and tools:
+        call = writer.rule(" | ".join(writer.call(parser, tool) for tool in tools))
+        several = conversation.parallel_tool_calls and isinstance(conversation.tool_choice, str)
+        between = parser.call_separator if several else None
+        choices.append(call if between is None else f"{call} ({writer.literal(between)} {call})*")
+    start, end = (writer.first_token(marker) for marker in thinking or ("", ""))
+    lead = r"/\n{1,2}/? " if end is not None and trigger is None else ""
+    matcher = writer.matcher(f"{lead}({' | '.join(choices)})")
+    may_think = end is not None
+    return Constraint(
+        matcher, vocabulary, start if may_think else None, end, is_thinking and may_think, trigger
+    )
+
+
+class _Writer:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._rules: list[str] = []
+        names = sorted(vocabulary.added, key=len, reverse=True)
+        self._added = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+
+    def rule(self, expression: str) -> str:
+        self._rules.append(f"rule{len(self._rules)}: {expression}")
+        return f"rule{len(self._rules) - 1}"
+
+    def literal(self, text: str) -> str:
+        """A marker goes as its own token, which is how the model has learnt it."""
+        added, pieces = self._vocabulary.added, filter(None, self._added.split(text))
+        return " ".join(
+            f"<[{added[p]}]>" if p in added else json.dumps(p, ensure_ascii=False) for p in pieces
+        )
+
+    def first_token(self, marker: str) -> int | None:
+        found = self._added.match(marker)
+        return self._vocabulary.added[found[0]] if found else None
+
+    def value(self, schema: Mapping[str, Any], param: str = "tools") -> str:
+        expression = f"%json {json.dumps({**schema, 'x-guidance': _SPACING})}"
+        if fault := LLMatcher.validate_grammar(f"start: {expression}"):
+            cause = fault.partition("\n")[0]
+            raise ApiError(
+                f"A schema in '{param}' cannot be enforced: {cause}", param, "invalid_value"
+            )
+        return self.rule(expression)
+
+    def call(self, parser: ToolParser, tool: Function) -> str:
+        try:
+            schema = _ANY_OBJECT | tool.parameters
+            return f"({parser.call_grammar(tool.name, schema, self.literal, self.value)})"
+        except ApiError:
+            if tool.strict:
+                raise
+            return f"({parser.call_grammar(tool.name, _ANY_OBJECT, self.literal, self.value)})"
+
+    def matcher(self, start: str) -> LLMatcher:
+        try:
+            tokenizer = self._vocabulary.for_grammars
+        except ValueError as error:
+            raise ApiError(f"This model's tokenizer cannot be constrained: {error}") from error
+        matcher = LLMatcher(tokenizer, "\n".join([f"start: {start}", *self._rules]), log_level=0)
+        if matcher.is_error():
+            raise ApiError(f"These schemas cannot be enforced: {matcher.get_error()[:300]}")
+        return matcher

@@ -1,0 +1,50 @@
+"""Runs the HTTP side on a thread of its own, so that it never waits for the model."""
+
+import asyncio
+import ipaddress
+import socket
+import threading
+from typing import Self
+
+from aiohttp import web
+
+from areno.plugin import ArenoError
+
+
+def bind(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise ArenoError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port."
+        ) from error
+
+
+class Listener:
+    def __init__(self, application: web.Application, bound: socket.socket) -> None:
+        host, port = bound.getsockname()[:2]
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        self.is_local = ipaddress.ip_address(host).is_loopback
+        self.loop = asyncio.new_event_loop()
+        self._application, self._socket = application, bound
+        self._thread = threading.Thread(target=self.loop.run_forever, name="http", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        asyncio.run_coroutine_threadsafe(self._start(), self.loop).result()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self.loop).result()
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+        self.loop.close()
+
+    async def _start(self) -> None:
+        # Cancelling the handler of a client that went away is what frees its cache.
+        self._runner = web.AppRunner(
+            self._application, handler_cancellation=True, access_log=None, shutdown_timeout=1
+        )
+        await self._runner.setup()
+        await web.SockSite(self._runner, self._socket, backlog=2048).start()

@@ -1,0 +1,82 @@
+"""The served model: turns a conversation into a prompt, and says how its reply is to be read."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from areno.plugin import ArenoError, Chat, ReplyReader, Service, ToolParser
+from areno_serve.conversation import Conversation
+from areno_serve.errors import ApiError
+from areno_serve.grammars import Constraint, constraint_for
+from areno_serve.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    conversation: Conversation | None = None
+    new_reader: Callable[[], ReplyReader] = ReplyReader
+    constraint: Constraint | None = None
+    markers: frozenset[int] = frozenset()  # special tokens that the reader must see
+
+
+class Model:
+    def __init__(self, name: str, service: Service, chat: Chat, parser: ToolParser | None) -> None:
+        self.name, self.service, self.chat, self.parser = name, service, chat, parser
+        self.vocabulary = Vocabulary(chat, service.vocab_size)
+        thinking = parser.thinking if parser else ToolParser.thinking
+        self.thinking = thinking if thinking[1] in chat.template else None
+        # These would reach `transformers` and not the template, and one replaces the template.
+        arguments = inspect.signature(chat.tokenizer.apply_chat_template).parameters
+        self._reserved = {*arguments, "messages", "conversations", "self"}
+
+    def render(self, conversation: Conversation, ask: bool = True) -> str:
+        if reserved := self._reserved & conversation.template_options.keys():
+            param = f"chat_template_kwargs.{min(reserved)}"
+            raise ApiError(f"'{param}' cannot be set.", param, "unsupported_parameter")
+        tools = conversation.shown_tools
+        if tools and not self.chat.shows_tools:
+            raise ApiError(
+                "This model's chat template cannot show tools. Give --chat-template.", "tools"
+            )
+        if tools and not self.parser:
+            raise ApiError("No tool parser suits this chat template. Give --tool-parser.", "tools")
+        try:
+            return self.chat.render(
+                conversation.messages, tools, ask, conversation.template_options
+            )
+        except ArenoError as error:
+            raise ApiError(str(error), "messages") from error
+
+    def encode(self, text: str, param: str) -> list[int]:
+        # No token is this long, so there is no need to spend seconds on finding out.
+        if len(text) > 256 * self.service.longest_sequence:
+            raise self.too_long(f"{len(text)} characters", param)
+        return self.chat.encode(text)
+
+    def too_long(self, size: str, param: str) -> ApiError:
+        return ApiError(
+            f"This model's maximum context length is {self.service.longest_sequence} tokens, and "
+            f"the prompt alone has {size}. Shorten it.",
+            param,
+            "context_length_exceeded",
+        )
+
+    def prompt(self, conversation: Conversation, text: str, tokens: list[int]) -> Prompt:
+        """`text` is the rendered conversation, whose end says whether reasoning is open."""
+        start, end = self.thinking or ("\0", "\0")
+        is_thinking = text.rstrip().endswith(start.rstrip())
+        thinking = None if text.rstrip().endswith(end) else self.thinking
+        schemas = {tool.name: tool.parameters for tool in conversation.callable_tools}
+        markers = [*(thinking or ())]
+        if self.parser and schemas:
+            markers += [*self.parser.call_starts, self.parser.call_end, *self.parser.inner_markers]
+        added = self.vocabulary.added.items()
+        return Prompt(
+            tokens,
+            conversation,
+            partial(ReplyReader, self.parser, schemas, thinking, is_thinking),
+            constraint_for(conversation, self.parser, self.vocabulary, thinking, is_thinking),
+            frozenset(token for name, token in added if any(name in each for each in markers)),
+        )

@@ -1,0 +1,59 @@
+"""The server as a program of its own: load, listen, and drain when told to stop."""
+
+import signal
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from areno.plugin import ArenoError, Servable, choose_parser
+from areno_serve.app import Api
+from areno_serve.callers import one_key
+from areno_serve.listener import Listener, bind
+from areno_serve.model import Model
+
+
+def run_server(
+    *,
+    model_path: str,
+    name: str | None,
+    host: str,
+    port: int,
+    api_key: str | None,
+    tool_parser: str | None,
+    default_max_tokens: int,
+    max_running_prompts: int,
+    max_queue: int,
+    max_cache_tokens: int | None,
+    drain_timeout_s: float,
+    chat_template: Path | None,
+    **model_options: Any,
+) -> None:
+    if api_key is not None and not api_key.strip():
+        raise ArenoError("--api-key is empty. Give a key, or leave the flag out.")
+    with bind(host, port) as socket:  # first, so that a taken port does not wait for the weights
+        servable = Servable.open(model_path, chat_template=chat_template, **model_options)
+        parser = choose_parser(servable.chat.template, tool_parser)
+        service = servable.load(max_running_prompts, max_cache_tokens)
+        model = Model(name or model_path, service, servable.chat, parser)
+        api = Api(model, one_key(api_key, model, default_max_tokens), max_queue)
+        deadline = float("inf")
+
+        def stop(*_: object) -> None:
+            nonlocal deadline
+            deadline = 0 if api.draining else time.monotonic() + drain_timeout_s
+            api.draining = True
+
+        signal.signal(signal.SIGTERM, stop)
+        signal.signal(signal.SIGINT, stop)
+        with Listener(api.application(), socket) as listener:
+            if not (api_key or listener.is_local):
+                click.echo(
+                    "Warning: others on the network can use this server. Set --api-key.", err=True
+                )
+            click.echo(f"Serving {model.name} at {listener.url}/v1")
+            service.run(
+                until=lambda: api.draining and (not api.in_flight or time.monotonic() > deadline),
+                survive_errors=True,
+            )

@@ -1,0 +1,47 @@
+"""The bytes of each token, so that text can be streamed a token at a time."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+from areno.plugin import Chat
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level BPE writes a printable byte as itself, and the others from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+class Vocabulary:
+    def __init__(self, chat: Chat, size: int) -> None:
+        self.size, self.eos_ids = size, chat.eos_ids
+        self._tokenizer: Any = chat.tokenizer
+        added = self._tokenizer.added_tokens_decoder
+        self.added = {token.content: index for index, token in added.items() if index < size}
+        self.special = {index for index, token in added.items() if token.special}
+        decoder = repr(self._tokenizer.backend_tokenizer.decoder)
+        self._byte_level = "ByteLevel" in decoder
+        # SentencePiece puts a space before a text's first word, which is no part of it.
+        self.pads_first_word = "Strip" in decoder or "Metaspace" in decoder
+
+    def bytes_of(self, token: int) -> bytes:
+        name: str = self._tokenizer.convert_ids_to_tokens(token) or ""  # rows may outnumber tokens
+        if name in self.added:
+            return name.encode()
+        if self._byte_level:
+            return bytes(_BYTE_OF[character] for character in name)
+        byte = _BYTE_TOKEN.fullmatch(name)
+        return bytes.fromhex(byte[1]) if byte else name.replace("▁", " ").encode()
+
+    def text_of(self, token: int) -> str:
+        return self.bytes_of(token).decode(errors="backslashreplace")
+
+    @cached_property
+    def for_grammars(self) -> Any:
+        from llguidance.hf import from_tokenizer
+
+        return from_tokenizer(
+            self._tokenizer, max(self.size, len(self._tokenizer)), sorted(self.eos_ids)
+        )

@@ -1,0 +1,113 @@
+"""Serving speed at 1, 8 and 32 clients: `areno serve` over HTTP, beside `transformers`' continuous
+batching with no HTTP in its way. Each client sends one request, and all start together."""
+
+import argparse
+import asyncio
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from statistics import median
+
+import aiohttp
+
+from grpo_work import MODEL
+
+PROMPT_TOKENS, NEW_TOKENS = 96, 64
+CLIENTS = (1, 8, 32)
+
+# Prompts -> for each, the seconds until its first token and until its last.
+Side = Callable[[list[list[int]]], list[tuple[float, float]]]
+
+
+def over_http(url: str) -> Side:
+    async def ask(session: aiohttp.ClientSession, prompt: list[int]) -> tuple[float, float]:
+        body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
+        start, times = time.perf_counter(), []
+        async with session.post(f"{url}/completions", json=body | {"stream": True}) as reply:
+            reply.raise_for_status()
+            async for line in reply.content:
+                if line.startswith(b"data: {"):
+                    times.append(time.perf_counter() - start)
+        return times[0], times[-1]
+
+    async def together(prompts: list[list[int]]) -> list[tuple[float, float]]:
+        async with aiohttp.ClientSession() as session:
+            return await asyncio.gather(*(ask(session, prompt) for prompt in prompts))
+
+    return lambda prompts: asyncio.run(together(prompts))
+
+
+@contextmanager
+def areno() -> Iterator[Side]:
+    command = [sys.executable, "-m", "areno", "serve", "--model-path", MODEL, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield over_http(server.stdout.readline().split()[-1])
+        finally:
+            server.terminate()
+
+
+@contextmanager
+def transformers_batching() -> Iterator[Side]:
+    import torch
+    from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    sampling = GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
+    pages = max(CLIENTS) * (PROMPT_TOKENS + NEW_TOKENS) // 32 * 5 // 4  # the work, and a margin
+    cache = ContinuousBatchingConfig(page_size=32, num_blocks=pages, max_batch_tokens=512)
+
+    def generate(prompts: list[list[int]]) -> list[tuple[float, float]]:
+        # It is started for each turn, so that its thread does not poll beside the other side.
+        with model.continuous_batching_context_manager(
+            generation_config=sampling, continuous_batching_config=cache
+        ) as manager:
+            start, first, last = time.perf_counter(), {}, {}
+            for prompt in prompts:
+                manager.add_request(prompt, streaming=True)
+            while len(last) < len(prompts):
+                output = manager.get_result(timeout=600)
+                first.setdefault(output.request_id, time.perf_counter() - start)
+                if output.is_finished():
+                    assert len(output.generated_tokens) == NEW_TOKENS, output.error
+                    last[output.request_id] = time.perf_counter() - start
+        return [(first[name], last[name]) for name in last]
+
+    yield generate
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes")
+    args = parser.parse_args()
+    draw = random.Random(0)
+    with ExitStack() as stack:
+        sides = {"AReno": areno(), "transformers": transformers_batching()}
+        sides = {name: stack.enter_context(side) for name, side in sides.items()}
+        for side in sides.values():
+            side([[100] * PROMPT_TOKENS])  # to warm up
+        for clients in CLIENTS:
+            turns = {name: [] for name in sides}
+            for _ in range(args.rounds):
+                # Random, so that no prefix is shared or cached.
+                prompts = [
+                    draw.choices(range(300, 40_000), k=PROMPT_TOKENS) for _ in range(clients)
+                ]
+                for name, side in sides.items():
+                    turns[name].append(side(prompts))
+            for name, rounds in turns.items():
+                rate = median(clients * NEW_TOKENS / max(end for _, end in r) for r in rounds)
+                first = median(first for r in rounds for first, _ in r)
+                each = median((end - first) / (NEW_TOKENS - 1) for r in rounds for first, end in r)
+                print(
+                    f"{clients} clients, {name}: {rate:.0f} tokens/s, first token after "
+                    f"{first:.2f} s, then {1000 * each:.0f} ms a token",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
