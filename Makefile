@@ -7,7 +7,7 @@ DATA ?= ../shared/data
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-offline bench-serve install browser
+.PHONY: demo test lint bench bench-offline bench-serve bench-agents install browser
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
@@ -30,6 +30,9 @@ bench-offline: .venv/.dev
 
 bench-serve: .venv/.dev
 	$(BIN)/python benchmarks/serve.py $(ARGS)
+
+bench-agents: .venv/.dev
+	$(BIN)/python benchmarks/agents.py
 
 install: .venv/.installed
 

@@ -156,7 +156,7 @@ def test_ppo_takes_the_originals_kl_keywords():
 
 @pytest.mark.parametrize("gap", [2, 50])
 def test_p4_credit_crosses_tool_output(gap):
-    _, returns = gae([0.0] * (gap + 3), [0, gap + 1], reward=1, gamma=0.9, lam=1)
+    _, returns = gae([0.0] * (gap + 3), [0, gap + 1], {gap + 2: 1}, gamma=0.9, lam=1)
     assert returns == pytest.approx([0.9, *[0] * gap, 1, 0])
 
 
@@ -164,7 +164,7 @@ def test_gae_is_the_discounted_sum_of_residuals():
     values = [0.2, 99, 0.5, -0.1]
     residuals = [0.9 * 0.5 - 0.2, 0.9 * -0.1 - 0.5, 2 + 0.1]
     expected = [sum(0.72**n * r for n, r in enumerate(residuals[t:])) for t in range(3)]
-    advantages, _ = gae(values, [0, 2, 3], reward=2, gamma=0.9, lam=0.8)
+    advantages, _ = gae(values, [0, 2, 3], {3: 2}, gamma=0.9, lam=0.8)
     assert advantages == pytest.approx([expected[0], 0, *expected[1:]])
 
 

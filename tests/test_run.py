@@ -100,8 +100,9 @@ def test_a_recipes_paths_are_beside_it(project, monkeypatch):
 
 def test_the_examples_load_and_the_docs_name_every_flag(root):
     for recipe in (root / "examples").rglob("*.toml"):
-        path = choose_algorithm(recipe, {}).config.dataset_path
-        assert "/data/" in path or open_rows(path)  # those in data/ are downloads
+        config = choose_algorithm(recipe, {}).config
+        path, loader = config.dataset_path, config.dataset_loader_fn
+        assert "/data/" in path or open_rows(path, loader=loader)  # those in data/ are downloads
     page = "".join(path.read_text() for path in (root / "docs").glob("*.md"))
     keys = {key for config_type in config_types().values() for key in config_type.model_fields}
     assert [key for key in sorted(keys) if f"`{flag(key)}`" not in page] == []

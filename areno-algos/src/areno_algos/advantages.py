@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from statistics import mean, pstdev
 from typing import TYPE_CHECKING
 
@@ -58,17 +58,22 @@ def _rewards_and_groups(samples: "Sequence[Sample]") -> tuple[list[float], list[
 
 
 def gae(
-    values: Sequence[float], actions: Sequence[int], reward: float, gamma: float, lam: float
+    values: Sequence[float],
+    actions: Sequence[int],
+    rewards: Mapping[int, float],
+    gamma: float,
+    lam: float,
 ) -> tuple[list[float], list[float]]:
-    """Advantages and returns (Schulman et al. 2016), with `reward` paid for the last action.
+    """Advantages and returns (Schulman et al. 2016). `rewards` are by token index.
 
     Time passes only at the tokens in `actions`: tool output between them is neither discounted
-    nor an end of the episode.
+    nor an end of the episode. A reward on any other token is paid for the action before it.
     """
     advantages, returns = [0.0] * len(values), [0.0] * len(values)
-    target, running = reward, 0.0
+    following, next_value, running = len(values), 0.0, 0.0
     for index in reversed(actions):
-        running = target - values[index] + gamma * lam * running
+        paid = sum(rewards.get(place, 0.0) for place in range(index, following))
+        running = paid + gamma * next_value - values[index] + gamma * lam * running
         advantages[index], returns[index] = running, running + values[index]
-        target = gamma * values[index]
+        following, next_value = index, values[index]
     return advantages, returns

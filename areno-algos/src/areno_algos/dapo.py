@@ -60,7 +60,7 @@ class DAPO(GroupAlgorithm[DAPOConfig]):
         del groups[config.batch_size :]
         step.metrics["rollout/kept_groups"] = len(groups)
         return [
-            replace(s, reward=s.reward - config.length_penalty(len(s.response.resp_tokens)))
+            replace(s, reward=s.reward - config.length_penalty(max(s.turn_lengths)))
             for group in groups
             for s in group
         ]

@@ -47,10 +47,13 @@ class Distill(PolicyAlgorithm[DistillConfig]):
 def _graded(step: "Step") -> list[TrainSequence]:
     rows = [sample.to_train() for sample in step.sample(greedy=False)]
     for row, teacher in zip(rows, step.score("teacher", rows), strict=True):
-        row.advantages = [taught - own for taught, own in zip(teacher, row.logprobs, strict=True)]
+        row.advantages = [0.0] * len(row.tokens)
+        for index in row.trained_indices():
+            row.advantages[index] = teacher[index] - row.logprobs[index]
     return rows
 
 
 def _reverse_kl(rows: list[TrainSequence]) -> float:
     """Per token."""
-    return -sum(sum(row.advantages) for row in rows) / sum(len(row.draws) for row in rows)
+    tokens = sum(len(row.trained_indices()) for row in rows)
+    return -sum(sum(row.advantages) for row in rows) / max(1, tokens)

@@ -54,12 +54,13 @@ class PPO(PolicyAlgorithm[PPOConfig]):
         return [*super().roles(), critic]
 
     def step(self, step: "Step") -> None:
-        config, samples = self.config, step.sample()
+        config, samples = self.config, [s for s in step.sample() if s.to_train().trained_indices()]
         rows = [sample.to_train() for sample in samples]
         for row, sample, values in zip(rows, samples, step.score("critic", rows), strict=True):
             row.values = values
+            rewards = dict(zip(row.response_indices(), sample.token_rewards, strict=True))
             row.advantages, row.returns = gae(
-                values, row.trained_indices(), sample.reward, config.gamma, config.lam
+                values, row.trained_indices(), rewards, config.gamma, config.lam
             )
         step.train_critic(
             rows, config.value_clip_eps, config.value_loss_coef, config.updates_per_rollout

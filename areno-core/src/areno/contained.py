@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
+
+T = TypeVar("T")
 
 
 class WorkerDied(Exception):
@@ -31,12 +33,9 @@ class Workers:
         self._lock = threading.Lock()
         self._closed = False
 
-    def submit(self, method: str, *arguments: Any, timeout: float | None) -> Future[Any]:
-        """Calls a method of a worker's object. The time counts from when the call starts.
-
-        The future raises what the method raised, `TimeoutError` or `WorkerDied`.
-        """
-        return self._drivers.submit(self._drive, method, arguments, timeout)
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        """Runs `job`, which may `call`, as soon as a worker is free for it."""
+        return self._drivers.submit(job)
 
     def close(self) -> None:
         self._drivers.shutdown(wait=False, cancel_futures=True)
@@ -46,7 +45,8 @@ class Workers:
             self._kill(worker)
         self._drivers.shutdown()
 
-    def _drive(self, method: str, arguments: tuple[Any, ...], timeout: float | None) -> Any:
+    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
+        """Calls a method of a worker's object. It may raise `TimeoutError` or `WorkerDied`."""
         try:
             worker, fresh = self._idle.get_nowait(), False
         except queue.Empty:

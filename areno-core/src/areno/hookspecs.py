@@ -52,5 +52,10 @@ def areno_commands() -> Loaders | None:
 
 
 @hookspec
+def areno_proxies() -> Loaders | None:
+    """The agents' endpoint: "server" makes a `Proxy`, and "client" what an agent is handed."""
+
+
+@hookspec
 def areno_kernels() -> Loaders | None:
     """`Kernels` objects, by the type of device they run on."""

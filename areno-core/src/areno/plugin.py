@@ -8,6 +8,8 @@ from areno.lazy import exporter
 from areno.lazy import lazy as lazy
 
 if TYPE_CHECKING:
+    from areno.agents.episode import Episode as Episode
+    from areno.agents.episode import Turn as Turn
     from areno.chat import Chat as Chat
     from areno.chat import as_chat as as_chat
     from areno.config import ModelRole as ModelRole
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from areno.engine.engine import TokenEvent as TokenEvent
     from areno.engine.sampler import Odds as Odds
     from areno.engine.service import Service as Service
+    from areno.engine.service import Stopped as Stopped
     from areno.errors import ArenoError as ArenoError
     from areno.forest import Forest as Forest
     from areno.forest import Visibility as Visibility
@@ -50,9 +53,10 @@ if TYPE_CHECKING:
     from areno.run.config import RewardConfig as RewardConfig
     from areno.run.config import RolloutConfig as RolloutConfig
     from areno.run.config import RunConfig as RunConfig
-    from areno.run.sampling import Sample as Sample
+    from areno.run.samples import Sample as Sample
     from areno.run.settings import PathOrName as PathOrName
     from areno.run.step import Step as Step
+    from areno.sequences import RolloutSequence as RolloutSequence
     from areno.sequences import SamplingParams as SamplingParams
     from areno.sequences import TrainSequence as TrainSequence
     from areno.serving import Servable as Servable
@@ -67,6 +71,10 @@ if TYPE_CHECKING:
     from areno.usercode import load_named as load_named
 
 _HOMES = {
+    "Stopped": "areno.engine.service",
+    "Episode": "areno.agents.episode",
+    "Turn": "areno.agents.episode",
+    "RolloutSequence": "areno.sequences",
     "ToolCall": "areno.tool_parsers",
     "ToolParser": "areno.tool_parsers",
     "Schemas": "areno.tool_parsers",
@@ -118,7 +126,7 @@ _HOMES = {
     "RunConfig": "areno.run.config",
     "Row": "areno.data.rows",
     "check_text_or_chat": "areno.data.rows",
-    "Sample": "areno.run.sampling",
+    "Sample": "areno.run.samples",
     "Step": "areno.run.step",
     "load_named": "areno.usercode",
     "TrackedRun": "areno.trackers",

@@ -22,6 +22,7 @@ KINDS = {
     "rewards": "reward",
     "trackers": "tracker",
     "commands": "command",
+    "proxies": "agent proxy",
     "kernels": "kernels",
 }
 

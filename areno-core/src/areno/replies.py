@@ -42,6 +42,8 @@ class ReplyReader:
         self._state = (
             self._reasoning if is_thinking else self._opening if thinking else self._content
         )
+        self.length = 0  # of all that was fed
+        self.call_spans: list[tuple[int, int]] = []
         self._held = ""
         self._tried = 0  # how much of a held call has failed to parse
         self._after_markup = is_thinking
@@ -49,6 +51,7 @@ class ReplyReader:
 
     def feed(self, text: str, last: bool = False) -> list[Part]:
         self._held += text
+        self.length += len(text)
         parts: list[Part] = []
         while True:
             before = self._state, self._held
@@ -94,6 +97,7 @@ class ReplyReader:
             length = 1  # so that the search goes on after this marker's start
         else:
             if call.name in self._schemas:
+                self.call_spans.append((start := self.length - len(bare), start + length))
                 self._pass_markup(bare, length)
                 self._state = self._content
                 yield call

@@ -1,6 +1,7 @@
 """What goes into sampling, what comes out, and what goes into training."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -59,6 +60,7 @@ class Draw(BaseModel):
     temperature: float = Field(1.0, gt=0)
     kept: Kept | None = None
     weight_version: int = 0
+    forced: bool = False  # a grammar allowed nothing else
 
 
 class RolloutSequence(BaseModel):
@@ -91,6 +93,9 @@ class TrainSequence(BaseModel):
     proximal_logprobs: list[float] = []
     draws: list[Draw] = Field([], repr=False)
     reward: float = 0.0
+    # Where the context starts afresh, as when an agent's history is rewritten. It is still one
+    # sequence to the loss.
+    restarts: list[int] = []
     # Short for a prompt_mask, and for advantages that are the same for every response token.
     prompt_len: int | None = Field(None, ge=0)
     scalar_advantage: float | None = None
@@ -118,6 +123,10 @@ class TrainSequence(BaseModel):
     def model_post_init(self, _: object) -> None:
         self.check_alignment()
 
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        return list(pairwise([0, *self.restarts, len(self.tokens)]))
+
     def _expand_short_forms(self) -> None:
         if self.prompt_len is not None:
             mask = [index < self.prompt_len for index in range(len(self.tokens))]
@@ -139,13 +148,17 @@ class TrainSequence(BaseModel):
                     f"{name} has {len(values)} entries for {len(self.tokens)} tokens; "
                     "give one for each token, the prompt's too"
                 )
+        if not all(start < end for start, end in self.spans) and self.restarts:
+            raise ValueError("restarts must be rising indices of tokens, after the first")
         if len(self.draws) not in (0, sampled := len(self.response_indices())):
             raise ValueError(f"draws has {len(self.draws)} entries for {sampled} response tokens")
 
     def response_indices(self) -> list[int]:
-        """The tokens outside the prompt. Nothing predicts the first token, so never that one."""
+        """The tokens outside the prompt. Nothing predicts a context's first, so never that one."""
         mask = self.prompt_mask
-        return [i for i in range(1, len(self.tokens)) if not (mask and mask[i])]
+        return [
+            i for start, end in self.spans for i in range(start + 1, end) if not (mask and mask[i])
+        ]
 
     def trained_indices(self) -> list[int]:
         return [i for i in self.response_indices() if not self.loss_mask or self.loss_mask[i]]

@@ -45,4 +45,4 @@ class Servable:
         config = ArenoConfig(
             lora=self._lora, runtime=runtime, max_running_prompts=max_running_prompts
         )
-        return Service(Worker(self._source, config, None).engine)
+        return Worker(self._source, config, None).service

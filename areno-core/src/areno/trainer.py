@@ -6,10 +6,11 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from areno.agents.types import LossMaskPolicy
 from areno.chat import Chat, Prompt
 from areno.checkpoint.source import Source
 from areno.config import ArenoConfig, ModelRole
@@ -48,6 +49,8 @@ class Trainer:
 
     def close(self) -> None:
         """Frees the model. Weights that were not saved are lost."""
+        while self._sessions:
+            self._sessions[-1].__exit__()
         if self._loaded:
             self._loaded.close()
         self._loaded = None
@@ -72,12 +75,23 @@ class Trainer:
         self,
         *,
         sampling_params: SamplingParams,
+        loss_mask_policy: LossMaskPolicy | None = None,
         max_running_prompts: int | None = None,
+        timeout_s: float | None = 300.0,
         proxy: bool = True,
     ) -> RolloutSession:
         """A scope, for `async with` or `with`, whose rollouts default to these settings."""
+        self._last_params = sampling_params
+        seed = partial(self._seeds.getrandbits, 64)
         return RolloutSession(
-            self._worker.engine, self._sessions, sampling_params, max_running_prompts, proxy
+            self._worker,
+            self._sessions,
+            sampling_params,
+            seed,
+            loss_mask_policy,
+            max_running_prompts,
+            timeout_s,
+            proxy,
         )
 
     def rollout_batch(

@@ -51,7 +51,9 @@ def given_object(name: str) -> Any | None:
     return _given[name]
 
 
-def load_function(target: str | Path, default_name: str, what: str) -> Callable[..., Any]:
+def load_function(
+    target: str | Path, default_names: str | tuple[str, ...], what: str
+) -> Callable[..., Any]:
     """`target` is FILE, FILE:FUNCTION or MODULE:FUNCTION."""
     if (given := given_object(str(target))) is not None:
         return given
@@ -65,7 +67,8 @@ def load_function(target: str | Path, default_name: str, what: str) -> Callable[
     except (Exception, SystemExit) as error:
         raise ArenoError(f"The {what} {path} failed to load:\n{user_traceback(error)}") from error
 
-    name = name or default_name
+    usual = (default_names,) if isinstance(default_names, str) else default_names
+    name = name or next((each for each in usual if hasattr(module, each)), usual[0])
     function = getattr(module, name, None)
     if not callable(function):
         names = [key for key, value in vars(module).items() if callable(value)]

@@ -1,6 +1,8 @@
 """One rank: the single copy of the weights, with the engine and the learner that share it."""
 
+from collections import deque
 from collections.abc import Generator, Sequence
+from functools import partial
 from pathlib import Path
 
 from areno.checkpoint.export import export_model
@@ -8,10 +10,11 @@ from areno.checkpoint.lora import attach_lora
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights, load_model
 from areno.config import ArenoConfig, ModelRole
-from areno.engine.engine import Engine
+from areno.engine.engine import Engine, TokenEvent
 from areno.engine.pages import PagePool
 from areno.engine.request import Decode
 from areno.engine.scheduler import Scheduler
+from areno.engine.service import Service
 from areno.errors import ArenoError
 from areno.learner.learner import Learner, LossFn
 from areno.learner.optimizer import AdamW
@@ -53,6 +56,7 @@ class Worker:
         pool = PagePool(self.sizes.cache_pages, config.runtime.kv_block_size)
         scheduler = Scheduler(pool, config.max_running_prompts, _MAX_BATCH_TOKENS)
         self.engine = Engine(self.model, scheduler, source.eos_ids, decode)
+        self.service = Service(self.engine)
         optimizer = AdamW(self.model.parameters(), config.optimizer)
         self.learner = Learner(self.model, optimizer, self.sizes.limits)
 
@@ -81,17 +85,25 @@ class Worker:
         self, requests: Sequence[tuple[Sequence[int], SamplingParams]]
     ) -> Generator[tuple[int, RolloutSequence], None, None]:
         """Each request's index and output, as it ends."""
-        indices: dict[int, int] = {}
+        ended: deque[tuple[int, RolloutSequence | Exception]] = deque()
+
+        def listen(index: int, event: TokenEvent | Exception) -> None:
+            if outcome := event if isinstance(event, Exception) else event.result:
+                ended.append((index, outcome))
+
+        aborts = [self.service.submit(*each, partial(listen, i)) for i, each in enumerate(requests)]
         try:
-            for index, (prompt, params) in enumerate(requests):
-                indices[self.engine.submit(prompt, params)] = index
-            while self.engine.busy:
-                yield from (
-                    (indices[e.request_id], e.result) for e in self.engine.step() if e.result
-                )
+            for _ in requests:
+                while not ended:
+                    self.service.pump()
+                index, outcome = ended.popleft()
+                if isinstance(outcome, Exception):
+                    raise outcome
+                yield index, outcome
         finally:
-            for request_id in indices:
-                self.engine.abort(request_id)
+            for abort in aborts:
+                abort()
+            self.service.take_in()
 
     def score(self, name: str, rows: Sequence[Readouts], scalar: bool) -> list[list[float]]:
         """A role's number at each readout: a log-prob, or what its scalar head gives."""
@@ -100,8 +112,8 @@ class Worker:
             kinds = ("log-probs", "values or rewards")
             raise ArenoError(f"The role '{name}' gives {kinds[not scalar]}, not {kinds[scalar]}.")
         for row in rows:
-            role.model.check_tokens(row.sequence.tokens)
-        with role.active():
+            role.model.check_row(row.sequence)
+        with self.service.lock, role.active():
             return score(role.model, rows, self.learner.limits)
 
     def train(
@@ -111,11 +123,12 @@ class Worker:
         self._prepare(self.model, updates)
         reports = []
         for rows in updates:
-            try:
-                reports.append(self.learner.update(rows, loss_fn, mini_bs, default))
-            finally:  # an interrupt may come just after the weights changed
-                if self.learner.optimizer.steps > self.engine.weight_version:
-                    self.engine.publish()
+            with self.service.lock:
+                try:
+                    reports.append(self.learner.update(rows, loss_fn, mini_bs, default))
+                finally:  # an interrupt may come just after the weights changed
+                    if self.learner.optimizer.steps > self.engine.weight_version:
+                        self.engine.publish()
         return combine(reports)
 
     def train_values(
@@ -177,11 +190,12 @@ class Worker:
         for number, row in enumerate(rows):
             try:
                 row.check_alignment()  # its lists may have been edited
-                model.check_tokens(row.tokens)
+                model.check_row(row)
                 if len(row.tokens) < 2:
                     raise ArenoError("it needs at least 2 tokens.")
             except ValueError as error:
                 raise ArenoError(f"Cannot train on row {number}: {error}") from error
         if not any(row.trained_indices() for row in rows):
             raise ArenoError("No token is left to train on. Check prompt_mask and loss_mask.")
-        self.engine.drop_cache()
+        with self.service.lock:
+            self.engine.drop_cache()

@@ -12,6 +12,7 @@ from functools import partial
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from areno.plugin import Stopped
 from areno_serve.bodies import MAX_BODY_BYTES
 from areno_serve.callers import Authority, Caller
 from areno_serve.chat import ChatCompletion
@@ -46,7 +47,7 @@ class Api:
     def application(self) -> web.Application:
         application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._guard])
         for path, route in _ROUTES.items():
-            application.router.add_post(path, partial(self._generate, route))
+            application.router.add_post(path, partial(self._serve, route))
         application.router.add_get("/v1/models", self._models)
         application.router.add_get("/v1/models/{name:.+}", self._models)
         application.router.add_get("/health", self._health)
@@ -79,7 +80,14 @@ class Api:
             raise ApiError("Incorrect API key.", code="invalid_api_key", status=401)
         return caller
 
-    async def _generate(self, route: Route, request: web.Request) -> web.StreamResponse:
+    async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
+        caller = self._caller(request)
+        async with caller.served():
+            return await self._generate(route, request, caller)
+
+    async def _generate(
+        self, route: Route, request: web.Request, caller: Caller
+    ) -> web.StreamResponse:
         if self.draining:
             raise ApiError("The server is shutting down.", status=503)
         if (request.content_length or 0) > MAX_BODY_BYTES:
@@ -87,9 +95,7 @@ class Api:
         start, seats = time.perf_counter(), self._seat(1)
         try:
             raw, loop = await request.read(), asyncio.get_running_loop()
-            exchange = await loop.run_in_executor(
-                self._preparing, route, raw, self._caller(request)
-            )
+            exchange = await loop.run_in_executor(self._preparing, route, raw, caller)
             if (wanted := len(exchange.generation.choices)) > self._max_queue:
                 raise ApiError(f"This server takes {self._max_queue} choices at once.", "n")
             seats += self._seat(wanted - 1)
@@ -184,6 +190,6 @@ def _as_api_error(error: Exception, request: web.Request) -> ApiError:
         if isinstance(error, ApiError)
         else ApiError(f"The server failed: {error!r}", status=500)
     )
-    if fault.status == 500:
+    if fault.status == 500 and not isinstance(error.__cause__, Stopped):
         _log.error("%s failed", request.path, exc_info=error)
     return fault

@@ -2,6 +2,7 @@
 
 import hmac
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from areno.plugin import SamplingParams
@@ -19,6 +20,10 @@ class Caller:
     def __init__(self, model: Model, default_max_tokens: int) -> None:
         self.model = model
         self._default_max_tokens = default_max_tokens
+
+    def served(self) -> AbstractAsyncContextManager[None]:
+        """Open for as long as one of its requests is."""
+        return nullcontext()
 
     def prompt(self, conversation: Conversation) -> Prompt:
         text = self.model.render(conversation)

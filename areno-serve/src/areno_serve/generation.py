@@ -72,7 +72,9 @@ class Choice:
         self.events: list[TokenEvent] = []
         self.parts: list[Text | Call] = []
         self.calls: list[Call] = []
+        self._starts: list[int] = []  # where each token's text starts
         self.reasoning_tokens = 0
+        self.met_stop_string = False
         self.finish_reason: str | None = None
         self._body, self._vocabulary = body, vocabulary
         self._reader = prompt.new_reader()
@@ -82,13 +84,19 @@ class Choice:
     def text(self, kind: str = "content") -> str:
         return "".join(p.text for p in self.parts if isinstance(p, Text) and p.kind == kind)
 
+    @property
+    def in_call(self) -> list[bool]:
+        """For each token."""
+        return [any(a <= start < b for a, b in self._reader.call_spans) for start in self._starts]
+
     def take(self, event: TokenEvent) -> Delta:
         if self.constraint and event.result and (fault := self.constraint.fault):
             raise ApiError(f"The schema could not be enforced: {fault}")
         self.events.append(event)
+        self._starts.append(self._reader.length + len(self._held))
         reason = event.result.finish_reason if event.result else None
         text, stopped = self._cut_at_stop(self._decode(event.token, reason), bool(reason))
-        reason = "stop" if stopped else reason
+        reason, self.met_stop_string = "stop" if stopped else reason, stopped
 
         parts: list[Text | Call] = []
         only_one = self.prompt.conversation and not self.prompt.conversation.parallel_tool_calls

@@ -16,6 +16,7 @@ from areno_serve.vocabulary import Vocabulary
 class Prompt:
     tokens: list[int]
     conversation: Conversation | None = None
+    text: str = ""  # the rendered conversation
     new_reader: Callable[[], ReplyReader] = ReplyReader
     constraint: Constraint | None = None
     markers: frozenset[int] = frozenset()  # special tokens that the reader must see
@@ -55,10 +56,10 @@ class Model:
             raise self.too_long(f"{len(text)} characters", param)
         return self.chat.encode(text)
 
-    def too_long(self, size: str, param: str) -> ApiError:
+    def too_long(self, size: str, param: str, limit: int | None = None) -> ApiError:
         return ApiError(
-            f"This model's maximum context length is {self.service.longest_sequence} tokens, and "
-            f"the prompt alone has {size}. Shorten it.",
+            f"This model's maximum context length is {limit or self.service.longest_sequence} "
+            f"tokens, and the prompt alone has {size}. Shorten it.",
             param,
             "context_length_exceeded",
         )
@@ -76,6 +77,7 @@ class Model:
         return Prompt(
             tokens,
             conversation,
+            text,
             partial(ReplyReader, self.parser, schemas, thinking, is_thinking),
             constraint_for(conversation, self.parser, self.vocabulary, thinking, is_thinking),
             frozenset(token for name, token in added if any(name in each for each in markers)),

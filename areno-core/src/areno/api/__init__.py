@@ -6,6 +6,12 @@ from areno.lazy import exporter
 from areno.registry import hints, installed
 
 if TYPE_CHECKING:
+    from areno.agents.types import AgentBatch as AgentBatch
+    from areno.agents.types import AgentItem as AgentItem
+    from areno.agents.types import AgentTrainBatch as AgentTrainBatch
+    from areno.agents.types import AgentTrajectory as AgentTrajectory
+    from areno.agents.types import AgentTrajectoryTurn as AgentTrajectoryTurn
+    from areno.agents.types import LossMaskPolicy as LossMaskPolicy
     from areno.compat.algorithms import AlgorithmSpec as AlgorithmSpec
     from areno.compat.algorithms import get_algorithm as get_algorithm
     from areno.compat.algorithms import list_algorithms as list_algorithms
@@ -18,6 +24,7 @@ if TYPE_CHECKING:
     from areno.compat.trainer import Trainer as Trainer
     from areno.config import LoraConfig as LoraConfig
     from areno.errors import ArenoError as ArenoError
+    from areno.rewards.record import RewardEvent as RewardEvent
     from areno.rewards.record import RewardRecord as RewardRecord
     from areno.sequences import RolloutResult as RolloutResult
     from areno.sequences import RolloutSequence as RolloutSequence
@@ -26,6 +33,13 @@ if TYPE_CHECKING:
     from areno.session import RolloutSession as RolloutSession
 
 _HOMES = {
+    "AgentBatch": "areno.agents.types",
+    "AgentItem": "areno.agents.types",
+    "AgentTrainBatch": "areno.agents.types",
+    "AgentTrajectory": "areno.agents.types",
+    "AgentTrajectoryTurn": "areno.agents.types",
+    "LossMaskPolicy": "areno.agents.types",
+    "RewardEvent": "areno.rewards.record",
     "AlgorithmSpec": "areno.compat.algorithms",
     "get_algorithm": "areno.compat.algorithms",
     "list_algorithms": "areno.compat.algorithms",

@@ -32,7 +32,7 @@ def _lines(results: dict[str, Any]) -> Iterator[str]:
         if key.startswith("pass@") or (key in terms and len(terms) > 1):
             yield f"  {key.removeprefix('reward/')} {results[key]:.3f}"
     yield "{response_length:.0f} tokens a response; {truncated_frac:.0%} cut off".format(**results)
-    if failures := results["reward_failures"]:
+    if failures := results["samples"] - results["scored_samples"]:
         yield f"{failures} samples got no score, so the figures cover {results['scored_rows']} rows"
 
 

@@ -20,7 +20,7 @@ from areno.run.step import Step
 
 _OF_OUR_LOOP = (
     *("resume", "keep_checkpoints", "tracker", "eval_rows", "system_prompt", "chat_template"),
-    *("reward", "reward_timeout_s", "reward_workers"),
+    *("reward", "reward_timeout_s", "reward_workers", "agent_fn", "eval_reward"),
 )
 
 

@@ -113,6 +113,9 @@ class Engine:
             if r.top_logprobs is not None
         }
         masked = [r.steering and r.steering.adjust(logits[row]) for row, r in enumerate(requests)]
+        forced = [
+            bool(m) and int((logits[row] > -torch.inf).sum()) == 1 for row, m in enumerate(masked)
+        ]
         uniforms = [request.random.random() for request in requests]
         picks = sample(logits, [request.params for request in requests], uniforms)
         events = []
@@ -121,6 +124,7 @@ class Engine:
                 temperature=request.params.logprob_temperature,
                 kept=allowed_set(logits[row]) if masked[row] else kept,
                 weight_version=self.weight_version,
+                forced=forced[row],
             )
             if ended := request.append(token, logprob, draw):
                 self.abort(request.stream.id)

@@ -1,9 +1,9 @@
 """Lets other threads use the engine while one thread runs it."""
 
-import queue
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,10 @@ Listener = Callable[[TokenEvent | Exception], None]
 _IDLE_WAIT_S = 0.05
 
 
+class Stopped(Exception):
+    """What a request gets if it is still running when the service ends."""
+
+
 @dataclass(frozen=True)
 class Load:
     running: int
@@ -27,12 +31,14 @@ class Load:
 
 
 class Service:
-    """Every method but `run` may be called from any thread, and none waits for the model."""
+    """`submit`, `prompt_odds` and `load` may be called from any thread, and never wait."""
 
     def __init__(self, engine: Engine) -> None:
         self.vocab_size = engine.model.config.vocab_size
         self._engine = engine
-        self._inbox: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
+        self.lock = threading.RLock()  # whoever holds it has the model to themselves
+        self._inbox: deque[Callable[[], Any]] = deque()
+        self._asked = threading.Event()
         self._listeners: dict[int, Listener] = {}
 
     @property
@@ -62,8 +68,8 @@ class Service:
             except Exception as error:
                 listener(error)
 
-        self._inbox.put(start)
-        return lambda: self._inbox.put(lambda: [*map(self._drop, ids)])
+        self._ask(start)
+        return lambda: self._ask(lambda: [*map(self._drop, ids)])
 
     def prompt_odds(self, prompt: Sequence[int], count: int) -> Future[list[Odds]]:
         future: Future[list[Odds]] = Future()
@@ -75,30 +81,43 @@ class Service:
                 except Exception as error:
                     future.set_exception(error)
 
-        self._inbox.put(compute)
+        self._ask(compute)
         return future
 
-    def wake(self) -> None:
-        """Has `run` ask its question again now."""
-        self._inbox.put(lambda: None)
+    def pump(self) -> None:
+        """Takes in what was asked, then runs one forward pass. If idle, it waits a bit."""
+        if not self._engine.busy:
+            self._asked.wait(_IDLE_WAIT_S)
+        with self.lock:
+            self.take_in()
+            self._deliver(self._engine.step())
+
+    def take_in(self) -> None:
+        with self.lock:
+            self._asked.clear()
+            while self._inbox:
+                self._inbox.popleft()()
 
     def run(self, until: Callable[[], bool], survive_errors: bool = False) -> None:
         """Best called on the thread that loaded the model: a second OpenMP team slows both."""
         try:
             while not until():
-                with suppress(queue.Empty):
-                    if not self._engine.busy:
-                        self._inbox.get(timeout=_IDLE_WAIT_S)()
-                    for _ in range(self._inbox.qsize()):
-                        self._inbox.get_nowait()()
                 try:
-                    self._deliver(self._engine.step())
+                    self.pump()
                 except Exception as error:
                     if not survive_errors:
                         raise
                     self._fail_all(error)
         finally:
-            self._fail_all(RuntimeError("The engine has stopped."))
+            self._fail_all(Stopped("The engine has stopped."))
+
+    def wake(self, *_: object) -> None:
+        """Has `run` ask its question again now."""
+        self._asked.set()
+
+    def _ask(self, job: Callable[[], Any]) -> None:
+        self._inbox.append(job)
+        self._asked.set()
 
     def _deliver(self, events: list[TokenEvent]) -> None:
         for event in events:
@@ -111,6 +130,8 @@ class Service:
         return self._listeners.pop(request_id, None)
 
     def _fail_all(self, error: Exception) -> None:
-        for request_id, listener in list(self._listeners.items()):
-            self._drop(request_id)
-            listener(error)
+        with self.lock:
+            self.take_in()
+            for request_id, listener in list(self._listeners.items()):
+                self._drop(request_id)
+                listener(error)

@@ -47,7 +47,7 @@ class Limits:
     ) -> Iterator[list[Readouts]]:
         units = [rows[start : start + unit_rows] for start in range(0, len(rows), unit_rows)]
         budget = self.budget(max((row.indices[0] for row in rows), default=0))
-        contexts = [[row.context for row in unit] for unit in units]
+        contexts = [[tokens for row in unit for tokens, _ in row.contexts] for unit in units]
         for indices in microbatch.split(contexts, budget, max_rows and -(-max_rows // unit_rows)):
             yield [row for index in indices for row in units[index]]
 
@@ -126,6 +126,8 @@ class Learner:
         tally: Tally,
     ) -> None:
         """A loss that declares nothing: `mini_bs` rows at a time, averaged, nothing skipped."""
+        if any(row.restarts for row in sequences):
+            raise ArenoError("A row with restarts needs a loss declared with areno.plugin.loss.")
         rows = [Readouts.of(row, range(1, len(row.tokens)), default) for row in sequences]
         parts = [rows[start : start + mini_bs] for start in range(0, len(rows), mini_bs)]
         for part in parts:

@@ -1,7 +1,9 @@
 """The tokens whose log-probs a loss reads, and computing just those."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy
 import torch
@@ -32,10 +34,17 @@ class Readouts:
         recorded = dict(zip(sequence.response_indices(), sequence.draws, strict=False))
         return cls(sequence, indices, [recorded.get(index, default) for index in indices])
 
-    @property
-    def context(self) -> list[int]:
-        """The tokens that must be computed: nothing reads the last readout's own state."""
-        return self.sequence.tokens[: self.indices[-1]]
+    @cached_property
+    def contexts(self) -> list[tuple[list[int], list[int]]]:
+        """The tokens to compute, and the places in them whose states predict the readouts."""
+        contexts = []
+        for start, end in self.sequence.spans:
+            own = self.indices[bisect_right(self.indices, start) : bisect_right(self.indices, end)]
+            if own:  # nothing reads the last readout's own state
+                contexts.append(
+                    (self.sequence.tokens[start : own[-1]], [i - start - 1 for i in own])
+                )
+        return contexts
 
 
 def column(rows: Sequence[Readouts], name: str, fallback: Tensor | None = None) -> Tensor:
@@ -64,11 +73,9 @@ def read(
     model: Decoder, rows: Sequence[Readouts], recompute_above: float, entropy: bool = False
 ) -> Reading:
     """Runs the rows as one forest."""
-    forest, paths = merge([row.context for row in rows])
-    # The state of the token before a readout predicts it.
-    places = torch.cat(
-        [path[torch.tensor(row.indices) - 1] for row, path in zip(rows, paths, strict=True)]
-    )
+    contexts = [context for row in rows for context in row.contexts]
+    forest, paths = merge([tokens for tokens, _ in contexts])
+    places = torch.cat([path[own] for (_, own), path in zip(contexts, paths, strict=True)])
     hidden = model(forest, recompute=len(forest) > recompute_above).index_select(0, places)
     if model.score is not None:
         return Reading(model.score(hidden)[:, 0], None, len(forest))

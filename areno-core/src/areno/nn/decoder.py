@@ -11,6 +11,7 @@ from areno.errors import ArenoError
 from areno.forest import Forest
 from areno.nn.cache import Cache, Mixer
 from areno.nn.layers import Embedding, Linear, RMSNorm
+from areno.sequences import TrainSequence
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ class Decoder(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, vocab]. Callers pass only the rows that they read."""
         return ops.linear(hidden, (self.head or self.embedding).weight)
+
+    def check_row(self, row: TrainSequence) -> None:
+        for start, end in row.spans:
+            self.check_tokens(row.tokens[start:end])
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         """Kernels index by token id unchecked, so every id from outside passes here first."""

@@ -71,6 +71,13 @@ function promptText(prompt) {
   return typeof prompt === "string" ? prompt : prompt.map((turn) => `${turn.role}: ${text(turn.content)}`).join("\n");
 }
 
+// An episode's contexts, with the trained tokens marked.
+const transcript = (contexts) =>
+  contexts.flatMap((stretches, index) => [
+    ...(index ? [html("small", {}, "The history forks here.")] : []),
+    ...stretches.map(([text, trained]) => (trained ? html("mark", {}, text) : text)),
+  ]);
+
 function card(sample) {
   const terms = Object.entries(sample.rewards ?? {});
   const notes = [`step ${sample.step}, prompt ${sample.group}`, sample.failure, sample.finish_reason === "length" && "cut off"];
@@ -81,7 +88,7 @@ function card(sample) {
     {},
     html("div", {}, score, ...notes.filter(Boolean).map((note) => html("small", {}, note))),
     html("pre", {}, promptText(sample.prompt)),
-    html("pre", { class: "completion" }, sample.completion),
+    html("pre", { class: "completion" }, ...(sample.contexts ? transcript(sample.contexts) : [sample.completion])),
   );
 }
 

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Literal
 
+from areno.chat import as_chat
 from areno.errors import ArenoError
 from areno.rewards.record import RewardRecord
 from areno.rewards.spec import RewardSpec
 from areno.usercode import user_traceback
 
-Cause = Literal["error", "timeout", "no score"]
-Form = Literal["record", "group", "columns"]
+Cause = Literal["error", "timeout", "no score", "agent error", "agent timeout", "agent crash"]
+Form = Literal["record", "records", "group", "columns"]
 
 _FORMS = (
     "reward_fn(record) -> float, reward_fn(example, completions) -> list[float], or as for TRL, "
@@ -109,7 +110,7 @@ class _Term:
         if first in _BATCH_KEYWORDS or (self._takes_any and named and first not in _ROW_NAMES):
             self.form = "columns"
         elif _accepts(signature, 1) and not named:
-            self.form = "record"
+            self.form = "records" if first in ("records", "episodes") else "record"
         elif _accepts(signature, 2):
             self.form = "group"
         else:
@@ -119,13 +120,15 @@ class _Term:
         # Copies, so that a function which edits its row cannot change what the next one sees.
         group = [copy.deepcopy(record) for record in group]
         texts = [record.final_answer for record in group]
+        if self.form == "records":
+            return self.function(group)
         if self.form == "group":
             return self.function(group[0].source_record, texts)
         columns = [key for key in group[0].source_record if key not in ("prompt", "completion")]
         keywords: dict[str, Any] = {key: [r.source_record[key] for r in group] for key in columns}
         keywords |= {
-            "prompts": [r.messages[:-1] if as_chats else r.prompt for r in group],
-            "completions": [r.messages[-1:] for r in group] if as_chats else texts,
+            "prompts": [as_chat(r.prompt) if as_chats else r.prompt for r in group],
+            "completions": [_after_prompt(r) for r in group] if as_chats else texts,
             "completion_ids": [record.response_tokens for record in group],
             "trainer_state": SimpleNamespace(
                 global_step=group[0].metadata.get("steps_done", 0),
@@ -136,6 +139,11 @@ class _Term:
         }
         wanted = {key: v for key, v in keywords.items() if self._takes_any or key in self._names}
         return self.function(**wanted)
+
+
+def _after_prompt(record: RewardRecord) -> list[dict[str, Any]]:
+    """An agent's are all that follows its first request."""
+    return record.messages[len(record.trace[0].messages or ()) if record.trace else -1 :]
 
 
 def _ignore(*_: Any, **__: Any) -> None:

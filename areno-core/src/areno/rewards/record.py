@@ -1,8 +1,22 @@
 """What a reward function is given."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
+
+
+class RewardEvent(BaseModel):
+    """One thing that happened in an agent's episode."""
+
+    type: Literal[
+        "request", "assistant_text", "assistant_tool_call", "tool_result", "finish", "error"
+    ]
+    text: str | None = None
+    name: str | None = None
+    arguments: Any = None
+    content: Any = None
+    messages: list[dict[str, Any]] | None = None
+    metadata: dict[str, Any] = {}
 
 
 class RewardRecord(BaseModel):
@@ -14,6 +28,10 @@ class RewardRecord(BaseModel):
     final_answer: str | None = None  # the completion without special tokens
     answer: Any = None
     messages: list[dict[str, Any]] = []
+    tools: list[dict[str, Any]] = []
+    trace: list[RewardEvent] = []
+    tool_calls: list[dict[str, Any]] = []
+    tool_results: list[dict[str, Any]] = []
     tokens: list[int] = []
     logprobs: list[float] = []
     loss_mask: list[bool] = []

@@ -1,12 +1,12 @@
 """Scores groups of samples in worker processes, and adds the terms up."""
 
 import math
+import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import cloudpickle
 
@@ -19,6 +19,7 @@ from areno.signals import result_of
 
 # An async function is cancelled at the limit. It is killed this much later, if it blocks its loop.
 _GRACE_S = 1.0
+_FIRST_BACKOFF_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,11 @@ class Score:
 
 class Scorer:
     def __init__(
-        self, specs: Sequence[RewardSpec], workers: int | None, timeout: float | None
+        self,
+        specs: Sequence[RewardSpec],
+        workers: int | None,
+        timeout: float | None,
+        retries: int = 0,
     ) -> None:
         """With no `workers`, the functions run in this process, with no time limit."""
         self._specs = specs = [spec.with_object() for spec in specs]
@@ -48,7 +53,7 @@ class Scorer:
         for spec in specs:
             seen[spec.name] += 1
             self.names.append(spec.name + (f"_{seen[spec.name]}" if seen[spec.name] > 1 else ""))
-        self._timeout = timeout
+        self._timeout, self._retries, self._closed = timeout, retries, threading.Event()
         self._host: Workers | Functions
         if not workers:
             self._host = Functions(specs, None)
@@ -63,7 +68,7 @@ class Scorer:
             ) from error
         self._host = Workers(workers, partial(Functions, specs, timeout))
         try:
-            self._one_by_one = result_of(self._host.submit("one_by_one", timeout=None))
+            self._one_by_one = result_of(self._host.submit(partial(self._host.call, "one_by_one")))
         except BaseException as error:
             self.close()
             if isinstance(error, WorkerDied):
@@ -73,40 +78,53 @@ class Scorer:
             raise
 
     def close(self) -> None:
+        self._closed.set()
         self._host.close()
 
     def submit(self, group: Sequence[RewardRecord]) -> Callable[[], list[Score]]:
         """Starts scoring one row's samples. The returned function waits for their scores."""
         calls = [
-            [
-                (len(part), self._start(index, part))
-                for part in ([[r] for r in group] if alone else [group])
-            ]
+            [self._start(index, part) for part in ([[r] for r in group] if alone else [group])]
             for index, alone in enumerate(self._one_by_one)
         ]
 
         def wait() -> list[Score]:
             scores = [Score()] * len(group)
             for name, spec, parts in zip(self.names, self._specs, calls, strict=True):
-                outcomes = [each for size, call in parts for each in self._outcomes(call, size)]
+                outcomes = [each for call in parts for each in result_of(call)]
                 pairs = zip(scores, outcomes, strict=True)
                 scores = [score.plus(name, outcome, spec.weight) for score, outcome in pairs]
             return scores
 
         return wait
 
-    def _start(self, index: int, records: Sequence[RewardRecord]) -> Future[Any]:
-        if isinstance(self._host, Functions):
-            done: Future[Any] = Future()
-            done.set_result(self._host.score(index, records))
-            return done
-        limit = self._timeout and self._timeout + _GRACE_S * (not self._one_by_one[index])
-        return self._host.submit("score", index, records, timeout=limit)
+    def _start(self, index: int, records: Sequence[RewardRecord]) -> Future[list[Outcome]]:
+        job = partial(self._score, index, records)
+        if isinstance(self._host, Workers):
+            return self._host.submit(job)
+        done: Future[list[Outcome]] = Future()
+        done.set_result(job())
+        return done
 
-    def _outcomes(self, call: Future[Any], count: int) -> list[Outcome]:
+    def _score(self, index: int, records: Sequence[RewardRecord]) -> list[Outcome]:
+        outcomes = self._try(index, records)
+        for attempt in range(self._retries):
+            broken = [isinstance(each, Failure) and each.cause != "no score" for each in outcomes]
+            if not any(broken) or self._closed.wait(_FIRST_BACKOFF_S * 2**attempt):
+                break
+            again = self._try(index, records)
+            outcomes = [
+                new if bad else old for old, new, bad in zip(outcomes, again, broken, strict=True)
+            ]
+        return outcomes
+
+    def _try(self, index: int, records: Sequence[RewardRecord]) -> list[Outcome]:
+        if isinstance(self._host, Functions):
+            return self._host.score(index, records)
+        limit = self._timeout and self._timeout + _GRACE_S * (not self._one_by_one[index])
         try:
-            return result_of(call)
+            return self._host.call("score", index, records, timeout=limit)
         except TimeoutError:
-            return [timed_out(self._timeout)] * count
+            return [timed_out(self._timeout)] * len(records)
         except WorkerDied as error:
-            return [Failure("error", f"Its process died. {error}")] * count
+            return [Failure("error", f"Its process died. {error}")] * len(records)

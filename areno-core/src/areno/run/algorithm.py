@@ -10,6 +10,7 @@ from areno.config import ModelRole
 from areno.data.layouts import tools_of
 from areno.data.rows import Row, check_text_or_chat
 from areno.run.config import RunConfig
+from areno.run.settings import InputSettings, SamplingSettings
 from areno.sequences import TrainSequence
 
 if TYPE_CHECKING:
@@ -18,12 +19,19 @@ if TYPE_CHECKING:
 C = TypeVar("C", bound=RunConfig)
 
 
-def check_prompt(row: Row) -> None:
-    check_text_or_chat(row, "prompt")
+def check_prompt(config: InputSettings, row: Row) -> None:
+    if _reads_prompt(config, row):
+        check_text_or_chat(row, "prompt")
 
 
-def encode_prompt(row: Row, chat: Chat) -> list[TrainSequence]:
-    return [TrainSequence(tokens=chat.encode_prompt(row["prompt"], tools_of(row)))]
+def encode_prompt(config: InputSettings, row: Row, chat: Chat) -> list[TrainSequence]:
+    tokens = chat.encode_prompt(row["prompt"], tools_of(row)) if _reads_prompt(config, row) else []
+    return [TrainSequence(tokens=tokens)]
+
+
+def _reads_prompt(config: InputSettings, row: Row) -> bool:
+    """An agent may make its own prompts from any row."""
+    return "prompt" in row or not (isinstance(config, SamplingSettings) and config.agent_fn)
 
 
 class Algorithm(ABC, Generic[C]):
@@ -43,10 +51,10 @@ class Algorithm(ABC, Generic[C]):
 
     def check(self, row: Row) -> None:
         """Raises `ArenoError` for a row of the wrong form. Every row passes here at the start."""
-        check_prompt(row)
+        check_prompt(self.config, row)
 
     def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
-        return encode_prompt(row, chat)
+        return encode_prompt(self.config, row, chat)
 
     def check_length(self, steps: int) -> None:
         """Raises `ArenoError` if a run of at most this many steps is of no use."""

@@ -155,6 +155,15 @@ class RolloutConfig(RunConfig, SamplingSettings):
 class RewardConfig(RolloutConfig, RewardSettings):
     """For algorithms that score their samples."""
 
+    eval_reward: Repeated = ()
+    """Like --reward, for the held-out rows, in place of every other term."""
+
+    @model_validator(mode="after")
+    def _eval_reward_needs_rows(self) -> Self:
+        if not (self.eval_dataset_path or self.eval_rows):
+            self.refuse_given("without held-out rows", "eval_reward")
+        return self
+
 
 class EvalConfig(RewardSettings):
     """For `areno eval`."""

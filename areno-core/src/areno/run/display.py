@@ -11,9 +11,10 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from areno.run.sampling import Sample, mean_reward
+from areno.run.samples import Sample, mean_reward
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_FAILURES = ("reward_failures", "agent_errors", "agent_crashes", "agent_timeouts")
 _SHOWN_SAMPLES = 3
 _SHOWN_CHARACTERS = 160
 
@@ -83,7 +84,7 @@ class Display:
             parts.append(f"reward {metrics['rollout/rewards_mean']:.3f}")
         elif "train/loss" in metrics:
             parts.append(f"loss {metrics['train/loss']:.3f}")
-        if failures := metrics.get("rollout/reward_failures"):
+        if failures := sum(metrics.get(f"rollout/{name}", 0) for name in _FAILURES):
             parts.append(f"{failures} unscored")
         if tokens := metrics.get("rollout/generated_tokens", metrics.get("train/sequence_tokens")):
             parts.append(f"{tokens / metrics['time/step_s']:.0f} tokens/s")
@@ -98,7 +99,7 @@ class Display:
         for name, text in _figures(result, result.samples).items():
             self.say(f"Held-out {name} {when}: {text} on {result.rows} rows")
         for sample in result.samples[:_SHOWN_SAMPLES] if show_answers else ():
-            prompt = sample.example.row["prompt"]
+            prompt = sample.prompt
             question = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
             reward = f"  (reward {sample.reward:g})" if sample.scored else ""
             self.say(f"  Q: {_one_line(question)}")

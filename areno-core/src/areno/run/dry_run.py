@@ -20,7 +20,10 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     encoder, fitting = dataset.encoder, dataset.fitting(inputs.probed)
     samples = isinstance(config, RolloutConfig)
     yield "Trained tokens are between « and ». No weights were loaded, and nothing was written."
-    for example in fitting[:_SHOWN_ROWS]:
+    has_agent = isinstance(config, RolloutConfig) and config.agent_fn
+    if has_agent:
+        yield "The agent loads. It makes its own prompts, so none can be shown."
+    for example in [] if has_agent else fitting[:_SHOWN_ROWS]:
         for sequence in example.sequences:
             yield f"\n{example.place}, {len(sequence.tokens)} tokens:"
             chat = encoder.chat

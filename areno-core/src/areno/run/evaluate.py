@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from areno.run.config import EvalConfig
 from areno.run.data import Encoder, Example, check_rows
 from areno.run.display import Display
 from areno.run.estimates import mean_and_interval, pass_at
-from areno.run.preflight import open_chat, open_scorer, read_dataset, reward_roles
-from areno.run.sampling import Sample, Sampler, sample_metrics
+from areno.run.judge import Terms
+from areno.run.preflight import open_chat, open_sampler, open_scorer, read_dataset, reward_roles
+from areno.run.samples import Sample, sample_metrics
 from areno.trainer import Trainer
 
 # Samples in one rollout. Each ends with a few stragglers, so it should be many batches long.
@@ -33,7 +35,7 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
     if config.output and (config.output.exists() or not config.output.parent.is_dir()):
         raise ArenoError(f"--output {config.output} must be a new file in a folder that exists.")
     rows = read_dataset(config, config.dataset_path)
-    check_rows(rows, layout, check_prompt)
+    check_rows(rows, layout, partial(check_prompt, config))
 
     with ExitStack() as stack:
         scorer = open_scorer(config, stack)
@@ -42,13 +44,21 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         chat, context = open_chat(source, config, adapter), source.skeleton().config.context_len
         limit = min(context, config.max_context_len or context) - 1
         encoder = Encoder(
-            layout, chat, encode_prompt, limit, "", config.system_prompt, display.notice
+            layout,
+            chat,
+            partial(encode_prompt, config),
+            limit,
+            "",
+            config.system_prompt,
+            display.notice,
         )
         examples = [_whole(encoder(rows, index), limit) for index in range(len(rows))]
 
         trainer, roles = Trainer(source, _model_config(config, adapter)), reward_roles(config)
         reward_chat = Chat(Source(roles[0].path, source.hub).tokenizer) if roles else None
-        sampler = Sampler(trainer, chat, scorer, reward_chat, display.notice)
+        sampler = open_sampler(
+            config, trainer, chat, Terms(scorer, reward_chat), Terms(), display.notice, stack
+        )
         sampler.try_reward(examples, config.n_samples)
         stack.enter_context(display).doing("evaluating", len(examples))
         stack.enter_context(trainer).ensure_roles({role.name: role for role in roles})
@@ -68,8 +78,10 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
                 for s in sampler.sample(part, config.n_samples, seeded)
             ]
             for sample in fresh if output else ():
-                print(json.dumps(sample.summary(), ensure_ascii=False, default=str), file=output)
-            sampler.check_mostly_scored(at_end=start + size >= len(examples))
+                print(
+                    json.dumps(sample.summary(chat), ensure_ascii=False, default=str), file=output
+                )
+            sampler.judge.check_mostly_scored(at_end=start + size >= len(examples))
             samples += fresh
             display.advance(len(part))
     return _results(samples, len(examples), config)
@@ -100,6 +112,7 @@ def _results(samples: list[Sample], rows: int, config: EvalConfig) -> dict[str, 
         key[1:]: value for key, value in sample_metrics(samples, "", True).items()
     }
     results |= {"rows": rows, "scored_rows": len(groups), "samples": len(samples)}
+    results["scored_samples"] = sum(map(len, groups))
     results |= {"rewards_mean": mean, "interval_95": interval}
     counts = [(len(group), sum(r >= config.pass_threshold for r in group)) for group in groups]
     for k in sorted({config.n_samples, *(2**n for n in range(config.n_samples.bit_length()))}):

@@ -26,7 +26,6 @@ from areno.records import (
 )
 from areno.run.checkpoints import Checkpoints
 from areno.run.config import RunConfig
-from areno.run.sampling import Sample
 from areno.run.settings import flag
 
 _LOCK_FILE, _DRAFT_FILE = ".lock", ".config.json"
@@ -127,8 +126,8 @@ class RunFolder:
         self.metrics.append({"step": step, **metrics})
         self._append(METRICS_FILE, self.metrics[-1:])
 
-    def log_samples(self, step: int, split: str, samples: Iterable[Sample]) -> None:
-        if lines := [{"step": step, "split": split} | sample.summary() for sample in samples]:
+    def log_samples(self, step: int, split: str, samples: Iterable[Line]) -> None:
+        if lines := [{"step": step, "split": split} | sample for sample in samples]:
             self._append(SAMPLES_FILE, lines)
 
     def _look(self) -> None:

@@ -147,7 +147,7 @@ class Run:
             total = step.number if ended() else max(step.number + 1, self._total_steps())
             self._journal.show_step(step, total, self._progress.metrics)
             after, metrics = self._close_step(ended()), {}
-        self._inputs.sampler.check_mostly_scored(at_end=True)
+        self._inputs.sampler.judge.check_mostly_scored(at_end=True)
         if before and after:
             self._display.change(before, after)
 
@@ -181,7 +181,11 @@ class Run:
             inputs=self._progress.inputs,
         )
         self._settled_updates = self._worker.updates
-        self._folder.log_samples(step.number, "train", step.samples)
+        self._log_samples("train", step)
+
+    def _log_samples(self, split: str, step: Step) -> None:
+        summaries = (sample.summary(self._inputs.sampler.chat) for sample in step.samples)
+        self._folder.log_samples(self._progress.step, split, summaries)
 
     def _on_stop(self, *_: object) -> None:
         """Only a state between two steps can be resumed. A step that has changed no weight yet
@@ -258,7 +262,7 @@ class Run:
         metrics = {f"eval/{name}": value for name, value in measures.items()}
         metrics |= {key: value for key, value in step.metrics.items() if key.startswith("eval/")}
         result = Evaluation(len(held_out), step.samples, measures, metrics)
-        self._folder.log_samples(self._progress.step, "eval", step.samples)
+        self._log_samples("eval", step)
         self._display.evaluation(self._progress.step, result, show_answers)
         return result
 

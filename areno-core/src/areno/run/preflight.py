@@ -20,10 +20,12 @@ from areno.rewards.scorer import Score, Scorer
 from areno.rewards.spec import RewardSpec
 from areno.roles import check_role
 from areno.run.algorithm import Algorithm
-from areno.run.config import RolloutConfig, RunConfig
+from areno.run.config import RewardConfig, RolloutConfig, RunConfig
 from areno.run.data import Dataset, Encoder, Example, check_rows
-from areno.run.sampling import Sampler
-from areno.run.settings import InputSettings, RewardSettings
+from areno.run.episodes import EpisodeSampler
+from areno.run.judge import Terms
+from areno.run.sampling import AnswerSampler, Sampler
+from areno.run.settings import InputSettings, RewardSettings, SamplingSettings
 from areno.sizing import Sizes
 from areno.trainer import Trainer
 from areno.worker import plan_worker
@@ -95,11 +97,18 @@ def open_inputs(
 
     trainer = given.trainer or Trainer(source, sdk_config)
     reward_chat = Chat(sources["reward"].tokenizer) if "reward" in sources else None
-    sampler, trial = Sampler(trainer, chat, scorer, reward_chat, notice), Score()
+    eval_scorer = None
+    if isinstance(config, RewardConfig) and config.eval_reward:
+        other = [*map(RewardSpec.parse, config.eval_reward)]
+        eval_scorer = _scorer(config, other, config.worker_count(), stack)
+    sampler = open_sampler(
+        config, trainer, chat, Terms(scorer, reward_chat), Terms(eval_scorer), notice, stack
+    )
+    trial = Score()
     if isinstance(config, RolloutConfig):
         trial = sampler.try_reward(datasets[0].fitting(probed), config.n_samples)
         if held_out:
-            sampler.try_reward(held_out, 1)
+            sampler.try_reward(held_out, 1, held_out=True)
     return Inputs(datasets, probed, held_out, trainer, sampler, roles, sizes, trial, fingerprint)
 
 
@@ -130,11 +139,41 @@ def open_scorer(
             None,
         )
     if specs:
-        return stack.enter_context(closing(Scorer(specs, workers, config.reward_timeout_s)))
-    if not config.reward_ckpt:
+        return _scorer(config, specs, workers, stack)
+    if not (config.reward_ckpt or config.agent_fn):
         raise ArenoError("A reward is needed: give --reward, --reward-fn-path or --reward-ckpt.")
-    config.refuse_given("with only a reward model", "reward_timeout_s", "reward_workers")
+    if not getattr(config, "eval_reward", None):
+        keys = "reward_timeout_s", "reward_workers", "reward_retries", "reward_in_process"
+        config.refuse_given("with no reward function", *keys)
     return None
+
+
+def _scorer(
+    config: RewardSettings, specs: list[RewardSpec], workers: int | None, stack: ExitStack
+) -> Scorer:
+    scorer = Scorer(specs, workers, config.reward_timeout_s, config.reward_retries)
+    return stack.enter_context(closing(scorer))
+
+
+def open_sampler(
+    config: InputSettings,
+    trainer: Trainer,
+    chat: Chat,
+    terms: Terms,
+    eval_terms: Terms,
+    notice: Notice,
+    stack: ExitStack,
+) -> Sampler:
+    if not (isinstance(config, SamplingSettings) and config.agent_fn):
+        return AnswerSampler(trainer, chat, terms, eval_terms, notice)
+    is_scored = isinstance(config, RewardSettings)
+    sampler = EpisodeSampler(
+        config, trainer, chat, replace(terms, agents_own=is_scored), eval_terms, notice
+    )
+    stack.callback(sampler.close)
+    if is_scored and sampler.runner.takes_batch and not terms:
+        raise ArenoError("run_agent gives no reward: add --reward or --reward-fn-path.")
+    return sampler
 
 
 def reward_roles(config: InputSettings) -> list[ModelRole]:

@@ -101,8 +101,26 @@ class SamplingSettings(InputSettings):
     max_running_prompts: Count | None = None
     """Sequences generated at once. Default: a step's samples, and at least 64."""
 
+    agent_fn: PathOrName | None = None
+    """A Python file that defines `run_episode` or `run_agent`, or FILE:FUNCTION."""
+    max_turns: Count = 32
+    """An episode that asks for more replies is scored as truncated."""
+    max_episodes: Count | None = None
+    """Episodes that run at once. Default: 128, or 1 with --agent-in-process."""
+    agent_timeout_s: float = Field(300.0, gt=0)
+    """An episode is killed after this long, not counting its waits for the model."""
+    agent_in_process: bool = False
+    """Run episodes on threads of this process, with no time limit, so that a debugger works."""
+    tool_parser: str | None = None
+    """The format of tool calls. Default: the one that suits the chat template."""
+
     @model_validator(mode="after")
-    def _refuse_unread_columns(self) -> Self:
+    def _refuse_idle_sampling_settings(self) -> Self:
+        if not self.agent_fn:
+            keys = "max_turns", "max_episodes", "agent_timeout_s", "agent_in_process", "tool_parser"
+            self.refuse_given("without --agent-fn", *keys, "truncated_reward")
+        if self.agent_in_process:
+            self.refuse_given("with --agent-in-process", "agent_timeout_s")
         self.refuse_given("when sampling", "response_key", "chosen_key", "rejected_key", "text_key")
         return self
 
@@ -122,6 +140,10 @@ class RewardSettings(SamplingSettings):
     """A reward call that takes longer is killed, and its samples are left out."""
     reward_workers: Count | None = None
     """Processes that run the rewards. Default: the cores, from 2 to 8."""
+    reward_retries: int = Field(0, ge=0)
+    """Times to try a call again after an error or a time-out, with growing pauses."""
+    truncated_reward: float | None = None
+    """For an episode that overruns a limit. Default: 0, or its group's lowest if that is lower."""
     reward_in_process: bool = False
     """Run the rewards in this process, with no time limit, so that a debugger works."""
 

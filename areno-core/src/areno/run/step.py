@@ -11,7 +11,8 @@ from areno.learner.learner import LossFn
 from areno.learner.tally import combine
 from areno.run.config import RolloutConfig, RunConfig
 from areno.run.data import Example
-from areno.run.sampling import Sample, Sampler, Seeds, sample_metrics
+from areno.run.samples import Sample, sample_metrics
+from areno.run.sampling import Sampler, Seeds
 from areno.sequences import TrainSequence
 from areno.trainer import Trainer
 
@@ -52,14 +53,16 @@ class Step:
         else:
             params, count = params.model_copy(update={"greedy": greedy, "seed": 0}), 1
         with self._timed("rollout"):
-            fresh = sampler.sample(self.examples if examples is None else examples, count, params)
-        sampler.check_mostly_scored()
+            fresh = sampler.sample(
+                self.examples if examples is None else examples, count, params, not self.number
+            )
+        sampler.judge.check_mostly_scored()
         first_group = self.samples[-1].group + 1 if self.samples else 0
         fresh = [replace(sample, group=first_group + sample.group) for sample in fresh]
         self.samples += fresh
         prefix = "rollout" if self.number else "eval"
         self.metrics |= sample_metrics(self.samples, prefix, sampler.rewarded)
-        return [sample for sample in fresh if sample.scored or not sampler.rewarded]
+        return [sample for sample in fresh if not sample.failure]
 
     def score(self, role: str, rows: Sequence[TrainSequence]) -> list[list[float]]:
         """For each token that a row trains: the critic's value, or another role's log-prob."""
@@ -69,6 +72,7 @@ class Step:
 
     def train(self, rows: Sequence[TrainSequence], loss: LossFn, passes: int = 1) -> None:
         loss = self._loss_override or loss
+        rows = [row for row in rows if not row.loss_mask or any(row.loss_mask)]  # all was forced
         self._fit("train", passes * bool(rows), lambda: self.trainer.train(rows, loss, *self._cut))
 
     def train_critic(

@@ -1,0 +1,110 @@
+"""What one run of an agent asked and was given. The proxy writes it, and training reads it."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from areno.sequences import RolloutSequence, SamplingParams, TrainSequence
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Turn:
+    prompt_tokens: list[int]
+    response: RolloutSequence
+    in_call: list[bool]  # for each response token: it is part of a tool call
+    messages: list[Message]  # as they were asked
+    reply: Message
+    tools: list[dict[str, Any]]
+
+    def trained(self, text: bool = True, calls: bool = True) -> list[bool]:
+        """A token that a grammar forced was never the model's choice."""
+        forced = (draw.forced for draw in self.response.draws)
+        pairs = zip(forced, self.in_call, strict=True)
+        return [not is_forced and (calls if in_call else text) for is_forced, in_call in pairs]
+
+
+class Episode:
+    def __init__(
+        self,
+        params: SamplingParams,
+        max_turns: int | None,
+        is_shared: bool = False,
+        request_timeout_s: float | None = None,
+    ) -> None:
+        """A shared one takes the requests of many, which are told apart afterwards."""
+        self.params, self.max_turns, self.is_shared = params, max_turns, is_shared
+        self.request_timeout_s = request_timeout_s
+        self.turns: list[Turn] = []
+        self.overran: str | None = None  # the limit that refused its latest request
+        self._asked: Counter[int] = Counter()
+        self._requests = 0
+        self._clock = 0.0, time.monotonic()  # seconds so far, and since when it is running
+
+    def seed_for(self, prompt: Sequence[int]) -> int:
+        """It follows from the prompt, so the order in which requests arrive changes nothing."""
+        self._asked[key := hash(tuple(prompt))] += 1
+        return random.Random(f"{self.params.seed} {key} {self._asked[key]}").getrandbits(64)
+
+    @property
+    def own_seconds(self) -> float:
+        """Time spent on anything but waiting for the model."""
+        so_far, since = self._clock
+        return so_far + (0 if self._requests else time.monotonic() - since)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._clock = self.own_seconds, time.monotonic()
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._clock = self._clock[0], time.monotonic()
+            self._requests -= 1
+
+
+class Proxy(Protocol):
+    """An HTTP endpoint on the engine. A plugin makes one from `(service, chat, parser, notice)`."""
+
+    base_url: str
+
+    def admit(self, episode: Episode) -> str:
+        """Returns the API key that reaches this episode and no other."""
+
+    def dismiss(self, key: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def join_responses(turns: Sequence[Turn]) -> RolloutSequence:
+    responses = [turn.response for turn in turns]
+    return RolloutSequence(
+        resp_tokens=[token for each in responses for token in each.resp_tokens],
+        resp_logprobs=[logprob for each in responses for logprob in each.resp_logprobs],
+        draws=[draw for each in responses for draw in each.draws],
+        text="\n".join(each.text for each in responses),
+        finish_reason=responses[-1].finish_reason if responses else "stop",
+    )
+
+
+def as_row(turns: Sequence[Turn], text: bool = True, calls: bool = True) -> TrainSequence:
+    """The turns in order. One that does not extend the last restarts the context, and there what
+    it shares with earlier turns is prompt: so each sampled token is trained once."""
+    row, start = TrainSequence(), 0
+    for turn in turns:
+        known = len(row.tokens) - start
+        if turn.prompt_tokens[:known] != row.tokens[start:]:
+            start, known = len(row.tokens), 0
+            row.restarts.append(start)
+        given, response = turn.prompt_tokens[known:], turn.response
+        row.tokens += given + response.resp_tokens
+        row.prompt_mask += [True] * len(given) + [False] * len(response.resp_tokens)
+        row.loss_mask += [False] * len(given) + turn.trained(text, calls)
+        row.logprobs += [0.0] * len(given) + response.resp_logprobs
+        row.draws += response.draws
+    return row

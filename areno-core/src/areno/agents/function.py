@@ -1,0 +1,70 @@
+"""The user's agent function, in either of its two forms. This is what runs in its process."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from areno.agents.types import AgentBatch, AgentContext, claims_in
+from areno.errors import ArenoError
+from areno.registry import installed
+from areno.rewards.calling import Failure
+from areno.usercode import load_function, user_traceback
+
+
+@dataclass(frozen=True)
+class Job:
+    work: dict[str, Any] | AgentBatch  # one example, or a batch for `run_agent`
+    context: AgentContext
+    seed: int
+
+
+class AgentFunction:
+    def __init__(self, target: str | Callable[..., Any]) -> None:
+        names = "run_episode", "run_agent"
+        self._function = target if callable(target) else load_function(target, names, "agent file")
+        signature = inspect.signature(self._function)
+        try:
+            signature.bind(None, None)
+        except TypeError as error:
+            raise ArenoError(
+                f"The agent takes {signature}. Write run_episode(example, client), or "
+                "run_agent(ctx, batch)."
+            ) from error
+        name, parameters = getattr(self._function, "__name__", ""), list(signature.parameters)
+        self.takes_batch = name == "run_agent" or parameters[1:2] == ["batch"]
+        self._is_async = any(
+            map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__))
+        )
+        self._new_client = installed().load("proxies", "client")
+
+    def __call__(self, job: Job) -> Any:
+        """The rewards that it gave, a batch's claims, or a `Failure`."""
+        try:
+            if isinstance(job.work, AgentBatch):
+                return claims_in(_finished(self._function(job.context, job.work)))
+            client = self._new_client(job.context.base_url, job.context.api_key, self._is_async)
+            return _rewards(_finished(self._function(job.work, client)))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            return Failure("agent error", f"The agent failed:\n{user_traceback(error)}")
+
+
+def _finished(result: Any) -> Any:
+    return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
+def _rewards(result: Any) -> float | list[float] | Failure | None:
+    result = result.tolist() if hasattr(result, "tolist") else result
+    is_list = isinstance(result, list | tuple)
+    if result is None:
+        return None
+    if not all(hasattr(each, "__float__") for each in (result if is_list else [result])):
+        raise ArenoError(
+            f"It returned {result!r:.80}. Return a number, one for each turn, or None."
+        )
+    numbers = [*map(float, result if is_list else [result])]
+    if not all(map(math.isfinite, numbers)):
+        return Failure("no score", f"The agent returned {result}.")
+    return numbers if is_list else numbers[0]

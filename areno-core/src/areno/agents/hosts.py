@@ -1,0 +1,177 @@
+"""Where episodes run: each in a process of its own, or for debugging, on a thread of this one."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import random
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import cloudpickle
+from loky.backend import get_context
+
+from areno.agents.function import AgentFunction, Job
+from areno.errors import ArenoError
+from areno.rewards.calling import Failure
+from areno.usercode import given_object
+
+Report = Callable[[int, Any], None]  # a job's number and its outcome, from any thread
+
+
+class Threads:
+    can_kill = False
+
+    def __init__(self, target: str, report: Report) -> None:
+        self._agent, self._report = AgentFunction(target), report
+        self.takes_batch = self._agent.takes_batch
+
+    def start(self, number: int, job: Job) -> None:
+        own = pickle.loads(pickle.dumps(job))  # so that it cannot edit the dataset
+        threading.Thread(target=lambda: self._report(number, self._agent(own)), daemon=True).start()
+
+    def stop(self, number: int) -> None:
+        """A thread cannot be killed. It ends when its next request is refused."""
+
+    def close(self) -> None:
+        """Its threads do not outlive the program."""
+
+
+class Processes:
+    """A nursery process imports the agent once, and forks for each episode. So an episode starts
+    in milliseconds, and can be killed with all that it started, at no cost to any other."""
+
+    can_kill = True
+
+    def __init__(self, target: str, report: Report) -> None:
+        try:
+            agent = cloudpickle.dumps(given_object(target) or target)
+        except Exception as error:
+            raise ArenoError(
+                f"The agent cannot be sent to another process: {error}. Make what it needs "
+                "inside the function, or set agent_in_process=True."
+            ) from error
+        context = get_context("loky")  # it does not run the user's main script again
+        self._pipe, theirs = multiprocessing.Pipe()
+        environment = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        self._nursery = context.Process(target=_nurse, args=(theirs, agent), env=environment)
+        self._nursery.start()
+        theirs.close()
+        self._closing = False
+        try:
+            greeting = self._pipe.recv()
+            if isinstance(greeting, ArenoError):
+                raise greeting
+        except BaseException as error:
+            self._nursery.terminate()
+            if isinstance(error, EOFError):
+                raise ArenoError("The agent's process died while loading it.") from None
+            raise
+        self.takes_batch = bool(greeting)
+        threading.Thread(target=self._listen, args=(report,), daemon=True).start()
+
+    def start(self, number: int, job: Job) -> None:
+        self._send((number, cloudpickle.dumps(job)))
+
+    def stop(self, number: int) -> None:
+        self._send((number, None))
+
+    def close(self) -> None:
+        self._closing = True
+        self._send(None)
+        self._nursery.join()
+
+    def _send(self, message: Any) -> None:
+        with suppress(OSError):  # `_listen` reports that it is gone
+            self._pipe.send(message)
+
+    def _listen(self, report: Report) -> None:
+        with self._pipe, suppress(EOFError, OSError):
+            while True:
+                report(*self._pipe.recv())
+        if not self._closing:
+            report(-1, ArenoError("The process that starts episodes died. Is memory short?"))
+
+
+def _nurse(pipe: Connection, pickled_agent: bytes) -> None:
+    os.setpgid(0, 0)  # out of reach of the terminal's Ctrl-C
+    os.dup2(2, 1)  # what agents print must not mix with results
+    try:
+        agent = AgentFunction(pickle.loads(pickled_agent))
+    except ArenoError as error:
+        pipe.send(error)
+        return
+    pipe.send(agent.takes_batch)
+    gc.freeze()  # or each child's collector would copy every page
+    children: dict[Any, tuple[int, int]] = {}  # a result's pipe -> the job's number, the process
+
+    def end(results: Any) -> int:
+        _, pid = children.pop(results)
+        results.close()
+        with suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        with suppress(EOFError, OSError):  # the run is gone, perhaps killed outright
+            while True:
+                for ready in wait([pipe, *children]):
+                    if ready in children:
+                        number, outcome = children[ready][0], _outcome(ready)
+                        status = end(ready)
+                        died = Failure(
+                            "agent crash", f"The agent's process died, with status {status}."
+                        )
+                        pipe.send((number, outcome[0] if outcome else died))
+                    elif ready is pipe:
+                        if (message := pipe.recv()) is None:
+                            return
+                        number, job = message
+                        if job:
+                            results, pid = _fork(agent, job, [pipe, *children])
+                            children[results] = number, pid
+                        for results in (
+                            [] if job else [r for r, c in children.items() if c[0] == number]
+                        ):
+                            end(results)
+    finally:
+        for results in list(children):
+            end(results)
+
+
+def _outcome(results: Any) -> list[Any]:
+    with suppress(EOFError, OSError):
+        return [results.recv()]
+    return []
+
+
+def _fork(
+    agent: AgentFunction, pickled_job: bytes, inherited: list[Connection]
+) -> tuple[Connection, int]:
+    results, writer = multiprocessing.Pipe(duplex=False)
+    if pid := os.fork():
+        with suppress(OSError):  # on both sides, since either may run first
+            os.setpgid(pid, pid)
+        writer.close()
+        return results, pid
+    try:
+        os.setpgid(0, 0)
+        os.nice(10)  # a busy tool must not take the model's cores
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for connection in (results, *inherited):
+            connection.close()
+        job = pickle.loads(pickled_job)
+        random.seed(job.seed)
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed(job.seed % 2**32)
+        outcome = agent(job)
+        sys.stdout.flush()
+        writer.send(outcome)
+    finally:
+        os._exit(1)

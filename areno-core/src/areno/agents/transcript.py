@@ -1,0 +1,117 @@
+"""An episode's turns as rewards and people read them."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any
+
+from areno.agents.episode import Message, Turn, as_row, join_responses
+from areno.agents.types import Claim
+from areno.chat import Chat
+from areno.errors import ArenoError
+from areno.prefixes import shared_length
+from areno.rewards.record import RewardEvent, RewardRecord
+
+
+def claimed(turns: Sequence[Turn], claims: Iterable[Claim]) -> dict[tuple[int, int], list[Turn]]:
+    """Shares a batch's turns out among the items that claim them. Each goes to one only."""
+    free = defaultdict(list)
+    for turn in turns:
+        free[tuple(turn.response.resp_tokens), tuple(turn.response.resp_logprobs)].append(turn)
+    owned = defaultdict(list)
+    for prompt, sample, tokens, logprobs in claims:
+        if not (same := free[tuple(tokens), tuple(logprobs)]):
+            raise ArenoError(
+                "run_agent returned a turn that the model did not sample, or the same turn twice. "
+                "Give each turn the `response` that it got."
+            )
+        owned[prompt, sample].append(same.pop(0))
+    return owned
+
+
+def messages_of(turns: Sequence[Turn]) -> list[Message]:
+    """Everything said, in order. Where history was rewritten, what changed is said again."""
+    messages: list[Message] = []
+    chats: list[list[Any]] = []
+    for turn in turns:
+        asked = [*map(_gist, turn.messages)]
+        known = max((shared_length(chat, asked) for chat in chats), default=0)
+        messages += [*turn.messages[known:], turn.reply]
+        chats.append([*asked, _gist(turn.reply)])
+    return messages
+
+
+def _gist(message: Message) -> Any:
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return message["role"], message["content"].strip(), calls
+
+
+def record_of(
+    row: dict[str, Any], turns: Sequence[Turn], chat: Chat, metadata: dict[str, Any]
+) -> RewardRecord:
+    response, messages, trace = join_responses(turns), messages_of(turns), []
+    replies = {id(turn.reply): turn for turn in turns}
+    for message in messages:
+        if turn := replies.get(id(message)):
+            trace.append(RewardEvent(type="request", messages=turn.messages))
+            if message["content"]:
+                trace.append(RewardEvent(type="assistant_text", text=message["content"]))
+            for call in message.get("tool_calls", ()):
+                name, arguments = (
+                    call["function"]["name"],
+                    json.dumps(call["function"]["arguments"]),
+                )
+                trace.append(
+                    RewardEvent(type="assistant_tool_call", name=name, arguments=arguments)
+                )
+            trace.append(
+                RewardEvent(type="finish", metadata={"reason": turn.response.finish_reason})
+            )
+        elif message["role"] == "tool":
+            trace.append(
+                RewardEvent(
+                    type="tool_result", name=message.get("name"), content=message["content"]
+                )
+            )
+    completion = "\n".join(chat.decode(turn.response.resp_tokens) for turn in turns)
+    return RewardRecord(
+        prompt=row.get("prompt") or turns[0].messages,
+        completion=completion,
+        rendered_completion=completion,
+        final_answer=turns[-1].reply["content"],
+        answer=row.get("answer", row.get("solutions")),
+        messages=messages,
+        tools=list({json.dumps(tool): tool for turn in turns for tool in turn.tools}.values()),
+        trace=trace,
+        tool_calls=[
+            e.model_dump(include={"name", "arguments"})
+            for e in trace
+            if e.type == "assistant_tool_call"
+        ],
+        tool_results=[
+            e.model_dump(include={"name", "content"}) for e in trace if e.type == "tool_result"
+        ],
+        tokens=response.resp_tokens,
+        logprobs=response.resp_logprobs,
+        loss_mask=[trained for turn in turns for trained in turn.trained()],
+        source_record=row,
+        metadata=metadata,
+    )
+
+
+def marked_text(turns: Sequence[Turn], chat: Chat) -> list[list[tuple[str, bool]]]:
+    """Each context as stretches of text, trained or not, less the start it shares with the last."""
+    row, contexts = as_row(turns), []
+    previous: list[int] = []
+    for start, end in row.spans if turns else ():
+        shared = min(
+            shared_length(previous, row.tokens[start:end]),
+            row.prompt_mask.index(False, start) - start,
+        )
+        runs = groupby(range(start + shared, end), row.loss_mask.__getitem__)
+        contexts.append(
+            [(chat.decode([row.tokens[i] for i in run]), trained) for trained, run in runs]
+        )
+        previous = row.tokens[start:end]
+    return contexts

@@ -1,0 +1,30 @@
+"""The original's agent types."""
+
+from typing import TYPE_CHECKING
+
+from areno.agents.types import (
+    AgentBatch,
+    AgentItem,
+    AgentTrainBatch,
+    AgentTrajectory,
+    AgentTrajectoryTurn,
+    LossMaskPolicy,
+)
+from areno.lazy import exporter
+from areno.rewards.record import RewardEvent, RewardRecord
+
+if TYPE_CHECKING:
+    from areno.session import RolloutSession
+
+__all__ = [
+    "AgentBatch",
+    "AgentItem",
+    "AgentTrainBatch",
+    "AgentTrajectory",
+    "AgentTrajectoryTurn",
+    "LossMaskPolicy",
+    "RewardEvent",
+    "RewardRecord",
+    "RolloutSession",
+]
+__getattr__ = exporter(__name__, {"RolloutSession": "areno.session"})

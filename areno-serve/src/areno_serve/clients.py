@@ -1,0 +1,19 @@
+"""The client that an agent is handed. Agents' processes import this, so it brings no torch."""
+
+from typing import Any
+
+import openai
+
+
+def new_client(base_url: str, api_key: str, is_async: bool) -> openai.OpenAI | openai.AsyncOpenAI:
+    # The proxy is plain HTTP on this machine: it needs no certificates, which are slow to load,
+    # and must not go through the user's web proxy. A request waits as long as the model takes.
+    kind = openai.DefaultAsyncHttpxClient if is_async else openai.DefaultHttpxClient
+    options: dict[str, Any] = {"http_client": kind(verify=False, trust_env=False), "timeout": None}
+    client = openai.AsyncOpenAI if is_async else openai.OpenAI
+    return client(base_url=base_url, api_key=api_key, **options)
+
+
+# The library imports these on first use, which would otherwise be once in every episode.
+with openai.OpenAI(base_url="http://127.0.0.1", api_key="none") as _client:
+    _ = _client.chat.completions, _client.responses

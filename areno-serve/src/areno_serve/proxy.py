@@ -1,0 +1,179 @@
+"""The server as training's endpoint: an API key is an episode, and every reply is recorded."""
+
+import asyncio
+import json
+import re
+import secrets
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from areno.plugin import Chat, Episode, RolloutSequence, SamplingParams, Service, ToolParser, Turn
+from areno_serve.app import Api
+from areno_serve.bodies import Body
+from areno_serve.callers import Caller
+from areno_serve.conversation import Conversation, Message, past_call, turn
+from areno_serve.errors import ApiError
+from areno_serve.generation import Choice
+from areno_serve.listener import Listener, bind
+from areno_serve.model import Model, Prompt
+
+_OVERRIDDEN = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "seed",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+)
+_NOTICE = "The agent's own sampling settings, such as its temperature, give way to the run's."
+
+
+class Proxy:
+    def __init__(
+        self, service: Service, chat: Chat, parser: ToolParser | None, notice: Callable[[str], None]
+    ) -> None:
+        self._model, self._notice = Model("policy", service, chat, parser), notice
+        self._callers: dict[str, Caller] = {}
+        api = Api(self._model, self._callers.get, max_queue=1 << 20)
+        self._listener = Listener(api.application(), bind("127.0.0.1", 0)).__enter__()
+        self.base_url = f"{self._listener.url}/v1"
+
+    def admit(self, episode: Episode) -> str:
+        self._callers[key := secrets.token_urlsafe(24)] = _Agent(self._model, episode, self._notice)
+        return key
+
+    def dismiss(self, key: str) -> None:
+        del self._callers[key]
+
+    def close(self) -> None:
+        self._listener.__exit__()
+
+
+@dataclass(frozen=True)
+class _Said:
+    turn: Turn
+    prompt_text: str
+
+
+class _Agent(Caller):
+    def __init__(self, model: Model, episode: Episode, notice: Callable[[str], None]) -> None:
+        super().__init__(model, episode.params.max_new_tokens)
+        self._episode, self._notice = episode, notice
+        self._said: dict[tuple[int, str], list[_Said]] = {}  # by the reply's place and its gist
+        self._asked = 0
+        self._lock = threading.Lock()
+        ends = map(model.vocabulary.text_of, model.vocabulary.eos_ids)
+        self._end_marker = re.compile("|".join(map(re.escape, ends)) or "(?!)")
+
+    @asynccontextmanager
+    async def served(self) -> AsyncIterator[None]:
+        try:
+            with self._episode.waiting():
+                async with asyncio.timeout(self._episode.request_timeout_s):
+                    yield
+        except TimeoutError as error:
+            raise ApiError("The request took longer than timeout_s.", status=408) from error
+        except ApiError as error:
+            if error.code == "context_length_exceeded":
+                self._episode.overran = self._episode.overran or "context"
+            raise
+
+    def prompt(self, conversation: Conversation) -> Prompt:
+        text, messages = self.model.render(conversation), conversation.messages
+        replies = (i for i in reversed(range(len(messages))) if messages[i]["role"] == "assistant")
+        earlier = (said for i in replies for said in self._said.get((i, _gist(messages[i])), ()))
+        extended = (self._extend(said, text) for said in earlier)
+        tokens = next(filter(None, extended), None) or self.model.encode(text, "messages")
+        return self.model.prompt(conversation, text, tokens)
+
+    def _extend(self, said: _Said, text: str) -> list[int] | None:
+        """That turn's own ids, then whatever follows its reply in `text`; None if `text` shows the
+        turn otherwise than it happened. How the template spaces the reply does not count."""
+        reply, sampled = said.turn.reply, said.turn.response.resp_tokens
+        if not text.startswith(said.prompt_text):
+            return None
+        # A reply may spell an end marker out, which ends nothing.
+        spelt = len(self._end_marker.findall(json.dumps(reply, ensure_ascii=False)))
+        ends = self._end_marker.finditer(text, len(said.prompt_text))
+        end = next(islice(ends, spelt, None), None)
+        if (
+            not end
+            or reply.get("reasoning_content", "") not in text[len(said.prompt_text) : end.start()]
+        ):
+            return None
+        rest = self.model.encode(text[end.start() :], "messages")
+        has_ended = sampled[-1] in self.model.vocabulary.eos_ids
+        return said.turn.prompt_tokens + sampled + rest[has_ended:]
+
+    def sampling(
+        self, body: Body, max_tokens: int | None, prompt: Prompt
+    ) -> tuple[Body, SamplingParams]:
+        episode, own = self._episode, self._episode.params
+        messages = prompt.conversation.messages if prompt.conversation else []
+        with self._lock:
+            depth = sum(message["role"] == "assistant" for message in messages)
+            if (depth if episode.is_shared else self._asked) >= (episode.max_turns or float("inf")):
+                episode.overran = "turns"
+                raise ApiError(f"The episode has had its {episode.max_turns} turns (--max-turns).")
+            limit = min(self.model.service.longest_sequence, own.max_context_len or 1 << 62)
+            if (room := limit - len(prompt.tokens)) < 1:
+                raise self.model.too_long(f"{len(prompt.tokens)} tokens", "messages", limit)
+            self._asked += 1
+            episode.overran, seed = None, episode.seed_for(prompt.tokens)
+        if any(
+            getattr(body, name) != getattr(own, name, None)
+            for name in body.model_fields_set & {*_OVERRIDDEN}
+        ):
+            self._notice(_NOTICE)
+        plain = {name: Body.model_fields[name].default for name in _OVERRIDDEN}
+        changes = {
+            "seed": seed,
+            "stop": None,
+            "ignore_eos": own.ignore_eos or body.ignore_eos,
+            "max_new_tokens": min(room, own.max_new_tokens, max_tokens or room),
+        }
+        return body.model_copy(
+            update=plain | {"stop": [*body.stop, *(own.stop or ())]}
+        ), own.model_copy(update=changes)
+
+    def finished(self, choice: Choice) -> None:
+        prompt, events, chat = choice.prompt, choice.events, self.model.chat
+        tokens = [event.token for event in events]
+        response = RolloutSequence(
+            resp_tokens=tokens,
+            resp_logprobs=[event.logprob for event in events],
+            draws=[event.draw for event in events],
+            text=chat.decode(tokens, skip_special_tokens=True),
+            finish_reason="length" if choice.finish_reason == "length" else "stop",
+        )
+        calls = [past_call(call.id, call.name, call.arguments) for call in choice.calls]
+        reply = turn(
+            "assistant", choice.text(), reasoning_content=choice.text("reasoning"), tool_calls=calls
+        )
+        asked = prompt.conversation or Conversation([turn("user", chat.decode(prompt.tokens))])
+        record = Turn(
+            prompt.tokens, response, choice.in_call, asked.messages, reply, asked.shown_tools
+        )
+        self._episode.turns.append(record)
+        # The agent never saw a stop string, so its history cannot hold those tokens.
+        if prompt.conversation and not choice.met_stop_string:
+            place = len(asked.messages), _gist(reply)
+            self._said[place] = [_Said(record, prompt.text), *self._said.get(place, ())]
+
+    def extras(self, choice: Choice) -> dict[str, Any]:
+        own = {
+            "input_tokens": choice.prompt.tokens,
+            "response_tokens": [event.token for event in choice.events],
+            "response_logprobs": [event.logprob for event in choice.events],
+        }
+        return {"areno": own}
+
+
+def _gist(message: Message) -> str:
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return json.dumps([message["content"].strip(), calls], sort_keys=True)
