@@ -44,8 +44,13 @@ def test_p11_a_closing_tag_in_a_string_is_only_text():
 
 @pytest.mark.parametrize(
     "bad",
-    [*(call("f", a) for a in ('{"x": 1,', "[1]", "null", '{"x": NaN}', "[" * 5000)), call("h", {})],
-    ids=range(6),
+    [
+        *(call("f", a) for a in ('{"x": 1,', "[1]", "null", '{"x": NaN}', "[" * 5000)),
+        call("h", {}),
+        call("f", {}).replace("arguments", "args"),
+        call("f", '{"a": "\\ud83d"}'),
+    ],
+    ids=range(8),
 )
 def test_p12_a_bad_call_stays_text_and_spoils_no_other(bad):
     for pieces in every_split(f"{bad}\n{call('g', {})}")[:200]:
@@ -152,3 +157,8 @@ def test_every_bfcl_answer_parses_back(shared, template, parser):
 def test_other_formats_are_not_mistaken_for_these(shared):
     for name in ("qwen3_5_think", "minicpmv4_6", "ling3", "gemma4_e2b"):
         assert choose_parser((shared / f"chat_templates/{name}.jinja").read_text()) is None
+
+
+def test_texts_around_a_call_stay_apart():
+    for pieces in every_split(f"A\n{call('f', {})}\nB\n"):
+        assert read(pieces) == ("", "A\nB", [("f", {})])

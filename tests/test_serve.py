@@ -7,13 +7,13 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager
 
-import agents
 import jsonschema
 import openai
 import pydantic
 import pytest
 import torch
 
+import agents
 import tiny
 from areno.plugin import Servable, choose_parser
 from areno_serve.app import Api
@@ -36,6 +36,10 @@ TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("f", "a.g")
 ]
 CALL = '<tool_call>\n{"name": "f", "arguments": {"city": "🌍", "days": 2}}\n</tool_call>'
+CHAIN = {
+    "$ref": "#/$defs/0",
+    "$defs": {n: {"items": {"$ref": f"#/$defs/{(n + 1) % 3000}"}} for n in range(3000)},
+}
 TOKENIZER = tiny.byte_tokenizer()
 
 
@@ -189,6 +193,16 @@ def test_a_stop_string_never_shows_and_characters_stay_whole(client, say):
     say("é🌍 ST STOP more")
     (choice,) = both_ways(client, stop=["STOP", "never"]).choices
     assert (choice.message.content, choice.finish_reason) == ("é🌍 ST ", "stop")
+
+
+def test_a_stop_string_spares_reasoning_and_calls(client, say):
+    say(f"<think>a\nb</think>{CALL}one\ntwo")
+    message = both_ways(client, tools=TOOLS, stop="\n", max_tokens=200).choices[0].message
+    assert (message.reasoning_content, len(message.tool_calls), message.content) == (
+        "a\nb",
+        1,
+        "one",
+    )
 
 
 def test_roles_parts_and_template_options_reach_the_template(client, say):
@@ -398,11 +412,23 @@ def post(client, path, body, **headers):
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
             "response_format",
         ),
+        ("chat/completions", {"messages": [{"role": "user", "contnet": "x"}]}, "messages.0"),
+        (
+            "chat/completions",
+            {"response_format": {"json_schema": {"schema": CITY}}},
+            "response_format",
+        ),
+        (
+            "chat/completions",
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": CHAIN}}},
+            "response_format",
+        ),
+        ("completions", {"prompt": "x" * 2000, "echo": True, "logprobs": 20, "n": 9}, "echo"),
         ("completions", {"prompt": ""}, "prompt"),
         ("completions", {"prompt": [1, 272]}, "prompt"),
         ("completions", {"suffix": "x"}, "suffix"),
         ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
-        ("responses", {"tools": [{"type": "web_search", "name": "x"}]}, "tools.0.type"),
+        ("responses", {"tools": [{"type": "web_search"}]}, "tools.0.type"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(client, path, fields, param):

@@ -1,12 +1,17 @@
 """Makes the rows, for --dataset-loader-fn. The "path" is the name of a set.
 
-The warm start shows the tool on bare sums only. Which sum a story asks for is left to RL.
+The warm start shows the tool on plain sums only. Which sum a story asks for is left to RL.
 """
 
 import random
 
 from tool import OPERATIONS, TOOLS
 
+WORDED = {
+    "+": "What is the sum of {a} and {b}?",
+    "-": "What is left of {a} after taking away {b}?",
+    "*": "What is the product of {a} and {b}?",
+}
 STORIES = {
     "+": [
         "A depot has {a} crates and receives {b} more. How many crates does it have now?",
@@ -27,7 +32,7 @@ def demonstration(a: int, sign: str, b: int) -> dict:
     sum_, result = f"{a} {sign} {b}", OPERATIONS[sign](a, b)
     call = {"name": "calculator", "arguments": {"expression": sum_}}
     messages = [
-        {"role": "user", "content": f"What is {sum_}?"},
+        {"role": "user", "content": WORDED[sign].format(a=a, b=b)},
         {"role": "assistant", "tool_calls": [call]},
         {"role": "tool", "content": str(result)},
         {"role": "assistant", "content": f"The answer is {result}."},

@@ -79,7 +79,7 @@ class ReplyReader:
         first_only = self._parser is not None and self._parser.calls_come_first
         text, found = self._up_to(() if first_only and self._said_something else self._starts, last)
         self._said_something |= bool(text.strip())
-        yield Text("content", text)
+        yield Text("content", text.rstrip() if last and self.call_spans else text)
         if found and not (first_only and self._said_something):
             self._state, self._tried = self._call, 0
 
@@ -99,6 +99,7 @@ class ReplyReader:
             if call.name in self._schemas:
                 self.call_spans.append((start := self.length - len(bare), start + length))
                 self._pass_markup(bare, length)
+                self._after_markup = not self._said_something  # or two texts would be glued
                 self._state = self._content
                 yield call
                 return
@@ -114,7 +115,11 @@ class ReplyReader:
         held = self._held
         found = [index for marker in markers if (index := held.find(marker)) >= 0]
         end = min(found, default=len(held) if last else unfinished_marker(held, markers))
-        text = held[:end].rstrip() if found or (markers and not last) else held[:end]
+        text = (
+            held[:end].rstrip()
+            if found or ((markers or self.call_spans) and not last)
+            else held[:end]
+        )
         self._held = held[len(text) :]
         self._after_markup &= not text
         return text, bool(found)

@@ -32,6 +32,7 @@ _ROUTES: dict[str, Route] = {
     "/v1/responses": Response,
 }
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+_UPLOAD_TIMEOUT_S = 30
 _log = logging.getLogger("areno.serve")
 
 
@@ -94,7 +95,7 @@ class Api:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
         start, seats = time.perf_counter(), self._seat(1)
         try:
-            raw, loop = await request.read(), asyncio.get_running_loop()
+            raw, loop = await _read(request), asyncio.get_running_loop()
             exchange = await loop.run_in_executor(self._preparing, route, raw, caller)
             if (wanted := len(exchange.generation.choices)) > self._max_queue:
                 raise ApiError(f"This server takes {self._max_queue} choices at once.", "n")
@@ -155,6 +156,15 @@ class Api:
     async def _show_metrics(self, _: web.Request) -> web.Response:
         text = generate_latest(self._metrics.registry)
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+async def _read(request: web.Request) -> bytes:
+    try:
+        return await asyncio.wait_for(request.read(), _UPLOAD_TIMEOUT_S)
+    except TimeoutError as error:
+        raise ApiError(
+            f"The body took over {_UPLOAD_TIMEOUT_S} s to arrive.", status=408
+        ) from error
 
 
 async def _stream(

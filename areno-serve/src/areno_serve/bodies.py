@@ -85,7 +85,7 @@ class Body(Fields):
 
 def _explain(error: ValidationError) -> ApiError:
     # Of a union's complaints, the deepest is about the form that was meant.
-    fault = max(error.errors(), key=lambda each: len(each["loc"]))
+    fault = max(error.errors(), key=lambda each: (len(each["loc"]), each["loc"][-1:] == ("type",)))
     names = [str(part) for part in fault["loc"] if str(part).replace("_", "").isalnum()]
     param = ".".join(name for name in names if name not in ("str", "int") and not name[0].isupper())
     if fault["type"] == "extra_forbidden":

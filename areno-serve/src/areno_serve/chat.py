@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from areno.plugin import Text, TokenEvent
 from areno_serve.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body, Fields
@@ -40,11 +40,19 @@ class Message(_Lenient):
     reasoning_content: str | None = None
     tool_calls: list[PastCall] = []
     tool_call_id: str | None = None
+    refusal: str = ""
+    function_call: None = None  # the old form of `tool_calls`
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs 'content'")
+        return self
 
     def for_template(self) -> Json:
         calls = [past_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
         others = self.model_dump(include={"name", "reasoning_content", "tool_call_id"})
-        return turn(self.role, str(self.content), tool_calls=calls, **others)
+        return turn(self.role, str(self.content) or self.refusal, tool_calls=calls, **others)
 
 
 class Tool(Fields):
@@ -64,7 +72,7 @@ class ChatBody(Body):
     tools: list[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    response_format: dict[str, Any] = {}
+    response_format: dict[str, Any] = {"type": "text"}
     chat_template_kwargs: dict[str, Any] = {}
 
     def conversation(self) -> Conversation:

@@ -15,6 +15,7 @@ from areno_serve.exchange import Exchange, Json
 from areno_serve.generation import Delta, Generation
 from areno_serve.model import Model, Prompt
 
+_MAX_ECHOED_LOGPROBS = 100_000
 _KIND = "text_completion"
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
@@ -44,6 +45,12 @@ class Completion(Exchange):
             raise ApiError(f"A request may have {MAX_CHOICES} choices in all.", "n")
         self._model = model = caller.model
         prompts = [Prompt(_tokens(model, each)) for each in written]
+        if body.echo and body.logprobs is not None:
+            entries = sum(len(prompt.tokens) for prompt in prompts) * body.n * (body.logprobs + 1)
+            if entries > _MAX_ECHOED_LOGPROBS:
+                raise ApiError(
+                    f"'echo' may return {_MAX_ECHOED_LOGPROBS} log-probs in all.", "echo"
+                )
         self._echoes = [
             each if isinstance(each, str) else model.chat.decode(each) for each in written
         ]
@@ -73,6 +80,7 @@ class Completion(Exchange):
                 )
                 scored = list(zip(prompt.tokens, [None, *odds], strict=True))
             for index in range(number * body.n, (number + 1) * body.n):
+                await asyncio.sleep(0)  # other requests get their turn
                 pieces.append(self._add(index, self._echoes[number] * body.echo, scored, reason))
         return pieces
 
@@ -108,7 +116,10 @@ class Completion(Exchange):
             }
             cells = name(token), odds and odds.logprob, top, self._offsets[index]
             # A character starts at each byte that does not continue one.
-            self._offsets[index] += sum(b >> 6 != 2 for b in self._model.vocabulary.bytes_of(token))
+            shown = odds or text.startswith(name(token))  # an added start token is not
+            self._offsets[index] += bool(shown) * sum(
+                b >> 6 != 2 for b in self._model.vocabulary.bytes_of(token)
+            )
             for column, cell in zip(_COLUMNS, cells, strict=True):
                 piece["logprobs"][column].append(cell)
                 self._choices[index]["logprobs"][column].append(cell)

@@ -43,12 +43,12 @@ class Format(Fields):
     """`response_format`, with its `json_schema` object flattened into it."""
 
     model_config = ConfigDict(extra="ignore")
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema"]
     content: dict[str, Any] | None = Field(None, alias="schema")
 
     def reply_schema(self, param: str) -> dict[str, Any] | None:
-        if self.type == "json_schema" and self.content is None:
-            raise ApiError(f"'{param}' of type json_schema needs a 'schema'.", param)
+        if (self.type == "json_schema") == (self.content is None):
+            raise ApiError(f"'{param}' has a 'schema' exactly when its type is json_schema.", param)
         return {"text": None, "json_object": {"type": "object"}}.get(self.type, self.content)
 
 

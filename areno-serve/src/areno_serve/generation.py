@@ -93,20 +93,24 @@ class Choice:
         if self.constraint and event.result and (fault := self.constraint.fault):
             raise ApiError(f"The schema could not be enforced: {fault}")
         self.events.append(event)
-        self._starts.append(self._reader.length + len(self._held))
+        self._starts.append(self._reader.length)
         reason = event.result.finish_reason if event.result else None
-        text, stopped = self._cut_at_stop(self._decode(event.token, reason), bool(reason))
-        reason, self.met_stop_string = "stop" if stopped else reason, stopped
-
         parts: list[Text | Call] = []
-        only_one = self.prompt.conversation and not self.prompt.conversation.parallel_tool_calls
-        for part in self._reader.feed(text, last=bool(reason)):
-            parts.append(self._numbered(part) if isinstance(part, ToolCall) else part)
-            if isinstance(part, Text) and part.kind == "reasoning":
-                self.reasoning_tokens = len(self.events)
-            elif self.calls and only_one and not self.constraint:
+        for part in self._reader.feed(self._decode(event.token, reason), last=bool(reason)):
+            if isinstance(part, Text):
+                parts.append(self._before_stop(part) if part.kind == "content" else part)
+                self.reasoning_tokens = (
+                    len(self.events) if part.kind == "reasoning" else self.reasoning_tokens
+                )
+            elif self.calls and self.prompt.one_call_only:
+                reason = "stop"
+            else:
+                parts += [self._release(), self._numbered(part)]
+            if self.met_stop_string:
                 reason = "stop"
                 break
+        parts += [self._release()] if reason else []
+        parts = [part for part in parts if isinstance(part, Call) or part.text]
         self.parts += parts
         self.finish_reason = "tool_calls" if reason == "stop" and self.calls else reason
         ended = event.result is not None and event.result.finish_reason == "stop"
@@ -120,13 +124,17 @@ class Choice:
             data = data.removeprefix(b" ")
         return self._characters.decode(data, final=bool(reason))
 
-    def _cut_at_stop(self, text: str, last: bool) -> tuple[str, bool]:
-        text, stops = self._held + text, self._body.stop
-        if found := [text.index(stop) for stop in stops if stop in text]:
-            return text[: min(found)], True
-        safe = len(text) if last else unfinished_marker(text, stops)
-        self._held = text[safe:]
-        return text[:safe], False
+    def _before_stop(self, part: Text) -> Text:
+        """Stop strings end the text alone: neither the reasoning nor a call."""
+        text, stops = self._held + part.text, self._body.stop
+        found = [text.index(stop) for stop in stops if stop in text]
+        end = min(found, default=unfinished_marker(text, stops))
+        self.met_stop_string, self._held = bool(found), "" if found else text[end:]
+        return Text("content", text[:end])
+
+    def _release(self) -> Text:
+        text, self._held = self._held, ""
+        return Text("content", text)
 
     def _numbered(self, call: ToolCall) -> Call:
         arguments = json.dumps(call.arguments, ensure_ascii=False)

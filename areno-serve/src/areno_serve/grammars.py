@@ -17,6 +17,7 @@ from areno_serve.vocabulary import Vocabulary
 
 # Spacing as chat templates write it. With free spacing, a model can pad for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MAX_SCHEMA_OBJECTS = 1000
 _ANY_OBJECT = {"type": "object"}
 
 
@@ -30,6 +31,7 @@ class Constraint:
     think_end: int | None
     is_thinking: bool
     trigger: int | None
+    breaks_allowed: int = 0  # the line breaks that follow the reasoning
 
     def fresh(self) -> "Constraint":
         return replace(self, matcher=self.matcher.deep_copy())
@@ -44,6 +46,8 @@ class Constraint:
         banned = torch.frombuffer(bias, dtype=torch.uint8)[: len(logits)] == 0
         if self.think_start is not None:
             banned[self.think_start] = False
+        if self.breaks_allowed:
+            banned[self.vocabulary.line_breaks] = False
         if banned.all():  # the matcher gave up; `fault` says why
             banned[min(self.vocabulary.eos_ids)] = False
         logits.masked_fill_(banned.to(logits.device), -torch.inf)
@@ -51,11 +55,13 @@ class Constraint:
 
     def accept(self, token: int) -> None:
         if self.is_thinking:
-            self.is_thinking = token != self.think_end
+            self.is_thinking, self.breaks_allowed = token != self.think_end, 2
+        elif self.breaks_allowed and token in self.vocabulary.line_breaks:
+            self.breaks_allowed -= 1
         elif token == self.think_start:
             self.is_thinking = True
         elif self.trigger in (None, token) and token not in self.vocabulary.eos_ids:
-            self.trigger = None
+            self.trigger, self.breaks_allowed = None, 0
             self.matcher.consume_token(token)
         self.think_start = None
 
@@ -92,12 +98,17 @@ def constraint_for(
         between = parser.call_separator if several else None
         choices.append(call if between is None else f"{call} ({writer.literal(between)} {call})*")
     start, end = (writer.first_token(marker) for marker in thinking or ("", ""))
-    lead = r"/\n{1,2}/? " if end is not None and trigger is None else ""
-    matcher = writer.matcher(f"{lead}({' | '.join(choices)})")
+    matcher = writer.matcher(" | ".join(choices))
     may_think = end is not None
     return Constraint(
         matcher, vocabulary, start if may_think else None, end, is_thinking and may_think, trigger
     )
+
+
+def _objects_in(value: Any) -> int:
+    if isinstance(value, Mapping):
+        return 1 + sum(map(_objects_in, value.values()))
+    return sum(map(_objects_in, value)) if isinstance(value, list) else 0
 
 
 class _Writer:
@@ -123,6 +134,9 @@ class _Writer:
         return self._vocabulary.added[found[0]] if found else None
 
     def value(self, schema: Mapping[str, Any], param: str = "tools") -> str:
+        # Compiling follows references by recursion, on a stack that a long chain would overflow.
+        if _objects_in(schema) > MAX_SCHEMA_OBJECTS:
+            raise ApiError(f"A schema in '{param}' has over {MAX_SCHEMA_OBJECTS} objects.", param)
         expression = f"%json {json.dumps({**schema, 'x-guidance': _SPACING})}"
         if fault := LLMatcher.validate_grammar(f"start: {expression}"):
             cause = fault.partition("\n")[0]
@@ -132,6 +146,8 @@ class _Writer:
         return self.rule(expression)
 
     def call(self, parser: ToolParser, tool: Function) -> str:
+        if tool.parameters.get("type", "object") not in ("object", "dict"):
+            raise ApiError(f"The parameters of '{tool.name}' must be an object.", "tools")
         try:
             schema = _ANY_OBJECT | tool.parameters
             return f"({parser.call_grammar(tool.name, schema, self.literal, self.value)})"

@@ -20,6 +20,7 @@ class Prompt:
     new_reader: Callable[[], ReplyReader] = ReplyReader
     constraint: Constraint | None = None
     markers: frozenset[int] = frozenset()  # special tokens that the reader must see
+    one_call_only: bool = False
 
 
 class Model:
@@ -51,10 +52,14 @@ class Model:
             raise ApiError(str(error), "messages") from error
 
     def encode(self, text: str, param: str) -> list[int]:
-        # No token is this long, so there is no need to spend seconds on finding out.
-        if len(text) > 256 * self.service.longest_sequence:
-            raise self.too_long(f"{len(text)} characters", param)
-        return self.chat.encode(text)
+        """A text that is far too long is refused from its start, without tokenising it all."""
+        limit = self.service.longest_sequence
+        size = 8 * limit
+        while len(tokens := self.chat.encode(text[:size])) <= limit:
+            if size >= len(text):
+                return tokens
+            size *= 4
+        raise self.too_long(f"at least {len(tokens)} tokens", param)
 
     def too_long(self, size: str, param: str, limit: int | None = None) -> ApiError:
         return ApiError(
@@ -81,4 +86,10 @@ class Model:
             partial(ReplyReader, self.parser, schemas, thinking, is_thinking),
             constraint_for(conversation, self.parser, self.vocabulary, thinking, is_thinking),
             frozenset(token for name, token in added if any(name in each for each in markers)),
+            # A template that shows one call a turn could not take a second back as history.
+            not (
+                conversation.parallel_tool_calls
+                and self.parser
+                and self.parser.call_separator is not None
+            ),
         )

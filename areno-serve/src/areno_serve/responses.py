@@ -42,7 +42,7 @@ class Tool(Function):
 
 class TextOptions(Fields):
     neutral: ClassVar = {"verbosity": ("medium",)}
-    format: Format = Format.model_validate({})
+    format: Format = Format.model_validate({"type": "text"})
 
 
 class ResponseBody(Body):
@@ -50,7 +50,7 @@ class ResponseBody(Body):
         "include": ([], ["reasoning.encrypted_content"]),
         "background": (False,),
         "truncation": ("disabled",),
-        "reasoning": ({},),
+        "reasoning": ({}, {"effort": None}, {"effort": None, "summary": None}),
         "top_logprobs": (0,),
     }
 

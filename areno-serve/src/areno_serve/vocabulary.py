@@ -39,6 +39,11 @@ class Vocabulary:
         return self.bytes_of(token).decode(errors="backslashreplace")
 
     @cached_property
+    def line_breaks(self) -> list[int]:
+        spelt = (self._tokenizer.encode(text, add_special_tokens=False) for text in ("\n", "\n\n"))
+        return sorted({tokens[-1] for tokens in spelt})
+
+    @cached_property
     def for_grammars(self) -> Any:
         from llguidance.hf import from_tokenizer
 
