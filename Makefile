@@ -7,7 +7,7 @@ DATA ?= ../shared/data
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-offline bench-serve bench-agents install browser
+.PHONY: demo test lint bench bench-offline bench-serve bench-agents bench-scale install browser
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
@@ -33,6 +33,10 @@ bench-serve: .venv/.dev
 
 bench-agents: .venv/.dev
 	$(BIN)/python benchmarks/agents.py
+
+bench-scale: .venv/.dev
+	$(BIN)/python benchmarks/staleness.py $(ARGS)
+	$(BIN)/python benchmarks/rank_memory.py
 
 install: .venv/.installed
 

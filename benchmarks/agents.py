@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 
 import areno
-from areno.engine.engine import Engine
+from areno.engine.executor import Executor
 from areno.learner.optimizer import AdamW
 from areno.run.samples import Sample
 from areno.run.step import Step
@@ -47,19 +47,19 @@ def share_nothing(stack: ExitStack) -> None:
 
 def one_step(name: str, shared: bool) -> tuple[float, torch.Tensor]:
     gradients, sampled, update = [], [], AdamW.step
-    execute = Engine._execute
+    execute = Executor.run
 
     def keeping_gradient(optimizer):
         gradients.extend(parameter.grad.flatten().clone() for parameter in optimizer.parameters)
         return update(optimizer)
 
-    def counting(engine, plan):
-        sampled.extend(len(chunk.tokens) for chunk in plan.chunks)
-        return execute(engine, plan)
+    def counting(executor, jobs):
+        sampled.extend(len(chunk.tokens) for chunk in jobs[0].plan.chunks)
+        return execute(executor, jobs)
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(AdamW, "step", keeping_gradient))
-        stack.enter_context(patch.object(Engine, "_execute", counting))
+        stack.enter_context(patch.object(Executor, "run", counting))
         if not shared:
             share_nothing(stack)
         (step,) = areno.train(

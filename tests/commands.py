@@ -1,9 +1,12 @@
 """Driving the command line."""
 
+import io
 import json
 from pathlib import Path
 
+import torch
 from click.testing import CliRunner
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from areno.cli.main import main
 
@@ -29,3 +32,10 @@ def succeeds(line):
 
 def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def saved_state(run):
+    """Whole tensors, as torch's own reader puts them together."""
+    file = io.BytesIO()
+    dcp_to_torch_save(Path(run, "final/resume"), file)
+    return torch.load(io.BytesIO(file.getvalue()))

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tiny
-from areno import worker
+from areno import rank
 from areno.ops import dispatch
 from commands import GROUP_REWARD, write_rows
 
@@ -91,4 +91,4 @@ def project(tmp_path, ckpt, monkeypatch):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(worker, "load_model", lambda _: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(rank, "load_model", lambda *_: pytest.fail("the weights were loaded"))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from areno.engine import engine
+from areno.engine import engine, sampler
 
 
 def client_for(url, key="none"):
@@ -36,7 +36,7 @@ def metrics(url):
 
 def script(monkeypatch, reply_to):
     """Each request draws the tokens `reply_to(prompt tokens)`, with the model's true log-probs."""
-    submit, sample = engine.Engine.submit, engine.sample
+    submit, sample = engine.Engine.submit, sampler.sample
     lines = {}
 
     def submitting(self, prompt, params, *rest):
@@ -56,4 +56,4 @@ def script(monkeypatch, reply_to):
         return picks
 
     monkeypatch.setattr(engine.Engine, "submit", submitting)
-    monkeypatch.setattr(engine, "sample", sampling)
+    monkeypatch.setattr(sampler, "sample", sampling)

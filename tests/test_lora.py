@@ -74,7 +74,7 @@ def test_the_reference_is_the_base_with_no_second_copy(ckpt):
         trainer.train([TrainSequence(tokens=TOKENS)], sft_loss_fn)
         assert torch.equal(scores(trainer, "ref"), start)
         assert not torch.equal(scores(trainer), start)
-        assert trainer._worker.roles["ref"].model is trainer._worker.model
+        assert trainer._worker.local.roles["ref"].model is trainer._worker.local.model
 
 
 def test_p18_the_base_never_drifts_and_a_merge_is_base_plus_adapter(own_ckpt, tmp_path):
@@ -86,7 +86,7 @@ def test_p18_the_base_never_drifts_and_a_merge_is_base_plus_adapter(own_ckpt, tm
             (result,) = trainer.rollout_token_batch([TOKENS], 1, SamplingParams(max_new_tokens=1))
         row = TrainSequence.from_rollout(TOKENS, result.sequences[0])
         assert trainer.train([row], sft_loss_fn)["logprob_gap_max"] == 0
-        now = trainer._worker.model.state_dict()
+        now = trainer._worker.local.model.state_dict()
     assert all(
         torch.equal(now[name], base) for name, base in tiny.ours(own_ckpt).state_dict().items()
     )

@@ -18,17 +18,20 @@ import tiny
 from areno import ops, sizing, training_state, worker
 from areno.checkpoint import export
 from areno.engine.engine import Engine
+from areno.engine.rollouts import Rollouts
 from areno.run import folder
-from commands import areno, lines, succeeds, write_rows
+from commands import areno, lines, saved_state, succeeds, write_rows
 
 RUN = "run recipe.toml --reward-in-process"
 EVALUATED = "--eval-rows 2 --eval-interval"
 
 
 def tensors(run):
-    files = sorted(Path(run, "final").rglob("*.safetensors"))
-    assert len(files) >= 2
-    return [{k: t.numpy().tobytes() for k, t in load_file(path).items()} for path in files]
+    """The weights, and the optimizers' and the critic's tensors."""
+    (weights,) = Path(run, "final").glob("*.safetensors")
+    every = load_file(weights) | saved_state(run)
+    assert len(every) > len(load_file(weights))
+    return {name: tensor.numpy().tobytes() for name, tensor in every.items()}
 
 
 def logs(run):
@@ -94,10 +97,10 @@ def test_every_algorithm_resumes_to_the_same_bits(
 @pytest.mark.parametrize(
     ("owner", "name", "call", "steps"),
     [
-        (worker.Worker, "generate", 4, 2),
+        (Rollouts, "__init__", 4, 2),
         (ops, "adamw", 45, 2),
         (export, "save_file", 1, 2),
-        (worker.Worker, "generate", 5, 3),
+        (Rollouts, "__init__", 5, 3),
     ],
 )
 def test_a_signal_at_any_moment_saves_a_whole_step(
@@ -122,7 +125,7 @@ MOMENTS = [
     (Engine, "step", 12),
     (ops, "adamw", 50),
     (export, "save_file", 2),
-    (training_state, "save_file", 2),
+    (training_state._Saver, "resolve_data", 60),
     (os, "fsync", 20),
     (os, "rename", 3),
     (os, "replace", 5),
@@ -147,6 +150,7 @@ def test_twenty_kills_lose_nothing(project):
     context.set_forkserver_preload(
         [
             "areno.run.loop",
+            "areno.training_state",
             "tensorboardX",
             "torch._dynamo",
             "transformers.modeling_utils",
@@ -216,7 +220,7 @@ def test_a_full_disk_leaves_whole_checkpoints(project, full_disk):
 
 
 @pytest.mark.parametrize(
-    "name", ["model.safetensors", "resume/actor.safetensors", "resume/progress.json", "config.json"]
+    "name", ["model.safetensors", "resume/__0_0.distcp", "resume/progress.json", "config.json"]
 )
 def test_a_truncated_newest_checkpoint_is_set_aside(project, name):
     command = f"{RUN} --max-steps 4 --save-interval 2"

@@ -13,6 +13,7 @@ import pytest
 
 from areno import worker
 from areno.api import RewardRecord
+from areno.engine.rollouts import Rollouts
 from areno.rewards.spec import RewardSpec
 from commands import areno, lines, succeeds
 
@@ -122,16 +123,16 @@ def test_a_groups_async_calls_run_together_and_time_out_alone(project):
 
 def test_a_group_is_scored_while_others_are_still_sampled(project, monkeypatch):
     reward("def reward_fn(r):\n    if r.logprobs[-1]: open('scored', 'w')\n    return 0")
-    generate = worker.Worker.generate
+    ended = Rollouts.ended
 
-    def waiting(*arguments):
-        for number, output in enumerate(generate(*arguments)):
+    def waiting(rollouts):
+        for group in ended(rollouts):
+            yield group
             deadline = time.monotonic() + 30
-            while number == 4 and not Path("scored").exists():
+            while not Path("scored").exists():
                 assert time.monotonic() < deadline
-            yield output
 
-    monkeypatch.setattr(worker.Worker, "generate", waiting)
+    monkeypatch.setattr(Rollouts, "ended", waiting)
     succeeds(f"{ONE_GROUP} --batch-size 2 --max-new-tokens 1")
 
 

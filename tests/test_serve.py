@@ -5,7 +5,7 @@ import json
 import threading
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import jsonschema
 import openai
@@ -15,6 +15,7 @@ import torch
 
 import agents
 import tiny
+from areno.engine.executor import Executor
 from areno.plugin import Servable, choose_parser
 from areno_serve.app import Api
 from areno_serve.callers import one_key
@@ -44,9 +45,10 @@ TOKENIZER = tiny.byte_tokenizer()
 
 
 @contextmanager
-def serving(path, parser=None, key=None, max_queue=64, **options):
+def serving(path, parser=None, key=None, max_queue=64, ranks=(), **options):
     servable, done = Servable.open(str(path), **options), threading.Event()
-    service = servable.load(16, None)
+    stack = ExitStack()
+    service = stack.enter_context(servable.load(16, None, *ranks))
     model = Model("tiny", service, servable.chat, choose_parser(servable.chat.template, parser))
     thread = threading.Thread(target=service.run, args=(done.is_set, True))
     thread.start()
@@ -58,6 +60,7 @@ def serving(path, parser=None, key=None, max_queue=64, **options):
     finally:
         done.set()
         thread.join()
+        stack.close()
 
 
 @pytest.fixture(scope="module")
@@ -471,12 +474,10 @@ def test_the_key_the_queue_and_a_template_without_tools(ckpt):
 def test_http_answers_while_the_model_is_busy_and_a_fault_costs_only_its_batch(
     byte_ckpt, monkeypatch
 ):
-    from areno.engine.engine import Engine
-
     released = threading.Event()
     with serving(byte_ckpt, max_queue=2) as client:
         with monkeypatch.context() as patch:
-            patch.setattr(Engine, "_execute", lambda *_: released.wait(30) / 0)
+            patch.setattr(Executor, "run", lambda *_: released.wait(30) / 0)
             stream = client.completions.create(model="m", prompt="x", n=2, stream=True)
             with pytest.raises(openai.RateLimitError):
                 client.completions.create(model="m", prompt="x")

@@ -46,7 +46,7 @@ class PolicyConfig(RolloutConfig):
 
     @property
     def decoupled(self) -> bool:
-        return self.decoupled_loss or self.importance_sampling != "none"
+        return self.decoupled_loss or self.importance_sampling != "none" or self.max_staleness > 0
 
     @model_validator(mode="after")
     def _refuse_idle_settings(self) -> Self:

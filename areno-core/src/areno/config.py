@@ -1,5 +1,6 @@
 """The SDK's settings."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -85,8 +86,44 @@ class ModelRole:
     optimizer_lr: float | None = None
 
 
-class ArenoConfig(Settings):
-    tp_size: Literal[1] = 1
+class Layout(Settings):
+    """The ranks' jobs. Rank 0 drives generation, so any ranks that only sample come first."""
+
+    world_size: int = Field(1, ge=1)
+    tp_size: int = Field(1, ge=1)
+    rollout_devices: int = Field(0, ge=0)
+    worker_timeout_s: float = Field(120.0, gt=0)
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if self.rollout_devices >= self.world_size:
+            raise ValueError("--rollout-devices must leave some of --world-size for training.")
+        common = math.gcd(self.world_size, self.rollout_devices)
+        if common % self.tp_size:
+            sizes = ", ".join(str(size) for size in range(1, common + 1) if not common % size)
+            others = " and --rollout-devices" * bool(self.rollout_devices)
+            raise ValueError(f"--tp-size must divide --world-size{others}. It can be {sizes}.")
+        return self
+
+    @property
+    def samplers(self) -> range:
+        return range(self.rollout_devices or self.world_size)
+
+    @property
+    def trainers(self) -> range:
+        return range(self.rollout_devices, self.world_size)
+
+    @property
+    def crews(self) -> list[range]:
+        return [self.samplers, self.trainers] if self.rollout_devices else [self.samplers]
+
+    @property
+    def replicas(self) -> int:
+        """Copies of the model that train."""
+        return len(self.trainers) // self.tp_size
+
+
+class ArenoConfig(Layout):
     optimizer: OptimizerConfig = OptimizerConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     lora: LoraConfig | None = None

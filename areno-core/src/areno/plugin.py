@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from areno.errors import ArenoError as ArenoError
     from areno.forest import Forest as Forest
     from areno.forest import Visibility as Visibility
+    from areno.launcher import launched_size as launched_size
     from areno.learner.loss import Loss as Loss
     from areno.learner.loss import LossBatch as LossBatch
     from areno.learner.loss import Terms as Terms
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from areno.nn.layers import RMSNorm as RMSNorm
     from areno.nn.rope import Rotary as Rotary
     from areno.ops.dispatch import Kernels as Kernels
+    from areno.parallel.follower import follow_if_launched as follow_if_launched
     from areno.replies import Part as Part
     from areno.replies import ReplyReader as ReplyReader
     from areno.replies import Text as Text
@@ -71,6 +73,8 @@ if TYPE_CHECKING:
     from areno.usercode import load_named as load_named
 
 _HOMES = {
+    "follow_if_launched": "areno.parallel.follower",
+    "launched_size": "areno.launcher",
     "Stopped": "areno.engine.service",
     "Episode": "areno.agents.episode",
     "Turn": "areno.agents.episode",

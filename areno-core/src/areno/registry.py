@@ -25,6 +25,7 @@ KINDS = {
     "proxies": "agent proxy",
     "kernels": "kernels",
 }
+_BY_HAND = "this program"
 
 
 @dataclass
@@ -66,7 +67,18 @@ class Registry:
             raise ArenoError(f"The {KINDS[kind]} '{name}' is already registered.")
         for plugin in self.plugins:
             plugin.offers.get(kind, {}).pop(name, None)
-        self.plugins.append(Plugin(name, "this program", "", {kind: {name: loader}}))
+        self.plugins.append(Plugin(name, _BY_HAND, "", {kind: {name: loader}}))
+
+    def registered_by_hand(self) -> list[Plugin]:
+        """The models, which other ranks build for themselves."""
+        return [
+            p for p in self.plugins if p.distribution == _BY_HAND and "model_adapters" in p.offers
+        ]
+
+    def adopt(self, plugins: Iterable[Plugin]) -> None:
+        for kind, loaders in (offer for plugin in plugins for offer in plugin.offers.items()):
+            for name, loader in loaders.items():
+                self.register(kind, name, loader, replace=True)
 
     def names(self, kind: str) -> list[str]:
         return sorted({name for plugin in self.plugins for name in plugin.offers.get(kind, {})})

@@ -10,6 +10,8 @@ from areno.config import ArenoConfig, ModelRole, OptimizerConfig
 from areno.errors import ArenoError
 from areno.nn.decoder import Decoder
 from areno.nn.lora import adapters_off
+from areno.parallel.group import Group
+from areno.parallel.mesh import Mesh
 from areno.sizing import resident_bytes
 
 # These give one number for each token. Any other role is a language model.
@@ -30,11 +32,13 @@ def shares_base(role: ModelRole, source: Source, actor: Source, config: ArenoCon
     return bool(config.lora) and role.name not in SCALAR_ROLES and source.folder == actor.folder
 
 
-def build_role(role: ModelRole, source: Source, config: ArenoConfig, load: bool) -> Decoder:
+def build_role(
+    role: ModelRole, source: Source, config: ArenoConfig, tp: Group, load: bool
+) -> Decoder:
     """The role's model: with its weights, or on the meta device."""
     if role.trainable and role.name != "critic":
         raise ArenoError(f"Besides the actor only the critic trains; '{role.name}' cannot.")
-    model = source.skeleton()
+    model = source.skeleton(tp)
     if role.name == "reward" and not source.is_scorer:
         raise ArenoError(f"{source.name} is no reward model: use a ForSequenceClassification one.")
     if role.name in SCALAR_ROLES:
@@ -57,10 +61,10 @@ def role_optimizer(role: ModelRole, actor: OptimizerConfig) -> OptimizerConfig:
 
 
 def check_role(role: ModelRole, source: Source, actor: Source, config: ArenoConfig) -> int:
-    """Refuses a role that cannot work, with no weights read, and gives the bytes it will take."""
+    """Refuses a role that cannot work, with no weights read, and gives its bytes on a rank."""
     if shares_base(role, source, actor, config) and not role.trainable:
         return 0
-    model = build_role(role, source, config, load=False)
+    model = build_role(role, source, config, Mesh.planned(config).tp, load=False)
     # A reward model is given text. The others read the actor's token ids.
     both = source.has_tokenizer and actor.has_tokenizer and source.folder != actor.folder
     compare = both and role.name != "reward"
@@ -69,4 +73,4 @@ def check_role(role: ModelRole, source: Source, actor: Source, config: ArenoConf
             f"The {role.name} {source.name} has another tokenizer than {actor.name}, so it "
             "cannot score that model's tokens. Choose one of the same family."
         )
-    return resident_bytes(model, config.optimizer)
+    return resident_bytes(model, config)

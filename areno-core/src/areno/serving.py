@@ -1,7 +1,11 @@
 """Opens a model to generate with, for a plugin that serves it."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+from pydantic import ValidationError
 
 from areno.chat import Chat
 from areno.checkpoint.lora import find_model
@@ -9,6 +13,7 @@ from areno.checkpoint.source import Source
 from areno.checkpoint.templates import customise_chat
 from areno.config import ArenoConfig, LoraConfig, RuntimeConfig
 from areno.engine.service import Service
+from areno.errors import ArenoError
 from areno.hubs import Hub
 from areno.worker import Worker
 
@@ -40,9 +45,23 @@ class Servable:
         chat = Chat(source.tokenizer, source.eos_ids, **options)
         return cls(chat, source, LoraConfig(adapter_path=adapter) if adapter else None)
 
-    def load(self, max_running_prompts: int, max_cache_tokens: int | None) -> Service:
-        runtime = RuntimeConfig(max_cache_tokens=max_cache_tokens)
-        config = ArenoConfig(
-            lora=self._lora, runtime=runtime, max_running_prompts=max_running_prompts
-        )
-        return Worker(self._source, config, None).service
+    @contextmanager
+    def load(
+        self,
+        max_running_prompts: int,
+        max_cache_tokens: int | None,
+        world_size: int = 1,
+        tp_size: int = 1,
+    ) -> Iterator[Service]:
+        try:
+            config = ArenoConfig(
+                world_size=world_size,
+                tp_size=tp_size,
+                lora=self._lora,
+                runtime=RuntimeConfig(max_cache_tokens=max_cache_tokens),
+                max_running_prompts=max_running_prompts,
+            )
+        except ValidationError as error:
+            raise ArenoError(error.errors()[0]["msg"].removeprefix("Value error, ")) from error
+        with closing(Worker(self._source, config, None)) as worker:
+            yield worker.service

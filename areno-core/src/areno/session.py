@@ -37,7 +37,7 @@ class RolloutSession:
         if max_running_prompts is not None and max_running_prompts < 1:
             raise ArenoError("max_running_prompts must be at least 1.")
         self.sampling_params = sampling_params
-        self.max_running_prompts = max_running_prompts or worker.engine.scheduler.max_running
+        self.max_running_prompts = max_running_prompts or worker.engine.max_running
         # Weak, so that a session left in a variable does not keep a closed trainer's model.
         self._worker = weakref.proxy(worker)
         self._open_sessions, self._seed = open_sessions, seed
@@ -84,8 +84,8 @@ class RolloutSession:
         return batch
 
     def __enter__(self) -> Self:
-        scheduler = self._worker.engine.scheduler
-        self._outer_limit, scheduler.max_running = scheduler.max_running, self.max_running_prompts
+        engine = self._worker.engine
+        self._outer_limit, engine.max_running = engine.max_running, self.max_running_prompts
         self._open_sessions.append(self)
         return self
 
@@ -96,7 +96,7 @@ class RolloutSession:
         self._stack.close()
         vars(self).pop("_endpoint", None)
         with suppress(ReferenceError), self._worker.service.lock:
-            self._worker.engine.scheduler.max_running = self._outer_limit
+            self._worker.engine.max_running = self._outer_limit
             self._worker.engine.drop_cache()
 
     async def __aenter__(self) -> Self:

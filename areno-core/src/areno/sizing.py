@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from areno.config import ArenoConfig, OptimizerConfig
+from areno.config import ArenoConfig
 from areno.errors import ArenoError
 from areno.learner.learner import Limits
 from areno.learner.readouts import LOGITS_PER_CHUNK
@@ -34,10 +34,14 @@ class Sizes:
             )
 
 
-def resident_bytes(model: Decoder, optimizer: OptimizerConfig) -> int:
-    """The weights, and for those that train, the gradient and AdamW's two moments."""
-    trained = _FLOAT + 2 * (1 if optimizer.adam_8bit else _FLOAT)
-    return sum(p.numel() * (_FLOAT + trained * p.requires_grad) for p in model.parameters())
+def _moment_bytes(config: ArenoConfig) -> int:
+    return 2 * (1 if config.optimizer.adam_8bit else _FLOAT)
+
+
+def resident_bytes(model: Decoder, config: ArenoConfig) -> int:
+    """A rank's weights, and for those that train, the gradient and its share of AdamW's moments."""
+    trained = _FLOAT + _moment_bytes(config) / config.replicas
+    return int(sum(p.numel() * (_FLOAT + trained * p.requires_grad) for p in model.parameters()))
 
 
 def plan_sizes(model: Decoder, config: ArenoConfig, available_bytes: int) -> Sizes:
@@ -49,7 +53,7 @@ def plan_sizes(model: Decoder, config: ArenoConfig, available_bytes: int) -> Siz
             f"{available_bytes / 1e9:.1f} GB is available. Free some memory, or choose a smaller "
             "model."
         )
-    runtime, training = config.runtime, resident_bytes(model, config.optimizer)
+    runtime, training = config.runtime, resident_bytes(model, config)
     resident = training if training <= available_bytes else weights
     # Half each, because the allocator may keep the activations' memory through a rollout.
     share = (available_bytes - resident) // 2
@@ -64,6 +68,9 @@ def plan_sizes(model: Decoder, config: ArenoConfig, available_bytes: int) -> Siz
     recompute_above = {None: fitting, True: 0, False: math.inf}[runtime.activation_checkpointing]
     max_tokens = runtime.micro_batch_tokens or max(fitting, _SMALLEST_BUDGET)
     limits = Limits(max_tokens, recompute_above, fill=runtime.micro_batch_tokens is not None)
-    # A checkpoint has the trained weights where memory has their gradients.
-    pages, saved = -(-cache_tokens // runtime.kv_block_size), training - weights
+    trained = config.tp_size * sum(p.numel() for p in model.parameters() if p.requires_grad)
+    pages, saved = (
+        -(-cache_tokens // runtime.kv_block_size),
+        trained * (_FLOAT + _moment_bytes(config)),
+    )
     return Sizes(pages, limits, training, available_bytes, saved, per_cached)

@@ -75,7 +75,7 @@ def read_json(text: str, start: int = 0) -> tuple[Any, int]:
 def json_call(value: Any) -> ToolCall:
     """From {"name": ..., "arguments": {...}}, which some models spell "parameters"."""
     if isinstance(value, dict) and isinstance(value.get("name"), str):
-        bare = {} if len(value) == 1 else None
+        bare: Any = {} if len(value) == 1 else None
         if isinstance(arguments := value.get("arguments", value.get("parameters", bare)), dict):
             json.dumps(arguments, ensure_ascii=False).encode()  # half a character is a ValueError
             return ToolCall(value["name"], arguments)

@@ -3,8 +3,7 @@
 import random
 import time
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,10 +13,12 @@ from areno.agents.types import LossMaskPolicy
 from areno.chat import Chat, Prompt
 from areno.checkpoint.source import Source
 from areno.config import ArenoConfig, ModelRole
+from areno.engine.rollouts import Rollouts
 from areno.errors import ArenoError
 from areno.learner.learner import LossFn
 from areno.learner.readouts import Readouts
-from areno.sequences import Draw, RolloutResult, RolloutSequence, SamplingParams, TrainSequence
+from areno.parallel.follower import follow_if_launched
+from areno.sequences import Draw, RolloutResult, SamplingParams, TrainSequence
 from areno.session import RolloutSession
 from areno.signals import uninterrupted
 from areno.worker import Worker
@@ -44,6 +45,7 @@ class Trainer:
     def init(self) -> None:
         """Loads the model. A second call does nothing."""
         if self._loaded is None:
+            follow_if_launched()
             decode = self._chat.decode if self._source.has_tokenizer else None
             self._loaded = Worker(self._source, self._config, decode)
 
@@ -112,16 +114,6 @@ class Trainer:
         n_samples: int = 1,
         sampling_params: SamplingParams | None = None,
     ) -> list[RolloutResult]:
-        results = dict(self._rollouts(prompt_tokens, n_samples, sampling_params))
-        return [results[index] for index in sorted(results)]
-
-    def _rollouts(
-        self,
-        prompt_tokens: Sequence[Sequence[int]],
-        n_samples: int,
-        sampling_params: SamplingParams | None,
-    ) -> Generator[tuple[int, RolloutResult], None, None]:
-        """Each prompt's index and result, as soon as all of its samples have ended."""
         if n_samples < 1:
             raise ArenoError(f"n_samples is {n_samples}, and must be at least 1.")
         params = sampling_params or (
@@ -133,27 +125,17 @@ class Trainer:
         except (TypeError, ValueError) as error:
             raise ArenoError("prompt_tokens must be a list of lists of token ids.") from error
 
-        # A sample's randomness follows from its prompt, not from its place in the batch.
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        drawn: Counter[tuple[int, ...]] = Counter()
-        requests = []
-        for prompt in prompts:
-            for _ in range(n_samples):
-                own = random.Random(f"{seed} {drawn[prompt]} {prompt}").getrandbits(64)
-                requests.append((prompt, params.model_copy(update={"seed": own})))
-                drawn[prompt] += 1
-
-        start = time.perf_counter()
-        self._last_params = params
-        ended: defaultdict[int, dict[int, RolloutSequence]] = defaultdict(dict)
-        with closing(self._worker.generate(requests)) as outputs:
-            for number, sequence in outputs:
-                index = number // n_samples
-                ended[index][number] = sequence
-                if len(ended[index]) == n_samples:
-                    sequences = [each for _, each in sorted(ended.pop(index).items())]
-                    yield index, RolloutResult(prompt_tokens=[*prompts[index]], sequences=sequences)
+        if params.seed is None:
+            params = params.model_copy(update={"seed": self._seeds.getrandbits(64)})
+        start, service = time.perf_counter(), self._worker.service
+        results: dict[int, RolloutResult] = {}
+        with closing(Rollouts(service, prompts, n_samples, params)) as rollouts:
+            while len(results) < len(prompts):
+                service.pump()
+                results.update(rollouts.ended())
         self._rollout_seconds += time.perf_counter() - start
+        self._last_params = params
+        return [results[index] for index in range(len(prompts))]
 
     def train(
         self,

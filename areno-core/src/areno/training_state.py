@@ -1,48 +1,157 @@
-"""What training needs besides the actor's weights: optimizers, and the other trained roles."""
+"""What training needs besides the actor's weights: optimizers, and the other trained roles.
+
+Each rank writes its own chunks of whole tensors, so any other layout can read them back.
+"""
 
 import json
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+import torch
+import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from areno.errors import ArenoError
 from areno.learner.learner import Learner
+from areno.learner.moments import ByteMoments
+from areno.nn.sharding import Piece, pieces
+from areno.parallel.group import Group
+
+_FACTS_FILE = "roles.json"
 
 
-def save_state(learners: Mapping[str, Learner], folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
+@dataclass(frozen=True)
+class _Chunk:
+    tensor: Tensor
+    offsets: torch.Size
+    whole: torch.Size
+
+    @property
+    def place(self) -> ChunkStorageMetadata:
+        return ChunkStorageMetadata(self.offsets, self.tensor.shape)
+
+
+def save_state(learners: Mapping[str, Learner], crew: Group, folder: Path) -> None:
+    with _plain_errors(OSError, f"Cannot write {folder}"):
+        dcp.save({}, checkpoint_id=folder, planner=_Saver(_chunks(learners)), **_among(crew))
+    facts = {
+        role: {"updates": learner.optimizer.steps, "max_tokens": learner.limits.max_tokens}
+        for role, learner in learners.items()
+    }
+    if not crew.rank:
+        (folder / _FACTS_FILE).write_text(json.dumps(facts, indent=2))
+
+
+def load_state(learners: Mapping[str, Learner], crew: Group, folder: Path) -> None:
+    with _plain_errors(ArenoError, f"{folder} does not fit these settings"):
+        dcp.load({}, checkpoint_id=folder, planner=_Loader(_chunks(learners)), **_among(crew))
+    facts = json.loads((folder / _FACTS_FILE).read_bytes())
     for role, learner in learners.items():
-        facts = {"updates": learner.optimizer.steps, "max_tokens": learner.limits.max_tokens}
-        path = folder / f"{role}.safetensors"
-        try:
-            save_file(_tensors(role, learner), path, {"areno": json.dumps(facts)})
-        except SafetensorError as error:  # it wraps what the disk said
-            raise OSError(f"Cannot write {path}: {error}") from error
-
-
-def load_state(learners: Mapping[str, Learner], folder: Path) -> None:
-    for role, learner in learners.items():
-        path = folder / f"{role}.safetensors"
-        try:
-            with safe_open(path, "pt") as file:
-                facts = json.loads(file.metadata()["areno"])
-                for name, tensor in _tensors(role, learner).items():
-                    tensor.copy_(file.get_tensor(name).view_as(tensor))
-        except (SafetensorError, OSError, RuntimeError) as error:
-            raise ArenoError(f"{path} does not fit these settings: {error}") from error
-        learner.optimizer.steps = facts["updates"]
+        learner.optimizer.steps = facts[role]["updates"]
         # The cut into micro-batches sets the order of the sums, and so the last bits.
-        learner.limits = learner.limits.with_recorded_budget(facts["max_tokens"])
+        learner.limits = learner.limits.with_recorded_budget(facts[role]["max_tokens"])
 
 
-def _tensors(role: str, learner: Learner) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for name, parameter in learner.model.named_parameters():
-        if moments := learner.optimizer.moments.get(parameter):
-            tensors |= {f"{name}.{part}": tensor for part, tensor in moments.tensors().items()}
-            if role != "actor":  # the actor's weights are the checkpoint itself
-                tensors[name] = parameter.detach()
-    return tensors
+def _chunks(learners: Mapping[str, Learner]) -> dict[str, _Chunk]:
+    chunks = {}
+    for role, learner in learners.items():
+        optimizer, crew = learner.optimizer, learner.mesh.crew
+        for piece in pieces(learner.model):
+            if not (moments := optimizer.moments.get(parameter := piece.parameter)):
+                continue
+            name, owned = f"{role}.{piece.path}.{piece.leaf}", optimizer.sharing.owned(parameter)
+            # The actor's weights are the checkpoint itself.
+            found = {} if role == "actor" else {"weight": _chunk(piece, parameter.detach(), 0)}
+            if isinstance(moments, ByteMoments):  # its blocks follow the layout, and fit no other
+                layout = f"rank {crew.rank} of {crew.size} at width {learner.mesh.tp.size}"
+                for kind, tensor in moments.tensors().items():
+                    whole = _Chunk(tensor, torch.Size([0] * tensor.ndim), tensor.shape)
+                    chunks[f"{name}.8-bit {kind} of {layout}"] = whole
+            else:
+                for kind, flat in moments.tensors().items():
+                    found[kind] = _chunk(piece, flat.view(parameter[owned].shape), owned.start)
+            chunks |= {f"{name}.{piece.part}.{k}": c for k, c in found.items() if c.tensor.numel()}
+    return chunks
+
+
+def _chunk(piece: Piece, held: Tensor, first_row: int) -> _Chunk:
+    """`held` stands for the parameter's rows from `first_row` on."""
+    start = max(piece.rows.start, first_row)
+    tensor = held[start - first_row : max(start, piece.rows.stop) - first_row]
+    own, cut = piece.of(piece.parameter), piece.cut
+    offsets = [start - piece.rows.start, *[0] * (own.ndim - 1)]
+    if cut:
+        offsets[cut.dim] += cut.start
+    return _Chunk(
+        tensor, torch.Size(offsets), torch.Size(cut.whole_shape(own) if cut else own.shape)
+    )
+
+
+class _Saver(dcp.DefaultSavePlanner):
+    def __init__(self, chunks: Mapping[str, _Chunk]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._chunks = chunks
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        return dcp.SavePlan(
+            [
+                dcp.WriteItem(
+                    MetadataIndex(name, chunk.offsets),
+                    WriteItemType.SHARD,
+                    tensor_data=TensorWriteData(
+                        chunk.place, TensorProperties.create_from_tensor(chunk.tensor), chunk.whole
+                    ),
+                )
+                for name, chunk in self._chunks.items()
+            ]
+        )
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
+        return self._chunks[write_item.index.fqn].tensor
+
+
+class _Loader(dcp.DefaultLoadPlanner):
+    def __init__(self, chunks: Mapping[str, _Chunk]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._chunks = chunks
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata is not None
+        items = []
+        for name, chunk in self._chunks.items():
+            stored = self.metadata.state_dict_metadata.get(name)
+            if not (isinstance(stored, TensorStorageMetadata) and stored.size == chunk.whole):
+                hint = " --adam-8bit needs the layout that saved it." * ("8-bit" in name)
+                raise ValueError(f"it has no {name} of shape {[*chunk.whole]}.{hint}")
+            items += create_read_items_for_chunk_list(name, stored, [chunk.place])
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self._chunks[index.fqn].tensor
+
+
+def _among(crew: Group) -> dict[str, Any]:
+    return {"process_group": crew.handle, "no_dist": crew.size == 1}
+
+
+@contextmanager
+def _plain_errors(kind: type[Exception], what: str) -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        try:
+            yield
+        except dcp.CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            raise kind(f"{what}: {cause.__context__ or cause}") from None

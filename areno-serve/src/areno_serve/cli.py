@@ -60,15 +60,9 @@ _COUNT = click.IntRange(min=1)
     help="How long a stop waits for requests.",
 )
 @click.option(
-    "--world-size", type=click.IntRange(1, 1), default=1, expose_value=False, help="Workers."
+    "--world-size", type=_COUNT, help="Ranks.  [default: 1, or all that torchrun started]"
 )
-@click.option(
-    "--tp-size",
-    type=click.IntRange(1, 1),
-    default=1,
-    expose_value=False,
-    help="Tensor-parallel width.",
-)
+@click.option("--tp-size", type=_COUNT, default=1, help="Ranks that hold one copy of the model.")
 def serve(**options: Any) -> None:
     """Serve a model over the OpenAI API."""
     from areno_serve.standalone import run_server

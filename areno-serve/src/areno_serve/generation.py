@@ -190,6 +190,7 @@ class Generation:
                 partial(listener, choice),
                 steering,
                 self._top_logprobs,
+                choice.prompt.kin,
             )
             for choice, (params, steering) in zip(self.choices, self._requests, strict=True)
         }

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 
 from areno.plugin import ArenoError, Chat, ReplyReader, Service, ToolParser
 from areno_serve.conversation import Conversation
@@ -21,6 +22,13 @@ class Prompt:
     constraint: Constraint | None = None
     markers: frozenset[int] = frozenset()  # special tokens that the reader must see
     one_call_only: bool = False
+
+    @property
+    def kin(self) -> int | None:
+        """The same for every turn of a chat, so that one replica's cache serves them all."""
+        messages = self.conversation.messages if self.conversation else []
+        opening = takewhile(lambda message: message["role"] != "assistant", messages)
+        return hash(tuple(message["content"] for message in opening)) if messages else None
 
 
 class Model:

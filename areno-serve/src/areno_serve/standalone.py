@@ -2,12 +2,13 @@
 
 import signal
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import click
 
-from areno.plugin import ArenoError, Servable, choose_parser
+from areno.plugin import ArenoError, Servable, choose_parser, follow_if_launched, launched_size
 from areno_serve.app import Api
 from areno_serve.callers import one_key
 from areno_serve.listener import Listener, bind
@@ -27,15 +28,22 @@ def run_server(
     max_queue: int,
     max_cache_tokens: int | None,
     drain_timeout_s: float,
+    world_size: int | None,
+    tp_size: int,
     chat_template: Path | None,
     **model_options: Any,
 ) -> None:
     if api_key is not None and not api_key.strip():
         raise ArenoError("--api-key is empty. Give a key, or leave the flag out.")
-    with bind(host, port) as socket:  # first, so that a taken port does not wait for the weights
+    follow_if_launched()
+    with ExitStack() as stack:
+        socket = stack.enter_context(bind(host, port))  # first: a taken port should fail at once
         servable = Servable.open(model_path, chat_template=chat_template, **model_options)
         parser = choose_parser(servable.chat.template, tool_parser)
-        service = servable.load(max_running_prompts, max_cache_tokens)
+        ranks = world_size or launched_size() or 1
+        service = stack.enter_context(
+            servable.load(max_running_prompts, max_cache_tokens, ranks, tp_size)
+        )
         model = Model(name or model_path, service, servable.chat, parser)
         api = Api(model, one_key(api_key, model, default_max_tokens), max_queue)
         deadline = float("inf")

@@ -1,4 +1,4 @@
-"""Plays episodes against the engine, a bounded number at a time, and ends those that overstay."""
+"""Plays episodes, a bounded number at a time, and ends those that overstay."""
 
 import itertools
 import queue
@@ -34,14 +34,33 @@ class Limits:
     seconds: float
 
 
-# Called with a prompt's index, a sample's index, and how that episode ended.
-Ended = Callable[[int, int, Outcome], None]
+Place = tuple[int, int]  # a prompt's index and a sample's
+
+
+@dataclass(frozen=True, eq=False)
+class Play:
+    """The episodes of one batch."""
+
+    batch: AgentBatch
+    params: SamplingParams
+    proxy: Proxy
+    ended: Callable[[int, int, Outcome], None]  # with an episode's place
+
+
+@dataclass(frozen=True)
+class _Running:
+    play: Play
+    place: Place | None  # None: it is the whole batch's
+    episode: Episode
+    key: str
 
 
 class Runner:
     def __init__(self, target: str, in_process: bool, limits: Limits) -> None:
         self._limits = limits
         self._reports: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        self._waiting: deque[tuple[Play, Place | None]] = deque()
+        self._running: dict[int, _Running] = {}
         self._numbers = itertools.count()
         self._service: Service | None = None
         self._host = (Threads if in_process else Processes)(target, self._report)
@@ -51,68 +70,61 @@ class Runner:
         return self._host.takes_batch
 
     def close(self) -> None:
+        self._service = None
         self._host.close()
 
-    def play(
-        self,
-        batch: AgentBatch,
-        params: SamplingParams,
-        service: Service,
-        proxy: Proxy,
-        ended: Ended,
-    ) -> None:
-        """The engine runs on this thread until every episode has ended."""
-        places = [(item.prompt_index, item.sample_index) for item in batch.iter_samples()]
-        waiting: deque[tuple[int, int] | None] = deque([None] if self.takes_batch else places)
-        running: dict[int, tuple[tuple[int, int] | None, Episode, str]] = {}
-
-        def begin(place: tuple[int, int] | None) -> None:
-            seed = random.Random(f"{params.seed} {place}").getrandbits(64)
-            episode = Episode(
-                params.model_copy(update={"seed": seed}), self._limits.turns, place is None
-            )
-            context = AgentContext(proxy.base_url, proxy.admit(episode), self._limits.episodes)
-            running[number := next(self._numbers)] = place, episode, context.api_key
-            self._host.start(
-                number, Job(batch if place is None else batch.records[place[0]], context, seed)
-            )
-
-        def finish(number: int, result: Any) -> None:
-            place, episode, key = running.pop(number)
-            proxy.dismiss(key)
-            if place is not None:
-                ended(*place, _outcome(episode, result))
-                return
-            owned = {} if isinstance(result, Failure) else claimed(episode.turns, result)
-            fault = result if isinstance(result, Failure) else _NO_TURNS
-            for each in places:
-                ended(*each, Outcome(owned[each]) if each in owned else Outcome([], failure=fault))
-
-        def all_ended() -> bool:
-            while not self._reports.empty():
-                number, result = self._reports.get()
-                if isinstance(result, ArenoError):
-                    raise result
-                if number in running:
-                    finish(number, result)
-            for number, (_, episode, _) in list(running.items()) if self._host.can_kill else ():
-                looping = episode.overran == "turns" and not episode.is_shared
-                if looping or episode.own_seconds > self._limits.seconds:
-                    self._host.stop(number)
-                    limit = f"{self._limits.seconds:g} s of its own (--agent-timeout-s)"
-                    finish(number, Failure("agent timeout", f"The agent took more than {limit}."))
-            while waiting and len(running) < self._limits.episodes:
-                begin(waiting.popleft())
-            return not running
-
+    def begin(self, play: Play, service: Service) -> None:
         self._service = service
-        try:
-            service.run(until=all_ended)
-        finally:
-            self._service = None
-            for number, (_, _, key) in running.items():
+        places = [(item.prompt_index, item.sample_index) for item in play.batch.iter_samples()]
+        self._waiting += [(play, None)] if self.takes_batch else [(play, place) for place in places]
+
+    def drop(self, play: Play) -> None:
+        self._waiting = deque(entry for entry in self._waiting if entry[0] is not play)
+        for number in [number for number, each in self._running.items() if each.play is play]:
+            self._host.stop(number)
+            play.proxy.dismiss(self._running.pop(number).key)
+
+    def tend(self) -> None:
+        """Takes in the episodes that have ended, ends those that overstay, and starts others."""
+        while not self._reports.empty():
+            number, result = self._reports.get()
+            if isinstance(result, ArenoError):
+                raise result
+            if number in self._running:
+                self._finish(number, result)
+        for number, each in list(self._running.items()) if self._host.can_kill else ():
+            looping = each.episode.overran == "turns" and not each.episode.is_shared
+            if looping or each.episode.own_seconds > self._limits.seconds:
                 self._host.stop(number)
-                proxy.dismiss(key)
+                limit = f"{self._limits.seconds:g} s of its own (--agent-timeout-s)"
+                self._finish(number, Failure("agent timeout", f"The agent took more than {limit}."))
+        while self._waiting and len(self._running) < self._limits.episodes:
+            self._start(*self._waiting.popleft())
+
+    def _start(self, play: Play, place: Place | None) -> None:
+        seed = random.Random(f"{play.params.seed} {place}").getrandbits(64)
+        params = play.params.model_copy(update={"seed": seed})
+        episode = Episode(params, self._limits.turns, is_shared=place is None)
+        context = AgentContext(
+            play.proxy.base_url, play.proxy.admit(episode), self._limits.episodes
+        )
+        self._running[number := next(self._numbers)] = _Running(
+            play, place, episode, context.api_key
+        )
+        work = play.batch if place is None else play.batch.records[place[0]]
+        self._host.start(number, Job(work, context, seed))
+
+    def _finish(self, number: int, result: Any) -> None:
+        each = self._running.pop(number)
+        play = each.play
+        play.proxy.dismiss(each.key)
+        if each.place is not None:
+            play.ended(*each.place, _outcome(each.episode, result))
+            return
+        owned = {} if isinstance(result, Failure) else claimed(each.episode.turns, result)
+        lost = Outcome([], failure=result if isinstance(result, Failure) else _NO_TURNS)
+        for place in ((item.prompt_index, item.sample_index) for item in play.batch.iter_samples()):
+            play.ended(*place, Outcome(owned[place]) if place in owned else lost)
 
     def _report(self, number: int, result: Any) -> None:
         self._reports.put((number, result))

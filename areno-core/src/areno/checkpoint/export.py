@@ -12,13 +12,15 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from areno.checkpoint.source import ADAPTER_FILE, FORMAT_VERSION, INDEX_FILE, STAMP_FILE, Source
-from areno.checkpoint.weights import named_views
+from areno.checkpoint.weights import named_pieces, whole_tensors
 from areno.errors import ArenoError
 from areno.nn.decoder import Decoder
 
 
 def export_model(model: Decoder, source: Source, folder: Path, shard_size: str = "5GB") -> None:
-    tensors = named_views(model, source.adapter) | model.unused_tensors
+    tensors = whole_tensors(named_pieces(model, source.adapter), model.tp) | model.unused_tensors
+    if model.tp.rank:
+        return
     split = split_torch_state_dict_into_shards(
         # The library counts views of one storage as one tensor, so it is given shapes alone.
         {name: tensor.to("meta") for name, tensor in tensors.items()},

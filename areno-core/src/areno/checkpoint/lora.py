@@ -7,20 +7,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
 from areno.checkpoint.export import export_model, staged, write_json
 from areno.checkpoint.source import ADAPTER_FILE, Source, read_json
 from areno.checkpoint.templates import customise_chat
-from areno.checkpoint.weights import checkpoint_names, load_model, named_views
+from areno.checkpoint.weights import (
+    checkpoint_names,
+    load_model,
+    named_views,
+    read_piece,
+    whole_tensors,
+)
 from areno.config import LoraConfig
 from areno.errors import ArenoError, did_you_mean
 from areno.nn.decoder import Decoder
 from areno.nn.layers import Linear
 from areno.nn.lora import Adapters, LowRank
+from areno.nn.sharding import Piece, pieces, shrink
+from areno.parallel.group import Group
 
 _WEIGHTS_FILE = "adapter_model.safetensors"
+_LETTERS = {"down": "A", "up": "B"}
 # peft settings that would change what the adapter computes.
 _UNSUPPORTED = (
     "use_dora",
@@ -41,20 +50,32 @@ class Lora:
     adapters: dict[str, LowRank]
     rank: int
     scale: float
+    tp: Group
 
-    def tensors(self) -> dict[str, torch.Tensor]:
+    def pieces(self) -> dict[str, Piece]:
         return {
-            f"base_model.model.{name}.lora_{letter}.weight": matrix.detach()
+            f"base_model.model.{name}.lora_{_LETTERS[piece.leaf]}.weight": piece
             for name, adapter in self.adapters.items()
-            for letter, matrix in (("A", adapter.down), ("B", adapter.up))
+            for piece in pieces(adapter)
         }
 
-    def load(self, folder: Path) -> None:
-        stored = load_file(folder / _WEIGHTS_FILE)
-        for name, tensor in self.tensors().items():
-            tensor.copy_(stored[name])
+    @torch.no_grad()
+    def load(self, folder: Path, model_name: str) -> None:
+        own = self.pieces()
+        with safe_open(folder / _WEIGHTS_FILE, "pt") as file:
+            for name in sorted({*own, *file.keys()}):
+                mismatch = (
+                    f"The adapter {folder} does not fit {model_name}, at {name}. It must be made "
+                    "for this model, and adapt only its layers' projections."
+                )
+                if name not in own.keys() & file.keys():
+                    raise ArenoError(mismatch)
+                own[name].parameter.copy_(read_piece(file.get_slice(name), own[name], mismatch))
 
     def save(self, source: Source, folder: Path) -> None:
+        tensors = whole_tensors(self.pieces(), self.tp)
+        if self.tp.rank:
+            return
         settings = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -65,14 +86,13 @@ class Lora:
         }
         with staged(folder, source) as stage:
             (stage / "config.json").unlink()  # with it, the folder would pass for a whole model
-            save_file(self.tensors(), stage / _WEIGHTS_FILE, {"format": "pt"})
+            save_file(tensors, stage / _WEIGHTS_FILE, {"format": "pt"})
             write_json(stage / ADAPTER_FILE, settings)
 
 
 def attach_lora(model: Decoder, source: Source, config: LoraConfig, seed: int | None) -> Lora:
     """Freezes the model and adds adapters, on its device: new ones, or the saved ones."""
     parts = {name: (linear, index) for name, linear, index in _projections(model, source)}
-    stored: dict[str, torch.Tensor] = {}
     if config.adapter_path:
         rank, scale, stored = _read(config.adapter_path.expanduser())
         names = [name for name in parts if f"base_model.model.{name}.lora_A.weight" in stored]
@@ -82,26 +102,32 @@ def attach_lora(model: Decoder, source: Source, config: LoraConfig, seed: int | 
         names = _targets(list(parts), config.target_modules)
 
     model.requires_grad_(False)
-    lora = Lora({}, rank, scale)
+    lora = Lora({}, rank, scale, model.tp)
     generator = None if seed is None else torch.Generator().manual_seed(seed % 2**63)
     for name in names:
         linear, index = parts[name]
-        in_size = linear.weight.shape[1]
-        adapter = LowRank(in_size, linear.out_sizes[index], rank, scale)
-        adapter.down.data.uniform_(-(in_size**-0.5), in_size**-0.5, generator=generator)
         linear.adapters = linear.adapters or Adapters()
+        adapter = _new_adapter(linear, index, rank, scale, generator)
         linear.adapters[str(index)] = lora.adapters[name] = adapter.to(linear.weight.device)
-
     if config.adapter_path:
-        own = lora.tensors()
-        for name in sorted({*own, *stored}):
-            if name not in own or name not in stored or own[name].shape != stored[name].shape:
-                raise ArenoError(
-                    f"The adapter {config.adapter_path} does not fit {source.name}, at {name}. "
-                    "It must be made for this model, and adapt only its layers' projections."
-                )
-            own[name].copy_(stored[name])
+        lora.load(config.adapter_path.expanduser(), source.name)
     return lora
+
+
+def _new_adapter(
+    linear: Linear, index: int, rank: int, scale: float, generator: torch.Generator | None
+) -> LowRank:
+    """The matrix on the projection's cut side is cut with it, and every rank has the other."""
+    cut = linear.cuts["weight"][index] if linear.cuts else None
+    in_size = cut.whole if cut and cut.dim else linear.weight.shape[1]
+    # Drawn whole, so that it starts the same however the model is cut.
+    down = torch.empty(rank, in_size).uniform_(-(in_size**-0.5), in_size**-0.5, generator=generator)
+    adapter = LowRank(in_size, linear.out_sizes[index], rank, scale)
+    if cut:
+        shrink(adapter, "down", cut if cut.dim else linear.tp.everywhere(rank))
+        shrink(adapter, "up", linear.tp.everywhere(len(adapter.up)) if cut.dim else cut)
+    adapter.down.data.copy_(cut.of(down) if cut and cut.dim else down)
+    return adapter
 
 
 def base_of(adapter_folder: Path) -> str:
@@ -159,7 +185,7 @@ def _settings(folder: Path) -> dict[str, Any]:
     return read_json(folder / ADAPTER_FILE)
 
 
-def _read(folder: Path) -> tuple[int, float, dict[str, torch.Tensor]]:
+def _read(folder: Path) -> tuple[int, float, list[str]]:
     settings = _settings(folder)
     used = [key for key in _UNSUPPORTED if settings.get(key)]
     # Other initialisations alter the base model too.
@@ -174,6 +200,7 @@ def _read(folder: Path) -> tuple[int, float, dict[str, torch.Tensor]]:
         math.sqrt(rank) if settings.get("use_rslora") else rank
     )
     try:
-        return rank, scale, load_file(folder / _WEIGHTS_FILE)
+        with safe_open(folder / _WEIGHTS_FILE, "pt") as file:
+            return rank, scale, file.keys()
     except (SafetensorError, OSError) as error:
         raise ArenoError(f"Cannot read {folder / _WEIGHTS_FILE}: {error}") from error

@@ -12,6 +12,7 @@ from areno.errors import ArenoError
 from areno.hubs import Hub, download_model
 from areno.nn.adapter import ModelAdapter
 from areno.nn.decoder import Decoder
+from areno.parallel.group import ALONE, Group
 from areno.registry import installed
 
 if TYPE_CHECKING:
@@ -106,16 +107,23 @@ class Source:
         """A name that finds this checkpoint from any working directory."""
         return self.name if self._on_hub and self.hub == "hf" else str(self.folder)
 
-    def skeleton(self) -> Decoder:
+    def skeleton(self, tp: Group = ALONE) -> Decoder:
         """The model on the meta device: every shape, and no memory."""
         adapter = self.adapter
         if self.config.get("quantization_config"):
             raise ArenoError(f"{self.name} is quantized. Use the unquantized checkpoint.")
         try:
             with torch.device("meta"):
-                return adapter.build(json.loads(json.dumps(self.config)))
+                model = adapter.build(json.loads(json.dumps(self.config)))
         except Exception as error:
             raise ArenoError(f"Cannot use the config.json of {self.name}: {error}") from error
+        if tp.size > 1:
+            model.split(tp, self.name)
+        return model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another rank opens it for itself."""
+        return Source, (self.name if self._on_hub else self.folder, self.hub)
 
     @property
     def has_tokenizer(self) -> bool:

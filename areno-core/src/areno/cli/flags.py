@@ -32,7 +32,11 @@ def option(key: str, field: FieldInfo, notes: list[str]) -> click.Option:
 def default_note(field: FieldInfo) -> list[str]:
     if field.is_required():
         return ["required"]
-    return [] if field.default in (None, {}, ()) else [f"default: {field.default}"]
+    return (
+        []
+        if field.default_factory or field.default in (None, {}, ())
+        else [f"default: {field.default}"]
+    )
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The original's configuration objects."""
 
 import warnings
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -24,8 +24,13 @@ DefaultBackend = Areno
 
 class ArenoConfig(config.ArenoConfig):
     model_path: str | None = None
-    dp_size: Literal[1] | None = None
+    dp_size: int | None = None
     dummy_load: Literal[False] = False
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        """The world's size comes later, as `Trainer`'s first argument."""
+        return self
 
     @model_validator(mode="before")
     @classmethod

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from areno import trainer
 from areno.compat.config import Areno, ArenoConfig
+from areno.config import Layout
 from areno.data.rows import Row, blaming, check_text_or_chat
 from areno.errors import ArenoError
 from areno.learner.learner import LossFn
@@ -45,10 +48,18 @@ class Trainer(trainer.Trainer):
         metrics_log_dir: str | Path | None = None,
     ) -> None:
         config = ArenoConfig.model_validate(custom_config or {})
-        if world_size != 1:
+        if not isinstance(world_size, int):
+            raise ArenoError(f"world_size is {world_size!r}. Use Trainer(1, model_path).")
+        if "world_size" in config.model_fields_set and config.world_size != world_size:
+            raise ArenoError("Trainer and ArenoConfig give different world sizes. Keep one.")
+        config = config.model_copy(update={"world_size": world_size})
+        try:
+            replicas = Layout(**config.model_dump(include={*Layout.model_fields})).replicas
+        except ValidationError as error:
+            raise ArenoError(f"world_size is {world_size}: {error.errors()[0]['msg']}") from error
+        if config.dp_size not in (None, replicas):
             raise ArenoError(
-                f"world_size is {world_size!r}, but AReno runs one worker. "
-                "Use Trainer(1, model_path)."
+                f"dp_size is {config.dp_size}, but this layout has {replicas} replicas."
             )
         if not (path := model_path or config.model_path):
             raise ArenoError("Trainer needs model_path: a checkpoint's folder or its hub id.")
@@ -61,7 +72,7 @@ class Trainer(trainer.Trainer):
         self._one_rollout = threading.Lock()
 
     def dp_size(self) -> int:
-        return 1
+        return self._config.replicas
 
     def model_context_len(self) -> int:
         return self._source.skeleton().config.context_len

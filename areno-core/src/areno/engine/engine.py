@@ -1,20 +1,32 @@
-"""Runs the scheduler's plans on the model. Nothing here waits: submit, step, read the events."""
+"""Schedules requests over the replicas. Nothing here waits: submit, step, read the events."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
-from torch import Tensor
 
+from areno.engine.executor import Job
 from areno.engine.request import Decode, Request, Steering
-from areno.engine.sampler import Odds, allowed_set, sample
-from areno.engine.scheduler import Plan, Scheduler, Stream
+from areno.engine.sampler import Ask, Odds, Pick
+from areno.engine.scheduler import Scheduler, Stream
 from areno.errors import ArenoError
-from areno.forest import Forest, Visibility, merge
-from areno.nn.cache import Cache
 from areno.nn.decoder import Decoder
 from areno.sequences import Draw, RolloutSequence, SamplingParams
+
+_REMEMBERED_HOMES = 100_000
+
+
+class Executors(Protocol):
+    """An `Executor`, or one on each of many ranks."""
+
+    def run(self, jobs: Sequence[Job]) -> list[Pick]:
+        """The picks of each replica in turn."""
+
+    def prompt_odds(self, prompt: Sequence[int], count: int) -> list[Odds]: ...
+
+    def drop_cache(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -32,18 +44,17 @@ class Engine:
     def __init__(
         self,
         model: Decoder,
-        scheduler: Scheduler,
+        executors: Executors,
+        schedulers: Sequence[Scheduler],
         eos_ids: frozenset[int] = frozenset(),
         decode: Decode | None = None,
     ) -> None:
-        self.model = model
-        self.scheduler = scheduler
-        self.weight_version = 0
-        self.computed_tokens = 0
-        self._eos_ids = eos_ids
-        self._decode = decode
-        self._cache: Cache | None = None
-        self._requests: dict[int, Request] = {}
+        """Each replica has a scheduler, and a cache of its own."""
+        self.model, self.schedulers = model, schedulers
+        self.weight_version = self.computed_tokens = 0
+        self._executors, self._eos_ids, self._decode = executors, eos_ids, decode
+        self._requests: dict[int, tuple[Request, Scheduler]] = {}
+        self._homes: dict[Hashable, Scheduler] = {}
         self._ids = itertools.count()
 
     @property
@@ -55,8 +66,17 @@ class Engine:
         return min(self.model.config.context_len, self._slots + 1)
 
     @property
+    def max_running(self) -> int:
+        return sum(scheduler.max_running for scheduler in self.schedulers)
+
+    @max_running.setter
+    def max_running(self, count: int) -> None:
+        for scheduler in self.schedulers:
+            scheduler.max_running = -(-count // len(self.schedulers))
+
+    @property
     def _slots(self) -> int:
-        return self.scheduler.pool.capacity * self.scheduler.pool.page_size
+        return self.schedulers[0].pool.capacity * self.schedulers[0].pool.page_size
 
     def submit(
         self,
@@ -64,104 +84,87 @@ class Engine:
         params: SamplingParams,
         steering: Steering | None = None,
         top_logprobs: int | None = None,
+        kin: Hashable = None,
     ) -> int:
+        """Requests of the same `kin`, or else the same prompt, go to the same replica."""
         max_length = self._max_length(prompt, params)
         self.model.check_tokens(prompt)
         if params.stop and self._decode is None:
             raise ArenoError("Stop strings need a tokenizer, and this checkpoint has none.")
-        stream = Stream(next(self._ids), list(prompt))
-        self._requests[stream.id] = Request(
+        stream, home = Stream(next(self._ids), list(prompt)), self._home(kin or hash(tuple(prompt)))
+        request = Request(
             stream, params, max_length, self._eos_ids, self._decode, steering, top_logprobs
         )
-        self.scheduler.add(stream)
+        self._requests[stream.id] = request, home
+        home.add(stream)
         return stream.id
 
     def abort(self, request_id: int) -> None:
         """Frees a request's pages. One that has already ended is ignored."""
-        if request := self._requests.pop(request_id, None):
-            self.scheduler.remove(request.stream)
+        if request_id in self._requests:
+            request, home = self._requests.pop(request_id)
+            home.remove(request.stream)
 
     def drop_cache(self) -> None:
         """Gives the cache's memory back. Running requests prefill again."""
-        self.scheduler.restart()
-        self._cache = None
+        for scheduler in self.schedulers:
+            scheduler.restart()
+        self._executors.drop_cache()
+        if not self.busy:
+            self._homes.clear()
 
     def publish(self) -> None:
         """Call when the weights have changed: cached state belongs to one version of them."""
         self.drop_cache()
         self.weight_version += 1
 
-    @torch.inference_mode()
-    def step(self) -> list[TokenEvent]:
-        """One forward pass, and an event for each token that it sampled."""
-        plan = self.scheduler.plan()
-        if not plan.chunks:
-            return []
-        try:
-            logits = self._execute(plan)
-        except BaseException:
-            self.drop_cache()  # the plan's pages are listed as filled, and are not
-            raise
-        self.scheduler.commit()
-
-        requests = [self._requests[chunk.request_id] for chunk in plan.chunks if chunk.samples]
-        if not requests:
-            return []
-        own = {
-            r: row.log_softmax(0)
-            for r, row in zip(requests, logits, strict=True)
-            if r.top_logprobs is not None
-        }
-        masked = [r.steering and r.steering.adjust(logits[row]) for row, r in enumerate(requests)]
-        forced = [
-            bool(m) and int((logits[row] > -torch.inf).sum()) == 1 for row, m in enumerate(masked)
-        ]
-        uniforms = [request.random.random() for request in requests]
-        picks = sample(logits, [request.params for request in requests], uniforms)
-        events = []
-        for row, (request, (token, logprob, kept)) in enumerate(zip(requests, picks, strict=True)):
-            draw = Draw(
-                temperature=request.params.logprob_temperature,
-                kept=allowed_set(logits[row]) if masked[row] else kept,
-                weight_version=self.weight_version,
-                forced=forced[row],
-            )
-            if ended := request.append(token, logprob, draw):
-                self.abort(request.stream.id)
-            count, stream = request.top_logprobs, request.stream
-            odds = None if count is None else Odds.of(own[request], token, count)
-            result = request.output if ended else None
-            events.append(
-                TokenEvent(stream.id, token, logprob, draw, odds, stream.cached or 0, result)
-            )
-        return events
-
-    @torch.inference_mode()
     def prompt_odds(self, prompt: Sequence[int], count: int) -> list[Odds]:
-        """Of each token after the first. It runs beside the cache, whose pages hold no logits."""
         self.model.check_tokens(prompt)
-        hidden = self.model(merge([list(prompt)])[0])[:-1]
-        rows = (row for part in hidden.split(64) for row in self.model.logits(part).log_softmax(1))
-        return [Odds.of(row, token, count) for row, token in zip(rows, prompt[1:], strict=True)]
+        return self._executors.prompt_odds(prompt, count)
 
-    def _execute(self, plan: Plan) -> Tensor:
-        """Logits [chunks that sample, vocab]."""
-        if self._cache is None:
-            self._cache = Cache(self.model, self._slots)
-        if plan.copies:
-            self._cache.copy(*zip(*plan.copies, strict=True))
-        chunks = plan.chunks
-        forest = Forest(
-            torch.tensor([token for chunk in chunks for token in chunk.tokens]),
-            torch.tensor([c.position + i for c in chunks for i in range(len(c.tokens))]),
-            [None] * len(chunks),
-            Visibility.of([len(c.tokens) for c in chunks], [c.context for c in chunks]),
-            torch.tensor([slot for chunk in chunks for slot in chunk.slots]),
+    def step(self) -> list[TokenEvent]:
+        """One forward pass on each replica, and an event for each token that was sampled."""
+        jobs: list[Job] = []
+        asked: list[tuple[Request, Ask]] = []
+        try:
+            for plan in (scheduler.plan() for scheduler in self.schedulers):
+                requests = [self._requests[c.request_id][0] for c in plan.chunks if c.samples]
+                asks = [request.ask(self.model.config.vocab_size) for request in requests]
+                jobs.append(Job(plan, asks, self._slots))
+                asked += zip(requests, asks, strict=True)
+            if not (tokens := sum(len(chunk.tokens) for job in jobs for chunk in job.plan.chunks)):
+                return []
+            picks = self._executors.run(jobs)
+        except BaseException:
+            self.drop_cache()  # the plans' pages are listed as filled, and are not
+            raise
+        self.computed_tokens += tokens
+        for scheduler in self.schedulers:
+            scheduler.commit()
+        return [self._take(*pair, pick) for pair, pick in zip(asked, picks, strict=True)]
+
+    def _take(self, request: Request, ask: Ask, pick: Pick) -> TokenEvent:
+        draw = Draw(
+            temperature=request.params.logprob_temperature,
+            kept=pick.kept,
+            weight_version=self.weight_version,
+            forced=ask.bias is not None and int((ask.bias > -torch.inf).sum()) == 1,
         )
-        self.computed_tokens += len(forest)
-        last_tokens = forest.visibility.token_offsets[1:] - 1
-        wanted = last_tokens[torch.tensor([chunk.samples for chunk in chunks])]
-        return self.model.logits(self.model(forest, self._cache)[wanted])
+        if ended := request.append(pick.token, pick.logprob, draw):
+            self.abort(request.stream.id)
+        stream, result = request.stream, request.output if ended else None
+        return TokenEvent(
+            stream.id, pick.token, pick.logprob, draw, pick.odds, stream.cached or 0, result
+        )
+
+    def _home(self, kin: Hashable) -> Scheduler:
+        if len(self.schedulers) == 1:
+            return self.schedulers[0]
+        if len(self._homes) >= _REMEMBERED_HOMES:
+            self._homes.clear()
+        if kin not in self._homes:
+            self._homes[kin] = min(self.schedulers, key=lambda each: each.tokens_in_hand)
+        return self._homes[kin]
 
     def _max_length(self, prompt: Sequence[int], params: SamplingParams) -> int:
         context = min(self.model.config.context_len, params.max_context_len or 1 << 62)

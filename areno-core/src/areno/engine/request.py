@@ -4,8 +4,10 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from areno.engine.sampler import Ask
 from areno.engine.scheduler import Stream
 from areno.sequences import Draw, FinishReason, RolloutSequence, SamplingParams
 
@@ -17,7 +19,7 @@ class Steering(Protocol):
     """Changes one request's distribution, token by token. It must not raise."""
 
     def adjust(self, logits: Tensor) -> bool:
-        """Edits `logits` [vocab] in place, and says whether it ruled any token out."""
+        """Adds to `logits` [vocab] in place, and says whether it ruled any token out."""
 
     def accept(self, token: int) -> None: ...
 
@@ -36,14 +38,22 @@ class Request:
         self.steering, self.top_logprobs = steering, top_logprobs
         self.stream = stream
         self.params = params
-        self.random = random.Random(params.seed)
+        self._random = random.Random(params.seed)
+        self.uniform = self._random.random()  # for the next token, however often that is tried
         self.output = RolloutSequence()
         self._max_length = max_length
         self._stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
         self._decode = decode
 
+    def ask(self, vocab_size: int) -> Ask:
+        """A steering's bias is worked out here, so that it need not travel to another rank."""
+        bias = torch.zeros(vocab_size) if self.steering else None
+        is_masked = bool(self.steering and bias is not None and self.steering.adjust(bias))
+        return Ask(self.params, self.uniform, bias, is_masked, self.top_logprobs)
+
     def append(self, token: int, logprob: float, draw: Draw) -> bool:
         """Takes the next token, and says whether it was the last."""
+        self.uniform = self._random.random()
         if self.steering:
             self.steering.accept(token)
         self.stream.tokens.append(token)

@@ -47,6 +47,10 @@ class Scheduler:
         self.running: list[Stream] = []
         self.preemptions = 0
 
+    @property
+    def tokens_in_hand(self) -> int:
+        return sum(len(stream.tokens) for stream in (*self.waiting, *self.running))
+
     def add(self, stream: Stream) -> None:
         self.waiting.append(stream)
 

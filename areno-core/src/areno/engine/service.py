@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from areno.engine.engine import Engine, TokenEvent
 from areno.engine.request import Steering
 from areno.engine.sampler import Odds
+from areno.parallel.watch import RankLost
 from areno.sequences import SamplingParams
 
 Listener = Callable[[TokenEvent | Exception], None]
@@ -46,9 +47,11 @@ class Service:
         return self._engine.longest_sequence
 
     def load(self) -> Load:
-        scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
-        counts = len(scheduler.running), len(scheduler.waiting)
-        return Load(*counts, pool.held, pool.capacity, scheduler.preemptions)
+        each = [
+            (len(s.running), len(s.waiting), s.pool.held, s.pool.capacity, s.preemptions)
+            for s in self._engine.schedulers
+        ]
+        return Load(*map(sum, zip(*each, strict=True)))
 
     def submit(
         self,
@@ -57,13 +60,14 @@ class Service:
         listener: Listener,
         steering: Steering | None = None,
         top_logprobs: int | None = None,
+        kin: Hashable = None,
     ) -> Callable[[], None]:
         """`listener` is called on the engine's thread. The returned function aborts the request."""
         ids: list[int] = []
 
         def start() -> None:
             try:
-                ids.append(self._engine.submit(prompt, params, steering, top_logprobs))
+                ids.append(self._engine.submit(prompt, params, steering, top_logprobs, kin))
                 self._listeners[ids[0]] = listener
             except Exception as error:
                 listener(error)
@@ -105,7 +109,7 @@ class Service:
                 try:
                     self.pump()
                 except Exception as error:
-                    if not survive_errors:
+                    if not survive_errors or isinstance(error, RankLost):
                         raise
                     self._fail_all(error)
         finally:

@@ -14,9 +14,12 @@ from areno.learner.data_pack import data_pack
 from areno.learner.loss import Loss, LossBatch, declared
 from areno.learner.optimizer import AdamW
 from areno.learner.readouts import Reading, Readouts, column, read, sequence_ids
+from areno.learner.sharing import own_rows
 from areno.learner.tally import Tally
 from areno.nn.decoder import Decoder
+from areno.parallel.mesh import Mesh
 from areno.sequences import Draw, TrainSequence
+from areno.usercode import user_traceback
 
 LossFn = Callable[..., Any]
 
@@ -57,6 +60,7 @@ class Learner:
         self.model = model
         self.optimizer = optimizer
         self.limits = limits
+        self.mesh = optimizer.sharing.mesh
 
     def update(
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None, default: Draw
@@ -84,10 +88,12 @@ class Learner:
     ) -> dict[str, float]:
         """Adds one update's gradient to the parameters. `default` is for tokens with no draw."""
         tally = Tally()
-        if loss := declared(loss_fn):
-            self._declared(rows, loss, mini_bs, default, tally)
-        else:
-            self._plain(rows, loss_fn, mini_bs or len(rows), default, tally)
+        with self.mesh.dp.agreeing():
+            if loss := declared(loss_fn):
+                self._declared(rows, loss, mini_bs, default, tally)
+            else:
+                self._plain(rows, loss_fn, mini_bs or len(rows), default, tally)
+        tally.join(self.mesh.dp)
         return tally.summary() | {"sequence_tokens": sum(len(row.tokens) for row in rows)}
 
     def _declared(
@@ -108,11 +114,12 @@ class Learner:
                 raise ArenoError("This loss needs `advantages` on every TrainSequence.")
             rows = [row for row in rows if any(row.sequence.advantages[i] for i in row.indices)]
 
+        rows = own_rows(rows, self.mesh.dp, loss.unit_rows)
         for part in self.limits.micro_batches(rows, mini_bs, loss.unit_rows):
             batch = _loss_batch(part, self.forward(part, tally, loss.needs_entropy))
             if any(row.sequence.logprobs for row in part):
                 tally.note_gaps(batch.logprobs - batch.rollout_logprobs)
-            terms, metrics = loss.evaluate(batch)
+            terms, metrics = self._ask(loss.evaluate, batch)
             if not terms.requires_grad:
                 raise ArenoError("The loss has no gradient. Compute it from `batch.logprobs`.")
             tally.backward(terms.sum() / divisor, metrics)
@@ -130,12 +137,12 @@ class Learner:
             raise ArenoError("A row with restarts needs a loss declared with areno.plugin.loss.")
         rows = [Readouts.of(row, range(1, len(row.tokens)), default) for row in sequences]
         parts = [rows[start : start + mini_bs] for start in range(0, len(rows), mini_bs)]
-        for part in parts:
+        for part in self.mesh.dp.share(parts, lambda part: sum(len(row.indices) for row in part)):
             logprobs = self.forward(part, tally).values
             pack = data_pack(part, logprobs)
             if any(row.sequence.logprobs for row in part):
                 tally.note_gaps((logprobs - pack["packed_logprobs"]) * pack["packed_response_mask"])
-            result = loss_fn(pack, logprobs)
+            result = self._ask(loss_fn, pack, logprobs)
             value, metrics = result if isinstance(result, tuple) else (result, {})
             if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
                 raise ArenoError(
@@ -143,6 +150,15 @@ class Learner:
                     "or (that tensor, a dict of metrics)."
                 )
             tally.backward(value / len(parts), metrics)
+
+    def _ask(self, loss: LossFn, *arguments: Any) -> Any:
+        """Among several ranks, a loss's error becomes one that they can all stop on and survive."""
+        try:
+            return loss(*arguments)
+        except Exception as error:
+            if isinstance(error, ArenoError) or self.mesh == Mesh():
+                raise
+            raise ArenoError(f"The loss failed:\n{user_traceback(error)}") from error
 
 
 def _loss_batch(rows: Sequence[Readouts], reading: Reading) -> LossBatch:

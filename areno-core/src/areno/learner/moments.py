@@ -19,7 +19,7 @@ class Moments:
         self._values = torch.zeros(2, size, device=home)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"moments": self._values}
+        return {"mean": self._values[0], "square": self._values[1]}
 
     def pieces(self, device: torch.device, step: int) -> Iterator[Piece]:
         values = self._values.to(device)

@@ -11,6 +11,7 @@ from areno import ops
 from areno.config import OptimizerConfig
 from areno.errors import ArenoError
 from areno.learner.moments import ByteMoments, Moments
+from areno.learner.sharing import Sharing
 from areno.signals import uninterrupted
 
 
@@ -27,7 +28,13 @@ def learning_rate(config: OptimizerConfig, step: int) -> float:
 
 
 class AdamW:
-    def __init__(self, parameters: Iterable[nn.Parameter], config: OptimizerConfig) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[nn.Parameter],
+        config: OptimizerConfig,
+        sharing: Sharing | None = None,
+    ) -> None:
+        self.sharing = sharing or Sharing()
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.config = config
         self.steps = 0
@@ -45,7 +52,10 @@ class AdamW:
     def step(self) -> dict[str, float]:
         """Applies the gradients and zeroes them, keeping their memory for the next update."""
         config, grads = self.config, [_gradient(parameter) for parameter in self.parameters]
-        norm = math.sqrt(sum(_square_sum(grad) for grad in grads))
+        sharing = self.sharing
+        norm = math.sqrt(
+            sum(sharing.mesh.crew.objects(sum(map(sharing.reduce, self.parameters, grads))))
+        )
         if not math.isfinite(norm):
             raise ArenoError(
                 "The gradient is not finite, so the update was not applied. Check the loss and "
@@ -55,10 +65,11 @@ class AdamW:
         self.steps += 1
         clip = config.grad_clip_norm or math.inf
         for (parameter, moments), grad in zip(self.moments.items(), grads, strict=True):
+            owned = sharing.owned(parameter)
             for piece, mean, square in moments.pieces(parameter.device, self.steps):
                 ops.adamw(
-                    parameter.view(-1)[piece],
-                    grad.view(-1)[piece],
+                    parameter[owned].view(-1)[piece],
+                    grad[owned].view(-1)[piece],
                     mean,
                     square,
                     step=self.steps,
@@ -69,12 +80,13 @@ class AdamW:
                     weight_decay=config.weight_decay if parameter.ndim > 1 else 0.0,
                     grad_scale=min(1.0, clip / (norm + 1e-6)),
                 )
+            sharing.spread(parameter)
         return {"grad_norm": norm, "lr": lr}
 
     def _new_moments(self, parameter: nn.Parameter) -> Moments | ByteMoments:
         home = torch.device("cpu") if self.config.state_offload == "cpu" else parameter.device
         kind = ByteMoments if self.config.adam_8bit and parameter.ndim > 1 else Moments
-        return kind(parameter.numel(), home)
+        return kind(parameter[self.sharing.owned(parameter)].numel(), home)
 
 
 def _gradient(parameter: nn.Parameter) -> Tensor:
@@ -82,8 +94,3 @@ def _gradient(parameter: nn.Parameter) -> Tensor:
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     return parameter.grad
-
-
-def _square_sum(grad: Tensor) -> float:
-    # Row by row: one fp32 sum over millions of elements loses the small ones.
-    return float(torch.linalg.vector_norm(grad, dim=-1).double().square().sum())

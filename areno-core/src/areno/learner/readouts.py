@@ -101,14 +101,32 @@ def _score(
     """[1, rows] log-probs, with a second line for the entropies if they are wanted."""
     logits = model.logits(hidden)
     if any(draw.kept is not None for draw in draws):
-        logits = logits.masked_fill(_dropped(logits.detach(), targets, draws), -torch.inf)
+        logits = logits.masked_fill(
+            model.vocabulary.of(_dropped(model.whole_logits(logits), targets, draws)), -torch.inf
+        )
     temperature = logits.new_tensor([draw.temperature for draw in draws])
+    if model.tp.size > 1:
+        return _across_ranks(model, logits / temperature[:, None], targets)[: 1 + entropy]
     lines = [ops.token_logprobs(logits, temperature, targets)]
     if entropy:
         # The floor makes a dropped token's 0 * -inf a plain 0.
         every = (logits / temperature[:, None]).log_softmax(-1).clamp(min=-1e4)
         lines.append(-(every.exp() * every).sum(-1))
     return torch.stack(lines)
+
+
+def _across_ranks(model: Decoder, logits: Tensor, targets: Tensor) -> Tensor:
+    """[2, rows] log-probs and entropies, from three sums a row. No rank sees another's logits."""
+    own = model.vocabulary
+    top = model.tp.stack(logits.detach().amax(1)).amax(0)
+    # The floor makes a dropped token's 0 * -inf a plain 0.
+    shifted = (logits - top[:, None]).clamp(min=-1e4)
+    columns = (targets - own.start).clamp(0, own.size - 1)
+    target = shifted.gather(1, columns[:, None])[:, 0] * (columns + own.start == targets)
+    weights = shifted.exp()
+    sums = torch.stack([target, weights.sum(1), torch.linalg.vecdot(weights, shifted)])
+    target, total, moment = model.tp.fan_in(sums)
+    return torch.stack([target - total.log(), total.log() - moment / total])
 
 
 def _dropped(logits: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from areno.learner.loss import mean_of
+from areno.parallel.group import Group
 
 
 class Tally:
@@ -27,6 +28,17 @@ class Tally:
 
     def note_gaps(self, gaps: Tensor) -> None:
         self._gaps.append(gaps.abs().max().item())
+
+    def join(self, dp: Group) -> None:
+        """Adds every other replica's to this one."""
+        every = dp.objects(self)
+        self.loss = sum(each.loss for each in every)
+        self.computed_tokens = sum(each.computed_tokens for each in every)
+        self._gaps = [gap for each in every for gap in each._gaps]
+        names = dict.fromkeys(name for each in every for name in each._metrics)
+        self._metrics = {
+            n: [pair for each in every for pair in each._metrics.get(n, ())] for n in names
+        }
 
     def summary(self) -> dict[str, float]:
         means = {name: fmean(*zip(*pairs, strict=True)) for name, pairs in self._metrics.items()}

@@ -7,6 +7,8 @@ from areno.forest import Forest
 from areno.nn.cache import Cache, Mixer
 from areno.nn.layers import Linear, RMSNorm
 from areno.nn.rope import Rotary
+from areno.nn.sharding import shrink
+from areno.parallel.group import Group
 
 
 class Attention(Mixer):
@@ -31,6 +33,19 @@ class Attention(Mixer):
         self.out = Linear(heads * head_dim, hidden_size, bias=out_bias)
         self.q_norm = nn.Identity() if qk_norm_eps is None else RMSNorm(head_dim, qk_norm_eps)
         self.k_norm = nn.Identity() if qk_norm_eps is None else RMSNorm(head_dim, qk_norm_eps)
+
+    def can_split(self, ranks: int) -> bool:
+        heads, kv_heads, _ = self.head_counts
+        return not heads % ranks and not (kv_heads % ranks and ranks % kv_heads)
+
+    def split(self, tp: Group) -> None:
+        self.qkv.split_outputs(tp, *(tp.cut(size, self.head_dim) for size in self.qkv.out_sizes))
+        self.out.split_inputs(tp, self.head_dim)
+        self.head_counts = [size // self.head_dim for size in self.qkv.out_sizes]
+        self.cached_shapes = ((self.head_counts[1], self.head_dim),) * 2
+        for norm in (self.q_norm, self.k_norm):
+            if isinstance(norm, RMSNorm):
+                shrink(norm, "weight", tp.everywhere(self.head_dim))
 
     def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
         heads = self.qkv(x).view(x.shape[0], -1, self.head_dim)  # [tokens, all heads, head_dim]

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from areno.forest import Forest
+from areno.nn.sharding import Splittable
 
 
-class Mixer(nn.Module):
+class Mixer(Splittable):
     """A layer that lets tokens see each other: the only kind that knows of forests and caches."""
 
     # The shape of each tensor that generation keeps for one token.

@@ -1,7 +1,7 @@
 """The decoder-only language model. Its forward pass serves prefill, decode and training."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -11,6 +11,8 @@ from areno.errors import ArenoError
 from areno.forest import Forest
 from areno.nn.cache import Cache, Mixer
 from areno.nn.layers import Embedding, Linear, RMSNorm
+from areno.nn.sharding import split_layers
+from areno.parallel.group import ALONE, Cut, Group
 from areno.sequences import TrainSequence
 
 
@@ -49,6 +51,17 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.head = None if config.tied_head else Linear(config.hidden_size, config.vocab_size)
         self.score: Linear | None = None
+        self.tp = ALONE
+        self.vocabulary = Cut(1, 0, config.vocab_size, config.vocab_size)  # this rank's logits
+
+    def split(self, tp: Group, name: str) -> None:
+        """Keeps this rank's part of a model that is still on the meta device."""
+        split_layers(self.layers, tp, name)
+        rows = tp.cut(self.config.vocab_size)
+        self.tp, self.vocabulary = tp, replace(rows, dim=1)
+        self.embedding.split(tp, rows)
+        if self.head:
+            self.head.split_outputs(tp, rows)
 
     def swap_head_for_score(self) -> None:
         """Makes this a critic or a reward model, which gives one number for each token."""
@@ -68,8 +81,14 @@ class Decoder(nn.Module):
         return self.norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, hidden] -> [rows, vocab]. Callers pass only the rows that they read."""
-        return ops.linear(hidden, (self.head or self.embedding).weight)
+        """[rows, hidden] -> [rows, this rank's vocabulary]. Callers pass only rows they read."""
+        return ops.linear(self.tp.fan_out(hidden), (self.head or self.embedding).weight)
+
+    def whole_logits(self, logits: Tensor) -> Tensor:
+        """[rows, vocab], from every rank's. No gradient passes."""
+        return (
+            self.tp.added(logits.detach(), self.vocabulary) if self.tp.size > 1 else logits.detach()
+        )
 
     def check_row(self, row: TrainSequence) -> None:
         for start, end in row.spans:

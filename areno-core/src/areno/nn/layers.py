@@ -5,15 +5,26 @@ from torch import Tensor, nn
 
 from areno import ops
 from areno.nn.lora import Adapters
+from areno.nn.sharding import Splittable, shrink
+from areno.parallel.group import ALONE, Cut, Group
 
 
 class Embedding(nn.Module):
     def __init__(self, vocab_size: int, hidden_size: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(vocab_size, hidden_size))
+        self._tp, self._first = ALONE, 0
+
+    def split(self, tp: Group, vocabulary: Cut) -> None:
+        shrink(self, "weight", vocabulary)
+        self._tp, self._first = tp, vocabulary.start
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return ops.embedding(self.weight, tokens)
+        if self._tp.size == 1:
+            return ops.embedding(self.weight, tokens)
+        rows = (tokens - self._first).clamp(0, len(self.weight) - 1)
+        is_ours = rows + self._first == tokens
+        return self._tp.fan_in(ops.embedding(self.weight, rows) * is_ours[:, None])
 
 
 class Linear(nn.Module):
@@ -25,9 +36,29 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(sum(out_sizes), in_size))
         self.bias = nn.Parameter(torch.empty(sum(out_sizes))) if bias else None
         self.adapters: Adapters | None = None
+        self.tp = ALONE
+        self.cuts: dict[str, tuple[Cut, ...]] = {}
+        self._has_all_inputs = True
+
+    def split_outputs(self, tp: Group, *cuts: Cut) -> None:
+        """Column-parallel: each rank gives its own outputs."""
+        self.tp, self.out_sizes = tp, tuple(cut.size for cut in cuts)
+        for leaf in dict(self.named_parameters()):
+            shrink(self, leaf, *cuts)
+
+    def split_inputs(self, tp: Group, unit: int = 1) -> None:
+        """Row-parallel: each rank takes its own inputs, and their outputs are summed."""
+        self.tp, self._has_all_inputs = tp, False
+        shrink(self, "weight", tp.cut(self.weight.shape[1], unit, dim=1))
 
     def forward(self, x: Tensor) -> Tensor:
-        y = ops.linear(x, self.weight, self.bias)
+        if self._has_all_inputs:
+            return self._product(self.tp.fan_out(x), self.bias)
+        y = self.tp.fan_in(self._product(x, None))
+        return y if self.bias is None else y + self.bias
+
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = ops.linear(x, self.weight, bias)
         return y if self.adapters is None else self.adapters.add_to(y, x, self.out_sizes)
 
 
@@ -41,11 +72,18 @@ class RMSNorm(nn.Module):
         return ops.rms_norm(x, self.weight, self.eps)
 
 
-class GatedMLP(nn.Module):
+class GatedMLP(Splittable):
     def __init__(self, hidden_size: int, inner_size: int, bias: bool = False) -> None:
         super().__init__()
         self.gate_up = Linear(hidden_size, inner_size, inner_size, bias=bias)
         self.down = Linear(inner_size, hidden_size, bias=bias)
+
+    def can_split(self, ranks: int) -> bool:
+        return ranks <= self.down.weight.shape[1]
+
+    def split(self, tp: Group) -> None:
+        self.gate_up.split_outputs(tp, *map(tp.cut, self.gate_up.out_sizes))
+        self.down.split_inputs(tp)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(ops.swiglu(self.gate_up(x)))

@@ -15,9 +15,10 @@ from pydantic import BaseModel
 
 from areno.checkpoint.source import FORMAT_VERSION, STAMP_FILE
 from areno.errors import ArenoError
+from areno.rank import STATE_FOLDER
 from areno.records import Line
 from areno.signals import uninterrupted
-from areno.worker import STATE_FOLDER, Worker
+from areno.worker import Worker
 
 _PROGRESS_FILE = f"{STATE_FOLDER}/progress.json"
 _SCRATCH = ".scratch"
@@ -54,7 +55,8 @@ class Checkpoints:
         try:
             worker.save(stage := scratch / "checkpoint")
             worker.save_state(stage)
-            checksums = {str(f.relative_to(stage)): _crc(f) for f in stage.rglob("*.safetensors")}
+            files = [*stage.glob("*.safetensors"), *(stage / STATE_FOLDER).iterdir()]
+            checksums = {str(file.relative_to(stage)): _crc(file) for file in files}
             saved = progress.model_copy(update={"checksums": checksums})
             (stage / _PROGRESS_FILE).write_text(json.dumps(saved.model_dump(), indent=2))
             for path in (*stage.rglob("*"), stage):

@@ -9,11 +9,13 @@ from areno.config import (
     ArenoConfig,
     Beta,
     DecayStyle,
+    Layout,
     LoraConfig,
     Offload,
     OptimizerConfig,
     RuntimeConfig,
 )
+from areno.launcher import launched_size
 from areno.run.settings import (
     Count,
     InputSettings,
@@ -100,10 +102,12 @@ class RunConfig(InputSettings):
     """The most tokens in a micro-batch. Default: set by the free memory."""
     activation_checkpointing: bool | None = None
     """Recompute activations to save memory. Default: only where they would not fit."""
-    world_size: int = Field(1, ge=1, le=1)
-    """Workers. One uses every core."""
-    tp_size: int = Field(1, ge=1, le=1)
-    """Tensor-parallel width."""
+    world_size: Count = Field(default_factory=lambda: launched_size() or 1)
+    """Ranks, each a process. Default: 1, which uses every core; under torchrun, all it started."""
+    tp_size: Count = 1
+    """Ranks that hold one copy of the model between them."""
+    worker_timeout_s: float = Field(120.0, gt=0)
+    """A rank that gives no sign of life for this long ends the run."""
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -111,6 +115,8 @@ class RunConfig(InputSettings):
             raise ValueError("--eval-interval needs --eval-dataset-path or --eval-rows.")
         if self.resume and not self.save_path:
             raise ValueError("--resume needs --save-path, the folder of the run to continue.")
+        if self.world_size == 1:
+            self.refuse_given("with one rank", "worker_timeout_s")
         self.sdk_config()
         return self
 
@@ -128,6 +134,7 @@ class RunConfig(InputSettings):
             runtime=RuntimeConfig(**self.model_dump(include={*RuntimeConfig.model_fields})),
             lora=self._lora(),
             seed=self.seed,
+            **self.model_dump(include={*Layout.model_fields}),
         )
 
     def _lora(self) -> LoraConfig | None:
@@ -146,9 +153,15 @@ class RolloutConfig(RunConfig, SamplingSettings):
 
     max_prompt_tokens: Count = 1024
     """Longer prompts are skipped and counted."""
+    max_staleness: int = Field(0, ge=0)
+    """Steps by which rollout may run ahead of training."""
+    rollout_devices: int = Field(0, ge=0)
+    """How many of the ranks only sample, while the others train."""
 
     def sdk_config(self) -> ArenoConfig:
-        running = self.max_running_prompts or max(64, self.batch_size * self.n_samples)
+        running = self.max_running_prompts or max(
+            64, self.batch_size * self.n_samples * (1 + self.max_staleness)
+        )
         return super().sdk_config().model_copy(update={"max_running_prompts": running})
 
 

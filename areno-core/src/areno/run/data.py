@@ -143,19 +143,23 @@ class Dataset:
 
 
 class Feed:
-    """Batches in order, with a look at whether another follows."""
+    """Batches in order, with a look at those that follow."""
 
     def __init__(self, batches: Iterator[tuple[list[Example], Position]], start: Position) -> None:
         self.position = start  # never ahead of what was taken
         self._batches = batches
-        self._next = next(batches, None)
+        self._ahead: list[tuple[list[Example], Position]] = []
 
     def __bool__(self) -> bool:
-        return self._next is not None
+        return bool(self.peek(1))
+
+    def peek(self, count: int) -> list[tuple[list[Example], Position]]:
+        self._ahead += itertools.islice(self._batches, max(0, count - len(self._ahead)))
+        return self._ahead[:count]
 
     def take(self) -> list[Example]:
         """Empty once the data has run out."""
-        if self._next is None:
+        if not self:
             return []
-        (batch, self.position), self._next = self._next, next(self._batches, None)
+        batch, self.position = self._ahead.pop(0)
         return batch

@@ -42,13 +42,14 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
         f"{len(lengths) - len(fitting)} are over {encoder.limit} ({encoder.limit_flag}), and "
         "would be skipped."
     )
+    each_rank = " on each rank" * (config.world_size > 1)
     verdict = (
         ""
         if sizes.training_bytes <= sizes.available_bytes
         else " It does not fit: try --lora-rank."
     )
     yield (
-        f"Memory: {_gb(sizes.training_bytes)} for weights, gradients and AdamW, of "
+        f"Memory: {_gb(sizes.training_bytes)} for weights, gradients and AdamW{each_rank}, of "
         f"{_gb(sizes.available_bytes)} available. Activations adapt to the rest.{verdict}"
     )
     if isinstance(config, RolloutConfig):

@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import Any
 
 from areno.agents.episode import Proxy, join_responses
-from areno.agents.runner import Limits, Outcome, Runner
+from areno.agents.runner import Limits, Outcome, Play, Runner
 from areno.agents.transcript import record_of
 from areno.agents.types import AgentBatch
 from areno.registry import installed
 from areno.run.data import Example
 from areno.run.judge import Terms
 from areno.run.samples import Sample
-from areno.run.sampling import Sampler, Started
+from areno.run.sampling import Batch, Sampler
 from areno.run.settings import SamplingSettings
 from areno.sequences import SamplingParams
 from areno.tool_parsers import choose_parser
@@ -31,6 +31,7 @@ class EpisodeSampler(Sampler):
         self._truncated_reward: float | None = getattr(config, "truncated_reward", None)
         at_once = config.max_episodes or (1 if config.agent_in_process else _DEFAULT_EPISODES)
         limits = Limits(at_once, config.max_turns, config.agent_timeout_s)
+        self._plays: dict[Batch, Play] = {}
         self.runner = Runner(config.agent_fn, config.agent_in_process, limits)
 
     def close(self) -> None:
@@ -45,23 +46,28 @@ class EpisodeSampler(Sampler):
         )
         return proxy
 
-    def _roll_out(
-        self, examples: Sequence[Example], n_samples: int, params: SamplingParams, terms: Terms
-    ) -> Started:
+    def drop(self, batch: Batch) -> None:
+        self.runner.drop(self._plays.pop(batch))
+
+    def _collect(self) -> None:
+        self.runner.tend()
+
+    def _begin(self, batch: Batch, n_samples: int, params: SamplingParams) -> None:
         outcomes: dict[int, dict[int, Outcome]] = defaultdict(dict)
-        started: Started = {}
 
         def ended(group: int, index: int, outcome: Outcome) -> None:
             outcomes[group][index] = outcome
             if len(outcomes[group]) == n_samples:
                 in_order = [outcomes[group][index] for index in range(n_samples)]
-                started[group] = self._score(examples[group], group, in_order, terms)
+                batch.scoring[group] = self._score(
+                    batch.examples[group], group, in_order, batch.terms
+                )
 
-        rows = [example.row for example in examples]
-        tokens = [example.prompt_tokens for example in examples]
-        batch = AgentBatch(rows, [row.get("prompt") for row in rows], tokens, n_samples)
-        self.runner.play(batch, params, self._trainer._worker.service, self._proxy, ended)
-        return started
+        rows = [example.row for example in batch.examples]
+        tokens = [example.prompt_tokens for example in batch.examples]
+        items = AgentBatch(rows, [row.get("prompt") for row in rows], tokens, n_samples)
+        self._plays[batch] = Play(items, params, self._proxy, ended)
+        self.runner.begin(self._plays[batch], self._trainer._worker.service)
 
     def _score(
         self, example: Example, group: int, outcomes: Sequence[Outcome], terms: Terms

@@ -75,7 +75,7 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
             seeded = params.model_copy(update={"seed": hash((config.seed, start))})
             fresh = [
                 replace(s, group=start + s.group)
-                for s in sampler.sample(part, config.n_samples, seeded)
+                for s in sampler.finish(sampler.begin(part, config.n_samples, seeded))
             ]
             for sample in fresh if output else ():
                 print(

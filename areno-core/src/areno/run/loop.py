@@ -18,6 +18,7 @@ import torch
 
 from areno.errors import ArenoError
 from areno.ops.dispatch import kernels_for
+from areno.parallel.follower import follow_if_launched
 from areno.run import dry_run
 from areno.run.algorithm import Algorithm
 from areno.run.checkpoints import Progress, best_step
@@ -26,8 +27,8 @@ from areno.run.data import Example, Feed, Position
 from areno.run.display import Display, Evaluation
 from areno.run.folder import RunFolder
 from areno.run.journal import Journal
+from areno.run.pipeline import Pipeline
 from areno.run.preflight import Given, Inputs, open_inputs
-from areno.run.sampling import Seeds
 from areno.run.step import Step
 from areno.signals import stops_handled_by, uninterrupted
 
@@ -36,6 +37,8 @@ _DEFAULT_EPOCHS = 10
 
 def execute(algorithm: Algorithm[Any], given: Given | None = None) -> Path | None:
     config, given, display = algorithm.config, given or Given(), Display()
+    if not config.dry_run:
+        follow_if_launched()
     with ExitStack() as stack:
         stack.enter_context(stops_handled_by(signal.default_int_handler))
         folder = None if config.dry_run else stack.enter_context(RunFolder(config, display.notice))
@@ -67,7 +70,7 @@ class Run:
         algorithm.check_length(self._total_steps())
         self._journal = Journal(config, folder, display)
         self._progress = self._starting_point()
-        self._seeds = Seeds(config.seed, self._progress.rollouts)
+        self._pipeline = Pipeline(inputs.sampler, config, self._progress.rollouts)
         self._stop_asked = False
 
     def execute(self) -> None:
@@ -76,6 +79,7 @@ class Run:
         trainer.init()
         trainer.ensure_roles({role.name: role for role in self._inputs.roles})
         self._worker = trainer._worker
+        self._worker.meanwhile = self._inputs.sampler.advance
         display.say(f"Training {self._config.ckpt} with {self._config.algo}")
         if not kernels_for("cpu").ops:
             display.say("Running on plain PyTorch, which is slower: see `areno check`.")
@@ -90,7 +94,7 @@ class Run:
             self._worker.restore(self._folder.checkpoints.path(step))
             self._algorithm.state = json.loads(json.dumps(self._progress.algorithm))
             display.say(f"Resumed after step {step}")
-        self._settled_updates = self._worker.updates
+        self._settled_updates = self._worker.updates.total()
 
         with closing(self._journal), stops_handled_by(self._on_stop):
             self._journal.open(step, self._progress.inputs)
@@ -163,7 +167,7 @@ class Run:
             self._algorithm.step(step)
             whole = True
         finally:  # a step that an error broke off counts, if it had changed any weights
-            if whole or self._worker.updates > self._settled_updates:
+            if whole or self._worker.updates.total() > self._settled_updates:
                 metrics = metrics | step.metrics | {"time/step_s": time.perf_counter() - start}
                 self._settle(step, feed.position, metrics)
         if self._stop_asked:
@@ -175,12 +179,12 @@ class Run:
         self._progress = Progress(
             step=step.number,
             position=position,
-            rollouts=self._seeds.drawn,
+            rollouts=self._pipeline.seeds.drawn,
             algorithm=json.loads(json.dumps(self._algorithm.state)),
             metrics={key: v.item() if hasattr(v, "item") else v for key, v in metrics.items()},
             inputs=self._progress.inputs,
         )
-        self._settled_updates = self._worker.updates
+        self._settled_updates = self._worker.updates.total()
         self._log_samples("train", step)
 
     def _log_samples(self, split: str, step: Step) -> None:
@@ -190,7 +194,7 @@ class Run:
     def _on_stop(self, *_: object) -> None:
         """Only a state between two steps can be resumed. A step that has changed no weight yet
         is dropped, and one that has is finished first."""
-        if self._worker.updates == self._settled_updates:
+        if self._worker.updates.total() == self._settled_updates:
             raise KeyboardInterrupt
         self._stop_asked = True
 
@@ -218,17 +222,8 @@ class Run:
             )
 
     def _step(self, examples: list[Example], number: int = 0, feed: Feed | None = None) -> Step:
-        inputs, take = self._inputs, list if feed is None else feed.take
-        return Step(
-            examples,
-            number,
-            inputs.trainer,
-            self._config,
-            inputs.sampler,
-            self._seeds,
-            take,
-            self._loss,
-        )
+        trainer = self._inputs.trainer
+        return Step(examples, number, trainer, self._config, self._pipeline, feed, self._loss)
 
     def _seed_everything(self, step: int) -> None:
         """For users' losses and advantages. Seeded at each step, there is no state to save."""
@@ -269,7 +264,10 @@ class Run:
     @uninterrupted()
     def _finish(self, stopped: bool) -> None:
         # Saving comes before any output: after a hang-up, the terminal is gone.
-        if step := self._progress.step:
+        if self._worker.lost:  # with it went its part of the state
+            last = self._folder.checkpoints.steps()[-1:]
+            self._display.say(f"Add --resume to go on from step {last[0] if last else 0}.")
+        elif step := self._progress.step:
             self._display.doing("saving")
             try:
                 self._folder.checkpoints.save(self._worker, self._progress)

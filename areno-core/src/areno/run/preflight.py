@@ -15,7 +15,6 @@ from areno.data.locate import as_rows, open_rows
 from areno.data.rows import Row, Rows
 from areno.errors import ArenoError
 from areno.learner.learner import LossFn
-from areno.memory import available_bytes
 from areno.rewards.scorer import Score, Scorer
 from areno.rewards.spec import RewardSpec
 from areno.roles import check_role
@@ -28,7 +27,7 @@ from areno.run.sampling import AnswerSampler, Sampler
 from areno.run.settings import InputSettings, RewardSettings, SamplingSettings
 from areno.sizing import Sizes
 from areno.trainer import Trainer
-from areno.worker import plan_worker
+from areno.worker import bytes_for_a_rank, plan_worker
 
 Notice = Callable[[str], None]
 
@@ -74,7 +73,7 @@ def open_inputs(
         r.name: source if r.path == config.ckpt else Source(r.path, source.hub) for r in roles
     }
     taken = sum(check_role(role, sources[role.name], source, sdk_config) for role in roles)
-    available = available_bytes()
+    available = bytes_for_a_rank(sdk_config)
     sizes = plan_worker(
         source,
         sdk_config,

@@ -1,11 +1,12 @@
 """Rolls examples out, as single answers or as an agent's episodes, and has them scored."""
 
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from areno.chat import Chat, as_chat
+from areno.engine.rollouts import Rollouts
 from areno.errors import ArenoError
 from areno.rewards.record import RewardRecord
 from areno.rewards.scorer import Score
@@ -17,8 +18,15 @@ from areno.trainer import Trainer
 
 MADE_UP_ANSWER = "The answer is 1."
 
-# For each group, by its index: a function that waits for its scored samples.
-Started = dict[int, Callable[[], list[Sample]]]
+
+@dataclass(eq=False)
+class Batch:
+    """Examples being sampled. A group's scoring starts as it ends, while the others go on."""
+
+    examples: Sequence[Example]
+    terms: Terms
+    # For each group that has ended, by its index: a function that waits for its scored samples.
+    scoring: dict[int, Callable[[], list[Sample]]] = field(default_factory=dict)
 
 
 class Sampler(ABC):
@@ -36,15 +44,29 @@ class Sampler(ABC):
         self._trainer, self._notice = trainer, notice
         self._terms = {False: terms, True: eval_terms or terms}  # by whether the rows are held out
 
-    def sample(
+    def begin(
         self,
         examples: Sequence[Example],
         n_samples: int,
         params: SamplingParams,
         held_out: bool = False,
-    ) -> list[Sample]:
-        started = self._roll_out(examples, n_samples, params, self._terms[held_out])
-        groups = [started[group]() for group in range(len(examples))]
+    ) -> Batch:
+        self._begin(batch := Batch(examples, self._terms[held_out]), n_samples, params)
+        return batch
+
+    def advance(self) -> None:
+        """Moves every batch that has begun along a little."""
+        self._trainer._worker.service.pump()
+        self._collect()
+
+    def finish(self, batch: Batch) -> list[Sample]:
+        try:
+            self._collect()
+            while len(batch.scoring) < len(batch.examples):
+                self.advance()
+        finally:
+            self.drop(batch)
+        groups = [batch.scoring[group]() for group in range(len(batch.examples))]
         self.judge.note(groups)
         return [sample for group in groups for sample in group]
 
@@ -54,16 +76,24 @@ class Sampler(ABC):
         return Score()
 
     @abstractmethod
-    def _roll_out(
-        self, examples: Sequence[Example], n_samples: int, params: SamplingParams, terms: Terms
-    ) -> Started:
-        """A group's scoring starts as it ends, while the others are still being sampled."""
+    def drop(self, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def _begin(self, batch: Batch, n_samples: int, params: SamplingParams) -> None: ...
+
+    @abstractmethod
+    def _collect(self) -> None:
+        """Starts scoring the groups that have ended."""
 
     def _metadata(self, group: int, index: int) -> dict[str, int]:
         return {"prompt_index": group, "sample_index": index, **self.metadata}
 
 
 class AnswerSampler(Sampler):
+    @cached_property
+    def _in_flight(self) -> dict[Batch, Rollouts]:
+        return {}
+
     def try_reward(
         self, examples: Sequence[Example], n_samples: int, held_out: bool = False
     ) -> Score:
@@ -85,16 +115,21 @@ class AnswerSampler(Sampler):
             )
         raise ArenoError(f"{faults[0]}\nA wrong answer should get a low number.")
 
-    def _roll_out(
-        self, examples: Sequence[Example], n_samples: int, params: SamplingParams, terms: Terms
-    ) -> Started:
-        prompts, started = [example.prompt_tokens for example in examples], {}
-        with closing(self._trainer._rollouts(prompts, n_samples, params)) as results:
-            for group, result in results:
-                samples = [Sample(examples[group], group, each) for each in result.sequences]
-                records = self._records(examples[group], result.sequences, group)
-                started[group] = self.judge.start(samples, records, terms)
-        return started
+    def drop(self, batch: Batch) -> None:
+        self._in_flight.pop(batch).close()
+
+    def _begin(self, batch: Batch, n_samples: int, params: SamplingParams) -> None:
+        prompts = [example.prompt_tokens for example in batch.examples]
+        self._trainer._last_params = params  # for rows that an algorithm builds with no draws
+        self._in_flight[batch] = Rollouts(self._trainer._worker.service, prompts, n_samples, params)
+
+    def _collect(self) -> None:
+        for batch, rollouts in self._in_flight.items():
+            for group, result in rollouts.ended():
+                example = batch.examples[group]
+                samples = [Sample(example, group, each) for each in result.sequences]
+                records = self._records(example, result.sequences, group)
+                batch.scoring[group] = self.judge.start(samples, records, batch.terms)
 
     def _records(
         self, example: Example, responses: Sequence[RolloutSequence], group: int
@@ -116,17 +151,3 @@ class AnswerSampler(Sampler):
             )
             for index, response in enumerate(responses)
         ]
-
-
-class Seeds:
-    """One seed for each rollout of a run. How many were drawn is all the state there is."""
-
-    def __init__(self, seed: int, drawn: int = 0) -> None:
-        self.drawn = 0
-        self._random = random.Random(seed)
-        for _ in range(drawn):
-            self.draw()
-
-    def draw(self) -> int:
-        self.drawn += 1
-        return self._random.getrandbits(64)

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from areno.errors import ArenoError
 from areno.learner.learner import LossFn
 from areno.learner.tally import combine
-from areno.run.config import RolloutConfig, RunConfig
-from areno.run.data import Example
+from areno.run.config import RunConfig
+from areno.run.data import Example, Feed
+from areno.run.pipeline import Pipeline
 from areno.run.samples import Sample, sample_metrics
-from areno.run.sampling import Sampler, Seeds
 from areno.sequences import TrainSequence
 from areno.trainer import Trainer
 
@@ -26,16 +25,15 @@ class Step:
     number: int  # from 1; 0 outside training
     trainer: Trainer
     _config: RunConfig
-    _sampler: Sampler
-    _seeds: Seeds
-    _take: Callable[[], list[Example]] = list
+    _pipeline: Pipeline
+    _feed: Feed | None = None
     _loss_override: LossFn | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
 
     def more_examples(self) -> list[Example]:
         """The next batch, which no later step then gets. Empty once the data has run out."""
-        return self._take()
+        return [] if self._feed is None else self._feed.take()
 
     def sample(
         self, examples: Sequence[Example] | None = None, greedy: bool = True
@@ -44,24 +42,23 @@ class Step:
 
         In evaluation there is one answer to each: greedy, or else sampled with a fixed seed.
         """
-        config, sampler = self._config, self._sampler
-        if not isinstance(config, RolloutConfig):
-            raise ArenoError("An algorithm that samples needs a config based on RolloutConfig.")
-        params, count = config.sampling_params(), config.n_samples
-        if self.number:
-            params = params.model_copy(update={"seed": self._seeds.draw()})
-        else:
-            params, count = params.model_copy(update={"greedy": greedy, "seed": 0}), 1
+        pipeline, sampler = self._pipeline, self._pipeline.sampler
+        examples = self.examples if examples is None else examples
         with self._timed("rollout"):
-            fresh = sampler.sample(
-                self.examples if examples is None else examples, count, params, not self.number
-            )
+            if self._feed is None:
+                fresh = pipeline.for_evaluation(examples, greedy)
+            else:
+                fresh = pipeline.for_training(examples, self.number, self._feed)
         sampler.judge.check_mostly_scored()
         first_group = self.samples[-1].group + 1 if self.samples else 0
         fresh = [replace(sample, group=first_group + sample.group) for sample in fresh]
         self.samples += fresh
         prefix = "rollout" if self.number else "eval"
         self.metrics |= sample_metrics(self.samples, prefix, sampler.rewarded)
+        if self.number and getattr(self._config, "max_staleness", 0):
+            now = self.trainer.weight_version
+            ages = [now - draw.weight_version for s in self.samples for draw in s.response.draws]
+            self.metrics["rollout/stale_updates_max"] = max(ages, default=0)
         return [sample for sample in fresh if not sample.failure]
 
     def score(self, role: str, rows: Sequence[TrainSequence]) -> list[list[float]]:

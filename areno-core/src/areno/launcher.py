@@ -1,0 +1,16 @@
+"""What torchrun's variables say about this process. Without them, it is rank 0."""
+
+import os
+
+
+def launched_size() -> int | None:
+    """How many ranks torchrun has started, if it started this one."""
+    return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+
+def ranks_on_this_machine(world_size: int) -> int:
+    return int(os.environ["LOCAL_WORLD_SIZE"]) if launched_size() else world_size
+
+
+def is_follower() -> bool:
+    return bool(launched_size()) and os.environ["RANK"] != "0"

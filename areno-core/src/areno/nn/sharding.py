@@ -1,0 +1,67 @@
+"""How a model is cut for tensor parallelism, and which piece of each parameter a rank holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from areno.errors import ArenoError
+from areno.parallel.group import Cut, Group
+
+
+class Splittable(nn.Module):
+    """A mixer or an MLP that can work with a part of its weights."""
+
+    def can_split(self, ranks: int) -> bool:
+        return ranks == 1
+
+    def split(self, tp: Group) -> None:
+        """Shrinks the module, while it is still on the meta device, to this rank's part."""
+
+
+def shrink(module: nn.Module, leaf: str, *cuts: Cut) -> None:
+    """One cut for each of the fused parts that lie along the parameter's first dimension."""
+    old = module.get_parameter(leaf)
+    shape = list(old.shape)
+    shape[cuts[0].dim] = sum(cut.size for cut in cuts)
+    setattr(module, leaf, nn.Parameter(old.new_zeros(shape), old.requires_grad))
+    vars(module).setdefault("cuts", {})[leaf] = cuts
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A parameter, or one of the parts that it fuses."""
+
+    path: str  # its module's
+    leaf: str
+    part: int
+    parameter: nn.Parameter
+    rows: slice
+    cut: Cut | None  # None: every rank has all of it, and all of its gradient
+
+    def of(self, like_parameter: Tensor) -> Tensor:
+        return like_parameter[self.rows]
+
+
+def pieces(model: nn.Module) -> Iterator[Piece]:
+    for path, module in model.named_modules():
+        for leaf, parameter in module.named_parameters(recurse=False):
+            cuts, start = vars(module).get("cuts", {}).get(leaf), 0
+            for part, size in enumerate(vars(module).get("out_sizes", [len(parameter)])):
+                yield Piece(
+                    path, leaf, part, parameter, slice(start, start + size), cuts and cuts[part]
+                )
+                start += size
+
+
+def split_layers(layers: nn.ModuleList, tp: Group, name: str) -> None:
+    # Anything else in a layer, such as a norm, works whole on every rank.
+    parts = [module for module in layers.modules() if isinstance(module, Splittable)]
+    if not all(part.can_split(tp.size) for part in parts):
+        sizes = (size for size in range(1, 257) if all(part.can_split(size) for part in parts))
+        raise ArenoError(
+            f"--tp-size {tp.size} does not divide the heads of {name}. It can be "
+            f"{', '.join(map(str, sizes))}."
+        )
+    for part in parts:
+        part.split(tp)

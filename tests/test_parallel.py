@@ -1,0 +1,278 @@
+"""Several ranks, as real processes on Gloo, against one worker."""
+
+import random
+import shutil
+from itertools import chain
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+import areno
+import tiny
+from areno import api
+from areno.api import ArenoConfig, ArenoError, SamplingParams, TrainSequence
+from areno.api.roles import ModelRole
+from areno.models.registry import register_adapter
+from areno.parallel.group import Group
+from areno.plugin import loss
+from areno.registry import installed
+from commands import areno as command
+from commands import lines, saved_state, succeeds
+from test_serve import CITY, HELLO, both_ways, serving
+
+LAYOUTS = {"tp2": (2, 2), "tp4": (4, 4), "dp2": (2, 1), "tp2xdp2": (4, 2)}
+PROMPTS = [[3, 4, 5, 6, 7], [3, 4, 9], [20] * 12]
+SAMPLINGS = [{"temperature": 0.8}, {"top_p": 0.9}, {"greedy": True}]
+
+
+@loss(needs_entropy=True)
+def curious(batch):
+    return -batch.advantages * batch.logprobs - 0.1 * batch.entropy
+
+
+def plain(data_pack, logprobs):
+    return -logprobs.mean()
+
+
+def broken(data_pack, logprobs):
+    return logprobs.sum() * (1 // (len(logprobs) - 3))
+
+
+def exercise(ckpt, folder, world, width, lora):
+    """Everything that a layout must agree on. At a rate of 0, the model never changes."""
+    options = {
+        "optimizer": {"lr": 0, "betas": (0, 0)},
+        "lora": lora,
+        "runtime": {"micro_batch_tokens": 40},
+    }
+    found, draw = {}, random.Random(0)
+    with areno.Trainer(world, ckpt, custom_config=ArenoConfig(tp_size=width, **options)) as trainer:
+        rows = []
+        for settings in SAMPLINGS:
+            for result in trainer.rollout_token_batch(
+                PROMPTS, 2, SamplingParams(seed=1, max_new_tokens=6, **settings)
+            ):
+                rows += [
+                    TrainSequence.from_rollout(result.prompt_tokens, s, draw.gauss(0, 1))
+                    for s in result.sequences
+                ]
+        found["tokens"] = torch.tensor([token for row in rows for token in row.tokens]).float()
+        found["sampled"] = torch.tensor([value for row in rows for value in row.logprobs])
+        trainer.ensure_roles({"critic": ModelRole("critic", str(ckpt), True, 0.0)})
+        found["scored"] = torch.tensor(
+            [*chain(*trainer.score_logprobs("actor", [row.tokens for row in rows]))]
+        )
+        for row in rows:
+            row.ref_logprobs = [value + draw.gauss(0, 0.3) for value in row.logprobs]
+            row.returns = [draw.random() for _ in row.tokens]
+
+        def note(name, metrics, role="actor"):
+            # With betas of 0, AdamW's saved mean is the gradient itself.
+            trainer._worker.save_state(folder / name / "final")
+            means = sorted(
+                (k, t)
+                for k, t in saved_state(folder / name).items()
+                if k.startswith(role) and k.endswith("mean")
+            )
+            found.update({f"{name} {key}": tensor for key, tensor in means})
+            found[name] = torch.tensor([metrics["loss"], metrics["grad_norm"]])
+
+        with pytest.raises((ArenoError, ZeroDivisionError), match="division"):
+            trainer.train([rows[0], TrainSequence(tokens=[3, 4, 5, 6])], broken, 1)
+        losses = {name: getattr(api, f"{name}_loss_fn") for name in ("sft", "dpo", "grpo", "ppo")}
+        for name, loss_fn in (losses | {"entropy": curious, "plain": plain}).items():
+            note(name, trainer.train(rows, loss_fn, 4))
+            note(f"{name} with an idle rank", trainer.train(rows[:2], loss_fn, 4))
+        note("critic", trainer.train_values("critic", rows), "critic")
+        (weights,) = Path(trainer.save_checkpoint(folder / "saved")).glob("*.safetensors")
+        return found | load_file(weights)
+
+
+@pytest.fixture(scope="module")
+def cases(checkpoints, tmp_path_factory):
+    """Biases, an untied head, a tied one, QK norms, and an adapter that is not zero."""
+    folder = tmp_path_factory.mktemp("one")
+    config = ArenoConfig(lora={"rank": 3}, optimizer={"lr": 0.05}, seed=0)
+    with areno.Trainer(1, checkpoints("qwen3"), custom_config=config) as trainer:
+        trainer.train([TrainSequence(tokens=PROMPTS[0])], plain)
+        adapter = {"adapter_path": trainer.save_checkpoint(folder / "adapter")}
+    models = {
+        "llama3": (checkpoints("llama3"), None),
+        "qwen3": (checkpoints("qwen3"), None),
+        "lora": (checkpoints("qwen3"), adapter),
+    }
+    return {
+        name: (ckpt, lora, exercise(ckpt, folder / name, 1, 1, lora))
+        for name, (ckpt, lora) in models.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("layout", "case"),
+    [
+        ("tp2", "llama3"),
+        ("tp2", "lora"),
+        ("tp4", "qwen3"),
+        ("tp4", "llama3"),
+        ("tp4", "lora"),
+        ("dp2", "llama3"),
+        ("tp2xdp2", "qwen3"),
+        ("tp2xdp2", "lora"),
+    ],
+)
+def test_a_layout_gives_one_workers_logprobs_and_gradients(cases, tmp_path, layout, case):
+    ckpt, lora, expected = cases[case]
+    found = exercise(ckpt, tmp_path, *LAYOUTS[layout], lora)
+    assert found.keys() == expected.keys() and len(expected) > 200
+    assert expected["grpo"][1] > 0.01
+    for name, tensor in expected.items():
+        # A key's bias has no true gradient, only rounding.
+        assert (found[name] - tensor).norm() <= 1e-4 * tensor.norm() + 1e-7, name
+
+
+@given(st.lists(st.integers(1, 100), max_size=12), st.integers(1, 5))
+def test_shares_cover_everything_once_and_differ_by_one_item_at_most(weights, size):
+    shares = [
+        Group(size, rank).share(range(len(weights)), weights.__getitem__) for rank in range(size)
+    ]
+    assert sorted(chain(*shares)) == list(range(len(weights)))
+    loads = [sum(weights[index] for index in share) for share in shares]
+    assert max(loads) - min(loads) <= max(weights, default=0)
+
+
+def test_a_group_stays_on_one_replica_and_a_registered_model_reaches_every_rank(
+    own_ckpt, monkeypatch
+):
+    class Mine(type(installed().load("model_adapters", "Qwen3ForCausalLM"))):
+        architectures = ("MineForCausalLM",)
+
+    monkeypatch.setattr(installed(), "plugins", list(installed().plugins))
+    register_adapter(Mine())
+    tiny.edit_json(own_ckpt / "config.json", architectures=["MineForCausalLM"])
+    with areno.Trainer(2, own_ckpt) as trainer:
+        prompts, params = [[5] * 64, [6] * 64], SamplingParams(max_new_tokens=2, ignore_eos=True)
+        results = trainer.rollout_token_batch(prompts, 4, params)
+        assert [scheduler.pool._used > 0 for scheduler in trainer._worker.engine.schedulers] == [
+            True
+        ] * 2
+        assert trainer._worker.engine.computed_tokens < 2 * 64 + 8 * 17
+        rows = [
+            TrainSequence.from_rollout(r.prompt_tokens, s, 1) for r in results for s in r.sequences
+        ]
+        metrics = trainer.train(rows, api.grpo_loss_fn)
+    assert metrics["computed_tokens"] <= 2 * 64 + 8 and metrics["logprob_gap_max"] == 0
+
+
+def weights_of(run):
+    return torch.cat(
+        [tensor.flatten() for tensor in load_file(f"{run}/final/model.safetensors").values()]
+    )
+
+
+def test_a_run_resumes_under_other_layouts(project, ckpt):
+    run = "run recipe.toml --reward-in-process --algo ppo --critic-warmup-steps 0"
+    run += " --critic-lr 1e-3 --lr 1e-3 --resume"
+    succeeds(f"{run} --max-steps 4 --save-path unbroken")
+    for steps, layout in enumerate(["4 --tp-size 2", "1", "2", "3 --rollout-devices 1"], 1):
+        succeeds(f"{run} --max-steps {steps} --world-size {layout}")
+    start = torch.cat(
+        [tensor.flatten() for tensor in load_file(ckpt / "model.safetensors").values()]
+    )
+    assert tiny.relative_error(weights_of("out") - start, weights_of("unbroken") - start) < 1e-3
+    ours, theirs = saved_state("out"), saved_state("unbroken")
+    assert all(tiny.relative_error(ours[key], theirs[key]) < 1e-2 for key in theirs)
+    assert tiny.oracle("out/final").config.model_type == "qwen3"
+
+
+def test_the_same_layout_resumes_to_the_bit_and_8_bit_moments_need_it(project):
+    run = (
+        "run recipe.toml --reward-in-process --world-size 2 --adam-8bit --save-interval 2 --resume"
+    )
+    succeeds(f"{run} --max-steps 4")
+    unbroken = weights_of("out").clone()
+    shutil.rmtree("out/step_000004")
+    assert "needs the layout that saved it" in command(f"{run} --max-steps 4 --world-size 1").output
+    succeeds(f"{run} --max-steps 4")
+    assert torch.equal(weights_of("out"), unbroken)
+
+
+def test_a_server_on_four_ranks_answers_as_one_does(byte_ckpt):
+    def replies(*ranks):
+        schema = {"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}}
+        with serving(byte_ckpt, ranks=ranks, disable_thinking=True) as client:
+            asked = [
+                {"n": 3},
+                {"response_format": schema},
+                {"temperature": 0, "logprobs": True, "top_logprobs": 2},
+            ]
+            chats = [[HELLO[0] | {"content": f"q{n}"}] for n in range(3)]
+            return [
+                c.message.content
+                for chat, o in zip(chats, asked, strict=True)
+                for c in both_ways(client, chat, **o).choices
+            ]
+
+    assert replies(4, 2) == replies()
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["", "--world-size 2 --rollout-devices 1", "--world-size 4 --tp-size 2 --rollout-devices 2"],
+)
+def test_p16_rollout_runs_ahead_within_its_limit_learns_and_resumes(project, layout):
+    run = f"run recipe.toml --reward-in-process --algo grpo --max-staleness 1 --resume {layout}"
+    succeeds(f"{run} --max-steps 5")
+    succeeds(f"{run} --max-steps 24")
+    metrics = lines("out/metrics.jsonl")
+    ages = [line["rollout/stale_updates_max"] for line in metrics]
+    assert (max(ages), ages[5]) == (1, 0) and metrics[5]["train/logprob_gap_max"] < 1e-4
+    assert metrics[0]["rollout/rewards_mean"] < 0.4 < 0.8 < metrics[-1]["rollout/rewards_mean"]
+    prompts = [line["prompt"] for line in lines("out/samples.jsonl")][::8]
+    assert all(len(set(prompts[start : start + 10])) == 10 for start in range(0, 80, 10))
+
+
+def test_p20_ranks_that_only_sample_get_each_update_and_keep_no_old_cache(ckpt, tmp_path):
+    config, params = (
+        ArenoConfig(rollout_devices=2, optimizer={"lr": 0.05}),
+        SamplingParams(greedy=True, max_new_tokens=4),
+    )
+    prompts = [list(range(3, 45)), list(range(45, 3, -1))]
+    with areno.Trainer(3, ckpt, custom_config=config) as trainer:
+        before = trainer.rollout_token_batch(prompts, 1, params)
+        trainer.train([TrainSequence(tokens=prompts[0])], plain)
+        after = trainer.rollout_token_batch(prompts, 1, params)
+        saved = trainer.save_checkpoint(tmp_path / "saved")
+    with areno.Trainer(1, saved) as fresh:
+        expected = fresh.rollout_token_batch(prompts, 1, params)
+    before, after, expected = (
+        [r.sequences[0].resp_logprobs for r in each] for each in (before, after, expected)
+    )
+    assert before != after == expected
+
+
+def test_an_episode_carries_over_an_update(project, byte_ckpt):
+    Path("agent.py").write_text(
+        """
+import os, random, time
+def run_episode(example, client):
+    def ask():
+        client.chat.completions.create(model="m", messages=[{"role": "user", "content": "q"}])
+    ask()
+    open(example["prompt"], "w")
+    awaited = "question 1" if example["prompt"] == "question 0" else "out/step_000001"
+    while not os.path.exists(awaited):
+        time.sleep(0.01)
+    ask()
+    return random.random()
+"""
+    )
+    succeeds(
+        f"train --ckpt {byte_ckpt} --dataset-path rows.jsonl --agent-fn agent.py --save-path out "
+        "--no-shuffle --batch-size 1 --n-samples 2 --max-new-tokens 2 "
+        "--max-steps 2 --save-interval 1 --max-staleness 1"
+    )
+    assert [line["rollout/stale_updates_max"] for line in lines("out/metrics.jsonl")] == [0, 1]
