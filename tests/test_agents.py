@@ -558,3 +558,44 @@ def test_the_example_agents_use_the_calculator(project, root, byte_ckpt, monkeyp
             "42",
             1,
         )
+
+
+def test_an_overrun_is_no_pass_and_no_better_than_finishing(project, byte_ckpt):
+    loops = """
+def run_episode(example, client):
+    for _ in range(2 if "1" in example["prompt"] else 1):
+        ask(client, [user("q")], n=2)
+    return -3
+"""
+    Path("agent.py").write_text(HEAD + loops)
+    flags = "--agent-fn agent.py --max-new-tokens 2 --max-turns 3 --pass-threshold -3 --json"
+    results = json.loads(
+        command(f"eval --ckpt {byte_ckpt} --dataset-path rows.jsonl {flags}").stdout
+    )
+    assert (results["rewards_mean"], results["pass@1"], results["turns"]) == (-3, 0.9, 2)
+
+
+def test_overlapping_turns_cannot_take_a_list_of_rewards(run):
+    agent = """
+async def run_episode(example, client):
+    options = {"extra_body": {"ignore_eos": True, "min_p": 0.1}}
+    await asyncio.gather(ask(client, [user("a")], **options), ask(client, [user("b")], **options))
+    return [1, 0]
+"""
+    assert "requests overlapped" in run(agent, "--max-new-tokens 200", command).output
+
+
+def test_a_crash_is_seen_at_once_and_a_detached_tool_is_killed(run):
+    agent = """
+def run_episode(example, client):
+    if example["prompt"] == "question 0":
+        os.fork() or time.sleep(600)
+        os._exit(3)
+    open("pid", "w").write(str(subprocess.Popen(["sleep", "600"], start_new_session=True).pid))
+    time.sleep(600)
+"""
+    run(agent, "--batch-size 2 --agent-timeout-s 3", command)
+    (step,) = lines("out/metrics.jsonl")
+    assert (step["rollout/agent_crashes"], step["rollout/agent_timeouts"]) == (2, 2)
+    pid = int(Path("pid").read_text())
+    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie"

@@ -145,8 +145,8 @@ class Api:
             "owned_by": "areno",
         }
         card["max_model_len"] = self._model.service.longest_sequence
-        if (name := request.match_info.get("name")) not in (None, self._model.name):
-            raise ApiError(f"There is no model '{name}'.", "model", "model_not_found", 404)
+        if name := request.match_info.get("name"):  # any name is this model's
+            card["id"] = name
         return web.json_response(card if name else {"object": "list", "data": [card]})
 
     async def _health(self, _: web.Request) -> web.Response:

@@ -1,6 +1,7 @@
 """What the routes' request bodies share. An unknown field is refused, since it might matter."""
 
 import json
+from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -66,7 +67,7 @@ class Body(Fields):
     ignore_eos: bool = False
 
     @classmethod
-    def read(cls, raw: bytes) -> Self:
+    def read(cls, raw: bytes, dropped: Collection[str]) -> Self:
         try:
             content = json.loads(raw)
             if not isinstance(content, dict):
@@ -78,7 +79,7 @@ class Body(Fields):
         except ValueError as error:
             raise ApiError(f"The body is not valid JSON: {error}") from error
         try:
-            return cls.model_validate(content)
+            return cls.model_validate({k: v for k, v in content.items() if k not in dropped})
         except ValidationError as error:
             raise _explain(error) from error
 

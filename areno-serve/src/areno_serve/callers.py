@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 class Caller:
     """Gets what it asks for."""
 
+    overridden: frozenset[str] = frozenset()  # unsupported fields that it may send, to no effect
+
     def __init__(self, model: Model, default_max_tokens: int) -> None:
         self.model = model
         self._default_max_tokens = default_max_tokens

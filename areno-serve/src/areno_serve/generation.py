@@ -74,7 +74,7 @@ class Choice:
         self.calls: list[Call] = []
         self._starts: list[int] = []  # where each token's text starts
         self.reasoning_tokens = 0
-        self.met_stop_string = False
+        self.is_cut_short = False
         self.finish_reason: str | None = None
         self._body, self._vocabulary = body, vocabulary
         self._reader = prompt.new_reader()
@@ -103,10 +103,10 @@ class Choice:
                     len(self.events) if part.kind == "reasoning" else self.reasoning_tokens
                 )
             elif self.calls and self.prompt.one_call_only:
-                reason = "stop"
+                self.is_cut_short = True
             else:
                 parts += [self._release(), self._numbered(part)]
-            if self.met_stop_string:
+            if self.is_cut_short:
                 reason = "stop"
                 break
         parts += [self._release()] if reason else []
@@ -129,7 +129,7 @@ class Choice:
         text, stops = self._held + part.text, self._body.stop
         found = [text.index(stop) for stop in stops if stop in text]
         end = min(found, default=unfinished_marker(text, stops))
-        self.met_stop_string, self._held = bool(found), "" if found else text[end:]
+        self.is_cut_short, self._held = bool(found), "" if found else text[end:]
         return Text("content", text[:end])
 
     def _release(self) -> Text:

@@ -61,10 +61,13 @@ class _Said:
 
 
 class _Agent(Caller):
+    overridden = frozenset({"min_p", "repetition_penalty", "reasoning_effort", "reasoning"})
+
     def __init__(self, model: Model, episode: Episode, notice: Callable[[str], None]) -> None:
         super().__init__(model, episode.params.max_new_tokens)
         self._episode, self._notice = episode, notice
         self._said: dict[tuple[int, str], list[_Said]] = {}  # by the reply's place and its gist
+        self._limit = min(model.service.longest_sequence, episode.params.max_context_len or 1 << 62)
         self._asked = 0
         self._lock = threading.Lock()
         ends = map(model.vocabulary.text_of, model.vocabulary.eos_ids)
@@ -114,16 +117,14 @@ class _Agent(Caller):
         self, body: Body, max_tokens: int | None, prompt: Prompt
     ) -> tuple[Body, SamplingParams]:
         episode, own = self._episode, self._episode.params
-        messages = prompt.conversation.messages if prompt.conversation else []
+        wanted = getattr(body, "n", 1)
         with self._lock:
-            depth = sum(message["role"] == "assistant" for message in messages)
-            if (depth if episode.is_shared else self._asked) >= (episode.max_turns or float("inf")):
+            if self._asked + wanted > (episode.max_turns or float("inf")):
                 episode.overran = "turns"
                 raise ApiError(f"The episode has had its {episode.max_turns} turns (--max-turns).")
-            limit = min(self.model.service.longest_sequence, own.max_context_len or 1 << 62)
-            if (room := limit - len(prompt.tokens)) < 1:
-                raise self.model.too_long(f"{len(prompt.tokens)} tokens", "messages", limit)
-            self._asked += 1
+            if (room := self._limit - len(prompt.tokens)) < 1:
+                raise self.model.too_long(f"{len(prompt.tokens)} tokens", "messages", self._limit)
+            self._asked += wanted
             episode.overran, seed = None, episode.seed_for(prompt.tokens)
         if any(
             getattr(body, name) != getattr(own, name, None)
@@ -160,8 +161,13 @@ class _Agent(Caller):
             prompt.tokens, response, choice.in_call, asked.messages, reply, asked.shown_tools
         )
         self._episode.turns.append(record)
-        # The agent never saw a stop string, so its history cannot hold those tokens.
-        if prompt.conversation and not choice.met_stop_string:
+        self._episode.had_overlap |= self._episode.requests > 1 and self._asked > len(
+            self._episode.turns
+        )
+        if choice.finish_reason == "length" and len(prompt.tokens) + len(tokens) >= self._limit:
+            self._episode.overran = "context"
+        # The agent saw neither a stop string nor a call too many, so its history lacks them.
+        if prompt.conversation and not choice.is_cut_short:
             place = len(asked.messages), _gist(reply)
             self._said[place] = [_Said(record, prompt.text), *self._said.get(place, ())]
 

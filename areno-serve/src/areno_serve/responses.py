@@ -108,7 +108,7 @@ class Response(Exchange):
 
     def __init__(self, raw: bytes, caller: Caller) -> None:
         super().__init__()
-        self.body = body = ResponseBody.read(raw)
+        self.body = body = ResponseBody.read(raw, caller.overridden)
         prompts = [caller.prompt(body.conversation())]
         self.generation = Generation(caller, body, prompts, body.max_output_tokens)
         self._numbers = count()

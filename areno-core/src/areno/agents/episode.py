@@ -37,13 +37,14 @@ class Episode:
         is_shared: bool = False,
         request_timeout_s: float | None = None,
     ) -> None:
-        """A shared one takes the requests of many, which are told apart afterwards."""
+        """A shared one takes the requests of many, and `max_turns` is for them all."""
         self.params, self.max_turns, self.is_shared = params, max_turns, is_shared
         self.request_timeout_s = request_timeout_s
         self.turns: list[Turn] = []
         self.overran: str | None = None  # the limit that refused its latest request
+        self.had_overlap = False  # then the order of its turns is only that of their ends
         self._asked: Counter[int] = Counter()
-        self._requests = 0
+        self.requests = 0
         self._clock = 0.0, time.monotonic()  # seconds so far, and since when it is running
 
     def seed_for(self, prompt: Sequence[int]) -> int:
@@ -55,17 +56,17 @@ class Episode:
     def own_seconds(self) -> float:
         """Time spent on anything but waiting for the model."""
         so_far, since = self._clock
-        return so_far + (0 if self._requests else time.monotonic() - since)
+        return so_far + (0 if self.requests else time.monotonic() - since)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
         self._clock = self.own_seconds, time.monotonic()
-        self._requests += 1
+        self.requests += 1
         try:
             yield
         finally:
             self._clock = self._clock[0], time.monotonic()
-            self._requests -= 1
+            self.requests -= 1
 
 
 class Proxy(Protocol):

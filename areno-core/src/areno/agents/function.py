@@ -47,7 +47,7 @@ class AgentFunction:
                 return claims_in(_finished(self._function(job.context, job.work)))
             client = self._new_client(job.context.base_url, job.context.api_key, self._is_async)
             return _rewards(_finished(self._function(job.work, client)))
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except BaseException as error:
             return Failure("agent error", f"The agent failed:\n{user_traceback(error)}")
 
 

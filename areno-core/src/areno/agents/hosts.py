@@ -1,5 +1,6 @@
 """Where episodes run: each in a process of its own, or for debugging, on a thread of this one."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -14,12 +15,16 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import cloudpickle
+import psutil
 from loky.backend import get_context
 
 from areno.agents.function import AgentFunction, Job
 from areno.errors import ArenoError
 from areno.rewards.calling import Failure
 from areno.usercode import given_object
+
+_PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
+_SET_PARENT_DEATH_SIGNAL = 1  # Linux's prctl
 
 Report = Callable[[int, Any], None]  # a job's number and its outcome, from any thread
 
@@ -110,9 +115,11 @@ def _nurse(pipe: Connection, pickled_agent: bytes) -> None:
     gc.freeze()  # or each child's collector would copy every page
     children: dict[Any, tuple[int, int]] = {}  # a result's pipe -> the job's number, the process
 
-    def end(results: Any) -> int:
+    def end(results: Any, has_ended: bool = False) -> int:
         _, pid = children.pop(results)
         results.close()
+        if not has_ended:
+            _kill_descendants(pid)
         with suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -121,10 +128,12 @@ def _nurse(pipe: Connection, pickled_agent: bytes) -> None:
     try:
         with suppress(EOFError, OSError):  # the run is gone, perhaps killed outright
             while True:
-                for ready in wait([pipe, *children]):
+                # A child's own child may hold its pipe open after it has died.
+                dead = [r for r, (_, pid) in children.items() if os.waitid(os.P_PID, pid, _PEEK)]
+                for ready in dead or wait([pipe, *children], timeout=0.5):
                     if ready in children:
                         number, outcome = children[ready][0], _outcome(ready)
-                        status = end(ready)
+                        status = end(ready, has_ended=True)
                         died = Failure(
                             "agent crash", f"The agent's process died, with status {status}."
                         )
@@ -141,13 +150,22 @@ def _nurse(pipe: Connection, pickled_agent: bytes) -> None:
                         ):
                             end(results)
     finally:
+        _kill_descendants(os.getpid())  # also what the agent's file started when it was imported
         for results in list(children):
             end(results)
 
 
+def _kill_descendants(pid: int) -> None:
+    """Even those that left its process group."""
+    with suppress(psutil.NoSuchProcess):
+        for process in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
 def _outcome(results: Any) -> list[Any]:
     with suppress(EOFError, OSError):
-        return [results.recv()]
+        return [results.recv()] if results.poll() else []
     return []
 
 
@@ -162,6 +180,8 @@ def _fork(
         return results, pid
     try:
         os.setpgid(0, 0)
+        if prctl := getattr(ctypes.CDLL(None), "prctl", None):
+            prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         os.nice(10)  # a busy tool must not take the model's cores
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         for connection in (results, *inherited):

@@ -3,6 +3,7 @@
 import itertools
 import queue
 import random
+import re
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -104,7 +105,7 @@ class Runner:
     def _start(self, play: Play, place: Place | None) -> None:
         seed = random.Random(f"{play.params.seed} {place}").getrandbits(64)
         params = play.params.model_copy(update={"seed": seed})
-        episode = Episode(params, self._limits.turns, is_shared=place is None)
+        episode = Episode(params, self._limits.turns * (1 if place else len(play.batch)), not place)
         context = AgentContext(
             play.proxy.base_url, play.proxy.admit(episode), self._limits.episodes
         )
@@ -132,16 +133,26 @@ class Runner:
             service.wake()
 
 
+_CUT = re.compile("incomplete|LengthFinishReason")
 _NO_TURNS = Failure("agent error", "The agent got no reply from the model. Does it use its client?")
 
 
 def _outcome(episode: Episode, result: Any) -> Outcome:
     turns = list(episode.turns)
-    if episode.overran and turns:
+    # Some frameworks raise at a reply that was cut off. That is a limit's doing, and no crash.
+    was_cut = isinstance(result, Failure) and turns and turns[-1].response.finish_reason == "length"
+    if turns and (episode.overran or (was_cut and _CUT.search(result.detail.splitlines()[-1]))):
         return Outcome(turns, truncated=True)
+    if episode.overran:
+        return Outcome(
+            [], failure=Failure("agent error", "Its first prompt is over --max-context-len.")
+        )
     if isinstance(result, Failure) or not turns:
         return Outcome(turns, failure=result if isinstance(result, Failure) else _NO_TURNS)
     if isinstance(result, list) and len(result) != len(turns):
         detail = f"The agent returned {len(result)} rewards for {len(turns)} turns."
+        return Outcome(turns, failure=Failure("agent error", detail))
+    if isinstance(result, list) and episode.had_overlap:
+        detail = "The agent's requests overlapped, so its turns have no order. Return one number."
         return Outcome(turns, failure=Failure("agent error", detail))
     return Outcome(turns, result)

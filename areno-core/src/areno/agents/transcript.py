@@ -52,6 +52,8 @@ def record_of(
 ) -> RewardRecord:
     response, messages, trace = join_responses(turns), messages_of(turns), []
     replies = {id(turn.reply): turn for turn in turns}
+    called = {c["id"]: c["function"]["name"] for t in turns for c in t.reply.get("tool_calls", ())}
+    results: set[tuple[Any, str]] = set()
     for message in messages:
         if turn := replies.get(id(message)):
             trace.append(RewardEvent(type="request", messages=turn.messages))
@@ -68,15 +70,21 @@ def record_of(
             trace.append(
                 RewardEvent(type="finish", metadata={"reason": turn.response.finish_reason})
             )
-        elif message["role"] == "tool":
+        elif (
+            message["role"] == "tool"
+            and (key := (message.get("tool_call_id"), message["content"])) not in results
+        ):
+            results.update([key] if key[0] in called else [])  # a rewritten history repeats them
             trace.append(
                 RewardEvent(
-                    type="tool_result", name=message.get("name"), content=message["content"]
+                    type="tool_result",
+                    name=message.get("name", called.get(key[0])),
+                    content=message["content"],
                 )
             )
     completion = "\n".join(chat.decode(turn.response.resp_tokens) for turn in turns)
     return RewardRecord(
-        prompt=row.get("prompt") or turns[0].messages,
+        prompt=row["prompt"] if isinstance(row.get("prompt"), str | list) else turns[0].messages,
         completion=completion,
         rendered_completion=completion,
         final_answer=turns[-1].reply["content"],

@@ -32,6 +32,11 @@ class Failure:
     cause: Cause
     detail: str
 
+    @property
+    def gist(self) -> str:
+        """Of a traceback, the exception."""
+        return self.detail.splitlines()[-1][:300]
+
 
 # None: this term does not apply to the sample.
 Outcome = float | Failure | None

@@ -31,7 +31,9 @@ def encode_prompt(config: InputSettings, row: Row, chat: Chat) -> list[TrainSequ
 
 def _reads_prompt(config: InputSettings, row: Row) -> bool:
     """An agent may make its own prompts from any row."""
-    return "prompt" in row or not (isinstance(config, SamplingSettings) and config.agent_fn)
+    return isinstance(row.get("prompt"), str | list) or not (
+        isinstance(config, SamplingSettings) and config.agent_fn
+    )
 
 
 class Algorithm(ABC, Generic[C]):

@@ -46,6 +46,13 @@ class EpisodeSampler(Sampler):
         )
         return proxy
 
+    def finish(self, batch: Batch) -> list[Sample]:
+        samples = super().finish(batch)
+        # So that running into a limit never beats finishing, whatever the rewards' scale.
+        lowest = min([0.0, *(sample.reward for sample in samples if sample.scored)])
+        cut = lowest if self._truncated_reward is None else self._truncated_reward
+        return [replace(s, reward=cut) if s.overran and batch.terms else s for s in samples]
+
     def drop(self, batch: Batch) -> None:
         self.runner.drop(self._plays.pop(batch))
 
@@ -83,13 +90,7 @@ class EpisodeSampler(Sampler):
         def finish() -> list[Sample]:
             for index, scored in zip(whole, wait(), strict=True):
                 samples[index] = scored
-            # So that running into a limit never beats finishing, whatever the rewards' scale.
-            lowest = min([0.0, *(sample.reward for sample in samples if sample.scored)])
-            cut = lowest if self._truncated_reward is None else self._truncated_reward
-            pairs = zip(samples, outcomes, strict=True)
-            return [
-                replace(s, reward=cut) if outcome.truncated and terms else s for s, outcome in pairs
-            ]
+            return samples
 
         return finish
 
@@ -108,4 +109,5 @@ def _sample(example: Example, group: int, outcome: Outcome) -> Sample:
         failure=outcome.failure,
         turns=outcome.turns,
         turn_rewards=each,
+        overran=outcome.truncated,
     )

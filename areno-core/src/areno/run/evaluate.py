@@ -1,6 +1,7 @@
 """`areno eval`: scores a model on every row of a dataset, once."""
 
 import json
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -114,7 +115,10 @@ def _results(samples: list[Sample], rows: int, config: EvalConfig) -> dict[str, 
     results |= {"rows": rows, "scored_rows": len(groups), "samples": len(samples)}
     results["scored_samples"] = sum(map(len, groups))
     results |= {"rewards_mean": mean, "interval_95": interval}
-    counts = [(len(group), sum(r >= config.pass_threshold for r in group)) for group in groups]
+    passed = Counter(
+        s.group for s in samples if s.reward >= config.pass_threshold and not s.overran
+    )
+    counts = [(len(rewards), passed[row]) for row, rewards in by_row.items()]
     for k in sorted({config.n_samples, *(2**n for n in range(config.n_samples.bit_length()))}):
         if chances := [pass_at(k, *count) for count in counts if count[0] >= k]:
             results[f"pass@{k}"] = sum(chances) / len(chances)

@@ -1,6 +1,7 @@
 """Gives samples their rewards, and watches how many get none."""
 
 import math
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from areno.trainer import Trainer
 
 # The rewards are judged on at least this many of the latest groups.
 _GROUPS_TO_JUDGE = 16
+_MOST_WARNINGS = 10
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,8 @@ class Judge:
         for sample in (sample for group in groups for sample in group):
             if failure := sample.failure:
                 if (
-                    kind := (failure.cause, failure.detail.partition("\n")[0])
-                ) not in self._reported:
+                    kind := (failure.cause, re.split(r"[:\d]", failure.gist)[0])
+                ) not in self._reported and len(self._reported) < _MOST_WARNINGS:
                     self._notice(
                         f"Warning: a sample of {sample.example.place} is left out. {failure.detail}"
                     )

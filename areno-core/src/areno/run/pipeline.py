@@ -39,11 +39,10 @@ class Pipeline:
         begun = self._ahead.pop(id(examples), None)
         batch = begun or self._begin(examples, self.seeds.draw())
         steps_left = (config.max_steps or math.inf) - step
-        ahead = {
-            id(later): self._ahead.pop(id(later), None)
-            or self._begin(later, hash((config.seed, position)))
-            for later, position in feed.peek(int(min(config.max_staleness, steps_left)))
-        }
+        ahead: dict[int, Batch] = {}
+        for later, position in feed.peek(int(min(config.max_staleness, steps_left))):
+            begun = self._ahead.pop(id(later), None)
+            ahead[id(later)] = begun or self._begin(later, hash((config.seed, position)))
         for unclaimed in self._ahead.values():
             self.sampler.drop(unclaimed)
         self._ahead = ahead

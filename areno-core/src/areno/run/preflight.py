@@ -172,6 +172,8 @@ def open_sampler(
     stack.callback(sampler.close)
     if is_scored and sampler.runner.takes_batch and not terms:
         raise ArenoError("run_agent gives no reward: add --reward or --reward-fn-path.")
+    if sampler.runner.takes_batch:
+        config.refuse_given("with run_agent, which handles its own limits", "truncated_reward")
     return sampler
 
 

@@ -27,6 +27,7 @@ class Sample:
     failure: Failure | None = None
     turns: Sequence[Turn] | None = None  # an agent's
     turn_rewards: Sequence[float] = ()  # the part of `reward` that each turn earned
+    overran: bool = False  # the episode ran into its limit on turns or context
 
     @property
     def scored(self) -> bool:
@@ -38,7 +39,8 @@ class Sample:
 
     @property
     def prompt(self) -> Any:
-        return self.row.get("prompt") or (self.turns[0].messages if self.turns else "")
+        own = self.row.get("prompt")
+        return own if isinstance(own, str | list) else self.turns[0].messages if self.turns else ""
 
     @property
     def turn_lengths(self) -> list[int]:
@@ -79,7 +81,9 @@ class Sample:
                 "messages": messages_of(self.turns),
                 "contexts": marked_text(self.turns, chat),
             }
-        return summary | ({"failure": self.failure.cause} if self.failure else {})
+        return summary | (
+            {"failure": self.failure.cause, "detail": self.failure.gist} if self.failure else {}
+        )
 
 
 def mean_reward(samples: Sequence[Sample]) -> float | None:
