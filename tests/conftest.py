@@ -11,6 +11,7 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 import pytest
 from hypothesis import HealthCheck, settings
 
+import families
 import tiny
 from areno import rank
 from areno.ops import dispatch
@@ -41,6 +42,11 @@ def ckpt(checkpoints):
 @pytest.fixture(scope="session")
 def byte_ckpt(tmp_path_factory):
     return tiny.save_bytes(tmp_path_factory.mktemp("bytes"))
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    return cache(lambda name, *how: families.save(tmp_path_factory.mktemp("family"), name, *how))
 
 
 @pytest.fixture

@@ -49,7 +49,8 @@ def script(monkeypatch, reply_to):
         for row, settings, pick in zip(
             logits, params, sample(logits, params, uniforms), strict=True
         ):
-            token = next(lines[id(settings)][1], pick[0])
+            # A request left over from before the script has no line.
+            token = next(lines[id(settings)][1], pick[0]) if id(settings) in lines else pick[0]
             picks.append(
                 (token, float((row / settings.logprob_temperature).log_softmax(0)[token]), None)
             )

@@ -16,6 +16,7 @@ from areno.learner import readouts
 from areno.learner.learner import Learner, Limits
 from areno.learner.moments import Moments
 from areno.learner.optimizer import AdamW, learning_rate
+from areno.parallel.group import Cut
 from areno.plugin import loss
 from areno.sequences import Draw
 
@@ -148,7 +149,13 @@ def both_sides(logits, params):
         *sampler.sample(logits.clone(), params, [0] * len(params)), strict=True
     )
     draws = [Draw(temperature=p.temperature, kept=k) for p, k in zip(params, kept, strict=True)]
-    model = SimpleNamespace(logits=lambda hidden: hidden)
+    width = logits.shape[1]
+    model = SimpleNamespace(
+        logits=torch.clone,
+        whole_logits=torch.clone,
+        tp=SimpleNamespace(size=1),
+        vocabulary=Cut(1, 0, width, width),
+    )
     return list(sampled), readouts._score(model, logits, torch.tensor(tokens), draws, False)[
         0
     ].tolist()

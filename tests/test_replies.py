@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import tiny
 from areno.chat import Chat
+from areno.prefixes import shared_length
 from areno.replies import ReplyReader, Text
 from areno.tool_parsers import ToolCall, choose_parser
 from commands import lines
@@ -122,6 +123,10 @@ def bfcl_value(value):
         ("ling2", "Hermes"),
         ("llama3_1", "LlamaTools"),
         ("llama3_2", "LlamaTools"),
+        ("qwen3_5_nothink", "QwenXml"),
+        ("minicpmv4_6", "QwenXml"),
+        ("ling3", "Ling3Calls"),
+        ("gemma4_e2b", "Gemma4Calls"),
     ],
 )
 def test_every_bfcl_answer_parses_back(shared, template, parser):
@@ -147,16 +152,12 @@ def test_every_bfcl_answer_parses_back(shared, template, parser):
                     tools,
                     ask=False,
                 )
-                reply = whole.removeprefix(prompt).rpartition("<|")[0]
+                reply = whole[shared_length(prompt, whole) :].rpartition("<|")[0]
+                is_thinking = prompt.rstrip().endswith("<think>")
                 for pieces in every_split(reply):
-                    assert read(pieces, found, schemas) == ("", "", turn)
+                    assert read(pieces, found, schemas, is_thinking) == ("", "", turn)
             checked += 1
     assert checked == 600
-
-
-def test_other_formats_are_not_mistaken_for_these(shared):
-    for name in ("qwen3_5_think", "minicpmv4_6", "ling3", "gemma4_e2b"):
-        assert choose_parser((shared / f"chat_templates/{name}.jinja").read_text()) is None
 
 
 def test_texts_around_a_call_stay_apart():

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -105,7 +106,7 @@ def test_the_examples_load_and_the_docs_name_every_flag(root):
         assert "/data/" in path or open_rows(path, loader=loader)  # those in data/ are downloads
     page = "".join(path.read_text() for path in (root / "docs").glob("*.md"))
     keys = {key for config_type in config_types().values() for key in config_type.model_fields}
-    assert [key for key in sorted(keys) if f"`{flag(key)}`" not in page] == []
+    assert [key for key in sorted(keys) if not re.search(f"`{flag(key)}[` ]", page)] == []
 
 
 def write(name, text):

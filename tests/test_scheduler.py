@@ -8,12 +8,15 @@ from hypothesis import strategies as st
 
 from areno.engine.pages import PagePool
 from areno.engine.scheduler import Scheduler, Stream
+from areno.engine.states import States
+from areno.engine.windows import Windows
 
 
 class Simulation:
-    def __init__(self, pages, page_size, max_running=64, max_batch_tokens=512):
+    def __init__(self, pages, page_size, max_running=64, max_batch_tokens=512, **stores):
         self.pool = PagePool(pages, page_size)
-        self.scheduler = Scheduler(self.pool, max_running, max_batch_tokens)
+        self.scheduler = Scheduler(self.pool, max_running, max_batch_tokens, **stores)
+        self.recent, self.states = {}, {}
         self.slots, self.live, self.ids = {}, {}, 0
         self.version = self.computed = 0
 
@@ -47,6 +50,10 @@ class Simulation:
             read = [self.slots[s] for at, n in chunk.context for s in range(at, at + n)]
             ends = range(1, chunk.position + len(chunk.tokens) + 1)
             assert read == [(self.version, tokens[:end]) for end in ends]
+        if self.scheduler.windows:
+            self.use_windows(plan)
+        if self.scheduler.states:
+            self.use_states(plan)
         self.scheduler.commit()
 
         for chunk in plan.chunks:
@@ -56,6 +63,32 @@ class Simulation:
                 if len(stream.tokens) == final_length:
                     self.drop(stream.id)
         self.audit()
+
+    def prefix(self, chunk, end):
+        return self.version, self.live[chunk.request_id][0].tokens[:end]
+
+    def use_windows(self, plan):
+        self.recent |= {target: self.recent[source] for source, target in plan.window_copies}
+        for chunk in plan.chunks:
+            for end, slot in enumerate(chunk.window[0], chunk.position + 1):
+                self.recent[slot] = self.prefix(chunk, end)
+        for chunk in plan.chunks:
+            slots = [s for at, n in chunk.window[1] for s in range(at, at + n)]
+            first = max(1, chunk.position + 2 - self.scheduler.windows.tokens)
+            ends = range(first, chunk.position + len(chunk.tokens) + 1)
+            read = [self.recent[slot] for slot in slots[-len(ends) :]]
+            assert read == [self.prefix(chunk, end) for end in ends]
+            # Old pages are let go.
+            assert len(slots) < len(ends) + self.pool.page_size
+
+    def use_states(self, plan):
+        for chunk in plan.chunks:
+            expected = self.prefix(chunk, chunk.position) if chunk.position else None
+            assert self.states.get(chunk.states[0]) == expected
+        written = [(slot, chunk) for chunk in plan.chunks for slot in chunk.states[1]]
+        assert len(written) == len(dict(written))
+        for slot, chunk in written:
+            self.states[slot] = self.prefix(chunk, chunk.position + len(chunk.tokens))
 
     def audit(self):
         holders = Counter(page for stream, _ in self.live.values() for page in stream.pages)
@@ -72,13 +105,18 @@ class Simulation:
         raise AssertionError("never finished")
 
 
-@settings(max_examples=300)
+@settings(max_examples=600)
 @given(st.integers(0, 10**9))
 def test_every_token_reads_its_own_prefix_and_no_page_leaks(seed):
     rng = random.Random(seed)
     page_size = rng.randint(1, 6)
     pages = -(-24 // page_size) + rng.choice([0, 1, 3, 40])
-    world = Simulation(pages, page_size, rng.randint(1, 8), rng.randint(1, 30))
+    seats, stores = rng.randint(1, 8), {}
+    if rng.random() < 0.4:
+        stores["windows"] = Windows(rng.randint(1, 9), pages, page_size)
+    if rng.random() < 0.4:
+        stores["states"] = States(2 * seats + rng.choice([0, 1, 20]))
+    world = Simulation(pages, page_size, seats, rng.randint(1, 30), **stores)
     stems = [rng.choices([0, 1], k=12) for _ in range(2)]
     for _ in range(60):
         action = rng.random()

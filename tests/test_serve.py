@@ -45,11 +45,13 @@ TOKENIZER = tiny.byte_tokenizer()
 
 
 @contextmanager
-def serving(path, parser=None, key=None, max_queue=64, ranks=(), **options):
+def serving(path, parser=None, key=None, max_queue=64, ranks=(), fetch=False, **options):
     servable, done = Servable.open(str(path), **options), threading.Event()
     stack = ExitStack()
     service = stack.enter_context(servable.load(16, None, *ranks))
-    model = Model("tiny", service, servable.chat, choose_parser(servable.chat.template, parser))
+    model = Model(
+        "tiny", service, servable.chat, choose_parser(servable.chat.template, parser), fetch
+    )
     thread = threading.Thread(target=service.run, args=(done.is_set, True))
     thread.start()
     try:

@@ -1,7 +1,8 @@
 """The same agent on the OpenAI Agents SDK (`pip install openai-agents`)."""
 
-from agents import Agent, OpenAIResponsesModel, Runner, function_tool, set_tracing_disabled
 from tool import calculator, score
+
+from agents import Agent, OpenAIResponsesModel, Runner, function_tool, set_tracing_disabled
 
 set_tracing_disabled(True)
 tools = [function_tool(calculator)]

@@ -5,12 +5,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from areno.errors import ArenoError
+from areno.images import ImageReader, images_in, read_picture
+from areno.tokens import Image, Marked, ids_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages
+
+_KEPT_IMAGES = 16
 
 
 def as_chat(prompt: Prompt) -> list[Any]:
@@ -22,8 +26,11 @@ class Chat:
         self,
         tokenizer: "PreTrainedTokenizerBase",
         eos_ids: frozenset[int] = frozenset(),
+        image_reader: ImageReader | None = None,
         **template_options: Any,
     ) -> None:
+        self.image_reader = image_reader
+        self._prepared: dict[tuple[int, int], list[int]] = {}
         self.tokenizer = tokenizer
         self.eos_ids = eos_ids
         self._options = template_options
@@ -64,7 +71,7 @@ class Chat:
 
     def encode_prompt(self, prompt: Prompt, tools: Sequence[Any] | None = None) -> list[int]:
         if (messages := self.as_messages(prompt)) is not None:
-            return self.encode(self.render(messages, tools))
+            return self.encode_chat(messages, tools)
         # Rendered text has its own start token; a base model's prompt is given one.
         has_template = bool(self.tokenizer.chat_template)
         return self.tokenizer.encode(str(prompt), add_special_tokens=not has_template)
@@ -73,6 +80,45 @@ class Chat:
         if self.tokenizer.chat_template:
             return self.encode(self.render(messages, ask=False))
         return self.tokenizer.encode("".join(str(message["content"]) for message in messages))
+
+    def encode_chat(
+        self, messages: Messages, tools: Sequence[Any] | None = None, ask: bool = True
+    ) -> list[int]:
+        tokens = self.encode(self.render(messages, tools, ask))
+        return self.with_images(tokens, list(images_in(messages)))
+
+    def with_images(self, tokens: list[int], sources: Sequence[Any], first: int = 0) -> list[int]:
+        """Puts each image's tokens in place of its placeholder. `first` is how many came before."""
+        if not sources:
+            return tokens
+        if not (reader := self.image_reader):
+            raise ArenoError("This model takes no images.")
+        if (shown := tokens.count(reader.placeholder)) != len(sources):
+            raise ArenoError(
+                f"The chat has {len(sources)} images, and its text has places for {shown}."
+            )
+        images = (self._image_tokens(reader, *each) for each in enumerate(sources, first))
+        return [
+            new for old in tokens for new in (next(images) if old == reader.placeholder else [old])
+        ]
+
+    def _image_tokens(self, reader: ImageReader, number: int, source: Any) -> list[int]:
+        picture, digest = read_picture(source)
+        if (tokens := self._prepared.get((digest, number))) is None:
+            try:
+                prepared = reader.prepare(picture, number, self.tokenizer)
+            except (ValueError, OSError) as error:
+                raise ArenoError(f"An image cannot be prepared: {error}") from error
+            size = prepared.tokens.count(mark := reader.placeholder)
+            image, offsets = Image(digest, prepared.inputs, size, prepared.grid), iter(range(size))
+            tokens = [
+                Marked(t, image, next(offsets), None) if t == mark else t for t in prepared.tokens
+            ]
+            # A chat is rendered again for each of its turns.
+            self._prepared = dict([*self._prepared.items()][-_KEPT_IMAGES:]) | {
+                (digest, number): tokens
+            }
+        return tokens
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
@@ -100,4 +146,4 @@ class Chat:
         return str(text)
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return str(self.tokenizer.decode(list(tokens), skip_special_tokens=skip_special_tokens))
+        return str(self.tokenizer.decode(ids_of(tokens), skip_special_tokens=skip_special_tokens))

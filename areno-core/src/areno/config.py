@@ -127,5 +127,6 @@ class ArenoConfig(Layout):
     optimizer: OptimizerConfig = OptimizerConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     lora: LoraConfig | None = None
+    unfreeze_mm_tower: bool = False
     max_running_prompts: int = Field(64, ge=1)
     seed: int | None = None

@@ -53,9 +53,9 @@ def _ended(chat: Chat, tokens: list[int]) -> list[int]:
 
 def _turn(chat: Chat, messages: Messages, tools: Sequence[Any] | None) -> tuple[list[int], int]:
     """The tokens up to the last message's end marker, and where that message starts."""
-    history = chat.encode(chat.render(messages[:-1], tools, ask=False))
-    prompt = chat.encode(chat.render(messages[:-1], tools))
-    tokens = chat.encode(chat.render(messages, tools, ask=False))
+    history = chat.encode_chat(messages[:-1], tools, ask=False)
+    prompt = chat.encode_chat(messages[:-1], tools)
+    tokens = chat.encode_chat(messages, tools, ask=False)
     start = shared_length(prompt, tokens)
     # They may part within the generation prompt, or at a space that joins the first word.
     if chat.decode(prompt[start : shared_length(history, prompt)]).strip():

@@ -4,17 +4,21 @@ A token sees its ancestors and its own segment's past. So a prefix that many seq
 computed once, and gets the sum of their gradients.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from areno.prefixes import shared_length
+from areno.tokens import Coordinates, Marked, coordinates_of, ids_of, image_left
 
 # Consecutive key/value slots: (first, how many).
 Run = tuple[int, int]
+# The slot that a segment's recurrent state starts from, if any, and those that it ends up in.
+StateSlots = tuple[int | None, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -44,15 +48,56 @@ class Forest:
     parents: Sequence[int | None]  # [segments]; None for a root, or where the past is cached
     visibility: Visibility
     cache_slots: Tensor | None = None  # [tokens]: where generation stores each token's state
+    window: "Window | None" = None
+    states: Sequence[StateSlots] = ()  # [segments], in generation
+    marks: Sequence[tuple[int, Marked]] = ()  # with their places
+    coordinates: Tensor | None = (
+        None  # [tokens, 3], where an image makes them differ from positions
+    )
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @cached_property
+    def image_left(self) -> Tensor | None:
+        """[tokens]: how many tokens of the same image follow each."""
+        left = torch.zeros_like(self.tokens)
+        left[[place for place, _ in self.marks]] = left.new_tensor(
+            [image_left(t) for _, t in self.marks]
+        )
+        return left if left.any() else None
+
+    @cached_property
+    def routes(self) -> tuple[Tensor, Tensor] | None:
+        """The places of tokens whose experts are given, and those: [tokens, layers * experts]."""
+        given = {place: token.route for place, token in self.marks if token.route}
+        if not given:
+            return None
+        experts = torch.frombuffer(bytearray(b"".join(given.values())), dtype=torch.int16)
+        return torch.tensor(list(given)), experts.view(len(given), -1).long()
+
+
+@dataclass(frozen=True)
+class Window:
+    """In generation, the slots of the layers that keep only recent tokens."""
+
+    visibility: Visibility
+    cache_slots: Tensor
+
+
+def split_marks(tokens: Sequence[int]) -> tuple[Tensor, list[tuple[int, Marked]]]:
+    if min(tokens) >= 0:
+        return torch.tensor(tokens), []
+    return torch.tensor(ids_of(tokens)), [
+        (i, t) for i, t in enumerate(tokens) if isinstance(t, Marked)
+    ]
 
 
 def merge(sequences: Sequence[list[int]]) -> tuple[Forest, list[Tensor]]:
     """The forest of non-empty `sequences`, and the place in it of each one's every token."""
     tokens: list[int] = []
     positions: list[int] = []
+    coordinates: dict[int, list[Coordinates]] = {}  # from a place on
     paths: dict[int, list[int]] = {}
     # Where a sequence's own tokens start -> the place of the token before them, or -1.
     branches: dict[int, int] = {}
@@ -66,14 +111,29 @@ def merge(sequences: Sequence[list[int]]) -> tuple[Forest, list[Tensor]]:
         shared, start = shared_length(previous, sequence), len(tokens)
         if shared < len(sequence):
             branches[start] = path[shared - 1] if shared else -1
+        if min(sequence) < 0 and (own := coordinates_of(sequence)):
+            coordinates[start] = own[shared:]
         tokens += sequence[shared:]
         positions += range(shared, len(sequence))
         path = [*path[:shared], *range(start, len(tokens))]
         paths[index], previous = path, sequence
 
     parents, visibility = _segments(branches, len(tokens))
-    forest = Forest(torch.tensor(tokens), torch.tensor(positions), parents, visibility)
+    (ids, marks), depths = split_marks(tokens), torch.tensor(positions)
+    forest = Forest(
+        ids, depths, parents, visibility, marks=marks, coordinates=placed(depths, coordinates)
+    )
     return forest, [torch.tensor(paths[index]) for index in range(len(sequences))]
+
+
+def placed(positions: Tensor, stretches: Mapping[int, Sequence[Coordinates]]) -> Tensor | None:
+    """[tokens, 3]: each stretch from its place on, and the positions elsewhere."""
+    if not stretches:
+        return None
+    coordinates = positions[:, None].repeat(1, 3)
+    for start, stretch in stretches.items():
+        coordinates[start : start + len(stretch)] = torch.tensor(stretch).view(-1, 3)
+    return coordinates
 
 
 def _segments(branches: dict[int, int], size: int) -> tuple[list[int | None], Visibility]:

@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from areno.errors import ArenoError as ArenoError
     from areno.forest import Forest as Forest
     from areno.forest import Visibility as Visibility
+    from areno.images import ImageReader as ImageReader
+    from areno.images import Prepared as Prepared
+    from areno.images import images_in as images_in
+    from areno.images import is_image as is_image
     from areno.launcher import launched_size as launched_size
     from areno.learner.loss import Loss as Loss
     from areno.learner.loss import LossBatch as LossBatch
@@ -34,18 +38,36 @@ if TYPE_CHECKING:
     from areno.learner.loss import declared as declared
     from areno.learner.loss import loss as loss
     from areno.nn.adapter import DENSE_WEIGHT_NAMES as DENSE_WEIGHT_NAMES
+    from areno.nn.adapter import SPARSE_WEIGHT_NAMES as SPARSE_WEIGHT_NAMES
     from areno.nn.adapter import ModelAdapter as ModelAdapter
+    from areno.nn.adapter import Place as Place
+    from areno.nn.adapter import WeightNames as WeightNames
     from areno.nn.adapter import dense_decoder as dense_decoder
+    from areno.nn.adapter import renamed as renamed
+    from areno.nn.adapter import stretched as stretched
     from areno.nn.attention import Attention as Attention
+    from areno.nn.attention import attend as attend
+    from areno.nn.attention import heads_divide as heads_divide
+    from areno.nn.cache import Cache as Cache
+    from areno.nn.cache import Mixer as Mixer
     from areno.nn.decoder import Block as Block
     from areno.nn.decoder import Decoder as Decoder
     from areno.nn.decoder import DecoderConfig as DecoderConfig
+    from areno.nn.experts import Experts as Experts
+    from areno.nn.experts import Router as Router
+    from areno.nn.experts import SparseMLP as SparseMLP
+    from areno.nn.layers import Embedding as Embedding
     from areno.nn.layers import GatedMLP as GatedMLP
     from areno.nn.layers import Linear as Linear
     from areno.nn.layers import RMSNorm as RMSNorm
+    from areno.nn.recurrent import DeltaMixer as DeltaMixer
     from areno.nn.rope import Rotary as Rotary
+    from areno.nn.sharding import shrink as shrink
+    from areno.nn.vision import Vision as Vision
+    from areno.ops import linear as linear
     from areno.ops.dispatch import Kernels as Kernels
     from areno.parallel.follower import follow_if_launched as follow_if_launched
+    from areno.parallel.group import Group as Group
     from areno.replies import Part as Part
     from areno.replies import ReplyReader as ReplyReader
     from areno.replies import Text as Text
@@ -62,6 +84,8 @@ if TYPE_CHECKING:
     from areno.sequences import SamplingParams as SamplingParams
     from areno.sequences import TrainSequence as TrainSequence
     from areno.serving import Servable as Servable
+    from areno.tagged_calls import TaggedParser as TaggedParser
+    from areno.tokens import ids_of as ids_of
     from areno.tool_parsers import Schemas as Schemas
     from areno.tool_parsers import ToolCall as ToolCall
     from areno.tool_parsers import ToolParser as ToolParser
@@ -73,6 +97,30 @@ if TYPE_CHECKING:
     from areno.usercode import load_named as load_named
 
 _HOMES = {
+    "SPARSE_WEIGHT_NAMES": "areno.nn.adapter",
+    "WeightNames": "areno.nn.adapter",
+    "renamed": "areno.nn.adapter",
+    "SparseMLP": "areno.nn.experts",
+    "TaggedParser": "areno.tagged_calls",
+    "ImageReader": "areno.images",
+    "Prepared": "areno.images",
+    "images_in": "areno.images",
+    "is_image": "areno.images",
+    "ids_of": "areno.tokens",
+    "Place": "areno.nn.adapter",
+    "stretched": "areno.nn.adapter",
+    "attend": "areno.nn.attention",
+    "heads_divide": "areno.nn.attention",
+    "Cache": "areno.nn.cache",
+    "Mixer": "areno.nn.cache",
+    "Experts": "areno.nn.experts",
+    "Router": "areno.nn.experts",
+    "Embedding": "areno.nn.layers",
+    "DeltaMixer": "areno.nn.recurrent",
+    "shrink": "areno.nn.sharding",
+    "Vision": "areno.nn.vision",
+    "Group": "areno.parallel.group",
+    "linear": "areno.ops",
     "follow_if_launched": "areno.parallel.follower",
     "launched_size": "areno.launcher",
     "Stopped": "areno.engine.service",

@@ -1,13 +1,13 @@
 """One rank's slice of the models, with the executor and the learners that share it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from areno.checkpoint.export import export_model
-from areno.checkpoint.lora import attach_lora
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights, load_model
 from areno.config import ArenoConfig, ModelRole, OptimizerConfig
@@ -21,7 +21,7 @@ from areno.learner.scoring import score, update_values
 from areno.learner.sharing import Sharing
 from areno.nn.decoder import Decoder
 from areno.parallel.mesh import Mesh
-from areno.roles import Role, build_role, role_optimizer, shares_base
+from areno.roles import Role, build_role, choose_trained, role_optimizer, shares_base
 from areno.sequences import Draw, TrainSequence
 
 STATE_FOLDER = "resume"
@@ -39,7 +39,7 @@ class Rank:
     def load(self, source: Source, config: ArenoConfig, limits: Limits) -> None:
         self._source, self._config = source, config
         self.model = load_model(source, self.mesh.tp)
-        self._lora = config.lora and attach_lora(self.model, source, config.lora, config.seed)
+        self._lora = choose_trained(self.model, source, config)
         self.executor = Executor(self.model, self.mesh.dp.rank)
         self.roles["actor"] = Role(self.model)
         self.learners["actor"] = self._learner(self.model, config.optimizer, limits)
@@ -77,7 +77,12 @@ class Rank:
         for row in rows:
             role.model.check_row(row.sequence)
         with role.active():
-            scores = score(role.model, rows, self.learners["actor"].limits, self.mesh.dp)
+            scores = score(
+                role.model,
+                [replace(row, replays=name == "actor") for row in rows],
+                self.learners["actor"].limits,
+                self.mesh.dp,
+            )
         return [] if self.mesh.crew.rank else scores
 
     def train(

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from areno.checkpoint.lora import attach_lora
+from areno.checkpoint.lora import Lora, attach_lora
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
 from areno.config import ArenoConfig, ModelRole, OptimizerConfig
@@ -44,12 +44,21 @@ def build_role(
     if role.name in SCALAR_ROLES:
         model.swap_head_for_score()
     if load:
-        fill_weights(model.to_empty(device="cpu"), source)
+        fill_weights(model.allocate(), source)
     if role.trainable and config.lora and config.lora.rank:
         attach_lora(model, source, config.lora, config.seed)
         assert model.score is not None
         model.score.requires_grad_(True)
     return model if role.trainable else model.requires_grad_(False)
+
+
+def choose_trained(model: Decoder, source: Source, config: ArenoConfig) -> Lora | None:
+    """Sets which of the actor's parameters train, adding any adapters."""
+    if config.unfreeze_mm_tower:
+        if config.lora or not model.vision:
+            raise ArenoError("--unfreeze-mm-tower needs a model with a vision tower, and no LoRA.")
+        model.vision.requires_grad_(True)
+    return attach_lora(model, source, config.lora, config.seed) if config.lora else None
 
 
 def role_optimizer(role: ModelRole, actor: OptimizerConfig) -> OptimizerConfig:

@@ -6,6 +6,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from areno.tokens import Tokens
+
 FinishReason = Literal["stop", "length"]
 
 # The tokens that could have been drawn: their ids; or, when top-k or top-p kept very many, their
@@ -61,6 +63,8 @@ class Draw(BaseModel):
     kept: Kept | None = None
     weight_version: int = 0
     forced: bool = False  # a grammar allowed nothing else
+    # The experts that each token went to, for the last few before this one: training replays them.
+    routes: tuple[bytes, ...] = Field((), repr=False)
 
 
 class RolloutSequence(BaseModel):
@@ -73,7 +77,7 @@ class RolloutSequence(BaseModel):
 
 class RolloutResult(BaseModel):
     sequences: list[RolloutSequence] = []
-    prompt_tokens: list[int] = []
+    prompt_tokens: Tokens = []
 
 
 class TrainSequence(BaseModel):
@@ -82,7 +86,7 @@ class TrainSequence(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    tokens: list[int] = []
+    tokens: Tokens = []
     prompt_mask: list[bool] = []
     loss_mask: list[bool] = []
     logprobs: list[float] = []

@@ -42,7 +42,7 @@ class Servable:
         source.skeleton()
         customise_chat(source, chat_template, system_prompt, adapter)
         options = {"enable_thinking": False} if disable_thinking else {}
-        chat = Chat(source.tokenizer, source.eos_ids, **options)
+        chat = source.chat(**options)
         return cls(chat, source, LoraConfig(adapter_path=adapter) if adapter else None)
 
     @contextmanager
@@ -64,4 +64,5 @@ class Servable:
         except ValidationError as error:
             raise ArenoError(error.errors()[0]["msg"].removeprefix("Value error, ")) from error
         with closing(Worker(self._source, config, None)) as worker:
+            worker.engine.records_routes = False  # nothing will train on these tokens
             yield worker.service

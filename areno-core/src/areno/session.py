@@ -107,7 +107,7 @@ class RolloutSession:
 
     @cached_property
     def _chat(self) -> Chat:
-        return Chat(self._worker.source.tokenizer, self._worker.source.eos_ids)
+        return self._worker.source.chat()
 
     @cached_property
     def _episode(self) -> Episode:

@@ -2,18 +2,23 @@
 
 import math
 from dataclasses import dataclass
+from typing import get_args
 
 from areno.config import ArenoConfig
 from areno.errors import ArenoError
 from areno.learner.learner import Limits
 from areno.learner.readouts import LOGITS_PER_CHUNK
-from areno.nn.cache import cached_floats_per_token
+from areno.nn.cache import Kind, floats_in_a_slot, mixers
 from areno.nn.decoder import Decoder
 from areno.nn.layers import Linear
 
 _FLOAT = 4
 # Below this, repeating prompts across micro-batches costs more than recomputing activations.
 _SMALLEST_BUDGET = 256
+_STATES_A_SEAT = 3
+# Long prompts are prefilled in chunks, so that running requests keep moving.
+MAX_BATCH_TOKENS = 512
+_LARGEST_PASS = MAX_BATCH_TOKENS + 4096  # an image may take it over
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,11 @@ class Sizes:
     available_bytes: int
     checkpoint_bytes: int
     cache_bytes_per_token: int
+    # Only for models with sliding windows or recurrent layers.
+    seats: int | None
+    window: int
+    window_pages: int
+    state_slots: int
 
     def check_training_fits(self) -> None:
         if self.training_bytes > self.available_bytes:
@@ -58,12 +68,27 @@ def plan_sizes(model: Decoder, config: ArenoConfig, available_bytes: int) -> Siz
     # Half each, because the allocator may keep the activations' memory through a rollout.
     share = (available_bytes - resident) // 2
 
-    per_cached = _FLOAT * cached_floats_per_token(model)
-    cache_tokens = runtime.max_cache_tokens or share // per_cached
+    per_cached, per_recent, per_state = (
+        _FLOAT * floats_in_a_slot(model, kind) for kind in get_args(Kind)
+    )
+    window = max((mixer.window or 0 for mixer in mixers(model)), default=0)
+    # A request's own state, those that it saves, and its window. They get at most half.
+    page = runtime.kv_block_size
+    window_pages = -(-window // page) + 2 if window else 0
+    per_seat = _STATES_A_SEAT * per_state + window_pages * page * per_recent
+    seats = max(1, min(config.max_running_prompts, share // 2 // per_seat)) if per_seat else None
+    rest = max(share - (seats or 0) * per_seat, share // 2)
+    cache_tokens = runtime.max_cache_tokens or rest // max(per_cached, _FLOAT)
+    window_pages = window_pages and (seats or 0) * window_pages + -(-_LARGEST_PASS // page)
 
     # Each projection's input and output, and as much again for what lies between them.
     linears = [module for module in model.layers.modules() if isinstance(module, Linear)]
-    per_token = 2 * _FLOAT * sum(sum(linear.weight.shape) for linear in linears)
+    widths = sum(sum(linear.weight.shape) for linear in linears)
+    widths += sum(
+        layer.router.top_k * 3 * sum(layer.down_proj.shape[1:]) for layer in model.experts
+    )
+    # A chunk of a recurrent layer keeps its state and its decays for the backward pass.
+    per_token = 2 * _FLOAT * widths + per_state // 2
     fitting = max(0, share - 2 * _FLOAT * LOGITS_PER_CHUNK) // per_token
     recompute_above = {None: fitting, True: 0, False: math.inf}[runtime.activation_checkpointing]
     max_tokens = runtime.micro_batch_tokens or max(fitting, _SMALLEST_BUDGET)
@@ -73,4 +98,15 @@ def plan_sizes(model: Decoder, config: ArenoConfig, available_bytes: int) -> Siz
         -(-cache_tokens // runtime.kv_block_size),
         trained * (_FLOAT + _moment_bytes(config)),
     )
-    return Sizes(pages, limits, training, available_bytes, saved, per_cached)
+    return Sizes(
+        pages,
+        limits,
+        training,
+        available_bytes,
+        saved,
+        per_cached,
+        seats,
+        window,
+        window_pages,
+        _STATES_A_SEAT * (seats or 0) * bool(per_state),
+    )

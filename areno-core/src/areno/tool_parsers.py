@@ -51,6 +51,10 @@ class ToolParser(ABC):
     ) -> str:
         """A Lark expression for a call, built from `literal(text)` and JSON `value(schema)`."""
 
+    def unenforced(self, schema: Mapping[str, Any]) -> str | None:
+        """A keyword of `schema` that `call_grammar` would not enforce, if it has one."""
+        return None
+
 
 def _refuse(constant: str) -> float:
     raise ValueError(f"{constant} is not JSON")

@@ -121,7 +121,10 @@ class Trainer:
         )
         params = SamplingParams.model_validate(params)
         try:
-            prompts = [tuple(map(int, prompt)) for prompt in prompt_tokens]
+            prompts = [
+                tuple(t if isinstance(t, int) else int(t) for t in prompt)
+                for prompt in prompt_tokens
+            ]
         except (TypeError, ValueError) as error:
             raise ArenoError("prompt_tokens must be a list of lists of token ids.") from error
 
@@ -248,7 +251,7 @@ class Trainer:
 
     @cached_property
     def _chat(self) -> Chat:
-        return Chat(self._source.tokenizer, self._source.eos_ids)
+        return self._source.chat()
 
     @property
     def _worker(self) -> Worker:

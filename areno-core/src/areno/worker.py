@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from areno.checkpoint.lora import attach_lora
 from areno.checkpoint.source import Source
 from areno.config import ArenoConfig, ModelRole
 from areno.engine.engine import Engine
@@ -19,6 +18,8 @@ from areno.engine.request import Decode
 from areno.engine.sampler import Odds, Pick
 from areno.engine.scheduler import Scheduler
 from areno.engine.service import Service
+from areno.engine.states import States
+from areno.engine.windows import Windows
 from areno.errors import ArenoError
 from areno.launcher import launched_size, ranks_on_this_machine
 from areno.learner.learner import LossFn
@@ -28,13 +29,10 @@ from areno.memory import available_bytes
 from areno.parallel.mesh import Mesh
 from areno.parallel.team import Solo, Team
 from areno.rank import Rank
-from areno.roles import check_role
+from areno.roles import check_role, choose_trained
 from areno.sequences import Draw, TrainSequence
 from areno.signals import uninterrupted
-from areno.sizing import Sizes, plan_sizes
-
-# Long prompts are prefilled in chunks, so that running requests keep moving.
-_MAX_BATCH_TOKENS = 512
+from areno.sizing import MAX_BATCH_TOKENS, Sizes, plan_sizes
 
 Updates = Sequence[Sequence[TrainSequence]]
 
@@ -46,8 +44,7 @@ def bytes_for_a_rank(config: ArenoConfig) -> int:
 def plan_worker(source: Source, config: ArenoConfig, available: int) -> Sizes:
     """Checks the model, its adapter and the layout, and sizes a rank. It reads no weights."""
     model = source.skeleton(Mesh.planned(config).tp)
-    if config.lora:
-        attach_lora(model, source, config.lora, config.seed)
+    choose_trained(model, source, config)
     return plan_sizes(model, config, available)
 
 
@@ -82,14 +79,11 @@ class Worker:
             self._team.close()
             raise
 
-        pools = (
-            PagePool(self.sizes.cache_pages, config.runtime.kv_block_size)
-            for _ in config.samplers[:: config.tp_size]
-        )
-        schedulers = [Scheduler(pool, 1, _MAX_BATCH_TOKENS) for pool in pools]
+        schedulers = [self._scheduler() for _ in config.samplers[:: config.tp_size]]
         self.engine = Engine(
             self.local.model, _Samplers(self._team), schedulers, source.eos_ids, decode
         )
+        self.engine.seats = self.sizes.seats
         self.engine.max_running = config.max_running_prompts
         self.service = Service(self.engine)
         # What rank 0 does while other ranks train.
@@ -170,6 +164,12 @@ class Worker:
         self._team.close()
         self.engine.drop_cache()
         self.local.free()
+
+    def _scheduler(self) -> Scheduler:
+        sizes, page = self.sizes, self.config.runtime.kv_block_size
+        windows = Windows(sizes.window, sizes.window_pages, page) if sizes.window else None
+        states = States(sizes.state_slots) if sizes.state_slots else None
+        return Scheduler(PagePool(sizes.cache_pages, page), 1, MAX_BATCH_TOKENS, windows, states)
 
     def _ask_trainers(self, method: str, *arguments: Any) -> Any:
         with self.service.lock:

@@ -14,9 +14,16 @@ from areno_kernels.native import call
 _MAX_PARTS = 16
 
 
-def _layout(q: Tensor, k: Tensor, visibility: Visibility, scale: float) -> list[Tensor | float]:
+def _layout(
+    q: Tensor,
+    k: Tensor,
+    visibility: Visibility,
+    scale: float,
+    window: int | None = None,
+    ahead: Tensor | None = None,
+) -> list[Tensor | float]:
     offsets = visibility.token_offsets
-    sizes = q.shape[1], k.shape[1], q.shape[2]
+    sizes = q.shape[1], k.shape[1], q.shape[2], window or 0, 0 if ahead is None else ahead
     return [offsets.numel() - 1, offsets, visibility.run_offsets, visibility.runs, *sizes, scale]
 
 
@@ -46,7 +53,20 @@ class _Attention(torch.autograd.Function):
         return dq, dk.sum(0), dv.sum(0), None
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visibility: Visibility,
+    scale: float,
+    window: int | None = None,
+    ahead: Tensor | None = None,
+) -> Tensor:
     assert k.shape == v.shape and k.shape[2] == q.shape[2] and q.shape[1] % k.shape[1] == 0
-    inputs = q.contiguous(), k.contiguous(), v.contiguous(), _layout(q, k, visibility, scale)
+    inputs = (
+        q.contiguous(),
+        k.contiguous(),
+        v.contiguous(),
+        _layout(q, k, visibility, scale, window, ahead),
+    )
     return _Attention.apply(*inputs) if torch.is_grad_enabled() else _attend(*inputs)[0]

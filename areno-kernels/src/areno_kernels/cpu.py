@@ -11,6 +11,7 @@ from areno_kernels import attention, buffers, linear, native, optimizer, rowwise
 _OPS: dict[str, Callable[..., Any]] = {
     "embedding": linear.embedding,
     "linear": linear.linear,
+    "grouped_linear": linear.grouped_linear,
     "rms_norm": rowwise.rms_norm,
     "rope": rowwise.rope,
     "swiglu": rowwise.swiglu,

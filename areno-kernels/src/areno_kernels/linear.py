@@ -1,6 +1,8 @@
 """Products with a weight matrix. Their gradients are added to `weight.grad` in place, which
 spares a matrix-sized temporary and a pass over it for every micro-batch."""
 
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -46,6 +48,39 @@ class _Linear(torch.autograd.Function):
             buffer, dweight = _gradient_buffer(ctx.weight)
             matmul(grad.T, ctx.rebuild(*ctx.saved_tensors), add_to=buffer)
         return matmul(grad, ctx.weight) if ctx.needs_input_grad[0] else None, dweight
+
+
+def _grouped(x: Tensor, matrices: Tensor, counts: Sequence[int]) -> Tensor:
+    out = empty(len(x), matrices.shape[2])
+    for group, rows in _groups(counts):
+        out[rows] = matmul(x[rows], matrices[group])
+    return out
+
+
+def _groups(counts: Sequence[int]) -> Iterator[tuple[int, slice]]:
+    ends = enumerate(accumulate(counts))
+    return ((group, slice(end - counts[group], end)) for group, end in ends if counts[group])
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, counts: Sequence[int]) -> Tensor:
+        ctx.weight, ctx.counts = weight, counts
+        ctx.save_for_backward(x)
+        return _grouped(x, weight.mT, counts)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        grad, dweight, (x,) = grad.contiguous(), None, ctx.saved_tensors
+        if ctx.needs_input_grad[1]:
+            buffer, dweight = _gradient_buffer(ctx.weight)
+            for group, rows in _groups(ctx.counts):
+                matmul(grad[rows].T, x[rows], add_to=buffer[group])
+        return _grouped(grad, ctx.weight, ctx.counts), dweight, None
+
+
+def grouped_linear(x: Tensor, weight: Tensor, counts: Sequence[int]) -> Tensor:
+    return _GroupedLinear.apply(x.contiguous(), weight.contiguous(), counts)
 
 
 class _Embedding(torch.autograd.Function):

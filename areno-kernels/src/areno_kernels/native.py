@@ -10,8 +10,8 @@ _TYPES = {"i": ctypes.c_int64, "f": ctypes.c_float, "d": ctypes.c_double, "p": c
 # Each function's arguments after the thread count, as in csrc/.
 _SIGNATURES = {
     "gemm": "iii pii pii pi",
-    "attention": "ippp iiif ppp pp",
-    "attention_backward": "ippp iiif ppp ppp ii ppp",
+    "attention": "ippp iii ip f ppp pp",
+    "attention_backward": "ippp iii ip f ppp ppp ii ppp",
     "rms_norm": "iif ppp",
     "rms_norm_backward": "iif ppppp",
     "rope": "iiif pppp",

@@ -2,15 +2,25 @@
 
 from areno.plugin import Loaders, hookimpl, lazy
 
+_MODELS = {
+    "Qwen2ForCausalLM": "dense:QWEN2",
+    "Qwen3ForCausalLM": "dense:QWEN3",
+    "Qwen3MoeForCausalLM": "sparse:QWEN3_MOE",
+    "Qwen3_5ForCausalLM": "hybrid:QWEN3_5",
+    "Qwen3_5MoeForCausalLM": "hybrid:QWEN3_5",
+    "Qwen3_5ForConditionalGeneration": "vision:QWEN3_5_WITH_VISION",
+    "Qwen3_5MoeForConditionalGeneration": "vision:QWEN3_5_WITH_VISION",
+}
+
 
 @hookimpl
 def areno_model_adapters() -> Loaders:
-    return {
-        "Qwen2ForCausalLM": lazy("areno_models_qwen.dense:QWEN2"),
-        "Qwen3ForCausalLM": lazy("areno_models_qwen.dense:QWEN3"),
-    }
+    return {name: lazy(f"areno_models_qwen.{target}") for name, target in _MODELS.items()}
 
 
 @hookimpl
 def areno_tool_parsers() -> Loaders:
-    return {"hermes": lazy("areno_models_qwen.hermes:HERMES")}
+    return {
+        "hermes": lazy("areno_models_qwen.hermes:HERMES"),
+        "qwen_xml": lazy("areno_models_qwen.xml_calls:QWEN_XML"),
+    }

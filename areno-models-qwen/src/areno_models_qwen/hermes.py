@@ -1,19 +1,25 @@
 """Tool calls as Qwen2.5 and Qwen3 write them: JSON between <tool_call> tags."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from areno.plugin import Schemas, ToolCall, ToolParser, json_call, read_json
 
 _START = "<tool_call>"
+_OTHERS = re.compile("<function=|<arg_key>")  # formats that open with the same tag
 
 
 class Hermes(ToolParser):
     call_starts, call_end = (_START,), "</tool_call>"
 
     def suits(self, template: str) -> bool:
-        return _START in template and '"arguments' in template.replace("\\", "")
+        return (
+            _START in template
+            and '"arguments' in template.replace("\\", "")
+            and not _OTHERS.search(template)
+        )
 
     def read_call(self, text: str, schemas: Schemas) -> tuple[ToolCall, int]:
         # The JSON says where it ends, so a closing tag inside a string is only text.

@@ -29,7 +29,8 @@ class Caller:
 
     def prompt(self, conversation: Conversation) -> Prompt:
         text = self.model.render(conversation)
-        return self.model.prompt(conversation, text, self.model.encode(text, "messages"))
+        tokens = self.model.with_images(self.model.encode(text, "messages"), conversation)
+        return self.model.prompt(conversation, text, tokens)
 
     def sampling(
         self, body: Body, max_tokens: int | None, prompt: Prompt

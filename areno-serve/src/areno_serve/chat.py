@@ -45,6 +45,8 @@ class Message(_Lenient):
 
     @model_validator(mode="after")
     def _check_content(self) -> Self:
+        if self.role == "assistant" and isinstance(self.content, list):
+            raise ValueError("an assistant message cannot have images")
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs 'content'")
         return self
@@ -52,7 +54,7 @@ class Message(_Lenient):
     def for_template(self) -> Json:
         calls = [past_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
         others = self.model_dump(include={"name", "reasoning_content", "tool_call_id"})
-        return turn(self.role, str(self.content) or self.refusal, tool_calls=calls, **others)
+        return turn(self.role, self.content or self.refusal, tool_calls=calls, **others)
 
 
 class Tool(Fields):

@@ -40,6 +40,7 @@ _COUNT = click.IntRange(min=1)
 @click.option(
     "--tool-parser", help="See `areno plugins`.  [default: the one that suits the template]"
 )
+@click.option("--fetch-images", is_flag=True, help="Fetch the image URLs that clients send.")
 @click.option("--disable-thinking", is_flag=True, help="Give the template enable_thinking=False.")
 @click.option(
     "--default-max-tokens", type=_COUNT, default=1024, help="For requests that set no limit."

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field
 
-from areno.plugin import read_json
+from areno.plugin import images_in, is_image, read_json
 from areno_serve.bodies import Fields
 from areno_serve.errors import ApiError
 
@@ -15,13 +15,24 @@ _TEXT_PARTS = dict.fromkeys(("text", "input_text", "output_text", "reasoning_tex
 _TEXT_PARTS["refusal"] = "refusal"
 
 
-def _joined(content: str | list[dict[str, Any]]) -> str:
+def _joined(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """Text, unless it has images."""
     if isinstance(content, str):
         return content
+    if any(map(is_image, content)):
+        sources = images_in([{"content": content}])
+        return [
+            {"type": "image", "image": next(sources)}
+            if is_image(part)
+            else {"type": "text", "text": _joined([part])}
+            for part in content
+        ]
     texts = [part.get(_TEXT_PARTS.get(str(part.get("type")), "")) for part in content]
     for part, text in zip(content, texts, strict=True):
         if not isinstance(text, str):
-            raise ValueError(f"a part of type '{part.get('type')}' is not supported, only text")
+            raise ValueError(
+                f"a part of type '{part.get('type')}' is not supported, only text and images"
+            )
     return "\n".join(map(str, texts))
 
 
@@ -83,7 +94,7 @@ class Conversation:
         return [] if self.tool_choice == "none" else [tool.for_template() for tool in self.tools]
 
 
-def turn(role: str, content: str, **others: Any) -> Message:
+def turn(role: str, content: str | list[Any], **others: Any) -> Message:
     """Templates ask whether a key is there, so an empty one is left out."""
     kept = {key: value for key, value in others.items() if value}
     return {"role": "system" if role == "developer" else role, "content": content, **kept}

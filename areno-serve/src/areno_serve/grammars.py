@@ -148,13 +148,22 @@ class _Writer:
     def call(self, parser: ToolParser, tool: Function) -> str:
         if tool.parameters.get("type", "object") not in ("object", "dict"):
             raise ApiError(f"The parameters of '{tool.name}' must be an object.", "tools")
+
+        def lenient(schema: Mapping[str, Any]) -> str:
+            try:
+                return self.value(schema)
+            except ApiError:
+                return self.value(_ANY_OBJECT if schema.get("type") in ("object", "dict") else {})
+
+        schema, value = _ANY_OBJECT | tool.parameters, self.value if tool.strict else lenient
+        if _objects_in(schema) > MAX_SCHEMA_OBJECTS:
+            raise ApiError(f"A schema in 'tools' has over {MAX_SCHEMA_OBJECTS} objects.", "tools")
+        if tool.strict and (loose := parser.unenforced(schema)):
+            raise ApiError(f"This model's call format cannot enforce '{loose}'.", "tools")
         try:
-            schema = _ANY_OBJECT | tool.parameters
-            return f"({parser.call_grammar(tool.name, schema, self.literal, self.value)})"
-        except ApiError:
-            if tool.strict:
-                raise
-            return f"({parser.call_grammar(tool.name, _ANY_OBJECT, self.literal, self.value)})"
+            return f"({parser.call_grammar(tool.name, schema | _ANY_OBJECT, self.literal, value)})"
+        except (TypeError, AttributeError, KeyError) as error:
+            raise ApiError(f"The parameters of '{tool.name}' are not a schema.", "tools") from error
 
     def matcher(self, start: str) -> LLMatcher:
         try:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
-from areno.plugin import ArenoError, Chat, ReplyReader, Service, ToolParser
+from areno.plugin import ArenoError, Chat, ReplyReader, Service, ToolParser, images_in
 from areno_serve.conversation import Conversation
 from areno_serve.errors import ApiError
 from areno_serve.grammars import Constraint, constraint_for
+from areno_serve.images import MAX_IMAGES, image_data
 from areno_serve.vocabulary import Vocabulary
 
 
@@ -28,11 +29,19 @@ class Prompt:
         """The same for every turn of a chat, so that one replica's cache serves them all."""
         messages = self.conversation.messages if self.conversation else []
         opening = takewhile(lambda message: message["role"] != "assistant", messages)
-        return hash(tuple(message["content"] for message in opening)) if messages else None
+        return hash(tuple(str(message["content"]) for message in opening)) if messages else None
 
 
 class Model:
-    def __init__(self, name: str, service: Service, chat: Chat, parser: ToolParser | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        service: Service,
+        chat: Chat,
+        parser: ToolParser | None,
+        fetch_images: bool = False,
+    ) -> None:
+        self._fetch_images = fetch_images
         self.name, self.service, self.chat, self.parser = name, service, chat, parser
         self.vocabulary = Vocabulary(chat, service.vocab_size)
         thinking = parser.thinking if parser else ToolParser.thinking
@@ -45,6 +54,8 @@ class Model:
         if reserved := self._reserved & conversation.template_options.keys():
             param = f"chat_template_kwargs.{min(reserved)}"
             raise ApiError(f"'{param}' cannot be set.", param, "unsupported_parameter")
+        if any(True for _ in images_in(conversation.messages)) and not self.chat.image_reader:
+            raise ApiError("This model takes no images.", "messages")
         tools = conversation.shown_tools
         if tools and not self.chat.shows_tools:
             raise ApiError(
@@ -68,6 +79,19 @@ class Model:
                 return tokens
             size *= 4
         raise self.too_long(f"at least {len(tokens)} tokens", param)
+
+    def with_images(
+        self, tokens: list[int], conversation: Conversation, first: int = 0
+    ) -> list[int]:
+        """`tokens` have places for the conversation's images from number `first` on."""
+        sources = list(images_in(conversation.messages))[first:]
+        if len(sources) > MAX_IMAGES:
+            raise ApiError(f"A request may have {MAX_IMAGES} images.", "messages")
+        try:
+            data = [image_data(source, self._fetch_images) for source in sources]
+            return self.chat.with_images(tokens, data, first)
+        except ArenoError as error:
+            raise ApiError(str(error), "messages") from error
 
     def too_long(self, size: str, param: str, limit: int | None = None) -> ApiError:
         return ApiError(

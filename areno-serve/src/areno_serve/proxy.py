@@ -11,7 +11,17 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from areno.plugin import Chat, Episode, RolloutSequence, SamplingParams, Service, ToolParser, Turn
+from areno.plugin import (
+    Chat,
+    Episode,
+    RolloutSequence,
+    SamplingParams,
+    Service,
+    ToolParser,
+    Turn,
+    ids_of,
+    images_in,
+)
 from areno_serve.app import Api
 from areno_serve.bodies import Body
 from areno_serve.callers import Caller
@@ -90,15 +100,21 @@ class _Agent(Caller):
         text, messages = self.model.render(conversation), conversation.messages
         replies = (i for i in reversed(range(len(messages))) if messages[i]["role"] == "assistant")
         earlier = (said for i in replies for said in self._said.get((i, _gist(messages[i])), ()))
-        extended = (self._extend(said, text) for said in earlier)
-        tokens = next(filter(None, extended), None) or self.model.encode(text, "messages")
-        return self.model.prompt(conversation, text, tokens)
+        extended = (self._extend(said, conversation, text) for said in earlier)
+        tokens = next(filter(None, extended), None)
+        return (
+            self.model.prompt(conversation, text, tokens)
+            if tokens
+            else super().prompt(conversation)
+        )
 
-    def _extend(self, said: _Said, text: str) -> list[int] | None:
+    def _extend(self, said: _Said, conversation: Conversation, text: str) -> list[int] | None:
         """That turn's own ids, then whatever follows its reply in `text`; None if `text` shows the
         turn otherwise than it happened. How the template spaces the reply does not count."""
         reply, sampled = said.turn.reply, said.turn.response.resp_tokens
-        if not text.startswith(said.prompt_text):
+        seen = list(images_in(said.turn.messages))
+        same_images = list(images_in(conversation.messages))[: len(seen)] == seen
+        if not (text.startswith(said.prompt_text) and same_images):
             return None
         # A reply may spell an end marker out, which ends nothing.
         spelt = len(self._end_marker.findall(json.dumps(reply, ensure_ascii=False)))
@@ -110,6 +126,7 @@ class _Agent(Caller):
         ):
             return None
         rest = self.model.encode(text[end.start() :], "messages")
+        rest = self.model.with_images(rest, conversation, len(seen))
         has_ended = sampled[-1] in self.model.vocabulary.eos_ids
         return said.turn.prompt_tokens + sampled + rest[has_ended:]
 
@@ -173,7 +190,7 @@ class _Agent(Caller):
 
     def extras(self, choice: Choice) -> dict[str, Any]:
         own = {
-            "input_tokens": choice.prompt.tokens,
+            "input_tokens": ids_of(choice.prompt.tokens),
             "response_tokens": [event.token for event in choice.events],
             "response_logprobs": [event.logprob for event in choice.events],
         }

@@ -84,11 +84,11 @@ class ResponseBody(Body):
 def _add_item(messages: list[Message], item: Item) -> None:
     """One reply comes back as several items, which are one message again."""
     if item.type == "function_call_output":
-        messages.append(turn("tool", str(item.output), tool_call_id=item.call_id))
+        messages.append(turn("tool", item.output, tool_call_id=item.call_id))
     elif item.type == "message" and item.role != "assistant":
         if not item.role:
             raise ApiError("A message in 'input' needs a 'role'.", "input")
-        messages.append(turn(item.role, str(item.content)))
+        messages.append(turn(item.role, item.content))
     else:
         if not messages or messages[-1]["role"] != "assistant":
             messages.append(turn("assistant", ""))
@@ -99,7 +99,7 @@ def _add_item(messages: list[Message], item: Item) -> None:
             )
         elif item.content:
             key = "content" if item.type == "message" else "reasoning_content"
-            reply[key] = reply.get(key, "") + item.content
+            reply[key] = reply.get(key, "") + str(item.content)
 
 
 class Response(Exchange):

@@ -23,6 +23,7 @@ def run_server(
     port: int,
     api_key: str | None,
     tool_parser: str | None,
+    fetch_images: bool,
     default_max_tokens: int,
     max_running_prompts: int,
     max_queue: int,
@@ -44,7 +45,7 @@ def run_server(
         service = stack.enter_context(
             servable.load(max_running_prompts, max_cache_tokens, ranks, tp_size)
         )
-        model = Model(name or model_path, service, servable.chat, parser)
+        model = Model(name or model_path, service, servable.chat, parser, fetch_images)
         api = Api(model, one_key(api_key, model, default_max_tokens), max_queue)
         deadline = float("inf")
 

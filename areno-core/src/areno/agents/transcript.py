@@ -44,7 +44,7 @@ def messages_of(turns: Sequence[Turn]) -> list[Message]:
 
 def _gist(message: Message) -> Any:
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    return message["role"], message["content"].strip(), calls
+    return message["role"], str(message["content"]).strip(), calls
 
 
 def record_of(
@@ -72,7 +72,7 @@ def record_of(
             )
         elif (
             message["role"] == "tool"
-            and (key := (message.get("tool_call_id"), message["content"])) not in results
+            and (key := (message.get("tool_call_id"), str(message["content"]))) not in results
         ):
             results.update([key] if key[0] in called else [])  # a rewritten history repeats them
             trace.append(

@@ -12,13 +12,13 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from areno.checkpoint.source import ADAPTER_FILE, FORMAT_VERSION, INDEX_FILE, STAMP_FILE, Source
-from areno.checkpoint.weights import named_pieces, whole_tensors
+from areno.checkpoint.weights import stored_tensors
 from areno.errors import ArenoError
 from areno.nn.decoder import Decoder
 
 
 def export_model(model: Decoder, source: Source, folder: Path, shard_size: str = "5GB") -> None:
-    tensors = whole_tensors(named_pieces(model, source.adapter), model.tp) | model.unused_tensors
+    tensors = stored_tensors(model, source.adapter)
     if model.tp.rank:
         return
     split = split_torch_state_dict_into_shards(
@@ -27,7 +27,13 @@ def export_model(model: Decoder, source: Source, folder: Path, shard_size: str =
         max_shard_size=shard_size,
     )
     # The weights stay fp32: rounding to the source's dtype would undo small updates.
-    config = source.config | {"dtype": "float32", "torch_dtype": "float32"}
+    wide = {"dtype": "float32", "torch_dtype": "float32"}
+    parts = {
+        k: v | wide
+        for k, v in source.config.items()
+        if isinstance(v, dict) and wide.keys() & v.keys()
+    }
+    config = source.config | parts | wide
 
     with staged(folder, source) as stage:
         for name, keys in split.filename_to_tensors.items():

@@ -1,6 +1,7 @@
 """Puts LoRA adapters on a model, and reads and writes them in `peft`'s format."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,18 +15,20 @@ from areno.checkpoint.export import export_model, staged, write_json
 from areno.checkpoint.source import ADAPTER_FILE, Source, read_json
 from areno.checkpoint.templates import customise_chat
 from areno.checkpoint.weights import (
-    checkpoint_names,
+    Named,
+    checkpoint_name,
     load_model,
     named_views,
-    read_piece,
+    read_into,
     whole_tensors,
 )
 from areno.config import LoraConfig
 from areno.errors import ArenoError, did_you_mean
+from areno.nn.adapter import Place
 from areno.nn.decoder import Decoder
 from areno.nn.layers import Linear
 from areno.nn.lora import Adapters, LowRank
-from areno.nn.sharding import Piece, pieces, shrink
+from areno.nn.sharding import pieces, shrink
 from areno.parallel.group import Group
 
 _WEIGHTS_FILE = "adapter_model.safetensors"
@@ -52,25 +55,24 @@ class Lora:
     scale: float
     tp: Group
 
-    def pieces(self) -> dict[str, Piece]:
-        return {
-            f"base_model.model.{name}.lora_{_LETTERS[piece.leaf]}.weight": piece
-            for name, adapter in self.adapters.items()
-            for piece in pieces(adapter)
-        }
+    def pieces(self) -> Named:
+        named = defaultdict(list)
+        for name, adapter in self.adapters.items():
+            for piece in pieces(adapter):
+                named[f"base_model.model.{name}.lora_{_LETTERS[piece.leaf]}.weight"].append(piece)
+        return named
 
     @torch.no_grad()
     def load(self, folder: Path, model_name: str) -> None:
         own = self.pieces()
         with safe_open(folder / _WEIGHTS_FILE, "pt") as file:
             for name in sorted({*own, *file.keys()}):
-                mismatch = (
-                    f"The adapter {folder} does not fit {model_name}, at {name}. It must be made "
-                    "for this model, and adapt only its layers' projections."
-                )
-                if name not in own.keys() & file.keys():
-                    raise ArenoError(mismatch)
-                own[name].parameter.copy_(read_piece(file.get_slice(name), own[name], mismatch))
+                is_in_both = name in own.keys() & file.keys()
+                if not (is_in_both and read_into(own[name], file.get_slice(name), Place(name))):
+                    raise ArenoError(
+                        f"The adapter {folder} does not fit {model_name}, at {name}. It must be "
+                        "made for this model, and adapt only its layers' projections."
+                    )
 
     def save(self, source: Source, folder: Path) -> None:
         tensors = whole_tensors(self.pieces(), self.tp)
@@ -108,24 +110,25 @@ def attach_lora(model: Decoder, source: Source, config: LoraConfig, seed: int | 
         linear, index = parts[name]
         linear.adapters = linear.adapters or Adapters()
         adapter = _new_adapter(linear, index, rank, scale, generator)
-        linear.adapters[str(index)] = lora.adapters[name] = adapter.to(linear.weight.device)
+        linear.adapters[str(index.start)] = lora.adapters[name] = adapter.to(linear.weight.device)
     if config.adapter_path:
         lora.load(config.adapter_path.expanduser(), source.name)
     return lora
 
 
 def _new_adapter(
-    linear: Linear, index: int, rank: int, scale: float, generator: torch.Generator | None
+    linear: Linear, parts: slice, rank: int, scale: float, generator: torch.Generator | None
 ) -> LowRank:
     """The matrix on the projection's cut side is cut with it, and every rank has the other."""
-    cut = linear.cuts["weight"][index] if linear.cuts else None
+    cuts = linear.cuts.get("weight", ())[parts]
+    cut = cuts[0] if cuts else None
     in_size = cut.whole if cut and cut.dim else linear.weight.shape[1]
     # Drawn whole, so that it starts the same however the model is cut.
     down = torch.empty(rank, in_size).uniform_(-(in_size**-0.5), in_size**-0.5, generator=generator)
-    adapter = LowRank(in_size, linear.out_sizes[index], rank, scale)
+    adapter = LowRank(in_size, linear.out_sizes[parts], rank, scale)
     if cut:
         shrink(adapter, "down", cut if cut.dim else linear.tp.everywhere(rank))
-        shrink(adapter, "up", linear.tp.everywhere(len(adapter.up)) if cut.dim else cut)
+        shrink(adapter, "up", *([linear.tp.everywhere(len(adapter.up))] if cut.dim else cuts))
     adapter.down.data.copy_(cut.of(down) if cut and cut.dim else down)
     return adapter
 
@@ -160,11 +163,13 @@ def export_merged(adapter_folder: Path, folder: Path, base: str | None = None) -
     export_model(model, source, folder)
 
 
-def _projections(model: Decoder, source: Source) -> Iterator[tuple[str, Linear, int]]:
+def _projections(model: Decoder, source: Source) -> Iterator[tuple[str, Linear, slice]]:
+    """Each with the fused parts of our `Linear` that it is."""
     for path, module in model.layers.named_modules(prefix="layers"):
         if isinstance(module, Linear):
-            for index, name in enumerate(checkpoint_names(source.adapter, path)):
-                yield name, module, index
+            names = [checkpoint_name(source.adapter, path, i) for i in range(len(module.out_sizes))]
+            for name in dict.fromkeys(names):
+                yield name, module, slice(names.index(name), names.index(name) + names.count(name))
 
 
 def _targets(names: list[str], wanted: tuple[str, ...] | None) -> list[str]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from areno.chat import Chat
 from areno.errors import ArenoError
 from areno.hubs import Hub, download_model
 from areno.nn.adapter import ModelAdapter
@@ -145,11 +146,16 @@ class Source:
         """Each of these files may know an end token that the others miss."""
         stated = [
             self.config.get("eos_token_id"),
+            (self.config.get("text_config") or {}).get("eos_token_id"),
             self.side_json(GENERATION_FILE).get("eos_token_id"),
             self.tokenizer.eos_token_id if self.has_tokenizer else None,
         ]
         lists = (ids if isinstance(ids, list) else [ids] for ids in stated if ids is not None)
         return frozenset(token for ids in lists for token in ids)
+
+    def chat(self, **template_options: Any) -> Chat:
+        reader = self.adapter.image_reader(json.loads(json.dumps(self.config)), self.folder)
+        return Chat(self.tokenizer, self.eos_ids, reader, **template_options)
 
     @cached_property
     def weight_files(self) -> list[Path]:

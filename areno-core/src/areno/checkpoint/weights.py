@@ -1,7 +1,9 @@
 """Maps a model's parameters to a checkpoint's tensors, and loads them."""
 
+import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,59 +12,115 @@ from torch import Tensor, nn
 
 from areno.checkpoint.source import Source
 from areno.errors import ArenoError
-from areno.nn.adapter import ModelAdapter
+from areno.nn.adapter import ModelAdapter, Place
 from areno.nn.decoder import Decoder
 from areno.nn.lora import LowRank
 from areno.nn.sharding import Piece, pieces
 from areno.parallel.group import ALONE, Group
 
-_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_LAYER = re.compile(r"(?<=^layers\.)\d+")
+
+# One tensor of the checkpoint, as this rank's pieces of it. They follow each other in its rows.
+Named = Mapping[str, Sequence[Piece]]
 
 
-def checkpoint_names(adapter: ModelAdapter, path: str) -> list[str]:
-    """What checkpoints call the module at `path`: one name for each part that it fuses."""
-    names = adapter.weight_names[_INDEX.sub("{}", path)]
-    parts = [names] if isinstance(names, str) else names
-    return [part.format(*_INDEX.findall(path)) for part in parts]
+def checkpoint_name(adapter: ModelAdapter, path: str, part: int = 0) -> str:
+    """What checkpoints call the module or parameter at `path`, or one of its fused parts."""
+    key, below = _LAYER.sub("{}", path), ""
+    while key not in adapter.weight_names:
+        key, dot, last = key.rpartition(".")
+        if not dot:
+            raise ArenoError(f"{type(adapter).__name__}.weight_names has no entry for {path}.")
+        below = f".{last}{below}"
+    names = adapter.weight_names[key]
+    return (names if isinstance(names, str) else names[part]).format(*_LAYER.findall(path)) + below
 
 
-def named_pieces(model: nn.Module, adapter: ModelAdapter) -> dict[str, Piece]:
-    """Under the checkpoint's names."""
-    return {
-        f"{checkpoint_names(adapter, piece.path)[piece.part]}.{piece.leaf}": piece
-        for piece in pieces(model)
-        if not isinstance(model.get_submodule(piece.path), LowRank)
-    }
+def named_pieces(model: nn.Module, adapter: ModelAdapter) -> dict[str, list[Piece]]:
+    named = defaultdict(list)
+    for piece in pieces(model):
+        if not isinstance(model.get_submodule(piece.path), LowRank):
+            named[checkpoint_name(adapter, f"{piece.path}.{piece.leaf}", piece.part)].append(piece)
+    return dict(named)
 
 
 def named_views(
     model: nn.Module, adapter: ModelAdapter, of: Callable[[Tensor], Tensor] = Tensor.detach
 ) -> dict[str, Tensor]:
-    """Views of the parameters, or of what `of` makes of each."""
+    """On one rank: views of the parameters, or of what `of` makes of each."""
     return {
-        name: piece.of(of(piece.parameter)) for name, piece in named_pieces(model, adapter).items()
+        name: of(parts[0].parameter)[parts[0].rows.start : parts[-1].rows.stop]
+        for name, parts in named_pieces(model, adapter).items()
     }
 
 
-def whole_tensors(named: Mapping[str, Piece], tp: Group) -> dict[str, Tensor]:
+def whole_tensors(named: Named, tp: Group) -> dict[str, Tensor]:
     """Every rank of `tp` calls this, and only the first keeps the result."""
-    every = ((name, tp.joined(p.of(p.parameter.detach()), p.cut)) for name, p in named.items())
-    return {name: tensor for name, tensor in every if not tp.rank}
+    tensors = {}
+    for name, parts in named.items():
+        joined = [tp.joined(piece.of(piece.parameter.detach()), piece.cut) for piece in parts]
+        if not tp.rank:
+            tensors[name] = joined[0] if len(joined) == 1 else torch.cat(joined)
+    return tensors
 
 
-def read_piece(stored: Any, piece: Piece, mismatch: str) -> Tensor:
-    """Reads only this rank's part of a safetensors slice."""
-    own, cut = piece.of(piece.parameter), piece.cut
-    if (shape := list(stored.get_shape())) != (
-        wanted := cut.whole_shape(own) if cut else [*own.shape]
-    ):
-        raise ArenoError(mismatch.replace("{shape}", str(shape)).replace("{wanted}", str(wanted)))
-    if cut is None:
-        return stored[:]
-    return stored[(*[slice(None)] * cut.dim, slice(cut.start, cut.start + cut.size))]
+def stored_tensors(model: Decoder, adapter: ModelAdapter) -> dict[str, Tensor]:
+    """The whole model, laid out as the checkpoint that it came from."""
+    whole = whole_tensors(named_pieces(model, adapter), model.tp)
+    if not (model.places and whole):
+        return whole
+    stored = {}
+    for name, (place, shape) in model.places.items():
+        tensor = whole[place.name] if place.index is None else whole[place.name][place.index]
+        rows = (
+            slice(None)
+            if place.part is None
+            else slice(place.part * shape[0], (place.part + 1) * shape[0])
+        )
+        stored[name] = tensor[rows].view(shape)
+    return stored | model.unused_tensors
 
 
-def _stored_tensors(source: Source) -> Iterator[tuple[str, Any]]:
+def read_into(parts: Sequence[Piece], stored: Any, place: Place) -> int | None:
+    """Reads only what `parts` hold of a safetensors slice, and returns how many values the slice
+    has. None if its shape does not fit."""
+    shapes = [_whole_shape(piece) for piece in parts]
+    whole, shape = [sum(each[0] for each in shapes), *shapes[0][1:]], stored.get_shape() or [1]
+    lead = [] if place.index is None else [place.index]
+    box, corner = (
+        [1] * len(lead) + shape,
+        lead + [(place.part or 0) * shape[0]] + [0] * len(shape[1:]),
+    )
+    rows_fit = shape[0] == whole[len(lead)] or (
+        place.part is not None and not whole[len(lead)] % shape[0]
+    )
+    if len(box) != len(whole) or shape[1:] != whole[len(lead) + 1 :] or not rows_fit:
+        return None
+    first_row = 0
+    for piece, piece_shape in zip(parts, shapes, strict=True):
+        own, origin = piece.of(piece.parameter.detach()), [first_row] + [0] * len(whole[1:])
+        if piece.cut:
+            origin[piece.cut.dim] += piece.cut.start
+        first_row += piece_shape[0]
+        spans = [
+            (max(a, b), min(a + m, b + n))
+            for a, m, b, n in zip(origin, own.shape, corner, box, strict=True)
+        ]
+        if all(start < end for start, end in spans):
+            here, there = (
+                [slice(s - o, e - o) for (s, e), o in zip(spans, at, strict=True)]
+                for at in (origin, corner)
+            )
+            own[tuple(here)] = stored[tuple(there[len(lead) :]) if stored.get_shape() else ...]
+    return math.prod(shape)
+
+
+def _whole_shape(piece: Piece) -> list[int]:
+    own = piece.of(piece.parameter)
+    return piece.cut.whole_shape(own) if piece.cut else [*own.shape]
+
+
+def _slices(source: Source) -> Iterator[tuple[str, Any]]:
     for path in source.weight_files:
         try:
             with safe_open(path, "pt") as file:
@@ -72,45 +130,46 @@ def _stored_tensors(source: Source) -> Iterator[tuple[str, Any]]:
             raise ArenoError(f"Cannot read {path}: {error}. Download it again.") from error
 
 
-def _tied_head_name(model: Decoder, adapter: ModelAdapter) -> str | None:
-    """Some checkpoints store a tied head a second time, under this name. Exports drop it."""
-    tied = model.head is None and model.score is None
-    return f"{checkpoint_names(adapter, 'head')[0]}.weight" if tied else None
-
-
 def load_model(source: Source, tp: Group = ALONE) -> Decoder:
     if source.is_scorer:
         raise ArenoError(f"{source.name} is a reward model, and cannot generate text.")
-    return fill_weights(source.skeleton(tp).to_empty(device="cpu"), source)
+    return fill_weights(source.skeleton(tp).allocate(), source)
 
 
-@torch.no_grad()
 def fill_weights(model: Decoder, source: Source) -> Decoder:
-    empty = named_pieces(model, source.adapter)
-    embedding = next(piece for piece in empty.values() if piece.path == "embedding")
+    adapter, filled = source.adapter, Counter[str]()
+    named, model.places = named_pieces(model, adapter), {}
     if model.score is not None and not source.is_scorer:
         # A critic made from a language model starts by predicting 0.
-        empty.pop(f"{checkpoint_names(source.adapter, 'score')[0]}.weight").parameter.zero_()
-    head_name, stored_head = _tied_head_name(model, source.adapter), None
-    for name, stored in _stored_tensors(source):
-        mismatch = (
-            f"{name} in {source.name} has shape {{shape}}, but its config.json implies {{wanted}}. "
-            "The two files are of different models."
-        )
-        if name == head_name:
-            stored_head = read_piece(stored, embedding, mismatch)
-        elif piece := empty.pop(name, None):
-            piece.of(piece.parameter).copy_(read_piece(stored, piece, mismatch))
+        named.pop(checkpoint_name(adapter, "score.weight"))[0].parameter.detach().zero_()
+    # Some checkpoints store a tied head a second time. Exports drop it.
+    is_tied = model.head is None and model.score is None
+    tied_name, tied_copy = checkpoint_name(adapter, "head.weight") if is_tied else None, None
+    for name, stored in _slices(source):
+        place = adapter.locate(name)
+        if place.name == tied_name:
+            own = model.vocabulary
+            tied_copy = stored[own.start : own.start + own.size]
+        elif place.name in named:
+            if (count := read_into(named[place.name], stored, place)) is None:
+                raise ArenoError(
+                    f"{name} in {source.name} has shape {stored.get_shape()}, but its config.json "
+                    f"implies {_whole_shape(named[place.name][0])}. The two files are of "
+                    "different models."
+                )
+            filled[place.name] += count
+            model.places[name] = place, stored.get_shape()
         elif not model.tp.rank:
             model.unused_tensors[name] = stored[...].clone()
-    if empty:
+    sizes = {name: sum(math.prod(_whole_shape(p)) for p in parts) for name, parts in named.items()}
+    if empty := [name for name, size in sizes.items() if filled[name] != size]:
         raise ArenoError(
             f"{source.name} lacks {len(empty)} tensors that its config.json implies, such as "
-            f"{next(iter(empty))}."
+            f"{empty[0]}."
         )
-    if stored_head is not None and not torch.equal(stored_head.float(), model.embedding.weight):
+    if tied_copy is not None and not torch.equal(tied_copy.float(), model.embedding.weight):
         raise ArenoError(
-            f"{source.name} says that its head is tied, but {head_name} differs from the "
+            f"{source.name} says that its head is tied, but {tied_name} differs from the "
             "embeddings. Set tie_word_embeddings to false in its config.json."
         )
     return model

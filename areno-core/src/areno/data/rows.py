@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate, chain
+from pathlib import Path
 from typing import Any
 
 from areno.errors import ArenoError
@@ -25,6 +26,11 @@ class Rows(Sequence[Row]):
     @abstractmethod
     def place(self, index: int) -> str:
         """The row's file and line, for messages."""
+
+    def folder(self, index: int) -> Path:
+        """Where the files that the row names are looked for first."""
+        file = Path(self.place(index).rpartition(", ")[0])
+        return file if file.is_dir() else file.parent
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.row, range(len(self)))

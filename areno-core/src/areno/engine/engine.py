@@ -12,6 +12,7 @@ from areno.engine.request import Decode, Request, Steering
 from areno.engine.sampler import Ask, Odds, Pick
 from areno.engine.scheduler import Scheduler, Stream
 from areno.errors import ArenoError
+from areno.nn.cache import Kind
 from areno.nn.decoder import Decoder
 from areno.sequences import Draw, RolloutSequence, SamplingParams
 
@@ -55,6 +56,8 @@ class Engine:
         self._executors, self._eos_ids, self._decode = executors, eos_ids, decode
         self._requests: dict[int, tuple[Request, Scheduler]] = {}
         self._homes: dict[Hashable, Scheduler] = {}
+        self.records_routes = bool(model.experts)
+        self.seats: int | None = None  # the requests that a replica has windows and states for
         self._ids = itertools.count()
 
     @property
@@ -72,11 +75,21 @@ class Engine:
     @max_running.setter
     def max_running(self, count: int) -> None:
         for scheduler in self.schedulers:
-            scheduler.max_running = -(-count // len(self.schedulers))
+            scheduler.max_running = min(-(-count // len(self.schedulers)), self.seats or count)
 
     @property
     def _slots(self) -> int:
         return self.schedulers[0].pool.capacity * self.schedulers[0].pool.page_size
+
+    @property
+    def _stores(self) -> dict[Kind, int]:
+        first = self.schedulers[0]
+        window = first.windows.capacity * first.pool.page_size if first.windows else 0
+        return {
+            "tokens": self._slots,
+            "window": window,
+            "states": first.states.capacity if first.states else 0,
+        }
 
     def submit(
         self,
@@ -129,8 +142,11 @@ class Engine:
         try:
             for plan in (scheduler.plan() for scheduler in self.schedulers):
                 requests = [self._requests[c.request_id][0] for c in plan.chunks if c.samples]
-                asks = [request.ask(self.model.config.vocab_size) for request in requests]
-                jobs.append(Job(plan, asks, self._slots))
+                asks = [
+                    request.ask(self.model.config.vocab_size, self.records_routes)
+                    for request in requests
+                ]
+                jobs.append(Job(plan, asks, self._stores))
                 asked += zip(requests, asks, strict=True)
             if not (tokens := sum(len(chunk.tokens) for job in jobs for chunk in job.plan.chunks)):
                 return []
@@ -147,6 +163,7 @@ class Engine:
         draw = Draw(
             temperature=request.params.logprob_temperature,
             kept=pick.kept,
+            routes=pick.routes,
             weight_version=self.weight_version,
             forced=ask.bias is not None and int((ask.bias > -torch.inf).sum()) == 1,
         )

@@ -45,11 +45,12 @@ class Request:
         self._stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
         self._decode = decode
 
-    def ask(self, vocab_size: int) -> Ask:
+    def ask(self, vocab_size: int, with_routes: bool) -> Ask:
         """A steering's bias is worked out here, so that it need not travel to another rank."""
         bias = torch.zeros(vocab_size) if self.steering else None
         is_masked = bool(self.steering and bias is not None and self.steering.adjust(bias))
-        return Ask(self.params, self.uniform, bias, is_masked, self.top_logprobs)
+        routes = with_routes * (1 if self.output.draws else len(self.stream.tokens))
+        return Ask(self.params, self.uniform, bias, is_masked, self.top_logprobs, routes)
 
     def append(self, token: int, logprob: float, draw: Draw) -> bool:
         """Takes the next token, and says whether it was the last."""

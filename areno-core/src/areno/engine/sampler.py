@@ -38,6 +38,7 @@ class Ask:
     bias: Tensor | None = None  # [vocab], added to the logits
     is_masked: bool = False  # the bias rules tokens out
     top_logprobs: int | None = None
+    routes: int = 0  # how many of the latest tokens' are wanted
 
     @property
     def is_plain(self) -> bool:
@@ -51,6 +52,7 @@ class Pick:
     logprob: float
     kept: Kept | None = None
     odds: Odds | None = None
+    routes: tuple[bytes, ...] = ()
 
 
 def pick(model: Decoder, logits: Tensor, asks: Sequence[Ask]) -> list[Pick]:

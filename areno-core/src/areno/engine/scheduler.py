@@ -1,10 +1,14 @@
 """Decides which tokens the next forward pass computes. No tensors here."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from areno.engine.pages import Match, Page, PagePool
-from areno.forest import Run
+from areno.engine.states import States
+from areno.engine.windows import Windows
+from areno.forest import Run, StateSlots
+from areno.tokens import Coordinates, coordinates_of, image_left
+
+Copies = list[tuple[int, int]]  # (from slot, to slot)
 
 
 @dataclass(eq=False)
@@ -16,6 +20,20 @@ class Stream:
     computed: int = 0
     cached: int | None = None  # prompt tokens that were found in the cache
     pages: list[Page] = field(default_factory=list)
+    first_in_window: int = 0  # of its pages
+    state: int = -1  # its own slot
+    # The lengths after which its state is to be saved, because other requests will start there.
+    stops: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._coordinates = coordinates_of(self.tokens)
+
+    def coordinates(self, start: int, end: int) -> list[Coordinates] | None:
+        if (known := self._coordinates) is None:
+            return None
+        if len(known) < end:
+            self._coordinates = known = coordinates_of(self.tokens + [0] * len(self.tokens)) or []
+        return known[start:end]
 
 
 @dataclass(frozen=True)
@@ -28,24 +46,37 @@ class Chunk:
     slots: tuple[int, ...]
     context: tuple[Run, ...]
     samples: bool  # it reaches the request's last token, so its logits are wanted
+    coordinates: list[Coordinates] | None = None
+    window: tuple[tuple[int, ...], tuple[Run, ...]] | None = None  # as `slots` and `context`
+    states: StateSlots | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
-    chunks: tuple[Chunk, ...]
-    copies: tuple[tuple[int, int], ...]  # (from slot, to slot), before the forward pass
+    chunks: list[Chunk] = field(default_factory=list)
+    # Before the forward pass.
+    copies: Copies = field(default_factory=list)
+    window_copies: Copies = field(default_factory=list)
 
 
 class Scheduler:
     """First come, first served. When pages run out, the newest request gives way."""
 
-    def __init__(self, pool: PagePool, max_running: int, max_batch_tokens: int) -> None:
-        self.pool = pool
+    def __init__(
+        self,
+        pool: PagePool,
+        max_running: int,
+        max_batch_tokens: int,
+        windows: Windows | None = None,
+        states: States | None = None,
+    ) -> None:
+        self.pool, self.windows, self.states = pool, windows, states
         self.max_running = max_running
         self.max_batch_tokens = max_batch_tokens
         self.waiting: list[Stream] = []
         self.running: list[Stream] = []
         self.preemptions = 0
+        self._saving: list[tuple[list[int], int]] = []  # prefixes and slots, in the current plan
 
     @property
     def tokens_in_hand(self) -> int:
@@ -56,6 +87,10 @@ class Scheduler:
 
     def remove(self, stream: Stream) -> None:
         (self.running if stream.pages else self.waiting).remove(stream)
+        if self.windows:
+            self.windows.release(stream.pages[stream.first_in_window :])
+        if self.states and stream.pages:  # a chat's next turn starts here
+            self.states.save(stream.tokens[: stream.computed], stream.state)
         self.pool.release(stream.pages)
         stream.pages, stream.computed = [], 0
 
@@ -63,40 +98,39 @@ class Scheduler:
         """Forgets all cached state. Running requests keep their tokens and prefill them again."""
         while self.running:
             self._requeue_newest()
-        self.pool.forget()
+        self._saving.clear()
+        for store in (self.pool, self.windows, self.states):
+            if store:
+                store.forget()
 
     def plan(self) -> Plan:
         """The next batch. Call `commit` once it has run, or `restart` if it could not."""
-        chunks: list[Chunk] = []
-        copies: list[tuple[int, int]] = []
-        budget, preemptions = self.max_batch_tokens, self.preemptions
-
-        while len(chunks) < len(self.running) and budget:
-            stream = self.running[len(chunks)]
-            count = min(budget, len(stream.tokens) - stream.computed)
+        plan, budget, preemptions = Plan(), self.max_batch_tokens, self.preemptions
+        while len(plan.chunks) < len(self.running) and budget > 0:
+            stream = self.running[len(plan.chunks)]
+            count = _next_count(stream, budget)
             if self._pages_for(stream.computed + count) - len(stream.pages) > self.pool.available:
                 self._requeue_newest()
                 self.preemptions += 1
                 continue
-            chunks.append(self._advance(stream, count))
+            plan.chunks.append(self._advance(stream, count, stream.state))
             budget -= count
 
         # Pages just taken from one request are not for another to start on.
         seats = self.max_running - len(self.running) if self.preemptions == preemptions else 0
         for stream in self.waiting[: max(seats, 0)]:
-            if not budget:
+            if budget <= 0:
                 break
-            # The last token is always computed: its logits are not cached.
-            match = self.pool.match(stream.tokens[:-1])
-            if match.partial and match.partial.written < match.partial_length:
-                continue  # being computed in this plan; it can be copied in the next
+            if not (found := self._find(stream)):
+                continue  # what it shares is being computed; it can have that in a later plan
+            match, saved_state = found
             already_held = sum(page.holders > 0 for page in match.pages)
             if self._pages_for(len(stream.tokens)) - already_held > self.pool.available:
                 break
-            copies += self._admit(stream, match)
-            chunks.append(self._advance(stream, min(budget, len(stream.tokens) - stream.computed)))
-            budget -= len(chunks[-1].tokens)
-        return Plan(tuple(chunks), tuple(copies))
+            self._admit(stream, match, plan)
+            plan.chunks.append(self._advance(stream, _next_count(stream, budget), saved_state))
+            budget -= len(plan.chunks[-1].tokens)
+        return plan
 
     def commit(self) -> None:
         for stream in self.running:
@@ -104,40 +138,105 @@ class Scheduler:
                 if page.written == len(page.tokens):
                     break
                 page.written = len(page.tokens)
+            stream.stops = [stop for stop in stream.stops if stop > stream.computed]
+            if self.windows:
+                first = self.windows.first_page(stream.computed)
+                self.windows.release(stream.pages[stream.first_in_window : first])
+                stream.first_in_window = first
+        while self.states and self._saving:
+            self.states.save(*self._saving.pop())
 
-    def _admit(self, stream: Stream, match: Match) -> Iterator[tuple[int, int]]:
+    def _find(self, stream: Stream) -> tuple[Match, int | None] | None:
+        """The longest prefix for which every kind of layer has what it needs."""
+        # The last token is always computed: its logits are not cached.
+        tokens, saved_state = stream.tokens[:-1], None
+        match = self.pool.match(tokens)
+        shared = length = self._length(match)
+        while True:
+            usable = self.windows.usable(match) if self.windows else length
+            if self.states:
+                usable, saved_state = self.states.longest(tokens[:usable])
+            if usable == length:
+                break
+            match, length = self.pool.match(tokens[:usable]), usable
+        if match.partial and match.partial.written < match.partial_length:
+            return None
+        if self.states:
+            coming = ((other, stop) for other in self.running for stop in other.stops)
+            if any(
+                length < stop <= shared and other.tokens[:stop] == tokens[:stop]
+                for other, stop in coming
+            ):
+                return None
+            # Where it parts from an earlier prompt, and where its other samples will start.
+            stream.stops = sorted({stop for stop in (shared, len(tokens)) if stop > length})
+        return match, saved_state
+
+    def _admit(self, stream: Stream, match: Match, plan: Plan) -> None:
         """Shares whole pages. The page that the request will write to is copied instead."""
         self.waiting.remove(stream)
         self.running.append(stream)
         self.pool.hold(match.pages)
-        size = self.pool.page_size
-        stream.pages = list(match.pages)
-        stream.computed = len(match.pages) * size + match.partial_length
+        stream.pages, stream.computed = list(match.pages), self._length(match)
         if stream.cached is None:
             stream.cached = stream.computed
-        if match.partial:
-            own = self.pool.extend(stream.pages)
-            own.tokens = match.partial.tokens[: match.partial_length]
-            for offset in range(match.partial_length):
-                yield match.partial.index * size + offset, own.index * size + offset
+        if self.states:
+            stream.state = self.states.take()
+        if windows := self.windows:
+            stream.first_in_window = windows.first_page(stream.computed)
+            windows.hold(stream.pages[stream.first_in_window :])
+        if partial := match.partial:
+            size, offsets = self.pool.page_size, range(match.partial_length)
+            sources = [windows.slot(partial, offset) for offset in offsets] if windows else []
+            own = self._extend(stream)
+            own.tokens = partial.tokens[: match.partial_length]
+            plan.copies += ((partial.index * size + i, own.index * size + i) for i in offsets)
+            if windows:
+                plan.window_copies += zip(
+                    sources, (windows.slot(own, i) for i in offsets), strict=True
+                )
 
-    def _advance(self, stream: Stream, count: int) -> Chunk:
+    def _advance(self, stream: Stream, count: int, from_state: int | None) -> Chunk:
         start, size = stream.computed, self.pool.page_size
-        tokens = tuple(stream.tokens[start : start + count])
-        slots = []
+        tokens, places = tuple(stream.tokens[start : start + count]), []
         for position, token in enumerate(tokens, start):
-            page = stream.pages[-1] if position % size else self.pool.extend(stream.pages)
-            page.tokens.append(token)
-            slots.append(page.index * size + position % size)
-        stream.computed += count
+            page = stream.pages[-1] if position % size else self._extend(stream)
+            page.tokens.append(int(token))  # plain, or the cache would keep every image alive
+            places.append((page, position % size))
+        end = stream.computed = start + count
+
+        window = states = None
+        if windows := self.windows:
+            seen = stream.pages[stream.first_in_window :]
+            window = tuple(windows.slot(*place) for place in places), windows.runs(seen)
+        if self.states:
+            copies = [self.states.take()] if end in stream.stops else []
+            self._saving += ((stream.tokens[:end], slot) for slot in copies)
+            states = from_state, (stream.state, *copies)
+        slots = tuple(page.index * size + offset for page, offset in places)
         context = tuple((page.index * size, len(page.tokens)) for page in stream.pages)
-        samples = stream.computed == len(stream.tokens)
-        return Chunk(stream.id, tokens, start, tuple(slots), context, samples)
+        samples, coordinates = end == len(stream.tokens), stream.coordinates(start, end)
+        return Chunk(stream.id, tokens, start, slots, context, samples, coordinates, window, states)
+
+    def _extend(self, stream: Stream) -> Page:
+        page = self.pool.extend(stream.pages)
+        if self.windows:
+            self.windows.hold([page])
+        return page
 
     def _requeue_newest(self) -> None:
         stream = self.running[-1]
         self.remove(stream)
         self.waiting.insert(0, stream)
 
+    def _length(self, match: Match) -> int:
+        return len(match.pages) * self.pool.page_size + match.partial_length
+
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.pool.page_size)
+
+
+def _next_count(stream: Stream, budget: int) -> int:
+    """An image is never cut, since its tokens may see each other both ways."""
+    end = min(len(stream.tokens), stream.computed + budget, *stream.stops)
+    return min(len(stream.tokens), end + image_left(stream.tokens[end - 1])) - stream.computed

@@ -14,6 +14,7 @@ from areno import ops
 from areno.forest import merge
 from areno.nn.decoder import Decoder
 from areno.sequences import Draw, TrainSequence
+from areno.tokens import ids_of, with_route
 
 # Logits exist for this many (row, token) pairs at a time: 128 MiB.
 LOGITS_PER_CHUNK = 1 << 25
@@ -26,6 +27,7 @@ class Readouts:
     sequence: TrainSequence
     indices: Sequence[int]
     draws: list[Draw]
+    replays: bool = True  # the sampler's routes, which only its own model can take
 
     @classmethod
     def of(cls, sequence: TrainSequence, indices: Sequence[int], default: Draw) -> "Readouts":
@@ -37,14 +39,26 @@ class Readouts:
     @cached_property
     def contexts(self) -> list[tuple[list[int], list[int]]]:
         """The tokens to compute, and the places in them whose states predict the readouts."""
-        contexts = []
+        contexts, tokens = [], self._routed() if self.replays else self.sequence.tokens
         for start, end in self.sequence.spans:
             own = self.indices[bisect_right(self.indices, start) : bisect_right(self.indices, end)]
             if own:  # nothing reads the last readout's own state
-                contexts.append(
-                    (self.sequence.tokens[start : own[-1]], [i - start - 1 for i in own])
-                )
+                contexts.append((tokens[start : own[-1]], [i - start - 1 for i in own]))
         return contexts
+
+    def _routed(self) -> list[int]:
+        sequence = self.sequence
+        routes: dict[int, bytes] = {}
+        if not any(draw.routes for draw in sequence.draws):
+            return sequence.tokens
+        # Backwards, so that a token keeps the route that it first took.
+        for index, draw in reversed(
+            [*zip(sequence.response_indices(), sequence.draws, strict=True)]
+        ):
+            routes.update(enumerate(draw.routes, index - len(draw.routes)))
+        return [
+            with_route(t, routes[i]) if i in routes else t for i, t in enumerate(sequence.tokens)
+        ]
 
 
 def column(rows: Sequence[Readouts], name: str, fallback: Tensor | None = None) -> Tensor:
@@ -79,7 +93,7 @@ def read(
     hidden = model(forest, recompute=len(forest) > recompute_above).index_select(0, places)
     if model.score is not None:
         return Reading(model.score(hidden)[:, 0], None, len(forest))
-    targets = torch.tensor([row.sequence.tokens[index] for row in rows for index in row.indices])
+    targets = torch.tensor(ids_of([row.sequence.tokens[i] for row in rows for i in row.indices]))
     draws = [draw for row in rows for draw in row.draws]
 
     # Only the last chunk's logits wait for the backward pass; the others are computed again.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -43,7 +44,9 @@ def update_values(
     """One update on the token mean of coef * max((V - R)^2, (V clipped to its old value - R)^2)."""
     if not all(sequence.returns for sequence in sequences):
         raise ArenoError("Training a critic needs `returns` on every TrainSequence.")
-    every = (Readouts.of(row, row.trained_indices(), Draw()) for row in sequences)
+    every = (
+        replace(Readouts.of(row, row.trained_indices(), Draw()), replays=False) for row in sequences
+    )
     rows, tally = [row for row in every if row.indices], Tally()
     tokens = sum(len(row.indices) for row in rows)
     with critic.updating():

@@ -1,5 +1,7 @@
 """Softmax attention with grouped key/value heads."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from areno import ops
@@ -7,8 +9,28 @@ from areno.forest import Forest
 from areno.nn.cache import Cache, Mixer
 from areno.nn.layers import Linear, RMSNorm
 from areno.nn.rope import Rotary
-from areno.nn.sharding import shrink
 from areno.parallel.group import Group
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    forest: Forest,
+    scale: float,
+    window: int | None = None,
+    whole_images: bool = False,
+) -> Tensor:
+    """`k` and `v` are the forest's own, or what `Cache.write` gave. With `whole_images`, an image's
+    tokens see each other both ways."""
+    visibility = forest.window.visibility if window and forest.window else forest.visibility
+    return ops.attention(
+        q, k, v, visibility, scale, window, forest.image_left if whole_images else None
+    )
+
+
+def heads_divide(heads: int, kv_heads: int, ranks: int) -> bool:
+    return not heads % ranks and not (kv_heads % ranks and ranks % kv_heads)
 
 
 class Attention(Mixer):
@@ -22,37 +44,40 @@ class Attention(Mixer):
         *,
         qkv_bias: bool = False,
         out_bias: bool = False,
-        qk_norm_eps: float | None = None,
+        qk_norm: Callable[[int], nn.Module] = nn.Identity,
+        gated: bool = False,
     ) -> None:
+        """If `gated`, each query head is followed by a sigmoid gate for its output."""
         super().__init__()
-        self.rotary = rotary
-        self.head_dim = head_dim
-        self.head_counts = [heads, kv_heads, kv_heads]
-        self.cached_shapes = (kv_heads, head_dim), (kv_heads, head_dim)
-        self.qkv = Linear(hidden_size, *(n * head_dim for n in self.head_counts), bias=qkv_bias)
+        self.rotary, self.head_dim = rotary, head_dim
+        self._widths = head_dim * (1 + gated), head_dim, head_dim
+        self.cached_shapes = ((kv_heads, head_dim),) * 2
+        sizes = (
+            n * width for n, width in zip((heads, kv_heads, kv_heads), self._widths, strict=True)
+        )
+        self.qkv = Linear(hidden_size, *sizes, bias=qkv_bias)
         self.out = Linear(heads * head_dim, hidden_size, bias=out_bias)
-        self.q_norm = nn.Identity() if qk_norm_eps is None else RMSNorm(head_dim, qk_norm_eps)
-        self.k_norm = nn.Identity() if qk_norm_eps is None else RMSNorm(head_dim, qk_norm_eps)
+        self.q_norm, self.k_norm = qk_norm(head_dim), qk_norm(head_dim)
 
     def can_split(self, ranks: int) -> bool:
-        heads, kv_heads, _ = self.head_counts
-        return not heads % ranks and not (kv_heads % ranks and ranks % kv_heads)
+        return heads_divide(
+            self.qkv.out_sizes[0] // self._widths[0], self.cached_shapes[0][0], ranks
+        )
 
     def split(self, tp: Group) -> None:
-        self.qkv.split_outputs(tp, *(tp.cut(size, self.head_dim) for size in self.qkv.out_sizes))
+        self.qkv.split_outputs(tp, *map(tp.cut, self.qkv.out_sizes, self._widths))
         self.out.split_inputs(tp, self.head_dim)
-        self.head_counts = [size // self.head_dim for size in self.qkv.out_sizes]
-        self.cached_shapes = ((self.head_counts[1], self.head_dim),) * 2
+        self.cached_shapes = ((self.qkv.out_sizes[1] // self.head_dim, self.head_dim),) * 2
         for norm in (self.q_norm, self.k_norm):
             if isinstance(norm, RMSNorm):
-                shrink(norm, "weight", tp.everywhere(self.head_dim))
+                norm.share_among(tp)
 
     def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
         heads = self.qkv(x).view(x.shape[0], -1, self.head_dim)  # [tokens, all heads, head_dim]
-        q, k, v = heads.split_with_sizes(self.head_counts, dim=1)
-        cos, sin = self.rotary(forest.positions)
-        q, k = ops.rope(self.q_norm(q), cos, sin), ops.rope(self.k_norm(k), cos, sin)
+        q, k, v = heads.split_with_sizes([size // self.head_dim for size in self.qkv.out_sizes], 1)
+        q, gate = (q[:, ::2], q[:, 1::2]) if self._widths[0] > self.head_dim else (q, None)
+        q, k = self.rotary(self.q_norm(q), forest), self.rotary(self.k_norm(k), forest)
         if cache is not None:
             k, v = cache.write(self, forest, k, v)
-        mixed = ops.attention(q, k, v, forest.visibility, self.head_dim**-0.5)
-        return self.out(mixed.flatten(1))
+        mixed = attend(q, k, v, forest, self.head_dim**-0.5)
+        return self.out((mixed if gate is None else mixed * gate.sigmoid()).flatten(1))

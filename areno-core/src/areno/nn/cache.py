@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -9,49 +10,60 @@ from torch import Tensor, nn
 from areno.forest import Forest
 from areno.nn.sharding import Splittable
 
+# A slot for every token; for every recent token; or for a whole sequence.
+Kind = Literal["tokens", "window", "states"]
+
 
 class Mixer(Splittable):
     """A layer that lets tokens see each other: the only kind that knows of forests and caches."""
 
-    # The shape of each tensor that generation keeps for one token.
-    cached_shapes: tuple[tuple[int, ...], ...]
+    # The shape of each tensor that generation keeps in one slot.
+    cached_shapes: tuple[tuple[int, ...], ...] = ()
+    window: int | None = None  # how far back it sees, if not all the way
+    is_recurrent = False
+
+    @property
+    def kind(self) -> Kind:
+        return "states" if self.is_recurrent else "window" if self.window else "tokens"
 
     def forward(self, x: Tensor, forest: Forest, cache: "Cache | None") -> Tensor:
         raise TypeError(f"{type(self).__name__} must define forward(x, forest, cache).")
 
 
-def _mixers(model: nn.Module) -> list[Mixer]:
+def mixers(model: nn.Module) -> list[Mixer]:
     return [module for module in model.modules() if isinstance(module, Mixer)]
 
 
-def cached_floats_per_token(model: nn.Module) -> int:
-    return sum(math.prod(shape) for mixer in _mixers(model) for shape in mixer.cached_shapes)
+def floats_in_a_slot(model: nn.Module, kind: Kind) -> int:
+    return sum(math.prod(s) for m in mixers(model) if m.kind == kind for s in m.cached_shapes)
 
 
 class Cache:
-    def __init__(self, model: nn.Module, slots: int) -> None:
+    def __init__(self, model: nn.Module, slots: dict[Kind, int]) -> None:
         # One block, never initialised: the system commits only the pages that get written,
         # and takes them all back when the cache is dropped.
-        free = next(model.parameters()).new_empty(slots * cached_floats_per_token(model))
-        self._stores: dict[Mixer, list[Tensor]] = {}
-        for mixer in _mixers(model):
-            self._stores[mixer] = []
+        total = sum(count * floats_in_a_slot(model, kind) for kind, count in slots.items())
+        free = next(model.parameters()).new_empty(total)
+        self.stores: dict[Mixer, list[Tensor]] = {}
+        for mixer in mixers(model):
+            self.stores[mixer] = []
             for shape in mixer.cached_shapes:
-                size = slots * math.prod(shape)
-                self._stores[mixer].append(free[:size].view(slots, *shape))
+                size = slots[mixer.kind] * math.prod(shape)
+                self.stores[mixer].append(free[:size].view(-1, *shape))
                 free = free[size:]
 
     def write(self, mixer: Mixer, forest: Forest, *states: Tensor) -> list[Tensor]:
         """Stores the forest's `states` [tokens, ...], and returns the stores [slots, ...]."""
-        assert forest.cache_slots is not None
-        stores = self._stores[mixer]
+        slots = forest.window.cache_slots if mixer.window and forest.window else forest.cache_slots
+        assert slots is not None
+        stores = self.stores[mixer]
         for store, state in zip(stores, states, strict=True):
-            store.index_copy_(0, forest.cache_slots, state)
+            store.index_copy_(0, slots, state)
         return stores
 
-    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Copies slots. Every source is read before any target is written."""
-        read, write = torch.tensor(sources), torch.tensor(targets)
-        for stores in self._stores.values():
-            for store in stores:
+    def copy(self, kind: Kind, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copies slots, from and to. Every source is read before any target is written."""
+        read, write = torch.tensor(pairs).view(-1, 2).T
+        for mixer, stores in self.stores.items() if pairs else ():
+            for store in stores if mixer.kind == kind else ():
                 store[write] = store[read]

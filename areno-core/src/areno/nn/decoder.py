@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, repeat
+from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -10,10 +12,13 @@ from areno import ops
 from areno.errors import ArenoError
 from areno.forest import Forest
 from areno.nn.cache import Cache, Mixer
+from areno.nn.experts import Experts
 from areno.nn.layers import Embedding, Linear, RMSNorm
 from areno.nn.sharding import split_layers
+from areno.nn.vision import Vision
 from areno.parallel.group import ALONE, Cut, Group
 from areno.sequences import TrainSequence
+from areno.tokens import ids_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,11 @@ class DecoderConfig:
     norm_eps: float
     context_len: int
     tied_head: bool
+    norm_offset: float = 0.0  # norms scale by this plus their weight
+    logit_cap: float | None = None
+
+    def norm(self, size: int | None = None) -> RMSNorm:
+        return RMSNorm(size or self.hidden_size, self.norm_eps, self.norm_offset)
 
 
 class Block(nn.Module):
@@ -30,27 +40,38 @@ class Block(nn.Module):
 
     def __init__(self, config: DecoderConfig, mixer: Mixer, mlp: nn.Module) -> None:
         super().__init__()
-        self.mixer_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.mixer_norm = config.norm()
         self.mixer = mixer
-        self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.mlp_norm = config.norm()
         self.mlp = mlp
 
     def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
         x = x + self.mixer(self.mixer_norm(x), forest, cache)
-        return x + self.mlp(self.mlp_norm(x))
+        normed = self.mlp_norm(x)
+        return x + (
+            self.mlp(normed, forest, cache) if isinstance(self.mlp, Mixer) else self.mlp(normed)
+        )
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: DecoderConfig, layers: Iterable[nn.Module]) -> None:
+    def __init__(
+        self, config: DecoderConfig, layers: Iterable[nn.Module], vision: Vision | None = None
+    ) -> None:
         super().__init__()
         self.config = config
         # Tensors of the checkpoint that we do not run. They still belong in its exports.
         self.unused_tensors: dict[str, Tensor] = {}
         self.embedding = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(layers)
-        self.norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.norm = config.norm()
         self.head = None if config.tied_head else Linear(config.hidden_size, config.vocab_size)
         self.score: Linear | None = None
+        self.vision = vision
+        self.places: dict[str, Any] = {}  # how the checkpoint laid its tensors out, for exports
+        self.experts = [module for module in self.modules() if isinstance(module, Experts)]
+        columns = pairwise([0, *accumulate(layer.router.top_k for layer in self.experts)])
+        for layer, (first, end) in zip(self.experts, columns, strict=True):
+            layer.columns = slice(first, end)
         self.tp = ALONE
         self.vocabulary = Cut(1, 0, config.vocab_size, config.vocab_size)  # this rank's logits
 
@@ -63,26 +84,45 @@ class Decoder(nn.Module):
         if self.head:
             self.head.split_outputs(tp, rows)
 
+    def allocate(self) -> Self:
+        """From the meta device to memory that is yet to be filled."""
+        vision, self.vision = self.vision, None
+        self.to_empty(device="cpu")
+        if vision:
+            vision.rebuild()
+        self.vision = vision
+        return self
+
     def swap_head_for_score(self) -> None:
         """Makes this a critic or a reward model, which gives one number for each token."""
         self.head = None
-        self.score = Linear(self.config.hidden_size, 1).to(self.norm.weight.device)
+        self.score = Linear(self.config.hidden_size, 1).to(self.embedding.weight.device)
 
     def forward(
         self, forest: Forest, cache: Cache | None = None, *, recompute: bool = False
     ) -> Tensor:
         """Hidden states [tokens, hidden]. `recompute` keeps only each layer's input."""
-        x = self.embedding(forest.tokens)
-        for layer in self.layers:
+        x = self.embed(forest)
+        for layer, extras in zip(self.layers, self.layer_inputs(x, forest), strict=False):
             if recompute:
-                x = checkpoint(layer, x, forest, cache, use_reentrant=False)
+                x = checkpoint(layer, x, forest, cache, *extras, use_reentrant=False)
             else:
-                x = layer(x, forest, cache)
+                x = layer(x, forest, cache, *extras)
         return self.norm(x)
+
+    def embed(self, forest: Forest, scale: float | None = None) -> Tensor:
+        x = self.embedding(forest.tokens)
+        x = x if scale is None else x * scale
+        return self.vision.fill_in(x, forest) if self.vision else x
+
+    def layer_inputs(self, embeddings: Tensor, forest: Forest) -> Iterable[tuple[Any, ...]]:
+        """More arguments for each layer, if a family's layers take any."""
+        return repeat(())
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, this rank's vocabulary]. Callers pass only rows they read."""
-        return ops.linear(self.tp.fan_out(hidden), (self.head or self.embedding).weight)
+        logits = ops.linear(self.tp.fan_out(hidden), (self.head or self.embedding).weight)
+        return logits if (cap := self.config.logit_cap) is None else (logits / cap).tanh() * cap
 
     def whole_logits(self, logits: Tensor) -> Tensor:
         """[rows, vocab], from every rank's. No gradient passes."""
@@ -100,7 +140,7 @@ class Decoder(nn.Module):
             raise ArenoError(
                 f"A sequence has {len(tokens)} tokens; the model takes {self.config.context_len}."
             )
-        for token in tokens:
+        for token in ids_of(tokens):
             if not 0 <= token < self.config.vocab_size:
                 raise ArenoError(
                     f"Token id {token} is outside this model's vocabulary of "

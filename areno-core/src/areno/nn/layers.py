@@ -1,5 +1,7 @@
 """Layers that treat each token alone. Their weights start empty: a checkpoint fills them."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -63,20 +65,35 @@ class Linear(nn.Module):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
+    """It scales by `offset + weight`, or with no weight, not at all."""
+
+    def __init__(self, size: int, eps: float, offset: float = 0.0, weighted: bool = True) -> None:
         super().__init__()
-        self.eps = eps
-        self.weight = nn.Parameter(torch.empty(size))
+        self.eps, self._offset = eps, offset
+        self.weight = nn.Parameter(torch.empty(size)) if weighted else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.weight, self.eps)
+        weight = x.new_ones(x.shape[-1]) if self.weight is None else self.weight
+        return ops.rms_norm(x, weight + self._offset if self._offset else weight, self.eps)
+
+    def share_among(self, tp: Group) -> None:
+        """For a norm of each head, where every rank has some of the heads."""
+        if self.weight is not None:
+            shrink(self, "weight", tp.everywhere(len(self.weight)))
+
+
+# [tokens, 2 * dim], the gate and then the value -> [tokens, dim]
+Gate = Callable[[Tensor], Tensor]
 
 
 class GatedMLP(Splittable):
-    def __init__(self, hidden_size: int, inner_size: int, bias: bool = False) -> None:
+    def __init__(
+        self, hidden_size: int, inner_size: int, bias: bool = False, gate: Gate = ops.swiglu
+    ) -> None:
         super().__init__()
         self.gate_up = Linear(hidden_size, inner_size, inner_size, bias=bias)
         self.down = Linear(inner_size, hidden_size, bias=bias)
+        self._gate = gate
 
     def can_split(self, ranks: int) -> bool:
         return ranks <= self.down.weight.shape[1]
@@ -86,4 +103,4 @@ class GatedMLP(Splittable):
         self.down.split_inputs(tp)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(ops.swiglu(self.gate_up(x)))
+        return self.down(self._gate(self.gate_up(x)))

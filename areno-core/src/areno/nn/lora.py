@@ -11,18 +11,18 @@ from areno import ops
 
 
 class LowRank(nn.Module):
-    def __init__(self, in_size: int, out_size: int, rank: int, scale: float) -> None:
+    def __init__(self, in_size: int, out_sizes: tuple[int, ...], rank: int, scale: float) -> None:
         super().__init__()
-        self.scale = scale
+        self.scale, self.part_count = scale, len(out_sizes)
         self.down = nn.Parameter(torch.zeros(rank, in_size))
-        self.up = nn.Parameter(torch.zeros(out_size, rank))
+        self.up = nn.Parameter(torch.zeros(sum(out_sizes), rank))
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(ops.linear(x, self.down) * self.scale, self.up)
 
 
 class Adapters(nn.ModuleDict):
-    """The adapters of one `Linear`, by the index of the fused part that each belongs to."""
+    """The adapters of one `Linear`, by the index of the first fused part that each covers."""
 
     enabled = True
 
@@ -31,7 +31,10 @@ class Adapters(nn.ModuleDict):
             return y
         parts = list(y.split_with_sizes(out_sizes, dim=1))
         for index, adapter in self.items():
-            parts[int(index)] = parts[int(index)] + adapter(x)
+            assert isinstance(adapter, LowRank)
+            own = slice(int(index), int(index) + adapter.part_count)
+            extra = adapter(x).split_with_sizes(out_sizes[own], dim=1)
+            parts[own] = map(torch.add, parts[own], extra)
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
 

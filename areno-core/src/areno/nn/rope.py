@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from areno import ops
 from areno.errors import ArenoError
+from areno.forest import Forest
 
 Settings = Mapping[str, Any]
 
@@ -21,22 +23,37 @@ class Rotary:
             raise ArenoError(
                 f"RoPE scaling '{kind}' is not supported. Supported: {', '.join(_SCALINGS)}."
             )
-        if settings.get("partial_rotary_factor", 1) != 1:
-            raise ArenoError("RoPE on part of a head (partial_rotary_factor) is not supported.")
+        size = int(head_dim * settings.get("partial_rotary_factor", 1))
+        # "proportional" pairs across the whole head, and leaves the slower pairs still.
+        self.size = head_dim if kind == "proportional" else size
         # On the CPU even while the model is being built on the meta device.
         with torch.device("cpu"):
-            exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+            exponents = torch.arange(0, self.size, 2, dtype=torch.float32) / self.size
             plain = 1.0 / settings["rope_theta"] ** exponents
+            plain[size // 2 :] = 0
             self._frequencies, self._gain = _SCALINGS[kind](plain, settings)
+            # The coordinate that each pair turns with: time, row and column take turns.
+            self._axes = torch.zeros(len(plain), dtype=torch.long)
+            for axis, pairs in enumerate(settings.get("mrope_section", ())):
+                self._axes[axis : 3 * pairs : 3] = axis
         self._latest: tuple[Tensor, Tensor, Tensor] | None = None
 
-    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens] -> cos and sin, [tokens, head_dim / 2]. Every layer asks; one computes."""
-        latest = self._latest
+    def __call__(self, x: Tensor, forest: Forest) -> Tensor:
+        """Rotates the start of each head of [tokens, heads, dim]."""
+        if self.size == x.shape[-1]:
+            return ops.rope(x, *self._angles(forest))
+        turned = ops.rope(x[..., : self.size], *self._angles(forest))
+        return torch.cat([turned, x[..., self.size :]], dim=-1)
+
+    def _angles(self, forest: Forest) -> tuple[Tensor, Tensor]:
+        """Cos and sin, [tokens, size / 2]. Every layer asks; one computes."""
+        latest, positions = self._latest, forest.positions
         if latest is None or latest[0] is not positions:
+            grid = forest.coordinates
+            places = positions[:, None] if grid is None else grid[:, self._axes]
             # The fp32 product is what checkpoints were trained with. fp64 after it keeps the
             # result free of which vector lane a token fell in.
-            angles = (positions[:, None] * self._frequencies.to(positions.device)).double()
+            angles = (places * self._frequencies.to(positions.device)).double()
             cos, sin = angles.cos() * self._gain, angles.sin() * self._gain
             latest = self._latest = positions, cos.float(), sin.float()
         return latest[1:]
@@ -81,6 +98,7 @@ def _yarn(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
 _SCALINGS: dict[str, Callable[[Tensor, Settings], tuple[Tensor, float]]] = {
     "default": lambda frequencies, _: (frequencies, 1.0),
     "linear": lambda frequencies, settings: (frequencies / settings["factor"], 1.0),
+    "proportional": lambda frequencies, settings: (frequencies / settings.get("factor", 1), 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
 }

@@ -35,7 +35,7 @@ class Piece:
     path: str  # its module's
     leaf: str
     part: int
-    parameter: nn.Parameter
+    parameter: Tensor
     rows: slice
     cut: Cut | None  # None: every rank has all of it, and all of its gradient
 
@@ -45,9 +45,17 @@ class Piece:
 
 def pieces(model: nn.Module) -> Iterator[Piece]:
     for path, module in model.named_modules():
-        for leaf, parameter in module.named_parameters(recurse=False):
+        stored = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        for leaf, parameter in stored:
+            if leaf in module._non_persistent_buffers_set:
+                continue
+            if not parameter.ndim:
+                parameter = parameter.view(1)
             cuts, start = vars(module).get("cuts", {}).get(leaf), 0
-            for part, size in enumerate(vars(module).get("out_sizes", [len(parameter)])):
+            sizes = vars(module).get("out_sizes", [len(parameter)])
+            if cuts and len(cuts) > 1:
+                sizes = [cut.size for cut in cuts]
+            for part, size in enumerate(sizes):
                 yield Piece(
                     path, leaf, part, parameter, slice(start, start + size), cuts and cuts[part]
                 )

@@ -1,5 +1,6 @@
 """Each op's signature and its plain PyTorch reference. A kernels plugin may replace any of them."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from areno.forest import Visibility
+from areno.ops.delta import delta_rule as delta_rule
 from areno.ops.dispatch import Op
 
 # The reference attention's scores are [heads, this many queries, context] at a time.
@@ -23,6 +25,12 @@ def embedding(weight: Tensor, tokens: Tensor) -> Tensor:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[tokens, in], [out, in] -> [tokens, out]. Kernels may add to `weight.grad` in place."""
     return F.linear(x, weight, bias)
+
+
+@Op
+def grouped_linear(x: Tensor, weight: Tensor, counts: Sequence[int]) -> Tensor:
+    """[tokens, in], [groups, out, in] -> [tokens, out]. Rows lie by group, `counts` each."""
+    return torch.cat([F.linear(*pair) for pair in zip(x.split(list(counts)), weight, strict=True)])
 
 
 @Op
@@ -47,8 +55,19 @@ def swiglu(x: Tensor) -> Tensor:
 
 
 @Op
-def attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
-    """Causal attention of q [tokens, heads, dim] over k, v [slots, kv_heads, dim]."""
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visibility: Visibility,
+    scale: float,
+    window: int | None = None,
+    ahead: Tensor | None = None,
+) -> Tensor:
+    """Causal attention of q [tokens, heads, dim] over k, v [slots, kv_heads, dim].
+
+    A token sees `window` tokens, itself the last, and also the next `ahead` [tokens].
+    """
     runs = visibility.runs.tolist()
     segments = pairwise(visibility.token_offsets.tolist())
     contexts = pairwise(visibility.run_offsets.tolist())
@@ -58,14 +77,16 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: fl
         slots = torch.cat(spans).to(q.device)
         keys, values = k[slots].transpose(0, 1), v[slots].transpose(0, 1)
         depths = torch.arange(len(slots), device=q.device)
-        for queries, own_depths in zip(
-            q[start:end].split(_QUERY_CHUNK), depths[start - end :].split(_QUERY_CHUNK), strict=True
-        ):
+        for first in range(start, end, _QUERY_CHUNK):
+            own = slice(first, min(end, first + _QUERY_CHUNK))
+            queries = q[own]
+            back = depths[first - end :][: len(queries), None] - depths  # [queries, keys]
+            seen = back >= (0 if ahead is None else -ahead[own, None])
             mixed = F.scaled_dot_product_attention(
                 queries.transpose(0, 1)[None],
                 keys[None],
                 values[None],
-                attn_mask=depths <= own_depths[:, None],
+                attn_mask=seen & (back < window) if window else seen,
                 scale=scale,
                 enable_gqa=True,
             )

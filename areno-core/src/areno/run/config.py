@@ -94,6 +94,9 @@ class RunConfig(InputSettings):
     lora_adapter_path: Path | None = None
     """Go on training this saved adapter."""
 
+    unfreeze_mm_tower: bool = False
+    """Train the vision tower and its projector too."""
+
     mini_bs: Count | None = None
     """The most rows in a micro-batch. Default: as many as fit its tokens."""
     gradient_accumulation_steps: Count | None = None
@@ -134,6 +137,7 @@ class RunConfig(InputSettings):
             runtime=RuntimeConfig(**self.model_dump(include={*RuntimeConfig.model_fields})),
             lora=self._lora(),
             seed=self.seed,
+            unfreeze_mm_tower=self.unfreeze_mm_tower,
             **self.model_dump(include={*Layout.model_fields}),
         )
 

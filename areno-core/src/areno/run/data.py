@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from areno.chat import Chat
+from areno.data.image_columns import column_images, with_images
 from areno.data.layouts import Layout
 from areno.data.plain_tools import tools_as_text, uses_tools
 from areno.data.rows import Row, Rows, blaming, check_size
@@ -58,6 +59,10 @@ class Encoder:
                     "The chat template has no markup for tools, so they are written as text."
                 )
                 shown = tools_as_text(row, self.system_prompt)
+            if self.chat.image_reader:
+                shown = with_images(shown, rows.folder(index))
+            elif column_images(row):
+                self.notice("Warning: the rows have images, and this model takes none.")
             return Example(row, index, place, self.encode(shown, self.chat))
 
 

@@ -33,7 +33,7 @@ BOARD_FOLDER = "tensorboard"
 # The saved state means something else under other values of these.
 _FIXED = (
     *("algo", "seed", "shuffle", "adam_8bit", "system_prompt"),
-    *("lora_rank", "lora_alpha", "lora_target_modules"),
+    *("lora_rank", "lora_alpha", "lora_target_modules", "unfreeze_mm_tower"),
 )
 
 

@@ -123,7 +123,7 @@ def read_dataset(config: InputSettings, path: str) -> Rows:
 def open_chat(source: Source, config: InputSettings, adapter: Path | None) -> Chat:
     customise_chat(source, config.chat_template, config.system_prompt, adapter)
     options = {"enable_thinking": False} if config.disable_thinking else {}
-    return Chat(source.tokenizer, source.eos_ids, **options)
+    return source.chat(**options)
 
 
 def open_scorer(

@@ -14,6 +14,7 @@ from areno.run.data import Example
 from areno.run.judge import Judge, Terms
 from areno.run.samples import Sample
 from areno.sequences import RolloutSequence, SamplingParams
+from areno.tokens import ids_of
 from areno.trainer import Trainer
 
 MADE_UP_ANSWER = "The answer is 1."
@@ -143,7 +144,7 @@ class AnswerSampler(Sampler):
                 final_answer=response.text,
                 answer=row.get("solutions", row.get("answer")),
                 messages=[*as_chat(row["prompt"]), {"role": "assistant", "content": response.text}],
-                tokens=example.prompt_tokens + response.resp_tokens,
+                tokens=ids_of(example.prompt_tokens) + response.resp_tokens,
                 logprobs=[0.0] * prompt_length + response.resp_logprobs,
                 loss_mask=[False] * prompt_length + [True] * len(response.resp_tokens),
                 source_record=row,

@@ -18,6 +18,8 @@ struct Layout {
   i64 segments;
   const i64 *token_offsets, *run_offsets, *runs;
   i64 heads, kv_heads, dim;
+  i64 window;        // the tokens that one sees, itself the last; 0 for all
+  const i64* ahead;  // [tokens]: and so many after it; may be null
 
   i64 group() const { return heads / kv_heads; }
 
@@ -45,15 +47,21 @@ class Window {
         stride_(layout.kv_heads * dim), head_offset_(block.kv_head * dim),
         runs_(layout.runs + 2 * layout.run_offsets[block.segment]) {
     const i64 start = layout.token_offsets[block.segment], group = layout.group();
-    i64 past = start - layout.token_offsets[block.segment + 1];
+    i64 total = 0;
     for (i64 r = layout.run_offsets[block.segment]; r < layout.run_offsets[block.segment + 1]; ++r)
-      past += layout.runs[2 * r + 1];
+      total += layout.runs[2 * r + 1];
+    const i64 past = total - (layout.token_offsets[block.segment + 1] - start);
     for (i64 i = 0; i < count; ++i) {
       const i64 query = block.first + i;
       rows_[i] = (start + query / group) * layout.heads + block.kv_head * group + query % group;
-      seen_[i] = past + query / group + 1;
+      const i64 end = past + query / group + 1;
+      first_[i] = layout.window ? std::max<i64>(0, end - layout.window) : 0;
+      seen_[i] = std::min(total, end + (layout.ahead ? layout.ahead[start + query / group] : 0));
     }
-    keys = seen_[count - 1];
+    // Keys count from the first that any query sees.
+    skipped_ = first_[0];
+    for (i64 i = 0; i < count; ++i) first_[i] -= skipped_, seen_[i] -= skipped_;
+    keys = *std::max_element(seen_, seen_ + count);
   }
 
   // Query i's row in a [tokens * heads, ...] tensor.
@@ -98,9 +106,11 @@ class Window {
     });
   }
 
-  void hide_future(float* scores) const {
-    for (i64 i = 0; i < count; ++i)
+  void hide_unseen(float* scores) const {
+    for (i64 i = 0; i < count; ++i) {
+      for (i64 key = 0; key < first_[i]; ++key) scores[key * width + i] = -INFINITY;
       for (i64 key = seen_[i]; key < keys; ++key) scores[key * width + i] = -INFINITY;
+    }
   }
 
  private:
@@ -108,26 +118,27 @@ class Window {
   template <class Body>
   INLINE void each_run(Body body) const {
     const i64* run = runs_;
-    for (i64 key = 0; key < keys; run += 2)
-      for (i64 done = 0; done < run[1] && key < keys;) {
+    for (i64 key = 0, skip = skipped_; key < keys; skip = std::max<i64>(0, skip - run[1]), run += 2)
+      for (i64 done = skip; done < run[1] && key < keys;) {
         const i64 length = std::min({run[1] - done, keys - key, i64(48)});
         body(key, (run[0] + done) * stride_ + head_offset_, length);
         key += length, done += length;
       }
   }
 
-  i64 stride_, head_offset_;
+  i64 stride_, head_offset_, skipped_;
   const i64* runs_;
-  i64 rows_[kTileCols], seen_[kTileCols];
+  i64 rows_[kTileCols], first_[kTileCols], seen_[kTileCols];
 };
 
 }  // namespace
 
 // Writes out [tokens, heads, dim] and each softmax's log-sum-exp, lse [tokens, heads].
 EXPORT void attention(i64 threads, i64 segments, const i64* token_offsets, const i64* run_offsets,
-                      const i64* runs, i64 heads, i64 kv_heads, i64 dim, float scale,
-                      const float* q, const float* k, const float* v, float* out, float* lse) {
-  const Layout layout{segments, token_offsets, run_offsets, runs, heads, kv_heads, dim};
+                      const i64* runs, i64 heads, i64 kv_heads, i64 dim, i64 window,
+                      const i64* ahead, float scale, const float* q, const float* k, const float* v,
+                      float* out, float* lse) {
+  const Layout layout{segments, token_offsets, run_offsets, runs, heads, kv_heads, dim, window, ahead};
   const std::vector<Block> blocks = layout.blocks();
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
   for (size_t b = 0; b < blocks.size(); ++b) {
@@ -135,7 +146,7 @@ EXPORT void attention(i64 threads, i64 segments, const i64* token_offsets, const
     float* rows = scratch.floats(kTileCols * (dim + w.keys));
     float* scores = rows + kTileCols * dim;
     w.project(k, q, rows, scores);
-    w.hide_future(scores);
+    w.hide_unseen(scores);
     float inverse[kTileCols];
     for (i64 lane = 0; lane < w.width; lane += kLanes) {
       Vec top = splat(-INFINITY), total{};
@@ -159,10 +170,11 @@ EXPORT void attention(i64 threads, i64 segments, const i64* token_offsets, const
 // Segments share ancestors, so only one thread may write a given head of a given part.
 EXPORT void attention_backward(i64 threads, i64 segments, const i64* token_offsets,
                                const i64* run_offsets, const i64* runs, i64 heads, i64 kv_heads,
-                               i64 dim, float scale, const float* q, const float* k, const float* v,
+                               i64 dim, i64 window, const i64* ahead, float scale,
+                               const float* q, const float* k, const float* v,
                                const float* out, const float* lse, const float* dout, i64 parts,
                                i64 slots, float* dq, float* dk, float* dv) {
-  const Layout layout{segments, token_offsets, run_offsets, runs, heads, kv_heads, dim};
+  const Layout layout{segments, token_offsets, run_offsets, runs, heads, kv_heads, dim, window, ahead};
   const std::vector<Block> blocks = layout.blocks();
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
   for (i64 task = 0; task < parts * kv_heads; ++task) {
@@ -175,7 +187,7 @@ EXPORT void attention_backward(i64 threads, i64 segments, const i64* token_offse
       float* probs = rows + kTileCols * dim;
       float* dscores = probs + kTileCols * w.keys;
       w.project(k, q, rows, probs);
-      w.hide_future(probs);
+      w.hide_unseen(probs);
       w.project(v, dout, rows, dscores);
       float norm[kTileCols] = {}, mean[kTileCols] = {}, ones[kTileCols];
       for (i64 i = 0; i < w.count; ++i) {

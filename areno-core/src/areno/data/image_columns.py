@@ -1,0 +1,71 @@
+"""Puts a row's `image` or `images` into its chats, and finds image files beside the dataset."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from areno.chat import as_chat
+from areno.data.rows import Row
+from areno.errors import ArenoError
+from areno.images import images_in, is_image
+
+_CHAT_KEYS = ("prompt", "messages", "chosen", "rejected")
+_MARKER = "<image>"
+_FILE = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp)$", re.IGNORECASE)
+
+
+def column_images(row: Row) -> list[Any]:
+    """A column of this name may also hold something else, such as a container's name."""
+    found = row.get("images") or row.get("image") or []
+    found = found if isinstance(found, list) else [found]
+    return found if all(not isinstance(each, str) or _FILE.search(each) for each in found) else []
+
+
+def with_images(row: Row, folder: Path) -> Row:
+    """They go where a part or `<image>` leaves room for them, or else before the first question."""
+    shown = dict(row)
+    for key in _CHAT_KEYS:
+        if row.get(key) and (
+            isinstance(row[key], list) or (key == "prompt" and column_images(row))
+        ):
+            chat = as_chat(row[key])
+            if any(message["role"] == "user" for message in chat):
+                shown[key] = _filled(chat, column_images(row), folder)
+    return shown
+
+
+def _filled(chat: list[Row], images: list[Any], folder: Path) -> list[Row]:
+    chat = [message | {"content": _parts(message["content"], bool(images))} for message in chat]
+    sources = list(images_in(chat))
+    if images and None not in sources:
+        first = next(message for message in chat if message["role"] == "user")
+        text = first["content"]
+        rest = [{"type": "text", "text": text}] if isinstance(text, str) else text
+        first["content"] = [{"type": "image"}] * len(images) + rest
+        sources = list(images_in(chat))
+    if sources.count(None) != len(images):
+        raise ArenoError(f"the row has {len(images)} images, and places for {sources.count(None)}.")
+    spare = iter(images)
+    found = iter(
+        [_located(next(spare) if source is None else source, folder) for source in sources]
+    )
+    for message in (message for message in chat if isinstance(message["content"], list)):
+        parts = message["content"]
+        message["content"] = [
+            {"type": "image", "image": next(found)} if is_image(p) else p for p in parts
+        ]
+    return chat
+
+
+def _parts(content: Any, has_images: bool) -> Any:
+    if not (has_images and isinstance(content, str) and _MARKER in content):
+        return content
+    pieces = filter(None, re.split(f"({_MARKER})", content))
+    return [
+        {"type": "image"} if each == _MARKER else {"type": "text", "text": each} for each in pieces
+    ]
+
+
+def _located(source: Any, folder: Path) -> Any:
+    is_path = isinstance(source, str) and not source.startswith("data:") and "://" not in source
+    return str(folder / source) if is_path and (folder / source).is_file() else source

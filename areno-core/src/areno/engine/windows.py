@@ -1,0 +1,69 @@
+"""A second, smaller store, for the layers that see only recent tokens. No tensors here.
+
+A page has a place in it while some request's window covers it, and keeps that until another page
+needs one.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from areno.engine.pages import Match, Page
+from areno.forest import Run
+
+
+class Windows:
+    def __init__(self, tokens: int, capacity: int, page_size: int) -> None:
+        """`capacity`, in pages, is enough for every window that can be held at once."""
+        self.tokens, self.capacity, self._page_size = tokens, capacity, page_size
+        self.forget()
+
+    def forget(self) -> None:
+        self._places: dict[Page, int] = {}
+        self._holders: Counter[Page] = Counter()
+        self._idle: dict[Page, None] = {}  # least recently released first
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    def first_page(self, position: int) -> int:
+        """Of those that the token at `position` sees."""
+        return max(0, position + 1 - self.tokens) // self._page_size
+
+    def usable(self, match: Match) -> int:
+        """The longest start of `match` whose window is still here."""
+        pages = [*match.pages, *filter(None, [match.partial])]
+        length = len(match.pages) * self._page_size + match.partial_length
+        while length and (
+            gone := [
+                i
+                for i in range(self.first_page(length), -(-length // self._page_size))
+                if pages[i] not in self._places
+            ]
+        ):
+            length = gone[0] * self._page_size
+        return length
+
+    def slot(self, page: Page, offset: int = 0) -> int:
+        return self._places[page] * self._page_size + offset
+
+    def runs(self, pages: Sequence[Page]) -> tuple[Run, ...]:
+        return tuple((self.slot(page), len(page.tokens)) for page in pages)
+
+    def hold(self, pages: Sequence[Page]) -> None:
+        for page in pages:
+            self._idle.pop(page, None)
+            self._holders[page] += 1
+        for page in (page for page in pages if page not in self._places):
+            if len(self._places) < self.capacity:
+                self._places[page] = len(self._places)
+            else:
+                del self._idle[victim := next(iter(self._idle))]
+                self._places[page] = self._places.pop(victim)
+
+    def release(self, pages: Sequence[Page]) -> None:
+        for page in pages:
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]
+                self._idle[page] = None

@@ -1,0 +1,103 @@
+"""Mixtures of experts. Training sends a token to the experts that sampling sent it to."""
+
+import torch
+from torch import Tensor, nn
+
+from areno import ops
+from areno.forest import Forest
+from areno.nn.cache import Cache, Mixer
+from areno.nn.layers import Gate
+from areno.nn.sharding import shrink
+from areno.parallel.group import ALONE, Group
+
+
+class Router(nn.Module):
+    """A softmax, and its top experts. A family may change any of the three steps."""
+
+    def __init__(
+        self, hidden_size: int, experts: int, top_k: int, renormalise: bool = True
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(experts, hidden_size))
+        self.top_k, self.renormalise = top_k, renormalise
+
+    def scores(self, x: Tensor) -> Tensor:
+        """[tokens, experts]."""
+        return ops.linear(x, self.weight).softmax(-1)
+
+    def choose(self, scores: Tensor) -> Tensor:
+        """[tokens, top_k]."""
+        return scores.topk(self.top_k).indices
+
+    def weigh(self, scores: Tensor, chosen: Tensor) -> Tensor:
+        weights = scores.gather(1, chosen)
+        return weights / (weights.sum(1, keepdim=True) + 1e-20) if self.renormalise else weights
+
+
+class Experts(Mixer):
+    """No token sees another here. It is a mixer since the cache keeps each token's route."""
+
+    def __init__(self, router: Router, inner_size: int, gate: Gate = ops.swiglu) -> None:
+        super().__init__()
+        count, hidden_size = router.weight.shape
+        self.router, self._gate = router, gate
+        self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * inner_size, hidden_size))
+        self.down_proj = nn.Parameter(torch.empty(count, hidden_size, inner_size))
+        self.cached_shapes = ((router.top_k,),)
+        self.columns = slice(0)  # this layer's, in a token's route; the decoder sets them
+        self._tp, self._first = ALONE, 0
+
+    def can_split(self, ranks: int) -> bool:
+        return ranks <= len(self.down_proj)
+
+    def split(self, tp: Group) -> None:
+        """Each rank has some of the experts, whole."""
+        cut = tp.cut(len(self.down_proj))
+        shrink(self, "gate_up_proj", cut)
+        shrink(self, "down_proj", cut)
+        self._tp, self._first = tp, cut.start
+
+    def forward(
+        self, x: Tensor, forest: Forest, cache: Cache | None, routed_by: Tensor | None = None
+    ) -> Tensor:
+        scores = self.router.scores(x if routed_by is None else routed_by)
+        chosen = self.router.choose(scores.detach())
+        if forest.routes:
+            places, routes = forest.routes
+            chosen[places] = routes[:, self.columns]
+        if cache is not None:
+            cache.write(self, forest, chosen.to(x.dtype))
+        x, weights = self._tp.fan_out(x), self._tp.fan_out(self.router.weigh(scores, chosen))
+
+        # Each (token, choice) pair that is this rank's, expert by expert.
+        experts, pairs = (chosen.flatten() - self._first).sort(stable=True)
+        is_ours = (experts >= 0) & (experts < len(self.down_proj))
+        experts, pairs = experts[is_ours], pairs[is_ours]
+        counts = experts.bincount(minlength=len(self.down_proj)).tolist()
+        inner = ops.grouped_linear(
+            x.index_select(0, pairs // chosen.shape[1]), self.gate_up_proj, counts
+        )
+        outputs = ops.grouped_linear(self._gate(inner), self.down_proj, counts)
+        # Added choice by choice, so that a token's bits do not depend on its neighbours.
+        each = x.new_zeros(chosen.numel(), x.shape[1]).index_copy(0, pairs, outputs)
+        first, *others = (each.view(*chosen.shape, -1) * weights[..., None]).unbind(1)
+        return self._tp.fan_in(sum(others, first))
+
+
+class SparseMLP(Mixer):
+    """Routed experts, and perhaps a shared one that every token passes, behind a sigmoid `gate`."""
+
+    def __init__(
+        self, routed: Experts, shared: nn.Module | None = None, gate: nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        self.routed, self.shared, self.gate = routed, shared, gate
+
+    def can_split(self, ranks: int) -> bool:
+        return True
+
+    def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
+        routed = self.routed(x, forest, cache)
+        if self.shared is None:
+            return routed
+        return routed + (self.shared(x) * self.gate(x).sigmoid() if self.gate else self.shared(x))

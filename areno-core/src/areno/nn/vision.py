@@ -1,0 +1,57 @@
+"""Turns images into the embeddings of their tokens, with a family's tower."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from areno.forest import Forest
+from areno.tokens import Image
+
+_KEPT_IMAGES = 16
+
+
+class Vision(nn.Module):
+    """`build` makes the tower's modules. They are `transformers`' own, whole on every rank."""
+
+    def __init__(
+        self,
+        build: Callable[[], Mapping[str, nn.Module]],
+        encode: Callable[[Any, Any], Tensor],
+    ) -> None:
+        """`encode(modules, an image's inputs)` gives [the image's tokens, hidden]."""
+        super().__init__()
+        self._build, self._encode = build, encode
+        self._known: dict[int, Tensor] = {}
+        self.rebuild()
+
+    def rebuild(self) -> None:
+        """Moving from the meta device would lose the buffers that no checkpoint holds."""
+        for name, module in self._build().items():
+            self.add_module(name, module.float().eval().requires_grad_(False))
+
+    def fill_in(self, x: Tensor, forest: Forest) -> Tensor:
+        """Puts the images' embeddings in place of their placeholders' in [tokens, hidden]."""
+        found: dict[int, tuple[Image, list[int], list[int]]] = {}
+        for place, token in forest.marks:
+            if token.image:
+                _, places, offsets = found.setdefault(token.image.digest, (token.image, [], []))
+                places.append(place)
+                offsets.append(token.offset)
+        for image, places, offsets in found.values():
+            x = x.index_copy(0, torch.tensor(places), self._embeddings(image)[offsets])
+        return x
+
+    def _embeddings(self, image: Image) -> Tensor:
+        if next(self.parameters()).requires_grad:
+            return self._encode(self, image.inputs)
+        # Frozen, it gives the same to a group's every chunk and micro-batch.
+        embeddings = self._known.pop(image.digest, None)
+        if embeddings is None:
+            with torch.inference_mode(False), torch.no_grad():
+                embeddings = self._encode(self, image.inputs)
+        self._known[image.digest] = embeddings
+        if len(self._known) > _KEPT_IMAGES:
+            del self._known[next(iter(self._known))]
+        return embeddings

@@ -1,0 +1,51 @@
+"""The gated delta rule (Yang et al. 2024), a chunk of tokens at a time.
+
+For each token: S <- exp(g) * S;  u = beta * (v - k S);  S <- S + outer(k, u);  out = q S.
+Within a chunk, the u's solve one triangular system, so only the chunks run one after another.
+"""
+
+import torch
+from torch import Tensor
+
+from areno.ops.dispatch import Op
+
+# With a decay for each channel, a chunk holds [tokens, tokens, key] factors, so it is shorter.
+_CHUNK, _CHANNELWISE_CHUNK = 64, 16
+
+
+@Op
+def delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """q, k [batch, heads, tokens, key], v [..., value], log_decay [..., key or 1], beta [..., 1]
+    and state [batch, heads, key, value] -> the outputs [..., value], and the last state.
+
+    A token whose beta and log_decay are 0 is padding: it changes nothing.
+    """
+    size, outputs = _CHUNK if log_decay.shape[-1] == 1 else _CHANNELWISE_CHUNK, []
+    for chunk in zip(*(x.split(size, dim=2) for x in (q, k, v, log_decay, beta)), strict=True):
+        output, state = _chunk(state, *chunk)
+        outputs.append(output)
+    return torch.cat(outputs, dim=2), state
+
+
+def _chunk(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    since_start = log_decay.cumsum(2)
+    # From token j to token i, [..., i, j, key or 1]. Differences, since the ratios would overflow.
+    between = since_start.unsqueeze(3) - since_start.unsqueeze(2)
+    later = torch.ones(*between.shape[2:4], dtype=torch.bool, device=q.device).triu(1)
+    decay = between.masked_fill(later[..., None], -torch.inf).exp()
+    if decay.shape[-1] == 1:
+        keys, queries = (x @ k.mT * decay[..., 0] for x in (k, q))
+    else:
+        keys, queries = (decay * k.unsqueeze(2) @ torch.stack([k, q], dim=-1)).unbind(-1)
+
+    kept = since_start.exp()
+    errors = beta * (v - (k * kept) @ state)
+    updates = torch.linalg.solve_triangular(
+        (beta * keys).tril(-1), errors, upper=False, unitriangular=True
+    )
+    output = (q * kept) @ state + queries @ updates
+    return output, kept[:, :, -1, :, None] * state + (k * decay[:, :, -1]).mT @ updates

@@ -1,0 +1,227 @@
+"""Checks that any model adapter can be put through. Each takes a small checkpoint's folder, and
+raises `AssertionError` with what differs."""
+
+import random
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from areno.checkpoint.lora import export_merged
+from areno.checkpoint.source import Source
+from areno.checkpoint.weights import load_model, named_pieces, named_views
+from areno.config import ArenoConfig, LoraConfig, OptimizerConfig, RuntimeConfig
+from areno.forest import merge
+from areno.learner.loss import Loss
+from areno.sequences import SamplingParams, TrainSequence
+from areno.trainer import Trainer
+
+__all__ = [
+    "CHECKS",
+    "check_decoding",
+    "check_export",
+    "check_forest",
+    "check_lora",
+    "check_reference",
+    "check_tensor_parallel",
+    "perturb",
+]
+
+_TOLERANCE = 1e-4
+# Of the largest gradient. One that is nearly zero is mostly rounding, in any implementation.
+_FLOOR = 1e-6
+_LIKELIHOOD = Loss(lambda batch: -batch.logprobs)
+
+
+def perturb(model: nn.Module, seed: int = 0) -> nn.Module:
+    """Moves norms, biases, gates and routers off their defaults, which would hide a missing one."""
+    generator = torch.Generator().manual_seed(seed)
+    for tensor in model.state_dict().values():
+        is_plain = tensor.ndim == 1 or (tensor.ndim and not tensor.any())
+        if is_plain and tensor.is_floating_point():
+            tensor += 0.2 * torch.randn(tensor.shape, generator=generator)
+    return model
+
+
+def check_reference(folder: Path, reference: nn.Module | None = None) -> None:
+    """Logits and gradients, with and without recomputation, against `transformers` or `reference`.
+
+    A reference takes ids [1, tokens], gives `.logits`, and names its parameters as the table does.
+    """
+    source, (tokens, *_) = Source(folder), _sequences(folder)
+    reference = reference or _transformers_model(folder)
+    expected = reference(torch.tensor([tokens])).logits[0]
+    _likelihood(expected, tokens).backward()
+    wanted = {name: p.grad for name, p in reference.named_parameters() if p.grad is not None}
+    for recompute in (False, True):
+        model = load_model(source)
+        logits = model.logits(model(merge([tokens])[0], recompute=recompute))
+        _compare({"logits": logits}, {"logits": expected})
+        _likelihood(logits, tokens).backward()
+        _compare(_gradients(model, source), wanted)
+
+
+def check_forest(folder: Path) -> None:
+    """Sequences that share prefixes, merged, against each by itself."""
+    source, sequences = Source(folder), _sequences(folder)
+    results = []
+    for batches in ([sequences], [[tokens] for tokens in sequences]):
+        model = load_model(source)
+        found: dict[str, Tensor] = {}
+        for batch in batches:
+            forest, paths = merge(batch)
+            logits = model.logits(model(forest))
+            own = [logits[path] for path in paths]
+            torch.stack([*map(_likelihood, own, batch)]).sum().backward()
+            found |= {
+                f"logits of {len(tokens)}": each for tokens, each in zip(batch, own, strict=True)
+            }
+        results.append((found, _gradients(model, source)))
+    for merged, flat in zip(*results, strict=True):
+        _compare(merged, flat)
+
+
+def check_decoding(folder: Path) -> None:
+    """Generation, with shared prefixes, a second turn and little cache, against whole passes."""
+    model, sequences = load_model(Source(folder)), _sequences(folder)
+    params = SamplingParams(max_new_tokens=12, ignore_eos=True, seed=0)
+    config = ArenoConfig(runtime=RuntimeConfig(kv_block_size=4, max_cache_tokens=256))
+    with Trainer(folder, config) as trainer:
+        results = trainer.rollout_token_batch(sequences, 3, params)
+        again = [result.prompt_tokens + result.sequences[0].resp_tokens + [9] for result in results]
+        results += trainer.rollout_token_batch(again, 1, params)
+    for result in results:
+        for sequence in result.sequences:
+            tokens = result.prompt_tokens + sequence.resp_tokens
+            with torch.no_grad():
+                expected = _logprobs(model.logits(model(merge([tokens])[0])), tokens)[-12:]
+            _compare({"log-probs": torch.tensor(sequence.resp_logprobs)}, {"log-probs": expected})
+
+
+def check_tensor_parallel(folder: Path) -> None:
+    """Sampling, and an update's gradient and weights, on two ranks against one."""
+    for two, one in zip(_one_update(folder, 2), _one_update(folder, 1), strict=True):
+        _compare(two, one)
+
+
+def check_lora(folder: Path) -> None:
+    """An adapter starts at the base, moves when trained, and merges to what it computed."""
+    tokens = _sequences(folder)[0]
+    config = ArenoConfig(lora=LoraConfig(rank=2), optimizer=OptimizerConfig(lr=0.01), seed=0)
+    with tempfile.TemporaryDirectory() as scratch, Trainer(folder, config) as trainer:
+        before = _scores(trainer, tokens)
+        trainer.train([TrainSequence(tokens=tokens)], _LIKELIHOOD)
+        export_merged(Path(trainer.save_checkpoint(Path(scratch, "a"))), Path(scratch, "merged"))
+        after = _scores(trainer, tokens)
+        for ours, path in ((before, folder), (after, Path(scratch, "merged"))):
+            with Trainer(path, ArenoConfig()) as plain:
+                _compare(ours, _scores(plain, tokens))
+    if after["log-probs"].sum() <= before["log-probs"].sum():
+        raise AssertionError("Training the adapter did not raise its row's likelihood.")
+
+
+def check_export(folder: Path) -> None:
+    """An export has every tensor of its source, under the same name, and no other."""
+    with tempfile.TemporaryDirectory() as scratch, Trainer(folder, ArenoConfig()) as trainer:
+        saved = Path(trainer.save_checkpoint(Path(scratch, "saved")))
+        load_model(Source(saved))
+        ours, theirs = _stored(saved), _stored(folder)
+        lost = [
+            k for k, t in theirs.items() if k not in ours or not torch.equal(ours[k].to(t.dtype), t)
+        ]
+        if differing := [*lost, *(ours.keys() - theirs.keys())]:
+            raise AssertionError(f"The export differs in {differing}.")
+
+
+CHECKS: Mapping[str, Callable[[Path], None]] = {
+    "reference": check_reference,
+    "forest": check_forest,
+    "decoding": check_decoding,
+    "tensor_parallel": check_tensor_parallel,
+    "lora": check_lora,
+    "export": check_export,
+}
+
+
+def _sequences(folder: Path) -> list[list[int]]:
+    """Longer than a recurrent chunk, forking at several depths, with no low, special ids."""
+    size, draw = Source(folder).skeleton().config.vocab_size, random.Random(0)
+    trunk, *tails = (draw.choices(range(size // 2, size), k=count) for count in (90, 17, 1, 6, 11))
+    return [trunk, *(trunk[:cut] + tail for cut, tail in zip((70, 70, 2, 0), tails, strict=True))]
+
+
+def _one_update(folder: Path, ranks: int) -> list[dict[str, Tensor]]:
+    """Adam's step would magnify rounding, so its first moment is compared: the gradient itself."""
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    config = ArenoConfig(
+        world_size=ranks, tp_size=ranks, optimizer=OptimizerConfig(lr=0, betas=(0, 0))
+    )
+    params = SamplingParams(max_new_tokens=6, ignore_eos=True, seed=0)
+    with tempfile.TemporaryDirectory() as scratch, Trainer(folder, config) as trainer:
+        results = trainer.rollout_token_batch(_sequences(folder), 2, params)
+        rows = [
+            TrainSequence.from_rollout(r.prompt_tokens, s) for r in results for s in r.sequences
+        ]
+        trainer.train(rows, _LIKELIHOOD)
+        trainer._worker.save_state(saved := Path(trainer.save_checkpoint(Path(scratch, "saved"))))
+        dcp_to_torch_save(saved / "resume", saved / "state")
+        means = {k: t for k, t in torch.load(saved / "state").items() if k.endswith("mean")}
+        sampled = torch.tensor([value for row in rows for value in row.logprobs])
+        return [
+            {"log-probs": sampled},
+            means,
+            {k: t.float().clone() for k, t in _stored(saved).items()},
+        ]
+
+
+def _transformers_model(folder: Path) -> nn.Module:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    kind: Any = getattr(transformers, config.architectures[0], transformers.AutoModelForCausalLM)
+    # In fp32, its own rounding can pass the tolerance where attention is sharp.
+    return kind.from_pretrained(folder, dtype=torch.float64, experts_implementation="eager")
+
+
+def _gradients(model: nn.Module, source: Source) -> dict[str, Tensor]:
+    named = named_pieces(model, source.adapter)
+    views = named_views(model, source.adapter, lambda p: p.detach() if p.grad is None else p.grad)
+    return {name: view for name, view in views.items() if named[name][0].parameter.grad is not None}
+
+
+def _logprobs(logits: Tensor, tokens: list[int]) -> Tensor:
+    return logits[:-1].log_softmax(1).gather(1, torch.tensor(tokens)[1:, None])[:, 0]
+
+
+def _likelihood(logits: Tensor, tokens: list[int]) -> Tensor:
+    return _logprobs(logits, tokens).mean()
+
+
+def _scores(trainer: Trainer, tokens: list[int]) -> dict[str, Tensor]:
+    return {"log-probs": torch.tensor(trainer.score_logprobs("actor", [tokens])[0])}
+
+
+def _stored(folder: Path) -> dict[str, Tensor]:
+    return {k: t for path in Source(folder).weight_files for k, t in load_file(path).items()}
+
+
+@torch.no_grad()
+def _compare(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> None:
+    if unmatched := ours.keys() ^ theirs.keys():
+        raise AssertionError(f"Only one side has {sorted(unmatched)}.")
+    norms = {name: float(tensor.nan_to_num(0, 0, 0).norm()) for name, tensor in theirs.items()}
+    floor = _FLOOR * max(norms.values())
+    gaps = {
+        name: float(torch.where(ours[name] == t, 0, ours[name] - t).norm())
+        for name, t in theirs.items()
+    }
+    if wrong := {
+        k: gap / (norms[k] or 1)
+        for k, gap in gaps.items()
+        if not gap <= _TOLERANCE * norms[k] + floor
+    }:
+        raise AssertionError(f"These differ, by so much of their norm: {wrong}")

@@ -1,0 +1,21 @@
+"""The Ling family, which checkpoints call Bailing. Its generations share a `model_type`."""
+
+from areno.plugin import Loaders, hookimpl, lazy
+
+_MODELS = {
+    "BailingHybridForCausalLM": "ling3:LING3",
+    "BailingMoeV3ForCausalLM": "ling3:LING3",
+    "BailingMoeV2ForCausalLM": "ling2:LING2",
+    "BailingMoeV2_5ForCausalLM": "ling2:LIGHTNING",
+    "BailingMoeLinearV2ForCausalLM": "ling2:LIGHTNING",
+}
+
+
+@hookimpl
+def areno_model_adapters() -> Loaders:
+    return {name: lazy(f"areno_models_bailing.{target}") for name, target in _MODELS.items()}
+
+
+@hookimpl
+def areno_tool_parsers() -> Loaders:
+    return {"ling3": lazy("areno_models_bailing.calls:LING3_CALLS")}

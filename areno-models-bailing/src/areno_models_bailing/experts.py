@@ -1,0 +1,58 @@
+"""The experts that every Ling has: a grouped sigmoid router, and a shared expert."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from areno.plugin import SPARSE_WEIGHT_NAMES, Router, linear
+
+_SHARED = "model.layers.{}.mlp.shared_experts"
+WEIGHT_NAMES = {
+    **SPARSE_WEIGHT_NAMES,
+    "layers.{}.mlp.shared.gate_up": (f"{_SHARED}.gate_proj", f"{_SHARED}.up_proj"),
+    "layers.{}.mlp.shared.down": f"{_SHARED}.down_proj",
+}
+
+
+class GroupedRouter(Router):
+    expert_bias: Tensor
+
+    def __init__(
+        self,
+        hidden_size: int,
+        experts: int,
+        top_k: int,
+        groups: int,
+        top_groups: int,
+        renormalise: bool,
+        gain: float,
+    ) -> None:
+        super().__init__(hidden_size, experts, top_k, renormalise)
+        self.register_buffer("expert_bias", torch.empty(experts))
+        self._groups, self._top_groups, self._gain = groups, top_groups, gain
+
+    def scores(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight).sigmoid()
+
+    def choose(self, scores: Tensor) -> Tensor:
+        """The bias steers the choice, and not the weights. A group ranks by its best two."""
+        biased = (scores + self.expert_bias).unflatten(1, (self._groups, -1))
+        best = biased.topk(2).values.sum(-1).topk(self._top_groups).indices
+        is_out = biased.new_ones(biased.shape[:2], dtype=torch.bool).scatter(1, best, False)
+        return super().choose(biased.masked_fill(is_out[..., None], -torch.inf).flatten(1))
+
+    def weigh(self, scores: Tensor, chosen: Tensor) -> Tensor:
+        return super().weigh(scores, chosen) * self._gain
+
+
+def _clamped_swiglu(limit: float, x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, dim=-1)
+    return F.silu(gate).clamp(max=limit) * value.clamp(-limit, limit)
+
+
+def gate_with(limit: float) -> dict[str, Any]:
+    """The keyword for an MLP or for experts. A limit of 0 is none."""
+    return {"gate": partial(_clamped_swiglu, limit)} if limit else {}

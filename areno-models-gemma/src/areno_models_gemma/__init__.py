@@ -1,0 +1,16 @@
+"""The Gemma 4 family."""
+
+from areno.plugin import Loaders, hookimpl, lazy
+
+
+@hookimpl
+def areno_model_adapters() -> Loaders:
+    return {
+        "Gemma4ForCausalLM": lazy("areno_models_gemma.text:GEMMA4"),
+        "Gemma4ForConditionalGeneration": lazy("areno_models_gemma.vision:GEMMA4_WITH_VISION"),
+    }
+
+
+@hookimpl
+def areno_tool_parsers() -> Loaders:
+    return {"gemma4": lazy("areno_models_gemma.calls:GEMMA4_CALLS")}

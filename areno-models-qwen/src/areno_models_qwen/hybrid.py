@@ -1,0 +1,131 @@
+"""Qwen3.5's language model: gated delta nets between gated attention layers, dense or sparse."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AutoConfig
+
+from areno.plugin import (
+    SPARSE_WEIGHT_NAMES,
+    ArenoError,
+    Attention,
+    Block,
+    Cache,
+    Decoder,
+    DecoderConfig,
+    DeltaMixer,
+    Experts,
+    Forest,
+    GatedMLP,
+    Group,
+    Linear,
+    Mixer,
+    ModelAdapter,
+    Place,
+    RMSNorm,
+    Rotary,
+    Router,
+    SparseMLP,
+    Vision,
+    shrink,
+    stretched,
+)
+
+_DELTA, _SHARED = "model.layers.{}.linear_attn", "model.layers.{}.mlp.shared_expert"
+WEIGHT_NAMES = {
+    **SPARSE_WEIGHT_NAMES,
+    "layers.{}.mixer": _DELTA,
+    "layers.{}.mixer.project": tuple(
+        f"{_DELTA}.in_proj_{part}" for part in ("qkv",) * 3 + tuple("zba")
+    ),
+    "layers.{}.mixer.conv": f"{_DELTA}.conv1d",
+    "layers.{}.mlp.shared.gate_up": (f"{_SHARED}.gate_proj", f"{_SHARED}.up_proj"),
+    "layers.{}.mlp.shared.down": f"{_SHARED}.down_proj",
+    "layers.{}.mlp.gate": f"{_SHARED}_gate",
+}
+
+
+class GatedDeltaNet(DeltaMixer):
+    def __init__(self, hf: Any) -> None:
+        heads = hf.linear_num_value_heads
+        dims = hf.linear_key_head_dim, hf.linear_value_head_dim
+        super().__init__(hf.linear_num_key_heads, heads, *dims, hf.linear_conv_kernel_dim)
+        # q, k, v, the output's gate, and for each head, its beta and its decay's input.
+        self.project = Linear(hf.hidden_size, *self.sizes, self.sizes[2], heads, heads)
+        self.A_log, self.dt_bias = (
+            nn.Parameter(torch.empty(heads)),
+            nn.Parameter(torch.empty(heads)),
+        )
+        self.norm = RMSNorm(self.value_dim, hf.rms_norm_eps)
+        self.out_proj = Linear(self.sizes[2], hf.hidden_size)
+
+    def split(self, tp: Group) -> None:
+        super().split(tp)
+        self.project.split_outputs(tp, *map(tp.cut, self.project.out_sizes))
+        for leaf in ("A_log", "dt_bias"):
+            shrink(self, leaf, self.project.cuts["weight"][-1])
+        self.norm.share_among(tp)
+        self.out_proj.split_inputs(tp)
+
+    def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
+        qkv, gate, beta, rate = self.project(x).split(
+            [sum(self.sizes), *self.project.out_sizes[3:]], 1
+        )
+        log_decay = -self.A_log.exp() * F.softplus(rate + self.dt_bias)
+        mixed = self.mix(qkv, log_decay[..., None], beta.sigmoid(), forest, cache)
+        return self.out_proj(self.norm(mixed).flatten(1) * F.silu(gate))
+
+
+def hybrid_decoder(hf: Any, tied_head: bool, vision: Vision | None = None) -> Decoder:
+    """`hf` is the text model's config."""
+    if hf.hidden_act != "silu":
+        raise ArenoError(f"hidden_act '{hf.hidden_act}' is not supported; only silu is.")
+    rope, context_len = stretched(hf.rope_parameters, hf.max_position_embeddings)
+    rotary = Rotary(hf.head_dim, {"mrope_section": (11, 11, 10)} | rope)
+    size = hf.hidden_size
+    config = DecoderConfig(
+        hf.vocab_size, size, hf.rms_norm_eps, context_len, tied_head, norm_offset=1
+    )
+
+    def mixer(kind: str) -> Mixer:
+        if kind == "linear_attention":
+            return GatedDeltaNet(hf)
+        heads, bias = (hf.num_attention_heads, hf.num_key_value_heads), hf.attention_bias
+        return Attention(
+            size,
+            *heads,
+            hf.head_dim,
+            rotary,
+            qkv_bias=bias,
+            out_bias=bias,
+            qk_norm=config.norm,
+            gated=True,
+        )
+
+    def mlp() -> nn.Module:
+        if not getattr(hf, "num_experts", None):
+            return GatedMLP(size, hf.intermediate_size)
+        routed = Experts(
+            Router(size, hf.num_experts, hf.num_experts_per_tok), hf.moe_intermediate_size
+        )
+        return SparseMLP(
+            routed, GatedMLP(size, hf.shared_expert_intermediate_size), Linear(size, 1)
+        )
+
+    return Decoder(config, (Block(config, mixer(kind), mlp()) for kind in hf.layer_types), vision)
+
+
+class Qwen3_5(ModelAdapter):
+    weight_names = WEIGHT_NAMES
+
+    def build(self, config: dict[str, Any]) -> Decoder:
+        hf = AutoConfig.for_model(**config).get_text_config()
+        return hybrid_decoder(hf, hf.tie_word_embeddings)
+
+    def locate(self, stored_name: str) -> Place:
+        return super().locate(stored_name.replace("model.language_model.", "model."))
+
+
+QWEN3_5 = Qwen3_5()

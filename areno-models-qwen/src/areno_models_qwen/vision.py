@@ -1,0 +1,49 @@
+"""Qwen3.5 with its vision tower."""
+
+import itertools
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import AutoConfig, AutoModel, Qwen2VLImageProcessorPil
+
+from areno.plugin import Decoder, ImageReader, ModelAdapter, Prepared, Vision, renamed
+from areno_models_qwen.hybrid import WEIGHT_NAMES, hybrid_decoder
+
+TEXT_WEIGHT_NAMES = renamed(WEIGHT_NAMES, "model.", "model.language_model.")
+
+
+class _Reader(ImageReader):
+    def __init__(self, hf: Any, folder: Path) -> None:
+        self.placeholder = hf.image_token_id
+        self._merge, self._folder = hf.vision_config.spatial_merge_size, folder
+
+    @cached_property
+    def _processor(self) -> Any:
+        return Qwen2VLImageProcessorPil.from_pretrained(self._folder)
+
+    def prepare(self, picture: Any, number: int, tokenizer: Any) -> Prepared:
+        inputs = dict(self._processor([picture], return_tensors="pt"))
+        _, rows, columns = (inputs["image_grid_thw"][0] // self._merge).tolist()
+        grid = list(itertools.product([0], range(rows), range(columns)))
+        return Prepared([self.placeholder] * len(grid), inputs, grid)
+
+
+def _encode(modules: Any, inputs: Any) -> Tensor:
+    return modules.visual(inputs["pixel_values"], grid_thw=inputs["image_grid_thw"]).pooler_output
+
+
+class Qwen3_5WithVision(ModelAdapter):
+    weight_names = {**TEXT_WEIGHT_NAMES, "vision": "model"}
+
+    def build(self, config: dict[str, Any]) -> Decoder:
+        hf = AutoConfig.for_model(**config)
+        vision = Vision(lambda: {"visual": AutoModel.from_config(hf.vision_config)}, _encode)
+        return hybrid_decoder(hf.text_config, hf.tie_word_embeddings, vision)
+
+    def image_reader(self, config: dict[str, Any], folder: Path) -> ImageReader:
+        return _Reader(AutoConfig.for_model(**config), folder)
+
+
+QWEN3_5_WITH_VISION = Qwen3_5WithVision()

@@ -1,0 +1,26 @@
+"""Where a request's images may come from. Never from this machine's files."""
+
+import urllib.request
+from typing import Any
+
+from areno_serve.bodies import MAX_BODY_BYTES
+from areno_serve.errors import ApiError
+
+MAX_IMAGES = 32
+_FETCH_TIMEOUT_S = 10
+
+
+def image_data(source: Any, may_fetch: bool) -> str | bytes:
+    if isinstance(source, str) and source.startswith("data:"):
+        return source
+    if not (may_fetch and isinstance(source, str) and source.startswith(("http://", "https://"))):
+        others = " or an http(s) one" if may_fetch else ", unless the server has --fetch-images"
+        raise ApiError(f"An image must be a data: URL{others}.", "messages")
+    try:
+        with urllib.request.urlopen(source, timeout=_FETCH_TIMEOUT_S) as reply:
+            data: bytes = reply.read(MAX_BODY_BYTES + 1)
+    except Exception as error:
+        raise ApiError(f"An image could not be fetched: {error}", "messages") from error
+    if len(data) > MAX_BODY_BYTES:
+        raise ApiError(f"An image is over {MAX_BODY_BYTES >> 20} MiB.", "messages")
+    return data

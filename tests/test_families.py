@@ -1,0 +1,159 @@
+"""Every family through the conformance kit, the command line and the server."""
+
+import json
+
+import jsonschema
+import peft
+import pytest
+import torch
+import transformers
+
+import areno
+import families
+import tiny
+from areno import testing
+from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
+from areno.checkpoint.source import Source
+from areno.nn.experts import Router
+from commands import areno as command
+from commands import lines, succeeds
+from test_serve import CITY, TOOLS, both_ways, serving
+
+NAMES = list(families.FAMILIES)
+
+
+@pytest.mark.parametrize("published", [True, False])
+@pytest.mark.parametrize("name", NAMES)
+def test_both_layouts_match_the_reference_and_export_whole(family, name, published):
+    folder = family(name, published)
+    testing.check_reference(folder, families.NaiveLing2() if name == "ling2" else None)
+    testing.check_export(folder)
+
+
+@pytest.mark.parametrize("check", ["forest", "decoding", "lora", "tensor_parallel"])
+@pytest.mark.parametrize("name", NAMES)
+def test_the_kit(family, name, check):
+    testing.CHECKS[check](family(name, True))
+
+
+@pytest.mark.parametrize("check", testing.CHECKS)
+@pytest.mark.parametrize("variant", ["llama3", "qwen2", "qwen3"])
+def test_the_dense_families_pass_the_kit(checkpoints, variant, check):
+    testing.CHECKS[check](checkpoints(variant))
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-text", "ling3"])
+def test_the_reference_ops_pass_too(family, name, backend):
+    testing.check_reference(family(name, True))
+    testing.check_decoding(family(name, True))
+
+
+def test_the_kit_can_fail(family, monkeypatch):
+    monkeypatch.setattr(Router, "weigh", lambda _, scores, chosen: 1.01 * scores.gather(1, chosen))
+    with pytest.raises(AssertionError, match="logits"):
+        testing.check_reference(family("qwen3-moe", True))
+
+
+def test_every_published_config_has_transformers_parameter_count(shared, tmp_path):
+    for path in (shared / "configs").glob("*.json"):
+        (tmp_path / "config.json").write_bytes(path.read_bytes())
+        config = transformers.AutoConfig.from_pretrained(tmp_path)
+        with torch.device("meta"):
+            theirs = getattr(transformers, config.architectures[0])(config)
+        # An audio tower is carried along, and not built.
+        expected = sum(p.numel() for name, p in theirs.named_parameters() if "audio" not in name)
+        assert sum(p.numel() for p in Source(tmp_path).skeleton().parameters()) == expected, (
+            path.name
+        )
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4-e2b", "ling3"])
+def test_peft_loads_an_adapter_trained_on_two_ranks(family, tmp_path, name):
+    folder, tokens = family(name, True), list(range(300, 330))
+    config = ArenoConfig(lora={"rank": 2}, optimizer={"lr": 0.02}, tp_size=2)
+    with areno.Trainer(2, folder, custom_config=config) as trainer:
+        for _ in range(2):
+            trainer.train([TrainSequence(tokens=tokens, scalar_advantage=1)], grpo_loss_fn)
+        (ours,) = trainer.score_logprobs("actor", [tokens])
+        trainer.save_checkpoint(tmp_path / "adapter")
+    base = getattr(transformers, families.FAMILIES[name][0]).from_pretrained(folder)
+    adapted = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert ours[1:] == pytest.approx(tiny.oracle_logprobs(adapted, tokens).tolist(), abs=2e-4)
+
+
+def test_training_replays_the_samplers_routes(family, monkeypatch):
+    with areno.Trainer(
+        1, family("qwen3-moe", True), custom_config=ArenoConfig(optimizer={"lr": 0})
+    ) as trainer:
+        (result,) = trainer.rollout_token_batch(
+            [list(range(300, 340))], 4, SamplingParams(ignore_eos=True)
+        )
+        rows = [TrainSequence.from_rollout(result.prompt_tokens, s, 1) for s in result.sequences]
+        monkeypatch.setattr(
+            Router, "choose", lambda _, scores: scores.topk(2, largest=False).indices
+        )
+        metrics = trainer.train(rows, grpo_loss_fn)
+        assert metrics["logprob_gap_max"] == 0 and metrics["computed_tokens"] <= 40 + 4 * 15
+        for row in rows:
+            row.draws = [draw.model_copy(update={"routes": ()}) for draw in row.draws]
+        assert trainer.train(rows, grpo_loss_fn)["logprob_gap_max"] > 0.01
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-text", "gemma4-text"])
+def test_a_group_a_next_turn_and_a_common_start_are_computed_once(family, name):
+    system, params = list(range(300, 500)), SamplingParams(max_new_tokens=4, ignore_eos=True)
+    with areno.Trainer(1, family(name, True)) as trainer:
+        engine = trainer._worker.engine
+
+        def cost(prompt, samples=1):
+            before = engine.computed_tokens
+            (result,) = trainer.rollout_token_batch([prompt], samples, params)
+            return engine.computed_tokens - before, prompt + result.sequences[0].resp_tokens
+
+        spent, history = cost([*system, 9, 9], 8)
+        assert spent == 201 + 8 * 4
+        assert cost([*history, 8, 8])[0] == 3 + 3
+        cost([*system, 10, 10])
+        assert cost([*system, 11, 11])[0] == 2 + 3
+
+
+def test_ling_2_5_is_refused_by_name(project, own_ckpt, no_weights):
+    tiny.edit_json(own_ckpt / "config.json", architectures=["BailingMoeV2_5ForCausalLM"])
+    assert (
+        "BailingMoeV2_5ForCausalLM (lightning"
+        in command(f"run recipe.toml --ckpt {own_ckpt}").output
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3-moe",
+        "qwen3.5",
+        "qwen3.5-moe",
+        "gemma4-e2b",
+        "gemma4-26b",
+        "ling3",
+        "ling2",
+        "minicpm",
+    ],
+)
+def test_it_trains_and_serves_with_its_real_template(project, family, shared, name):
+    folder = families.with_real_template(family(name, True), project / "model", name, shared)
+    algo = "--algo ppo --critic-warmup-steps 0" if name in ("ling3", "gemma4-26b") else ""
+    succeeds(
+        f"run recipe.toml --ckpt {folder} --max-steps 2 --max-new-tokens 12 "
+        f"--reward-in-process {algo}"
+    )
+    assert max(line["train/logprob_gap_max"] for line in lines("out/metrics.jsonl")) < 1e-4
+    tools = f"{shared}/sft/glaive_toolcall_en_demo.json --max-context-len 2500"
+    succeeds(
+        f"train --algo sft --ckpt {folder} --dataset-path {tools} --max-steps 1 --batch-size 1"
+    )
+    with serving("out", disable_thinking=True) as client:
+        options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+        for choice in both_ways(
+            client, n=3, max_tokens=600, logit_bias={2: -100}, **options
+        ).choices:
+            (call,) = choice.message.tool_calls
+            jsonschema.validate(json.loads(call.function.arguments), CITY)
