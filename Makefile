@@ -12,8 +12,9 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
 
+# The models are tiny, so cores are better spent on files than on threads.
 test: .venv/.dev browser
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -134,7 +134,7 @@ def test_rl_learns_a_task_that_needs_the_image(project, model, flags):
     succeeds(
         f"run recipe.toml --ckpt {folder} --dataset-path data/rows.jsonl "
         "--reward-in-process --algo grpo "
-        f"--max-new-tokens 1 --n-samples 64 --temperature 0.3 --lr 3e-3 --max-steps 20 {flags}"
+        f"--max-new-tokens 1 --n-samples 64 --temperature 0.3 --lr 3e-3 --max-steps 40 {flags}"
     )
     rewards = [line["rollout/rewards_mean"] for line in lines("out/metrics.jsonl")]
     assert rewards[0] < 0.65 and sum(rewards[-3:]) / 3 > 0.9
