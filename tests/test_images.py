@@ -17,6 +17,7 @@ import areno
 import families
 from areno.api import SamplingParams, TrainSequence, grpo_loss_fn
 from areno.checkpoint.source import Source
+from areno.images import read_picture
 from areno.nn.vision import Vision
 from areno.tokens import ids_of
 from commands import areno as command
@@ -215,3 +216,49 @@ def run_episode(example, client):
     assert lines("out/metrics.jsonl")[0]["train/logprob_gap_max"] < 1e-4
     contexts = [sample["contexts"] for sample in lines("out/samples.jsonl")]
     assert all("".join(text for text, _ in only).count("<|image>") == 2 for (only,) in contexts)
+
+
+def test_an_image_is_shown_once_or_warned_of(project, model):
+    Path("plain").write_bytes(png(noise(0)))
+    inline = [
+        {
+            "role": "user",
+            "content": [
+                {"type": "image", "image": "plain"},
+                {"type": "text", "text": "q", "image": None},
+            ],
+        }
+    ]
+    line = f"train --algo sft --ckpt {model('qwen3.5')} --dataset-path rows.jsonl --dry-run"
+    for row, count in [
+        ({"prompt": "q", "image": "plain"}, 1),
+        ({"prompt": inline}, 1),
+        ({"prompt": inline, "image": "plain"}, 1),
+        ({"prompt": "q", "image": "ubuntu:24.04"}, 0),
+        ({"prompt": "q", "image": "A" * 5000}, 0),
+    ]:
+        write_rows("rows.jsonl", [row | {"response": "ok"}])
+        output = succeeds(line)
+        assert output.count("<|vision_start|>") == count and ("not shown" in output) == (not count)
+
+
+def test_transparent_parts_become_white():
+    drawing = Image.new("RGBA", (2, 1), (0, 0, 0, 0))
+    drawing.putpixel((0, 0), (0, 0, 0, 255))
+    assert read_picture(png(drawing))[0].tobytes() == bytes([0] * 3 + [255] * 3)
+
+
+def test_an_agent_can_forward_its_rows_images(project, model):
+    noise(0).save("a.png")
+    write_rows("rows.jsonl", [{"prompt": "q", "image": "a.png"}])
+    Path("agent.py").write_text(
+        "import random\n"
+        "def run_episode(example, client):\n"
+        "    client.chat.completions.create(model='m', messages=example['prompt'])\n"
+        "    return random.random()\n"
+    )
+    succeeds(
+        f"train --ckpt {model('qwen3.5')} --dataset-path rows.jsonl --agent-fn agent.py "
+        "--save-path out --batch-size 1 --n-samples 2 --max-new-tokens 3 --max-steps 1"
+    )
+    assert "<|image_pad|>" * 15 in lines("out/samples.jsonl")[0]["contexts"][0][0][0]

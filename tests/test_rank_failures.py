@@ -1,6 +1,8 @@
 """P21: ranks that die or freeze, started by a run itself or by torchrun."""
 
+import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -9,10 +11,17 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy
 import psutil
 import pytest
+import torch
 
+from areno import Trainer
+from areno.api import ArenoConfig, ArenoError, TrainSequence
+from areno.parallel import watch
 from areno.parallel.team import Team
+from areno.plugin import loss
+from areno.run.sampling import AnswerSampler
 from commands import areno, lines, succeeds
 
 RUN = "run recipe.toml --reward-in-process --save-interval 2 --resume"
@@ -112,3 +121,51 @@ def test_two_torchrun_nodes_lose_a_worker_restart_and_finish(project):
     succeeds(f"{RUN} --max-steps 30 --world-size 2 --save-path unbroken")
     name = "final/model.safetensors"
     assert Path("out", name).read_bytes() == Path("unbroken", name).read_bytes()
+
+
+def test_a_rollout_error_during_an_update_still_saves_a_whole_checkpoint(project, monkeypatch):
+    orders, trainers, collect = [], Team.trainers, AnswerSampler._collect
+
+    def counting(team, method, *arguments, **options):
+        orders.append(method)
+        return trainers(team, method, *arguments, **options)
+
+    def failing(sampler):
+        if orders.count("train") == 3:
+            raise ArenoError("the rollout broke")
+        collect(sampler)
+
+    monkeypatch.setattr(Team, "trainers", counting)
+    monkeypatch.setattr(AnswerSampler, "_collect", failing)
+    layout = "--world-size 2 --rollout-devices 1 --max-staleness 1"
+    assert "the rollout broke" in areno(f"{RUN} --max-steps 5 --save-interval 9 {layout}").output
+    assert (
+        json.loads(Path("out/step_000003/resume/roles.json").read_text())["actor"]["updates"] == 3
+    )
+
+
+def test_a_rank_that_freezes_as_it_starts_is_named(project, monkeypatch):
+    have_all_come = watch.Watch.have_all_come
+
+    def freezing(self):
+        with suppress(ProcessLookupError):
+            os.kill(self._processes[1].pid, signal.SIGSTOP if not self.verdict else 0)
+        return have_all_come(self)
+
+    monkeypatch.setattr(watch.Watch, "have_all_come", freezing)
+    monkeypatch.setattr(watch, "_BEATS_TO_START", 2)
+    assert "Rank 1 has not answered" in areno(f"{RUN} --world-size 2 --worker-timeout-s 1").output
+
+
+def test_ranks_draw_alike_in_a_loss_and_an_idle_engine_notices_a_death(ckpt):
+    def drawing(batch):
+        draws = torch.tensor([random.random(), numpy.random.rand(), float(torch.rand(()))])
+        torch.distributed.all_gather(both := [draws.clone(), draws.clone()], draws)
+        return -batch.logprobs, {"apart": (both[0] - both[1]).abs().max().item()}
+
+    with Trainer(2, ckpt, custom_config=ArenoConfig(tp_size=2)) as trainer:
+        assert trainer.train([TrainSequence(tokens=[3, 4, 5])], loss()(drawing))["apart"] == 0
+        os.kill(trainer._worker._team._processes[1].pid, signal.SIGKILL)
+        deadline = time.monotonic() + 20
+        with pytest.raises(ArenoError, match="Rank 1 died"):
+            trainer._worker.service.run(lambda: time.monotonic() > deadline, survive_errors=True)

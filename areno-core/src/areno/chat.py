@@ -95,7 +95,8 @@ class Chat:
             raise ArenoError("This model takes no images.")
         if (shown := tokens.count(reader.placeholder)) != len(sources):
             raise ArenoError(
-                f"The chat has {len(sources)} images, and its text has places for {shown}."
+                f"The chat has {len(sources)} images, and its text has places for {shown}. Do not "
+                f"write {self.tokenizer.decode([reader.placeholder])} in its text."
             )
         images = (self._image_tokens(reader, *each) for each in enumerate(sources, first))
         return [

@@ -65,7 +65,11 @@ def read_picture(source: Any) -> tuple["Picture", int]:
             source = PIL.Image.open(file, formats=_FORMATS)
         if source.width * source.height > MAX_PIXELS:
             raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
-        picture = PIL.ImageOps.exif_transpose(source).convert("RGB")
+        picture = PIL.ImageOps.exif_transpose(source)
+        if picture.has_transparency_data:  # without its alpha, a drawing is often black on black
+            paper = PIL.Image.new("RGBA", picture.size, "white")
+            picture = PIL.Image.alpha_composite(paper, picture.convert("RGBA"))
+        picture = picture.convert("RGB")
     except Exception as error:
         cause = (
             "not a PNG, JPEG, WebP, GIF or BMP"
@@ -75,3 +79,16 @@ def read_picture(source: Any) -> tuple["Picture", int]:
         raise ArenoError(f"An image cannot be read: {cause}.") from error
     digest = hashlib.blake2b(f"{picture.size}".encode() + picture.tobytes(), digest_size=7)
     return picture, int.from_bytes(digest.digest())
+
+
+def data_url(source: Any) -> str:
+    """A file keeps its own bytes: as a PNG, a photograph would be many times as large."""
+    if isinstance(source, Mapping):
+        source = source.get("bytes") or source.get("path")
+    if isinstance(source, str) and source.startswith("data:"):
+        return source
+    if not isinstance(source, str | Path | bytes):
+        read_picture(source)[0].save(file := io.BytesIO(), "PNG")
+        source = file.getvalue()
+    content = source if isinstance(source, bytes) else Path(source).read_bytes()
+    return f"data:image/*;base64,{base64.b64encode(content).decode()}"

@@ -22,6 +22,7 @@ from areno.learner.sharing import Sharing
 from areno.nn.decoder import Decoder
 from areno.parallel.mesh import Mesh
 from areno.roles import Role, build_role, choose_trained, role_optimizer, shares_base
+from areno.seeding import seed_everything
 from areno.sequences import Draw, TrainSequence
 
 STATE_FOLDER = "resume"
@@ -95,7 +96,7 @@ class Rank:
     ) -> dict[str, float]:
         self.executor.drop_cache()
         if seed is not None:  # a loss that draws must draw alike on the ranks of one replica
-            torch.manual_seed(seed + self.mesh.dp.rank)
+            seed_everything(seed + self.mesh.dp.rank)
         return self.learners["actor"].update(rows, loss_fn, mini_bs, default)
 
     def train_values(

@@ -1,9 +1,10 @@
 """The model, however many ranks hold it: the engine, and the calls that they share."""
 
 import random
+import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +86,7 @@ class Worker:
         )
         self.engine.seats = self.sizes.seats
         self.engine.max_running = config.max_running_prompts
-        self.service = Service(self.engine)
+        self.service = Service(self.engine, lambda: self.lost)
         # What rank 0 does while other ranks train.
         self.meanwhile: Callable[[], None] | None = None
         self._updates_elsewhere: Counter[str] = Counter()
@@ -152,7 +153,11 @@ class Worker:
             self._team.samplers("save", folder)
 
     def save_state(self, folder: Path) -> None:
-        self._ask_trainers("save_state", folder.resolve() if self.config.world_size > 1 else folder)
+        # No rollout meanwhile: this may be the save after one has failed.
+        with self.service.lock:
+            self._team.trainers(
+                "save_state", folder.resolve() if self.config.world_size > 1 else folder
+            )
 
     def restore(self, folder: Path) -> None:
         self._updates_elsewhere = Counter(self._team.everyone("restore", folder.resolve())[-1])
@@ -177,11 +182,17 @@ class Worker:
 
     def _update(self, role: str, method: str, *arguments: Any) -> dict[str, float]:
         is_here = self.local.mesh.trains
-        with self.service.lock, nullcontext() if is_here else uninterrupted():
+        with (
+            self.service.lock,
+            nullcontext() if is_here else uninterrupted(),
+            self._rollout_errors_held() as meanwhile,
+        ):
             if is_here:  # training takes the cache's memory
                 self.engine.drop_cache()
             try:
-                metrics: dict[str, float] = self._ask_trainers(method, *arguments)
+                metrics: dict[str, float] = self._team.trainers(
+                    method, *arguments, meanwhile=meanwhile
+                )[0]
                 if not is_here:
                     if role == "actor":
                         self._team.everyone("relay_weights")
@@ -190,6 +201,24 @@ class Worker:
             finally:  # an interrupt may come just after the weights changed
                 if self.updates["actor"] > self.engine.weight_version:
                     self.engine.publish()
+
+    @contextmanager
+    def _rollout_errors_held(self) -> Iterator[Callable[[], None]]:
+        """The trainers finish their update regardless, so it must still be relayed and counted."""
+        errors: list[Exception] = []
+
+        def meanwhile() -> None:
+            if errors or not self.meanwhile:
+                time.sleep(0.01)
+                return
+            try:
+                self.meanwhile()
+            except Exception as error:
+                errors.append(error)
+
+        yield meanwhile
+        if errors:
+            raise errors[0]
 
     def _check(self, updates: Updates) -> None:
         self.sizes.check_training_fits()

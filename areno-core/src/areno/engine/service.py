@@ -34,7 +34,9 @@ class Load:
 class Service:
     """`submit`, `prompt_odds` and `load` may be called from any thread, and never wait."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, lost: Callable[[], str | None] = lambda: None) -> None:
+        """`lost` says why the engine's ranks can no longer work, if they cannot."""
+        self._lost = lost
         self.vocab_size = engine.model.config.vocab_size
         self._engine = engine
         self.lock = threading.RLock()  # whoever holds it has the model to themselves
@@ -92,6 +94,8 @@ class Service:
         """Takes in what was asked, then runs one forward pass. If idle, it waits a bit."""
         if not self._engine.busy:
             self._asked.wait(_IDLE_WAIT_S)
+            if verdict := self._lost():
+                raise RankLost(verdict)
         with self.lock:
             self.take_in()
             self._deliver(self._engine.step())

@@ -142,6 +142,10 @@ class Decoder(nn.Module):
             )
         for token in ids_of(tokens):
             if not 0 <= token < self.config.vocab_size:
+                if token < 0 and self.vision:
+                    raise ArenoError(
+                        "An image's tokens lost their image. Store them with pickle, not as JSON."
+                    )
                 raise ArenoError(
                     f"Token id {token} is outside this model's vocabulary of "
                     f"{self.config.vocab_size}. Use the checkpoint's own tokenizer."

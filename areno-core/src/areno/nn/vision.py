@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from areno.forest import Forest
 from areno.tokens import Image
 
-_KEPT_IMAGES = 16
+_KEPT_BYTES = 512 << 20
 
 
 class Vision(nn.Module):
@@ -52,6 +52,6 @@ class Vision(nn.Module):
             with torch.inference_mode(False), torch.no_grad():
                 embeddings = self._encode(self, image.inputs)
         self._known[image.digest] = embeddings
-        if len(self._known) > _KEPT_IMAGES:
+        while sum(each.nbytes for each in self._known.values()) > _KEPT_BYTES:
             del self._known[next(iter(self._known))]
         return embeddings

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from areno.config import Layout
 from areno.errors import ArenoError
-from areno.launcher import is_follower
+from areno.launcher import is_follower, ranks_on_this_machine
 from areno.parallel.group import Group
 from areno.parallel.meeting import ask_for_port, reach_store
 from areno.parallel.mesh import PATIENCE, Mesh, own_group
@@ -53,7 +53,8 @@ def follow(rank: int, host: str, port: int, parent: int | None) -> NoReturn:
 def assemble(store: Any, rank: int, layout: Layout) -> tuple[Mesh, list[Group]]:
     """The rank's mesh, and for each crew, the group in which rank 0 gives it orders."""
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // layout.world_size))
+        sharers = ranks_on_this_machine(layout.world_size)
+        torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
     dist.init_process_group(
         "gloo",
         store=dist.PrefixStore("torch", store),

@@ -13,6 +13,7 @@ from areno.errors import ArenoError
 # Silence is counted in beats and not by the clock, so that suspending every rank harms none.
 _BEAT_S = 0.25
 _BEATS_AFTER_A_FAULT = 12
+_BEATS_TO_START = 480  # on top of the timeout: a rank has imports to do before its first
 
 
 class RankLost(ArenoError):
@@ -91,7 +92,10 @@ class Watch:
             if self._ended.wait(_BEAT_S):
                 return
             for rank in self._ranks:
-                if (count := self._store.add(f"beats/{rank}", 0)) != heard[rank][0] or not count:
+                count = self._store.add(f"beats/{rank}", 0)
+                # Another machine's rank comes when its launcher starts it.
+                may_be_late = now < _BEATS_TO_START or rank not in self._processes
+                if count != heard[rank][0] or (not count and may_be_late):
                     heard[rank] = count, now
                 if (fault := self._fault(rank, now - heard[rank][1])) and not self._ended.is_set():
                     self.verdict = f"Rank {rank} {fault}"

@@ -6,9 +6,10 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from areno.chat import Chat
-from areno.data.image_columns import column_images, with_images
+from areno.data.image_columns import column_images, shows_images, with_images
 from areno.data.layouts import Layout
 from areno.data.plain_tools import tools_as_text, uses_tools
 from areno.data.rows import Row, Rows, blaming, check_size
@@ -28,6 +29,7 @@ class Example:
     index: int
     place: str  # its file and line, for messages
     sequences: list[TrainSequence]  # as the algorithm encoded the row
+    image_folder: Path | None = None  # where its images lie, if the model is shown any
 
     @property
     def prompt_tokens(self) -> list[int]:
@@ -59,11 +61,19 @@ class Encoder:
                     "The chat template has no markup for tools, so they are written as text."
                 )
                 shown = tools_as_text(row, self.system_prompt)
+            image_folder = None
             if self.chat.image_reader:
-                shown = with_images(shown, rows.folder(index))
-            elif column_images(row):
+                shown = with_images(shown, folder := rows.folder(index))
+                if shows_images(shown):
+                    image_folder = folder
+                elif row.get("image") or row.get("images"):
+                    self.notice(
+                        "Warning: some rows' `image` is not shown to the model. It must be a file "
+                        "or a data: URL, beside a `prompt` or `messages`."
+                    )
+            elif (row.get("image") or row.get("images")) and column_images(row, rows.folder(index)):
                 self.notice("Warning: the rows have images, and this model takes none.")
-            return Example(row, index, place, self.encode(shown, self.chat))
+            return Example(row, index, place, self.encode(shown, self.chat), image_folder)
 
 
 def check_rows(rows: Rows, layout: Layout, check: Callable[[Row], None]) -> int:

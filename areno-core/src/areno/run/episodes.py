@@ -10,6 +10,7 @@ from areno.agents.episode import Proxy, join_responses
 from areno.agents.runner import Limits, Outcome, Play, Runner
 from areno.agents.transcript import record_of
 from areno.agents.types import AgentBatch
+from areno.data.image_columns import with_data_urls
 from areno.registry import installed
 from areno.run.data import Example
 from areno.run.judge import Terms
@@ -70,7 +71,10 @@ class EpisodeSampler(Sampler):
                     batch.examples[group], group, in_order, batch.terms
                 )
 
-        rows = [example.row for example in batch.examples]
+        rows = [
+            with_data_urls(e.row, e.image_folder) if e.image_folder else e.row
+            for e in batch.examples
+        ]
         tokens = [example.prompt_tokens for example in batch.examples]
         items = AgentBatch(rows, [row.get("prompt") for row in rows], tokens, n_samples)
         self._plays[batch] = Play(items, params, self._proxy, ended)

@@ -13,9 +13,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-import numpy
-import torch
-
 from areno.errors import ArenoError
 from areno.ops.dispatch import kernels_for
 from areno.parallel.follower import follow_if_launched
@@ -30,6 +27,7 @@ from areno.run.journal import Journal
 from areno.run.pipeline import Pipeline
 from areno.run.preflight import Given, Inputs, open_inputs
 from areno.run.step import Step
+from areno.seeding import seed_everything
 from areno.signals import stops_handled_by, uninterrupted
 
 _DEFAULT_EPOCHS = 10
@@ -227,10 +225,7 @@ class Run:
 
     def _seed_everything(self, step: int) -> None:
         """For users' losses and advantages. Seeded at each step, there is no state to save."""
-        seed = random.Random(f"{self._config.seed} {step}").getrandbits(32)
-        random.seed(seed)
-        numpy.random.seed(seed)
-        torch.manual_seed(seed)
+        seed_everything(random.Random(f"{self._config.seed} {step}").getrandbits(32))
 
     def _batches(
         self, epochs: int | None, start: Position = (0, 0)

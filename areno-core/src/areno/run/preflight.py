@@ -96,6 +96,8 @@ def open_inputs(
 
     trainer = given.trainer or Trainer(source, sdk_config)
     reward_chat = Chat(sources["reward"].tokenizer) if "reward" in sources else None
+    if reward_chat and any(example.image_folder for example in probed):
+        notice("Warning: the reward model reads the text alone, and sees no image.")
     eval_scorer = None
     if isinstance(config, RewardConfig) and config.eval_reward:
         other = [*map(RewardSpec.parse, config.eval_reward)]
