@@ -43,11 +43,32 @@ def agree(op, *arguments, constant=()):
                     leaves.append(inputs[index].clone().requires_grad_())
                     inputs[index] = leaves[-1].clone()
         output = function(*inputs)
+        if isinstance(output, tuple):
+            output = torch.cat([each.flatten() for each in output])
         direction = torch.randn(output.shape) if direction is None else direction
         results.append([output, *torch.autograd.grad(output, leaves, direction.to(dtype))])
     for expected, actual in zip(*results, strict=True):
         scale = max(1.0, float(expected.detach().abs().max()))
         torch.testing.assert_close(actual.double(), expected, rtol=0, atol=5e-6 * scale)
+
+
+@pytest.mark.parametrize("channelwise", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "keys", "values"), [(1, 3, 5), (16, 16, 32), (33, 19, 41), (70, 8, 6)]
+)
+def test_delta_rule(tokens, keys, values, channelwise):
+    q, k = torch.nn.functional.normalize(torch.randn(2, 2, 3, tokens, keys), dim=-1)
+    log_decay = -0.3 * torch.rand(2, 3, tokens, keys if channelwise else 1)
+    inputs = q, k, torch.randn(2, 3, tokens, values), log_decay, torch.rand(2, 3, tokens, 1)
+    state = torch.randn(2, 3, keys, values)
+    agree(ops.delta_rule, *inputs, state)
+
+    whole, last = ops.delta_rule(*inputs, state)
+    with threads(3):
+        for at in range(tokens):
+            output, state = ops.delta_rule(*(x[:, :, at : at + 1] for x in inputs), state)
+            assert torch.equal(output[:, :, 0], whole[:, :, at])
+    assert torch.equal(state, last)
 
 
 def test_every_op_has_a_kernel():

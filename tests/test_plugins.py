@@ -76,7 +76,7 @@ def test_duplicates_name_both_owners(install):
 
 
 def test_the_algorithm_in_the_docs_trains(install, root, ckpt, tmp_path):
-    page = (root / "docs/plugins.md").read_text()
+    page = (root / "docs/plugins.md").read_text().partition("## A model family")[0]
     source = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     install("mine", source.replace("my_plugin.algorithm", "THIS_MODULE"))
     (tmp_path / "rows.jsonl").write_text('{"prompt": "hi"}')

@@ -149,7 +149,7 @@ ROW = TrainSequence(tokens=[3, 4])
         (lambda t: t.train([ROW], "gspo"), "Give a function"),
         (lambda t: t.train([ROW], loss()(lambda batch: batch.logprobs.mean())), "one term"),
         (lambda t: loss(divisor="token")(sum), "must be one of"),
-        (lambda t: ArenoConfig(world_size=3, tp_size=2), "tp"),
+        (lambda t: Trainer(3, "model", custom_config=ArenoConfig(tp_size=2)), "must divide"),
     ],
 )
 def test_misuse_is_explained_and_leaves_the_trainer_usable(trainer, call, words):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from areno.plugin import Kernels
-from areno_kernels import attention, buffers, linear, native, optimizer, rowwise, softmax
+from areno_kernels import attention, buffers, delta, linear, native, optimizer, rowwise, softmax
 
 _OPS: dict[str, Callable[..., Any]] = {
     "embedding": linear.embedding,
@@ -16,6 +16,7 @@ _OPS: dict[str, Callable[..., Any]] = {
     "rope": rowwise.rope,
     "swiglu": rowwise.swiglu,
     "attention": attention.attention,
+    "delta_rule": delta.delta_rule,
     "token_logprobs": softmax.token_logprobs,
     "sample": softmax.sample,
     "adamw": optimizer.adamw,

@@ -12,6 +12,8 @@ _SIGNATURES = {
     "gemm": "iii pii pii pi",
     "attention": "ippp iii ip f ppp pp",
     "attention_backward": "ippp iii ip f ppp ppp ii ppp",
+    "delta_rule": "iiiii ppppp pp",
+    "delta_rule_backward": "iiiii pppppp p pppppp",
     "rms_norm": "iif ppp",
     "rms_norm_backward": "iif ppppp",
     "rope": "iiif pppp",
