@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from areno.chat import as_chat
 from areno.data.layouts import tools_of
 from areno.data.rows import Row
 
@@ -19,7 +20,7 @@ def tools_as_text(row: Row, default_system: str | None) -> Row:
     for key in _CHAT_KEYS:
         chat = row.get(key)
         if key == "prompt" and isinstance(chat, str):
-            chat = [{"role": "user", "content": chat}]
+            chat = as_chat(chat)
         if not (isinstance(chat, list) and chat):
             continue
         chat = [_calls_as_text(turn) for turn in chat]

@@ -29,6 +29,10 @@ class Match:
     partial: Page | None
     partial_length: int
 
+    @property
+    def length(self) -> int:
+        return sum(len(page.tokens) for page in self.pages) + self.partial_length
+
 
 class PagePool:
     def __init__(self, capacity: int, page_size: int) -> None:

@@ -151,7 +151,7 @@ class Scheduler:
         # The last token is always computed: its logits are not cached.
         tokens, saved_state = stream.tokens[:-1], None
         match = self.pool.match(tokens)
-        shared = length = self._length(match)
+        shared = length = match.length
         while True:
             usable = self.windows.usable(match) if self.windows else length
             if self.states:
@@ -177,7 +177,7 @@ class Scheduler:
         self.waiting.remove(stream)
         self.running.append(stream)
         self.pool.hold(match.pages)
-        stream.pages, stream.computed = list(match.pages), self._length(match)
+        stream.pages, stream.computed = list(match.pages), match.length
         if stream.cached is None:
             stream.cached = stream.computed
         if self.states:
@@ -228,9 +228,6 @@ class Scheduler:
         stream = self.running[-1]
         self.remove(stream)
         self.waiting.insert(0, stream)
-
-    def _length(self, match: Match) -> int:
-        return len(match.pages) * self.pool.page_size + match.partial_length
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.pool.page_size)

@@ -16,13 +16,10 @@ class States:
     def take(self) -> int:
         return self._free.pop() if self._free else self._saved.pop(next(iter(self._saved)))
 
-    def give_back(self, slot: int) -> None:
-        self._free.append(slot)
-
     def save(self, prefix: Sequence[int], slot: int) -> None:
         """`slot` has the state after `prefix`, and is no longer its taker's."""
         if self._saved.setdefault(tuple(prefix), slot) != slot:
-            self.give_back(slot)
+            self._free.append(slot)
 
     def longest(self, tokens: Sequence[int]) -> tuple[int, int | None]:
         """The length of the longest saved start of `tokens`, and its slot."""

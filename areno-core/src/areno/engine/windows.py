@@ -22,10 +22,6 @@ class Windows:
         self._holders: Counter[Page] = Counter()
         self._idle: dict[Page, None] = {}  # least recently released first
 
-    @property
-    def held(self) -> int:
-        return len(self._holders)
-
     def first_page(self, position: int) -> int:
         """Of those that the token at `position` sees."""
         return max(0, position + 1 - self.tokens) // self._page_size
@@ -33,7 +29,7 @@ class Windows:
     def usable(self, match: Match) -> int:
         """The longest start of `match` whose window is still here."""
         pages = [*match.pages, *filter(None, [match.partial])]
-        length = len(match.pages) * self._page_size + match.partial_length
+        length = match.length
         while length and (
             gone := [
                 i

@@ -63,7 +63,9 @@ class Cache:
 
     def copy(self, kind: Kind, pairs: Sequence[tuple[int, int]]) -> None:
         """Copies slots, from and to. Every source is read before any target is written."""
-        read, write = torch.tensor(pairs).view(-1, 2).T
-        for mixer, stores in self.stores.items() if pairs else ():
+        if not pairs:
+            return
+        read, write = torch.tensor(pairs).T
+        for mixer, stores in self.stores.items():
             for store in stores if mixer.kind == kind else ():
                 store[write] = store[read]

@@ -143,7 +143,7 @@ class RewardSettings(SamplingSettings):
     reward_retries: int = Field(0, ge=0)
     """Times to try a call again after an error or a time-out, with growing pauses."""
     truncated_reward: float | None = None
-    """For an episode that overruns a limit. Default: 0, or its group's lowest if that is lower."""
+    """For an episode that overruns a limit. Default: 0, or the step's lowest if that is lower."""
     reward_in_process: bool = False
     """Run the rewards in this process, with no time limit, so that a debugger works."""
 
