@@ -6,7 +6,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCES = Path("src/areno_kernels/csrc")
+SOURCES = Path("src/areno_kernels/cpu/csrc")
 # Without contraction, the compiler cannot round a loop's body and its remainder differently.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fno-math-errno"]
 FLAGS += ["-fvisibility=hidden", "-fwrapv"]
@@ -20,7 +20,7 @@ if os.environ.get("ARENO_BUILD_EXT") == "0":
 setup(
     ext_modules=[
         Extension(
-            f"areno_kernels._{name}",
+            f"areno_kernels.cpu._{name}",
             sources=sorted(map(str, SOURCES.glob("*.cpp"))),
             depends=sorted(map(str, SOURCES.glob("*.h"))),
             extra_compile_args=FLAGS + flags,

@@ -7,6 +7,9 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 os.environ["LANGSMITH_TRACING"] = "false"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# `make gpu-check` sets it to cuda, for tests/gpu. Otherwise no test uses a GPU.
+if os.environ.setdefault("TEST_DEVICE", "cpu") != "cuda":
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -27,6 +30,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parents[1]
+
+
+def pytest_itemcollected(item):
+    """For `-k cpu`."""
+    if os.environ["TEST_DEVICE"] != "cuda" and not item.get_closest_marker("needs_gpu"):
+        item.extra_keyword_matches.add("cpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_gpu") and os.environ["TEST_DEVICE"] != "cuda":
+        pytest.skip("needs a GPU: see `make gpu-check`")
 
 
 @pytest.fixture(scope="session")

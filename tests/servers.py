@@ -45,16 +45,15 @@ def script(monkeypatch, reply_to):
         return submit(self, prompt, params, *rest)
 
     def sampling(logits, params, uniforms):
-        picks = []
-        for row, settings, pick in zip(
-            logits, params, sample(logits, params, uniforms), strict=True
-        ):
+        found = sample(logits, params, uniforms)
+        for row, settings in enumerate(params):
             # A request left over from before the script has no line.
-            token = next(lines[id(settings)][1], pick[0]) if id(settings) in lines else pick[0]
-            picks.append(
-                (token, float((row / settings.logprob_temperature).log_softmax(0)[token]), None)
-            )
-        return picks
+            if id(settings) in lines:
+                found["tokens"][row] = token = next(lines[id(settings)][1], found["tokens"][row])
+                found["logprobs"][row] = (logits[row] / settings.logprob_temperature).log_softmax(
+                    0
+                )[token]
+        return found
 
     monkeypatch.setattr(engine.Engine, "submit", submitting)
     monkeypatch.setattr(sampler, "sample", sampling)

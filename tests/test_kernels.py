@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from areno import ops
 from areno.forest import Visibility, merge
 from areno.ops.dispatch import Op
-from areno_kernels import native
-from areno_kernels.cpu import KERNELS
+from areno_kernels.cpu import native
+from areno_kernels.cpu.table import KERNELS
 
 
 @pytest.fixture(autouse=True, params=native.built_targets())
@@ -72,7 +72,8 @@ def test_delta_rule(tokens, keys, values, channelwise):
 
 
 def test_every_op_has_a_kernel():
-    assert set(KERNELS.ops) == {name for name, op in vars(ops).items() if isinstance(op, Op)}
+    every = {name: op for name, op in vars(ops).items() if isinstance(op, Op)}
+    assert {name for name, op in every.items() if type(op) is Op} <= set(KERNELS.ops) <= set(every)
 
 
 @given(st.integers(1, 170), st.integers(1, 70), st.integers(1, 70), st.integers(1, 4))
@@ -112,6 +113,7 @@ def test_norm_rope_and_swiglu(rows, heads, half):
     agree(ops.rms_norm, x, torch.randn(2 * half), 1e-5)
     agree(ops.rope, x, angles.cos(), angles.sin(), constant=(1, 2))
     agree(ops.swiglu, 5 * x.flatten(1))
+    agree(ops.geglu, 5 * x.flatten(1))
     agree(ops.embedding, x.flatten(1), torch.randint(rows, (9,)))
 
 

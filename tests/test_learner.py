@@ -13,7 +13,8 @@ from areno.api import ArenoError, SamplingParams, TrainSequence, grpo_loss_fn, g
 from areno.config import OptimizerConfig
 from areno.engine import sampler
 from areno.learner import readouts
-from areno.learner.learner import Learner, Limits
+from areno.learner.learner import Learner
+from areno.learner.limits import Limits
 from areno.learner.moments import Moments
 from areno.learner.optimizer import AdamW, learning_rate
 from areno.parallel.group import Cut
@@ -146,7 +147,8 @@ def test_p5_eos_is_trained_and_attended_when_it_is_also_the_pad_id(ckpt):
 def both_sides(logits, params):
     """The sampler's and the trainer's log-probs of each row's first possible token."""
     tokens, sampled, kept = zip(
-        *sampler.sample(logits.clone(), params, [0] * len(params)), strict=True
+        *sampler.read(sampler.sample(logits.clone(), params, [0] * len(params)), params),
+        strict=True,
     )
     draws = [Draw(temperature=p.temperature, kept=k) for p, k in zip(params, kept, strict=True)]
     width = logits.shape[1]

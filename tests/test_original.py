@@ -27,9 +27,12 @@ def own_registry():
 
 
 def test_a_whole_program(project, ckpt):
-    with pytest.warns(UserWarning, match="has no effect on the CPU"):
+    with pytest.warns(UserWarning, match="has no effect here"):
         config = ArenoConfig(
-            tp_size=1, optimizer={"lr": 1e-2}, runtime={"eager_decode": True}, seed=0
+            tp_size=1,
+            optimizer={"lr": 1e-2},
+            runtime={"eager_decode": True, "keep_rollout_state": True},
+            seed=0,
         )
     trainer = Trainer(1, str(ckpt), backend_type=Areno, custom_config=config, metrics_log_dir="tb")
     reward_fn, params = load_reward_fn("reward.py"), SamplingParams(max_new_tokens=4)

@@ -34,7 +34,7 @@ class Simulation:
         assert plan.chunks or not self.live, "stuck"
         assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.scheduler.max_batch_tokens
         assert len(plan.chunks) <= self.scheduler.max_running
-        written = [slot for chunk in plan.chunks for slot in chunk.slots]
+        written = [slot for chunk in plan.chunks for slot in chunk.context.slots]
         assert len(written) == len(set(written))
         assert all(slot < self.pool.capacity * self.pool.page_size for slot in written)
         self.computed += len(written)
@@ -43,11 +43,11 @@ class Simulation:
         for chunk in plan.chunks:
             tokens = self.live[chunk.request_id][0].tokens
             assert list(chunk.tokens) == tokens[chunk.position :][: len(chunk.tokens)]
-            for end, slot in enumerate(chunk.slots, chunk.position + 1):
+            for end, slot in enumerate(chunk.context.slots, chunk.position + 1):
                 self.slots[slot] = self.version, tokens[:end]
         for chunk in plan.chunks:
             tokens = self.live[chunk.request_id][0].tokens
-            read = [self.slots[s] for at, n in chunk.context for s in range(at, at + n)]
+            read = [self.slots[slot] for slot in self.seen(chunk.context)]
             ends = range(1, chunk.position + len(chunk.tokens) + 1)
             assert read == [(self.version, tokens[:end]) for end in ends]
         if self.scheduler.windows:
@@ -64,16 +64,21 @@ class Simulation:
                     self.drop(stream.id)
         self.audit()
 
+    def seen(self, context):
+        size = self.pool.page_size
+        assert len(context.pages) == -(-context.length // size)
+        return [context.pages[at // size] * size + at % size for at in range(context.length)]
+
     def prefix(self, chunk, end):
         return self.version, self.live[chunk.request_id][0].tokens[:end]
 
     def use_windows(self, plan):
         self.recent |= {target: self.recent[source] for source, target in plan.window_copies}
         for chunk in plan.chunks:
-            for end, slot in enumerate(chunk.window[0], chunk.position + 1):
+            for end, slot in enumerate(chunk.window.slots, chunk.position + 1):
                 self.recent[slot] = self.prefix(chunk, end)
         for chunk in plan.chunks:
-            slots = [s for at, n in chunk.window[1] for s in range(at, at + n)]
+            slots = self.seen(chunk.window)
             first = max(1, chunk.position + 2 - self.scheduler.windows.tokens)
             ends = range(first, chunk.position + len(chunk.tokens) + 1)
             read = [self.recent[slot] for slot in slots[-len(ends) :]]

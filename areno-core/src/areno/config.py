@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -12,6 +12,9 @@ from areno.errors import did_you_mean
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Offload = Literal["none", "cpu"]
 DecayStyle = Literal["constant", "linear", "cosine"]
+Device = Literal["auto", "cpu", "cuda"]
+Precision = Literal["auto", "float32", "bfloat16"]
+AttnBackend = Literal["auto", "flash", "native"]
 
 
 class Settings(BaseModel):
@@ -53,6 +56,10 @@ class OptimizerConfig(Settings):
 class RuntimeConfig(Settings):
     """None means: work it out from the memory that is there."""
 
+    device: Device = "auto"
+    dtype: Precision = "auto"
+    attn_backend: AttnBackend = "auto"
+    eager_decode: bool = False
     kv_block_size: int = Field(16, ge=1)
     max_cache_tokens: int | None = Field(None, ge=1)
     micro_batch_tokens: int | None = Field(None, ge=1)
@@ -124,9 +131,17 @@ class Layout(Settings):
 
 
 class ArenoConfig(Layout):
+    trains: ClassVar[bool] = True
+
     optimizer: OptimizerConfig = OptimizerConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     lora: LoraConfig | None = None
     unfreeze_mm_tower: bool = False
     max_running_prompts: int = Field(64, ge=1)
     seed: int | None = None
+
+
+class InferenceConfig(ArenoConfig):
+    """For a model that never trains, so that no memory is set aside for that."""
+
+    trains: ClassVar[bool] = False

@@ -5,13 +5,16 @@ computed once, and gets the sum of their gradients.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from areno.config import AttnBackend
+from areno.device import Placement, upload
 from areno.prefixes import shared_length
 from areno.tokens import Coordinates, Marked, coordinates_of, ids_of, image_left
 
@@ -26,11 +29,16 @@ class Visibility:
     """What each segment attends to: runs of slots, in order, ending with its own tokens.
 
     In training a slot is a place in the forest. In generation it is a place in the cache.
+    These tensors stay on the host.
     """
 
     token_offsets: Tensor  # [segments + 1]: segment s holds these tokens
     run_offsets: Tensor  # [segments + 1]: and reads these rows of `runs`
     runs: Tensor  # [runs, 2]
+    reads_cache: bool = False
+    attn_backend: AttnBackend = "auto"
+    # What a kernel works out for one layer, and keeps for the others.
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def of(cls, lengths: Sequence[int], contexts: Sequence[Sequence[Run]]) -> "Visibility":
@@ -42,30 +50,78 @@ class Visibility:
 
 
 @dataclass(frozen=True)
+class PageTable:
+    """The visibility of a decode step, where each segment is one token.
+
+    It is all on the device, so a recorded step can be run again with other values in it.
+    """
+
+    lengths: Tensor  # [tokens]: how many slots each sees, its own the last
+    starts: Tensor  # [tokens]: and where in `pages` they are listed
+    pages: Tensor
+    page_size: int
+    most_pages: int  # of one token
+    attn_backend: AttnBackend = "auto"
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
+
+    def on_host(self) -> Visibility:
+        size, contexts = self.page_size, []
+        for start, length in zip(self.starts.tolist(), self.lengths.tolist(), strict=True):
+            pages = self.pages[start : start + -(-length // size)].tolist()
+            contexts.append([(p * size, min(size, length - i * size)) for i, p in enumerate(pages)])
+        return replace(Visibility.of([1] * len(contexts), contexts), reads_cache=True)
+
+
+@dataclass(frozen=True)
 class Forest:
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     parents: Sequence[int | None]  # [segments]; None for a root, or where the past is cached
-    visibility: Visibility
+    visibility: Visibility | PageTable
     cache_slots: Tensor | None = None  # [tokens]: where generation stores each token's state
     window: "Window | None" = None
     states: Sequence[StateSlots] = ()  # [segments], in generation
     marks: Sequence[tuple[int, Marked]] = ()  # with their places
-    coordinates: Tensor | None = (
-        None  # [tokens, 3], where an image makes them differ from positions
-    )
+    # [tokens, 3], where an image makes them differ from positions
+    coordinates: Tensor | None = None
+    state_slots: Tensor | None = None  # [tokens]: in a decode step, these stand for `states`
+    # What one layer works out, and keeps for the others.
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def on(self, placement: Placement) -> Self:
+        if isinstance(self.visibility, PageTable):
+            return self
+
+        def moved(tensor: Tensor | None) -> Any:
+            return None if tensor is None else upload(tensor, placement.device)
+
+        def chosen(visibility: Visibility | PageTable) -> Visibility | PageTable:
+            return replace(visibility, attn_backend=placement.attn_backend)
+
+        recent = self.window
+        return replace(
+            self,
+            tokens=moved(self.tokens),
+            positions=moved(self.positions),
+            visibility=chosen(self.visibility),
+            cache_slots=moved(self.cache_slots),
+            window=recent and Window(chosen(recent.visibility), moved(recent.cache_slots)),
+            coordinates=moved(self.coordinates),
+        )
+
+    def upload(self, values: Any) -> Tensor:
+        return upload(values, self.tokens.device)
+
     @cached_property
     def image_left(self) -> Tensor | None:
         """[tokens]: how many tokens of the same image follow each."""
-        left = torch.zeros_like(self.tokens)
-        left[[place for place, _ in self.marks]] = left.new_tensor(
-            [image_left(t) for _, t in self.marks]
-        )
-        return left if left.any() else None
+        left = [0] * len(self)
+        for place, token in self.marks:
+            left[place] = image_left(token)
+        return self.upload(left) if any(left) else None
 
     @cached_property
     def routes(self) -> tuple[Tensor, Tensor] | None:
@@ -74,14 +130,14 @@ class Forest:
         if not given:
             return None
         experts = torch.frombuffer(bytearray(b"".join(given.values())), dtype=torch.int16)
-        return torch.tensor(list(given)), experts.view(len(given), -1).long()
+        return self.upload(list(given)), self.upload(experts.view(len(given), -1).long())
 
 
 @dataclass(frozen=True)
 class Window:
     """In generation, the slots of the layers that keep only recent tokens."""
 
-    visibility: Visibility
+    visibility: Visibility | PageTable
     cache_slots: Tensor
 
 

@@ -20,12 +20,14 @@ if TYPE_CHECKING:
     from areno.data.rows import Row as Row
     from areno.data.rows import check_size as check_size
     from areno.data.rows import check_text_or_chat as check_text_or_chat
+    from areno.device import upload as upload
     from areno.engine.engine import TokenEvent as TokenEvent
     from areno.engine.sampler import Odds as Odds
     from areno.engine.service import Service as Service
     from areno.engine.service import Stopped as Stopped
     from areno.errors import ArenoError as ArenoError
     from areno.forest import Forest as Forest
+    from areno.forest import PageTable as PageTable
     from areno.forest import Visibility as Visibility
     from areno.images import ImageReader as ImageReader
     from areno.images import Prepared as Prepared
@@ -64,6 +66,9 @@ if TYPE_CHECKING:
     from areno.nn.rope import Rotary as Rotary
     from areno.nn.sharding import shrink as shrink
     from areno.nn.vision import Vision as Vision
+    from areno.ops import attention as attention
+    from areno.ops import delta_rule as delta_rule
+    from areno.ops import geglu as geglu
     from areno.ops import linear as linear
     from areno.ops.dispatch import Kernels as Kernels
     from areno.parallel.follower import follow_if_launched as follow_if_launched
@@ -121,6 +126,11 @@ _HOMES = {
     "Vision": "areno.nn.vision",
     "Group": "areno.parallel.group",
     "linear": "areno.ops",
+    "attention": "areno.ops",
+    "geglu": "areno.ops",
+    "delta_rule": "areno.ops",
+    "upload": "areno.device",
+    "PageTable": "areno.forest",
     "follow_if_launched": "areno.parallel.follower",
     "launched_size": "areno.launcher",
     "Stopped": "areno.engine.service",

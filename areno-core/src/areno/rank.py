@@ -11,10 +11,12 @@ from areno.checkpoint.export import export_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights, load_model
 from areno.config import ArenoConfig, ModelRole, OptimizerConfig
-from areno.engine.executor import Executor, Job
+from areno.device import Placement, release_memory
+from areno.engine.executor import Executor, Pass
 from areno.engine.sampler import Odds, Pick
 from areno.errors import ArenoError
-from areno.learner.learner import Learner, Limits, LossFn
+from areno.learner.learner import Learner, LossFn
+from areno.learner.limits import Limits
 from areno.learner.optimizer import AdamW
 from areno.learner.readouts import Readouts
 from areno.learner.scoring import score, update_values
@@ -39,9 +41,9 @@ class Rank:
 
     def load(self, source: Source, config: ArenoConfig, limits: Limits) -> None:
         self._source, self._config = source, config
-        self.model = load_model(source, self.mesh.tp)
+        self.model = load_model(source, self.mesh.tp, Placement.of(config.runtime))
         self._lora = choose_trained(self.model, source, config)
-        self.executor = Executor(self.model, self.mesh.dp.rank)
+        self.executor = Executor(self.model, self.mesh.dp.rank, config.runtime.eager_decode)
         self.roles["actor"] = Role(self.model)
         self.learners["actor"] = self._learner(self.model, config.optimizer, limits)
 
@@ -63,8 +65,8 @@ class Rank:
         self.roles.pop(name, None)
         self.learners.pop(name, None)
 
-    def generate(self, jobs: Sequence[Job]) -> list[Pick]:
-        picks = self.executor.run(jobs)
+    def generate(self, passes: Sequence[Pass], wanted: int) -> list[Pick]:
+        picks = self.executor.run(passes, wanted)
         return [] if self.mesh.tp.rank else picks
 
     def prompt_odds(self, prompt: Sequence[int], count: int) -> list[Odds]:
@@ -77,13 +79,11 @@ class Rank:
             raise ArenoError(f"The role '{name}' gives {kinds[not scalar]}, not {kinds[scalar]}.")
         for row in rows:
             role.model.check_row(row.sequence)
+        if self.model.placement.on_gpu:
+            self.executor.drop_cache()
         with role.active():
-            scores = score(
-                role.model,
-                [replace(row, replays=name == "actor") for row in rows],
-                self.learners["actor"].limits,
-                self.mesh.dp,
-            )
+            rows = [replace(row, replays=name == "actor") for row in rows]
+            scores = score(role.model, rows, self.learners["actor"])
         return [] if self.mesh.crew.rank else scores
 
     def train(
@@ -163,13 +163,15 @@ class Rank:
 
     def free(self) -> None:
         """Frees the tensors now: a traceback may keep this object alive for long."""
+        self.executor.close()
         for learner in self.learners.values():
             learner.optimizer.discard_gradients()
-            vars(learner.optimizer).pop("moments", None)
+            learner.optimizer.forget_state()
         for role in self.roles.values():
             role.model.unused_tensors.clear()
             for parameter in role.model.parameters():
                 parameter.data = parameter.new_empty(0)
+        release_memory(self.model.placement.device)
 
     def _learner(self, model: Decoder, config: OptimizerConfig, limits: Limits) -> Learner:
         return Learner(model, AdamW(model.parameters(), config, Sharing(model, self.mesh)), limits)

@@ -7,6 +7,7 @@ from areno.checkpoint.lora import Lora, attach_lora
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
 from areno.config import ArenoConfig, ModelRole, OptimizerConfig
+from areno.device import Placement
 from areno.errors import ArenoError
 from areno.nn.decoder import Decoder
 from areno.nn.lora import adapters_off
@@ -38,7 +39,7 @@ def build_role(
     """The role's model: with its weights, or on the meta device."""
     if role.trainable and role.name != "critic":
         raise ArenoError(f"Besides the actor only the critic trains; '{role.name}' cannot.")
-    model = source.skeleton(tp)
+    model = source.skeleton(tp, Placement.of(config.runtime))
     if role.name == "reward" and not source.is_scorer:
         raise ArenoError(f"{source.name} is no reward model: use a ForSequenceClassification one.")
     if role.name in SCALAR_ROLES:
@@ -58,7 +59,10 @@ def choose_trained(model: Decoder, source: Source, config: ArenoConfig) -> Lora 
         if config.lora or not model.vision:
             raise ArenoError("--unfreeze-mm-tower needs a model with a vision tower, and no LoRA.")
         model.vision.requires_grad_(True)
-    return attach_lora(model, source, config.lora, config.seed) if config.lora else None
+    lora = attach_lora(model, source, config.lora, config.seed) if config.lora else None
+    if not config.trains:
+        model.requires_grad_(False)
+    return lora
 
 
 def role_optimizer(role: ModelRole, actor: OptimizerConfig) -> OptimizerConfig:

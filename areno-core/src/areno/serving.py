@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -11,7 +12,7 @@ from areno.chat import Chat
 from areno.checkpoint.lora import find_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.templates import customise_chat
-from areno.config import ArenoConfig, LoraConfig, RuntimeConfig
+from areno.config import InferenceConfig, LoraConfig, RuntimeConfig
 from areno.engine.service import Service
 from areno.errors import ArenoError
 from areno.hubs import Hub
@@ -47,18 +48,15 @@ class Servable:
 
     @contextmanager
     def load(
-        self,
-        max_running_prompts: int,
-        max_cache_tokens: int | None,
-        world_size: int = 1,
-        tp_size: int = 1,
+        self, max_running_prompts: int, world_size: int = 1, tp_size: int = 1, **runtime: Any
     ) -> Iterator[Service]:
+        """`runtime` has the fields of `areno.RuntimeConfig`."""
         try:
-            config = ArenoConfig(
+            config = InferenceConfig(
                 world_size=world_size,
                 tp_size=tp_size,
                 lora=self._lora,
-                runtime=RuntimeConfig(max_cache_tokens=max_cache_tokens),
+                runtime=RuntimeConfig(**runtime),
                 max_running_prompts=max_running_prompts,
             )
         except ValidationError as error:

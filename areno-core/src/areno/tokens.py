@@ -4,7 +4,7 @@ Each is an `int` that is equal only to a token with the same content. So whateve
 equal prefixes is right about them without knowing of them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Annotated, Any, Self
@@ -17,7 +17,7 @@ Coordinates = tuple[int, int, int]
 @dataclass(frozen=True, eq=False)
 class Image:
     digest: int  # of its pixels
-    inputs: Any  # what the model's tower takes
+    inputs: Mapping[str, Any]  # what the model's tower takes
     size: int  # in tokens
     # Each token's place, counted from the first one's position. None: one after another, as text.
     grid: Sequence[Coordinates] | None = None

@@ -7,7 +7,7 @@ import json
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ class _Chunk:
     tensor: Tensor
     offsets: torch.Size
     whole: torch.Size
+    is_optional: bool = False
 
     @property
     def place(self) -> ChunkStorageMetadata:
@@ -45,7 +46,9 @@ class _Chunk:
 
 def save_state(learners: Mapping[str, Learner], crew: Group, folder: Path) -> None:
     with _plain_errors(OSError, f"Cannot write {folder}"):
-        dcp.save({}, checkpoint_id=folder, planner=_Saver(_chunks(learners)), **_among(crew))
+        dcp.save(
+            {}, checkpoint_id=folder, planner=_Saver(_chunks(learners, saving=True)), **_among(crew)
+        )
     facts = {
         role: {"updates": learner.optimizer.steps, "max_tokens": learner.limits.max_tokens}
         for role, learner in learners.items()
@@ -55,16 +58,24 @@ def save_state(learners: Mapping[str, Learner], crew: Group, folder: Path) -> No
 
 
 def load_state(learners: Mapping[str, Learner], crew: Group, folder: Path) -> None:
+    for learner in learners.values():
+        learner.optimizer.forget_state()
     with _plain_errors(ArenoError, f"{folder} does not fit these settings"):
-        dcp.load({}, checkpoint_id=folder, planner=_Loader(_chunks(learners)), **_among(crew))
+        dcp.load(
+            {},
+            checkpoint_id=folder,
+            planner=_Loader(_chunks(learners, saving=False)),
+            **_among(crew),
+        )
     facts = json.loads((folder / _FACTS_FILE).read_bytes())
     for role, learner in learners.items():
         learner.optimizer.steps = facts[role]["updates"]
+        learner.optimizer.round_masters()
         # The cut into micro-batches sets the order of the sums, and so the last bits.
         learner.limits = learner.limits.with_recorded_budget(facts[role]["max_tokens"])
 
 
-def _chunks(learners: Mapping[str, Learner]) -> dict[str, _Chunk]:
+def _chunks(learners: Mapping[str, Learner], saving: bool) -> dict[str, _Chunk]:
     chunks = {}
     for role, learner in learners.items():
         optimizer, crew = learner.optimizer, learner.mesh.crew
@@ -72,8 +83,12 @@ def _chunks(learners: Mapping[str, Learner]) -> dict[str, _Chunk]:
             if not (moments := optimizer.moments.get(parameter := piece.parameter)):
                 continue
             name, owned = f"{role}.{piece.path}.{piece.leaf}", optimizer.sharing.owned(parameter)
-            # The actor's weights are the checkpoint itself.
-            found = {} if role == "actor" else {"weight": _chunk(piece, parameter.detach(), 0)}
+            master = optimizer.masters.get(parameter)
+            held = (parameter.detach(), 0) if master is None else (master, owned.start)
+            # The actor's weights are the checkpoint itself, unless that has them rounded.
+            found = {"weight": replace(_chunk(piece, *held), is_optional=role == "actor")}
+            if saving and role == "actor" and master is None:
+                found.clear()
             if isinstance(moments, ByteMoments):  # its blocks follow the layout, and fit no other
                 layout = f"rank {crew.rank} of {crew.size} at width {learner.mesh.tp.size}"
                 for kind, tensor in moments.tensors().items():
@@ -132,6 +147,8 @@ class _Loader(dcp.DefaultLoadPlanner):
         items = []
         for name, chunk in self._chunks.items():
             stored = self.metadata.state_dict_metadata.get(name)
+            if stored is None and chunk.is_optional:
+                continue
             if not (isinstance(stored, TensorStorageMetadata) and stored.size == chunk.whole):
                 hint = " --adam-8bit needs the layout that saved it." * ("8-bit" in name)
                 raise ValueError(f"it has no {name} of shape {[*chunk.whole]}.{hint}")

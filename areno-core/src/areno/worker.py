@@ -12,8 +12,9 @@ import torch
 
 from areno.checkpoint.source import Source
 from areno.config import ArenoConfig, ModelRole
+from areno.device import Placement, free_bytes
 from areno.engine.engine import Engine
-from areno.engine.executor import Job
+from areno.engine.executor import Pass
 from areno.engine.pages import PagePool
 from areno.engine.request import Decode
 from areno.engine.sampler import Odds, Pick
@@ -33,18 +34,26 @@ from areno.rank import Rank
 from areno.roles import check_role, choose_trained
 from areno.sequences import Draw, TrainSequence
 from areno.signals import uninterrupted
-from areno.sizing import MAX_BATCH_TOKENS, Sizes, plan_sizes
+from areno.sizing import Sizes, plan_sizes
 
 Updates = Sequence[Sequence[TrainSequence]]
 
 
 def bytes_for_a_rank(config: ArenoConfig) -> int:
-    return available_bytes() // ranks_on_this_machine(config.world_size)
+    placement, ranks = Placement.of(config.runtime), ranks_on_this_machine(config.world_size)
+    if not placement.on_gpu:
+        return available_bytes() // ranks
+    if ranks > (gpus := torch.get_device_module(placement.device).device_count()):
+        raise ArenoError(
+            f"{ranks} ranks need a GPU each, and this machine has {gpus}. Lower --world-size, or "
+            "give --device cpu."
+        )
+    return free_bytes(placement.device)
 
 
 def plan_worker(source: Source, config: ArenoConfig, available: int) -> Sizes:
     """Checks the model, its adapter and the layout, and sizes a rank. It reads no weights."""
-    model = source.skeleton(Mesh.planned(config).tp)
+    model = source.skeleton(Mesh.planned(config).tp, Placement.of(config.runtime))
     choose_trained(model, source, config)
     return plan_sizes(model, config, available)
 
@@ -53,8 +62,8 @@ class _Samplers:
     def __init__(self, team: Solo[Rank]) -> None:
         self._team = team
 
-    def run(self, jobs: Sequence[Job]) -> list[Pick]:
-        return [pick for picks in self._team.samplers("generate", jobs) for pick in picks]
+    def run(self, passes: Sequence[Pass], wanted: int) -> list[Pick]:
+        return [pick for own in self._team.samplers("generate", passes, wanted) for pick in own]
 
     def prompt_odds(self, prompt: Sequence[int], count: int) -> list[Odds]:
         return self._team.samplers("prompt_odds", prompt, count)[0]
@@ -119,7 +128,10 @@ class Worker:
 
     def score(self, name: str, rows: Sequence[Readouts], scalar: bool) -> list[list[float]]:
         """A role's number at each readout: a log-prob, or what its scalar head gives."""
-        return self._ask_trainers("score", name, rows, scalar)
+        with self.service.lock:
+            if self.local.mesh.trains and self.local.model.placement.on_gpu:
+                self.engine.drop_cache()  # it has all the memory there
+            return self._ask_trainers("score", name, rows, scalar)
 
     def train(
         self, updates: Updates, loss_fn: LossFn, mini_bs: int | None, default: Draw
@@ -174,7 +186,7 @@ class Worker:
         sizes, page = self.sizes, self.config.runtime.kv_block_size
         windows = Windows(sizes.window, sizes.window_pages, page) if sizes.window else None
         states = States(sizes.state_slots) if sizes.state_slots else None
-        return Scheduler(PagePool(sizes.cache_pages, page), 1, MAX_BATCH_TOKENS, windows, states)
+        return Scheduler(PagePool(sizes.cache_pages, page), 1, sizes.pass_tokens, windows, states)
 
     def _ask_trainers(self, method: str, *arguments: Any) -> Any:
         with self.service.lock:

@@ -1,8 +1,11 @@
-"""Fast, batch-invariant replacements for the ops of `areno.ops`."""
+"""Fast replacements for the ops of `areno.ops`."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 
 
 @hookimpl
 def areno_kernels() -> Loaders:
-    return {"cpu": lazy("areno_kernels.cpu:KERNELS")}
+    return {
+        "cpu": lazy("areno_kernels.cpu.table:KERNELS"),
+        "cuda": lazy("areno_kernels.gpu.table:KERNELS"),
+    }

@@ -35,7 +35,7 @@ class GroupedRouter(Router):
         self._groups, self._top_groups, self._gain = groups, top_groups, gain
 
     def scores(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight).sigmoid()
+        return linear(x, self.weight).float().sigmoid()
 
     def choose(self, scores: Tensor) -> Tensor:
         """The bias steers the choice, and not the weights. A group ranks by its best two."""

@@ -90,6 +90,8 @@ class KimiDelta(DeltaMixer):
 class LatentAttention(Mixer):
     """The cache holds each head's keys and values, expanded from the latent."""
 
+    can_replay = True
+
     def __init__(self, hf: Any, rotary: Rotary, scale: float) -> None:
         super().__init__()
         size, heads, bias = hf.hidden_size, hf.num_attention_heads, hf.attention_bias

@@ -11,6 +11,8 @@ Lent = dict[str, tuple[Tensor, Tensor]]
 
 
 class GemmaAttention(Mixer):
+    can_replay = True
+
     def __init__(self, hf: Any, layer: int, rotary: Rotary) -> None:
         super().__init__()
         own, eps = hf.per_layer_config[layer], hf.rms_norm_eps

@@ -26,6 +26,7 @@ from areno.plugin import (
     Rotary,
     Router,
     Vision,
+    geglu,
 )
 from areno_models_gemma.attention import GemmaAttention, Lent
 
@@ -45,11 +46,6 @@ def _gelu(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
-def _geglu(x: Tensor) -> Tensor:
-    gate, value = x.chunk(2, dim=-1)
-    return _gelu(gate) * value
-
-
 class GemmaRouter(Router):
     def __init__(self, hf: Any) -> None:
         super().__init__(hf.hidden_size, hf.num_experts, hf.top_k_experts)
@@ -58,7 +54,7 @@ class GemmaRouter(Router):
         self.per_expert_scale = nn.Parameter(torch.empty(hf.num_experts))
 
     def scores(self, x: Tensor) -> Tensor:
-        return super().scores(self.norm(x) * self.scale * len(self.scale) ** -0.5)
+        return super().scores(self.norm(x) * (self.scale * len(self.scale) ** -0.5).to(x.dtype))
 
     def weigh(self, scores: Tensor, chosen: Tensor) -> Tensor:
         return super().weigh(scores, chosen) * self.per_expert_scale[chosen]
@@ -72,13 +68,13 @@ class GemmaBlock(nn.Module):
         size, norm = hf.hidden_size, config.norm
         self.mixer = GemmaAttention(hf, layer, rotary)
         is_wide = hf.use_double_wide_mlp and hf.kv_sharing_modes[layer] == "reuse"
-        self.mlp = GatedMLP(size, hf.intermediate_size * (1 + is_wide), gate=_geglu)
+        self.mlp = GatedMLP(size, hf.intermediate_size * (1 + is_wide), gate=geglu)
         self.input_layernorm, self.post_attention_layernorm = norm(), norm()
         self.pre_feedforward_layernorm, self.post_feedforward_layernorm = norm(), norm()
         self.register_buffer("layer_scalar", torch.empty(1))
         self.experts = None
         if hf.enable_moe_block:
-            self.experts = Experts(GemmaRouter(hf), hf.moe_intermediate_size, _geglu)
+            self.experts = Experts(GemmaRouter(hf), hf.moe_intermediate_size, geglu)
             self.pre_feedforward_layernorm_2 = norm()
             self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = norm(), norm()
         if width := hf.hidden_size_per_layer_input:
@@ -102,7 +98,7 @@ class GemmaBlock(nn.Module):
         if own_input is not None:
             gated = _gelu(self.per_layer_input_gate(x)) * own_input
             x = x + self.post_per_layer_input_norm(self.per_layer_projection(gated))
-        return x * self.layer_scalar
+        return x * self.layer_scalar.to(x.dtype)
 
 
 class PerLayerInputs(nn.Module):
@@ -119,7 +115,7 @@ class PerLayerInputs(nn.Module):
         """[tokens, layers, width]. An image's tokens look the pad token up."""
         tokens = forest.tokens
         if places := [place for place, token in forest.marks if token.image]:
-            tokens = tokens.index_fill(0, torch.tensor(places), self._pad)
+            tokens = tokens.index_fill(0, forest.upload(places), self._pad)
         looked_up = self.embedding(tokens) * self._width**0.5
         projected = self.projection(x) * x.shape[1] ** -0.5
         shape = len(x), -1, self._width

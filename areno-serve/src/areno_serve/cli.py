@@ -1,11 +1,17 @@
 """`areno serve`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+Command = Callable[..., None]
 _COUNT = click.IntRange(min=1)
+
+
+def _choice(flag: str, values: list[str], text: str) -> Callable[[Command], Command]:
+    return click.option(flag, type=click.Choice(["auto", *values]), default="auto", help=text)
 
 
 @click.command(context_settings={"show_default": True})
@@ -54,6 +60,11 @@ _COUNT = click.IntRange(min=1)
 @click.option(
     "--max-cache-tokens", type=_COUNT, help="The cache's size.  [default: from the free memory]"
 )
+@click.option("--kv-block-size", type=_COUNT, default=16, help="Tokens in a page of the cache.")
+@_choice("--device", ["cpu", "cuda"], "auto takes a GPU if there is one.")
+@_choice("--dtype", ["float32", "bfloat16"], "auto is bfloat16 on a GPU, and float32 on a CPU.")
+@_choice("--attn-backend", ["flash", "native"], "auto takes flash-attn if it is installed.")
+@click.option("--eager-decode", is_flag=True, help="Replay no CUDA graph or other recording.")
 @click.option(
     "--drain-timeout-s",
     type=click.FloatRange(min=0),

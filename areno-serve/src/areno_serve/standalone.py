@@ -14,6 +14,15 @@ from areno_serve.callers import one_key
 from areno_serve.listener import Listener, bind
 from areno_serve.model import Model
 
+_RUNTIME_OPTIONS = (
+    "device",
+    "dtype",
+    "attn_backend",
+    "eager_decode",
+    "max_cache_tokens",
+    "kv_block_size",
+)
+
 
 def run_server(
     *,
@@ -27,7 +36,6 @@ def run_server(
     default_max_tokens: int,
     max_running_prompts: int,
     max_queue: int,
-    max_cache_tokens: int | None,
     drain_timeout_s: float,
     world_size: int | None,
     tp_size: int,
@@ -36,15 +44,14 @@ def run_server(
 ) -> None:
     if api_key is not None and not api_key.strip():
         raise ArenoError("--api-key is empty. Give a key, or leave the flag out.")
+    runtime = {key: model_options.pop(key) for key in _RUNTIME_OPTIONS}
     follow_if_launched()
     with ExitStack() as stack:
         socket = stack.enter_context(bind(host, port))  # first: a taken port should fail at once
         servable = Servable.open(model_path, chat_template=chat_template, **model_options)
         parser = choose_parser(servable.chat.template, tool_parser)
         ranks = world_size or launched_size() or 1
-        service = stack.enter_context(
-            servable.load(max_running_prompts, max_cache_tokens, ranks, tp_size)
-        )
+        service = stack.enter_context(servable.load(max_running_prompts, ranks, tp_size, **runtime))
         model = Model(name or model_path, service, servable.chat, parser, fetch_images)
         api = Api(model, one_key(api_key, model, default_max_tokens), max_queue)
         deadline = float("inf")

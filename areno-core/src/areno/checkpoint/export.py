@@ -26,14 +26,16 @@ def export_model(model: Decoder, source: Source, folder: Path, shard_size: str =
         {name: tensor.to("meta") for name, tensor in tensors.items()},
         max_shard_size=shard_size,
     )
-    # The weights stay fp32: rounding to the source's dtype would undo small updates.
-    wide = {"dtype": "float32", "torch_dtype": "float32"}
+    # The weights stay as they were computed with: rounding them would undo small updates.
+    kept = dict.fromkeys(
+        ("dtype", "torch_dtype"), str(model.placement.dtype).removeprefix("torch.")
+    )
     parts = {
-        k: v | wide
+        k: v | kept
         for k, v in source.config.items()
-        if isinstance(v, dict) and wide.keys() & v.keys()
+        if isinstance(v, dict) and kept.keys() & v.keys()
     }
-    config = source.config | parts | wide
+    config = source.config | parts | kept
 
     with staged(folder, source) as stage:
         for name, keys in split.filename_to_tensors.items():

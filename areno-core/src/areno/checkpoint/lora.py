@@ -110,7 +110,8 @@ def attach_lora(model: Decoder, source: Source, config: LoraConfig, seed: int | 
         linear, index = parts[name]
         linear.adapters = linear.adapters or Adapters()
         adapter = _new_adapter(linear, index, rank, scale, generator)
-        linear.adapters[str(index.start)] = lora.adapters[name] = adapter.to(linear.weight.device)
+        adapter.to(linear.weight.device, model.placement.dtype)
+        linear.adapters[str(index.start)] = lora.adapters[name] = adapter
     if config.adapter_path:
         lora.load(config.adapter_path.expanduser(), source.name)
     return lora

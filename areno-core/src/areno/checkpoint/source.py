@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from areno.chat import Chat
+from areno.device import ON_HOST, Placement
 from areno.errors import ArenoError
 from areno.hubs import Hub, download_model
 from areno.nn.adapter import ModelAdapter
@@ -108,7 +109,7 @@ class Source:
         """A name that finds this checkpoint from any working directory."""
         return self.name if self._on_hub and self.hub == "hf" else str(self.folder)
 
-    def skeleton(self, tp: Group = ALONE) -> Decoder:
+    def skeleton(self, tp: Group = ALONE, placement: Placement = ON_HOST) -> Decoder:
         """The model on the meta device: every shape, and no memory."""
         adapter = self.adapter
         if self.config.get("quantization_config"):
@@ -120,7 +121,7 @@ class Source:
             raise ArenoError(f"Cannot use the config.json of {self.name}: {error}") from error
         if tp.size > 1:
             model.split(tp, self.name)
-        return model
+        return model.place(placement)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another rank opens it for itself."""

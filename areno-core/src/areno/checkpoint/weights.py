@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from areno.checkpoint.source import Source
+from areno.device import ON_HOST, Placement
 from areno.errors import ArenoError
 from areno.nn.adapter import ModelAdapter, Place
 from areno.nn.decoder import Decoder
@@ -60,7 +61,7 @@ def whole_tensors(named: Named, tp: Group) -> dict[str, Tensor]:
     for name, parts in named.items():
         joined = [tp.joined(piece.of(piece.parameter.detach()), piece.cut) for piece in parts]
         if not tp.rank:
-            tensors[name] = joined[0] if len(joined) == 1 else torch.cat(joined)
+            tensors[name] = (joined[0] if len(joined) == 1 else torch.cat(joined)).cpu()
     return tensors
 
 
@@ -111,7 +112,7 @@ def read_into(parts: Sequence[Piece], stored: Any, place: Place) -> int | None:
                 [slice(s - o, e - o) for (s, e), o in zip(spans, at, strict=True)]
                 for at in (origin, corner)
             )
-            own[tuple(here)] = stored[tuple(there[len(lead) :]) if stored.get_shape() else ...]
+            own[tuple(here)].copy_(stored[tuple(there[len(lead) :]) if stored.get_shape() else ...])
     return math.prod(shape)
 
 
@@ -130,10 +131,10 @@ def _slices(source: Source) -> Iterator[tuple[str, Any]]:
             raise ArenoError(f"Cannot read {path}: {error}. Download it again.") from error
 
 
-def load_model(source: Source, tp: Group = ALONE) -> Decoder:
+def load_model(source: Source, tp: Group = ALONE, placement: Placement = ON_HOST) -> Decoder:
     if source.is_scorer:
         raise ArenoError(f"{source.name} is a reward model, and cannot generate text.")
-    return fill_weights(source.skeleton(tp).allocate(), source)
+    return fill_weights(source.skeleton(tp, placement).allocate(), source)
 
 
 def fill_weights(model: Decoder, source: Source) -> Decoder:
@@ -167,7 +168,8 @@ def fill_weights(model: Decoder, source: Source) -> Decoder:
             f"{source.name} lacks {len(empty)} tensors that its config.json implies, such as "
             f"{empty[0]}."
         )
-    if tied_copy is not None and not torch.equal(tied_copy.float(), model.embedding.weight):
+    embeddings = model.embedding.weight
+    if tied_copy is not None and not torch.equal(tied_copy.to(embeddings), embeddings):
         raise ArenoError(
             f"{source.name} says that its head is tied, but {tied_name} differs from the "
             "embeddings. Set tie_word_embeddings to false in its config.json."

@@ -2,8 +2,10 @@
 
 import json
 import platform
+import shutil
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
@@ -99,8 +101,6 @@ def _findings() -> Iterator[tuple[str, str]]:
         return
     yield "OK", f"torch {torch.__version__}, transformers {transformers.__version__}"
     yield "OK", f"{torch.get_num_threads()} threads, {available_bytes() / 1e9:.1f} GB available"
-    if torch.cuda.is_available():
-        yield "WARN", "There is a GPU, but this version of AReno computes on the CPU."
     for report in _plugin_reports():
         yield from (("FAIL", f"{report['distribution']}: {error}") for error in report["errors"])
     for kind, level, effect in (
@@ -113,6 +113,23 @@ def _findings() -> Iterator[tuple[str, str]]:
             offered = " or ".join(hints()[kind])
             yield level, f"No {KINDS[kind]} is installed, {effect}. Install {offered}."
     yield from _kernel_findings()
+    yield from _gpu_findings()
+
+
+def _gpu_findings() -> Iterator[tuple[str, str]]:
+    import torch
+
+    from areno.device import why_no_gpu
+    from areno.ops.dispatch import kernels_for
+
+    if reason := why_no_gpu():
+        has_one = torch.cuda.is_available() or shutil.which("nvidia-smi")
+        yield "WARN" if has_one else "OK", f"Computing on the CPU: {reason}."
+        return
+    yield "OK", f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+    with suppress(ArenoError):  # reported with its plugin
+        kernels = kernels_for("cuda")
+        yield "OK" if kernels.ops else "WARN", kernels.summary
 
 
 def _kernel_findings() -> Iterator[tuple[str, str]]:
@@ -125,7 +142,7 @@ def _kernel_findings() -> Iterator[tuple[str, str]]:
         kernels = kernels_for("cpu")
     except ArenoError:
         return  # reported with its plugin
-    names = [name for name, value in vars(ops).items() if isinstance(value, Op)]
+    names = [name for name, value in vars(ops).items() if type(value) is Op]
     if slow := [name for name in names if name not in kernels.ops]:
         yield (
             "WARN",

@@ -11,7 +11,7 @@ from areno import config
 _WITHOUT_EFFECT = {
     "": ("devices", "decode_progress_interval_s"),
     "optimizer": ("fp32_master_bucket_numel",),
-    "runtime": ("attn_backend", "keep_rollout_state", "eager_decode", "decode_graph_buckets"),
+    "runtime": ("keep_rollout_state", "decode_graph_buckets"),
 }
 
 
@@ -42,5 +42,5 @@ class ArenoConfig(config.ArenoConfig):
             table = values.get(section) if section else values
             for key in keys if isinstance(table, dict) else ():
                 if table.pop(key, None) is not None:
-                    warnings.warn(f"ArenoConfig: '{key}' has no effect on the CPU.", stacklevel=3)
+                    warnings.warn(f"ArenoConfig: '{key}' has no effect here.", stacklevel=3)
         return values

@@ -7,12 +7,13 @@ from typing import Protocol
 
 import torch
 
-from areno.engine.executor import Job
+from areno.engine.executor import Job, Pass
+from areno.engine.plan import Plan
 from areno.engine.request import Decode, Request, Steering
 from areno.engine.sampler import Ask, Odds, Pick
 from areno.engine.scheduler import Scheduler, Stream
 from areno.errors import ArenoError
-from areno.nn.cache import Kind
+from areno.nn.cache import CacheSize, Kind
 from areno.nn.decoder import Decoder
 from areno.sequences import Draw, RolloutSequence, SamplingParams
 
@@ -22,7 +23,7 @@ _REMEMBERED_HOMES = 100_000
 class Executors(Protocol):
     """An `Executor`, or one on each of many ranks."""
 
-    def run(self, jobs: Sequence[Job]) -> list[Pick]:
+    def run(self, passes: Sequence[Pass], wanted: int) -> list[Pick]:
         """The picks of each replica in turn."""
 
     def prompt_odds(self, prompt: Sequence[int], count: int) -> list[Odds]: ...
@@ -39,6 +40,14 @@ class TokenEvent:
     odds: Odds | None  # if the request asked for top log-probs
     cached_tokens: int
     result: RolloutSequence | None  # the whole output, with a request's last token
+
+
+@dataclass(frozen=True)
+class _Flight:
+    """A pass whose tokens have not been taken yet."""
+
+    batch: Pass
+    asked: list[tuple[Request, Ask]]
 
 
 class Engine:
@@ -58,7 +67,10 @@ class Engine:
         self._homes: dict[Hashable, Scheduler] = {}
         self.records_routes = bool(model.experts)
         self.seats: int | None = None  # the requests that a replica has windows and states for
-        self._ids = itertools.count()
+        # Each decode step is planned and queued while the one before it computes.
+        self.runs_ahead = model.placement.on_gpu and model.can_replay
+        self._ahead: _Flight | None = None
+        self._ids, self._passes = itertools.count(), itertools.count()
 
     @property
     def busy(self) -> bool:
@@ -82,14 +94,12 @@ class Engine:
         return self.schedulers[0].pool.capacity * self.schedulers[0].pool.page_size
 
     @property
-    def _stores(self) -> dict[Kind, int]:
+    def _cache_size(self) -> CacheSize:
         first = self.schedulers[0]
         window = first.windows.capacity * first.pool.page_size if first.windows else 0
-        return {
-            "tokens": self._slots,
-            "window": window,
-            "states": first.states.capacity if first.states else 0,
-        }
+        states = first.states.capacity if first.states else 0
+        slots: dict[Kind, int] = {"tokens": self._slots, "window": window, "states": states}
+        return CacheSize(slots, first.pool.page_size)
 
     def submit(
         self,
@@ -122,6 +132,7 @@ class Engine:
         """Gives the cache's memory back. Running requests prefill again."""
         for scheduler in self.schedulers:
             scheduler.restart()
+        self._ahead = None
         self._executors.drop_cache()
         if not self.busy:
             self._homes.clear()
@@ -137,29 +148,58 @@ class Engine:
 
     def step(self) -> list[TokenEvent]:
         """One forward pass on each replica, and an event for each token that was sampled."""
-        jobs: list[Job] = []
-        asked: list[tuple[Request, Ask]] = []
         try:
-            for plan in (scheduler.plan() for scheduler in self.schedulers):
-                requests = [self._requests[c.request_id][0] for c in plan.chunks if c.samples]
-                asks = [
-                    request.ask(self.model.config.vocab_size, self.records_routes)
-                    for request in requests
-                ]
-                jobs.append(Job(plan, asks, self._stores))
-                asked += zip(requests, asks, strict=True)
-            if not (tokens := sum(len(chunk.tokens) for job in jobs for chunk in job.plan.chunks)):
+            started, self._ahead = self._ahead, None
+            flight = started or self._prepare([each.plan() for each in self.schedulers])
+            passes = [] if started else [flight.batch]
+            if not any(job.plan.chunks for job in flight.batch.jobs):
                 return []
-            picks = self._executors.run(jobs)
+            if self._can_run_ahead():
+                self._ahead = self._prepare(self._plans_after(flight), is_ahead=True)
+                passes.append(self._ahead.batch)
+            picks = self._executors.run(passes, flight.batch.number)
+            return [
+                self._take(request, ask, pick)
+                for (request, ask), pick in zip(flight.asked, picks, strict=True)
+                if request.stream.id in self._requests  # it may have ended since it was planned
+            ]
         except BaseException:
             self.drop_cache()  # the plans' pages are listed as filled, and are not
             raise
-        self.computed_tokens += tokens
-        for scheduler in self.schedulers:
+
+    def _prepare(self, plans: Sequence[Plan], is_ahead: bool = False) -> _Flight:
+        jobs: list[Job] = []
+        asked: list[tuple[Request, Ask]] = []
+        vocab_size = self.model.config.vocab_size
+        for plan, scheduler in zip(plans, self.schedulers, strict=True):
             scheduler.commit()
-        return [self._take(*pair, pick) for pair, pick in zip(asked, picks, strict=True)]
+            requests = [self._requests[c.request_id][0] for c in plan.chunks if c.samples]
+            asks = [request.ask(vocab_size, self.records_routes, is_ahead) for request in requests]
+            jobs.append(Job(plan, asks))
+            asked += zip(requests, asks, strict=True)
+            self.computed_tokens += sum(len(chunk.tokens) for chunk in plan.chunks)
+        return _Flight(Pass(next(self._passes), jobs, self._cache_size, is_ahead), asked)
+
+    def _can_run_ahead(self) -> bool:
+        running = [stream for scheduler in self.schedulers for stream in scheduler.running]
+        return (
+            self.runs_ahead
+            and bool(running)
+            and all(scheduler.can_plan_ahead for scheduler in self.schedulers)
+            and all(self._requests[stream.id][0].can_ask_ahead for stream in running)
+        )
+
+    def _plans_after(self, flight: _Flight) -> list[Plan]:
+        plans = [scheduler.plan_ahead() for scheduler in self.schedulers]
+        for plan, job in zip(plans, flight.batch.jobs, strict=True):
+            sampling = (chunk.request_id for chunk in job.plan.chunks if chunk.samples)
+            places = {request_id: place for place, request_id in enumerate(sampling)}
+            for chunk in plan.chunks:
+                chunk.tokens = [places[chunk.request_id]]
+        return plans
 
     def _take(self, request: Request, ask: Ask, pick: Pick) -> TokenEvent:
+        self._requests[request.stream.id][1].append(request.stream, pick.token)
         draw = Draw(
             temperature=request.params.logprob_temperature,
             kept=pick.kept,

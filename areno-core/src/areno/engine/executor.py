@@ -1,16 +1,18 @@
 """Computes what the engine has planned, on one rank."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from areno.engine.sampler import Ask, Odds, Pick, pick
-from areno.engine.scheduler import Chunk, Plan
-from areno.forest import Forest, Visibility, Window, merge, placed, split_marks
-from areno.nn.cache import Cache, Kind
+from areno.device import advising, release_memory, upload
+from areno.engine.batches import DecodeSteps, forest_of
+from areno.engine.plan import Chunk, Plan
+from areno.engine.sampler import Ask, Odds, Pick, Picking
+from areno.forest import merge
+from areno.nn.cache import Cache, CacheSize
 from areno.nn.decoder import Decoder
 from areno.tokens import ids_of
 
@@ -19,30 +21,47 @@ from areno.tokens import ids_of
 class Job:
     plan: Plan
     asks: Sequence[Ask]  # one for each chunk that samples
-    slots: dict[Kind, int]  # in the cache
+
+
+@dataclass(frozen=True)
+class Pass:
+    number: int
+    jobs: Sequence[Job]  # one for each replica
+    cache_size: CacheSize
+    # Its tokens are not known yet. Each chunk has the place of its own among the pass's before.
+    is_ahead: bool = False
 
 
 class Executor:
-    def __init__(self, model: Decoder, replica: int = 0) -> None:
+    def __init__(self, model: Decoder, replica: int = 0, eager_decode: bool = False) -> None:
         self._model, self._replica = model, replica
         self._cache: Cache | None = None
+        # A step with collectives in it is not recorded.
+        eager = eager_decode or model.tp.size > 1
+        self._steps = DecodeSteps(model, eager) if model.can_replay else None
+        self._started: dict[int, Picking] = {}
 
     def drop_cache(self) -> None:
-        self._cache = None
+        self._started.clear()
+        if self._cache:
+            self._cache = None
+            release_memory(self._model.placement.device)
+
+    def close(self) -> None:
+        self._steps = None
+        self.drop_cache()
 
     @torch.inference_mode()
-    def run(self, jobs: Sequence[Job]) -> list[Pick]:
-        """`jobs` has one for each replica."""
-        job = jobs[self._replica]
-        if not job.plan.chunks:
-            return []
-        logits = self._forward(job)
-        picks = pick(self._model, logits, job.asks) if job.asks else []
-        sampling = (chunk for chunk in job.plan.chunks if chunk.samples)
-        return [
-            replace(each, routes=self._routes(chunk, ask.routes)) if ask.routes else each
-            for each, ask, chunk in zip(picks, job.asks, sampling, strict=True)
-        ]
+    def run(self, passes: Sequence[Pass], wanted: int) -> list[Pick]:
+        """Starts each of `passes`, and then waits for the one whose number is `wanted`."""
+        with advising(
+            "Lower --max-cache-tokens or --max-running-prompts.", self._model.tp.size > 1
+        ):
+            for each in passes:
+                self._start(each)
+        picking = self._started.get(wanted)
+        self._started = {number: each for number, each in self._started.items() if number > wanted}
+        return picking.picks() if picking else []
 
     @torch.inference_mode()
     def prompt_odds(self, prompt: Sequence[int], count: int) -> list[Odds]:
@@ -57,45 +76,38 @@ class Executor:
             Odds.of(row, token, count) for row, token in zip(rows, ids_of(prompt[1:]), strict=True)
         ]
 
-    def _forward(self, job: Job) -> Tensor:
-        """Logits [chunks that sample, this rank's vocabulary]."""
+    def _start(self, batch: Pass) -> None:
+        model, job = self._model, batch.jobs[self._replica]
+        if not (chunks := job.plan.chunks):
+            return
         if self._cache is None:
-            self._cache = Cache(self._model, job.slots)
-        self._cache.copy("tokens", job.plan.copies)
-        self._cache.copy("window", job.plan.window_copies)
-        forest = _forest(job.plan.chunks)
-        last_tokens = forest.visibility.token_offsets[1:] - 1
-        wanted = last_tokens[torch.tensor([chunk.samples for chunk in job.plan.chunks])]
-        return self._model.logits(self._model(forest, self._cache)[wanted])
+            release_memory(model.placement.device)
+            self._cache = Cache(model, batch.cache_size, model.placement)
+        cache = self._cache
+        cache.copy("tokens", job.plan.copies)
+        cache.copy("window", job.plan.window_copies)
+        if self._steps and all(chunk.only_decodes for chunk in chunks):
+            earlier = self._started[batch.number - 1].tokens if batch.is_ahead else None
+            hidden = self._steps.run(chunks, cache, earlier)
+        else:
+            hidden = model(forest_of(chunks, cache.size.page_size), cache)
+            ends = zip(accumulate(len(chunk.tokens) for chunk in chunks), chunks, strict=True)
+            wanted = [end - 1 for end, chunk in ends if chunk.samples]
+            hidden = hidden.index_select(0, upload(wanted, hidden.device, torch.int64))
+        if job.asks:
+            routes = self._routes([chunk for chunk in chunks if chunk.samples], job.asks, cache)
+            self._started[batch.number] = Picking(model, model.logits(hidden), job.asks, routes)
 
-    def _routes(self, chunk: Chunk, count: int) -> tuple[bytes, ...]:
-        """Of the context's last `count` tokens."""
-        assert self._cache is not None
-        runs = chunk.context[-count:]
-        slots = [slot for first, length in runs for slot in range(first, first + length)][-count:]
-        layers = [self._cache.stores[layer][0][slots] for layer in self._model.experts]
-        return tuple(row.tobytes() for row in torch.cat(layers, dim=1).short().cpu().numpy())
-
-
-def _forest(chunks: Sequence[Chunk]) -> Forest:
-    lengths = [len(chunk.tokens) for chunk in chunks]
-    ids, marks = split_marks([token for chunk in chunks for token in chunk.tokens])
-    positions = torch.tensor([c.position + i for c in chunks for i in range(len(c.tokens))])
-    window = None
-    if recent := [chunk.window for chunk in chunks if chunk.window]:
-        slots = torch.tensor([slot for own, _ in recent for slot in own])
-        window = Window(Visibility.of(lengths, [runs for _, runs in recent]), slots)
-    starts = zip(accumulate(lengths, initial=0), chunks, strict=False)
-    return Forest(
-        ids,
-        positions,
-        [None] * len(chunks),
-        Visibility.of(lengths, [chunk.context for chunk in chunks]),
-        torch.tensor([slot for chunk in chunks for slot in chunk.slots]),
-        window,
-        [chunk.states for chunk in chunks if chunk.states],
-        marks,
-        placed(
-            positions, {start: chunk.coordinates for start, chunk in starts if chunk.coordinates}
-        ),
-    )
+    def _routes(self, chunks: Sequence[Chunk], asks: Sequence[Ask], cache: Cache) -> Tensor | None:
+        """[tokens, layers * experts], of the latest tokens that each ask wants them for."""
+        size = cache.size.page_size
+        slots = [
+            chunk.context.pages[place // size] * size + place % size
+            for chunk, ask in zip(chunks, asks, strict=True)
+            for place in range(chunk.context.length - ask.routes, chunk.context.length)
+        ]
+        if not slots:
+            return None
+        rows = upload(slots, self._model.placement.device)
+        layers = [cache.stores[layer][0].index_select(0, rows) for layer in self._model.experts]
+        return torch.cat(layers, dim=1).short()

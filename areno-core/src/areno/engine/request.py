@@ -39,25 +39,30 @@ class Request:
         self.stream = stream
         self.params = params
         self._random = random.Random(params.seed)
-        self.uniform = self._random.random()  # for the next token, however often that is tried
+        # For the next token and the one after it, however often they are tried.
+        self._uniforms = self._random.random(), self._random.random()
         self.output = RolloutSequence()
         self._max_length = max_length
         self._stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
         self._decode = decode
 
-    def ask(self, vocab_size: int, with_routes: bool) -> Ask:
+    @property
+    def can_ask_ahead(self) -> bool:
+        """Whether there may be a token after the next, drawn in a way that is known already."""
+        return not self.steering and len(self.stream.tokens) + 1 < self._max_length
+
+    def ask(self, vocab_size: int, with_routes: bool, ahead: bool = False) -> Ask:
         """A steering's bias is worked out here, so that it need not travel to another rank."""
         bias = torch.zeros(vocab_size) if self.steering else None
         is_masked = bool(self.steering and bias is not None and self.steering.adjust(bias))
-        routes = with_routes * (1 if self.output.draws else len(self.stream.tokens))
-        return Ask(self.params, self.uniform, bias, is_masked, self.top_logprobs, routes)
+        routes = with_routes * (1 if self.output.draws or ahead else len(self.stream.tokens))
+        return Ask(self.params, self._uniforms[ahead], bias, is_masked, self.top_logprobs, routes)
 
     def append(self, token: int, logprob: float, draw: Draw) -> bool:
-        """Takes the next token, and says whether it was the last."""
-        self.uniform = self._random.random()
+        """Takes the token that its stream has just got, and says whether it was the last."""
+        self._uniforms = self._uniforms[1], self._random.random()
         if self.steering:
             self.steering.accept(token)
-        self.stream.tokens.append(token)
         self.output.resp_tokens.append(token)
         self.output.resp_logprobs.append(logprob)
         self.output.draws.append(draw)

@@ -1,19 +1,21 @@
-"""From logits to tokens, each row under its own settings."""
+"""From logits to tokens, each row under its own settings. The host waits once, at the end."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from math import isfinite
 
 import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from areno import ops
+from areno.device import download, upload
+from areno.engine.truncation import MAX_KEPT_IDS, truncate
 from areno.errors import ArenoError
 from areno.nn.decoder import Decoder
 from areno.sequences import Kept, SamplingParams
-
-# A larger kept set is recorded by its size alone, which bounds the memory of a rollout.
-MAX_KEPT_IDS = 128
 
 
 @dataclass(frozen=True)
@@ -55,91 +57,104 @@ class Pick:
     routes: tuple[bytes, ...] = ()
 
 
-def pick(model: Decoder, logits: Tensor, asks: Sequence[Ask]) -> list[Pick]:
-    if model.tp.size > 1 and all(ask.is_plain for ask in asks):
-        return _across_ranks(model, logits, asks)
-    logits, own = model.whole_logits(logits), {}
-    for row, ask in enumerate(asks):
-        if ask.top_logprobs is not None:
-            own[row] = logits[row].log_softmax(0)
-        if ask.bias is not None:
-            logits[row] += ask.bias.to(logits.device)
-    drawn = sample(logits, [ask.params for ask in asks], [ask.uniform for ask in asks])
-    return [
-        Pick(
-            token,
-            logprob,
-            _allowed_set(logits[row]) if ask.is_masked else kept,
-            None if ask.top_logprobs is None else Odds.of(own[row], token, ask.top_logprobs),
+class Picking:
+    """One pass's picks: on the device at once, and on their way to the host."""
+
+    def __init__(
+        self, model: Decoder, logits: Tensor, asks: Sequence[Ask], routes: Tensor | None = None
+    ) -> None:
+        if model.tp.size > 1 and all(ask.is_plain for ask in asks):
+            found = _across_ranks(model, logits, asks)
+        else:
+            found = _on_one_rank(model.whole_logits(logits), asks)
+        self.tokens, self._asks = found["tokens"], asks
+        self._arrival = download(found if routes is None else found | {"routes": routes})
+
+    def picks(self) -> list[Pick]:
+        found, picks = self._arrival(), []
+        drawn = read(found, [ask.params for ask in self._asks])
+        allowed, routes = (
+            iter(found[n].numpy() if n in found else ()) for n in ("allowed", "routes")
         )
-        for row, (ask, (token, logprob, kept)) in enumerate(zip(asks, drawn, strict=True))
-    ]
+        odds = zip(
+            *(found[n].tolist() for n in ("own", "rivals", "theirs") if n in found), strict=True
+        )
+        for ask, (token, logprob, kept) in zip(self._asks, drawn, strict=True):
+            own = None
+            if ask.top_logprobs is not None:
+                value, ids, values = next(odds)
+                own = Odds(value, list(zip(ids, values, strict=True))[: ask.top_logprobs])
+            kept = _as_kept(next(allowed)) if ask.is_masked else kept
+            taken = tuple(route.tobytes() for route in islice(routes, ask.routes))
+            picks.append(Pick(token, logprob, kept, own, taken))
+        return picks
 
 
-def _across_ranks(model: Decoder, logits: Tensor, asks: Sequence[Ask]) -> list[Pick]:
+def _on_one_rank(logits: Tensor, asks: Sequence[Ask]) -> dict[str, Tensor]:
+    def rows_where(chosen: Sequence[bool]) -> Tensor | None:
+        return upload(numpy.flatnonzero(chosen), logits.device) if any(chosen) else None
+
+    reported = rows_where([ask.top_logprobs is not None for ask in asks])
+    unbiased = None if reported is None else logits[reported].log_softmax(1)
+    for row, ask in enumerate(asks):
+        if ask.bias is not None:
+            logits[row] += upload(ask.bias, logits.device)
+    found = sample(logits, [ask.params for ask in asks], [ask.uniform for ask in asks])
+    if (masked := rows_where([ask.is_masked for ask in asks])) is not None:
+        found["allowed"] = logits[masked] > -torch.inf
+    if unbiased is not None:
+        count = min(max(ask.top_logprobs or 0 for ask in asks), logits.shape[1])
+        found["own"] = unbiased.gather(1, found["tokens"][reported, None])[:, 0]
+        found["theirs"], found["rivals"] = unbiased.topk(count)
+    return found
+
+
+def _across_ranks(model: Decoder, logits: Tensor, asks: Sequence[Ask]) -> dict[str, Tensor]:
     """Each row's random number picks a rank by its mass, then a token within that rank's part."""
-    tp, temperature = model.tp, logits.new_tensor([ask.params.temperature for ask in asks])
+    tp, device = model.tp, logits.device
+    temperature = upload([ask.params.temperature for ask in asks], device, torch.float32)
+    uniform = upload([ask.uniform for ask in asks], device, torch.float64)
     log_masses = tp.stack((logits / temperature[:, None]).logsumexp(1)).double().log_softmax(0)
-    _check_finite(log_masses)
     masses = log_masses.exp()  # [ranks, rows]
-    ends, uniform = masses.cumsum(0), masses.new_tensor([ask.uniform for ask in asks])
+    ends = masses.cumsum(0)
     within = (1 - (ends[tp.rank] - uniform) / masses[tp.rank]).nan_to_num().clamp(0, 1 - 1e-12)
     tokens, logprobs = ops.sample(logits, temperature, within)
     own = torch.stack([tokens + model.vocabulary.start, logprobs + log_masses[tp.rank]])
     chosen = tp.sum_(torch.where((ends[:-1] <= uniform).sum(0) == tp.rank, own, 0))
-    return [Pick(int(token), logprob) for token, logprob in chosen.T.tolist()]
+    return {"tokens": chosen[0].long(), "logprobs": chosen[1]}
 
 
-def _check_finite(logprobs: Tensor) -> None:
-    if not logprobs.isfinite().all():
-        raise ArenoError(
-            "The model's logits are not finite. If training led here, lower the learning rate."
-        )
-
-
-def _allowed_set(logits: Tensor) -> Kept:
-    allowed = logits > -torch.inf
-    if allowed.count_nonzero() <= MAX_KEPT_IDS:
-        return tuple(allowed.nonzero()[:, 0].tolist())
-    return numpy.packbits(allowed.cpu().numpy()).tobytes()
+def _as_kept(allowed: NDArray[numpy.bool_]) -> Kept:
+    ids = numpy.flatnonzero(allowed)
+    return tuple(ids.tolist()) if len(ids) <= MAX_KEPT_IDS else numpy.packbits(allowed).tobytes()
 
 
 def sample(
     logits: Tensor, params: Sequence[SamplingParams], uniforms: Sequence[float]
-) -> list[tuple[int, float, Kept | None]]:
-    """Each row's token, its log-prob and the kept set. Overwrites `logits` [rows, vocab]."""
-    kept = [
-        _truncate(row, settings) if settings.truncates else None
-        for row, settings in zip(logits, params, strict=True)
-    ]
-    temperature = logits.new_tensor([settings.logprob_temperature for settings in params])
-    uniform = logits.new_tensor(uniforms, dtype=torch.float64)
-    tokens, logprobs = ops.sample(logits, temperature, uniform)
+) -> dict[str, Tensor]:
+    """What `read` takes. Overwrites `logits` [rows, vocab]."""
+    found, device = {}, logits.device
+    if cut := {row: settings for row, settings in enumerate(params) if settings.truncates}:
+        found["best"], found["counts"] = truncate(logits, cut)
+    temperature = upload([each.logprob_temperature for each in params], device, torch.float32)
+    tokens, logprobs = ops.sample(logits, temperature, upload(uniforms, device, torch.float64))
     if greedy := [row for row, settings in enumerate(params) if settings.is_greedy]:
-        rows = logits[greedy]
-        tokens[greedy] = rows.argmax(-1)
-        logprobs[greedy] = ops.token_logprobs(rows, temperature[greedy], tokens[greedy])
-    _check_finite(logprobs)
-    return list(zip(tokens.tolist(), logprobs.tolist(), kept, strict=True))
+        rows = upload(greedy, device)
+        own = logits.index_select(0, rows)
+        tokens[rows] = best = own.argmax(-1)
+        logprobs[rows] = ops.token_logprobs(own, temperature[rows], best)
+    return found | {"tokens": tokens, "logprobs": logprobs}
 
 
-def _truncate(logits: Tensor, params: SamplingParams) -> Kept:
-    """Top-k, then top-p among those. Sets the rest of `logits` [vocab] to minus infinity."""
-    vocab = len(logits)
-    if params.top_k > 0:
-        top, ids = logits.topk(min(params.top_k, vocab))
-        mass = (top / params.temperature).softmax(0).cumsum(0)
-    else:
-        # The nucleus is nearly always a sliver of the vocabulary: avoid sorting the rest.
-        probs, width = (logits / params.temperature).softmax(0), MAX_KEPT_IDS
-        while True:
-            top, ids = logits.topk(min(width, vocab))
-            mass = probs[ids].cumsum(0)
-            if width >= vocab or mass[-1] >= params.top_p:
-                break
-            width *= 16
-    if params.top_p < 1:
-        count = int((mass < params.top_p).sum()) + 1
-        top, ids = top[:count], ids[:count]
-    logits.fill_(-torch.inf)[ids] = top
-    return tuple(ids.tolist()) if len(ids) <= MAX_KEPT_IDS else len(ids)
+def read(
+    found: Mapping[str, Tensor], params: Sequence[SamplingParams]
+) -> list[tuple[int, float, Kept | None]]:
+    """Each row's token, its log-prob and the kept set."""
+    if not all(map(isfinite, logprobs := found["logprobs"].tolist())):
+        raise ArenoError(
+            "The model's logits are not finite. If training led here, lower the learning rate."
+        )
+    lists = zip(*(found[n].tolist() for n in ("best", "counts") if n in found), strict=True)
+    sets = (tuple(best[:count]) if count <= MAX_KEPT_IDS else count for best, count in lists)
+    kept = [next(sets) if settings.truncates else None for settings in params]
+    return list(zip(found["tokens"].tolist(), logprobs, kept, strict=True))

@@ -1,25 +1,25 @@
 """Decides which tokens the next forward pass computes. No tensors here."""
 
+from array import array
 from dataclasses import dataclass, field
 
 from areno.engine.pages import Match, Page, PagePool
+from areno.engine.plan import Chunk, Context, Plan
 from areno.engine.states import States
 from areno.engine.windows import Windows
-from areno.forest import Run, StateSlots
 from areno.tokens import Coordinates, coordinates_of, image_left
-
-Copies = list[tuple[int, int]]  # (from slot, to slot)
 
 
 @dataclass(eq=False)
 class Stream:
-    """A request as the scheduler sees it. Whoever samples appends to `tokens`."""
+    """A request as the scheduler sees it."""
 
     id: int
     tokens: list[int]
     computed: int = 0
     cached: int | None = None  # prompt tokens that were found in the cache
     pages: list[Page] = field(default_factory=list)
+    table: "array[int]" = field(default_factory=lambda: array("q"))  # their indices
     first_in_window: int = 0  # of its pages
     state: int = -1  # its own slot
     # The lengths after which its state is to be saved, because other requests will start there.
@@ -28,35 +28,15 @@ class Stream:
     def __post_init__(self) -> None:
         self._coordinates = coordinates_of(self.tokens)
 
+    def upcoming(self, count: int) -> list[int]:
+        return self.tokens[self.computed : self.computed + count]
+
     def coordinates(self, start: int, end: int) -> list[Coordinates] | None:
         if (known := self._coordinates) is None:
             return None
         if len(known) < end:
             self._coordinates = known = coordinates_of(self.tokens + [0] * len(self.tokens)) or []
         return known[start:end]
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Consecutive tokens of one request: a whole prompt, a piece of one, or one decoded token."""
-
-    request_id: int
-    tokens: tuple[int, ...]
-    position: int
-    slots: tuple[int, ...]
-    context: tuple[Run, ...]
-    samples: bool  # it reaches the request's last token, so its logits are wanted
-    coordinates: list[Coordinates] | None = None
-    window: tuple[tuple[int, ...], tuple[Run, ...]] | None = None  # as `slots` and `context`
-    states: StateSlots | None = None
-
-
-@dataclass
-class Plan:
-    chunks: list[Chunk] = field(default_factory=list)
-    # Before the forward pass.
-    copies: Copies = field(default_factory=list)
-    window_copies: Copies = field(default_factory=list)
 
 
 class Scheduler:
@@ -76,6 +56,7 @@ class Scheduler:
         self.waiting: list[Stream] = []
         self.running: list[Stream] = []
         self.preemptions = 0
+        self._is_short_of_pages = False  # for the first that waits
         self._saving: list[tuple[list[int], int]] = []  # prefixes and slots, in the current plan
 
     @property
@@ -93,6 +74,12 @@ class Scheduler:
             self.states.save(stream.tokens[: stream.computed], stream.state)
         self.pool.release(stream.pages)
         stream.pages, stream.computed = [], 0
+        self._is_short_of_pages = False
+
+    def append(self, stream: Stream, token: int) -> None:
+        stream.tokens.append(token)
+        if stream.computed == len(stream.tokens):  # it was planned ahead
+            stream.pages[-1].tokens[-1] = token
 
     def restart(self) -> None:
         """Forgets all cached state. Running requests keep their tokens and prefill them again."""
@@ -104,8 +91,9 @@ class Scheduler:
                 store.forget()
 
     def plan(self) -> Plan:
-        """The next batch. Call `commit` once it has run, or `restart` if it could not."""
+        """The next batch. Call `commit` before the next, and `restart` if it could not run."""
         plan, budget, preemptions = Plan(), self.max_batch_tokens, self.preemptions
+        self._is_short_of_pages = False
         while len(plan.chunks) < len(self.running) and budget > 0:
             stream = self.running[len(plan.chunks)]
             count = _next_count(stream, budget)
@@ -113,7 +101,7 @@ class Scheduler:
                 self._requeue_newest()
                 self.preemptions += 1
                 continue
-            plan.chunks.append(self._advance(stream, count, stream.state))
+            plan.chunks.append(self._advance(stream, stream.upcoming(count), stream.state))
             budget -= count
 
         # Pages just taken from one request are not for another to start on.
@@ -126,11 +114,26 @@ class Scheduler:
             match, saved_state = found
             already_held = sum(page.holders > 0 for page in match.pages)
             if self._pages_for(len(stream.tokens)) - already_held > self.pool.available:
+                self._is_short_of_pages = True
                 break
             self._admit(stream, match, plan)
-            plan.chunks.append(self._advance(stream, _next_count(stream, budget), saved_state))
-            budget -= len(plan.chunks[-1].tokens)
+            tokens = stream.upcoming(_next_count(stream, budget))
+            plan.chunks.append(self._advance(stream, tokens, saved_state))
+            budget -= len(tokens)
         return plan
+
+    @property
+    def can_plan_ahead(self) -> bool:
+        """Whether the next plan would be a token for each running request, and nothing else."""
+        if self.waiting and len(self.running) < self.max_running and not self._is_short_of_pages:
+            return False
+        new_pages = sum(not stream.computed % self.pool.page_size for stream in self.running)
+        fits = new_pages <= self.pool.available and len(self.running) <= self.max_batch_tokens
+        return fits and all(stream.computed == len(stream.tokens) for stream in self.running)
+
+    def plan_ahead(self) -> Plan:
+        """That plan, while its tokens are still being drawn. `append` fills them in."""
+        return Plan([self._advance(stream, [0], stream.state) for stream in self.running])
 
     def commit(self) -> None:
         for stream in self.running:
@@ -178,6 +181,7 @@ class Scheduler:
         self.running.append(stream)
         self.pool.hold(match.pages)
         stream.pages, stream.computed = list(match.pages), match.length
+        stream.table = array("q", (page.index for page in match.pages))
         if stream.cached is None:
             stream.cached = stream.computed
         if self.states:
@@ -196,30 +200,30 @@ class Scheduler:
                     sources, (windows.slot(own, i) for i in offsets), strict=True
                 )
 
-    def _advance(self, stream: Stream, count: int, from_state: int | None) -> Chunk:
+    def _advance(self, stream: Stream, tokens: list[int], from_state: int | None) -> Chunk:
         start, size = stream.computed, self.pool.page_size
-        tokens, places = tuple(stream.tokens[start : start + count]), []
+        places = []
         for position, token in enumerate(tokens, start):
             page = stream.pages[-1] if position % size else self._extend(stream)
             page.tokens.append(int(token))  # plain, or the cache would keep every image alive
             places.append((page, position % size))
-        end = stream.computed = start + count
-
+        end = stream.computed = start + len(tokens)
         window = states = None
         if windows := self.windows:
-            seen = stream.pages[stream.first_in_window :]
-            window = tuple(windows.slot(*place) for place in places), windows.runs(seen)
+            first = stream.first_in_window
+            seen = array("q", windows.places(stream.pages[first:]))
+            window = Context([windows.slot(*place) for place in places], seen, end - first * size)
         if self.states:
             copies = [self.states.take()] if end in stream.stops else []
             self._saving += ((stream.tokens[:end], slot) for slot in copies)
             states = from_state, (stream.state, *copies)
-        slots = tuple(page.index * size + offset for page, offset in places)
-        context = tuple((page.index * size, len(page.tokens)) for page in stream.pages)
-        samples, coordinates = end == len(stream.tokens), stream.coordinates(start, end)
-        return Chunk(stream.id, tokens, start, slots, context, samples, coordinates, window, states)
+        context = Context([page.index * size + at for page, at in places], stream.table, end)
+        samples, coordinates = end >= len(stream.tokens), stream.coordinates(start, end)
+        return Chunk(stream.id, tokens, start, context, samples, coordinates, window, states)
 
     def _extend(self, stream: Stream) -> Page:
         page = self.pool.extend(stream.pages)
+        stream.table = stream.table + array("q", [page.index])  # plans keep the old one
         if self.windows:
             self.windows.hold([page])
         return page

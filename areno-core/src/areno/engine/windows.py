@@ -5,10 +5,9 @@ needs one.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from areno.engine.pages import Match, Page
-from areno.forest import Run
 
 
 class Windows:
@@ -43,8 +42,8 @@ class Windows:
     def slot(self, page: Page, offset: int = 0) -> int:
         return self._places[page] * self._page_size + offset
 
-    def runs(self, pages: Sequence[Page]) -> tuple[Run, ...]:
-        return tuple((self.slot(page), len(page.tokens)) for page in pages)
+    def places(self, pages: Sequence[Page]) -> Iterator[int]:
+        return (self._places[page] for page in pages)
 
     def hold(self, pages: Sequence[Page]) -> None:
         for page in pages:

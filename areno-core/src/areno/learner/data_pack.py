@@ -12,7 +12,7 @@ from areno.learner.readouts import Readouts, column, sequence_ids
 
 def data_pack(rows: Sequence[Readouts], logprobs: Tensor) -> dict[str, Any]:
     """`rows` read every token but their first, and so do the `packed_` entries."""
-    sequences = [row.sequence for row in rows]
+    sequences, device = [row.sequence for row in rows], logprobs.device
     masks = [torch.zeros(len(sequence.tokens), dtype=torch.bool) for sequence in sequences]
     for mask, sequence in zip(masks, sequences, strict=True):
         mask[sequence.trained_indices()] = True
@@ -23,9 +23,9 @@ def data_pack(rows: Sequence[Readouts], logprobs: Tensor) -> dict[str, Any]:
 
     pack = {
         "packed_response_mask": torch.cat([mask[1:] for mask in masks]),
-        "packed_logprobs": column(rows, "logprobs", fallback=logprobs),
-        "packed_advantages": column(rows, "advantages"),
-        "packed_seq_ids": sequence_ids(rows),
+        "packed_logprobs": column(rows, "logprobs", device, fallback=logprobs),
+        "packed_advantages": column(rows, "advantages", device),
+        "packed_seq_ids": sequence_ids(rows, device),
         "packed_num_sequences": len(rows),
         "input_ids": torch.tensor([[token for s in sequences for token in s.tokens]]),
         "lengths": torch.tensor([len(sequence.tokens) for sequence in sequences]),
@@ -35,5 +35,5 @@ def data_pack(rows: Sequence[Readouts], logprobs: Tensor) -> dict[str, Any]:
     }
     for name in ("ref_logprobs", "values", "returns"):
         if all(getattr(sequence, name) for sequence in sequences):
-            pack[f"packed_{name}"] = column(rows, name)
-    return pack
+            pack[f"packed_{name}"] = column(rows, name, device)
+    return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in pack.items()}

@@ -1,16 +1,17 @@
 """Turns rows and a loss into updates of the model's weights."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from areno.device import advising, release_memory
 from areno.errors import ArenoError
-from areno.learner import microbatch
 from areno.learner.data_pack import data_pack
+from areno.learner.limits import Limits, TooLarge, attempting
 from areno.learner.loss import Loss, LossBatch, declared
 from areno.learner.optimizer import AdamW
 from areno.learner.readouts import Reading, Readouts, column, read, sequence_ids
@@ -23,36 +24,8 @@ from areno.usercode import user_traceback
 
 LossFn = Callable[..., Any]
 
-# Past this many tokens a CPU's matrix products get no faster, and activations only cost memory.
-_EFFICIENT_TOKENS = 640
-# A micro-batch repeats its prompt, so it should be at least this many prompts long.
-_PROMPTS_PER_BUDGET = 5
-
-
-@dataclass(frozen=True)
-class Limits:
-    """Sizes of one micro-batch, in forest tokens."""
-
-    max_tokens: int
-    recompute_above: float
-    fill: bool = False  # use all of `max_tokens`, even where less is as fast
-
-    def with_recorded_budget(self, max_tokens: int) -> "Limits":
-        """A budget that the user has set stands."""
-        return self if self.fill else replace(self, max_tokens=max_tokens)
-
-    def budget(self, longest_prompt: int) -> int:
-        useful = max(_EFFICIENT_TOKENS, _PROMPTS_PER_BUDGET * longest_prompt)
-        return self.max_tokens if self.fill else min(self.max_tokens, useful)
-
-    def micro_batches(
-        self, rows: Sequence[Readouts], max_rows: int | None = None, unit_rows: int = 1
-    ) -> Iterator[list[Readouts]]:
-        units = [rows[start : start + unit_rows] for start in range(0, len(rows), unit_rows)]
-        budget = self.budget(max((row.indices[0] for row in rows), default=0))
-        contexts = [[tokens for row in unit for tokens, _ in row.contexts] for unit in units]
-        for indices in microbatch.split(contexts, budget, max_rows and -(-max_rows // unit_rows)):
-            yield [row for index in indices for row in units[index]]
+T = TypeVar("T")
+_LOG = logging.getLogger("areno")
 
 
 class Learner:
@@ -78,6 +51,23 @@ class Learner:
             self.optimizer.discard_gradients()  # or half of this update would join the next
             raise
 
+    def fitting(self, work: Callable[[], T]) -> T:
+        """Starts `work` again, with smaller micro-batches, for as long as one is too large."""
+        while True:
+            try:
+                return work()
+            except TooLarge as fault:
+                # The other ranks of a split model wait in a collective, and cannot start again.
+                is_shared = self.mesh.tp.size > 1
+                if is_shared or not (smaller := fault.remedy(self.limits)):
+                    with advising(fault.advice(self.limits), is_shared):
+                        raise torch.OutOfMemoryError from fault
+                change = "halving it" if fault.is_divisible else "recomputing its activations"
+                _LOG.warning("A micro-batch of %d tokens did not fit: %s.", fault.tokens, change)
+            self.limits = smaller
+            self.optimizer.discard_gradients()
+            release_memory(self.model.placement.device)
+
     def forward(self, rows: Sequence[Readouts], tally: Tally, entropy: bool = False) -> Reading:
         reading = read(self.model, rows, self.limits.recompute_above, entropy)
         tally.computed_tokens += reading.computed_tokens
@@ -87,23 +77,18 @@ class Learner:
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None, default: Draw
     ) -> dict[str, float]:
         """Adds one update's gradient to the parameters. `default` is for tokens with no draw."""
-        tally = Tally()
         with self.mesh.dp.agreeing():
             if loss := declared(loss_fn):
-                self._declared(rows, loss, mini_bs, default, tally)
+                tally = self.fitting(lambda: self._declared(rows, loss, mini_bs, default))
             else:
-                self._plain(rows, loss_fn, mini_bs or len(rows), default, tally)
+                size = mini_bs or len(rows)
+                tally = self.fitting(lambda: self._plain(rows, loss_fn, size, default))
         tally.join(self.mesh.dp)
         return tally.summary() | {"sequence_tokens": sum(len(row.tokens) for row in rows)}
 
     def _declared(
-        self,
-        sequences: Sequence[TrainSequence],
-        loss: Loss,
-        mini_bs: int | None,
-        default: Draw,
-        tally: Tally,
-    ) -> None:
+        self, sequences: Sequence[TrainSequence], loss: Loss, mini_bs: int | None, default: Draw
+    ) -> Tally:
         every = (Readouts.of(row, row.trained_indices(), default) for row in sequences)
         rows = [row for row in every if row.indices]
         if loss.unit_rows > 1 and (len(rows) < len(sequences) or len(rows) % loss.unit_rows):
@@ -114,61 +99,68 @@ class Learner:
                 raise ArenoError("This loss needs `advantages` on every TrainSequence.")
             rows = [row for row in rows if any(row.sequence.advantages[i] for i in row.indices)]
 
-        rows = own_rows(rows, self.mesh.dp, loss.unit_rows)
+        rows, tally = own_rows(rows, self.mesh.dp, loss.unit_rows), Tally()
         for part in self.limits.micro_batches(rows, mini_bs, loss.unit_rows):
-            batch = _loss_batch(part, self.forward(part, tally, loss.needs_entropy))
-            if any(row.sequence.logprobs for row in part):
-                tally.note_gaps(batch.logprobs - batch.rollout_logprobs)
-            terms, metrics = self._ask(loss.evaluate, batch)
-            if not terms.requires_grad:
-                raise ArenoError("The loss has no gradient. Compute it from `batch.logprobs`.")
-            tally.backward(terms.sum() / divisor, metrics)
+            with attempting(part, len(part) > loss.unit_rows):
+                batch = _loss_batch(part, self.forward(part, tally, loss.needs_entropy))
+                if any(row.sequence.logprobs for row in part):
+                    tally.note_gaps(batch.logprobs - batch.rollout_logprobs)
+                terms, metrics = self._ask(loss.evaluate, batch)
+                if not terms.requires_grad:
+                    raise ArenoError("The loss has no gradient. Compute it from `batch.logprobs`.")
+                tally.backward(terms.sum() / divisor, metrics)
+        return tally
 
     def _plain(
-        self,
-        sequences: Sequence[TrainSequence],
-        loss_fn: LossFn,
-        mini_bs: int,
-        default: Draw,
-        tally: Tally,
-    ) -> None:
+        self, sequences: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int, default: Draw
+    ) -> Tally:
         """A loss that declares nothing: `mini_bs` rows at a time, averaged, nothing skipped."""
         if any(row.restarts for row in sequences):
             raise ArenoError("A row with restarts needs a loss declared with areno.plugin.loss.")
         rows = [Readouts.of(row, range(1, len(row.tokens)), default) for row in sequences]
         parts = [rows[start : start + mini_bs] for start in range(0, len(rows), mini_bs)]
+        tally = Tally()
         for part in self.mesh.dp.share(parts, lambda part: sum(len(row.indices) for row in part)):
-            logprobs = self.forward(part, tally).values
-            pack = data_pack(part, logprobs)
-            if any(row.sequence.logprobs for row in part):
-                tally.note_gaps((logprobs - pack["packed_logprobs"]) * pack["packed_response_mask"])
-            result = self._ask(loss_fn, pack, logprobs)
-            value, metrics = result if isinstance(result, tuple) else (result, {})
-            if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
-                raise ArenoError(
-                    "loss_fn must return a scalar tensor computed from `logprobs`, "
-                    "or (that tensor, a dict of metrics)."
-                )
-            tally.backward(value / len(parts), metrics)
+            with attempting(part, is_divisible=False):  # the loss is over these very rows
+                value, metrics = self._plain_value(part, loss_fn, tally)
+                tally.backward(value / len(parts), metrics)
+        return tally
+
+    def _plain_value(
+        self, rows: Sequence[Readouts], loss_fn: LossFn, tally: Tally
+    ) -> tuple[Tensor, dict[str, Any]]:
+        logprobs = self.forward(rows, tally).values
+        pack = data_pack(rows, logprobs)
+        if any(row.sequence.logprobs for row in rows):
+            tally.note_gaps((logprobs - pack["packed_logprobs"]) * pack["packed_response_mask"])
+        result = self._ask(loss_fn, pack, logprobs)
+        value, metrics = result if isinstance(result, tuple) else (result, {})
+        if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
+            raise ArenoError(
+                "loss_fn must return a scalar tensor computed from `logprobs`, "
+                "or (that tensor, a dict of metrics)."
+            )
+        return value, metrics
 
     def _ask(self, loss: LossFn, *arguments: Any) -> Any:
         """Among several ranks, a loss's error becomes one that they can all stop on and survive."""
         try:
             return loss(*arguments)
         except Exception as error:
-            if isinstance(error, ArenoError) or self.mesh == Mesh():
+            if isinstance(error, ArenoError | torch.OutOfMemoryError) or self.mesh == Mesh():
                 raise
             raise ArenoError(f"The loss failed:\n{user_traceback(error)}") from error
 
 
 def _loss_batch(rows: Sequence[Readouts], reading: Reading) -> LossBatch:
+    device = reading.values.device
     optional = {
-        name: column(rows, name)
+        name: column(rows, name, device)
         for name in ("ref_logprobs", "proximal_logprobs")
         if all(getattr(row.sequence, name) for row in rows)
     }
     if reading.entropy is not None:
         optional["entropy"] = reading.entropy
-    sampled = column(rows, "logprobs", fallback=reading.values)
-    advantages = column(rows, "advantages")
-    return LossBatch(reading.values, sampled, advantages, sequence_ids(rows), optional)
+    sampled = column(rows, "logprobs", device, fallback=reading.values)
+    advantages = column(rows, "advantages", device)
+    return LossBatch(reading.values, sampled, advantages, sequence_ids(rows, device), optional)

@@ -59,14 +59,14 @@ class ByteMoments:
             noise = _noise(device)[step * 7919 % _CHUNK :][: mean.numel()].view_as(mean)
             size = mean.abs()
             scales = torch.stack([size.amax(1, True), square.amax(1, True)]).clamp_(min=1e-37)
-            self._scales[:, rows] = scales
+            self._scales[:, rows].copy_(scales)
             levels = (
                 size.div_(scales[0]).sqrt_().sqrt_().mul_(127).add_(noise).floor_().clamp_(max=127)
             )
-            self._means[rows] = levels.copysign_(mean)
+            self._means[rows].copy_(levels.copysign_(mean))
             # Never down to zero: a mean over a zero square would be a huge step.
             levels = square.div_(scales[1]).sqrt_().sqrt_().mul_(255).add_(noise).floor_()
-            self._squares[rows] = levels.clamp_(1, 255)
+            self._squares[rows].copy_(levels.clamp_(1, 255))
 
 
 @cache

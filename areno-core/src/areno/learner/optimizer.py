@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from areno import ops
 from areno.config import OptimizerConfig
+from areno.device import HOST, advising
 from areno.errors import ArenoError
 from areno.learner.moments import ByteMoments, Moments
 from areno.learner.sharing import Sharing
@@ -38,10 +39,31 @@ class AdamW:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.config = config
         self.steps = 0
+        for parameter in self.parameters:  # micro-batches add up in fp32
+            parameter.grad_dtype = torch.float32
 
     @cached_property
     def moments(self) -> dict[Tensor, Moments | ByteMoments]:
         return {parameter: self._new_moments(parameter) for parameter in self.parameters}
+
+    @cached_property
+    def masters(self) -> dict[Tensor, Tensor]:
+        """This replica's rows, in fp32, of each narrow parameter: small steps would round away."""
+        return {
+            p: p.detach()[self.sharing.owned(p)].to(self._home(p), torch.float32)
+            for p in self.parameters
+            if p.dtype != torch.float32
+        }
+
+    def forget_state(self) -> None:
+        for name in ("moments", "masters"):
+            vars(self).pop(name, None)
+
+    @torch.no_grad()
+    def round_masters(self) -> None:
+        for parameter, master in self.masters.items():
+            parameter[self.sharing.owned(parameter)].copy_(master)
+            self.sharing.spread(parameter)
 
     def discard_gradients(self) -> None:
         for parameter in self.parameters:
@@ -51,11 +73,12 @@ class AdamW:
     @torch.no_grad()
     def step(self) -> dict[str, float]:
         """Applies the gradients and zeroes them, keeping their memory for the next update."""
-        config, grads = self.config, [_gradient(parameter) for parameter in self.parameters]
-        sharing = self.sharing
-        norm = math.sqrt(
-            sum(sharing.mesh.crew.objects(sum(map(sharing.reduce, self.parameters, grads))))
-        )
+        config, sharing = self.config, self.sharing
+        advice = "Use --adam-8bit, --optimizer-state-offload cpu or --lora-rank."
+        with advising(advice, is_shared=sharing.mesh.crew.size > 1):
+            grads, every, masters = [*map(_gradient, self.parameters)], self.moments, self.masters
+        squares = torch.stack([*map(sharing.reduce, self.parameters, grads)]).tolist()
+        norm = math.sqrt(sum(sharing.mesh.crew.objects(sum(squares))))
         if not math.isfinite(norm):
             raise ArenoError(
                 "The gradient is not finite, so the update was not applied. Check the loss and "
@@ -64,14 +87,17 @@ class AdamW:
         lr = learning_rate(config, self.steps)
         self.steps += 1
         clip = config.grad_clip_norm or math.inf
-        for (parameter, moments), grad in zip(self.moments.items(), grads, strict=True):
+        for (parameter, moments), grad in zip(every.items(), grads, strict=True):
             owned = sharing.owned(parameter)
+            own, master = parameter[owned].view(-1), masters.get(parameter)
+            exact = own if master is None else master.to(own.device).view(-1)
             for piece, mean, square in moments.pieces(parameter.device, self.steps):
                 ops.adamw(
-                    parameter[owned].view(-1)[piece],
+                    exact[piece],
                     grad[owned].view(-1)[piece],
                     mean,
                     square,
+                    None if master is None else own[piece],
                     step=self.steps,
                     lr=lr,
                     betas=config.betas,
@@ -80,17 +106,21 @@ class AdamW:
                     weight_decay=config.weight_decay if parameter.ndim > 1 else 0.0,
                     grad_scale=min(1.0, clip / (norm + 1e-6)),
                 )
+            if master is not None and master.device != own.device:
+                master.view(-1).copy_(exact)
             sharing.spread(parameter)
         return {"grad_norm": norm, "lr": lr}
 
     def _new_moments(self, parameter: nn.Parameter) -> Moments | ByteMoments:
-        home = torch.device("cpu") if self.config.state_offload == "cpu" else parameter.device
         kind = ByteMoments if self.config.adam_8bit and parameter.ndim > 1 else Moments
-        return kind(parameter[self.sharing.owned(parameter)].numel(), home)
+        return kind(parameter[self.sharing.owned(parameter)].numel(), self._home(parameter))
+
+    def _home(self, parameter: Tensor) -> torch.device:
+        return HOST if self.config.state_offload == "cpu" else parameter.device
 
 
 def _gradient(parameter: nn.Parameter) -> Tensor:
     # An update whose rows were all skipped is still an update, with a zero gradient.
     if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
+        parameter.grad = torch.zeros_like(parameter, dtype=torch.float32)
     return parameter.grad

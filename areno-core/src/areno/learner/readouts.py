@@ -8,11 +8,11 @@ from functools import cached_property
 import numpy
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from areno import ops
+from areno.device import upload
 from areno.forest import merge
-from areno.nn.decoder import Decoder
+from areno.nn.decoder import Decoder, recomputed
 from areno.sequences import Draw, TrainSequence
 from areno.tokens import ids_of, with_route
 
@@ -61,19 +61,21 @@ class Readouts:
         ]
 
 
-def column(rows: Sequence[Readouts], name: str, fallback: Tensor | None = None) -> Tensor:
+def column(
+    rows: Sequence[Readouts], name: str, device: torch.device, fallback: Tensor | None = None
+) -> Tensor:
     """A per-token list of the rows, at their readouts. A row without it takes `fallback` or 0."""
-    parts = [torch.zeros(len(row.indices)) for row in rows]
-    if fallback is not None:
-        parts = list(fallback.detach().split([len(row.indices) for row in rows]))
-    for number, row in enumerate(rows):
-        if values := getattr(row.sequence, name):
-            parts[number] = torch.tensor([values[index] for index in row.indices])
-    return torch.cat(parts)
+    lists = [(getattr(row.sequence, name), row.indices) for row in rows]
+    values = [own[index] if own else 0.0 for own, indices in lists for index in indices]
+    found = upload(values, device, torch.float32)
+    if fallback is None or all(own for own, _ in lists):
+        return found
+    is_given = upload([bool(own) for own, indices in lists for _ in indices], device)
+    return torch.where(is_given, found, fallback.detach())
 
 
-def sequence_ids(rows: Sequence[Readouts]) -> Tensor:
-    return torch.repeat_interleave(torch.tensor([len(row.indices) for row in rows]))
+def sequence_ids(rows: Sequence[Readouts], device: torch.device) -> Tensor:
+    return upload(torch.repeat_interleave(torch.tensor([len(r.indices) for r in rows])), device)
 
 
 @dataclass(frozen=True)
@@ -90,12 +92,19 @@ def read(
     contexts = [context for row in rows for context in row.contexts]
     forest, paths = merge([tokens for tokens, _ in contexts])
     places = torch.cat([path[own] for (_, own), path in zip(contexts, paths, strict=True)])
-    hidden = model(forest, recompute=len(forest) > recompute_above).index_select(0, places)
+    device = model.placement.device
+    hidden = model(forest, recompute=len(forest) > recompute_above)
+    hidden = hidden.index_select(0, upload(places, device))
     if model.score is not None:
-        return Reading(model.score(hidden)[:, 0], None, len(forest))
-    targets = torch.tensor(ids_of([row.sequence.tokens[i] for row in rows for i in row.indices]))
+        return Reading(model.score(hidden.float())[:, 0], None, len(forest))
+    targets = upload(ids_of([row.sequence.tokens[i] for row in rows for i in row.indices]), device)
     draws = [draw for row in rows for draw in row.draws]
 
+    is_whole = model.tp.size == 1 and all(draw.kept is None for draw in draws)
+    if is_whole and ops.head_logprobs.kernel_for(hidden):
+        settings = model.config.logit_cap, _temperatures(draws, device), targets
+        logprobs, entropies = ops.head_logprobs(hidden, model.head_weight, *settings)
+        return Reading(logprobs, entropies if entropy else None, len(forest))
     # Only the last chunk's logits wait for the backward pass; the others are computed again.
     # The chunks are counted from the end, so that the one kept is a full one.
     size = max(1, LOGITS_PER_CHUNK // model.config.vocab_size)
@@ -104,9 +113,13 @@ def read(
         part = slice(max(0, end - size), end)
         inputs = model, hidden[part], targets[part], draws[part], entropy
         keep = end == len(draws) or not torch.is_grad_enabled()
-        chunks.append(_score(*inputs) if keep else checkpoint(_score, *inputs, use_reentrant=False))
+        chunks.append(_score(*inputs) if keep else recomputed(_score, *inputs))
     scores = torch.cat(chunks, dim=1)
     return Reading(scores[0], scores[1] if entropy else None, len(forest))
+
+
+def _temperatures(draws: Sequence[Draw], device: torch.device) -> Tensor:
+    return upload([draw.temperature for draw in draws], device, torch.float32)
 
 
 def _score(
@@ -118,14 +131,12 @@ def _score(
         logits = logits.masked_fill(
             model.vocabulary.of(_dropped(model.whole_logits(logits), targets, draws)), -torch.inf
         )
-    temperature = logits.new_tensor([draw.temperature for draw in draws])
+    temperature = _temperatures(draws, logits.device)
     if model.tp.size > 1:
         return _across_ranks(model, logits / temperature[:, None], targets)[: 1 + entropy]
     lines = [ops.token_logprobs(logits, temperature, targets)]
     if entropy:
-        # The floor makes a dropped token's 0 * -inf a plain 0.
-        every = (logits / temperature[:, None]).log_softmax(-1).clamp(min=-1e4)
-        lines.append(-(every.exp() * every).sum(-1))
+        lines.append(ops.entropy(logits, temperature))
     return torch.stack(lines)
 
 
@@ -145,13 +156,17 @@ def _across_ranks(model: Decoder, logits: Tensor, targets: Tensor) -> Tensor:
 
 def _dropped(logits: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:
     """[rows, vocab]: the tokens that the sampler could not have picked."""
-    dropped = torch.zeros_like(logits, dtype=torch.bool)
+    device, vocab = logits.device, logits.shape[1]
+    dropped = upload([draw.kept is not None for draw in draws], device)[:, None].repeat(1, vocab)
+    listed = []  # places in the flat mask
     for row, draw in enumerate(draws):
         if isinstance(kept := draw.kept, bytes):
-            bits = numpy.unpackbits(numpy.frombuffer(kept, numpy.uint8), count=logits.shape[1])
-            dropped[row] = torch.from_numpy(bits == 0)
-        elif kept is not None:
-            ids = logits[row].topk(kept).indices if isinstance(kept, int) else torch.tensor(kept)
-            dropped[row].fill_(True).index_fill_(0, ids, False)
+            bits = numpy.unpackbits(numpy.frombuffer(kept, numpy.uint8), count=vocab)
+            dropped[row] = upload(bits == 0, device)
+        elif isinstance(kept, int):
+            dropped[row].index_fill_(0, logits[row].topk(kept).indices, False)
+        elif kept:
+            listed += [row * vocab + token for token in kept]
+    dropped.view(-1).index_fill_(0, upload(listed, device, torch.int64), False)
     # After an update the top tokens may have changed, but the sampled one was surely kept.
     return dropped.scatter_(1, targets[:, None], False)

@@ -7,23 +7,32 @@ from dataclasses import replace
 import torch
 
 from areno.errors import ArenoError
-from areno.learner.learner import Learner, Limits
+from areno.learner.learner import Learner
+from areno.learner.limits import attempting
 from areno.learner.readouts import Readouts, column, read
 from areno.learner.sharing import own_rows
 from areno.learner.tally import Tally
 from areno.nn.decoder import Decoder
-from areno.parallel.group import Group
 from areno.sequences import Draw, TrainSequence
 
 
 @torch.inference_mode()
-def score(model: Decoder, rows: Sequence[Readouts], limits: Limits, dp: Group) -> list[list[float]]:
+def score(model: Decoder, rows: Sequence[Readouts], actor: Learner) -> list[list[float]]:
     """For each row, a list aligned with its tokens, which is 0 away from its readouts."""
     places = {id(row): place for place, row in enumerate(rows)}
-    found: dict[int, list[float]] = {}
-    for part in limits.micro_batches(own_rows([row for row in rows if row.indices], dp)):
-        values = read(model, part, math.inf).values.split([len(row.indices) for row in part])
-        found |= {places[id(row)]: own.tolist() for row, own in zip(part, values, strict=True)}
+    dp = actor.mesh.dp
+
+    def own_share() -> dict[int, list[float]]:
+        found: dict[int, list[float]] = {}
+        for part in actor.limits.micro_batches(own_rows([r for r in rows if r.indices], dp)):
+            with attempting(part, len(part) > 1):
+                values = read(model, part, math.inf).values.cpu()
+            each = values.split([len(row.indices) for row in part])
+            found |= {places[id(row)]: own.tolist() for row, own in zip(part, each, strict=True)}
+        return found
+
+    with dp.agreeing():
+        found = actor.fitting(own_share)
     found = {place: own for theirs in dp.objects(found) for place, own in theirs.items()}
     scores = [
         [0.0] * max(len(row.sequence.tokens), max(row.indices, default=0) + 1) for row in rows
@@ -47,15 +56,26 @@ def update_values(
     every = (
         replace(Readouts.of(row, row.trained_indices(), Draw()), replays=False) for row in sequences
     )
-    rows, tally = [row for row in every if row.indices], Tally()
-    tokens = sum(len(row.indices) for row in rows)
-    with critic.updating():
+    rows = [row for row in every if row.indices]
+    tokens, device = sum(len(row.indices) for row in rows), critic.model.placement.device
+
+    def accumulate() -> Tally:
+        tally = Tally()
         for part in critic.limits.micro_batches(own_rows(rows, critic.mesh.dp), mini_bs):
-            values = critic.forward(part, tally).values
-            old, returns = column(part, "values", fallback=values), column(part, "returns")
-            free = (values - returns).square()
-            clipped = (values.clamp(old - clip, old + clip) - returns).square()
-            metrics = {"value_mean": values, "value_clip_frac": clipped > free}
-            tally.backward(coef * torch.maximum(free, clipped).sum() / tokens, metrics)
+            with attempting(part, len(part) > 1):
+                values = critic.forward(part, tally).values
+                old, returns = (
+                    column(part, "values", device, values),
+                    column(part, "returns", device),
+                )
+                free = (values - returns).square()
+                clipped = (values.clamp(old - clip, old + clip) - returns).square()
+                metrics = {"value_mean": values, "value_clip_frac": clipped > free}
+                tally.backward(coef * torch.maximum(free, clipped).sum() / tokens, metrics)
+        return tally
+
+    with critic.updating():
+        with critic.mesh.dp.agreeing():
+            tally = critic.fitting(accumulate)
         tally.join(critic.mesh.dp)
         return tally.summary() | critic.optimizer.step()

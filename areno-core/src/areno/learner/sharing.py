@@ -42,13 +42,13 @@ class Sharing:
             return slice(0, rows)
         return slice(rows // dp.size * dp.rank, rows // dp.size * (dp.rank + 1))
 
-    def reduce(self, parameter: Tensor, grad: Tensor) -> float:
+    def reduce(self, parameter: Tensor, grad: Tensor) -> Tensor:
         """Completes the owned rows of `grad`, and returns this rank's part of its squared norm."""
         tp, dp, owned = self.mesh.tp, self.mesh.dp, self.owned(parameter)
         copies = grad.new_full([len(grad)], tp.size, dtype=torch.float64)  # ranks that count a row
         for piece in self._pieces.get(parameter, ()):
             if cut := piece.cut:
-                copies[piece.rows] = cut.copies
+                copies[piece.rows].fill_(cut.copies)
                 if cut.copies > 1:
                     piece.of(grad).copy_(cut.of(tp.added(piece.of(grad), cut)))
         if len(own := grad[owned]) == len(grad):
@@ -61,7 +61,7 @@ class Sharing:
             own.copy_(total)
         # Row by row: one fp32 sum over millions of elements loses the small ones.
         norms = torch.linalg.vector_norm(own.view(len(own), -1), dim=1).double()
-        return float((norms.square() / copies[owned]).sum())
+        return (norms.square() / copies[owned]).sum()
 
     def spread(self, parameter: Tensor) -> None:
         """Gives every replica the rows that each has updated."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from areno import ops
-from areno.forest import Forest
+from areno.forest import Forest, PageTable
 from areno.nn.cache import Cache, Mixer
 from areno.nn.layers import Linear, RMSNorm
 from areno.nn.rope import Rotary
@@ -24,9 +24,10 @@ def attend(
     """`k` and `v` are the forest's own, or what `Cache.write` gave. With `whole_images`, an image's
     tokens see each other both ways."""
     visibility = forest.window.visibility if window and forest.window else forest.visibility
-    return ops.attention(
-        q, k, v, visibility, scale, window, forest.image_left if whole_images else None
-    )
+    if isinstance(visibility, PageTable):
+        return ops.paged_attention(q, k, v, visibility, scale, window)
+    ahead = forest.image_left if whole_images else None
+    return ops.attention(q, k, v, visibility, scale, window, ahead)
 
 
 def heads_divide(heads: int, kv_heads: int, ranks: int) -> bool:
@@ -34,6 +35,8 @@ def heads_divide(heads: int, kv_heads: int, ranks: int) -> bool:
 
 
 class Attention(Mixer):
+    can_replay = True
+
     def __init__(
         self,
         hidden_size: int,

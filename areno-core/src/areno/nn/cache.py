@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from areno import ops
+from areno.device import Placement, upload
 from areno.forest import Forest
 from areno.nn.sharding import Splittable
 
 # A slot for every token; for every recent token; or for a whole sequence.
 Kind = Literal["tokens", "window", "states"]
+_ALIGNMENT = 256
 
 
 class Mixer(Splittable):
@@ -19,8 +23,11 @@ class Mixer(Splittable):
 
     # The shape of each tensor that generation keeps in one slot.
     cached_shapes: tuple[tuple[int, ...], ...] = ()
+    cached_dtype: torch.dtype | None = None  # if not the model's
     window: int | None = None  # how far back it sees, if not all the way
     is_recurrent = False
+    # Its decode step reads no tensor's values on the host, so a recording of it can be run again.
+    can_replay = False
 
     @property
     def kind(self) -> Kind:
@@ -34,23 +41,42 @@ def mixers(model: nn.Module) -> list[Mixer]:
     return [module for module in model.modules() if isinstance(module, Mixer)]
 
 
-def floats_in_a_slot(model: nn.Module, kind: Kind) -> int:
-    return sum(math.prod(s) for m in mixers(model) if m.kind == kind for s in m.cached_shapes)
+def bytes_in_a_slot(model: nn.Module, kind: Kind, dtype: torch.dtype) -> int:
+    return sum(
+        math.prod(shape) * (mixer.cached_dtype or dtype).itemsize
+        for mixer in mixers(model)
+        if mixer.kind == kind
+        for shape in mixer.cached_shapes
+    )
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    slots: dict[Kind, int]
+    page_size: int
 
 
 class Cache:
-    def __init__(self, model: nn.Module, slots: dict[Kind, int]) -> None:
-        # One block, never initialised: the system commits only the pages that get written,
-        # and takes them all back when the cache is dropped.
-        total = sum(count * floats_in_a_slot(model, kind) for kind, count in slots.items())
-        free = next(model.parameters()).new_empty(total)
-        self.stores: dict[Mixer, list[Tensor]] = {}
+    """After its slots, each store has a spare page or state, which a batch's padding writes to."""
+
+    def __init__(self, model: nn.Module, size: CacheSize, placement: Placement) -> None:
+        self.size, self._device = size, placement.device
+        places, total = [], 0
         for mixer in mixers(model):
-            self.stores[mixer] = []
+            count = size.slots[mixer.kind] + (1 if mixer.is_recurrent else size.page_size)
+            dtype = mixer.cached_dtype or placement.dtype
             for shape in mixer.cached_shapes:
-                size = slots[mixer.kind] * math.prod(shape)
-                self.stores[mixer].append(free[:size].view(-1, *shape))
-                free = free[size:]
+                length = count * math.prod(shape) * dtype.itemsize
+                places.append((mixer, slice(total, total + length), dtype, shape))
+                total += -(-length // _ALIGNMENT) * _ALIGNMENT
+        # One block, never initialised: on a CPU the system commits only the pages that get
+        # written, and takes them all back when the cache is dropped.
+        block = torch.empty(total, dtype=torch.uint8, device=placement.device)
+        self.address = block.data_ptr()
+        self.stores: dict[Mixer, list[Tensor]] = {mixer: [] for mixer in mixers(model)}
+        for mixer, place, dtype, shape in places:
+            self.stores[mixer].append(store := block[place].view(dtype).view(-1, *shape))
+            store[size.slots[mixer.kind]].zero_()
 
     def write(self, mixer: Mixer, forest: Forest, *states: Tensor) -> list[Tensor]:
         """Stores the forest's `states` [tokens, ...], and returns the stores [slots, ...]."""
@@ -58,14 +84,14 @@ class Cache:
         assert slots is not None
         stores = self.stores[mixer]
         for store, state in zip(stores, states, strict=True):
-            store.index_copy_(0, slots, state)
+            ops.write_cache(store, slots, state)
         return stores
 
     def copy(self, kind: Kind, pairs: Sequence[tuple[int, int]]) -> None:
         """Copies slots, from and to. Every source is read before any target is written."""
         if not pairs:
             return
-        read, write = torch.tensor(pairs).T
+        read, write = upload(list(zip(*pairs, strict=True)), self._device)
         for mixer, stores in self.stores.items():
             for store in stores if mixer.kind == kind else ():
-                store[write] = store[read]
+                store.index_copy_(0, write, store.index_select(0, read))

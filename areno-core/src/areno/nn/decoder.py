@@ -1,6 +1,6 @@
 """The decoder-only language model. Its forward pass serves prefill, decode and training."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, repeat
 from typing import Any, Self
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from areno import ops
+from areno.device import ON_HOST, Placement
 from areno.errors import ArenoError
 from areno.forest import Forest
-from areno.nn.cache import Cache, Mixer
+from areno.nn.cache import Cache, Mixer, mixers
 from areno.nn.experts import Experts
 from areno.nn.layers import Embedding, Linear, RMSNorm
 from areno.nn.sharding import split_layers
@@ -35,6 +36,11 @@ class DecoderConfig:
         return RMSNorm(size or self.hidden_size, self.norm_eps, self.norm_offset)
 
 
+def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Keeps only the arguments for the backward pass. No layer draws random numbers."""
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+
+
 class Block(nn.Module):
     """A mixer and an MLP, each behind a norm and around a residual."""
 
@@ -46,8 +52,7 @@ class Block(nn.Module):
         self.mlp = mlp
 
     def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
-        x = x + self.mixer(self.mixer_norm(x), forest, cache)
-        normed = self.mlp_norm(x)
+        x, normed = self.mlp_norm.of_sum(x, self.mixer(self.mixer_norm(x), forest, cache))
         return x + (
             self.mlp(normed, forest, cache) if isinstance(self.mlp, Mixer) else self.mlp(normed)
         )
@@ -72,7 +77,7 @@ class Decoder(nn.Module):
         columns = pairwise([0, *accumulate(layer.router.top_k for layer in self.experts)])
         for layer, (first, end) in zip(self.experts, columns, strict=True):
             layer.columns = slice(first, end)
-        self.tp = ALONE
+        self.tp, self.placement = ALONE, ON_HOST
         self.vocabulary = Cut(1, 0, config.vocab_size, config.vocab_size)  # this rank's logits
 
     def split(self, tp: Group, name: str) -> None:
@@ -84,12 +89,26 @@ class Decoder(nn.Module):
         if self.head:
             self.head.split_outputs(tp, rows)
 
+    def place(self, placement: Placement) -> Self:
+        """Says where a model that is still on the meta device will compute."""
+        self.placement = placement
+        towers = set(self.vision.parameters()) if self.vision else set()
+        for parameter in self.parameters():
+            if parameter.ndim > 1 and parameter not in towers:
+                parameter.data = parameter.data.to(placement.dtype)
+        return self
+
+    @property
+    def can_replay(self) -> bool:
+        return all(mixer.can_replay for mixer in mixers(self))
+
     def allocate(self) -> Self:
         """From the meta device to memory that is yet to be filled."""
         vision, self.vision = self.vision, None
-        self.to_empty(device="cpu")
+        self.to_empty(device=self.placement.device)
         if vision:
             vision.rebuild()
+            vision.to(self.placement.device)
         self.vision = vision
         return self
 
@@ -102,10 +121,11 @@ class Decoder(nn.Module):
         self, forest: Forest, cache: Cache | None = None, *, recompute: bool = False
     ) -> Tensor:
         """Hidden states [tokens, hidden]. `recompute` keeps only each layer's input."""
+        forest = forest.on(self.placement)
         x = self.embed(forest)
         for layer, extras in zip(self.layers, self.layer_inputs(x, forest), strict=False):
             if recompute:
-                x = checkpoint(layer, x, forest, cache, *extras, use_reentrant=False)
+                x = recomputed(layer, x, forest, cache, *extras)
             else:
                 x = layer(x, forest, cache, *extras)
         return self.norm(x)
@@ -121,8 +141,11 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, this rank's vocabulary]. Callers pass only rows they read."""
-        logits = ops.linear(self.tp.fan_out(hidden), (self.head or self.embedding).weight)
-        return logits if (cap := self.config.logit_cap) is None else (logits / cap).tanh() * cap
+        return ops.head_logits(self.tp.fan_out(hidden), self.head_weight, self.config.logit_cap)
+
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.head or self.embedding).weight
 
     def whole_logits(self, logits: Tensor) -> Tensor:
         """[rows, vocab], from every rank's. No gradient passes."""

@@ -23,7 +23,7 @@ class Router(nn.Module):
 
     def scores(self, x: Tensor) -> Tensor:
         """[tokens, experts]."""
-        return ops.linear(x, self.weight).softmax(-1)
+        return ops.linear(x, self.weight).float().softmax(-1)
 
     def choose(self, scores: Tensor) -> Tensor:
         """[tokens, top_k]."""
@@ -36,6 +36,9 @@ class Router(nn.Module):
 
 class Experts(Mixer):
     """No token sees another here. It is a mixer since the cache keeps each token's route."""
+
+    can_replay = True
+    cached_dtype = torch.float32  # bf16 could not count past 256 experts
 
     def __init__(self, router: Router, inner_size: int, gate: Gate = ops.swiglu) -> None:
         super().__init__()
@@ -66,26 +69,26 @@ class Experts(Mixer):
             places, routes = forest.routes
             chosen[places] = routes[:, self.columns]
         if cache is not None:
-            cache.write(self, forest, chosen.to(x.dtype))
+            cache.write(self, forest, chosen.float())
         x, weights = self._tp.fan_out(x), self._tp.fan_out(self.router.weigh(scores, chosen))
 
-        # Each (token, choice) pair that is this rank's, expert by expert.
-        experts, pairs = (chosen.flatten() - self._first).sort(stable=True)
-        is_ours = (experts >= 0) & (experts < len(self.down_proj))
-        experts, pairs = experts[is_ours], pairs[is_ours]
-        counts = experts.bincount(minlength=len(self.down_proj)).tolist()
-        inner = ops.grouped_linear(
-            x.index_select(0, pairs // chosen.shape[1]), self.gate_up_proj, counts
-        )
-        outputs = ops.grouped_linear(self._gate(inner), self.down_proj, counts)
+        # Each (token, choice) pair, expert by expert. Those of other ranks' experts come last.
+        count, own = len(self.down_proj), chosen.flatten() - self._first
+        experts, pairs = own.masked_fill(own < 0, count).sort(stable=True)
+        ends = torch.searchsorted(experts, torch.arange(count, device=x.device), right=True)
+        inputs = x.index_select(0, pairs // chosen.shape[1])
+        inner = ops.grouped_linear(inputs, self.gate_up_proj, ends)
+        outputs = ops.grouped_linear(self._gate(inner), self.down_proj, ends)
         # Added choice by choice, so that a token's bits do not depend on its neighbours.
-        each = x.new_zeros(chosen.numel(), x.shape[1]).index_copy(0, pairs, outputs)
+        each = torch.empty_like(outputs).index_copy_(0, pairs, outputs)
         first, *others = (each.view(*chosen.shape, -1) * weights[..., None]).unbind(1)
-        return self._tp.fan_in(sum(others, first))
+        return self._tp.fan_in(sum(others, first).to(x.dtype))
 
 
 class SparseMLP(Mixer):
     """Routed experts, and perhaps a shared one that every token passes, behind a sigmoid `gate`."""
+
+    can_replay = True
 
     def __init__(
         self, routed: Experts, shared: nn.Module | None = None, gate: nn.Module | None = None

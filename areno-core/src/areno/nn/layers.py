@@ -57,7 +57,7 @@ class Linear(nn.Module):
         if self._has_all_inputs:
             return self._product(self.tp.fan_out(x), self.bias)
         y = self.tp.fan_in(self._product(x, None))
-        return y if self.bias is None else y + self.bias
+        return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         y = ops.linear(x, self.weight, bias)
@@ -73,8 +73,16 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.empty(size)) if weighted else None
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = x.new_ones(x.shape[-1]) if self.weight is None else self.weight
-        return ops.rms_norm(x, weight + self._offset if self._offset else weight, self.eps)
+        return ops.rms_norm(x, self._scale(x), self.eps)
+
+    def of_sum(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum, and its norm."""
+        return ops.add_rms_norm(x, y, self._scale(x), self.eps)
+
+    def _scale(self, x: Tensor) -> Tensor:
+        if self.weight is None:
+            return x.new_ones(x.shape[-1], dtype=torch.float32)
+        return self.weight + self._offset if self._offset else self.weight
 
     def share_among(self, tp: Group) -> None:
         """For a norm of each head, where every rank has some of the heads."""

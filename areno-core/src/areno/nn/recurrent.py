@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from areno import ops
-from areno.forest import Forest
+from areno.forest import Forest, Visibility
 from areno.nn.cache import Cache, Mixer
 from areno.nn.sharding import shrink
 from areno.parallel.group import Group
@@ -17,55 +19,96 @@ from areno.parallel.group import Group
 Scan = Callable[[Sequence[Tensor], Tensor, Sequence[Tensor]], tuple[Tensor, Sequence[Tensor]]]
 
 
-def scan_forest(
-    mixer: Mixer, scan: Scan, inputs: Sequence[Tensor], forest: Forest, cache: Cache | None
-) -> Tensor:
-    """Runs `scan` over the segments, parents first. `inputs` and the result are [tokens, ...]."""
-    blank = [inputs[0].new_zeros(shape) for shape in mixer.cached_shapes]
-    stores, edges = cache.stores[mixer] if cache else [], forest.visibility.token_offsets
-    padded = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in inputs]
-    ends: dict[int, Sequence[Tensor]] = {}
-    places, outputs = [], []
-
-    def start_of(segment: int) -> Sequence[Tensor]:
-        if cache:
-            slot = forest.states[segment][0]
-            return blank if slot is None else [store[slot] for store in stores]
-        parent = forest.parents[segment]
-        return blank if parent is None else ends[parent]
-
-    for wave in _waves(forest):
-        firsts, lengths = edges[wave], edges.diff()[wave]
-        steps = torch.arange(int(lengths.max()))
-        is_real = steps < lengths[:, None]
-        tokens = torch.where(is_real, firsts[:, None] + steps, len(forest))
-        starts = [torch.stack(each) for each in zip(*map(start_of, wave), strict=True)]
-        output, states = scan([x[tokens] for x in padded], lengths, starts)
-        ends |= zip(wave, zip(*(state.unbind() for state in states), strict=True), strict=True)
-        places.append(tokens[is_real])
-        outputs.append(output[is_real])
-    # Only now: a slot that one segment ends in may be the one that another started from.
-    for segment, (_, slots) in enumerate(forest.states):
-        for store, state in zip(stores, ends[segment], strict=True):
-            store[list(slots)] = state
-    return torch.cat(outputs)[torch.cat(places).argsort()]
-
-
-def _waves(forest: Forest) -> Iterator[list[int]]:
+@dataclass(frozen=True)
+class _Wave:
     """Segments that can run together: as deep as each other, and within a factor 2 in length."""
+
+    segments: list[int]
+    tokens: Tensor  # [segments, longest]: their places, padded with the place after the last
+    lengths: Tensor  # [segments]
+    # In generation: the slots that they start from, and whether each has one.
+    sources: Tensor
+    resumes: Tensor
+
+
+@dataclass(frozen=True)
+class _Walk:
+    waves: list[_Wave]
+    order: Tensor  # [tokens]: each one's place among the waves' padded outputs
+    # In generation: the states to keep, by their place among the waves', and the slot of each.
+    kept: Tensor
+    slots: Tensor
+
+    @classmethod
+    def of(cls, forest: Forest) -> "_Walk":
+        assert isinstance(forest.visibility, Visibility)
+        edges, states = forest.visibility.token_offsets, forest.states
+        waves, ordered = [], list(_alike(forest.parents, edges.diff().tolist()))
+        places = []
+        for segments in ordered:
+            lengths = edges.diff()[segments]
+            steps = torch.arange(int(lengths.max()))
+            tokens = torch.where(
+                steps < lengths[:, None], edges[segments, None] + steps, len(forest)
+            )
+            sources = [states[segment][0] for segment in segments] if states else []
+            tensors = tokens, lengths, [s or 0 for s in sources], [s is not None for s in sources]
+            waves.append(_Wave(segments, *map(forest.upload, tensors)))
+            places.append(tokens.flatten())
+        ends = [states[segment][1] for segment in chain(*ordered)] if states else []
+        kept = [place for place, slots in enumerate(ends) for _ in slots]
+        order = torch.cat(places).argsort()[: len(forest)]
+        return cls(waves, *map(forest.upload, (order, kept, [*chain(*ends)])))
+
+
+def _alike(parents: Sequence[int | None], lengths: Sequence[int]) -> Iterator[list[int]]:
     depths: list[int] = []
     waves = defaultdict(list)
-    for segment, length in enumerate(forest.visibility.token_offsets.diff().tolist()):
-        parent = forest.parents[segment]
+    for segment, (parent, length) in enumerate(zip(parents, lengths, strict=True)):
         depths.append(0 if parent is None else depths[parent] + 1)
         waves[depths[-1], length.bit_length()].append(segment)
     return (waves[key] for key in sorted(waves))
 
 
+def scan_forest(
+    mixer: Mixer, scan: Scan, inputs: Sequence[Tensor], forest: Forest, cache: Cache | None
+) -> Tensor:
+    """Runs `scan` over the segments, parents first. `inputs` and the result are [tokens, ...]."""
+    if _Walk not in forest.memo:
+        forest.memo[_Walk] = _Walk.of(forest)
+    walk: _Walk = forest.memo[_Walk]
+    padded = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in inputs]
+    blank = [inputs[0].new_zeros(shape, dtype=mixer.cached_dtype) for shape in mixer.cached_shapes]
+    ends: dict[int | None, Sequence[Tensor]] = {None: blank}
+    outputs, last_states = [], []
+    for wave in walk.waves:
+        if cache:
+            starts = [_stored(store, wave) for store in cache.stores[mixer]]
+        else:
+            inherited = (ends[forest.parents[segment]] for segment in wave.segments)
+            starts = [torch.stack(each) for each in zip(*inherited, strict=True)]
+        output, states = scan([x[wave.tokens] for x in padded], wave.lengths, starts)
+        outputs.append(output.flatten(0, 1))
+        if cache:
+            last_states.append(states)
+        else:
+            ends |= zip(wave.segments, zip(*(s.unbind() for s in states), strict=True), strict=True)
+    if cache:  # only now: a slot that one segment ends in may be one that another started from
+        for store, *parts in zip(cache.stores[mixer], *last_states, strict=True):
+            store.index_copy_(0, walk.slots, torch.cat(parts).index_select(0, walk.kept))
+    return torch.cat(outputs).index_select(0, walk.order)
+
+
+def _stored(store: Tensor, wave: _Wave) -> Tensor:
+    resumes = wave.resumes.view(-1, *[1] * (store.ndim - 1))
+    return store.index_select(0, wave.sources).masked_fill_(~resumes, 0)
+
+
 class DeltaMixer(Mixer):
     """A short causal convolution, then the gated delta rule. A family adds its projections."""
 
-    is_recurrent = True
+    is_recurrent = can_replay = True
+    cached_dtype = torch.float32
 
     def __init__(
         self, key_heads: int, value_heads: int, key_dim: int, value_dim: int, kernel: int
@@ -92,7 +135,15 @@ class DeltaMixer(Mixer):
         self, qkv: Tensor, log_decay: Tensor, beta: Tensor, forest: Forest, cache: Cache | None
     ) -> Tensor:
         """[tokens, q + k + v], [tokens, heads, key or 1], [tokens, heads] -> [..., value]."""
-        return scan_forest(self, self._scan, (qkv, log_decay, beta[..., None]), forest, cache)
+        inputs = qkv, log_decay.float(), beta[..., None].float()
+        if cache is None or (slots := forest.state_slots) is None:
+            return scan_forest(self, self._scan, inputs, forest, cache)
+        tails, matrices = cache.stores[self]
+        seen = torch.cat([tails.index_select(0, slots), qkv[:, None]], dim=1)
+        tails.index_copy_(0, slots, seen[:, 1:])
+        gates = (x[:, :, None] for x in inputs[1:])
+        (q, k, v), (log_decay, beta) = self._convolved(seen, qkv.dtype), gates
+        return ops.delta_step(q, k, v, log_decay, beta, matrices, slots)[:, :, 0]
 
     def _settle(self) -> None:
         vars(self.conv)["out_sizes"] = self.sizes
@@ -103,18 +154,22 @@ class DeltaMixer(Mixer):
         self, inputs: Sequence[Tensor], lengths: Tensor, states: Sequence[Tensor]
     ) -> tuple[Tensor, Sequence[Tensor]]:
         (qkv, log_decay, beta), (tail, matrix) = inputs, states
-        seen, taps = torch.cat([tail, qkv], dim=1), self.conv.get_parameter("weight")[:, 0]
-        tail = seen[
-            torch.arange(len(seen))[:, None], lengths[:, None] + torch.arange(self._kernel - 1)
-        ]
-        mixed = F.silu((seen.unfold(1, self._kernel, 1) * taps).sum(-1))
-        q, k, v = mixed.split(list(self.sizes), dim=2)
-        v = v.unflatten(2, (-1, self.value_dim))
-        q, k = (self._unit(x.unflatten(2, (-1, self.key_dim)), v.shape[2]) for x in (q, k))
-        by_head = (x.transpose(1, 2) for x in (q * self.key_dim**-0.5, k, v, log_decay, beta))
-        q, k, v, log_decay, beta = by_head
+        seen = torch.cat([tail, qkv], dim=1)
+        latest = lengths[:, None] + torch.arange(self._kernel - 1, device=seen.device)
+        tail = seen.gather(1, latest[..., None].expand_as(tail))
+        q, k, v = self._convolved(seen, qkv.dtype)
+        log_decay, beta = log_decay.transpose(1, 2), beta.transpose(1, 2)
         output, matrix = ops.delta_rule(q, k, v, log_decay, beta, matrix)
         return output.transpose(1, 2), (tail, matrix)
+
+    def _convolved(self, seen: Tensor, dtype: torch.dtype) -> list[Tensor]:
+        """[segments, tail + tokens, q + k + v] -> each of them, [segments, heads, tokens, dim]."""
+        taps, count = self.conv.get_parameter("weight")[:, 0].T, seen.shape[1] - self._kernel + 1
+        first, *others = (seen[:, lag : lag + count] * tap for lag, tap in enumerate(taps))
+        q, k, v = F.silu(sum(others, first)).split(list(self.sizes), dim=2)
+        v = v.unflatten(2, (-1, self.value_dim))
+        q, k = (self._unit(x.unflatten(2, (-1, self.key_dim)), v.shape[2]) for x in (q, k))
+        return [x.to(dtype).transpose(1, 2) for x in (q * self.key_dim**-0.5, k, v)]
 
     @staticmethod
     def _unit(x: Tensor, heads: int) -> Tensor:

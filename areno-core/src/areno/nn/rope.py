@@ -36,7 +36,6 @@ class Rotary:
             self._axes = torch.zeros(len(plain), dtype=torch.long)
             for axis, pairs in enumerate(settings.get("mrope_section", ())):
                 self._axes[axis : 3 * pairs : 3] = axis
-        self._latest: tuple[Tensor, Tensor, Tensor] | None = None
 
     def __call__(self, x: Tensor, forest: Forest) -> Tensor:
         """Rotates the start of each head of [tokens, heads, dim]."""
@@ -47,16 +46,17 @@ class Rotary:
 
     def _angles(self, forest: Forest) -> tuple[Tensor, Tensor]:
         """Cos and sin, [tokens, size / 2]. Every layer asks; one computes."""
-        latest, positions = self._latest, forest.positions
-        if latest is None or latest[0] is not positions:
+        if self not in forest.memo:
+            if self._axes.device != forest.positions.device:
+                self._axes, self._frequencies = map(forest.upload, (self._axes, self._frequencies))
             grid = forest.coordinates
-            places = positions[:, None] if grid is None else grid[:, self._axes]
+            places = forest.positions[:, None] if grid is None else grid[:, self._axes]
             # The fp32 product is what checkpoints were trained with. fp64 after it keeps the
             # result free of which vector lane a token fell in.
-            angles = (places * self._frequencies.to(positions.device)).double()
+            angles = (places * self._frequencies).double()
             cos, sin = angles.cos() * self._gain, angles.sin() * self._gain
-            latest = self._latest = positions, cos.float(), sin.float()
-        return latest[1:]
+            forest.memo[self] = cos.float(), sin.float()
+        return forest.memo[self]
 
 
 def _blend(frequencies: Tensor, factor: float, unchanged: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """Turns images into the embeddings of their tokens, with a family's tower."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from areno.device import upload
 from areno.forest import Forest
 from areno.tokens import Image
 
@@ -40,17 +42,28 @@ class Vision(nn.Module):
                 places.append(place)
                 offsets.append(token.offset)
         for image, places, offsets in found.values():
-            x = x.index_copy(0, torch.tensor(places), self._embeddings(image)[offsets])
+            own = self._embeddings(image, x).index_select(0, forest.upload(offsets))
+            x = x.index_copy(0, forest.upload(places), own)
         return x
 
-    def _embeddings(self, image: Image) -> Tensor:
+    def _encoded(self, image: Image, like: Tensor) -> Tensor:
+        """The tower's weights are fp32, whatever it computes in."""
+        inputs = {
+            name: upload(value, like.device) if isinstance(value, Tensor) else value
+            for name, value in image.inputs.items()
+        }
+        is_narrow = like.dtype != torch.float32
+        with torch.autocast(like.device.type, like.dtype) if is_narrow else nullcontext():
+            return self._encode(self, inputs).to(like.dtype)
+
+    def _embeddings(self, image: Image, like: Tensor) -> Tensor:
         if next(self.parameters()).requires_grad:
-            return self._encode(self, image.inputs)
+            return self._encoded(image, like)
         # Frozen, it gives the same to a group's every chunk and micro-batch.
         embeddings = self._known.pop(image.digest, None)
         if embeddings is None:
             with torch.inference_mode(False), torch.no_grad():
-                embeddings = self._encode(self, image.inputs)
+                embeddings = self._encoded(image, like)
         self._known[image.digest] = embeddings
         while sum(each.nbytes for each in self._known.values()) > _KEPT_BYTES:
             del self._known[next(iter(self._known))]

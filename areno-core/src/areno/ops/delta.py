@@ -7,7 +7,7 @@ Within a chunk, the u's solve one triangular system, so only the chunks run one 
 import torch
 from torch import Tensor
 
-from areno.ops.dispatch import Op
+from areno.ops.dispatch import Fused, Op
 
 # With a decay for each channel, a chunk holds [tokens, tokens, key] factors, so it is shorter.
 _CHUNK, _CHANNELWISE_CHUNK = 64, 16
@@ -23,10 +23,21 @@ def delta_rule(
     A token whose beta and log_decay are 0 is padding: it changes nothing.
     """
     size, outputs = _CHUNK if log_decay.shape[-1] == 1 else _CHANNELWISE_CHUNK, []
-    for chunk in zip(*(x.split(size, dim=2) for x in (q, k, v, log_decay, beta)), strict=True):
+    inputs = (x.to(state.dtype).split(size, dim=2) for x in (q, k, v, log_decay, beta))
+    for chunk in zip(*inputs, strict=True):
         output, state = _chunk(state, *chunk)
         outputs.append(output)
-    return torch.cat(outputs, dim=2), state
+    return torch.cat(outputs, dim=2).to(v.dtype), state
+
+
+@Fused
+def delta_step(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor, slots: Tensor
+) -> Tensor:
+    """`delta_rule` for one token each. It updates their `slots` [batch] of `states` in place."""
+    output, after = delta_rule(q, k, v, log_decay, beta, states.index_select(0, slots))
+    states.index_copy_(0, slots, after)
+    return output
 
 
 def _chunk(

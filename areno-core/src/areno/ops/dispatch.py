@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,13 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+class Graphs(Protocol):
+    """Records decode steps, which may share their working memory."""
+
+    def capture(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor] | None]:
+        """Runs `step` once. Gives its result, and if it can, a way to run it again."""
+
+
 @dataclass(frozen=True)
 class Kernels:
     """Faster ops for one type of device, by op name, with the signatures of `areno.ops`."""
@@ -21,6 +28,7 @@ class Kernels:
     ops: Mapping[str, Callable[..., Any]]
     dtypes: frozenset[torch.dtype]
     summary: str  # for `areno check`: what runs, or why nothing does
+    graphs: Callable[[], Graphs] | None = None
 
 
 @cache
@@ -41,6 +49,17 @@ class Op(Generic[P, R]):
         self.__doc__ = reference.__doc__
 
     def __call__(self, first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return (self.kernel_for(first) or self.reference)(first, *args, **kwargs)
+
+    def kernel_for(self, first: Tensor) -> Callable[..., R] | None:
         kernels = kernels_for(first.device.type)
-        kernel = kernels.ops.get(self.name) if first.dtype in kernels.dtypes else None
-        return (kernel or self.reference)(first, *args, **kwargs)
+        return kernels.ops.get(self.name) if first.dtype in kernels.dtypes else None
+
+
+class Fused(Op[P, R]):
+    """An op whose reference is made of other ops, so a device needs no kernel for it."""
+
+
+def graphs_for(device: torch.device, dtype: torch.dtype) -> Graphs | None:
+    kernels = kernels_for(device.type)
+    return kernels.graphs() if kernels.graphs and dtype in kernels.dtypes else None

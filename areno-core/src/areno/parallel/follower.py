@@ -12,9 +12,10 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from areno.config import Layout
+from areno.config import ArenoConfig
+from areno.device import Placement
 from areno.errors import ArenoError
-from areno.launcher import is_follower, ranks_on_this_machine
+from areno.launcher import is_follower, launched_size, ranks_on_this_machine
 from areno.parallel.group import Group
 from areno.parallel.meeting import ask_for_port, reach_store
 from areno.parallel.mesh import PATIENCE, Mesh, own_group
@@ -50,13 +51,18 @@ def follow(rank: int, host: str, port: int, parent: int | None) -> NoReturn:
     os._exit(0)
 
 
-def assemble(store: Any, rank: int, layout: Layout) -> tuple[Mesh, list[Group]]:
+def assemble(store: Any, rank: int, layout: ArenoConfig) -> tuple[Mesh, list[Group]]:
     """The rank's mesh, and for each crew, the group in which rank 0 gives it orders."""
     if "OMP_NUM_THREADS" not in os.environ:
         sharers = ranks_on_this_machine(layout.world_size)
         torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
+    if on_gpu := Placement.of(layout.runtime).on_gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if launched_size() else rank)
+        if not launched_size():  # read when a group is first used, so it has to stay set
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     dist.init_process_group(
-        "gloo",
+        # Orders and other objects stay on Gloo, where waiting for them keeps no GPU busy.
+        "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
         store=dist.PrefixStore("torch", store),
         rank=rank,
         world_size=layout.world_size,

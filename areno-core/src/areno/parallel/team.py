@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from loky.backend import get_context
 
-from areno.config import Layout
+from areno.config import ArenoConfig
+from areno.device import Placement
 from areno.errors import ArenoError
 from areno.launcher import launched_size
 from areno.parallel.follower import (
@@ -64,13 +65,15 @@ class Solo(Generic[M]):
 
 
 class Team(Solo[M]):
-    def __init__(self, layout: Layout, build: Callable[[Mesh], M]) -> None:
+    def __init__(self, layout: ArenoConfig, build: Callable[[Mesh], M]) -> None:
         if launched_size() not in (None, layout.world_size):
             raise ArenoError(f"--world-size must be {launched_size()}, as torchrun started.")
         follow_if_launched()
         if dist.is_initialized():
             raise ArenoError("torch.distributed is in use here already. Close the other Trainer.")
         self._layout, self._threads = layout, torch.get_num_threads()
+        self._on_gpu = Placement.of(layout.runtime).on_gpu
+        self._last_words: threading.Timer | None = None
         self._processes: dict[int, Any] = {}
         self._helper = ThreadPoolExecutor(1, "trainers")
         self._store, port = host_store(everywhere=bool(launched_size()))
@@ -126,6 +129,8 @@ class Team(Solo[M]):
     @uninterrupted()
     def close(self) -> None:
         self._watch.close()
+        if self._last_words and not launched_size():
+            self._last_words.cancel()
         with suppress(RuntimeError):
             for line in () if self.lost else self._lines:
                 tell(line, hear(line, None))
@@ -174,8 +179,9 @@ class Team(Solo[M]):
     def _on_loss(self, verdict: str) -> None:
         self.lost = verdict
         self._kill()  # which also ends any collective that rank 0 is waiting in
-        if launched_size():  # those ranks are not ours to kill, so this one has to go
-            timer = threading.Timer(_LAST_WORDS_S, give_up, [verdict])
+        # A launcher's ranks are not ours to kill, and NCCL waits even for a dead one.
+        if launched_size() or self._on_gpu:
+            timer = self._last_words = threading.Timer(_LAST_WORDS_S, give_up, [verdict])
             timer.daemon = True
             timer.start()
 

@@ -22,7 +22,8 @@ class RankLost(ArenoError):
 
 def is_from_a_peer(error: BaseException) -> bool:
     """Whether this is how another rank's failure shows."""
-    return isinstance(error, RuntimeError) and "gloo" in str(error).lower()
+    text = str(error).lower() if isinstance(error, RuntimeError) else ""
+    return "gloo" in text or "remote process exited" in text  # NCCL's words
 
 
 def give_up(reason: str) -> NoReturn:

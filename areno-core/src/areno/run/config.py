@@ -13,7 +13,6 @@ from areno.config import (
     LoraConfig,
     Offload,
     OptimizerConfig,
-    RuntimeConfig,
 )
 from areno.launcher import launched_size
 from areno.run.settings import (
@@ -83,7 +82,7 @@ class RunConfig(InputSettings):
     adam_8bit: bool = False
     """Keep AdamW's moments in one byte each."""
     optimizer_state_offload: Offload = "none"
-    """Keep AdamW's moments in the CPU's memory, wherever the model is."""
+    """Keep AdamW's moments and fp32 weights in the CPU's memory, and not the GPU's."""
 
     lora_rank: Count | None = None
     """Train LoRA adapters of this rank, and not the weights."""
@@ -134,7 +133,7 @@ class RunConfig(InputSettings):
                 betas=(self.adam_beta1, self.adam_beta2),
                 grad_clip_norm=self.grad_clip_norm or None,
             ),
-            runtime=RuntimeConfig(**self.model_dump(include={*RuntimeConfig.model_fields})),
+            runtime=self.runtime_config(),
             lora=self._lora(),
             seed=self.seed,
             unfreeze_mm_tower=self.unfreeze_mm_tower,

@@ -11,7 +11,7 @@ from typing import Any
 from areno.chat import Chat
 from areno.checkpoint.lora import find_model
 from areno.checkpoint.source import Source
-from areno.config import ArenoConfig, LoraConfig
+from areno.config import InferenceConfig, LoraConfig
 from areno.data.layouts import Layout
 from areno.errors import ArenoError
 from areno.run.algorithm import check_prompt, encode_prompt
@@ -97,9 +97,10 @@ def _whole(example: Example, limit: int) -> Example:
     return example
 
 
-def _model_config(config: EvalConfig, adapter: Path | None) -> ArenoConfig:
+def _model_config(config: EvalConfig, adapter: Path | None) -> InferenceConfig:
     lora = LoraConfig(adapter_path=adapter) if adapter else None
-    return ArenoConfig(lora=lora, max_running_prompts=config.max_running_prompts or 64)
+    running = config.max_running_prompts or 64
+    return InferenceConfig(lora=lora, runtime=config.runtime_config(), max_running_prompts=running)
 
 
 def _results(samples: list[Sample], rows: int, config: EvalConfig) -> dict[str, Any]:

@@ -78,8 +78,10 @@ class Run:
         trainer.ensure_roles({role.name: role for role in self._inputs.roles})
         self._worker = trainer._worker
         self._worker.meanwhile = self._inputs.sampler.advance
-        display.say(f"Training {self._config.ckpt} with {self._config.algo}")
-        if not kernels_for("cpu").ops:
+        placement = self._worker.local.model.placement
+        display.say(f"Training {self._config.ckpt} with {self._config.algo}, {placement}")
+        kernels = kernels_for(placement.device.type)
+        if not (kernels.ops and placement.dtype in kernels.dtypes):
             display.say("Running on plain PyTorch, which is slower: see `areno check`.")
 
         display.doing("preparing")

@@ -7,6 +7,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from areno.config import AttnBackend, Device, Precision, RuntimeConfig
 from areno.errors import ArenoError
 from areno.hubs import Hub
 from areno.rewards.spec import RewardSpec
@@ -73,6 +74,15 @@ class InputSettings(BaseSettings):
     """The longest prompt plus response. Default: the model's context."""
     seed: int = 0
     """Seeds the order of the rows and the sampling."""
+    device: Device = "auto"
+    """Where the model computes. `auto` takes a GPU if there is one."""
+    dtype: Precision = "auto"
+    """What it computes in. `auto` is bfloat16 on a GPU, and float32 on a CPU."""
+    attn_backend: AttnBackend = "auto"
+    """On a GPU: flash-attn where it can serve, or our own kernels. `auto` takes it if installed."""
+
+    def runtime_config(self) -> RuntimeConfig:
+        return RuntimeConfig(**self.model_dump(include={*RuntimeConfig.model_fields}))
 
     def column_keys(self) -> dict[str, str]:
         keys = (key for key in InputSettings.model_fields if key.endswith("_key"))
@@ -101,6 +111,12 @@ class SamplingSettings(InputSettings):
     max_running_prompts: Count | None = None
     """Sequences generated at once. Default: a step's samples, and at least 64."""
 
+    max_cache_tokens: Count | None = None
+    """The size of generation's cache. Default: set by the free memory."""
+    kv_block_size: Count = 16
+    """Tokens in a page of the cache."""
+    eager_decode: bool = False
+    """Run every decode step through Python, and replay no CUDA graph or other recording."""
     agent_fn: PathOrName | None = None
     """A Python file that defines `run_episode` or `run_agent`, or FILE:FUNCTION."""
     max_turns: Count = 32

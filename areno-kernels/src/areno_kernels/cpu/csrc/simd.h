@@ -14,7 +14,8 @@
 #include <arm_neon.h>
 #endif
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
+#include "program.h"
+
 #define INLINE inline __attribute__((always_inline))
 
 using i64 = int64_t;

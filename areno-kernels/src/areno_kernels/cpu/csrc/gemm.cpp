@@ -162,7 +162,7 @@ void streamed(i64 threads, i64 rows, i64 cols, i64 depth, const float* x, const 
 }  // namespace
 
 // c[rows, cols] (+)= a[rows, depth] @ b[depth, cols]. Each operand has one stride of 1.
-EXPORT void gemm(i64 threads, i64 rows, i64 cols, i64 depth, const float* a, i64 a_row, i64 a_col,
+static void gemm(i64 threads, i64 rows, i64 cols, i64 depth, const float* a, i64 a_row, i64 a_col,
                  const float* b, i64 b_row, i64 b_col, float* c, i64 add) {
   if (!depth && !add) std::fill_n(c, rows * cols, 0.f);
   if (!rows || !cols || !depth) return;
@@ -174,3 +174,14 @@ EXPORT void gemm(i64 threads, i64 rows, i64 cols, i64 depth, const float* a, i64
   else
     by_columns(threads, rows, cols, depth, left, right, {c, cols}, add);
 }
+KERNEL(gemm);
+
+// c[rows, cols] = a[rows, depth] @ its group's b[depth, cols]. Rows after the last group give 0.
+static void grouped_gemm(i64 threads, i64 groups, const i64* ends, i64 rows, i64 cols, i64 depth,
+                         const float* a, const float* b, i64 b_row, i64 b_col, float* c) {
+  for (i64 group = 0, first = 0; group < groups; first = ends[group++])
+    gemm(threads, ends[group] - first, cols, depth, a + first * depth, depth, 1,
+         b + group * depth * cols, b_row, b_col, c + first * cols, false);
+  std::fill(c + ends[groups - 1] * cols, c + rows * cols, 0.f);
+}
+KERNEL(grouped_gemm);

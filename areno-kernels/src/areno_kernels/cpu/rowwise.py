@@ -6,14 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from areno_kernels.buffers import empty
-from areno_kernels.native import call
-from areno_kernels.recompute import with_recipe
+from areno_kernels.cpu.buffers import empty
+from areno_kernels.cpu.native import call
+from areno_kernels.cpu.recompute import with_recipe
+from areno_kernels.layout import by_head
+
+
+def _strided(x: Tensor) -> list[Tensor | int]:
+    x = by_head(x)
+    return [*x.shape, x, *x.stride()[:2]]
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    y, dim = empty(*x.shape), x.shape[-1]
-    call("rms_norm", x.numel() // dim, dim, eps, x, weight, y)
+    y = empty(*x.shape)
+    call("rms_norm", *_strided(x), eps, weight, y)
     return y
 
 
@@ -35,16 +41,29 @@ class _RMSNorm(torch.autograd.Function):
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     assert x.shape[-1:] == weight.shape and weight.dtype == x.dtype
-    x, weight = x.contiguous(), weight.contiguous()
     if not torch.is_grad_enabled():
-        return _rms_norm(x, weight, eps)
+        return _rms_norm(x, weight.contiguous(), eps)
+    x, weight = x.contiguous(), weight.contiguous()
     return with_recipe(_RMSNorm.apply(x, weight, eps), partial(_rms_norm, eps=eps), x, weight)
 
 
+def add_rms_norm(x: Tensor, y: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    if torch.is_grad_enabled():
+        return (total := x + y), rms_norm(total, weight, eps)
+    total, normed = empty(*x.shape), empty(*x.shape)
+    inputs = x.contiguous(), y.contiguous(), weight.contiguous()
+    call("add_rms_norm", x.numel() // len(weight), len(weight), eps, *inputs, total, normed)
+    return total, normed
+
+
+def write_cache(store: Tensor, slots: Tensor, x: Tensor) -> None:
+    assert store.is_contiguous() and store.shape[1:] == x.shape[1:] and store.dtype == x.dtype
+    call("write_cache", *_strided(x if x.ndim == 3 else x.flatten(1)), slots.contiguous(), store)
+
+
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
-    x = x.contiguous()
     y = empty(*x.shape)
-    call("rope", *x.shape[:2], cos.shape[1], sign, x, cos, sin, y)
+    call("rope", *_strided(x), sign, cos, sin, y)
     return y
 
 
@@ -66,26 +85,29 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _Rope.apply(x, cos, sin) if torch.is_grad_enabled() else _rotate(x, cos, sin, 1)
 
 
-def _swiglu(x: Tensor) -> Tensor:
+def _gate(x: Tensor, is_gelu: bool) -> Tensor:
     y = empty(x.shape[0], x.shape[1] // 2)
-    call("swiglu", *y.shape, x, y)
+    call("gated", *y.shape, is_gelu, x, y)
     return y
 
 
-class _SwiGLU(torch.autograd.Function):
+class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, is_gelu: bool) -> Tensor:
         ctx.save_for_backward(x)
-        return _swiglu(x)
+        ctx.is_gelu = is_gelu
+        return _gate(x, is_gelu)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
         dx = empty(*x.shape)
-        call("swiglu_backward", *grad.shape, x, grad.contiguous(), dx)
-        return dx
+        call("gated_backward", *grad.shape, ctx.is_gelu, x, grad.contiguous(), dx)
+        return dx, None
 
 
-def swiglu(x: Tensor) -> Tensor:
+def gated(x: Tensor, is_gelu: bool) -> Tensor:
     x = x.contiguous()
-    return with_recipe(_SwiGLU.apply(x), _swiglu, x) if torch.is_grad_enabled() else _swiglu(x)
+    if not torch.is_grad_enabled():
+        return _gate(x, is_gelu)
+    return with_recipe(_Gate.apply(x, is_gelu), partial(_gate, is_gelu=is_gelu), x)

@@ -133,8 +133,8 @@ class Window {
 
 }  // namespace
 
-// Writes out [tokens, heads, dim] and each softmax's log-sum-exp, lse [tokens, heads].
-EXPORT void attention(i64 threads, i64 segments, const i64* token_offsets, const i64* run_offsets,
+// Writes out [tokens, heads, dim] and each softmax's log-sum-exp, lse [tokens, heads] or null.
+static void attention(i64 threads, i64 segments, const i64* token_offsets, const i64* run_offsets,
                       const i64* runs, i64 heads, i64 kv_heads, i64 dim, i64 window,
                       const i64* ahead, float scale, const float* q, const float* k, const float* v,
                       float* out, float* lse) {
@@ -158,17 +158,35 @@ EXPORT void attention(i64 threads, i64 segments, const i64* token_offsets, const
         total += weight;
       }
       store(inverse + lane, 1.f / total);
-      for (i64 i = 0; i < kLanes && lane + i < w.count; ++i)
+      for (i64 i = 0; lse && i < kLanes && lane + i < w.count; ++i)
         lse[w.row(lane + i)] = top[i] * scale + std::log(total[i]);
     }
     w.mix(scores, v, rows);
     w.scatter(rows, inverse, out);
   }
 }
+KERNEL(attention);
+
+// A token for each segment. The first three mirror `areno.forest.PageTable`.
+static void paged_attention(i64 threads, i64 tokens, const i64* lengths, const i64* starts,
+                            const i64* pages, i64 page_size, i64 heads, i64 kv_heads, i64 dim,
+                            i64 window, float scale, const float* q, const float* k,
+                            const float* v, float* out) {
+  std::vector<i64> token_offsets{0}, run_offsets{0}, runs;
+  for (i64 token = 0; token < tokens; ++token) {
+    for (i64 seen = 0, at = starts[token]; seen < lengths[token]; seen += page_size, ++at)
+      runs.insert(runs.end(), {pages[at] * page_size, std::min(page_size, lengths[token] - seen)});
+    token_offsets.push_back(token + 1);
+    run_offsets.push_back(runs.size() / 2);
+  }
+  attention(threads, tokens, token_offsets.data(), run_offsets.data(), runs.data(), heads,
+            kv_heads, dim, window, nullptr, scale, q, k, v, out, nullptr);
+}
+KERNEL(paged_attention);
 
 // dk and dv are zeroed [parts, slots, kv_heads, dim], for the caller to sum over parts.
 // Segments share ancestors, so only one thread may write a given head of a given part.
-EXPORT void attention_backward(i64 threads, i64 segments, const i64* token_offsets,
+static void attention_backward(i64 threads, i64 segments, const i64* token_offsets,
                                const i64* run_offsets, const i64* runs, i64 heads, i64 kv_heads,
                                i64 dim, i64 window, const i64* ahead, float scale,
                                const float* q, const float* k, const float* v,
@@ -211,3 +229,4 @@ EXPORT void attention_backward(i64 threads, i64 segments, const i64* token_offse
     }
   }
 }
+KERNEL(attention_backward);

@@ -46,7 +46,7 @@ thread_local Scratch scratch;
 }  // namespace
 
 // `states` come in as the first, and go out as the last.
-EXPORT void delta_rule(i64 threads, i64 heads, i64 tokens, i64 keys, i64 values, i64 decays,
+static void delta_rule(i64 threads, i64 heads, i64 tokens, i64 keys, i64 values, i64 decays,
                        const float* q, const float* k, const float* v, const float* log_decay,
                        const float* beta, float* states, float* out) {
   const Rule rule{keys, values, decays, q, k, v, log_decay, beta};
@@ -59,9 +59,10 @@ EXPORT void delta_rule(i64 threads, i64 heads, i64 tokens, i64 keys, i64 values,
     }
   }
 }
+KERNEL(delta_rule);
 
 // `d_states` come in as the last states' gradients, and go out as the first's. `d_decay` is zeroed.
-EXPORT void delta_rule_backward(i64 threads, i64 heads, i64 tokens, i64 keys, i64 values,
+static void delta_rule_backward(i64 threads, i64 heads, i64 tokens, i64 keys, i64 values,
                                 i64 decays, const float* q, const float* k, const float* v,
                                 const float* log_decay, const float* beta, const float* states,
                                 const float* d_out, float* d_q, float* d_k, float* d_v,
@@ -111,3 +112,4 @@ EXPORT void delta_rule_backward(i64 threads, i64 heads, i64 tokens, i64 keys, i6
     }
   }
 }
+KERNEL(delta_rule_backward);

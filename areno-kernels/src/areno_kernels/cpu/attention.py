@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from areno.plugin import Visibility
-from areno_kernels.buffers import empty
-from areno_kernels.native import call
+from areno.plugin import PageTable, Visibility
+from areno_kernels.cpu.buffers import empty
+from areno_kernels.cpu.native import call
 
 # Each part of the backward pass has its own copy of the key and value gradients.
 _MAX_PARTS = 16
@@ -70,3 +70,14 @@ def attention(
         _layout(q, k, visibility, scale, window, ahead),
     )
     return _Attention.apply(*inputs) if torch.is_grad_enabled() else _attend(*inputs)[0]
+
+
+def paged_attention(
+    q: Tensor, k: Tensor, v: Tensor, table: PageTable, scale: float, window: int | None = None
+) -> Tensor:
+    assert k.is_contiguous() and v.is_contiguous()
+    out, (tokens, heads, dim) = empty(*q.shape), q.shape
+    pages = table.lengths, table.starts, table.pages, table.page_size
+    sizes = heads, k.shape[1], dim, window or 0
+    call("paged_attention", tokens, *pages, *sizes, scale, q.contiguous(), k, v, out)
+    return out

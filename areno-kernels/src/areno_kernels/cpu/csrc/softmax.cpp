@@ -56,7 +56,7 @@ class Softmax {
 
 }  // namespace
 
-EXPORT void sample(i64 threads, i64 rows, i64 vocab, const float* logits, const float* temperature,
+static void sample(i64 threads, i64 rows, i64 vocab, const float* logits, const float* temperature,
                    const double* uniform, i64* tokens, float* logprobs) {
 #pragma omp parallel for num_threads(threads)
   for (i64 row = 0; row < rows; ++row) {
@@ -65,16 +65,18 @@ EXPORT void sample(i64 threads, i64 rows, i64 vocab, const float* logits, const 
     logprobs[row] = softmax.logprob(tokens[row]);
   }
 }
+KERNEL(sample);
 
-EXPORT void token_logprobs(i64 threads, i64 rows, i64 vocab, const float* logits,
+static void token_logprobs(i64 threads, i64 rows, i64 vocab, const float* logits,
                            const float* temperature, const i64* tokens, float* logprobs) {
 #pragma omp parallel for num_threads(threads)
   for (i64 row = 0; row < rows; ++row)
     logprobs[row] = Softmax(logits + row * vocab, vocab, temperature[row]).logprob(tokens[row]);
 }
+KERNEL(token_logprobs);
 
 // Overwrites the logits with their gradient.
-EXPORT void token_logprobs_backward(i64 threads, i64 rows, i64 vocab, float* logits,
+static void token_logprobs_backward(i64 threads, i64 rows, i64 vocab, float* logits,
                                     const float* temperature, const i64* tokens,
                                     const float* dlogprobs) {
 #pragma omp parallel for num_threads(threads)
@@ -86,3 +88,4 @@ EXPORT void token_logprobs_backward(i64 threads, i64 rows, i64 vocab, float* log
     x[tokens[row]] += grad;
   }
 }
+KERNEL(token_logprobs_backward);

@@ -1,7 +1,7 @@
 // Clipping, the AdamW update and clearing the gradient, in one pass over memory.
 #include "simd.h"
 
-EXPORT void adamw(i64 threads, i64 size, float* param, float* grad, float* mean, float* square,
+static void adamw(i64 threads, i64 size, float* param, float* grad, float* mean, float* square,
                   i64 step, double lr, double beta1, double beta2, double eps, double weight_decay,
                   float grad_scale) {
   constexpr i64 kChunk = 1 << 12;
@@ -21,3 +21,4 @@ EXPORT void adamw(i64 threads, i64 size, float* param, float* grad, float* mean,
       store(grad + at, Vec{}, n);
     });
 }
+KERNEL(adamw);

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from areno_kernels.native import call
+from areno_kernels.cpu.native import call
 
 
 def adamw(
@@ -10,6 +10,7 @@ def adamw(
     grad: Tensor,
     mean: Tensor,
     square: Tensor,
+    rounded: Tensor | None = None,
     *,
     step: int,
     lr: float,
@@ -21,3 +22,5 @@ def adamw(
     tensors = param, grad, mean, square
     assert all(tensor.is_contiguous() and tensor.shape == param.shape for tensor in tensors)
     call("adamw", param.numel(), *tensors, step, lr, *betas, eps, weight_decay, grad_scale)
+    if rounded is not None:
+        rounded.copy_(param)

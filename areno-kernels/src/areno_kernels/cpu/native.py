@@ -1,29 +1,26 @@
 """Loads the C++ library that suits this CPU, and calls it with tensors."""
 
 import ctypes
+import struct
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch  # first: the library must find torch's OpenMP pool, and not start a second one
 from torch import Tensor
 
-_TYPES = {"i": ctypes.c_int64, "f": ctypes.c_float, "d": ctypes.c_double, "p": ctypes.c_void_p}
-# Each function's arguments after the thread count, as in csrc/.
-_SIGNATURES = {
-    "gemm": "iii pii pii pi",
-    "attention": "ippp iii ip f ppp pp",
-    "attention_backward": "ippp iii ip f ppp ppp ii ppp",
-    "delta_rule": "iiiii ppppp pp",
-    "delta_rule_backward": "iiiii pppppp p pppppp",
-    "rms_norm": "iif ppp",
-    "rms_norm_backward": "iif ppppp",
-    "rope": "iiif pppp",
-    "swiglu": "ii pp",
-    "swiglu_backward": "ii ppp",
-    "sample": "ii ppppp",
-    "token_logprobs": "ii pppp",
-    "token_logprobs_backward": "ii pppp",
-    "adamw": "i pppp i ddddd f",
-}
+_WORD = 8
+
+
+class _Entry(ctypes.Structure):
+    _fields_ = [("function", ctypes.c_void_p), ("format", ctypes.c_char_p)]
+
+
+class _Listener(threading.local):
+    hear: Callable[[bytes], None] | None = None
+
+
+listener = _Listener()  # told of each call on its thread, while a step is being recorded
 
 
 def built_targets() -> dict[str, Path]:
@@ -34,17 +31,24 @@ def built_targets() -> dict[str, Path]:
 
 
 class Library:
+    """See csrc/program.h."""
+
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
-        for name, signature in _SIGNATURES.items():
-            function = getattr(self._library, name)
-            function.argtypes = [_TYPES[code] for code in "i" + signature.replace(" ", "")]
-            function.restype = None
+        self._library.run.argtypes = ctypes.c_char_p, ctypes.c_int64
+        self._entries: dict[str, tuple[int, struct.Struct]] = {}
 
-    def __call__(self, name: str, *arguments: Tensor | float) -> None:
+    def pack(self, name: str, arguments: Sequence[Tensor | float]) -> bytes:
         """Tensors go as pointers, so the caller has seen to their dtype and layout."""
+        if name not in self._entries:
+            entry = _Entry.in_dll(self._library, f"areno_{name}")
+            self._entries[name] = entry.function, struct.Struct(b"qq" + entry.format)
+        function, layout = self._entries[name]
         values = [a if isinstance(a, (int, float)) else a.data_ptr() for a in arguments]
-        getattr(self._library, name)(torch.get_num_threads(), *values)
+        return layout.pack(function, 1 + len(values), torch.get_num_threads(), *values)
+
+    def run(self, program: bytes) -> None:
+        self._library.run(program, len(program) // _WORD)
 
 
 def _load() -> tuple[Library | None, str]:
@@ -62,4 +66,6 @@ library, summary = _load()
 
 def call(name: str, *arguments: Tensor | float) -> None:
     assert library is not None
-    library(name, *arguments)
+    library.run(program := library.pack(name, arguments))
+    if listener.hear:
+        listener.hear(program)

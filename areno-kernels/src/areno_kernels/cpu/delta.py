@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from areno_kernels.native import call
+from areno_kernels.cpu.native import call
 
 
 def delta_rule(

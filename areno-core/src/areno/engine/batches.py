@@ -1,0 +1,145 @@
+"""Turns a plan's chunks into the forest that the model takes."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import numpy
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from areno.device import upload
+from areno.engine.plan import Chunk, Context
+from areno.forest import Forest, PageTable, Visibility, Window, placed, split_marks
+from areno.nn.cache import Cache
+from areno.nn.decoder import Decoder
+from areno.ops.dispatch import Graphs, graphs_for
+
+_FIRST_CAPACITY = 1 << 20
+_FIELDS = 9
+
+
+def forest_of(chunks: Sequence[Chunk], page_size: int) -> Forest:
+    lengths = [len(chunk.tokens) for chunk in chunks]
+
+    def seen(contexts: Sequence[Context]) -> tuple[Visibility, Tensor]:
+        ends = numpy.cumsum([0, *(len(context.pages) for context in contexts)])
+        firsts = _pages(contexts) * page_size
+        runs = numpy.stack([firsts, numpy.full_like(firsts, page_size)], axis=1)
+        runs[ends[1:] - 1, 1] = [(context.length - 1) % page_size + 1 for context in contexts]
+        offsets = torch.tensor([0, *accumulate(lengths)]), torch.from_numpy(ends)
+        slots = torch.tensor([slot for context in contexts for slot in context.slots])
+        return Visibility(*offsets, torch.from_numpy(runs), reads_cache=True), slots
+
+    ids, marks = split_marks([token for chunk in chunks for token in chunk.tokens])
+    positions = torch.tensor([c.position + i for c in chunks for i in range(len(c.tokens))])
+    recent = [chunk.window for chunk in chunks if chunk.window]
+    starts = zip(accumulate(lengths, initial=0), chunks, strict=False)
+    return Forest(
+        ids,
+        positions,
+        [None] * len(chunks),
+        *seen([chunk.context for chunk in chunks]),
+        Window(*seen(recent)) if recent else None,
+        [chunk.states for chunk in chunks if chunk.states],
+        marks,
+        placed(positions, {start: c.coordinates for start, c in starts if c.coordinates}),
+    )
+
+
+def _pages(contexts: Sequence[Context]) -> NDArray[numpy.int64]:
+    return numpy.frombuffer(b"".join(context.pages for context in contexts), numpy.int64)
+
+
+def bucket(batch: int) -> int:
+    """The size that a decode step is padded to: 1, 2, 4, 8, then in steps of 16, then of 32."""
+    if batch <= 8:
+        return 1 << (batch - 1).bit_length()
+    step = 16 if batch <= 128 else 32
+    return -(-batch // step) * step
+
+
+class DecodeSteps:
+    """Steps of one token a request. All that differs between them is in one buffer, so each size
+    of batch is recorded once. Weights change in place, which leaves a recording valid."""
+
+    def __init__(self, model: Decoder, eager: bool) -> None:
+        self._model, self._eager = model, eager
+        self._buffer = torch.empty(0)
+        self._recorded_for: object = None
+        self._graphs: Graphs | None = None
+        self._replays: dict[int, Callable[[], Tensor]] = {}
+
+    def run(self, chunks: Sequence[Chunk], cache: Cache, earlier: Tensor | None = None) -> Tensor:
+        """Hidden states [chunks, hidden], good until the next step.
+
+        With `earlier` tokens, which are on the device, a chunk's token is its place among them.
+        """
+        placement, count = self._model.placement, len(chunks)
+        size = count if self._eager else bucket(count)
+        values = _packed(chunks, size, cache)
+        if len(values) > len(self._buffer):
+            capacity = max(2 * len(values), _FIRST_CAPACITY)
+            self._buffer = torch.empty(capacity, dtype=torch.int64, device=placement.device)
+        self._buffer[: len(values)] = upload(values, placement.device)
+        if earlier is not None:
+            self._buffer[:count] = earlier.index_select(0, self._buffer[:count])
+
+        # A recording holds addresses, and keeps nothing at them alive.
+        if (now := (cache.address, cache.size, len(self._buffer))) != self._recorded_for:
+            self.forget()
+            self._recorded_for = now
+            self._graphs = None if self._eager else graphs_for(placement.device, placement.dtype)
+        if size in self._replays:
+            return self._replays[size]()[:count]
+
+        def step() -> Tensor:
+            return self._model(self._forest(size, cache), cache)
+
+        if not self._graphs:
+            return step()[:count]
+        hidden, replay = self._graphs.capture(step)
+        if replay:
+            self._replays[size] = replay
+        else:
+            self._graphs = None
+        return hidden[:count]
+
+    def forget(self) -> None:
+        self._replays.clear()
+        self._recorded_for = self._graphs = None
+
+    def _forest(self, size: int, cache: Cache) -> Forest:
+        fields = self._buffer[: _FIELDS * size].view(_FIELDS, size)
+        tokens, positions, states = fields[:3]
+        page_size, backend = cache.size.page_size, self._model.placement.attn_backend
+        most = -(-min(self._model.config.context_len, cache.size.slots["tokens"]) // page_size)
+
+        def seen(slots: Tensor, lengths: Tensor, starts: Tensor) -> tuple[PageTable, Tensor]:
+            return PageTable(lengths, starts, self._buffer, page_size, most, backend), slots
+
+        window = Window(*seen(*fields[6:]))
+        return Forest(tokens, positions, (), *seen(*fields[3:6]), window, state_slots=states)
+
+
+def _packed(chunks: Sequence[Chunk], size: int, cache: Cache) -> NDArray[numpy.int64]:
+    """[_FIELDS, size], and after that the lists of pages."""
+    spare, padding = cache.size.slots, size - len(chunks)
+    fields = [
+        [chunk.tokens[0] for chunk in chunks] + [0] * padding,
+        # Text has the same coordinate on every axis.
+        [c.coordinates[0][0] if c.coordinates else c.position for c in chunks] + [0] * padding,
+        [c.states[1][0] if c.states else 0 for c in chunks] + [spare["states"]] * padding,
+    ]
+    lists: list[NDArray[numpy.int64]] = []
+    whole, recent = [c.context for c in chunks], [c.window for c in chunks if c.window]
+    for contexts, slot in ((whole, spare["tokens"]), (recent, spare["window"])):
+        first, padding = _FIELDS * size + sum(map(len, lists)), size - len(contexts)
+        *starts, last = accumulate((len(context.pages) for context in contexts), initial=first)
+        fields += [
+            [context.slots[0] for context in contexts] + [slot] * padding,
+            [context.length for context in contexts] + [1] * padding,
+            starts + [last] * padding,
+        ]
+        lists += [_pages(contexts), numpy.array([slot // cache.size.page_size])]
+    return numpy.concatenate([numpy.array(fields).ravel(), *lists])

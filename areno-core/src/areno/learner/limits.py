@@ -1,0 +1,81 @@
+"""How large a micro-batch may be, and what to do when one turns out too large."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from areno.forest import merge
+from areno.learner import microbatch
+from areno.learner.readouts import Readouts
+
+# Past this many tokens the matrix products get no faster, and activations only cost memory.
+CPU_TOKENS, GPU_TOKENS = 640, 16384
+# A micro-batch repeats its prompt, so it should be at least this many prompts long.
+_PROMPTS_PER_BUDGET = 5
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Sizes of one micro-batch, in forest tokens."""
+
+    max_tokens: int
+    recompute_above: float
+    fill: bool = False  # use all of `max_tokens`, even where less is as fast
+    efficient_tokens: int = CPU_TOKENS
+
+    def with_recorded_budget(self, max_tokens: int) -> "Limits":
+        """A budget that the user has set stands."""
+        return self if self.fill else replace(self, max_tokens=max_tokens)
+
+    def budget(self, longest_prompt: int) -> int:
+        useful = max(self.efficient_tokens, _PROMPTS_PER_BUDGET * longest_prompt)
+        return self.max_tokens if self.fill else min(self.max_tokens, useful)
+
+    def micro_batches(
+        self, rows: Sequence[Readouts], max_rows: int | None = None, unit_rows: int = 1
+    ) -> Iterator[list[Readouts]]:
+        units = [rows[start : start + unit_rows] for start in range(0, len(rows), unit_rows)]
+        budget = self.budget(max((row.indices[0] for row in rows), default=0))
+        contexts = [[tokens for row in unit for tokens, _ in row.contexts] for unit in units]
+        for indices in microbatch.split(contexts, budget, max_rows and -(-max_rows // unit_rows)):
+            yield [row for index in indices for row in units[index]]
+
+
+class TooLarge(Exception):
+    """A micro-batch did not fit the GPU's memory."""
+
+    def __init__(self, rows: Sequence[Readouts], is_divisible: bool) -> None:
+        self.rows, self.is_divisible = len(rows), is_divisible
+        self.tokens = len(merge([tokens for row in rows for tokens, _ in row.contexts])[0])
+
+    def remedy(self, limits: Limits) -> Limits | None:
+        if self.is_divisible:
+            return replace(limits, max_tokens=min(limits.max_tokens, self.tokens) // 2)
+        if self.tokens <= limits.recompute_above < math.inf:
+            return replace(limits, recompute_above=self.tokens - 1)
+        return None
+
+    def advice(self, limits: Limits) -> str:
+        if self.is_divisible:
+            change = f"Set --micro-batch-tokens {self.tokens // 2}"
+        elif self.tokens <= limits.recompute_above:
+            change = "Give --activation-checkpointing"
+        elif self.rows > 2:
+            change = "Lower --mini-bs"
+        else:
+            change = "Lower --max-new-tokens or --max-context-len"
+        return (
+            f"A micro-batch of {self.tokens} tokens does not fit. {change}, or make room with "
+            "--lora-rank, --adam-8bit or --optimizer-state-offload cpu."
+        )
+
+
+@contextmanager
+def attempting(rows: Sequence[Readouts], is_divisible: bool) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise TooLarge(rows, is_divisible) from error

@@ -1,0 +1,1 @@
+"""C++ kernels in fp32. A row's bits never depend on its batch."""

@@ -1,0 +1,43 @@
+"""The CPU's kernels, by op name."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from areno.plugin import Kernels
+from areno_kernels import gradients
+from areno_kernels.cpu import (
+    attention,
+    buffers,
+    delta,
+    linear,
+    native,
+    optimizer,
+    replay,
+    rowwise,
+    softmax,
+)
+
+_OPS: dict[str, Callable[..., Any]] = {
+    "embedding": gradients.embedding,
+    "linear": linear.linear,
+    "grouped_linear": linear.grouped_linear,
+    "rms_norm": rowwise.rms_norm,
+    "rope": rowwise.rope,
+    "add_rms_norm": rowwise.add_rms_norm,
+    "swiglu": partial(rowwise.gated, is_gelu=False),
+    "geglu": partial(rowwise.gated, is_gelu=True),
+    "write_cache": rowwise.write_cache,
+    "paged_attention": attention.paged_attention,
+    "attention": attention.attention,
+    "delta_rule": delta.delta_rule,
+    "token_logprobs": softmax.token_logprobs,
+    "sample": softmax.sample,
+    "adamw": optimizer.adamw,
+}
+
+buffers.keep_freed_memory()
+_DTYPES = frozenset({torch.float32} if native.library else ())
+KERNELS = Kernels(_OPS if native.library else {}, _DTYPES, native.summary, replay.Recordings)

@@ -1,0 +1,4 @@
+"""Triton kernels for NVIDIA GPUs, and adapters to flash-attn and flash-linear-attention.
+
+Offsets are 64-bit wherever a row's index is multiplied by a stride.
+"""

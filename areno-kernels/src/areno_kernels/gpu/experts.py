@@ -1,0 +1,94 @@
+"""Products with each expert's matrix. The groups' sizes stay on the device."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from areno_kernels.gpu.launch import blocks, launch, padded
+from areno_kernels.gpu.tiles import matrix_tile, product
+from areno_kernels.gradients import gradient_buffer
+
+
+@triton.jit(do_not_specialize=["groups"])
+def _grouped(
+    x, matrices, out, ends, groups, width, depth, col_stride, depth_stride,
+    GROUPS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """The grid has tiles enough for any sizes. Each finds its group, or that it has none."""
+    own, tile = tl.arange(0, GROUPS), tl.program_id(0)
+    stops = tl.load(ends + own, own < groups, 0).to(tl.int32)
+    starts = tl.load(ends + own - 1, (own > 0) & (own < groups), 0).to(tl.int32)
+    tiles = (stops - starts + ROWS - 1) // ROWS
+    group = tl.sum((tl.cumsum(tiles, 0) <= tile).to(tl.int32), 0)
+    if group < groups:
+        skipped = tl.sum(tl.where(own < group, tiles, 0), 0)
+        start = tl.sum(tl.where(own == group, starts, 0), 0)
+        rows = start + (tile - skipped) * ROWS + tl.arange(0, ROWS)
+        cols = tl.program_id(1) * COLS + tl.arange(0, COLS)
+        is_row, is_col = rows < tl.load(ends + group), cols < width
+        matrix = matrices + group.to(tl.int64) * width * depth
+        total = matrix_tile(
+            x, rows, is_row, matrix, cols, is_col, depth, col_stride, depth_stride, DEPTH
+        )
+        at = rows.to(tl.int64)[:, None] * width + cols[None, :]
+        tl.store(out + at, total, is_row[:, None] & is_col[None, :])
+
+
+@triton.jit
+def _add_gradients(grad, x, buffer, ends, outputs, inputs, SIDE: tl.constexpr, ROWS: tl.constexpr):
+    group = tl.program_id(2)
+    start = tl.load(ends + group - 1, group > 0, 0).to(tl.int32)
+    stop = tl.load(ends + group).to(tl.int32)
+    if start < stop:
+        outs = tl.program_id(0) * SIDE + tl.arange(0, SIDE)[:, None]
+        ins = tl.program_id(1) * SIDE + tl.arange(0, SIDE)[None, :]
+        total = tl.zeros((SIDE, SIDE), tl.float32)
+        for done in range(start, stop, ROWS):
+            rows = done + tl.arange(0, ROWS).to(tl.int64)
+            across, down = rows[None, :], rows[:, None]
+            left = tl.load(grad + across * outputs + outs, (across < stop) & (outs < outputs), 0)
+            right = tl.load(x + down * inputs + ins, (down < stop) & (ins < inputs), 0)
+            total = product(left, right, total)
+        at = buffer + (group.to(tl.int64) * outputs + outs) * inputs + ins
+        inside = (outs < outputs) & (ins < inputs)
+        tl.store(at, tl.load(at, inside) + total, inside)
+
+
+def _multiply(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    groups, depth, width = matrices.shape
+    out, rows = x.new_zeros(len(x), width), 16 if len(x) <= 16 * groups else 64
+    launch(
+        _grouped,
+        (len(x) // rows + min(groups, len(x)), blocks(width, 128)),
+        *(x, matrices, out, ends, groups, width, depth, matrices.stride(2), matrices.stride(1)),
+        GROUPS=padded(groups, 256), ROWS=rows, COLS=128, DEPTH=128 // x.itemsize, num_stages=3,
+    )  # fmt: skip
+    return out
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        ctx.weight, ctx.ends = weight, ends
+        ctx.save_for_backward(x if weight.requires_grad else None)
+        return _multiply(x, weight.mT, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        grad, d_weight, (groups, outputs, inputs) = grad.contiguous(), None, ctx.weight.shape
+        if ctx.needs_input_grad[1]:
+            buffer, d_weight = gradient_buffer(ctx.weight)
+            launch(
+                _add_gradients,
+                (blocks(outputs, 128), blocks(inputs, 128), groups),
+                *(grad, *ctx.saved_tensors, buffer, ctx.ends, outputs, inputs),
+                SIDE=128, ROWS=64 // grad.itemsize, num_warps=8, num_stages=3,
+            )  # fmt: skip
+        return _multiply(grad, ctx.weight, ctx.ends), d_weight, None
+
+
+def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    return _GroupedLinear.apply(x.contiguous(), weight.contiguous(), ends.contiguous())

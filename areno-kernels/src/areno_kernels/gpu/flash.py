@@ -1,0 +1,79 @@
+"""Chooses between flash-attn 2 and our own attention.
+
+Its causal mask is aligned to the last key, as ours is. Its window counts the tokens before the
+query, where ours counts the query too.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from areno.plugin import PageTable, Visibility
+from areno_kernels.gpu import attention as native
+from areno_kernels.gpu import decode, optional
+from areno_kernels.gpu.tables import Tables
+
+_LARGEST_HEAD, _PAGE_UNIT = 256, 256
+
+
+def _chosen(op: str, name: str, backend: str, q: Tensor, obstacle: str | None) -> Any:
+    """flash-attn's function, if it is wanted and can serve."""
+    if backend == "native":
+        return None
+    function = optional.find(f"flash_attn:{name}")
+    if isinstance(function, str):
+        if backend == "flash" or function != optional.ABSENT:
+            optional.fall_back(op, "flash-attn", function, "our kernel")
+        return None
+    if q.dtype not in (torch.bfloat16, torch.float16):
+        obstacle = "it takes no fp32"
+    elif q.shape[2] > _LARGEST_HEAD or q.shape[2] % 8:
+        obstacle = f"its heads are a multiple of 8 up to {_LARGEST_HEAD}, and not {q.shape[2]}"
+    if obstacle:
+        optional.fall_back(op, "flash-attn", obstacle, "our kernel")
+    return None if obstacle else function
+
+
+def _options(scale: float, window: int | None) -> dict[str, Any]:
+    reach = (window - 1, 0) if window else (-1, -1)
+    return {"softmax_scale": scale, "causal": True, "window_size": reach}
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visibility: Visibility,
+    scale: float,
+    window: int | None = None,
+    ahead: Tensor | None = None,
+) -> Tensor:
+    op, obstacle = "Training's attention", None if ahead is None else "an image sees both ways"
+    if visibility.reads_cache:
+        op, obstacle = "Prefill's attention", "it would need a copy of the cache"
+    if not (varlen := _chosen(op, "flash_attn_varlen_func", visibility.attn_backend, q, obstacle)):
+        return native.attention(q, k, v, visibility, scale, window, ahead)
+    # Each segment is a sequence to it, with its own copy of its ancestors' keys.
+    tables = Tables.of(visibility, q.device)
+    longest = int(tables.lengths.max()), int(tables.keys.max())
+    k, v = k.index_select(0, tables.slots), v.index_select(0, tables.slots)
+    return varlen(q, k, v, *tables.offsets, *longest, **_options(scale, window))
+
+
+def paged_attention(
+    q: Tensor, k: Tensor, v: Tensor, table: PageTable, scale: float, window: int | None = None
+) -> Tensor:
+    size = table.page_size
+    obstacle = f"it needs --kv-block-size {_PAGE_UNIT}" if size % _PAGE_UNIT else None
+    paged = _chosen("Decode attention", "flash_attn_with_kvcache", table.attn_backend, q, obstacle)
+    if not paged:
+        return decode.paged_attention(q, k, v, table, scale, window)
+    if __name__ not in table.memo:
+        # It takes a rectangle, in which each row's last page is repeated to fill it.
+        columns = torch.arange(table.most_pages, device=q.device)
+        places = table.starts[:, None] + columns.minimum((table.lengths[:, None] - 1) // size)
+        lists = {"block_table": table.pages[places].int(), "cache_seqlens": table.lengths.int()}
+        table.memo[__name__] = lists
+    pages = (store.unflatten(0, (-1, size)) for store in (k, v))
+    return paged(q[:, None], *pages, **table.memo[__name__], **_options(scale, window))[:, 0]

@@ -1,0 +1,35 @@
+"""Decode steps as CUDA graphs."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from areno.plugin import ArenoError
+
+
+class CudaGraphs:
+    """They share one pool, which is safe as long as a result is read before the next step runs."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def capture(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
+        # Capturing runs nothing. This run is the step itself, and compiles its kernels.
+        result, graph = step(), torch.cuda.CUDAGraph()
+        try:
+            # Other threads, such as NCCL's watchdog, may use the GPU meanwhile.
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                output = step()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise ArenoError(
+                f"No CUDA graph could be made ({error}). Give --eager-decode."
+            ) from error
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return result, replay

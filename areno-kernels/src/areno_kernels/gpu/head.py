@@ -1,0 +1,163 @@
+"""The output layer. Logits stay in fp32 from the product on, in the sampler and the trainer alike,
+and for log-probs they never leave the chip."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from areno_kernels.gpu.launch import blocks, launch
+from areno_kernels.gpu.tiles import matrix_tile
+from areno_kernels.gradients import gradient_buffer
+
+_COLS = 128
+# The backward pass holds this many of the logits' gradients at a time: 256 MiB in bf16.
+_GRADS_AT_ONCE = 1 << 27
+_ROWS_AT_ONCE = 4096  # each has four sums for every _COLS tokens
+
+
+def _tile(x: Tensor) -> dict[str, int]:
+    rows, warps = (16, 4) if len(x) <= 32 else (128, 8)
+    depth = 128 // x.itemsize
+    return {"ROWS": rows, "COLS": _COLS, "DEPTH": depth, "num_warps": warps, "num_stages": 3}
+
+
+def _over_tiles(kernel: Any, x: Tensor, weight: Tensor, cap: float | None, *others: Any) -> None:
+    tile, vocab = _tile(x), len(weight)
+    grid = blocks(len(x), tile["ROWS"]), blocks(vocab, _COLS)
+    launch(kernel, grid, x, weight, len(x), vocab, x.shape[1], cap and float(cap), *others, **tile)
+
+
+@triton.jit
+def _logits_tile(
+    x, weight, count, vocab, hidden, cap,
+    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    cols = tl.program_id(1) * COLS + tl.arange(0, COLS)
+    logits = matrix_tile(
+        x, rows, rows < count, weight, cols, cols < vocab, hidden, hidden, 1, DEPTH
+    )
+    if cap is not None:
+        logits = cap * (2 * tl.sigmoid(2 * logits / cap) - 1)
+    return logits, rows.to(tl.int64)[:, None], cols[None, :]
+
+
+@triton.jit(do_not_specialize=["count"])
+def _logits(
+    x, weight, count, vocab, hidden, cap, out,
+    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    logits, rows, cols = _logits_tile(x, weight, count, vocab, hidden, cap, ROWS, COLS, DEPTH)
+    tl.store(out + rows * vocab + cols, logits, (rows < count) & (cols < vocab))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sums(
+    x, weight, count, vocab, hidden, cap, temperature, tokens, sums,
+    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """sums [rows, tiles, 4]: the top score, the mass and moment below it, and the token's score."""
+    logits, rows, cols = _logits_tile(x, weight, count, vocab, hidden, cap, ROWS, COLS, DEPTH)
+    is_row = rows < count
+    scores = logits / tl.load(temperature + rows, is_row, 1)
+    top = tl.max(tl.where(cols < vocab, scores, float("-inf")), 1)[:, None]
+    weights = tl.exp(tl.where(cols < vocab, scores - top, float("-inf")))
+    chosen = tl.where(cols == tl.load(tokens + rows, is_row, 0), scores, 0)
+    sums += (rows * tl.num_programs(1) + tl.program_id(1)) * 4
+    tl.store(sums, top, is_row)
+    tl.store(sums + 1, tl.sum(weights, 1)[:, None], is_row)
+    tl.store(sums + 2, tl.sum(weights * (scores - top), 1)[:, None], is_row)
+    tl.store(sums + 3, tl.sum(chosen, 1)[:, None], is_row)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _d_logits(
+    x, weight, count, vocab, hidden, cap, tokens, facts, out,
+    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """facts [rows, 5]: temperature, log-sum-exp, entropy, and the two outputs' gradients."""
+    logits, rows, cols = _logits_tile(x, weight, count, vocab, hidden, cap, ROWS, COLS, DEPTH)
+    is_row, facts = rows < count, facts + rows * 5
+    temperature = tl.load(facts, is_row, 1)
+    logprobs = tl.minimum(logits / temperature - tl.load(facts + 1, is_row, 0), 0)
+    entropy, d_logprob = tl.load(facts + 2, is_row, 0), tl.load(facts + 3, is_row, 0)
+    grads = -tl.exp(logprobs) * (d_logprob + tl.load(facts + 4, is_row, 0) * (logprobs + entropy))
+    grads += tl.where(cols == tl.load(tokens + rows, is_row, 0), d_logprob, 0)
+    if cap is not None:
+        grads *= 1 - (logits / cap) * (logits / cap)
+    tl.store(out + rows * vocab + cols, grads / temperature, is_row & (cols < vocab))
+
+
+def _through_product(ctx: Any, grads: Tensor, x: Tensor, buffer: Tensor | None) -> Tensor:
+    """From the logits' gradient: adds the weight's to `buffer`, and returns that of `x`."""
+    if buffer is not None:
+        buffer += grads.T @ x
+    return grads @ ctx.weight
+
+
+def _buffers(ctx: Any) -> tuple[Tensor | None, Tensor | None]:
+    return gradient_buffer(ctx.weight) if ctx.needs_input_grad[1] else (None, None)
+
+
+class _Logits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, cap: float | None) -> Tensor:
+        logits = x.new_empty(len(x), len(weight), dtype=torch.float32)
+        _over_tiles(_logits, x, weight, cap, logits)
+        ctx.weight, ctx.cap = weight, cap
+        ctx.save_for_backward(x, logits if cap else None)
+        return logits
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (x, logits), (buffer, d_weight) = ctx.saved_tensors, _buffers(ctx)
+        grad = grad * (1 - (logits / ctx.cap).square()) if ctx.cap else grad
+        return _through_product(ctx, grad.to(x.dtype), x, buffer), d_weight, None
+
+
+class _Logprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, cap: float | None, temperature: Tensor, tokens: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        found = []
+        for rows, *others in zip(
+            *(t.split(_ROWS_AT_ONCE) for t in (x, temperature, tokens)), strict=True
+        ):
+            sums = temperature.new_empty(len(rows), blocks(len(weight), _COLS), 4)
+            _over_tiles(_sums, rows, weight, cap, *others, sums)
+            tops, masses, moments, chosen = sums.unbind(2)
+            below = tops - (top := tops.amax(1, keepdim=True))
+            mass = (masses * below.exp()).sum(1)
+            entropy = mass.log() - ((moments + masses * below) * below.exp()).sum(1) / mass
+            lse = top[:, 0] + mass.log()
+            found.append(torch.stack([chosen.sum(1) - top[:, 0] - mass.log(), lse, entropy]))
+        logprobs, lse, entropy = torch.cat(found, dim=1)
+        ctx.weight, ctx.cap = weight, cap
+        ctx.save_for_backward(x, tokens, temperature, lse, entropy)
+        return logprobs.clone(), entropy.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (x, tokens, *known), (buffer, d_weight) = ctx.saved_tensors, _buffers(ctx)
+        facts, vocab, parts = torch.stack([*known, *grads], dim=1), len(ctx.weight), []
+        size = max(1, _GRADS_AT_ONCE // vocab // 128) * 128
+        for rows, *others in zip(*(t.split(size) for t in (x, tokens, facts)), strict=True):
+            d_logits = x.new_empty(len(rows), vocab)
+            _over_tiles(_d_logits, rows, ctx.weight, ctx.cap, *others, d_logits)
+            parts.append(_through_product(ctx, d_logits, rows, buffer))
+        return torch.cat(parts), d_weight, None, None, None
+
+
+def head_logits(x: Tensor, weight: Tensor, cap: float | None) -> Tensor:
+    return _Logits.apply(x.contiguous(), weight.contiguous(), cap)
+
+
+def head_logprobs(
+    x: Tensor, weight: Tensor, cap: float | None, temperature: Tensor, tokens: Tensor
+) -> tuple[Tensor, Tensor]:
+    settings = cap, temperature.float().contiguous(), tokens.contiguous()
+    return _Logprobs.apply(x.contiguous(), weight.contiguous(), *settings)

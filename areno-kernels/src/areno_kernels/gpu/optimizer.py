@@ -1,0 +1,49 @@
+"""Clipping, AdamW, clearing the gradient and rounding the new weights, in one pass."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from areno_kernels.gpu.launch import blocks, launch
+
+_BLOCK = 1024
+
+
+@triton.jit
+def _adamw(
+    param, grad, mean, square, rounded, size, grad_scale, new1, new2, unbias, eps, keep, rate,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < size
+    g = tl.load(grad + at, inside, 0) * grad_scale
+    m, s = tl.load(mean + at, inside, 0), tl.load(square + at, inside, 0)
+    m += (g - m) * new1
+    s += (g * g - s) * new2
+    updated = tl.load(param + at, inside, 0) * keep - rate * m / (tl.sqrt(s) * unbias + eps)
+    tl.store(param + at, updated, inside)
+    tl.store(mean + at, m, inside)
+    tl.store(square + at, s, inside)
+    tl.store(grad + at, 0.0, inside)
+    if rounded is not None:
+        tl.store(rounded + at, updated, inside)
+
+
+def adamw(
+    param: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    rounded: Tensor | None = None,
+    *,
+    step: int,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    grad_scale: float,
+) -> None:
+    unbias, rate = (1 - betas[1] ** step) ** -0.5, lr / (1 - betas[0] ** step)
+    factors = grad_scale, 1 - betas[0], 1 - betas[1], unbias, eps, 1 - lr * weight_decay, rate
+    tensors, size = (param, grad, mean, square, rounded), param.numel()
+    launch(_adamw, (blocks(size, _BLOCK),), *tensors, size, *map(float, factors), BLOCK=_BLOCK)

@@ -1,0 +1,55 @@
+"""The GPU's kernels, by op name. Plain matrix products stay with cuBLAS."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from areno.plugin import Kernels
+from areno_kernels import gradients
+
+
+def _kernels() -> Kernels:
+    if not find_spec("triton"):
+        reason = "Triton is not installed, so a GPU runs on plain PyTorch. Install triton."
+        return Kernels({}, frozenset(), reason)
+    from areno_kernels.gpu import (
+        delta,
+        experts,
+        fla,
+        flash,
+        graphs,
+        head,
+        norm,
+        optimizer,
+        rowwise,
+        sampling,
+    )
+
+    ops: dict[str, Callable[..., Any]] = {
+        "embedding": gradients.embedding,
+        "grouped_linear": experts.grouped_linear,
+        "rms_norm": norm.rms_norm,
+        "add_rms_norm": norm.add_rms_norm,
+        "rope": rowwise.rope,
+        "swiglu": partial(rowwise.gated, is_gelu=False),
+        "geglu": partial(rowwise.gated, is_gelu=True),
+        "write_cache": rowwise.write_cache,
+        "attention": flash.attention,
+        "paged_attention": flash.paged_attention,
+        "delta_rule": fla.delta_rule,
+        "delta_step": delta.delta_step,
+        "head_logits": head.head_logits,
+        "head_logprobs": head.head_logprobs,
+        "sample": sampling.sample,
+        "adamw": optimizer.adamw,
+    }
+    extras = {"flash-attn": "flash_attn", "flash-linear-attention": "fla"}
+    found = "; ".join(f"{k} is {'not ' * (not find_spec(v))}installed" for k, v in extras.items())
+    dtypes = frozenset({torch.float32, torch.bfloat16, torch.float16})
+    return Kernels(ops, dtypes, f"Triton kernels; {found}.", graphs.CudaGraphs)
+
+
+KERNELS = _kernels()

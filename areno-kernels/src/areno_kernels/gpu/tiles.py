@@ -1,0 +1,64 @@
+"""Pieces that the kernels share."""
+
+import math
+
+import triton
+import triton.language as tl
+
+LOG2_E, LN_2 = math.log2(math.e), tl.constexpr(math.log(2))
+# Finite, so that a row which has seen no key yet gives no NaN.
+LOWEST = tl.constexpr(-1e30)
+NO_WINDOW = 1 << 30
+
+
+@triton.jit
+def product(a, b, total):
+    """total + a @ b. In fp32 it keeps every bit, which Triton's default does not."""
+    if a.dtype == tl.float32:
+        return tl.dot(a, b, total, input_precision="ieee")
+    else:
+        return tl.dot(a, b, total)
+
+
+@triton.jit
+def load_rows(tensor, rows, is_real, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    """[rows, WIDTH] of a tensor [..., DIM], with zeros for padding."""
+    cols = tl.arange(0, WIDTH)[None, :]
+    inside = is_real[:, None] & (cols < DIM)
+    return tl.load(tensor + rows.to(tl.int64)[:, None] * DIM + cols, inside, 0)
+
+
+@triton.jit
+def store_rows(tensor, rows, is_real, values, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    cols = tl.arange(0, WIDTH)[None, :]
+    tl.store(
+        tensor + rows.to(tl.int64)[:, None] * DIM + cols, values, is_real[:, None] & (cols < DIM)
+    )
+
+
+@triton.jit
+def absorb(q, k, v, is_seen, scale, top, mass, mixed):
+    """One more block of keys into a running softmax, whose scores are in powers of two."""
+    scores = tl.where(is_seen, product(q, tl.trans(k), None) * scale, float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+    mixed = product(weights.to(v.dtype), v, mixed * fade[:, None])
+    return new_top, mass * fade + tl.sum(weights, 1), mixed
+
+
+@triton.jit
+def matrix_tile(
+    a, rows, is_row, b, cols, is_col, depth, col_stride, depth_stride, DEPTH: tl.constexpr
+):  # fmt: skip
+    """a[rows, :depth] @ b[:depth, cols], in fp32. The rows of `a` are contiguous."""
+    steps = tl.arange(0, DEPTH)
+    a += rows.to(tl.int64)[:, None] * depth + steps[None, :]
+    b += cols.to(tl.int64)[None, :] * col_stride + steps[:, None] * depth_stride
+    total = tl.zeros((rows.shape[0], cols.shape[0]), tl.float32)
+    for done in range(0, depth, DEPTH):
+        left = tl.load(a, is_row[:, None] & (steps[None, :] < depth - done), 0)
+        right = tl.load(b, is_col[None, :] & (steps[:, None] < depth - done), 0)
+        total = product(left, right, total)
+        a += DEPTH
+        b += DEPTH * depth_stride
+    return total
