@@ -2,12 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 MEMBERS := $(patsubst %/pyproject.toml,%,$(wildcard areno-*/pyproject.toml))
-KERNELS := areno-kernels/setup.py $(wildcard areno-kernels/src/areno_kernels/csrc/*)
+KERNELS := areno-kernels/setup.py $(wildcard areno-kernels/src/areno_kernels/cpu/csrc/*)
+GPU_PYTHON ?= $(BIN)/python
 DATA ?= ../shared/data
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-offline bench-serve bench-agents bench-scale install browser
+.PHONY: demo test lint gpu-check gpu-dry-check bench bench-offline bench-serve bench-agents bench-scale install dev browser
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
@@ -21,6 +22,19 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It installs nothing, so it needs no network: run `make dev` first, or give GPU_PYTHON.
+gpu-check:
+	@$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available()" 2>/dev/null \
+		|| { echo "$(GPU_PYTHON) has no torch that sees a GPU. Try make gpu-dry-check."; exit 1; }
+	TEST_DEVICE=cuda HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest --numprocesses 4 tests/gpu/whole_runs.py \
+		tests/gpu/test_triton.py tests/gpu/test_libraries.py; tests=$$?; \
+		HF_HUB_OFFLINE=1 $(GPU_PYTHON) benchmarks/gpu_check.py && exit $$tests
+
+# With no GPU: compiles the kernels for every chip, and runs gpu-check's program at tiny sizes.
+gpu-dry-check: .venv/.dev
+	$(BIN)/python tests/gpu/compile_kernels.py $(DATA)/configs
+	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu_check.py --tiny
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/grpo.py $(DATA)/gsm8k/train.jsonl $(ARGS)
@@ -40,6 +54,7 @@ bench-scale: .venv/.dev
 	$(BIN)/python benchmarks/rank_memory.py
 
 install: .venv/.installed
+dev: .venv/.dev
 
 # The report's tests drive Chromium. Where it cannot be installed, they skip.
 browser:

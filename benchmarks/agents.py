@@ -53,9 +53,9 @@ def one_step(name: str, shared: bool) -> tuple[float, torch.Tensor]:
         gradients.extend(parameter.grad.flatten().clone() for parameter in optimizer.parameters)
         return update(optimizer)
 
-    def counting(executor, jobs):
-        sampled.extend(len(chunk.tokens) for chunk in jobs[0].plan.chunks)
-        return execute(executor, jobs)
+    def counting(executor, passes, wanted):
+        sampled.extend(len(chunk.tokens) for each in passes for chunk in each.jobs[0].plan.chunks)
+        return execute(executor, passes, wanted)
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(AdamW, "step", keeping_gradient))

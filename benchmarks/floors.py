@@ -1,0 +1,28 @@
+"""What the hardware can do, as torch's own reductions and matrix products measure it."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+
+def seconds(device: str, work: Callable[[], object]) -> float:
+    runtime = torch.get_device_module(device)
+    runtime.synchronize()
+    start = time.perf_counter()
+    work()
+    runtime.synchronize()
+    return time.perf_counter() - start
+
+
+def bandwidth(device: str) -> float:
+    """Bytes read a second, from a block far larger than any cache. The best of several."""
+    block = torch.ones(1 << (27 if device == "cpu" else 29), device=device)
+    return block.nbytes / min(seconds(device, block.sum) for _ in range(8))
+
+
+def gemm(device: str, dtype: torch.dtype) -> float:
+    """Floating-point operations a second, in a large square product. The best of several."""
+    side = 1536 if device == "cpu" else 8192
+    a, b = torch.randn(2, side, side, device=device, dtype=dtype)
+    return 2 * side**3 / min(seconds(device, lambda: a @ b) for _ in range(8))

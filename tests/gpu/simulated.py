@@ -1,0 +1,194 @@
+"""A second device, made of the CPU's memory, that is as strict as a GPU.
+
+Its tensors do not mix with the host's. Whatever would make the host wait for a GPU is noted in
+`waits`. A copy to the host arrives only when its event is waited for. A graph runs its recorded
+ops again on the same tensors. Triton's interpreter runs the kernels.
+
+torch cannot forget a device, so this is for a process of its own.
+"""
+
+import traceback
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.backend_registration import (
+    _DummyBackendModule,
+    _setup_privateuseone_for_python_backend,
+)
+from torch.utils.checkpoint import set_checkpoint_early_stop
+
+from areno import device as placing
+from areno.registry import installed
+from areno_kernels.gpu import launch
+from areno_kernels.gpu.table import KERNELS
+
+aten = torch.ops.aten
+waits, launched = [], set()
+now = SimpleNamespace(graph=None, downloads=[])
+
+
+def wait(reason):
+    if now.graph:
+        raise RuntimeError(f"{reason} is not permitted while capturing")
+    ours = [frame for frame in traceback.extract_stack() if "/src/areno" in frame.filename]
+    waits.append(f"{reason} in {ours[-1].name if ours else 'a test'}")
+
+
+class Event:
+    def record(self):
+        self._downloads, now.downloads = now.downloads, []
+
+    def synchronize(self):
+        wait("an event")
+        for target, source in self._downloads:
+            target.copy_(source)
+
+
+class Runtime(_DummyBackendModule):
+    Event = Event
+    empty_cache = staticmethod(lambda: None)
+    mem_get_info = staticmethod(lambda _: (1 << 29, 1 << 30))
+    memory_reserved = staticmethod(lambda _: 0)
+    get_per_process_memory_fraction = staticmethod(lambda _: 1.0)
+    get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
+
+
+_setup_privateuseone_for_python_backend("simulated", Runtime())
+DEVICE = torch.device("simulated", 0)
+
+
+class Remote(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, held):
+        layout = held.shape, held.stride(), held.storage_offset()
+        with torch.inference_mode(held.is_inference()):
+            tensor = cls._make_wrapper_subclass(cls, *layout, dtype=held.dtype, device=DEVICE)
+        tensor.held = held
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return dispatch(op, args, kwargs or {})
+
+    def __repr__(self):
+        return f"Remote({self.held})"
+
+    def data_ptr(self):
+        return self.held.data_ptr()
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+
+class Everywhere(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket in (aten.pin_memory, aten._pin_memory):
+            return args[0].clone()
+        with self:
+            result = op.decompose(*args, **(kwargs or {})) if is_composite(op) else NotImplemented
+        return dispatch(op, args, kwargs or {}) if result is NotImplemented else result
+
+
+def is_composite(op):
+    implicit = torch._C.DispatchKey.CompositeImplicitAutograd
+    return op.namespace == "aten" and op.has_kernel_for_dispatch_key(implicit)
+
+
+def dispatch(op, args, kwargs):
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+    is_there = any(isinstance(each, Remote) for each in tensors)
+    target = kwargs.get("device")
+    ends_there = is_there if target is None else target.type == DEVICE.type
+    if not (is_there or ends_there):
+        return op(*args, **kwargs)
+    is_async = kwargs.get("non_blocking", op is aten.copy_.default and args[2:] == (True,))
+    on_host = [each for each in tensors if not isinstance(each, Remote) and each.ndim]
+    if op in (aten._to_copy.default, aten.copy_.default):
+        if (on_host or not ends_there) and (now.graph or not is_async):
+            wait("a copy")
+    elif on_host and op.overloadpacket in (aten.index, aten.index_put_, aten.index_put):
+        assert isinstance(args[0], Remote), f"{op} of a host tensor by the device's indices"
+        wait("an index from the host")
+    elif on_host and target is None:
+        raise RuntimeError(f"{op} got tensors on two devices")
+    is_masked = "index" in op.__name__ and any(each.dtype == torch.bool for each in tensors[1:])
+    is_dynamic = torch.Tag.dynamic_output_shape in op.tags and op is not aten.index.Tensor
+    if is_masked or is_dynamic or torch.Tag.data_dependent_output in op.tags:
+        wait(op.__name__)
+
+    kwargs = kwargs | ({"device": torch.device("cpu")} if target else {})
+    held, named = tree_map_only(Remote, lambda each: each.held, (args, kwargs))
+    result = queue(partial(op, *held, **named), tree_leaves((held, named)))
+    if op._schema.is_mutable:
+        return kwargs.get("out", args[0])
+    if is_async and not ends_there:
+        now.downloads.append((late := torch.full_like(result, 99), result))
+        return late
+    return tree_map_only(torch.Tensor, Remote, result) if ends_there else result
+
+
+def start(kernel, grid, arguments, constants):
+    on_host = [each for each in arguments if torch.is_tensor(each) and not isinstance(each, Remote)]
+    assert not on_host, f"{kernel.__name__} got a host tensor"
+    launched.add(f"{kernel.fn.__module__}.{kernel.__name__}")
+    held = tree_map_only(Remote, lambda each: each.held, arguments)
+    with torch._C._DisableTorchDispatch():
+        queue(partial(kernel[grid], *held, **constants), held)
+
+
+def queue(work, inputs):
+    if not (graph := now.graph):
+        return work()
+    for storage in (each.untyped_storage() for each in inputs if torch.is_tensor(each)):
+        if storage.data_ptr() not in graph.before:
+            graph.before[storage.data_ptr()] = storage, storage.clone()
+    graph.log.append((work, result := work()))
+    return result
+
+
+class Graph:
+    def __init__(self):
+        self.log, self.before = [], {}
+
+    def replay(self):
+        with torch._C._DisableTorchDispatch():
+            for work, recorded in self.log:
+                for old, new in zip(tree_leaves(recorded), tree_leaves(work()), strict=True):
+                    if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+
+
+@contextmanager
+def capturing(graph, pool, capture_error_mode):
+    """On a GPU, capturing computes nothing. Here it does, and is undone."""
+    now.graph = graph
+    try:
+        yield
+    finally:
+        now.graph = None
+        for storage, before in graph.before.values():
+            storage.copy_(before)
+
+
+@contextmanager
+def as_the_gpu(monkeypatch):
+    installed().register("kernels", DEVICE.type, lambda: KERNELS, replace=True)
+    monkeypatch.setattr(
+        placing, "choose_device", lambda name: DEVICE if name != "cpu" else placing.HOST
+    )
+    monkeypatch.setattr(launch, "start", start)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "graph", capturing)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    # An exception cannot pass through this backend's guards, and an early stop is one.
+    with (
+        Everywhere(),
+        set_checkpoint_early_stop(False),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield

@@ -1,0 +1,189 @@
+"""Each Triton kernel against core's reference op: in Triton's interpreter, or on a GPU."""
+
+import pytest
+import torch
+
+from areno import ops
+from areno.forest import Visibility, merge
+from twins import DEVICE, KERNELS, agree, assert_near, each_dtype, paged, ragged_forest
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def kernel(op, *arguments, **options):
+    moved = (each.to(DEVICE) if torch.is_tensor(each) else each for each in arguments)
+    return KERNELS.ops[op.name](*moved, **options)
+
+
+@each_dtype
+@pytest.mark.parametrize(("tokens", "heads", "dim"), [(1, 1, 2), (37, 3, 46), (5, 1, 2100)])
+def test_norms_rope_and_gates(dtype, tokens, heads, dim):
+    x = torch.randn(tokens, heads + 2, dim + 6).to(dtype)[:, 1:-1, :dim]  # read in place
+    weight, angles = torch.randn(dim), 10 * torch.randn(tokens, dim // 2)
+    agree(ops.rms_norm, dtype, x, weight, 1e-5, fp32=[1])
+    agree(ops.add_rms_norm, dtype, x[:, 0], torch.randn(tokens, dim), weight, 1e-5, fp32=[2])
+    agree(ops.rope, dtype, x, angles.cos(), angles.sin(), fp32=[1, 2], constant=[1, 2])
+    agree(ops.swiglu, dtype, 4 * x.flatten(1))
+    agree(ops.geglu, dtype, 4 * x.flatten(1))
+    agree(ops.embedding, dtype, x.flatten(1), torch.randint(tokens, (9,)))
+
+
+def test_a_norms_weight_sums_its_gradient_over_more_rows_than_programs(monkeypatch):
+    monkeypatch.setattr("areno_kernels.gpu.norm._MOST_PARTS", 2)
+    agree(ops.rms_norm, torch.float32, torch.randn(23, 500), torch.randn(500), 1e-6)
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(3, 200), (5,)])
+def test_cache_writes(dtype, shape):
+    x, slots = torch.randn(4, 2, *shape).to(dtype)[:, 1], torch.tensor([6, 0, 3, 8])
+    expected = torch.randn(9, *shape).to(dtype)
+    store = expected.clone().to(DEVICE)
+    kernel(ops.write_cache, store, slots, x)
+    ops.write_cache.reference(expected, slots, x)
+    assert torch.equal(store.cpu(), expected)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("seed", "kv_heads", "group", "dim", "window"),
+    [
+        (0, 2, 3, 24, None),
+        (1, 1, 1, 128, None),
+        (2, 1, 2, 10, 9),
+        (3, 1, 1, 512, 40),
+        (4, 1, 7, 8, 1),
+    ],
+)
+def test_attention_on_forests(dtype, seed, kv_heads, group, dim, window):
+    forest = ragged_forest(seed, 50 if dim > 128 else 150)
+    q, (k, v) = (
+        torch.randn(len(forest), kv_heads * group, dim),
+        torch.randn(2, len(forest), kv_heads, dim),
+    )
+    agree(ops.attention, dtype, q, k, v, forest.visibility, dim**-0.5, window)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_an_images_tokens_see_each_other(window):
+    forest, _ = merge([[0] * 100 + [1] * 5, [0] * 100 + [2] * 30])
+    ahead = torch.zeros(len(forest), dtype=torch.int64)
+    ahead[10:90], ahead[110:120] = torch.arange(80).flip(0), torch.arange(10).flip(0)
+    q, (k, v) = torch.randn(len(forest), 2, 16), torch.randn(2, len(forest), 1, 16)
+    agree(ops.attention, torch.float32, q, k, v, forest.visibility, 0.3, window, ahead)
+
+
+@each_dtype
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize(
+    ("page_size", "kv_heads", "group", "dim", "window"),
+    [(16, 2, 3, 24, None), (5, 1, 18, 16, 70), (16, 1, 2, 512, 33)],
+)
+def test_decode_and_prefill_read_the_cache(
+    monkeypatch, dtype, splits, page_size, kv_heads, group, dim, window
+):
+    monkeypatch.setattr("areno_kernels.gpu.decode._MOST_SPLITS", 1 if splits == 1 else 4)
+    monkeypatch.setattr("areno_kernels.gpu.decode._ENOUGH_PROGRAMS", splits * 3 * kv_heads)
+    table, k, v = paged([1, 200, 64], page_size, kv_heads, dim, dtype)
+    decode = table.on_host()
+    prefill = Visibility(torch.tensor([0, 1, 10, 74]), decode.run_offsets, decode.runs, True)
+    for op, given, seen in (
+        (ops.paged_attention, table, decode),
+        (ops.attention, prefill, prefill),
+    ):
+        q = torch.randn(int(seen.token_offsets[-1]), kv_heads * group, dim).to(dtype)
+        wide = (each.cpu().double() for each in (q, k, v))
+        expected = ops.attention.reference(*wide, seen, dim**-0.5, window)
+        assert_near(kernel(op, q, k, v, given, dim**-0.5, window), expected, dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("rows", "vocab", "hidden", "cap"), [(1, 7, 5, None), (150, 300, 70, 3.0), (33, 129, 64, None)]
+)
+def test_the_head(monkeypatch, dtype, rows, vocab, hidden, cap):
+    monkeypatch.setattr("areno_kernels.gpu.head._GRADS_AT_ONCE", 1)
+    monkeypatch.setattr("areno_kernels.gpu.head._ROWS_AT_ONCE", 64)
+    inputs = torch.randn(rows, hidden), torch.randn(vocab, hidden) * 2 / hidden**0.5, cap
+    agree(ops.head_logits, dtype, *inputs)
+    settings = 0.5 + torch.rand(rows), torch.randint(vocab, (rows,))
+    agree(ops.head_logprobs, dtype, *inputs, *settings, fp32=[3], constant=[3])
+
+
+@pytest.mark.parametrize("vocab", [1, 7, 5000])
+def test_sampling(vocab):
+    logits, temperature = 3 * torch.randn(40, vocab), 0.3 + torch.rand(40)
+    logits[:, 1::3] = logits[:9, 100:4500] = logits[9:12, 2000:] = -torch.inf
+    uniform = torch.rand(40, dtype=torch.float64)
+    tokens, logprobs = kernel(ops.sample, logits, temperature, uniform)
+    expected = ops.sample.reference(logits, temperature, uniform)
+    torch.testing.assert_close((tokens.cpu(), logprobs.cpu()), expected)
+
+
+def test_sampling_picks_no_impossible_token_and_shows_broken_logits():
+    logits = torch.randn(6, 5000)
+    logits[:, :2100] = logits[:, 4000:] = -torch.inf
+    logits[4, 3000], logits[5] = torch.nan, torch.nan
+    uniform = torch.tensor([0, 1 - 2**-53] * 3, dtype=torch.float64)
+    tokens, logprobs = kernel(ops.sample, logits, torch.ones(6), uniform)
+    assert logprobs.isfinite().tolist() == [True] * 4 + [False] * 2
+    assert all(0 <= token < 5000 for token in tokens.tolist())  # the next step has begun with it
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("counts", "rest"), [([0, 3, 0, 17, 1], 4), ([70, 0, 130], 0), ([0, 0], 2)]
+)
+def test_grouped_products(dtype, counts, rest):
+    x, weight = torch.randn(sum(counts) + rest, 45), torch.randn(len(counts), 140, 45)
+    agree(ops.grouped_linear, dtype, x, weight, torch.tensor(counts).cumsum(0))
+
+
+@each_dtype
+@pytest.mark.parametrize("decays", [1, 19])
+def test_the_recurrent_step(dtype, decays):
+    q, k = torch.nn.functional.normalize(torch.randn(2, 3, 2, 1, 19), dim=-1).to(dtype)
+    gates = -torch.rand(3, 2, 1, decays), torch.rand(3, 2, 1, 1)
+    inputs, slots = (q, k, torch.randn(3, 2, 1, 41).to(dtype), *gates), torch.tensor([4, 0, 2])
+    expected = torch.randn(5, 2, 19, 41, dtype=torch.float64)
+    states = expected.float().to(DEVICE)
+    output = kernel(ops.delta_step, *inputs, states, slots)
+    assert_near(output, ops.delta_step(*(x.double() for x in inputs), expected, slots), dtype)
+    assert_near(states, expected, torch.float32)
+
+
+@pytest.mark.parametrize("size", [5, 2500])
+def test_adamw_follows_torch_and_rounds_its_copy(size):
+    theirs = torch.nn.Parameter(torch.randn(size))
+    options = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
+    reference = torch.optim.AdamW([theirs], **options)
+    param, (grad, mean, square) = (
+        theirs.detach().clone().to(DEVICE),
+        torch.zeros(3, size, device=DEVICE),
+    )
+    rounded = param.half()
+    for step in range(1, 4):
+        theirs.grad = 0.5 * grad.normal_().cpu()
+        kernel(ops.adamw, param, grad, mean, square, rounded, step=step, grad_scale=0.5, **options)
+        reference.step()
+        torch.testing.assert_close(param.cpu(), theirs.detach())
+        assert torch.equal(rounded, param.half()) and not grad.any()
+
+
+def test_offsets_past_32_bits():
+    """On a CPU, the pages of these stores that are never touched take no memory."""
+    count, dim = (1 << 31) // 128 + 32, 128
+    k, v = (torch.empty(count, 1, dim, dtype=torch.float16, device=DEVICE) for _ in range(2))
+    table, *_ = paged([20], 16, 1, dim, torch.float16)
+    table.pages[:2] = torch.tensor([count // 16 - 2, count // 16 - 1])
+    q, *own = torch.randn(3, 20, 1, dim).half()
+    for store, x in zip((k, v), own, strict=True):
+        kernel(ops.write_cache, store, torch.arange(20) + count - 32, x)
+    whole = Visibility.of([20], [[(0, 20)]])
+    expected = ops.attention.reference(*(x.double() for x in (q, *own)), whole, 0.1)
+    far = Visibility.of([20], [[(count - 32, 20)]])
+    assert_near(kernel(ops.attention, q, k, v, far, 0.1), expected, torch.float16)
+    assert_near(kernel(ops.paged_attention, q[-1:], k, v, table, 0.1), expected[-1:], torch.float16)
