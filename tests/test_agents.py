@@ -126,7 +126,7 @@ def test_eight_turns_train_on_what_was_sampled(
         f"--chat-template {shared}/chat_templates/{template}.jinja {flags}",
     )
     (step,) = lines("out/metrics.jsonl")
-    assert step["train/logprob_gap_max"] < 1e-4 and step["rollout/turns"] == 8
+    assert step["train/logprob_gap_max"] == 0 and step["rollout/turns"] == 8
     assert sum(len(row.trained_indices()) for row in trained) == step["rollout/generated_tokens"]
     assert (
         step["train/computed_tokens"]
@@ -212,7 +212,7 @@ def run_episode(example, client):
 """
     run(agent, "--max-new-tokens 99 --disable-thinking")
     assert {trained_text(row) for row in trained} <= {"1", "2"} and trained
-    assert lines("out/metrics.jsonl")[0]["train/logprob_gap_max"] < 1e-4
+    assert lines("out/metrics.jsonl")[0]["train/logprob_gap_max"] == 0
 
 
 def turn_of(prompt, reply):
@@ -491,7 +491,7 @@ def test_a_session_serves_an_agent_in_a_program(byte_ckpt, monkeypatch, policy, 
             scalar_advantage=1,
         )
         assert (trained_text(row), batch.rewards) == (expected, [1])
-        assert trainer.train([row], gspo_loss_fn)["logprob_gap_max"] < 1e-4
+        assert trainer.train([row], gspo_loss_fn)["logprob_gap_max"] == 0
 
 
 def test_eval_and_areno_train_take_an_agent(project, byte_ckpt):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from areno import ops
-from areno.forest import Visibility, merge
+from areno.forest import PageTable, Visibility, merge
 from areno.ops.dispatch import Op
 from areno_kernels.cpu import native
 from areno_kernels.cpu.table import KERNELS
@@ -87,6 +87,38 @@ def test_linear(rows, in_size, out_size, thread_count):
 def test_linear_across_cache_blocks(shape):
     rows, in_size, out_size = shape
     agree(ops.linear, torch.randn(rows, in_size), torch.randn(out_size, in_size))
+
+
+@given(st.integers(1, 150), st.integers(1, 700), st.integers(1, 70))
+def test_a_bf16_weight_gives_the_bits_of_its_fp32_copy(rows, in_size, out_size):
+    x, narrow = (
+        torch.randn(rows, in_size, requires_grad=True),
+        torch.randn(out_size, in_size).bfloat16(),
+    )
+    ours, wide = (ops.linear(x, weight) for weight in (narrow, narrow.float()))
+    grads = [torch.autograd.grad(y, x, ours.detach())[0] for y in (ours, wide)]
+    assert torch.equal(ours, wide) and torch.equal(*grads)
+
+
+@pytest.mark.parametrize(("counts", "rest"), [([0, 3, 0, 17, 1], 4), ([140, 0, 9], 0)])
+def test_grouped_products(counts, rest):
+    x, weight = torch.randn(sum(counts) + rest, 45), torch.randn(len(counts), 33, 45)
+    agree(ops.grouped_linear, x, weight, torch.tensor(counts).cumsum(0))
+
+
+@settings(max_examples=40)
+@given(
+    st.integers(1, 19),
+    st.integers(1, 11),
+    st.sampled_from([2, 24, 64]),
+    st.sampled_from([None, 1, 21]),
+)
+def test_the_decode_kernel_has_the_bits_of_the_general_one(page_size, group, dim, window):
+    lengths, pages = torch.randint(1, 90, (4,)), torch.randperm(360)
+    table = PageTable(lengths, torch.arange(4) * 90, pages, page_size, 90)
+    q, (k, v) = torch.randn(4, 2 * group, dim), torch.randn(2, 360 * page_size, 2, dim)
+    expected = ops.attention(q, k, v, table.on_host(), 0.3, window)
+    assert torch.equal(ops.paged_attention(q, k, v, table, 0.3, window), expected)
 
 
 def test_gradients_of_a_shared_parameter_add_up_in_place():
@@ -199,7 +231,7 @@ def test_a_rows_bits_depend_on_neither_its_batch_nor_the_threads():
         lambda rows: ops.sample(x[rows], warm[rows], uniform[rows])[1],
     ):
         whole = compute(slice(None))
-        for count in (1, 2, 3, 4, 5, 8, 17, 64, 65, 200):
+        for count in (1, 2, 3, 4, 5, 8, 9, 17, 128, 129, 200):
             rows = slice(count // 2, count // 2 + count)
             with threads(1 + count % 3):
                 assert torch.equal(compute(rows), whole[rows])

@@ -116,7 +116,7 @@ class PerLayerInputs(nn.Module):
         tokens = forest.tokens
         if places := [place for place, token in forest.marks if token.image]:
             tokens = tokens.index_fill(0, forest.upload(places), self._pad)
-        looked_up = self.embedding(tokens) * self._width**0.5
+        looked_up = self.embedding(tokens).to(x.dtype) * self._width**0.5
         projected = self.projection(x) * x.shape[1] ** -0.5
         shape = len(x), -1, self._width
         return (self.norm(projected.view(shape)) + looked_up.view(shape)) * 2**-0.5

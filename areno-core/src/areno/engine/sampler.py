@@ -137,8 +137,12 @@ def sample(
     if cut := {row: settings for row, settings in enumerate(params) if settings.truncates}:
         found["best"], found["counts"] = truncate(logits, cut)
     temperature = upload([each.logprob_temperature for each in params], device, torch.float32)
+    greedy = [row for row, settings in enumerate(params) if settings.is_greedy]
+    if len(greedy) == len(params):
+        tokens = logits.argmax(1)
+        return {"tokens": tokens, "logprobs": ops.token_logprobs(logits, temperature, tokens)}
     tokens, logprobs = ops.sample(logits, temperature, upload(uniforms, device, torch.float64))
-    if greedy := [row for row, settings in enumerate(params) if settings.is_greedy]:
+    if greedy:
         rows = upload(greedy, device)
         own = logits.index_select(0, rows)
         tokens[rows] = best = own.argmax(-1)

@@ -131,7 +131,7 @@ class Decoder(nn.Module):
         return self.norm(x)
 
     def embed(self, forest: Forest, scale: float | None = None) -> Tensor:
-        x = self.embedding(forest.tokens)
+        x = self.embedding(forest.tokens).to(self.placement.dtype)
         x = x if scale is None else x * scale
         return self.vision.fill_in(x, forest) if self.vision else x
 

@@ -29,6 +29,7 @@ class Kernels:
     dtypes: frozenset[torch.dtype]
     summary: str  # for `areno check`: what runs, or why nothing does
     graphs: Callable[[], Graphs] | None = None
+    widens_bf16: bool = False  # its products take bf16 weights with fp32 activations
 
 
 @cache

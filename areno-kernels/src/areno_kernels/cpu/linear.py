@@ -15,9 +15,10 @@ from areno_kernels.gradients import gradient_buffer
 def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
     """a @ b, for matrices that are contiguous or the transpose of one that is."""
     (rows, depth), (b_rows, cols) = a.shape, b.shape
-    assert b_rows == depth and b.dtype == a.dtype
+    assert b_rows == depth and b.dtype in (a.dtype, torch.bfloat16)
     out = empty(rows, cols) if add_to is None else add_to
-    call("gemm", rows, cols, depth, a, *a.stride(), b, *b.stride(), out, add_to is not None)
+    operands = a, *a.stride(), b, *b.stride(), b.itemsize
+    call("gemm", rows, cols, depth, *operands, out, add_to is not None)
     return out
 
 
@@ -41,7 +42,17 @@ class _Linear(torch.autograd.Function):
 def _grouped(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     groups, depth, cols = matrices.shape
     out, sizes = empty(len(x), cols), (len(x), cols, depth)
-    call("grouped_gemm", groups, ends, *sizes, x, matrices, *matrices.stride()[1:], out)
+    call(
+        "grouped_gemm",
+        groups,
+        ends,
+        *sizes,
+        x,
+        matrices,
+        *matrices.stride()[1:],
+        matrices.itemsize,
+        out,
+    )
     return out
 
 

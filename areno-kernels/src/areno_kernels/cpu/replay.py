@@ -65,6 +65,10 @@ class _Recorder(TorchDispatchMode):
         self.log: list[bytearray | Callable[[], Any]] = []
         self.obstacles: list[str] = []
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would take half a second to import its compiler
+
     def add_call(self, program: bytes) -> None:
         if self.log and isinstance(last := self.log[-1], bytearray):
             last += program
@@ -75,6 +79,11 @@ class _Recorder(TorchDispatchMode):
         result, name = op(*args, **(kwargs := kwargs or {})), op.overloadpacket.__name__
         if name in _ALLOCATIONS:
             return self._lease(result)
+        if op is torch.ops.aten.add.Tensor and not kwargs and _is_plain_sum(*args):
+            a, b = args  # a residual or a bias, which would otherwise break the program each layer
+            total = self._lease(result)
+            native.call("add", *a.shape, a, b, a.shape[1] * (b.ndim == 2), total)
+            return total
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         outputs = tree_leaves(result)
         is_sized_by_values = torch.Tag.dynamic_output_shape in op.tags and (
@@ -108,6 +117,11 @@ class _HostReads(TorchFunctionMode):
             self._obstacles.append(func.__name__)
         with torch._C.DisableTorchFunction():
             return func(*args, **(kwargs or {}))
+
+
+def _is_plain_sum(a: Tensor, b: Any) -> bool:
+    fits = torch.is_tensor(b) and a.ndim == 2 and b.shape in (a.shape, a.shape[1:])
+    return fits and all(x.dtype == torch.float32 and x.is_contiguous() for x in (a, b))
 
 
 def _compute_into(targets: list[Tensor], compute: Callable[[], Any]) -> None:

@@ -40,4 +40,10 @@ _OPS: dict[str, Callable[..., Any]] = {
 
 buffers.keep_freed_memory()
 _DTYPES = frozenset({torch.float32} if native.library else ())
-KERNELS = Kernels(_OPS if native.library else {}, _DTYPES, native.summary, replay.Recordings)
+KERNELS = Kernels(
+    _OPS if native.library else {},
+    _DTYPES,
+    native.summary,
+    replay.Recordings,
+    widens_bf16=bool(native.library),
+)

@@ -1,5 +1,5 @@
 // Attention over runs of slots. The runs are a segment's ancestors in training and its cache
-// pages in prefill and decode, so all three share this code and its order of summation.
+// pages in prefill, so both share this code and its order of summation.
 //
 // Queries fill the lanes: scores are [keys, queries], and keys and values are read in place.
 #include "tile.h"
@@ -133,7 +133,7 @@ class Window {
 
 }  // namespace
 
-// Writes out [tokens, heads, dim] and each softmax's log-sum-exp, lse [tokens, heads] or null.
+// Writes out [tokens, heads, dim] and each softmax's log-sum-exp, lse [tokens, heads].
 static void attention(i64 threads, i64 segments, const i64* token_offsets, const i64* run_offsets,
                       const i64* runs, i64 heads, i64 kv_heads, i64 dim, i64 window,
                       const i64* ahead, float scale, const float* q, const float* k, const float* v,
@@ -158,7 +158,7 @@ static void attention(i64 threads, i64 segments, const i64* token_offsets, const
         total += weight;
       }
       store(inverse + lane, 1.f / total);
-      for (i64 i = 0; lse && i < kLanes && lane + i < w.count; ++i)
+      for (i64 i = 0; i < kLanes && lane + i < w.count; ++i)
         lse[w.row(lane + i)] = top[i] * scale + std::log(total[i]);
     }
     w.mix(scores, v, rows);
@@ -166,23 +166,6 @@ static void attention(i64 threads, i64 segments, const i64* token_offsets, const
   }
 }
 KERNEL(attention);
-
-// A token for each segment. The first three mirror `areno.forest.PageTable`.
-static void paged_attention(i64 threads, i64 tokens, const i64* lengths, const i64* starts,
-                            const i64* pages, i64 page_size, i64 heads, i64 kv_heads, i64 dim,
-                            i64 window, float scale, const float* q, const float* k,
-                            const float* v, float* out) {
-  std::vector<i64> token_offsets{0}, run_offsets{0}, runs;
-  for (i64 token = 0; token < tokens; ++token) {
-    for (i64 seen = 0, at = starts[token]; seen < lengths[token]; seen += page_size, ++at)
-      runs.insert(runs.end(), {pages[at] * page_size, std::min(page_size, lengths[token] - seen)});
-    token_offsets.push_back(token + 1);
-    run_offsets.push_back(runs.size() / 2);
-  }
-  attention(threads, tokens, token_offsets.data(), run_offsets.data(), runs.data(), heads,
-            kv_heads, dim, window, nullptr, scale, q, k, v, out, nullptr);
-}
-KERNEL(paged_attention);
 
 // dk and dv are zeroed [parts, slots, kv_heads, dim], for the caller to sum over parts.
 // Segments share ancestors, so only one thread may write a given head of a given part.

@@ -2,45 +2,36 @@
 // so sampling and training share one copy of them and an update has nothing to refresh.
 //
 // Threads take slices of the weights as they become free: cores are often not equally fast.
-#include "tile.h"
+#include "columns.h"
 
 namespace {
 
 constexpr i64 kDepthBlock = 640;  // a strip of kTileRows rows stays in L1
-constexpr i64 kTaskWidth = 96;    // a task's packed block stays in L2
-constexpr i64 kFewRows = 64;      // up to here, packing the weights costs more than it saves
+constexpr i64 kPanelDepth = 192;  // or with few rows, a panel does
+constexpr i64 kTaskWidth = kLanes == 16 ? 256 : 96;  // a task's packed block stays in L2
+constexpr i64 kFewRows = 128;     // up to here, waiting for the weights is much of the time
 
 thread_local Scratch own_scratch, shared_scratch;
 
-using Quad = float __attribute__((vector_size(16), aligned(4)));
-
-// to[4, 4] = from[4, 4] transposed.
-INLINE void transpose4(In from, Out to) {
-  Quad in[4];
-  for (int i = 0; i < 4; ++i) in[i] = *reinterpret_cast<const Quad*>(from[i]);
-  for (int i = 0; i < 4; ++i)
-    *reinterpret_cast<Quad*>(to[i]) = Quad{in[0][i], in[1][i], in[2][i], in[3][i]};
-}
-
-// to[cols, rows] = from[rows, cols] transposed.
-void transpose(i64 rows, i64 cols, In from, Out to) {
-  const i64 whole_rows = rows / 4 * 4, whole_cols = cols / 4 * 4;
-  for (i64 r = 0; r < whole_rows; r += 4)
-    for (i64 c = 0; c < whole_cols; c += 4) transpose4(from.from(r, c), to.from(c, r));
-  for (i64 r = 0; r < rows; ++r)
-    for (i64 c = r < whole_rows ? whole_cols : 0; c < cols; ++c) to[c][r] = from[r][c];
-}
-
 // Lays b[depth, cols] out as panels [cols / kTileCols, depth, kTileCols].
-void pack_panels(i64 depth, i64 cols, View b, float* panels) {
+template <bool Fetch = true, class T>
+void pack_panels(i64 depth, i64 cols, Strided<T> b, float* panels) {
   if (b.col_stride != 1) {
-    for (i64 col = 0; col < cols; col += kTileCols)
-      transpose(std::min(kTileCols, cols - col), depth, {b.from(0, col).data, b.col_stride},
-                {panels + col * depth, kTileCols});
+    for (i64 col = 0; col < cols; col += kLanes) {
+      const Panel<T> panel(b.from(0, col).data, b.col_stride, cols - col);
+      const Out to{panels + col / kTileCols * kTileCols * depth + col % kTileCols, kTileCols};
+      i64 k = 0;
+      for (; k + panel.kStep <= depth; k += panel.kStep) {
+        if (Fetch)
+          for (const T* row : panel.rows) __builtin_prefetch(row + kLanes * b.col_stride + k, 0, 2);
+        panel.read_step(k, [&](i64 at, Vec values) { store(to[at], values); });
+      }
+      for (; k < depth; ++k) store(to[k], panel.column(k));
+    }
     return;
   }
   for (i64 k = 0; k < depth; ++k) {
-    const float* row = b.from(k, 0).data;
+    const T* row = b.from(k, 0).data;
     each_vector(cols, [&](i64 col, i64 n) {
       __builtin_prefetch(row + 8 * b.row_stride + col);
       const i64 within = col % kTileCols;
@@ -49,8 +40,10 @@ void pack_panels(i64 depth, i64 cols, View b, float* panels) {
   }
 }
 
-// The size of equal blocks, none above kDepthBlock, that cover `depth`.
-i64 depth_block(i64 depth) { return ceil_div(depth, 4 * ceil_div(depth, kDepthBlock)) * 4; }
+// The size of equal blocks, none above `most`, that cover `depth`.
+i64 depth_block(i64 depth, i64 most = kDepthBlock) {
+  return ceil_div(depth, 32 * ceil_div(depth, most)) * 32;
+}
 
 // Edges of slices of [0, size), in multiples of `unit`. They narrow towards the end, so that
 // the threads finish together.
@@ -61,8 +54,15 @@ std::vector<i64> slice_edges(i64 size, i64 unit, i64 threads) {
   return edges;
 }
 
+// A tile's stores would otherwise hold up the next tile.
+INLINE void fetch_for_writing(Out tile) {
+  for (i64 row = 0; row < kTileRows; ++row)
+    for (i64 col = 0; col < kTileCols; col += 16) __builtin_prefetch(tile[row] + col, 1);
+}
+
 // c (+)= a @ b for a row-major `a`. A task packs a slice of b, and all of `a` passes by it.
-void by_columns(i64 threads, i64 rows, i64 cols, i64 depth, View a, View b, Out c, bool add) {
+template <class T>
+void by_columns(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, Out c, bool add) {
   const std::vector<i64> edges = slice_edges(cols, kTileCols, threads);
   const i64 slices = edges.size() - 1, block = depth_block(depth);
   // With more threads than slices, the rows are shared out too.
@@ -72,13 +72,15 @@ void by_columns(i64 threads, i64 rows, i64 cols, i64 depth, View a, View b, Out 
     const i64 col = edges[task / bands], width = edges[task / bands + 1] - col;
     const i64 first = task % bands * band, end = std::min(rows, first + band);
     float* panels = own_scratch.floats(block * kTaskWidth);
+    const i64 share = block == depth ? ceil_div(kTileRows, ceil_div(width, kTileCols)) : 1;
     for (i64 k = 0; k < depth; k += block) {
       const i64 run = std::min(block, depth - k);
       pack_panels(run, width, b.from(k, col), panels);
       for (i64 row = first; row < end; row += kTileRows)
         for (i64 j = 0; j < width; j += kTileCols) {
-          // Each tile fetches one row of the next strip.
-          const Prefetch ahead{a.from(row + kTileRows + j / kTileCols, k).data, 4};
+          fetch_for_writing(c.from(row, col + j));
+          // A strip's tiles share out the fetching of the next.
+          const Prefetch ahead{a.from(row + kTileRows + j / kTileCols * share, k).data, 4 * share};
           multiply<true>(std::min(kTileRows, end - row), std::min(kTileCols, width - j), run,
                          a.from(row, k), {panels + j * run, kTileCols}, c.from(row, col + j),
                          add || k > 0, ahead);
@@ -102,7 +104,8 @@ void pack_strips(i64 rows, i64 depth, View a, float* strips) {
 
 // c (+)= a @ b for a column-major `a`, as in a weight's gradient. The threads pack b together;
 // then a task packs a slice of `a`, and all of b passes by it.
-void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, View b, Out c, bool add) {
+template <class T>
+void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, Out c, bool add) {
   const std::vector<i64> edges = slice_edges(rows, kTileRows, threads);
   const i64 slices = edges.size() - 1, block = depth_block(depth);
   float* panels = shared_scratch.floats(block * ceil_div(cols, kTileCols) * kTileCols);
@@ -132,56 +135,73 @@ void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, View b, Out c, 
   }
 }
 
-// y = x @ w.T for a few rows of x: they fill the lanes, and w streams past once, unpacked.
-void streamed(i64 threads, i64 rows, i64 cols, i64 depth, const float* x, const float* w, Out y) {
-  const i64 panel_count = ceil_div(rows, kTileCols), step = ceil_div(4 * kTileRows, panel_count);
-  const std::vector<i64> edges = slice_edges(cols, kTileRows, threads);
-#pragma omp parallel num_threads(threads)
-  {
-    float* panels = own_scratch.floats(panel_count * kTileCols * depth);
-    if (rows % kLanes)
-      std::fill_n(panels + (panel_count - 1) * kTileCols * depth, kTileCols * depth, 0.f);
-    pack_panels(depth, rows, {x, 1, depth}, panels);
-#pragma omp for schedule(dynamic) nowait
-    for (size_t task = 1; task < edges.size(); ++task)
-      for (i64 col = edges[task - 1]; col < edges[task]; col += kTileRows) {
-        const i64 height = std::min(kTileRows, cols - col);
-        Prefetch ahead{w + (col + kTileRows) * depth, step};
-        for (i64 row = 0; row < rows; row += kTileCols, ahead.skip(depth)) {
-          const i64 width = std::min(kTileCols, rows - row);
-          const i64 lanes = ceil_div(width, kLanes) * kLanes;
-          alignas(64) float sums[kTileRows * kTileCols];
-          multiply<true>(height, lanes, depth, {w + col * depth, depth, 1},
-                         {panels + row * depth, kTileCols}, {sums, kTileCols}, false, ahead);
-          transpose(height, width, {sums, kTileCols}, y.from(row, col));
-        }
-      }
+// y = x @ w.T for a few rows of x. While one panel of w is used, the next is fetched.
+template <class T>
+void streamed(i64 threads, i64 rows, i64 cols, i64 depth, View x, const T* w, Out y) {
+  const i64 block = depth_block(depth, kPanelDepth);
+  const i64 step = ceil_div(sizeof(T) * kTileCols, ceil_div(rows, kTileRows));
+#pragma omp parallel for num_threads(threads) schedule(guided)
+  for (i64 col = 0; col < cols; col += kTileCols) {
+    const i64 width = std::min(kTileCols, cols - col);
+    float* panel = own_scratch.floats(block * kTileCols);
+    Prefetch ahead{w + (col + kTileCols) * depth, step};
+    for (i64 k = 0; k < depth; k += block) {
+      const i64 run = std::min(block, depth - k);
+      pack_panels<false>(run, width, Strided<T>{w + col * depth + k, 1, depth}, panel);
+      for (i64 row = 0; row < rows; row += kTileRows, ahead.skip(run))
+        multiply<true>(std::min(kTileRows, rows - row), width, run, x.from(row, k),
+                       {panel, kTileCols}, y.from(row, col), k > 0, ahead);
+    }
   }
+}
+
+// The same for the fewest rows, where reading w is all the work, and it is never stored.
+// The threads take turns, so that their last fetches reach into the matrix that comes next.
+template <class T>
+void transposed(i64 threads, i64 rows, i64 cols, i64 depth, const float* x, const T* w, Out y) {
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+  for (i64 col = 0; col < cols; col += kLanes) {
+    alignas(64) float sums[kFewestRows * kLanes];
+    const Panel<T> panel(w + col * depth, depth, cols - col);
+    const T* next = w + (col + threads * kLanes) * depth;
+    across(rows, depth, {x, depth}, panel, {sums, kLanes}, next);
+    for (i64 row = 0; row < rows; ++row) store(y[row] + col, load(sums + row * kLanes), cols - col);
+  }
+}
+
+template <class T>
+void product(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, Out c, bool add) {
+  const bool is_projection = !add && a.row_stride == depth && b.row_stride == 1 && b.col_stride == depth;
+  if (a.col_stride != 1) by_rows(threads, rows, cols, depth, a, b, c, add);
+  else if (!is_projection || rows > kFewRows) by_columns(threads, rows, cols, depth, a, b, c, add);
+  else if (rows > kFewestRows) streamed(threads, rows, cols, depth, a, b.data, c);
+  else transposed(threads, rows, cols, depth, a.data, b.data, c);
 }
 
 }  // namespace
 
 // c[rows, cols] (+)= a[rows, depth] @ b[depth, cols]. Each operand has one stride of 1.
+// A value of b has `b_bytes`: it is a float, or a bf16.
 static void gemm(i64 threads, i64 rows, i64 cols, i64 depth, const float* a, i64 a_row, i64 a_col,
-                 const float* b, i64 b_row, i64 b_col, float* c, i64 add) {
+                 const char* b, i64 b_row, i64 b_col, i64 b_bytes, float* c, i64 add) {
   if (!depth && !add) std::fill_n(c, rows * cols, 0.f);
   if (!rows || !cols || !depth) return;
-  const View left{a, a_row, a_col}, right{b, b_row, b_col};
-  if (a_col != 1)
-    by_rows(threads, rows, cols, depth, left, right, {c, cols}, add);
-  else if (rows <= kFewRows && !add && a_row == depth && b_row == 1 && b_col == depth)
-    streamed(threads, rows, cols, depth, a, b, {c, cols});
-  else
-    by_columns(threads, rows, cols, depth, left, right, {c, cols}, add);
+  const auto with = [&](auto* values) {
+    const Strided<std::decay_t<decltype(*values)>> right{values, b_row, b_col};
+    product(threads, rows, cols, depth, {a, a_row, a_col}, right, {c, cols}, add);
+  };
+  if (b_bytes == sizeof(Bf16)) with(reinterpret_cast<const Bf16*>(b));
+  else with(reinterpret_cast<const float*>(b));
 }
 KERNEL(gemm);
 
 // c[rows, cols] = a[rows, depth] @ its group's b[depth, cols]. Rows after the last group give 0.
 static void grouped_gemm(i64 threads, i64 groups, const i64* ends, i64 rows, i64 cols, i64 depth,
-                         const float* a, const float* b, i64 b_row, i64 b_col, float* c) {
+                         const float* a, const char* b, i64 b_row, i64 b_col, i64 b_bytes,
+                         float* c) {
   for (i64 group = 0, first = 0; group < groups; first = ends[group++])
     gemm(threads, ends[group] - first, cols, depth, a + first * depth, depth, 1,
-         b + group * depth * cols, b_row, b_col, c + first * cols, false);
+         b + group * depth * cols * b_bytes, b_row, b_col, b_bytes, c + first * cols, false);
   std::fill(c + ends[groups - 1] * cols, c + rows * cols, 0.f);
 }
 KERNEL(grouped_gemm);

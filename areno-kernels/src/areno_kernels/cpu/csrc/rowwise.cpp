@@ -10,14 +10,13 @@ INLINE float inverse_rms(const float* x, i64 dim, float eps) {
   return 1 / std::sqrt(dot(x, x, dim) / dim + eps);
 }
 
-INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + vexp(-x)); }
-
 // Both activations are x * sigmoid(inner(x)): SiLU, and GELU's tanh form.
 struct Activation {
   static constexpr float kGain = 1.59576912f, kCubic = 0.044715f;  // 2 * sqrt(2 / pi)
   bool is_gelu;
 
-  INLINE Vec open(Vec x) const { return sigmoid(is_gelu ? kGain * (x + kCubic * x * x * x) : x); }
+  // The sigmoid is 1 / (1 + this). Its complement follows from this with no cancelling.
+  INLINE Vec odds(Vec x) const { return vexp(is_gelu ? -kGain * (x + kCubic * x * x * x) : -x); }
   INLINE Vec inner_slope(Vec x) const {
     return is_gelu ? kGain * (1.f + 3 * kCubic * x * x) : splat(1);
   }
@@ -51,6 +50,13 @@ static void add_rms_norm(i64 threads, i64 rows, i64 dim, float eps, const float*
   }
 }
 KERNEL(add_rms_norm);
+
+// b is one row for all, if its stride is 0.
+static void add(i64, i64 rows, i64 dim, const float* a, const float* b, i64 b_stride, float* sum) {
+  for (i64 row = 0; row < rows; ++row)
+    for (i64 i = 0; i < dim; ++i) sum[row * dim + i] = a[row * dim + i] + b[row * b_stride + i];
+}
+KERNEL(add);
 
 static void write_cache(i64, i64 tokens, i64 heads, i64 dim, const float* x, i64 token_stride,
                         i64 head_stride, const i64* slots, float* store) {
@@ -110,7 +116,7 @@ static void gated(i64 threads, i64 rows, i64 dim, bool is_gelu, const float* x, 
   for (i64 row = 0; row < rows; ++row)
     each_vector(dim, [&](i64 i, i64 n) {
       const Vec gate = load(x + 2 * row * dim + i, n), up = load(x + (2 * row + 1) * dim + i, n);
-      store(y + row * dim + i, gate * activation.open(gate) * up, n);
+      store(y + row * dim + i, gate / (1.f + activation.odds(gate)) * up, n);
     });
 }
 KERNEL(gated);
@@ -122,9 +128,10 @@ static void gated_backward(i64 threads, i64 rows, i64 dim, bool is_gelu, const f
   for (i64 row = 0; row < rows; ++row)
     each_vector(dim, [&](i64 i, i64 n) {
       const i64 at = 2 * row * dim + i;
-      const Vec gate = load(x + at, n), up = load(x + at + dim, n), open = activation.open(gate);
+      const Vec gate = load(x + at, n), up = load(x + at + dim, n);
+      const Vec odds = activation.odds(gate), open = 1.f / (1.f + odds);
       const Vec grad = load(dy + row * dim + i, n) * open;
-      store(dx + at, grad * up * (1.f + gate * (1.f - open) * activation.inner_slope(gate)), n);
+      store(dx + at, grad * up * (1.f + gate * (odds * open) * activation.inner_slope(gate)), n);
       store(dx + at + dim, grad * gate, n);
     });
 }

@@ -65,6 +65,28 @@ INLINE Vec load(const float* from, i64 count = kLanes, float fill = 0) {
   return x;
 }
 
+// The top half of a float. Widening it is exact, so a weight's storage changes no result.
+struct Bf16 {
+  uint16_t bits;
+  operator float() const {
+    const uint32_t wide = uint32_t(bits) << 16;
+    float value;
+    std::memcpy(&value, &wide, sizeof value);
+    return value;
+  }
+};
+
+INLINE Vec load(const Bf16* from, i64 count = kLanes) {
+  uint16_t __attribute__((vector_size(2 * kLanes))) narrow{};
+  if (count >= kLanes) std::memcpy(&narrow, from, sizeof narrow);
+  else std::memcpy(&narrow, from, count * sizeof(Bf16));
+#if defined(__AVX512F__)  // GCC would widen each half by itself
+  return (Vec)((IntVec)_mm512_cvtepu16_epi32((__m256i)narrow) << 16);
+#else
+  return (Vec)(__builtin_convertvector(narrow, IntVec) << 16);
+#endif
+}
+
 INLINE void store(float* to, Vec x, i64 count = kLanes) {
   if (count >= kLanes) {
     std::memcpy(to, &x, sizeof x);
@@ -85,6 +107,12 @@ INLINE float lane_sum(Vec x) {
   float total = 0;
   for (i64 i = 0; i < kLanes; ++i) total += x[i];
   return total;
+}
+
+INLINE float lane_max(Vec x) {
+  float top = x[0];
+  for (i64 i = 1; i < kLanes; ++i) top = std::max(top, x[i]);
+  return top;
 }
 
 INLINE float dot(const float* a, const float* b, i64 size) {

@@ -4,20 +4,23 @@
 // tile's size, nor blocking, nor which operand fills the lanes can change its bits.
 #pragma once
 
+#include <array>
+
 #include "simd.h"
 
-constexpr i64 kTileRows = 6;
+constexpr i64 kTileRows = kLanes == 16 ? 8 : 6;  // AVX-512 has twice the registers
 constexpr i64 kTileCols = 2 * kLanes;
 
 // A matrix with any strides.
-struct View {
-  const float* data;
+template <class T>
+struct Strided {
+  const T* data;
   i64 row_stride, col_stride;
-
-  View from(i64 row, i64 col) const {
+  Strided from(i64 row, i64 col) const {
     return {data + row * row_stride + col * col_stride, row_stride, col_stride};
   }
 };
+using View = Strided<float>;
 
 // A matrix whose rows are contiguous.
 template <class T>
@@ -44,7 +47,7 @@ template <int R, int V, bool Partial, bool Fetch>
 void tile(i64 depth, View a, In b, Out c, bool add, i64 tail, Prefetch ahead) {
   const i64 lanes = Partial ? tail : kLanes;
   Vec sums[R][V];
-#pragma GCC unroll 6
+#pragma GCC unroll 8
   for (int r = 0; r < R; ++r)
 #pragma GCC unroll 2
     for (int v = 0; v < V; ++v) sums[r][v] = add ? load(c[r] + v * kLanes, lanes) : Vec{};
@@ -54,25 +57,29 @@ void tile(i64 depth, View a, In b, Out c, bool add, i64 tail, Prefetch ahead) {
     Vec right[V];
 #pragma GCC unroll 2
     for (int v = 0; v < V; ++v) right[v] = load(b.data + v * kLanes, lanes);
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (int r = 0; r < R; ++r) {
       const Vec left = splat(a.data[r * a.row_stride]);
 #pragma GCC unroll 2
       for (int v = 0; v < V; ++v) sums[r][v] = madd(left, right[v], sums[r][v]);
     }
   }
-#pragma GCC unroll 6
+#pragma GCC unroll 8
   for (int r = 0; r < R; ++r)
 #pragma GCC unroll 2
     for (int v = 0; v < V; ++v) store(c[r] + v * kLanes, sums[r][v], lanes);
 }
 
+template <int V, bool Partial, bool Fetch, int... heights>
+constexpr auto tiles(std::integer_sequence<int, heights...>) {
+  return std::array{tile<heights + 1, V, Partial, Fetch>...};
+}
+
 template <int V, bool Partial, bool Fetch>
 INLINE void column_of_tiles(i64 rows, i64 depth, View a, In b, Out c, bool add, i64 tail,
                             Prefetch ahead) {
-  static constexpr decltype(&tile<1, V, Partial, Fetch>) by_height[] = {
-      tile<1, V, Partial, Fetch>, tile<2, V, Partial, Fetch>, tile<3, V, Partial, Fetch>,
-      tile<4, V, Partial, Fetch>, tile<5, V, Partial, Fetch>, tile<6, V, Partial, Fetch>};
+  static constexpr auto by_height =
+      tiles<V, Partial, Fetch>(std::make_integer_sequence<int, kTileRows>{});
   for (i64 row = 0; row < rows; row += kTileRows)
     by_height[std::min(kTileRows, rows - row) - 1](depth, a.from(row, 0), b, c.from(row, 0), add,
                                                    tail, ahead);
