@@ -8,7 +8,8 @@ DATA ?= ../shared/data
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint gpu-check gpu-dry-check bench bench-offline bench-serve bench-agents bench-scale install dev browser
+.PHONY: demo test lint gpu-check gpu-dry-check install dev browser
+.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-serve bench-agents bench-scale
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
@@ -38,6 +39,15 @@ gpu-dry-check: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/grpo.py $(DATA)/gsm8k/train.jsonl $(ARGS)
+
+bench-decode: .venv/.dev
+	$(BIN)/python benchmarks/decode.py $(ARGS)
+
+bench-growth: .venv/.dev
+	$(BIN)/python benchmarks/growth.py
+
+bench-gap: .venv/.dev
+	$(BIN)/python benchmarks/gap.py
 
 bench-offline: .venv/.dev
 	$(BIN)/python benchmarks/offline.py sft $(DATA)/sft/glaive_toolcall_en_demo.json $(ARGS)

@@ -9,6 +9,7 @@ import random
 import sys
 import tempfile
 import time
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median
@@ -20,6 +21,9 @@ import floors
 from areno import Trainer
 from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.api.rewards import compute_group_advantages
+from areno.checkpoint.source import Source
+from areno.config import InferenceConfig
+from areno.worker import Worker
 
 SHAPE_KEYS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -155,12 +159,14 @@ def learning(bench: Bench) -> None:
 
 
 def decoding(bench: Bench, work: Work) -> None:
-    with bench.ours(work) as trainer:
-        engine = trainer._worker.engine
+    config = InferenceConfig(runtime={"device": bench.device}, max_running_prompts=work.prompts)
+    with closing(Worker(Source(bench.checkpoint(work.shape)), config, None)) as worker:
+        engine = worker.engine
         for prompt in work.draw_prompts(0):
             engine.submit(prompt, work.params.model_copy(update={"max_new_tokens": 200}))
         while len(engine.step()) < work.prompts:  # until every prompt is prefilled
-            pass
+            if not engine.busy:
+                sys.exit("FAIL: the cache never held the whole batch.")
         engine.step(), engine.step()  # which records the step
         ours = (
             bench.seconds(lambda: [engine.step() for _ in range(work.new_tokens)]) / work.new_tokens

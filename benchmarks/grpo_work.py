@@ -12,10 +12,12 @@ NEW_TOKENS = 64
 LR = 1e-6
 
 
-def questions(path: Path, steps: int) -> list[str]:
-    """The first GSM8K questions, enough for `steps` steps."""
+def questions(path: Path, steps: int, shots: int = 0) -> list[str]:
+    """The first GSM8K questions, enough for `steps` steps, each after the same solved `shots`."""
     with path.open(encoding="utf-8") as lines:
-        return [json.loads(line)["question"] for line in islice(lines, PROMPTS * steps)]
+        rows = [*map(json.loads, islice(lines, PROMPTS * steps + shots))]
+    solved = "".join(f"{row['question']}\n{row['answer']}\n\n" for row in rows[PROMPTS * steps :])
+    return [solved + row["question"] for row in rows[: PROMPTS * steps]]
 
 
 def score(completion: str) -> float:

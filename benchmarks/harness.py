@@ -36,7 +36,7 @@ def areno_train(rows: list[dict[str, Any]], flags: dict[str, Any], tokens_metric
     with tempfile.TemporaryDirectory() as scratch:
         dataset, folder = Path(scratch, "rows.jsonl"), Path(scratch, "run")
         dataset.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        flags = flags | {"dataset-path": dataset, "save-path": folder, "epochs": 1}
+        flags = flags | {"dataset-path": dataset, "save-path": folder, "epochs": 1, "device": "cpu"}
         arguments = [f"--{name}={value}" for name, value in flags.items()]
         main(["train", "--no-shuffle", *arguments], standalone_mode=False)
         steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
@@ -44,6 +44,7 @@ def areno_train(rows: list[dict[str, Any]], flags: dict[str, Any], tokens_metric
     return {
         "seconds": [step["time/step_s"] + prepared for step in steps],
         "tokens": [step[tokens_metric] for step in steps],
+        "gap": max(step.get("train/logprob_gap_max", 0) for step in steps),
     }
 
 
@@ -52,6 +53,7 @@ def report(ours: list[Result], theirs: dict[str, list[Result]]) -> None:
     our_seconds, our_peak = _summarise("AReno", ours)
     seconds, peak = min(_summarise(name, runs) for name, runs in theirs.items())
     print(f"{seconds / our_seconds:.2f}x as fast, in {our_peak / peak:.0%} of the memory")
+    print(f"AReno's sampler and trainer differ by at most {max(run['gap'] for run in ours)}")
 
 
 def _summarise(name: str, runs: list[Result]) -> tuple[float, float]:

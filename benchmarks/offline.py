@@ -40,8 +40,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algo", choices=BATCH_ROWS)
     parser.add_argument("data", type=Path, help="a demo file from LLaMA-Factory's data folder")
-    parser.add_argument("--rounds", type=int, default=2, help="turns that each side takes")
-    parser.add_argument("--steps", type=int, default=2, help="steps in a turn")
+    parser.add_argument("--rounds", type=int, default=1, help="turns that each side takes")
+    parser.add_argument("--steps", type=int, default=3, help="steps in a turn")
     args = parser.parse_args()
 
     batch = BATCH_ROWS[args.algo]

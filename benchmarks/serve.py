@@ -1,14 +1,18 @@
-"""Serving speed at 1, 8 and 32 clients: `areno serve` over HTTP, beside `transformers`' continuous
-batching with no HTTP in its way. Each client sends one request, and all start together."""
+"""Serving speed at 1, 8 and 32 clients, beside llama.cpp's server or `transformers`' continuous
+batching. Each client sends one request, and all start together."""
 
 import argparse
 import asyncio
+import json
 import random
+import shlex
+import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from statistics import median
 
 import aiohttp
@@ -17,6 +21,7 @@ from grpo_work import MODEL
 
 PROMPT_TOKENS, NEW_TOKENS = 96, 64
 CLIENTS = (1, 8, 32)
+_STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 
 # Prompts -> for each, the seconds until its first token and until its last.
 Side = Callable[[list[list[int]]], list[tuple[float, float]]]
@@ -26,11 +31,13 @@ def over_http(url: str) -> Side:
     async def ask(session: aiohttp.ClientSession, prompt: list[int]) -> tuple[float, float]:
         body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
         start, times = time.perf_counter(), []
-        async with session.post(f"{url}/completions", json=body | {"stream": True}) as reply:
+        async with session.post(f"{url}/completions", json=body | _STREAM) as reply:
             reply.raise_for_status()
             async for line in reply.content:
                 if line.startswith(b"data: {"):
                     times.append(time.perf_counter() - start)
+                    last = line
+        assert json.loads(last[6:])["usage"]["completion_tokens"] == NEW_TOKENS, last
         return times[0], times[-1]
 
     async def together(prompts: list[list[int]]) -> list[tuple[float, float]]:
@@ -48,6 +55,30 @@ def areno() -> Iterator[Side]:
             yield over_http(server.stdout.readline().split()[-1])
         finally:
             server.terminate()
+
+
+@contextmanager
+def llama_cpp(command: str) -> Iterator[Side]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    slots = ["--parallel", max(CLIENTS), "--ctx-size", max(CLIENTS) * 256]
+    # Its store of old prompts would only cost it time here.
+    flags = ["--host", "127.0.0.1", "--port", port, *slots, "--cache-ram", 0, "--log-disable"]
+    with subprocess.Popen([*shlex.split(command), *map(str, flags)]) as server:
+        try:
+            while not _is_up(f"http://127.0.0.1:{port}/health"):
+                if server.poll() is not None:
+                    sys.exit("llama.cpp's server did not start.")
+                time.sleep(0.2)
+            yield over_http(f"http://127.0.0.1:{port}/v1")
+        finally:
+            server.terminate()
+
+
+def _is_up(url: str) -> bool:
+    with suppress(OSError), urllib.request.urlopen(url):
+        return True
+    return False
 
 
 @contextmanager
@@ -82,10 +113,18 @@ def transformers_batching() -> Iterator[Side]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes")
+    parser.add_argument(
+        "--llama-cpp",
+        action="append",
+        metavar="COMMAND",
+        help="'llama-server -m MODEL.gguf', with any flags. Repeatable. "
+        "Without it, the peer is transformers",
+    )
     args = parser.parse_args()
     draw = random.Random(0)
     with ExitStack() as stack:
-        sides = {"AReno": areno(), "transformers": transformers_batching()}
+        peers = {f"llama.cpp {n}": llama_cpp(c) for n, c in enumerate(args.llama_cpp or (), 1)}
+        sides = {"AReno": areno(), **(peers or {"transformers": transformers_batching()})}
         sides = {name: stack.enter_context(side) for name, side in sides.items()}
         for side in sides.values():
             side([[100] * PROMPT_TOKENS])  # to warm up
