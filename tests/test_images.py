@@ -86,7 +86,7 @@ def test_sampling_and_training_see_what_transformers_sees(model, monkeypatch, na
     monkeypatch.setattr(
         Vision, "_embeddings", lambda v, i: encoded.append(i.digest not in v._known) or known(v, i)
     )
-    monkeypatch.setattr("areno.worker.MAX_BATCH_TOKENS", 20)
+    monkeypatch.setattr("areno.sizing._CPU_PASS", 20)
     # The same text and sizes, so only the pixels keep the two prompts' caches apart.
     pairs = [[noise(0), noise(1, 24, 32)], [noise(0), noise(2, 24, 32)]]
     with areno.Trainer(1, folder) as trainer:

@@ -1,6 +1,7 @@
 """bfloat16, here on plain PyTorch, and running out of a GPU's memory."""
 
 import json
+import weakref
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from areno.api import (
 from areno.api.roles import ModelRole
 from areno.checkpoint.source import Source
 from areno.device import Placement
+from areno.nn.cache import Cache
 from areno.sizing import plan_sizes
 from commands import areno, lines, saved_state, succeeds
 
@@ -169,3 +171,40 @@ def test_one_row_that_is_too_long_is_recomputed(ckpt, caplog):
         short_of_memory(trainer._worker.local.model, lambda _, recompute: recompute)
         assert trainer.train(ROWS[:1], sft_loss_fn)["grad_norm"] > 0
     assert "recomputing" in caplog.text
+
+
+def test_the_cache_shrinks_to_the_memory_that_is_left(ckpt, monkeypatch, caplog):
+    allocate, params = Cache.__init__, SamplingParams(seed=0, ignore_eos=True)
+
+    def within_100_tokens(self, model, size, placement):
+        if size.slots["tokens"] > 100:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        allocate(self, model, size, placement)
+
+    with opened(ckpt, dtype="float32", runtime={"max_cache_tokens": 256}) as trainer:
+        expected = trainer.rollout_token_batch([[3, 4]], 8, params)
+        trainer._worker.engine.drop_cache()
+        monkeypatch.setattr(Cache, "__init__", within_100_tokens)
+        with pytest.raises(ArenoError, match="Lower --max-new-tokens"):
+            trainer.rollout_token_batch([[3] * 120])
+        assert trainer.rollout_token_batch([[3, 4]], 8, params) == expected
+    assert "the cache is now 96 tokens" in caplog.text
+
+
+def test_a_retry_holds_none_of_the_failed_activations(ckpt):
+    with opened(ckpt, dtype="float32") as trainer:
+        model, earlier = trainer._worker.local.model, []
+        model.register_forward_pre_hook(lambda *_: assert_is_freed(earlier[0]) if earlier else None)
+        model.norm.register_forward_hook(lambda *call: earlier.append(weakref.ref(call[2])))
+        short_of_memory(model, lambda tokens, _: tokens < 100)
+        trainer.train(ROWS, sft_loss_fn)
+    assert len(earlier) > 1
+
+
+def assert_is_freed(reference):
+    assert reference() is None
+
+
+def test_flash_attention_on_a_cpu_is_not_dropped_in_silence(ckpt, caplog):
+    with opened(ckpt, runtime={"attn_backend": "flash"}):
+        assert caplog.messages == ["Attention runs without flash-attn: it needs a GPU."]

@@ -48,7 +48,7 @@ TOKENIZER = tiny.byte_tokenizer()
 def serving(path, parser=None, key=None, max_queue=64, ranks=(), fetch=False, **options):
     servable, done = Servable.open(str(path), **options), threading.Event()
     stack = ExitStack()
-    service = stack.enter_context(servable.load(16, None, *ranks))
+    service = stack.enter_context(servable.load(16, *ranks))
     model = Model(
         "tiny", service, servable.chat, choose_parser(servable.chat.template, parser), fetch
     )

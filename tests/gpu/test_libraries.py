@@ -67,6 +67,8 @@ def delta_inputs(decays):
 @pytest.mark.parametrize("decays", [1, 32])
 def test_the_delta_rule_on_the_real_library(fla, caplog, decays):
     agree(ops.delta_rule, HALF, *delta_inputs(decays), fp32=[3, 4, 5])
+    if "Hopper" in caplog.text:
+        pytest.skip(caplog.messages[0])
     assert "plain PyTorch" not in caplog.text
 
 
@@ -155,8 +157,7 @@ def test_flash_attention_in_decode(flash_calls, caplog, page_size, window):
     wide = (x.cpu().double() for x in (q, k, v))
     expected = ops.attention.reference(*wide, table.on_host(), 0.2, window)
     for _ in range(2):
-        stores = k.nan_to_num(), v.nan_to_num()  # it may read whole pages
-        output = KERNELS.ops["paged_attention"](q.to(DEVICE), *stores, table, 0.2, window)
+        output = KERNELS.ops["paged_attention"](q.to(DEVICE), k, v, table, 0.2, window)
         assert_near(output, expected, HALF)
     assert (len(flash_calls), len(caplog.messages)) == ((2, 0) if page_size == 256 else (0, 1))
 

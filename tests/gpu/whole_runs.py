@@ -1,4 +1,7 @@
-"""Whole runs on a second device, against the CPU's. With no GPU, the device is simulated."""
+"""Whole runs on a second device, against the CPU's. With no GPU, the device is simulated.
+
+That changes torch for good, so run no other file in the same process.
+"""
 
 import os
 import warnings

@@ -1,5 +1,6 @@
 """The model, however many ranks hold it: the engine, and the calls that they share."""
 
+import logging
 import random
 import time
 from collections import Counter
@@ -79,6 +80,8 @@ class Worker:
         if config.seed is None and not alone:  # every rank must start its adapters alike
             config = config.model_copy(update={"seed": random.SystemRandom().getrandbits(63)})
         self.source, self.config = source, config
+        if config.runtime.attn_backend == "flash" and not Placement.of(config.runtime).on_gpu:
+            logging.getLogger("areno").warning("Attention runs without flash-attn: it needs a GPU.")
         self._available = bytes_for_a_rank(config)
         self.sizes = plan_worker(source, config, self._available)
         self._team = Solo(Rank) if alone else Team(config, Rank)

@@ -1,13 +1,14 @@
 """Schedules requests over the replicas. Nothing here waits: submit, step, read the events."""
 
 import itertools
+import logging
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
-from areno.engine.executor import Job, Pass
+from areno.engine.executor import CacheTooLarge, Job, Pass
 from areno.engine.plan import Plan
 from areno.engine.request import Decode, Request, Steering
 from areno.engine.sampler import Ask, Odds, Pick
@@ -163,9 +164,30 @@ class Engine:
                 for (request, ask), pick in zip(flight.asked, picks, strict=True)
                 if request.stream.id in self._requests  # it may have ended since it was planned
             ]
+        except CacheTooLarge:
+            self.drop_cache()
+            if not self._shrink_cache():
+                raise
+            return []
         except BaseException:
             self.drop_cache()  # the plans' pages are listed as filled, and are not
             raise
+
+    def _shrink_cache(self) -> bool:
+        """By a quarter, if every request would still fit."""
+        pool = self.schedulers[0].pool
+        pages, longest = (
+            pool.capacity * 3 // 4,
+            max(r.max_length for r, _ in self._requests.values()),
+        )
+        if pages * pool.page_size < longest:
+            return False
+        for scheduler in self.schedulers:
+            scheduler.pool.capacity = pages
+        logging.getLogger("areno").warning(
+            "Memory is short: the cache is now %d tokens.", self._slots
+        )
+        return True
 
     def _prepare(self, plans: Sequence[Plan], is_ahead: bool = False) -> _Flight:
         jobs: list[Job] = []

@@ -11,10 +11,15 @@ from areno.device import advising, release_memory, upload
 from areno.engine.batches import DecodeSteps, forest_of
 from areno.engine.plan import Chunk, Plan
 from areno.engine.sampler import Ask, Odds, Pick, Picking
+from areno.errors import ArenoError
 from areno.forest import merge
 from areno.nn.cache import Cache, CacheSize
 from areno.nn.decoder import Decoder
 from areno.tokens import ids_of
+
+
+class CacheTooLarge(ArenoError):
+    """Something else has taken memory since the cache was sized."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +85,7 @@ class Executor:
         model, job = self._model, batch.jobs[self._replica]
         if not (chunks := job.plan.chunks):
             return
-        if self._cache is None:
-            release_memory(model.placement.device)
-            self._cache = Cache(model, batch.cache_size, model.placement)
-        cache = self._cache
+        cache = self._cache_of(batch.cache_size)
         cache.copy("tokens", job.plan.copies)
         cache.copy("window", job.plan.window_copies)
         if self._steps and all(chunk.only_decodes for chunk in chunks):
@@ -97,6 +99,21 @@ class Executor:
         if job.asks:
             routes = self._routes([chunk for chunk in chunks if chunk.samples], job.asks, cache)
             self._started[batch.number] = Picking(model, model.logits(hidden), job.asks, routes)
+
+    def _cache_of(self, size: CacheSize) -> Cache:
+        if self._cache is None or self._cache.size != size:
+            self._cache = None
+            release_memory(self._model.placement.device)
+            try:
+                self._cache = Cache(self._model, size, self._model.placement)
+            except torch.OutOfMemoryError as error:
+                if self._model.tp.size > 1:
+                    raise
+                raise CacheTooLarge(
+                    "The GPU ran out of memory for the cache. Lower --max-new-tokens or "
+                    "--max-running-prompts, or free some."
+                ) from error
+        return self._cache
 
     def _routes(self, chunks: Sequence[Chunk], asks: Sequence[Ask], cache: Cache) -> Tensor | None:
         """[tokens, layers * experts], of the latest tokens that each ask wants them for."""

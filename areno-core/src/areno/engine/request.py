@@ -42,14 +42,14 @@ class Request:
         # For the next token and the one after it, however often they are tried.
         self._uniforms = self._random.random(), self._random.random()
         self.output = RolloutSequence()
-        self._max_length = max_length
+        self.max_length = max_length
         self._stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
         self._decode = decode
 
     @property
     def can_ask_ahead(self) -> bool:
         """Whether there may be a token after the next, drawn in a way that is known already."""
-        return not self.steering and len(self.stream.tokens) + 1 < self._max_length
+        return not self.steering and len(self.stream.tokens) + 1 < self.max_length
 
     def ask(self, vocab_size: int, with_routes: bool, ahead: bool = False) -> Ask:
         """A steering's bias is worked out here, so that it need not travel to another rank."""
@@ -68,7 +68,7 @@ class Request:
         self.output.draws.append(draw)
         if token in self._stop_ids or self._has_stop_string():
             self._finish("stop")
-        elif len(self.stream.tokens) >= self._max_length:
+        elif len(self.stream.tokens) >= self.max_length:
             self._finish("length")
         else:
             return False

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from areno.device import HOST, upload
@@ -10,6 +11,7 @@ from areno.sequences import SamplingParams
 
 # A larger kept set is recorded by its size alone, which bounds the memory of a rollout.
 MAX_KEPT_IDS = 128
+_SORTED_AT_ONCE = 64  # rows; sorting takes about 30 bytes a logit
 
 
 def truncate(logits: Tensor, rows: Mapping[int, SamplingParams]) -> tuple[Tensor, Tensor]:
@@ -18,7 +20,11 @@ def truncate(logits: Tensor, rows: Mapping[int, SamplingParams]) -> tuple[Tensor
     Returns their best ids [rows, up to MAX_KEPT_IDS], and how many each keeps [rows].
     """
     if logits.device != HOST:
-        return _together(logits, rows)
+        every, width = list(rows.items()), min(MAX_KEPT_IDS, logits.shape[1])
+        starts = range(0, len(every), _SORTED_AT_ONCE)
+        parts = [_together(logits, dict(every[at : at + _SORTED_AT_ONCE])) for at in starts]
+        lists = [F.pad(ids, (0, width - ids.shape[1])) for ids, _ in parts]
+        return torch.cat(lists), torch.cat([counts for _, counts in parts])
     best = torch.zeros(len(rows), MAX_KEPT_IDS, dtype=torch.int64)
     kept = [_alone(logits[row], params) for row, params in rows.items()]
     for listed, ids in zip(best, kept, strict=True):
@@ -66,4 +72,4 @@ def _together(logits: Tensor, rows: Mapping[int, SamplingParams]) -> tuple[Tenso
     counts = torch.minimum((mass < top_p).sum(1) + 1, top_k)
     top.masked_fill_(ranks >= counts[:, None], -torch.inf)
     logits.index_copy_(0, places, own.fill_(-torch.inf).scatter_(1, ids, top))
-    return ids[:, :MAX_KEPT_IDS], counts
+    return ids[:, :MAX_KEPT_IDS].clone(), counts

@@ -1,5 +1,6 @@
 """Turns rows and a loss into updates of the model's weights."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -66,6 +67,7 @@ class Learner:
                 _LOG.warning("A micro-batch of %d tokens did not fit: %s.", fault.tokens, change)
             self.limits = smaller
             self.optimizer.discard_gradients()
+            gc.collect()  # the error's frames hold the activations, in a cycle
             release_memory(self.model.placement.device)
 
     def forward(self, rows: Sequence[Readouts], tally: Tally, entropy: bool = False) -> Reading:

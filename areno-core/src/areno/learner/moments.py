@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 _BLOCK = 256  # values that share a scale
-_CHUNK = 1 << 18  # values widened at a time
+# Values widened or moved at a time: few enough for a CPU's cache, and enough to occupy a GPU.
+_CPU_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 23
 
 # A slice of the flat parameter, and its mean and square in fp32 on the parameter's device.
 # What the caller leaves in them is stored when it asks for the next.
@@ -22,10 +23,15 @@ class Moments:
         return {"mean": self._values[0], "square": self._values[1]}
 
     def pieces(self, device: torch.device, step: int) -> Iterator[Piece]:
-        values = self._values.to(device)
-        yield slice(None), values[0], values[1]
-        if values is not self._values:
-            self._values.copy_(values)
+        if self._values.device == device:
+            yield slice(None), self._values[0], self._values[1]
+            return
+        for start in range(0, self._values.shape[1], _GPU_CHUNK):
+            piece = slice(start, start + _GPU_CHUNK)
+            mean, square = (values[piece].to(device) for values in self._values)
+            yield piece, mean, square
+            self._values[0, piece].copy_(mean)
+            self._values[1, piece].copy_(square)
 
 
 class ByteMoments:
@@ -45,18 +51,19 @@ class ByteMoments:
         return {"means": self._means, "squares": self._squares, "scales": self._scales}
 
     def pieces(self, device: torch.device, step: int) -> Iterator[Piece]:
-        for start in range(0, self._size, _CHUNK):
-            rows = slice(start // _BLOCK, (start + _CHUNK) // _BLOCK)
+        chunk = _CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK
+        for start in range(0, self._size, chunk):
+            rows = slice(start // _BLOCK, (start + chunk) // _BLOCK)
             mean_scale, square_scale = self._scales[:, rows].to(device)
             mean = self._means[rows].to(device).float().div_(127)
             mean.mul_(mean.abs().pow_(3)).mul_(mean_scale)
             square = self._squares[rows].to(device).float().div_(255)
             square.square_().square_().mul_(square_scale)
 
-            count = min(_CHUNK, self._size - start)
+            count = min(chunk, self._size - start)
             yield slice(start, start + count), mean.view(-1)[:count], square.view(-1)[:count]
 
-            noise = _noise(device)[step * 7919 % _CHUNK :][: mean.numel()].view_as(mean)
+            noise = _noise(device, chunk)[step * 7919 % chunk :][: mean.numel()].view_as(mean)
             size = mean.abs()
             scales = torch.stack([size.amax(1, True), square.amax(1, True)]).clamp_(min=1e-37)
             self._scales[:, rows].copy_(scales)
@@ -70,5 +77,5 @@ class ByteMoments:
 
 
 @cache
-def _noise(device: torch.device) -> Tensor:
-    return torch.rand(2 * _CHUNK, generator=torch.Generator().manual_seed(0)).to(device)
+def _noise(device: torch.device, chunk: int) -> Tensor:
+    return torch.rand(2 * chunk, generator=torch.Generator().manual_seed(0)).to(device)

@@ -90,10 +90,10 @@ class AdamW:
         for (parameter, moments), grad in zip(every.items(), grads, strict=True):
             owned = sharing.owned(parameter)
             own, master = parameter[owned].view(-1), masters.get(parameter)
-            exact = own if master is None else master.to(own.device).view(-1)
             for piece, mean, square in moments.pieces(parameter.device, self.steps):
+                kept = (own if master is None else master.view(-1))[piece]
                 ops.adamw(
-                    exact[piece],
+                    exact := kept.to(own.device),
                     grad[owned].view(-1)[piece],
                     mean,
                     square,
@@ -106,8 +106,8 @@ class AdamW:
                     weight_decay=config.weight_decay if parameter.ndim > 1 else 0.0,
                     grad_scale=min(1.0, clip / (norm + 1e-6)),
                 )
-            if master is not None and master.device != own.device:
-                master.view(-1).copy_(exact)
+                if kept.device != own.device:
+                    kept.copy_(exact)
             sharing.spread(parameter)
         return {"grad_norm": norm, "lr": lr}
 

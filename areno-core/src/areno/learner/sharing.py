@@ -51,6 +51,8 @@ class Sharing:
                 copies[piece.rows].fill_(cut.copies)
                 if cut.copies > 1:
                     piece.of(grad).copy_(cut.of(tp.added(piece.of(grad), cut)))
+            elif grad.device.type != "cpu":  # its atomics would let the ranks' copies drift apart
+                tp.sum_(piece.of(grad)).div_(tp.size)
         if len(own := grad[owned]) == len(grad):
             dp.sum_(grad)
             copies *= dp.size

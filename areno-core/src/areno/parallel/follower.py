@@ -43,6 +43,8 @@ def follow(rank: int, host: str, port: int, parent: int | None) -> NoReturn:
         while order := hear(line, None):
             tell(line, attempt(lambda: carry_out(member, *pickle.loads(order))))
         tell(line, None)
+        if Placement.of(layout.runtime).on_gpu:
+            dist.destroy_process_group()  # NCCL expects every rank to
     except BaseException as error:
         if not is_from_a_peer(error):
             store.set(f"errors/{rank}", traceback.format_exc())

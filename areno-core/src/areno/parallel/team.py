@@ -14,6 +14,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 from loky.backend import get_context
+from torch.distributed.distributed_c10d import _abort_process_group
 
 from areno.config import ArenoConfig
 from areno.device import Placement
@@ -134,6 +135,9 @@ class Team(Solo[M]):
         with suppress(RuntimeError):
             for line in () if self.lost else self._lines:
                 tell(line, hear(line, None))
+        if dist.is_initialized() and self._on_gpu:
+            # NCCL ends in order only while the others are there to end with it.
+            (_abort_process_group if self.lost else dist.destroy_process_group)()
         self.lost = self.lost or "The ranks have been dismissed."
         self._kill()
         self._helper.shutdown()

@@ -82,7 +82,8 @@ class Run:
         display.say(f"Training {self._config.ckpt} with {self._config.algo}, {placement}")
         kernels = kernels_for(placement.device.type)
         if not (kernels.ops and placement.dtype in kernels.dtypes):
-            display.say("Running on plain PyTorch, which is slower: see `areno check`.")
+            remedy = "its kernels take another --dtype" if kernels.ops else "see `areno check`"
+            display.say(f"Running on plain PyTorch, which is slower: {remedy}.")
 
         display.doing("preparing")
         start = time.perf_counter()

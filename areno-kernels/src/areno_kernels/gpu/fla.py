@@ -1,14 +1,25 @@
 """The delta rule over many tokens, on flash-linear-attention's chunked kernels."""
 
+import re
+from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from areno.plugin import delta_rule as op
 from areno_kernels.gpu import optional
 
 _LARGEST_KEY = 256
+
+
+@cache
+def _refuses_gradients(device: torch.device) -> bool:
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    version = tuple(map(int, re.findall(r"\d+", triton.__version__)[:3]))
+    return is_hopper and version < (3, 7, 1) and not find_spec("tilelang")
 
 
 def delta_rule(
@@ -20,6 +31,8 @@ def delta_rule(
         chunked: Any = "its products would round fp32"
     elif q.shape[3] > _LARGEST_KEY:
         chunked = f"its keys are of at most {_LARGEST_KEY}"
+    elif q.requires_grad and not is_channelwise and _refuses_gradients(q.device):
+        chunked = "on Hopper its backward pass needs Triton 3.7.1, or tilelang"
     else:
         chunked = optional.find(f"fla.ops.{name}")
     if isinstance(chunked, str):
