@@ -52,7 +52,8 @@ def main() -> None:
             limit, seconds = map(median, zip(*turns, strict=True))
             print(
                 f"{name}, {count} sequences: {1000 * seconds:.1f} ms a step, "
-                f"{work / seconds / 1e9:.0f} of {limit / 1e9:.0f} {unit} ({work / seconds / limit:.0%})",
+                f"{work / seconds / 1e9:.0f} of {limit / 1e9:.0f} {unit} "
+                f"({work / seconds / limit:.0%})",
                 flush=True,
             )
 

@@ -87,5 +87,5 @@ def test_frozen_weights_are_kept_in_bf16_only_where_that_changes_no_bit(
                 metrics = trainer.train(rows, grpo_loss_fn)
                 assert metrics["logprob_gap_max"] == 0
             found.append((rows, metrics["grad_norm"]))
-        monkeypatch.setattr("areno.rank.narrow_frozen", lambda _: None)
+        monkeypatch.setattr("areno.rank.lay_out", lambda _: None)
     assert found[0] == found[1]

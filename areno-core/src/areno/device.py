@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from areno.config import AttnBackend, RuntimeConfig
 from areno.errors import ArenoError
 
 HOST = torch.device("cpu")
+ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,14 @@ def download(tensors: Mapping[str, Tensor]) -> Callable[[], Mapping[str, Tensor]
         return copies
 
     return arrival
+
+
+def large_block(size: int, device: torch.device) -> Tensor:
+    """Uninitialised bytes. On a CPU, NumPy asks the system for large pages, and torch does not."""
+    if device != HOST:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    block = numpy.empty(size + ALIGNMENT, numpy.uint8)
+    return torch.from_numpy(block[-block.ctypes.data % ALIGNMENT :][:size])
 
 
 def free_bytes(device: torch.device) -> int:

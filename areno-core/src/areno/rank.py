@@ -22,7 +22,7 @@ from areno.learner.readouts import Readouts
 from areno.learner.scoring import score, update_values
 from areno.learner.sharing import Sharing
 from areno.nn.decoder import Decoder
-from areno.nn.storage import narrow_frozen
+from areno.nn.storage import lay_out
 from areno.parallel.mesh import Mesh
 from areno.roles import Role, build_role, choose_trained, role_optimizer, shares_base
 from areno.seeding import seed_everything
@@ -44,7 +44,7 @@ class Rank:
         self._source, self._config = source, config
         self.model = load_model(source, self.mesh.tp, Placement.of(config.runtime))
         self._lora = choose_trained(self.model, source, config)
-        narrow_frozen(self.model)
+        lay_out(self.model)
         self.executor = Executor(self.model, self.mesh.dp.rank, config.runtime.eager_decode)
         self.roles["actor"] = Role(self.model)
         self.learners["actor"] = self._learner(self.model, config.optimizer, limits)
@@ -58,7 +58,7 @@ class Rank:
             self.roles[role.name] = Role(self.model, is_base_of_actor=True)
             return
         model = build_role(role, source, self._config, self.mesh.tp, load=True)
-        narrow_frozen(model)
+        lay_out(model)
         self.roles[role.name] = Role(model)
         if role.trainable:
             optimizer = role_optimizer(role, self._config.optimizer)

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from areno import ops
-from areno.device import Placement, upload
+from areno.device import ALIGNMENT, Placement, large_block, upload
 from areno.forest import Forest
 from areno.nn.sharding import Splittable
 
 # A slot for every token; for every recent token; or for a whole sequence.
 Kind = Literal["tokens", "window", "states"]
-_ALIGNMENT = 256
 
 
 class Mixer(Splittable):
@@ -68,10 +67,10 @@ class Cache:
             for shape in mixer.cached_shapes:
                 length = count * math.prod(shape) * dtype.itemsize
                 places.append((mixer, slice(total, total + length), dtype, shape))
-                total += -(-length // _ALIGNMENT) * _ALIGNMENT
+                total += -(-length // ALIGNMENT) * ALIGNMENT
         # One block, never initialised: on a CPU the system commits only the pages that get
         # written, and takes them all back when the cache is dropped.
-        block = torch.empty(total, dtype=torch.uint8, device=placement.device)
+        block = large_block(total, placement.device)
         self.address = block.data_ptr()
         self.stores: dict[Mixer, list[Tensor]] = {mixer: [] for mixer in mixers(model)}
         for mixer, place, dtype, shape in places:

@@ -6,7 +6,7 @@ namespace {
 
 thread_local Scratch scratch;
 
-// One key/value head of one token's context. Keys count from the first that it sees.
+// What one token sees. Keys count from the first of them, and `stride` is a slot's floats.
 struct Context {
   const i64* pages;
   i64 page_size, skipped, keys, stride;
@@ -20,44 +20,53 @@ struct Context {
   }
 };
 
-void fetch(const float* row, i64 dim) {
-  for (i64 at = 0; at < dim; at += 16) __builtin_prefetch(row + at, 0, 2);
+// Turns `keys` scores, padded with copies of the last, into weights. Returns their sum.
+float weigh(float* scores, i64 keys, float scale) {
+  Vec tops = load(scores);
+  for (i64 key = 0; key < keys; key += kLanes) tops = vmax(tops, load(scores + key));
+  const float top = lane_max(tops);
+  for (i64 key = 0; key < keys; key += kLanes)
+    store(scores + key, vexp((load(scores + key) - top) * scale));
+  float total = 0;
+  for (i64 key = 0; key < keys; ++key) total += scores[key];
+  return total;
 }
 
-void attend(const Context& context, i64 count, i64 dim, float scale, const float* q, const float* k,
-            const float* v, float* out) {
-  const i64 keys = context.keys, width = ceil_div(keys, kLanes) * kLanes;
-  float* scores = scratch.floats(count * width + 2 * (width + kLanes));
-  i64* offsets = reinterpret_cast<i64*>(scores + count * width);
+// For `heads` neighbouring key/value heads, each with `group` queries. A page is read for all of
+// them at once, while the next is fetched.
+void attend(const Context& context, i64 heads, i64 group, i64 dim, float scale, const float* q,
+            const float* k, const float* v, float* out) {
+  const i64 keys = context.keys, width = ceil_div(keys, kLanes) * kLanes, rows = heads * group;
+  float* scores = scratch.floats(rows * width + 2 * (width + kLanes) + rows);
+  i64* offsets = reinterpret_cast<i64*>(scores + rows * width);
+  float* totals = reinterpret_cast<float*>(offsets + width + kLanes);
   context.each_page([&](i64 key, i64 offset, i64 length) {
     for (i64 i = 0; i < length; ++i) offsets[key + i] = offset + i * context.stride;
   });
   std::fill(offsets + keys, offsets + width + kLanes, offsets[keys - 1]);
 
   for (i64 key = 0; key < keys; key += kLanes) {
-    Panel<float> panel;
-    for (i64 i = 0; i < kLanes; ++i) {
-      panel.rows[i] = k + offsets[key + i];
-      fetch(k + offsets[key + kLanes + i], dim);
-      fetch(v + offsets[key + i], dim);
+    const float* next = key + kLanes < keys ? k + offsets[key + kLanes] : v + offsets[0];
+    for (i64 head = 0; head < heads; ++head) {
+      Panel<float> panel;
+      for (i64 i = 0; i < kLanes; ++i) panel.rows[i] = k + offsets[key + i] + head * dim;
+      for (i64 row = head * group, end = row + group; row < end; row += kFewestRows)
+        across(std::min(kFewestRows, end - row), dim, {q + row * dim, dim}, panel,
+               {scores + row * width + key, width}, next + head * kLanes * dim);
     }
-    across(count, dim, {q, dim}, panel, {scores + key, width}, nullptr);
   }
-  float totals[kFewestRows] = {};
-  for (float* row = scores; row < scores + count * width; row += width) {
-    Vec tops = load(row);  // the padding repeats the last key
-    for (i64 key = 0; key < width; key += kLanes) tops = vmax(tops, load(row + key));
-    const float top = lane_max(tops);
-    for (i64 key = 0; key < width; key += kLanes) store(row + key, vexp((load(row + key) - top) * scale));
-  }
-  for (i64 i = 0; i < count; ++i)
-    for (i64 key = 0; key < keys; ++key) totals[i] += scores[i * width + key];
+  for (i64 row = 0; row < rows; ++row) totals[row] = weigh(scores + row * width, keys, scale);
   context.each_page([&](i64 key, i64 offset, i64 length) {
-    multiply(count, dim, length, {scores + key, width, 1}, {v + offset, context.stride}, {out, dim}, key > 0);
+    for (i64 head = 0, row = 0; head < heads; ++head, row += group) {
+      const float* next = v + offsets[key + length] + head * length * dim;
+      for (i64 at = 0; at < length * dim; at += 16) __builtin_prefetch(next + at);
+      multiply(group, dim, length, {scores + row * width + key, width, 1},
+               {v + offset + head * dim, context.stride}, {out + row * dim, dim}, key > 0);
+    }
   });
-  for (i64 i = 0; i < count; ++i) {
-    const float inverse = 1.f / totals[i];
-    for (i64 d = 0; d < dim; ++d) out[i * dim + d] *= inverse;
+  for (i64 row = 0; row < rows; ++row) {
+    const float inverse = 1.f / totals[row];
+    for (i64 d = 0; d < dim; ++d) out[row * dim + d] *= inverse;
   }
 }
 
@@ -68,15 +77,16 @@ static void paged_attention(i64 threads, i64 tokens, const i64* lengths, const i
                             const i64* pages, i64 page_size, i64 heads, i64 kv_heads, i64 dim,
                             i64 window, float scale, const float* q, const float* k,
                             const float* v, float* out) {
-  const i64 group = heads / kv_heads, parts = ceil_div(group, kFewestRows);
+  // A token's heads are shared out only if there are too few tokens for the threads.
+  const i64 group = heads / kv_heads, parts = std::min(kv_heads, ceil_div(threads, tokens));
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (i64 task = 0; task < tokens * kv_heads * parts; ++task) {
-    const i64 token = task / parts / kv_heads, head = task / parts % kv_heads;
-    const i64 first = task % parts * kFewestRows, at = (token * heads + head * group + first) * dim;
+  for (i64 task = 0; task < tokens * parts; ++task) {
+    const i64 token = task / parts, part = task % parts;
+    const i64 first = kv_heads * part / parts, end = kv_heads * (part + 1) / parts;
     const i64 keys = window ? std::min(window, lengths[token]) : lengths[token];
-    const Context context{pages + starts[token], page_size, lengths[token] - keys, keys, kv_heads * dim};
-    attend(context, std::min(kFewestRows, group - first), dim, scale, q + at, k + head * dim,
-           v + head * dim, out + at);
+    const i64 skipped = lengths[token] - keys, at = (token * heads + first * group) * dim;
+    attend({pages + starts[token], page_size, skipped, keys, kv_heads * dim}, end - first, group,
+           dim, scale, q + at, k + first * dim, v + first * dim, out + at);
   }
 }
 KERNEL(paged_attention);

@@ -145,6 +145,7 @@ void streamed(i64 threads, i64 rows, i64 cols, i64 depth, View x, const T* w, Ou
     const i64 width = std::min(kTileCols, cols - col);
     float* panel = own_scratch.floats(block * kTileCols);
     Prefetch ahead{w + (col + kTileCols) * depth, step};
+    for (i64 row = 0; row < rows; row += kTileRows) fetch_for_writing(y.from(row, col));
     for (i64 k = 0; k < depth; k += block) {
       const i64 run = std::min(block, depth - k);
       pack_panels<false>(run, width, Strided<T>{w + col * depth + k, 1, depth}, panel);
