@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 MEMBERS := $(patsubst %/pyproject.toml,%,$(wildcard areno-*/pyproject.toml))
+# What `pip install .` adds to the members' own needs.
+EXTRAS := datasets math-verify openai
 KERNELS := areno-kernels/setup.py $(wildcard areno-kernels/src/areno_kernels/cpu/csrc/*)
 GPU_PYTHON ?= $(BIN)/python
 DATA ?= ../shared/data
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint gpu-check gpu-dry-check install dev browser
+.PHONY: demo test lint docs dist-check gpu-check gpu-dry-check install dev browser
 .PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-serve bench-agents bench-scale
 
 demo: install
@@ -23,6 +25,15 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Rewrites docs/flags.md, and adds whatever is new to the list of public names.
+docs: .venv/.dev
+	$(BIN)/python docs/generate.py
+	$(BIN)/python tests/surface.py
+
+# Installs the last commit in new environments, in each way that a user may.
+dist-check: .venv/.dev
+	$(BIN)/python tests/dist_check.py
 
 # It installs nothing, so it needs no network: run `make dev` first, or give GPU_PYTHON.
 gpu-check:
@@ -79,7 +90,7 @@ browser:
 
 .venv/.installed: .venv/.pip constraints.txt $(MEMBERS:=/pyproject.toml) $(KERNELS)
 	$(INSTALL) torch
-	$(INSTALL) $(addprefix --editable ./,$(MEMBERS))
+	$(INSTALL) $(addprefix --editable ./,$(MEMBERS)) $(EXTRAS)
 	touch $@
 
 .venv/.dev: .venv/.installed pyproject.toml

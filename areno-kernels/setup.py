@@ -29,5 +29,6 @@ setup(
             optional=True,
         )
         for name, flags in targets.items()
-    ]
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -146,11 +146,9 @@ def learning(bench: Bench) -> None:
     work = Work(TINY, 4, 8, 8, 8)
     with bench.ours(work, optimizer={"lr": 3e-3}) as trainer:
         steps = [our_step(trainer, work, seed) for seed in range(30)]
-    first, last, gap = (
-        steps[0]["reward"],
-        steps[-1]["reward"],
-        max(s["logprob_gap_max"] for s in steps),
-    )
+    first = steps[0]["reward"]
+    last = steps[-1]["reward"]
+    gap = max(s["logprob_gap_max"] for s in steps)
     print(
         f"A tiny model: reward {first:.2f} -> {last:.2f}; sampler and trainer differ by {gap:.1e}"
     )
@@ -175,10 +173,8 @@ def decoding(bench: Bench, work: Work) -> None:
     _, prefill, whole = (
         bench.seconds(their_rollout, model, work, 0, count) for count in (2, 1, 1 + work.new_tokens)
     )
-    theirs, floor = (
-        (whole - prefill) / work.new_tokens,
-        bench.decode_floor(work, model.num_parameters()),
-    )
+    theirs = (whole - prefill) / work.new_tokens
+    floor = bench.decode_floor(work, model.num_parameters())
     print(
         f"Decode, {work.prompts} sequences after {work.prompt_tokens} tokens: "
         f"AReno {work.prompts / ours:.0f} tokens/s, transformers {work.prompts / theirs:.0f}, "

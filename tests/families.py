@@ -325,10 +325,8 @@ class NaiveLing2:
         return self.w.items()
 
     def save(self, folder):
-        tensors, stem = (
-            {name: tensor.detach() for name, tensor in self.w.items()},
-            "model.layers.1.mlp.experts",
-        )
+        tensors = {name: tensor.detach() for name, tensor in self.w.items()}
+        stem = "model.layers.1.mlp.experts"
         for e, (both, down) in enumerate(
             zip(tensors.pop(f"{stem}.gate_up_proj"), tensors.pop(f"{stem}.down_proj"), strict=True)
         ):
@@ -351,20 +349,16 @@ class NaiveLing2:
                 .view(-1, 8, 8)
                 .split([4, 2, 2], 1)
             )
-            q, k = (
-                self.turn(self.norm(q, w["attention.query_layernorm"])),
-                self.turn(self.norm(k, w["attention.key_layernorm"])),
-            )
+            q = self.turn(self.norm(q, w["attention.query_layernorm"]))
+            k = self.turn(self.norm(k, w["attention.key_layernorm"]))
             future = torch.full((len(x), len(x)), -torch.inf).triu(1)
             heads = [
                 (q[:, h] @ k[:, h // 2].T / 8**0.5 + future).softmax(1) @ v[:, h // 2]
                 for h in range(4)
             ]
             x = x + torch.cat(heads, 1) @ w["attention.dense"].T
-            y, mlp = (
-                self.norm(x, w["post_attention_layernorm"]),
-                ["mlp", "mlp.shared_experts"][layer],
-            )
+            y = self.norm(x, w["post_attention_layernorm"])
+            mlp = ["mlp", "mlp.shared_experts"][layer]
             x = x + self.mlp(y, *(w[f"{mlp}.{name}_proj"] for name in ("gate", "up", "down")))
             x = x + torch.stack([self.routed(token, w) for token in y]) if layer else x
         return SimpleNamespace(

@@ -91,10 +91,8 @@ def test_linear_across_cache_blocks(shape):
 
 @given(st.integers(1, 150), st.integers(1, 700), st.integers(1, 70))
 def test_a_bf16_weight_gives_the_bits_of_its_fp32_copy(rows, in_size, out_size):
-    x, narrow = (
-        torch.randn(rows, in_size, requires_grad=True),
-        torch.randn(out_size, in_size).bfloat16(),
-    )
+    x = torch.randn(rows, in_size, requires_grad=True)
+    narrow = torch.randn(out_size, in_size).bfloat16()
     ours, wide = (ops.linear(x, weight) for weight in (narrow, narrow.float()))
     grads = [torch.autograd.grad(y, x, ours.detach())[0] for y in (ours, wide)]
     assert torch.equal(ours, wide) and torch.equal(*grads)

@@ -236,10 +236,8 @@ def test_p16_rollout_runs_ahead_within_its_limit_learns_and_resumes(project, lay
 
 
 def test_p20_ranks_that_only_sample_get_each_update_and_keep_no_old_cache(ckpt, tmp_path):
-    config, params = (
-        ArenoConfig(rollout_devices=2, optimizer={"lr": 0.05}),
-        SamplingParams(greedy=True, max_new_tokens=4),
-    )
+    config = ArenoConfig(rollout_devices=2, optimizer={"lr": 0.05})
+    params = SamplingParams(greedy=True, max_new_tokens=4)
     prompts = [list(range(3, 45)), list(range(45, 3, -1))]
     with areno.Trainer(3, ckpt, custom_config=config) as trainer:
         before = trainer.rollout_token_batch(prompts, 1, params)

@@ -49,6 +49,8 @@ def test_every_hook_registers(install, kind):
     ("source", "words"),
     [
         ("import not_installed", "No module named 'not_installed'"),
+        ("ARENO_API_VERSION = 2", "built for plugin API 2, and this areno-core has 1. Upgrade"),
+        ("ARENO_API_VERSION = '1.0'", "built for plugin API '1.0'"),
         (offering("areno_loses", "mine"), "unknown hook 'areno_loses'"),
         (f"{HEAD}def areno_losses():\n    return 1 / 0", "ZeroDivisionError"),
         (offering("areno_losses", "mine", "not_installed:loss"), "not_installed"),

@@ -295,10 +295,8 @@ def test_a_run_of_format_1_opens_and_resumes(root, tmp_path, monkeypatch):
     succeeds("report run")
     succeeds("run recipe.toml --resume --max-steps 3")
     assert [line["step"] for line in lines("run/metrics.jsonl")] == [1, 2, 3]
-    expected, start = (
-        load_file("step_3.safetensors"),
-        load_file("run/step_000002/model.safetensors"),
-    )
+    expected = load_file("step_3.safetensors")
+    start = load_file("run/step_000002/model.safetensors")
     moved = [
         torch.cat([(weights[name] - start[name]).flatten() for name in expected])
         for weights in (load_file("run/final/model.safetensors"), expected)

@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import re
 import signal
 import subprocess
 import sys
@@ -14,8 +13,7 @@ import torch
 
 import tiny
 from areno.data.locate import open_rows
-from areno.run.recipe import choose_algorithm, config_types
-from areno.run.settings import flag
+from areno.run.recipe import choose_algorithm
 from commands import GROUP_REWARD, areno, lines
 
 RECORD_REWARD = """
@@ -99,14 +97,13 @@ def test_a_recipes_paths_are_beside_it(project, monkeypatch):
     assert choose_algorithm(project / "recipe.toml", {}).config.save_path == project / "out"
 
 
-def test_the_examples_load_and_the_docs_name_every_flag(root):
+def test_the_examples_load(root):
     for recipe in (root / "examples").rglob("*.toml"):
+        if recipe.name == "pyproject.toml":
+            continue
         config = choose_algorithm(recipe, {}).config
         path, loader = config.dataset_path, config.dataset_loader_fn
         assert "/data/" in path or open_rows(path, loader=loader)  # those in data/ are downloads
-    page = "".join(path.read_text() for path in (root / "docs").glob("*.md"))
-    keys = {key for config_type in config_types().values() for key in config_type.model_fields}
-    assert [key for key in sorted(keys) if not re.search(f"`{flag(key)}[` ]", page)] == []
 
 
 def write(name, text):

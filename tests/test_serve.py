@@ -16,7 +16,7 @@ import torch
 import agents
 import tiny
 from areno.engine.executor import Executor
-from areno.plugin import Servable, choose_parser
+from areno.internal import Servable, choose_parser
 from areno_serve.app import Api
 from areno_serve.callers import one_key
 from areno_serve.listener import Listener, bind
@@ -113,10 +113,8 @@ def both_ways(client, messages=HELLO, **options):
 
 def test_greedy_text_and_logprobs_are_transformers(client, byte_ckpt):
     reply = both_ways(client, temperature=0, max_tokens=12, logprobs=True, top_logprobs=3)
-    oracle, prompt = (
-        tiny.oracle(byte_ckpt),
-        TOKENIZER.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"],
-    )
+    oracle = tiny.oracle(byte_ckpt)
+    prompt = TOKENIZER.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
     tokens = tiny.oracle_greedy(oracle, prompt, 12)
     assert reply.choices[0].message.content == TOKENIZER.decode(tokens, skip_special_tokens=True)
     top = (

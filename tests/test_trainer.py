@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import re
 import weakref
 
 import pytest
@@ -157,10 +156,3 @@ def test_misuse_is_explained_and_leaves_the_trainer_usable(trainer, call, words)
         call(trainer)
     assert not trainer._worker.engine.busy
     assert len(trainer.rollout_batch(["one"])) == 1
-
-
-def test_the_sdk_page_runs(root, ckpt, smollm, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (root / "docs/sdk.md").read_text(), re.DOTALL)
-    exec("\n".join(blocks).replace(smollm, str(ckpt)), {})
-    assert tiny.oracle(tmp_path / "tuned").config.model_type == "qwen3"

@@ -60,10 +60,8 @@ def test_cache_writes(dtype, shape):
 )
 def test_attention_on_forests(dtype, seed, kv_heads, group, dim, window):
     forest = ragged_forest(seed, 50 if dim > 128 else 150)
-    q, (k, v) = (
-        torch.randn(len(forest), kv_heads * group, dim),
-        torch.randn(2, len(forest), kv_heads, dim),
-    )
+    q = torch.randn(len(forest), kv_heads * group, dim)
+    (k, v) = torch.randn(2, len(forest), kv_heads, dim)
     agree(ops.attention, dtype, q, k, v, forest.visibility, dim**-0.5, window)
 
 
@@ -160,10 +158,8 @@ def test_adamw_follows_torch_and_rounds_its_copy(size):
     theirs = torch.nn.Parameter(torch.randn(size))
     options = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
     reference = torch.optim.AdamW([theirs], **options)
-    param, (grad, mean, square) = (
-        theirs.detach().clone().to(DEVICE),
-        torch.zeros(3, size, device=DEVICE),
-    )
+    param = theirs.detach().clone().to(DEVICE)
+    (grad, mean, square) = torch.zeros(3, size, device=DEVICE)
     rounded = param.half()
     for step in range(1, 4):
         theirs.grad = 0.5 * grad.normal_().cpu()

@@ -33,7 +33,10 @@ def exact_match(record: RewardRecord) -> float:
 
 def math(record: RewardRecord) -> float:
     """1 if the reply's final answer is mathematically equal to the row's."""
-    from math_verify import parse, verify
+    try:
+        from math_verify import parse, verify
+    except ImportError:
+        raise ArenoError("--reward math needs `pip install math-verify`.") from None
 
     # A bare answer is LaTeX with no delimiters; parsed as prose, 2\sqrt{3} would be 2.
     answers = [a if "$" in a or r"\boxed" in a else rf"\boxed{{{a}}}" for a in _answers(record)]

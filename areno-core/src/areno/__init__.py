@@ -1,4 +1,8 @@
-"""AReno post-trains language models. The SDK is `areno.api`; plugins use `areno.plugin`."""
+"""AReno post-trains language models.
+
+What is public: this module, `areno.api`, `areno.models`, `areno.plugin` and `areno.testing`.
+Every other module is internal, and may change in any release.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -10,11 +14,4 @@ if TYPE_CHECKING:
     from areno.config import RuntimeConfig as RuntimeConfig
     from areno.run.program import train as train
 
-_HOMES = {
-    "train": "areno.run.program",
-    "Trainer": "areno.compat.trainer",
-    "OptimizerConfig": "areno.config",
-    "RuntimeConfig": "areno.config",
-}
-__all__ = list(_HOMES)
-__getattr__ = exporter(__name__, _HOMES)
+__all__, __getattr__ = exporter(__name__, __file__)

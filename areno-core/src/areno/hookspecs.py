@@ -8,6 +8,9 @@ import pluggy
 hookspec = pluggy.HookspecMarker("areno")
 hookimpl = pluggy.HookimplMarker("areno")
 
+# Raised when the plugin API gains something. A plugin states the one that it needs.
+API_VERSION = 1
+
 Loaders = Mapping[str, Callable[[], Any]]
 
 
@@ -53,9 +56,9 @@ def areno_commands() -> Loaders | None:
 
 @hookspec
 def areno_proxies() -> Loaders | None:
-    """The agents' endpoint: "server" makes a `Proxy`, and "client" what an agent is handed."""
+    """Internal. "server" makes the agents' `Proxy`, and "client" what an agent is handed."""
 
 
 @hookspec
 def areno_kernels() -> Loaders | None:
-    """`Kernels` objects, by the type of device they run on."""
+    """Internal. `Kernels` objects, by the type of device they run on."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from areno.errors import ArenoError
+from areno.extras import import_extra
 
 Hub = Literal["hf", "modelscope"]
 
@@ -40,10 +41,7 @@ def find_dataset(name: str, hub: Hub) -> str:
 
 
 def _from_modelscope(name: str, **options: Any) -> Path:
-    try:
-        import modelscope
-    except ImportError as error:
-        raise ArenoError("--model-hub modelscope needs `pip install modelscope`.") from error
+    modelscope = import_extra("modelscope", "--model-hub modelscope")
     try:
         return Path(modelscope.snapshot_download(repo_id=name, **options))
     except Exception as error:

@@ -114,6 +114,14 @@ class Registry:
 
 
 def _offers(module: object) -> dict[str, dict[str, Callable[[], Any]]]:
+    wanted, ours = getattr(module, "ARENO_API_VERSION", 1), hookspecs.API_VERSION
+    if type(wanted) is not int or not 1 <= wanted <= ours:
+        is_newer = type(wanted) is int and wanted > ours
+        remedy = "Upgrade areno-core, or install an older" if is_newer else "Install another"
+        raise ArenoError(
+            f"It is built for plugin API {wanted!r}, and this areno-core has {ours}. {remedy} "
+            "release of the plugin."
+        )
     # A manager for each plugin, so that a fault is pinned on its owner.
     manager = pluggy.PluginManager("areno")
     manager.add_hookspecs(hookspecs)
@@ -127,7 +135,7 @@ def _offers(module: object) -> dict[str, dict[str, Callable[[], Any]]]:
 
 
 def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, ArenoError) else f"{type(error).__name__}: {error}"
 
 
 @cache

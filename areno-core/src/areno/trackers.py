@@ -1,6 +1,5 @@
 """Where a run's metrics go besides its own files. Core offers these through the trackers hook."""
 
-import importlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from areno.errors import ArenoError
+from areno.extras import import_extra
 from areno.hookspecs import Loaders, hookimpl
 
 
@@ -54,7 +53,7 @@ class TensorBoard(Tracker):
 
 class WeightsAndBiases(Tracker):
     def __init__(self) -> None:
-        self._library = _extra("wandb")
+        self._library = import_extra("wandb", "--tracker wandb")
 
     def open(self, run: TrackedRun) -> None:
         self._run = self._library.init(
@@ -77,7 +76,7 @@ class WeightsAndBiases(Tracker):
 
 class Trackio(Tracker):
     def __init__(self) -> None:
-        self._library = _extra("trackio")
+        self._library = import_extra("trackio", "--tracker trackio")
 
     def open(self, run: TrackedRun) -> None:
         self._library.init(
@@ -93,13 +92,6 @@ class Trackio(Tracker):
 
     def close(self) -> None:
         self._library.finish()
-
-
-def _extra(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ArenoError(f"--tracker {name} needs `pip install {name}`.") from error
 
 
 @hookimpl

@@ -116,10 +116,8 @@ class Worker:
     def add_role(self, role: ModelRole, source: Source) -> None:
         # The role's memory comes out of the cache's and the activations'.
         available = self._available - check_role(role, source, self.source, self.config)
-        self.sizes, self._available = (
-            plan_sizes(self.local.model, self.config, available),
-            available,
-        )
+        self.sizes = plan_sizes(self.local.model, self.config, available)
+        self._available = available
         with self.service.lock:
             self.engine.drop_cache()
             for scheduler in self.engine.schedulers:

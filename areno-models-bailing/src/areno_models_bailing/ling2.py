@@ -16,6 +16,7 @@ from areno.plugin import (
     ModelAdapter,
     Rotary,
     SparseMLP,
+    require_silu,
     stretched,
 )
 from areno_models_bailing.experts import WEIGHT_NAMES, GroupedRouter
@@ -36,8 +37,7 @@ class Ling2(ModelAdapter):
     def build(self, config: dict[str, Any]) -> Decoder:
         """It assumes no default that the publisher's model file does not state."""
         hf = SimpleNamespace(**config)
-        if hf.hidden_act != "silu":
-            raise ArenoError(f"hidden_act '{hf.hidden_act}' is not supported; only silu is.")
+        require_silu(hf.hidden_act)
         scaling, size = config.get("rope_scaling") or {}, hf.hidden_size
         settings = {
             "rope_type": scaling.get("type", "default"),

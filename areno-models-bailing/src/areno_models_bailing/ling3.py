@@ -28,6 +28,7 @@ from areno.plugin import (
     Rotary,
     SparseMLP,
     attend,
+    require_silu,
     shrink,
     stretched,
 )
@@ -54,10 +55,8 @@ class KimiDelta(DeltaMixer):
         super().__init__(heads, heads, dim, dim, hf.linear_conv_kernel_dim)
         # q, k, v, the decay's input, the output's gate, and each head's beta.
         self.project = Linear(hf.hidden_size, *[heads * dim] * 5, heads)
-        self.A_log, self.dt_bias = (
-            nn.Parameter(torch.empty(heads)),
-            nn.Parameter(torch.empty(heads * dim)),
-        )
+        self.A_log = nn.Parameter(torch.empty(heads))
+        self.dt_bias = nn.Parameter(torch.empty(heads * dim))
         self.o_norm = RMSNorm(dim, hf.rms_norm_eps)
         self.o_proj = Linear(heads * dim, hf.hidden_size)
         self._floor = hf.kda_lower_bound if hf.kda_safe_gate else None
@@ -74,10 +73,8 @@ class KimiDelta(DeltaMixer):
         qkv, rate, gate, beta = self.project(x).split(
             [sum(self.sizes), *self.project.out_sizes[3:]], 1
         )
-        rate, gain = (
-            (rate + self.dt_bias).unflatten(1, (-1, self.key_dim)),
-            self.A_log.exp()[:, None],
-        )
+        rate = (rate + self.dt_bias).unflatten(1, (-1, self.key_dim))
+        gain = self.A_log.exp()[:, None]
         log_decay = (
             -gain * F.softplus(rate)
             if self._floor is None
@@ -95,11 +92,9 @@ class LatentAttention(Mixer):
     def __init__(self, hf: Any, rotary: Rotary, scale: float) -> None:
         super().__init__()
         size, heads, bias = hf.hidden_size, hf.num_attention_heads, hf.attention_bias
-        self._plain, self._turned, self._value = (
-            hf.qk_nope_head_dim,
-            hf.qk_rope_head_dim,
-            hf.v_head_dim,
-        )
+        self._plain = hf.qk_nope_head_dim
+        self._turned = hf.qk_rope_head_dim
+        self._value = hf.v_head_dim
         self._key, self._rotary, self._scale = self._plain + self._turned, rotary, scale
         if self._value > self._key:
             raise ArenoError("v_head_dim cannot be more than the keys' size.")
@@ -167,17 +162,14 @@ class Ling3(ModelAdapter):
 
     def build(self, config: dict[str, Any]) -> Decoder:
         hf: Any = BailingHybridConfig.from_dict(config)
-        if hf.hidden_act != "silu":
-            raise ArenoError(f"hidden_act '{hf.hidden_act}' is not supported; only silu is.")
+        require_silu(hf.hidden_act)
         rope, context_len = stretched(hf.rope_parameters, hf.max_position_embeddings)
         rotary = Rotary(hf.qk_rope_head_dim, rope | {"partial_rotary_factor": 1})
         sharpening = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(
             max(rope.get("factor", 1), 1)
         )
-        scale, size = (
-            sharpening**2 * (hf.qk_nope_head_dim + hf.qk_rope_head_dim) ** -0.5,
-            hf.hidden_size,
-        )
+        scale = sharpening**2 * (hf.qk_nope_head_dim + hf.qk_rope_head_dim) ** -0.5
+        size = hf.hidden_size
         shape = DecoderConfig(
             hf.vocab_size, size, hf.rms_norm_eps, context_len, hf.tie_word_embeddings
         )

@@ -29,10 +29,8 @@ class GemmaAttention(Mixer):
         queries, keys = (count * self._dim for count in self._heads)
         self.qkv = Linear(hf.hidden_size, queries, *[keys] * extra, bias=hf.attention_bias)
         self.out = Linear(queries, hf.hidden_size, bias=hf.attention_bias)
-        self.q_norm, self.k_norm = (
-            RMSNorm(self._dim, eps),
-            RMSNorm(self._dim, eps, weighted=bool(extra)),
-        )
+        self.q_norm = RMSNorm(self._dim, eps)
+        self.k_norm = RMSNorm(self._dim, eps, weighted=bool(extra))
         self.v_norm = RMSNorm(self._dim, eps, weighted=False)
         self._declare_cache()
 

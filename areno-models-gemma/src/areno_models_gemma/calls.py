@@ -121,10 +121,8 @@ class _Grammar:
 
     def _fields(self, schema: Schema, depth: int) -> str:
         """In the template's order. Any of them may be the first, up to one that is required."""
-        required, keys = (
-            schema.get("required", ()),
-            sorted(schema.get("properties", {}), key=str.lower),
-        )
+        required = schema.get("required", ())
+        keys = sorted(schema.get("properties", {}), key=str.lower)
         fields = [
             f"{self._literal(f'{key}:')} {self.of(schema['properties'][key], depth)}"
             for key in keys

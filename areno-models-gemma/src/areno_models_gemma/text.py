@@ -78,10 +78,8 @@ class GemmaBlock(nn.Module):
             self.pre_feedforward_layernorm_2 = norm()
             self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = norm(), norm()
         if width := hf.hidden_size_per_layer_input:
-            self.per_layer_input_gate, self.per_layer_projection = (
-                Linear(size, width),
-                Linear(width, size),
-            )
+            self.per_layer_input_gate = Linear(size, width)
+            self.per_layer_projection = Linear(width, size)
             self.post_per_layer_input_norm = norm()
 
     def forward(

@@ -38,10 +38,8 @@ class _Reader(ImageReader):
                 + getattr(tokenizer, f"{kind}_end_token", f"</{kind}>")
             )
 
-        slices, columns = (
-            [within("slice", mark * count) for count in counts[1:]],
-            int(inputs["grids"][0][1]),
-        )
+        slices = [within("slice", mark * count) for count in counts[1:]]
+        columns = int(inputs["grids"][0][1])
         rows = ("".join(slices[i : i + columns]) for i in range(0, len(slices), columns or 1))
         label = within("image_id", str(number)) if self._processor.use_image_id else ""
         text = label + within("image", mark * counts[0]) + "\n".join(rows)

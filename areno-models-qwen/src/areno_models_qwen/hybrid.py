@@ -9,7 +9,6 @@ from transformers import AutoConfig
 
 from areno.plugin import (
     SPARSE_WEIGHT_NAMES,
-    ArenoError,
     Attention,
     Block,
     Cache,
@@ -29,6 +28,7 @@ from areno.plugin import (
     Router,
     SparseMLP,
     Vision,
+    require_silu,
     shrink,
     stretched,
 )
@@ -54,10 +54,8 @@ class GatedDeltaNet(DeltaMixer):
         super().__init__(hf.linear_num_key_heads, heads, *dims, hf.linear_conv_kernel_dim)
         # q, k, v, the output's gate, and for each head, its beta and its decay's input.
         self.project = Linear(hf.hidden_size, *self.sizes, self.sizes[2], heads, heads)
-        self.A_log, self.dt_bias = (
-            nn.Parameter(torch.empty(heads)),
-            nn.Parameter(torch.empty(heads)),
-        )
+        self.A_log = nn.Parameter(torch.empty(heads))
+        self.dt_bias = nn.Parameter(torch.empty(heads))
         self.norm = RMSNorm(self.value_dim, hf.rms_norm_eps)
         self.out_proj = Linear(self.sizes[2], hf.hidden_size)
 
@@ -80,8 +78,7 @@ class GatedDeltaNet(DeltaMixer):
 
 def hybrid_decoder(hf: Any, tied_head: bool, vision: Vision | None = None) -> Decoder:
     """`hf` is the text model's config."""
-    if hf.hidden_act != "silu":
-        raise ArenoError(f"hidden_act '{hf.hidden_act}' is not supported; only silu is.")
+    require_silu(hf.hidden_act)
     rope, context_len = stretched(hf.rope_parameters, hf.max_position_embeddings)
     rotary = Rotary(hf.head_dim, {"mrope_section": (11, 11, 10)} | rope)
     size = hf.hidden_size

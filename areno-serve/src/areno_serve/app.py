@@ -12,7 +12,7 @@ from functools import partial
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from areno.plugin import Stopped
+from areno.internal import Stopped
 from areno_serve.bodies import MAX_BODY_BYTES
 from areno_serve.callers import Authority, Caller
 from areno_serve.chat import ChatCompletion

@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from areno.plugin import ArenoError, check_size
+from areno.internal import check_size
+from areno.plugin import ArenoError
 from areno_serve.errors import ApiError
 
 MAX_BODY_BYTES = 8 << 20

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from areno.plugin import Text, TokenEvent
+from areno.internal import Text, TokenEvent
 from areno_serve.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body, Fields
 from areno_serve.callers import Caller
 from areno_serve.conversation import Content, Conversation, Format, Function, Named, past_call, turn

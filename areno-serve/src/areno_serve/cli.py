@@ -58,7 +58,7 @@ def _choice(flag: str, values: list[str], text: str) -> Callable[[Command], Comm
     "--max-queue", type=_COUNT, default=1024, help="Sequences taken at once; more get a 429."
 )
 @click.option(
-    "--max-cache-tokens", type=_COUNT, help="The cache's size.  [default: from the free memory]"
+    "--max-cache-tokens", type=_COUNT, help="The cache's size. Default: from the free memory."
 )
 @click.option("--kv-block-size", type=_COUNT, default=16, help="Tokens in a page of the cache.")
 @_choice("--device", ["cpu", "cuda"], "auto takes a GPU if there is one.")
@@ -71,9 +71,7 @@ def _choice(flag: str, values: list[str], text: str) -> Callable[[Command], Comm
     default=60.0,
     help="How long a stop waits for requests.",
 )
-@click.option(
-    "--world-size", type=_COUNT, help="Ranks.  [default: 1, or all that torchrun started]"
-)
+@click.option("--world-size", type=_COUNT, help="Ranks. Default: 1, or all that torchrun started.")
 @click.option("--tp-size", type=_COUNT, default=1, help="Ranks that hold one copy of the model.")
 def serve(**options: Any) -> None:
     """Serve a model over the OpenAI API."""

@@ -2,7 +2,12 @@
 
 from typing import Any
 
-import openai
+from areno.plugin import ArenoError
+
+try:
+    import openai
+except ImportError as error:
+    raise ArenoError("Agents need `pip install openai`.") from error
 
 
 def new_client(base_url: str, api_key: str, is_async: bool) -> openai.OpenAI | openai.AsyncOpenAI:

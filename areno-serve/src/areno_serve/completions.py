@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from pydantic import Field, StrictInt
 
-from areno.plugin import Odds, Text
+from areno.internal import Odds, Text
 from areno_serve.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body
 from areno_serve.callers import Caller
 from areno_serve.errors import ApiError

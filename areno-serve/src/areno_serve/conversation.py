@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field
 
-from areno.plugin import images_in, is_image, read_json
+from areno.internal import images_in, is_image
+from areno.plugin import read_json
 from areno_serve.bodies import Fields
 from areno_serve.errors import ApiError
 

@@ -13,7 +13,8 @@ from functools import partial
 
 from torch import Tensor
 
-from areno.plugin import ArenoError, SamplingParams, Text, TokenEvent, ToolCall, unfinished_marker
+from areno.internal import Text, TokenEvent, unfinished_marker
+from areno.plugin import ArenoError, SamplingParams, ToolCall
 from areno_serve.bodies import Body
 from areno_serve.callers import Caller
 from areno_serve.errors import ApiError

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
-from areno.plugin import ArenoError, Chat, ReplyReader, Service, ToolParser, images_in
+from areno.internal import ReplyReader, Service, images_in
+from areno.plugin import ArenoError, Chat, ToolParser
 from areno_serve.conversation import Conversation
 from areno_serve.errors import ApiError
 from areno_serve.grammars import Constraint, constraint_for

@@ -11,17 +11,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from areno.plugin import (
-    Chat,
-    Episode,
-    RolloutSequence,
-    SamplingParams,
-    Service,
-    ToolParser,
-    Turn,
-    ids_of,
-    images_in,
-)
+from areno.internal import Episode, Service, Turn, ids_of, images_in
+from areno.plugin import Chat, RolloutSequence, SamplingParams, ToolParser
 from areno_serve.app import Api
 from areno_serve.bodies import Body
 from areno_serve.callers import Caller

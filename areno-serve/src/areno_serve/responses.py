@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
-from areno.plugin import Text
+from areno.internal import Text
 from areno_serve.bodies import Body, Fields
 from areno_serve.callers import Caller
 from areno_serve.conversation import (

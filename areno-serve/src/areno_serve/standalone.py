@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from areno.plugin import ArenoError, Servable, choose_parser, follow_if_launched, launched_size
+from areno.internal import Servable, choose_parser, follow_if_launched, launched_size
+from areno.plugin import ArenoError
 from areno_serve.app import Api
 from areno_serve.callers import one_key
 from areno_serve.listener import Listener, bind

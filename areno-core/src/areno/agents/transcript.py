@@ -60,10 +60,8 @@ def record_of(
             if message["content"]:
                 trace.append(RewardEvent(type="assistant_text", text=message["content"]))
             for call in message.get("tool_calls", ()):
-                name, arguments = (
-                    call["function"]["name"],
-                    json.dumps(call["function"]["arguments"]),
-                )
+                name = call["function"]["name"]
+                arguments = json.dumps(call["function"]["arguments"])
                 trace.append(
                     RewardEvent(type="assistant_tool_call", name=name, arguments=arguments)
                 )

@@ -58,10 +58,8 @@ class AgentTrajectoryTurn:
         reply = self.response if isinstance(self.response, dict) else self.response.model_dump()
         if not (own := reply.get("areno")):
             raise ArenoError("`response` must be a whole chat completion from ctx.base_url.")
-        self.response_tokens, self.response_logprobs = (
-            own["response_tokens"],
-            own["response_logprobs"],
-        )
+        self.response_tokens = own["response_tokens"]
+        self.response_logprobs = own["response_logprobs"]
         self.parsed_tool_calls = reply["choices"][0]["message"].get("tool_calls") or []
 
 

@@ -32,35 +32,8 @@ if TYPE_CHECKING:
     from areno.sequences import TrainSequence as TrainSequence
     from areno.session import RolloutSession as RolloutSession
 
-_HOMES = {
-    "AgentBatch": "areno.agents.types",
-    "AgentItem": "areno.agents.types",
-    "AgentTrainBatch": "areno.agents.types",
-    "AgentTrajectory": "areno.agents.types",
-    "AgentTrajectoryTurn": "areno.agents.types",
-    "LossMaskPolicy": "areno.agents.types",
-    "RewardEvent": "areno.rewards.record",
-    "AlgorithmSpec": "areno.compat.algorithms",
-    "get_algorithm": "areno.compat.algorithms",
-    "list_algorithms": "areno.compat.algorithms",
-    "register_algorithm": "areno.compat.algorithms",
-    "Areno": "areno.compat.config",
-    "ArenoConfig": "areno.compat.config",
-    "DefaultBackend": "areno.compat.config",
-    "PromptBatch": "areno.compat.trainer",
-    "PromptItem": "areno.compat.trainer",
-    "Trainer": "areno.compat.trainer",
-    "LoraConfig": "areno.config",
-    "ArenoError": "areno.errors",
-    "RewardRecord": "areno.rewards.record",
-    "RolloutResult": "areno.sequences",
-    "RolloutSequence": "areno.sequences",
-    "SamplingParams": "areno.sequences",
-    "TrainSequence": "areno.sequences",
-    "RolloutSession": "areno.session",
-}
-__all__ = [*_HOMES, *(f"{name}_loss_fn" for name in installed().names("losses"))]
-_export = exporter(__name__, _HOMES)
+_names, _export = exporter(__name__, __file__)
+__all__ = [*_names, *(f"{name}_loss_fn" for name in installed().names("losses"))]
 
 
 def __getattr__(name: str) -> Any:

@@ -27,4 +27,4 @@ __all__ = [
     "RewardRecord",
     "RolloutSession",
 ]
-__getattr__ = exporter(__name__, {"RolloutSession": "areno.session"})
+_, __getattr__ = exporter(__name__, __file__)

@@ -88,10 +88,8 @@ def read_into(parts: Sequence[Piece], stored: Any, place: Place) -> int | None:
     shapes = [_whole_shape(piece) for piece in parts]
     whole, shape = [sum(each[0] for each in shapes), *shapes[0][1:]], stored.get_shape() or [1]
     lead = [] if place.index is None else [place.index]
-    box, corner = (
-        [1] * len(lead) + shape,
-        lead + [(place.part or 0) * shape[0]] + [0] * len(shape[1:]),
-    )
+    box = [1] * len(lead) + shape
+    corner = lead + [(place.part or 0) * shape[0]] + [0] * len(shape[1:])
     rows_fit = shape[0] == whole[len(lead)] or (
         place.part is not None and not whole[len(lead)] % shape[0]
     )

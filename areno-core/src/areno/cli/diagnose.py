@@ -1,4 +1,4 @@
-"""`areno plugins`, `areno env` and `areno check`."""
+"""`areno env` and `areno check`."""
 
 import json
 import platform
@@ -7,60 +7,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
-from typing import Any
 
 import click
 
+from areno.cli.plugins import plugin_reports
 from areno.errors import ArenoError
 from areno.memory import available_bytes
 from areno.registry import KINDS, hints, installed
 
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
-
-def _plugin_reports() -> list[dict[str, Any]]:
-    """Loads every name, since a lazy loader can fail where its plugin's import did not."""
-    registry, reports = installed(), []
-    for plugin in registry.plugins:
-        errors = [plugin.error] if plugin.error else []
-        for kind, loaders in plugin.offers.items():
-            for name in loaders:
-                try:
-                    registry.load(kind, name)
-                except ArenoError as error:
-                    errors.append(str(error))
-        reports.append(
-            {
-                "name": plugin.name,
-                "distribution": plugin.distribution,
-                "version": plugin.version,
-                "offers": {kind: sorted(names) for kind, names in plugin.offers.items()},
-                "errors": errors,
-            }
-        )
-    return reports
-
 
 @click.command()
-@_json_option
-def plugins(as_json: bool) -> None:
-    """List the installed plugins, what each offers, and what failed to load."""
-    reports = _plugin_reports()
-    if as_json:
-        click.echo(json.dumps(reports, indent=2))
-        return
-    if not reports:
-        click.echo("No plugins are installed.")
-    for report in reports:
-        click.echo(f"{report['distribution']} {report['version']}")
-        for kind, names in report["offers"].items():
-            click.echo(f"  {kind.replace('_', ' ')}: {', '.join(names)}")
-        for error in report["errors"]:
-            click.echo(f"  FAILED: {error}")
-
-
-@click.command()
-@_json_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def env(as_json: bool) -> None:
     """Report versions and hardware, for a bug report."""
     import torch
@@ -101,7 +58,7 @@ def _findings() -> Iterator[tuple[str, str]]:
         return
     yield "OK", f"torch {torch.__version__}, transformers {transformers.__version__}"
     yield "OK", f"{torch.get_num_threads()} threads, {available_bytes() / 1e9:.1f} GB available"
-    for report in _plugin_reports():
+    for report in plugin_reports():
         yield from (("FAIL", f"{report['distribution']}: {error}") for error in report["errors"])
     for kind, level, effect in (
         ("model_adapters", "FAIL", "so no checkpoint can load"),

@@ -19,7 +19,7 @@ _COMMANDS = {
     "export": ("areno.cli.export:export", "Merge a LoRA adapter into its base model."),
     "check": ("areno.cli.diagnose:check", "Say whether this install works, and what is slow."),
     "env": ("areno.cli.diagnose:env", "Report versions and hardware."),
-    "plugins": ("areno.cli.diagnose:plugins", "List the installed plugins and what they offer."),
+    "plugins": ("areno.cli.plugins:plugins", "List the installed plugins, or start a new one."),
 }
 
 

@@ -15,6 +15,7 @@ from areno.data.layouts import KNOWN_COLUMNS
 from areno.data.rows import Joined, Listed, Rows
 from areno.data.tables import TableRows
 from areno.errors import ArenoError
+from areno.extras import import_extra
 from areno.text import require_file
 from areno.usercode import given_object, load_function, user_traceback
 
@@ -64,14 +65,19 @@ def _plain(value: Any) -> Any:
     return [*map(_plain, value)] if isinstance(value, list) else value
 
 
+def _datasets(name: object) -> Any:
+    return import_extra("datasets", f"Reading {name}")
+
+
+def _of_datasets(function: str, /, *arguments: Any, **options: Any) -> Any:
+    return getattr(_datasets(f"with {function}"), function)(*arguments, **options)
+
+
 def _call_loader(target: str, path: str, read: Any) -> Any:
     loader = load_function(target, "load_training_dataset", "dataset loader")
-    from datasets import load_dataset, load_from_disk
-
+    lent = {name: partial(_of_datasets, name) for name in ("load_dataset", "load_from_disk")}
     try:
-        return loader(
-            path, default_loader=read, load_dataset=load_dataset, load_from_disk=load_from_disk
-        )
+        return loader(path, default_loader=read, **lent)
     except ArenoError:
         raise
     except (Exception, SystemExit) as error:
@@ -117,15 +123,15 @@ def _read_file(path: Path, known: Collection[str]) -> Any:
 
 
 def _read_arrow(path: Path) -> Any:
+    datasets = _datasets(path)
     import pyarrow.parquet
-    from datasets import Dataset
 
     with _explained(str(path)):
         if path.suffix.lower() == ".parquet":
-            return Dataset(pyarrow.parquet.read_table(path))
+            return datasets.Dataset(pyarrow.parquet.read_table(path))
         file = pyarrow.memory_map(str(path))
         is_stream = file.read_at(6, 0) != b"ARROW1"
-        return Dataset(
+        return datasets.Dataset(
             (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(file).read_all()
         )
 
@@ -167,8 +173,7 @@ def _split_of(file: Path) -> str | None:
 
 
 def _saved_to_disk(folder: Path, split: str) -> Any:
-    from datasets import load_from_disk
-
+    load_from_disk = _datasets(folder).load_from_disk
     with _explained(str(folder)):
         saved = load_from_disk(str(folder))
     splits = saved if isinstance(saved, Mapping) else {"train": saved}
@@ -178,8 +183,7 @@ def _saved_to_disk(folder: Path, split: str) -> Any:
 
 
 def _load_dataset(name: str, config: str, split: str) -> Any:
-    from datasets import load_dataset
-
+    load_dataset = _datasets(name).load_dataset
     with _explained(name):
         try:
             return load_dataset(name, config or None, split=split or "train")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from areno.errors import ArenoError
+from areno.extras import import_extra
 
 Row = dict[str, Any]
 
@@ -46,11 +47,10 @@ class Rows(Sequence[Row]):
 
     @cached_property
     def _as_dataset(self) -> Any:
-        from datasets import Dataset
-
+        datasets = import_extra("datasets", "Using rows as a datasets.Dataset")
         rows = list(self)
         keys = dict.fromkeys(key for row in rows for key in row)
-        return Dataset.from_dict({key: [row.get(key) for row in rows] for key in keys})
+        return datasets.Dataset.from_dict({key: [row.get(key) for row in rows] for key in keys})
 
 
 class Listed(Rows):

@@ -176,10 +176,8 @@ class Engine:
     def _shrink_cache(self) -> bool:
         """By a quarter, if every request would still fit."""
         pool = self.schedulers[0].pool
-        pages, longest = (
-            pool.capacity * 3 // 4,
-            max(r.max_length for r, _ in self._requests.values()),
-        )
+        pages = pool.capacity * 3 // 4
+        longest = max(r.max_length for r, _ in self._requests.values())
         if pages * pool.page_size < longest:
             return False
         for scheduler in self.schedulers:

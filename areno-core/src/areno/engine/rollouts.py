@@ -28,10 +28,8 @@ class Rollouts:
             for index in range(n_samples):
                 seed = random.Random(f"{params.seed} {drawn[prompt]} {prompt}").getrandbits(64)
                 drawn[prompt] += 1
-                own, listener = (
-                    params.model_copy(update={"seed": seed}),
-                    partial(self._listen, group, index),
-                )
+                own = params.model_copy(update={"seed": seed})
+                listener = partial(self._listen, group, index)
                 self._aborts.append(service.submit(prompt, own, listener))
 
     def ended(self) -> Iterator[tuple[int, RolloutResult]]:

@@ -64,10 +64,8 @@ def update_values(
         for part in critic.limits.micro_batches(own_rows(rows, critic.mesh.dp), mini_bs):
             with attempting(part, len(part) > 1):
                 values = critic.forward(part, tally).values
-                old, returns = (
-                    column(part, "values", device, values),
-                    column(part, "returns", device),
-                )
+                old = column(part, "values", device, values)
+                returns = column(part, "returns", device)
                 free = (values - returns).square()
                 clipped = (values.clamp(old - clip, old + clip) - returns).square()
                 metrics = {"value_mean": values, "value_clip_frac": clipped > free}

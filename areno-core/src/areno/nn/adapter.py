@@ -100,6 +100,11 @@ def stretched(settings: Mapping[str, Any], context_len: int) -> tuple[dict[str, 
     return rope, context_len
 
 
+def require_silu(hidden_act: str) -> None:
+    if hidden_act not in ("silu", "swish"):
+        raise ArenoError(f"hidden_act '{hidden_act}' is not supported; only silu is.")
+
+
 def dense_decoder(
     hf: Any,
     *,
@@ -110,8 +115,7 @@ def dense_decoder(
     other_mlp: Callable[[int], nn.Module | None] = lambda layer: None,
 ) -> Decoder:
     """Full attention and, by default, SwiGLU in every layer. `hf` is `transformers`' config."""
-    if hf.hidden_act not in ("silu", "swish"):
-        raise ArenoError(f"hidden_act '{hf.hidden_act}' is not supported; only silu is.")
+    require_silu(hf.hidden_act)
     if others := set(getattr(hf, "layer_types", None) or ()) - {"full_attention"}:
         raise ArenoError(f"Layers of type {', '.join(sorted(others))} are not supported.")
 

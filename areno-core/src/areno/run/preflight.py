@@ -135,10 +135,8 @@ def open_scorer(
         return None
     specs, workers = config.reward_specs(), config.worker_count()
     if given:  # as in the original, it may share state with its program
-        specs, workers = (
-            [RewardSpec("reward_fn", given=given), *specs[bool(config.reward_fn_path) :]],
-            None,
-        )
+        specs = [RewardSpec("reward_fn", given=given), *specs[bool(config.reward_fn_path) :]]
+        workers = None
     if specs:
         return _scorer(config, specs, workers, stack)
     if not (config.reward_ckpt or config.agent_fn):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from areno.plugin import PageTable, Visibility
+from areno.internal import PageTable, Visibility
 from areno_kernels.cpu.buffers import empty
 from areno_kernels.cpu.native import call
 

@@ -17,8 +17,8 @@ def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
     (rows, depth), (b_rows, cols) = a.shape, b.shape
     assert b_rows == depth and b.dtype in (a.dtype, torch.bfloat16)
     out = empty(rows, cols) if add_to is None else add_to
-    operands = a, *a.stride(), b, *b.stride(), b.itemsize
-    call("gemm", rows, cols, depth, *operands, out, add_to is not None)
+    adds = add_to is not None
+    call("gemm", rows, cols, depth, a, *a.stride(), b, *b.stride(), b.itemsize, out, adds)
     return out
 
 

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from areno.plugin import Visibility
-from areno.plugin import attention as op
+from areno.internal import Visibility
+from areno.internal import attention as op
 from areno_kernels.gpu.launch import launch, padded
 from areno_kernels.gpu.optional import fall_back
 from areno_kernels.gpu.tables import Tables

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from areno.plugin import PageTable
+from areno.internal import PageTable
 from areno_kernels.gpu.launch import blocks, launch, padded
 from areno_kernels.gpu.tiles import LOG2_E, LOWEST, NO_WINDOW, absorb, load_rows, store_rows
 

@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from areno.plugin import delta_rule as op
+from areno.internal import delta_rule as op
 from areno_kernels.gpu import optional
 
 _LARGEST_KEY = 256

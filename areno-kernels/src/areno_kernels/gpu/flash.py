@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from areno.plugin import PageTable, Visibility
+from areno.internal import PageTable, Visibility
 from areno_kernels.gpu import attention as native
 from areno_kernels.gpu import decode, optional
 from areno_kernels.gpu.tables import Tables

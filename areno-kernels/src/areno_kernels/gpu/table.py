@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from areno.plugin import Kernels
+from areno.internal import Kernels
 from areno_kernels import gradients
 
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from areno.plugin import Visibility, upload
+from areno.internal import Visibility, upload
 
 Ints = NDArray[numpy.int64]
 

@@ -21,31 +21,15 @@ from areno.learner.loss import Loss
 from areno.sequences import SamplingParams, TrainSequence
 from areno.trainer import Trainer
 
-__all__ = [
-    "CHECKS",
-    "check_decoding",
-    "check_export",
-    "check_forest",
-    "check_lora",
-    "check_reference",
-    "check_tensor_parallel",
-    "perturb",
-]
-
 _TOLERANCE = 1e-4
 # Of the largest gradient. One that is nearly zero is mostly rounding, in any implementation.
 _FLOOR = 1e-6
 _LIKELIHOOD = Loss(lambda batch: -batch.logprobs)
 
 
-def perturb(model: nn.Module, seed: int = 0) -> nn.Module:
-    """Moves norms, biases, gates and routers off their defaults, which would hide a missing one."""
-    generator = torch.Generator().manual_seed(seed)
-    for tensor in model.state_dict().values():
-        is_plain = tensor.ndim == 1 or (tensor.ndim and not tensor.any())
-        if is_plain and tensor.is_floating_point():
-            tensor += 0.2 * torch.randn(tensor.shape, generator=generator)
-    return model
+def _on_cpu(runtime: Mapping[str, Any] = {}, **settings: Any) -> ArenoConfig:
+    """Also where there is a GPU: the tolerance is for fp32."""
+    return ArenoConfig(runtime=RuntimeConfig(device="cpu", **runtime), **settings)
 
 
 def check_reference(folder: Path, reference: nn.Module | None = None) -> None:
@@ -90,7 +74,7 @@ def check_decoding(folder: Path) -> None:
     """Generation, with shared prefixes, a second turn and little cache, against whole passes."""
     model, sequences = load_model(Source(folder)), _sequences(folder)
     params = SamplingParams(max_new_tokens=12, ignore_eos=True, seed=0)
-    config = ArenoConfig(runtime=RuntimeConfig(kv_block_size=4, max_cache_tokens=256))
+    config = _on_cpu({"kv_block_size": 4, "max_cache_tokens": 256})
     with Trainer(folder, config) as trainer:
         results = trainer.rollout_token_batch(sequences, 3, params)
         again = [result.prompt_tokens + result.sequences[0].resp_tokens + [9] for result in results]
@@ -112,14 +96,14 @@ def check_tensor_parallel(folder: Path) -> None:
 def check_lora(folder: Path) -> None:
     """An adapter starts at the base, moves when trained, and merges to what it computed."""
     tokens = _sequences(folder)[0]
-    config = ArenoConfig(lora=LoraConfig(rank=2), optimizer=OptimizerConfig(lr=0.01), seed=0)
+    config = _on_cpu(lora=LoraConfig(rank=2), optimizer=OptimizerConfig(lr=0.01), seed=0)
     with tempfile.TemporaryDirectory() as scratch, Trainer(folder, config) as trainer:
         before = _scores(trainer, tokens)
         trainer.train([TrainSequence(tokens=tokens)], _LIKELIHOOD)
         export_merged(Path(trainer.save_checkpoint(Path(scratch, "a"))), Path(scratch, "merged"))
         after = _scores(trainer, tokens)
         for ours, path in ((before, folder), (after, Path(scratch, "merged"))):
-            with Trainer(path, ArenoConfig()) as plain:
+            with Trainer(path, _on_cpu()) as plain:
                 _compare(ours, _scores(plain, tokens))
     if after["log-probs"].sum() <= before["log-probs"].sum():
         raise AssertionError("Training the adapter did not raise its row's likelihood.")
@@ -127,7 +111,7 @@ def check_lora(folder: Path) -> None:
 
 def check_export(folder: Path) -> None:
     """An export has every tensor of its source, under the same name, and no other."""
-    with tempfile.TemporaryDirectory() as scratch, Trainer(folder, ArenoConfig()) as trainer:
+    with tempfile.TemporaryDirectory() as scratch, Trainer(folder, _on_cpu()) as trainer:
         saved = Path(trainer.save_checkpoint(Path(scratch, "saved")))
         load_model(Source(saved))
         ours, theirs = _stored(saved), _stored(folder)
@@ -159,9 +143,7 @@ def _one_update(folder: Path, ranks: int) -> list[dict[str, Tensor]]:
     """Adam's step would magnify rounding, so its first moment is compared: the gradient itself."""
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-    config = ArenoConfig(
-        world_size=ranks, tp_size=ranks, optimizer=OptimizerConfig(lr=0, betas=(0, 0))
-    )
+    config = _on_cpu(world_size=ranks, tp_size=ranks, optimizer=OptimizerConfig(lr=0, betas=(0, 0)))
     params = SamplingParams(max_new_tokens=6, ignore_eos=True, seed=0)
     with tempfile.TemporaryDirectory() as scratch, Trainer(folder, config) as trainer:
         results = trainer.rollout_token_batch(_sequences(folder), 2, params)

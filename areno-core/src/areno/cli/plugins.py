@@ -1,0 +1,65 @@
+"""`areno plugins`, and `areno plugins new`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from areno.cli.scaffold import PLUGIN_KINDS, write_plugin
+from areno.errors import ArenoError
+from areno.registry import installed
+
+
+def plugin_reports() -> list[dict[str, Any]]:
+    """Loads every name, since a lazy loader can fail where its plugin's import did not."""
+    registry, reports = installed(), []
+    for plugin in registry.plugins:
+        errors = [plugin.error] if plugin.error else []
+        for kind, loaders in plugin.offers.items():
+            for name in loaders:
+                try:
+                    registry.load(kind, name)
+                except ArenoError as error:
+                    errors.append(str(error))
+        reports.append(
+            {
+                "name": plugin.name,
+                "distribution": plugin.distribution,
+                "version": plugin.version,
+                "offers": {kind: sorted(names) for kind, names in plugin.offers.items()},
+                "errors": errors,
+            }
+        )
+    return reports
+
+
+@click.group(invoke_without_command=True)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def plugins(as_json: bool) -> None:
+    """List the installed plugins, what each offers, and what failed to load."""
+    if click.get_current_context().invoked_subcommand:
+        return
+    reports = plugin_reports()
+    if as_json:
+        click.echo(json.dumps(reports, indent=2))
+        return
+    if not reports:
+        click.echo("No plugins are installed.")
+    for report in reports:
+        click.echo(f"{report['distribution']} {report['version']}")
+        for kind, names in report["offers"].items():
+            click.echo(f"  {kind.replace('_', ' ')}: {', '.join(names)}")
+        for error in report["errors"]:
+            click.echo(f"  FAILED: {error}")
+
+
+@plugins.command()
+@click.argument("name")
+@click.option("--kind", type=click.Choice(list(PLUGIN_KINDS)), required=True, help="What it adds.")
+def new(name: str, kind: str) -> None:
+    """Write a plugin's package, with its tests, into the new folder NAME."""
+    write_plugin(Path(name), kind)
+    click.echo(
+        f"Wrote {name}/. Next: pip install -e '{Path(name).resolve()}[test]' && pytest {name}"
+    )

@@ -1,0 +1,55 @@
+"""Writes a new plugin's package from the templates beside this file."""
+
+import keyword
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from areno.errors import ArenoError
+from areno.hookspecs import API_VERSION
+from areno.registry import installed
+
+# By `--kind`: its hook's name, less the `areno_`.
+PLUGIN_KINDS = {
+    "algorithm": "algorithms",
+    "loss": "losses",
+    "model": "model_adapters",
+    "tool-parser": "tool_parsers",
+    "reward": "rewards",
+}
+
+
+def write_plugin(folder: Path, kind: str) -> None:
+    import jinja2
+
+    if not re.fullmatch(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", name := folder.name):
+        raise ArenoError(f"'{name}' cannot name a package. Use lower-case words, as in my-idea.")
+    package, module, hook = name.replace("-", "_"), kind.replace("-", "_"), PLUGIN_KINDS[kind]
+    short = package.removeprefix("areno_")
+    title = short.title().replace("_", "")
+    offered = f"{title}ForCausalLM" if kind == "model" else short
+    if folder.exists():
+        raise ArenoError(f"{folder} exists, and is left as it is. Choose another name.")
+    is_reserved = keyword.iskeyword(package) or not title.isidentifier() or find_spec(package)
+    if is_reserved or offered in installed().names(hook):
+        raise ArenoError(
+            f"The name '{name}' is taken by Python, a package or a plugin. Choose another."
+        )
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("areno.cli"),
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+        trim_blocks=True,
+    )
+    facts = {"name": name, "package": package, "module": module, "kind": kind, "hook": hook}
+    facts |= {"offered": offered, "title": title, "api_version": str(API_VERSION)}
+    for path, template in {
+        "pyproject.toml": "pyproject.toml",
+        "README.md": "README.md",
+        f"src/{package}/__init__.py": "hooks.py",
+        f"src/{package}/{module}.py": f"{module}.py",
+        f"tests/test_{package}.py": f"test_{module}.py",
+    }.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(templates.get_template(f"{template}.jinja").render(facts))

@@ -1,0 +1,159 @@
+"""Installs the last commit as users would, in new environments outside the checkout, and runs the
+main job in each: train from a CSV, resume, report, serve."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import urllib.request
+import venv
+from pathlib import Path
+
+import families
+import tiny
+
+ROOT = Path(__file__).parents[1]
+FAMILIES = {"llama": "llama", "qwen": "qwen3-moe", "gemma": "gemma4-text", "bailing": "ling3"}
+FAMILIES["minicpm"] = "minicpm"
+SDK_JOB = """
+import sys
+from areno import Trainer
+from areno.api import ArenoConfig, SamplingParams, TrainSequence
+
+with Trainer(1, sys.argv[1], custom_config=ArenoConfig(optimizer={"lr": 1e-2})) as trainer:
+    row, params = TrainSequence(tokens=[30, 31, 32, 33]), SamplingParams(greedy=True)
+    for _ in range(30):
+        trainer.train([row], lambda _, logprobs: -logprobs.mean())
+    (result,) = trainer.rollout_token_batch([[30]], 1, params)
+assert result.sequences[0].resp_tokens[:3] == [31, 32, 33], result
+"""
+
+
+def run(*command, fails=False):
+    result = subprocess.run(command, capture_output=True, text=True)
+    output = result.stdout + result.stderr
+    assert bool(result.returncode) == fails, f"{command} gave {result.returncode}:\n{output}"
+    return output
+
+
+class Environment:
+    def __init__(self, name):
+        venv.create(name, with_pip=True)
+        self.python, self.areno = (
+            Path(name, "bin", each).absolute() for each in ("python", "areno")
+        )
+
+    def install(self, *targets):
+        pinned = "--constraint", ROOT / "constraints.txt"
+        run(self.python, "-m", "pip", "install", "--no-compile", *pinned, *targets)
+
+    def remove(self, *names):
+        run(self.python, "-m", "pip", "uninstall", "--yes", *names)
+
+    def offers(self):
+        reports = json.loads(subprocess.check_output([self.areno, "plugins", "--json"]))
+        return {report["distribution"]: report["offers"] for report in reports}
+
+    def main_job(self, name):
+        assert "OK    C++ kernels" in run(self.areno, "check")
+        Path("rows.csv").write_text("question,answer\n" + "what is 2 + 3?,5\n" * 8)
+        Path("reward.py").write_text("def reward_fn(record): return len(set(record.completion))")
+        inputs = "--ckpt llama --dataset-path rows.csv --reward reward.py --max-new-tokens 8"
+        for steps in "12":
+            run(
+                self.areno,
+                "train",
+                *inputs.split(),
+                "--resume",
+                "--save-path",
+                name,
+                "--max-steps",
+                steps,
+            )
+        metrics = [*map(json.loads, Path(name, "metrics.jsonl").read_text().splitlines())]
+        assert [(line["step"], line["train/logprob_gap_max"]) for line in metrics] == [
+            (1, 0),
+            (2, 0),
+        ]
+        run(self.areno, "report", name)
+        run(self.areno, "plugins", "new", f"{name}-idea", "--kind", "model")
+        command = [self.areno, "serve", "--model-path", name, "--port", "0"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                url = server.stdout.readline().split()[-1] + "/chat/completions"
+                body = {
+                    "messages": [{"role": "user", "content": "hi"}],
+                    "max_tokens": 3,
+                    "ignore_eos": True,
+                }
+                with urllib.request.urlopen(url, json.dumps(body).encode()) as reply:
+                    assert json.load(reply)["usage"]["completion_tokens"] == 3
+            finally:
+                server.terminate()
+        print(f"OK  the main job, from {name}", flush=True)
+
+
+def built(name, suffix):
+    (path,) = Path("dist").glob(f"areno_{name.replace('-', '_')}-*{suffix}")
+    return path
+
+
+def from_wheels():
+    place = Environment("wheels-venv")
+    place.install(built("core", ".whl"))
+    for family, checkpoint in FAMILIES.items():
+        needed = [f"models-{family}", *["models-qwen"] * (family == "minicpm")]
+        assert f"Install areno-models-{family}" in run(
+            place.python, "-c", SDK_JOB, checkpoint, fails=True
+        )
+        place.install(*(built(name, ".whl") for name in needed))
+        run(place.python, "-c", SDK_JOB, checkpoint)
+        place.remove(*(f"areno-{name}" for name in needed))
+        print(f"OK  core and areno-models-{family} alone", flush=True)
+
+    place.install(*Path("dist").glob("*.whl"))
+    place.main_job("wheels")
+    for flags, library in (
+        ("--dataset-path owner/name --reward reward.py", "datasets"),
+        ("--dataset-path rows.csv --reward math", "math-verify"),
+        ("--dataset-path rows.csv --agent-fn agent.py", "openai"),
+    ):
+        Path("agent.py").write_text("def run_episode(example, client): return 1")
+        output = run(place.areno, "train", "--ckpt", "llama", *flags.split(), fails=True)
+        assert f"`pip install {library}`" in output, output
+    print("OK  a missing extra is named", flush=True)
+
+    offers = place.offers()
+    for name in [name for name in offers if name != "areno-core"]:
+        place.remove(name)
+        del offers[name]
+        assert place.offers() == offers
+    print("OK  removing a plugin removes only its names", flush=True)
+
+
+def main():
+    os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
+    os.environ.pop("PYTHONPATH", None)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        run("git", "clone", ROOT, "source")
+        for member in sorted(Path("source").glob("areno-*")):
+            run(sys.executable, "-m", "build", "--outdir", "dist", member)
+        for name in FAMILIES.values():
+            (tiny if name == "llama" else families).save(Path(name), name)
+        from_wheels()
+        shutil.rmtree("wheels-venv")
+        for name, targets in (
+            ("sdists", [*Path("dist").glob("*.tar.gz")]),
+            ("git", [f"git+{ROOT.as_uri()}"]),
+        ):
+            place = Environment(f"{name}-venv")
+            place.install(*targets)
+            place.main_job(name)
+            shutil.rmtree(f"{name}-venv")
+
+
+if __name__ == "__main__":
+    main()

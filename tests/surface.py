@@ -1,0 +1,178 @@
+"""Lists what is public. Run as a program, it adds whatever is new to public_surface.txt."""
+
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import io
+import json
+import re
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import click
+
+import areno
+from areno import hookspecs
+from areno.cli.main import main
+from areno.run.program import RunResult
+from areno_serve.app import Api
+
+SNAPSHOT = Path(__file__).with_name("public_surface.txt")
+MODULES = (
+    *("areno", "areno.api", "areno.api.agentic", "areno.api.rewards", "areno.api.roles"),
+    *("areno.models.base", "areno.models.registry", "areno.plugin", "areno.testing"),
+)
+INTERNAL_HOOKS = {"areno_kernels", "areno_proxies"}
+# Of these classes, only these members are public. "()" is the constructor.
+PARTLY_PUBLIC = {
+    "Algorithm": "() config state config_type step check encode check_length adapt_loss roles "
+    "prepare evaluate",
+    "Attention": "() rotary qkv out q_norm k_norm forward",
+    "Block": "() mixer mlp forward",
+    "Cache": "write",
+    "Chat": "tokenizer encode decode encode_prompt",
+    "Decoder": "() config layers embed layer_inputs split",
+    "Embedding": "() weight split forward",
+    "DeltaMixer": "() sizes key_dim value_dim mix split",
+    "Example": "row sequences prompt_tokens index place",
+    "Experts": "() forward",
+    "Mixer": "cached_shapes window can_replay can_split split forward",
+    "RMSNorm": "() forward share_among",
+    "Rotary": "() __call__",
+    "SparseMLP": "()",
+    "Forest": "tokens positions upload",
+    "Group": "size rank cut fan_in fan_out",
+    "Linear": "() weight out_sizes split_inputs split_outputs forward",
+    "Loss": "bind",
+    "LossBatch": "logprobs rollout_logprobs advantages sequence_ids lengths ref_logprobs "
+    "entropy proximal_logprobs sequence_sums sequence_mean",
+    "RewardConfig": "refuse_given",
+    "RolloutConfig": "refuse_given",
+    "RolloutSession": "base_url api_key max_running_prompts get_base_url finish_requests "
+    "train_batch",
+    "RunConfig": "refuse_given",
+    "Sample": "example group response reward rewards row prompt token_rewards to_train",
+    "SamplingParams": "()",
+    "ArenoConfig": "()",
+    "Step": "examples number trainer metrics samples more_examples sample score train train_critic",
+    "TrainSequence": "() from_rollout response_indices trained_indices",
+    "Vision": "()",
+}
+
+
+def parameters(function):
+    """A default is shown if it is a plain value."""
+    shown, signature = [], inspect.signature(function)
+    for each in signature.parameters.values():
+        if each.kind is each.KEYWORD_ONLY and "*" not in "".join(shown):
+            shown.append("*")
+        stars = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
+        is_plain = isinstance(each.default, int | float | str | None)
+        default = "" if each.default is each.empty else f"={each.default!r}" if is_plain else "=..."
+        if each.name != "self" and not each.name.startswith("_"):
+            shown.append(stars + each.name + default)
+    return f"({', '.join(shown)})"
+
+
+def members(kind):
+    if kind.__name__ in PARTLY_PUBLIC:
+        return PARTLY_PUBLIC[kind.__name__].split()
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("areno")]
+    names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
+    names -= set(getattr(kind, "model_fields", getattr(kind, "__dataclass_fields__", ())))
+    own = sorted(name for name in names if not name.startswith(("_", "model_c", "model_post")))
+    own += ["model_context_len"] * hasattr(kind, "model_context_len")
+    has_own = dataclasses.is_dataclass(kind) or any("__init__" in vars(base) for base in ours)
+    return ["()"] * (has_own or hasattr(kind, "model_fields")) + own
+
+
+def described(path, thing):
+    if not (inspect.isclass(thing) and thing.__module__.startswith("areno")):
+        function = getattr(thing, "terms", getattr(thing, "reference", thing))  # a loss, or an op
+        yield path + (parameters(function) if inspect.isfunction(function) else "")
+        return
+    names = members(thing)
+    yield path + (parameters(thing) if "()" in names else "")
+    for name in (name for name in names if name != "()"):
+        member = getattr(thing, name, None)
+        sources = (inspect.getsource(b) for b in thing.__mro__ if b.__module__.startswith("areno"))
+        if inspect.isroutine(member) and not isinstance(member, cached_property):
+            yield f"{path}.{name}{parameters(member)}"
+        elif any(re.search(rf"(self\.|def |^    ){name}\b", text, re.M) for text in sources):
+            yield f"{path}.{name}"
+
+
+def python_names():
+    homes = {}
+    for module in map(importlib.import_module, MODULES):
+        for name in sorted(module.__all__):
+            thing, path = getattr(module, name), f"{module.__name__}.{name}"
+            home = homes.setdefault(id(thing), path) if callable(thing) else path
+            yield from described(path, thing) if home == path else [f"{path} is {home}"]
+    yield from described("areno.train result", RunResult)
+    hooks = {name for name in vars(hookspecs) if name.startswith("areno_")}
+    yield from (f"hook {name}" for name in hooks - INTERNAL_HOOKS)
+
+
+def commands(command=main, path="command areno"):
+    yield path
+    for parameter in command.params:
+        yield from (f"{path} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
+    if isinstance(command, click.Group):
+        context = click.Context(command)
+        for name in command.list_commands(context):
+            yield from commands(command.get_command(context, name), f"{path} {name}")
+
+
+def routes():
+    router = Api(MagicMock(), MagicMock(), 1).application().router
+    return (f"route {route.method} {route.resource.canonical}" for route in router.routes())
+
+
+def run_files():
+    fixture = Path(__file__).with_name("fixtures") / "format_1"
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
+        settings = {"max_steps": 1, "eval_rows": 2, "reward_in_process": True, "save_path": scratch}
+        run = areno.train(fixture / "recipe.toml", **settings).path
+        for path in (*run.glob("[!.]*"), *run.glob("step_000001/*")):
+            yield f"file {path.relative_to(run)}"
+        for name in ("metrics.jsonl", "samples.jsonl"):
+            rows = map(json.loads, (run / name).read_text().splitlines())
+            yield from (f"file {name} {key}" for row in rows for key in row)
+
+
+def current():
+    return {*python_names(), *commands(), *routes(), *run_files()}
+
+
+def broken(promised, offered):
+    """The promised lines that nothing offered keeps. A function may gain optional parameters."""
+    now = {line.partition("(")[0]: line for line in offered}
+    return sorted(line for line in promised if not accepts(now.get(line.partition("(")[0]), line))
+
+
+def accepts(new, old):
+    if new is None or "(" not in old or "(" not in new:
+        return new is not None and "(" not in old
+    (ordered, named), (was_ordered, was_named) = split(new), split(old)
+    added = {*ordered, *named} - {*was_ordered, *was_named}
+    is_kept = ordered[: len(was_ordered)] == was_ordered and {*was_named} <= {*ordered, *named}
+    return is_kept and all("=" in each or each.startswith("*") for each in added)
+
+
+def split(line):
+    listed = [each for each in line.partition("(")[2][:-1].split(", ") if each]
+    end = listed.index("*") if "*" in listed else len(listed)
+    return [each for each in listed[:end] if "**" not in each], listed[end + 1 :] + [
+        e for e in listed[:end] if "**" in e
+    ]
+
+
+if __name__ == "__main__":
+    offered = current()
+    if lost := broken(SNAPSHOT.read_text().splitlines() if SNAPSHOT.exists() else [], offered):
+        raise SystemExit("These were public, and cannot go or change:\n" + "\n".join(lost))
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(offered)))

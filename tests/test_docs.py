@@ -1,0 +1,93 @@
+"""Runs each page's code blocks in order, on a tiny model, and checks its links."""
+
+import re
+import runpy
+import shlex
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from areno.cli.main import main
+from commands import write_rows
+from servers import server_process
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted(str(p.relative_to(ROOT)) for p in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")))
+BLOCK = re.compile(r"^```(\w+)([^\n]*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# A command, with its continued lines and any here-document.
+COMMAND = re.compile(r"(?:.*\\\n)*(?:.*<<'END'\n(?:.*\n)*?END|.+)")
+# What a page's file must be good for, where none of its commands comes after it.
+TRIALS = {
+    "reward.py": "areno run recipe.toml --dry-run --reward-in-process",
+    "train.jsonl": "areno run recipe.toml --dry-run --reward-in-process",
+}
+
+
+class Reader:
+    def __init__(self, stack):
+        self._stack, self._names, self._url = stack, {}, None
+
+    def follow(self, language, tags, text):
+        if file := re.search(r'title="(.+)"', tags):
+            Path(file[1]).write_text(text)
+            self.shell(TRIALS.get(file[1], ""))
+        elif language == "python":
+            exec(text.replace("http://127.0.0.1:8000/v1", self._url or ""), self._names)
+        elif language == "sh":
+            self.shell(text)
+
+    def shell(self, text):
+        for command in COMMAND.findall(text):
+            program, *words = shlex.split(command.replace("\\\n", ""), comments=True)
+            if program == "make":
+                assert re.search(rf"^{words[0]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
+            elif Path(program).name != "areno":
+                subprocess.run(["bash", "-ec", command], check=True)
+            elif words[0] == "serve":
+                self._url = self._stack.enter_context(server_process(*words[1:], "--port=0")).url
+            else:
+                result = CliRunner().invoke(main, words, catch_exceptions=False)
+                assert result.exit_code == 0, f"{command}\n{result.output}"
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search((ROOT / p).read_text())])
+def test_its_commands_and_code_run(page, byte_ckpt, smollm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ARENO_MAX_STEPS", "1")
+    monkeypatch.setenv("ARENO_MAX_NEW_TOKENS", "4")
+    monkeypatch.setenv("ARENO_BATCH_SIZE", "1")
+    for name in ("train.jsonl", "eval.jsonl"):
+        write_rows(name, [{"prompt": "What is 2 + 3?", "answer": "5"}])
+    Path("reward.py").write_text("def reward_fn(record): return len(record.completion)")
+    Path("recipe.toml").write_text(
+        f'ckpt = "{byte_ckpt}"\ndataset_path = "train.jsonl"\nreward = "reward.py"'
+    )
+    with ExitStack() as stack:
+        reader = Reader(stack)
+        for language, tags, text in BLOCK.findall((ROOT / page).read_text()):
+            if "not-run" not in tags:
+                reader.follow(language, tags, text.replace(smollm, str(byte_ckpt)))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_its_links_and_flags_exist(page):
+    text = (ROOT / page).read_text()
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+    known = {
+        line.split()[-1] for line in (ROOT / "tests/public_surface.txt").read_text().splitlines()
+    }
+    if page not in ("docs/original.md", "docs/performance.md"):  # they name other programs' too
+        assert set(re.findall(r"`(--[a-z0-9-]+)", text)) <= known
+
+
+def test_the_flags_page_is_current():
+    generator = runpy.run_path(str(ROOT / "docs/generate.py"))
+    assert generator["PAGE"].read_text() == generator["page"](), "Run `make docs`."

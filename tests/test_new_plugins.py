@@ -1,0 +1,59 @@
+"""What `areno plugins new` writes, and examples/plugin: installed by pip, they pass their tests."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from areno.cli.scaffold import PLUGIN_KINDS
+from commands import areno, succeeds
+
+
+def run(*arguments, **options):
+    result = subprocess.run(
+        [sys.executable, "-m", *arguments], capture_output=True, text=True, **options
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_each_installs_and_passes_its_own_tests(root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for kind in PLUGIN_KINDS:
+        succeeds(f"plugins new my-{kind} --kind {kind}")
+    folders = [*tmp_path.iterdir(), shutil.copytree(root / "examples/plugin", tmp_path / "example")]
+    run("ruff", "check", "--isolated", "--line-length", "100", "--select", "E,F,W", *folders)
+    offline = "--no-index", "--no-deps", "--no-build-isolation"
+    run("pip", "install", *offline, "--target", "site", *folders)
+    there = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    listed = run("areno", "plugins", **there)
+    assert "FAILED" not in listed and "tool parsers: my_tool_parser" in listed
+    assert "21 passed" in run("pytest", *(folder / "tests" for folder in folders), **there)
+    shown = "import sys; from areno.cli.train import run; print('torch' in sys.modules, run.params)"
+    flags = subprocess.check_output([sys.executable, "-c", shown], text=True, **there)
+    assert flags.startswith("False") and "keep_best" in flags and "baseline" in flags
+
+
+def test_the_example_is_short(root):
+    files = (root / "examples/plugin/src").rglob("*.py")
+    assert sum(len(path.read_text().splitlines()) for path in files) < 150
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("My.Idea", "lower-case"),
+        ("json", "taken"),
+        ("class", "taken"),
+        ("grpo", "taken"),
+        ("mine", "exists"),
+    ],
+)
+def test_a_bad_name_is_refused_and_nothing_is_written(tmp_path, monkeypatch, name, words):
+    monkeypatch.chdir(tmp_path)
+    Path("mine").mkdir()
+    assert words in areno(f"plugins new {name} --kind loss").output
+    assert [path.name for path in tmp_path.rglob("*")] == ["mine"]

@@ -1,0 +1,31 @@
+"""Nothing public may go away, and nothing becomes public by accident."""
+
+import pytest
+
+import surface
+
+
+def test_the_public_surface_is_whole_and_listed():
+    promised, offered = surface.SNAPSHOT.read_text().splitlines(), surface.current()
+    assert surface.broken(promised, offered) == []
+    assert sorted(offered) == promised, "If these are meant to be public for good, run `make docs`."
+
+
+@pytest.mark.parametrize(
+    ("now", "is_kept"),
+    [
+        ("f(a, b=1, *, c=2)", True),
+        ("f(a, b=1, d=None, *, e=3, c=2)", True),
+        ("f(a, b=1, c=2)", True),
+        ("g(a, b=1, *, c=2)", False),
+        ("f(a, b=1)", False),
+        ("f(a, *, b=1, c=2)", False),
+        ("f(x, b=1, *, c=2)", False),
+        ("f(a, b=2, *, c=2)", False),
+        ("f(a, d=0, b=1, *, c=2)", False),
+        ("f(a, b=1, *, c=2, d)", False),
+        ("f", False),
+    ],
+)
+def test_what_counts_as_a_break(now, is_kept):
+    assert (not surface.broken(["f(a, b=1, *, c=2)"], [now])) == is_kept
