@@ -9,6 +9,8 @@ GPU_PYTHON ?= $(BIN)/python
 DATA ?= ../shared/data
 
 export HF_HUB_DISABLE_TELEMETRY := 1
+# Tests start hundreds of processes, and each would compile the editable sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs dist-check gpu-check gpu-dry-check install dev browser
 .PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-serve bench-agents bench-scale
@@ -43,8 +45,9 @@ gpu-check:
 		tests/gpu/test_triton.py tests/gpu/test_libraries.py; tests=$$?; \
 		HF_HUB_OFFLINE=1 $(GPU_PYTHON) benchmarks/gpu_check.py && exit $$tests
 
-# With no GPU: compiles the kernels for every chip, and runs gpu-check's program at tiny sizes.
+# With no GPU: compiles the kernels for every chip, and does what gpu-check does at tiny sizes.
 gpu-dry-check: .venv/.dev
+	$(BIN)/pytest tests/gpu/whole_runs.py
 	$(BIN)/python tests/gpu/compile_kernels.py $(DATA)/configs
 	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu_check.py --tiny
 

@@ -15,6 +15,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import families
+import forked_ranks
 import tiny
 from areno import rank
 from areno.ops import dispatch
@@ -41,6 +42,11 @@ def pytest_itemcollected(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("needs_gpu") and os.environ["TEST_DEVICE"] != "cuda":
         pytest.skip("needs a GPU: see `make gpu-check`")
+
+
+@pytest.fixture(autouse=True)
+def quick_ranks(monkeypatch):
+    monkeypatch.setattr("areno.parallel.team.get_context", forked_ranks.Context)
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import openai
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
+from areno import ops
 from areno.engine import engine, sampler
 
 
@@ -50,9 +52,10 @@ def script(monkeypatch, reply_to):
             # A request left over from before the script has no line.
             if id(settings) in lines:
                 found["tokens"][row] = token = next(lines[id(settings)][1], found["tokens"][row])
-                found["logprobs"][row] = (logits[row] / settings.logprob_temperature).log_softmax(
-                    0
-                )[token]
+                temperature = torch.tensor([settings.logprob_temperature])
+                found["logprobs"][row] = ops.token_logprobs(
+                    logits[row, None], temperature, torch.tensor([token])
+                )[0]
         return found
 
     monkeypatch.setattr(engine.Engine, "submit", submitting)

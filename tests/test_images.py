@@ -84,7 +84,9 @@ def test_sampling_and_training_see_what_transformers_sees(model, monkeypatch, na
     folder, encoded = model(name), []
     known = Vision._embeddings
     monkeypatch.setattr(
-        Vision, "_embeddings", lambda v, i: encoded.append(i.digest not in v._known) or known(v, i)
+        Vision,
+        "_embeddings",
+        lambda v, i, x: encoded.append(i.digest not in v._known) or known(v, i, x),
     )
     monkeypatch.setattr("areno.sizing._CPU_PASS", 20)
     # The same text and sizes, so only the pixels keep the two prompts' caches apart.

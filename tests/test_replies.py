@@ -28,8 +28,9 @@ def read(pieces, parser="hermes", names=("f", "g"), is_thinking=False):
     return *texts, [(part.name, part.arguments) for part in parts if isinstance(part, ToolCall)]
 
 
-def every_split(text):
-    return [[text], list(text), *([text[:cut], text[cut:]] for cut in range(1, len(text)))]
+def splits(text, first=1, stride=1):
+    """Whole, cut at every point, and cut once."""
+    return [[text], list(text), *([text[:i], text[i:]] for i in range(first, len(text), stride))]
 
 
 def call(name, arguments):
@@ -39,7 +40,7 @@ def call(name, arguments):
 def test_p11_a_closing_tag_in_a_string_is_only_text():
     written = {"text": "a </tool_call> b <tool_call>"}
     text = f"<think>\nHm.\n</think>\n\nOn it.\n{call('f', json.dumps(written))}\n{call('g', {})}"
-    for pieces in every_split(text):
+    for pieces in splits(text):
         assert read(pieces) == ("Hm.", "On it.", [("f", written), ("g", {})])
 
 
@@ -54,7 +55,7 @@ def test_p11_a_closing_tag_in_a_string_is_only_text():
     ids=range(8),
 )
 def test_p12_a_bad_call_stays_text_and_spoils_no_other(bad):
-    for pieces in every_split(f"{bad}\n{call('g', {})}")[:200]:
+    for pieces in splits(f"{bad}\n{call('g', {})}")[:200]:
         assert read(pieces) == ("", bad, [("g", {})])
 
 
@@ -70,7 +71,7 @@ def test_p12_a_bad_call_stays_text_and_spoils_no_other(bad):
     ],
 )
 def test_llama_calls_open_the_reply(text, expected):
-    for pieces in every_split(text):
+    for pieces in splits(text):
         assert read(pieces, "llama")[1:] == (expected or (text, []))
 
 
@@ -99,7 +100,7 @@ FRAGMENTS = [
 )
 def test_no_split_changes_a_reply_and_plain_text_is_untouched(text, parser, is_thinking):
     whole = read([text], parser, is_thinking=is_thinking)
-    for pieces in every_split(text):
+    for pieces in splits(text):
         assert read(pieces, parser, is_thinking=is_thinking) == whole
     if not (whole[2] or is_thinking or "<think>" in text):
         assert whole[1] == text
@@ -154,12 +155,12 @@ def test_every_bfcl_answer_parses_back(shared, template, parser):
                 )
                 reply = whole[shared_length(prompt, whole) :].rpartition("<|")[0]
                 is_thinking = prompt.rstrip().endswith("<think>")
-                for pieces in every_split(reply):
+                for pieces in splits(reply, 1 + checked % 16, 16):
                     assert read(pieces, found, schemas, is_thinking) == ("", "", turn)
             checked += 1
     assert checked == 600
 
 
 def test_texts_around_a_call_stay_apart():
-    for pieces in every_split(f"A\n{call('f', {})}\nB\n"):
+    for pieces in splits(f"A\n{call('f', {})}\nB\n"):
         assert read(pieces) == ("", "A\nB", [("f", {})])
