@@ -28,9 +28,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Rewrites docs/flags.md, and adds whatever is new to the list of public names.
+# Rewrites docs/flags.md and the chart, and adds whatever is new to the list of public names.
 docs: .venv/.dev
 	$(BIN)/python docs/generate.py
+	$(BIN)/python docs/chart.py
 	$(BIN)/python tests/surface.py
 
 # Installs the last commit in new environments, in each way that a user may.

@@ -91,3 +91,8 @@ def test_its_links_and_flags_exist(page):
 def test_the_flags_page_is_current():
     generator = runpy.run_path(str(ROOT / "docs/generate.py"))
     assert generator["PAGE"].read_text() == generator["page"](), "Run `make docs`."
+
+
+def test_the_chart_is_current():
+    drawer = runpy.run_path(str(ROOT / "docs/chart.py"))
+    assert drawer["CHART"].read_text() == drawer["chart"](), "Run `make docs`."

@@ -16,7 +16,7 @@ from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.checkpoint.source import Source
 from areno.nn.experts import Router
 from commands import areno as command
-from commands import lines, succeeds
+from commands import lines, succeeds, write_rows
 from test_serve import CITY, TOOLS, both_ways, serving
 
 NAMES = list(families.FAMILIES)
@@ -146,7 +146,9 @@ def test_it_trains_and_serves_with_its_real_template(project, family, shared, na
         f"--reward-in-process {algo}"
     )
     assert max(line["train/logprob_gap_max"] for line in lines("out/metrics.jsonl")) < 1e-4
-    tools = f"{shared}/sft/glaive_toolcall_en_demo.json --max-context-len 2500"
+    chats = json.loads((shared / "sft/glaive_toolcall_en_demo.json").read_text())
+    write_rows("chats.jsonl", chats[:30])
+    tools = "chats.jsonl --max-context-len 2500"
     succeeds(
         f"train --algo sft --ckpt {folder} --dataset-path {tools} --max-steps 1 --batch-size 1"
     )
