@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
 
 # The models are tiny, so cores are better spent on files than on threads.
-test: .venv/.dev browser
+test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
@@ -30,9 +30,9 @@ lint: .venv/.dev
 
 # Rewrites docs/flags.md and the chart, and adds whatever is new to the list of public names.
 docs: .venv/.dev
+	$(BIN)/python tests/surface.py
 	$(BIN)/python docs/generate.py
 	$(BIN)/python docs/chart.py
-	$(BIN)/python tests/surface.py
 
 # Installs the last commit in new environments, in each way that a user may.
 dist-check: .venv/.dev

@@ -2,8 +2,12 @@
 
 import argparse
 import random
-from contextlib import closing
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from statistics import median
+from unittest.mock import patch
 
 import torch
 
@@ -13,21 +17,50 @@ from areno.api import SamplingParams
 from areno.checkpoint.source import Source
 from areno.config import ArenoConfig, InferenceConfig
 from areno.worker import Worker
+from areno_kernels.cpu import native
 from grpo_work import MODEL
 
 PROMPT_TOKENS, STEPS = 96, 48
 
 
-def step_seconds(worker: Worker, sequences: int) -> float:
+@contextmanager
+def decoding(worker: Worker, sequences: int) -> Iterator[Callable[[], object]]:
     engine, params = worker.engine, SamplingParams(max_new_tokens=99, ignore_eos=True)
     prompts = (random.choices(range(300, 40_000), k=PROMPT_TOKENS) for _ in range(sequences))
     requests = [engine.submit(prompt, params) for prompt in prompts]
     while len(engine.step()) < sequences:
         pass
-    seconds = median(floors.seconds("cpu", engine.step) for _ in range(STEPS))
+    yield engine.step
     for request in requests:
         engine.abort(request)
-    return seconds
+
+
+def step_seconds(worker: Worker, sequences: int) -> float:
+    with decoding(worker, sequences) as step:
+        return median(floors.seconds("cpu", step) for _ in range(STEPS))
+
+
+def profile(worker: Worker, sequences: int) -> str:
+    """Of a worker that decodes eagerly, so that each kernel is a call of its own."""
+    spent, names = Counter(), []
+    pack, run = native.library.pack, native.library.run
+
+    def packing(name, arguments):
+        names.append(name)
+        return pack(name, arguments)
+
+    def running(program):
+        start = time.perf_counter()
+        run(program)
+        spent[names.pop()] += 1000 * (time.perf_counter() - start) / STEPS
+
+    with (
+        decoding(worker, sequences) as step,
+        patch.multiple(native.library, pack=packing, run=running),
+    ):
+        for _ in range(STEPS):
+            step()
+    return ", ".join(f"{name} {milliseconds:.1f}" for name, milliseconds in spent.most_common())
 
 
 @torch.inference_mode()
@@ -56,6 +89,10 @@ def main() -> None:
                 f"({work / seconds / limit:.0%})",
                 flush=True,
             )
+    eager = InferenceConfig(runtime={"device": "cpu", "eager_decode": True})
+    with closing(Worker(Source(MODEL), eager, None)) as worker:
+        for count in (1, 32):
+            print(f"Served, {count} sequences, ms a step in each kernel: {profile(worker, count)}")
 
 
 if __name__ == "__main__":

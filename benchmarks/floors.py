@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from areno.device import large_block
+
 
 def seconds(device: str, work: Callable[[], object]) -> float:
     runtime = torch.get_device_module(device)
@@ -17,7 +19,8 @@ def seconds(device: str, work: Callable[[], object]) -> float:
 
 def bandwidth(device: str) -> float:
     """Bytes read a second, from a block far larger than any cache. The best of several."""
-    block = torch.ones(1 << (27 if device == "cpu" else 29), device=device)
+    size = 1 << (29 if device == "cpu" else 31)
+    block = large_block(size, torch.device(device)).view(torch.float32).fill_(1)  # as weights are
     return block.nbytes / min(seconds(device, block.sum) for _ in range(8))
 
 

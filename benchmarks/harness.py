@@ -44,7 +44,7 @@ def areno_train(rows: list[dict[str, Any]], flags: dict[str, Any], tokens_metric
     return {
         "seconds": [step["time/step_s"] + prepared for step in steps],
         "tokens": [step[tokens_metric] for step in steps],
-        "gap": max(step.get("train/logprob_gap_max", 0) for step in steps),
+        "gap": [step["train/logprob_gap_max"] for step in steps if "rollout/entropy" in step],
     }
 
 
@@ -53,7 +53,8 @@ def report(ours: list[Result], theirs: dict[str, list[Result]]) -> None:
     our_seconds, our_peak = _summarise("AReno", ours)
     seconds, peak = min(_summarise(name, runs) for name, runs in theirs.items())
     print(f"{seconds / our_seconds:.2f}x as fast, in {our_peak / peak:.0%} of the memory")
-    print(f"AReno's sampler and trainer differ by at most {max(run['gap'] for run in ours)}")
+    if gaps := [gap for run in ours for gap in run["gap"]]:
+        print(f"AReno's sampler and trainer differ by at most {max(gaps)}")
 
 
 def _summarise(name: str, runs: list[Result]) -> tuple[float, float]:

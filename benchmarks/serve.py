@@ -50,6 +50,7 @@ def over_http(url: str) -> Side:
 @contextmanager
 def areno() -> Iterator[Side]:
     command = [sys.executable, "-m", "areno", "serve", "--model-path", MODEL, "--port", "0"]
+    command += ["--device", "cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield over_http(server.stdout.readline().split()[-1])

@@ -14,7 +14,6 @@ import grpo_work as work
 from harness import Result
 
 PAGE_TOKENS = 32
-LONGEST_PROMPT = 192
 _IN_ORDER = {"train_sampling_strategy": "sequential"}
 
 
@@ -62,9 +61,11 @@ def _timed(build: Callable[[dict[str, Any]], Any], batch: int, micro_batch: int,
 
 def grpo(questions: list[str], micro_batch: int, continuous: bool) -> Result:
     rows = work.PROMPTS * work.SAMPLES
+    longest = max(map(len, AutoTokenizer.from_pretrained(work.MODEL)(questions).input_ids))
+    longest += 2 * PAGE_TOKENS  # for the template
     cache = {
         "page_size": PAGE_TOKENS,
-        "num_blocks": rows * (LONGEST_PROMPT + work.NEW_TOKENS) // PAGE_TOKENS,
+        "num_blocks": rows * (longest + work.NEW_TOKENS) // PAGE_TOKENS,
         "max_batch_tokens": 512,
         "max_requests_per_batch": rows,
     }

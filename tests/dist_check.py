@@ -104,7 +104,7 @@ def from_wheels():
     place = Environment("wheels-venv")
     place.install(built("core", ".whl"))
     for family, checkpoint in FAMILIES.items():
-        needed = [f"models-{family}", *["models-qwen"] * (family == "minicpm")]
+        needed = [f"models-{family}", *["models-qwen"] * (family in ("bailing", "minicpm"))]
         assert f"Install areno-models-{family}" in run(
             place.python, "-c", SDK_JOB, checkpoint, fails=True
         )

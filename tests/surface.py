@@ -1,31 +1,24 @@
 """Lists what is public. Run as a program, it adds whatever is new to public_surface.txt."""
 
-import contextlib
 import dataclasses
 import importlib
 import inspect
-import io
-import json
 import re
-import tempfile
 from functools import cached_property
 from pathlib import Path
-from unittest.mock import MagicMock
 
-import click
-
-import areno
-from areno import hookspecs
-from areno.cli.main import main
+import surface_of_runs
+from areno.agents.types import AgentContext
+from areno.registry import installed
 from areno.run.program import RunResult
-from areno_serve.app import Api
+from areno.trainer import Trainer
 
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
 MODULES = (
     *("areno", "areno.api", "areno.api.agentic", "areno.api.rewards", "areno.api.roles"),
     *("areno.models.base", "areno.models.registry", "areno.plugin", "areno.testing"),
 )
-INTERNAL_HOOKS = {"areno_kernels", "areno_proxies"}
+PROTOCOLS = ("__call__", "__len__", "__enter__", "__aenter__")
 # Of these classes, only these members are public. "()" is the constructor.
 PARTLY_PUBLIC = {
     "Algorithm": "() config state config_type step check encode check_length adapt_loss roles "
@@ -46,13 +39,13 @@ PARTLY_PUBLIC = {
     "Forest": "tokens positions upload",
     "Group": "size rank cut fan_in fan_out",
     "Linear": "() weight out_sizes split_inputs split_outputs forward",
-    "Loss": "bind",
+    "Loss": "bind __call__",
     "LossBatch": "logprobs rollout_logprobs advantages sequence_ids lengths ref_logprobs "
     "entropy proximal_logprobs sequence_sums sequence_mean",
     "RewardConfig": "refuse_given",
     "RolloutConfig": "refuse_given",
     "RolloutSession": "base_url api_key max_running_prompts get_base_url finish_requests "
-    "train_batch",
+    "train_batch __aenter__",
     "RunConfig": "refuse_given",
     "Sample": "example group response reward rewards row prompt token_rewards to_train",
     "SamplingParams": "()",
@@ -70,10 +63,10 @@ def parameters(function):
         if each.kind is each.KEYWORD_ONLY and "*" not in "".join(shown):
             shown.append("*")
         stars = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
-        is_plain = isinstance(each.default, int | float | str | None)
+        is_plain = isinstance(each.default, int | float | str | tuple | None)
         default = "" if each.default is each.empty else f"={each.default!r}" if is_plain else "=..."
         if each.name != "self" and not each.name.startswith("_"):
-            shown.append(stars + each.name + default)
+            shown.append(stars + each.name + default.replace(", ", ","))
     return f"({', '.join(shown)})"
 
 
@@ -84,6 +77,7 @@ def members(kind):
     names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
     names -= set(getattr(kind, "model_fields", getattr(kind, "__dataclass_fields__", ())))
     own = sorted(name for name in names if not name.startswith(("_", "model_c", "model_post")))
+    own += [name for name in PROTOCOLS if name in names]
     own += ["model_context_len"] * hasattr(kind, "model_context_len")
     has_own = dataclasses.is_dataclass(kind) or any("__init__" in vars(base) for base in ours)
     return ["()"] * (has_own or hasattr(kind, "model_fields")) + own
@@ -96,11 +90,14 @@ def described(path, thing):
         return
     names = members(thing)
     yield path + (parameters(thing) if "()" in names else "")
+    if abstract := getattr(thing, "__abstractmethods__", None):
+        yield f"{path} subclasses define {' '.join(sorted(abstract))}"
     for name in (name for name in names if name != "()"):
         member = getattr(thing, name, None)
         sources = (inspect.getsource(b) for b in thing.__mro__ if b.__module__.startswith("areno"))
         if inspect.isroutine(member) and not isinstance(member, cached_property):
-            yield f"{path}.{name}{parameters(member)}"
+            mark = " async" * inspect.iscoroutinefunction(member)
+            yield f"{path}.{name}{mark}{parameters(member)}"
         elif any(re.search(rf"(self\.|def |^    ){name}\b", text, re.M) for text in sources):
             yield f"{path}.{name}"
 
@@ -113,39 +110,15 @@ def python_names():
             home = homes.setdefault(id(thing), path) if callable(thing) else path
             yield from described(path, thing) if home == path else [f"{path} is {home}"]
     yield from described("areno.train result", RunResult)
-    hooks = {name for name in vars(hookspecs) if name.startswith("areno_")}
-    yield from (f"hook {name}" for name in hooks - INTERNAL_HOOKS)
-
-
-def commands(command=main, path="command areno"):
-    yield path
-    for parameter in command.params:
-        yield from (f"{path} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
-    if isinstance(command, click.Group):
-        context = click.Context(command)
-        for name in command.list_commands(context):
-            yield from commands(command.get_command(context, name), f"{path} {name}")
-
-
-def routes():
-    router = Api(MagicMock(), MagicMock(), 1).application().router
-    return (f"route {route.method} {route.resource.canonical}" for route in router.routes())
-
-
-def run_files():
-    fixture = Path(__file__).with_name("fixtures") / "format_1"
-    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
-        settings = {"max_steps": 1, "eval_rows": 2, "reward_in_process": True, "save_path": scratch}
-        run = areno.train(fixture / "recipe.toml", **settings).path
-        for path in (*run.glob("[!.]*"), *run.glob("step_000001/*")):
-            yield f"file {path.relative_to(run)}"
-        for name in ("metrics.jsonl", "samples.jsonl"):
-            rows = map(json.loads, (run / name).read_text().splitlines())
-            yield from (f"file {name} {key}" for row in rows for key in row)
+    yield from (line for line in described("step.trainer", Trainer) if "trainer." in line)
+    yield from described("run_agent ctx", AgentContext)
 
 
 def current():
-    return {*python_names(), *commands(), *routes(), *run_files()}
+    for plugin in installed().plugins:
+        is_ours = (SNAPSHOT.parents[1] / plugin.distribution).is_dir()
+        assert is_ours, f"Uninstall {plugin.distribution}: its names would count as AReno's."
+    return {*python_names(), *surface_of_runs.everything()}
 
 
 def broken(promised, offered):
@@ -156,7 +129,7 @@ def broken(promised, offered):
 
 def accepts(new, old):
     if new is None or "(" not in old or "(" not in new:
-        return new is not None and "(" not in old
+        return new == old
     (ordered, named), (was_ordered, was_named) = split(new), split(old)
     added = {*ordered, *named} - {*was_ordered, *was_named}
     is_kept = ordered[: len(was_ordered)] == was_ordered and {*was_named} <= {*ordered, *named}

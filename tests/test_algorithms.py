@@ -110,6 +110,13 @@ def test_dpo_evaluates_the_loss_that_it_trains(train):
     assert column("eval/loss")[:2] == pytest.approx(column("train/loss"), abs=1e-4)
 
 
+def test_dpo_keeps_its_reference_when_resumed_with_smaller_batches(train, ckpt):
+    write_rows("rows.jsonl", [{"prompt": "a", "chosen": "yes", "rejected": "no"}] * 20)
+    train("--algo dpo --max-steps 2 --batch-size 8 --lr 1e-2")
+    train("--algo dpo --max-steps 3 --batch-size 1 --lr 1e-2 --resume")
+    assert column("train/loss")[2] < 0.68  # against itself, it would be log 2
+
+
 def test_dpo_refuses_chats_that_ask_different_things(train):
     write_rows("rows.jsonl", [{"chosen": chat("a", "yes"), "rejected": chat("b", "no")}])
     assert "line 1: the chats must start alike" in train("--algo dpo", areno).output

@@ -13,7 +13,7 @@ import tiny
 from areno import Trainer
 from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.api.roles import ModelRole
-from areno.testing import perturb
+from areno.testing import perturb, tiny_checkpoint
 from test_engine import generate, make_engine
 from test_kernels import threads
 
@@ -89,3 +89,15 @@ def test_frozen_weights_are_kept_in_bf16_only_where_that_changes_no_bit(
             found.append((rows, metrics["grad_norm"]))
         monkeypatch.setattr("areno.rank.lay_out", lambda _: None)
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("cut", [{"top_p": 0.9}, {"top_k": 200, "top_p": 0.95}])
+def test_a_large_kept_set_may_end_among_equal_logits(tmp_path, cut):
+    sizes = {"vocab_size": 530, "tie_word_embeddings": False}
+    model = tiny.oracle(folder := tiny_checkpoint(tmp_path, "qwen2", **sizes))
+    model.lm_head.weight.data.mul_(0.1)[258:] = 0  # as padded rows are
+    model.save_pretrained(folder)
+    with Trainer(1, folder) as trainer:
+        (result,) = trainer.rollout_token_batch([[3, 4]], 8, SamplingParams(seed=0, **cut))
+        rows = [TrainSequence.from_rollout([3, 4], s, 1) for s in result.sequences]
+        assert trainer.train(rows, grpo_loss_fn)["logprob_gap_max"] == 0

@@ -12,9 +12,10 @@ import areno
 import families
 import tiny
 from areno import testing
-from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
+from areno.api import ArenoConfig, RolloutSequence, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.checkpoint.source import Source
 from areno.nn.experts import Router
+from areno.run.reasoning import Reasoning
 from commands import areno as command
 from commands import lines, succeeds, write_rows
 from test_serve import CITY, TOOLS, both_ways, serving
@@ -159,3 +160,26 @@ def test_it_trains_and_serves_with_its_real_template(project, family, shared, na
         ).choices:
             (call,) = choice.message.tool_calls
             jsonschema.validate(json.loads(call.function.arguments), CITY)
+
+
+@pytest.mark.parametrize(
+    ("name", "said", "reply"),
+    [
+        ("qwen3.5", "maybe 5", ""),  # the template opens the reasoning
+        ("qwen3.5", "maybe 5</think>\n6<|im_end|>", "6"),
+        ("qwen3-moe", "<think>maybe 5", ""),
+        ("qwen3-moe", "6", "6"),
+        ("gemma4-e2b", "<|channel>thought\nmaybe 5", ""),
+        ("gemma4-e2b", "<|channel>thought\nmaybe 5<channel|>6<turn|>", "6"),
+    ],
+)
+def test_rewards_read_the_reply_and_no_reasoning(family, shared, tmp_path, name, said, reply):
+    folder = families.with_real_template(family(name), tmp_path / "model", name, shared)
+    chat = Source(folder).chat(enable_thinking=True)
+    tokens = chat.encode(said)
+    response = RolloutSequence(
+        resp_tokens=tokens,
+        resp_logprobs=[0] * len(tokens),
+        text=chat.decode(tokens, skip_special_tokens=True),
+    )
+    assert Reasoning(chat).reply(chat.encode_prompt("2 + 4?"), response) == reply

@@ -10,6 +10,8 @@ import pytest
 
 from areno.api import ArenoError
 from areno.registry import Registry, hints, installed
+from areno.run.recipe import choose_algorithm, config_types
+from areno.tool_parsers import choose_parser
 from commands import areno
 
 HEAD = "from areno.plugin import hookimpl, lazy\n@hookimpl\n"
@@ -127,3 +129,46 @@ def test_help_imports_nothing_heavy(command, heavy, shown):
     result = subprocess.run(line, capture_output=True, text=True, check=True)
     imported = {row.split("|")[-1].strip() for row in result.stderr.splitlines()}
     assert shown in result.stdout and "click" in imported and heavy not in imported
+
+
+def test_a_faulty_parser_is_passed_over(install, caplog):
+    install("faulty", offering("areno_tool_parsers", "aaa", "not_installed:PARSER"))
+    assert type(choose_parser("<tool_call>")).__name__ == "Hermes"
+    assert "not_installed" in caplog.text
+
+
+ALGORITHM = """
+from areno.plugin import Algorithm, RunConfig
+class Config(RunConfig):
+    {field}
+class Mine(Algorithm):
+    {body}
+    def step(self, step): pass
+"""
+
+
+def algorithm(field="pass", body="config_type = Config"):
+    source = ALGORITHM.format(field=field, body=body)
+    return source + offering("areno_algorithms", "mine", "THIS_MODULE:Mine")
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (offering("areno_algorithms", "mine"), "must subclass Algorithm"),
+        (algorithm(body="config_type = dict"), "its config_type RunConfig"),
+        (algorithm("directory: str = ''"), "must rename its setting 'directory'"),
+    ],
+)
+def test_a_faulty_algorithm_stops_only_itself(install, source, words):
+    install("faulty", source)
+    assert {"grpo", "mine"} & config_types().keys() == {"grpo"}
+    assert words in areno("train --algo mine").output
+
+
+def test_a_plugins_settings_are_read_by_type_and_not_by_name(install, project):
+    install("mine", algorithm("table: dict[str, int] = {}; floor_reward: str = ''"))
+    recipe = project / "own.toml"
+    recipe.write_text('ckpt="a"\ndataset_path="b"\nfloor_reward="2*low"\n[table]\nx=1')
+    config = choose_algorithm(recipe, {"algo": "mine"}).config
+    assert (config.table, config.floor_reward) == ({"x": 1}, "2*low")

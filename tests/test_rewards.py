@@ -195,6 +195,7 @@ def score(spec, text, answer=None):
         prompt="",
         completion="",
         final_answer=text,
+        reply=None if "<think>" in text else text,  # the stock rewards then find it themselves
         answer=answer,
         tokens=tokens,
         loss_mask=[True] * len(text),
@@ -213,8 +214,6 @@ def score(spec, text, answer=None):
         ("2", r"2\sqrt{3}", 0),
         ("7", "007", 1),
         ("-3", -3, 1),
-        ("<think>maybe 5</think> 6", "5", 0),
-        ("<think>maybe 5", "5", 0),
         ("", "5", 0),
     ],
 )
@@ -238,6 +237,8 @@ def test_math_accepts_each_gsm8k_solution_and_not_its_neighbours(shared):
         ("math", "0.00001", 1e-5, 1),
         ("exact_match", "7", "007", 0),
         ("exact_match", "<think>a</think>b", ["c", "b"], 1),
+        ("math", "<think>maybe 5</think> 6", "5", 0),
+        ("math", "<think>maybe 5", "5", 0),
         ("regex=^a.*=b$", "a\n=b", None, 1),
         ("regex=^a", "ba", None, 0),
         ('json_schema={"required": ["a"]}', '```json\n{"a": 1}\n```', None, 1),

@@ -29,3 +29,7 @@ def test_the_public_surface_is_whole_and_listed():
 )
 def test_what_counts_as_a_break(now, is_kept):
     assert (not surface.broken(["f(a, b=1, *, c=2)"], [now])) == is_kept
+
+
+def test_a_property_may_not_become_a_method():
+    assert surface.broken(["a.size"], ["a.size()"]) == ["a.size"]

@@ -27,6 +27,7 @@ jobs:
             grep -qxF "version = \"${GITHUB_REF_NAME#v}\"" "$member/pyproject.toml" ||
               { echo "$member is not at $GITHUB_REF_NAME"; exit 1; }
           done
+          ! grep -ohE '"areno-[a-z-]+==[^"]+' areno-*/pyproject.toml | grep -vF "==${GITHUB_REF_NAME#v}"
       - name: Build
         run: |
           pip install build cibuildwheel
@@ -34,6 +35,10 @@ jobs:
           # That wheel is for this runner's Linux alone.
           rm dist/areno-kernels/*.whl
           cibuildwheel --output-dir dist/areno-kernels areno-kernels
+          # A library that fails to compile is left out, so that a user's install still works.
+          for target in portable avx2 avx512; do
+            unzip -l dist/areno-kernels/*.whl "areno_kernels/cpu/_$target.*so"
+          done
       - id: members
         run: echo "members=$(printf '%s\n' areno-* | jq -Rnc '[inputs]')" >> "$GITHUB_OUTPUT"
       - uses: actions/upload-artifact@v4

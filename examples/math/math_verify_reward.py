@@ -9,8 +9,5 @@ from math_verify import parse, verify
 def reward_fn(record) -> float:
     gold = record.answer[0] if isinstance(record.answer, list) else record.answer
     gold = str(gold).rpartition("####")[2].strip()  # GSM8K's working comes before the mark
-    reply = record.final_answer.rpartition("</think>")[2]
-    if "<think>" in reply:  # it ran out of tokens while reasoning
-        return 0.0
     expected = parse(gold if r"\boxed" in gold else rf"\boxed{{{gold}}}")
-    return float(verify(expected, parse(reply)))
+    return float(verify(expected, parse(record.reply)))

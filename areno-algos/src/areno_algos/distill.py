@@ -45,7 +45,7 @@ class Distill(PolicyAlgorithm[DistillConfig]):
 
 
 def _graded(step: "Step") -> list[TrainSequence]:
-    rows = [sample.to_train() for sample in step.sample(greedy=False)]
+    rows = [sample.to_train() for sample in step.sample(greedy_in_eval=False)]
     for row, teacher in zip(rows, step.score("teacher", rows), strict=True):
         row.advantages = [0.0] * len(row.tokens)
         for index in row.trained_indices():

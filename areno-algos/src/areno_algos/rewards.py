@@ -12,7 +12,9 @@ _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 
 
 def _reply(record: RewardRecord) -> str:
-    """What follows the reasoning. Reasoning that never ends has no reply."""
+    """A record that a program made by hand may have only its `final_answer`."""
+    if record.reply is not None:
+        return record.reply
     reply = (record.final_answer or "").rpartition("</think>")[2]
     return "" if "<think>" in reply else reply.strip()
 

@@ -11,6 +11,7 @@ FORMAT_VERSION = 1
 SETTINGS_FILE = "config.json"
 METRICS_FILE = "metrics.jsonl"
 SAMPLES_FILE = "samples.jsonl"
+HEAD_KEYS = {"format_version", "id", "directory", "given", "inputs"}  # beside the settings
 
 Line = dict[str, Any]
 
@@ -23,9 +24,13 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise ArenoError(
             f"{path.parent} is not a run's folder: it has no readable settings."
         ) from error
-    if version > FORMAT_VERSION:
-        raise ArenoError(f"{path.parent} was written by a newer AReno. Upgrade areno-core.")
+    refuse_newer(version, path.parent)
     return dict(settings)
+
+
+def refuse_newer(version: int, what: object) -> None:
+    if version > FORMAT_VERSION:
+        raise ArenoError(f"{what} was saved by a newer AReno. Upgrade areno-core to open it.")
 
 
 def given_settings(path: Path) -> tuple[dict[str, Any], Path]:

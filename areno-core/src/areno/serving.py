@@ -39,6 +39,8 @@ class Servable:
     ) -> "Servable":
         """`path` is a model, a LoRA adapter or a run."""
         name, found = find_model(path)
+        if adapter and found:
+            raise ArenoError(f"{path} has an adapter of its own. Drop --lora-adapter-path.")
         source, adapter = Source(name, hub), adapter or found
         source.skeleton()
         customise_chat(source, chat_template, system_prompt, adapter)

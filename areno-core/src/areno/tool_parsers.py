@@ -1,6 +1,7 @@
 """What a model family says about its wire format for reasoning and tool calls."""
 
 import json
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -92,5 +93,10 @@ def choose_parser(template: str, name: str | None = None) -> ToolParser | None:
     if name:
         parser: ToolParser = registry.load("tool_parsers", name)
         return parser
-    every = (registry.load("tool_parsers", each) for each in registry.names("tool_parsers"))
-    return next((parser for parser in every if parser.suits(template)), None)
+    for each in registry.names("tool_parsers"):
+        try:
+            if (parser := registry.load("tool_parsers", each)).suits(template):
+                return parser
+        except Exception as error:  # one plugin's fault must not stop the others' models
+            logging.getLogger("areno").warning("Passing over the parser %s: %s", each, error)
+    return None

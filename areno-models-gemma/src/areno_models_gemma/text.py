@@ -138,8 +138,8 @@ class GemmaDecoder(Decoder):
         super().__init__(config, blocks, vision)
         self.per_layer = PerLayerInputs(hf) if hf.hidden_size_per_layer_input else None
 
-    def split(self, tp: Group, name: str) -> None:
-        super().split(tp, name)
+    def split(self, tp: Group) -> None:
+        super().split(tp)
         if self.per_layer:
             self.per_layer.embedding.split(tp, tp.cut(len(self.per_layer.embedding.weight)))
 

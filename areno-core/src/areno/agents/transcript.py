@@ -86,6 +86,7 @@ def record_of(
         completion=completion,
         rendered_completion=completion,
         final_answer=turns[-1].reply["content"],
+        reply=(turns[-1].reply["content"] or "").strip(),
         answer=row.get("answer", row.get("solutions")),
         messages=messages,
         tools=list({json.dumps(tool): tool for turn in turns for tool in turn.tools}.values()),

@@ -15,6 +15,7 @@ from areno.hubs import Hub, download_model
 from areno.nn.adapter import ModelAdapter
 from areno.nn.decoder import Decoder
 from areno.parallel.group import ALONE, Group
+from areno.records import refuse_newer
 from areno.registry import installed
 
 if TYPE_CHECKING:
@@ -39,7 +40,6 @@ INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_config.json"
 GENERATION_FILE = "generation_config.json"
 STAMP_FILE = "areno.json"
-FORMAT_VERSION = 1
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -85,8 +85,7 @@ class Source:
             for path in self.folder.glob(pattern)
             if path.is_file() and path.name != ADAPTER_FILE
         }
-        if read_json(self.folder / STAMP_FILE).get("format_version", 0) > FORMAT_VERSION:
-            raise ArenoError(f"{name} was saved by a newer AReno. Upgrade areno-core to open it.")
+        refuse_newer(read_json(self.folder / STAMP_FILE).get("format_version", 0), name)
 
     def side_json(self, name: str) -> dict[str, Any]:
         return _parse_json(self.side_files.get(Path(name), b"{}"), self.folder / name)
@@ -120,7 +119,10 @@ class Source:
         except Exception as error:
             raise ArenoError(f"Cannot use the config.json of {self.name}: {error}") from error
         if tp.size > 1:
-            model.split(tp, self.name)
+            try:
+                model.split(tp)
+            except ArenoError as error:
+                raise ArenoError(f"{self.name}: {error}") from error
         return model.place(placement)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -157,4 +157,4 @@ class Trainer(trainer.Trainer):
 def _open_board(folder: str | Path) -> Any:
     from tensorboardX import SummaryWriter
 
-    return SummaryWriter(str(folder))
+    return SummaryWriter(str(Path(folder).expanduser()))

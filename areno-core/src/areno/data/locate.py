@@ -34,6 +34,8 @@ def open_rows(
 ) -> Rows:
     """`columns` are names that a table's header may have, besides the usual ones."""
     if (given := given_object(path)) is not None:
+        if loader:
+            raise ArenoError("A dataset_loader_fn takes a path, and rows were given. Drop it.")
         return as_rows(given, path)
     read = partial(_read, hub=hub, known={*KNOWN_COLUMNS, *(name.lower() for name in columns)})
     return as_rows(_call_loader(loader, path, read) if loader else read(path), path)

@@ -86,7 +86,8 @@ class DecodeSteps:
             self._buffer[:count] = earlier.index_select(0, self._buffer[:count])
 
         # A recording holds addresses, and keeps nothing at them alive.
-        if (now := (cache.address, cache.size, len(self._buffer))) != self._recorded_for:
+        now = cache.address, cache.size, len(self._buffer), torch.get_num_threads()
+        if now != self._recorded_for:
             self.forget()
             self._recorded_for = now
             self._graphs = None if self._eager else graphs_for(placement.device, placement.dtype)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from areno.device import HOST, upload
+from areno.ops.ranking import among_largest
 from areno.sequences import SamplingParams
 
 # A larger kept set is recorded by its size alone, which bounds the memory of a rollout.
@@ -50,7 +51,10 @@ def _alone(logits: Tensor, params: SamplingParams) -> Tensor:
     if params.top_p < 1:
         count = int((mass < params.top_p).sum()) + 1
         top, ids = top[:count], ids[:count]
-    logits.fill_(-torch.inf)[ids] = top
+    if len(ids) > MAX_KEPT_IDS:  # training will find this set again, from its size
+        logits.masked_fill_(~among_largest(logits, len(ids)), -torch.inf)
+    else:
+        logits.fill_(-torch.inf)[ids] = top
     return ids
 
 

@@ -13,6 +13,7 @@ from areno import ops
 from areno.device import upload
 from areno.forest import merge
 from areno.nn.decoder import Decoder, recomputed
+from areno.ops.ranking import among_largest
 from areno.sequences import Draw, TrainSequence
 from areno.tokens import ids_of, with_route
 
@@ -164,7 +165,7 @@ def _dropped(logits: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:
             bits = numpy.unpackbits(numpy.frombuffer(kept, numpy.uint8), count=vocab)
             dropped[row] = upload(bits == 0, device)
         elif isinstance(kept, int):
-            dropped[row].index_fill_(0, logits[row].topk(kept).indices, False)
+            dropped[row] = ~among_largest(logits[row], kept)
         elif kept:
             listed += [row * vocab + token for token in kept]
     dropped.view(-1).index_fill_(0, upload(listed, device, torch.int64), False)

@@ -80,9 +80,9 @@ class Decoder(nn.Module):
         self.tp, self.placement = ALONE, ON_HOST
         self.vocabulary = Cut(1, 0, config.vocab_size, config.vocab_size)  # this rank's logits
 
-    def split(self, tp: Group, name: str) -> None:
+    def split(self, tp: Group) -> None:
         """Keeps this rank's part of a model that is still on the meta device."""
-        split_layers(self.layers, tp, name)
+        split_layers(self.layers, tp)
         rows = tp.cut(self.config.vocab_size)
         self.tp, self.vocabulary = tp, replace(rows, dim=1)
         self.embedding.split(tp, rows)

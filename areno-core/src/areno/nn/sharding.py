@@ -62,13 +62,13 @@ def pieces(model: nn.Module) -> Iterator[Piece]:
                 start += size
 
 
-def split_layers(layers: nn.ModuleList, tp: Group, name: str) -> None:
+def split_layers(layers: nn.ModuleList, tp: Group) -> None:
     # Anything else in a layer, such as a norm, works whole on every rank.
     parts = [module for module in layers.modules() if isinstance(module, Splittable)]
     if not all(part.can_split(tp.size) for part in parts):
         sizes = (size for size in range(1, 257) if all(part.can_split(size) for part in parts))
         raise ArenoError(
-            f"--tp-size {tp.size} does not divide the heads of {name}. It can be "
+            f"--tp-size {tp.size} does not divide the model's heads. It can be "
             f"{', '.join(map(str, sizes))}."
         )
     for part in parts:

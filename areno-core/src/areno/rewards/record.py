@@ -26,6 +26,7 @@ class RewardRecord(BaseModel):
     completion: str  # special tokens kept
     rendered_completion: str | None = None
     final_answer: str | None = None  # the completion without special tokens
+    reply: str | None = None  # and without its reasoning; empty if that never ends
     answer: Any = None
     messages: list[dict[str, Any]] = []
     tools: list[dict[str, Any]] = []

@@ -9,7 +9,7 @@ from areno.chat import Chat
 from areno.config import ModelRole
 from areno.data.layouts import tools_of
 from areno.data.rows import Row, check_text_or_chat
-from areno.run.config import RunConfig
+from areno.run.config import RewardConfig, RunConfig
 from areno.run.settings import InputSettings, SamplingSettings
 from areno.sequences import TrainSequence
 
@@ -39,7 +39,7 @@ def _reads_prompt(config: InputSettings, row: Row) -> bool:
 class Algorithm(ABC, Generic[C]):
     """The defaults suit an algorithm that samples answers to each row's `prompt`."""
 
-    config_type: type[C]
+    config_type: type[RunConfig] = RewardConfig
     experimental = False
 
     def __init__(self, config: C) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from areno.checkpoint.source import FORMAT_VERSION, STAMP_FILE
+from areno.checkpoint.source import STAMP_FILE
 from areno.errors import ArenoError
 from areno.rank import STATE_FOLDER
-from areno.records import Line
+from areno.records import Line, refuse_newer
 from areno.signals import uninterrupted
 from areno.worker import Worker
 
@@ -103,8 +103,7 @@ class Checkpoints:
         shutil.rmtree(self._folder / _SCRATCH, ignore_errors=True)
 
     def _verified(self, folder: Path) -> Progress:
-        if json.loads((folder / STAMP_FILE).read_bytes())["format_version"] > FORMAT_VERSION:
-            raise ArenoError(f"{folder} was saved by a newer AReno. Upgrade areno-core to open it.")
+        refuse_newer(json.loads((folder / STAMP_FILE).read_bytes())["format_version"], folder)
         if not (folder / STATE_FOLDER).exists():
             raise ArenoError(
                 f"{folder} has no {STATE_FOLDER}/. Start a new run from it with --ckpt."

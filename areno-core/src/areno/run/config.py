@@ -31,6 +31,14 @@ class RunConfig(InputSettings):
 
     algo: str
     """The algorithm; `areno plugins` lists them."""
+    response_key: str | None = None
+    """The column with the response to imitate."""
+    chosen_key: str | None = None
+    """The column with the preferred response."""
+    rejected_key: str | None = None
+    """The column with the other response."""
+    text_key: str | None = None
+    """The column with plain text to imitate."""
     dry_run: bool = False
     """Show the rows, their lengths and the memory needed, and try the reward. Load no weights."""
     eval_dataset_path: PathOrName | None = None

@@ -126,9 +126,10 @@ class Run:
             self._display.notice(f"Changed since the run began: {', '.join(changes)}")
         for name, fingerprint in now.items():
             if progress.inputs[name] != fingerprint:
+                also = " and the same --eval-rows" * (name == "--dataset-path")
                 raise ArenoError(
                     f"{name} does not hold what {folder.path} was started with. Give the same "
-                    f"one, or start a new run from {folder.path / 'final'}."
+                    f"one{also}, or start a new run from {folder.path / 'final'}."
                 )
         return progress
 
@@ -238,7 +239,11 @@ class Run:
 
     def _every_example(self) -> Iterator[list[Example]]:
         yield self._inputs.held_out
-        for batch, _ in itertools.islice(self._batches(epochs=1), self._config.max_steps):
+        config, (epoch, taken), count = self._config, self._progress.position, None
+        if config.max_steps and not epoch:  # the steps so far may have had another batch size
+            left = max(0, config.max_steps - self._progress.step)
+            count = math.ceil(taken / config.batch_size) + left
+        for batch, _ in itertools.islice(self._batches(epochs=1), count):
             yield batch
 
     def _total_steps(self) -> int:

@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
 from areno.errors import ArenoError, did_you_mean
-from areno.records import SETTINGS_FILE, given_settings
+from areno.records import HEAD_KEYS, SETTINGS_FILE, given_settings
 from areno.registry import hints, installed
 from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
@@ -25,12 +25,27 @@ S = TypeVar("S", bound=InputSettings)
 _FILE_SUFFIX = re.compile(r"\.[a-z]+$")
 
 
+def _load_algorithm(name: str) -> type[Algorithm[Any]]:
+    found = installed().load("algorithms", name)
+    if not (_is_kind_of(found, Algorithm) and _is_kind_of(found.config_type, RunConfig)):
+        raise ArenoError(
+            f"The algorithm '{name}' must subclass Algorithm, and its config_type RunConfig."
+        )
+    if taken := HEAD_KEYS & found.config_type.model_fields.keys():
+        raise ArenoError(f"The algorithm '{name}' must rename its setting '{min(taken)}'.")
+    return found
+
+
+def _is_kind_of(found: Any, base: type) -> bool:
+    return isinstance(found, type) and issubclass(found, base)
+
+
 def config_types() -> dict[str, type[RunConfig]]:
     """By algorithm. One that cannot load is left out here, and explains itself when chosen."""
     types = {}
     for name in installed().names("algorithms"):
         with suppress(ArenoError):
-            types[name] = installed().load("algorithms", name).config_type
+            types[name] = _load_algorithm(name).config_type
     return types
 
 
@@ -45,14 +60,14 @@ def choose_algorithm(
         recipe, base = given_settings(recipe_path)
     named = flags.get("algo", os.environ.get("ARENO_ALGO") or recipe.get("algo"))
     name = str(hints()["default_algorithm"] if named is None else named).lower()
-    algorithm_type: type[Algorithm[Any]] = installed().load("algorithms", name)
+    algorithm_type = _load_algorithm(name)
     config_type = algorithm_type.config_type
 
     for key in flags:
         _check_key(key, label(key), name, config_type)
     origins = {key: f"'{key}' in {recipe_path}" for key in recipe}
     for key, value in recipe.items():
-        if isinstance(value, dict) and not key.endswith("_params"):
+        if isinstance(value, dict) and key not in config_type.model_fields:
             raise ArenoError(f"{recipe_path} has a table [{key}]. Put its keys at the top level.")
         _check_key(key, origins[key], name, config_type)
         recipe[key] = _recipe_value(config_type, key, value, base, origins[key])
@@ -117,7 +132,7 @@ def _recipe_value(
     types = (field.annotation, *get_args(field.annotation))
     if isinstance(value, bool) and bool not in types:
         raise ArenoError(f"{origin} cannot be true or false.")
-    if key.endswith("reward") and isinstance(value, str | list):
+    if key in ("reward", "eval_reward") and isinstance(value, str | list):
         texts = [value] if isinstance(value, str) else value
         return [str(RewardSpec.parse(str(text)).relative_to(base)) for text in texts]
     if not isinstance(value, str):

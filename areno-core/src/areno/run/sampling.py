@@ -12,6 +12,7 @@ from areno.rewards.record import RewardRecord
 from areno.rewards.scorer import Score
 from areno.run.data import Example
 from areno.run.judge import Judge, Terms
+from areno.run.reasoning import Reasoning
 from areno.run.samples import Sample
 from areno.sequences import RolloutSequence, SamplingParams
 from areno.tokens import ids_of
@@ -95,6 +96,10 @@ class AnswerSampler(Sampler):
     def _in_flight(self) -> dict[Batch, Rollouts]:
         return {}
 
+    @cached_property
+    def _reasoning(self) -> Reasoning:
+        return Reasoning(self.chat)
+
     def try_reward(
         self, examples: Sequence[Example], n_samples: int, held_out: bool = False
     ) -> Score:
@@ -142,6 +147,7 @@ class AnswerSampler(Sampler):
                 completion=(completion := self.chat.decode(response.resp_tokens)),
                 rendered_completion=completion,
                 final_answer=response.text,
+                reply=self._reasoning.reply(example.prompt_tokens, response),
                 answer=row.get("solutions", row.get("answer")),
                 messages=[*as_chat(row["prompt"]), {"role": "assistant", "content": response.text}],
                 tokens=ids_of(example.prompt_tokens) + response.resp_tokens,

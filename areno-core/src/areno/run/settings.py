@@ -54,16 +54,8 @@ class InputSettings(BaseSettings):
     """The column with the prompt, if it has none of the usual names."""
     answer_key: str | None = None
     """The column with the answer that rewards check against."""
-    response_key: str | None = None
-    """The column with the response to imitate."""
     messages_key: str | None = None
     """The column with the whole chat."""
-    chosen_key: str | None = None
-    """The column with the preferred response."""
-    rejected_key: str | None = None
-    """The column with the other response."""
-    text_key: str | None = None
-    """The column with plain text to imitate."""
     system_prompt: str | None = None
     """The system message for chats that have none. It is saved with the model."""
     chat_template: Path | None = None
@@ -85,8 +77,8 @@ class InputSettings(BaseSettings):
         return RuntimeConfig(**self.model_dump(include={*RuntimeConfig.model_fields}))
 
     def column_keys(self) -> dict[str, str]:
-        keys = (key for key in InputSettings.model_fields if key.endswith("_key"))
-        return {key.removesuffix("_key"): name for key in keys if (name := getattr(self, key))}
+        keys = "prompt", "answer", "response", "messages", "chosen", "rejected", "text"
+        return {key: name for key in keys if (name := getattr(self, f"{key}_key", None))}
 
     def refuse_given(self, reason: str, *keys: str) -> None:
         """For settings that another one leaves without effect."""

@@ -36,7 +36,7 @@ class Step:
         return [] if self._feed is None else self._feed.take()
 
     def sample(
-        self, examples: Sequence[Example] | None = None, greedy: bool = True
+        self, examples: Sequence[Example] | None = None, *, greedy_in_eval: bool = True
     ) -> list[Sample]:
         """`n_samples` scored answers to each example. The unscored are left out.
 
@@ -46,7 +46,7 @@ class Step:
         examples = self.examples if examples is None else examples
         with self._timed("rollout"):
             if self._feed is None:
-                fresh = pipeline.for_evaluation(examples, greedy)
+                fresh = pipeline.for_evaluation(examples, greedy_in_eval)
             else:
                 fresh = pipeline.for_training(examples, self.number, self._feed)
         sampler.judge.check_mostly_scored()
