@@ -23,8 +23,8 @@ PROTOCOLS = ("__call__", "__len__", "__enter__", "__aenter__")
 PARTLY_PUBLIC = {
     "Algorithm": "() config state config_type step check encode check_length adapt_loss roles "
     "prepare evaluate",
-    "Attention": "() rotary qkv out q_norm k_norm forward",
-    "Block": "() mixer mlp forward",
+    "Attention": "() rotary head_dim qkv out q_norm k_norm forward",
+    "Block": "() mixer mlp mixer_norm mlp_norm forward",
     "Cache": "write",
     "Chat": "tokenizer encode decode encode_prompt",
     "Decoder": "() config layers embed layer_inputs split",
@@ -115,6 +115,7 @@ def python_names():
 
 
 def current():
+    installed.cache_clear()
     for plugin in installed().plugins:
         is_ours = (SNAPSHOT.parents[1] / plugin.distribution).is_dir()
         assert is_ours, f"Uninstall {plugin.distribution}: its names would count as AReno's."

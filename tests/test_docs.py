@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from areno.cli.main import main
+from areno.registry import installed
 from commands import write_rows
 from servers import server_process
 
@@ -66,6 +67,7 @@ def test_its_commands_and_code_run(page, byte_ckpt, smollm, tmp_path, monkeypatc
         f'ckpt = "{byte_ckpt}"\ndataset_path = "train.jsonl"\nreward = "reward.py"'
     )
     with ExitStack() as stack:
+        stack.callback(installed.cache_clear)
         reader = Reader(stack)
         for language, tags, text in BLOCK.findall((ROOT / page).read_text()):
             if "not-run" not in tags:

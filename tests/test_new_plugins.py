@@ -23,7 +23,9 @@ def run(*arguments, **options):
 def test_each_installs_and_passes_its_own_tests(root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for kind in PLUGIN_KINDS:
-        succeeds(f"plugins new my-{kind} --kind {kind}")
+        # Names that `transformers` and our own entry points have too.
+        name = {"model": "olmo2", "algorithm": "algos"}.get(kind, f"my-{kind}")
+        succeeds(f"plugins new {name} --kind {kind}")
     folders = [*tmp_path.iterdir(), shutil.copytree(root / "examples/plugin", tmp_path / "example")]
     run("ruff", "check", "--isolated", "--line-length", "100", "--select", "E,F,W", *folders)
     offline = "--no-index", "--no-deps", "--no-build-isolation"
@@ -49,6 +51,8 @@ def test_the_example_is_short(root):
         ("json", "taken"),
         ("class", "taken"),
         ("grpo", "taken"),
+        ("pyyaml", "taken"),
+        ("areno-2x", "lower-case"),
         ("mine", "exists"),
     ],
 )

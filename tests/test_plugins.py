@@ -9,6 +9,7 @@ import uuid
 import pytest
 
 from areno.api import ArenoError
+from areno.cli import train
 from areno.registry import Registry, hints, installed
 from areno.run.recipe import choose_algorithm, config_types
 from areno.tool_parsers import choose_parser
@@ -53,6 +54,10 @@ def test_every_hook_registers(install, kind):
         ("import not_installed", "No module named 'not_installed'"),
         ("ARENO_API_VERSION = 2", "built for plugin API 2, and this areno-core has 1. Upgrade"),
         ("ARENO_API_VERSION = '1.0'", "built for plugin API '1.0'"),
+        ("from areno.plugin import NewThing", "It may need a newer plugin API"),
+        ("raise SystemExit('needs CUDA')", "needs CUDA"),
+        ("def areno_losses(): pass", "Mark each with @hookimpl"),
+        (f"{HEAD}def areno_losses():\n    return {{1: 2}}", "areno_losses must return"),
         (offering("areno_loses", "mine"), "unknown hook 'areno_loses'"),
         (f"{HEAD}def areno_losses():\n    return 1 / 0", "ZeroDivisionError"),
         (offering("areno_losses", "mine", "not_installed:loss"), "not_installed"),
@@ -133,7 +138,7 @@ def test_help_imports_nothing_heavy(command, heavy, shown):
 
 def test_a_faulty_parser_is_passed_over(install, caplog):
     install("faulty", offering("areno_tool_parsers", "aaa", "not_installed:PARSER"))
-    assert type(choose_parser("<tool_call>")).__name__ == "Hermes"
+    assert type(choose_parser('<tool_call> "arguments"')).__name__ == "Hermes"
     assert "not_installed" in caplog.text
 
 
@@ -163,7 +168,25 @@ def algorithm(field="pass", body="config_type = Config"):
 def test_a_faulty_algorithm_stops_only_itself(install, source, words):
     install("faulty", source)
     assert {"grpo", "mine"} & config_types().keys() == {"grpo"}
-    assert words in areno("train --algo mine").output
+    assert words in areno("train --algo mine").output and words in areno("plugins").output
+
+
+def test_a_plugins_setting_leaves_a_stock_flag_as_it_is(install):
+    install("mine", algorithm("clip_eps: bool = True").replace("'mine'", "'aaa'"))
+    (option,) = (each for each in train._options() if each.name == "clip_eps")
+    assert not option.is_flag
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--learning_rate 1", "'--lr'"),
+        ("recipe.toml", "areno run recipe.toml"),
+        ("--loss-params cap=3", "cap=3 is not JSON"),
+    ],
+)
+def test_a_usual_slip_is_pointed_to_its_remedy(flags, words):
+    assert words in areno(f"train {flags}").output
 
 
 def test_a_plugins_settings_are_read_by_type_and_not_by_name(install, project):

@@ -195,7 +195,9 @@ def score(spec, text, answer=None):
         prompt="",
         completion="",
         final_answer=text,
-        reply=None if "<think>" in text else text,  # the stock rewards then find it themselves
+        reply=None
+        if "<think>" in text
+        else text.strip(),  # the stock rewards then find it themselves
         answer=answer,
         tokens=tokens,
         loss_mask=[True] * len(text),

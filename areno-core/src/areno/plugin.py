@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from areno.nn.layers import RMSNorm as RMSNorm
     from areno.nn.recurrent import DeltaMixer as DeltaMixer
     from areno.nn.rope import Rotary as Rotary
+    from areno.nn.sharding import Splittable as Splittable
     from areno.nn.sharding import shrink as shrink
     from areno.nn.vision import Vision as Vision
     from areno.ops import geglu as geglu

@@ -1,7 +1,7 @@
 """Finds plugins by entry point and looks up what they offer."""
 
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata, resources
@@ -47,7 +47,7 @@ class Registry:
             plugin = Plugin(entry.name, entry.dist.name, entry.dist.version)
             try:
                 plugin.offers = _offers(entry.load())
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 plugin.error = _describe(error)
             self.plugins.append(plugin)
         for plugin in self.plugins:
@@ -92,7 +92,7 @@ class Registry:
             raise ArenoError(f"{both} both offer the {KINDS[kind]} '{name}'. Uninstall one.")
         try:
             return owners[0].offers[kind][name]()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise ArenoError(
                 f"The {KINDS[kind]} '{name}' of {owners[0].distribution} failed to load: "
                 f"{_describe(error)}"
@@ -105,7 +105,7 @@ class Registry:
             message += f" Install {owner}: `pip install ./{owner}` in a clone of AReno."
         else:
             names = self.names(kind)
-            message += did_you_mean(name, names)
+            message += did_you_mean(name, names, 0.9 if kind == "model_adapters" else 0.6)
             message += f" Installed: {', '.join(names) or 'none'}. Others need a plugin."
         for plugin in self.plugins:
             if plugin.error:
@@ -127,14 +127,21 @@ def _offers(module: object) -> dict[str, dict[str, Callable[[], Any]]]:
     manager.add_hookspecs(hookspecs)
     manager.register(module)
     manager.check_pending()
-    return {
-        kind: dict(loaders)
-        for kind in KINDS
-        for loaders in getattr(manager.hook, f"areno_{kind}")()
-    }
+    if not manager.get_hookcallers(module):
+        raise ArenoError("It has no hook. Mark each with @hookimpl.")
+    offers = {kind: each for kind in KINDS for each in getattr(manager.hook, f"areno_{kind}")()}
+    for kind, loaders in offers.items():
+        if not (isinstance(loaders, Mapping) and all(isinstance(name, str) for name in loaders)):
+            raise ArenoError(f'Its areno_{kind} must return {{"name": lazy("module:object")}}.')
+    return {kind: dict(loaders) for kind, loaders in offers.items()}
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: BaseException) -> str:
+    if isinstance(error, ImportError) and error.name == "areno.plugin":
+        return (
+            f"{error.msg.partition(' (')[0]}. It may need a newer plugin API than this "
+            f"areno-core's, which is {hookspecs.API_VERSION}. Upgrade areno-core."
+        )
     return str(error) if isinstance(error, ArenoError) else f"{type(error).__name__}: {error}"
 
 

@@ -12,6 +12,13 @@ from areno.run.settings import flag
 _METAVARS = {int: "N", float: "X", Path: "PATH", str: "TEXT"}
 
 
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise ValueError(f"""{text} is not JSON, such as '{{"name": 0.1}}'.""") from None
+
+
 def option(key: str, field: FieldInfo, notes: list[str]) -> click.Option:
     """Values stay text, and None means not given: the config parses them and has the defaults."""
     text = f"{field.description or ''}  [{'; '.join(notes)}]" if notes else field.description
@@ -21,7 +28,7 @@ def option(key: str, field: FieldInfo, notes: list[str]) -> click.Option:
     if get_origin(kind) is Literal:
         return click.Option([flag(key)], metavar="|".join(get_args(kind)), help=text)
     if get_origin(kind) is dict:
-        return click.Option([flag(key)], type=json.loads, metavar="JSON", help=text)
+        return click.Option([flag(key)], type=_json, metavar="JSON", help=text)
     while get_args(kind):  # through `X | None` and `Annotated[X, ...]`
         kind = get_args(kind)[0]
     if kind is bool:

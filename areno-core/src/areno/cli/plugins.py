@@ -9,6 +9,7 @@ import click
 from areno.cli.scaffold import PLUGIN_KINDS, write_plugin
 from areno.errors import ArenoError
 from areno.registry import installed
+from areno.run.recipe import load_algorithm
 
 
 def plugin_reports() -> list[dict[str, Any]]:
@@ -20,6 +21,8 @@ def plugin_reports() -> list[dict[str, Any]]:
             for name in loaders:
                 try:
                     registry.load(kind, name)
+                    if kind == "algorithms":
+                        load_algorithm(name)
                 except ArenoError as error:
                     errors.append(str(error))
         reports.append(
@@ -59,7 +62,6 @@ def plugins(as_json: bool) -> None:
 @click.option("--kind", type=click.Choice(list(PLUGIN_KINDS)), required=True, help="What it adds.")
 def new(name: str, kind: str) -> None:
     """Write a plugin's package, with its tests, into the new folder NAME."""
-    write_plugin(Path(name), kind)
-    click.echo(
-        f"Wrote {name}/. Next: pip install -e '{Path(name).resolve()}[test]' && pytest {name}"
-    )
+    offered = write_plugin(Path(name), kind)
+    click.echo(f"Wrote {name}/, which offers the {kind} '{offered}'.")
+    click.echo(f"Next: pip install -e '{Path(name).resolve()}[test]' && pytest {name}")

@@ -2,6 +2,7 @@
 
 import keyword
 import re
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,10 +20,11 @@ PLUGIN_KINDS = {
 }
 
 
-def write_plugin(folder: Path, kind: str) -> None:
+def write_plugin(folder: Path, kind: str) -> str:
+    """Returns the name that the plugin offers."""
     import jinja2
 
-    if not re.fullmatch(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", name := folder.name):
+    if not re.fullmatch(r"(?!areno[-_]\d)[a-z][a-z0-9]*([-_][a-z0-9]+)*", name := folder.name):
         raise ArenoError(f"'{name}' cannot name a package. Use lower-case words, as in my-idea.")
     package, module, hook = name.replace("-", "_"), kind.replace("-", "_"), PLUGIN_KINDS[kind]
     short = package.removeprefix("areno_")
@@ -30,7 +32,7 @@ def write_plugin(folder: Path, kind: str) -> None:
     offered = f"{title}ForCausalLM" if kind == "model" else short
     if folder.exists():
         raise ArenoError(f"{folder} exists, and is left as it is. Choose another name.")
-    is_reserved = keyword.iskeyword(package) or not title.isidentifier() or find_spec(package)
+    is_reserved = keyword.iskeyword(package) or find_spec(package) or any(distributions(name=name))
     if is_reserved or offered in installed().names(hook):
         raise ArenoError(
             f"The name '{name}' is taken by Python, a package or a plugin. Choose another."
@@ -53,3 +55,4 @@ def write_plugin(folder: Path, kind: str) -> None:
     }.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(templates.get_template(f"{template}.jinja").render(facts))
+    return offered

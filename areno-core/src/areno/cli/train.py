@@ -11,12 +11,23 @@ from areno.registry import hints
 from areno.run.config import RunConfig
 from areno.run.recipe import choose_algorithm, config_types
 
+_OTHER_TOOLS_FLAGS = {
+    "--learning-rate": "--lr",
+    "--model": "--ckpt",
+    "--model-name-or-path": "--ckpt",
+    "--output-dir": "--save-path",
+    "--num-generations": "--n-samples",
+}
+
 
 def _options() -> Iterator[click.Option]:
     fields = {"algo": RunConfig.model_fields["algo"], **RunConfig.model_fields}
     users: dict[str, list[str]] = {}
-    for algo, config_type in (types := config_types()).items():
-        for key, field in config_type.model_fields.items():
+    types = config_types()
+    known = {name for names in hints()["algorithms"].values() for name in names}
+    # Where two have a key, the first gives its flag a form, so a newcomer changes no one else's.
+    for algo in sorted(types, key=lambda name: name not in known):
+        for key, field in types[algo].model_fields.items():
             if key not in RunConfig.model_fields:
                 fields.setdefault(key, field)
                 users.setdefault(key, []).append(algo)
@@ -41,13 +52,25 @@ def _start(recipe: Path | None = None, **flags: Any) -> None:
     choose_algorithm(recipe, given(flags)).launch()
 
 
-run = click.Command(
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if self.name == "train" and args and args[0].endswith(".toml"):
+            raise click.UsageError(f"For a recipe, use `areno run {args[0]}`.", ctx)
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if ours := _OTHER_TOOLS_FLAGS.get(error.option_name.replace("_", "-")):
+                raise click.NoSuchOption(error.option_name, None, [ours], ctx) from None
+            raise
+
+
+run = _Command(
     "run",
     callback=_start,
     params=[click.Argument(["recipe"], type=click.Path(path_type=Path)), *_options()],
     help="Train a model from RECIPE, a TOML file whose keys are these flags with underscores. "
     "A flag beats an ARENO_* variable, which beats the recipe.",
 )
-train = click.Command(
+train = _Command(
     "train", callback=_start, params=run.params[1:], help="`areno run` without a recipe."
 )

@@ -23,6 +23,8 @@ _FORMS = (
     "reward_fn(record) -> float, reward_fn(example, completions) -> list[float], or as for TRL, "
     "reward_fn(prompts, completions, **kwargs) -> list[float]"
 )
+# `f(completion, answer)` would pass for `f(example, completions)`, and fail obscurely.
+_TEXT_NAMES = {"completion", "response", "text", "output"}
 _BATCH_KEYWORDS = {"prompts", "completions", "completion_ids"}
 _ROW_NAMES = {"example", "row", "record", "sample", "item"}
 
@@ -116,7 +118,7 @@ class _Term:
             self.form = "columns"
         elif _accepts(signature, 1) and not named:
             self.form = "records" if first in ("records", "episodes") else "record"
-        elif _accepts(signature, 2):
+        elif _accepts(signature, 2) and first not in _TEXT_NAMES:
             self.form = "group"
         else:
             raise ArenoError(f"The reward {name} takes {signature}. Write {_FORMS}.")

@@ -55,8 +55,9 @@ class Journal:
         if idle == _IDLE_STEPS_TO_WARN or _IDLE_STEPS_TO_WARN > idle == step.number == total:
             cut_off = metrics.get("rollout/truncated_frac", 0) > 0.5
             self._display.say(
-                f"Warning: {idle} steps in a row had nothing to learn from: no group's rewards "
-                "differed. Check the reward against samples.jsonl"
+                f"Warning: {f'{idle} steps in a row' if idle > 1 else 'the step'} had nothing to "
+                "learn from: no group's rewards differed. "
+                "Check the reward against samples.jsonl"
                 + (
                     ", and raise --max-new-tokens, which cuts most responses off."
                     if cut_off

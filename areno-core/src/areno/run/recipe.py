@@ -25,7 +25,7 @@ S = TypeVar("S", bound=InputSettings)
 _FILE_SUFFIX = re.compile(r"\.[a-z]+$")
 
 
-def _load_algorithm(name: str) -> type[Algorithm[Any]]:
+def load_algorithm(name: str) -> type[Algorithm[Any]]:
     found = installed().load("algorithms", name)
     if not (_is_kind_of(found, Algorithm) and _is_kind_of(found.config_type, RunConfig)):
         raise ArenoError(
@@ -45,7 +45,7 @@ def config_types() -> dict[str, type[RunConfig]]:
     types = {}
     for name in installed().names("algorithms"):
         with suppress(ArenoError):
-            types[name] = _load_algorithm(name).config_type
+            types[name] = load_algorithm(name).config_type
     return types
 
 
@@ -60,7 +60,7 @@ def choose_algorithm(
         recipe, base = given_settings(recipe_path)
     named = flags.get("algo", os.environ.get("ARENO_ALGO") or recipe.get("algo"))
     name = str(hints()["default_algorithm"] if named is None else named).lower()
-    algorithm_type = _load_algorithm(name)
+    algorithm_type = load_algorithm(name)
     config_type = algorithm_type.config_type
 
     for key in flags:

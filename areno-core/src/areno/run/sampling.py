@@ -119,7 +119,9 @@ class AnswerSampler(Sampler):
             faults.append(
                 f"{example.place}, tried with the answer {MADE_UP_ANSWER!r}: {score.failure.detail}"
             )
-        raise ArenoError(f"{faults[0]}\nA wrong answer should get a low number.")
+        raise ArenoError(
+            f"{faults[0]}\nA reward must give a number for any answer, a wrong one too."
+        )
 
     def drop(self, batch: Batch) -> None:
         self._in_flight.pop(batch).close()

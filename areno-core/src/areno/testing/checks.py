@@ -164,7 +164,9 @@ def _one_update(folder: Path, ranks: int) -> list[dict[str, Tensor]]:
 
 def _transformers_model(folder: Path) -> nn.Module:
     config = transformers.AutoConfig.from_pretrained(folder)
-    kind: Any = getattr(transformers, config.architectures[0], transformers.AutoModelForCausalLM)
+    kind: Any = getattr(transformers, config.architectures[0], None)
+    if getattr(kind, "config_class", None) is not type(config):
+        kind = transformers.AutoModelForCausalLM
     # In fp32, its own rounding can pass the tolerance where attention is sharp.
     return kind.from_pretrained(folder, dtype=torch.float64, experts_implementation="eager")
 
