@@ -18,7 +18,7 @@ def plugin_reports() -> list[dict[str, Any]]:
     for plugin in registry.plugins:
         errors = [plugin.error] if plugin.error else []
         for kind, loaders in plugin.offers.items():
-            for name in loaders:
+            for name in loaders if kind != "proxies" else ():  # agents' libraries are an extra
                 try:
                     registry.load(kind, name)
                     if kind == "algorithms":

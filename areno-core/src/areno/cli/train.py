@@ -60,7 +60,7 @@ class _Command(click.Command):
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             if ours := _OTHER_TOOLS_FLAGS.get(error.option_name.replace("_", "-")):
-                raise click.NoSuchOption(error.option_name, None, [ours], ctx) from None
+                raise click.UsageError(f"{error.message} Did you mean '{ours}'?", ctx) from None
             raise
 
 
