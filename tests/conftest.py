@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+import signal
 from functools import cache
 from pathlib import Path
 
@@ -31,6 +33,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parents[1]
+
+
+def pytest_collection_finish():
+    # A shell's background job starts with it ignored, and a run would then ignore it too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.collect()
+    gc.freeze()  # or each later collection walks all of torch and transformers
 
 
 def pytest_itemcollected(item):

@@ -86,7 +86,8 @@ def exercise(ckpt, folder, world, width, lora):
         losses = {name: getattr(api, f"{name}_loss_fn") for name in ("sft", "dpo", "grpo", "ppo")}
         for name, loss_fn in (losses | {"entropy": curious, "plain": plain}).items():
             note(name, trainer.train(rows, loss_fn, 4))
-            note(f"{name} with an idle rank", trainer.train(rows[:2], loss_fn, 4))
+            if width == 1 or world > width:  # only another copy of the model can be idle
+                note(f"{name} with an idle rank", trainer.train(rows[:2], loss_fn, 4))
         note("critic", trainer.train_values("critic", rows), "critic")
         (weights,) = Path(trainer.save_checkpoint(folder / "saved")).glob("*.safetensors")
         return found | load_file(weights)
@@ -127,6 +128,8 @@ def cases(checkpoints, tmp_path_factory):
 def test_a_layout_gives_one_workers_logprobs_and_gradients(cases, tmp_path, layout, case):
     ckpt, lora, expected = cases[case]
     found = exercise(ckpt, tmp_path, *LAYOUTS[layout], lora)
+    if "dp" not in layout:
+        expected = {name: tensor for name, tensor in expected.items() if "idle" not in name}
     assert found.keys() == expected.keys() and len(expected) > 200
     assert expected["grpo"][1] > 0.01
     for name, tensor in expected.items():

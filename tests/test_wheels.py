@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -64,11 +65,14 @@ def test_core_and_one_family_are_a_working_stack(wheels, tmp_path, ckpt, checkpo
     assert "Install areno-algos" in run(bin_dir / "areno", "train").stderr
 
 
-@pytest.mark.parametrize(
-    "variables", [{"ARENO_BUILD_EXT": "0"}, {"CC": "/no/compiler", "CXX": "/no/compiler"}]
-)
-def test_kernels_install_without_a_compiler(root, wheels, tmp_path, variables):
-    kernels = build(root, "areno-kernels", tmp_path, **variables)
+def test_the_kernels_build_can_be_turned_off(root, tmp_path):
+    with zipfile.ZipFile(build(root, "areno-kernels", tmp_path, ARENO_BUILD_EXT="0")) as wheel:
+        suffixes = {Path(name).suffix for name in wheel.namelist()}
+    assert ".py" in suffixes and ".so" not in suffixes
+
+
+def test_kernels_install_without_a_compiler(root, wheels, tmp_path):
+    kernels = build(root, "areno-kernels", tmp_path, CC="/no/compiler", CXX="/no/compiler")
     result = run(new_venv(tmp_path / "venv", [*wheels, kernels]) / "areno", "check")
     assert result.returncode == 0
     assert "WARN  The C++ kernels were not built" in result.stdout

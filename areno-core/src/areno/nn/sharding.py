@@ -68,7 +68,7 @@ def split_layers(layers: nn.ModuleList, tp: Group) -> None:
     if not all(part.can_split(tp.size) for part in parts):
         sizes = (size for size in range(1, 257) if all(part.can_split(size) for part in parts))
         raise ArenoError(
-            f"--tp-size {tp.size} does not divide the model's heads. It can be "
+            f"--tp-size {tp.size} does not divide the heads. It can be "
             f"{', '.join(map(str, sizes))}."
         )
     for part in parts:
