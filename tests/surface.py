@@ -56,17 +56,28 @@ PARTLY_PUBLIC = {
 }
 
 
+# Core calls these classes' methods, and plugins override them: an override takes no new parameter.
+SUBCLASSED = {
+    *("Algorithm", "Attention", "Block", "Decoder", "DeltaMixer", "Embedding", "Experts"),
+    *("GatedMLP", "ImageReader", "Linear", "Mixer", "ModelAdapter", "RMSNorm", "Rotary", "Router"),
+    *("Splittable", "TaggedParser", "ToolParser", "Tracker"),
+}
+FIXED = " fixed"
+
+
 def parameters(function):
     """A default is shown if it is a plain value."""
     shown, signature = [], inspect.signature(function)
     for each in signature.parameters.values():
         if each.kind is each.KEYWORD_ONLY and "*" not in "".join(shown):
             shown.append("*")
-        stars = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
+        name = {each.VAR_POSITIONAL: "*args", each.VAR_KEYWORD: "**kwargs"}.get(
+            each.kind, each.name
+        )
         is_plain = isinstance(each.default, int | float | str | tuple | None)
         default = "" if each.default is each.empty else f"={each.default!r}" if is_plain else "=..."
         if each.name != "self" and not each.name.startswith("_"):
-            shown.append(stars + each.name + default.replace(", ", ","))
+            shown.append(name + default.replace(", ", ","))
     return f"({', '.join(shown)})"
 
 
@@ -97,6 +108,7 @@ def described(path, thing):
         sources = (inspect.getsource(b) for b in thing.__mro__ if b.__module__.startswith("areno"))
         if inspect.isroutine(member) and not isinstance(member, cached_property):
             mark = " async" * inspect.iscoroutinefunction(member)
+            mark += FIXED * (thing.__name__ in SUBCLASSED)
             yield f"{path}.{name}{mark}{parameters(member)}"
         elif any(re.search(rf"(self\.|def |^    ){name}\b", text, re.M) for text in sources):
             yield f"{path}.{name}"
@@ -129,20 +141,23 @@ def broken(promised, offered):
 
 
 def accepts(new, old):
-    if new is None or "(" not in old or "(" not in new:
+    if new is None or "(" not in old or "(" not in new or f"{FIXED}(" in old:
         return new == old
-    (ordered, named), (was_ordered, was_named) = split(new), split(old)
-    added = {*ordered, *named} - {*was_ordered, *was_named}
-    is_kept = ordered[: len(was_ordered)] == was_ordered and {*was_named} <= {*ordered, *named}
-    return is_kept and all("=" in each or each.startswith("*") for each in added)
+    (ordered, defaults), (was_ordered, had) = split(new), split(old)
+    is_kept = all(name in defaults and had[name] in ("", defaults[name]) for name in had)
+    is_optional = all(defaults[name] or "*" in name for name in defaults.keys() - had.keys())
+    return ordered[: len(was_ordered)] == was_ordered and is_kept and is_optional
 
 
 def split(line):
-    listed = [each for each in line.partition("(")[2][:-1].split(", ") if each]
-    end = listed.index("*") if "*" in listed else len(listed)
-    return [each for each in listed[:end] if "**" not in each], listed[end + 1 :] + [
-        e for e in listed[:end] if "**" in e
-    ]
+    """The names that may be given by position, and every name's default or ""."""
+    pairs = [each.partition("=")[::2] for each in line.partition("(")[2][:-1].split(", ") if each]
+    ordered = []
+    for name, _ in pairs:
+        ordered += [name] * (name not in ("*", "**kwargs"))
+        if "*" in name:
+            break
+    return ordered, {name: default for name, default in pairs if name != "*"}
 
 
 if __name__ == "__main__":

@@ -118,6 +118,9 @@ def run_files():
             run = areno.train(algo=algo, max_steps=1, save_path=scratch, **common, **own).path
             for path in (*run.glob("[!.]*"), *run.glob("step_000001/*")):
                 yield f"file {path.relative_to(run)}"
+            for path in (run / "config.json", run / "step_000001/areno.json"):
+                keys = json.loads(path.read_text()).keys() & {"format_version"}
+                yield from (f"file {path.relative_to(run)} {key}" for key in keys)
             for path in run.glob("*.jsonl"):
                 names = (key for line in lines(path) for key in line if "/reward/" not in key)
                 yield from (f"file {path.name} {name}" for name in names)

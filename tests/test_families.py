@@ -15,7 +15,8 @@ from areno import testing
 from areno.api import ArenoConfig, RolloutSequence, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.checkpoint.source import Source
 from areno.nn.experts import Router
-from areno.run.reasoning import Reasoning
+from areno.run.answers import AnswerRecords
+from areno.run.data import Example
 from commands import areno as command
 from commands import lines, succeeds, write_rows
 from test_serve import CITY, TOOLS, both_ways, serving
@@ -182,4 +183,6 @@ def test_rewards_read_the_reply_and_no_reasoning(family, shared, tmp_path, name,
         resp_logprobs=[0] * len(tokens),
         text=chat.decode(tokens, skip_special_tokens=True),
     )
-    assert Reasoning(chat).reply(chat.encode_prompt("2 + 4?"), response) == reply
+    example = Example({"prompt": "q"}, 0, "", [TrainSequence(tokens=chat.encode_prompt("q"))])
+    (record,) = AnswerRecords(chat).of(example, [response], lambda _: {})
+    assert record.reply == reply

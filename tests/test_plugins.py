@@ -75,6 +75,17 @@ def test_a_broken_plugin_is_reported_and_spares_the_rest(install, source, words)
     assert result.exit_code == 1 and "FAIL  broken" in result.output
 
 
+def test_a_missing_extra_is_no_fault_and_a_broken_proxy_is(install, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openai", None)
+    monkeypatch.delitem(sys.modules, "areno_serve.clients", raising=False)
+    monkeypatch.delattr("areno_serve.clients", raising=False)
+    with pytest.raises(ArenoError, match="pip install openai"):
+        installed().load("proxies", "client")
+    assert areno("check").exit_code == 0
+    install("broken", offering("areno_proxies", "mine", "not_installed:Proxy"))
+    assert "FAIL  broken" in areno("check").output
+
+
 def test_duplicates_name_both_owners(install):
     install("rival", offering("areno_losses", "grpo"))
     with pytest.raises(ArenoError, match="areno-algos and rival"):

@@ -40,11 +40,32 @@ def test_a_recipe_and_a_function_in_place_of_a_file(project):
 
 
 @pytest.mark.parametrize(
+    ("datasets", "prompts"),
+    [
+        ({"eval_dataset": [{"prompt": "given"}]}, {"train": "loaded", "eval": "given"}),
+        (
+            {"dataset": [{"prompt": "given"}], "eval_dataset": "rows.jsonl"},
+            {"train": "given", "eval": "loaded"},
+        ),
+    ],
+)
+def test_a_loader_reads_the_path_and_leaves_rows_as_they_are(project, datasets, prompts):
+    def loader(path, **_):
+        return [{"prompt": "loaded"}]
+
+    areno.train(
+        "recipe.toml", max_steps=1, dataset_loader_fn=loader, reward_in_process=True, **datasets
+    )
+    assert {line["split"]: line["prompt"] for line in lines("out/samples.jsonl")} == prompts
+
+
+@pytest.mark.parametrize(
     ("options", "words"),
     [
         ({"max_stpes": 1}, "Unknown key 'max_stpes'. Did you mean 'max_steps'?"),
         ({"dataset": ["text"]}, "row 1: a row must be a dict"),
         ({"dataset": {"prompt": ["a"]}}, "Give a list of dicts"),
+        ({"dataset": [{"prompt": "q"}], "dataset_loader_fn": "a.py"}, "only rows were given"),
         ({"dataset": [], "dataset_path": "a"}, "given twice"),
         ({"rewards": lambda record, lock=threading.Lock(): 0}, "reward_in_process=True"),  # noqa: B008
     ],

@@ -195,9 +195,6 @@ def score(spec, text, answer=None):
         prompt="",
         completion="",
         final_answer=text,
-        reply=None
-        if "<think>" in text
-        else text.strip(),  # the stock rewards then find it themselves
         answer=answer,
         tokens=tokens,
         loss_mask=[True] * len(text),

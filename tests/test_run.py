@@ -178,6 +178,7 @@ def model_named(architecture):
         (write("reward.py", "raise SystemExit(0)"), "", "failed to load"),
         (write("reward.py", "def rewardfn(r): ..."), "", "Did you mean 'rewardfn'?"),
         (write("reward.py", "def reward_fn(a, b, c): ..."), "", "takes (a, b, c)"),
+        (write("reward.py", "def reward_fn(completion, answer): ..."), "", "takes (completion,"),
         (write("reward.py", "def reward_fn(e, c): return e['gold']"), "", "KeyError: 'gold'"),
         (write("reward.py", "def reward_fn(e, c): return [1]"), "", "for 8 completions"),
         (write("reward.py", "def reward_fn(r): return 'yes'"), "", "Give a number"),

@@ -37,6 +37,10 @@ def test_smollm2s_greedy_reply_is_transformers(smollm):
 def test_a_runs_adapter_is_served_with_its_system_prompt(project):
     succeeds("run recipe.toml --max-steps 3 --lora-rank 2 --system-prompt hi")
     succeeds("export out/final merged --merge")
+    assert (
+        "adapter of its own"
+        in areno("serve --model-path out --lora-adapter-path out/final --port 0").output
+    )
     tokenizer = tiny.tokenizer()
     prompt = tokenizer.encode(
         "<|turn|>system\nhi<|end|>\n<|turn|>user\nq<|end|>\n<|turn|>assistant\n"

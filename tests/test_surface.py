@@ -17,6 +17,8 @@ def test_the_public_surface_is_whole_and_listed():
         ("f(a, b=1, *, c=2)", True),
         ("f(a, b=1, d=None, *, e=3, c=2)", True),
         ("f(a, b=1, c=2)", True),
+        ("f(a=0, b=1, *, c=2, **kwargs)", True),
+        ("f(a, b, *, c=2)", False),
         ("g(a, b=1, *, c=2)", False),
         ("f(a, b=1)", False),
         ("f(a, *, b=1, c=2)", False),
@@ -29,6 +31,10 @@ def test_the_public_surface_is_whole_and_listed():
 )
 def test_what_counts_as_a_break(now, is_kept):
     assert (not surface.broken(["f(a, b=1, *, c=2)"], [now])) == is_kept
+
+
+def test_a_method_that_plugins_override_may_gain_nothing():
+    assert surface.broken(["a.step fixed(x)"], ["a.step fixed(x, y=1)"]) == ["a.step fixed(x)"]
 
 
 def test_a_property_may_not_become_a_method():

@@ -11,14 +11,6 @@ from areno.plugin import ArenoError, RewardRecord
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 
 
-def _reply(record: RewardRecord) -> str:
-    """A record that a program made by hand may have only its `final_answer`."""
-    if record.reply is not None:
-        return record.reply
-    reply = (record.final_answer or "").rpartition("</think>")[2]
-    return "" if "<think>" in reply else reply.strip()
-
-
 def _answers(record: RewardRecord) -> list[str]:
     """Each accepted answer. Of a worked solution in GSM8K's style, the part after `####`."""
     answers = record.answer if isinstance(record.answer, list) else [record.answer]
@@ -30,7 +22,7 @@ def _answers(record: RewardRecord) -> list[str]:
 
 
 def exact_match(record: RewardRecord) -> float:
-    return float(_reply(record) in _answers(record))
+    return float(record.reply in _answers(record))
 
 
 def math(record: RewardRecord) -> float:
@@ -45,7 +37,7 @@ def math(record: RewardRecord) -> float:
     expected = [parsed for answer in answers if (parsed := parse(answer))]
     if not expected:
         raise ArenoError(f"The row's answer {record.answer!r:.80} is not mathematics.")
-    found = parse(_reply(record))
+    found = parse(record.reply)
     return float(any(verify(each, found) for each in expected))
 
 
@@ -72,10 +64,9 @@ class JsonSchema:
         self._validator = kind(content, registry=Registry())  # so that no $ref is fetched
 
     def __call__(self, record: RewardRecord) -> float:
-        reply = _reply(record)
-        fenced = _FENCED.fullmatch(reply)
+        fenced = _FENCED.fullmatch(record.reply)
         try:
-            value = json.loads(fenced[1] if fenced else reply, parse_constant=_refuse)
+            value = json.loads(fenced[1] if fenced else record.reply, parse_constant=_refuse)
             return float(self._validator.is_valid(value))
         except (ValueError, RecursionError):
             return 0.0

@@ -7,14 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from areno.choices import AttnBackend, Device, Precision
 from areno.errors import did_you_mean
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Offload = Literal["none", "cpu"]
 DecayStyle = Literal["constant", "linear", "cosine"]
-Device = Literal["auto", "cpu", "cuda"]
-Precision = Literal["auto", "float32", "bfloat16"]
-AttnBackend = Literal["auto", "flash", "native"]
 
 
 class Settings(BaseModel):

@@ -9,7 +9,8 @@ import numpy
 import torch
 from torch import Tensor
 
-from areno.config import AttnBackend, RuntimeConfig
+from areno.choices import AttnBackend
+from areno.config import RuntimeConfig
 from areno.errors import ArenoError
 
 HOST = torch.device("cpu")

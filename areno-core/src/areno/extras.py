@@ -6,8 +6,12 @@ from typing import Any
 from areno.errors import ArenoError
 
 
+class MissingExtra(ArenoError):
+    """No fault of the install, until a run needs the library."""
+
+
 def import_extra(name: str, needed_by: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise ArenoError(f"{needed_by} needs `pip install {name}`.") from error
+        raise MissingExtra(f"{needed_by} needs `pip install {name}`.") from error

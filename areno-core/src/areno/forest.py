@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from areno.config import AttnBackend
+from areno.choices import AttnBackend
 from areno.device import Placement, upload
 from areno.prefixes import shared_length
 from areno.tokens import Coordinates, Marked, coordinates_of, ids_of, image_left

@@ -2,12 +2,11 @@
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from areno.choices import Hub
 from areno.errors import ArenoError
 from areno.extras import import_extra
-
-Hub = Literal["hf", "modelscope"]
 
 
 def download_model(name: str, hub: Hub, patterns: list[str], beside: Path | None = None) -> Path:

@@ -10,12 +10,17 @@ from areno.lazy import exporter
 if TYPE_CHECKING:
     from areno.agents.episode import Episode as Episode
     from areno.agents.episode import Turn as Turn
+    from areno.choices import AttnBackend as AttnBackend
+    from areno.choices import Device as Device
+    from areno.choices import Hub as Hub
+    from areno.choices import Precision as Precision
     from areno.data.rows import check_size as check_size
     from areno.device import upload as upload
     from areno.engine.engine import TokenEvent as TokenEvent
     from areno.engine.sampler import Odds as Odds
     from areno.engine.service import Service as Service
     from areno.engine.service import Stopped as Stopped
+    from areno.extras import MissingExtra as MissingExtra
     from areno.forest import PageTable as PageTable
     from areno.forest import Visibility as Visibility
     from areno.images import images_in as images_in
@@ -25,6 +30,7 @@ if TYPE_CHECKING:
     from areno.ops import delta_rule as delta_rule
     from areno.ops.dispatch import Kernels as Kernels
     from areno.parallel.follower import follow_if_launched as follow_if_launched
+    from areno.reasoning import opens_reasoning as opens_reasoning
     from areno.replies import ReplyReader as ReplyReader
     from areno.replies import Text as Text
     from areno.replies import unfinished_marker as unfinished_marker

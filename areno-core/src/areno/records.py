@@ -1,9 +1,9 @@
 """The formats of a run's settings and logs, and reading them back."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from areno.errors import ArenoError
 
@@ -11,9 +11,18 @@ FORMAT_VERSION = 1
 SETTINGS_FILE = "config.json"
 METRICS_FILE = "metrics.jsonl"
 SAMPLES_FILE = "samples.jsonl"
-HEAD_KEYS = {"format_version", "id", "directory", "given", "inputs"}  # beside the settings
 
 Line = dict[str, Any]
+
+
+class Head(TypedDict):
+    """What the settings file holds beside the settings."""
+
+    format_version: int
+    id: str  # the run's, for trackers
+    directory: str  # paths are relative to it
+    given: list[str]  # the keys that were not left to their defaults
+    inputs: Mapping[str, int]  # checksums of the model, the template and the rows
 
 
 def read_settings(path: Path) -> dict[str, Any]:

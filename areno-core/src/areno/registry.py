@@ -11,6 +11,7 @@ import pluggy
 
 from areno import hookspecs
 from areno.errors import ArenoError, did_you_mean
+from areno.extras import MissingExtra
 
 # A hook's name without `areno_`, and what messages call one of its entries.
 KINDS = {
@@ -92,6 +93,8 @@ class Registry:
             raise ArenoError(f"{both} both offer the {KINDS[kind]} '{name}'. Uninstall one.")
         try:
             return owners[0].offers[kind][name]()
+        except MissingExtra:
+            raise
         except (Exception, SystemExit) as error:
             raise ArenoError(
                 f"The {KINDS[kind]} '{name}' of {owners[0].distribution} failed to load: "

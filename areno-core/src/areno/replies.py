@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from areno.reasoning import Markers
 from areno.tool_parsers import Schemas, ToolCall, ToolParser
 
 
@@ -33,7 +34,7 @@ class ReplyReader:
         self,
         parser: ToolParser | None = None,
         schemas: Schemas | None = None,
-        thinking: tuple[str, str] | None = None,
+        thinking: Markers | None = None,
         is_thinking: bool = False,
     ) -> None:
         self._parser, self._schemas = parser, schemas or {}

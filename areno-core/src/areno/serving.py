@@ -12,10 +12,10 @@ from areno.chat import Chat
 from areno.checkpoint.lora import find_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.templates import customise_chat
+from areno.choices import Hub
 from areno.config import InferenceConfig, LoraConfig, RuntimeConfig
 from areno.engine.service import Service
 from areno.errors import ArenoError
-from areno.hubs import Hub
 from areno.worker import Worker
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from areno.reasoning import USUAL_MARKERS, Markers
 from areno.registry import installed
 
 Schemas = Mapping[str, Mapping[str, Any]]  # each offered tool's parameters, by its name
@@ -23,7 +24,7 @@ class ToolParser(ABC):
 
     call_starts: tuple[str, ...]
     call_end: str
-    thinking: tuple[str, str] = ("<think>", "</think>")
+    thinking: Markers = USUAL_MARKERS
     # A call is one only at the start of the reply, or right after another.
     calls_come_first = False
     # What the template writes between two calls. None if it shows only one.

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
+
+from areno.internal import AttnBackend, Device, Hub, Precision
 
 Command = Callable[..., None]
 _COUNT = click.IntRange(min=1)
 
 
-def _choice(flag: str, values: list[str], text: str) -> Callable[[Command], Command]:
-    return click.option(flag, type=click.Choice(["auto", *values]), default="auto", help=text)
+def _choice(flag: str, values: Any, text: str) -> Callable[[Command], Command]:
+    return click.option(flag, type=click.Choice(get_args(values)), default="auto", help=text)
 
 
 @click.command(context_settings={"show_default": True})
@@ -25,7 +27,7 @@ def _choice(flag: str, values: list[str], text: str) -> Callable[[Command], Comm
 @click.option(
     "--model-hub",
     "hub",
-    type=click.Choice(["hf", "modelscope"]),
+    type=click.Choice(get_args(Hub)),
     default="hf",
     help="Where hub ids come from.",
 )
@@ -61,9 +63,9 @@ def _choice(flag: str, values: list[str], text: str) -> Callable[[Command], Comm
     "--max-cache-tokens", type=_COUNT, help="The cache's size. Default: from the free memory."
 )
 @click.option("--kv-block-size", type=_COUNT, default=16, help="Tokens in a page of the cache.")
-@_choice("--device", ["cpu", "cuda"], "auto takes a GPU if there is one.")
-@_choice("--dtype", ["float32", "bfloat16"], "auto is bfloat16 on a GPU, and float32 on a CPU.")
-@_choice("--attn-backend", ["flash", "native"], "auto takes flash-attn if it is installed.")
+@_choice("--device", Device, "auto takes a GPU if there is one.")
+@_choice("--dtype", Precision, "auto is bfloat16 on a GPU, and float32 on a CPU.")
+@_choice("--attn-backend", AttnBackend, "auto takes flash-attn if it is installed.")
 @click.option("--eager-decode", is_flag=True, help="Replay no CUDA graph or other recording.")
 @click.option(
     "--drain-timeout-s",

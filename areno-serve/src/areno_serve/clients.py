@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from areno.plugin import ArenoError
+from areno.internal import MissingExtra
 
 try:
     import openai
 except ImportError as error:
-    raise ArenoError("Agents need `pip install openai`.") from error
+    raise MissingExtra("Agents need `pip install openai`.") from error
 
 
 def new_client(base_url: str, api_key: str, is_async: bool) -> openai.OpenAI | openai.AsyncOpenAI:

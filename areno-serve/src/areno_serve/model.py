@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
-from areno.internal import ReplyReader, Service, images_in
+from areno.internal import ReplyReader, Service, images_in, opens_reasoning
 from areno.plugin import ArenoError, Chat, ToolParser
 from areno_serve.conversation import Conversation
 from areno_serve.errors import ApiError
@@ -45,7 +45,7 @@ class Model:
         self._fetch_images = fetch_images
         self.name, self.service, self.chat, self.parser = name, service, chat, parser
         self.vocabulary = Vocabulary(chat, service.vocab_size)
-        thinking = parser.thinking if parser else ToolParser.thinking
+        thinking = (parser or ToolParser).thinking
         self.thinking = thinking if thinking[1] in chat.template else None
         # These would reach `transformers` and not the template, and one replaces the template.
         arguments = inspect.signature(chat.tokenizer.apply_chat_template).parameters
@@ -104,9 +104,10 @@ class Model:
 
     def prompt(self, conversation: Conversation, text: str, tokens: list[int]) -> Prompt:
         """`text` is the rendered conversation, whose end says whether reasoning is open."""
-        start, end = self.thinking or ("\0", "\0")
-        is_thinking = text.rstrip().endswith(start.rstrip())
-        thinking = None if text.rstrip().endswith(end) else self.thinking
+        thinking = self.thinking
+        if thinking and text.rstrip().endswith(thinking[1]):  # the template has closed it
+            thinking = None
+        is_thinking = thinking is not None and opens_reasoning(text, thinking)
         schemas = {tool.name: tool.parameters for tool in conversation.callable_tools}
         markers = [*(thinking or ())]
         if self.parser and schemas:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from areno.chat import Chat
+from areno.choices import Hub
 from areno.device import ON_HOST, Placement
 from areno.errors import ArenoError
-from areno.hubs import Hub, download_model
+from areno.hubs import download_model
 from areno.nn.adapter import ModelAdapter
 from areno.nn.decoder import Decoder
 from areno.parallel.group import ALONE, Group

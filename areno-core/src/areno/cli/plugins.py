@@ -1,6 +1,9 @@
 """`areno plugins`, and `areno plugins new`."""
 
 import json
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,33 +11,36 @@ import click
 
 from areno.cli.scaffold import PLUGIN_KINDS, write_plugin
 from areno.errors import ArenoError
-from areno.registry import installed
+from areno.extras import MissingExtra
+from areno.registry import Plugin, installed
 from areno.run.recipe import load_algorithm
 
 
 def plugin_reports() -> list[dict[str, Any]]:
+    return [
+        {
+            "name": plugin.name,
+            "distribution": plugin.distribution,
+            "version": plugin.version,
+            "offers": {kind: sorted(names) for kind, names in plugin.offers.items()},
+            "errors": [*_faults(plugin)],
+        }
+        for plugin in installed().plugins
+    ]
+
+
+def _faults(plugin: Plugin) -> Iterator[str]:
     """Loads every name, since a lazy loader can fail where its plugin's import did not."""
-    registry, reports = installed(), []
-    for plugin in registry.plugins:
-        errors = [plugin.error] if plugin.error else []
-        for kind, loaders in plugin.offers.items():
-            for name in loaders if kind != "proxies" else ():  # agents' libraries are an extra
-                try:
-                    registry.load(kind, name)
-                    if kind == "algorithms":
-                        load_algorithm(name)
-                except ArenoError as error:
-                    errors.append(str(error))
-        reports.append(
-            {
-                "name": plugin.name,
-                "distribution": plugin.distribution,
-                "version": plugin.version,
-                "offers": {kind: sorted(names) for kind, names in plugin.offers.items()},
-                "errors": errors,
-            }
-        )
-    return reports
+    if plugin.error:
+        yield plugin.error
+    for kind, names in plugin.offers.items():
+        load = load_algorithm if kind == "algorithms" else partial(installed().load, kind)
+        for name in names:
+            try:
+                with suppress(MissingExtra):
+                    load(name)
+            except ArenoError as error:
+                yield str(error)
 
 
 @click.group(invoke_without_command=True)

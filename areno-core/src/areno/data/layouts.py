@@ -18,6 +18,7 @@ _SYNONYMS = {
     "rejected": ("rejected",),
     "text": ("text",),
 }
+NAMEABLE_KEYS = tuple(_SYNONYMS)  # each has a flag, such as --prompt-key
 KNOWN_COLUMNS = frozenset(name for names in _SYNONYMS.values() for name in names)
 _RIVALS = {"response": ["messages"], "messages": ["prompt"], "text": ["messages", "prompt"]}
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function": "tool"}

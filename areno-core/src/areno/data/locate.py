@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from areno import hubs
+from areno.choices import Hub
 from areno.data.json_files import JsonRows
 from areno.data.layouts import KNOWN_COLUMNS
 from areno.data.rows import Joined, Listed, Rows
@@ -30,12 +31,13 @@ _SPLIT_WORDS = {
 
 
 def open_rows(
-    path: str, hub: hubs.Hub = "hf", columns: Collection[str] = (), loader: str | None = None
+    path: str, hub: Hub = "hf", columns: Collection[str] = (), loader: str | None = None
 ) -> Rows:
-    """`columns` are names that a table's header may have, besides the usual ones."""
+    """`columns` are names that a table's header may have, besides the usual ones.
+
+    Rows that a program gave in place of a path do not go through `loader`.
+    """
     if (given := given_object(path)) is not None:
-        if loader:
-            raise ArenoError("A dataset_loader_fn takes a path, and rows were given. Drop it.")
         return as_rows(given, path)
     read = partial(_read, hub=hub, known={*KNOWN_COLUMNS, *(name.lower() for name in columns)})
     return as_rows(_call_loader(loader, path, read) if loader else read(path), path)
@@ -89,7 +91,7 @@ def _call_loader(target: str, path: str, read: Any) -> Any:
         ) from error
 
 
-def _read(written: str | Path, hub: hubs.Hub, known: Collection[str]) -> Any:
+def _read(written: str | Path, hub: Hub, known: Collection[str]) -> Any:
     path = Path(written).expanduser()
     if path.is_file():
         return _read_file(path, known)

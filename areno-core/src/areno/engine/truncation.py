@@ -52,7 +52,7 @@ def _alone(logits: Tensor, params: SamplingParams) -> Tensor:
         count = int((mass < params.top_p).sum()) + 1
         top, ids = top[:count], ids[:count]
     if len(ids) > MAX_KEPT_IDS:  # training will find this set again, from its size
-        logits.masked_fill_(~among_largest(logits, len(ids)), -torch.inf)
+        logits.masked_fill_(~among_largest(logits, len(ids), top[-1]), -torch.inf)
     else:
         logits.fill_(-torch.inf)[ids] = top
     return ids

@@ -2,7 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+
+from areno.reasoning import reply_in
 
 
 class RewardEvent(BaseModel):
@@ -19,6 +21,12 @@ class RewardEvent(BaseModel):
     metadata: dict[str, Any] = {}
 
 
+def _reply(fields: dict[str, Any]) -> str:
+    """For a record that a program makes by hand."""
+    text = fields.get("final_answer")
+    return reply_in(fields.get("completion", "") if text is None else text)
+
+
 class RewardRecord(BaseModel):
     """One sample, as `reward_fn(record)` sees it."""
 
@@ -26,7 +34,7 @@ class RewardRecord(BaseModel):
     completion: str  # special tokens kept
     rendered_completion: str | None = None
     final_answer: str | None = None  # the completion without special tokens
-    reply: str | None = None  # and without its reasoning; empty if that never ends
+    reply: str = Field(default_factory=_reply)  # and without reasoning; empty if that never ends
     answer: Any = None
     messages: list[dict[str, Any]] = []
     tools: list[dict[str, Any]] = []

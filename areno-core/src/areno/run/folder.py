@@ -20,6 +20,7 @@ from areno.records import (
     METRICS_FILE,
     SAMPLES_FILE,
     SETTINGS_FILE,
+    Head,
     Line,
     read_lines,
     read_settings,
@@ -105,9 +106,14 @@ class RunFolder:
 
     def begin(self, step: int, inputs: Mapping[str, int]) -> None:
         """Writes the settings, and cuts the logs back to the checkpoint of `step`."""
-        given = sorted(self._config.model_fields_set & self._settings.keys())
-        head = {"format_version": FORMAT_VERSION, "id": self.id, "directory": str(Path.cwd())}
-        text = json.dumps(head | {"given": given, "inputs": inputs} | self._settings, indent=2)
+        head = Head(
+            format_version=FORMAT_VERSION,
+            id=self.id,
+            directory=str(Path.cwd()),
+            given=sorted(self._config.model_fields_set & self._settings.keys()),
+            inputs=inputs,
+        )
+        text = json.dumps({**head, **self._settings}, indent=2)
         with (self.path / _DRAFT_FILE).open("w", encoding="utf-8") as file:
             print(text, file=file, flush=True)
             os.fsync(file.fileno())

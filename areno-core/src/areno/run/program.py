@@ -8,8 +8,9 @@ from typing import Any
 
 from areno.errors import ArenoError
 from areno.records import METRICS_FILE, read_lines
+from areno.run.config import RunConfig
 from areno.run.recipe import choose_algorithm
-from areno.usercode import naming_objects
+from areno.usercode import given_object, naming_objects
 
 Reward = str | Path | Callable[..., Any]
 
@@ -65,10 +66,18 @@ def train(
         for key, value in objects.items():
             if value and flags.setdefault(key, value) is not value:
                 raise ArenoError(f"'{key}' is given twice, once under its other name. Keep one.")
+        algorithm = choose_algorithm(Path(recipe) if recipe else None, flags, repr)
+        _refuse_idle_loader(algorithm.config)
         try:
-            path = choose_algorithm(Path(recipe) if recipe else None, flags, repr).launch()
+            path = algorithm.launch()
         except KeyboardInterrupt as error:
             # A notebook keeps the last traceback, and with it every tensor in its frames.
             traceback.clear_frames(error.__traceback__)
             raise
     return RunResult(path, [line for line, _ in read_lines(path / METRICS_FILE)]) if path else None
+
+
+def _refuse_idle_loader(config: RunConfig) -> None:
+    names = filter(None, (config.dataset_path, config.eval_dataset_path))
+    if config.dataset_loader_fn and all(given_object(name) is not None for name in names):
+        raise ArenoError("A dataset_loader_fn takes a path, and only rows were given. Drop it.")

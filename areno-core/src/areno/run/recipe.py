@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
 from areno.errors import ArenoError, did_you_mean
-from areno.records import HEAD_KEYS, SETTINGS_FILE, given_settings
+from areno.records import SETTINGS_FILE, Head, given_settings
 from areno.registry import hints, installed
 from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
@@ -31,7 +31,7 @@ def load_algorithm(name: str) -> type[Algorithm[Any]]:
         raise ArenoError(
             f"The algorithm '{name}' must subclass Algorithm, and its config_type RunConfig."
         )
-    if taken := HEAD_KEYS & found.config_type.model_fields.keys():
+    if taken := Head.__required_keys__ & found.config_type.model_fields.keys():
         raise ArenoError(f"The algorithm '{name}' must rename its setting '{min(taken)}'.")
     return found
 

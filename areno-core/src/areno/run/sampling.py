@@ -3,19 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
-from areno.chat import Chat, as_chat
+from areno.chat import Chat
 from areno.engine.rollouts import Rollouts
 from areno.errors import ArenoError
 from areno.rewards.record import RewardRecord
 from areno.rewards.scorer import Score
+from areno.run.answers import AnswerRecords
 from areno.run.data import Example
 from areno.run.judge import Judge, Terms
-from areno.run.reasoning import Reasoning
 from areno.run.samples import Sample
 from areno.sequences import RolloutSequence, SamplingParams
-from areno.tokens import ids_of
 from areno.trainer import Trainer
 
 MADE_UP_ANSWER = "The answer is 1."
@@ -97,8 +96,8 @@ class AnswerSampler(Sampler):
         return {}
 
     @cached_property
-    def _reasoning(self) -> Reasoning:
-        return Reasoning(self.chat)
+    def _answers(self) -> AnswerRecords:
+        return AnswerRecords(self.chat)
 
     def try_reward(
         self, examples: Sequence[Example], n_samples: int, held_out: bool = False
@@ -142,21 +141,4 @@ class AnswerSampler(Sampler):
     def _records(
         self, example: Example, responses: Sequence[RolloutSequence], group: int
     ) -> list[RewardRecord]:
-        row, prompt_length = example.row, len(example.prompt_tokens)
-        return [
-            RewardRecord(
-                prompt=row["prompt"],
-                completion=(completion := self.chat.decode(response.resp_tokens)),
-                rendered_completion=completion,
-                final_answer=response.text,
-                reply=self._reasoning.reply(example.prompt_tokens, response),
-                answer=row.get("solutions", row.get("answer")),
-                messages=[*as_chat(row["prompt"]), {"role": "assistant", "content": response.text}],
-                tokens=ids_of(example.prompt_tokens) + response.resp_tokens,
-                logprobs=[0.0] * prompt_length + response.resp_logprobs,
-                loss_mask=[False] * prompt_length + [True] * len(response.resp_tokens),
-                source_record=row,
-                metadata=self._metadata(group, index),
-            )
-            for index, response in enumerate(responses)
-        ]
+        return [*self._answers.of(example, responses, partial(self._metadata, group))]

@@ -7,9 +7,10 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from areno.config import AttnBackend, Device, Precision, RuntimeConfig
+from areno.choices import AttnBackend, Device, Hub, Precision
+from areno.config import RuntimeConfig
+from areno.data.layouts import NAMEABLE_KEYS
 from areno.errors import ArenoError
-from areno.hubs import Hub
 from areno.rewards.spec import RewardSpec
 from areno.sequences import SamplingParams
 
@@ -77,8 +78,7 @@ class InputSettings(BaseSettings):
         return RuntimeConfig(**self.model_dump(include={*RuntimeConfig.model_fields}))
 
     def column_keys(self) -> dict[str, str]:
-        keys = "prompt", "answer", "response", "messages", "chosen", "rejected", "text"
-        return {key: name for key in keys if (name := getattr(self, f"{key}_key", None))}
+        return {key: name for key in NAMEABLE_KEYS if (name := getattr(self, f"{key}_key", None))}
 
     def refuse_given(self, reason: str, *keys: str) -> None:
         """For settings that another one leaves without effect."""
