@@ -6,7 +6,8 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch
@@ -62,15 +63,35 @@ def assemble(store: Any, rank: int, layout: ArenoConfig) -> tuple[Mesh, list[Gro
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if launched_size() else rank)
         if not launched_size():  # read when a group is first used, so it has to stay set
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    dist.init_process_group(
-        # Orders and other objects stay on Gloo, where waiting for them keeps no GPU busy.
-        "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
-        store=dist.PrefixStore("torch", store),
-        rank=rank,
-        world_size=layout.world_size,
-        timeout=PATIENCE,
-    )
-    return Mesh.join(layout), [own_group([sorted({0, *crew})]) for crew in layout.crews]
+    with _new_threads_never_preempt():
+        dist.init_process_group(
+            # Orders and other objects stay on Gloo, where waiting for them keeps no GPU busy.
+            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+            store=dist.PrefixStore("torch", store),
+            rank=rank,
+            world_size=layout.world_size,
+            timeout=PATIENCE,
+        )
+        return Mesh.join(layout), [own_group([sorted({0, *crew})]) for crew in layout.crews]
+
+
+@contextmanager
+def _new_threads_never_preempt() -> Iterator[None]:
+    """Where ranks take every core, Gloo's small collectives are over twice as slow if its threads
+    may push one another off a core as they wake. A thread inherits its maker's policy."""
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    _schedule(os.SCHED_BATCH)
+    try:
+        yield
+    finally:
+        _schedule(os.SCHED_OTHER)
+
+
+def _schedule(policy: int) -> None:
+    with suppress(OSError):  # some sandboxes refuse it
+        os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 def carry_out(member: Any, method: str, arguments: tuple[Any, ...]) -> Any:
