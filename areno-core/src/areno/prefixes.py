@@ -1,11 +1,10 @@
 """Comparing the starts of sequences."""
 
 from collections.abc import Sequence
+from itertools import compress, count
+from operator import ne
 
 
 def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
     """The length of the longest common prefix."""
-    for index, (x, y) in enumerate(zip(a, b, strict=False)):
-        if x != y:
-            return index
-    return min(len(a), len(b))
+    return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
