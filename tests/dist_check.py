@@ -3,6 +3,7 @@ main job in each: train from a CSV, resume, report, serve."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -31,8 +32,8 @@ assert result.sequences[0].resp_tokens[:3] == [31, 32, 33], result
 """
 
 
-def run(*command, fails=False):
-    result = subprocess.run(command, capture_output=True, text=True)
+def run(*command, fails=False, **variables):
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     output = result.stdout + result.stderr
     assert bool(result.returncode) == fails, f"{command} gave {result.returncode}:\n{output}"
     return output
@@ -45,9 +46,9 @@ class Environment:
             Path(name, "bin", each).absolute() for each in ("python", "areno")
         )
 
-    def install(self, *targets):
+    def install(self, *targets, **variables):
         pinned = "--constraint", ROOT / "constraints.txt"
-        run(self.python, "-m", "pip", "install", "--no-compile", *pinned, *targets)
+        run(self.python, "-m", "pip", "install", "--no-compile", *pinned, *targets, **variables)
 
     def remove(self, *names):
         run(self.python, "-m", "pip", "uninstall", "--yes", *names)
@@ -133,6 +134,25 @@ def from_wheels():
     print("OK  removing a plugin removes only its names", flush=True)
 
 
+def from_sdists():
+    place, kernels = Environment("sdists-venv"), built("kernels", ".tar.gz")
+    place.install(*Path("dist").glob("*.tar.gz"), CC="/no/compiler", CXX="/no/compiler")
+    said = run(place.areno, "check")
+    assert "WARN  The C++ kernels were not built" in said and "slower" in said, said
+    advice = re.search(r"with pip's ([-a-z ]+)", said)[1].split()
+    place.install(kernels, *advice, ARENO_BUILD_EXT="0")
+    assert "were not built" in run(place.areno, "check")
+    place.install(kernels, *advice)
+    print("OK  the kernels install with no compiler, and with their build turned off", flush=True)
+    place.main_job("sdists")
+
+
+def from_git():
+    place = Environment("git-venv")
+    place.install(f"git+{ROOT.as_uri()}")
+    place.main_job("git")
+
+
 def main():
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
     os.environ.pop("PYTHONPATH", None)
@@ -143,16 +163,9 @@ def main():
             run(sys.executable, "-m", "build", "--outdir", "dist", member)
         for name in FAMILIES.values():
             (tiny if name == "llama" else families).save(Path(name), name)
-        from_wheels()
-        shutil.rmtree("wheels-venv")
-        for name, targets in (
-            ("sdists", [*Path("dist").glob("*.tar.gz")]),
-            ("git", [f"git+{ROOT.as_uri()}"]),
-        ):
-            place = Environment(f"{name}-venv")
-            place.install(*targets)
-            place.main_job(name)
-            shutil.rmtree(f"{name}-venv")
+        for check in (from_wheels, from_sdists, from_git):
+            check()
+            shutil.rmtree(*Path().glob("*-venv"))
 
 
 if __name__ == "__main__":

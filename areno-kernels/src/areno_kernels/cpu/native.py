@@ -52,12 +52,14 @@ class Library:
 
 
 def _load() -> tuple[Library | None, str]:
-    problem = "The C++ kernels were not built: install g++, then reinstall areno-kernels."
+    # Or pip would put back the wheel that it built the first time.
+    again = "reinstall areno-kernels with pip's --force-reinstall --no-deps --no-cache-dir"
+    problem = f"The C++ kernels were not built: install g++, then {again}."
     for target, path in built_targets().items():
         try:
             return Library(path), f"C++ kernels for {target}."
         except (OSError, AttributeError) as error:
-            problem = f"The C++ kernels did not load ({error}): reinstall areno-kernels."
+            problem = f"The C++ kernels did not load ({error}): {again}."
     return None, problem
 
 
