@@ -1,12 +1,12 @@
 """Driving the command line."""
 
-import io
 import json
+from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
 from click.testing import CliRunner
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from areno.cli.main import main
 
@@ -34,8 +34,13 @@ def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def saved_state(run):
+def saved_state(run, pattern="*"):
     """Whole tensors, as torch's own reader puts them together."""
-    file = io.BytesIO()
-    dcp_to_torch_save(Path(run, "final/resume"), file)
-    return torch.load(io.BytesIO(file.getvalue()))
+    reader = dcp.FileSystemReader(Path(run, "final/resume"))
+    tensors = {
+        name: torch.empty(stored.size, dtype=stored.properties.dtype)
+        for name, stored in reader.read_metadata().state_dict_metadata.items()
+        if fnmatch(name, pattern)
+    }
+    dcp.load(tensors, storage_reader=reader, no_dist=True)
+    return tensors

@@ -2,7 +2,7 @@ import gc
 import os
 import shutil
 import signal
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -17,9 +17,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import families
-import forked_ranks
+import forked
 import tiny
-from areno import rank
+from areno import contained, rank
 from areno.ops import dispatch
 from commands import GROUP_REWARD, write_rows
 
@@ -54,8 +54,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def quick_ranks(monkeypatch):
-    monkeypatch.setattr("areno.parallel.team.get_context", forked_ranks.Context)
+def quick_processes(request, monkeypatch):
+    if not request.node.get_closest_marker("spawns"):
+        for module in ("areno.parallel.team", "areno.agents.hosts"):
+            monkeypatch.setattr(f"{module}.get_context", lambda _: forked.CONTEXT)
+        pool = partial(contained.ProcessPoolExecutor, context=forked.CONTEXT)
+        monkeypatch.setattr(contained, "ProcessPoolExecutor", pool)
 
 
 @pytest.fixture(scope="session")

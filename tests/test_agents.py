@@ -309,6 +309,7 @@ async def run_episode(example, client):
 """
 
 
+@pytest.mark.spawns
 def test_256_episodes_at_once_with_slow_failing_and_hanging_tools(run):
     kinds = ["hangs", "fails", "dies", "slow", "slow", *["fine"] * 27]
     write_rows("rows.jsonl", [{"prompt": f"q{n}", "kind": kind} for n, kind in enumerate(kinds)])
@@ -494,6 +495,7 @@ def test_a_session_serves_an_agent_in_a_program(byte_ckpt, monkeypatch, policy, 
         assert trainer.train([row], gspo_loss_fn)["logprob_gap_max"] == 0
 
 
+@pytest.mark.spawns
 def test_eval_and_areno_train_take_an_agent(project, byte_ckpt):
     Path("agent.py").write_text(HEAD + CHAT.replace("noise(messages)", "1"))
     printed = command(
@@ -585,6 +587,7 @@ async def run_episode(example, client):
     assert "requests overlapped" in run(agent, "--max-new-tokens 200", command).output
 
 
+@pytest.mark.spawns
 def test_a_crash_is_seen_at_once_and_a_detached_tool_is_killed(run):
     agent = """
 def run_episode(example, client):

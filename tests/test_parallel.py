@@ -62,7 +62,6 @@ def exercise(ckpt, folder, world, width, lora):
                 ]
         found["tokens"] = torch.tensor([token for row in rows for token in row.tokens]).float()
         found["sampled"] = torch.tensor([value for row in rows for value in row.logprobs])
-        trainer.ensure_roles({"critic": ModelRole("critic", str(ckpt), True, 0.0)})
         found["scored"] = torch.tensor(
             [*chain(*trainer.score_logprobs("actor", [row.tokens for row in rows]))]
         )
@@ -73,12 +72,8 @@ def exercise(ckpt, folder, world, width, lora):
         def note(name, metrics, role="actor"):
             # With betas of 0, AdamW's saved mean is the gradient itself.
             trainer._worker.save_state(folder / name / "final")
-            means = sorted(
-                (k, t)
-                for k, t in saved_state(folder / name).items()
-                if k.startswith(role) and k.endswith("mean")
-            )
-            found.update({f"{name} {key}": tensor for key, tensor in means})
+            means = saved_state(folder / name, f"{role}.*.mean")
+            found.update({f"{name} {key}": tensor for key, tensor in means.items()})
             found[name] = torch.tensor([metrics["loss"], metrics["grad_norm"]])
 
         with pytest.raises((ArenoError, ZeroDivisionError), match="division"):
@@ -88,6 +83,7 @@ def exercise(ckpt, folder, world, width, lora):
             note(name, trainer.train(rows, loss_fn, 4))
             if width == 1 or world > width:  # only another copy of the model can be idle
                 note(f"{name} with an idle rank", trainer.train(rows[:2], loss_fn, 4))
+        trainer.ensure_roles({"critic": ModelRole("critic", str(ckpt), True, 0.0)})
         note("critic", trainer.train_values("critic", rows), "critic")
         (weights,) = Path(trainer.save_checkpoint(folder / "saved")).glob("*.safetensors")
         return found | load_file(weights)

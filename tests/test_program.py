@@ -17,6 +17,7 @@ from areno.api import ArenoError
 from commands import lines, succeeds
 
 
+@pytest.mark.spawns
 def test_it_does_what_the_command_does(project, ckpt):
     succeeds("run recipe.toml --max-steps 3 --reward 0.5*length=2 --eval-dataset-path rows.jsonl")
     rows = lines("rows.jsonl")

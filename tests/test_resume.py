@@ -1,7 +1,7 @@
 """A run that is stopped, killed or starved of disk ends with the bits of one that was not."""
 
+import hashlib
 import itertools
-import multiprocessing
 import os
 import random
 import resource
@@ -14,13 +14,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import forked
 import tiny
 from areno import ops, sizing, training_state, worker
 from areno.checkpoint import export
 from areno.engine.engine import Engine
 from areno.engine.rollouts import Rollouts
 from areno.run import folder
-from commands import areno, lines, saved_state, succeeds, write_rows
+from commands import areno, lines, succeeds, write_rows
 
 RUN = "run recipe.toml --reward-in-process"
 EVALUATED = "--eval-rows 2 --eval-interval"
@@ -29,9 +30,9 @@ EVALUATED = "--eval-rows 2 --eval-interval"
 def tensors(run):
     """The weights, and the optimizers' and the critic's tensors."""
     (weights,) = Path(run, "final").glob("*.safetensors")
-    every = load_file(weights) | saved_state(run)
-    assert len(every) > len(load_file(weights))
-    return {name: tensor.numpy().tobytes() for name, tensor in every.items()}
+    (state,) = Path(run, "final/resume").glob("*.distcp")
+    assert state.stat().st_size > weights.stat().st_size / 2
+    return [hashlib.sha256(path.read_bytes()).hexdigest() for path in (weights, state)]
 
 
 def logs(run):
@@ -145,21 +146,9 @@ def run_until_killed(directory, command, seed):
 def test_twenty_kills_lose_nothing(project):
     command = f"{RUN} --max-steps 40 --save-interval 1 --keep-checkpoints 2 {EVALUATED} 2 --resume"
     succeeds(f"{command} --save-path unbroken")
-    # Forked from a process that has imported everything, each try starts at once.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        [
-            "areno.run.loop",
-            "areno.training_state",
-            "tensorboardX",
-            "torch._dynamo",
-            "transformers.modeling_utils",
-            "transformers.models.auto.tokenization_auto",
-        ]
-    )
     reached = set()
     for seed in range(20):
-        process = context.Process(target=run_until_killed, args=(project, command, seed))
+        process = forked.CONTEXT.Process(target=run_until_killed, args=(project, command, seed))
         process.start()
         process.join()
         assert process.exitcode == -signal.SIGKILL
@@ -175,7 +164,7 @@ def test_p15_each_prompt_is_trained_once_across_a_stop(project, monkeypatch):
     Path("reward.py").write_text(
         "import os, signal, time\ndef reward_fn(row, texts):\n"
         "    if row['prompt'] == 'q7' and not os.path.exists('once'):\n"
-        "        open('once', 'w'); os.kill(os.getppid(), signal.SIGTERM); time.sleep(600)\n"
+        f"        open('once', 'w'); os.kill({os.getpid()}, signal.SIGTERM); time.sleep(600)\n"
         "    return [0, 1]"
     )
     command = "run recipe.toml --epochs 1 --n-samples 2 --batch-size 3 --no-shuffle --resume"

@@ -17,6 +17,8 @@ from areno.engine.rollouts import Rollouts
 from areno.rewards.spec import RewardSpec
 from commands import areno, lines, succeeds
 
+pytestmark = pytest.mark.spawns
+
 ONE_GROUP = "run recipe.toml --max-steps 1 --batch-size 1 --n-samples 4 --no-shuffle"
 
 

@@ -1,0 +1,20 @@
+"""What the fork server of `forked` imports before it forks."""
+
+import gc
+from contextlib import suppress
+from importlib import import_module
+
+from areno.errors import ArenoError
+from areno.registry import KINDS, installed
+
+for name in (
+    *("areno.cli.train", "areno.run.loop", "areno.training_state", "tensorboardX"),
+    *("transformers.models.auto.tokenization_auto", "torch._dynamo", "pytest", "commands", "tiny"),
+):
+    import_module(name)
+for kind in KINDS.keys() - {"kernels"}:
+    for name in installed().names(kind):
+        with suppress(ArenoError):
+            installed().load(kind, name)
+installed.cache_clear()
+gc.freeze()  # or each fork's collector would copy every page
