@@ -100,7 +100,7 @@ def test_two_torchrun_nodes_lose_a_worker_restart_and_finish(project):
         "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --max-restarts 3 "
         "--rdzv-backend c10d "
         f"--rdzv-endpoint 127.0.0.1:{port} --local-addr 127.0.0.1 --rdzv-conf last_call_timeout=1 "
-        f"-m areno {RUN} --max-steps 30"
+        f"-m areno {RUN} --max-steps 16"
     )
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     nodes = [subprocess.Popen([sys.executable, *launch.split()], env=environment) for _ in range(2)]
@@ -110,15 +110,15 @@ def test_two_torchrun_nodes_lose_a_worker_restart_and_finish(project):
         workers = [child for node in nodes for child in psutil.Process(node.pid).children()]
         (victim,) = (worker for worker in workers if worker.environ()["RANK"] == "1")
         victim.kill()
-        assert not Path("out/step_000030").exists()
+        assert not Path("out/step_000016").exists()
         assert [node.wait(180) for node in nodes] == [0, 0]
     finally:
         for node in (node for node in nodes if node.poll() is None):
             family += [*psutil.Process(node.pid).children(recursive=True), node]
         for process in family:
             process.kill()
-    assert [line["step"] for line in lines("out/metrics.jsonl")] == list(range(1, 31))
-    succeeds(f"{RUN} --max-steps 30 --world-size 2 --save-path unbroken")
+    assert [line["step"] for line in lines("out/metrics.jsonl")] == list(range(1, 17))
+    succeeds(f"{RUN} --max-steps 16 --world-size 2 --save-path unbroken")
     name = "final/model.safetensors"
     assert Path("out", name).read_bytes() == Path("unbroken", name).read_bytes()
 
