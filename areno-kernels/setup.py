@@ -30,5 +30,6 @@ setup(
         )
         for name, flags in targets.items()
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    # pip builds in place, and what an earlier build left may be for another machine.
+    options={"build_ext": {"force": True}, "bdist_wheel": {"py_limited_api": "cp311"}},
 )

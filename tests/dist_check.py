@@ -3,7 +3,6 @@ main job in each: train from a CSV, resume, report, serve."""
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -135,16 +134,21 @@ def from_wheels():
 
 
 def from_sdists():
-    place, kernels = Environment("sdists-venv"), built("kernels", ".tar.gz")
-    place.install(*Path("dist").glob("*.tar.gz"), CC="/no/compiler", CXX="/no/compiler")
-    said = run(place.areno, "check")
-    assert "WARN  The C++ kernels were not built" in said and "slower" in said, said
-    advice = re.search(r"with pip's ([-a-z ]+)", said)[1].split()
-    place.install(kernels, *advice, ARENO_BUILD_EXT="0")
-    assert "were not built" in run(place.areno, "check")
-    place.install(kernels, *advice)
-    print("OK  the kernels install with no compiler, and with their build turned off", flush=True)
+    place = Environment("sdists-venv")
+    place.install(*Path("dist").glob("*.tar.gz"))
     place.main_job("sdists")
+
+    for variables in ({"ARENO_BUILD_EXT": "0"}, {"CC": "/no/compiler", "CXX": "/no/compiler"}):
+        place.install("source/areno-kernels", **variables)
+        said = run(place.areno, "check")
+        assert "WARN  The C++ kernels were not built" in said and "slower" in said, said
+        assert "attention" in said and "`pip install ./areno-kernels`" in said, said
+    (leftovers,) = Path("source/areno-kernels/build").glob("lib.*/areno_kernels/cpu")
+    for target in ("portable", "avx2", "avx512"):
+        (leftovers / f"_{target}.abi3.so").write_text("built for another machine")
+    place.install("source/areno-kernels")
+    assert "OK    C++ kernels" in run(place.areno, "check")
+    print("OK  the kernels install with no compiler, and the advice then builds them", flush=True)
 
 
 def from_git():

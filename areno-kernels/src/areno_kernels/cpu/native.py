@@ -52,8 +52,8 @@ class Library:
 
 
 def _load() -> tuple[Library | None, str]:
-    # Or pip would put back the wheel that it built the first time.
-    again = "reinstall areno-kernels with pip's --force-reinstall --no-deps --no-cache-dir"
+    # pip builds a folder anew each time. Of an sdist, it would reuse the wheel in its cache.
+    again = "run `pip install ./areno-kernels` in a clone of AReno"
     problem = f"The C++ kernels were not built: install g++, then {again}."
     for target, path in built_targets().items():
         try:
