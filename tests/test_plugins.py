@@ -86,6 +86,16 @@ def test_a_missing_extra_is_no_fault_and_a_broken_proxy_is(install, monkeypatch)
     assert "FAIL  broken" in areno("check").output
 
 
+def test_an_extra_that_is_there_but_broken_is_a_fault(tmp_path, monkeypatch):
+    (tmp_path / "openai.py").write_text("import its_own_need")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("openai", "areno_serve.clients"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.delattr("areno_serve.clients", raising=False)
+    result = areno("check")
+    assert result.exit_code == 1 and "its_own_need" in result.output
+
+
 def test_duplicates_name_both_owners(install):
     install("rival", offering("areno_losses", "grpo"))
     with pytest.raises(ArenoError, match="areno-algos and rival"):

@@ -14,4 +14,8 @@ def import_extra(name: str, needed_by: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise MissingExtra(f"{needed_by} needs `pip install {name}`.") from error
+        if isinstance(error, ModuleNotFoundError) and error.name == name:
+            raise MissingExtra(f"{needed_by} needs `pip install {name}`.") from error
+        raise ArenoError(
+            f"{needed_by} needs {name}, which fails to import ({error}). Reinstall it."
+        ) from error

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from areno.engine.sampler import Odds as Odds
     from areno.engine.service import Service as Service
     from areno.engine.service import Stopped as Stopped
-    from areno.extras import MissingExtra as MissingExtra
+    from areno.extras import import_extra as import_extra
     from areno.forest import PageTable as PageTable
     from areno.forest import Visibility as Visibility
     from areno.images import images_in as images_in

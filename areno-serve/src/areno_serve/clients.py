@@ -1,13 +1,13 @@
 """The client that an agent is handed. Agents' processes import this, so it brings no torch."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from areno.internal import MissingExtra
+from areno.internal import import_extra
 
-try:
+if TYPE_CHECKING:
     import openai
-except ImportError as error:
-    raise MissingExtra("Agents need `pip install openai`.") from error
+else:
+    openai = import_extra("openai", "An agent")
 
 
 def new_client(base_url: str, api_key: str, is_async: bool) -> openai.OpenAI | openai.AsyncOpenAI:
