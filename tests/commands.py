@@ -42,5 +42,6 @@ def saved_state(run, pattern="*"):
         for name, stored in reader.read_metadata().state_dict_metadata.items()
         if fnmatch(name, pattern)
     }
+    assert tensors, pattern
     dcp.load(tensors, storage_reader=reader, no_dist=True)
     return tensors

@@ -66,7 +66,7 @@ FIXED = " fixed"
 
 
 def parameters(function):
-    """A default is shown if it is a plain value."""
+    """A default is shown if it is a plain value. A "/" follows a name that is no keyword."""
     shown, signature = [], inspect.signature(function)
     for each in signature.parameters.values():
         if each.kind is each.KEYWORD_ONLY and "*" not in "".join(shown):
@@ -77,7 +77,8 @@ def parameters(function):
         is_plain = isinstance(each.default, int | float | str | tuple | None)
         default = "" if each.default is each.empty else f"={each.default!r}" if is_plain else "=..."
         if each.name != "self" and not each.name.startswith("_"):
-            shown.append(name + default.replace(", ", ","))
+            mark = "/" * (each.kind is each.POSITIONAL_ONLY)
+            shown.append(name + mark + default.replace(", ", ","))
     return f"({', '.join(shown)})"
 
 

@@ -1,7 +1,9 @@
 """Several ranks, as real processes on Gloo, against one worker."""
 
+import os
 import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from areno import api
 from areno.api import ArenoConfig, ArenoError, SamplingParams, TrainSequence
 from areno.api.roles import ModelRole
 from areno.models.registry import register_adapter
+from areno.parallel import follower
 from areno.parallel.group import Group
 from areno.plugin import loss
 from areno.registry import installed
@@ -273,3 +276,15 @@ def run_episode(example, client):
         "--max-steps 2 --save-interval 1 --max-staleness 1"
     )
     assert [line["rollout/stale_updates_max"] for line in lines("out/metrics.jsonl")] == [0, 1]
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux's scheduler")
+def test_gloos_threads_give_up_preemption_and_the_callers_does_not():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(follower._schedule, os.SCHED_BATCH).result()
+        is_allowed = pool.submit(os.sched_getscheduler, 0).result() == os.SCHED_BATCH
+    if not is_allowed or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        pytest.skip("this process cannot choose its policy")
+    with follower._new_threads_never_preempt(), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(os.sched_getscheduler, 0).result() == os.SCHED_BATCH
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER

@@ -37,5 +37,10 @@ def test_a_method_that_plugins_override_may_gain_nothing():
     assert surface.broken(["a.step fixed(x)"], ["a.step fixed(x, y=1)"]) == ["a.step fixed(x)"]
 
 
+def test_a_parameter_may_not_stop_being_a_keyword():
+    was, now = (f"f{surface.parameters(f)}" for f in (lambda a: a, lambda a, /: a))
+    assert surface.broken([was], [now]) == ["f(a)"]
+
+
 def test_a_property_may_not_become_a_method():
     assert surface.broken(["a.size"], ["a.size()"]) == ["a.size"]
