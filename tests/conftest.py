@@ -42,6 +42,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each later collection walks all of torch and transformers
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 def pytest_itemcollected(item):
     """For `-k cpu`."""
     if os.environ["TEST_DEVICE"] != "cuda" and not item.get_closest_marker("needs_gpu"):

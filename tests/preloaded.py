@@ -1,6 +1,5 @@
 """What the fork server of `forked` imports before it forks."""
 
-import atexit
 import gc
 from contextlib import suppress
 from importlib import import_module
@@ -19,4 +18,3 @@ for kind in KINDS.keys() - {"kernels"}:
             installed().load(kind, name)
 installed.cache_clear()
 gc.freeze()  # or each fork's collector would copy every page
-atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
