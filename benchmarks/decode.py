@@ -14,9 +14,9 @@ import torch
 import floors
 from areno import ops
 from areno.api import SamplingParams
+from areno.base.config import ArenoConfig, InferenceConfig
 from areno.checkpoint.source import Source
-from areno.config import ArenoConfig, InferenceConfig
-from areno.worker import Worker
+from areno.trainer.driver import Worker
 from areno_kernels.cpu import native
 from grpo_work import MODEL
 

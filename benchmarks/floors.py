@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from areno.device import large_block
+from areno.base.device import large_block
 
 
 def seconds(device: str, work: Callable[[], object]) -> float:

@@ -21,9 +21,9 @@ import floors
 from areno import Trainer
 from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.api.rewards import compute_group_advantages
+from areno.base.config import InferenceConfig
 from areno.checkpoint.source import Source
-from areno.config import InferenceConfig
-from areno.worker import Worker
+from areno.trainer.driver import Worker
 
 SHAPE_KEYS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),

@@ -19,8 +19,9 @@ from hypothesis import HealthCheck, settings
 import families
 import forked
 import tiny
-from areno import contained, rank
+from areno.base import process_pool as contained
 from areno.ops import dispatch
+from areno.trainer import worker as rank
 from commands import GROUP_REWARD, write_rows
 
 settings.register_profile(
@@ -60,7 +61,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def quick_processes(request, monkeypatch):
     if not request.node.get_closest_marker("spawns"):
-        for module in ("areno.parallel.team", "areno.agents.hosts"):
+        for module in ("areno.distributed.worker_group", "areno.agents.hosts"):
             monkeypatch.setattr(f"{module}.get_context", lambda _: forked.CONTEXT)
         pool = partial(contained.ProcessPoolExecutor, context=forked.CONTEXT)
         monkeypatch.setattr(contained, "ProcessPoolExecutor", pool)

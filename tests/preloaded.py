@@ -4,11 +4,11 @@ import gc
 from contextlib import suppress
 from importlib import import_module
 
-from areno.errors import ArenoError
-from areno.registry import KINDS, installed
+from areno.base.errors import ArenoError
+from areno.base.plugins.registry import KINDS, installed
 
 for name in (
-    *("areno.cli.train", "areno.run.loop", "areno.training_state", "tensorboardX"),
+    *("areno.cli.train", "areno.run.loop", "areno.learner.training_state", "tensorboardX"),
     *("transformers.models.auto.tokenization_auto", "torch._dynamo", "pytest", "commands", "tiny"),
 ):
     import_module(name)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import surface_of_runs
 from areno.agents.types import AgentContext
-from areno.registry import installed
+from areno.base.plugins.registry import installed
 from areno.run.program import RunResult
-from areno.trainer import Trainer
+from areno.trainer.trainer import Trainer
 
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
 MODULES = (

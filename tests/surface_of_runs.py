@@ -12,8 +12,8 @@ import click
 
 import areno
 from areno.api import TrainSequence
+from areno.base.plugins.registry import KINDS, installed
 from areno.cli.main import main
-from areno.registry import KINDS, installed
 from areno.run.config import EvalConfig, RewardConfig
 from areno.run.recipe import config_types
 from areno_serve.app import Api

@@ -7,11 +7,11 @@ import pytest
 
 import tiny
 from areno.api import TrainSequence, dpo_loss_fn, grpo_loss_fn, sft_loss_fn
-from areno.config import OptimizerConfig
+from areno.base.config import OptimizerConfig
+from areno.batch.sequences import Draw
 from areno.learner.learner import Learner
 from areno.learner.limits import Limits
 from areno.learner.optimizer import AdamW
-from areno.sequences import Draw
 from areno_algos.advantages import group_advantages
 
 trl = pytest.importorskip("trl")

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 import areno
 import tiny
-from areno import worker
 from areno.agents.episode import Turn, as_row
 from areno.api import (
     AgentBatch,
@@ -25,7 +24,8 @@ from areno.api import (
     TrainSequence,
     gspo_loss_fn,
 )
-from areno.sequences import Draw
+from areno.batch.sequences import Draw
+from areno.trainer import driver as worker
 from commands import areno as command
 from commands import lines, succeeds, write_rows
 from servers import script

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 import tiny
 from areno.api import ArenoError
-from areno.chat import Chat
-from areno.conversation import encode_response, encode_text, encode_turns
+from areno.chat.chat import Chat
+from areno.chat.conversation import encode_response, encode_text, encode_turns
 
 CALL = {"type": "function", "id": "1", "function": {"name": "wx", "arguments": {"city": "Oslo"}}}
 TOOL = {"name": "wx", "description": "SCHEMA", "parameters": {"type": "object", "properties": {}}}

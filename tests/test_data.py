@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import tiny
 from areno.api import ArenoError
-from areno.chat import Chat
+from areno.chat.chat import Chat
 from areno.data.layouts import Layout
 from areno.data.locate import as_rows, open_rows
 from areno.run import data

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from areno.base.plugins.registry import installed
 from areno.cli.main import main
-from areno.registry import installed
 from commands import write_rows
 from servers import server_process
 

@@ -15,8 +15,8 @@ from areno import testing
 from areno.api import ArenoConfig, RolloutSequence, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.checkpoint.source import Source
 from areno.nn.experts import Router
-from areno.run.answers import AnswerRecords
 from areno.run.data import Example
+from areno.run.rollout.answers import AnswerRecords
 from commands import areno as command
 from commands import lines, succeeds, write_rows
 from test_serve import CITY, TOOLS, both_ways, serving

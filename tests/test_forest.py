@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from areno.forest import merge
+from areno.batch.forest import merge
 from areno.learner.microbatch import split
 
 sequence_lists = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1)

@@ -16,10 +16,10 @@ from PIL import Image
 import areno
 import families
 from areno.api import SamplingParams, TrainSequence, grpo_loss_fn
+from areno.batch.tokens import ids_of
+from areno.chat.images import read_picture
 from areno.checkpoint.source import Source
-from areno.images import read_picture
 from areno.nn.vision import Vision
-from areno.tokens import ids_of
 from commands import areno as command
 from commands import lines, succeeds, write_rows
 from test_serve import serving
@@ -88,7 +88,7 @@ def test_sampling_and_training_see_what_transformers_sees(model, monkeypatch, na
         "_embeddings",
         lambda v, i, x: encoded.append(i.digest not in v._known) or known(v, i, x),
     )
-    monkeypatch.setattr("areno.sizing._CPU_PASS", 20)
+    monkeypatch.setattr("areno.trainer.memory_plan._CPU_PASS", 20)
     # The same text and sizes, so only the pixels keep the two prompts' caches apart.
     pairs = [[noise(0), noise(1, 24, 32)], [noise(0), noise(2, 24, 32)]]
     with areno.Trainer(1, folder) as trainer:

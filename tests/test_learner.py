@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 
 import tiny
 from areno.api import ArenoError, SamplingParams, TrainSequence, grpo_loss_fn, gspo_loss_fn
-from areno.config import OptimizerConfig
+from areno.base.config import OptimizerConfig
+from areno.batch.sequences import Draw
+from areno.distributed.group import Cut
 from areno.engine import sampler
-from areno.learner import readouts
+from areno.learner import targets as readouts
 from areno.learner.learner import Learner
 from areno.learner.limits import Limits
 from areno.learner.moments import Moments
 from areno.learner.optimizer import AdamW, learning_rate
-from areno.parallel.group import Cut
 from areno.plugin import loss
-from areno.sequences import Draw
 
 
 def accumulate(model, rows, loss_fn, tokens=10_000, mini_bs=None, recompute=False):

@@ -5,11 +5,11 @@ import torch
 
 import tiny
 from areno.api import ArenoError
+from areno.base.config import ArenoConfig
+from areno.base.memory import available_bytes
+from areno.batch.forest import merge
 from areno.checkpoint.source import Source
-from areno.config import ArenoConfig
-from areno.forest import merge
-from areno.memory import available_bytes
-from areno.sizing import plan_sizes
+from areno.trainer.memory_plan import plan_sizes
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from areno import Trainer, api
 from areno.api import AlgorithmSpec, Areno, ArenoConfig, SamplingParams, TrainSequence
 from areno.api.rewards import compute_group_advantages, load_reward_fn
 from areno.api.roles import ModelRole
+from areno.base.plugins.registry import installed
 from areno.models.registry import load_model_weights, register_adapter, save_model_weights
-from areno.registry import installed
 from areno_models_qwen.dense import Qwen3
 from commands import areno, lines, succeeds
 

@@ -18,11 +18,11 @@ import tiny
 from areno import api
 from areno.api import ArenoConfig, ArenoError, SamplingParams, TrainSequence
 from areno.api.roles import ModelRole
+from areno.base.plugins.registry import installed
+from areno.distributed import worker_loop as follower
+from areno.distributed.group import Group
 from areno.models.registry import register_adapter
-from areno.parallel import follower
-from areno.parallel.group import Group
 from areno.plugin import loss
-from areno.registry import installed
 from commands import areno as command
 from commands import lines, saved_state, succeeds
 from test_serve import CITY, HELLO, both_ways, serving

@@ -9,10 +9,10 @@ import uuid
 import pytest
 
 from areno.api import ArenoError
+from areno.base.plugins.registry import Registry, hints, installed
+from areno.chat.tool_parsers import choose_parser
 from areno.cli import train
-from areno.registry import Registry, hints, installed
 from areno.run.recipe import choose_algorithm, config_types
-from areno.tool_parsers import choose_parser
 from commands import areno
 
 HEAD = "from areno.plugin import hookimpl, lazy\n@hookimpl\n"

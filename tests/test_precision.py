@@ -19,10 +19,10 @@ from areno.api import (
     sft_loss_fn,
 )
 from areno.api.roles import ModelRole
+from areno.base.device import Placement
 from areno.checkpoint.source import Source
-from areno.device import Placement
 from areno.nn.cache import Cache
-from areno.sizing import plan_sizes
+from areno.trainer.memory_plan import plan_sizes
 from commands import areno, lines, saved_state, succeeds
 
 ROWS = [TrainSequence(tokens=[first, *range(3, 22)], returns=[1.0] * 20) for first in range(3, 11)]

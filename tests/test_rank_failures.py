@@ -18,10 +18,10 @@ import torch
 
 from areno import Trainer
 from areno.api import ArenoConfig, ArenoError, TrainSequence
-from areno.parallel import watch
-from areno.parallel.team import Team
+from areno.distributed import heartbeat as watch
+from areno.distributed.worker_group import Team
 from areno.plugin import loss
-from areno.run.sampling import AnswerSampler
+from areno.run.rollout.sampling import AnswerSampler
 from commands import areno, lines, succeeds
 
 RUN = "run recipe.toml --reward-in-process --save-interval 2 --resume"

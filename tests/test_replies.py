@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from areno.chat import Chat
-from areno.prefixes import shared_length
-from areno.replies import ReplyReader, Text
-from areno.tool_parsers import ToolCall, choose_parser
+from areno.batch.prefixes import shared_length
+from areno.chat.chat import Chat
+from areno.chat.replies import ReplyReader, Text
+from areno.chat.tool_parsers import ToolCall, choose_parser
 from commands import lines
 
 THINKING = ("<think>", "</think>")

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from areno import trackers
-from areno.report import page as report
+from areno.run import trackers
+from areno.run.report import page as report
 from commands import areno, lines, succeeds, write_rows
 
 RUN = "run recipe.toml --reward-in-process"

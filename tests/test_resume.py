@@ -16,11 +16,14 @@ from safetensors.torch import load_file
 
 import forked
 import tiny
-from areno import ops, sizing, training_state, worker
+from areno import ops
 from areno.checkpoint import export
 from areno.engine.engine import Engine
 from areno.engine.rollouts import Rollouts
+from areno.learner import training_state
 from areno.run import folder
+from areno.trainer import driver as worker
+from areno.trainer import memory_plan as sizing
 from commands import areno, lines, succeeds, write_rows
 
 RUN = "run recipe.toml --reward-in-process"

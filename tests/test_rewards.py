@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from areno import worker
 from areno.api import RewardRecord
 from areno.engine.rollouts import Rollouts
 from areno.rewards.spec import RewardSpec
+from areno.trainer import driver as worker
 from commands import areno, lines, succeeds
 
 pytestmark = pytest.mark.spawns

@@ -7,9 +7,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from areno.batch.forest import merge
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import load_model, named_views
-from areno.forest import merge
 
 SPECIALS = ["<|end|>", "<|turn|>", "<|stop|>"]
 LETTERS = list(string.ascii_lowercase + string.digits + " \n.,:?+-=")

@@ -21,12 +21,12 @@ from unittest.mock import patch
 import torch
 
 from areno import ops
+from areno.base.device import Placement
+from areno.base.plugins.registry import installed
+from areno.batch.forest import Forest, PageTable, merge
+from areno.batch.tokens import Image, Marked
 from areno.checkpoint.source import Source
-from areno.device import Placement
-from areno.forest import Forest, PageTable, merge
 from areno.nn.cache import Cache, CacheSize, mixers
-from areno.registry import installed
-from areno.tokens import Image, Marked
 from areno_kernels import gpu
 
 # The shared memory that one block may have, from NVIDIA's table of compute capabilities.

@@ -21,8 +21,8 @@ from torch.utils.backend_registration import (
 )
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
-from areno import device as placing
-from areno.registry import installed
+from areno.base import device as placing
+from areno.base.plugins.registry import installed
 from areno_kernels.gpu import launch
 from areno_kernels.gpu.table import KERNELS
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from areno import ops
-from areno.forest import Visibility, merge
+from areno.batch.forest import Visibility, merge
 from twins import DEVICE, KERNELS, agree, assert_near, each_dtype, paged, ragged_forest
 
 

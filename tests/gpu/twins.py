@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from areno.forest import PageTable, merge
+from areno.batch.forest import PageTable, merge
 
 pytest.importorskip("triton")
 

@@ -6,12 +6,12 @@ Every other module is internal, and may change in any release.
 
 from typing import TYPE_CHECKING
 
-from areno.lazy import exporter
+from areno.base.plugins.lazy import exporter
 
 if TYPE_CHECKING:
+    from areno.base.config import OptimizerConfig as OptimizerConfig
+    from areno.base.config import RuntimeConfig as RuntimeConfig
     from areno.compat.trainer import Trainer as Trainer
-    from areno.config import OptimizerConfig as OptimizerConfig
-    from areno.config import RuntimeConfig as RuntimeConfig
     from areno.run.program import train as train
 
 __all__, __getattr__ = exporter(__name__, __file__)

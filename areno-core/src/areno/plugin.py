@@ -2,26 +2,37 @@
 
 from typing import TYPE_CHECKING
 
-from areno.hookspecs import API_VERSION as API_VERSION
-from areno.hookspecs import Loaders as Loaders
-from areno.hookspecs import hookimpl as hookimpl
-from areno.lazy import exporter
-from areno.lazy import lazy as lazy
+from areno.base.plugins.hookspecs import API_VERSION as API_VERSION
+from areno.base.plugins.hookspecs import Loaders as Loaders
+from areno.base.plugins.hookspecs import hookimpl as hookimpl
+from areno.base.plugins.lazy import exporter
+from areno.base.plugins.lazy import lazy as lazy
 
 if TYPE_CHECKING:
-    from areno.chat import Chat as Chat
-    from areno.chat import as_chat as as_chat
-    from areno.config import ModelRole as ModelRole
-    from areno.conversation import encode_response as encode_response
-    from areno.conversation import encode_text as encode_text
-    from areno.conversation import encode_turns as encode_turns
+    from areno.base.config import ModelRole as ModelRole
+    from areno.base.errors import ArenoError as ArenoError
+    from areno.base.plugins.usercode import load_named as load_named
+    from areno.batch.forest import Forest as Forest
+    from areno.batch.sequences import RolloutSequence as RolloutSequence
+    from areno.batch.sequences import SamplingParams as SamplingParams
+    from areno.batch.sequences import TrainSequence as TrainSequence
+    from areno.chat.chat import Chat as Chat
+    from areno.chat.chat import as_chat as as_chat
+    from areno.chat.conversation import encode_response as encode_response
+    from areno.chat.conversation import encode_text as encode_text
+    from areno.chat.conversation import encode_turns as encode_turns
+    from areno.chat.images import ImageReader as ImageReader
+    from areno.chat.images import Prepared as Prepared
+    from areno.chat.tagged_calls import TaggedParser as TaggedParser
+    from areno.chat.tool_parsers import Schemas as Schemas
+    from areno.chat.tool_parsers import ToolCall as ToolCall
+    from areno.chat.tool_parsers import ToolParser as ToolParser
+    from areno.chat.tool_parsers import json_call as json_call
+    from areno.chat.tool_parsers import read_json as read_json
     from areno.data.layouts import tools_of as tools_of
     from areno.data.rows import Row as Row
     from areno.data.rows import check_text_or_chat as check_text_or_chat
-    from areno.errors import ArenoError as ArenoError
-    from areno.forest import Forest as Forest
-    from areno.images import ImageReader as ImageReader
-    from areno.images import Prepared as Prepared
+    from areno.distributed.group import Group as Group
     from areno.learner.loss import Loss as Loss
     from areno.learner.loss import LossBatch as LossBatch
     from areno.learner.loss import Terms as Terms
@@ -58,28 +69,17 @@ if TYPE_CHECKING:
     from areno.nn.vision import Vision as Vision
     from areno.ops import geglu as geglu
     from areno.ops import linear as linear
-    from areno.parallel.group import Group as Group
     from areno.rewards.record import RewardRecord as RewardRecord
     from areno.run.algorithm import Algorithm as Algorithm
     from areno.run.config import RewardConfig as RewardConfig
     from areno.run.config import RolloutConfig as RolloutConfig
     from areno.run.config import RunConfig as RunConfig
     from areno.run.data import Example as Example
-    from areno.run.samples import Sample as Sample
+    from areno.run.rollout.samples import Sample as Sample
     from areno.run.settings import PathOrName as PathOrName
     from areno.run.step import Step as Step
-    from areno.sequences import RolloutSequence as RolloutSequence
-    from areno.sequences import SamplingParams as SamplingParams
-    from areno.sequences import TrainSequence as TrainSequence
-    from areno.tagged_calls import TaggedParser as TaggedParser
-    from areno.tool_parsers import Schemas as Schemas
-    from areno.tool_parsers import ToolCall as ToolCall
-    from areno.tool_parsers import ToolParser as ToolParser
-    from areno.tool_parsers import json_call as json_call
-    from areno.tool_parsers import read_json as read_json
-    from areno.trackers import TrackedRun as TrackedRun
-    from areno.trackers import Tracker as Tracker
-    from areno.usercode import load_named as load_named
+    from areno.run.trackers import TrackedRun as TrackedRun
+    from areno.run.trackers import Tracker as Tracker
 
 _names, __getattr__ = exporter(__name__, __file__)
 __all__ = ["API_VERSION", "Loaders", "hookimpl", "lazy", *_names]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from areno.sequences import RolloutSequence, SamplingParams, TrainSequence
+from areno.batch.sequences import RolloutSequence, SamplingParams, TrainSequence
 
 Message = dict[str, Any]
 

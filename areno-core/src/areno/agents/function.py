@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from areno.agents.types import AgentBatch, AgentContext, claims_in
-from areno.errors import ArenoError
-from areno.registry import installed
+from areno.base.errors import ArenoError
+from areno.base.plugins.registry import installed
+from areno.base.plugins.usercode import load_function, user_traceback
 from areno.rewards.calling import Failure
-from areno.usercode import load_function, user_traceback
 
 
 @dataclass(frozen=True)

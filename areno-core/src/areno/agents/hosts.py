@@ -19,9 +19,9 @@ import psutil
 from loky.backend import get_context
 
 from areno.agents.function import AgentFunction, Job
-from areno.errors import ArenoError
+from areno.base.errors import ArenoError
+from areno.base.plugins.usercode import given_object
 from areno.rewards.calling import Failure
-from areno.usercode import given_object
 
 _PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
 _SET_PARENT_DEATH_SIGNAL = 1  # Linux's prctl

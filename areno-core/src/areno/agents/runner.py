@@ -14,10 +14,9 @@ from areno.agents.function import Job
 from areno.agents.hosts import Processes, Threads
 from areno.agents.transcript import claimed
 from areno.agents.types import AgentBatch, AgentContext
-from areno.engine.service import Service
-from areno.errors import ArenoError
+from areno.base.errors import ArenoError
+from areno.batch.sequences import SamplingParams
 from areno.rewards.calling import Failure
-from areno.sequences import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Runner:
         self._waiting: deque[tuple[Play, Place | None]] = deque()
         self._running: dict[int, _Running] = {}
         self._numbers = itertools.count()
-        self._service: Service | None = None
+        self._wake: Callable[[], None] | None = None
         self._host = (Threads if in_process else Processes)(target, self._report)
 
     @property
@@ -71,11 +70,11 @@ class Runner:
         return self._host.takes_batch
 
     def close(self) -> None:
-        self._service = None
+        self._wake = None
         self._host.close()
 
-    def begin(self, play: Play, service: Service) -> None:
-        self._service = service
+    def begin(self, play: Play, wake: Callable[[], None]) -> None:
+        self._wake = wake
         places = [(item.prompt_index, item.sample_index) for item in play.batch.iter_samples()]
         self._waiting += [(play, None)] if self.takes_batch else [(play, place) for place in places]
 
@@ -129,8 +128,8 @@ class Runner:
 
     def _report(self, number: int, result: Any) -> None:
         self._reports.put((number, result))
-        if service := self._service:
-            service.wake()
+        if wake := self._wake:
+            wake()
 
 
 _CUT = re.compile("incomplete|LengthFinishReason")

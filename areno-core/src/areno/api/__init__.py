@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from areno.lazy import exporter
-from areno.registry import hints, installed
+from areno.base.plugins.lazy import exporter
+from areno.base.plugins.registry import hints, installed
 
 if TYPE_CHECKING:
     from areno.agents.types import AgentBatch as AgentBatch
@@ -12,6 +12,12 @@ if TYPE_CHECKING:
     from areno.agents.types import AgentTrajectory as AgentTrajectory
     from areno.agents.types import AgentTrajectoryTurn as AgentTrajectoryTurn
     from areno.agents.types import LossMaskPolicy as LossMaskPolicy
+    from areno.base.config import LoraConfig as LoraConfig
+    from areno.base.errors import ArenoError as ArenoError
+    from areno.batch.sequences import RolloutResult as RolloutResult
+    from areno.batch.sequences import RolloutSequence as RolloutSequence
+    from areno.batch.sequences import SamplingParams as SamplingParams
+    from areno.batch.sequences import TrainSequence as TrainSequence
     from areno.compat.algorithms import AlgorithmSpec as AlgorithmSpec
     from areno.compat.algorithms import get_algorithm as get_algorithm
     from areno.compat.algorithms import list_algorithms as list_algorithms
@@ -22,15 +28,9 @@ if TYPE_CHECKING:
     from areno.compat.trainer import PromptBatch as PromptBatch
     from areno.compat.trainer import PromptItem as PromptItem
     from areno.compat.trainer import Trainer as Trainer
-    from areno.config import LoraConfig as LoraConfig
-    from areno.errors import ArenoError as ArenoError
     from areno.rewards.record import RewardEvent as RewardEvent
     from areno.rewards.record import RewardRecord as RewardRecord
-    from areno.sequences import RolloutResult as RolloutResult
-    from areno.sequences import RolloutSequence as RolloutSequence
-    from areno.sequences import SamplingParams as SamplingParams
-    from areno.sequences import TrainSequence as TrainSequence
-    from areno.session import RolloutSession as RolloutSession
+    from areno.trainer.session import RolloutSession as RolloutSession
 
 _names, _export = exporter(__name__, __file__)
 __all__ = [*_names, *(f"{name}_loss_fn" for name in installed().names("losses"))]

@@ -10,11 +10,11 @@ from areno.agents.types import (
     AgentTrajectoryTurn,
     LossMaskPolicy,
 )
-from areno.lazy import exporter
+from areno.base.plugins.lazy import exporter
 from areno.rewards.record import RewardEvent, RewardRecord
 
 if TYPE_CHECKING:
-    from areno.session import RolloutSession
+    from areno.trainer.session import RolloutSession
 
 __all__ = [
     "AgentBatch",

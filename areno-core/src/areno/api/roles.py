@@ -1,3 +1,3 @@
-from areno.config import ModelRole
+from areno.base.config import ModelRole
 
 __all__ = ["ModelRole"]

@@ -11,11 +11,11 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from areno.base.errors import ArenoError
+from areno.base.records import FORMAT_VERSION
 from areno.checkpoint.source import ADAPTER_FILE, INDEX_FILE, STAMP_FILE, Source
 from areno.checkpoint.weights import stored_tensors
-from areno.errors import ArenoError
 from areno.nn.decoder import Decoder
-from areno.records import FORMAT_VERSION
 
 
 def export_model(model: Decoder, source: Source, folder: Path, shard_size: str = "5GB") -> None:

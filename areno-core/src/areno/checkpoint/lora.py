@@ -11,6 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from areno.base.config import LoraConfig
+from areno.base.errors import ArenoError, did_you_mean
 from areno.checkpoint.export import export_model, staged, write_json
 from areno.checkpoint.source import ADAPTER_FILE, Source, read_json
 from areno.checkpoint.templates import customise_chat
@@ -22,14 +24,12 @@ from areno.checkpoint.weights import (
     read_into,
     whole_tensors,
 )
-from areno.config import LoraConfig
-from areno.errors import ArenoError, did_you_mean
+from areno.distributed.group import Group
 from areno.nn.adapter import Place
 from areno.nn.decoder import Decoder
 from areno.nn.layers import Linear
 from areno.nn.lora import Adapters, LowRank
 from areno.nn.sharding import pieces, shrink
-from areno.parallel.group import Group
 
 _WEIGHTS_FILE = "adapter_model.safetensors"
 _LETTERS = {"down": "A", "up": "B"}

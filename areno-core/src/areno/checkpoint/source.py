@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from areno.chat import Chat
-from areno.choices import Hub
-from areno.device import ON_HOST, Placement
-from areno.errors import ArenoError
-from areno.hubs import download_model
+from areno.base.choices import Hub
+from areno.base.device import ON_HOST, Placement
+from areno.base.errors import ArenoError
+from areno.base.hubs import download_model
+from areno.base.plugins.registry import installed
+from areno.base.records import refuse_newer
+from areno.chat.chat import Chat
+from areno.distributed.group import ALONE, Group
 from areno.nn.adapter import ModelAdapter
 from areno.nn.decoder import Decoder
-from areno.parallel.group import ALONE, Group
-from areno.records import refuse_newer
-from areno.registry import installed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

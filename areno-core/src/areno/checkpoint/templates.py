@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from areno.chat import Chat, as_chat
+from areno.base.errors import ArenoError
+from areno.base.text import read_text
+from areno.chat.chat import Chat, as_chat
 from areno.checkpoint.source import GENERATION_FILE, Source
-from areno.errors import ArenoError
-from areno.text import read_text
 
 _TEMPLATE_FILE = "chat_template.jinja"
 _MARK = "\u2063probe\u2063"

@@ -10,14 +10,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from areno.base.device import ON_HOST, Placement
+from areno.base.errors import ArenoError
 from areno.checkpoint.source import Source
-from areno.device import ON_HOST, Placement
-from areno.errors import ArenoError
+from areno.distributed.group import ALONE, Group
 from areno.nn.adapter import ModelAdapter, Place
 from areno.nn.decoder import Decoder
 from areno.nn.lora import LowRank
 from areno.nn.sharding import Piece, pieces
-from areno.parallel.group import ALONE, Group
 
 _LAYER = re.compile(r"(?<=^layers\.)\d+")
 

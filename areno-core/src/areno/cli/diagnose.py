@@ -10,10 +10,10 @@ from importlib import metadata
 
 import click
 
+from areno.base.errors import ArenoError
+from areno.base.memory import available_bytes
+from areno.base.plugins.registry import KINDS, hints, installed
 from areno.cli.plugins import plugin_reports
-from areno.errors import ArenoError
-from areno.memory import available_bytes
-from areno.registry import KINDS, hints, installed
 
 
 @click.command()
@@ -76,7 +76,7 @@ def _findings() -> Iterator[tuple[str, str]]:
 def _gpu_findings() -> Iterator[tuple[str, str]]:
     import torch
 
-    from areno.device import why_no_gpu
+    from areno.base.device import why_no_gpu
     from areno.ops.dispatch import kernels_for
 
     if reason := why_no_gpu():

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from areno.errors import ArenoError
-from areno.registry import hints, installed
+from areno.base.errors import ArenoError
+from areno.base.plugins.registry import hints, installed
 
 _COMMANDS = {
     "run": ("areno.cli.train:run", "Train a model from a recipe file."),

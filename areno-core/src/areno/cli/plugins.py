@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
+from areno.base.errors import ArenoError
+from areno.base.extras import MissingExtra
+from areno.base.plugins.registry import Plugin, installed
 from areno.cli.scaffold import PLUGIN_KINDS, write_plugin
-from areno.errors import ArenoError
-from areno.extras import MissingExtra
-from areno.registry import Plugin, installed
 from areno.run.recipe import load_algorithm
 
 

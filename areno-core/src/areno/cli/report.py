@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from areno.report.page import write_report
+from areno.run.report.page import write_report
 
 
 @click.command()

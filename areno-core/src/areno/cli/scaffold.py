@@ -6,9 +6,9 @@ from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
-from areno.errors import ArenoError
-from areno.hookspecs import API_VERSION
-from areno.registry import installed
+from areno.base.errors import ArenoError
+from areno.base.plugins.hookspecs import API_VERSION
+from areno.base.plugins.registry import installed
 
 # By `--kind`: its hook's name, less the `areno_`.
 PLUGIN_KINDS = {

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
+from areno.base.plugins.registry import hints
 from areno.cli.flags import default_note, given, option
-from areno.registry import hints
 from areno.run.config import RunConfig
 from areno.run.recipe import choose_algorithm, config_types
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from areno.base.plugins.registry import installed
 from areno.compat.config import ArenoConfig
 from areno.compat.trainer import Trainer
 from areno.data.layouts import Layout
 from areno.learner.learner import LossFn
-from areno.registry import installed
 from areno.rewards.spec import load_reward_fn
 from areno.run.algorithm import Algorithm
 from areno.run.config import RewardConfig, RolloutConfig, RunConfig

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from areno import config
+from areno.base import config
 
 # They tune the original's GPU runtime and logging, and can change no result.
 _WITHOUT_EFFECT = {

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean, pstdev
 
+from areno.base.errors import ArenoError
+from areno.base.plugins.registry import installed
 from areno.checkpoint.export import export_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
-from areno.errors import ArenoError
 from areno.nn.adapter import ModelAdapter
 from areno.nn.decoder import Decoder
-from areno.registry import installed
 
 
 def compute_group_advantages(rewards: Sequence[float], eps: float = 1e-8) -> list[float]:

@@ -9,13 +9,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from areno import trainer
+from areno.base.config import Layout
+from areno.base.errors import ArenoError
+from areno.batch.sequences import RolloutResult, SamplingParams, TrainSequence
 from areno.compat.config import Areno, ArenoConfig
-from areno.config import Layout
 from areno.data.rows import Row, blaming, check_text_or_chat
-from areno.errors import ArenoError
 from areno.learner.learner import LossFn
-from areno.sequences import RolloutResult, SamplingParams, TrainSequence
+from areno.trainer import trainer
 
 
 @dataclass(frozen=True)

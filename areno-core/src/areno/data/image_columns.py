@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from areno.chat import as_chat
+from areno.base.errors import ArenoError
+from areno.chat.chat import as_chat
+from areno.chat.images import data_url, images_in, is_image
 from areno.data.rows import Row
-from areno.errors import ArenoError
-from areno.images import data_url, images_in, is_image
 
 _CHAT_KEYS = ("prompt", "messages", "chosen", "rejected")
 _MARKER = "<image>"

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from areno.base.errors import ArenoError
+from areno.base.text import read_text
 from areno.data.rows import MAX_DEPTH, MAX_ROW_CHARACTERS, Row, Rows
-from areno.errors import ArenoError
-from areno.text import read_text
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SPACE = re.compile(r"\s*")

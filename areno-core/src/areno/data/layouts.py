@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from areno.base.errors import ArenoError, did_you_mean
 from areno.data.rows import Row
-from areno.errors import ArenoError, did_you_mean
 
 # Our key -> the columns that stand for it, best first.
 _SYNONYMS = {

@@ -9,16 +9,16 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from areno import hubs
-from areno.choices import Hub
+from areno.base import hubs
+from areno.base.choices import Hub
+from areno.base.errors import ArenoError
+from areno.base.extras import import_extra
+from areno.base.plugins.usercode import given_object, load_function, user_traceback
+from areno.base.text import require_file
 from areno.data.json_files import JsonRows
 from areno.data.layouts import KNOWN_COLUMNS
 from areno.data.rows import Joined, Listed, Rows
 from areno.data.tables import TableRows
-from areno.errors import ArenoError
-from areno.extras import import_extra
-from areno.text import require_file
-from areno.usercode import given_object, load_function, user_traceback
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")

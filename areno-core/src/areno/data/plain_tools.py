@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from areno.chat import as_chat
+from areno.chat.chat import as_chat
 from areno.data.layouts import tools_of
 from areno.data.rows import Row
 

@@ -9,8 +9,8 @@ from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
-from areno.errors import ArenoError
-from areno.extras import import_extra
+from areno.base.errors import ArenoError
+from areno.base.extras import import_extra
 
 Row = dict[str, Any]
 

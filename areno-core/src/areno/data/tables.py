@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from areno.base.errors import ArenoError
+from areno.base.text import read_text
 from areno.data.rows import MAX_ROW_CHARACTERS, Row, Rows
-from areno.errors import ArenoError
-from areno.text import read_text
 
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;]*\n', re.IGNORECASE)

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from areno.device import upload
+from areno.base.device import upload
+from areno.batch.forest import Forest, PageTable, Visibility, Window, placed, split_marks
 from areno.engine.plan import Chunk, Context
-from areno.forest import Forest, PageTable, Visibility, Window, placed, split_marks
 from areno.nn.cache import Cache
 from areno.nn.decoder import Decoder
 from areno.ops.dispatch import Graphs, graphs_for

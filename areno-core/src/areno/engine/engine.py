@@ -8,15 +8,15 @@ from typing import Protocol
 
 import torch
 
+from areno.base.errors import ArenoError
+from areno.batch.sequences import Draw, RolloutSequence, SamplingParams
 from areno.engine.executor import CacheTooLarge, Job, Pass
 from areno.engine.plan import Plan
 from areno.engine.request import Decode, Request, Steering
 from areno.engine.sampler import Ask, Odds, Pick
 from areno.engine.scheduler import Scheduler, Stream
-from areno.errors import ArenoError
 from areno.nn.cache import CacheSize, Kind
 from areno.nn.decoder import Decoder
-from areno.sequences import Draw, RolloutSequence, SamplingParams
 
 _REMEMBERED_HOMES = 100_000
 

@@ -7,15 +7,15 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from areno.device import advising, release_memory, upload
+from areno.base.device import advising, release_memory, upload
+from areno.base.errors import ArenoError
+from areno.batch.forest import merge
+from areno.batch.tokens import ids_of
 from areno.engine.batches import DecodeSteps, forest_of
 from areno.engine.plan import Chunk, Plan
 from areno.engine.sampler import Ask, Odds, Pick, Picking
-from areno.errors import ArenoError
-from areno.forest import merge
 from areno.nn.cache import Cache, CacheSize
 from areno.nn.decoder import Decoder
-from areno.tokens import ids_of
 
 
 class CacheTooLarge(ArenoError):

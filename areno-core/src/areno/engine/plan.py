@@ -3,8 +3,8 @@
 from array import array
 from dataclasses import dataclass, field
 
-from areno.forest import StateSlots
-from areno.tokens import Coordinates
+from areno.batch.forest import StateSlots
+from areno.batch.tokens import Coordinates
 
 Copies = list[tuple[int, int]]  # (from slot, to slot)
 

@@ -7,9 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from areno.batch.sequences import Draw, FinishReason, RolloutSequence, SamplingParams
 from areno.engine.sampler import Ask
 from areno.engine.scheduler import Stream
-from areno.sequences import Draw, FinishReason, RolloutSequence, SamplingParams
 
 # (tokens, skip special tokens) -> text
 Decode = Callable[[Sequence[int], bool], str]

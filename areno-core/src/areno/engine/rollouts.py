@@ -5,9 +5,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from areno.batch.sequences import RolloutResult, RolloutSequence, SamplingParams
 from areno.engine.engine import TokenEvent
 from areno.engine.service import Service
-from areno.sequences import RolloutResult, RolloutSequence, SamplingParams
 
 
 class Rollouts:

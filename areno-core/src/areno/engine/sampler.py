@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from areno import ops
-from areno.device import download, upload
+from areno.base.device import download, upload
+from areno.base.errors import ArenoError
+from areno.batch.sequences import Kept, SamplingParams
 from areno.engine.truncation import MAX_KEPT_IDS, truncate
-from areno.errors import ArenoError
 from areno.nn.decoder import Decoder
-from areno.sequences import Kept, SamplingParams
 
 
 @dataclass(frozen=True)

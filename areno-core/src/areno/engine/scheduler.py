@@ -3,11 +3,11 @@
 from array import array
 from dataclasses import dataclass, field
 
+from areno.batch.tokens import Coordinates, coordinates_of, image_left
 from areno.engine.pages import Match, Page, PagePool
 from areno.engine.plan import Chunk, Context, Plan
 from areno.engine.states import States
 from areno.engine.windows import Windows
-from areno.tokens import Coordinates, coordinates_of, image_left
 
 
 @dataclass(eq=False)

@@ -7,11 +7,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from areno.batch.sequences import SamplingParams
+from areno.distributed.heartbeat import RankLost
 from areno.engine.engine import Engine, TokenEvent
 from areno.engine.request import Steering
 from areno.engine.sampler import Odds
-from areno.parallel.watch import RankLost
-from areno.sequences import SamplingParams
 
 Listener = Callable[[TokenEvent | Exception], None]
 

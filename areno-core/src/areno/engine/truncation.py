@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from areno.device import HOST, upload
+from areno.base.device import HOST, upload
+from areno.batch.sequences import SamplingParams
 from areno.ops.ranking import among_largest
-from areno.sequences import SamplingParams
 
 # A larger kept set is recorded by its size alone, which bounds the memory of a rollout.
 MAX_KEPT_IDS = 128

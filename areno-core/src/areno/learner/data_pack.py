@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from areno.learner.readouts import Readouts, column, sequence_ids
+from areno.learner.targets import Readouts, column, sequence_ids
 
 
 def data_pack(rows: Sequence[Readouts], logprobs: Tensor) -> dict[str, Any]:

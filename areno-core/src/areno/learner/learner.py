@@ -9,19 +9,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from areno.device import advising, release_memory
-from areno.errors import ArenoError
+from areno.base.device import advising, release_memory
+from areno.base.errors import ArenoError
+from areno.base.plugins.usercode import user_traceback
+from areno.batch.sequences import Draw, TrainSequence
+from areno.distributed.mesh import Mesh
 from areno.learner.data_pack import data_pack
 from areno.learner.limits import Limits, TooLarge, attempting
 from areno.learner.loss import Loss, LossBatch, declared
+from areno.learner.metrics import Tally
 from areno.learner.optimizer import AdamW
-from areno.learner.readouts import Reading, Readouts, column, read, sequence_ids
-from areno.learner.sharing import own_rows
-from areno.learner.tally import Tally
+from areno.learner.targets import Reading, Readouts, column, read, sequence_ids
+from areno.learner.zero import own_rows
 from areno.nn.decoder import Decoder
-from areno.parallel.mesh import Mesh
-from areno.sequences import Draw, TrainSequence
-from areno.usercode import user_traceback
 
 LossFn = Callable[..., Any]
 

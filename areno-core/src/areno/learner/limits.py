@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from areno.forest import merge
+from areno.batch.forest import merge
 from areno.learner import microbatch
-from areno.learner.readouts import Readouts
+from areno.learner.targets import Readouts
 
 # Past this many tokens the matrix products get no faster, and activations only cost memory.
 CPU_TOKENS, GPU_TOKENS = 640, 16384

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, get_args
 import torch
 from torch import Tensor
 
-from areno.errors import ArenoError
+from areno.base.errors import ArenoError
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from areno import ops
-from areno.config import OptimizerConfig
-from areno.device import HOST, advising
-from areno.errors import ArenoError
+from areno.base.config import OptimizerConfig
+from areno.base.device import HOST, advising
+from areno.base.errors import ArenoError
+from areno.base.signals import uninterrupted
 from areno.learner.moments import ByteMoments, Moments
-from areno.learner.sharing import Sharing
-from areno.signals import uninterrupted
+from areno.learner.zero import Sharing
 
 
 def learning_rate(config: OptimizerConfig, step: int) -> float:

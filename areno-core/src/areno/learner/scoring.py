@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import torch
 
-from areno.errors import ArenoError
+from areno.base.errors import ArenoError
+from areno.batch.sequences import Draw, TrainSequence
 from areno.learner.learner import Learner
 from areno.learner.limits import attempting
-from areno.learner.readouts import Readouts, column, read
-from areno.learner.sharing import own_rows
-from areno.learner.tally import Tally
+from areno.learner.metrics import Tally
+from areno.learner.targets import Readouts, column, read
+from areno.learner.zero import own_rows
 from areno.nn.decoder import Decoder
-from areno.sequences import Draw, TrainSequence
 
 
 @torch.inference_mode()

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from areno.errors import ArenoError
-from areno.images import ImageReader
+from areno.base.errors import ArenoError
+from areno.chat.images import ImageReader
 from areno.nn.attention import Attention
 from areno.nn.decoder import Block, Decoder, DecoderConfig
 from areno.nn.layers import GatedMLP

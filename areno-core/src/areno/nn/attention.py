@@ -5,11 +5,11 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from areno import ops
-from areno.forest import Forest, PageTable
+from areno.batch.forest import Forest, PageTable
+from areno.distributed.group import Group
 from areno.nn.cache import Cache, Mixer
 from areno.nn.layers import Linear, RMSNorm
 from areno.nn.rope import Rotary
-from areno.parallel.group import Group
 
 
 def attend(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from areno import ops
-from areno.device import ALIGNMENT, Placement, large_block, upload
-from areno.forest import Forest
+from areno.base.device import ALIGNMENT, Placement, large_block, upload
+from areno.batch.forest import Forest
 from areno.nn.sharding import Splittable
 
 # A slot for every token; for every recent token; or for a whole sequence.

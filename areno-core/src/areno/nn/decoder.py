@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from areno import ops
-from areno.device import ON_HOST, Placement
-from areno.errors import ArenoError
-from areno.forest import Forest
+from areno.base.device import ON_HOST, Placement
+from areno.base.errors import ArenoError
+from areno.batch.forest import Forest
+from areno.batch.sequences import TrainSequence
+from areno.batch.tokens import ids_of
+from areno.distributed.group import ALONE, Cut, Group
 from areno.nn.cache import Cache, Mixer, mixers
 from areno.nn.experts import Experts
 from areno.nn.layers import Embedding, Linear, RMSNorm
 from areno.nn.sharding import split_layers
 from areno.nn.vision import Vision
-from areno.parallel.group import ALONE, Cut, Group
-from areno.sequences import TrainSequence
-from areno.tokens import ids_of
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from areno import ops
-from areno.forest import Forest
+from areno.batch.forest import Forest
+from areno.distributed.group import ALONE, Group
 from areno.nn.cache import Cache, Mixer
 from areno.nn.layers import Gate
 from areno.nn.sharding import shrink
-from areno.parallel.group import ALONE, Group
 
 
 class Router(nn.Module):

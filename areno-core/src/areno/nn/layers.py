@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from areno import ops
+from areno.distributed.group import ALONE, Cut, Group
 from areno.nn.lora import Adapters
 from areno.nn.sharding import Splittable, shrink
-from areno.parallel.group import ALONE, Cut, Group
 
 
 class Embedding(nn.Module):

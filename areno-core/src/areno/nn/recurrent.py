@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from areno import ops
-from areno.forest import Forest, Visibility
+from areno.batch.forest import Forest, Visibility
+from areno.distributed.group import Group
 from areno.nn.cache import Cache, Mixer
 from areno.nn.sharding import shrink
-from areno.parallel.group import Group
 
 # (inputs [segments, tokens, ...] padded with zeros, lengths, states) -> (outputs, last states)
 Scan = Callable[[Sequence[Tensor], Tensor, Sequence[Tensor]], tuple[Tensor, Sequence[Tensor]]]

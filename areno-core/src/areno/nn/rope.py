@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from areno import ops
-from areno.errors import ArenoError
-from areno.forest import Forest
+from areno.base.errors import ArenoError
+from areno.batch.forest import Forest
 
 Settings = Mapping[str, Any]
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from areno.errors import ArenoError
-from areno.parallel.group import Cut, Group
+from areno.base.errors import ArenoError
+from areno.distributed.group import Cut, Group
 
 
 class Splittable(nn.Module):

@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from areno.device import ALIGNMENT, HOST, large_block
+from areno.base.device import ALIGNMENT, HOST, large_block
 from areno.nn.decoder import Decoder
 from areno.nn.experts import Experts
 from areno.nn.layers import Embedding, Linear

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from areno.device import upload
-from areno.forest import Forest
-from areno.tokens import Image
+from areno.base.device import upload
+from areno.batch.forest import Forest
+from areno.batch.tokens import Image
 
 _KEPT_BYTES = 512 << 20
 

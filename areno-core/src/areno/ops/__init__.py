@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from areno.forest import PageTable, Visibility
+from areno.batch.forest import PageTable, Visibility
 from areno.ops.delta import delta_rule as delta_rule
 from areno.ops.delta import delta_step as delta_step
 from areno.ops.dispatch import Fused, Op

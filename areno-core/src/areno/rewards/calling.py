@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Literal
 
-from areno.chat import as_chat
-from areno.errors import ArenoError
+from areno.base.errors import ArenoError
+from areno.base.plugins.usercode import user_traceback
+from areno.chat.chat import as_chat
 from areno.rewards.record import RewardRecord
 from areno.rewards.spec import RewardSpec
-from areno.usercode import user_traceback
 
 Cause = Literal["error", "timeout", "no score", "agent error", "agent timeout", "agent crash"]
 Form = Literal["record", "records", "group", "columns"]

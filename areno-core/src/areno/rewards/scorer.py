@@ -10,12 +10,12 @@ from functools import partial
 
 import cloudpickle
 
-from areno.contained import WorkerDied, Workers
-from areno.errors import ArenoError
+from areno.base.errors import ArenoError
+from areno.base.process_pool import WorkerDied, Workers
+from areno.base.signals import result_of
 from areno.rewards.calling import Failure, Functions, Outcome, timed_out
 from areno.rewards.record import RewardRecord
 from areno.rewards.spec import RewardSpec
-from areno.signals import result_of
 
 # An async function is cancelled at the limit. It is killed this much later, if it blocks its loop.
 _GRACE_S = 1.0

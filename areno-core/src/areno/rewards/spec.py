@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from areno.errors import ArenoError
-from areno.usercode import find_function, given_object, load_function, split_target
+from areno.base.errors import ArenoError
+from areno.base.plugins.usercode import find_function, given_object, load_function, split_target
 
 _SPEC = re.compile(r"(?:\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*)?([^=]+)(?:=(.*))?", re.S)
 

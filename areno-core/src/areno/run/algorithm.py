@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from areno.chat import Chat
-from areno.config import ModelRole
+from areno.base.config import ModelRole
+from areno.batch.sequences import TrainSequence
+from areno.chat.chat import Chat
 from areno.data.layouts import tools_of
 from areno.data.rows import Row, check_text_or_chat
 from areno.run.config import RewardConfig, RunConfig
 from areno.run.settings import InputSettings, SamplingSettings
-from areno.sequences import TrainSequence
 
 if TYPE_CHECKING:
     from areno.run.step import Step

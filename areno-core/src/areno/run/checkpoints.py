@@ -13,12 +13,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from areno.base.errors import ArenoError
+from areno.base.records import Line, refuse_newer
+from areno.base.signals import uninterrupted
 from areno.checkpoint.source import STAMP_FILE
-from areno.errors import ArenoError
-from areno.rank import STATE_FOLDER
-from areno.records import Line, refuse_newer
-from areno.signals import uninterrupted
-from areno.worker import Worker
+from areno.trainer.driver import Worker
+from areno.trainer.worker import STATE_FOLDER
 
 _PROGRESS_FILE = f"{STATE_FOLDER}/progress.json"
 _SCRATCH = ".scratch"

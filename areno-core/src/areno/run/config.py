@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from areno.config import (
+from areno.base.config import (
     ArenoConfig,
     Beta,
     DecayStyle,
@@ -14,7 +14,8 @@ from areno.config import (
     Offload,
     OptimizerConfig,
 )
-from areno.launcher import launched_size
+from areno.batch.sequences import SamplingParams
+from areno.distributed.launcher import launched_size
 from areno.run.settings import (
     Count,
     InputSettings,
@@ -23,7 +24,6 @@ from areno.run.settings import (
     RewardSettings,
     SamplingSettings,
 )
-from areno.sequences import SamplingParams
 
 
 class RunConfig(InputSettings):

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from areno.chat import Chat
+from areno.base.errors import ArenoError
+from areno.batch.sequences import TrainSequence
+from areno.chat.chat import Chat
 from areno.data.image_columns import column_images, shows_images, with_images
 from areno.data.layouts import Layout
 from areno.data.plain_tools import tools_as_text, uses_tools
 from areno.data.rows import Row, Rows, blaming, check_size
-from areno.errors import ArenoError
-from areno.sequences import TrainSequence
 
 # This many rows, spread over the dataset, are tokenised before the model loads.
 PROBED_ROWS = 256

@@ -11,7 +11,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from areno.run.samples import Sample, mean_reward
+from areno.run.rollout.samples import Sample, mean_reward
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _FAILURES = ("reward_failures", "agent_errors", "agent_crashes", "agent_timeouts")

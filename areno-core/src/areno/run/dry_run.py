@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from itertools import groupby
 from statistics import median
 
-from areno.chat import Chat
+from areno.batch.sequences import TrainSequence
+from areno.chat.chat import Chat
 from areno.run.config import RolloutConfig, RunConfig
 from areno.run.preflight import Inputs
-from areno.run.sampling import MADE_UP_ANSWER
-from areno.sequences import TrainSequence
+from areno.run.rollout.sampling import MADE_UP_ANSWER
 
 _SHOWN_ROWS = 3
 _SHOWN_CHARACTERS = 1200  # of each stretch of trained or untrained text

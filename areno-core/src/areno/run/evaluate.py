@@ -8,21 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from areno.chat import Chat
+from areno.base.config import InferenceConfig, LoraConfig
+from areno.base.errors import ArenoError
+from areno.chat.chat import Chat
 from areno.checkpoint.lora import find_model
 from areno.checkpoint.source import Source
-from areno.config import InferenceConfig, LoraConfig
 from areno.data.layouts import Layout
-from areno.errors import ArenoError
 from areno.run.algorithm import check_prompt, encode_prompt
 from areno.run.config import EvalConfig
 from areno.run.data import Encoder, Example, check_rows
 from areno.run.display import Display
 from areno.run.estimates import mean_and_interval, pass_at
-from areno.run.judge import Terms
 from areno.run.preflight import open_chat, open_sampler, open_scorer, read_dataset, reward_roles
-from areno.run.samples import Sample, sample_metrics
-from areno.trainer import Trainer
+from areno.run.rollout.reward_manager import Terms
+from areno.run.rollout.samples import Sample, sample_metrics
+from areno.trainer.trainer import Trainer
 
 # Samples in one rollout. Each ends with a few stragglers, so it should be many batches long.
 _SAMPLES_AT_ONCE = 1024

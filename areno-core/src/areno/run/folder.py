@@ -14,8 +14,8 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from areno.errors import ArenoError
-from areno.records import (
+from areno.base.errors import ArenoError
+from areno.base.records import (
     FORMAT_VERSION,
     METRICS_FILE,
     SAMPLES_FILE,

@@ -13,9 +13,11 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from areno.errors import ArenoError
+from areno.base.errors import ArenoError
+from areno.base.seeding import seed_everything
+from areno.base.signals import stops_handled_by, uninterrupted
+from areno.distributed.worker_loop import follow_if_launched
 from areno.ops.dispatch import kernels_for
-from areno.parallel.follower import follow_if_launched
 from areno.run import dry_run
 from areno.run.algorithm import Algorithm
 from areno.run.checkpoints import Progress, best_step
@@ -23,12 +25,10 @@ from areno.run.config import RunConfig
 from areno.run.data import Example, Feed, Position
 from areno.run.display import Display, Evaluation
 from areno.run.folder import RunFolder
-from areno.run.journal import Journal
-from areno.run.pipeline import Pipeline
+from areno.run.logger import Journal
 from areno.run.preflight import Given, Inputs, open_inputs
+from areno.run.rollout.pipeline import Pipeline
 from areno.run.step import Step
-from areno.seeding import seed_everything
-from areno.signals import stops_handled_by, uninterrupted
 
 _DEFAULT_EPOCHS = 10
 

@@ -6,28 +6,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from areno.chat import Chat
+from areno.base.config import ModelRole
+from areno.base.errors import ArenoError
+from areno.chat.chat import Chat
 from areno.checkpoint.source import Source
 from areno.checkpoint.templates import customise_chat
-from areno.config import ModelRole
 from areno.data.layouts import Layout
 from areno.data.locate import as_rows, open_rows
 from areno.data.rows import Row, Rows
-from areno.errors import ArenoError
 from areno.learner.learner import LossFn
 from areno.rewards.scorer import Score, Scorer
 from areno.rewards.spec import RewardSpec
-from areno.roles import check_role
 from areno.run.algorithm import Algorithm
 from areno.run.config import RewardConfig, RolloutConfig, RunConfig
 from areno.run.data import Dataset, Encoder, Example, check_rows
-from areno.run.episodes import EpisodeSampler
-from areno.run.judge import Terms
-from areno.run.sampling import AnswerSampler, Sampler
+from areno.run.rollout.episodes import EpisodeSampler
+from areno.run.rollout.reward_manager import Terms
+from areno.run.rollout.sampling import AnswerSampler, Sampler
 from areno.run.settings import InputSettings, RewardSettings, SamplingSettings
-from areno.sizing import Sizes
-from areno.trainer import Trainer
-from areno.worker import bytes_for_a_rank, plan_worker
+from areno.trainer.driver import bytes_for_a_rank, plan_worker
+from areno.trainer.memory_plan import Sizes
+from areno.trainer.roles import check_role
+from areno.trainer.trainer import Trainer
 
 Notice = Callable[[str], None]
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from areno.errors import ArenoError
-from areno.records import METRICS_FILE, read_lines
+from areno.base.errors import ArenoError
+from areno.base.plugins.usercode import given_object, naming_objects
+from areno.base.records import METRICS_FILE, read_lines
 from areno.run.config import RunConfig
 from areno.run.recipe import choose_algorithm
-from areno.usercode import given_object, naming_objects
 
 Reward = str | Path | Callable[..., Any]
 

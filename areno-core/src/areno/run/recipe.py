@@ -12,14 +12,14 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
-from areno.errors import ArenoError, did_you_mean
-from areno.records import SETTINGS_FILE, Head, given_settings
-from areno.registry import hints, installed
+from areno.base.errors import ArenoError, did_you_mean
+from areno.base.plugins.registry import hints, installed
+from areno.base.records import SETTINGS_FILE, Head, given_settings
+from areno.base.text import read_text
 from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
 from areno.run.config import RunConfig
 from areno.run.settings import MAYBE_PATH, InputSettings, flag
-from areno.text import read_text
 
 S = TypeVar("S", bound=InputSettings)
 _FILE_SUFFIX = re.compile(r"\.[a-z]+$")

@@ -7,12 +7,12 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from areno.choices import AttnBackend, Device, Hub, Precision
-from areno.config import RuntimeConfig
+from areno.base.choices import AttnBackend, Device, Hub, Precision
+from areno.base.config import RuntimeConfig
+from areno.base.errors import ArenoError
+from areno.batch.sequences import SamplingParams
 from areno.data.layouts import NAMEABLE_KEYS
-from areno.errors import ArenoError
 from areno.rewards.spec import RewardSpec
-from areno.sequences import SamplingParams
 
 Count = Annotated[int, Field(ge=1)]
 # Marks a string that names a local file or folder when it can, and something else otherwise.

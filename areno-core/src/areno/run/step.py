@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from areno.batch.sequences import TrainSequence
 from areno.learner.learner import LossFn
-from areno.learner.tally import combine
+from areno.learner.metrics import combine
 from areno.run.config import RunConfig
 from areno.run.data import Example, Feed
-from areno.run.pipeline import Pipeline
-from areno.run.samples import Sample, sample_metrics
-from areno.sequences import TrainSequence
-from areno.trainer import Trainer
+from areno.run.rollout.pipeline import Pipeline
+from areno.run.rollout.samples import Sample, sample_metrics
+from areno.trainer.trainer import Trainer
 
 # The original's --mini-bs, which its --gradient-accumulation-steps counts in.
 _ACCUMULATION_ROWS = 16

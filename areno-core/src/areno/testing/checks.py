@@ -12,14 +12,14 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from areno.base.config import ArenoConfig, LoraConfig, OptimizerConfig, RuntimeConfig
+from areno.batch.forest import merge
+from areno.batch.sequences import SamplingParams, TrainSequence
 from areno.checkpoint.lora import export_merged
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import load_model, named_pieces, named_views
-from areno.config import ArenoConfig, LoraConfig, OptimizerConfig, RuntimeConfig
-from areno.forest import merge
 from areno.learner.loss import Loss
-from areno.sequences import SamplingParams, TrainSequence
-from areno.trainer import Trainer
+from areno.trainer.trainer import Trainer
 
 _TOLERANCE = 1e-4
 # Of the largest gradient. One that is nearly zero is mostly rounding, in any implementation.

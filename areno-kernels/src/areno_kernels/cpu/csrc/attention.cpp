@@ -12,7 +12,7 @@ struct Block {
   i64 segment, kv_head, first, count;
 };
 
-// Mirrors `areno.forest.Visibility`, with the sizes of q [tokens, heads, dim] and
+// Mirrors `areno.batch.forest.Visibility`, with the sizes of q [tokens, heads, dim] and
 // k, v [slots, kv_heads, dim].
 struct Layout {
   i64 segments;

@@ -72,7 +72,7 @@ void attend(const Context& context, i64 heads, i64 group, i64 dim, float scale, 
 
 }  // namespace
 
-// `lengths`, `starts` and `pages` mirror `areno.forest.PageTable`. A window of 0 is none.
+// `lengths`, `starts` and `pages` mirror `areno.batch.forest.PageTable`. A window of 0 is none.
 static void paged_attention(i64 threads, i64 tokens, const i64* lengths, const i64* starts,
                             const i64* pages, i64 page_size, i64 heads, i64 kv_heads, i64 dim,
                             i64 window, float scale, const float* q, const float* k,

@@ -1,0 +1,1 @@
+"""This package holds what every layer needs: errors, settings, devices, files and signals."""

@@ -1,0 +1,145 @@
+"""The SDK's settings."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from areno.base.choices import AttnBackend, Device, Precision
+from areno.base.errors import did_you_mean
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Offload = Literal["none", "cpu"]
+DecayStyle = Literal["constant", "linear", "cosine"]
+
+
+class Settings(BaseModel):
+    """Frozen, and an unknown key is an error that suggests a known one."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"Unknown key '{key}'.{did_you_mean(key, cls.model_fields)}")
+        return values
+
+
+class OptimizerConfig(Settings):
+    lr: float = Field(1e-4, ge=0)
+    min_lr: float = Field(0.0, ge=0)
+    lr_warmup_steps: int = Field(0, ge=0)
+    lr_decay_steps: int = Field(0, ge=0)
+    lr_decay_style: DecayStyle = "constant"
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    weight_decay: float = Field(0.0, ge=0)
+    grad_clip_norm: float | None = Field(None, gt=0)
+    adam_8bit: bool = False
+    state_offload: Offload = "none"
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.lr_decay_style != "constant":
+            if self.min_lr > self.lr:
+                raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr}). Lower min_lr.")
+            if 0 < self.lr_decay_steps <= self.lr_warmup_steps:
+                raise ValueError("lr_decay_steps counts the warm-up, so it must be the larger.")
+        return self
+
+
+class RuntimeConfig(Settings):
+    """None means: work it out from the memory that is there."""
+
+    device: Device = "auto"
+    dtype: Precision = "auto"
+    attn_backend: AttnBackend = "auto"
+    eager_decode: bool = False
+    kv_block_size: int = Field(16, ge=1)
+    max_cache_tokens: int | None = Field(None, ge=1)
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    activation_checkpointing: bool | None = None
+
+
+class LoraConfig(Settings):
+    """New adapters of `rank`, or the saved ones at `adapter_path`."""
+
+    rank: int | None = Field(None, ge=1)
+    alpha: float = Field(16.0, gt=0)
+    target_modules: tuple[str, ...] | None = Field(None, min_length=1)
+    adapter_path: Path | None = None
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.adapter_path and self.model_fields_set & {"rank", "alpha", "target_modules"}:
+            raise ValueError("A saved LoRA adapter has its own rank, alpha and targets. Drop them.")
+        if not (self.adapter_path or self.rank):
+            raise ValueError("LoRA needs a rank (--lora-rank) or a saved adapter's path.")
+        return self
+
+
+@dataclass(frozen=True)
+class ModelRole:
+    """A model beside the actor. "critic" and "reward" give numbers; any other, log-probs."""
+
+    name: str
+    path: str
+    trainable: bool = False
+    optimizer_lr: float | None = None
+
+
+class Layout(Settings):
+    """The ranks' jobs. Rank 0 drives generation, so any ranks that only sample come first."""
+
+    world_size: int = Field(1, ge=1)
+    tp_size: int = Field(1, ge=1)
+    rollout_devices: int = Field(0, ge=0)
+    worker_timeout_s: float = Field(120.0, gt=0)
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if self.rollout_devices >= self.world_size:
+            raise ValueError("--rollout-devices must leave some of --world-size for training.")
+        common = math.gcd(self.world_size, self.rollout_devices)
+        if common % self.tp_size:
+            sizes = ", ".join(str(size) for size in range(1, common + 1) if not common % size)
+            others = " and --rollout-devices" * bool(self.rollout_devices)
+            raise ValueError(f"--tp-size must divide --world-size{others}. It can be {sizes}.")
+        return self
+
+    @property
+    def samplers(self) -> range:
+        return range(self.rollout_devices or self.world_size)
+
+    @property
+    def trainers(self) -> range:
+        return range(self.rollout_devices, self.world_size)
+
+    @property
+    def crews(self) -> list[range]:
+        return [self.samplers, self.trainers] if self.rollout_devices else [self.samplers]
+
+    @property
+    def replicas(self) -> int:
+        """Copies of the model that train."""
+        return len(self.trainers) // self.tp_size
+
+
+class ArenoConfig(Layout):
+    trains: ClassVar[bool] = True
+
+    optimizer: OptimizerConfig = OptimizerConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+    lora: LoraConfig | None = None
+    unfreeze_mm_tower: bool = False
+    max_running_prompts: int = Field(64, ge=1)
+    seed: int | None = None
+
+
+class InferenceConfig(ArenoConfig):
+    """For a model that never trains, so that no memory is set aside for that."""
+
+    trains: ClassVar[bool] = False

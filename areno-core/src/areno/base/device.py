@@ -1,0 +1,114 @@
+"""Where a model computes and in what precision, and moving tensors there without waiting."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from areno.base.choices import AttnBackend
+from areno.base.config import RuntimeConfig
+from areno.base.errors import ArenoError
+
+HOST = torch.device("cpu")
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device = HOST
+    dtype: torch.dtype = torch.float32  # of activations and matrices; vectors stay fp32
+    attn_backend: AttnBackend = "auto"
+
+    @classmethod
+    def of(cls, runtime: RuntimeConfig) -> "Placement":
+        device = choose_device(runtime.device)
+        usual = "float32" if device == HOST else "bfloat16"
+        dtype = getattr(torch, usual if runtime.dtype == "auto" else runtime.dtype)
+        return cls(device, dtype, runtime.attn_backend)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != HOST
+
+    def __str__(self) -> str:
+        return f"on {self.device.type} in {str(self.dtype).removeprefix('torch.')}"
+
+
+ON_HOST = Placement()
+
+
+def why_no_gpu() -> str | None:
+    if not torch.cuda.is_available():
+        return "torch sees no GPU" if torch.version.cuda else "this torch is a build for CPUs"
+    if torch.cuda.get_device_capability() < (8, 0):
+        return f"the {torch.cuda.get_device_name()} is older than Ampere (sm_80)"
+    return None
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted == "cpu":
+        return HOST
+    if not (reason := why_no_gpu()):
+        return torch.device("cuda", torch.cuda.current_device())
+    if wanted != "auto":
+        raise ArenoError(f"--device {wanted} cannot work: {reason}. Use --device cpu.")
+    return HOST
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A list, an array or a host tensor. A plain copy would wait for all the device's work."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor if device == HOST else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def download(tensors: Mapping[str, Tensor]) -> Callable[[], Mapping[str, Tensor]]:
+    """Starts the copies. The result waits for them, and not for work that was queued later."""
+    device = next(iter(tensors.values())).device
+    if device == HOST:
+        return lambda: tensors
+    copies = {name: tensor.to(HOST, non_blocking=True) for name, tensor in tensors.items()}
+    done = torch.get_device_module(device).Event()
+    done.record()
+
+    def arrival() -> Mapping[str, Tensor]:
+        done.synchronize()
+        return copies
+
+    return arrival
+
+
+def large_block(size: int, device: torch.device) -> Tensor:
+    """Uninitialised bytes. On a CPU, NumPy asks the system for large pages, and torch does not."""
+    if device != HOST:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    block = numpy.empty(size + ALIGNMENT, numpy.uint8)
+    return torch.from_numpy(block[-block.ctypes.data % ALIGNMENT :][:size])
+
+
+def free_bytes(device: torch.device) -> int:
+    """Of a GPU, within any `set_per_process_memory_fraction`."""
+    release_memory(device)
+    runtime = torch.get_device_module(device)
+    free, total = runtime.mem_get_info(device)
+    allowed = total * runtime.get_per_process_memory_fraction(device)
+    return int(min(free, allowed - runtime.memory_reserved(device)))
+
+
+def release_memory(device: torch.device) -> None:
+    """Or torch would cut the cache's block up for training, and never get it back whole."""
+    if device != HOST:
+        torch.get_device_module(device).empty_cache()
+
+
+@contextmanager
+def advising(advice: str, is_shared: bool = False) -> Iterator[None]:
+    """`is_shared`: other ranks wait in a collective, so the error has to end them all."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        kind = torch.OutOfMemoryError if is_shared else ArenoError
+        raise kind(f"The GPU ran out of memory. {advice}") from error

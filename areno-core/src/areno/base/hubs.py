@@ -1,0 +1,55 @@
+"""The hubs that models and datasets come from. One never stands in for the other."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from areno.base.choices import Hub
+from areno.base.errors import ArenoError
+from areno.base.extras import import_extra
+
+
+def download_model(name: str, hub: Hub, patterns: list[str], beside: Path | None = None) -> Path:
+    """The folder with the model's files that match. `beside` is an earlier download of it."""
+    if hub == "modelscope":
+        return _from_modelscope(name, repo_type="model", allow_patterns=patterns)
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with nullcontext() if beside else disable_progress_bars():
+            # The folder is named for its commit, and the hub may have moved on since.
+            revision = beside.name if beside else None
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except Exception as error:
+        raise _missing(name, "the Hugging Face hub", error, "`hf auth login`") from error
+
+
+def find_dataset(name: str, hub: Hub) -> str:
+    """What to give `datasets.load_dataset`."""
+    if hub == "modelscope":
+        return str(_from_modelscope(name, repo_type="dataset"))
+    if "/" in name:
+        return name
+    from huggingface_hub import dataset_info
+
+    try:  # the hub redirects an old name with no owner, but `datasets` refuses one
+        return dataset_info(name).id
+    except Exception as error:
+        raise _missing(name, "the Hugging Face hub", error, "`hf auth login`") from error
+
+
+def _from_modelscope(name: str, **options: Any) -> Path:
+    modelscope = import_extra("modelscope", "--model-hub modelscope")
+    try:
+        return Path(modelscope.snapshot_download(repo_id=name, **options))
+    except Exception as error:
+        raise _missing(name, "ModelScope", error, "`modelscope login`") from error
+
+
+def _missing(name: str, hub: str, error: Exception, login: str) -> ArenoError:
+    cause = str(error).strip().partition("\n")[0]
+    return ArenoError(
+        f"{name} is not a file or folder here, and {hub} did not give it: {cause}\n"
+        f"Check the name and the network; a gated one needs {login}."
+    )

@@ -1,0 +1,1 @@
+"""This package finds plugins and users' code, and loads them by name."""

@@ -1,0 +1,63 @@
+"""The formats of a run's settings and logs, and reading them back."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+from areno.base.errors import ArenoError
+
+FORMAT_VERSION = 1
+SETTINGS_FILE = "config.json"
+METRICS_FILE = "metrics.jsonl"
+SAMPLES_FILE = "samples.jsonl"
+
+Line = dict[str, Any]
+
+
+class Head(TypedDict):
+    """What the settings file holds beside the settings."""
+
+    format_version: int
+    id: str  # the run's, for trackers
+    directory: str  # paths are relative to it
+    given: list[str]  # the keys that were not left to their defaults
+    inputs: Mapping[str, int]  # checksums of the model, the template and the rows
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(path.read_bytes())
+        version = settings["format_version"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ArenoError(
+            f"{path.parent} is not a run's folder: it has no readable settings."
+        ) from error
+    refuse_newer(version, path.parent)
+    return dict(settings)
+
+
+def refuse_newer(version: int, what: object) -> None:
+    if version > FORMAT_VERSION:
+        raise ArenoError(f"{what} was saved by a newer AReno. Upgrade areno-core to open it.")
+
+
+def given_settings(path: Path) -> tuple[dict[str, Any], Path]:
+    """The settings that a run was given, and the folder that their paths are relative to."""
+    settings = read_settings(path)
+    return {key: settings[key] for key in settings["given"]}, Path(settings["directory"])
+
+
+def read_lines(path: Path) -> Iterator[tuple[Line, int]]:
+    """Each line and its size in bytes, up to one that a crash left unfinished."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for raw in file:
+            try:
+                line = json.loads(raw)
+            except ValueError:
+                return
+            if not (raw.endswith(b"\n") and isinstance(line, dict) and "step" in line):
+                return
+            yield line, len(raw)

@@ -1,0 +1,37 @@
+"""Reads text files as editors and spreadsheets save them."""
+
+import codecs
+from pathlib import Path
+
+from areno.base.errors import ArenoError, did_you_mean
+
+# UTF-32's marks come first: the little-endian one starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def require_file(path: Path, what: str) -> None:
+    if path.is_dir():
+        raise ArenoError(f"The {what} {path} is a folder. Give a file.")
+    if not path.exists():
+        neighbours = (other.name for other in path.parent.glob("*") if other.is_file())
+        raise ArenoError(f"The {what} {path} does not exist.{did_you_mean(path.name, neighbours)}")
+
+
+def read_text(path: Path, what: str) -> str:
+    """The file's text, without a byte-order mark and with every line ending as a line feed."""
+    require_file(path, what)
+    data = path.read_bytes()
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ArenoError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from error
+    if "\0" in text:
+        raise ArenoError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

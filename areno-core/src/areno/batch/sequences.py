@@ -1,0 +1,172 @@
+"""What goes into sampling, what comes out, and what goes into training."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from areno.batch.tokens import Tokens
+
+FinishReason = Literal["stop", "length"]
+
+# The tokens that could have been drawn: their ids; or, when top-k or top-p kept very many, their
+# number; or, under a grammar, one bit for each token of the vocabulary.
+Kept = tuple[int, ...] | int | bytes
+
+
+class SamplingParams(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    greedy: bool = False
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(-1, ge=-1)
+    max_new_tokens: int = Field(16, ge=1)
+    stop: list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    max_prompt_len: int | None = Field(None, ge=1)
+    max_context_len: int | None = Field(None, ge=2)
+    seed: int | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _stop_as_list(cls, stop: object) -> object:
+        stop = [stop] if isinstance(stop, str) else stop
+        if isinstance(stop, list | tuple) and "" in stop:
+            raise ValueError("a stop string cannot be empty")
+        return stop
+
+    @property
+    def is_greedy(self) -> bool:
+        # Colder than this, dividing by the temperature overflows; it picks the top token anyway.
+        return self.greedy or self.temperature < 1e-6
+
+    @property
+    def logprob_temperature(self) -> float:
+        """A greedy token's log-prob is that of the model's own distribution."""
+        return 1.0 if self.is_greedy else self.temperature
+
+    @property
+    def truncates(self) -> bool:
+        return not self.is_greedy and (self.top_k > 0 or self.top_p < 1)
+
+
+class Draw(BaseModel):
+    """How one token was sampled. Training scores it under the same distribution."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    temperature: float = Field(1.0, gt=0)
+    kept: Kept | None = None
+    weight_version: int = 0
+    forced: bool = False  # a grammar allowed nothing else
+    # The experts that each token went to, for the last few before this one: training replays them.
+    routes: tuple[bytes, ...] = Field((), repr=False)
+
+
+class RolloutSequence(BaseModel):
+    resp_tokens: list[int] = []
+    resp_logprobs: list[float] = []
+    draws: list[Draw] = Field([], repr=False)
+    text: str = ""
+    finish_reason: FinishReason = "length"
+
+
+class RolloutResult(BaseModel):
+    sequences: list[RolloutSequence] = []
+    prompt_tokens: Tokens = []
+
+
+class TrainSequence(BaseModel):
+    """One row to train on. Lists are aligned with `tokens`, or empty; `draws` has one entry for
+    each token outside the prompt."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    tokens: Tokens = []
+    prompt_mask: list[bool] = []
+    loss_mask: list[bool] = []
+    logprobs: list[float] = []
+    advantages: list[float] = []
+    returns: list[float] = []
+    values: list[float] = []
+    ref_logprobs: list[float] = []
+    proximal_logprobs: list[float] = []
+    draws: list[Draw] = Field([], repr=False)
+    reward: float = 0.0
+    # Where the context starts afresh, as when an agent's history is rewritten. It is still one
+    # sequence to the loss.
+    restarts: list[int] = []
+    # Short for a prompt_mask, and for advantages that are the same for every response token.
+    prompt_len: int | None = Field(None, ge=0)
+    scalar_advantage: float | None = None
+    # The original padded with this. Nothing here is padded or masked by id.
+    eos_token_id: int = 0
+
+    @classmethod
+    def from_rollout(
+        cls,
+        prompt_tokens: list[int],
+        sequence: RolloutSequence,
+        advantage: float | Sequence[float] = 0.0,
+    ) -> Self:
+        """`advantage` is one number, or one for each response token."""
+        prompt, response = len(prompt_tokens), len(sequence.resp_tokens)
+        each = list(advantage) if isinstance(advantage, Sequence) else [advantage] * response
+        return cls(
+            tokens=prompt_tokens + sequence.resp_tokens,
+            prompt_mask=[True] * prompt + [False] * response,
+            logprobs=[0.0] * prompt + sequence.resp_logprobs,
+            advantages=[0.0] * prompt + each,
+            draws=sequence.draws,
+        )
+
+    def model_post_init(self, _: object) -> None:
+        self.check_alignment()
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        return list(pairwise([0, *self.restarts, len(self.tokens)]))
+
+    def _expand_short_forms(self) -> None:
+        if self.prompt_len is not None:
+            mask = [index < self.prompt_len for index in range(len(self.tokens))]
+            if self.prompt_len > len(mask) or self.prompt_mask not in ([], mask):
+                raise ValueError("prompt_len disagrees with tokens or prompt_mask")
+            self.prompt_mask = mask
+        if self.scalar_advantage is not None:
+            mask = self.prompt_mask or [False] * len(self.tokens)
+            advantages = [0.0 if in_prompt else self.scalar_advantage for in_prompt in mask]
+            if self.advantages not in ([], advantages):
+                raise ValueError("scalar_advantage disagrees with advantages; clear one of them")
+            self.advantages = advantages
+
+    def check_alignment(self) -> None:
+        self._expand_short_forms()
+        for name in ("prompt_mask", "loss_mask", *TOKEN_COLUMNS):
+            if len(values := getattr(self, name)) not in (0, len(self.tokens)):
+                raise ValueError(
+                    f"{name} has {len(values)} entries for {len(self.tokens)} tokens; "
+                    "give one for each token, the prompt's too"
+                )
+        if not all(start < end for start, end in self.spans) and self.restarts:
+            raise ValueError("restarts must be rising indices of tokens, after the first")
+        if len(self.draws) not in (0, sampled := len(self.response_indices())):
+            raise ValueError(f"draws has {len(self.draws)} entries for {sampled} response tokens")
+
+    def response_indices(self) -> list[int]:
+        """The tokens outside the prompt. Nothing predicts a context's first, so never that one."""
+        mask = self.prompt_mask
+        return [
+            i for start, end in self.spans for i in range(start + 1, end) if not (mask and mask[i])
+        ]
+
+    def trained_indices(self) -> list[int]:
+        return [i for i in self.response_indices() if not self.loss_mask or self.loss_mask[i]]
+
+
+# The numbers that a row may give for each token.
+TOKEN_COLUMNS = ("logprobs", "advantages", "returns", "values", "ref_logprobs", "proximal_logprobs")

@@ -1,0 +1,87 @@
+"""Tokens that are more than their id: a piece of an image, or a token with its experts chosen.
+
+Each is an `int` that is equal only to a token with the same content. So whatever merges or caches
+equal prefixes is right about them without knowing of them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Annotated, Any, Self
+
+from pydantic import WrapValidator
+
+Coordinates = tuple[int, int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    digest: int  # of its pixels
+    inputs: Mapping[str, Any]  # what the model's tower takes
+    size: int  # in tokens
+    # Each token's place, counted from the first one's position. None: one after another, as text.
+    grid: Sequence[Coordinates] | None = None
+
+
+class Marked(int):
+    id: int
+    image: Image | None
+    offset: int  # within the image
+    route: bytes | None  # int16 [routed layers, experts a token]
+
+    def __new__(cls, id: int, image: Image | None, offset: int, route: bytes | None) -> Self:
+        chosen = int.from_bytes(blake2b(route, digest_size=7).digest()) if route else 0
+        # Negative, so that it is no plain id.
+        token = super().__new__(
+            cls, -1 - abs(hash((id, image.digest if image else 0, offset, chosen)))
+        )
+        token.id, token.image, token.offset, token.route = id, image, offset, route
+        return token
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Marked, (self.id, self.image, self.offset, self.route)
+
+
+def ids_of(tokens: Sequence[int]) -> list[int]:
+    return [token.id if isinstance(token, Marked) else token for token in tokens]
+
+
+def with_route(token: int, route: bytes) -> Marked:
+    if isinstance(token, Marked):
+        return Marked(token.id, token.image, token.offset, route)
+    return Marked(token, None, 0, route)
+
+
+def image_left(token: int) -> int:
+    """How many tokens of the same image follow this one."""
+    return token.image.size - 1 - token.offset if isinstance(token, Marked) and token.image else 0
+
+
+def coordinates_of(tokens: Sequence[int]) -> list[Coordinates] | None:
+    """For a sequence from its start. None if every token's are just its index."""
+    if not any(isinstance(token, Marked) and token.image and token.image.grid for token in tokens):
+        return None
+    found: list[Coordinates] = []
+    position = 0
+    for token in tokens:
+        if isinstance(token, Marked) and token.image and (grid := token.image.grid):
+            time, row, column = grid[token.offset]
+            found.append((position + time, position + row, position + column))
+            position += 0 if image_left(token) else 1 + max(map(max, grid))
+        else:
+            found.append((position, position, position))
+            position += 1
+    return found
+
+
+def _keep_marks(tokens: Any, validate: Any) -> Any:
+    plain = validate(tokens)
+    is_marked = min(plain, default=0) < 0
+    return (
+        [t if isinstance(t, Marked) else p for t, p in zip(tokens, plain, strict=True)]
+        if is_marked
+        else plain
+    )
+
+
+Tokens = Annotated[list[int], WrapValidator(_keep_marks)]

@@ -1,0 +1,94 @@
+"""Images in messages: finding them, reading them, and what a family does to prepare one."""
+
+import base64
+import hashlib
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from areno.base.errors import ArenoError
+from areno.batch.tokens import Coordinates
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+
+MAX_PIXELS = 40_000_000
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    tokens: list[int]  # what the template's placeholder becomes: many of it, and any markers
+    inputs: Any  # for the tower
+    grid: Sequence[Coordinates] | None = None
+
+
+class ImageReader(ABC):
+    placeholder: int  # the token that a template writes for an image
+
+    @abstractmethod
+    def prepare(self, picture: "Picture", number: int, tokenizer: Any) -> Prepared:
+        """`number` counts the chat's images from 0."""
+
+
+def is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url", "input_image")
+
+
+def images_in(messages: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
+    for message in messages:
+        content = message.get("content")
+        for part in filter(is_image, content if isinstance(content, list) else ()):
+            source = next(
+                (part[k] for k in ("image", "image_url", "url", "path") if part.get(k)), None
+            )
+            yield source["url"] if isinstance(source, Mapping) and "url" in source else source
+
+
+def read_picture(source: Any) -> tuple["Picture", int]:
+    """From a PIL image, bytes, a `data:` URL, a path or `datasets`' dict. Also gives its digest."""
+    import PIL.Image
+    import PIL.ImageOps
+
+    try:
+        if isinstance(source, Mapping):
+            source = source.get("bytes") or source.get("path")
+        if isinstance(source, str) and source.startswith("data:"):
+            source = base64.b64decode(source.partition(",")[2])
+        elif isinstance(source, str) and "://" in source:
+            raise ValueError("URLs are not fetched. Give a file, or a data: URL")
+        if not isinstance(source, PIL.Image.Image):
+            file = io.BytesIO(source if isinstance(source, bytes) else Path(source).read_bytes())
+            source = PIL.Image.open(file, formats=_FORMATS)
+        if source.width * source.height > MAX_PIXELS:
+            raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
+        picture = PIL.ImageOps.exif_transpose(source)
+        if picture.has_transparency_data:  # without its alpha, a drawing is often black on black
+            paper = PIL.Image.new("RGBA", picture.size, "white")
+            picture = PIL.Image.alpha_composite(paper, picture.convert("RGBA"))
+        picture = picture.convert("RGB")
+    except Exception as error:
+        cause = (
+            "not a PNG, JPEG, WebP, GIF or BMP"
+            if isinstance(error, PIL.UnidentifiedImageError)
+            else error
+        )
+        raise ArenoError(f"An image cannot be read: {cause}.") from error
+    digest = hashlib.blake2b(f"{picture.size}".encode() + picture.tobytes(), digest_size=7)
+    return picture, int.from_bytes(digest.digest())
+
+
+def data_url(source: Any) -> str:
+    """A file keeps its own bytes: as a PNG, a photograph would be many times as large."""
+    if isinstance(source, Mapping):
+        source = source.get("bytes") or source.get("path")
+    if isinstance(source, str) and source.startswith("data:"):
+        return source
+    if not isinstance(source, str | Path | bytes):
+        read_picture(source)[0].save(file := io.BytesIO(), "PNG")
+        source = file.getvalue()
+    content = source if isinstance(source, bytes) else Path(source).read_bytes()
+    return f"data:image/*;base64,{base64.b64encode(content).decode()}"

@@ -1,0 +1,129 @@
+"""Splits a reply into reasoning, text and tool calls. How it arrives cannot change the result."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from areno.chat.reasoning import Markers
+from areno.chat.tool_parsers import Schemas, ToolCall, ToolParser
+
+
+@dataclass(frozen=True)
+class Text:
+    kind: Literal["reasoning", "content"]
+    text: str
+
+
+Part = Text | ToolCall
+
+
+def unfinished_marker(text: str, markers: Sequence[str]) -> int:
+    """Where the end of `text` starts to spell one of `markers`; its length if it does not."""
+    first = max(0, len(text) - max(map(len, markers), default=0) + 1)
+    starts = (i for i in range(first, len(text)) if any(m.startswith(text[i:]) for m in markers))
+    return next(starts, len(text))
+
+
+class ReplyReader:
+    """Holds back only what may yet turn out to be markup, or the space around it.
+
+    A call comes out whole. One that is malformed, unfinished or of an unknown tool stays text.
+    """
+
+    def __init__(
+        self,
+        parser: ToolParser | None = None,
+        schemas: Schemas | None = None,
+        thinking: Markers | None = None,
+        is_thinking: bool = False,
+    ) -> None:
+        self._parser, self._schemas = parser, schemas or {}
+        self._starts = parser.call_starts if parser and schemas else ()
+        self._think_start, self._think_end = thinking or ("", "")
+        self._state = (
+            self._reasoning if is_thinking else self._opening if thinking else self._content
+        )
+        self.length = 0  # of all that was fed
+        self.call_spans: list[tuple[int, int]] = []
+        self._held = ""
+        self._tried = 0  # how much of a held call has failed to parse
+        self._after_markup = is_thinking
+        self._said_something = False
+
+    def feed(self, text: str, last: bool = False) -> list[Part]:
+        self._held += text
+        self.length += len(text)
+        parts: list[Part] = []
+        while True:
+            before = self._state, self._held
+            parts += (part for part in self._state(last) if isinstance(part, ToolCall) or part.text)
+            if (self._state, self._held) == before:
+                return parts
+
+    def _opening(self, last: bool) -> Iterator[Part]:
+        bare = self._held.lstrip()
+        if bare.startswith(self._think_start):
+            self._pass_markup(bare, len(self._think_start))
+            self._state = self._reasoning
+        elif last or not self._think_start.startswith(bare):
+            self._state = self._content
+        return iter(())
+
+    def _reasoning(self, last: bool) -> Iterator[Part]:
+        text, found = self._up_to([self._think_end], last)
+        yield Text("reasoning", text.rstrip() if last else text)
+        if found:
+            self._pass_markup(self._held.lstrip(), len(self._think_end))
+            self._state = self._content
+
+    def _content(self, last: bool) -> Iterator[Part]:
+        first_only = self._parser is not None and self._parser.calls_come_first
+        text, found = self._up_to(() if first_only and self._said_something else self._starts, last)
+        self._said_something |= bool(text.strip())
+        yield Text("content", text.rstrip() if last and self.call_spans else text)
+        if found and not (first_only and self._said_something):
+            self._state, self._tried = self._call, 0
+
+    def _call(self, last: bool) -> Iterator[Part]:
+        assert self._parser is not None
+        bare, end = self._held.lstrip(), self._parser.call_end
+        if not (last or end in bare[max(0, self._tried - len(end) + 1) :]):
+            return
+        self._tried = len(bare)
+        try:
+            call, length = self._parser.read_call(bare, self._schemas)
+        except ValueError:
+            if not last:
+                return
+            length = 1  # so that the search goes on after this marker's start
+        else:
+            if call.name in self._schemas:
+                self.call_spans.append((start := self.length - len(bare), start + length))
+                self._pass_markup(bare, length)
+                self._after_markup = not self._said_something  # or two texts would be glued
+                self._state = self._content
+                yield call
+                return
+        cut = len(self._held) - len(bare) + length
+        yield Text("content", self._held[:cut])
+        self._held, self._state = self._held[cut:], self._content
+        self._said_something, self._after_markup = True, False
+
+    def _up_to(self, markers: Sequence[str], last: bool) -> tuple[str, bool]:
+        """Takes the text that is surely before any marker, and says whether one comes next."""
+        if self._after_markup:
+            self._held = self._held.lstrip()
+        held = self._held
+        found = [index for marker in markers if (index := held.find(marker)) >= 0]
+        end = min(found, default=len(held) if last else unfinished_marker(held, markers))
+        text = (
+            held[:end].rstrip()
+            if found or ((markers or self.call_spans) and not last)
+            else held[:end]
+        )
+        self._held = held[len(text) :]
+        self._after_markup &= not text
+        return text, bool(found)
+
+    def _pass_markup(self, text: str, length: int) -> None:
+        self._held, self._after_markup = text[length:], True

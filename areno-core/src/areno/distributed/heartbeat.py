@@ -1,0 +1,114 @@
+"""Heartbeats. A collective fails or waits with no rank named; these name it."""
+
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+from areno.base.errors import ArenoError
+
+# Silence is counted in beats and not by the clock, so that suspending every rank harms none.
+_BEAT_S = 0.25
+_BEATS_AFTER_A_FAULT = 12
+_BEATS_TO_START = 480  # on top of the timeout: a rank has imports to do before its first
+
+
+class RankLost(ArenoError):
+    """The ranks can no longer work together."""
+
+
+def is_from_a_peer(error: BaseException) -> bool:
+    """Whether this is how another rank's failure shows."""
+    text = str(error).lower() if isinstance(error, RuntimeError) else ""
+    return "gloo" in text or "remote process exited" in text  # NCCL's words
+
+
+def give_up(reason: str) -> NoReturn:
+    print(f"Error: {reason}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def beat(store: Any, rank: int, timeout_s: float, parent: int | None) -> None:
+    """For every rank but 0: shows that it is alive, and ends it if rank 0 is not."""
+    silence = 0
+
+    def send() -> None:
+        nonlocal silence
+        try:
+            while True:
+                store.add(f"beats/{rank}", 1)
+                silence = 0
+                time.sleep(_BEAT_S)
+        except RuntimeError:
+            give_up(f"Rank 0 died, so rank {rank} stops.")
+
+    def listen() -> None:
+        nonlocal silence
+        while (silence := silence + 1) * _BEAT_S < timeout_s and parent in (None, os.getppid()):
+            time.sleep(_BEAT_S)
+        give_up(f"Rank 0 stopped answering, so rank {rank} stops.")
+
+    for job in (send, listen):
+        threading.Thread(target=job, daemon=True).start()
+
+
+class Watch:
+    """Rank 0's view of the others."""
+
+    def __init__(
+        self,
+        store: Any,
+        world_size: int,
+        timeout_s: float,
+        processes: Mapping[int, Any],
+        on_loss: Callable[[str], None],
+    ) -> None:
+        self.verdict: str | None = None
+        self._store, self._ranks, self._processes = store, range(1, world_size), processes
+        self._patience, self._on_loss = timeout_s / _BEAT_S, on_loss
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+
+    def have_all_come(self) -> bool:
+        if self.verdict:
+            raise RankLost(self.verdict)
+        return all(self._store.add(f"beats/{rank}", 0) for rank in self._ranks)
+
+    def blame(self) -> str | None:
+        """After a collective has failed: the cause, which by now should be near."""
+        self._patience = min(self._patience, _BEATS_AFTER_A_FAULT)
+        self._ended.wait(2 * _BEATS_AFTER_A_FAULT * _BEAT_S)
+        return self.verdict
+
+    def close(self) -> None:
+        self._ended.set()
+
+    def _watch(self) -> None:
+        heard = dict.fromkeys(self._ranks, (0, 0))  # its count of beats, and when that last rose
+        for now in itertools.count():
+            if self._ended.wait(_BEAT_S):
+                return
+            for rank in self._ranks:
+                count = self._store.add(f"beats/{rank}", 0)
+                # Another machine's rank comes when its launcher starts it.
+                may_be_late = now < _BEATS_TO_START or rank not in self._processes
+                if count != heard[rank][0] or (not count and may_be_late):
+                    heard[rank] = count, now
+                if (fault := self._fault(rank, now - heard[rank][1])) and not self._ended.is_set():
+                    self.verdict = f"Rank {rank} {fault}"
+                    self._ended.set()
+                    self._on_loss(self.verdict)
+                    return
+
+    def _fault(self, rank: int, silence: int) -> str | None:
+        if self._store.check([f"errors/{rank}"]):
+            return f"failed:\n{self._store.get(f'errors/{rank}').decode()}"
+        if rank in self._processes and (status := self._processes[rank].exitcode) is not None:
+            return f"died, with status {status}."
+        if silence > self._patience:
+            return f"has not answered for {silence * _BEAT_S:.0f} s (--worker-timeout-s)."
+        return None

@@ -1,0 +1,174 @@
+"""What training needs besides the actor's weights: optimizers, and the other trained roles.
+
+Each rank writes its own chunks of whole tensors, so any other layout can read them back.
+"""
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from areno.base.errors import ArenoError
+from areno.distributed.group import Group
+from areno.learner.learner import Learner
+from areno.learner.moments import ByteMoments
+from areno.nn.sharding import Piece, pieces
+
+_FACTS_FILE = "roles.json"
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    tensor: Tensor
+    offsets: torch.Size
+    whole: torch.Size
+    is_optional: bool = False
+
+    @property
+    def place(self) -> ChunkStorageMetadata:
+        return ChunkStorageMetadata(self.offsets, self.tensor.shape)
+
+
+def save_state(learners: Mapping[str, Learner], crew: Group, folder: Path) -> None:
+    with _plain_errors(OSError, f"Cannot write {folder}"):
+        dcp.save(
+            {}, checkpoint_id=folder, planner=_Saver(_chunks(learners, saving=True)), **_among(crew)
+        )
+    facts = {
+        role: {"updates": learner.optimizer.steps, "max_tokens": learner.limits.max_tokens}
+        for role, learner in learners.items()
+    }
+    if not crew.rank:
+        (folder / _FACTS_FILE).write_text(json.dumps(facts, indent=2))
+
+
+def load_state(learners: Mapping[str, Learner], crew: Group, folder: Path) -> None:
+    for learner in learners.values():
+        learner.optimizer.forget_state()
+    with _plain_errors(ArenoError, f"{folder} does not fit these settings"):
+        dcp.load(
+            {},
+            checkpoint_id=folder,
+            planner=_Loader(_chunks(learners, saving=False)),
+            **_among(crew),
+        )
+    facts = json.loads((folder / _FACTS_FILE).read_bytes())
+    for role, learner in learners.items():
+        learner.optimizer.steps = facts[role]["updates"]
+        learner.optimizer.round_masters()
+        # The cut into micro-batches sets the order of the sums, and so the last bits.
+        learner.limits = learner.limits.with_recorded_budget(facts[role]["max_tokens"])
+
+
+def _chunks(learners: Mapping[str, Learner], saving: bool) -> dict[str, _Chunk]:
+    chunks = {}
+    for role, learner in learners.items():
+        optimizer, crew = learner.optimizer, learner.mesh.crew
+        for piece in pieces(learner.model):
+            if not (moments := optimizer.moments.get(parameter := piece.parameter)):
+                continue
+            name, owned = f"{role}.{piece.path}.{piece.leaf}", optimizer.sharing.owned(parameter)
+            master = optimizer.masters.get(parameter)
+            held = (parameter.detach(), 0) if master is None else (master, owned.start)
+            # The actor's weights are the checkpoint itself, unless that has them rounded.
+            found = {"weight": replace(_chunk(piece, *held), is_optional=role == "actor")}
+            if saving and role == "actor" and master is None:
+                found.clear()
+            if isinstance(moments, ByteMoments):  # its blocks follow the layout, and fit no other
+                layout = f"rank {crew.rank} of {crew.size} at width {learner.mesh.tp.size}"
+                for kind, tensor in moments.tensors().items():
+                    whole = _Chunk(tensor, torch.Size([0] * tensor.ndim), tensor.shape)
+                    chunks[f"{name}.8-bit {kind} of {layout}"] = whole
+            else:
+                for kind, flat in moments.tensors().items():
+                    found[kind] = _chunk(piece, flat.view(parameter[owned].shape), owned.start)
+            chunks |= {f"{name}.{piece.part}.{k}": c for k, c in found.items() if c.tensor.numel()}
+    return chunks
+
+
+def _chunk(piece: Piece, held: Tensor, first_row: int) -> _Chunk:
+    """`held` stands for the parameter's rows from `first_row` on."""
+    start = max(piece.rows.start, first_row)
+    tensor = held[start - first_row : max(start, piece.rows.stop) - first_row]
+    own, cut = piece.of(piece.parameter), piece.cut
+    offsets = [start - piece.rows.start, *[0] * (own.ndim - 1)]
+    if cut:
+        offsets[cut.dim] += cut.start
+    return _Chunk(
+        tensor, torch.Size(offsets), torch.Size(cut.whole_shape(own) if cut else own.shape)
+    )
+
+
+class _Saver(dcp.DefaultSavePlanner):
+    def __init__(self, chunks: Mapping[str, _Chunk]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._chunks = chunks
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        return dcp.SavePlan(
+            [
+                dcp.WriteItem(
+                    MetadataIndex(name, chunk.offsets),
+                    WriteItemType.SHARD,
+                    tensor_data=TensorWriteData(
+                        chunk.place, TensorProperties.create_from_tensor(chunk.tensor), chunk.whole
+                    ),
+                )
+                for name, chunk in self._chunks.items()
+            ]
+        )
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
+        return self._chunks[write_item.index.fqn].tensor
+
+
+class _Loader(dcp.DefaultLoadPlanner):
+    def __init__(self, chunks: Mapping[str, _Chunk]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._chunks = chunks
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata is not None
+        items = []
+        for name, chunk in self._chunks.items():
+            stored = self.metadata.state_dict_metadata.get(name)
+            if stored is None and chunk.is_optional:
+                continue
+            if not (isinstance(stored, TensorStorageMetadata) and stored.size == chunk.whole):
+                hint = " --adam-8bit needs the layout that saved it." * ("8-bit" in name)
+                raise ValueError(f"it has no {name} of shape {[*chunk.whole]}.{hint}")
+            items += create_read_items_for_chunk_list(name, stored, [chunk.place])
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self._chunks[index.fqn].tensor
+
+
+def _among(crew: Group) -> dict[str, Any]:
+    return {"process_group": crew.handle, "no_dist": crew.size == 1}
+
+
+@contextmanager
+def _plain_errors(kind: type[Exception], what: str) -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        try:
+            yield
+        except dcp.CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            raise kind(f"{what}: {cause.__context__ or cause}") from None

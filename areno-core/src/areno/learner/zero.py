@@ -1,0 +1,72 @@
+"""How ranks share an update: gradients are summed, and each replica steps its own rows."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from areno.distributed.group import Group
+from areno.distributed.mesh import Mesh
+from areno.learner.targets import Readouts
+from areno.nn.sharding import Piece, pieces
+
+
+def own_rows(rows: Sequence[Readouts], dp: Group, unit_rows: int = 1) -> list[Readouts]:
+    """This replica's share, balanced by tokens. Rows with one prompt stay together."""
+    if dp.size == 1:
+        return list(rows)
+    groups: dict[tuple[int, ...], list[Readouts]] = defaultdict(list)
+    for start in range(0, len(rows), unit_rows):
+        first = rows[start]
+        groups[tuple(first.sequence.tokens[: first.indices[0]])] += rows[start : start + unit_rows]
+
+    def tokens(prompt: tuple[int, ...]) -> int:
+        return len(prompt) + sum(len(row.sequence.tokens) - len(prompt) for row in groups[prompt])
+
+    return [row for prompt in dp.share(list(groups), tokens) for row in groups[prompt]]
+
+
+class Sharing:
+    def __init__(self, model: nn.Module | None = None, mesh: Mesh | None = None) -> None:
+        self.mesh = mesh or Mesh()
+        self._pieces: dict[Tensor, list[Piece]] = defaultdict(list)
+        for piece in pieces(model) if model and self.mesh.tp.size > 1 else ():
+            self._pieces[piece.parameter].append(piece)
+
+    def owned(self, parameter: Tensor) -> slice:
+        """The rows that this replica updates. Vectors and odd sizes are updated by all alike."""
+        dp, rows = self.mesh.dp, len(parameter)
+        if parameter.ndim < 2 or rows % dp.size:
+            return slice(0, rows)
+        return slice(rows // dp.size * dp.rank, rows // dp.size * (dp.rank + 1))
+
+    def reduce(self, parameter: Tensor, grad: Tensor) -> Tensor:
+        """Completes the owned rows of `grad`, and returns this rank's part of its squared norm."""
+        tp, dp, owned = self.mesh.tp, self.mesh.dp, self.owned(parameter)
+        copies = grad.new_full([len(grad)], tp.size, dtype=torch.float64)  # ranks that count a row
+        for piece in self._pieces.get(parameter, ()):
+            if cut := piece.cut:
+                copies[piece.rows].fill_(cut.copies)
+                if cut.copies > 1:
+                    piece.of(grad).copy_(cut.of(tp.added(piece.of(grad), cut)))
+            elif grad.device.type != "cpu":  # its atomics would let the ranks' copies drift apart
+                tp.sum_(piece.of(grad)).div_(tp.size)
+        if len(own := grad[owned]) == len(grad):
+            dp.sum_(grad)
+            copies *= dp.size
+        else:
+            total = torch.empty_like(own)
+            dist.reduce_scatter(total, list(grad.chunk(dp.size)), group=dp.handle)
+            grad.zero_()
+            own.copy_(total)
+        # Row by row: one fp32 sum over millions of elements loses the small ones.
+        norms = torch.linalg.vector_norm(own.view(len(own), -1), dim=1).double()
+        return (norms.square() / copies[owned]).sum()
+
+    def spread(self, parameter: Tensor) -> None:
+        """Gives every replica the rows that each has updated."""
+        if len(own := parameter[self.owned(parameter)]) < len(parameter):
+            dp = self.mesh.dp
+            dist.all_gather(list(parameter.chunk(dp.size)), own.clone(), group=dp.handle)

@@ -1,0 +1,95 @@
+"""What a run tells people as it goes: trackers, warnings, and the closing lines and report."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from areno.base.plugins.registry import installed
+from areno.run.config import RunConfig
+from areno.run.data import Dataset
+from areno.run.display import Display
+from areno.run.folder import BOARD_FOLDER, RunFolder
+from areno.run.report.page import write_report
+from areno.run.step import Step
+from areno.run.trackers import TensorBoard, TrackedRun, Tracker
+
+_IDLE_STEPS_TO_WARN = 5
+
+
+class Journal:
+    def __init__(self, config: RunConfig, folder: RunFolder, display: Display) -> None:
+        self._config, self._folder, self._display = config, folder, display
+        board = TensorBoard(config.metrics_log_dir or folder.path / BOARD_FOLDER)
+        others = {name: installed().load("trackers", name)() for name in config.tracker}
+        self._waiting: dict[str, Tracker] = {"tensorboard": board, **others}
+        self._trackers: dict[str, Tracker] = {}
+        self._idle_steps = 0
+
+    def open(self, steps_done: int, inputs: Mapping[str, int]) -> None:
+        folder = self._folder
+        folder.begin(steps_done, inputs)
+        next_step = folder.metrics[-1]["step"] + 1 if folder.metrics else 0
+        run = TrackedRun(folder.id, folder.path, self._config.model_dump(mode="json"), next_step)
+        for name, tracker in self._waiting.items():
+            self._trackers[name] = tracker
+            with self._forgiving(name):
+                tracker.open(run)
+
+    def close(self) -> None:
+        for name, tracker in list(self._trackers.items()):
+            with self._forgiving(name):
+                tracker.close()
+
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._folder.log_metrics(step, metrics)
+        for name, tracker in list(self._trackers.items()):
+            with self._forgiving(name):
+                tracker.log(step, metrics)
+
+    def show_step(self, step: Step, total: int, metrics: Mapping[str, float]) -> None:
+        self._display.step(step.number, total, metrics)
+        rewards = {(sample.group, sample.reward) for sample in step.samples if sample.scored}
+        groups = {group for group, _ in rewards}
+        all_alike = len(rewards) == len(groups) < sum(sample.scored for sample in step.samples)
+        computed = any(count for key, count in metrics.items() if key.endswith("computed_tokens"))
+        idle = self._idle_steps = self._idle_steps + 1 if all_alike or not computed else 0
+        if idle == _IDLE_STEPS_TO_WARN or _IDLE_STEPS_TO_WARN > idle == step.number == total:
+            cut_off = metrics.get("rollout/truncated_frac", 0) > 0.5
+            self._display.say(
+                f"Warning: {f'{idle} steps in a row' if idle > 1 else 'the step'} had nothing to "
+                "learn from: no group's rewards differed. "
+                "Check the reward against samples.jsonl"
+                + (
+                    ", and raise --max-new-tokens, which cuts most responses off."
+                    if cut_off
+                    else "."
+                )
+            )
+
+    def sum_up(self, step: int, stopped: bool) -> None:
+        path, say = self._folder.path, self._display.say
+        with self._forgiving("report"):
+            write_report([path], path / "report.html")
+        say(f"Saved step {step} as {path / 'final'} after {self._display.elapsed}")
+        say(
+            f"Add --resume --save-path {path} to go on."
+            if stopped
+            else f"Report: {path / 'report.html'}"
+        )
+
+    def count_skipped(self, datasets: Sequence[Dataset]) -> None:
+        for dataset in datasets:
+            limit = f"{dataset.encoder.limit} tokens ({dataset.encoder.limit_flag})"
+            causes = {f"they are longer than {limit}": dataset.too_long}
+            causes["they cannot be rendered"] = dataset.refused
+            for cause, rows in causes.items():
+                if rows:
+                    self._display.say(f"Skipped {len(rows)} rows of {dataset.name}: {cause}.")
+
+    @contextmanager
+    def _forgiving(self, name: str) -> Iterator[None]:
+        """Nothing that only shows a run may end it."""
+        try:
+            yield
+        except Exception as error:
+            self._trackers.pop(name, None)
+            self._display.say(f"Warning: {name} failed, and the run goes on without it: {error}")

@@ -1,0 +1,117 @@
+"""Samples by running an agent."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from areno.agents.episode import Proxy, join_responses
+from areno.agents.runner import Limits, Outcome, Play, Runner
+from areno.agents.transcript import record_of
+from areno.agents.types import AgentBatch
+from areno.base.plugins.registry import installed
+from areno.batch.sequences import SamplingParams
+from areno.chat.tool_parsers import choose_parser
+from areno.data.image_columns import with_data_urls
+from areno.run.data import Example
+from areno.run.rollout.reward_manager import Terms
+from areno.run.rollout.samples import Sample
+from areno.run.rollout.sampling import Batch, Sampler
+from areno.run.settings import SamplingSettings
+
+_DEFAULT_EPISODES = 128
+
+
+class EpisodeSampler(Sampler):
+    def __init__(self, config: SamplingSettings, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        assert config.agent_fn is not None
+        self._new_proxy = installed().load("proxies", "server")
+        self._parser = choose_parser(self.chat.template, config.tool_parser)
+        self._truncated_reward: float | None = getattr(config, "truncated_reward", None)
+        at_once = config.max_episodes or (1 if config.agent_in_process else _DEFAULT_EPISODES)
+        limits = Limits(at_once, config.max_turns, config.agent_timeout_s)
+        self._plays: dict[Batch, Play] = {}
+        self.runner = Runner(config.agent_fn, config.agent_in_process, limits)
+
+    def close(self) -> None:
+        self.runner.close()
+        if proxy := vars(self).pop("_proxy", None):
+            proxy.close()
+
+    @cached_property
+    def _proxy(self) -> Proxy:
+        proxy: Proxy = self._new_proxy(
+            self._trainer._worker.service, self.chat, self._parser, self._notice
+        )
+        return proxy
+
+    def finish(self, batch: Batch) -> list[Sample]:
+        samples = super().finish(batch)
+        # So that running into a limit never beats finishing, whatever the rewards' scale.
+        lowest = min([0.0, *(sample.reward for sample in samples if sample.scored)])
+        cut = lowest if self._truncated_reward is None else self._truncated_reward
+        return [replace(s, reward=cut) if s.overran and batch.terms else s for s in samples]
+
+    def drop(self, batch: Batch) -> None:
+        self.runner.drop(self._plays.pop(batch))
+
+    def _collect(self) -> None:
+        self.runner.tend()
+
+    def _begin(self, batch: Batch, n_samples: int, params: SamplingParams) -> None:
+        outcomes: dict[int, dict[int, Outcome]] = defaultdict(dict)
+
+        def ended(group: int, index: int, outcome: Outcome) -> None:
+            outcomes[group][index] = outcome
+            if len(outcomes[group]) == n_samples:
+                in_order = [outcomes[group][index] for index in range(n_samples)]
+                batch.scoring[group] = self._score(
+                    batch.examples[group], group, in_order, batch.terms
+                )
+
+        rows = [
+            with_data_urls(e.row, e.image_folder) if e.image_folder else e.row
+            for e in batch.examples
+        ]
+        tokens = [example.prompt_tokens for example in batch.examples]
+        items = AgentBatch(rows, [row.get("prompt") for row in rows], tokens, n_samples)
+        self._plays[batch] = Play(items, params, self._proxy, ended)
+        self.runner.begin(self._plays[batch], self._trainer._worker.service.wake)
+
+    def _score(
+        self, example: Example, group: int, outcomes: Sequence[Outcome], terms: Terms
+    ) -> Callable[[], list[Sample]]:
+        samples = [_sample(example, group, outcome) for outcome in outcomes]
+        whole = [i for i, each in enumerate(outcomes) if not (each.failure or each.truncated)]
+        records = [
+            record_of(example.row, outcomes[i].turns, self.chat, self._metadata(group, i))
+            for i in whole
+        ]
+        wait = self.judge.start([samples[index] for index in whole], records, terms)
+
+        def finish() -> list[Sample]:
+            for index, scored in zip(whole, wait(), strict=True):
+                samples[index] = scored
+            return samples
+
+        return finish
+
+
+def _sample(example: Example, group: int, outcome: Outcome) -> Sample:
+    response, own = join_responses(outcome.turns), outcome.rewards
+    if outcome.truncated:
+        response.finish_reason = "length"
+    each = own if isinstance(own, list) else ()
+    total = {} if own is None else {"agent": sum(own) if isinstance(own, list) else own}
+    return Sample(
+        example,
+        group,
+        response,
+        rewards=total,
+        failure=outcome.failure,
+        turns=outcome.turns,
+        turn_rewards=each,
+        overran=outcome.truncated,
+    )

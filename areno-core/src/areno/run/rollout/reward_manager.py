@@ -1,0 +1,100 @@
+"""Gives samples their rewards, and watches how many get none."""
+
+import math
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from areno.base.errors import ArenoError
+from areno.chat.chat import Chat
+from areno.rewards.calling import Failure
+from areno.rewards.record import RewardRecord
+from areno.rewards.scorer import Score, Scorer
+from areno.run.rollout.samples import Sample
+from areno.trainer.trainer import Trainer
+
+# The rewards are judged on at least this many of the latest groups.
+_GROUPS_TO_JUDGE = 16
+_MOST_WARNINGS = 10
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a reward is the sum of."""
+
+    scorer: Scorer | None = None
+    model_chat: Chat | None = None  # it renders samples for the reward model, if there is one
+    agents_own: bool = False  # what the agent returns
+
+    def __bool__(self) -> bool:
+        return bool(self.scorer or self.model_chat or self.agents_own)
+
+
+class Judge:
+    def __init__(self, trainer: Trainer, notice: Callable[[str], None]) -> None:
+        self._trainer, self._notice = trainer, notice
+        self._latest: deque[list[Sample]] = deque()
+        self._reported: set[tuple[str, str]] = set()
+
+    def start(
+        self, samples: Sequence[Sample], records: Sequence[RewardRecord], terms: Terms
+    ) -> Callable[[], list[Sample]]:
+        """Starts scoring one group. The returned function waits, and gives the scored samples."""
+        wait = terms.scorer.submit(records) if terms.scorer and records else None
+
+        def finish() -> list[Sample]:
+            scores = wait() if wait else [Score()] * len(records)
+            if (chat := terms.model_chat) and records:
+                # As text, since a reward model has its own tokenizer and template.
+                rows = [chat.encode_conversation(record.messages) for record in records]
+                values = self._trainer.score_rewards("reward", rows)
+                scores = [score.plus("model", v) for score, v in zip(scores, values, strict=True)]
+            return [_scored(*pair, terms) for pair in zip(samples, scores, strict=True)]
+
+        return finish
+
+    def note(self, groups: Sequence[list[Sample]]) -> None:
+        self._latest += groups
+        while len(self._latest) > max(len(groups), _GROUPS_TO_JUDGE):
+            self._latest.popleft()
+        for sample in (sample for group in groups for sample in group):
+            if failure := sample.failure:
+                if (
+                    kind := (failure.cause, re.split(r"[:\d]", failure.gist)[0])
+                ) not in self._reported and len(self._reported) < _MOST_WARNINGS:
+                    self._notice(
+                        f"Warning: a sample of {sample.example.place} is left out. {failure.detail}"
+                    )
+                self._reported.add(kind)
+
+    def check_mostly_scored(self, at_end: bool = False) -> None:
+        """Too few groups say little, until there will be no more."""
+        samples = [sample for group in self._latest for sample in group]
+        failed = [(sample.example.place, sample.failure) for sample in samples if sample.failure]
+        if 2 * len(failed) > len(samples) and (at_end or 2 * len(self._latest) >= _GROUPS_TO_JUDGE):
+            usual = Counter(failure.cause for _, failure in failed).most_common(1)[0][0]
+            place, failure = next(each for each in reversed(failed) if each[1].cause == usual)
+            raise ArenoError(
+                f"{len(failed)} of the last {len(samples)} samples got no reward. A wrong answer "
+                f"should get a low number. On {place}: {failure.detail}"
+            )
+
+
+def _scored(sample: Sample, score: Score, terms: Terms) -> Sample:
+    if terms.agents_own:
+        score = score.plus("agent", sample.rewards.get("agent"))
+    failure = score.failure
+    if terms and not (failure or math.isfinite(score.total)):
+        failure = Failure(
+            "no score",
+            "No reward gave a finite number"
+            + (", and the agent returned none." if terms.agents_own else "."),
+        )
+    return replace(
+        sample,
+        reward=math.nan if failure else score.total,
+        rewards=dict(score.terms),
+        failure=failure,
+        turn_rewards=sample.turn_rewards if terms.agents_own else (),
+    )

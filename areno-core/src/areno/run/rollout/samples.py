@@ -1,0 +1,118 @@
+"""A scored answer or episode, and the metrics of many."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, repeat
+from statistics import fmean
+from typing import Any
+
+from areno.agents.episode import Turn, as_row
+from areno.agents.transcript import marked_text, messages_of
+from areno.batch.sequences import RolloutSequence, TrainSequence
+from areno.chat.chat import Chat
+from areno.data.rows import Row
+from areno.rewards.calling import Failure
+from areno.run.data import Example
+
+
+@dataclass(frozen=True)
+class Sample:
+    example: Example
+    group: int  # the same for the samples of one prompt
+    response: RolloutSequence  # of an episode, every turn's in order
+    reward: float = math.nan  # NaN if it got no score
+    rewards: dict[str, float] = field(default_factory=dict)  # each term, before its weight
+    failure: Failure | None = None
+    turns: Sequence[Turn] | None = None  # an agent's
+    turn_rewards: Sequence[float] = ()  # the part of `reward` that each turn earned
+    overran: bool = False  # the episode ran into its limit on turns or context
+
+    @property
+    def scored(self) -> bool:
+        return not math.isnan(self.reward)
+
+    @property
+    def row(self) -> Row:
+        return self.example.row
+
+    @property
+    def prompt(self) -> Any:
+        own = self.row.get("prompt")
+        return own if isinstance(own, str | list) else self.turns[0].messages if self.turns else ""
+
+    @property
+    def turn_lengths(self) -> list[int]:
+        responses = [turn.response for turn in self.turns] if self.turns else [self.response]
+        return [len(response.resp_tokens) for response in responses]
+
+    @property
+    def token_rewards(self) -> list[float]:
+        """For each response token. A turn's is on its last token, and the rest on the very last."""
+        rewards = [0.0] * len(self.response.resp_tokens)
+        for end, reward in zip(accumulate(self.turn_lengths), self.turn_rewards, strict=False):
+            rewards[end - 1] = reward
+        rewards[-1] += self.reward - sum(self.turn_rewards)
+        return rewards
+
+    def to_train(self, advantage: float | Sequence[float] = 0.0) -> TrainSequence:
+        """`advantage` is one number, or one for each response token."""
+        if self.turns is None:
+            return TrainSequence.from_rollout(self.example.prompt_tokens, self.response, advantage)
+        row = as_row(self.turns)
+        each = iter(advantage) if isinstance(advantage, Sequence) else repeat(advantage)
+        row.advantages = [0.0 if in_prompt else next(each) for in_prompt in row.prompt_mask]
+        return row
+
+    def summary(self, chat: Chat) -> dict[str, Any]:
+        """As samples.jsonl has it."""
+        summary = {
+            "group": self.group,
+            "row": self.example.index,
+            "prompt": self.prompt,
+            "completion": self.response.text,
+            "reward": self.reward if self.scored else None,
+            "rewards": self.rewards,
+            "finish_reason": self.response.finish_reason,
+        }
+        if self.turns is not None:
+            summary |= {
+                "messages": messages_of(self.turns),
+                "contexts": marked_text(self.turns, chat),
+            }
+        return summary | (
+            {"failure": self.failure.cause, "detail": self.failure.gist} if self.failure else {}
+        )
+
+
+def mean_reward(samples: Sequence[Sample]) -> float | None:
+    rewards = [sample.reward for sample in samples if sample.scored]
+    return fmean(rewards) if rewards else None
+
+
+def sample_metrics(samples: Sequence[Sample], prefix: str, rewarded: bool) -> dict[str, float]:
+    logprobs = [logprob for sample in samples for logprob in sample.response.resp_logprobs]
+    metrics = {
+        "generated_tokens": len(logprobs),
+        "response_length": len(logprobs) / len(samples),
+        "truncated_frac": fmean(sample.response.finish_reason == "length" for sample in samples),
+    }
+    if prefix == "rollout" and logprobs:  # greedy tokens estimate nothing
+        metrics["entropy"] = -fmean(logprobs)
+    causes = Counter(sample.failure.cause for sample in samples if sample.failure)
+    if samples[0].turns is not None:
+        metrics["turns"] = fmean(len(sample.turns or ()) for sample in samples)
+        metrics |= {
+            "agent_errors": causes.pop("agent error", 0),
+            "agent_crashes": causes.pop("agent crash", 0),
+        }
+        metrics["agent_timeouts"] = causes.pop("agent timeout", 0)
+    if rewarded:
+        metrics |= {"reward_failures": causes.total(), "reward_timeouts": causes["timeout"]}
+        metrics["reward_errors"] = causes["error"]
+        if (mean := mean_reward(samples)) is not None:
+            metrics["rewards_mean"] = mean
+        for name in dict.fromkeys(name for sample in samples for name in sample.rewards):
+            metrics[f"reward/{name}"] = fmean(s.rewards[name] for s in samples if name in s.rewards)
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}

@@ -1,0 +1,144 @@
+"""Rolls examples out, as single answers or as an agent's episodes, and has them scored."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+from areno.base.errors import ArenoError
+from areno.batch.sequences import RolloutSequence, SamplingParams
+from areno.chat.chat import Chat
+from areno.engine.rollouts import Rollouts
+from areno.rewards.record import RewardRecord
+from areno.rewards.scorer import Score
+from areno.run.data import Example
+from areno.run.rollout.answers import AnswerRecords
+from areno.run.rollout.reward_manager import Judge, Terms
+from areno.run.rollout.samples import Sample
+from areno.trainer.trainer import Trainer
+
+MADE_UP_ANSWER = "The answer is 1."
+
+
+@dataclass(eq=False)
+class Batch:
+    """Examples being sampled. A group's scoring starts as it ends, while the others go on."""
+
+    examples: Sequence[Example]
+    terms: Terms
+    # For each group that has ended, by its index: a function that waits for its scored samples.
+    scoring: dict[int, Callable[[], list[Sample]]] = field(default_factory=dict)
+
+
+class Sampler(ABC):
+    def __init__(
+        self,
+        trainer: Trainer,
+        chat: Chat,
+        terms: Terms,
+        eval_terms: Terms,
+        notice: Callable[[str], None],
+    ) -> None:
+        self.chat, self.judge = chat, Judge(trainer, notice)
+        self.rewarded = bool(terms)
+        self.metadata: dict[str, int] = {}  # for every record
+        self._trainer, self._notice = trainer, notice
+        self._terms = {False: terms, True: eval_terms or terms}  # by whether the rows are held out
+
+    def begin(
+        self,
+        examples: Sequence[Example],
+        n_samples: int,
+        params: SamplingParams,
+        held_out: bool = False,
+    ) -> Batch:
+        self._begin(batch := Batch(examples, self._terms[held_out]), n_samples, params)
+        return batch
+
+    def advance(self) -> None:
+        """Moves every batch that has begun along a little."""
+        self._trainer._worker.service.pump()
+        self._collect()
+
+    def finish(self, batch: Batch) -> list[Sample]:
+        try:
+            self._collect()
+            while len(batch.scoring) < len(batch.examples):
+                self.advance()
+        finally:
+            self.drop(batch)
+        groups = [batch.scoring[group]() for group in range(len(batch.examples))]
+        self.judge.note(groups)
+        return [sample for group in groups for sample in group]
+
+    def try_reward(
+        self, examples: Sequence[Example], n_samples: int, held_out: bool = False
+    ) -> Score:
+        return Score()
+
+    @abstractmethod
+    def drop(self, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def _begin(self, batch: Batch, n_samples: int, params: SamplingParams) -> None: ...
+
+    @abstractmethod
+    def _collect(self) -> None:
+        """Starts scoring the groups that have ended."""
+
+    def _metadata(self, group: int, index: int) -> dict[str, int]:
+        return {"prompt_index": group, "sample_index": index, **self.metadata}
+
+
+class AnswerSampler(Sampler):
+    @cached_property
+    def _in_flight(self) -> dict[Batch, Rollouts]:
+        return {}
+
+    @cached_property
+    def _answers(self) -> AnswerRecords:
+        return AnswerRecords(self.chat)
+
+    def try_reward(
+        self, examples: Sequence[Example], n_samples: int, held_out: bool = False
+    ) -> Score:
+        """Scores a made-up answer, so that a broken function shows before the model loads."""
+        if (scorer := self._terms[held_out].scorer) is None:
+            return Score()
+        tokens = self.chat.encode(MADE_UP_ANSWER)
+        made_up = RolloutSequence(
+            resp_tokens=tokens, resp_logprobs=[0] * len(tokens), text=MADE_UP_ANSWER
+        )
+        faults = []
+        for example in examples[:: -(-len(examples) // 3)]:
+            records = self._records(example, [made_up] * n_samples, 0)
+            score = scorer.submit(records)()[0]
+            if not score.failure or score.failure.cause == "no score":
+                return score
+            faults.append(
+                f"{example.place}, tried with the answer {MADE_UP_ANSWER!r}: {score.failure.detail}"
+            )
+        raise ArenoError(
+            f"{faults[0]}\nA reward must give a number for any answer, a wrong one too."
+        )
+
+    def drop(self, batch: Batch) -> None:
+        self._in_flight.pop(batch).close()
+
+    def _begin(self, batch: Batch, n_samples: int, params: SamplingParams) -> None:
+        prompts = [example.prompt_tokens for example in batch.examples]
+        self._trainer._last_params = params  # for rows that an algorithm builds with no draws
+        self._in_flight[batch] = Rollouts(self._trainer._worker.service, prompts, n_samples, params)
+
+    def _collect(self) -> None:
+        for batch, rollouts in self._in_flight.items():
+            for group, result in rollouts.ended():
+                example = batch.examples[group]
+                samples = [Sample(example, group, each) for each in result.sequences]
+                records = self._records(example, result.sequences, group)
+                batch.scoring[group] = self.judge.start(samples, records, batch.terms)
+
+    def _records(
+        self, example: Example, responses: Sequence[RolloutSequence], group: int
+    ) -> list[RewardRecord]:
+        return [*self._answers.of(example, responses, partial(self._metadata, group))]

@@ -1,0 +1,99 @@
+"""Where a run's metrics go besides its own files. Core offers these through the trackers hook."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from areno.base.extras import import_extra
+from areno.base.plugins.hookspecs import Loaders, hookimpl
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    id: str  # the same after a resume
+    folder: Path
+    settings: Mapping[str, Any]
+    next_step: int  # what was logged from here on before a resume is void
+
+
+class Tracker(ABC):
+    """It is made before the model loads, which is the time to find a library missing."""
+
+    @abstractmethod
+    def open(self, run: TrackedRun) -> None: ...
+
+    @abstractmethod
+    def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class TensorBoard(Tracker):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.expanduser()
+
+    def open(self, run: TrackedRun) -> None:
+        from tensorboardX import SummaryWriter
+
+        self._writer = SummaryWriter(
+            str(self._folder), purge_step=run.next_step or None, flush_secs=10
+        )
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases(Tracker):
+    def __init__(self) -> None:
+        self._library = import_extra("wandb", "--tracker wandb")
+
+    def open(self, run: TrackedRun) -> None:
+        self._run = self._library.init(
+            project=os.environ.get("WANDB_PROJECT", "areno"),
+            name=os.environ.get("WANDB_NAME", run.folder.resolve().name),
+            id=run.id,
+            resume="allow",
+            dir=run.folder,
+            config=dict(run.settings),
+        )
+        # Its own step cannot go back, as ours does after a crash.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **metrics})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class Trackio(Tracker):
+    def __init__(self) -> None:
+        self._library = import_extra("trackio", "--tracker trackio")
+
+    def open(self, run: TrackedRun) -> None:
+        self._library.init(
+            project=os.environ.get("TRACKIO_PROJECT", "areno"),
+            name=f"{run.folder.resolve().name}-{run.id[:4]}",
+            resume="allow",
+            config=dict(run.settings),
+            embed=False,
+        )
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._library.log(dict(metrics), step=step)
+
+    def close(self) -> None:
+        self._library.finish()
+
+
+@hookimpl
+def areno_trackers() -> Loaders:
+    return {"wandb": lambda: WeightsAndBiases, "trackio": lambda: Trackio}

@@ -1,0 +1,131 @@
+"""Shares the memory that is there between the model, the cache and the activations."""
+
+import math
+from dataclasses import dataclass
+from typing import get_args
+
+from torch import Tensor
+
+from areno.base.config import ArenoConfig
+from areno.base.errors import ArenoError
+from areno.learner.limits import CPU_TOKENS, GPU_TOKENS, Limits
+from areno.learner.targets import LOGITS_PER_CHUNK
+from areno.nn.cache import Kind, bytes_in_a_slot, mixers
+from areno.nn.decoder import Decoder
+from areno.nn.layers import Linear
+
+_FLOAT = 4
+# Below this, repeating prompts across micro-batches costs more than recomputing activations.
+_SMALLEST_BUDGET = 256
+_STATES_A_SEAT = 3
+# Long prompts are prefilled in chunks, so that running requests keep moving.
+_CPU_PASS, _GPU_PASS = 512, 8192
+_LARGEST_IMAGE = 4096  # it is never cut, so it may take a pass over that size
+# Of a GPU, for a pass's activations, the sampler and recorded steps.
+_GPU_WORKSPACE = 4 << 30
+
+
+@dataclass(frozen=True)
+class Sizes:
+    cache_pages: int
+    pass_tokens: int
+    limits: Limits
+    training_bytes: int
+    available_bytes: int
+    checkpoint_bytes: int
+    cache_bytes_per_token: int
+    # Only for models with sliding windows or recurrent layers.
+    seats: int | None
+    window: int
+    window_pages: int
+    state_slots: int
+
+    def check_training_fits(self) -> None:
+        if self.training_bytes > self.available_bytes:
+            raise ArenoError(
+                f"Training this model takes {self.training_bytes / 1e9:.1f} GB for weights, "
+                f"gradients and AdamW, and {self.available_bytes / 1e9:.1f} GB is available. "
+                "Use --lora-rank or --adam-8bit, free some memory, or choose a smaller model."
+            )
+
+
+def _state_bytes(parameter: Tensor, config: ArenoConfig) -> int:
+    """AdamW's, for each value: two moments, and a master if the value is narrow."""
+    master = _FLOAT * (parameter.itemsize < _FLOAT)
+    return master + 2 * (1 if config.optimizer.adam_8bit else _FLOAT)
+
+
+def resident_bytes(model: Decoder, config: ArenoConfig) -> int:
+    """A rank's weights, and for those that train, the gradient and its share of AdamW's state."""
+    is_away = model.placement.on_gpu and config.optimizer.state_offload == "cpu"
+    share = 0 if is_away else 1 / config.replicas
+    return sum(
+        p.nbytes + p.requires_grad * int(p.numel() * (_FLOAT + share * _state_bytes(p, config)))
+        for p in model.parameters()
+    )
+
+
+def _shares(spare: int, on_gpu: bool) -> tuple[int, int]:
+    """The cache's bytes, and those of training's activations."""
+    if on_gpu:  # they take turns
+        return spare - min(spare // 3, _GPU_WORKSPACE + spare // 20), spare * 3 // 4
+    # Half each, because the allocator may keep the activations' memory through a rollout.
+    return spare // 2, spare // 2
+
+
+def plan_sizes(model: Decoder, config: ArenoConfig, available_bytes: int) -> Sizes:
+    """`model` may be on the meta device; `available_bytes` is from before loading it."""
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    dtype, on_gpu = model.placement.dtype, model.placement.on_gpu
+    if weights > available_bytes:
+        raise ArenoError(
+            f"This model's weights take {weights / 1e9:.1f} GB, and {available_bytes / 1e9:.1f} GB "
+            f"is available. {'Raise --tp-size, free' if on_gpu else 'Free'} some memory, or choose "
+            "a smaller model."
+        )
+    runtime, training = config.runtime, resident_bytes(model, config)
+    resident = training if training <= available_bytes else weights
+    share, activations = _shares(available_bytes - resident, on_gpu)
+    pass_tokens = _GPU_PASS if on_gpu else _CPU_PASS
+
+    per_cached, per_recent, per_state = (bytes_in_a_slot(model, k, dtype) for k in get_args(Kind))
+    window = max((mixer.window or 0 for mixer in mixers(model)), default=0)
+    # A request's own state, those that it saves, and its window. They get at most half.
+    page = runtime.kv_block_size
+    window_pages = -(-window // page) + 2 if window else 0
+    per_seat = _STATES_A_SEAT * per_state + window_pages * page * per_recent
+    seats = max(1, min(config.max_running_prompts, share // 2 // per_seat)) if per_seat else None
+    rest = max(share - (seats or 0) * per_seat, share // 2)
+    cache_tokens = runtime.max_cache_tokens or rest // max(per_cached, _FLOAT)
+    window_pages = window_pages and (seats or 0) * window_pages + -(
+        -(pass_tokens + _LARGEST_IMAGE) // page
+    )
+
+    # Each projection's input and output, and as much again for what lies between them.
+    linears = [module for module in model.layers.modules() if isinstance(module, Linear)]
+    widths = sum(sum(linear.weight.shape) for linear in linears)
+    widths += sum(
+        layer.router.top_k * 3 * sum(layer.down_proj.shape[1:]) for layer in model.experts
+    )
+    # A chunk of a recurrent layer keeps its state and its decays for the backward pass.
+    per_token = 2 * dtype.itemsize * widths + per_state // 2
+    fitting = max(0, activations - 2 * _FLOAT * LOGITS_PER_CHUNK) // per_token
+    recompute_above = {None: fitting, True: 0, False: math.inf}[runtime.activation_checkpointing]
+    max_tokens = runtime.micro_batch_tokens or max(fitting, _SMALLEST_BUDGET)
+    fill, efficient = runtime.micro_batch_tokens is not None, GPU_TOKENS if on_gpu else CPU_TOKENS
+    limits = Limits(max_tokens, recompute_above, fill, efficient)
+    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
+    saved = sum(p.nbytes + p.numel() * _state_bytes(p, config) for p in trained)
+    return Sizes(
+        -(-cache_tokens // page),
+        pass_tokens,
+        limits,
+        training,
+        available_bytes,
+        config.tp_size * saved,
+        per_cached,
+        seats,
+        window,
+        window_pages,
+        _STATES_A_SEAT * (seats or 0) * bool(per_state),
+    )

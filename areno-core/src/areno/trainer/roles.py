@@ -1,0 +1,89 @@
+"""The models of a worker: the actor, and those that score its samples."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from areno.base.config import ArenoConfig, ModelRole, OptimizerConfig
+from areno.base.device import Placement
+from areno.base.errors import ArenoError
+from areno.checkpoint.lora import Lora, attach_lora
+from areno.checkpoint.source import Source
+from areno.checkpoint.weights import fill_weights
+from areno.distributed.group import Group
+from areno.distributed.mesh import Mesh
+from areno.nn.decoder import Decoder
+from areno.nn.lora import adapters_off
+from areno.trainer.memory_plan import resident_bytes
+
+# These give one number for each token. Any other role is a language model.
+SCALAR_ROLES = ("critic", "reward")
+
+
+@dataclass(frozen=True)
+class Role:
+    model: Decoder
+    is_base_of_actor: bool = False
+
+    def active(self) -> AbstractContextManager[None]:
+        return adapters_off(self.model) if self.is_base_of_actor else nullcontext()
+
+
+def shares_base(role: ModelRole, source: Source, actor: Source, config: ArenoConfig) -> bool:
+    """Under LoRA, the starting model is the actor with its adapters off."""
+    return bool(config.lora) and role.name not in SCALAR_ROLES and source.folder == actor.folder
+
+
+def build_role(
+    role: ModelRole, source: Source, config: ArenoConfig, tp: Group, load: bool
+) -> Decoder:
+    """The role's model: with its weights, or on the meta device."""
+    if role.trainable and role.name != "critic":
+        raise ArenoError(f"Besides the actor only the critic trains; '{role.name}' cannot.")
+    model = source.skeleton(tp, Placement.of(config.runtime))
+    if role.name == "reward" and not source.is_scorer:
+        raise ArenoError(f"{source.name} is no reward model: use a ForSequenceClassification one.")
+    if role.name in SCALAR_ROLES:
+        model.swap_head_for_score()
+    if load:
+        fill_weights(model.allocate(), source)
+    if role.trainable and config.lora and config.lora.rank:
+        attach_lora(model, source, config.lora, config.seed)
+        assert model.score is not None
+        model.score.requires_grad_(True)
+    return model if role.trainable else model.requires_grad_(False)
+
+
+def choose_trained(model: Decoder, source: Source, config: ArenoConfig) -> Lora | None:
+    """Sets which of the actor's parameters train, adding any adapters."""
+    if config.unfreeze_mm_tower:
+        if config.lora or not model.vision:
+            raise ArenoError("--unfreeze-mm-tower needs a model with a vision tower, and no LoRA.")
+        model.vision.requires_grad_(True)
+    lora = attach_lora(model, source, config.lora, config.seed) if config.lora else None
+    if not config.trains:
+        model.requires_grad_(False)
+    return lora
+
+
+def role_optimizer(role: ModelRole, actor: OptimizerConfig) -> OptimizerConfig:
+    if role.optimizer_lr is None:
+        return actor
+    return actor.model_copy(
+        update={"lr": role.optimizer_lr, "lr_decay_style": "constant", "lr_warmup_steps": 0}
+    )
+
+
+def check_role(role: ModelRole, source: Source, actor: Source, config: ArenoConfig) -> int:
+    """Refuses a role that cannot work, with no weights read, and gives its bytes on a rank."""
+    if shares_base(role, source, actor, config) and not role.trainable:
+        return 0
+    model = build_role(role, source, config, Mesh.planned(config).tp, load=False)
+    # A reward model is given text. The others read the actor's token ids.
+    both = source.has_tokenizer and actor.has_tokenizer and source.folder != actor.folder
+    compare = both and role.name != "reward"
+    if compare and source.tokenizer.get_vocab() != actor.tokenizer.get_vocab():
+        raise ArenoError(
+            f"The {role.name} {source.name} has another tokenizer than {actor.name}, so it "
+            "cannot score that model's tokens. Choose one of the same family."
+        )
+    return resident_bytes(model, config)

@@ -1,0 +1,187 @@
+"""One rank's slice of the models, with the executor and the learners that share it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from areno.base.config import ArenoConfig, ModelRole, OptimizerConfig
+from areno.base.device import Placement, release_memory
+from areno.base.errors import ArenoError
+from areno.base.seeding import seed_everything
+from areno.batch.sequences import Draw, TrainSequence
+from areno.checkpoint.export import export_model
+from areno.checkpoint.source import Source
+from areno.checkpoint.weights import fill_weights, load_model
+from areno.distributed.mesh import Mesh
+from areno.engine.executor import Executor, Pass
+from areno.engine.sampler import Odds, Pick
+from areno.learner.learner import Learner, LossFn
+from areno.learner.limits import Limits
+from areno.learner.optimizer import AdamW
+from areno.learner.scoring import score, update_values
+from areno.learner.targets import Readouts
+from areno.learner.zero import Sharing
+from areno.nn.decoder import Decoder
+from areno.nn.storage import lay_out
+from areno.trainer.roles import Role, build_role, choose_trained, role_optimizer, shares_base
+
+STATE_FOLDER = "resume"
+_BUCKET_FLOATS = 16 << 20
+
+
+class Rank:
+    """Every rank of a crew is given each call, with the same arguments."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.roles: dict[str, Role] = {}
+        self.learners: dict[str, Learner] = {}
+
+    def load(self, source: Source, config: ArenoConfig, limits: Limits) -> None:
+        self._source, self._config = source, config
+        self.model = load_model(source, self.mesh.tp, Placement.of(config.runtime))
+        self._lora = choose_trained(self.model, source, config)
+        lay_out(self.model)
+        self.executor = Executor(self.model, self.mesh.dp.rank, config.runtime.eager_decode)
+        self.roles["actor"] = Role(self.model)
+        self.learners["actor"] = self._learner(self.model, config.optimizer, limits)
+
+    def add_role(self, role: ModelRole, source: Source, limits: Limits) -> None:
+        self.executor.drop_cache()
+        self.learners["actor"].limits = limits
+        if not self.mesh.trains:
+            return
+        if shares_base(role, source, self._source, self._config):
+            self.roles[role.name] = Role(self.model, is_base_of_actor=True)
+            return
+        model = build_role(role, source, self._config, self.mesh.tp, load=True)
+        lay_out(model)
+        self.roles[role.name] = Role(model)
+        if role.trainable:
+            optimizer = role_optimizer(role, self._config.optimizer)
+            self.learners[role.name] = self._learner(model, optimizer, limits)
+
+    def drop_role(self, name: str) -> None:
+        self.roles.pop(name, None)
+        self.learners.pop(name, None)
+
+    def generate(self, passes: Sequence[Pass], wanted: int) -> list[Pick]:
+        picks = self.executor.run(passes, wanted)
+        return [] if self.mesh.tp.rank else picks
+
+    def prompt_odds(self, prompt: Sequence[int], count: int) -> list[Odds]:
+        return self.executor.prompt_odds(prompt, count)
+
+    def score(self, name: str, rows: Sequence[Readouts], scalar: bool) -> list[list[float]]:
+        role = self._role(name)
+        if scalar != (role.model.score is not None):
+            kinds = ("log-probs", "values or rewards")
+            raise ArenoError(f"The role '{name}' gives {kinds[not scalar]}, not {kinds[scalar]}.")
+        for row in rows:
+            role.model.check_row(row.sequence)
+        if self.model.placement.on_gpu:
+            self.executor.drop_cache()
+        with role.active():
+            rows = [replace(row, replays=name == "actor") for row in rows]
+            scores = score(role.model, rows, self.learners["actor"])
+        return [] if self.mesh.crew.rank else scores
+
+    def train(
+        self,
+        rows: Sequence[TrainSequence],
+        loss_fn: LossFn,
+        mini_bs: int | None,
+        default: Draw,
+        seed: int | None,
+    ) -> dict[str, float]:
+        self.executor.drop_cache()
+        if seed is not None:  # a loss that draws must draw alike on the ranks of one replica
+            seed_everything(seed + self.mesh.dp.rank)
+        return self.learners["actor"].update(rows, loss_fn, mini_bs, default)
+
+    def train_values(
+        self,
+        rows: Sequence[TrainSequence],
+        name: str,
+        mini_bs: int | None,
+        clip: float,
+        coef: float,
+    ) -> dict[str, float]:
+        self.executor.drop_cache()
+        model = self._role(name).model
+        if name == "actor" or name not in self.learners:
+            raise ArenoError(f"The role '{name}' is not a trainable critic.")
+        for row in rows:
+            model.check_row(row)
+        return update_values(self.learners[name], rows, mini_bs, clip, coef)
+
+    @torch.no_grad()
+    def relay_weights(self) -> None:
+        """From the ranks that train to those that only sample, many small tensors at a time."""
+        relay = self.mesh.relay
+        buckets: list[list[torch.Tensor]] = [[]]
+        for parameter in self.learners["actor"].optimizer.parameters if relay.size > 1 else ():
+            for part in parameter.view(-1).split(_BUCKET_FLOATS):
+                if sum(map(len, buckets[-1])) + len(part) > _BUCKET_FLOATS:
+                    buckets.append([])
+                buckets[-1].append(part)
+        for bucket in filter(None, buckets):
+            flat = torch.cat(bucket)
+            dist.broadcast(flat, group=relay.handle, group_src=relay.size - 1)
+            for part, received in zip(bucket, flat.split([*map(len, bucket)]), strict=True):
+                part.copy_(received)
+
+    def save(self, folder: Path) -> None:
+        if self.mesh.dp.rank:
+            return
+        if self._lora:
+            self._lora.save(self._source, folder)
+        else:
+            export_model(self.model, self._source, folder)
+
+    def save_state(self, folder: Path) -> None:
+        from areno.learner.training_state import (
+            save_state,  # torch's module takes a second to import
+        )
+
+        save_state(self.learners, self.mesh.crew, folder / STATE_FOLDER)
+
+    def restore(self, folder: Path) -> dict[str, int]:
+        """Goes back to what `save` and `save_state` wrote, and returns each role's updates."""
+        from areno.learner.training_state import load_state
+
+        with self.mesh.crew.agreeing():
+            if self._lora:
+                self._lora.load(folder, self._source.name)
+            else:
+                fill_weights(self.model, Source(folder))
+        if self.mesh.trains:
+            load_state(self.learners, self.mesh.crew, folder / STATE_FOLDER)
+        return self.updates
+
+    @property
+    def updates(self) -> dict[str, int]:
+        return {name: learner.optimizer.steps for name, learner in self.learners.items()}
+
+    def free(self) -> None:
+        """Frees the tensors now: a traceback may keep this object alive for long."""
+        self.executor.close()
+        for learner in self.learners.values():
+            learner.optimizer.discard_gradients()
+            learner.optimizer.forget_state()
+        for role in self.roles.values():
+            role.model.unused_tensors.clear()
+            for parameter in role.model.parameters():
+                parameter.data = parameter.new_empty(0)
+        release_memory(self.model.placement.device)
+
+    def _learner(self, model: Decoder, config: OptimizerConfig, limits: Limits) -> Learner:
+        return Learner(model, AdamW(model.parameters(), config, Sharing(model, self.mesh)), limits)
+
+    def _role(self, name: str) -> Role:
+        if name not in self.roles:
+            raise ArenoError(f"There is no role '{name}'. Add it with ensure_roles.")
+        return self.roles[name]
