@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from areno.batch.prefixes import shared_length
+from areno.batch.tokens import shared_length
 from areno.chat.chat import Chat
 from areno.chat.replies import ReplyReader, Text
 from areno.chat.tool_parsers import ToolCall, choose_parser

@@ -15,15 +15,15 @@ if TYPE_CHECKING:
     from areno.base.choices import Hub as Hub
     from areno.base.choices import Precision as Precision
     from areno.base.device import upload as upload
-    from areno.base.extras import import_extra as import_extra
+    from areno.base.errors import import_extra as import_extra
     from areno.batch.forest import PageTable as PageTable
     from areno.batch.forest import Visibility as Visibility
     from areno.batch.tokens import ids_of as ids_of
     from areno.chat.images import images_in as images_in
     from areno.chat.images import is_image as is_image
-    from areno.chat.reasoning import opens_reasoning as opens_reasoning
     from areno.chat.replies import ReplyReader as ReplyReader
     from areno.chat.replies import Text as Text
+    from areno.chat.replies import opens_reasoning as opens_reasoning
     from areno.chat.replies import unfinished_marker as unfinished_marker
     from areno.chat.tool_parsers import choose_parser as choose_parser
     from areno.data.rows import check_size as check_size

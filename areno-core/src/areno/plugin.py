@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from areno.chat.conversation import encode_turns as encode_turns
     from areno.chat.images import ImageReader as ImageReader
     from areno.chat.images import Prepared as Prepared
-    from areno.chat.tagged_calls import TaggedParser as TaggedParser
     from areno.chat.tool_parsers import Schemas as Schemas
+    from areno.chat.tool_parsers import TaggedParser as TaggedParser
     from areno.chat.tool_parsers import ToolCall as ToolCall
     from areno.chat.tool_parsers import ToolParser as ToolParser
     from areno.chat.tool_parsers import json_call as json_call

@@ -9,7 +9,7 @@ from typing import Any
 from areno.agents.episode import Message, Turn, as_row, join_responses
 from areno.agents.types import Claim
 from areno.base.errors import ArenoError
-from areno.batch.prefixes import shared_length
+from areno.batch.tokens import shared_length
 from areno.chat.chat import Chat
 from areno.rewards.record import RewardEvent, RewardRecord
 

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from areno.base.choices import Hub
-from areno.base.errors import ArenoError
-from areno.base.extras import import_extra
+from areno.base.errors import ArenoError, import_extra
 
 
 def download_model(name: str, hub: Hub, patterns: list[str], beside: Path | None = None) -> Path:

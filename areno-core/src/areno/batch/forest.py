@@ -15,8 +15,14 @@ from torch import Tensor
 
 from areno.base.choices import AttnBackend
 from areno.base.device import Placement, upload
-from areno.batch.prefixes import shared_length
-from areno.batch.tokens import Coordinates, Marked, coordinates_of, ids_of, image_left
+from areno.batch.tokens import (
+    Coordinates,
+    Marked,
+    coordinates_of,
+    ids_of,
+    image_left,
+    shared_length,
+)
 
 # Consecutive key/value slots: (first, how many).
 Run = tuple[int, int]

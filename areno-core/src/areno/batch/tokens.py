@@ -7,6 +7,8 @@ equal prefixes is right about them without knowing of them.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import compress, count
+from operator import ne
 from typing import Annotated, Any, Self
 
 from pydantic import WrapValidator
@@ -85,3 +87,8 @@ def _keep_marks(tokens: Any, validate: Any) -> Any:
 
 
 Tokens = Annotated[list[int], WrapValidator(_keep_marks)]
+
+
+def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
+    """The length of the longest common prefix."""
+    return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from areno.base.errors import ArenoError
-from areno.batch.prefixes import shared_length
 from areno.batch.sequences import TrainSequence
+from areno.batch.tokens import shared_length
 from areno.chat.chat import Chat, Messages, Prompt
 
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from areno.chat.reasoning import Markers
-from areno.chat.tool_parsers import Schemas, ToolCall, ToolParser
+from areno.chat.tool_parsers import USUAL_MARKERS, Markers, Schemas, ToolCall, ToolParser
 
 
 @dataclass(frozen=True)
@@ -127,3 +126,14 @@ class ReplyReader:
 
     def _pass_markup(self, text: str, length: int) -> None:
         self._held, self._after_markup = text[length:], True
+
+
+def opens_reasoning(prompt: str, markers: Markers) -> bool:
+    """Some templates write the opening marker themselves, at the end of the prompt."""
+    return prompt.rstrip().endswith(markers[0].rstrip())
+
+
+def reply_in(text: str, markers: Markers = USUAL_MARKERS, is_open: bool = False) -> str:
+    """What follows the last reasoning. Empty if that never ends."""
+    _, closed, rest = text.rpartition(markers[1])
+    return "" if markers[0].rstrip() in rest or (is_open and not closed) else rest.strip()

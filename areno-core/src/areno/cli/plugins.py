@@ -9,8 +9,7 @@ from typing import Any
 
 import click
 
-from areno.base.errors import ArenoError
-from areno.base.extras import MissingExtra
+from areno.base.errors import ArenoError, MissingExtra
 from areno.base.plugins.registry import Plugin, installed
 from areno.cli.scaffold import PLUGIN_KINDS, write_plugin
 from areno.run.recipe import load_algorithm

@@ -11,8 +11,7 @@ from typing import Any
 
 from areno.base import hubs
 from areno.base.choices import Hub
-from areno.base.errors import ArenoError
-from areno.base.extras import import_extra
+from areno.base.errors import ArenoError, import_extra
 from areno.base.plugins.usercode import given_object, load_function, user_traceback
 from areno.base.text import require_file
 from areno.data.json_files import JsonRows

@@ -9,8 +9,7 @@ from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
-from areno.base.errors import ArenoError
-from areno.base.extras import import_extra
+from areno.base.errors import ArenoError, import_extra
 
 Row = dict[str, Any]
 

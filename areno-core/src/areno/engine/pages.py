@@ -7,7 +7,7 @@ root therefore spells a prefix, and finding a cached prefix is a walk down the t
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from areno.batch.prefixes import shared_length
+from areno.batch.tokens import shared_length
 
 
 @dataclass(eq=False)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from areno.batch.prefixes import shared_length
+from areno.batch.tokens import shared_length
 
 
 def split(

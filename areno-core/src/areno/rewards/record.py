@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from areno.chat.reasoning import reply_in
+from areno.chat.replies import reply_in
 
 
 class RewardEvent(BaseModel):

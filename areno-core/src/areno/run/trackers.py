@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from areno.base.extras import import_extra
+from areno.base.errors import import_extra
 from areno.base.plugins.hookspecs import Loaders, hookimpl
 
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import pluggy
 
-from areno.base.errors import ArenoError, did_you_mean
-from areno.base.extras import MissingExtra
+from areno.base.errors import ArenoError, MissingExtra, did_you_mean
 from areno.base.plugins import hookspecs
 
 # A hook's name without `areno_`, and what messages call one of its entries.

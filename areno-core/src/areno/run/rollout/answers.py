@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from areno.batch.sequences import RolloutSequence
 from areno.batch.tokens import ids_of
 from areno.chat.chat import Chat, as_chat
-from areno.chat.reasoning import opens_reasoning, reply_in
+from areno.chat.replies import opens_reasoning, reply_in
 from areno.chat.tool_parsers import ToolParser, choose_parser
 from areno.rewards.record import RewardRecord
 from areno.run.data import Example
