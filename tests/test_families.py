@@ -13,6 +13,8 @@ import families
 import tiny
 from areno import testing
 from areno.api import ArenoConfig, RolloutSequence, SamplingParams, TrainSequence, grpo_loss_fn
+from areno.checkpoint.build import build_skeleton
+from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
 from areno.nn.experts import Router
 from areno.run.data import Example
@@ -64,7 +66,7 @@ def test_every_published_config_has_transformers_parameter_count(shared, tmp_pat
             theirs = getattr(transformers, config.architectures[0])(config)
         # An audio tower is carried along, and not built.
         expected = sum(p.numel() for name, p in theirs.named_parameters() if "audio" not in name)
-        assert sum(p.numel() for p in Source(tmp_path).skeleton().parameters()) == expected, (
+        assert sum(p.numel() for p in build_skeleton(Source(tmp_path)).parameters()) == expected, (
             path.name
         )
 
@@ -176,7 +178,7 @@ def test_it_trains_and_serves_with_its_real_template(project, family, shared, na
 )
 def test_rewards_read_the_reply_and_no_reasoning(family, shared, tmp_path, name, said, reply):
     folder = families.with_real_template(family(name), tmp_path / "model", name, shared)
-    chat = Source(folder).chat(enable_thinking=True)
+    chat = chat_of(Source(folder), enable_thinking=True)
     tokens = chat.encode(said)
     response = RolloutSequence(
         resp_tokens=tokens,

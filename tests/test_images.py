@@ -18,6 +18,7 @@ import families
 from areno.api import SamplingParams, TrainSequence, grpo_loss_fn
 from areno.batch.tokens import ids_of
 from areno.chat.images import read_picture
+from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
 from areno.nn.vision import Vision
 from commands import areno as command
@@ -105,7 +106,7 @@ def test_sampling_and_training_see_what_transformers_sees(model, monkeypatch, na
 
 
 def test_minicpms_slices_are_laid_out_as_its_processor_does(model):
-    chat = Source(model("minicpm")).chat()
+    chat = chat_of(Source(model("minicpm")))
     kind, processor = transformers.MiniCPMV4_6Processor, families.PROCESSORS["minicpm"]()
     names = {
         f"{k}_{edge}_token": f"<{slash}{k}>"

@@ -8,6 +8,7 @@ from areno.api import ArenoError
 from areno.base.config import ArenoConfig
 from areno.base.memory import available_bytes
 from areno.batch.forest import merge
+from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.trainer.memory_plan import plan_sizes
 
@@ -38,7 +39,7 @@ def test_a_cgroup_limit_counts(tmp_path, files):
 
 
 def test_sizes_follow_the_memory(smollm):
-    model = Source(smollm).skeleton()
+    model = build_skeleton(Source(smollm))
     roomy, tight = (plan_sizes(model, ArenoConfig(), int(gb * 1e9)) for gb in (24, 2.6))
     assert roomy.cache_pages > 20 * tight.cache_pages > 0
     assert roomy.limits.budget(100) < roomy.limits.recompute_above

@@ -9,6 +9,7 @@ import transformers
 
 import tiny
 from areno.api import ArenoError, SamplingParams, Trainer
+from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 
 
@@ -45,7 +46,7 @@ def test_published_configs_give_the_parameter_count(shared, tmp_path, name):
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(tmp_path)
         expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    assert sum(p.numel() for p in Source(tmp_path).skeleton().parameters()) == expected
+    assert sum(p.numel() for p in build_skeleton(Source(tmp_path)).parameters()) == expected
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def test_published_configs_give_the_parameter_count(shared, tmp_path, name):
 def test_features_that_would_change_the_result_are_refused(own_ckpt, change, words):
     tiny.edit_json(own_ckpt / "config.json", **change)
     with pytest.raises(ArenoError, match=words):
-        Source(own_ckpt).skeleton()
+        build_skeleton(Source(own_ckpt))
 
 
 @torch.no_grad()

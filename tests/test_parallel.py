@@ -19,7 +19,7 @@ from areno import api
 from areno.api import ArenoConfig, ArenoError, SamplingParams, TrainSequence
 from areno.api.roles import ModelRole
 from areno.base.plugins.registry import installed
-from areno.distributed import worker_loop as follower
+from areno.distributed import rendezvous as follower
 from areno.distributed.group import Group
 from areno.models.registry import register_adapter
 from areno.plugin import loss

@@ -20,6 +20,7 @@ from areno.api import (
 )
 from areno.api.roles import ModelRole
 from areno.base.device import Placement
+from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.nn.cache import Cache
 from areno.trainer.memory_plan import plan_sizes
@@ -106,7 +107,7 @@ def test_a_gpu_that_is_not_there_is_refused(project, no_weights):
 
 def test_on_a_gpu_the_cache_and_training_take_turns_with_the_memory(smollm):
     placement = Placement(torch.device("cuda"), torch.bfloat16)
-    model, spare = Source(smollm).skeleton(placement=placement), 24e9 - 18 * 134.5e6
+    model, spare = build_skeleton(Source(smollm), placement=placement), 24e9 - 18 * 134.5e6
     sizes = plan_sizes(model, ArenoConfig(), int(24e9))
     assert sizes.training_bytes == pytest.approx(24e9 - spare, rel=1e-3)
     assert sizes.cache_bytes_per_token == 30 * 2 * 3 * 64 * 2

@@ -8,8 +8,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from areno.batch.forest import merge
+from areno.checkpoint.build import load_model
 from areno.checkpoint.source import Source
-from areno.checkpoint.weights import load_model, named_views
+from areno.checkpoint.weights import named_views
 
 SPECIALS = ["<|end|>", "<|turn|>", "<|stop|>"]
 LETTERS = list(string.ascii_lowercase + string.digits + " \n.,:?+-=")

@@ -25,6 +25,7 @@ from areno.base.device import Placement
 from areno.base.plugins.registry import installed
 from areno.batch.forest import Forest, PageTable, merge
 from areno.batch.tokens import Image, Marked
+from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.nn.cache import Cache, CacheSize, mixers
 from areno_kernels import gpu
@@ -52,7 +53,7 @@ def every_kernel():
 def exercise(config, dtype):
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(config, Path(folder, "config.json"))
-        model = Source(folder).skeleton(placement=Placement(META, dtype, "native"))
+        model = build_skeleton(Source(folder), placement=Placement(META, dtype, "native"))
     model.layers, model.vision = model.layers[:6], None  # each kind of layer is among them
     whole = any(getattr(mixer, "_whole_images", False) for mixer in mixers(model))
     image = [Marked(1, Image(0, {}, 4), offset, None) for offset in range(4)]

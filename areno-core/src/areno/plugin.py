@@ -38,15 +38,10 @@ if TYPE_CHECKING:
     from areno.learner.loss import Terms as Terms
     from areno.learner.loss import declared as declared
     from areno.learner.loss import loss as loss
-    from areno.nn.adapter import DENSE_WEIGHT_NAMES as DENSE_WEIGHT_NAMES
-    from areno.nn.adapter import SPARSE_WEIGHT_NAMES as SPARSE_WEIGHT_NAMES
     from areno.nn.adapter import ModelAdapter as ModelAdapter
     from areno.nn.adapter import Place as Place
     from areno.nn.adapter import WeightNames as WeightNames
-    from areno.nn.adapter import dense_decoder as dense_decoder
     from areno.nn.adapter import renamed as renamed
-    from areno.nn.adapter import require_silu as require_silu
-    from areno.nn.adapter import stretched as stretched
     from areno.nn.attention import Attention as Attention
     from areno.nn.attention import attend as attend
     from areno.nn.attention import heads_divide as heads_divide
@@ -55,6 +50,11 @@ if TYPE_CHECKING:
     from areno.nn.decoder import Block as Block
     from areno.nn.decoder import Decoder as Decoder
     from areno.nn.decoder import DecoderConfig as DecoderConfig
+    from areno.nn.dense import DENSE_WEIGHT_NAMES as DENSE_WEIGHT_NAMES
+    from areno.nn.dense import SPARSE_WEIGHT_NAMES as SPARSE_WEIGHT_NAMES
+    from areno.nn.dense import dense_decoder as dense_decoder
+    from areno.nn.dense import require_silu as require_silu
+    from areno.nn.dense import stretched as stretched
     from areno.nn.experts import Experts as Experts
     from areno.nn.experts import Router as Router
     from areno.nn.experts import SparseMLP as SparseMLP

@@ -3,15 +3,13 @@
 import hmac
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from areno.plugin import SamplingParams
 from areno_serve.bodies import Body
+from areno_serve.choice import Choice
 from areno_serve.conversation import Conversation
 from areno_serve.model import Model, Prompt
-
-if TYPE_CHECKING:
-    from areno_serve.generation import Choice
 
 
 class Caller:
@@ -50,10 +48,10 @@ class Caller:
             max_new_tokens=min(room, max_tokens or self._default_max_tokens),
         )
 
-    def finished(self, choice: "Choice") -> None:
+    def finished(self, choice: Choice) -> None:
         """Called for each reply that was generated to its end."""
 
-    def extras(self, choice: "Choice") -> dict[str, Any]:
+    def extras(self, choice: Choice) -> dict[str, Any]:
         """More fields for a whole chat completion."""
         return {}
 

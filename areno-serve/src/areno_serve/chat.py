@@ -9,10 +9,11 @@ from pydantic import ConfigDict, Field, model_validator
 from areno.internal import Text, TokenEvent
 from areno_serve.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body, Fields
 from areno_serve.callers import Caller
+from areno_serve.choice import Call, Choice, Delta
 from areno_serve.conversation import Content, Conversation, Format, Function, Named, past_call, turn
 from areno_serve.errors import ApiError
 from areno_serve.exchange import Exchange, Json
-from areno_serve.generation import Call, Choice, Delta, Generation
+from areno_serve.generation import Generation
 
 _CHUNK = "chat.completion.chunk"
 

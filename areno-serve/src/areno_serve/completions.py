@@ -10,9 +10,10 @@ from pydantic import Field, StrictInt
 from areno.internal import Odds, Text
 from areno_serve.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body
 from areno_serve.callers import Caller
+from areno_serve.choice import Delta
 from areno_serve.errors import ApiError
 from areno_serve.exchange import Exchange, Json
-from areno_serve.generation import Delta, Generation
+from areno_serve.generation import Generation
 from areno_serve.model import Model, Prompt
 
 _MAX_ECHOED_LOGPROBS = 100_000

@@ -6,8 +6,9 @@ from collections.abc import AsyncGenerator, Iterable
 from typing import Any
 
 from areno_serve.bodies import Body
+from areno_serve.choice import Delta, new_id
 from areno_serve.errors import ApiError
-from areno_serve.generation import Delta, Generation, new_id
+from areno_serve.generation import Generation
 
 Json = dict[str, Any]
 

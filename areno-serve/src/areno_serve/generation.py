@@ -1,48 +1,22 @@
 """From the engine's tokens to a request's deltas. A whole reply is the sum of its stream."""
 
 import asyncio
-import codecs
-import json
 import random
-import uuid
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor
 
-from areno.internal import Text, TokenEvent, unfinished_marker
-from areno.plugin import ArenoError, SamplingParams, ToolCall
+from areno.internal import TokenEvent
+from areno.plugin import ArenoError, SamplingParams
 from areno_serve.bodies import Body
 from areno_serve.callers import Caller
+from areno_serve.choice import Choice, Delta
 from areno_serve.errors import ApiError
 from areno_serve.grammars import Constraint
 from areno_serve.model import Prompt
-from areno_serve.vocabulary import Vocabulary
-
-
-def new_id(prefix: str) -> str:
-    return f"{prefix}{uuid.uuid4().hex[:24]}"
-
-
-@dataclass(frozen=True)
-class Call:
-    id: str
-    index: int
-    name: str
-    arguments: str
-
-
-@dataclass(frozen=True)
-class Delta:
-    """What one token adds to a choice."""
-
-    choice: "Choice"
-    parts: list[Text | Call]
-    event: TokenEvent | None  # None for an end token, which is no part of the reply
-    finish_reason: str | None
 
 
 class _Steering:
@@ -64,83 +38,6 @@ class _Steering:
         self._counts[token] += 1
         if self._constraint:
             self._constraint.accept(token)
-
-
-class Choice:
-    def __init__(self, index: int, prompt: Prompt, body: Body, vocabulary: Vocabulary) -> None:
-        self.index, self.prompt = index, prompt
-        self.constraint = prompt.constraint.fresh() if prompt.constraint else None
-        self.events: list[TokenEvent] = []
-        self.parts: list[Text | Call] = []
-        self.calls: list[Call] = []
-        self._starts: list[int] = []  # where each token's text starts
-        self.reasoning_tokens = 0
-        self.is_cut_short = False
-        self.finish_reason: str | None = None
-        self._body, self._vocabulary = body, vocabulary
-        self._reader = prompt.new_reader()
-        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""  # it may be the start of a stop string
-
-    def text(self, kind: str = "content") -> str:
-        return "".join(p.text for p in self.parts if isinstance(p, Text) and p.kind == kind)
-
-    @property
-    def in_call(self) -> list[bool]:
-        """For each token."""
-        return [any(a <= start < b for a, b in self._reader.call_spans) for start in self._starts]
-
-    def take(self, event: TokenEvent) -> Delta:
-        if self.constraint and event.result and (fault := self.constraint.fault):
-            raise ApiError(f"The schema could not be enforced: {fault}")
-        self.events.append(event)
-        self._starts.append(self._reader.length)
-        reason = event.result.finish_reason if event.result else None
-        parts: list[Text | Call] = []
-        for part in self._reader.feed(self._decode(event.token, reason), last=bool(reason)):
-            if isinstance(part, Text):
-                parts.append(self._before_stop(part) if part.kind == "content" else part)
-                self.reasoning_tokens = (
-                    len(self.events) if part.kind == "reasoning" else self.reasoning_tokens
-                )
-            elif self.calls and self.prompt.one_call_only:
-                self.is_cut_short = True
-            else:
-                parts += [self._release(), self._numbered(part)]
-            if self.is_cut_short:
-                reason = "stop"
-                break
-        parts += [self._release()] if reason else []
-        parts = [part for part in parts if isinstance(part, Call) or part.text]
-        self.parts += parts
-        self.finish_reason = "tool_calls" if reason == "stop" and self.calls else reason
-        ended = event.result is not None and event.result.finish_reason == "stop"
-        return Delta(self, parts, None if ended else event, self.finish_reason)
-
-    def _decode(self, token: int, reason: str | None) -> str:
-        vocabulary = self._vocabulary
-        hidden = token in vocabulary.special and token not in self.prompt.markers
-        data = b"" if hidden or reason == "stop" else vocabulary.bytes_of(token)
-        if len(self.events) == 1 and self.prompt.conversation and vocabulary.pads_first_word:
-            data = data.removeprefix(b" ")
-        return self._characters.decode(data, final=bool(reason))
-
-    def _before_stop(self, part: Text) -> Text:
-        """Stop strings end the text alone: neither the reasoning nor a call."""
-        text, stops = self._held + part.text, self._body.stop
-        found = [text.index(stop) for stop in stops if stop in text]
-        end = min(found, default=unfinished_marker(text, stops))
-        self.is_cut_short, self._held = bool(found), "" if found else text[end:]
-        return Text("content", text[:end])
-
-    def _release(self) -> Text:
-        text, self._held = self._held, ""
-        return Text("content", text)
-
-    def _numbered(self, call: ToolCall) -> Call:
-        arguments = json.dumps(call.arguments, ensure_ascii=False)
-        self.calls.append(Call(new_id("call_"), len(self.calls), call.name, arguments))
-        return self.calls[-1]
 
 
 class Generation:

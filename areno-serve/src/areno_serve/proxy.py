@@ -16,9 +16,9 @@ from areno.plugin import Chat, RolloutSequence, SamplingParams, ToolParser
 from areno_serve.app import Api
 from areno_serve.bodies import Body
 from areno_serve.callers import Caller
+from areno_serve.choice import Choice
 from areno_serve.conversation import Conversation, Message, past_call, turn
 from areno_serve.errors import ApiError
-from areno_serve.generation import Choice
 from areno_serve.listener import Listener, bind
 from areno_serve.model import Model, Prompt
 

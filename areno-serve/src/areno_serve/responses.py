@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field
 from areno.internal import Text
 from areno_serve.bodies import Body, Fields
 from areno_serve.callers import Caller
+from areno_serve.choice import Call, Delta, new_id
 from areno_serve.conversation import (
     Content,
     Conversation,
@@ -21,7 +22,7 @@ from areno_serve.conversation import (
 )
 from areno_serve.errors import ApiError
 from areno_serve.exchange import Exchange, Json
-from areno_serve.generation import Call, Delta, Generation, new_id
+from areno_serve.generation import Generation
 
 
 class Item(Fields):

@@ -6,18 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from areno.base.choices import Hub
-from areno.base.device import ON_HOST, Placement
 from areno.base.errors import ArenoError
 from areno.base.hubs import download_model
 from areno.base.plugins.registry import installed
 from areno.base.records import refuse_newer
-from areno.chat.chat import Chat
-from areno.distributed.group import ALONE, Group
 from areno.nn.adapter import ModelAdapter
-from areno.nn.decoder import Decoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -109,23 +103,6 @@ class Source:
         """A name that finds this checkpoint from any working directory."""
         return self.name if self._on_hub and self.hub == "hf" else str(self.folder)
 
-    def skeleton(self, tp: Group = ALONE, placement: Placement = ON_HOST) -> Decoder:
-        """The model on the meta device: every shape, and no memory."""
-        adapter = self.adapter
-        if self.config.get("quantization_config"):
-            raise ArenoError(f"{self.name} is quantized. Use the unquantized checkpoint.")
-        try:
-            with torch.device("meta"):
-                model = adapter.build(json.loads(json.dumps(self.config)))
-        except Exception as error:
-            raise ArenoError(f"Cannot use the config.json of {self.name}: {error}") from error
-        if tp.size > 1:
-            try:
-                model.split(tp)
-            except ArenoError as error:
-                raise ArenoError(f"{self.name}: {error}") from error
-        return model.place(placement)
-
     def __reduce__(self) -> tuple[Any, ...]:
         """Another rank opens it for itself."""
         return Source, (self.name if self._on_hub else self.folder, self.hub)
@@ -156,10 +133,6 @@ class Source:
         ]
         lists = (ids if isinstance(ids, list) else [ids] for ids in stated if ids is not None)
         return frozenset(token for ids in lists for token in ids)
-
-    def chat(self, **template_options: Any) -> Chat:
-        reader = self.adapter.image_reader(json.loads(json.dumps(self.config)), self.folder)
-        return Chat(self.tokenizer, self.eos_ids, reader, **template_options)
 
     @cached_property
     def weight_files(self) -> list[Path]:

@@ -10,10 +10,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from areno.base.device import ON_HOST, Placement
 from areno.base.errors import ArenoError
 from areno.checkpoint.source import Source
-from areno.distributed.group import ALONE, Group
+from areno.distributed.group import Group
 from areno.nn.adapter import ModelAdapter, Place
 from areno.nn.decoder import Decoder
 from areno.nn.lora import LowRank
@@ -127,12 +126,6 @@ def _slices(source: Source) -> Iterator[tuple[str, Any]]:
                 yield from ((name, file.get_slice(name)) for name in names)
         except (SafetensorError, OSError) as error:
             raise ArenoError(f"Cannot read {path}: {error}. Download it again.") from error
-
-
-def load_model(source: Source, tp: Group = ALONE, placement: Placement = ON_HOST) -> Decoder:
-    if source.is_scorer:
-        raise ArenoError(f"{source.name} is a reward model, and cannot generate text.")
-    return fill_weights(source.skeleton(tp, placement).allocate(), source)
 
 
 def fill_weights(model: Decoder, source: Source) -> Decoder:

@@ -14,7 +14,7 @@ def export(adapter: Path, output: Path, merge: bool, ckpt: str | None) -> None:
     """Write the LoRA ADAPTER and its base model to OUTPUT, as one plain checkpoint."""
     if not merge:
         raise click.UsageError("Give --merge. Unmerged, the adapter already loads in peft.")
-    from areno.checkpoint.lora import export_merged
+    from areno.checkpoint.merge import export_merged
 
     export_merged(adapter.expanduser(), output.expanduser(), ckpt)
     click.echo(f"Saved {output}")

@@ -49,7 +49,10 @@ def _scope(users: list[str], every: list[str]) -> str:
 
 
 def _start(recipe: Path | None = None, **flags: Any) -> None:
-    choose_algorithm(recipe, given(flags)).launch()
+    algorithm = choose_algorithm(recipe, given(flags))
+    from areno.run.loop import execute  # after the settings are checked: this imports torch
+
+    execute(algorithm)
 
 
 class _Command(click.Command):

@@ -12,11 +12,11 @@ from areno.compat.trainer import Trainer
 from areno.data.layouts import Layout
 from areno.learner.learner import LossFn
 from areno.rewards.spec import load_reward_fn
-from areno.run.algorithm import Algorithm
+from areno.run.algorithm import Algorithm, CustomLoop
 from areno.run.config import RewardConfig, RolloutConfig, RunConfig
+from areno.run.inputs import read_dataset
 from areno.run.loop import execute
-from areno.run.preflight import Given, read_dataset
-from areno.run.step import Step
+from areno.run.preflight import Given
 
 _OF_OUR_LOOP = (
     *("resume", "keep_checkpoints", "tracker", "eval_rows", "system_prompt", "chat_template"),
@@ -78,18 +78,15 @@ def register_algorithm(spec: AlgorithmSpec, *, replace: bool = False) -> None:
 def _as_algorithm(spec: AlgorithmSpec) -> type[Algorithm[Any]]:
     made = spec.trainer_cls if isinstance(spec.trainer_cls, type) else spec.trainer_cls()
 
-    class FromSpec(Algorithm[Any]):
+    class FromSpec(CustomLoop[Any]):
         original_spec = spec
         experimental = spec.experimental
         config_type = getattr(
             made, "config_type", RewardConfig if spec.requires_rollout else RunConfig
         )
 
-        def launch(self) -> None:
+        def run(self) -> None:
             _fit(spec, made, self.config)
-
-        def step(self, step: Step) -> None:
-            raise AssertionError("the spec's trainer_cls runs its own loop")
 
     return FromSpec
 

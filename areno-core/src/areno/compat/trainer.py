@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from areno.base.config import Layout
 from areno.base.errors import ArenoError
 from areno.batch.sequences import RolloutResult, SamplingParams, TrainSequence
+from areno.checkpoint.build import build_skeleton
 from areno.compat.config import Areno, ArenoConfig
 from areno.data.rows import Row, blaming, check_text_or_chat
 from areno.learner.learner import LossFn
@@ -75,7 +76,7 @@ class Trainer(trainer.Trainer):
         return self._config.replicas
 
     def model_context_len(self) -> int:
-        return self._source.skeleton().config.context_len
+        return build_skeleton(self._source).config.context_len
 
     def train(
         self,

@@ -2,13 +2,22 @@
 
 import os
 import socket
+import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
+
+from areno.base.config import ArenoConfig
+from areno.base.device import Placement
+from areno.distributed.group import Group
+from areno.distributed.launcher import launched_size, ranks_on_this_machine
+from areno.distributed.mesh import PATIENCE, Mesh, own_group
 
 _MEETING_TIME = timedelta(hours=1)  # rank 0 may first have a dataset and a model to fetch
 
@@ -50,3 +59,43 @@ def tell_port(port: int, world_size: int, have_all_come: Callable[[], bool]) -> 
             if store.check([key]):
                 store.set(f"areno/port/{store.get(key).decode()}", str(port))
         time.sleep(0.05)
+
+
+def assemble(store: Any, rank: int, layout: ArenoConfig) -> tuple[Mesh, list[Group]]:
+    """The rank's mesh, and for each crew, the group in which rank 0 gives it orders."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        sharers = ranks_on_this_machine(layout.world_size)
+        torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
+    if on_gpu := Placement.of(layout.runtime).on_gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if launched_size() else rank)
+        if not launched_size():  # read when a group is first used, so it has to stay set
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    with _new_threads_never_preempt():
+        dist.init_process_group(
+            # Orders and other objects stay on Gloo, where waiting for them keeps no GPU busy.
+            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+            store=dist.PrefixStore("torch", store),
+            rank=rank,
+            world_size=layout.world_size,
+            timeout=PATIENCE,
+        )
+        return Mesh.join(layout), [own_group([sorted({0, *crew})]) for crew in layout.crews]
+
+
+@contextmanager
+def _new_threads_never_preempt() -> Iterator[None]:
+    """Where ranks take every core, Gloo's small collectives are over twice as slow if its threads
+    may push one another off a core as they wake. A thread inherits its maker's policy."""
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    _schedule(os.SCHED_BATCH)
+    try:
+        yield
+    finally:
+        _schedule(os.SCHED_OTHER)
+
+
+def _schedule(policy: int) -> None:
+    with suppress(OSError):  # some sandboxes refuse it
+        os.sched_setscheduler(0, policy, os.sched_param(0))

@@ -25,16 +25,9 @@ from areno.distributed.group import Group
 from areno.distributed.heartbeat import RankLost, Watch, give_up, is_from_a_peer
 from areno.distributed.launcher import launched_size
 from areno.distributed.mesh import Mesh
-from areno.distributed.rendezvous import host_store, tell_port
-from areno.distributed.worker_loop import (
-    assemble,
-    attempt,
-    carry_out,
-    follow,
-    follow_if_launched,
-    hear,
-    tell,
-)
+from areno.distributed.rendezvous import assemble, host_store, tell_port
+from areno.distributed.rpc import attempt, carry_out, hear, tell
+from areno.distributed.worker_loop import follow, follow_if_launched
 
 M = TypeVar("M")
 _LAST_WORDS_S = 15

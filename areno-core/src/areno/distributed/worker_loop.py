@@ -6,22 +6,17 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import torch
 import torch.distributed as dist
 
-from areno.base.config import ArenoConfig
 from areno.base.device import Placement
-from areno.base.errors import ArenoError
 from areno.base.plugins.registry import installed
-from areno.distributed.group import Group
 from areno.distributed.heartbeat import beat, is_from_a_peer
-from areno.distributed.launcher import is_follower, launched_size, ranks_on_this_machine
-from areno.distributed.mesh import PATIENCE, Mesh, own_group
-from areno.distributed.rendezvous import ask_for_port, reach_store
+from areno.distributed.launcher import is_follower
+from areno.distributed.mesh import PATIENCE
+from areno.distributed.rendezvous import ask_for_port, assemble, reach_store
+from areno.distributed.rpc import attempt, carry_out, hear, tell
 
 
 def follow_if_launched() -> None:
@@ -52,69 +47,3 @@ def follow(rank: int, host: str, port: int, parent: int | None) -> NoReturn:
         time.sleep(PATIENCE.total_seconds())  # still beating, until rank 0 has found the cause
     sys.stdout.flush()
     os._exit(0)
-
-
-def assemble(store: Any, rank: int, layout: ArenoConfig) -> tuple[Mesh, list[Group]]:
-    """The rank's mesh, and for each crew, the group in which rank 0 gives it orders."""
-    if "OMP_NUM_THREADS" not in os.environ:
-        sharers = ranks_on_this_machine(layout.world_size)
-        torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
-    if on_gpu := Placement.of(layout.runtime).on_gpu:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if launched_size() else rank)
-        if not launched_size():  # read when a group is first used, so it has to stay set
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    with _new_threads_never_preempt():
-        dist.init_process_group(
-            # Orders and other objects stay on Gloo, where waiting for them keeps no GPU busy.
-            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
-            store=dist.PrefixStore("torch", store),
-            rank=rank,
-            world_size=layout.world_size,
-            timeout=PATIENCE,
-        )
-        return Mesh.join(layout), [own_group([sorted({0, *crew})]) for crew in layout.crews]
-
-
-@contextmanager
-def _new_threads_never_preempt() -> Iterator[None]:
-    """Where ranks take every core, Gloo's small collectives are over twice as slow if its threads
-    may push one another off a core as they wake. A thread inherits its maker's policy."""
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        yield
-        return
-    _schedule(os.SCHED_BATCH)
-    try:
-        yield
-    finally:
-        _schedule(os.SCHED_OTHER)
-
-
-def _schedule(policy: int) -> None:
-    with suppress(OSError):  # some sandboxes refuse it
-        os.sched_setscheduler(0, policy, os.sched_param(0))
-
-
-def carry_out(member: Any, method: str, arguments: tuple[Any, ...]) -> Any:
-    return getattr(member, method)(*arguments)
-
-
-def attempt(work: Callable[[], Any]) -> Any:
-    """These errors come to all ranks alike, or after their last collective: the team goes on."""
-    try:
-        return work()
-    except (ArenoError, OSError) as error:
-        return error
-
-
-def hear(line: Group, order: bytes | None) -> bytes | None:
-    box = [order]
-    if line.size > 1:
-        dist.broadcast_object_list(box, 0, line.handle)
-    return box[0]
-
-
-def tell(line: Group, result: Any) -> list[Any]:
-    results = [result] * line.size
-    if line.size > 1:
-        dist.gather_object(result, None if line.rank else results, 0, line.handle)
-    return results

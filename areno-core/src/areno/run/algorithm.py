@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from areno.base.config import ModelRole
@@ -77,8 +76,12 @@ class Algorithm(ABC, Generic[C]):
         step.sample()
         return {}
 
-    def launch(self) -> Path | None:
-        """Runs it all, and returns the run's folder."""
-        from areno.run.loop import execute  # after the settings are checked: this imports torch
 
-        return execute(self)
+class CustomLoop(Algorithm[C]):
+    """An algorithm of this kind brings a whole training loop, which runs in place of ours."""
+
+    @abstractmethod
+    def run(self) -> None: ...
+
+    def step(self, step: "Step") -> None:
+        raise AssertionError("a custom loop takes its own steps")

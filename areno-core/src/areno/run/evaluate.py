@@ -11,7 +11,8 @@ from typing import Any
 from areno.base.config import InferenceConfig, LoraConfig
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
-from areno.checkpoint.lora import find_model
+from areno.checkpoint.build import build_skeleton
+from areno.checkpoint.lookup import find_model
 from areno.checkpoint.source import Source
 from areno.data.layouts import Layout
 from areno.run.algorithm import check_prompt, encode_prompt
@@ -19,7 +20,7 @@ from areno.run.config import EvalConfig
 from areno.run.data import Encoder, Example, check_rows
 from areno.run.display import Display
 from areno.run.estimates import mean_and_interval, pass_at
-from areno.run.preflight import open_chat, open_sampler, open_scorer, read_dataset, reward_roles
+from areno.run.inputs import open_chat, open_sampler, open_scorer, read_dataset, reward_roles
 from areno.run.rollout.reward_manager import Terms
 from areno.run.rollout.samples import Sample, sample_metrics
 from areno.trainer.trainer import Trainer
@@ -42,7 +43,10 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         scorer = open_scorer(config, stack)
         name, adapter = find_model(config.ckpt)
         source = Source(name, config.model_hub)
-        chat, context = open_chat(source, config, adapter), source.skeleton().config.context_len
+        chat, context = (
+            open_chat(source, config, adapter),
+            build_skeleton(source).config.context_len,
+        )
         limit = min(context, config.max_context_len or context) - 1
         encoder = Encoder(
             layout,

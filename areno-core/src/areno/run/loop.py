@@ -19,7 +19,7 @@ from areno.base.signals import stops_handled_by, uninterrupted
 from areno.distributed.worker_loop import follow_if_launched
 from areno.ops.dispatch import kernels_for
 from areno.run import dry_run
-from areno.run.algorithm import Algorithm
+from areno.run.algorithm import Algorithm, CustomLoop
 from areno.run.checkpoints import Progress, best_step
 from areno.run.config import RunConfig
 from areno.run.data import Example, Feed, Position
@@ -34,6 +34,9 @@ _DEFAULT_EPOCHS = 10
 
 
 def execute(algorithm: Algorithm[Any], given: Given | None = None) -> Path | None:
+    if isinstance(algorithm, CustomLoop):
+        algorithm.run()
+        return None
     config, given, display = algorithm.config, given or Given(), Display()
     if not config.dry_run:
         follow_if_launched()

@@ -1,35 +1,39 @@
 """Opens a run's inputs and finds every fault that shows without the weights, cheapest first."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from areno.base.config import ModelRole
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
+from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
-from areno.checkpoint.templates import customise_chat
 from areno.data.layouts import Layout
-from areno.data.locate import as_rows, open_rows
+from areno.data.locate import as_rows
 from areno.data.rows import Row, Rows
 from areno.learner.learner import LossFn
-from areno.rewards.scorer import Score, Scorer
+from areno.rewards.scorer import Score
 from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
 from areno.run.config import RewardConfig, RolloutConfig, RunConfig
 from areno.run.data import Dataset, Encoder, Example, check_rows
-from areno.run.rollout.episodes import EpisodeSampler
+from areno.run.inputs import (
+    Notice,
+    open_chat,
+    open_sampler,
+    open_scorer,
+    read_dataset,
+    reward_roles,
+    start_scorer,
+)
 from areno.run.rollout.reward_manager import Terms
-from areno.run.rollout.sampling import AnswerSampler, Sampler
-from areno.run.settings import InputSettings, RewardSettings, SamplingSettings
+from areno.run.rollout.sampling import Sampler
 from areno.trainer.driver import bytes_for_a_rank, plan_worker
 from areno.trainer.memory_plan import Sizes
 from areno.trainer.roles import check_role
 from areno.trainer.trainer import Trainer
-
-Notice = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ def open_inputs(
     scorer = open_scorer(config, stack, given.reward_fn)
 
     source = given.trainer._source if given.trainer else Source(config.ckpt, config.model_hub)
-    sdk_config, context = config.sdk_config(), source.skeleton().config.context_len
+    sdk_config, context = config.sdk_config(), build_skeleton(source).config.context_len
     roles = [*algorithm.roles(), *reward_roles(config)]
     sources = {
         r.name: source if r.path == config.ckpt else Source(r.path, source.hub) for r in roles
@@ -101,7 +105,7 @@ def open_inputs(
     eval_scorer = None
     if isinstance(config, RewardConfig) and config.eval_reward:
         other = [*map(RewardSpec.parse, config.eval_reward)]
-        eval_scorer = _scorer(config, other, config.worker_count(), stack)
+        eval_scorer = start_scorer(config, other, config.worker_count(), stack)
     sampler = open_sampler(
         config, trainer, chat, Terms(scorer, reward_chat), Terms(eval_scorer), notice, stack
     )
@@ -115,71 +119,6 @@ def open_inputs(
 
 def _has_answer(row: Row) -> bool:
     return row.get("solutions", row.get("answer")) not in (None, "")
-
-
-def read_dataset(config: InputSettings, path: str) -> Rows:
-    columns = config.column_keys().values()
-    return open_rows(path, config.model_hub, columns, config.dataset_loader_fn)
-
-
-def open_chat(source: Source, config: InputSettings, adapter: Path | None) -> Chat:
-    customise_chat(source, config.chat_template, config.system_prompt, adapter)
-    options = {"enable_thinking": False} if config.disable_thinking else {}
-    return source.chat(**options)
-
-
-def open_scorer(
-    config: InputSettings, stack: ExitStack, given: Callable[..., Any] | None = None
-) -> Scorer | None:
-    if not isinstance(config, RewardSettings):
-        return None
-    specs, workers = config.reward_specs(), config.worker_count()
-    if given:  # as in the original, it may share state with its program
-        specs = [RewardSpec("reward_fn", given=given), *specs[bool(config.reward_fn_path) :]]
-        workers = None
-    if specs:
-        return _scorer(config, specs, workers, stack)
-    if not (config.reward_ckpt or config.agent_fn):
-        raise ArenoError("A reward is needed: give --reward, --reward-fn-path or --reward-ckpt.")
-    if not getattr(config, "eval_reward", None):
-        keys = "reward_timeout_s", "reward_workers", "reward_retries", "reward_in_process"
-        config.refuse_given("with no reward function", *keys)
-    return None
-
-
-def _scorer(
-    config: RewardSettings, specs: list[RewardSpec], workers: int | None, stack: ExitStack
-) -> Scorer:
-    scorer = Scorer(specs, workers, config.reward_timeout_s, config.reward_retries)
-    return stack.enter_context(closing(scorer))
-
-
-def open_sampler(
-    config: InputSettings,
-    trainer: Trainer,
-    chat: Chat,
-    terms: Terms,
-    eval_terms: Terms,
-    notice: Notice,
-    stack: ExitStack,
-) -> Sampler:
-    if not (isinstance(config, SamplingSettings) and config.agent_fn):
-        return AnswerSampler(trainer, chat, terms, eval_terms, notice)
-    is_scored = isinstance(config, RewardSettings)
-    sampler = EpisodeSampler(
-        config, trainer, chat, replace(terms, agents_own=is_scored), eval_terms, notice
-    )
-    stack.callback(sampler.close)
-    if is_scored and sampler.runner.takes_batch and not terms:
-        raise ArenoError("run_agent gives no reward: add --reward or --reward-fn-path.")
-    if sampler.runner.takes_batch:
-        config.refuse_given("with run_agent, which handles its own limits", "truncated_reward")
-    return sampler
-
-
-def reward_roles(config: InputSettings) -> list[ModelRole]:
-    path = config.reward_ckpt if isinstance(config, RewardSettings) else None
-    return [ModelRole("reward", path)] if path else []
 
 
 def _splits(config: RunConfig, given: Given) -> list[tuple[str, Rows, range]]:

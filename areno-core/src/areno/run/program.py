@@ -68,8 +68,10 @@ def train(
                 raise ArenoError(f"'{key}' is given twice, once under its other name. Keep one.")
         algorithm = choose_algorithm(Path(recipe) if recipe else None, flags, repr)
         _refuse_idle_loader(algorithm.config)
+        from areno.run.loop import execute  # after the settings are checked: this imports torch
+
         try:
-            path = algorithm.launch()
+            path = execute(algorithm)
         except KeyboardInterrupt as error:
             # A notebook keeps the last traceback, and with it every tensor in its frames.
             traceback.clear_frames(error.__traceback__)

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from areno.base.config import ArenoConfig, LoraConfig, OptimizerConfig, RuntimeConfig
 from areno.batch.forest import merge
 from areno.batch.sequences import SamplingParams, TrainSequence
-from areno.checkpoint.lora import export_merged
+from areno.checkpoint.build import build_skeleton, load_model
+from areno.checkpoint.merge import export_merged
 from areno.checkpoint.source import Source
-from areno.checkpoint.weights import load_model, named_pieces, named_views
+from areno.checkpoint.weights import named_pieces, named_views
 from areno.learner.loss import Loss
 from areno.trainer.trainer import Trainer
 
@@ -134,7 +135,7 @@ CHECKS: Mapping[str, Callable[[Path], None]] = {
 
 def _sequences(folder: Path) -> list[list[int]]:
     """Longer than a recurrent chunk, forking at several depths, with no low, special ids."""
-    size, draw = Source(folder).skeleton().config.vocab_size, random.Random(0)
+    size, draw = build_skeleton(Source(folder)).config.vocab_size, random.Random(0)
     trunk, *tails = (draw.choices(range(size // 2, size), k=count) for count in (90, 17, 1, 6, 11))
     return [trunk, *(trunk[:cut] + tail for cut, tail in zip((70, 70, 2, 0), tails, strict=True))]
 

@@ -17,6 +17,7 @@ from areno.base.errors import ArenoError
 from areno.base.memory import available_bytes
 from areno.base.signals import uninterrupted
 from areno.batch.sequences import Draw, TrainSequence
+from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.distributed.launcher import launched_size, ranks_on_this_machine
 from areno.distributed.mesh import Mesh
@@ -54,7 +55,7 @@ def bytes_for_a_rank(config: ArenoConfig) -> int:
 
 def plan_worker(source: Source, config: ArenoConfig, available: int) -> Sizes:
     """Checks the model, its adapter and the layout, and sizes a rank. It reads no weights."""
-    model = source.skeleton(Mesh.planned(config).tp, Placement.of(config.runtime))
+    model = build_skeleton(source, Mesh.planned(config).tp, Placement.of(config.runtime))
     choose_trained(model, source, config)
     return plan_sizes(model, config, available)
 

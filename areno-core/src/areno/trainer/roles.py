@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from areno.base.config import ArenoConfig, ModelRole, OptimizerConfig
 from areno.base.device import Placement
 from areno.base.errors import ArenoError
-from areno.checkpoint.lora import Lora, attach_lora
+from areno.checkpoint.build import build_skeleton
+from areno.checkpoint.lora import attach_lora
+from areno.checkpoint.peft import Lora
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
 from areno.distributed.group import Group
@@ -39,7 +41,7 @@ def build_role(
     """The role's model: with its weights, or on the meta device."""
     if role.trainable and role.name != "critic":
         raise ArenoError(f"Besides the actor only the critic trains; '{role.name}' cannot.")
-    model = source.skeleton(tp, Placement.of(config.runtime))
+    model = build_skeleton(source, tp, Placement.of(config.runtime))
     if role.name == "reward" and not source.is_scorer:
         raise ArenoError(f"{source.name} is no reward model: use a ForSequenceClassification one.")
     if role.name in SCALAR_ROLES:

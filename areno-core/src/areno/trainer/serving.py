@@ -12,9 +12,10 @@ from areno.base.choices import Hub
 from areno.base.config import InferenceConfig, LoraConfig, RuntimeConfig
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
-from areno.checkpoint.lora import find_model
+from areno.checkpoint.build import build_skeleton
+from areno.checkpoint.chat import chat_of, customise_chat
+from areno.checkpoint.lookup import find_model
 from areno.checkpoint.source import Source
-from areno.checkpoint.templates import customise_chat
 from areno.engine.service import Service
 from areno.trainer.driver import Worker
 
@@ -42,10 +43,10 @@ class Servable:
         if adapter and found:
             raise ArenoError(f"{path} has an adapter of its own. Drop --lora-adapter-path.")
         source, adapter = Source(name, hub), adapter or found
-        source.skeleton()
+        build_skeleton(source)
         customise_chat(source, chat_template, system_prompt, adapter)
         options = {"enable_thinking": False} if disable_thinking else {}
-        chat = source.chat(**options)
+        chat = chat_of(source, **options)
         return cls(chat, source, LoraConfig(adapter_path=adapter) if adapter else None)
 
     @contextmanager

@@ -16,6 +16,7 @@ from areno.base.plugins.registry import installed
 from areno.batch.sequences import SamplingParams
 from areno.chat.chat import Chat
 from areno.chat.tool_parsers import choose_parser
+from areno.checkpoint.chat import chat_of
 from areno.rewards.record import RewardRecord
 from areno.trainer.driver import Worker
 
@@ -107,7 +108,7 @@ class RolloutSession:
 
     @cached_property
     def _chat(self) -> Chat:
-        return self._worker.source.chat()
+        return chat_of(self._worker.source)
 
     @cached_property
     def _episode(self) -> Episode:

@@ -15,6 +15,7 @@ from areno.base.errors import ArenoError
 from areno.base.signals import uninterrupted
 from areno.batch.sequences import Draw, RolloutResult, SamplingParams, TrainSequence
 from areno.chat.chat import Chat, Prompt
+from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
 from areno.distributed.worker_loop import follow_if_launched
 from areno.engine.rollouts import Rollouts
@@ -251,7 +252,7 @@ class Trainer:
 
     @cached_property
     def _chat(self) -> Chat:
-        return self._source.chat()
+        return chat_of(self._source)
 
     @property
     def _worker(self) -> Worker:

@@ -12,9 +12,10 @@ from areno.base.device import Placement, release_memory
 from areno.base.errors import ArenoError
 from areno.base.seeding import seed_everything
 from areno.batch.sequences import Draw, TrainSequence
+from areno.checkpoint.build import load_model
 from areno.checkpoint.export import export_model
 from areno.checkpoint.source import Source
-from areno.checkpoint.weights import fill_weights, load_model
+from areno.checkpoint.weights import fill_weights
 from areno.distributed.mesh import Mesh
 from areno.engine.executor import Executor, Pass
 from areno.engine.sampler import Odds, Pick

@@ -13,6 +13,11 @@ _TEMPLATE_FILE = "chat_template.jinja"
 _MARK = "\u2063probe\u2063"
 
 
+def chat_of(source: Source, **template_options: Any) -> Chat:
+    reader = source.adapter.image_reader(json.loads(json.dumps(source.config)), source.folder)
+    return Chat(source.tokenizer, source.eos_ids, reader, **template_options)
+
+
 def customise_chat(
     source: Source,
     template_file: Path | None = None,

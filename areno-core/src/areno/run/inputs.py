@@ -1,0 +1,89 @@
+"""This module opens what the settings name: the rows, the chat, the rewards and the sampler."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from areno.base.config import ModelRole
+from areno.base.errors import ArenoError
+from areno.chat.chat import Chat
+from areno.checkpoint.chat import chat_of, customise_chat
+from areno.checkpoint.source import Source
+from areno.data.locate import open_rows
+from areno.data.rows import Rows
+from areno.rewards.scorer import Scorer
+from areno.rewards.spec import RewardSpec
+from areno.run.rollout.episodes import EpisodeSampler
+from areno.run.rollout.reward_manager import Terms
+from areno.run.rollout.sampling import AnswerSampler, Sampler
+from areno.run.settings import InputSettings, RewardSettings, SamplingSettings
+from areno.trainer.trainer import Trainer
+
+Notice = Callable[[str], None]
+
+
+def read_dataset(config: InputSettings, path: str) -> Rows:
+    columns = config.column_keys().values()
+    return open_rows(path, config.model_hub, columns, config.dataset_loader_fn)
+
+
+def open_chat(source: Source, config: InputSettings, adapter: Path | None) -> Chat:
+    customise_chat(source, config.chat_template, config.system_prompt, adapter)
+    options = {"enable_thinking": False} if config.disable_thinking else {}
+    return chat_of(source, **options)
+
+
+def open_scorer(
+    config: InputSettings, stack: ExitStack, given: Callable[..., Any] | None = None
+) -> Scorer | None:
+    if not isinstance(config, RewardSettings):
+        return None
+    specs, workers = config.reward_specs(), config.worker_count()
+    if given:  # as in the original, it may share state with its program
+        specs = [RewardSpec("reward_fn", given=given), *specs[bool(config.reward_fn_path) :]]
+        workers = None
+    if specs:
+        return start_scorer(config, specs, workers, stack)
+    if not (config.reward_ckpt or config.agent_fn):
+        raise ArenoError("A reward is needed: give --reward, --reward-fn-path or --reward-ckpt.")
+    if not getattr(config, "eval_reward", None):
+        keys = "reward_timeout_s", "reward_workers", "reward_retries", "reward_in_process"
+        config.refuse_given("with no reward function", *keys)
+    return None
+
+
+def start_scorer(
+    config: RewardSettings, specs: list[RewardSpec], workers: int | None, stack: ExitStack
+) -> Scorer:
+    scorer = Scorer(specs, workers, config.reward_timeout_s, config.reward_retries)
+    return stack.enter_context(closing(scorer))
+
+
+def open_sampler(
+    config: InputSettings,
+    trainer: Trainer,
+    chat: Chat,
+    terms: Terms,
+    eval_terms: Terms,
+    notice: Notice,
+    stack: ExitStack,
+) -> Sampler:
+    if not (isinstance(config, SamplingSettings) and config.agent_fn):
+        return AnswerSampler(trainer, chat, terms, eval_terms, notice)
+    is_scored = isinstance(config, RewardSettings)
+    sampler = EpisodeSampler(
+        config, trainer, chat, replace(terms, agents_own=is_scored), eval_terms, notice
+    )
+    stack.callback(sampler.close)
+    if is_scored and sampler.runner.takes_batch and not terms:
+        raise ArenoError("run_agent gives no reward: add --reward or --reward-fn-path.")
+    if sampler.runner.takes_batch:
+        config.refuse_given("with run_agent, which handles its own limits", "truncated_reward")
+    return sampler
+
+
+def reward_roles(config: InputSettings) -> list[ModelRole]:
+    path = config.reward_ckpt if isinstance(config, RewardSettings) else None
+    return [ModelRole("reward", path)] if path else []
