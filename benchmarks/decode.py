@@ -16,7 +16,7 @@ from areno import ops
 from areno.api import SamplingParams
 from areno.base.config import ArenoConfig, InferenceConfig
 from areno.checkpoint.source import Source
-from areno.trainer.driver import Worker
+from areno.trainer.driver import Driver
 from areno_kernels.cpu import native
 from grpo_work import MODEL
 
@@ -24,7 +24,7 @@ PROMPT_TOKENS, STEPS = 96, 48
 
 
 @contextmanager
-def decoding(worker: Worker, sequences: int) -> Iterator[Callable[[], object]]:
+def decoding(worker: Driver, sequences: int) -> Iterator[Callable[[], object]]:
     engine, params = worker.engine, SamplingParams(max_new_tokens=99, ignore_eos=True)
     prompts = (random.choices(range(300, 40_000), k=PROMPT_TOKENS) for _ in range(sequences))
     requests = [engine.submit(prompt, params) for prompt in prompts]
@@ -35,12 +35,12 @@ def decoding(worker: Worker, sequences: int) -> Iterator[Callable[[], object]]:
         engine.abort(request)
 
 
-def step_seconds(worker: Worker, sequences: int) -> float:
+def step_seconds(worker: Driver, sequences: int) -> float:
     with decoding(worker, sequences) as step:
         return median(floors.seconds("cpu", step) for _ in range(STEPS))
 
 
-def profile(worker: Worker, sequences: int) -> str:
+def profile(worker: Driver, sequences: int) -> str:
     """Of a worker that decodes eagerly, so that each kernel is a call of its own."""
     spent, names = Counter(), []
     pack, run = native.library.pack, native.library.run
@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     rounds = range(parser.parse_args().rounds)
     for name, kind in (("Served", InferenceConfig), ("In training", ArenoConfig)):
-        with closing(Worker(Source(MODEL), kind(runtime={"device": "cpu"}), None)) as worker:
+        with closing(Driver(Source(MODEL), kind(runtime={"device": "cpu"}), None)) as worker:
             weights = list(worker.local.model.parameters())
             one = [(floors.bandwidth("cpu"), step_seconds(worker, 1)) for _ in rounds]
             many = [(gemm_ceiling(), step_seconds(worker, 32)) for _ in rounds]
@@ -90,7 +90,7 @@ def main() -> None:
                 flush=True,
             )
     eager = InferenceConfig(runtime={"device": "cpu", "eager_decode": True})
-    with closing(Worker(Source(MODEL), eager, None)) as worker:
+    with closing(Driver(Source(MODEL), eager, None)) as worker:
         for count in (1, 32):
             print(f"Served, {count} sequences, ms a step in each kernel: {profile(worker, count)}")
 

@@ -23,7 +23,7 @@ from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.api.rewards import compute_group_advantages
 from areno.base.config import InferenceConfig
 from areno.checkpoint.source import Source
-from areno.trainer.driver import Worker
+from areno.trainer.driver import Driver
 
 SHAPE_KEYS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -158,7 +158,7 @@ def learning(bench: Bench) -> None:
 
 def decoding(bench: Bench, work: Work) -> None:
     config = InferenceConfig(runtime={"device": bench.device}, max_running_prompts=work.prompts)
-    with closing(Worker(Source(bench.checkpoint(work.shape)), config, None)) as worker:
+    with closing(Driver(Source(bench.checkpoint(work.shape)), config, None)) as worker:
         engine = worker.engine
         for prompt in work.draw_prompts(0):
             engine.submit(prompt, work.params.model_copy(update={"max_new_tokens": 200}))

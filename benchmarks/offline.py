@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import harness
-from areno.data.layouts import Layout
+from areno.data.layouts import ColumnMapper
 from areno.data.plain_tools import tools_as_text
 from grpo_work import LR, MODEL
 
@@ -20,7 +20,7 @@ TRL_SETTINGS = {"sft": [(1, False), (4, True)], "dpo": [(1, False), (2, False)]}
 
 def convert(written: dict[str, Any]) -> dict[str, Any]:
     """As whole chats in plain text, which both sides read alike."""
-    row = tools_as_text(Layout()(written), None)
+    row = tools_as_text(ColumnMapper()(written), None)
     if "chosen" in row:
         return {side: row["messages"] + row[side] for side in ("chosen", "rejected")}
     return {"messages": row["messages"]}

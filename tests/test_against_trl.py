@@ -10,7 +10,7 @@ from areno.api import TrainSequence, dpo_loss_fn, grpo_loss_fn, sft_loss_fn
 from areno.base.config import OptimizerConfig
 from areno.batch.sequences import Draw
 from areno.learner.learner import Learner
-from areno.learner.limits import Limits
+from areno.learner.limits import MicroBatchLimits
 from areno.learner.optimizer import AdamW
 from areno_algos.advantages import group_advantages
 
@@ -63,7 +63,9 @@ def row(prompt, response, **columns):
 
 def assert_ours_match(ckpt, rows, loss_fn, theirs):
     model = tiny.ours(ckpt)
-    learner = Learner(model, AdamW([], OptimizerConfig()), Limits(20, math.inf, fill=True))
+    learner = Learner(
+        model, AdamW([], OptimizerConfig()), MicroBatchLimits(20, math.inf, fill=True)
+    )
     learner.accumulate(rows, loss_fn, None, Draw())
     tiny.assert_same_gradients(model, ckpt, theirs)
 

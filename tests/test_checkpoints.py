@@ -38,7 +38,7 @@ def test_p17_an_export_keeps_stop_tokens_template_and_trained_logits(own_ckpt, t
         params = SamplingParams(greedy=True, max_new_tokens=12)
         (result,) = trainer.rollout_token_batch([TOKENS], 1, params)
         assert trainer.save_checkpoint(out) == str(out)
-        trained = tiny.our_logits(trainer._worker.local.model, TOKENS)
+        trained = tiny.our_logits(trainer._driver.local.model, TOKENS)
 
     loaded = transformers.AutoModelForCausalLM.from_pretrained(out)
     assert loaded.generation_config.eos_token_id == [0, 2]

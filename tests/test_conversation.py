@@ -66,7 +66,7 @@ def chat():
 def test_a_template_that_keeps_its_history_gives_one_row(chat):
     messages = [{"role": role, "content": "yes"} for role in ["user", "assistant"] * 2]
     (row,) = encode_turns(chat, messages)
-    assert chat.decode(row.tokens) + "\n" == chat.render(messages, ask=False)
+    assert chat.decode(row.tokens) + "\n" == chat.render(messages, add_generation_prompt=False)
     assert trained(chat, [row]) == ["yes<|end|>"] * 2
 
 

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 import tiny
 from areno.api import ArenoError
 from areno.chat.chat import Chat
-from areno.data.layouts import Layout
+from areno.data.layouts import ColumnMapper
 from areno.data.locate import as_rows, open_rows
 from areno.run import data
 from commands import areno, lines, succeeds, write_rows
@@ -238,7 +238,7 @@ TOOL_CHAT = [user("q"), reply("") | {"tool_calls": [CALL]}, {"role": "tool", "co
     ],
 )
 def test_layouts(keys, written, expected):
-    row = Layout(keys)(written)
+    row = ColumnMapper(keys)(written)
     assert {key: row.get(key) for key in expected} == expected
 
 
@@ -369,7 +369,7 @@ def test_a_pandas_table_has_no_nan_and_no_arrays():
 
 def test_a_named_column_beats_the_usual_ones():
     written = {"messages": [user("m"), reply("old")], "prompt": "p", "new": "n", "solutions": 1}
-    assert "messages" not in Layout({"response": "new"})(written)
-    assert not {"messages", "prompt"} & Layout({"text": "new"})(written).keys()
-    assert Layout({"answer": "new"})(written)["solutions"] == "n"
-    assert Layout({"messages": "messages"})(written)["prompt"] == [user("m")]
+    assert "messages" not in ColumnMapper({"response": "new"})(written)
+    assert not {"messages", "prompt"} & ColumnMapper({"text": "new"})(written).keys()
+    assert ColumnMapper({"answer": "new"})(written)["solutions"] == "n"
+    assert ColumnMapper({"messages": "messages"})(written)["prompt"] == [user("m")]

@@ -58,7 +58,7 @@ def test_states_windows_and_routes_replay_and_run_ahead(family, name, captures, 
     for eager in (True, False):
         config = ArenoConfig(runtime={"eager_decode": eager, "kv_block_size": 4})
         with Trainer(1, family(name, True), custom_config=config) as trainer:
-            trainer._worker.engine.runs_ahead = not eager
+            trainer._driver.engine.runs_ahead = not eager
             params = SamplingParams(max_new_tokens=20, seed=0, stop_token_ids=[*range(50)])
             first = trainer.rollout_token_batch([[*range(300, 311)]], 6, params)[0]
             turns = [first.prompt_tokens + each.resp_tokens + [9] for each in first.sequences]

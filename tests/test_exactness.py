@@ -53,7 +53,7 @@ def test_prefill_decode_and_training_agree_under_any_load(folders, name, seed):
     ]
     config = ArenoConfig(runtime={"micro_batch_tokens": rng.choice([30, 999])})
     with Trainer(1, folders[name], custom_config=config) as trainer:
-        model = trainer._worker.local.model
+        model = trainer._driver.local.model
         with threads(1):
             alone = [generate(make_engine(model), [request])[0] for request in requests]
         page = rng.choice([1, 5, 16])
@@ -77,7 +77,7 @@ def test_frozen_weights_are_kept_in_bf16_only_where_that_changes_no_bit(
     for dtype in (torch.bfloat16, torch.float32):
         with Trainer(1, tmp_path, custom_config=config) as trainer:
             trainer.ensure_roles({"ref": ModelRole("ref", str(folders[name]))})
-            actor, ref = (role.model.head_weight for role in trainer._worker.local.roles.values())
+            actor, ref = (role.model.head_weight for role in trainer._driver.local.roles.values())
             assert (actor.dtype, ref.dtype) == (dtype, torch.float32)
             for count in (3, 12, 3):
                 (result,) = trainer.rollout_token_batch([[*range(3, 40)] * 4], count)

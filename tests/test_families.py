@@ -107,7 +107,7 @@ def test_training_replays_the_samplers_routes(family, monkeypatch):
 def test_a_group_a_next_turn_and_a_common_start_are_computed_once(family, name):
     system, params = list(range(300, 500)), SamplingParams(max_new_tokens=4, ignore_eos=True)
     with areno.Trainer(1, family(name, True)) as trainer:
-        engine = trainer._worker.engine
+        engine = trainer._driver.engine
 
         def cost(prompt, samples=1):
             before = engine.computed_tokens

@@ -16,7 +16,7 @@ from areno.distributed.group import Cut
 from areno.engine import sampler
 from areno.learner import targets as readouts
 from areno.learner.learner import Learner
-from areno.learner.limits import Limits
+from areno.learner.limits import MicroBatchLimits
 from areno.learner.moments import Moments
 from areno.learner.optimizer import AdamW, learning_rate
 from areno.plugin import loss
@@ -24,7 +24,7 @@ from areno.plugin import loss
 
 def accumulate(model, rows, loss_fn, tokens=10_000, mini_bs=None, recompute=False):
     model.zero_grad()
-    limits = Limits(tokens, 0 if recompute else math.inf, fill=True)
+    limits = MicroBatchLimits(tokens, 0 if recompute else math.inf, fill=True)
     learner = Learner(model, AdamW(model.parameters(), OptimizerConfig()), limits)
     return learner.accumulate(rows, loss_fn, mini_bs, Draw())
 
@@ -238,7 +238,7 @@ def test_schedules(style, expected):
 
 def test_a_non_finite_gradient_changes_nothing(ckpt):
     model = tiny.ours(ckpt)
-    learner = Learner(model, AdamW(model.parameters(), OptimizerConfig()), Limits(99, 99))
+    learner = Learner(model, AdamW(model.parameters(), OptimizerConfig()), MicroBatchLimits(99, 99))
     rows = [TrainSequence(tokens=[3, 4, 5])]
     with pytest.raises(ArenoError, match="not finite"):
         learner.update(rows, lambda _, logprobs: logprobs.sum() * math.nan, None, Draw())

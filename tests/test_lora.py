@@ -74,7 +74,7 @@ def test_the_reference_is_the_base_with_no_second_copy(ckpt):
         trainer.train([TrainSequence(tokens=TOKENS)], sft_loss_fn)
         assert torch.equal(scores(trainer, "ref"), start)
         assert not torch.equal(scores(trainer), start)
-        assert trainer._worker.local.roles["ref"].model is trainer._worker.local.model
+        assert trainer._driver.local.roles["ref"].model is trainer._driver.local.model
 
 
 def test_p18_the_base_never_drifts_and_a_merge_is_base_plus_adapter(own_ckpt, tmp_path):
@@ -82,11 +82,11 @@ def test_p18_the_base_never_drifts_and_a_merge_is_base_plus_adapter(own_ckpt, tm
     expected = peft_adapter(own_ckpt, tmp_path / "adapter", target_modules="all-linear")
     with with_lora(own_ckpt, adapter_path=tmp_path / "adapter") as trainer:
         for _ in range(200):
-            trainer._worker.engine.publish()
+            trainer._driver.engine.publish()
             (result,) = trainer.rollout_token_batch([TOKENS], 1, SamplingParams(max_new_tokens=1))
         row = TrainSequence.from_rollout(TOKENS, result.sequences[0])
         assert trainer.train([row], sft_loss_fn)["logprob_gap_max"] == 0
-        now = trainer._worker.local.model.state_dict()
+        now = trainer._driver.local.model.state_dict()
     assert all(
         torch.equal(now[name], base) for name, base in tiny.ours(own_ckpt).state_dict().items()
     )

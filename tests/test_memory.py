@@ -10,7 +10,7 @@ from areno.base.memory import available_bytes
 from areno.batch.forest import merge
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
-from areno.trainer.memory_plan import plan_sizes
+from areno.trainer.memory_plan import plan_memory
 
 
 @pytest.mark.parametrize(
@@ -40,14 +40,16 @@ def test_a_cgroup_limit_counts(tmp_path, files):
 
 def test_sizes_follow_the_memory(smollm):
     model = build_skeleton(Source(smollm))
-    roomy, tight = (plan_sizes(model, ArenoConfig(), int(gb * 1e9)) for gb in (24, 2.6))
+    roomy, tight = (plan_memory(model, ArenoConfig(), int(gb * 1e9)) for gb in (24, 2.6))
     assert roomy.cache_pages > 20 * tight.cache_pages > 0
     assert roomy.limits.budget(100) < roomy.limits.recompute_above
     assert tight.limits.budget(100) > tight.limits.recompute_above
-    forced = plan_sizes(model, ArenoConfig(runtime={"activation_checkpointing": False}), int(2.6e9))
+    forced = plan_memory(
+        model, ArenoConfig(runtime={"activation_checkpointing": False}), int(2.6e9)
+    )
     assert forced.limits.recompute_above == math.inf
     with pytest.raises(ArenoError, match=r"takes 2\.2 GB"):
-        plan_sizes(model, ArenoConfig(), int(1e9)).check_training_fits()
+        plan_memory(model, ArenoConfig(), int(1e9)).check_training_fits()
 
 
 def test_checkpointing_keeps_far_less(ckpt, backend):

@@ -74,7 +74,7 @@ def exercise(ckpt, folder, world, width, lora):
 
         def note(name, metrics, role="actor"):
             # With betas of 0, AdamW's saved mean is the gradient itself.
-            trainer._worker.save_state(folder / name / "final")
+            trainer._driver.save_state(folder / name / "final")
             means = saved_state(folder / name, f"{role}.*.mean")
             found.update({f"{name} {key}": tensor for key, tensor in means.items()})
             found[name] = torch.tensor([metrics["loss"], metrics["grad_norm"]])
@@ -158,10 +158,10 @@ def test_a_group_stays_on_one_replica_and_a_registered_model_reaches_every_rank(
     with areno.Trainer(2, own_ckpt) as trainer:
         prompts, params = [[5] * 64, [6] * 64], SamplingParams(max_new_tokens=2, ignore_eos=True)
         results = trainer.rollout_token_batch(prompts, 4, params)
-        assert [scheduler.pool._used > 0 for scheduler in trainer._worker.engine.schedulers] == [
+        assert [scheduler.pool._used > 0 for scheduler in trainer._driver.engine.schedulers] == [
             True
         ] * 2
-        assert trainer._worker.engine.computed_tokens < 2 * 64 + 8 * 17
+        assert trainer._driver.engine.computed_tokens < 2 * 64 + 8 * 17
         rows = [
             TrainSequence.from_rollout(r.prompt_tokens, s, 1) for r in results for s in r.sequences
         ]

@@ -23,7 +23,7 @@ from areno.base.device import Placement
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.nn.cache import Cache
-from areno.trainer.memory_plan import plan_sizes
+from areno.trainer.memory_plan import plan_memory
 from commands import areno, lines, saved_state, succeeds
 
 ROWS = [TrainSequence(tokens=[first, *range(3, 22)], returns=[1.0] * 20) for first in range(3, 11)]
@@ -38,7 +38,7 @@ def opened(folder, world_size=1, dtype="bfloat16", runtime=None, **settings):
 def test_p19_small_updates_survive_bf16_and_checkpoints(ckpt, tmp_path, offload):
     for block in range(10):
         with opened(ckpt, optimizer={"lr": 1e-5, "state_offload": offload}) as trainer:
-            worker = trainer._worker
+            worker = trainer._driver
             weight = worker.local.model.layers[0].mlp.down.weight
             if block:
                 worker.restore(tmp_path / str(block - 1))
@@ -54,8 +54,8 @@ def test_p19_small_updates_survive_bf16_and_checkpoints(ckpt, tmp_path, offload)
     rounded = tiny.oracle(tmp_path / "9").model.layers[0].mlp.down_proj.weight
     assert rounded.eq(torch.tensor(0.99).bfloat16().float()).all()
     with opened(ckpt, dtype="float32") as trainer:
-        trainer._worker.restore(tmp_path / "9")
-        exact = trainer._worker.local.model.layers[0].mlp.down.weight
+        trainer._driver.restore(tmp_path / "9")
+        exact = trainer._driver.local.model.layers[0].mlp.down.weight
         assert (exact - 0.99).abs().max() < 2e-5
 
 
@@ -63,7 +63,7 @@ def test_p19_small_updates_survive_bf16_and_checkpoints(ckpt, tmp_path, offload)
 def test_in_bf16_every_kind_of_layer_is_as_near_to_fp32_as_in_transformers(family, name):
     folder, dtypes = family(name, True), set()
     with opened(folder) as trainer:
-        for layer in trainer._worker.local.model.layers:
+        for layer in trainer._driver.local.model.layers:
             layer.register_forward_hook(lambda *call: dtypes.add(call[2].dtype))
         params = SamplingParams(max_new_tokens=16, ignore_eos=True)
         (result,) = trainer.rollout_token_batch([[*range(300, 320)]], 16, params)
@@ -108,11 +108,11 @@ def test_a_gpu_that_is_not_there_is_refused(project, no_weights):
 def test_on_a_gpu_the_cache_and_training_take_turns_with_the_memory(smollm):
     placement = Placement(torch.device("cuda"), torch.bfloat16)
     model, spare = build_skeleton(Source(smollm), placement=placement), 24e9 - 18 * 134.5e6
-    sizes = plan_sizes(model, ArenoConfig(), int(24e9))
+    sizes = plan_memory(model, ArenoConfig(), int(24e9))
     assert sizes.training_bytes == pytest.approx(24e9 - spare, rel=1e-3)
     assert sizes.cache_bytes_per_token == 30 * 2 * 3 * 64 * 2
     assert 0.7 * spare < sizes.cache_pages * 16 * sizes.cache_bytes_per_token < spare
-    away = plan_sizes(model, ArenoConfig(optimizer={"state_offload": "cpu"}), int(24e9))
+    away = plan_memory(model, ArenoConfig(optimizer={"state_offload": "cpu"}), int(24e9))
     assert away.training_bytes == pytest.approx(6 * 134.5e6, rel=1e-3)
 
 
@@ -134,7 +134,7 @@ def test_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(ckpt, caplo
     for most in (1000, 45):
         with opened(ckpt, dtype="float32") as trainer:
             trainer.ensure_roles({"critic": ModelRole("critic", str(ckpt), trainable=True)})
-            for role in trainer._worker.local.roles.values():
+            for role in trainer._driver.local.roles.values():
                 short_of_memory(role.model, lambda tokens, _, most=most: tokens <= most)
             results = [trainer.train(ROWS, sft_loss_fn), trainer.train_values("critic", ROWS)]
             found.append([each[key] for each in results for key in ("loss", "grad_norm")])
@@ -147,7 +147,7 @@ def test_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(ckpt, caplo
 def test_scoring_halves_too(ckpt):
     with opened(ckpt, dtype="float32") as trainer:
         expected = trainer.score_logprobs("actor", ROWS)
-        short_of_memory(trainer._worker.local.model, lambda tokens, _: tokens < 30)
+        short_of_memory(trainer._driver.local.model, lambda tokens, _: tokens < 30)
         assert trainer.score_logprobs("actor", ROWS) == expected
 
 
@@ -161,7 +161,7 @@ def test_scoring_halves_too(ckpt):
 )
 def test_at_last_it_says_which_flag_to_change(ckpt, loss, runtime, flag):
     with opened(ckpt, dtype="float32", runtime=runtime) as trainer:
-        short_of_memory(trainer._worker.local.model, lambda *_: False)
+        short_of_memory(trainer._driver.local.model, lambda *_: False)
         with pytest.raises(ArenoError, match=f"ran out of memory.*{flag}"):
             trainer.train(ROWS, loss)
         assert trainer.weight_version == 0
@@ -169,7 +169,7 @@ def test_at_last_it_says_which_flag_to_change(ckpt, loss, runtime, flag):
 
 def test_one_row_that_is_too_long_is_recomputed(ckpt, caplog):
     with opened(ckpt, dtype="float32") as trainer:
-        short_of_memory(trainer._worker.local.model, lambda _, recompute: recompute)
+        short_of_memory(trainer._driver.local.model, lambda _, recompute: recompute)
         assert trainer.train(ROWS[:1], sft_loss_fn)["grad_norm"] > 0
     assert "recomputing" in caplog.text
 
@@ -184,7 +184,7 @@ def test_the_cache_shrinks_to_the_memory_that_is_left(ckpt, monkeypatch, caplog)
 
     with opened(ckpt, dtype="float32", runtime={"max_cache_tokens": 256}) as trainer:
         expected = trainer.rollout_token_batch([[3, 4]], 8, params)
-        trainer._worker.engine.drop_cache()
+        trainer._driver.engine.drop_cache()
         monkeypatch.setattr(Cache, "__init__", within_100_tokens)
         with pytest.raises(ArenoError, match="Lower --max-new-tokens"):
             trainer.rollout_token_batch([[3] * 120])
@@ -194,7 +194,7 @@ def test_the_cache_shrinks_to_the_memory_that_is_left(ckpt, monkeypatch, caplog)
 
 def test_a_retry_holds_none_of_the_failed_activations(ckpt):
     with opened(ckpt, dtype="float32") as trainer:
-        model, earlier = trainer._worker.local.model, []
+        model, earlier = trainer._driver.local.model, []
         model.register_forward_pre_hook(lambda *_: assert_is_freed(earlier[0]) if earlier else None)
         model.norm.register_forward_hook(lambda *call: earlier.append(weakref.ref(call[2])))
         short_of_memory(model, lambda tokens, _: tokens < 100)

@@ -19,7 +19,7 @@ import torch
 from areno import Trainer
 from areno.api import ArenoConfig, ArenoError, TrainSequence
 from areno.distributed import heartbeat as watch
-from areno.distributed.worker_group import Team
+from areno.distributed.worker_group import DistributedWorkerGroup
 from areno.plugin import loss
 from areno.run.rollout.sampling import AnswerSampler
 from commands import areno, lines, succeeds
@@ -58,7 +58,7 @@ def is_gone(process):
 def test_a_lost_rank_is_named_soon_and_the_run_resumes(
     project, monkeypatch, layout, order, blow, words
 ):
-    ranks, struck, samplers = [], [], Team.samplers
+    ranks, struck, samplers = [], [], DistributedWorkerGroup.samplers
 
     def striking(team, method, *arguments):
         if method == order and Path("out/step_000002").exists() and not struck:
@@ -67,7 +67,7 @@ def test_a_lost_rank_is_named_soon_and_the_run_resumes(
             struck.append(time.monotonic())
         return samplers(team, method, *arguments)
 
-    monkeypatch.setattr(Team, "samplers", striking)
+    monkeypatch.setattr(DistributedWorkerGroup, "samplers", striking)
     result = areno(f"{RUN} --max-steps 4 --worker-timeout-s 3 --world-size {layout}")
     assert result.exit_code == 1 and f"Error: {words}" in result.output
     assert "go on from step 2" in result.output
@@ -124,7 +124,7 @@ def test_two_torchrun_nodes_lose_a_worker_restart_and_finish(project):
 
 
 def test_a_rollout_error_during_an_update_still_saves_a_whole_checkpoint(project, monkeypatch):
-    orders, trainers, collect = [], Team.trainers, AnswerSampler._collect
+    orders, trainers, collect = [], DistributedWorkerGroup.trainers, AnswerSampler._collect
 
     def counting(team, method, *arguments, **options):
         orders.append(method)
@@ -135,7 +135,7 @@ def test_a_rollout_error_during_an_update_still_saves_a_whole_checkpoint(project
             raise ArenoError("the rollout broke")
         collect(sampler)
 
-    monkeypatch.setattr(Team, "trainers", counting)
+    monkeypatch.setattr(DistributedWorkerGroup, "trainers", counting)
     monkeypatch.setattr(AnswerSampler, "_collect", failing)
     layout = "--world-size 2 --rollout-devices 1 --max-staleness 1"
     assert "the rollout broke" in areno(f"{RUN} --max-steps 5 --save-interval 9 {layout}").output
@@ -145,14 +145,14 @@ def test_a_rollout_error_during_an_update_still_saves_a_whole_checkpoint(project
 
 
 def test_a_rank_that_freezes_as_it_starts_is_named(project, monkeypatch):
-    have_all_come = watch.Watch.have_all_come
+    have_all_come = watch.HeartbeatMonitor.have_all_come
 
     def freezing(self):
         with suppress(ProcessLookupError):
             os.kill(self._processes[1].pid, signal.SIGSTOP if not self.verdict else 0)
         return have_all_come(self)
 
-    monkeypatch.setattr(watch.Watch, "have_all_come", freezing)
+    monkeypatch.setattr(watch.HeartbeatMonitor, "have_all_come", freezing)
     monkeypatch.setattr(watch, "_BEATS_TO_START", 2)
     assert "Rank 1 has not answered" in areno(f"{RUN} --world-size 2 --worker-timeout-s 1").output
 
@@ -165,7 +165,7 @@ def test_ranks_draw_alike_in_a_loss_and_an_idle_engine_notices_a_death(ckpt):
 
     with Trainer(2, ckpt, custom_config=ArenoConfig(tp_size=2)) as trainer:
         assert trainer.train([TrainSequence(tokens=[3, 4, 5])], loss()(drawing))["apart"] == 0
-        os.kill(trainer._worker._team._processes[1].pid, signal.SIGKILL)
+        os.kill(trainer._driver._workers._processes[1].pid, signal.SIGKILL)
         deadline = time.monotonic() + 20
         with pytest.raises(ArenoError, match="Rank 1 died"):
-            trainer._worker.service.run(lambda: time.monotonic() > deadline, survive_errors=True)
+            trainer._driver.service.run(lambda: time.monotonic() > deadline, survive_errors=True)

@@ -151,7 +151,7 @@ def test_every_bfcl_answer_parses_back(shared, template, parser):
                 whole = chat.render(
                     [*asked, {"role": "assistant", "content": "", "tool_calls": written}],
                     tools,
-                    ask=False,
+                    add_generation_prompt=False,
                 )
                 reply = whole[shared_length(prompt, whole) :].rpartition("<|")[0]
                 is_thinking = prompt.rstrip().endswith("<think>")

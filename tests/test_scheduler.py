@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from areno.engine.pages import PagePool
-from areno.engine.scheduler import Scheduler, Stream
-from areno.engine.states import States
-from areno.engine.windows import Windows
+from areno.engine.scheduler import Scheduler, SequenceState
+from areno.engine.states import StatePool
+from areno.engine.windows import WindowPool
 
 
 class Simulation:
@@ -21,7 +21,7 @@ class Simulation:
         self.version = self.computed = 0
 
     def add(self, prompt, new_tokens):
-        stream = Stream(self.ids, list(prompt))
+        stream = SequenceState(self.ids, list(prompt))
         self.live[stream.id] = stream, len(prompt) + new_tokens
         self.ids += 1
         self.scheduler.add(stream)
@@ -118,9 +118,9 @@ def test_every_token_reads_its_own_prefix_and_no_page_leaks(seed):
     pages = -(-24 // page_size) + rng.choice([0, 1, 3, 40])
     seats, stores = rng.randint(1, 8), {}
     if rng.random() < 0.4:
-        stores["windows"] = Windows(rng.randint(1, 9), pages, page_size)
+        stores["windows"] = WindowPool(rng.randint(1, 9), pages, page_size)
     if rng.random() < 0.4:
-        stores["states"] = States(2 * seats + rng.choice([0, 1, 20]))
+        stores["states"] = StatePool(2 * seats + rng.choice([0, 1, 20]))
     world = Simulation(pages, page_size, seats, rng.randint(1, 30), **stores)
     stems = [rng.choices([0, 1], k=12) for _ in range(2)]
     for _ in range(60):

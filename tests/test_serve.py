@@ -19,7 +19,7 @@ from areno.engine.executor import Executor
 from areno.internal import Servable, choose_parser
 from areno_serve.app import Api
 from areno_serve.callers import one_key
-from areno_serve.listener import Listener, bind
+from areno_serve.listener import HttpThread, bind
 from areno_serve.model import Model
 from servers import client_for, metrics, script
 
@@ -55,7 +55,7 @@ def serving(path, parser=None, key=None, max_queue=64, ranks=(), fetch=False, **
     thread = threading.Thread(target=service.run, args=(done.is_set, True))
     thread.start()
     try:
-        with Listener(
+        with HttpThread(
             Api(model, one_key(key, model, 24), max_queue).application(), bind("127.0.0.1", 0)
         ) as listener:
             yield client_for(f"{listener.url}/v1")

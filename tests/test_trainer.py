@@ -89,11 +89,11 @@ def test_a_session_gives_its_settings_to_the_rollouts_inside(trainer):
 
     async def program():
         async with trainer.rollout_session(sampling_params=short, max_running_prompts=2):
-            assert trainer._worker.engine.max_running == 2
+            assert trainer._driver.engine.max_running == 2
             return trainer.rollout_batch(["one"], 5)
 
     assert [len(s.resp_tokens) for s in asyncio.run(program())[0].sequences] == [3] * 5
-    assert trainer._worker.engine.max_running == 64
+    assert trainer._driver.engine.max_running == 64
 
 
 def test_seeds(trainer):
@@ -117,7 +117,7 @@ def test_a_base_model_takes_text_as_it_is(own_ckpt):
 
 
 def test_close_frees_the_model(trainer):
-    model = weakref.ref(trainer._worker.local.model)
+    model = weakref.ref(trainer._driver.local.model)
     with trainer.rollout_session(sampling_params=SamplingParams()):
         trainer.train(rows_of(trainer.rollout_batch(["one"], 2)), grpo_loss_fn)
         trainer.close()
@@ -154,5 +154,5 @@ ROW = TrainSequence(tokens=[3, 4])
 def test_misuse_is_explained_and_leaves_the_trainer_usable(trainer, call, words):
     with pytest.raises(ValueError, match=words):
         call(trainer)
-    assert not trainer._worker.engine.busy
+    assert not trainer._driver.engine.busy
     assert len(trainer.rollout_batch(["one"])) == 1

@@ -67,7 +67,7 @@ def grpo_step(folder, device, params, **settings):
         ]
         metrics = trainer.train(rows, grpo_loss_fn)
         # With no momentum, the first moment is the gradient.
-        moments = trainer._worker.local.learners["actor"].optimizer.moments.values()
+        moments = trainer._driver.local.learners["actor"].optimizer.moments.values()
         return rows, metrics, torch.cat([each.tensors()["mean"].cpu() for each in moments])
 
 
@@ -104,7 +104,7 @@ def test_a_decode_step_waits_once_with_the_next_one_queued(
     monkeypatch.setattr(sampler.Picking, "__init__", lambda *a: order.append("queue") or begin(*a))
     monkeypatch.setattr(sampler.Picking, "picks", lambda self: order.append("wait") or end(self))
     with opened(ckpt if name == "qwen3" else family(name, True), "cuda") as trainer:
-        engine = trainer._worker.engine
+        engine = trainer._driver.engine
         engine.submit(PROMPTS[1], SamplingParams(max_new_tokens=9, ignore_eos=True, **sampling))
         while not engine.step():
             pass
@@ -118,7 +118,7 @@ def test_a_decode_step_waits_once_with_the_next_one_queued(
 
 def test_the_checks_can_fail(gpu, ckpt):
     with opened(ckpt, "cuda") as trainer:
-        weight = trainer._worker.local.model.norm.weight.detach()
+        weight = trainer._driver.local.model.norm.weight.detach()
         with pytest.raises(RuntimeError, match="two devices"):
             weight + torch.ones(len(weight))
         for read in (float, bool, torch.Tensor.cpu, torch.Tensor.nonzero, lambda x: x[x > 0]):

@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from areno.chat.tool_parsers import choose_parser as choose_parser
     from areno.data.rows import check_size as check_size
     from areno.distributed.launcher import launched_size as launched_size
-    from areno.distributed.worker_loop import follow_if_launched as follow_if_launched
+    from areno.distributed.worker_loop import run_worker_if_launched as run_worker_if_launched
     from areno.engine.engine import TokenEvent as TokenEvent
-    from areno.engine.sampler import Odds as Odds
-    from areno.engine.service import Service as Service
-    from areno.engine.service import Stopped as Stopped
+    from areno.engine.sampler import TopLogprobs as TopLogprobs
+    from areno.engine.service import EngineService as EngineService
+    from areno.engine.service import EngineStopped as EngineStopped
     from areno.ops import attention as attention
     from areno.ops import delta_rule as delta_rule
     from areno.ops.dispatch import Kernels as Kernels

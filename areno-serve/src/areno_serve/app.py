@@ -12,7 +12,7 @@ from functools import partial
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from areno.internal import Stopped
+from areno.internal import EngineStopped
 from areno_serve.bodies import MAX_BODY_BYTES
 from areno_serve.callers import Authority, Caller
 from areno_serve.chat import ChatCompletion
@@ -93,13 +93,13 @@ class Api:
             raise ApiError("The server is shutting down.", status=503)
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-        start, seats = time.perf_counter(), self._seat(1)
+        start, reserved = time.perf_counter(), self._reserve(1)
         try:
             raw, loop = await _read(request), asyncio.get_running_loop()
             exchange = await loop.run_in_executor(self._preparing, route, raw, caller)
             if (wanted := len(exchange.generation.choices)) > self._max_queue:
                 raise ApiError(f"This server takes {self._max_queue} choices at once.", "n")
-            seats += self._seat(wanted - 1)
+            reserved += self._reserve(wanted - 1)
             async with aclosing(self._events(exchange, start)) as events:
                 if exchange.body.stream:
                     return await _stream(request, exchange, events)
@@ -107,9 +107,9 @@ class Api:
                     pass
             return web.json_response(exchange.whole())
         finally:
-            self.in_flight -= seats
+            self.in_flight -= reserved
 
-    def _seat(self, count: int) -> int:
+    def _reserve(self, count: int) -> int:
         if self.in_flight + count > self._max_queue:
             raise ApiError(
                 "The queue is full. Try again soon.", code="rate_limit_exceeded", status=429
@@ -200,6 +200,6 @@ def _as_api_error(error: Exception, request: web.Request) -> ApiError:
         if isinstance(error, ApiError)
         else ApiError(f"The server failed: {error!r}", status=500)
     )
-    if fault.status == 500 and not isinstance(error.__cause__, Stopped):
+    if fault.status == 500 and not isinstance(error.__cause__, EngineStopped):
         _log.error("%s failed", request.path, exc_info=error)
     return fault

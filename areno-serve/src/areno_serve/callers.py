@@ -9,7 +9,7 @@ from areno.plugin import SamplingParams
 from areno_serve.bodies import Body
 from areno_serve.choice import Choice
 from areno_serve.conversation import Conversation
-from areno_serve.model import Model, Prompt
+from areno_serve.model import Model, PreparedPrompt
 
 
 class Caller:
@@ -25,13 +25,13 @@ class Caller:
         """Open for as long as one of its requests is."""
         return nullcontext()
 
-    def prompt(self, conversation: Conversation) -> Prompt:
+    def prompt(self, conversation: Conversation) -> PreparedPrompt:
         text = self.model.render(conversation)
         tokens = self.model.with_images(self.model.encode(text, "messages"), conversation)
         return self.model.prompt(conversation, text, tokens)
 
     def sampling(
-        self, body: Body, max_tokens: int | None, prompt: Prompt
+        self, body: Body, max_tokens: int | None, prompt: PreparedPrompt
     ) -> tuple[Body, SamplingParams]:
         """The body as it is to be honoured, and the engine's share of it."""
         room = self.model.service.longest_sequence - len(prompt.tokens)

@@ -10,7 +10,15 @@ from areno.internal import Text, TokenEvent
 from areno_serve.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body, Fields
 from areno_serve.callers import Caller
 from areno_serve.choice import Call, Choice, Delta
-from areno_serve.conversation import Content, Conversation, Format, Function, Named, past_call, turn
+from areno_serve.conversation import (
+    Content,
+    Conversation,
+    Format,
+    Function,
+    NamedTool,
+    past_call,
+    turn,
+)
 from areno_serve.errors import ApiError
 from areno_serve.exchange import Exchange, Json
 from areno_serve.generation import Generation
@@ -34,7 +42,7 @@ class PastCall(_Lenient):
     function: Called
 
 
-class Message(_Lenient):
+class ChatMessage(_Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None
@@ -58,7 +66,7 @@ class Message(_Lenient):
         return turn(self.role, self.content or self.refusal, tool_calls=calls, **others)
 
 
-class Tool(Fields):
+class ChatTool(Fields):
     type: Literal["function"] = "function"
     function: Function
 
@@ -66,14 +74,14 @@ class Tool(Fields):
 class ChatBody(Body):
     neutral: ClassVar = {"modalities": (["text"],), "verbosity": ("medium",)}
 
-    messages: list[Message] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: list[Tool] = []
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tools: list[ChatTool] = []
+    tool_choice: Literal["auto", "none", "required"] | ChatTool = "auto"
     parallel_tool_calls: bool = True
     response_format: dict[str, Any] = {"type": "text"}
     chat_template_kwargs: dict[str, Any] = {}
@@ -91,7 +99,7 @@ class ChatBody(Body):
         return Conversation(
             [message.for_template() for message in self.messages],
             [tool.function for tool in self.tools],
-            Named(choice.function.name) if isinstance(choice, Tool) else choice,
+            NamedTool(choice.function.name) if isinstance(choice, ChatTool) else choice,
             self.parallel_tool_calls,
             schema,
             self.chat_template_kwargs,
@@ -172,9 +180,9 @@ class ChatCompletion(Exchange):
             data = list(vocabulary.bytes_of(token))
             return {"token": vocabulary.text_of(token), "logprob": logprob, "bytes": data}
 
-        assert event.odds is not None
-        rivals = [entry(*pair) for pair in event.odds.top]
-        return entry(event.token, event.odds.logprob) | {"top_logprobs": rivals}
+        assert event.logprobs is not None
+        top = [entry(*pair) for pair in event.logprobs.top]
+        return entry(event.token, event.logprobs.logprob) | {"top_logprobs": top}
 
 
 def message_of(choice: Choice) -> Json:

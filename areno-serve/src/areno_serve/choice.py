@@ -9,7 +9,7 @@ from areno.internal import Text, TokenEvent, unfinished_marker
 from areno.plugin import ToolCall
 from areno_serve.bodies import Body
 from areno_serve.errors import ApiError
-from areno_serve.model import Prompt
+from areno_serve.model import PreparedPrompt
 from areno_serve.vocabulary import Vocabulary
 
 
@@ -36,7 +36,9 @@ class Delta:
 
 
 class Choice:
-    def __init__(self, index: int, prompt: Prompt, body: Body, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, index: int, prompt: PreparedPrompt, body: Body, vocabulary: Vocabulary
+    ) -> None:
         self.index, self.prompt = index, prompt
         self.constraint = prompt.constraint.fresh() if prompt.constraint else None
         self.events: list[TokenEvent] = []

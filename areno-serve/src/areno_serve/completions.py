@@ -7,14 +7,14 @@ from typing import ClassVar
 
 from pydantic import Field, StrictInt
 
-from areno.internal import Odds, Text
+from areno.internal import Text, TopLogprobs
 from areno_serve.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body
 from areno_serve.callers import Caller
 from areno_serve.choice import Delta
 from areno_serve.errors import ApiError
 from areno_serve.exchange import Exchange, Json
 from areno_serve.generation import Generation
-from areno_serve.model import Model, Prompt
+from areno_serve.model import Model, PreparedPrompt
 
 _MAX_ECHOED_LOGPROBS = 100_000
 _KIND = "text_completion"
@@ -45,7 +45,7 @@ class Completion(Exchange):
         if len(written) * body.n > MAX_CHOICES:
             raise ApiError(f"A request may have {MAX_CHOICES} choices in all.", "n")
         self._model = model = caller.model
-        prompts = [Prompt(_tokens(model, each)) for each in written]
+        prompts = [PreparedPrompt(_tokens(model, each)) for each in written]
         if body.echo and body.logprobs is not None:
             entries = sum(len(prompt.tokens) for prompt in prompts) * body.n * (body.logprobs + 1)
             if entries > _MAX_ECHOED_LOGPROBS:
@@ -74,12 +74,12 @@ class Completion(Exchange):
         body, pieces = self.body, []
         reason = "length" if self._limit == 0 else None
         for number, prompt in enumerate(self.generation.prompts if body.echo or reason else ()):
-            scored: list[tuple[int, Odds | None]] = []
+            scored: list[tuple[int, TopLogprobs | None]] = []
             if body.echo and body.logprobs is not None:
-                odds = await asyncio.wrap_future(
-                    self._model.service.prompt_odds(prompt.tokens, body.logprobs)
+                logprobs = await asyncio.wrap_future(
+                    self._model.service.prompt_logprobs(prompt.tokens, body.logprobs)
                 )
-                scored = list(zip(prompt.tokens, [None, *odds], strict=True))
+                scored = list(zip(prompt.tokens, [None, *logprobs], strict=True))
             for index in range(number * body.n, (number + 1) * body.n):
                 await asyncio.sleep(0)  # other requests get their turn
                 pieces.append(self._add(index, self._echoes[number] * body.echo, scored, reason))
@@ -88,7 +88,7 @@ class Completion(Exchange):
     def events(self, delta: Delta) -> Iterator[Json]:
         text = "".join(part.text for part in delta.parts if isinstance(part, Text))
         event = delta.event
-        scored = [(event.token, event.odds)] if event and event.odds else []
+        scored = [(event.token, event.logprobs)] if event and event.logprobs else []
         if text or scored or delta.finish_reason:
             yield self._add(delta.choice.index, text, scored, delta.finish_reason)
 
@@ -105,19 +105,23 @@ class Completion(Exchange):
         return {"index": index, "text": "", "logprobs": logprobs, "finish_reason": None}
 
     def _add(
-        self, index: int, text: str, scored: Sequence[tuple[int, Odds | None]], reason: str | None
+        self,
+        index: int,
+        text: str,
+        scored: Sequence[tuple[int, TopLogprobs | None]],
+        reason: str | None,
     ) -> Json:
         """Adds to a whole choice, and gives the same as a chunk."""
         name, piece = self._model.vocabulary.text_of, self._blank(index)
         for choice in (piece, self._choices[index]):
             choice |= {"text": choice["text"] + text, "finish_reason": reason}
-        for token, odds in scored:
-            top = odds and {
-                name(rival): value for rival, value in (*odds.top, (token, odds.logprob))
+        for token, logprobs in scored:
+            top = logprobs and {
+                name(rival): value for rival, value in (*logprobs.top, (token, logprobs.logprob))
             }
-            cells = name(token), odds and odds.logprob, top, self._offsets[index]
+            cells = name(token), logprobs and logprobs.logprob, top, self._offsets[index]
             # A character starts at each byte that does not continue one.
-            shown = odds or text.startswith(name(token))  # an added start token is not
+            shown = logprobs or text.startswith(name(token))  # an added start token is not
             self._offsets[index] += bool(shown) * sum(
                 b >> 6 != 2 for b in self._model.vocabulary.bytes_of(token)
             )

@@ -65,7 +65,7 @@ class Format(Fields):
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedTool:
     name: str
 
 
@@ -73,7 +73,7 @@ class Named:
 class Conversation:
     messages: list[Message]
     tools: list[Function] = field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | Named = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     reply_schema: dict[str, Any] | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
@@ -86,7 +86,7 @@ class Conversation:
 
     @property
     def callable_tools(self) -> list[Function]:
-        if isinstance(self.tool_choice, Named):
+        if isinstance(self.tool_choice, NamedTool):
             return [tool for tool in self.tools if tool.name == self.tool_choice.name]
         return [] if self.tool_choice == "none" else self.tools
 

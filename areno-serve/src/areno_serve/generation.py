@@ -16,10 +16,10 @@ from areno_serve.callers import Caller
 from areno_serve.choice import Choice, Delta
 from areno_serve.errors import ApiError
 from areno_serve.grammars import Constraint
-from areno_serve.model import Prompt
+from areno_serve.model import PreparedPrompt
 
 
-class _Steering:
+class _RequestLogitsProcessor:
     def __init__(self, body: Body, constraint: Constraint | None) -> None:
         self._body, self._constraint = body, constraint
         self._counts: Counter[int] = Counter()
@@ -47,14 +47,14 @@ class Generation:
         self,
         caller: Caller,
         body: Body,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[PreparedPrompt],
         max_tokens: int | None,
         n: int = 1,
         top_logprobs: int | None = None,
     ) -> None:
         self.caller, self.prompts, self._top_logprobs = caller, prompts, top_logprobs
         self.choices: list[Choice] = []
-        self._requests: list[tuple[SamplingParams, _Steering | None]] = []
+        self._requests: list[tuple[SamplingParams, _RequestLogitsProcessor | None]] = []
         vocabulary = caller.model.vocabulary
         if strange := [token for token in body.logit_bias if not 0 <= token < vocabulary.size]:
             raise ApiError(f"Token {strange[0]} is not in the vocabulary.", "logit_bias")
@@ -66,11 +66,13 @@ class Generation:
             for _ in range(n):
                 self.choices.append(choice := Choice(len(self.choices), prompt, asked, vocabulary))
                 shifted = asked.logit_bias or asked.presence_penalty or asked.frequency_penalty
-                steering = (
-                    _Steering(asked, choice.constraint) if shifted or choice.constraint else None
+                logits_processor = (
+                    _RequestLogitsProcessor(asked, choice.constraint)
+                    if shifted or choice.constraint
+                    else None
                 )
                 self._requests.append(
-                    (params.model_copy(update={"seed": seeds.getrandbits(64)}), steering)
+                    (params.model_copy(update={"seed": seeds.getrandbits(64)}), logits_processor)
                 )
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
@@ -86,11 +88,11 @@ class Generation:
                 choice.prompt.tokens,
                 params,
                 partial(listener, choice),
-                steering,
+                logits_processor,
                 self._top_logprobs,
-                choice.prompt.kin,
+                choice.prompt.affinity_key,
             )
-            for choice, (params, steering) in zip(self.choices, self._requests, strict=True)
+            for choice, (params, logits_processor) in zip(self.choices, self._requests, strict=True)
         }
         try:
             while aborts:

@@ -21,7 +21,7 @@ def bind(host: str, port: int) -> socket.socket:
         ) from error
 
 
-class Listener:
+class HttpThread:
     def __init__(self, application: web.Application, bound: socket.socket) -> None:
         host, port = bound.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"

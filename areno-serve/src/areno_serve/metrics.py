@@ -4,7 +4,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from areno.internal import Service
+from areno.internal import EngineService
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 _GAUGES = {
@@ -17,7 +17,7 @@ _GAUGES = {
 
 
 class Metrics:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: EngineService) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Counter(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
-from areno.internal import ReplyReader, Service, images_in, opens_reasoning
+from areno.internal import EngineService, ReplyReader, images_in, opens_reasoning
 from areno.plugin import ArenoError, Chat, ToolParser
 from areno_serve.conversation import Conversation
 from areno_serve.errors import ApiError
@@ -16,7 +16,7 @@ from areno_serve.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Prompt:
+class PreparedPrompt:
     tokens: list[int]
     conversation: Conversation | None = None
     text: str = ""  # the rendered conversation
@@ -26,7 +26,7 @@ class Prompt:
     one_call_only: bool = False
 
     @property
-    def kin(self) -> int | None:
+    def affinity_key(self) -> int | None:
         """The same for every turn of a chat, so that one replica's cache serves them all."""
         messages = self.conversation.messages if self.conversation else []
         opening = takewhile(lambda message: message["role"] != "assistant", messages)
@@ -37,7 +37,7 @@ class Model:
     def __init__(
         self,
         name: str,
-        service: Service,
+        service: EngineService,
         chat: Chat,
         parser: ToolParser | None,
         fetch_images: bool = False,
@@ -51,7 +51,7 @@ class Model:
         arguments = inspect.signature(chat.tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, "messages", "conversations", "self"}
 
-    def render(self, conversation: Conversation, ask: bool = True) -> str:
+    def render(self, conversation: Conversation, add_generation_prompt: bool = True) -> str:
         if reserved := self._reserved & conversation.template_options.keys():
             param = f"chat_template_kwargs.{min(reserved)}"
             raise ApiError(f"'{param}' cannot be set.", param, "unsupported_parameter")
@@ -66,7 +66,7 @@ class Model:
             raise ApiError("No tool parser suits this chat template. Give --tool-parser.", "tools")
         try:
             return self.chat.render(
-                conversation.messages, tools, ask, conversation.template_options
+                conversation.messages, tools, add_generation_prompt, conversation.template_options
             )
         except ArenoError as error:
             raise ApiError(str(error), "messages") from error
@@ -102,7 +102,7 @@ class Model:
             "context_length_exceeded",
         )
 
-    def prompt(self, conversation: Conversation, text: str, tokens: list[int]) -> Prompt:
+    def prompt(self, conversation: Conversation, text: str, tokens: list[int]) -> PreparedPrompt:
         """`text` is the rendered conversation, whose end says whether reasoning is open."""
         thinking = self.thinking
         if thinking and text.rstrip().endswith(thinking[1]):  # the template has closed it
@@ -113,7 +113,7 @@ class Model:
         if self.parser and schemas:
             markers += [*self.parser.call_starts, self.parser.call_end, *self.parser.inner_markers]
         added = self.vocabulary.added.items()
-        return Prompt(
+        return PreparedPrompt(
             tokens,
             conversation,
             text,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from areno.internal import Episode, Service, Turn, ids_of, images_in
+from areno.internal import EngineService, Episode, Turn, ids_of, images_in
 from areno.plugin import Chat, RolloutSequence, SamplingParams, ToolParser
 from areno_serve.app import Api
 from areno_serve.bodies import Body
@@ -19,8 +19,8 @@ from areno_serve.callers import Caller
 from areno_serve.choice import Choice
 from areno_serve.conversation import Conversation, Message, past_call, turn
 from areno_serve.errors import ApiError
-from areno_serve.listener import Listener, bind
-from areno_serve.model import Model, Prompt
+from areno_serve.listener import HttpThread, bind
+from areno_serve.model import Model, PreparedPrompt
 
 _OVERRIDDEN = (
     "temperature",
@@ -36,12 +36,16 @@ _NOTICE = "The agent's own sampling settings, such as its temperature, give way 
 
 class Proxy:
     def __init__(
-        self, service: Service, chat: Chat, parser: ToolParser | None, notice: Callable[[str], None]
+        self,
+        service: EngineService,
+        chat: Chat,
+        parser: ToolParser | None,
+        notice: Callable[[str], None],
     ) -> None:
         self._model, self._notice = Model("policy", service, chat, parser), notice
         self._callers: dict[str, Caller] = {}
         api = Api(self._model, self._callers.get, max_queue=1 << 20)
-        self._listener = Listener(api.application(), bind("127.0.0.1", 0)).__enter__()
+        self._listener = HttpThread(api.application(), bind("127.0.0.1", 0)).__enter__()
         self.base_url = f"{self._listener.url}/v1"
 
     def admit(self, episode: Episode) -> str:
@@ -87,7 +91,7 @@ class _Agent(Caller):
                 self._episode.overran = self._episode.overran or "context"
             raise
 
-    def prompt(self, conversation: Conversation) -> Prompt:
+    def prompt(self, conversation: Conversation) -> PreparedPrompt:
         text, messages = self.model.render(conversation), conversation.messages
         replies = (i for i in reversed(range(len(messages))) if messages[i]["role"] == "assistant")
         earlier = (said for i in replies for said in self._said.get((i, _gist(messages[i])), ()))
@@ -122,7 +126,7 @@ class _Agent(Caller):
         return said.turn.prompt_tokens + sampled + rest[has_ended:]
 
     def sampling(
-        self, body: Body, max_tokens: int | None, prompt: Prompt
+        self, body: Body, max_tokens: int | None, prompt: PreparedPrompt
     ) -> tuple[Body, SamplingParams]:
         episode, own = self._episode, self._episode.params
         wanted = getattr(body, "n", 1)

@@ -16,7 +16,7 @@ from areno_serve.conversation import (
     Format,
     Function,
     Message,
-    Named,
+    NamedTool,
     past_call,
     turn,
 )
@@ -36,7 +36,7 @@ class Item(Fields):
     output: Content = ""
 
 
-class Tool(Function):
+class ResponseTool(Function):
     neutral: ClassVar = {"defer_loading": (False,)}
     type: Literal["function"]
 
@@ -58,8 +58,8 @@ class ResponseBody(Body):
     input: str | list[Item] = Field(min_length=1)
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[Tool] = []
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tools: list[ResponseTool] = []
+    tool_choice: Literal["auto", "none", "required"] | ResponseTool = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     chat_template_kwargs: dict[str, Any] = {}
@@ -75,7 +75,7 @@ class ResponseBody(Body):
         return Conversation(
             messages,
             list(self.tools),
-            Named(choice.name) if isinstance(choice, Tool) else choice,
+            NamedTool(choice.name) if isinstance(choice, ResponseTool) else choice,
             self.parallel_tool_calls,
             self.text.format.reply_schema("text.format"),
             self.chat_template_kwargs,

@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
-from areno.internal import Servable, choose_parser, follow_if_launched, launched_size
+from areno.internal import Servable, choose_parser, launched_size, run_worker_if_launched
 from areno.plugin import ArenoError
 from areno_serve.app import Api
 from areno_serve.callers import one_key
-from areno_serve.listener import Listener, bind
+from areno_serve.listener import HttpThread, bind
 from areno_serve.model import Model
 
 _RUNTIME_OPTIONS = (
@@ -46,7 +46,7 @@ def run_server(
     if api_key is not None and not api_key.strip():
         raise ArenoError("--api-key is empty. Give a key, or leave the flag out.")
     runtime = {key: model_options.pop(key) for key in _RUNTIME_OPTIONS}
-    follow_if_launched()
+    run_worker_if_launched()
     with ExitStack() as stack:
         socket = stack.enter_context(bind(host, port))  # first: a taken port should fail at once
         servable = Servable.open(model_path, chat_template=chat_template, **model_options)
@@ -64,7 +64,7 @@ def run_server(
 
         signal.signal(signal.SIGTERM, stop)
         signal.signal(signal.SIGINT, stop)
-        with Listener(api.application(), socket) as listener:
+        with HttpThread(api.application(), socket) as listener:
             if not (api_key or listener.is_local):
                 click.echo(
                     "Warning: others on the network can use this server. Set --api-key.", err=True

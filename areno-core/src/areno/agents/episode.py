@@ -69,7 +69,7 @@ class Episode:
             self.requests -= 1
 
 
-class Proxy(Protocol):
+class AgentEndpoint(Protocol):
     """An HTTP endpoint on the engine. A plugin makes one from `(service, chat, parser, notice)`."""
 
     base_url: str

@@ -15,7 +15,7 @@ from areno.rewards.calling import Failure
 
 
 @dataclass(frozen=True)
-class Job:
+class AgentTask:
     work: dict[str, Any] | AgentBatch  # one example, or a batch for `run_agent`
     context: AgentContext
     seed: int
@@ -40,7 +40,7 @@ class AgentFunction:
         )
         self._new_client = installed().load("proxies", "client")
 
-    def __call__(self, job: Job) -> Any:
+    def __call__(self, job: AgentTask) -> Any:
         """The rewards that it gave, a batch's claims, or a `Failure`."""
         try:
             if isinstance(job.work, AgentBatch):

@@ -18,7 +18,7 @@ import cloudpickle
 import psutil
 from loky.backend import get_context
 
-from areno.agents.function import AgentFunction, Job
+from areno.agents.function import AgentFunction, AgentTask
 from areno.base.errors import ArenoError
 from areno.base.plugins.usercode import given_object
 from areno.rewards.calling import Failure
@@ -29,14 +29,14 @@ _SET_PARENT_DEATH_SIGNAL = 1  # Linux's prctl
 Report = Callable[[int, Any], None]  # a job's number and its outcome, from any thread
 
 
-class Threads:
+class ThreadHost:
     can_kill = False
 
     def __init__(self, target: str, report: Report) -> None:
         self._agent, self._report = AgentFunction(target), report
         self.takes_batch = self._agent.takes_batch
 
-    def start(self, number: int, job: Job) -> None:
+    def start(self, number: int, job: AgentTask) -> None:
         own = pickle.loads(pickle.dumps(job))  # so that it cannot edit the dataset
         threading.Thread(target=lambda: self._report(number, self._agent(own)), daemon=True).start()
 
@@ -47,7 +47,7 @@ class Threads:
         """Its threads do not outlive the program."""
 
 
-class Processes:
+class ProcessHost:
     """A nursery process imports the agent once, and forks for each episode. So an episode starts
     in milliseconds, and can be killed with all that it started, at no cost to any other."""
 
@@ -80,7 +80,7 @@ class Processes:
         self.takes_batch = bool(greeting)
         threading.Thread(target=self._listen, args=(report,), daemon=True).start()
 
-    def start(self, number: int, job: Job) -> None:
+    def start(self, number: int, job: AgentTask) -> None:
         self._send((number, cloudpickle.dumps(job)))
 
     def stop(self, number: int) -> None:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from areno.agents.episode import Episode, Proxy, Turn
-from areno.agents.function import Job
-from areno.agents.hosts import Processes, Threads
+from areno.agents.episode import AgentEndpoint, Episode, Turn
+from areno.agents.function import AgentTask
+from areno.agents.hosts import ProcessHost, ThreadHost
 from areno.agents.transcript import claimed
 from areno.agents.types import AgentBatch, AgentContext
 from areno.base.errors import ArenoError
@@ -20,7 +20,7 @@ from areno.rewards.calling import Failure
 
 
 @dataclass(frozen=True)
-class Outcome:
+class EpisodeResult:
     turns: Sequence[Turn]
     rewards: float | list[float] | None = None  # the agent's own: in all, or for each turn
     truncated: bool = False
@@ -28,42 +28,42 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Limits:
+class EpisodeLimits:
     episodes: int
     turns: int
     seconds: float
 
 
-Place = tuple[int, int]  # a prompt's index and a sample's
+EpisodeId = tuple[int, int]  # a prompt's index and a sample's
 
 
 @dataclass(frozen=True, eq=False)
-class Play:
+class EpisodeBatch:
     """The episodes of one batch."""
 
     batch: AgentBatch
     params: SamplingParams
-    proxy: Proxy
-    ended: Callable[[int, int, Outcome], None]  # with an episode's place
+    proxy: AgentEndpoint
+    ended: Callable[[int, int, EpisodeResult], None]  # with an episode's place
 
 
 @dataclass(frozen=True)
 class _Running:
-    play: Play
-    place: Place | None  # None: it is the whole batch's
+    episodes: EpisodeBatch
+    place: EpisodeId | None  # None: it is the whole batch's
     episode: Episode
     key: str
 
 
-class Runner:
-    def __init__(self, target: str, in_process: bool, limits: Limits) -> None:
+class EpisodeRunner:
+    def __init__(self, target: str, in_process: bool, limits: EpisodeLimits) -> None:
         self._limits = limits
         self._reports: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
-        self._waiting: deque[tuple[Play, Place | None]] = deque()
+        self._waiting: deque[tuple[EpisodeBatch, EpisodeId | None]] = deque()
         self._running: dict[int, _Running] = {}
         self._numbers = itertools.count()
         self._wake: Callable[[], None] | None = None
-        self._host = (Threads if in_process else Processes)(target, self._report)
+        self._host = (ThreadHost if in_process else ProcessHost)(target, self._report)
 
     @property
     def takes_batch(self) -> bool:
@@ -73,18 +73,22 @@ class Runner:
         self._wake = None
         self._host.close()
 
-    def begin(self, play: Play, wake: Callable[[], None]) -> None:
+    def begin(self, episodes: EpisodeBatch, wake: Callable[[], None]) -> None:
         self._wake = wake
-        places = [(item.prompt_index, item.sample_index) for item in play.batch.iter_samples()]
-        self._waiting += [(play, None)] if self.takes_batch else [(play, place) for place in places]
+        places = [(item.prompt_index, item.sample_index) for item in episodes.batch.iter_samples()]
+        self._waiting += (
+            [(episodes, None)] if self.takes_batch else [(episodes, place) for place in places]
+        )
 
-    def drop(self, play: Play) -> None:
-        self._waiting = deque(entry for entry in self._waiting if entry[0] is not play)
-        for number in [number for number, each in self._running.items() if each.play is play]:
+    def drop(self, episodes: EpisodeBatch) -> None:
+        self._waiting = deque(entry for entry in self._waiting if entry[0] is not episodes)
+        for number in [
+            number for number, each in self._running.items() if each.episodes is episodes
+        ]:
             self._host.stop(number)
-            play.proxy.dismiss(self._running.pop(number).key)
+            episodes.proxy.dismiss(self._running.pop(number).key)
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Takes in the episodes that have ended, ends those that overstay, and starts others."""
         while not self._reports.empty():
             number, result = self._reports.get()
@@ -101,30 +105,34 @@ class Runner:
         while self._waiting and len(self._running) < self._limits.episodes:
             self._start(*self._waiting.popleft())
 
-    def _start(self, play: Play, place: Place | None) -> None:
-        seed = random.Random(f"{play.params.seed} {place}").getrandbits(64)
-        params = play.params.model_copy(update={"seed": seed})
-        episode = Episode(params, self._limits.turns * (1 if place else len(play.batch)), not place)
+    def _start(self, episodes: EpisodeBatch, place: EpisodeId | None) -> None:
+        seed = random.Random(f"{episodes.params.seed} {place}").getrandbits(64)
+        params = episodes.params.model_copy(update={"seed": seed})
+        episode = Episode(
+            params, self._limits.turns * (1 if place else len(episodes.batch)), not place
+        )
         context = AgentContext(
-            play.proxy.base_url, play.proxy.admit(episode), self._limits.episodes
+            episodes.proxy.base_url, episodes.proxy.admit(episode), self._limits.episodes
         )
         self._running[number := next(self._numbers)] = _Running(
-            play, place, episode, context.api_key
+            episodes, place, episode, context.api_key
         )
-        work = play.batch if place is None else play.batch.records[place[0]]
-        self._host.start(number, Job(work, context, seed))
+        work = episodes.batch if place is None else episodes.batch.records[place[0]]
+        self._host.start(number, AgentTask(work, context, seed))
 
     def _finish(self, number: int, result: Any) -> None:
         each = self._running.pop(number)
-        play = each.play
-        play.proxy.dismiss(each.key)
+        episodes = each.episodes
+        episodes.proxy.dismiss(each.key)
         if each.place is not None:
-            play.ended(*each.place, _outcome(each.episode, result))
+            episodes.ended(*each.place, _outcome(each.episode, result))
             return
         owned = {} if isinstance(result, Failure) else claimed(each.episode.turns, result)
-        lost = Outcome([], failure=result if isinstance(result, Failure) else _NO_TURNS)
-        for place in ((item.prompt_index, item.sample_index) for item in play.batch.iter_samples()):
-            play.ended(*place, Outcome(owned[place]) if place in owned else lost)
+        lost = EpisodeResult([], failure=result if isinstance(result, Failure) else _NO_TURNS)
+        for place in (
+            (item.prompt_index, item.sample_index) for item in episodes.batch.iter_samples()
+        ):
+            episodes.ended(*place, EpisodeResult(owned[place]) if place in owned else lost)
 
     def _report(self, number: int, result: Any) -> None:
         self._reports.put((number, result))
@@ -136,22 +144,22 @@ _CUT = re.compile("incomplete|LengthFinishReason")
 _NO_TURNS = Failure("agent error", "The agent got no reply from the model. Does it use its client?")
 
 
-def _outcome(episode: Episode, result: Any) -> Outcome:
+def _outcome(episode: Episode, result: Any) -> EpisodeResult:
     turns = list(episode.turns)
     # Some frameworks raise at a reply that was cut off. That is a limit's doing, and no crash.
     was_cut = isinstance(result, Failure) and turns and turns[-1].response.finish_reason == "length"
     if turns and (episode.overran or (was_cut and _CUT.search(result.detail.splitlines()[-1]))):
-        return Outcome(turns, truncated=True)
+        return EpisodeResult(turns, truncated=True)
     if episode.overran:
-        return Outcome(
+        return EpisodeResult(
             [], failure=Failure("agent error", "Its first prompt is over --max-context-len.")
         )
     if isinstance(result, Failure) or not turns:
-        return Outcome(turns, failure=result if isinstance(result, Failure) else _NO_TURNS)
+        return EpisodeResult(turns, failure=result if isinstance(result, Failure) else _NO_TURNS)
     if isinstance(result, list) and len(result) != len(turns):
         detail = f"The agent returned {len(result)} rewards for {len(turns)} turns."
-        return Outcome(turns, failure=Failure("agent error", detail))
+        return EpisodeResult(turns, failure=Failure("agent error", detail))
     if isinstance(result, list) and episode.had_overlap:
         detail = "The agent's requests overlapped, so its turns have no order. Return one number."
-        return Outcome(turns, failure=Failure("agent error", detail))
-    return Outcome(turns, result)
+        return EpisodeResult(turns, failure=Failure("agent error", detail))
+    return EpisodeResult(turns, result)

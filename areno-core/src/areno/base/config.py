@@ -15,7 +15,7 @@ Offload = Literal["none", "cpu"]
 DecayStyle = Literal["constant", "linear", "cosine"]
 
 
-class Settings(BaseModel):
+class FrozenConfig(BaseModel):
     """Frozen, and an unknown key is an error that suggests a known one."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -29,7 +29,7 @@ class Settings(BaseModel):
         return values
 
 
-class OptimizerConfig(Settings):
+class OptimizerConfig(FrozenConfig):
     lr: float = Field(1e-4, ge=0)
     min_lr: float = Field(0.0, ge=0)
     lr_warmup_steps: int = Field(0, ge=0)
@@ -51,7 +51,7 @@ class OptimizerConfig(Settings):
         return self
 
 
-class RuntimeConfig(Settings):
+class RuntimeConfig(FrozenConfig):
     """None means: work it out from the memory that is there."""
 
     device: Device = "auto"
@@ -64,7 +64,7 @@ class RuntimeConfig(Settings):
     activation_checkpointing: bool | None = None
 
 
-class LoraConfig(Settings):
+class LoraConfig(FrozenConfig):
     """New adapters of `rank`, or the saved ones at `adapter_path`."""
 
     rank: int | None = Field(None, ge=1)
@@ -91,7 +91,7 @@ class ModelRole:
     optimizer_lr: float | None = None
 
 
-class Layout(Settings):
+class ParallelConfig(FrozenConfig):
     """The ranks' jobs. Rank 0 drives generation, so any ranks that only sample come first."""
 
     world_size: int = Field(1, ge=1)
@@ -119,7 +119,7 @@ class Layout(Settings):
         return range(self.rollout_devices, self.world_size)
 
     @property
-    def crews(self) -> list[range]:
+    def process_groups(self) -> list[range]:
         return [self.samplers, self.trainers] if self.rollout_devices else [self.samplers]
 
     @property
@@ -128,7 +128,7 @@ class Layout(Settings):
         return len(self.trainers) // self.tp_size
 
 
-class ArenoConfig(Layout):
+class ArenoConfig(ParallelConfig):
     trains: ClassVar[bool] = True
 
     optimizer: OptimizerConfig = OptimizerConfig()

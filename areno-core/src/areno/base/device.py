@@ -105,7 +105,7 @@ def release_memory(device: torch.device) -> None:
 
 
 @contextmanager
-def advising(advice: str, is_shared: bool = False) -> Iterator[None]:
+def explain_oom(advice: str, is_shared: bool = False) -> Iterator[None]:
     """`is_shared`: other ranks wait in a collective, so the error has to end them all."""
     try:
         yield

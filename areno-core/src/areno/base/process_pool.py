@@ -14,11 +14,11 @@ from loky import BrokenProcessPool, ProcessPoolExecutor
 T = TypeVar("T")
 
 
-class WorkerDied(Exception):
+class ProcessDied(Exception):
     pass
 
 
-class Workers:
+class ProcessPool:
     """Each worker holds what `build()` gave in it. One that overruns or dies is replaced.
 
     A worker is a pool of one, because a pool can only be killed whole. Workers start when they
@@ -46,7 +46,7 @@ class Workers:
         self._drivers.shutdown()
 
     def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """Calls a method of a worker's object. It may raise `TimeoutError` or `WorkerDied`."""
+        """Calls a method of a worker's object. It may raise `TimeoutError` or `ProcessDied`."""
         try:
             worker, fresh = self._idle.get_nowait(), False
         except queue.Empty:
@@ -58,7 +58,7 @@ class Workers:
         except BaseException as error:
             self._kill(worker)
             if isinstance(error, BrokenProcessPool):
-                raise WorkerDied(str(error.__cause__ or error).strip()) from None
+                raise ProcessDied(str(error.__cause__ or error).strip()) from None
             raise
         self._idle.put(worker)
         return result
@@ -66,7 +66,7 @@ class Workers:
     def _start(self) -> ProcessPoolExecutor:
         with self._lock:
             if self._closed:
-                raise WorkerDied("The workers were closed.")
+                raise ProcessDied("The workers were closed.")
             # The cores are the model's.
             environment = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
             worker = ProcessPoolExecutor(

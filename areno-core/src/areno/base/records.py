@@ -15,7 +15,7 @@ SAMPLES_FILE = "samples.jsonl"
 Line = dict[str, Any]
 
 
-class Head(TypedDict):
+class SettingsHeader(TypedDict):
     """What the settings file holds beside the settings."""
 
     format_version: int

@@ -25,7 +25,7 @@ from areno.batch.tokens import (
 )
 
 # Consecutive key/value slots: (first, how many).
-Run = tuple[int, int]
+SlotRun = tuple[int, int]
 # The slot that a segment's recurrent state starts from, if any, and those that it ends up in.
 StateSlots = tuple[int | None, tuple[int, ...]]
 
@@ -47,7 +47,7 @@ class Visibility:
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
-    def of(cls, lengths: Sequence[int], contexts: Sequence[Sequence[Run]]) -> "Visibility":
+    def of(cls, lengths: Sequence[int], contexts: Sequence[Sequence[SlotRun]]) -> "Visibility":
         return cls(
             torch.tensor([0, *accumulate(lengths)]),
             torch.tensor([0, *accumulate(map(len, contexts))]),
@@ -203,7 +203,7 @@ def _segments(branches: dict[int, int], size: int) -> tuple[list[int | None], Vi
     cuts = sorted({*branches, *(place + 1 for place in branches.values()), size})
     ending_at = {end - 1: segment for segment, end in enumerate(cuts[1:])}
     parents = [ending_at.get(branches.get(start, start - 1)) for start in cuts[:-1]]
-    contexts: list[list[Run]] = []
+    contexts: list[list[SlotRun]] = []
     for parent, (start, end) in zip(parents, pairwise(cuts), strict=True):
         context = [] if parent is None else list(contexts[parent])
         first = context.pop()[0] if context and sum(context[-1]) == start else start

@@ -78,13 +78,16 @@ class Chat:
 
     def encode_conversation(self, messages: Messages) -> list[int]:
         if self.tokenizer.chat_template:
-            return self.encode(self.render(messages, ask=False))
+            return self.encode(self.render(messages, add_generation_prompt=False))
         return self.tokenizer.encode("".join(str(message["content"]) for message in messages))
 
     def encode_chat(
-        self, messages: Messages, tools: Sequence[Any] | None = None, ask: bool = True
+        self,
+        messages: Messages,
+        tools: Sequence[Any] | None = None,
+        add_generation_prompt: bool = True,
     ) -> list[int]:
-        tokens = self.encode(self.render(messages, tools, ask))
+        tokens = self.encode(self.render(messages, tools, add_generation_prompt))
         return self.with_images(tokens, list(images_in(messages)))
 
     def with_images(self, tokens: list[int], sources: Sequence[Any], first: int = 0) -> list[int]:
@@ -128,10 +131,10 @@ class Chat:
         self,
         messages: Messages,
         tools: Sequence[Any] | None = None,
-        ask: bool = True,
+        add_generation_prompt: bool = True,
         options: Mapping[str, Any] | None = None,
     ) -> str:
-        """`ask` ends the text with the prompt for the assistant's next turn."""
+        """`add_generation_prompt` ends the text with the prompt for the assistant's next turn."""
         if not self.tokenizer.chat_template:
             raise ArenoError("The model has no chat template. Give --chat-template, or plain text.")
         try:
@@ -139,7 +142,7 @@ class Chat:
                 [dict(message) for message in messages],
                 tokenize=False,
                 tools=list(tools) if tools else None,
-                add_generation_prompt=ask,
+                add_generation_prompt=add_generation_prompt,
                 **{**self._options, **(options or {})},
             )
         except Exception as error:

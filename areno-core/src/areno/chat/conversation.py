@@ -54,10 +54,14 @@ def _ended(chat: Chat, tokens: list[int]) -> list[int]:
 def _turn(chat: Chat, messages: Messages, tools: Sequence[Any] | None) -> tuple[list[int], int]:
     """The tokens up to the last message's end marker, and where that message starts."""
     prompt = chat.encode_chat(messages[:-1], tools)
-    tokens = chat.encode_chat(messages, tools, ask=False)
+    tokens = chat.encode_chat(messages, tools, add_generation_prompt=False)
     start = shared_length(prompt, tokens)
     # They may part within the generation prompt, or at a space that joins the first word.
-    history = chat.encode_chat(messages[:-1], tools, ask=False) if start < len(prompt) else prompt
+    history = (
+        chat.encode_chat(messages[:-1], tools, add_generation_prompt=False)
+        if start < len(prompt)
+        else prompt
+    )
     if chat.decode(prompt[start : shared_length(history, prompt)]).strip():
         raise ArenoError(
             "this chat template rewrites earlier turns when a reply is added, so the reply cannot "

@@ -48,7 +48,10 @@ def customise_chat(
         )
     tokenizer.chat_template = template
     chat = Chat(tokenizer)
-    text = chat.render([*as_chat("question?"), {"role": "assistant", "content": _MARK}], ask=False)
+    text = chat.render(
+        [*as_chat("question?"), {"role": "assistant", "content": _MARK}],
+        add_generation_prompt=False,
+    )
     if "question?" not in text or (system_prompt or "").strip() not in text:
         lost = "system prompt" if "question?" in text else "user's message"
         raise ArenoError(f"The chat template does not show the {lost}. Give another.")

@@ -13,11 +13,11 @@ from safetensors.torch import save_file
 from areno.base.errors import ArenoError
 from areno.checkpoint.export import staged, write_json
 from areno.checkpoint.source import ADAPTER_FILE, Source, read_json
-from areno.checkpoint.weights import Named, read_into, whole_tensors
+from areno.checkpoint.weights import NamedShards, read_into, whole_tensors
 from areno.distributed.group import Group
 from areno.nn.adapter import Place
 from areno.nn.lora import LowRank
-from areno.nn.sharding import pieces
+from areno.nn.sharding import parameter_shards
 
 _WEIGHTS_FILE = "adapter_model.safetensors"
 _LETTERS = {"down": "A", "up": "B"}
@@ -43,16 +43,16 @@ class Lora:
     scale: float
     tp: Group
 
-    def pieces(self) -> Named:
+    def parameter_shards(self) -> NamedShards:
         named = defaultdict(list)
         for name, adapter in self.adapters.items():
-            for piece in pieces(adapter):
-                named[f"base_model.model.{name}.lora_{_LETTERS[piece.leaf]}.weight"].append(piece)
+            for shard in parameter_shards(adapter):
+                named[f"base_model.model.{name}.lora_{_LETTERS[shard.leaf]}.weight"].append(shard)
         return named
 
     @torch.no_grad()
     def load(self, folder: Path, model_name: str) -> None:
-        own = self.pieces()
+        own = self.parameter_shards()
         with safe_open(folder / _WEIGHTS_FILE, "pt") as file:
             for name in sorted({*own, *file.keys()}):
                 is_in_both = name in own.keys() & file.keys()
@@ -63,7 +63,7 @@ class Lora:
                     )
 
     def save(self, source: Source, folder: Path) -> None:
-        tensors = whole_tensors(self.pieces(), self.tp)
+        tensors = whole_tensors(self.parameter_shards(), self.tp)
         if self.tp.rank:
             return
         settings = {

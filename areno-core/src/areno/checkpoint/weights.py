@@ -16,12 +16,12 @@ from areno.distributed.group import Group
 from areno.nn.adapter import ModelAdapter, Place
 from areno.nn.decoder import Decoder
 from areno.nn.lora import LowRank
-from areno.nn.sharding import Piece, pieces
+from areno.nn.sharding import ParameterShard, parameter_shards
 
 _LAYER = re.compile(r"(?<=^layers\.)\d+")
 
 # One tensor of the checkpoint, as this rank's pieces of it. They follow each other in its rows.
-Named = Mapping[str, Sequence[Piece]]
+NamedShards = Mapping[str, Sequence[ParameterShard]]
 
 
 def checkpoint_name(adapter: ModelAdapter, path: str, part: int = 0) -> str:
@@ -36,11 +36,11 @@ def checkpoint_name(adapter: ModelAdapter, path: str, part: int = 0) -> str:
     return (names if isinstance(names, str) else names[part]).format(*_LAYER.findall(path)) + below
 
 
-def named_pieces(model: nn.Module, adapter: ModelAdapter) -> dict[str, list[Piece]]:
+def named_shards(model: nn.Module, adapter: ModelAdapter) -> dict[str, list[ParameterShard]]:
     named = defaultdict(list)
-    for piece in pieces(model):
-        if not isinstance(model.get_submodule(piece.path), LowRank):
-            named[checkpoint_name(adapter, f"{piece.path}.{piece.leaf}", piece.part)].append(piece)
+    for shard in parameter_shards(model):
+        if not isinstance(model.get_submodule(shard.path), LowRank):
+            named[checkpoint_name(adapter, f"{shard.path}.{shard.leaf}", shard.part)].append(shard)
     return dict(named)
 
 
@@ -50,15 +50,15 @@ def named_views(
     """On one rank: views of the parameters, or of what `of` makes of each."""
     return {
         name: of(parts[0].parameter)[parts[0].rows.start : parts[-1].rows.stop]
-        for name, parts in named_pieces(model, adapter).items()
+        for name, parts in named_shards(model, adapter).items()
     }
 
 
-def whole_tensors(named: Named, tp: Group) -> dict[str, Tensor]:
+def whole_tensors(named: NamedShards, tp: Group) -> dict[str, Tensor]:
     """Every rank of `tp` calls this, and only the first keeps the result."""
     tensors = {}
     for name, parts in named.items():
-        joined = [tp.joined(piece.of(piece.parameter.detach()), piece.cut) for piece in parts]
+        joined = [tp.joined(shard.of(shard.parameter.detach()), shard.cut) for shard in parts]
         if not tp.rank:
             tensors[name] = (joined[0] if len(joined) == 1 else torch.cat(joined)).cpu()
     return tensors
@@ -66,7 +66,7 @@ def whole_tensors(named: Named, tp: Group) -> dict[str, Tensor]:
 
 def stored_tensors(model: Decoder, adapter: ModelAdapter) -> dict[str, Tensor]:
     """The whole model, laid out as the checkpoint that it came from."""
-    whole = whole_tensors(named_pieces(model, adapter), model.tp)
+    whole = whole_tensors(named_shards(model, adapter), model.tp)
     if not (model.places and whole):
         return whole
     stored = {}
@@ -81,10 +81,10 @@ def stored_tensors(model: Decoder, adapter: ModelAdapter) -> dict[str, Tensor]:
     return stored | model.unused_tensors
 
 
-def read_into(parts: Sequence[Piece], stored: Any, place: Place) -> int | None:
+def read_into(parts: Sequence[ParameterShard], stored: Any, place: Place) -> int | None:
     """Reads only what `parts` hold of a safetensors slice, and returns how many values the slice
     has. None if its shape does not fit."""
-    shapes = [_whole_shape(piece) for piece in parts]
+    shapes = [_whole_shape(shard) for shard in parts]
     whole, shape = [sum(each[0] for each in shapes), *shapes[0][1:]], stored.get_shape() or [1]
     lead = [] if place.index is None else [place.index]
     box = [1] * len(lead) + shape
@@ -95,10 +95,10 @@ def read_into(parts: Sequence[Piece], stored: Any, place: Place) -> int | None:
     if len(box) != len(whole) or shape[1:] != whole[len(lead) + 1 :] or not rows_fit:
         return None
     first_row = 0
-    for piece, piece_shape in zip(parts, shapes, strict=True):
-        own, origin = piece.of(piece.parameter.detach()), [first_row] + [0] * len(whole[1:])
-        if piece.cut:
-            origin[piece.cut.dim] += piece.cut.start
+    for shard, piece_shape in zip(parts, shapes, strict=True):
+        own, origin = shard.of(shard.parameter.detach()), [first_row] + [0] * len(whole[1:])
+        if shard.cut:
+            origin[shard.cut.dim] += shard.cut.start
         first_row += piece_shape[0]
         spans = [
             (max(a, b), min(a + m, b + n))
@@ -113,9 +113,9 @@ def read_into(parts: Sequence[Piece], stored: Any, place: Place) -> int | None:
     return math.prod(shape)
 
 
-def _whole_shape(piece: Piece) -> list[int]:
-    own = piece.of(piece.parameter)
-    return piece.cut.whole_shape(own) if piece.cut else [*own.shape]
+def _whole_shape(shard: ParameterShard) -> list[int]:
+    own = shard.of(shard.parameter)
+    return shard.cut.whole_shape(own) if shard.cut else [*own.shape]
 
 
 def _slices(source: Source) -> Iterator[tuple[str, Any]]:
@@ -130,7 +130,7 @@ def _slices(source: Source) -> Iterator[tuple[str, Any]]:
 
 def fill_weights(model: Decoder, source: Source) -> Decoder:
     adapter, filled = source.adapter, Counter[str]()
-    named, model.places = named_pieces(model, adapter), {}
+    named, model.places = named_shards(model, adapter), {}
     if model.score is not None and not source.is_scorer:
         # A critic made from a language model starts by predicting 0.
         named.pop(checkpoint_name(adapter, "score.weight"))[0].parameter.detach().zero_()

@@ -9,14 +9,14 @@ from typing import Any
 from areno.base.plugins.registry import installed
 from areno.compat.config import ArenoConfig
 from areno.compat.trainer import Trainer
-from areno.data.layouts import Layout
+from areno.data.layouts import ColumnMapper
 from areno.learner.learner import LossFn
 from areno.rewards.spec import load_reward_fn
 from areno.run.algorithm import Algorithm, CustomLoop
 from areno.run.config import RewardConfig, RolloutConfig, RunConfig
 from areno.run.inputs import read_dataset
 from areno.run.loop import execute
-from areno.run.preflight import Given
+from areno.run.preflight import Overrides
 
 _OF_OUR_LOOP = (
     *("resume", "keep_checkpoints", "tracker", "eval_rows", "system_prompt", "chat_template"),
@@ -50,7 +50,7 @@ class _RunsAlgorithm:
         loss_fn: LossFn | None = None,
     ) -> None:
         self.config = config
-        self._given = Given(instance, dataset, reward_fn)
+        self._given = Overrides(instance, dataset, reward_fn)
         # Its own loss is left to the algorithm, which gives it its settings.
         self._other_loss = None if loss_fn is self.own_loss else loss_fn
         wanted = config.sdk_config()
@@ -95,7 +95,7 @@ def _fit(spec: AlgorithmSpec, trainer_cls: Callable[..., Any], config: RunConfig
     config.refuse_given("with an algorithm from register_algorithm", "dry_run", "model_hub")
     if not (isinstance(trainer_cls, type) and issubclass(trainer_cls, _RunsAlgorithm)):
         config.refuse_given("with a trainer_cls that has its own loop", *_OF_OUR_LOOP)
-    rows = [*map(Layout(config.column_keys()), read_dataset(config, config.dataset_path))]
+    rows = [*map(ColumnMapper(config.column_keys()), read_dataset(config, config.dataset_path))]
     path = config.reward_fn_path if isinstance(config, RewardConfig) else None
     reward_fn = load_reward_fn(path) if path else None
     factory = spec.loss_fn_factory

@@ -9,12 +9,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from areno.base.config import Layout
+from areno.base.config import ParallelConfig
 from areno.base.errors import ArenoError
 from areno.batch.sequences import RolloutResult, SamplingParams, TrainSequence
 from areno.checkpoint.build import build_skeleton
 from areno.compat.config import Areno, ArenoConfig
-from areno.data.rows import Row, blaming, check_text_or_chat
+from areno.data.rows import Row, check_text_or_chat, errors_at
 from areno.learner.learner import LossFn
 from areno.trainer import trainer
 
@@ -55,7 +55,9 @@ class Trainer(trainer.Trainer):
             raise ArenoError("Trainer and ArenoConfig give different world sizes. Keep one.")
         config = config.model_copy(update={"world_size": world_size})
         try:
-            replicas = Layout(**config.model_dump(include={*Layout.model_fields})).replicas
+            replicas = ParallelConfig(
+                **config.model_dump(include={*ParallelConfig.model_fields})
+            ).replicas
         except ValidationError as error:
             raise ArenoError(f"world_size is {world_size}: {error.errors()[0]['msg']}") from error
         if config.dp_size not in (None, replicas):
@@ -141,7 +143,7 @@ class Trainer(trainer.Trainer):
         skipped = total_skipped = 0
         for index in range(len(dataset)):
             row = dataset[index]
-            with blaming(f"Row {index}"):
+            with errors_at(f"Row {index}"):
                 check_text_or_chat(row, prompt_key)
                 tokens = self._chat.encode_prompt(row[prompt_key])
             if len(tokens) > max_prompt_tokens:

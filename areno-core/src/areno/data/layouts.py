@@ -24,7 +24,7 @@ _RIVALS = {"response": ["messages"], "messages": ["prompt"], "text": ["messages"
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function": "tool"}
 
 
-class Layout:
+class ColumnMapper:
     """`keys` gives the column for any of our keys, where the user has named one."""
 
     def __init__(self, keys: Mapping[str, str] | None = None) -> None:

@@ -102,7 +102,7 @@ class Joined(Rows):
 
 
 @contextmanager
-def blaming(place: str) -> Iterator[None]:
+def errors_at(place: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:

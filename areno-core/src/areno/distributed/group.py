@@ -88,7 +88,7 @@ class Group:
         return [items[index] for index in sorted(own)]
 
     @contextmanager
-    def agreeing(self) -> Iterator[None]:
+    def sync_errors(self) -> Iterator[None]:
         """An `ArenoError` on any rank is raised on all, so that none is left waiting."""
         fault = None
         try:

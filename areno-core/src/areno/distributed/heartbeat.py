@@ -55,7 +55,7 @@ def beat(store: Any, rank: int, timeout_s: float, parent: int | None) -> None:
         threading.Thread(target=job, daemon=True).start()
 
 
-class Watch:
+class HeartbeatMonitor:
     """Rank 0's view of the others."""
 
     def __init__(

@@ -12,5 +12,5 @@ def ranks_on_this_machine(world_size: int) -> int:
     return int(os.environ["LOCAL_WORLD_SIZE"]) if launched_size() else world_size
 
 
-def is_follower() -> bool:
+def is_launched_worker() -> bool:
     return bool(launched_size()) and os.environ["RANK"] != "0"

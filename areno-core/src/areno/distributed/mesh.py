@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from areno.base.config import Layout
+from areno.base.config import ParallelConfig
 from areno.distributed.group import ALONE, Group
 
 # A rank may wait any length of time for its next order. Heartbeats find the ones that are stuck.
@@ -17,27 +17,33 @@ PATIENCE = timedelta(days=30)
 class Mesh:
     tp: Group = ALONE  # the ranks that hold one copy of the model between them
     dp: Group = ALONE  # the ranks that hold the same slice, one from each copy
-    crew: Group = ALONE  # all that have this rank's job
+    process_group: Group = ALONE  # all that have this rank's job
     trains: bool = True
     # Where rollout has ranks of its own: those with this slice, and last, the one that trains it.
     relay: Group = ALONE
 
     @classmethod
-    def join(cls, layout: Layout) -> "Mesh":
+    def join(cls, parallel: ParallelConfig) -> "Mesh":
         """Every rank calls this together."""
-        width, crews = layout.tp_size, layout.crews
-        tp = own_group(c[start : start + width] for c in crews for start in range(0, len(c), width))
-        dp = own_group(crew[start::width] for crew in crews for start in range(width))
-        slices = range(width if layout.rollout_devices else 0)
-        relay = own_group(
-            [*layout.samplers[start::width], layout.trainers[start]] for start in slices
+        width, process_groups = parallel.tp_size, parallel.process_groups
+        tp = own_group(
+            c[start : start + width] for c in process_groups for start in range(0, len(c), width)
         )
-        return cls(tp, dp, own_group(crews), dist.get_rank() in layout.trainers, relay)
+        dp = own_group(
+            process_group[start::width]
+            for process_group in process_groups
+            for start in range(width)
+        )
+        slices = range(width if parallel.rollout_devices else 0)
+        relay = own_group(
+            [*parallel.samplers[start::width], parallel.trainers[start]] for start in slices
+        )
+        return cls(tp, dp, own_group(process_groups), dist.get_rank() in parallel.trainers, relay)
 
     @classmethod
-    def planned(cls, layout: Layout) -> "Mesh":
+    def planned(cls, parallel: ParallelConfig) -> "Mesh":
         """The sizes alone, for working out a rank's shapes before there is any other."""
-        return cls(Group(layout.tp_size), Group(layout.replicas))
+        return cls(Group(parallel.tp_size), Group(parallel.replicas))
 
 
 def own_group(every: Iterable[Sequence[int]]) -> Group:

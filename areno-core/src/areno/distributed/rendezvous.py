@@ -61,12 +61,12 @@ def tell_port(port: int, world_size: int, have_all_come: Callable[[], bool]) -> 
         time.sleep(0.05)
 
 
-def assemble(store: Any, rank: int, layout: ArenoConfig) -> tuple[Mesh, list[Group]]:
+def assemble(store: Any, rank: int, parallel: ArenoConfig) -> tuple[Mesh, list[Group]]:
     """The rank's mesh, and for each crew, the group in which rank 0 gives it orders."""
     if "OMP_NUM_THREADS" not in os.environ:
-        sharers = ranks_on_this_machine(layout.world_size)
+        sharers = ranks_on_this_machine(parallel.world_size)
         torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
-    if on_gpu := Placement.of(layout.runtime).on_gpu:
+    if on_gpu := Placement.of(parallel.runtime).on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if launched_size() else rank)
         if not launched_size():  # read when a group is first used, so it has to stay set
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -76,10 +76,12 @@ def assemble(store: Any, rank: int, layout: ArenoConfig) -> tuple[Mesh, list[Gro
             "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
             store=dist.PrefixStore("torch", store),
             rank=rank,
-            world_size=layout.world_size,
+            world_size=parallel.world_size,
             timeout=PATIENCE,
         )
-        return Mesh.join(layout), [own_group([sorted({0, *crew})]) for crew in layout.crews]
+        return Mesh.join(parallel), [
+            own_group([sorted({0, *process_group})]) for process_group in parallel.process_groups
+        ]
 
 
 @contextmanager

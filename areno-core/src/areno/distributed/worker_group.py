@@ -22,18 +22,18 @@ from areno.base.errors import ArenoError
 from areno.base.plugins.registry import installed
 from areno.base.signals import uninterrupted
 from areno.distributed.group import Group
-from areno.distributed.heartbeat import RankLost, Watch, give_up, is_from_a_peer
+from areno.distributed.heartbeat import HeartbeatMonitor, RankLost, give_up, is_from_a_peer
 from areno.distributed.launcher import launched_size
 from areno.distributed.mesh import Mesh
 from areno.distributed.rendezvous import assemble, host_store, tell_port
 from areno.distributed.rpc import attempt, carry_out, hear, tell
-from areno.distributed.worker_loop import follow, follow_if_launched
+from areno.distributed.worker_loop import run_worker, run_worker_if_launched
 
 M = TypeVar("M")
 _LAST_WORDS_S = 15
 
 
-class Solo(Generic[M]):
+class WorkerGroup(Generic[M]):
     """A team of one: plain calls, so that a debugger and Ctrl-C work anywhere in them."""
 
     lost: str | None = None
@@ -46,9 +46,9 @@ class Solo(Generic[M]):
         return [carry_out(self.local, method, arguments)]
 
     def trainers(
-        self, method: str, *arguments: Any, meanwhile: Callable[[], Any] | None = None
+        self, method: str, *arguments: Any, while_waiting: Callable[[], Any] | None = None
     ) -> list[Any]:
-        """If rank 0 is not among them, it calls `meanwhile` again and again until they are done."""
+        """Rank 0 calls `while_waiting` until they are done."""
         return self.samplers(method, *arguments)
 
     def everyone(self, method: str, *arguments: Any) -> list[Any]:
@@ -58,27 +58,31 @@ class Solo(Generic[M]):
         """There is no one to dismiss."""
 
 
-class Team(Solo[M]):
-    def __init__(self, layout: ArenoConfig, build: Callable[[Mesh], M]) -> None:
-        if launched_size() not in (None, layout.world_size):
+class DistributedWorkerGroup(WorkerGroup[M]):
+    def __init__(self, parallel: ArenoConfig, build: Callable[[Mesh], M]) -> None:
+        if launched_size() not in (None, parallel.world_size):
             raise ArenoError(f"--world-size must be {launched_size()}, as torchrun started.")
-        follow_if_launched()
+        run_worker_if_launched()
         if dist.is_initialized():
             raise ArenoError("torch.distributed is in use here already. Close the other Trainer.")
-        self._layout, self._threads = layout, torch.get_num_threads()
-        self._on_gpu = Placement.of(layout.runtime).on_gpu
+        self._parallel, self._threads = parallel, torch.get_num_threads()
+        self._on_gpu = Placement.of(parallel.runtime).on_gpu
         self._last_words: threading.Timer | None = None
         self._processes: dict[int, Any] = {}
         self._helper = ThreadPoolExecutor(1, "trainers")
         self._store, port = host_store(everywhere=bool(launched_size()))
-        self._store.set("plan", _pickled((layout, build, installed().registered_by_hand())))
-        self._watch = Watch(
-            self._store, layout.world_size, layout.worker_timeout_s, self._processes, self._on_loss
+        self._store.set("plan", _pickled((parallel, build, installed().registered_by_hand())))
+        self._watch = HeartbeatMonitor(
+            self._store,
+            parallel.world_size,
+            parallel.worker_timeout_s,
+            self._processes,
+            self._on_loss,
         )
         try:
             with self._guarded(), _on_loopback(not launched_size()):
                 self._gather(port)
-                mesh, self._lines = assemble(self._store, 0, layout)
+                mesh, self._lines = assemble(self._store, 0, parallel)
             self.local = build(mesh)
         except BaseException:
             self.lost = self.lost or "The ranks did not start."
@@ -97,21 +101,21 @@ class Team(Solo[M]):
 
     @uninterrupted()
     def trainers(
-        self, method: str, *arguments: Any, meanwhile: Callable[[], Any] | None = None
+        self, method: str, *arguments: Any, while_waiting: Callable[[], Any] | None = None
     ) -> list[Any]:
-        if not self._layout.rollout_devices:
+        if not self._parallel.rollout_devices:
             return self.samplers(method, *arguments)
         call = self._helper.submit(self._from_afar, self._lines[1], _pickled((method, arguments)))
         try:
-            while meanwhile and not call.done():
-                meanwhile()
+            while while_waiting and not call.done():
+                while_waiting()
         finally:
             results = call.result()
         return _unless_failed(results)
 
     @uninterrupted()
     def everyone(self, method: str, *arguments: Any) -> list[Any]:
-        if not self._layout.rollout_devices:
+        if not self._parallel.rollout_devices:
             return self.samplers(method, *arguments)
         call = self._helper.submit(self._from_afar, self._lines[1], _pickled((method, arguments)))
         try:
@@ -140,12 +144,12 @@ class Team(Solo[M]):
 
     def _gather(self, port: int) -> None:
         if launched_size():
-            tell_port(port, self._layout.world_size, self._watch.have_all_come)
+            tell_port(port, self._parallel.world_size, self._watch.have_all_come)
             return
-        for rank in range(1, self._layout.world_size):
+        for rank in range(1, self._parallel.world_size):
             # Not the standard library's spawn, which would run the user's script again.
             process = get_context("loky").Process(
-                target=follow, args=(rank, "127.0.0.1", port, os.getpid()), daemon=True
+                target=run_worker, args=(rank, "127.0.0.1", port, os.getpid()), daemon=True
             )
             process.start()
             self._processes[rank] = process

@@ -10,11 +10,11 @@ import torch
 
 from areno.base.errors import ArenoError
 from areno.batch.sequences import Draw, RolloutSequence, SamplingParams
-from areno.engine.executor import CacheTooLarge, Job, Pass
+from areno.engine.executor import CacheTooLarge, ForwardPass, ReplicaBatch
 from areno.engine.plan import Plan
-from areno.engine.request import Decode, Request, Steering
-from areno.engine.sampler import Ask, Odds, Pick
-from areno.engine.scheduler import Scheduler, Stream
+from areno.engine.request import Decode, LogitsProcessor, Request
+from areno.engine.sampler import SamplerOutput, SamplingMetadata, TopLogprobs
+from areno.engine.scheduler import Scheduler, SequenceState
 from areno.nn.cache import CacheSize, Kind
 from areno.nn.decoder import Decoder
 
@@ -24,10 +24,10 @@ _REMEMBERED_HOMES = 100_000
 class Executors(Protocol):
     """An `Executor`, or one on each of many ranks."""
 
-    def run(self, passes: Sequence[Pass], wanted: int) -> list[Pick]:
+    def run(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
         """The picks of each replica in turn."""
 
-    def prompt_odds(self, prompt: Sequence[int], count: int) -> list[Odds]: ...
+    def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]: ...
 
     def drop_cache(self) -> None: ...
 
@@ -38,17 +38,17 @@ class TokenEvent:
     token: int
     logprob: float
     draw: Draw
-    odds: Odds | None  # if the request asked for top log-probs
+    logprobs: TopLogprobs | None  # if the request asked for top log-probs
     cached_tokens: int
     result: RolloutSequence | None  # the whole output, with a request's last token
 
 
 @dataclass(frozen=True)
-class _Flight:
+class _PendingPass:
     """A pass whose tokens have not been taken yet."""
 
-    batch: Pass
-    asked: list[tuple[Request, Ask]]
+    batch: ForwardPass
+    asked: list[tuple[Request, SamplingMetadata]]
 
 
 class Engine:
@@ -65,12 +65,14 @@ class Engine:
         self.weight_version = self.computed_tokens = 0
         self._executors, self._eos_ids, self._decode = executors, eos_ids, decode
         self._requests: dict[int, tuple[Request, Scheduler]] = {}
-        self._homes: dict[Hashable, Scheduler] = {}
+        self._affinities: dict[Hashable, Scheduler] = {}
         self.records_routes = bool(model.experts)
-        self.seats: int | None = None  # the requests that a replica has windows and states for
+        self.max_running_seqs: int | None = (
+            None  # the requests that a replica has windows and states for
+        )
         # Each decode step is planned and queued while the one before it computes.
         self.runs_ahead = model.placement.on_gpu and model.can_replay
-        self._ahead: _Flight | None = None
+        self._ahead: _PendingPass | None = None
         self._ids, self._passes = itertools.count(), itertools.count()
 
     @property
@@ -88,7 +90,9 @@ class Engine:
     @max_running.setter
     def max_running(self, count: int) -> None:
         for scheduler in self.schedulers:
-            scheduler.max_running = min(-(-count // len(self.schedulers)), self.seats or count)
+            scheduler.max_running = min(
+                -(-count // len(self.schedulers)), self.max_running_seqs or count
+            )
 
     @property
     def _slots(self) -> int:
@@ -106,28 +110,37 @@ class Engine:
         self,
         prompt: Sequence[int],
         params: SamplingParams,
-        steering: Steering | None = None,
+        logits_processor: LogitsProcessor | None = None,
         top_logprobs: int | None = None,
-        kin: Hashable = None,
+        affinity_key: Hashable = None,
     ) -> int:
-        """Requests of the same `kin`, or else the same prompt, go to the same replica."""
+        """Requests of the same `affinity_key`, or else the same prompt, go to the same replica."""
         max_length = self._max_length(prompt, params)
         self.model.check_tokens(prompt)
         if params.stop and self._decode is None:
             raise ArenoError("Stop strings need a tokenizer, and this checkpoint has none.")
-        stream, home = Stream(next(self._ids), list(prompt)), self._home(kin or hash(tuple(prompt)))
-        request = Request(
-            stream, params, max_length, self._eos_ids, self._decode, steering, top_logprobs
+        sequence, home = (
+            SequenceState(next(self._ids), list(prompt)),
+            self._home(affinity_key or hash(tuple(prompt))),
         )
-        self._requests[stream.id] = request, home
-        home.add(stream)
-        return stream.id
+        request = Request(
+            sequence,
+            params,
+            max_length,
+            self._eos_ids,
+            self._decode,
+            logits_processor,
+            top_logprobs,
+        )
+        self._requests[sequence.id] = request, home
+        home.add(sequence)
+        return sequence.id
 
     def abort(self, request_id: int) -> None:
         """Frees a request's pages. One that has already ended is ignored."""
         if request_id in self._requests:
             request, home = self._requests.pop(request_id)
-            home.remove(request.stream)
+            home.remove(request.sequence)
 
     def drop_cache(self) -> None:
         """Gives the cache's memory back. Running requests prefill again."""
@@ -136,33 +149,33 @@ class Engine:
         self._ahead = None
         self._executors.drop_cache()
         if not self.busy:
-            self._homes.clear()
+            self._affinities.clear()
 
     def publish(self) -> None:
         """Call when the weights have changed: cached state belongs to one version of them."""
         self.drop_cache()
         self.weight_version += 1
 
-    def prompt_odds(self, prompt: Sequence[int], count: int) -> list[Odds]:
+    def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]:
         self.model.check_tokens(prompt)
-        return self._executors.prompt_odds(prompt, count)
+        return self._executors.prompt_logprobs(prompt, count)
 
     def step(self) -> list[TokenEvent]:
         """One forward pass on each replica, and an event for each token that was sampled."""
         try:
             started, self._ahead = self._ahead, None
-            flight = started or self._prepare([each.plan() for each in self.schedulers])
-            passes = [] if started else [flight.batch]
-            if not any(job.plan.chunks for job in flight.batch.jobs):
+            pending = started or self._prepare([each.plan() for each in self.schedulers])
+            passes = [] if started else [pending.batch]
+            if not any(replica.plan.chunks for replica in pending.batch.replicas):
                 return []
             if self._can_run_ahead():
-                self._ahead = self._prepare(self._plans_after(flight), is_ahead=True)
+                self._ahead = self._prepare(self._plans_after(pending), is_ahead=True)
                 passes.append(self._ahead.batch)
-            picks = self._executors.run(passes, flight.batch.number)
+            outputs = self._executors.run(passes, pending.batch.number)
             return [
-                self._take(request, ask, pick)
-                for (request, ask), pick in zip(flight.asked, picks, strict=True)
-                if request.stream.id in self._requests  # it may have ended since it was planned
+                self._take(request, metadata, output)
+                for (request, metadata), output in zip(pending.asked, outputs, strict=True)
+                if request.sequence.id in self._requests  # it may have ended since it was planned
             ]
         except CacheTooLarge:
             self.drop_cache()
@@ -187,61 +200,75 @@ class Engine:
         )
         return True
 
-    def _prepare(self, plans: Sequence[Plan], is_ahead: bool = False) -> _Flight:
-        jobs: list[Job] = []
-        asked: list[tuple[Request, Ask]] = []
+    def _prepare(self, plans: Sequence[Plan], is_ahead: bool = False) -> _PendingPass:
+        replicas: list[ReplicaBatch] = []
+        asked: list[tuple[Request, SamplingMetadata]] = []
         vocab_size = self.model.config.vocab_size
         for plan, scheduler in zip(plans, self.schedulers, strict=True):
             scheduler.commit()
             requests = [self._requests[c.request_id][0] for c in plan.chunks if c.samples]
-            asks = [request.ask(vocab_size, self.records_routes, is_ahead) for request in requests]
-            jobs.append(Job(plan, asks))
-            asked += zip(requests, asks, strict=True)
+            metadata_rows = [
+                request.metadata(vocab_size, self.records_routes, is_ahead) for request in requests
+            ]
+            replicas.append(ReplicaBatch(plan, metadata_rows))
+            asked += zip(requests, metadata_rows, strict=True)
             self.computed_tokens += sum(len(chunk.tokens) for chunk in plan.chunks)
-        return _Flight(Pass(next(self._passes), jobs, self._cache_size, is_ahead), asked)
+        return _PendingPass(
+            ForwardPass(next(self._passes), replicas, self._cache_size, is_ahead), asked
+        )
 
     def _can_run_ahead(self) -> bool:
-        running = [stream for scheduler in self.schedulers for stream in scheduler.running]
+        running = [sequence for scheduler in self.schedulers for sequence in scheduler.running]
         return (
             self.runs_ahead
             and bool(running)
             and all(scheduler.can_plan_ahead for scheduler in self.schedulers)
-            and all(self._requests[stream.id][0].can_ask_ahead for stream in running)
+            and all(self._requests[sequence.id][0].can_sample_ahead for sequence in running)
         )
 
-    def _plans_after(self, flight: _Flight) -> list[Plan]:
+    def _plans_after(self, pending: _PendingPass) -> list[Plan]:
         plans = [scheduler.plan_ahead() for scheduler in self.schedulers]
-        for plan, job in zip(plans, flight.batch.jobs, strict=True):
-            sampling = (chunk.request_id for chunk in job.plan.chunks if chunk.samples)
+        for plan, replica in zip(plans, pending.batch.replicas, strict=True):
+            sampling = (chunk.request_id for chunk in replica.plan.chunks if chunk.samples)
             places = {request_id: place for place, request_id in enumerate(sampling)}
             for chunk in plan.chunks:
                 chunk.tokens = [places[chunk.request_id]]
         return plans
 
-    def _take(self, request: Request, ask: Ask, pick: Pick) -> TokenEvent:
-        self._requests[request.stream.id][1].append(request.stream, pick.token)
+    def _take(
+        self, request: Request, metadata: SamplingMetadata, output: SamplerOutput
+    ) -> TokenEvent:
+        self._requests[request.sequence.id][1].append(request.sequence, output.token)
         draw = Draw(
             temperature=request.params.logprob_temperature,
-            kept=pick.kept,
-            routes=pick.routes,
+            kept=output.kept,
+            routes=output.routes,
             weight_version=self.weight_version,
-            forced=ask.bias is not None and int((ask.bias > -torch.inf).sum()) == 1,
+            forced=metadata.bias is not None and int((metadata.bias > -torch.inf).sum()) == 1,
         )
-        if ended := request.append(pick.token, pick.logprob, draw):
-            self.abort(request.stream.id)
-        stream, result = request.stream, request.output if ended else None
+        if ended := request.append(output.token, output.logprob, draw):
+            self.abort(request.sequence.id)
+        sequence, result = request.sequence, request.output if ended else None
         return TokenEvent(
-            stream.id, pick.token, pick.logprob, draw, pick.odds, stream.cached or 0, result
+            sequence.id,
+            output.token,
+            output.logprob,
+            draw,
+            output.logprobs,
+            sequence.cached or 0,
+            result,
         )
 
-    def _home(self, kin: Hashable) -> Scheduler:
+    def _home(self, affinity_key: Hashable) -> Scheduler:
         if len(self.schedulers) == 1:
             return self.schedulers[0]
-        if len(self._homes) >= _REMEMBERED_HOMES:
-            self._homes.clear()
-        if kin not in self._homes:
-            self._homes[kin] = min(self.schedulers, key=lambda each: each.tokens_in_hand)
-        return self._homes[kin]
+        if len(self._affinities) >= _REMEMBERED_HOMES:
+            self._affinities.clear()
+        if affinity_key not in self._affinities:
+            self._affinities[affinity_key] = min(
+                self.schedulers, key=lambda each: each.tokens_in_hand
+            )
+        return self._affinities[affinity_key]
 
     def _max_length(self, prompt: Sequence[int], params: SamplingParams) -> int:
         context = min(self.model.config.context_len, params.max_context_len or 1 << 62)

@@ -7,13 +7,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from areno.base.device import advising, release_memory, upload
+from areno.base.device import explain_oom, release_memory, upload
 from areno.base.errors import ArenoError
 from areno.batch.forest import merge
 from areno.batch.tokens import ids_of
 from areno.engine.batches import DecodeSteps, forest_of
 from areno.engine.plan import Chunk, Plan
-from areno.engine.sampler import Ask, Odds, Pick, Picking
+from areno.engine.sampler import PendingOutputs, SamplerOutput, SamplingMetadata, TopLogprobs
 from areno.nn.cache import Cache, CacheSize
 from areno.nn.decoder import Decoder
 
@@ -23,15 +23,15 @@ class CacheTooLarge(ArenoError):
 
 
 @dataclass(frozen=True)
-class Job:
+class ReplicaBatch:
     plan: Plan
-    asks: Sequence[Ask]  # one for each chunk that samples
+    metadata_rows: Sequence[SamplingMetadata]  # one for each chunk that samples
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardPass:
     number: int
-    jobs: Sequence[Job]  # one for each replica
+    replicas: Sequence[ReplicaBatch]  # one for each replica
     cache_size: CacheSize
     # Its tokens are not known yet. Each chunk has the place of its own among the pass's before.
     is_ahead: bool = False
@@ -44,7 +44,7 @@ class Executor:
         # A step with collectives in it is not recorded.
         eager = eager_decode or model.tp.size > 1
         self._steps = DecodeSteps(model, eager) if model.can_replay else None
-        self._started: dict[int, Picking] = {}
+        self._started: dict[int, PendingOutputs] = {}
 
     def drop_cache(self) -> None:
         self._started.clear()
@@ -57,19 +57,19 @@ class Executor:
         self.drop_cache()
 
     @torch.inference_mode()
-    def run(self, passes: Sequence[Pass], wanted: int) -> list[Pick]:
+    def run(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
         """Starts each of `passes`, and then waits for the one whose number is `wanted`."""
-        with advising(
+        with explain_oom(
             "Lower --max-cache-tokens or --max-running-prompts.", self._model.tp.size > 1
         ):
             for each in passes:
                 self._start(each)
-        picking = self._started.get(wanted)
+        pending = self._started.get(wanted)
         self._started = {number: each for number, each in self._started.items() if number > wanted}
-        return picking.picks() if picking else []
+        return pending.outputs() if pending else []
 
     @torch.inference_mode()
-    def prompt_odds(self, prompt: Sequence[int], count: int) -> list[Odds]:
+    def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]:
         """Of each token after the first. It runs beside the cache, whose pages hold no logits."""
         model = self._model
         if self._replica:
@@ -78,16 +78,17 @@ class Executor:
         parts = (model.whole_logits(model.logits(part)).log_softmax(1) for part in hidden.split(64))
         rows = (row for part in parts for row in part)
         return [
-            Odds.of(row, token, count) for row, token in zip(rows, ids_of(prompt[1:]), strict=True)
+            TopLogprobs.of(row, token, count)
+            for row, token in zip(rows, ids_of(prompt[1:]), strict=True)
         ]
 
-    def _start(self, batch: Pass) -> None:
-        model, job = self._model, batch.jobs[self._replica]
-        if not (chunks := job.plan.chunks):
+    def _start(self, batch: ForwardPass) -> None:
+        model, replica = self._model, batch.replicas[self._replica]
+        if not (chunks := replica.plan.chunks):
             return
         cache = self._cache_of(batch.cache_size)
-        cache.copy("tokens", job.plan.copies)
-        cache.copy("window", job.plan.window_copies)
+        cache.copy("tokens", replica.plan.copies)
+        cache.copy("window", replica.plan.window_copies)
         if self._steps and all(chunk.only_decodes for chunk in chunks):
             earlier = self._started[batch.number - 1].tokens if batch.is_ahead else None
             hidden = self._steps.run(chunks, cache, earlier)
@@ -96,9 +97,13 @@ class Executor:
             ends = zip(accumulate(len(chunk.tokens) for chunk in chunks), chunks, strict=True)
             wanted = [end - 1 for end, chunk in ends if chunk.samples]
             hidden = hidden.index_select(0, upload(wanted, hidden.device, torch.int64))
-        if job.asks:
-            routes = self._routes([chunk for chunk in chunks if chunk.samples], job.asks, cache)
-            self._started[batch.number] = Picking(model, model.logits(hidden), job.asks, routes)
+        if replica.metadata_rows:
+            routes = self._routes(
+                [chunk for chunk in chunks if chunk.samples], replica.metadata_rows, cache
+            )
+            self._started[batch.number] = PendingOutputs(
+                model, model.logits(hidden), replica.metadata_rows, routes
+            )
 
     def _cache_of(self, size: CacheSize) -> Cache:
         if self._cache is None or self._cache.size != size:
@@ -115,13 +120,15 @@ class Executor:
                 ) from error
         return self._cache
 
-    def _routes(self, chunks: Sequence[Chunk], asks: Sequence[Ask], cache: Cache) -> Tensor | None:
+    def _routes(
+        self, chunks: Sequence[Chunk], metadata_rows: Sequence[SamplingMetadata], cache: Cache
+    ) -> Tensor | None:
         """[tokens, layers * experts], of the latest tokens that each ask wants them for."""
         size = cache.size.page_size
         slots = [
             chunk.context.pages[place // size] * size + place % size
-            for chunk, ask in zip(chunks, asks, strict=True)
-            for place in range(chunk.context.length - ask.routes, chunk.context.length)
+            for chunk, metadata in zip(chunks, metadata_rows, strict=True)
+            for place in range(chunk.context.length - metadata.routes, chunk.context.length)
         ]
         if not slots:
             return None

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from areno.batch.sequences import Draw, FinishReason, RolloutSequence, SamplingParams
-from areno.engine.sampler import Ask
-from areno.engine.scheduler import Stream
+from areno.engine.sampler import SamplingMetadata
+from areno.engine.scheduler import SequenceState
 
 # (tokens, skip special tokens) -> text
 Decode = Callable[[Sequence[int], bool], str]
 
 
-class Steering(Protocol):
+class LogitsProcessor(Protocol):
     """Changes one request's distribution, token by token. It must not raise."""
 
     def adjust(self, logits: Tensor) -> bool:
@@ -27,16 +27,16 @@ class Steering(Protocol):
 class Request:
     def __init__(
         self,
-        stream: Stream,
+        sequence: SequenceState,
         params: SamplingParams,
         max_length: int,
         eos_ids: frozenset[int],
         decode: Decode | None,
-        steering: Steering | None = None,
+        logits_processor: LogitsProcessor | None = None,
         top_logprobs: int | None = None,
     ) -> None:
-        self.steering, self.top_logprobs = steering, top_logprobs
-        self.stream = stream
+        self.logits_processor, self.top_logprobs = logits_processor, top_logprobs
+        self.sequence = sequence
         self.params = params
         self._random = random.Random(params.seed)
         # For the next token and the one after it, however often they are tried.
@@ -47,28 +47,32 @@ class Request:
         self._decode = decode
 
     @property
-    def can_ask_ahead(self) -> bool:
+    def can_sample_ahead(self) -> bool:
         """Whether there may be a token after the next, drawn in a way that is known already."""
-        return not self.steering and len(self.stream.tokens) + 1 < self.max_length
+        return not self.logits_processor and len(self.sequence.tokens) + 1 < self.max_length
 
-    def ask(self, vocab_size: int, with_routes: bool, ahead: bool = False) -> Ask:
+    def metadata(self, vocab_size: int, with_routes: bool, ahead: bool = False) -> SamplingMetadata:
         """A steering's bias is worked out here, so that it need not travel to another rank."""
-        bias = torch.zeros(vocab_size) if self.steering else None
-        is_masked = bool(self.steering and bias is not None and self.steering.adjust(bias))
-        routes = with_routes * (1 if self.output.draws or ahead else len(self.stream.tokens))
-        return Ask(self.params, self._uniforms[ahead], bias, is_masked, self.top_logprobs, routes)
+        bias = torch.zeros(vocab_size) if self.logits_processor else None
+        is_masked = bool(
+            self.logits_processor and bias is not None and self.logits_processor.adjust(bias)
+        )
+        routes = with_routes * (1 if self.output.draws or ahead else len(self.sequence.tokens))
+        return SamplingMetadata(
+            self.params, self._uniforms[ahead], bias, is_masked, self.top_logprobs, routes
+        )
 
     def append(self, token: int, logprob: float, draw: Draw) -> bool:
         """Takes the token that its stream has just got, and says whether it was the last."""
         self._uniforms = self._uniforms[1], self._random.random()
-        if self.steering:
-            self.steering.accept(token)
+        if self.logits_processor:
+            self.logits_processor.accept(token)
         self.output.resp_tokens.append(token)
         self.output.resp_logprobs.append(logprob)
         self.output.draws.append(draw)
         if token in self._stop_ids or self._has_stop_string():
             self._finish("stop")
-        elif len(self.stream.tokens) >= self.max_length:
+        elif len(self.sequence.tokens) >= self.max_length:
             self._finish("length")
         else:
             return False

@@ -7,13 +7,13 @@ from functools import partial
 
 from areno.batch.sequences import RolloutResult, RolloutSequence, SamplingParams
 from areno.engine.engine import TokenEvent
-from areno.engine.service import Service
+from areno.engine.service import EngineService
 
 
 class Rollouts:
     def __init__(
         self,
-        service: Service,
+        service: EngineService,
         prompts: Sequence[Sequence[int]],
         n_samples: int,
         params: SamplingParams,
@@ -49,7 +49,7 @@ class Rollouts:
     def close(self) -> None:
         while self._aborts:
             self._aborts.pop()()
-        self._service.take_in()
+        self._service.drain_inbox()
 
     def _listen(self, group: int, index: int, event: TokenEvent | Exception) -> None:
         if outcome := event if isinstance(event, Exception) else event.result:

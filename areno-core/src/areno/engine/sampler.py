@@ -19,20 +19,20 @@ from areno.nn.decoder import Decoder
 
 
 @dataclass(frozen=True)
-class Odds:
+class TopLogprobs:
     """The model's own log-probs, before any sampling setting: a token's, and its top rivals'."""
 
     logprob: float
     top: list[tuple[int, float]]
 
     @classmethod
-    def of(cls, logprobs: Tensor, token: int, count: int) -> "Odds":
+    def of(cls, logprobs: Tensor, token: int, count: int) -> "TopLogprobs":
         values, ids = logprobs.topk(min(count, len(logprobs)))
         return cls(float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
 
 
 @dataclass(frozen=True)
-class Ask:
+class SamplingMetadata:
     """How one request's next token is to be drawn."""
 
     params: SamplingParams
@@ -49,71 +49,85 @@ class Ask:
 
 
 @dataclass(frozen=True)
-class Pick:
+class SamplerOutput:
     token: int
     logprob: float
     kept: Kept | None = None
-    odds: Odds | None = None
+    logprobs: TopLogprobs | None = None
     routes: tuple[bytes, ...] = ()
 
 
-class Picking:
+class PendingOutputs:
     """One pass's picks: on the device at once, and on their way to the host."""
 
     def __init__(
-        self, model: Decoder, logits: Tensor, asks: Sequence[Ask], routes: Tensor | None = None
+        self,
+        model: Decoder,
+        logits: Tensor,
+        metadata_rows: Sequence[SamplingMetadata],
+        routes: Tensor | None = None,
     ) -> None:
-        if model.tp.size > 1 and all(ask.is_plain for ask in asks):
-            found = _across_ranks(model, logits, asks)
+        if model.tp.size > 1 and all(metadata.is_plain for metadata in metadata_rows):
+            found = _across_ranks(model, logits, metadata_rows)
         else:
-            found = _on_one_rank(model.whole_logits(logits), asks)
-        self.tokens, self._asks = found["tokens"], asks
+            found = _on_one_rank(model.whole_logits(logits), metadata_rows)
+        self.tokens, self._asks = found["tokens"], metadata_rows
         self._arrival = download(found if routes is None else found | {"routes": routes})
 
-    def picks(self) -> list[Pick]:
-        found, picks = self._arrival(), []
-        drawn = read(found, [ask.params for ask in self._asks])
+    def outputs(self) -> list[SamplerOutput]:
+        found, outputs = self._arrival(), []
+        drawn = read(found, [metadata.params for metadata in self._asks])
         allowed, routes = (
             iter(found[n].numpy() if n in found else ()) for n in ("allowed", "routes")
         )
-        odds = zip(
+        logprobs = zip(
             *(found[n].tolist() for n in ("own", "rivals", "theirs") if n in found), strict=True
         )
-        for ask, (token, logprob, kept) in zip(self._asks, drawn, strict=True):
+        for metadata, (token, logprob, kept) in zip(self._asks, drawn, strict=True):
             own = None
-            if ask.top_logprobs is not None:
-                value, ids, values = next(odds)
-                own = Odds(value, list(zip(ids, values, strict=True))[: ask.top_logprobs])
-            kept = _as_kept(next(allowed)) if ask.is_masked else kept
-            taken = tuple(route.tobytes() for route in islice(routes, ask.routes))
-            picks.append(Pick(token, logprob, kept, own, taken))
-        return picks
+            if metadata.top_logprobs is not None:
+                value, ids, values = next(logprobs)
+                own = TopLogprobs(
+                    value, list(zip(ids, values, strict=True))[: metadata.top_logprobs]
+                )
+            kept = _as_kept(next(allowed)) if metadata.is_masked else kept
+            taken = tuple(route.tobytes() for route in islice(routes, metadata.routes))
+            outputs.append(SamplerOutput(token, logprob, kept, own, taken))
+        return outputs
 
 
-def _on_one_rank(logits: Tensor, asks: Sequence[Ask]) -> dict[str, Tensor]:
+def _on_one_rank(logits: Tensor, metadata_rows: Sequence[SamplingMetadata]) -> dict[str, Tensor]:
     def rows_where(chosen: Sequence[bool]) -> Tensor | None:
         return upload(numpy.flatnonzero(chosen), logits.device) if any(chosen) else None
 
-    reported = rows_where([ask.top_logprobs is not None for ask in asks])
+    reported = rows_where([metadata.top_logprobs is not None for metadata in metadata_rows])
     unbiased = None if reported is None else logits[reported].log_softmax(1)
-    for row, ask in enumerate(asks):
-        if ask.bias is not None:
-            logits[row] += upload(ask.bias, logits.device)
-    found = sample(logits, [ask.params for ask in asks], [ask.uniform for ask in asks])
-    if (masked := rows_where([ask.is_masked for ask in asks])) is not None:
+    for row, metadata in enumerate(metadata_rows):
+        if metadata.bias is not None:
+            logits[row] += upload(metadata.bias, logits.device)
+    found = sample(
+        logits,
+        [metadata.params for metadata in metadata_rows],
+        [metadata.uniform for metadata in metadata_rows],
+    )
+    if (masked := rows_where([metadata.is_masked for metadata in metadata_rows])) is not None:
         found["allowed"] = logits[masked] > -torch.inf
     if unbiased is not None:
-        count = min(max(ask.top_logprobs or 0 for ask in asks), logits.shape[1])
+        count = min(max(metadata.top_logprobs or 0 for metadata in metadata_rows), logits.shape[1])
         found["own"] = unbiased.gather(1, found["tokens"][reported, None])[:, 0]
         found["theirs"], found["rivals"] = unbiased.topk(count)
     return found
 
 
-def _across_ranks(model: Decoder, logits: Tensor, asks: Sequence[Ask]) -> dict[str, Tensor]:
+def _across_ranks(
+    model: Decoder, logits: Tensor, metadata_rows: Sequence[SamplingMetadata]
+) -> dict[str, Tensor]:
     """Each row's random number picks a rank by its mass, then a token within that rank's part."""
     tp, device = model.tp, logits.device
-    temperature = upload([ask.params.temperature for ask in asks], device, torch.float32)
-    uniform = upload([ask.uniform for ask in asks], device, torch.float64)
+    temperature = upload(
+        [metadata.params.temperature for metadata in metadata_rows], device, torch.float32
+    )
+    uniform = upload([metadata.uniform for metadata in metadata_rows], device, torch.float64)
     log_masses = tp.stack((logits / temperature[:, None]).logsumexp(1)).double().log_softmax(0)
     masses = log_masses.exp()  # [ranks, rows]
     ends = masses.cumsum(0)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from areno.batch.tokens import Coordinates, coordinates_of, image_left
 from areno.engine.pages import Match, Page, PagePool
 from areno.engine.plan import Chunk, Context, Plan
-from areno.engine.states import States
-from areno.engine.windows import Windows
+from areno.engine.states import StatePool
+from areno.engine.windows import WindowPool
 
 
 @dataclass(eq=False)
-class Stream:
+class SequenceState:
     """A request as the scheduler sees it."""
 
     id: int
@@ -47,39 +47,39 @@ class Scheduler:
         pool: PagePool,
         max_running: int,
         max_batch_tokens: int,
-        windows: Windows | None = None,
-        states: States | None = None,
+        windows: WindowPool | None = None,
+        states: StatePool | None = None,
     ) -> None:
         self.pool, self.windows, self.states = pool, windows, states
         self.max_running = max_running
         self.max_batch_tokens = max_batch_tokens
-        self.waiting: list[Stream] = []
-        self.running: list[Stream] = []
+        self.waiting: list[SequenceState] = []
+        self.running: list[SequenceState] = []
         self.preemptions = 0
         self._is_short_of_pages = False  # for the first that waits
         self._saving: list[tuple[list[int], int]] = []  # prefixes and slots, in the current plan
 
     @property
     def tokens_in_hand(self) -> int:
-        return sum(len(stream.tokens) for stream in (*self.waiting, *self.running))
+        return sum(len(sequence.tokens) for sequence in (*self.waiting, *self.running))
 
-    def add(self, stream: Stream) -> None:
-        self.waiting.append(stream)
+    def add(self, sequence: SequenceState) -> None:
+        self.waiting.append(sequence)
 
-    def remove(self, stream: Stream) -> None:
-        (self.running if stream.pages else self.waiting).remove(stream)
+    def remove(self, sequence: SequenceState) -> None:
+        (self.running if sequence.pages else self.waiting).remove(sequence)
         if self.windows:
-            self.windows.release(stream.pages[stream.first_in_window :])
-        if self.states and stream.pages:  # a chat's next turn starts here
-            self.states.save(stream.tokens[: stream.computed], stream.state)
-        self.pool.release(stream.pages)
-        stream.pages, stream.computed = [], 0
+            self.windows.release(sequence.pages[sequence.first_in_window :])
+        if self.states and sequence.pages:  # a chat's next turn starts here
+            self.states.save(sequence.tokens[: sequence.computed], sequence.state)
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.computed = [], 0
         self._is_short_of_pages = False
 
-    def append(self, stream: Stream, token: int) -> None:
-        stream.tokens.append(token)
-        if stream.computed == len(stream.tokens):  # it was planned ahead
-            stream.pages[-1].tokens[-1] = token
+    def append(self, sequence: SequenceState, token: int) -> None:
+        sequence.tokens.append(token)
+        if sequence.computed == len(sequence.tokens):  # it was planned ahead
+            sequence.pages[-1].tokens[-1] = token
 
     def restart(self) -> None:
         """Forgets all cached state. Running requests keep their tokens and prefill them again."""
@@ -95,30 +95,33 @@ class Scheduler:
         plan, budget, preemptions = Plan(), self.max_batch_tokens, self.preemptions
         self._is_short_of_pages = False
         while len(plan.chunks) < len(self.running) and budget > 0:
-            stream = self.running[len(plan.chunks)]
-            count = _next_count(stream, budget)
-            if self._pages_for(stream.computed + count) - len(stream.pages) > self.pool.available:
+            sequence = self.running[len(plan.chunks)]
+            count = _next_count(sequence, budget)
+            if (
+                self._pages_for(sequence.computed + count) - len(sequence.pages)
+                > self.pool.available
+            ):
                 self._requeue_newest()
                 self.preemptions += 1
                 continue
-            plan.chunks.append(self._advance(stream, stream.upcoming(count), stream.state))
+            plan.chunks.append(self._advance(sequence, sequence.upcoming(count), sequence.state))
             budget -= count
 
         # Pages just taken from one request are not for another to start on.
-        seats = self.max_running - len(self.running) if self.preemptions == preemptions else 0
-        for stream in self.waiting[: max(seats, 0)]:
+        room = self.max_running - len(self.running) if self.preemptions == preemptions else 0
+        for sequence in self.waiting[: max(room, 0)]:
             if budget <= 0:
                 break
-            if not (found := self._find(stream)):
+            if not (found := self._find(sequence)):
                 continue  # what it shares is being computed; it can have that in a later plan
             match, saved_state = found
             already_held = sum(page.holders > 0 for page in match.pages)
-            if self._pages_for(len(stream.tokens)) - already_held > self.pool.available:
+            if self._pages_for(len(sequence.tokens)) - already_held > self.pool.available:
                 self._is_short_of_pages = True
                 break
-            self._admit(stream, match, plan)
-            tokens = stream.upcoming(_next_count(stream, budget))
-            plan.chunks.append(self._advance(stream, tokens, saved_state))
+            self._admit(sequence, match, plan)
+            tokens = sequence.upcoming(_next_count(sequence, budget))
+            plan.chunks.append(self._advance(sequence, tokens, saved_state))
             budget -= len(tokens)
         return plan
 
@@ -127,32 +130,32 @@ class Scheduler:
         """Whether the next plan would be a token for each running request, and nothing else."""
         if self.waiting and len(self.running) < self.max_running and not self._is_short_of_pages:
             return False
-        new_pages = sum(not stream.computed % self.pool.page_size for stream in self.running)
+        new_pages = sum(not sequence.computed % self.pool.page_size for sequence in self.running)
         fits = new_pages <= self.pool.available and len(self.running) <= self.max_batch_tokens
-        return fits and all(stream.computed == len(stream.tokens) for stream in self.running)
+        return fits and all(sequence.computed == len(sequence.tokens) for sequence in self.running)
 
     def plan_ahead(self) -> Plan:
         """That plan, while its tokens are still being drawn. `append` fills them in."""
-        return Plan([self._advance(stream, [0], stream.state) for stream in self.running])
+        return Plan([self._advance(sequence, [0], sequence.state) for sequence in self.running])
 
     def commit(self) -> None:
-        for stream in self.running:
-            for page in reversed(stream.pages):
+        for sequence in self.running:
+            for page in reversed(sequence.pages):
                 if page.written == len(page.tokens):
                     break
                 page.written = len(page.tokens)
-            stream.stops = [stop for stop in stream.stops if stop > stream.computed]
+            sequence.stops = [stop for stop in sequence.stops if stop > sequence.computed]
             if self.windows:
-                first = self.windows.first_page(stream.computed)
-                self.windows.release(stream.pages[stream.first_in_window : first])
-                stream.first_in_window = first
+                first = self.windows.first_page(sequence.computed)
+                self.windows.release(sequence.pages[sequence.first_in_window : first])
+                sequence.first_in_window = first
         while self.states and self._saving:
             self.states.save(*self._saving.pop())
 
-    def _find(self, stream: Stream) -> tuple[Match, int | None] | None:
+    def _find(self, sequence: SequenceState) -> tuple[Match, int | None] | None:
         """The longest prefix for which every kind of layer has what it needs."""
         # The last token is always computed: its logits are not cached.
-        tokens, saved_state = stream.tokens[:-1], None
+        tokens, saved_state = sequence.tokens[:-1], None
         match = self.pool.match(tokens)
         shared = length = match.length
         while True:
@@ -172,27 +175,27 @@ class Scheduler:
             ):
                 return None
             # Where it parts from an earlier prompt, and where its other samples will start.
-            stream.stops = sorted({stop for stop in (shared, len(tokens)) if stop > length})
+            sequence.stops = sorted({stop for stop in (shared, len(tokens)) if stop > length})
         return match, saved_state
 
-    def _admit(self, stream: Stream, match: Match, plan: Plan) -> None:
+    def _admit(self, sequence: SequenceState, match: Match, plan: Plan) -> None:
         """Shares whole pages. The page that the request will write to is copied instead."""
-        self.waiting.remove(stream)
-        self.running.append(stream)
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         self.pool.hold(match.pages)
-        stream.pages, stream.computed = list(match.pages), match.length
-        stream.table = array("q", (page.index for page in match.pages))
-        if stream.cached is None:
-            stream.cached = stream.computed
+        sequence.pages, sequence.computed = list(match.pages), match.length
+        sequence.table = array("q", (page.index for page in match.pages))
+        if sequence.cached is None:
+            sequence.cached = sequence.computed
         if self.states:
-            stream.state = self.states.take()
+            sequence.state = self.states.take()
         if windows := self.windows:
-            stream.first_in_window = windows.first_page(stream.computed)
-            windows.hold(stream.pages[stream.first_in_window :])
+            sequence.first_in_window = windows.first_page(sequence.computed)
+            windows.hold(sequence.pages[sequence.first_in_window :])
         if partial := match.partial:
             size, offsets = self.pool.page_size, range(match.partial_length)
             sources = [windows.slot(partial, offset) for offset in offsets] if windows else []
-            own = self._extend(stream)
+            own = self._extend(sequence)
             own.tokens = partial.tokens[: match.partial_length]
             plan.copies += ((partial.index * size + i, own.index * size + i) for i in offsets)
             if windows:
@@ -200,44 +203,44 @@ class Scheduler:
                     sources, (windows.slot(own, i) for i in offsets), strict=True
                 )
 
-    def _advance(self, stream: Stream, tokens: list[int], from_state: int | None) -> Chunk:
-        start, size = stream.computed, self.pool.page_size
+    def _advance(self, sequence: SequenceState, tokens: list[int], from_state: int | None) -> Chunk:
+        start, size = sequence.computed, self.pool.page_size
         places = []
         for position, token in enumerate(tokens, start):
-            page = stream.pages[-1] if position % size else self._extend(stream)
+            page = sequence.pages[-1] if position % size else self._extend(sequence)
             page.tokens.append(int(token))  # plain, or the cache would keep every image alive
             places.append((page, position % size))
-        end = stream.computed = start + len(tokens)
+        end = sequence.computed = start + len(tokens)
         window = states = None
         if windows := self.windows:
-            first = stream.first_in_window
-            seen = array("q", windows.places(stream.pages[first:]))
+            first = sequence.first_in_window
+            seen = array("q", windows.places(sequence.pages[first:]))
             window = Context([windows.slot(*place) for place in places], seen, end - first * size)
         if self.states:
-            copies = [self.states.take()] if end in stream.stops else []
-            self._saving += ((stream.tokens[:end], slot) for slot in copies)
-            states = from_state, (stream.state, *copies)
-        context = Context([page.index * size + at for page, at in places], stream.table, end)
-        samples, coordinates = end >= len(stream.tokens), stream.coordinates(start, end)
-        return Chunk(stream.id, tokens, start, context, samples, coordinates, window, states)
+            copies = [self.states.take()] if end in sequence.stops else []
+            self._saving += ((sequence.tokens[:end], slot) for slot in copies)
+            states = from_state, (sequence.state, *copies)
+        context = Context([page.index * size + at for page, at in places], sequence.table, end)
+        samples, coordinates = end >= len(sequence.tokens), sequence.coordinates(start, end)
+        return Chunk(sequence.id, tokens, start, context, samples, coordinates, window, states)
 
-    def _extend(self, stream: Stream) -> Page:
-        page = self.pool.extend(stream.pages)
-        stream.table = stream.table + array("q", [page.index])  # plans keep the old one
+    def _extend(self, sequence: SequenceState) -> Page:
+        page = self.pool.extend(sequence.pages)
+        sequence.table = sequence.table + array("q", [page.index])  # plans keep the old one
         if self.windows:
             self.windows.hold([page])
         return page
 
     def _requeue_newest(self) -> None:
-        stream = self.running[-1]
-        self.remove(stream)
-        self.waiting.insert(0, stream)
+        sequence = self.running[-1]
+        self.remove(sequence)
+        self.waiting.insert(0, sequence)
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.pool.page_size)
 
 
-def _next_count(stream: Stream, budget: int) -> int:
+def _next_count(sequence: SequenceState, budget: int) -> int:
     """An image is never cut, since its tokens may see each other both ways."""
-    end = min(len(stream.tokens), stream.computed + budget, *stream.stops)
-    return min(len(stream.tokens), end + image_left(stream.tokens[end - 1])) - stream.computed
+    end = min(len(sequence.tokens), sequence.computed + budget, *sequence.stops)
+    return min(len(sequence.tokens), end + image_left(sequence.tokens[end - 1])) - sequence.computed

@@ -10,20 +10,20 @@ from typing import Any
 from areno.batch.sequences import SamplingParams
 from areno.distributed.heartbeat import RankLost
 from areno.engine.engine import Engine, TokenEvent
-from areno.engine.request import Steering
-from areno.engine.sampler import Odds
+from areno.engine.request import LogitsProcessor
+from areno.engine.sampler import TopLogprobs
 
-Listener = Callable[[TokenEvent | Exception], None]
+OutputCallback = Callable[[TokenEvent | Exception], None]
 
 _IDLE_WAIT_S = 0.05
 
 
-class Stopped(Exception):
+class EngineStopped(Exception):
     """What a request gets if it is still running when the service ends."""
 
 
 @dataclass(frozen=True)
-class Load:
+class EngineLoad:
     running: int
     waiting: int
     pages_held: int
@@ -31,8 +31,8 @@ class Load:
     preemptions: int
 
 
-class Service:
-    """`submit`, `prompt_odds` and `load` may be called from any thread, and never wait."""
+class EngineService:
+    """`submit`, `prompt_logprobs` and `load` may be called from any thread, and never wait."""
 
     def __init__(self, engine: Engine, lost: Callable[[], str | None] = lambda: None) -> None:
         """`lost` says why the engine's ranks can no longer work, if they cannot."""
@@ -42,34 +42,38 @@ class Service:
         self.lock = threading.RLock()  # whoever holds it has the model to themselves
         self._inbox: deque[Callable[[], Any]] = deque()
         self._asked = threading.Event()
-        self._listeners: dict[int, Listener] = {}
+        self._listeners: dict[int, OutputCallback] = {}
 
     @property
     def longest_sequence(self) -> int:
         return self._engine.longest_sequence
 
-    def load(self) -> Load:
+    def load(self) -> EngineLoad:
         each = [
             (len(s.running), len(s.waiting), s.pool.held, s.pool.capacity, s.preemptions)
             for s in self._engine.schedulers
         ]
-        return Load(*map(sum, zip(*each, strict=True)))
+        return EngineLoad(*map(sum, zip(*each, strict=True)))
 
     def submit(
         self,
         prompt: Sequence[int],
         params: SamplingParams,
-        listener: Listener,
-        steering: Steering | None = None,
+        listener: OutputCallback,
+        logits_processor: LogitsProcessor | None = None,
         top_logprobs: int | None = None,
-        kin: Hashable = None,
+        affinity_key: Hashable = None,
     ) -> Callable[[], None]:
         """`listener` is called on the engine's thread. The returned function aborts the request."""
         ids: list[int] = []
 
         def start() -> None:
             try:
-                ids.append(self._engine.submit(prompt, params, steering, top_logprobs, kin))
+                ids.append(
+                    self._engine.submit(
+                        prompt, params, logits_processor, top_logprobs, affinity_key
+                    )
+                )
                 self._listeners[ids[0]] = listener
             except Exception as error:
                 listener(error)
@@ -77,30 +81,30 @@ class Service:
         self._ask(start)
         return lambda: self._ask(lambda: [*map(self._drop, ids)])
 
-    def prompt_odds(self, prompt: Sequence[int], count: int) -> Future[list[Odds]]:
-        future: Future[list[Odds]] = Future()
+    def prompt_logprobs(self, prompt: Sequence[int], count: int) -> Future[list[TopLogprobs]]:
+        future: Future[list[TopLogprobs]] = Future()
 
         def compute() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(self._engine.prompt_odds(prompt, count))
+                    future.set_result(self._engine.prompt_logprobs(prompt, count))
                 except Exception as error:
                     future.set_exception(error)
 
         self._ask(compute)
         return future
 
-    def pump(self) -> None:
+    def step(self) -> None:
         """Takes in what was asked, then runs one forward pass. If idle, it waits a bit."""
         if not self._engine.busy:
             self._asked.wait(_IDLE_WAIT_S)
             if verdict := self._lost():
                 raise RankLost(verdict)
         with self.lock:
-            self.take_in()
+            self.drain_inbox()
             self._deliver(self._engine.step())
 
-    def take_in(self) -> None:
+    def drain_inbox(self) -> None:
         with self.lock:
             self._asked.clear()
             while self._inbox:
@@ -111,13 +115,13 @@ class Service:
         try:
             while not until():
                 try:
-                    self.pump()
+                    self.step()
                 except Exception as error:
                     if not survive_errors or isinstance(error, RankLost):
                         raise
                     self._fail_all(error)
         finally:
-            self._fail_all(Stopped("The engine has stopped."))
+            self._fail_all(EngineStopped("The engine has stopped."))
 
     def wake(self, *_: object) -> None:
         """Has `run` ask its question again now."""
@@ -133,13 +137,13 @@ class Service:
             if event.result:
                 del self._listeners[event.request_id]
 
-    def _drop(self, request_id: int) -> Listener | None:
+    def _drop(self, request_id: int) -> OutputCallback | None:
         self._engine.abort(request_id)
         return self._listeners.pop(request_id, None)
 
     def _fail_all(self, error: Exception) -> None:
         with self.lock:
-            self.take_in()
+            self.drain_inbox()
             for request_id, listener in list(self._listeners.items()):
                 self._drop(request_id)
                 listener(error)

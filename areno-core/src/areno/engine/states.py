@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-class States:
+class StatePool:
     def __init__(self, capacity: int) -> None:
         """`capacity` is at least two for every request that can run at once."""
         self.capacity = capacity

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from areno.engine.pages import Match, Page
 
 
-class Windows:
+class WindowPool:
     def __init__(self, tokens: int, capacity: int, page_size: int) -> None:
         """`capacity`, in pages, is enough for every window that can be held at once."""
         self.tokens, self.capacity, self._page_size = tokens, capacity, page_size

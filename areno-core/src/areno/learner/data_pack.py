@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from areno.learner.targets import Readouts, column, sequence_ids
+from areno.learner.targets import Targets, column, sequence_ids
 
 
-def data_pack(rows: Sequence[Readouts], logprobs: Tensor) -> dict[str, Any]:
+def data_pack(rows: Sequence[Targets], logprobs: Tensor) -> dict[str, Any]:
     """`rows` read every token but their first, and so do the `packed_` entries."""
     sequences, device = [row.sequence for row in rows], logprobs.device
     masks = [torch.zeros(len(sequence.tokens), dtype=torch.bool) for sequence in sequences]

@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from areno.base.device import advising, release_memory
+from areno.base.device import explain_oom, release_memory
 from areno.base.errors import ArenoError
 from areno.base.plugins.usercode import user_traceback
 from areno.batch.sequences import Draw, TrainSequence
 from areno.distributed.mesh import Mesh
 from areno.learner.data_pack import data_pack
-from areno.learner.limits import Limits, TooLarge, attempting
+from areno.learner.limits import MicroBatchLimits, MicroBatchTooLarge, catching_oom
 from areno.learner.loss import Loss, LossBatch, declared
-from areno.learner.metrics import Tally
+from areno.learner.metrics import UpdateMetrics
 from areno.learner.optimizer import AdamW
-from areno.learner.targets import Reading, Readouts, column, read, sequence_ids
+from areno.learner.targets import Reading, Targets, column, read, sequence_ids
 from areno.learner.zero import own_rows
 from areno.nn.decoder import Decoder
 
@@ -30,11 +30,11 @@ _LOG = logging.getLogger("areno")
 
 
 class Learner:
-    def __init__(self, model: Decoder, optimizer: AdamW, limits: Limits) -> None:
+    def __init__(self, model: Decoder, optimizer: AdamW, limits: MicroBatchLimits) -> None:
         self.model = model
         self.optimizer = optimizer
         self.limits = limits
-        self.mesh = optimizer.sharing.mesh
+        self.mesh = optimizer.zero.mesh
 
     def update(
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None, default: Draw
@@ -52,16 +52,16 @@ class Learner:
             self.optimizer.discard_gradients()  # or half of this update would join the next
             raise
 
-    def fitting(self, work: Callable[[], T]) -> T:
+    def retry_on_oom(self, work: Callable[[], T]) -> T:
         """Starts `work` again, with smaller micro-batches, for as long as one is too large."""
         while True:
             try:
                 return work()
-            except TooLarge as fault:
+            except MicroBatchTooLarge as fault:
                 # The other ranks of a split model wait in a collective, and cannot start again.
                 is_shared = self.mesh.tp.size > 1
                 if is_shared or not (smaller := fault.remedy(self.limits)):
-                    with advising(fault.advice(self.limits), is_shared):
+                    with explain_oom(fault.advice(self.limits), is_shared):
                         raise torch.OutOfMemoryError from fault
                 change = "halving it" if fault.is_divisible else "recomputing its activations"
                 _LOG.warning("A micro-batch of %d tokens did not fit: %s.", fault.tokens, change)
@@ -70,7 +70,9 @@ class Learner:
             gc.collect()  # the error's frames hold the activations, in a cycle
             release_memory(self.model.placement.device)
 
-    def forward(self, rows: Sequence[Readouts], tally: Tally, entropy: bool = False) -> Reading:
+    def forward(
+        self, rows: Sequence[Targets], tally: UpdateMetrics, entropy: bool = False
+    ) -> Reading:
         reading = read(self.model, rows, self.limits.recompute_above, entropy)
         tally.computed_tokens += reading.computed_tokens
         return reading
@@ -79,19 +81,19 @@ class Learner:
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None, default: Draw
     ) -> dict[str, float]:
         """Adds one update's gradient to the parameters. `default` is for tokens with no draw."""
-        with self.mesh.dp.agreeing():
+        with self.mesh.dp.sync_errors():
             if loss := declared(loss_fn):
-                tally = self.fitting(lambda: self._declared(rows, loss, mini_bs, default))
+                tally = self.retry_on_oom(lambda: self._declared(rows, loss, mini_bs, default))
             else:
                 size = mini_bs or len(rows)
-                tally = self.fitting(lambda: self._plain(rows, loss_fn, size, default))
+                tally = self.retry_on_oom(lambda: self._plain(rows, loss_fn, size, default))
         tally.join(self.mesh.dp)
         return tally.summary() | {"sequence_tokens": sum(len(row.tokens) for row in rows)}
 
     def _declared(
         self, sequences: Sequence[TrainSequence], loss: Loss, mini_bs: int | None, default: Draw
-    ) -> Tally:
-        every = (Readouts.of(row, row.trained_indices(), default) for row in sequences)
+    ) -> UpdateMetrics:
+        every = (Targets.of(row, row.trained_indices(), default) for row in sequences)
         rows = [row for row in every if row.indices]
         if loss.unit_rows > 1 and (len(rows) < len(sequences) or len(rows) % loss.unit_rows):
             raise ArenoError("This loss needs whole pairs of rows, each with a token to train.")
@@ -101,9 +103,9 @@ class Learner:
                 raise ArenoError("This loss needs `advantages` on every TrainSequence.")
             rows = [row for row in rows if any(row.sequence.advantages[i] for i in row.indices)]
 
-        rows, tally = own_rows(rows, self.mesh.dp, loss.unit_rows), Tally()
+        rows, tally = own_rows(rows, self.mesh.dp, loss.unit_rows), UpdateMetrics()
         for part in self.limits.micro_batches(rows, mini_bs, loss.unit_rows):
-            with attempting(part, len(part) > loss.unit_rows):
+            with catching_oom(part, len(part) > loss.unit_rows):
                 batch = _loss_batch(part, self.forward(part, tally, loss.needs_entropy))
                 if any(row.sequence.logprobs for row in part):
                     tally.note_gaps(batch.logprobs - batch.rollout_logprobs)
@@ -115,21 +117,21 @@ class Learner:
 
     def _plain(
         self, sequences: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int, default: Draw
-    ) -> Tally:
+    ) -> UpdateMetrics:
         """A loss that declares nothing: `mini_bs` rows at a time, averaged, nothing skipped."""
         if any(row.restarts for row in sequences):
             raise ArenoError("A row with restarts needs a loss declared with areno.plugin.loss.")
-        rows = [Readouts.of(row, range(1, len(row.tokens)), default) for row in sequences]
+        rows = [Targets.of(row, range(1, len(row.tokens)), default) for row in sequences]
         parts = [rows[start : start + mini_bs] for start in range(0, len(rows), mini_bs)]
-        tally = Tally()
+        tally = UpdateMetrics()
         for part in self.mesh.dp.share(parts, lambda part: sum(len(row.indices) for row in part)):
-            with attempting(part, is_divisible=False):  # the loss is over these very rows
+            with catching_oom(part, is_divisible=False):  # the loss is over these very rows
                 value, metrics = self._plain_value(part, loss_fn, tally)
                 tally.backward(value / len(parts), metrics)
         return tally
 
     def _plain_value(
-        self, rows: Sequence[Readouts], loss_fn: LossFn, tally: Tally
+        self, rows: Sequence[Targets], loss_fn: LossFn, tally: UpdateMetrics
     ) -> tuple[Tensor, dict[str, Any]]:
         logprobs = self.forward(rows, tally).values
         pack = data_pack(rows, logprobs)
@@ -154,7 +156,7 @@ class Learner:
             raise ArenoError(f"The loss failed:\n{user_traceback(error)}") from error
 
 
-def _loss_batch(rows: Sequence[Readouts], reading: Reading) -> LossBatch:
+def _loss_batch(rows: Sequence[Targets], reading: Reading) -> LossBatch:
     device = reading.values.device
     optional = {
         name: column(rows, name, device)

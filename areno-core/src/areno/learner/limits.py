@@ -9,7 +9,7 @@ import torch
 
 from areno.batch.forest import merge
 from areno.learner import microbatch
-from areno.learner.targets import Readouts
+from areno.learner.targets import Targets
 
 # Past this many tokens the matrix products get no faster, and activations only cost memory.
 CPU_TOKENS, GPU_TOKENS = 640, 16384
@@ -18,7 +18,7 @@ _PROMPTS_PER_BUDGET = 5
 
 
 @dataclass(frozen=True)
-class Limits:
+class MicroBatchLimits:
     """Sizes of one micro-batch, in forest tokens."""
 
     max_tokens: int
@@ -26,7 +26,7 @@ class Limits:
     fill: bool = False  # use all of `max_tokens`, even where less is as fast
     efficient_tokens: int = CPU_TOKENS
 
-    def with_recorded_budget(self, max_tokens: int) -> "Limits":
+    def with_recorded_budget(self, max_tokens: int) -> "MicroBatchLimits":
         """A budget that the user has set stands."""
         return self if self.fill else replace(self, max_tokens=max_tokens)
 
@@ -35,8 +35,8 @@ class Limits:
         return self.max_tokens if self.fill else min(self.max_tokens, useful)
 
     def micro_batches(
-        self, rows: Sequence[Readouts], max_rows: int | None = None, unit_rows: int = 1
-    ) -> Iterator[list[Readouts]]:
+        self, rows: Sequence[Targets], max_rows: int | None = None, unit_rows: int = 1
+    ) -> Iterator[list[Targets]]:
         units = [rows[start : start + unit_rows] for start in range(0, len(rows), unit_rows)]
         budget = self.budget(max((row.indices[0] for row in rows), default=0))
         contexts = [[tokens for row in unit for tokens, _ in row.contexts] for unit in units]
@@ -44,21 +44,21 @@ class Limits:
             yield [row for index in indices for row in units[index]]
 
 
-class TooLarge(Exception):
+class MicroBatchTooLarge(Exception):
     """A micro-batch did not fit the GPU's memory."""
 
-    def __init__(self, rows: Sequence[Readouts], is_divisible: bool) -> None:
+    def __init__(self, rows: Sequence[Targets], is_divisible: bool) -> None:
         self.rows, self.is_divisible = len(rows), is_divisible
         self.tokens = len(merge([tokens for row in rows for tokens, _ in row.contexts])[0])
 
-    def remedy(self, limits: Limits) -> Limits | None:
+    def remedy(self, limits: MicroBatchLimits) -> MicroBatchLimits | None:
         if self.is_divisible:
             return replace(limits, max_tokens=min(limits.max_tokens, self.tokens) // 2)
         if self.tokens <= limits.recompute_above < math.inf:
             return replace(limits, recompute_above=self.tokens - 1)
         return None
 
-    def advice(self, limits: Limits) -> str:
+    def advice(self, limits: MicroBatchLimits) -> str:
         if self.is_divisible:
             change = f"Set --micro-batch-tokens {self.tokens // 2}"
         elif self.tokens <= limits.recompute_above:
@@ -74,8 +74,8 @@ class TooLarge(Exception):
 
 
 @contextmanager
-def attempting(rows: Sequence[Readouts], is_divisible: bool) -> Iterator[None]:
+def catching_oom(rows: Sequence[Targets], is_divisible: bool) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise TooLarge(rows, is_divisible) from error
+        raise MicroBatchTooLarge(rows, is_divisible) from error

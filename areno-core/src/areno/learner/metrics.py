@@ -12,7 +12,7 @@ from areno.distributed.group import Group
 from areno.learner.loss import mean_of
 
 
-class Tally:
+class UpdateMetrics:
     def __init__(self) -> None:
         self.loss = 0.0
         self.computed_tokens = 0

@@ -12,7 +12,7 @@ _CPU_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 23
 
 # A slice of the flat parameter, and its mean and square in fp32 on the parameter's device.
 # What the caller leaves in them is stored when it asks for the next.
-Piece = tuple[slice, Tensor, Tensor]
+MomentChunk = tuple[slice, Tensor, Tensor]
 
 
 class Moments:
@@ -20,18 +20,19 @@ class Moments:
         self._values = torch.zeros(2, size, device=home)
 
     def tensors(self) -> dict[str, Tensor]:
+        """Returns `exp_avg` and `exp_avg_sq`, under the names that checkpoints have for them."""
         return {"mean": self._values[0], "square": self._values[1]}
 
-    def pieces(self, device: torch.device, step: int) -> Iterator[Piece]:
+    def chunks(self, device: torch.device, step: int) -> Iterator[MomentChunk]:
         if self._values.device == device:
             yield slice(None), self._values[0], self._values[1]
             return
         for start in range(0, self._values.shape[1], _GPU_CHUNK):
-            piece = slice(start, start + _GPU_CHUNK)
-            mean, square = (values[piece].to(device) for values in self._values)
-            yield piece, mean, square
-            self._values[0, piece].copy_(mean)
-            self._values[1, piece].copy_(square)
+            part = slice(start, start + _GPU_CHUNK)
+            exp_avg, exp_avg_sq = (values[part].to(device) for values in self._values)
+            yield part, exp_avg, exp_avg_sq
+            self._values[0, part].copy_(exp_avg)
+            self._values[1, part].copy_(exp_avg_sq)
 
 
 class ByteMoments:
@@ -43,37 +44,37 @@ class ByteMoments:
     def __init__(self, size: int, home: torch.device) -> None:
         self._size = size
         blocks = -(-size // _BLOCK)
-        self._means = torch.zeros(blocks, _BLOCK, dtype=torch.int8, device=home)
-        self._squares = torch.zeros(blocks, _BLOCK, dtype=torch.uint8, device=home)
+        self._exp_avg = torch.zeros(blocks, _BLOCK, dtype=torch.int8, device=home)
+        self._exp_avg_sq = torch.zeros(blocks, _BLOCK, dtype=torch.uint8, device=home)
         self._scales = torch.zeros(2, blocks, 1, device=home)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"means": self._means, "squares": self._squares, "scales": self._scales}
+        return {"means": self._exp_avg, "squares": self._exp_avg_sq, "scales": self._scales}
 
-    def pieces(self, device: torch.device, step: int) -> Iterator[Piece]:
+    def chunks(self, device: torch.device, step: int) -> Iterator[MomentChunk]:
         chunk = _CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK
         for start in range(0, self._size, chunk):
             rows = slice(start // _BLOCK, (start + chunk) // _BLOCK)
-            mean_scale, square_scale = self._scales[:, rows].to(device)
-            mean = self._means[rows].to(device).float().div_(127)
-            mean.mul_(mean.abs().pow_(3)).mul_(mean_scale)
-            square = self._squares[rows].to(device).float().div_(255)
-            square.square_().square_().mul_(square_scale)
+            exp_avg_scale, exp_avg_sq_scale = self._scales[:, rows].to(device)
+            exp_avg = self._exp_avg[rows].to(device).float().div_(127)
+            exp_avg.mul_(exp_avg.abs().pow_(3)).mul_(exp_avg_scale)
+            exp_avg_sq = self._exp_avg_sq[rows].to(device).float().div_(255)
+            exp_avg_sq.square_().square_().mul_(exp_avg_sq_scale)
 
             count = min(chunk, self._size - start)
-            yield slice(start, start + count), mean.view(-1)[:count], square.view(-1)[:count]
+            yield slice(start, start + count), exp_avg.view(-1)[:count], exp_avg_sq.view(-1)[:count]
 
-            noise = _noise(device, chunk)[step * 7919 % chunk :][: mean.numel()].view_as(mean)
-            size = mean.abs()
-            scales = torch.stack([size.amax(1, True), square.amax(1, True)]).clamp_(min=1e-37)
+            noise = _noise(device, chunk)[step * 7919 % chunk :][: exp_avg.numel()].view_as(exp_avg)
+            size = exp_avg.abs()
+            scales = torch.stack([size.amax(1, True), exp_avg_sq.amax(1, True)]).clamp_(min=1e-37)
             self._scales[:, rows].copy_(scales)
             levels = (
                 size.div_(scales[0]).sqrt_().sqrt_().mul_(127).add_(noise).floor_().clamp_(max=127)
             )
-            self._means[rows].copy_(levels.copysign_(mean))
+            self._exp_avg[rows].copy_(levels.copysign_(exp_avg))
             # Never down to zero: a mean over a zero square would be a huge step.
-            levels = square.div_(scales[1]).sqrt_().sqrt_().mul_(255).add_(noise).floor_()
-            self._squares[rows].copy_(levels.clamp_(1, 255))
+            levels = exp_avg_sq.div_(scales[1]).sqrt_().sqrt_().mul_(255).add_(noise).floor_()
+            self._exp_avg_sq[rows].copy_(levels.clamp_(1, 255))
 
 
 @cache

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from areno import ops
 from areno.base.config import OptimizerConfig
-from areno.base.device import HOST, advising
+from areno.base.device import HOST, explain_oom
 from areno.base.errors import ArenoError
 from areno.base.signals import uninterrupted
 from areno.learner.moments import ByteMoments, Moments
-from areno.learner.zero import Sharing
+from areno.learner.zero import Zero1
 
 
 def learning_rate(config: OptimizerConfig, step: int) -> float:
@@ -33,9 +33,9 @@ class AdamW:
         self,
         parameters: Iterable[nn.Parameter],
         config: OptimizerConfig,
-        sharing: Sharing | None = None,
+        zero: Zero1 | None = None,
     ) -> None:
-        self.sharing = sharing or Sharing()
+        self.zero = zero or Zero1()
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.config = config
         self.steps = 0
@@ -50,7 +50,7 @@ class AdamW:
     def masters(self) -> dict[Tensor, Tensor]:
         """This replica's rows, in fp32, of each narrow parameter: small steps would round away."""
         return {
-            p: p.detach()[self.sharing.owned(p)].to(self._home(p), torch.float32)
+            p: p.detach()[self.zero.owned(p)].to(self._home(p), torch.float32)
             for p in self.parameters
             if p.dtype != torch.float32
         }
@@ -62,8 +62,8 @@ class AdamW:
     @torch.no_grad()
     def round_masters(self) -> None:
         for parameter, master in self.masters.items():
-            parameter[self.sharing.owned(parameter)].copy_(master)
-            self.sharing.spread(parameter)
+            parameter[self.zero.owned(parameter)].copy_(master)
+            self.zero.all_gather(parameter)
 
     def discard_gradients(self) -> None:
         for parameter in self.parameters:
@@ -73,12 +73,12 @@ class AdamW:
     @torch.no_grad()
     def step(self) -> dict[str, float]:
         """Applies the gradients and zeroes them, keeping their memory for the next update."""
-        config, sharing = self.config, self.sharing
+        config, zero = self.config, self.zero
         advice = "Use --adam-8bit, --optimizer-state-offload cpu or --lora-rank."
-        with advising(advice, is_shared=sharing.mesh.crew.size > 1):
+        with explain_oom(advice, is_shared=zero.mesh.process_group.size > 1):
             grads, every, masters = [*map(_gradient, self.parameters)], self.moments, self.masters
-        squares = torch.stack([*map(sharing.reduce, self.parameters, grads)]).tolist()
-        norm = math.sqrt(sum(sharing.mesh.crew.objects(sum(squares))))
+        squares = torch.stack([*map(zero.reduce, self.parameters, grads)]).tolist()
+        norm = math.sqrt(sum(zero.mesh.process_group.objects(sum(squares))))
         if not math.isfinite(norm):
             raise ArenoError(
                 "The gradient is not finite, so the update was not applied. Check the loss and "
@@ -88,16 +88,16 @@ class AdamW:
         self.steps += 1
         clip = config.grad_clip_norm or math.inf
         for (parameter, moments), grad in zip(every.items(), grads, strict=True):
-            owned = sharing.owned(parameter)
+            owned = zero.owned(parameter)
             own, master = parameter[owned].view(-1), masters.get(parameter)
-            for piece, mean, square in moments.pieces(parameter.device, self.steps):
-                kept = (own if master is None else master.view(-1))[piece]
+            for part, exp_avg, exp_avg_sq in moments.chunks(parameter.device, self.steps):
+                kept = (own if master is None else master.view(-1))[part]
                 ops.adamw(
                     exact := kept.to(own.device),
-                    grad[owned].view(-1)[piece],
-                    mean,
-                    square,
-                    None if master is None else own[piece],
+                    grad[owned].view(-1)[part],
+                    exp_avg,
+                    exp_avg_sq,
+                    None if master is None else own[part],
                     step=self.steps,
                     lr=lr,
                     betas=config.betas,
@@ -108,12 +108,12 @@ class AdamW:
                 )
                 if kept.device != own.device:
                     kept.copy_(exact)
-            sharing.spread(parameter)
+            zero.all_gather(parameter)
         return {"grad_norm": norm, "lr": lr}
 
     def _new_moments(self, parameter: nn.Parameter) -> Moments | ByteMoments:
         kind = ByteMoments if self.config.adam_8bit and parameter.ndim > 1 else Moments
-        return kind(parameter[self.sharing.owned(parameter)].numel(), self._home(parameter))
+        return kind(parameter[self.zero.owned(parameter)].numel(), self._home(parameter))
 
     def _home(self, parameter: Tensor) -> torch.device:
         return HOST if self.config.state_offload == "cpu" else parameter.device

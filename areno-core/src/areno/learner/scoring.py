@@ -9,15 +9,15 @@ import torch
 from areno.base.errors import ArenoError
 from areno.batch.sequences import Draw, TrainSequence
 from areno.learner.learner import Learner
-from areno.learner.limits import attempting
-from areno.learner.metrics import Tally
-from areno.learner.targets import Readouts, column, read
+from areno.learner.limits import catching_oom
+from areno.learner.metrics import UpdateMetrics
+from areno.learner.targets import Targets, column, read
 from areno.learner.zero import own_rows
 from areno.nn.decoder import Decoder
 
 
 @torch.inference_mode()
-def score(model: Decoder, rows: Sequence[Readouts], actor: Learner) -> list[list[float]]:
+def score(model: Decoder, rows: Sequence[Targets], actor: Learner) -> list[list[float]]:
     """For each row, a list aligned with its tokens, which is 0 away from its readouts."""
     places = {id(row): place for place, row in enumerate(rows)}
     dp = actor.mesh.dp
@@ -25,14 +25,14 @@ def score(model: Decoder, rows: Sequence[Readouts], actor: Learner) -> list[list
     def own_share() -> dict[int, list[float]]:
         found: dict[int, list[float]] = {}
         for part in actor.limits.micro_batches(own_rows([r for r in rows if r.indices], dp)):
-            with attempting(part, len(part) > 1):
+            with catching_oom(part, len(part) > 1):
                 values = read(model, part, math.inf).values.cpu()
             each = values.split([len(row.indices) for row in part])
             found |= {places[id(row)]: own.tolist() for row, own in zip(part, each, strict=True)}
         return found
 
-    with dp.agreeing():
-        found = actor.fitting(own_share)
+    with dp.sync_errors():
+        found = actor.retry_on_oom(own_share)
     found = {place: own for theirs in dp.objects(found) for place, own in theirs.items()}
     scores = [
         [0.0] * max(len(row.sequence.tokens), max(row.indices, default=0) + 1) for row in rows
@@ -54,15 +54,15 @@ def update_values(
     if not all(sequence.returns for sequence in sequences):
         raise ArenoError("Training a critic needs `returns` on every TrainSequence.")
     every = (
-        replace(Readouts.of(row, row.trained_indices(), Draw()), replays=False) for row in sequences
+        replace(Targets.of(row, row.trained_indices(), Draw()), replays=False) for row in sequences
     )
     rows = [row for row in every if row.indices]
     tokens, device = sum(len(row.indices) for row in rows), critic.model.placement.device
 
-    def accumulate() -> Tally:
-        tally = Tally()
+    def accumulate() -> UpdateMetrics:
+        tally = UpdateMetrics()
         for part in critic.limits.micro_batches(own_rows(rows, critic.mesh.dp), mini_bs):
-            with attempting(part, len(part) > 1):
+            with catching_oom(part, len(part) > 1):
                 values = critic.forward(part, tally).values
                 old = column(part, "values", device, values)
                 returns = column(part, "returns", device)
@@ -73,7 +73,7 @@ def update_values(
         return tally
 
     with critic.updating():
-        with critic.mesh.dp.agreeing():
-            tally = critic.fitting(accumulate)
+        with critic.mesh.dp.sync_errors():
+            tally = critic.retry_on_oom(accumulate)
         tally.join(critic.mesh.dp)
         return tally.summary() | critic.optimizer.step()

@@ -22,7 +22,7 @@ LOGITS_PER_CHUNK = 1 << 25
 
 
 @dataclass(frozen=True)
-class Readouts:
+class Targets:
     """Some of one sequence's tokens, in order, each with the distribution to score it under."""
 
     sequence: TrainSequence
@@ -31,7 +31,7 @@ class Readouts:
     replays: bool = True  # the sampler's routes, which only its own model can take
 
     @classmethod
-    def of(cls, sequence: TrainSequence, indices: Sequence[int], default: Draw) -> "Readouts":
+    def of(cls, sequence: TrainSequence, indices: Sequence[int], default: Draw) -> "Targets":
         if not (sequence.logprobs or sequence.advantages or sequence.ref_logprobs):
             default = Draw()  # supervised: it was never sampled
         recorded = dict(zip(sequence.response_indices(), sequence.draws, strict=False))
@@ -63,7 +63,7 @@ class Readouts:
 
 
 def column(
-    rows: Sequence[Readouts], name: str, device: torch.device, fallback: Tensor | None = None
+    rows: Sequence[Targets], name: str, device: torch.device, fallback: Tensor | None = None
 ) -> Tensor:
     """A per-token list of the rows, at their readouts. A row without it takes `fallback` or 0."""
     lists = [(getattr(row.sequence, name), row.indices) for row in rows]
@@ -75,7 +75,7 @@ def column(
     return torch.where(is_given, found, fallback.detach())
 
 
-def sequence_ids(rows: Sequence[Readouts], device: torch.device) -> Tensor:
+def sequence_ids(rows: Sequence[Targets], device: torch.device) -> Tensor:
     return upload(torch.repeat_interleave(torch.tensor([len(r.indices) for r in rows])), device)
 
 
@@ -87,7 +87,7 @@ class Reading:
 
 
 def read(
-    model: Decoder, rows: Sequence[Readouts], recompute_above: float, entropy: bool = False
+    model: Decoder, rows: Sequence[Targets], recompute_above: float, entropy: bool = False
 ) -> Reading:
     """Runs the rows as one forest."""
     contexts = [context for row in rows for context in row.contexts]

@@ -27,13 +27,13 @@ from areno.base.errors import ArenoError
 from areno.distributed.group import Group
 from areno.learner.learner import Learner
 from areno.learner.moments import ByteMoments
-from areno.nn.sharding import Piece, pieces
+from areno.nn.sharding import ParameterShard, parameter_shards
 
 _FACTS_FILE = "roles.json"
 
 
 @dataclass(frozen=True)
-class _Chunk:
+class _StateShard:
     tensor: Tensor
     offsets: torch.Size
     whole: torch.Size
@@ -44,20 +44,23 @@ class _Chunk:
         return ChunkStorageMetadata(self.offsets, self.tensor.shape)
 
 
-def save_state(learners: Mapping[str, Learner], crew: Group, folder: Path) -> None:
+def save_state(learners: Mapping[str, Learner], process_group: Group, folder: Path) -> None:
     with _plain_errors(OSError, f"Cannot write {folder}"):
         dcp.save(
-            {}, checkpoint_id=folder, planner=_Saver(_chunks(learners, saving=True)), **_among(crew)
+            {},
+            checkpoint_id=folder,
+            planner=_Saver(_chunks(learners, saving=True)),
+            **_among(process_group),
         )
     facts = {
         role: {"updates": learner.optimizer.steps, "max_tokens": learner.limits.max_tokens}
         for role, learner in learners.items()
     }
-    if not crew.rank:
+    if not process_group.rank:
         (folder / _FACTS_FILE).write_text(json.dumps(facts, indent=2))
 
 
-def load_state(learners: Mapping[str, Learner], crew: Group, folder: Path) -> None:
+def load_state(learners: Mapping[str, Learner], process_group: Group, folder: Path) -> None:
     for learner in learners.values():
         learner.optimizer.forget_state()
     with _plain_errors(ArenoError, f"{folder} does not fit these settings"):
@@ -65,7 +68,7 @@ def load_state(learners: Mapping[str, Learner], crew: Group, folder: Path) -> No
             {},
             checkpoint_id=folder,
             planner=_Loader(_chunks(learners, saving=False)),
-            **_among(crew),
+            **_among(process_group),
         )
     facts = json.loads((folder / _FACTS_FILE).read_bytes())
     for role, learner in learners.items():
@@ -75,47 +78,47 @@ def load_state(learners: Mapping[str, Learner], crew: Group, folder: Path) -> No
         learner.limits = learner.limits.with_recorded_budget(facts[role]["max_tokens"])
 
 
-def _chunks(learners: Mapping[str, Learner], saving: bool) -> dict[str, _Chunk]:
+def _chunks(learners: Mapping[str, Learner], saving: bool) -> dict[str, _StateShard]:
     chunks = {}
     for role, learner in learners.items():
-        optimizer, crew = learner.optimizer, learner.mesh.crew
-        for piece in pieces(learner.model):
-            if not (moments := optimizer.moments.get(parameter := piece.parameter)):
+        optimizer, group = learner.optimizer, learner.mesh.process_group
+        for shard in parameter_shards(learner.model):
+            if not (moments := optimizer.moments.get(parameter := shard.parameter)):
                 continue
-            name, owned = f"{role}.{piece.path}.{piece.leaf}", optimizer.sharing.owned(parameter)
+            name, owned = f"{role}.{shard.path}.{shard.leaf}", optimizer.zero.owned(parameter)
             master = optimizer.masters.get(parameter)
             held = (parameter.detach(), 0) if master is None else (master, owned.start)
             # The actor's weights are the checkpoint itself, unless that has them rounded.
-            found = {"weight": replace(_chunk(piece, *held), is_optional=role == "actor")}
+            found = {"weight": replace(_chunk(shard, *held), is_optional=role == "actor")}
             if saving and role == "actor" and master is None:
                 found.clear()
             if isinstance(moments, ByteMoments):  # its blocks follow the layout, and fit no other
-                layout = f"rank {crew.rank} of {crew.size} at width {learner.mesh.tp.size}"
+                layout = f"rank {group.rank} of {group.size} at width {learner.mesh.tp.size}"
                 for kind, tensor in moments.tensors().items():
-                    whole = _Chunk(tensor, torch.Size([0] * tensor.ndim), tensor.shape)
+                    whole = _StateShard(tensor, torch.Size([0] * tensor.ndim), tensor.shape)
                     chunks[f"{name}.8-bit {kind} of {layout}"] = whole
             else:
                 for kind, flat in moments.tensors().items():
-                    found[kind] = _chunk(piece, flat.view(parameter[owned].shape), owned.start)
-            chunks |= {f"{name}.{piece.part}.{k}": c for k, c in found.items() if c.tensor.numel()}
+                    found[kind] = _chunk(shard, flat.view(parameter[owned].shape), owned.start)
+            chunks |= {f"{name}.{shard.part}.{k}": c for k, c in found.items() if c.tensor.numel()}
     return chunks
 
 
-def _chunk(piece: Piece, held: Tensor, first_row: int) -> _Chunk:
+def _chunk(shard: ParameterShard, held: Tensor, first_row: int) -> _StateShard:
     """`held` stands for the parameter's rows from `first_row` on."""
-    start = max(piece.rows.start, first_row)
-    tensor = held[start - first_row : max(start, piece.rows.stop) - first_row]
-    own, cut = piece.of(piece.parameter), piece.cut
-    offsets = [start - piece.rows.start, *[0] * (own.ndim - 1)]
+    start = max(shard.rows.start, first_row)
+    tensor = held[start - first_row : max(start, shard.rows.stop) - first_row]
+    own, cut = shard.of(shard.parameter), shard.cut
+    offsets = [start - shard.rows.start, *[0] * (own.ndim - 1)]
     if cut:
         offsets[cut.dim] += cut.start
-    return _Chunk(
+    return _StateShard(
         tensor, torch.Size(offsets), torch.Size(cut.whole_shape(own) if cut else own.shape)
     )
 
 
 class _Saver(dcp.DefaultSavePlanner):
-    def __init__(self, chunks: Mapping[str, _Chunk]) -> None:
+    def __init__(self, chunks: Mapping[str, _StateShard]) -> None:
         super().__init__(flatten_state_dict=False)
         self._chunks = chunks
 
@@ -138,7 +141,7 @@ class _Saver(dcp.DefaultSavePlanner):
 
 
 class _Loader(dcp.DefaultLoadPlanner):
-    def __init__(self, chunks: Mapping[str, _Chunk]) -> None:
+    def __init__(self, chunks: Mapping[str, _StateShard]) -> None:
         super().__init__(flatten_state_dict=False)
         self._chunks = chunks
 
@@ -159,8 +162,8 @@ class _Loader(dcp.DefaultLoadPlanner):
         return self._chunks[index.fqn].tensor
 
 
-def _among(crew: Group) -> dict[str, Any]:
-    return {"process_group": crew.handle, "no_dist": crew.size == 1}
+def _among(process_group: Group) -> dict[str, Any]:
+    return {"process_group": process_group.handle, "no_dist": process_group.size == 1}
 
 
 @contextmanager

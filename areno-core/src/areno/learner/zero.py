@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from areno.distributed.group import Group
 from areno.distributed.mesh import Mesh
-from areno.learner.targets import Readouts
-from areno.nn.sharding import Piece, pieces
+from areno.learner.targets import Targets
+from areno.nn.sharding import ParameterShard, parameter_shards
 
 
-def own_rows(rows: Sequence[Readouts], dp: Group, unit_rows: int = 1) -> list[Readouts]:
+def own_rows(rows: Sequence[Targets], dp: Group, unit_rows: int = 1) -> list[Targets]:
     """This replica's share, balanced by tokens. Rows with one prompt stay together."""
     if dp.size == 1:
         return list(rows)
-    groups: dict[tuple[int, ...], list[Readouts]] = defaultdict(list)
+    groups: dict[tuple[int, ...], list[Targets]] = defaultdict(list)
     for start in range(0, len(rows), unit_rows):
         first = rows[start]
         groups[tuple(first.sequence.tokens[: first.indices[0]])] += rows[start : start + unit_rows]
@@ -28,12 +28,12 @@ def own_rows(rows: Sequence[Readouts], dp: Group, unit_rows: int = 1) -> list[Re
     return [row for prompt in dp.share(list(groups), tokens) for row in groups[prompt]]
 
 
-class Sharing:
+class Zero1:
     def __init__(self, model: nn.Module | None = None, mesh: Mesh | None = None) -> None:
         self.mesh = mesh or Mesh()
-        self._pieces: dict[Tensor, list[Piece]] = defaultdict(list)
-        for piece in pieces(model) if model and self.mesh.tp.size > 1 else ():
-            self._pieces[piece.parameter].append(piece)
+        self._shards: dict[Tensor, list[ParameterShard]] = defaultdict(list)
+        for shard in parameter_shards(model) if model and self.mesh.tp.size > 1 else ():
+            self._shards[shard.parameter].append(shard)
 
     def owned(self, parameter: Tensor) -> slice:
         """The rows that this replica updates. Vectors and odd sizes are updated by all alike."""
@@ -46,13 +46,13 @@ class Sharing:
         """Completes the owned rows of `grad`, and returns this rank's part of its squared norm."""
         tp, dp, owned = self.mesh.tp, self.mesh.dp, self.owned(parameter)
         copies = grad.new_full([len(grad)], tp.size, dtype=torch.float64)  # ranks that count a row
-        for piece in self._pieces.get(parameter, ()):
-            if cut := piece.cut:
-                copies[piece.rows].fill_(cut.copies)
+        for shard in self._shards.get(parameter, ()):
+            if cut := shard.cut:
+                copies[shard.rows].fill_(cut.copies)
                 if cut.copies > 1:
-                    piece.of(grad).copy_(cut.of(tp.added(piece.of(grad), cut)))
+                    shard.of(grad).copy_(cut.of(tp.added(shard.of(grad), cut)))
             elif grad.device.type != "cpu":  # its atomics would let the ranks' copies drift apart
-                tp.sum_(piece.of(grad)).div_(tp.size)
+                tp.sum_(shard.of(grad)).div_(tp.size)
         if len(own := grad[owned]) == len(grad):
             dp.sum_(grad)
             copies *= dp.size
@@ -65,7 +65,7 @@ class Sharing:
         norms = torch.linalg.vector_norm(own.view(len(own), -1), dim=1).double()
         return (norms.square() / copies[owned]).sum()
 
-    def spread(self, parameter: Tensor) -> None:
+    def all_gather(self, parameter: Tensor) -> None:
         """Gives every replica the rows that each has updated."""
         if len(own := parameter[self.owned(parameter)]) < len(parameter):
             dp = self.mesh.dp

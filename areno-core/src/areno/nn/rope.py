@@ -1,4 +1,8 @@
-"""Rotary position angles, and the schemes that stretch them to longer contexts."""
+"""This module computes rotary position angles, and stretches them to longer contexts.
+
+The tables of `transformers` are not used: for Llama 3.2 and YaRN they differ from these in the last
+bit of a few frequencies, and a resumed run must go on with the bits that it began with.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,13 +15,13 @@ from areno import ops
 from areno.base.errors import ArenoError
 from areno.batch.forest import Forest
 
-Settings = Mapping[str, Any]
+RopeParameters = Mapping[str, Any]
 
 
 class Rotary:
     """`settings` are a Hugging Face config's `rope_parameters`."""
 
-    def __init__(self, head_dim: int, settings: Settings) -> None:
+    def __init__(self, head_dim: int, settings: RopeParameters) -> None:
         kind = settings.get("rope_type", "default")
         if kind not in _SCALINGS:
             raise ArenoError(
@@ -64,13 +68,13 @@ def _blend(frequencies: Tensor, factor: float, unchanged: Tensor) -> Tensor:
     return torch.lerp(frequencies / factor, frequencies, unchanged.clamp(0, 1))
 
 
-def _llama3(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
+def _llama3(frequencies: Tensor, settings: RopeParameters) -> tuple[Tensor, float]:
     turns = settings["original_max_position_embeddings"] * frequencies / math.tau
     low, high = settings["low_freq_factor"], settings["high_freq_factor"]
     return _blend(frequencies, settings["factor"], (turns - low) / (high - low)), 1.0
 
 
-def _yarn(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
+def _yarn(frequencies: Tensor, settings: RopeParameters) -> tuple[Tensor, float]:
     """Peng et al. 2023, "YaRN": interpolation by parts, and a sharper attention."""
     pairs, factor = len(frequencies), settings["factor"]
 
@@ -95,7 +99,7 @@ def _yarn(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
     return _blend(frequencies, factor, unchanged), gain
 
 
-_SCALINGS: dict[str, Callable[[Tensor, Settings], tuple[Tensor, float]]] = {
+_SCALINGS: dict[str, Callable[[Tensor, RopeParameters], tuple[Tensor, float]]] = {
     "default": lambda frequencies, _: (frequencies, 1.0),
     "linear": lambda frequencies, settings: (frequencies / settings["factor"], 1.0),
     "proportional": lambda frequencies, settings: (frequencies / settings.get("factor", 1), 1.0),

@@ -29,7 +29,7 @@ def shrink(module: nn.Module, leaf: str, *cuts: Cut) -> None:
 
 
 @dataclass(frozen=True)
-class Piece:
+class ParameterShard:
     """A parameter, or one of the parts that it fuses."""
 
     path: str  # its module's
@@ -43,7 +43,7 @@ class Piece:
         return like_parameter[self.rows]
 
 
-def pieces(model: nn.Module) -> Iterator[Piece]:
+def parameter_shards(model: nn.Module) -> Iterator[ParameterShard]:
     for path, module in model.named_modules():
         stored = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         for leaf, parameter in stored:
@@ -56,7 +56,7 @@ def pieces(model: nn.Module) -> Iterator[Piece]:
             if cuts and len(cuts) > 1:
                 sizes = [cut.size for cut in cuts]
             for part, size in enumerate(sizes):
-                yield Piece(
+                yield ParameterShard(
                     path, leaf, part, parameter, slice(start, start + size), cuts and cuts[part]
                 )
                 start += size

@@ -175,8 +175,8 @@ def sample(logits: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor
 def adamw(
     param: Tensor,
     grad: Tensor,
-    mean: Tensor,
-    square: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
     rounded: Tensor | None = None,
     *,
     step: int,
@@ -191,10 +191,12 @@ def adamw(
     All are flat and fp32, but for `rounded`: a copy of `param` in the model's dtype, to refresh.
     """
     grad *= grad_scale
-    mean.lerp_(grad, 1 - betas[0])
-    square.mul_(betas[1]).addcmul_(grad, grad, value=1 - betas[1])
-    spread = torch.div(square, 1 - betas[1] ** step, out=grad).sqrt_().add_(eps)
-    param.mul_(1 - lr * weight_decay).addcdiv_(mean, spread, value=-lr / (1 - betas[0] ** step))
+    exp_avg.lerp_(grad, 1 - betas[0])
+    exp_avg_sq.mul_(betas[1]).addcmul_(grad, grad, value=1 - betas[1])
+    denominator = torch.div(exp_avg_sq, 1 - betas[1] ** step, out=grad).sqrt_().add_(eps)
+    param.mul_(1 - lr * weight_decay).addcdiv_(
+        exp_avg, denominator, value=-lr / (1 - betas[0] ** step)
+    )
     grad.zero_()
     if rounded is not None:
         rounded.copy_(param)

@@ -41,10 +41,10 @@ class Failure:
 
 
 # None: this term does not apply to the sample.
-Outcome = float | Failure | None
+TermResult = float | Failure | None
 
 
-class Functions:
+class RewardFunctions:
     def __init__(self, specs: Sequence[RewardSpec], timeout: float | None) -> None:
         self._terms = [_Term(spec.load(), spec.target) for spec in specs]
         self._timeout = timeout
@@ -55,7 +55,7 @@ class Functions:
         """For each term, whether a call takes one sample and waits for it."""
         return [term.form == "record" and not term.is_async for term in self._terms]
 
-    def score(self, index: int, group: Sequence[RewardRecord]) -> list[Outcome]:
+    def score(self, index: int, group: Sequence[RewardRecord]) -> list[TermResult]:
         term = self._terms[index]
         if term.form == "record":
             calls = [_attempt(term.function, copy.deepcopy(record)) for record in group]
@@ -164,7 +164,7 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
         return error
 
 
-def _outcome(result: Any, may_abstain: bool) -> Outcome:
+def _outcome(result: Any, may_abstain: bool) -> TermResult:
     if isinstance(result, Failure):
         return result
     if isinstance(result, BaseException):

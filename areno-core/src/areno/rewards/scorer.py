@@ -11,9 +11,9 @@ from functools import partial
 import cloudpickle
 
 from areno.base.errors import ArenoError
-from areno.base.process_pool import WorkerDied, Workers
+from areno.base.process_pool import ProcessDied, ProcessPool
 from areno.base.signals import result_of
-from areno.rewards.calling import Failure, Functions, Outcome, timed_out
+from areno.rewards.calling import Failure, RewardFunctions, TermResult, timed_out
 from areno.rewards.record import RewardRecord
 from areno.rewards.spec import RewardSpec
 
@@ -28,7 +28,7 @@ class Score:
     terms: Mapping[str, float] = field(default_factory=dict)  # before weighting
     failure: Failure | None = None
 
-    def plus(self, name: str, outcome: Outcome, weight: float = 1.0) -> "Score":
+    def plus(self, name: str, outcome: TermResult, weight: float = 1.0) -> "Score":
         if outcome is None:
             return self
         if isinstance(outcome, Failure):
@@ -54,9 +54,9 @@ class Scorer:
             seen[spec.name] += 1
             self.names.append(spec.name + (f"_{seen[spec.name]}" if seen[spec.name] > 1 else ""))
         self._timeout, self._retries, self._closed = timeout, retries, threading.Event()
-        self._host: Workers | Functions
+        self._host: ProcessPool | RewardFunctions
         if not workers:
-            self._host = Functions(specs, None)
+            self._host = RewardFunctions(specs, None)
             self._one_by_one = [False] * len(specs)
             return
         try:
@@ -66,12 +66,12 @@ class Scorer:
                 f"A reward cannot be sent to a worker process: {error}. Make what it needs "
                 "inside the function, or set reward_in_process=True."
             ) from error
-        self._host = Workers(workers, partial(Functions, specs, timeout))
+        self._host = ProcessPool(workers, partial(RewardFunctions, specs, timeout))
         try:
             self._one_by_one = result_of(self._host.submit(partial(self._host.call, "one_by_one")))
         except BaseException as error:
             self.close()
-            if isinstance(error, WorkerDied):
+            if isinstance(error, ProcessDied):
                 raise ArenoError(
                     f"A reward worker died while loading the rewards: {error}"
                 ) from None
@@ -98,15 +98,15 @@ class Scorer:
 
         return wait
 
-    def _start(self, index: int, records: Sequence[RewardRecord]) -> Future[list[Outcome]]:
+    def _start(self, index: int, records: Sequence[RewardRecord]) -> Future[list[TermResult]]:
         job = partial(self._score, index, records)
-        if isinstance(self._host, Workers):
+        if isinstance(self._host, ProcessPool):
             return self._host.submit(job)
-        done: Future[list[Outcome]] = Future()
+        done: Future[list[TermResult]] = Future()
         done.set_result(job())
         return done
 
-    def _score(self, index: int, records: Sequence[RewardRecord]) -> list[Outcome]:
+    def _score(self, index: int, records: Sequence[RewardRecord]) -> list[TermResult]:
         outcomes = self._try(index, records)
         for attempt in range(self._retries):
             broken = [isinstance(each, Failure) and each.cause != "no score" for each in outcomes]
@@ -118,13 +118,13 @@ class Scorer:
             ]
         return outcomes
 
-    def _try(self, index: int, records: Sequence[RewardRecord]) -> list[Outcome]:
-        if isinstance(self._host, Functions):
+    def _try(self, index: int, records: Sequence[RewardRecord]) -> list[TermResult]:
+        if isinstance(self._host, RewardFunctions):
             return self._host.score(index, records)
         limit = self._timeout and self._timeout + _GRACE_S * (not self._one_by_one[index])
         try:
             return self._host.call("score", index, records, timeout=limit)
         except TimeoutError:
             return [timed_out(self._timeout)] * len(records)
-        except WorkerDied as error:
+        except ProcessDied as error:
             return [Failure("error", f"Its process died. {error}")] * len(records)

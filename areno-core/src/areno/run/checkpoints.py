@@ -17,7 +17,7 @@ from areno.base.errors import ArenoError
 from areno.base.records import Line, refuse_newer
 from areno.base.signals import uninterrupted
 from areno.checkpoint.source import STAMP_FILE
-from areno.trainer.driver import Worker
+from areno.trainer.driver import Driver
 from areno.trainer.worker import STATE_FOLDER
 
 _PROGRESS_FILE = f"{STATE_FOLDER}/progress.json"
@@ -48,7 +48,7 @@ class Checkpoints:
         return sorted(int(name[1]) for name in names if name)
 
     @uninterrupted()
-    def save(self, worker: Worker, progress: Progress) -> None:
+    def save(self, worker: Driver, progress: Progress) -> None:
         if self.path(progress.step).exists():
             return
         scratch = self._empty_scratch()

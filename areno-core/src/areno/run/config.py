@@ -9,10 +9,10 @@ from areno.base.config import (
     ArenoConfig,
     Beta,
     DecayStyle,
-    Layout,
     LoraConfig,
     Offload,
     OptimizerConfig,
+    ParallelConfig,
 )
 from areno.batch.sequences import SamplingParams
 from areno.distributed.launcher import launched_size
@@ -145,7 +145,7 @@ class RunConfig(InputSettings):
             lora=self._lora(),
             seed=self.seed,
             unfreeze_mm_tower=self.unfreeze_mm_tower,
-            **self.model_dump(include={*Layout.model_fields}),
+            **self.model_dump(include={*ParallelConfig.model_fields}),
         )
 
     def _lora(self) -> LoraConfig | None:

@@ -12,9 +12,9 @@ from areno.base.errors import ArenoError
 from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
 from areno.data.image_columns import column_images, shows_images, with_images
-from areno.data.layouts import Layout
+from areno.data.layouts import ColumnMapper
 from areno.data.plain_tools import tools_as_text, uses_tools
-from areno.data.rows import Row, Rows, blaming, check_size
+from areno.data.rows import Row, Rows, check_size, errors_at
 
 # This many rows, spread over the dataset, are tokenised before the model loads.
 PROBED_ROWS = 256
@@ -44,7 +44,7 @@ class Example:
 class Encoder:
     """Turns rows into tokens, and knows how many are too many."""
 
-    layout: Layout
+    columns: ColumnMapper
     chat: Chat
     encode: Callable[[Row, Chat], list[TrainSequence]]
     limit: int
@@ -54,8 +54,8 @@ class Encoder:
 
     def __call__(self, rows: Rows, index: int) -> Example:
         written, place = rows[index], rows.place(index)
-        with blaming(place):
-            shown = row = self.layout(written)
+        with errors_at(place):
+            shown = row = self.columns(written)
             if uses_tools(row) and not self.chat.shows_tools:
                 self.notice(
                     "The chat template has no markup for tools, so they are written as text."
@@ -76,13 +76,13 @@ class Encoder:
             return Example(row, index, place, self.encode(shown, self.chat), image_folder)
 
 
-def check_rows(rows: Rows, layout: Layout, check: Callable[[Row], None]) -> int:
+def check_rows(rows: Rows, columns: ColumnMapper, check: Callable[[Row], None]) -> int:
     """One pass over every row, with no tokenizer. Returns a checksum of them all."""
     checksum = 0
     for index, row in enumerate(rows):
         try:
             check_size(row)
-            check(layout(row))
+            check(columns(row))
         except (ValueError, TypeError) as error:
             raise ArenoError(f"{rows.place(index)}: {error}") from error
         text = repr(row)
@@ -157,7 +157,7 @@ class Dataset:
             return []
 
 
-class Feed:
+class BatchQueue:
     """Batches in order, with a look at those that follow."""
 
     def __init__(self, batches: Iterator[tuple[list[Example], Position]], start: Position) -> None:

@@ -16,7 +16,7 @@ _SHOWN_CHARACTERS = 1200  # of each stretch of trained or untrained text
 
 
 def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
-    dataset, sizes = inputs.datasets[0], inputs.sizes
+    dataset, memory = inputs.datasets[0], inputs.memory
     encoder, fitting = dataset.encoder, dataset.fitting(inputs.probed)
     samples = isinstance(config, RolloutConfig)
     yield "Trained tokens are between « and ». No weights were loaded, and nothing was written."
@@ -45,18 +45,18 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     each_rank = " on each rank" * (config.world_size > 1)
     verdict = (
         ""
-        if sizes.training_bytes <= sizes.available_bytes
+        if memory.training_bytes <= memory.available_bytes
         else " It does not fit: try --lora-rank."
     )
     yield (
-        f"Memory: {_gb(sizes.training_bytes)} for weights, gradients and AdamW{each_rank}, of "
-        f"{_gb(sizes.available_bytes)} available. Activations adapt to the rest.{verdict}"
+        f"Memory: {_gb(memory.training_bytes)} for weights, gradients and AdamW{each_rank}, of "
+        f"{_gb(memory.available_bytes)} available. Activations adapt to the rest.{verdict}"
     )
     if isinstance(config, RolloutConfig):
         tokens = config.batch_size * (median(lengths) + config.n_samples * config.max_new_tokens)
-        cache = _gb(tokens * sizes.cache_bytes_per_token)
+        cache = _gb(tokens * memory.cache_bytes_per_token)
         yield f"Cache: up to {cache} a step. With less memory, samples take turns."
-    yield f"Disk: {_gb(sizes.checkpoint_bytes)} a checkpoint."
+    yield f"Disk: {_gb(memory.checkpoint_bytes)} a checkpoint."
     if terms := inputs.trial.terms:
         each = ", ".join(f"{name} {value:g}" for name, value in terms.items())
         yield f"Reward for the answer {MADE_UP_ANSWER!r}: {inputs.trial.total:g} ({each})."

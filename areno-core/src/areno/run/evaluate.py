@@ -14,14 +14,14 @@ from areno.chat.chat import Chat
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.lookup import find_model
 from areno.checkpoint.source import Source
-from areno.data.layouts import Layout
+from areno.data.layouts import ColumnMapper
 from areno.run.algorithm import check_prompt, encode_prompt
 from areno.run.config import EvalConfig
 from areno.run.data import Encoder, Example, check_rows
 from areno.run.display import Display
 from areno.run.estimates import mean_and_interval, pass_at
 from areno.run.inputs import open_chat, open_sampler, open_scorer, read_dataset, reward_roles
-from areno.run.rollout.reward_manager import Terms
+from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.samples import Sample, sample_metrics
 from areno.trainer.trainer import Trainer
 
@@ -30,14 +30,14 @@ _SAMPLES_AT_ONCE = 1024
 
 
 def evaluate(config: EvalConfig) -> dict[str, Any]:
-    display, layout = Display(stderr=True), Layout(config.column_keys())
+    display, columns = Display(stderr=True), ColumnMapper(config.column_keys())
     params = config.sampling_params()
     if config.n_samples > 1 and params.is_greedy:
         raise ArenoError("Greedy samples are all the same. Drop --greedy or --n-samples.")
     if config.output and (config.output.exists() or not config.output.parent.is_dir()):
         raise ArenoError(f"--output {config.output} must be a new file in a folder that exists.")
     rows = read_dataset(config, config.dataset_path)
-    check_rows(rows, layout, partial(check_prompt, config))
+    check_rows(rows, columns, partial(check_prompt, config))
 
     with ExitStack() as stack:
         scorer = open_scorer(config, stack)
@@ -49,7 +49,7 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         )
         limit = min(context, config.max_context_len or context) - 1
         encoder = Encoder(
-            layout,
+            columns,
             chat,
             partial(encode_prompt, config),
             limit,
@@ -62,7 +62,13 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         trainer, roles = Trainer(source, _model_config(config, adapter)), reward_roles(config)
         reward_chat = Chat(Source(roles[0].path, source.hub).tokenizer) if roles else None
         sampler = open_sampler(
-            config, trainer, chat, Terms(scorer, reward_chat), Terms(), display.notice, stack
+            config,
+            trainer,
+            chat,
+            RewardSources(scorer, reward_chat),
+            RewardSources(),
+            display.notice,
+            stack,
         )
         sampler.try_reward(examples, config.n_samples)
         stack.enter_context(display).doing("evaluating", len(examples))
@@ -86,7 +92,7 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
                 print(
                     json.dumps(sample.summary(chat), ensure_ascii=False, default=str), file=output
                 )
-            sampler.judge.check_mostly_scored(at_end=start + size >= len(examples))
+            sampler.reward_manager.check_mostly_scored(at_end=start + size >= len(examples))
             samples += fresh
             display.advance(len(part))
     return _results(samples, len(examples), config)

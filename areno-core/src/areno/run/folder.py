@@ -20,8 +20,8 @@ from areno.base.records import (
     METRICS_FILE,
     SAMPLES_FILE,
     SETTINGS_FILE,
-    Head,
     Line,
+    SettingsHeader,
     read_lines,
     read_settings,
 )
@@ -106,7 +106,7 @@ class RunFolder:
 
     def begin(self, step: int, inputs: Mapping[str, int]) -> None:
         """Writes the settings, and cuts the logs back to the checkpoint of `step`."""
-        head = Head(
+        head = SettingsHeader(
             format_version=FORMAT_VERSION,
             id=self.id,
             directory=str(Path.cwd()),

@@ -16,7 +16,7 @@ from areno.data.rows import Rows
 from areno.rewards.scorer import Scorer
 from areno.rewards.spec import RewardSpec
 from areno.run.rollout.episodes import EpisodeSampler
-from areno.run.rollout.reward_manager import Terms
+from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.sampling import AnswerSampler, Sampler
 from areno.run.settings import InputSettings, RewardSettings, SamplingSettings
 from areno.trainer.trainer import Trainer
@@ -65,19 +65,19 @@ def open_sampler(
     config: InputSettings,
     trainer: Trainer,
     chat: Chat,
-    terms: Terms,
-    eval_terms: Terms,
+    sources: RewardSources,
+    eval_sources: RewardSources,
     notice: Notice,
     stack: ExitStack,
 ) -> Sampler:
     if not (isinstance(config, SamplingSettings) and config.agent_fn):
-        return AnswerSampler(trainer, chat, terms, eval_terms, notice)
+        return AnswerSampler(trainer, chat, sources, eval_sources, notice)
     is_scored = isinstance(config, RewardSettings)
     sampler = EpisodeSampler(
-        config, trainer, chat, replace(terms, agents_own=is_scored), eval_terms, notice
+        config, trainer, chat, replace(sources, agents_own=is_scored), eval_sources, notice
     )
     stack.callback(sampler.close)
-    if is_scored and sampler.runner.takes_batch and not terms:
+    if is_scored and sampler.runner.takes_batch and not sources:
         raise ArenoError("run_agent gives no reward: add --reward or --reward-fn-path.")
     if sampler.runner.takes_batch:
         config.refuse_given("with run_agent, which handles its own limits", "truncated_reward")

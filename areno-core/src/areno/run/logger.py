@@ -15,7 +15,7 @@ from areno.run.trackers import TensorBoard, TrackedRun, Tracker
 _IDLE_STEPS_TO_WARN = 5
 
 
-class Journal:
+class RunLogger:
     def __init__(self, config: RunConfig, folder: RunFolder, display: Display) -> None:
         self._config, self._folder, self._display = config, folder, display
         board = TensorBoard(config.metrics_log_dir or folder.path / BOARD_FOLDER)

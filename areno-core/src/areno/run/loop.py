@@ -16,30 +16,30 @@ from typing import Any
 from areno.base.errors import ArenoError
 from areno.base.seeding import seed_everything
 from areno.base.signals import stops_handled_by, uninterrupted
-from areno.distributed.worker_loop import follow_if_launched
+from areno.distributed.worker_loop import run_worker_if_launched
 from areno.ops.dispatch import kernels_for
 from areno.run import dry_run
 from areno.run.algorithm import Algorithm, CustomLoop
 from areno.run.checkpoints import Progress, best_step
 from areno.run.config import RunConfig
-from areno.run.data import Example, Feed, Position
+from areno.run.data import BatchQueue, Example, Position
 from areno.run.display import Display, Evaluation
 from areno.run.folder import RunFolder
-from areno.run.logger import Journal
-from areno.run.preflight import Given, Inputs, open_inputs
+from areno.run.logger import RunLogger
+from areno.run.preflight import Inputs, Overrides, open_inputs
 from areno.run.rollout.pipeline import Pipeline
 from areno.run.step import Step
 
 _DEFAULT_EPOCHS = 10
 
 
-def execute(algorithm: Algorithm[Any], given: Given | None = None) -> Path | None:
+def execute(algorithm: Algorithm[Any], given: Overrides | None = None) -> Path | None:
     if isinstance(algorithm, CustomLoop):
         algorithm.run()
         return None
-    config, given, display = algorithm.config, given or Given(), Display()
+    config, given, display = algorithm.config, given or Overrides(), Display()
     if not config.dry_run:
-        follow_if_launched()
+        run_worker_if_launched()
     with ExitStack() as stack:
         stack.enter_context(stops_handled_by(signal.default_int_handler))
         folder = None if config.dry_run else stack.enter_context(RunFolder(config, display.notice))
@@ -62,14 +62,14 @@ class Run:
         inputs: Inputs,
         folder: RunFolder,
         display: Display,
-        given: Given,
+        given: Overrides,
     ) -> None:
         config: RunConfig = algorithm.config
         self._algorithm, self._config, self._inputs = algorithm, config, inputs
         self._folder, self._display, self._loss = folder, display, given.loss_fn
         self._epochs = config.epochs or (None if config.max_steps else _DEFAULT_EPOCHS)
         algorithm.check_length(self._total_steps())
-        self._journal = Journal(config, folder, display)
+        self._logger = RunLogger(config, folder, display)
         self._progress = self._starting_point()
         self._pipeline = Pipeline(inputs.sampler, config, self._progress.rollouts)
         self._stop_asked = False
@@ -79,9 +79,9 @@ class Run:
         display.doing("loading")
         trainer.init()
         trainer.ensure_roles({role.name: role for role in self._inputs.roles})
-        self._worker = trainer._worker
-        self._worker.meanwhile = self._inputs.sampler.advance
-        placement = self._worker.local.model.placement
+        self._driver = trainer._driver
+        self._driver.while_waiting = self._inputs.sampler.advance
+        placement = self._driver.local.model.placement
         display.say(f"Training {self._config.ckpt} with {self._config.algo}, {placement}")
         kernels = kernels_for(placement.device.type)
         if not (kernels.ops and placement.dtype in kernels.dtypes):
@@ -95,13 +95,13 @@ class Run:
         self._algorithm.prepare(self._step(batch) for batch in self._every_example())
         metrics = {"time/prepare_s": time.perf_counter() - start}
         if step := self._progress.step:
-            self._worker.restore(self._folder.checkpoints.path(step))
+            self._driver.restore(self._folder.checkpoints.path(step))
             self._algorithm.state = json.loads(json.dumps(self._progress.algorithm))
             display.say(f"Resumed after step {step}")
-        self._settled_updates = self._worker.updates.total()
+        self._settled_updates = self._driver.updates.total()
 
-        with closing(self._journal), stops_handled_by(self._on_stop):
-            self._journal.open(step, self._progress.inputs)
+        with closing(self._logger), stops_handled_by(self._on_stop):
+            self._logger.open(step, self._progress.inputs)
             try:
                 self._train(metrics)
             except BaseException:  # the steps so far are not lost
@@ -111,7 +111,7 @@ class Run:
 
     def _starting_point(self) -> Progress:
         folder, inputs = self._folder, self._inputs
-        needed, free = inputs.sizes.checkpoint_bytes, shutil.disk_usage(folder.path).free
+        needed, free = inputs.memory.checkpoint_bytes, shutil.disk_usage(folder.path).free
         if needed > free:
             raise ArenoError(
                 f"A checkpoint takes {needed / 1e9:.1f} GB, and {folder.path} has {free / 1e9:.1f} "
@@ -138,43 +138,43 @@ class Run:
 
     def _train(self, metrics: dict[str, float]) -> None:
         position = self._progress.position
-        feed = Feed(self._batches(self._epochs, position), position)
+        queue = BatchQueue(self._batches(self._epochs, position), position)
 
         def ended() -> bool:
-            return not feed or self._progress.step >= (self._config.max_steps or math.inf)
+            return not queue or self._progress.step >= (self._config.max_steps or math.inf)
 
         before = None
         if not self._progress.step:
             if before := self._evaluate(show_answers=True):
-                self._journal.log_metrics(0, before.metrics)
+                self._logger.log_metrics(0, before.metrics)
         elif not self._folder.has_logged(self._progress.step):
             self._close_step(ended())
         after = None
         while not ended():
             self._display.doing("training", self._total_steps())
-            step = self._take_step(feed, metrics)
+            step = self._take_step(queue, metrics)
             total = step.number if ended() else max(step.number + 1, self._total_steps())
-            self._journal.show_step(step, total, self._progress.metrics)
+            self._logger.show_step(step, total, self._progress.metrics)
             after, metrics = self._close_step(ended()), {}
-        self._inputs.sampler.judge.check_mostly_scored(at_end=True)
+        self._inputs.sampler.reward_manager.check_mostly_scored(at_end=True)
         if before and after:
             self._display.change(before, after)
 
-    def _take_step(self, feed: Feed, metrics: dict[str, float]) -> Step:
+    def _take_step(self, queue: BatchQueue, metrics: dict[str, float]) -> Step:
         start, number = time.perf_counter(), self._progress.step + 1
         self._seed_everything(number)
         self._inputs.sampler.metadata = {
             "steps_done": number - 1,
             "total_steps": self._total_steps(),
         }
-        step, whole = self._step(feed.take(), number, feed), False
+        step, whole = self._step(queue.take(), number, queue), False
         try:
             self._algorithm.step(step)
             whole = True
         finally:  # a step that an error broke off counts, if it had changed any weights
-            if whole or self._worker.updates.total() > self._settled_updates:
+            if whole or self._driver.updates.total() > self._settled_updates:
                 metrics = metrics | step.metrics | {"time/step_s": time.perf_counter() - start}
-                self._settle(step, feed.position, metrics)
+                self._settle(step, queue.position, metrics)
         if self._stop_asked:
             raise KeyboardInterrupt
         return step
@@ -189,7 +189,7 @@ class Run:
             metrics={key: v.item() if hasattr(v, "item") else v for key, v in metrics.items()},
             inputs=self._progress.inputs,
         )
-        self._settled_updates = self._worker.updates.total()
+        self._settled_updates = self._driver.updates.total()
         self._log_samples("train", step)
 
     def _log_samples(self, split: str, step: Step) -> None:
@@ -199,7 +199,7 @@ class Run:
     def _on_stop(self, *_: object) -> None:
         """Only a state between two steps can be resumed. A step that has changed no weight yet
         is dropped, and one that has is finished first."""
-        if self._worker.updates.total() == self._settled_updates:
+        if self._driver.updates.total() == self._settled_updates:
             raise KeyboardInterrupt
         self._stop_asked = True
 
@@ -212,23 +212,25 @@ class Run:
             metrics = {**metrics, **evaluation.metrics}
             if best_step([*self._folder.metrics, {"step": step, **metrics}]) == step:
                 self._try_to_save()
-        self._journal.log_metrics(step, metrics)
+        self._logger.log_metrics(step, metrics)
         if self._folder.checkpoints.path(step).exists():
             self._folder.checkpoints.tidy(self._folder.metrics)
         return evaluation
 
     def _try_to_save(self) -> None:
         try:
-            self._folder.checkpoints.save(self._worker, self._progress)
+            self._folder.checkpoints.save(self._driver, self._progress)
         except OSError as error:  # stopping here would lose the very steps that it could not save
             self._display.say(
                 f"Warning: step {self._progress.step} was not saved ({error}). Free some disk "
                 "space; the run goes on."
             )
 
-    def _step(self, examples: list[Example], number: int = 0, feed: Feed | None = None) -> Step:
+    def _step(
+        self, examples: list[Example], number: int = 0, queue: BatchQueue | None = None
+    ) -> Step:
         trainer = self._inputs.trainer
-        return Step(examples, number, trainer, self._config, self._pipeline, feed, self._loss)
+        return Step(examples, number, trainer, self._config, self._pipeline, queue, self._loss)
 
     def _seed_everything(self, step: int) -> None:
         """For users' losses and advantages. Seeded at each step, there is no state to save."""
@@ -270,18 +272,18 @@ class Run:
     @uninterrupted()
     def _finish(self, stopped: bool) -> None:
         # Saving comes before any output: after a hang-up, the terminal is gone.
-        if self._worker.lost:  # with it went its part of the state
+        if self._driver.lost:  # with it went its part of the state
             last = self._folder.checkpoints.steps()[-1:]
             self._display.say(f"Add --resume to go on from step {last[0] if last else 0}.")
         elif step := self._progress.step:
             self._display.doing("saving")
             try:
-                self._folder.checkpoints.save(self._worker, self._progress)
+                self._folder.checkpoints.save(self._driver, self._progress)
             except OSError as error:
                 raise ArenoError(
                     f"Step {step} could not be saved: {error}. Any earlier checkpoint is whole: "
                     "free some disk space, and add --resume."
                 ) from error
             self._folder.checkpoints.tidy(self._folder.metrics)
-            self._journal.sum_up(step, stopped)
-        self._journal.count_skipped(self._inputs.datasets)
+            self._logger.sum_up(step, stopped)
+        self._logger.count_skipped(self._inputs.datasets)

@@ -10,7 +10,7 @@ from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
-from areno.data.layouts import Layout
+from areno.data.layouts import ColumnMapper
 from areno.data.locate import as_rows
 from areno.data.rows import Row, Rows
 from areno.learner.learner import LossFn
@@ -28,16 +28,16 @@ from areno.run.inputs import (
     reward_roles,
     start_scorer,
 )
-from areno.run.rollout.reward_manager import Terms
+from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.sampling import Sampler
 from areno.trainer.driver import bytes_for_a_rank, plan_worker
-from areno.trainer.memory_plan import Sizes
+from areno.trainer.memory_plan import MemoryPlan
 from areno.trainer.roles import check_role
 from areno.trainer.trainer import Trainer
 
 
 @dataclass(frozen=True)
-class Given:
+class Overrides:
     """Objects that a program written for the original passes in place of what the settings name."""
 
     trainer: Trainer | None = None
@@ -54,19 +54,19 @@ class Inputs:
     trainer: Trainer
     sampler: Sampler
     roles: list[ModelRole]
-    sizes: Sizes  # with the roles' memory counted
+    memory: MemoryPlan  # with the roles' memory counted
     trial: Score
     fingerprint: int  # of the training rows
 
 
 def open_inputs(
-    algorithm: Algorithm[Any], given: Given, notice: Notice, stack: ExitStack
+    algorithm: Algorithm[Any], given: Overrides, notice: Notice, stack: ExitStack
 ) -> Inputs:
     config: RunConfig = algorithm.config
-    layout = Layout(config.column_keys())
+    columns = ColumnMapper(config.column_keys())
     splits = _splits(config, given)
     files = {id(rows): rows for _, rows, _ in splits}.values()
-    checksums = [check_rows(rows, layout, algorithm.check) for rows in files]
+    checksums = [check_rows(rows, columns, algorithm.check) for rows in files]
     fingerprint = checksums[0] + splits[0][2].start
     scorer = open_scorer(config, stack, given.reward_fn)
 
@@ -78,17 +78,19 @@ def open_inputs(
     }
     taken = sum(check_role(role, sources[role.name], source, sdk_config) for role in roles)
     available = bytes_for_a_rank(sdk_config)
-    sizes = plan_worker(
+    memory = plan_worker(
         source,
         sdk_config,
         1 << 60 if given.trainer or config.dry_run else max(0, available - taken),
     )
-    sizes.check_training_fits()
-    sizes = replace(sizes, training_bytes=sizes.training_bytes + taken, available_bytes=available)
+    memory.check_training_fits()
+    memory = replace(
+        memory, training_bytes=memory.training_bytes + taken, available_bytes=available
+    )
 
     chat = open_chat(source, config, config.lora_adapter_path)
     encoder = Encoder(
-        layout, chat, algorithm.encode, *_limit(config, context), config.system_prompt, notice
+        columns, chat, algorithm.encode, *_limit(config, context), config.system_prompt, notice
     )
     datasets = [Dataset(*split, encoder) for split in splits]
     probed = datasets[0].probe()
@@ -107,21 +109,27 @@ def open_inputs(
         other = [*map(RewardSpec.parse, config.eval_reward)]
         eval_scorer = start_scorer(config, other, config.worker_count(), stack)
     sampler = open_sampler(
-        config, trainer, chat, Terms(scorer, reward_chat), Terms(eval_scorer), notice, stack
+        config,
+        trainer,
+        chat,
+        RewardSources(scorer, reward_chat),
+        RewardSources(eval_scorer),
+        notice,
+        stack,
     )
     trial = Score()
     if isinstance(config, RolloutConfig):
         trial = sampler.try_reward(datasets[0].fitting(probed), config.n_samples)
         if held_out:
             sampler.try_reward(held_out, 1, held_out=True)
-    return Inputs(datasets, probed, held_out, trainer, sampler, roles, sizes, trial, fingerprint)
+    return Inputs(datasets, probed, held_out, trainer, sampler, roles, memory, trial, fingerprint)
 
 
 def _has_answer(row: Row) -> bool:
     return row.get("solutions", row.get("answer")) not in (None, "")
 
 
-def _splits(config: RunConfig, given: Given) -> list[tuple[str, Rows, range]]:
+def _splits(config: RunConfig, given: Overrides) -> list[tuple[str, Rows, range]]:
     """The training rows, then any held-out ones."""
     name = config.dataset_path
     rows = read_dataset(config, name) if given.rows is None else as_rows(given.rows, name)

@@ -14,7 +14,7 @@ from pydantic_settings import EnvSettingsSource
 
 from areno.base.errors import ArenoError, did_you_mean
 from areno.base.plugins.registry import hints, installed
-from areno.base.records import SETTINGS_FILE, Head, given_settings
+from areno.base.records import SETTINGS_FILE, SettingsHeader, given_settings
 from areno.base.text import read_text
 from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
@@ -31,7 +31,7 @@ def load_algorithm(name: str) -> type[Algorithm[Any]]:
         raise ArenoError(
             f"The algorithm '{name}' must subclass Algorithm, and its config_type RunConfig."
         )
-    if taken := Head.__required_keys__ & found.config_type.model_fields.keys():
+    if taken := SettingsHeader.__required_keys__ & found.config_type.model_fields.keys():
         raise ArenoError(f"The algorithm '{name}' must rename its setting '{min(taken)}'.")
     return found
 

@@ -10,7 +10,7 @@ from areno.batch.sequences import TrainSequence
 from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
 from areno.run.config import RunConfig
-from areno.run.data import Example, Feed
+from areno.run.data import BatchQueue, Example
 from areno.run.rollout.pipeline import Pipeline
 from areno.run.rollout.samples import Sample, sample_metrics
 from areno.trainer.trainer import Trainer
@@ -26,14 +26,14 @@ class Step:
     trainer: Trainer
     _config: RunConfig
     _pipeline: Pipeline
-    _feed: Feed | None = None
+    _queue: BatchQueue | None = None
     _loss_override: LossFn | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
 
     def more_examples(self) -> list[Example]:
         """The next batch, which no later step then gets. Empty once the data has run out."""
-        return [] if self._feed is None else self._feed.take()
+        return [] if self._queue is None else self._queue.take()
 
     def sample(
         self, examples: Sequence[Example] | None = None, *, greedy_in_eval: bool = True
@@ -45,11 +45,11 @@ class Step:
         pipeline, sampler = self._pipeline, self._pipeline.sampler
         examples = self.examples if examples is None else examples
         with self._timed("rollout"):
-            if self._feed is None:
+            if self._queue is None:
                 fresh = pipeline.for_evaluation(examples, greedy_in_eval)
             else:
-                fresh = pipeline.for_training(examples, self.number, self._feed)
-        sampler.judge.check_mostly_scored()
+                fresh = pipeline.for_training(examples, self.number, self._queue)
+        sampler.reward_manager.check_mostly_scored()
         first_group = self.samples[-1].group + 1 if self.samples else 0
         fresh = [replace(sample, group=first_group + sample.group) for sample in fresh]
         self.samples += fresh

@@ -18,7 +18,7 @@ from areno.batch.sequences import SamplingParams, TrainSequence
 from areno.checkpoint.build import build_skeleton, load_model
 from areno.checkpoint.merge import export_merged
 from areno.checkpoint.source import Source
-from areno.checkpoint.weights import named_pieces, named_views
+from areno.checkpoint.weights import named_shards, named_views
 from areno.learner.loss import Loss
 from areno.trainer.trainer import Trainer
 
@@ -152,7 +152,7 @@ def _one_update(folder: Path, ranks: int) -> list[dict[str, Tensor]]:
             TrainSequence.from_rollout(r.prompt_tokens, s) for r in results for s in r.sequences
         ]
         trainer.train(rows, _LIKELIHOOD)
-        trainer._worker.save_state(saved := Path(trainer.save_checkpoint(Path(scratch, "saved"))))
+        trainer._driver.save_state(saved := Path(trainer.save_checkpoint(Path(scratch, "saved"))))
         dcp_to_torch_save(saved / "resume", saved / "state")
         means = {k: t for k, t in torch.load(saved / "state").items() if k.endswith("mean")}
         sampled = torch.tensor([value for row in rows for value in row.logprobs])
@@ -173,7 +173,7 @@ def _transformers_model(folder: Path) -> nn.Module:
 
 
 def _gradients(model: nn.Module, source: Source) -> dict[str, Tensor]:
-    named = named_pieces(model, source.adapter)
+    named = named_shards(model, source.adapter)
     views = named_views(model, source.adapter, lambda p: p.detach() if p.grad is None else p.grad)
     return {name: view for name, view in views.items() if named[name][0].parameter.grad is not None}
 

@@ -21,22 +21,22 @@ from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.distributed.launcher import launched_size, ranks_on_this_machine
 from areno.distributed.mesh import Mesh
-from areno.distributed.worker_group import Solo, Team
+from areno.distributed.worker_group import DistributedWorkerGroup, WorkerGroup
 from areno.engine.engine import Engine
-from areno.engine.executor import Pass
+from areno.engine.executor import ForwardPass
 from areno.engine.pages import PagePool
 from areno.engine.request import Decode
-from areno.engine.sampler import Odds, Pick
+from areno.engine.sampler import SamplerOutput, TopLogprobs
 from areno.engine.scheduler import Scheduler
-from areno.engine.service import Service
-from areno.engine.states import States
-from areno.engine.windows import Windows
+from areno.engine.service import EngineService
+from areno.engine.states import StatePool
+from areno.engine.windows import WindowPool
 from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
-from areno.learner.targets import Readouts
-from areno.trainer.memory_plan import Sizes, plan_sizes
+from areno.learner.targets import Targets
+from areno.trainer.memory_plan import MemoryPlan, plan_memory
 from areno.trainer.roles import check_role, choose_trained
-from areno.trainer.worker import Rank
+from areno.trainer.worker import Worker
 
 Updates = Sequence[Sequence[TrainSequence]]
 
@@ -53,29 +53,29 @@ def bytes_for_a_rank(config: ArenoConfig) -> int:
     return free_bytes(placement.device)
 
 
-def plan_worker(source: Source, config: ArenoConfig, available: int) -> Sizes:
+def plan_worker(source: Source, config: ArenoConfig, available: int) -> MemoryPlan:
     """Checks the model, its adapter and the layout, and sizes a rank. It reads no weights."""
     model = build_skeleton(source, Mesh.planned(config).tp, Placement.of(config.runtime))
     choose_trained(model, source, config)
-    return plan_sizes(model, config, available)
+    return plan_memory(model, config, available)
 
 
 class _Samplers:
-    def __init__(self, team: Solo[Rank]) -> None:
-        self._team = team
+    def __init__(self, team: WorkerGroup[Worker]) -> None:
+        self._workers = team
 
-    def run(self, passes: Sequence[Pass], wanted: int) -> list[Pick]:
-        return [pick for own in self._team.samplers("generate", passes, wanted) for pick in own]
+    def run(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
+        return [pick for own in self._workers.samplers("generate", passes, wanted) for pick in own]
 
-    def prompt_odds(self, prompt: Sequence[int], count: int) -> list[Odds]:
-        return self._team.samplers("prompt_odds", prompt, count)[0]
+    def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]:
+        return self._workers.samplers("prompt_odds", prompt, count)[0]
 
     def drop_cache(self) -> None:
         """The other ranks drop theirs when they next train. No plan reads what is in them."""
-        self._team.local.executor.drop_cache()
+        self._workers.local.executor.drop_cache()
 
 
-class Worker:
+class Driver:
     def __init__(self, source: Source, config: ArenoConfig, decode: Decode | None) -> None:
         alone = config.world_size == 1 and launched_size() in (None, 1)
         if config.seed is None and not alone:  # every rank must start its adapters alike
@@ -84,30 +84,30 @@ class Worker:
         if config.runtime.attn_backend == "flash" and not Placement.of(config.runtime).on_gpu:
             logging.getLogger("areno").warning("Attention runs without flash-attn: it needs a GPU.")
         self._available = bytes_for_a_rank(config)
-        self.sizes = plan_worker(source, config, self._available)
-        self._team = Solo(Rank) if alone else Team(config, Rank)
-        self.local = self._team.local
+        self.plan = plan_worker(source, config, self._available)
+        self._workers = WorkerGroup(Worker) if alone else DistributedWorkerGroup(config, Worker)
+        self.local = self._workers.local
         try:
-            self._team.everyone("load", source, config, self.sizes.limits)
+            self._workers.everyone("load", source, config, self.plan.limits)
         except BaseException:
-            self._team.close()
+            self._workers.close()
             raise
 
         schedulers = [self._scheduler() for _ in config.samplers[:: config.tp_size]]
         self.engine = Engine(
-            self.local.model, _Samplers(self._team), schedulers, source.eos_ids, decode
+            self.local.model, _Samplers(self._workers), schedulers, source.eos_ids, decode
         )
-        self.engine.seats = self.sizes.seats
+        self.engine.max_running_seqs = self.plan.max_running_seqs
         self.engine.max_running = config.max_running_prompts
-        self.service = Service(self.engine, lambda: self.lost)
+        self.service = EngineService(self.engine, lambda: self.lost)
         # What rank 0 does while other ranks train.
-        self.meanwhile: Callable[[], None] | None = None
+        self.while_waiting: Callable[[], None] | None = None
         self._updates_elsewhere: Counter[str] = Counter()
 
     @property
     def lost(self) -> str | None:
         """Why the ranks can no longer work together."""
-        return self._team.lost
+        return self._workers.lost
 
     @property
     def updates(self) -> Counter[str]:
@@ -117,18 +117,18 @@ class Worker:
     def add_role(self, role: ModelRole, source: Source) -> None:
         # The role's memory comes out of the cache's and the activations'.
         available = self._available - check_role(role, source, self.source, self.config)
-        self.sizes = plan_sizes(self.local.model, self.config, available)
+        self.plan = plan_memory(self.local.model, self.config, available)
         self._available = available
         with self.service.lock:
             self.engine.drop_cache()
             for scheduler in self.engine.schedulers:
-                scheduler.pool.capacity = self.sizes.cache_pages
-            self._team.everyone("add_role", role, source, self.sizes.limits)
+                scheduler.pool.capacity = self.plan.cache_pages
+            self._workers.everyone("add_role", role, source, self.plan.limits)
 
     def drop_role(self, name: str) -> None:
         self._ask_trainers("drop_role", name)
 
-    def score(self, name: str, rows: Sequence[Readouts], scalar: bool) -> list[list[float]]:
+    def score(self, name: str, rows: Sequence[Targets], scalar: bool) -> list[list[float]]:
         """A role's number at each readout: a log-prob, or what its scalar head gives."""
         with self.service.lock:
             if self.local.mesh.trains and self.local.model.placement.on_gpu:
@@ -164,52 +164,52 @@ class Worker:
 
     def save(self, folder: Path) -> None:
         with self.service.lock:
-            self._team.samplers("save", folder)
+            self._workers.samplers("save", folder)
 
     def save_state(self, folder: Path) -> None:
         # No rollout meanwhile: this may be the save after one has failed.
         with self.service.lock:
-            self._team.trainers(
+            self._workers.trainers(
                 "save_state", folder.resolve() if self.config.world_size > 1 else folder
             )
 
     def restore(self, folder: Path) -> None:
-        self._updates_elsewhere = Counter(self._team.everyone("restore", folder.resolve())[-1])
+        self._updates_elsewhere = Counter(self._workers.everyone("restore", folder.resolve())[-1])
         self.engine.drop_cache()
         self.engine.weight_version = self.updates["actor"]
 
     def close(self) -> None:
-        self.meanwhile = None
-        self._team.close()
+        self.while_waiting = None
+        self._workers.close()
         self.engine.drop_cache()
         self.local.free()
 
     def _scheduler(self) -> Scheduler:
-        sizes, page = self.sizes, self.config.runtime.kv_block_size
-        windows = Windows(sizes.window, sizes.window_pages, page) if sizes.window else None
-        states = States(sizes.state_slots) if sizes.state_slots else None
-        return Scheduler(PagePool(sizes.cache_pages, page), 1, sizes.pass_tokens, windows, states)
+        plan, page = self.plan, self.config.runtime.kv_block_size
+        windows = WindowPool(plan.window, plan.window_pages, page) if plan.window else None
+        states = StatePool(plan.state_slots) if plan.state_slots else None
+        return Scheduler(PagePool(plan.cache_pages, page), 1, plan.pass_tokens, windows, states)
 
     def _ask_trainers(self, method: str, *arguments: Any) -> Any:
         with self.service.lock:
-            return self._team.trainers(method, *arguments, meanwhile=self.meanwhile)[0]
+            return self._workers.trainers(method, *arguments, while_waiting=self.while_waiting)[0]
 
     def _update(self, role: str, method: str, *arguments: Any) -> dict[str, float]:
         is_here = self.local.mesh.trains
         with (
             self.service.lock,
             nullcontext() if is_here else uninterrupted(),
-            self._rollout_errors_held() as meanwhile,
+            self._rollout_errors_held() as while_waiting,
         ):
             if is_here:  # training takes the cache's memory
                 self.engine.drop_cache()
             try:
-                metrics: dict[str, float] = self._team.trainers(
-                    method, *arguments, meanwhile=meanwhile
+                metrics: dict[str, float] = self._workers.trainers(
+                    method, *arguments, while_waiting=while_waiting
                 )[0]
                 if not is_here:
                     if role == "actor":
-                        self._team.everyone("relay_weights")
+                        self._workers.everyone("relay_weights")
                     self._updates_elsewhere[role] += 1
                 return metrics
             finally:  # an interrupt may come just after the weights changed
@@ -221,21 +221,21 @@ class Worker:
         """The trainers finish their update regardless, so it must still be relayed and counted."""
         errors: list[Exception] = []
 
-        def meanwhile() -> None:
-            if errors or not self.meanwhile:
+        def while_waiting() -> None:
+            if errors or not self.while_waiting:
                 time.sleep(0.01)
                 return
             try:
-                self.meanwhile()
+                self.while_waiting()
             except Exception as error:
                 errors.append(error)
 
-        yield meanwhile
+        yield while_waiting
         if errors:
             raise errors[0]
 
     def _check(self, updates: Updates) -> None:
-        self.sizes.check_training_fits()
+        self.plan.check_training_fits()
         rows = [row for rows in updates for row in rows]
         for number, row in enumerate(rows):
             try:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from areno.base.config import ArenoConfig
 from areno.base.errors import ArenoError
-from areno.learner.limits import CPU_TOKENS, GPU_TOKENS, Limits
+from areno.learner.limits import CPU_TOKENS, GPU_TOKENS, MicroBatchLimits
 from areno.learner.targets import LOGITS_PER_CHUNK
 from areno.nn.cache import Kind, bytes_in_a_slot, mixers
 from areno.nn.decoder import Decoder
@@ -17,7 +17,7 @@ from areno.nn.layers import Linear
 _FLOAT = 4
 # Below this, repeating prompts across micro-batches costs more than recomputing activations.
 _SMALLEST_BUDGET = 256
-_STATES_A_SEAT = 3
+_STATES_PER_SEQUENCE = 3
 # Long prompts are prefilled in chunks, so that running requests keep moving.
 _CPU_PASS, _GPU_PASS = 512, 8192
 _LARGEST_IMAGE = 4096  # it is never cut, so it may take a pass over that size
@@ -26,16 +26,16 @@ _GPU_WORKSPACE = 4 << 30
 
 
 @dataclass(frozen=True)
-class Sizes:
+class MemoryPlan:
     cache_pages: int
     pass_tokens: int
-    limits: Limits
+    limits: MicroBatchLimits
     training_bytes: int
     available_bytes: int
     checkpoint_bytes: int
     cache_bytes_per_token: int
     # Only for models with sliding windows or recurrent layers.
-    seats: int | None
+    max_running_seqs: int | None
     window: int
     window_pages: int
     state_slots: int
@@ -73,7 +73,7 @@ def _shares(spare: int, on_gpu: bool) -> tuple[int, int]:
     return spare // 2, spare // 2
 
 
-def plan_sizes(model: Decoder, config: ArenoConfig, available_bytes: int) -> Sizes:
+def plan_memory(model: Decoder, config: ArenoConfig, available_bytes: int) -> MemoryPlan:
     """`model` may be on the meta device; `available_bytes` is from before loading it."""
     weights = sum(parameter.nbytes for parameter in model.parameters())
     dtype, on_gpu = model.placement.dtype, model.placement.on_gpu
@@ -93,11 +93,15 @@ def plan_sizes(model: Decoder, config: ArenoConfig, available_bytes: int) -> Siz
     # A request's own state, those that it saves, and its window. They get at most half.
     page = runtime.kv_block_size
     window_pages = -(-window // page) + 2 if window else 0
-    per_seat = _STATES_A_SEAT * per_state + window_pages * page * per_recent
-    seats = max(1, min(config.max_running_prompts, share // 2 // per_seat)) if per_seat else None
-    rest = max(share - (seats or 0) * per_seat, share // 2)
+    per_sequence = _STATES_PER_SEQUENCE * per_state + window_pages * page * per_recent
+    max_running_seqs = (
+        max(1, min(config.max_running_prompts, share // 2 // per_sequence))
+        if per_sequence
+        else None
+    )
+    rest = max(share - (max_running_seqs or 0) * per_sequence, share // 2)
     cache_tokens = runtime.max_cache_tokens or rest // max(per_cached, _FLOAT)
-    window_pages = window_pages and (seats or 0) * window_pages + -(
+    window_pages = window_pages and (max_running_seqs or 0) * window_pages + -(
         -(pass_tokens + _LARGEST_IMAGE) // page
     )
 
@@ -113,10 +117,10 @@ def plan_sizes(model: Decoder, config: ArenoConfig, available_bytes: int) -> Siz
     recompute_above = {None: fitting, True: 0, False: math.inf}[runtime.activation_checkpointing]
     max_tokens = runtime.micro_batch_tokens or max(fitting, _SMALLEST_BUDGET)
     fill, efficient = runtime.micro_batch_tokens is not None, GPU_TOKENS if on_gpu else CPU_TOKENS
-    limits = Limits(max_tokens, recompute_above, fill, efficient)
+    limits = MicroBatchLimits(max_tokens, recompute_above, fill, efficient)
     trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
     saved = sum(p.nbytes + p.numel() * _state_bytes(p, config) for p in trained)
-    return Sizes(
+    return MemoryPlan(
         -(-cache_tokens // page),
         pass_tokens,
         limits,
@@ -124,8 +128,8 @@ def plan_sizes(model: Decoder, config: ArenoConfig, available_bytes: int) -> Siz
         available_bytes,
         config.tp_size * saved,
         per_cached,
-        seats,
+        max_running_seqs,
         window,
         window_pages,
-        _STATES_A_SEAT * (seats or 0) * bool(per_state),
+        _STATES_PER_SEQUENCE * (max_running_seqs or 0) * bool(per_state),
     )

@@ -16,8 +16,8 @@ from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.chat import chat_of, customise_chat
 from areno.checkpoint.lookup import find_model
 from areno.checkpoint.source import Source
-from areno.engine.service import Service
-from areno.trainer.driver import Worker
+from areno.engine.service import EngineService
+from areno.trainer.driver import Driver
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Servable:
     @contextmanager
     def load(
         self, max_running_prompts: int, world_size: int = 1, tp_size: int = 1, **runtime: Any
-    ) -> Iterator[Service]:
+    ) -> Iterator[EngineService]:
         """`runtime` has the fields of `areno.RuntimeConfig`."""
         try:
             config = InferenceConfig(
@@ -64,6 +64,6 @@ class Servable:
             )
         except ValidationError as error:
             raise ArenoError(error.errors()[0]["msg"].removeprefix("Value error, ")) from error
-        with closing(Worker(self._source, config, None)) as worker:
+        with closing(Driver(self._source, config, None)) as worker:
             worker.engine.records_routes = False  # nothing will train on these tokens
             yield worker.service

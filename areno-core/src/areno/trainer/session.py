@@ -18,7 +18,7 @@ from areno.chat.chat import Chat
 from areno.chat.tool_parsers import choose_parser
 from areno.checkpoint.chat import chat_of
 from areno.rewards.record import RewardRecord
-from areno.trainer.driver import Worker
+from areno.trainer.driver import Driver
 
 
 class RolloutSession:
@@ -26,7 +26,7 @@ class RolloutSession:
 
     def __init__(
         self,
-        worker: Worker,
+        worker: Driver,
         open_sessions: list["RolloutSession"],
         sampling_params: SamplingParams,
         seed: Callable[[], int],
@@ -40,7 +40,7 @@ class RolloutSession:
         self.sampling_params = sampling_params
         self.max_running_prompts = max_running_prompts or worker.engine.max_running
         # Weak, so that a session left in a variable does not keep a closed trainer's model.
-        self._worker = weakref.proxy(worker)
+        self._driver = weakref.proxy(worker)
         self._open_sessions, self._seed = open_sessions, seed
         self._policy = loss_mask_policy or LossMaskPolicy()
         self._timeout_s, self._has_proxy = timeout_s, proxy
@@ -85,7 +85,7 @@ class RolloutSession:
         return batch
 
     def __enter__(self) -> Self:
-        engine = self._worker.engine
+        engine = self._driver.engine
         self._outer_limit, engine.max_running = engine.max_running, self.max_running_prompts
         self._open_sessions.append(self)
         return self
@@ -96,9 +96,9 @@ class RolloutSession:
         self._open_sessions.remove(self)
         self._stack.close()
         vars(self).pop("_endpoint", None)
-        with suppress(ReferenceError), self._worker.service.lock:
-            self._worker.engine.max_running = self._outer_limit
-            self._worker.engine.drop_cache()
+        with suppress(ReferenceError), self._driver.service.lock:
+            self._driver.engine.max_running = self._outer_limit
+            self._driver.engine.drop_cache()
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -108,7 +108,7 @@ class RolloutSession:
 
     @cached_property
     def _chat(self) -> Chat:
-        return chat_of(self._worker.source)
+        return chat_of(self._driver.source)
 
     @cached_property
     def _episode(self) -> Episode:
@@ -121,7 +121,7 @@ class RolloutSession:
         """Started when first asked for: most sessions never need one."""
         if not (self._has_proxy and self in self._open_sessions):
             raise ArenoError("Only an open session with proxy=True has an HTTP endpoint.")
-        service, parser = self._worker.service, choose_parser(self._chat.template)
+        service, parser = self._driver.service, choose_parser(self._chat.template)
         proxy = installed().load("proxies", "server")(service, self._chat, parser, warnings.warn)
         self._stack.enter_context(closing(proxy))
         # The caller's thread is the agent's, so the engine gets another.

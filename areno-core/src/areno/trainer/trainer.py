@@ -17,11 +17,11 @@ from areno.batch.sequences import Draw, RolloutResult, SamplingParams, TrainSequ
 from areno.chat.chat import Chat, Prompt
 from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
-from areno.distributed.worker_loop import follow_if_launched
+from areno.distributed.worker_loop import run_worker_if_launched
 from areno.engine.rollouts import Rollouts
 from areno.learner.learner import LossFn
-from areno.learner.targets import Readouts
-from areno.trainer.driver import Worker
+from areno.learner.targets import Targets
+from areno.trainer.driver import Driver
 from areno.trainer.session import RolloutSession
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Trainer:
         self._config = config
         self._roles: dict[str, ModelRole] = {}
         self._seeds = random.Random(self._config.seed)
-        self._loaded: Worker | None = None
+        self._loaded: Driver | None = None
         self._sessions: list[RolloutSession] = []
         self._last_params = SamplingParams()
         self._rollout_seconds = 0.0
@@ -46,9 +46,9 @@ class Trainer:
     def init(self) -> None:
         """Loads the model. A second call does nothing."""
         if self._loaded is None:
-            follow_if_launched()
+            run_worker_if_launched()
             decode = self._chat.decode if self._source.has_tokenizer else None
-            self._loaded = Worker(self._source, self._config, decode)
+            self._loaded = Driver(self._source, self._config, decode)
 
     def close(self) -> None:
         """Frees the model. Weights that were not saved are lost."""
@@ -69,7 +69,7 @@ class Trainer:
     @property
     def weight_version(self) -> int:
         """How many updates have been applied."""
-        return self._worker.engine.weight_version
+        return self._driver.engine.weight_version
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         return self._source.tokenizer
@@ -87,7 +87,7 @@ class Trainer:
         self._last_params = sampling_params
         seed = partial(self._seeds.getrandbits, 64)
         return RolloutSession(
-            self._worker,
+            self._driver,
             self._sessions,
             sampling_params,
             seed,
@@ -131,11 +131,11 @@ class Trainer:
 
         if params.seed is None:
             params = params.model_copy(update={"seed": self._seeds.getrandbits(64)})
-        start, service = time.perf_counter(), self._worker.service
+        start, service = time.perf_counter(), self._driver.service
         results: dict[int, RolloutResult] = {}
         with closing(Rollouts(service, prompts, n_samples, params)) as rollouts:
             while len(results) < len(prompts):
-                service.pump()
+                service.step()
                 results.update(rollouts.ended())
         self._rollout_seconds += time.perf_counter() - start
         self._last_params = params
@@ -161,7 +161,7 @@ class Trainer:
                 stacklevel=2,
             )
         start = time.perf_counter()
-        metrics = self._worker.train(updates, loss_fn, mini_bs, self._default_draw)
+        metrics = self._driver.train(updates, loss_fn, mini_bs, self._default_draw)
         train_seconds = time.perf_counter() - start
         rollout_seconds, self._rollout_seconds = self._rollout_seconds, 0.0
         return metrics | {
@@ -180,7 +180,7 @@ class Trainer:
             same = role.path == self._source.name
             source = self._source if same else Source(role.path, self._source.hub)
             if name != "actor":
-                self._worker.add_role(role, source)
+                self._driver.add_role(role, source)
             elif source.folder != self._source.folder:
                 raise ArenoError(f"The actor is this Trainer's model, {self._source.name}.")
             elif role.optimizer_lr not in (None, self._config.optimizer.lr):
@@ -191,25 +191,25 @@ class Trainer:
         """Frees a role's model."""
         if name != "actor" and name in self._roles:
             del self._roles[name]
-            self._worker.drop_role(name)
+            self._driver.drop_role(name)
 
     def score_logprobs(self, role: str, token_rows: Sequence[ScoredRow]) -> list[list[float]]:
         """Each token's log-prob given those before it, and 0 for the first.
 
         Of a `TrainSequence`, only the trained tokens are scored, as they were sampled.
         """
-        return self._worker.score(role, [*map(self._readouts, token_rows)], scalar=False)
+        return self._driver.score(role, [*map(self._readouts, token_rows)], scalar=False)
 
     def score_values(self, role: str, token_rows: Sequence[ScoredRow]) -> list[list[float]]:
         """For each token, the value of the state that it was chosen in, and 0 for the first."""
-        return self._worker.score(role, [*map(self._readouts, token_rows)], scalar=True)
+        return self._driver.score(role, [*map(self._readouts, token_rows)], scalar=True)
 
     def score_rewards(self, role: str, token_rows: Sequence[Sequence[int]]) -> list[float]:
         """The reward model's output at each row's last token."""
         if not all(map(len, token_rows)):
             raise ArenoError("A row with no tokens has no reward.")
-        rows = [Readouts(TrainSequence(tokens=[*row]), [len(row)], []) for row in token_rows]
-        return [scores[-1] for scores in self._worker.score(role, rows, scalar=True)]
+        rows = [Targets(TrainSequence(tokens=[*row]), [len(row)], []) for row in token_rows]
+        return [scores[-1] for scores in self._driver.score(role, rows, scalar=True)]
 
     def train_values(
         self,
@@ -225,20 +225,20 @@ class Trainer:
         if min(cliprange_value, value_loss_coef) <= 0:
             raise ArenoError("cliprange_value and value_loss_coef must be above 0.")
         updates = _updates(batch_data, mini_bs, gradient_accumulation_steps)
-        return self._worker.train_values(role, updates, mini_bs, cliprange_value, value_loss_coef)
+        return self._driver.train_values(role, updates, mini_bs, cliprange_value, value_loss_coef)
 
     def save_checkpoint(self, path: str | Path) -> str:
         """Writes a folder that `transformers` loads (`peft`, under LoRA), and returns its path."""
         folder = Path(path).expanduser()
         with uninterrupted():
-            self._worker.save(folder)
+            self._driver.save(folder)
         return str(folder)
 
-    def _readouts(self, row: ScoredRow) -> Readouts:
+    def _readouts(self, row: ScoredRow) -> Targets:
         if not isinstance(row, TrainSequence):
             row = TrainSequence(tokens=[*row], draws=[self._default_draw] * (len(row) - 1))
         row.check_alignment()
-        return Readouts.of(row, row.trained_indices(), self._default_draw)
+        return Targets.of(row, row.trained_indices(), self._default_draw)
 
     @property
     def _default_draw(self) -> Draw:
@@ -255,7 +255,7 @@ class Trainer:
         return chat_of(self._source)
 
     @property
-    def _worker(self) -> Worker:
+    def _driver(self) -> Driver:
         if self._loaded is None:
             raise ArenoError("This Trainer is not open. Call init(), or use `with Trainer(...)`.")
         return self._loaded

@@ -17,14 +17,14 @@ from areno.checkpoint.export import export_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
 from areno.distributed.mesh import Mesh
-from areno.engine.executor import Executor, Pass
-from areno.engine.sampler import Odds, Pick
+from areno.engine.executor import Executor, ForwardPass
+from areno.engine.sampler import SamplerOutput, TopLogprobs
 from areno.learner.learner import Learner, LossFn
-from areno.learner.limits import Limits
+from areno.learner.limits import MicroBatchLimits
 from areno.learner.optimizer import AdamW
 from areno.learner.scoring import score, update_values
-from areno.learner.targets import Readouts
-from areno.learner.zero import Sharing
+from areno.learner.targets import Targets
+from areno.learner.zero import Zero1
 from areno.nn.decoder import Decoder
 from areno.nn.storage import lay_out
 from areno.trainer.roles import Role, build_role, choose_trained, role_optimizer, shares_base
@@ -33,7 +33,7 @@ STATE_FOLDER = "resume"
 _BUCKET_FLOATS = 16 << 20
 
 
-class Rank:
+class Worker:
     """Every rank of a crew is given each call, with the same arguments."""
 
     def __init__(self, mesh: Mesh) -> None:
@@ -41,7 +41,7 @@ class Rank:
         self.roles: dict[str, Role] = {}
         self.learners: dict[str, Learner] = {}
 
-    def load(self, source: Source, config: ArenoConfig, limits: Limits) -> None:
+    def load(self, source: Source, config: ArenoConfig, limits: MicroBatchLimits) -> None:
         self._source, self._config = source, config
         self.model = load_model(source, self.mesh.tp, Placement.of(config.runtime))
         self._lora = choose_trained(self.model, source, config)
@@ -50,7 +50,7 @@ class Rank:
         self.roles["actor"] = Role(self.model)
         self.learners["actor"] = self._learner(self.model, config.optimizer, limits)
 
-    def add_role(self, role: ModelRole, source: Source, limits: Limits) -> None:
+    def add_role(self, role: ModelRole, source: Source, limits: MicroBatchLimits) -> None:
         self.executor.drop_cache()
         self.learners["actor"].limits = limits
         if not self.mesh.trains:
@@ -69,14 +69,14 @@ class Rank:
         self.roles.pop(name, None)
         self.learners.pop(name, None)
 
-    def generate(self, passes: Sequence[Pass], wanted: int) -> list[Pick]:
-        picks = self.executor.run(passes, wanted)
-        return [] if self.mesh.tp.rank else picks
+    def generate(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
+        outputs = self.executor.run(passes, wanted)
+        return [] if self.mesh.tp.rank else outputs
 
-    def prompt_odds(self, prompt: Sequence[int], count: int) -> list[Odds]:
-        return self.executor.prompt_odds(prompt, count)
+    def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]:
+        return self.executor.prompt_logprobs(prompt, count)
 
-    def score(self, name: str, rows: Sequence[Readouts], scalar: bool) -> list[list[float]]:
+    def score(self, name: str, rows: Sequence[Targets], scalar: bool) -> list[list[float]]:
         role = self._role(name)
         if scalar != (role.model.score is not None):
             kinds = ("log-probs", "values or rewards")
@@ -88,7 +88,7 @@ class Rank:
         with role.active():
             rows = [replace(row, replays=name == "actor") for row in rows]
             scores = score(role.model, rows, self.learners["actor"])
-        return [] if self.mesh.crew.rank else scores
+        return [] if self.mesh.process_group.rank else scores
 
     def train(
         self,
@@ -148,19 +148,19 @@ class Rank:
             save_state,  # torch's module takes a second to import
         )
 
-        save_state(self.learners, self.mesh.crew, folder / STATE_FOLDER)
+        save_state(self.learners, self.mesh.process_group, folder / STATE_FOLDER)
 
     def restore(self, folder: Path) -> dict[str, int]:
         """Goes back to what `save` and `save_state` wrote, and returns each role's updates."""
         from areno.learner.training_state import load_state
 
-        with self.mesh.crew.agreeing():
+        with self.mesh.process_group.sync_errors():
             if self._lora:
                 self._lora.load(folder, self._source.name)
             else:
                 fill_weights(self.model, Source(folder))
         if self.mesh.trains:
-            load_state(self.learners, self.mesh.crew, folder / STATE_FOLDER)
+            load_state(self.learners, self.mesh.process_group, folder / STATE_FOLDER)
         return self.updates
 
     @property
@@ -179,8 +179,10 @@ class Rank:
                 parameter.data = parameter.new_empty(0)
         release_memory(self.model.placement.device)
 
-    def _learner(self, model: Decoder, config: OptimizerConfig, limits: Limits) -> Learner:
-        return Learner(model, AdamW(model.parameters(), config, Sharing(model, self.mesh)), limits)
+    def _learner(
+        self, model: Decoder, config: OptimizerConfig, limits: MicroBatchLimits
+    ) -> Learner:
+        return Learner(model, AdamW(model.parameters(), config, Zero1(model, self.mesh)), limits)
 
     def _role(self, name: str) -> Role:
         if name not in self.roles:

@@ -8,8 +8,8 @@ from areno_kernels.cpu.native import call
 def adamw(
     param: Tensor,
     grad: Tensor,
-    mean: Tensor,
-    square: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
     rounded: Tensor | None = None,
     *,
     step: int,
@@ -19,7 +19,7 @@ def adamw(
     weight_decay: float,
     grad_scale: float,
 ) -> None:
-    tensors = param, grad, mean, square
+    tensors = param, grad, exp_avg, exp_avg_sq
     assert all(tensor.is_contiguous() and tensor.shape == param.shape for tensor in tensors)
     call("adamw", param.numel(), *tensors, step, lr, *betas, eps, weight_decay, grad_scale)
     if rounded is not None:

@@ -42,7 +42,7 @@ _INCIDENTAL = {
 
 
 @dataclass(frozen=True)
-class _Run:
+class _StoredRun:
     folder: Path
     settings: dict[str, Any]
     metrics: list[Line]
@@ -51,7 +51,7 @@ class _Run:
 def write_report(folders: Sequence[Path], output: Path) -> None:
     folders = list({folder.resolve(): folder for folder in folders}.values())
     runs = [
-        _Run(
+        _StoredRun(
             f, read_settings(f / SETTINGS_FILE), [line for line, _ in read_lines(f / METRICS_FILE)]
         )
         for f in folders
@@ -77,9 +77,9 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
     output.write_text(_page(data), encoding="utf-8")
 
 
-def _experiments(runs: Sequence[_Run]) -> list[tuple[str, list[_Run]]]:
+def _experiments(runs: Sequence[_StoredRun]) -> list[tuple[str, list[_StoredRun]]]:
     """The runs in groups, each labelled with the settings that set it apart."""
-    groups: dict[str, list[_Run]] = defaultdict(list)
+    groups: dict[str, list[_StoredRun]] = defaultdict(list)
     for run in runs:
         own = {key: value for key, value in run.settings.items() if key not in _INCIDENTAL}
         if any(
@@ -102,11 +102,11 @@ def _key(settings: dict[str, Any]) -> str:
     return json.dumps(settings, sort_keys=True)
 
 
-def _chosen(run: _Run) -> dict[str, Any]:
+def _chosen(run: _StoredRun) -> dict[str, Any]:
     return {key: run.settings[key] for key in run.settings["given"]}
 
 
-def _curve(runs: Sequence[_Run], key: str) -> list[list[float]]:
+def _curve(runs: Sequence[_StoredRun], key: str) -> list[list[float]]:
     """[step, mean, least, most] over the runs that reached each step."""
     values: dict[int, list[float]] = defaultdict(list)
     for line in (line for run in runs for line in run.metrics):

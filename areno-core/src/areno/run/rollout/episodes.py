@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from areno.agents.episode import Proxy, join_responses
-from areno.agents.runner import Limits, Outcome, Play, Runner
+from areno.agents.episode import AgentEndpoint, join_responses
+from areno.agents.runner import EpisodeBatch, EpisodeLimits, EpisodeResult, EpisodeRunner
 from areno.agents.transcript import record_of
 from areno.agents.types import AgentBatch
 from areno.base.plugins.registry import installed
@@ -15,9 +15,9 @@ from areno.batch.sequences import SamplingParams
 from areno.chat.tool_parsers import choose_parser
 from areno.data.image_columns import with_data_urls
 from areno.run.data import Example
-from areno.run.rollout.reward_manager import Terms
+from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.samples import Sample
-from areno.run.rollout.sampling import Batch, Sampler
+from areno.run.rollout.sampling import RolloutBatch, Sampler
 from areno.run.settings import SamplingSettings
 
 _DEFAULT_EPISODES = 128
@@ -31,9 +31,9 @@ class EpisodeSampler(Sampler):
         self._parser = choose_parser(self.chat.template, config.tool_parser)
         self._truncated_reward: float | None = getattr(config, "truncated_reward", None)
         at_once = config.max_episodes or (1 if config.agent_in_process else _DEFAULT_EPISODES)
-        limits = Limits(at_once, config.max_turns, config.agent_timeout_s)
-        self._plays: dict[Batch, Play] = {}
-        self.runner = Runner(config.agent_fn, config.agent_in_process, limits)
+        limits = EpisodeLimits(at_once, config.max_turns, config.agent_timeout_s)
+        self._in_flight: dict[RolloutBatch, EpisodeBatch] = {}
+        self.runner = EpisodeRunner(config.agent_fn, config.agent_in_process, limits)
 
     def close(self) -> None:
         self.runner.close()
@@ -41,34 +41,34 @@ class EpisodeSampler(Sampler):
             proxy.close()
 
     @cached_property
-    def _proxy(self) -> Proxy:
-        proxy: Proxy = self._new_proxy(
-            self._trainer._worker.service, self.chat, self._parser, self._notice
+    def _proxy(self) -> AgentEndpoint:
+        proxy: AgentEndpoint = self._new_proxy(
+            self._trainer._driver.service, self.chat, self._parser, self._notice
         )
         return proxy
 
-    def finish(self, batch: Batch) -> list[Sample]:
+    def finish(self, batch: RolloutBatch) -> list[Sample]:
         samples = super().finish(batch)
         # So that running into a limit never beats finishing, whatever the rewards' scale.
         lowest = min([0.0, *(sample.reward for sample in samples if sample.scored)])
         cut = lowest if self._truncated_reward is None else self._truncated_reward
-        return [replace(s, reward=cut) if s.overran and batch.terms else s for s in samples]
+        return [replace(s, reward=cut) if s.overran and batch.sources else s for s in samples]
 
-    def drop(self, batch: Batch) -> None:
-        self.runner.drop(self._plays.pop(batch))
+    def drop(self, batch: RolloutBatch) -> None:
+        self.runner.drop(self._in_flight.pop(batch))
 
     def _collect(self) -> None:
-        self.runner.tend()
+        self.runner.poll()
 
-    def _begin(self, batch: Batch, n_samples: int, params: SamplingParams) -> None:
-        outcomes: dict[int, dict[int, Outcome]] = defaultdict(dict)
+    def _begin(self, batch: RolloutBatch, n_samples: int, params: SamplingParams) -> None:
+        outcomes: dict[int, dict[int, EpisodeResult]] = defaultdict(dict)
 
-        def ended(group: int, index: int, outcome: Outcome) -> None:
+        def ended(group: int, index: int, outcome: EpisodeResult) -> None:
             outcomes[group][index] = outcome
             if len(outcomes[group]) == n_samples:
                 in_order = [outcomes[group][index] for index in range(n_samples)]
                 batch.scoring[group] = self._score(
-                    batch.examples[group], group, in_order, batch.terms
+                    batch.examples[group], group, in_order, batch.sources
                 )
 
         rows = [
@@ -77,11 +77,15 @@ class EpisodeSampler(Sampler):
         ]
         tokens = [example.prompt_tokens for example in batch.examples]
         items = AgentBatch(rows, [row.get("prompt") for row in rows], tokens, n_samples)
-        self._plays[batch] = Play(items, params, self._proxy, ended)
-        self.runner.begin(self._plays[batch], self._trainer._worker.service.wake)
+        self._in_flight[batch] = EpisodeBatch(items, params, self._proxy, ended)
+        self.runner.begin(self._in_flight[batch], self._trainer._driver.service.wake)
 
     def _score(
-        self, example: Example, group: int, outcomes: Sequence[Outcome], terms: Terms
+        self,
+        example: Example,
+        group: int,
+        outcomes: Sequence[EpisodeResult],
+        sources: RewardSources,
     ) -> Callable[[], list[Sample]]:
         samples = [_sample(example, group, outcome) for outcome in outcomes]
         whole = [i for i, each in enumerate(outcomes) if not (each.failure or each.truncated)]
@@ -89,7 +93,7 @@ class EpisodeSampler(Sampler):
             record_of(example.row, outcomes[i].turns, self.chat, self._metadata(group, i))
             for i in whole
         ]
-        wait = self.judge.start([samples[index] for index in whole], records, terms)
+        wait = self.reward_manager.start([samples[index] for index in whole], records, sources)
 
         def finish() -> list[Sample]:
             for index, scored in zip(whole, wait(), strict=True):
@@ -99,7 +103,7 @@ class EpisodeSampler(Sampler):
         return finish
 
 
-def _sample(example: Example, group: int, outcome: Outcome) -> Sample:
+def _sample(example: Example, group: int, outcome: EpisodeResult) -> Sample:
     response, own = join_responses(outcome.turns), outcome.rewards
     if outcome.truncated:
         response.finish_reason = "length"

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from areno.base.errors import ArenoError
 from areno.run.config import RolloutConfig, RunConfig
-from areno.run.data import Example, Feed
+from areno.run.data import BatchQueue, Example
 from areno.run.rollout.samples import Sample
-from areno.run.rollout.sampling import Batch, Sampler
+from areno.run.rollout.sampling import RolloutBatch, Sampler
 
 
 class Seeds:
@@ -32,15 +32,17 @@ class Pipeline:
     def __init__(self, sampler: Sampler, config: RunConfig, rollouts_drawn: int) -> None:
         self.sampler, self.seeds = sampler, Seeds(config.seed, rollouts_drawn)
         self._config = config
-        self._ahead: dict[int, Batch] = {}  # by the identity of its list of examples
+        self._ahead: dict[int, RolloutBatch] = {}  # by the identity of its list of examples
 
-    def for_training(self, examples: Sequence[Example], step: int, feed: Feed) -> list[Sample]:
+    def for_training(
+        self, examples: Sequence[Example], step: int, queue: BatchQueue
+    ) -> list[Sample]:
         config = self._rollout_config
         begun = self._ahead.pop(id(examples), None)
         batch = begun or self._begin(examples, self.seeds.draw())
         steps_left = (config.max_steps or math.inf) - step
-        ahead: dict[int, Batch] = {}
-        for later, position in feed.peek(int(min(config.max_staleness, steps_left))):
+        ahead: dict[int, RolloutBatch] = {}
+        for later, position in queue.peek(int(min(config.max_staleness, steps_left))):
             begun = self._ahead.pop(id(later), None)
             ahead[id(later)] = begun or self._begin(later, hash((config.seed, position)))
         for unclaimed in self._ahead.values():
@@ -54,7 +56,7 @@ class Pipeline:
         )
         return self.sampler.finish(self.sampler.begin(examples, 1, params, held_out=True))
 
-    def _begin(self, examples: Sequence[Example], seed: int) -> Batch:
+    def _begin(self, examples: Sequence[Example], seed: int) -> RolloutBatch:
         config = self._rollout_config
         params = config.sampling_params().model_copy(update={"seed": seed})
         return self.sampler.begin(examples, config.n_samples, params)

@@ -20,7 +20,7 @@ _MOST_WARNINGS = 10
 
 
 @dataclass(frozen=True)
-class Terms:
+class RewardSources:
     """What a reward is the sum of."""
 
     scorer: Scorer | None = None
@@ -31,26 +31,26 @@ class Terms:
         return bool(self.scorer or self.model_chat or self.agents_own)
 
 
-class Judge:
+class RewardManager:
     def __init__(self, trainer: Trainer, notice: Callable[[str], None]) -> None:
         self._trainer, self._notice = trainer, notice
         self._latest: deque[list[Sample]] = deque()
         self._reported: set[tuple[str, str]] = set()
 
     def start(
-        self, samples: Sequence[Sample], records: Sequence[RewardRecord], terms: Terms
+        self, samples: Sequence[Sample], records: Sequence[RewardRecord], sources: RewardSources
     ) -> Callable[[], list[Sample]]:
         """Starts scoring one group. The returned function waits, and gives the scored samples."""
-        wait = terms.scorer.submit(records) if terms.scorer and records else None
+        wait = sources.scorer.submit(records) if sources.scorer and records else None
 
         def finish() -> list[Sample]:
             scores = wait() if wait else [Score()] * len(records)
-            if (chat := terms.model_chat) and records:
+            if (chat := sources.model_chat) and records:
                 # As text, since a reward model has its own tokenizer and template.
                 rows = [chat.encode_conversation(record.messages) for record in records]
                 values = self._trainer.score_rewards("reward", rows)
                 scores = [score.plus("model", v) for score, v in zip(scores, values, strict=True)]
-            return [_scored(*pair, terms) for pair in zip(samples, scores, strict=True)]
+            return [_scored(*pair, sources) for pair in zip(samples, scores, strict=True)]
 
         return finish
 
@@ -81,20 +81,20 @@ class Judge:
             )
 
 
-def _scored(sample: Sample, score: Score, terms: Terms) -> Sample:
-    if terms.agents_own:
+def _scored(sample: Sample, score: Score, sources: RewardSources) -> Sample:
+    if sources.agents_own:
         score = score.plus("agent", sample.rewards.get("agent"))
     failure = score.failure
-    if terms and not (failure or math.isfinite(score.total)):
+    if sources and not (failure or math.isfinite(score.total)):
         failure = Failure(
             "no score",
             "No reward gave a finite number"
-            + (", and the agent returned none." if terms.agents_own else "."),
+            + (", and the agent returned none." if sources.agents_own else "."),
         )
     return replace(
         sample,
         reward=math.nan if failure else score.total,
         rewards=dict(score.terms),
         failure=failure,
-        turn_rewards=sample.turn_rewards if terms.agents_own else (),
+        turn_rewards=sample.turn_rewards if sources.agents_own else (),
     )

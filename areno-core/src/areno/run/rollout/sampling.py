@@ -13,7 +13,7 @@ from areno.rewards.record import RewardRecord
 from areno.rewards.scorer import Score
 from areno.run.data import Example
 from areno.run.rollout.answers import AnswerRecords
-from areno.run.rollout.reward_manager import Judge, Terms
+from areno.run.rollout.reward_manager import RewardManager, RewardSources
 from areno.run.rollout.samples import Sample
 from areno.trainer.trainer import Trainer
 
@@ -21,11 +21,11 @@ MADE_UP_ANSWER = "The answer is 1."
 
 
 @dataclass(eq=False)
-class Batch:
+class RolloutBatch:
     """Examples being sampled. A group's scoring starts as it ends, while the others go on."""
 
     examples: Sequence[Example]
-    terms: Terms
+    sources: RewardSources
     # For each group that has ended, by its index: a function that waits for its scored samples.
     scoring: dict[int, Callable[[], list[Sample]]] = field(default_factory=dict)
 
@@ -35,15 +35,18 @@ class Sampler(ABC):
         self,
         trainer: Trainer,
         chat: Chat,
-        terms: Terms,
-        eval_terms: Terms,
+        sources: RewardSources,
+        eval_sources: RewardSources,
         notice: Callable[[str], None],
     ) -> None:
-        self.chat, self.judge = chat, Judge(trainer, notice)
-        self.rewarded = bool(terms)
+        self.chat, self.reward_manager = chat, RewardManager(trainer, notice)
+        self.rewarded = bool(sources)
         self.metadata: dict[str, int] = {}  # for every record
         self._trainer, self._notice = trainer, notice
-        self._terms = {False: terms, True: eval_terms or terms}  # by whether the rows are held out
+        self._sources = {
+            False: sources,
+            True: eval_sources or sources,
+        }  # by whether the rows are held out
 
     def begin(
         self,
@@ -51,16 +54,16 @@ class Sampler(ABC):
         n_samples: int,
         params: SamplingParams,
         held_out: bool = False,
-    ) -> Batch:
-        self._begin(batch := Batch(examples, self._terms[held_out]), n_samples, params)
+    ) -> RolloutBatch:
+        self._begin(batch := RolloutBatch(examples, self._sources[held_out]), n_samples, params)
         return batch
 
     def advance(self) -> None:
         """Moves every batch that has begun along a little."""
-        self._trainer._worker.service.pump()
+        self._trainer._driver.service.step()
         self._collect()
 
-    def finish(self, batch: Batch) -> list[Sample]:
+    def finish(self, batch: RolloutBatch) -> list[Sample]:
         try:
             self._collect()
             while len(batch.scoring) < len(batch.examples):
@@ -68,7 +71,7 @@ class Sampler(ABC):
         finally:
             self.drop(batch)
         groups = [batch.scoring[group]() for group in range(len(batch.examples))]
-        self.judge.note(groups)
+        self.reward_manager.note(groups)
         return [sample for group in groups for sample in group]
 
     def try_reward(
@@ -77,10 +80,10 @@ class Sampler(ABC):
         return Score()
 
     @abstractmethod
-    def drop(self, batch: Batch) -> None: ...
+    def drop(self, batch: RolloutBatch) -> None: ...
 
     @abstractmethod
-    def _begin(self, batch: Batch, n_samples: int, params: SamplingParams) -> None: ...
+    def _begin(self, batch: RolloutBatch, n_samples: int, params: SamplingParams) -> None: ...
 
     @abstractmethod
     def _collect(self) -> None:
@@ -92,7 +95,7 @@ class Sampler(ABC):
 
 class AnswerSampler(Sampler):
     @cached_property
-    def _in_flight(self) -> dict[Batch, Rollouts]:
+    def _in_flight(self) -> dict[RolloutBatch, Rollouts]:
         return {}
 
     @cached_property
@@ -103,7 +106,7 @@ class AnswerSampler(Sampler):
         self, examples: Sequence[Example], n_samples: int, held_out: bool = False
     ) -> Score:
         """Scores a made-up answer, so that a broken function shows before the model loads."""
-        if (scorer := self._terms[held_out].scorer) is None:
+        if (scorer := self._sources[held_out].scorer) is None:
             return Score()
         tokens = self.chat.encode(MADE_UP_ANSWER)
         made_up = RolloutSequence(
@@ -122,13 +125,13 @@ class AnswerSampler(Sampler):
             f"{faults[0]}\nA reward must give a number for any answer, a wrong one too."
         )
 
-    def drop(self, batch: Batch) -> None:
+    def drop(self, batch: RolloutBatch) -> None:
         self._in_flight.pop(batch).close()
 
-    def _begin(self, batch: Batch, n_samples: int, params: SamplingParams) -> None:
+    def _begin(self, batch: RolloutBatch, n_samples: int, params: SamplingParams) -> None:
         prompts = [example.prompt_tokens for example in batch.examples]
         self._trainer._last_params = params  # for rows that an algorithm builds with no draws
-        self._in_flight[batch] = Rollouts(self._trainer._worker.service, prompts, n_samples, params)
+        self._in_flight[batch] = Rollouts(self._trainer._driver.service, prompts, n_samples, params)
 
     def _collect(self) -> None:
         for batch, rollouts in self._in_flight.items():
@@ -136,7 +139,7 @@ class AnswerSampler(Sampler):
                 example = batch.examples[group]
                 samples = [Sample(example, group, each) for each in result.sequences]
                 records = self._records(example, result.sequences, group)
-                batch.scoring[group] = self.judge.start(samples, records, batch.terms)
+                batch.scoring[group] = self.reward_manager.start(samples, records, batch.sources)
 
     def _records(
         self, example: Example, responses: Sequence[RolloutSequence], group: int

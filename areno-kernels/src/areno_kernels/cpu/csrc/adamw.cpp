@@ -1,9 +1,9 @@
 // Clipping, the AdamW update and clearing the gradient, in one pass over memory.
 #include "simd.h"
 
-static void adamw(i64 threads, i64 size, float* param, float* grad, float* mean, float* square,
-                  i64 step, double lr, double beta1, double beta2, double eps, double weight_decay,
-                  float grad_scale) {
+static void adamw(i64 threads, i64 size, float* param, float* grad, float* exp_avg,
+                  float* exp_avg_sq, i64 step, double lr, double beta1, double beta2, double eps,
+                  double weight_decay, float grad_scale) {
   constexpr i64 kChunk = 1 << 12;
   const float keep = 1 - lr * weight_decay, rate = lr / (1 - std::pow(beta1, step));
   const float unbias = 1 / std::sqrt(1 - std::pow(beta2, step)), floor = eps;
@@ -13,11 +13,11 @@ static void adamw(i64 threads, i64 size, float* param, float* grad, float* mean,
     each_vector(std::min(kChunk, size - start), [&](i64 i, i64 n) {
       const i64 at = start + i;
       const Vec g = load(grad + at, n) * grad_scale;
-      const Vec m = load(mean + at, n) * old1 + g * new1;
-      const Vec s = load(square + at, n) * old2 + g * g * new2;
+      const Vec m = load(exp_avg + at, n) * old1 + g * new1;
+      const Vec s = load(exp_avg_sq + at, n) * old2 + g * g * new2;
       store(param + at, load(param + at, n) * keep - rate * m / (vsqrt(s) * unbias + floor), n);
-      store(mean + at, m, n);
-      store(square + at, s, n);
+      store(exp_avg + at, m, n);
+      store(exp_avg_sq + at, s, n);
       store(grad + at, Vec{}, n);
     });
 }
