@@ -1,4 +1,4 @@
-"""Fast replacements for the ops of `areno.ops`."""
+"""This plugin provides fast CPU and GPU kernels for the ops of `areno.ops`."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

@@ -1,5 +1,7 @@
-"""A weight's gradient is added to `weight.grad` in place, which spares a matrix-sized temporary
-and a pass over it for every micro-batch."""
+"""This module adds a weight's gradient to `weight.grad` in place.
+
+Accumulating in place saves a matrix-sized temporary, and a pass over it, for every micro-batch.
+"""
 
 from typing import Any
 
@@ -8,7 +10,11 @@ from torch import Tensor
 
 
 def gradient_buffer(weight: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Where to add `weight`'s gradient, and what to hand to autograd."""
+    """Returns the buffer to add `weight`'s gradient to, and the value to return to autograd.
+
+    For a parameter with fp32 gradients, the buffer is `weight.grad` and autograd gets None. For any
+    other tensor, both are the same new fp32 tensor.
+    """
     if not (isinstance(weight, torch.nn.Parameter) and weight.grad_dtype == torch.float32):
         fresh = torch.zeros_like(weight, dtype=torch.float32)
         return fresh, fresh
@@ -18,7 +24,7 @@ def gradient_buffer(weight: Tensor) -> tuple[Tensor, Tensor | None]:
     return weight.grad, None
 
 
-class _Embedding(torch.autograd.Function):
+class _InPlaceEmbeddingFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, tokens: Tensor) -> Tensor:
         ctx.weight, ctx.tokens = weight, tokens
@@ -32,4 +38,4 @@ class _Embedding(torch.autograd.Function):
 
 
 def embedding(weight: Tensor, tokens: Tensor) -> Tensor:
-    return _Embedding.apply(weight.contiguous(), tokens)
+    return _InPlaceEmbeddingFunction.apply(weight.contiguous(), tokens)

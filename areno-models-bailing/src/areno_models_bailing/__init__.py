@@ -1,4 +1,7 @@
-"""The Ling family, which checkpoints call Bailing. Its generations share a `model_type`."""
+"""This plugin adds the Ling family, which checkpoints call Bailing.
+
+Ling's generations share a `model_type`, so only the architecture's name tells them apart.
+"""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

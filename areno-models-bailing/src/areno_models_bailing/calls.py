@@ -1,4 +1,7 @@
-"""Tool calls as Ling 3.0 writes them. Ling 2.0's are Hermes', which areno-models-qwen reads."""
+"""This module parses Ling 3.0's tool calls.
+
+Ling 2.0 uses the Hermes format, which areno-models-qwen parses.
+"""
 
 import re
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""The experts that every Ling has: a grouped sigmoid router, and a shared expert."""
+"""Every Ling model has these MoE parts: a grouped sigmoid router, and a shared expert."""
 
 from functools import partial
 from typing import Any
@@ -18,6 +18,8 @@ WEIGHT_NAMES = {
 
 
 class GroupedRouter(Router):
+    """A `GroupedRouter` keeps the best groups of experts, then picks the top-k within them."""
+
     expert_bias: Tensor
 
     def __init__(
@@ -38,7 +40,11 @@ class GroupedRouter(Router):
         return linear(x, self.weight).float().sigmoid()
 
     def choose(self, scores: Tensor) -> Tensor:
-        """The bias steers the choice, and not the weights. A group ranks by its best two."""
+        """Returns the chosen experts [tokens, top_k].
+
+        `expert_bias` affects the choice, but not the mixing weights. A group is ranked by the sum
+        of its two best scores.
+        """
         biased = (scores + self.expert_bias).unflatten(1, (self._groups, -1))
         best = biased.topk(2).values.sum(-1).topk(self._top_groups).indices
         is_out = biased.new_ones(biased.shape[:2], dtype=torch.bool).scatter(1, best, False)
@@ -54,5 +60,8 @@ def _clamped_swiglu(limit: float, x: Tensor) -> Tensor:
 
 
 def gate_with(limit: float) -> dict[str, Any]:
-    """The keyword for an MLP or for experts. A limit of 0 is none."""
+    """Returns the keyword arguments that make a `GatedMLP` or `Experts` clamp SwiGLU at `limit`.
+
+    A limit of 0 means no clamp.
+    """
     return {"gate": partial(_clamped_swiglu, limit)} if limit else {}

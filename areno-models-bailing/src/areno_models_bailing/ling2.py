@@ -1,4 +1,7 @@
-"""Ling 2.0, after its publisher's modeling_bailing_moe_v2.py. `transformers` does not have it."""
+"""This module builds Ling 2.0, which `transformers` lacks.
+
+It follows the publisher's modeling_bailing_moe_v2.py.
+"""
 
 from types import SimpleNamespace
 from typing import Any
@@ -35,7 +38,7 @@ class Ling2(ModelAdapter):
     }
 
     def build(self, config: dict[str, Any]) -> Decoder:
-        """It assumes no default that the publisher's model file does not state."""
+        """Builds the model, assuming only the defaults that the publisher's model file states."""
         hf = SimpleNamespace(**config)
         require_silu(hf.hidden_act)
         scaling, size = config.get("rope_scaling") or {}, hf.hidden_size
@@ -80,6 +83,8 @@ class Ling2(ModelAdapter):
 
 
 class Lightning(ModelAdapter):
+    """`Lightning` refuses checkpoints with lightning attention, and says why."""
+
     def build(self, config: dict[str, Any]) -> Decoder:
         raise ArenoError(
             f"{config['architectures'][0]} (lightning attention, as in Ling 2.5) is not supported: "

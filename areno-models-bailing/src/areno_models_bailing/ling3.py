@@ -1,4 +1,4 @@
-"""Ling 3.0: Kimi delta attention between multi-head latent attention layers."""
+"""Ling 3.0 puts Kimi delta attention layers between multi-head latent attention layers."""
 
 import math
 import re
@@ -35,8 +35,8 @@ from areno.plugin import (
 from areno_models_bailing.experts import WEIGHT_NAMES, GroupedRouter, gate_with
 
 _MIXER = "model.layers.{}.self_attn"
-_LATENT_EPS = 1e-6  # whatever the config says
-# The published spellings -> those of `transformers`' modules.
+_LATENT_EPS = 1e-6  # the latent norms use this epsilon, whatever the config says
+# This table maps the published checkpoints' names to the names of `transformers`' modules.
 _SPELLINGS = {
     r"\.word_embeddings\.": ".embed_tokens.",
     r"\.attention\.": ".self_attn.",
@@ -48,12 +48,12 @@ _CONVOLUTION = re.compile(r"(.*\.)([qkv])_(conv1d\.weight)")
 
 
 class KimiDelta(DeltaMixer):
-    """The delta rule with a decay for each channel."""
+    """`KimiDelta` is Kimi delta attention: the gated delta rule with a decay for each channel."""
 
     def __init__(self, hf: Any) -> None:
         heads, dim = hf.linear_num_heads, hf.linear_head_dim
         super().__init__(heads, heads, dim, dim, hf.linear_conv_kernel_dim)
-        # q, k, v, the decay's input, the output's gate, and each head's beta.
+        # The fused outputs are q, k, v, the decay's input, the output gate, and each head's beta.
         self.project = Linear(hf.hidden_size, *[heads * dim] * 5, heads)
         self.A_log = nn.Parameter(torch.empty(heads))
         self.dt_bias = nn.Parameter(torch.empty(heads * dim))
@@ -85,7 +85,10 @@ class KimiDelta(DeltaMixer):
 
 
 class LatentAttention(Mixer):
-    """The cache holds each head's keys and values, expanded from the latent."""
+    """`LatentAttention` is multi-head latent attention (MLA).
+
+    The cache holds each head's keys and values, expanded from the latent.
+    """
 
     can_replay = True
 
@@ -134,14 +137,18 @@ class LatentAttention(Mixer):
 
         q = torch.cat([q_plain, self._turn(q_turned, forest)], 2)
         k = torch.cat([k_plain, k_turned.expand_as(q_turned)], 2)
-        v = F.pad(v, (0, self._key - self._value))  # attention takes one size
+        v = F.pad(v, (0, self._key - self._value))  # the op needs values as wide as the keys
         if cache is not None:
             k, v = cache.write(self, forest, k, v)
         mixed = attend(q, k, v, forest, self._scale)[..., : self._value]
         return self.o_proj((mixed * self.g_proj(x).sigmoid()[..., None]).flatten(1))
 
     def _turn(self, x: Tensor, forest: Forest) -> Tensor:
-        """Its pairs are neighbours. Reordering queries and keys alike changes no score."""
+        """Applies RoPE to `x`, whose rotary pairs are neighbouring channels.
+
+        The channels are first reordered into two halves, as `Rotary` expects. Reordering queries
+        and keys alike changes no score.
+        """
         return self._rotary(torch.cat([x[..., ::2], x[..., 1::2]], 2), forest)
 
 

@@ -1,4 +1,4 @@
-"""The Gemma 4 family."""
+"""This plugin adds the Gemma 4 family."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

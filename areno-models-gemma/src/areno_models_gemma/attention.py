@@ -1,4 +1,5 @@
-"""Gemma 4's attention: sliding or full, with its own keys and values or an earlier layer's."""
+"""A Gemma 4 attention layer is sliding or full, and may reuse an earlier layer's keys and
+values."""
 
 from typing import Any
 
@@ -6,7 +7,7 @@ from torch import Tensor
 
 from areno.plugin import Cache, Forest, Group, Linear, Mixer, RMSNorm, Rotary, attend, heads_divide
 
-# By the type of layer: the keys and values that the last layers reuse.
+# `Lent` maps a layer type to the keys and values that the last layers of that type reuse.
 Lent = dict[str, tuple[Tensor, Tensor]]
 
 
@@ -22,7 +23,7 @@ class GemmaAttention(Mixer):
         self._rotary, self._dim = rotary, own.head_dim
         self._heads = hf.num_attention_heads, own.num_key_value_heads
 
-        # A layer may project no keys or values, or have its values be its keys before their norm.
+        # A layer may project no keys or values, or may use its keys, before their norm, as values.
         extra = (
             0 if self._sharing == "reuse" else 1 if hf.attention_k_eq_v and not self.window else 2
         )
@@ -56,7 +57,7 @@ class GemmaAttention(Mixer):
             if cache is not None:
                 k, v = cache.write(self, forest, k, v)
             if self._sharing == "store":
-                lent.setdefault(self._type, (k, v))  # not again when the layer is recomputed
+                lent.setdefault(self._type, (k, v))  # a recomputed layer must not replace them
         else:
             k, v = lent[self._type]
         q = self._rotary(self.q_norm(q), forest)

@@ -1,4 +1,7 @@
-"""Tool calls as Gemma 4 writes them: like JSON, but with bare keys and a token for the quote."""
+"""This module parses Gemma 4's tool calls.
+
+They look like JSON, but have bare keys, and a special token in place of the quotation mark.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -45,7 +48,7 @@ class Gemma4Calls(ToolParser):
 
     def unenforced(self, schema: Schema) -> str | None:
         if schema.get("type") in ("number", "integer"):
-            return None  # these are written as in JSON
+            return None  # numbers are written as in JSON
         inner = [*schema.get("properties", {}).values(), *schema.get("$defs", {}).values()]
         inner += [*schema.get("anyOf", ()), schema.get("items")]
         below = (self.unenforced(each) for each in inner if isinstance(each, dict))
@@ -53,7 +56,7 @@ class Gemma4Calls(ToolParser):
 
 
 def _read(text: str, start: int, depth: int) -> tuple[Any, int]:
-    """The value at `start`, and where the space after it ends."""
+    """Returns the value at `start`, and the index after any whitespace that follows it."""
     start = _skip(text, start)
     if text.startswith(_QUOTE, start):
         end = text.index(_QUOTE, start := start + len(_QUOTE))
@@ -120,7 +123,10 @@ class _Grammar:
         return f"{self._literal(_QUOTE)} /[^<]*/ {self._literal(_QUOTE)}"
 
     def _fields(self, schema: Schema, depth: int) -> str:
-        """In the template's order. Any of them may be the first, up to one that is required."""
+        """Returns the grammar of an object's fields, in the order that the template writes them.
+
+        Any field up to the first required one may come first.
+        """
         required = schema.get("required", ())
         keys = sorted(schema.get("properties", {}), key=str.lower)
         fields = [

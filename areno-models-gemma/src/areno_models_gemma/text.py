@@ -1,4 +1,4 @@
-"""Gemma 4's language model."""
+"""This module builds Gemma 4's language model."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -30,7 +30,7 @@ from areno.plugin import (
 )
 from areno_models_gemma.attention import GemmaAttention, Lent
 
-# What is not listed has the checkpoint's name already.
+# A module that is not listed here already has the name that the checkpoint uses.
 WEIGHT_NAMES = {
     **DENSE_WEIGHT_NAMES,
     "layers.{}": "model.layers.{}",
@@ -89,7 +89,7 @@ class GemmaBlock(nn.Module):
             self.mixer(self.input_layernorm(x), forest, cache, lent)
         )
         y = self.mlp(self.pre_feedforward_layernorm(x))
-        if self.experts:  # beside the dense MLP, not in its place
+        if self.experts:  # the experts run beside the dense MLP, not in its place
             routed = self.experts(self.pre_feedforward_layernorm_2(x), forest, cache, routed_by=x)
             y = self.post_feedforward_layernorm_1(y) + self.post_feedforward_layernorm_2(routed)
         x = x + self.post_feedforward_layernorm(y)
@@ -100,6 +100,8 @@ class GemmaBlock(nn.Module):
 
 
 class PerLayerInputs(nn.Module):
+    """`PerLayerInputs` computes Gemma's per-layer embeddings: one extra input for each layer."""
+
     def __init__(self, hf: Any) -> None:
         super().__init__()
         self._width, self._pad = hf.hidden_size_per_layer_input, hf.pad_token_id
@@ -110,7 +112,7 @@ class PerLayerInputs(nn.Module):
         self.norm = RMSNorm(self._width, hf.rms_norm_eps)
 
     def forward(self, x: Tensor, forest: Forest) -> Tensor:
-        """[tokens, layers, width]. An image's tokens look the pad token up."""
+        """Returns the inputs [tokens, layers, width]. Image tokens are looked up as padding."""
         tokens = forest.tokens
         if places := [place for place, token in forest.marks if token.image]:
             tokens = tokens.index_fill(0, forest.upload(places), self._pad)

@@ -1,4 +1,4 @@
-"""Gemma 4 with its vision tower. An audio tower is kept in exports, and never run."""
+"""This module adds Gemma 4's vision tower. An audio tower is kept in exports, but never run."""
 
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from areno.plugin import Decoder, ImageReader, ModelAdapter, Prepared, Vision, r
 from areno_models_gemma.text import WEIGHT_NAMES, GemmaDecoder
 
 
-class _Reader(ImageReader):
+class GemmaImageReader(ImageReader):
     def __init__(self, hf: Any, folder: Path) -> None:
         self.placeholder, self._hf, self._folder = hf.image_token_id, hf, folder
 
@@ -48,7 +48,7 @@ class Gemma4WithVision(ModelAdapter):
 
     def image_reader(self, config: dict[str, Any], folder: Path) -> ImageReader | None:
         hf = Gemma4Config.from_dict(config)
-        return _Reader(hf, folder) if hf.vision_config else None
+        return GemmaImageReader(hf, folder) if hf.vision_config else None
 
 
 GEMMA4_WITH_VISION = Gemma4WithVision()

@@ -1,4 +1,4 @@
-"""The Llama family."""
+"""This plugin adds the Llama family."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

@@ -1,4 +1,4 @@
-"""Llama: the dense decoder, with biases where its config asks for them."""
+"""Llama is the shared dense decoder, with biases where its config asks for them."""
 
 from typing import Any
 

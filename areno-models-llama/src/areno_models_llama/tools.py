@@ -1,4 +1,4 @@
-"""Tool calls as Llama 3 writes them: the reply is one JSON object."""
+"""This module parses Llama 3's tool calls, in which the whole reply is one JSON object."""
 
 import json
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""MiniCPM-V. Its language model and its tool calls are Qwen3.5's."""
+"""This plugin adds MiniCPM-V, which uses Qwen3.5's language model and tool-call format."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

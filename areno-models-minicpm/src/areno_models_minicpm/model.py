@@ -1,4 +1,8 @@
-"""MiniCPM-V 4.6: an image is an overview and up to nine slices, at plain positions."""
+"""This module builds MiniCPM-V 4.6.
+
+An image becomes an overview and up to nine slices, whose tokens take sequential positions, as text
+does.
+"""
 
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,7 +21,7 @@ from areno_models_qwen.hybrid import hybrid_decoder
 from areno_models_qwen.vision import TEXT_WEIGHT_NAMES
 
 
-class _Reader(ImageReader):
+class MiniCPMImageReader(ImageReader):
     def __init__(self, hf: Any, folder: Path) -> None:
         self.placeholder, self._folder = hf.image_token_id, folder
         self._patches_a_token = 4 if hf.downsample_mode == "4x" else 16
@@ -71,7 +75,7 @@ class MiniCPMV(ModelAdapter):
         return hybrid_decoder(hf.text_config, hf.tie_word_embeddings, vision)
 
     def image_reader(self, config: dict[str, Any], folder: Path) -> ImageReader:
-        return _Reader(MiniCPMV4_6Config.from_dict(config), folder)
+        return MiniCPMImageReader(MiniCPMV4_6Config.from_dict(config), folder)
 
 
 MINICPM_V = MiniCPMV()

@@ -1,4 +1,4 @@
-"""The Qwen family."""
+"""This plugin adds the Qwen family."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 
@@ -7,7 +7,7 @@ _MODELS = {
     "Qwen3ForCausalLM": "dense:QWEN3",
     "Qwen3MoeForCausalLM": "sparse:QWEN3_MOE",
     "Qwen3_5ForCausalLM": "hybrid:QWEN3_5",
-    "Qwen3_5TextForCausalLM": "hybrid:QWEN3_5",  # what its text-only reward models resolve to
+    "Qwen3_5TextForCausalLM": "hybrid:QWEN3_5",  # text-only reward models resolve to this name
     "Qwen3_5MoeForCausalLM": "hybrid:QWEN3_5",
     "Qwen3_5ForConditionalGeneration": "vision:QWEN3_5_WITH_VISION",
     "Qwen3_5MoeForConditionalGeneration": "vision:QWEN3_5_WITH_VISION",

@@ -1,4 +1,4 @@
-"""Tool calls as Qwen2.5 and Qwen3 write them: JSON between <tool_call> tags."""
+"""This module parses the tool calls of Qwen2.5 and Qwen3: JSON between <tool_call> tags."""
 
 import json
 import re
@@ -22,7 +22,7 @@ class Hermes(ToolParser):
         )
 
     def read_call(self, text: str, schemas: Schemas) -> tuple[ToolCall, int]:
-        # The JSON says where it ends, so a closing tag inside a string is only text.
+        # The JSON parser finds the end, so a closing tag inside a string is only text.
         value, end = read_json(text, len(_START))
         rest = text[end:].lstrip()
         if not rest.startswith(self.call_end):

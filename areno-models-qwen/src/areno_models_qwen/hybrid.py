@@ -1,4 +1,7 @@
-"""Qwen3.5's language model: gated delta nets between gated attention layers, dense or sparse."""
+"""Qwen3.5's language model puts gated delta nets between gated attention layers.
+
+Its MLPs are either dense or mixtures of experts.
+"""
 
 from typing import Any
 
@@ -52,7 +55,7 @@ class GatedDeltaNet(DeltaMixer):
         heads = hf.linear_num_value_heads
         dims = hf.linear_key_head_dim, hf.linear_value_head_dim
         super().__init__(hf.linear_num_key_heads, heads, *dims, hf.linear_conv_kernel_dim)
-        # q, k, v, the output's gate, and for each head, its beta and its decay's input.
+        # The fused outputs are q, k, v, the output gate, and each head's beta and decay input.
         self.project = Linear(hf.hidden_size, *self.sizes, self.sizes[2], heads, heads)
         self.A_log = nn.Parameter(torch.empty(heads))
         self.dt_bias = nn.Parameter(torch.empty(heads))
@@ -77,7 +80,7 @@ class GatedDeltaNet(DeltaMixer):
 
 
 def hybrid_decoder(hf: Any, tied_head: bool, vision: Vision | None = None) -> Decoder:
-    """`hf` is the text model's config."""
+    """Builds Qwen3.5's decoder from `hf`, the `transformers` config of the text model."""
     require_silu(hf.hidden_act)
     rope, context_len = stretched(hf.rope_parameters, hf.max_position_embeddings)
     rotary = Rotary(hf.head_dim, {"mrope_section": (11, 11, 10)} | rope)

@@ -1,4 +1,4 @@
-"""Qwen3-MoE: Qwen3, with experts in place of most MLPs."""
+"""Qwen3-MoE is Qwen3 with experts in place of most MLPs."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Qwen3.5 with its vision tower."""
+"""This module builds Qwen3.5 with its vision tower."""
 
 import itertools
 from functools import cached_property
@@ -14,7 +14,7 @@ from areno_models_qwen.hybrid import WEIGHT_NAMES, hybrid_decoder
 TEXT_WEIGHT_NAMES = renamed(WEIGHT_NAMES, "model.", "model.language_model.")
 
 
-class _Reader(ImageReader):
+class QwenImageReader(ImageReader):
     def __init__(self, hf: Any, folder: Path) -> None:
         self.placeholder = hf.image_token_id
         self._merge, self._folder = hf.vision_config.spatial_merge_size, folder
@@ -43,7 +43,7 @@ class Qwen3_5WithVision(ModelAdapter):
         return hybrid_decoder(hf.text_config, hf.tie_word_embeddings, vision)
 
     def image_reader(self, config: dict[str, Any], folder: Path) -> ImageReader:
-        return _Reader(AutoConfig.for_model(**config), folder)
+        return QwenImageReader(AutoConfig.for_model(**config), folder)
 
 
 QWEN3_5_WITH_VISION = Qwen3_5WithVision()

@@ -1,4 +1,7 @@
-"""Tool calls as Qwen3.5 and MiniCPM-V write them: tags for the function and each argument."""
+"""This module parses the tool calls of Qwen3.5 and MiniCPM-V.
+
+Their format has a tag for the function, and a tag for each argument.
+"""
 
 import re
 from collections.abc import Callable, Mapping

@@ -1,7 +1,7 @@
-"""The one batch type: a flat array of tokens, cut into segments that may have a parent.
+"""A token forest is the only batch type: a flat array of tokens, cut into trees of segments.
 
-A token sees its ancestors and its own segment's past. So a prefix that many sequences share is
-computed once, and gets the sum of their gradients.
+A token attends to its segment's ancestors and to the earlier tokens of its own segment. So a prefix
+that many sequences share is computed once, and gets the sum of their gradients.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,26 +24,26 @@ from areno.batch.tokens import (
     shared_length,
 )
 
-# Consecutive key/value slots: (first, how many).
+# A run is a range of consecutive key/value slots, given as (first, count).
 SlotRun = tuple[int, int]
-# The slot that a segment's recurrent state starts from, if any, and those that it ends up in.
+# A segment's recurrent state is read from the first slot, if any, and is written to the others.
 StateSlots = tuple[int | None, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Visibility:
-    """What each segment attends to: runs of slots, in order, ending with its own tokens.
+    """A `Visibility` lists the runs of slots that each segment attends to, its own tokens last.
 
-    In training a slot is a place in the forest. In generation it is a place in the cache.
-    These tensors stay on the host.
+    In training a slot is an index into the forest. In generation it is an index into the cache. The
+    tensors stay on the host.
     """
 
-    token_offsets: Tensor  # [segments + 1]: segment s holds these tokens
-    run_offsets: Tensor  # [segments + 1]: and reads these rows of `runs`
+    token_offsets: Tensor  # [segments + 1]: the range of tokens that each segment holds
+    run_offsets: Tensor  # [segments + 1]: the range of `runs` that each segment reads
     runs: Tensor  # [runs, 2]
     reads_cache: bool = False
     attn_backend: AttnBackend = "auto"
-    # What a kernel works out for one layer, and keeps for the others.
+    # A kernel stores here what it computes for one layer and reuses for the others.
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
@@ -57,16 +57,16 @@ class Visibility:
 
 @dataclass(frozen=True)
 class PageTable:
-    """The visibility of a decode step, where each segment is one token.
+    """A `PageTable` replaces `Visibility` in a decode step, where each segment is one token.
 
-    It is all on the device, so a recorded step can be run again with other values in it.
+    Its tensors are all on the device, so a recorded step can be replayed with new values in them.
     """
 
-    lengths: Tensor  # [tokens]: how many slots each sees, its own the last
-    starts: Tensor  # [tokens]: and where in `pages` they are listed
+    lengths: Tensor  # [tokens]: how many slots each token sees, its own slot last
+    starts: Tensor  # [tokens]: where each token's list of pages starts in `pages`
     pages: Tensor
     page_size: int
-    most_pages: int  # of one token
+    most_pages: int  # the most pages that any one token reads
     attn_backend: AttnBackend = "auto"
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
@@ -80,6 +80,8 @@ class PageTable:
 
 @dataclass(frozen=True)
 class Forest:
+    """A `Forest` is the input of one forward pass: tokens, positions and what each token sees."""
+
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     parents: Sequence[int | None]  # [segments]; None for a root, or where the past is cached
@@ -87,11 +89,11 @@ class Forest:
     cache_slots: Tensor | None = None  # [tokens]: where generation stores each token's state
     window: "Window | None" = None
     states: Sequence[StateSlots] = ()  # [segments], in generation
-    marks: Sequence[tuple[int, Marked]] = ()  # with their places
-    # [tokens, 3], where an image makes them differ from positions
+    marks: Sequence[tuple[int, Marked]] = ()  # each `Marked` token, with its index in the forest
+    # M-RoPE coordinates [tokens, 3] are set only if an image makes them differ from `positions`.
     coordinates: Tensor | None = None
-    state_slots: Tensor | None = None  # [tokens]: in a decode step, these stand for `states`
-    # What one layer works out, and keeps for the others.
+    state_slots: Tensor | None = None  # [tokens]: replaces `states` in a decode step
+    # A layer stores here what it computes once for the other layers to reuse.
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     def __len__(self) -> int:
@@ -123,7 +125,7 @@ class Forest:
 
     @cached_property
     def image_left(self) -> Tensor | None:
-        """[tokens]: how many tokens of the same image follow each."""
+        """Returns how many tokens of the same image follow each token [tokens], if any do."""
         left = [0] * len(self)
         for place, token in self.marks:
             left[place] = image_left(token)
@@ -131,7 +133,8 @@ class Forest:
 
     @cached_property
     def routes(self) -> tuple[Tensor, Tensor] | None:
-        """The places of tokens whose experts are given, and those: [tokens, layers * experts]."""
+        """Returns the indices of the tokens whose experts were recorded in sampling, and those
+        experts as [tokens, layers * top_k]."""
         given = {place: token.route for place, token in self.marks if token.route}
         if not given:
             return None
@@ -141,7 +144,7 @@ class Forest:
 
 @dataclass(frozen=True)
 class Window:
-    """In generation, the slots of the layers that keep only recent tokens."""
+    """A `Window` holds the cache slots that sliding-window layers use in generation."""
 
     visibility: Visibility | PageTable
     cache_slots: Tensor
@@ -156,16 +159,16 @@ def split_marks(tokens: Sequence[int]) -> tuple[Tensor, list[tuple[int, Marked]]
 
 
 def merge(sequences: Sequence[list[int]]) -> tuple[Forest, list[Tensor]]:
-    """The forest of non-empty `sequences`, and the place in it of each one's every token."""
+    """Merges non-empty `sequences` into a forest, and returns it with each one's token indices."""
     tokens: list[int] = []
     positions: list[int] = []
-    coordinates: dict[int, list[Coordinates]] = {}  # from a place on
+    coordinates: dict[int, list[Coordinates]] = {}  # keyed by the index where they start
     paths: dict[int, list[int]] = {}
-    # Where a sequence's own tokens start -> the place of the token before them, or -1.
+    # `branches` maps the index of a sequence's first unshared token to the token before it, or -1.
     branches: dict[int, int] = {}
 
-    # In sorted order, the most that a sequence shares with any earlier one it shares with the
-    # one just before it.
+    # In sorted order, a sequence's longest prefix in common with any earlier sequence is the one
+    # that it shares with the sequence just before it.
     previous: list[int] = []
     path: list[int] = []
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
@@ -189,7 +192,7 @@ def merge(sequences: Sequence[list[int]]) -> tuple[Forest, list[Tensor]]:
 
 
 def placed(positions: Tensor, stretches: Mapping[int, Sequence[Coordinates]]) -> Tensor | None:
-    """[tokens, 3]: each stretch from its place on, and the positions elsewhere."""
+    """Returns coordinates [tokens, 3]: each of `stretches` from its index on, else `positions`."""
     if not stretches:
         return None
     coordinates = positions[:, None].repeat(1, 3)
@@ -199,7 +202,7 @@ def placed(positions: Tensor, stretches: Mapping[int, Sequence[Coordinates]]) ->
 
 
 def _segments(branches: dict[int, int], size: int) -> tuple[list[int | None], Visibility]:
-    """Cuts wherever a branch starts or leaves, so that a child follows the whole of its parent."""
+    """Cuts a segment wherever a branch starts or leaves, so a child follows its whole parent."""
     cuts = sorted({*branches, *(place + 1 for place in branches.values()), size})
     ending_at = {end - 1: segment for segment, end in enumerate(cuts[1:])}
     parents = [ending_at.get(branches.get(start, start - 1)) for start in cuts[:-1]]

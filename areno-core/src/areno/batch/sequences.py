@@ -1,4 +1,4 @@
-"""What goes into sampling, what comes out, and what goes into training."""
+"""These records are the inputs and outputs of sampling, and the inputs of training."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,8 +10,8 @@ from areno.batch.tokens import Tokens
 
 FinishReason = Literal["stop", "length"]
 
-# The tokens that could have been drawn: their ids; or, when top-k or top-p kept very many, their
-# number; or, under a grammar, one bit for each token of the vocabulary.
+# `Kept` gives the tokens that could have been sampled: as ids; as a count, when top-k or top-p kept
+# very many; or, under a grammar, as one bit for each token of the vocabulary.
 Kept = tuple[int, ...] | int | bytes
 
 
@@ -41,12 +41,12 @@ class SamplingParams(BaseModel):
 
     @property
     def is_greedy(self) -> bool:
-        # Colder than this, dividing by the temperature overflows; it picks the top token anyway.
+        # Below this temperature the division overflows, and sampling picks the top token anyway.
         return self.greedy or self.temperature < 1e-6
 
     @property
     def logprob_temperature(self) -> float:
-        """A greedy token's log-prob is that of the model's own distribution."""
+        """Returns the temperature for log-probs. Greedy tokens use the model's own distribution."""
         return 1.0 if self.is_greedy else self.temperature
 
     @property
@@ -55,15 +55,15 @@ class SamplingParams(BaseModel):
 
 
 class Draw(BaseModel):
-    """How one token was sampled. Training scores it under the same distribution."""
+    """A `Draw` records how a token was sampled, so training scores it under that distribution."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     temperature: float = Field(1.0, gt=0)
     kept: Kept | None = None
     weight_version: int = 0
-    forced: bool = False  # a grammar allowed nothing else
-    # The experts that each token went to, for the last few before this one: training replays them.
+    forced: bool = False  # True if a grammar allowed no other token
+    # These are the experts that the last few tokens before this one went to. Training replays them.
     routes: tuple[bytes, ...] = Field((), repr=False)
 
 
@@ -81,8 +81,8 @@ class RolloutResult(BaseModel):
 
 
 class TrainSequence(BaseModel):
-    """One row to train on. Lists are aligned with `tokens`, or empty; `draws` has one entry for
-    each token outside the prompt."""
+    """A `TrainSequence` is one row to train on. Its per-token lists are aligned with `tokens`, or
+    empty, except that `draws` has one entry for each token outside the prompt."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -97,13 +97,13 @@ class TrainSequence(BaseModel):
     proximal_logprobs: list[float] = []
     draws: list[Draw] = Field([], repr=False)
     reward: float = 0.0
-    # Where the context starts afresh, as when an agent's history is rewritten. It is still one
-    # sequence to the loss.
+    # The context starts afresh at these indices, as when an agent's history is rewritten. The loss
+    # still treats the row as one sequence.
     restarts: list[int] = []
-    # Short for a prompt_mask, and for advantages that are the same for every response token.
+    # These are short forms of `prompt_mask`, and of `advantages` that are all equal.
     prompt_len: int | None = Field(None, ge=0)
     scalar_advantage: float | None = None
-    # The original padded with this. Nothing here is padded or masked by id.
+    # This field is accepted for compatibility only: nothing is padded or masked by token id.
     eos_token_id: int = 0
 
     @classmethod
@@ -113,7 +113,7 @@ class TrainSequence(BaseModel):
         sequence: RolloutSequence,
         advantage: float | Sequence[float] = 0.0,
     ) -> Self:
-        """`advantage` is one number, or one for each response token."""
+        """Builds a row from a rollout. `advantage` is one number, or one per response token."""
         prompt, response = len(prompt_tokens), len(sequence.resp_tokens)
         each = list(advantage) if isinstance(advantage, Sequence) else [advantage] * response
         return cls(
@@ -158,7 +158,8 @@ class TrainSequence(BaseModel):
             raise ValueError(f"draws has {len(self.draws)} entries for {sampled} response tokens")
 
     def response_indices(self) -> list[int]:
-        """The tokens outside the prompt. Nothing predicts a context's first, so never that one."""
+        """Returns the indices of the tokens outside the prompt. The first token of a context is
+        never included, since nothing predicts it."""
         mask = self.prompt_mask
         return [
             i for start, end in self.spans for i in range(start + 1, end) if not (mask and mask[i])
@@ -168,5 +169,5 @@ class TrainSequence(BaseModel):
         return [i for i in self.response_indices() if not self.loss_mask or self.loss_mask[i]]
 
 
-# The numbers that a row may give for each token.
+# These fields of `TrainSequence` hold one number per token.
 TOKEN_COLUMNS = ("logprobs", "advantages", "returns", "values", "ref_logprobs", "proximal_logprobs")

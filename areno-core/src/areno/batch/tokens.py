@@ -1,7 +1,7 @@
-"""Tokens that are more than their id: a piece of an image, or a token with its experts chosen.
+"""A `Marked` token carries more than its id: its place in an image, or the experts it went to.
 
-Each is an `int` that is equal only to a token with the same content. So whatever merges or caches
-equal prefixes is right about them without knowing of them.
+A marked token is an `int` that equals only a token with the same content. So code that merges or
+caches equal prefixes handles such tokens correctly without knowing about them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,10 +18,10 @@ Coordinates = tuple[int, int, int]
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    digest: int  # of its pixels
-    inputs: Mapping[str, Any]  # what the model's tower takes
+    digest: int  # a hash of the pixels
+    inputs: Mapping[str, Any]  # the inputs of the model's vision tower
     size: int  # in tokens
-    # Each token's place, counted from the first one's position. None: one after another, as text.
+    # `grid` gives each token's coordinates relative to the first. None means sequential, as text.
     grid: Sequence[Coordinates] | None = None
 
 
@@ -33,7 +33,7 @@ class Marked(int):
 
     def __new__(cls, id: int, image: Image | None, offset: int, route: bytes | None) -> Self:
         chosen = int.from_bytes(blake2b(route, digest_size=7).digest()) if route else 0
-        # Negative, so that it is no plain id.
+        # The value is negative, so that it never equals a plain token id.
         token = super().__new__(
             cls, -1 - abs(hash((id, image.digest if image else 0, offset, chosen)))
         )
@@ -55,12 +55,12 @@ def with_route(token: int, route: bytes) -> Marked:
 
 
 def image_left(token: int) -> int:
-    """How many tokens of the same image follow this one."""
+    """Returns how many tokens of the same image follow `token`."""
     return token.image.size - 1 - token.offset if isinstance(token, Marked) and token.image else 0
 
 
 def coordinates_of(tokens: Sequence[int]) -> list[Coordinates] | None:
-    """For a sequence from its start. None if every token's are just its index."""
+    """Returns the M-RoPE coordinates of a whole sequence, or None if they equal its positions."""
     if not any(isinstance(token, Marked) and token.image and token.image.grid for token in tokens):
         return None
     found: list[Coordinates] = []
@@ -90,5 +90,5 @@ Tokens = Annotated[list[int], WrapValidator(_keep_marks)]
 
 
 def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
-    """The length of the longest common prefix."""
+    """Returns the length of the longest common prefix of `a` and `b`."""
     return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))

@@ -1,4 +1,4 @@
-"""Turns prompts into token ids."""
+"""This module turns prompts into token ids, with the tokenizer's chat template."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -36,14 +36,15 @@ class Chat:
         self._options = template_options
         self._markers: list[str] = []
         if tokenizer.chat_template:
-            # The special tokens that the template puts around a turn. Text that holds one of
-            # them was rendered by its author.
+            # The markers are the special tokens that the template puts around a turn. A prompt that
+            # holds one has already been rendered by its author.
             frame = self.render([{"role": "user", "content": "x"}])
             added = tokenizer.added_tokens_decoder.values()
             self._markers = [t.content for t in added if t.special and t.content in frame]
 
     def as_messages(self, prompt: Prompt) -> Messages | None:
-        """A string is one user turn, unless it holds chat markers or there is no template."""
+        """Returns `prompt` as messages, taking a string as one user turn. Returns None for a string
+        that holds chat markers, or for any string if the model has no template."""
         if not isinstance(prompt, str):
             return prompt
         if not self.tokenizer.chat_template or any(mark in prompt for mark in self._markers):
@@ -52,7 +53,7 @@ class Chat:
 
     @property
     def template(self) -> str:
-        """The text of the template that renders tools. Empty if there is none."""
+        """Returns the text of the chat template that renders tools, or "" if there is none."""
         return self.tokenizer.get_chat_template(tools=[]) if self.tokenizer.chat_template else ""
 
     @cached_property
@@ -72,7 +73,7 @@ class Chat:
     def encode_prompt(self, prompt: Prompt, tools: Sequence[Any] | None = None) -> list[int]:
         if (messages := self.as_messages(prompt)) is not None:
             return self.encode_chat(messages, tools)
-        # Rendered text has its own start token; a base model's prompt is given one.
+        # Rendered text already has its start token. A base model's prompt needs one added.
         has_template = bool(self.tokenizer.chat_template)
         return self.tokenizer.encode(str(prompt), add_special_tokens=not has_template)
 
@@ -91,7 +92,7 @@ class Chat:
         return self.with_images(tokens, list(images_in(messages)))
 
     def with_images(self, tokens: list[int], sources: Sequence[Any], first: int = 0) -> list[int]:
-        """Puts each image's tokens in place of its placeholder. `first` is how many came before."""
+        """Expands each image placeholder in `tokens`. `first` counts the chat's earlier images."""
         if not sources:
             return tokens
         if not (reader := self.image_reader):
@@ -118,7 +119,7 @@ class Chat:
             tokens = [
                 Marked(t, image, next(offsets), None) if t == mark else t for t in prepared.tokens
             ]
-            # A chat is rendered again for each of its turns.
+            # Recent images are cached, because a chat is rendered again for each of its turns.
             self._prepared = dict([*self._prepared.items()][-_KEPT_IMAGES:]) | {
                 (digest, number): tokens
             }
@@ -134,7 +135,7 @@ class Chat:
         add_generation_prompt: bool = True,
         options: Mapping[str, Any] | None = None,
     ) -> str:
-        """`add_generation_prompt` ends the text with the prompt for the assistant's next turn."""
+        """Renders `messages` as text. `add_generation_prompt` opens the assistant's next turn."""
         if not self.tokenizer.chat_template:
             raise ArenoError("The model has no chat template. Give --chat-template, or plain text.")
         try:

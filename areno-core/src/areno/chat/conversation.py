@@ -1,7 +1,7 @@
-"""Turns chats into rows to train on, with only the assistant's words and end marker trained.
+"""This module turns chats into training rows, with loss on the assistant's text and end marker.
 
-Nothing here knows a template's markup. A turn is whatever rendering it adds to the prompt that
-asks for it, so it is trained under the context that it would be generated in.
+The code knows no template's markup. A turn is the text that rendering it adds to its generation
+prompt, so each turn is trained under the context that it would be generated in.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from areno.chat.chat import Chat, Messages, Prompt
 def encode_turns(
     chat: Chat, messages: Messages, tools: Sequence[Any] | None = None, first: int = 0
 ) -> list[TrainSequence]:
-    """The assistant turns from `first` on. One row, unless the template rewrites its history."""
+    """Encodes the assistant turns from `first` on, as one row unless the template edits history."""
     rows: list[TrainSequence] = []
     for index in range(max(first, 1), len(messages)):
         if messages[index]["role"] != "assistant":
@@ -34,7 +34,7 @@ def encode_turns(
 def encode_response(
     chat: Chat, prompt: Prompt, response: str, tools: Sequence[Any] | None = None
 ) -> TrainSequence:
-    """A prompt, wrapped as for generation, then `response` and an end marker."""
+    """Encodes `prompt`, wrapped as for generation, and then `response` and an end marker."""
     if messages := chat.as_messages(prompt):
         turn = {"role": "assistant", "content": response}
         return encode_turns(chat, [*messages, turn], tools, first=len(messages))[0]
@@ -52,11 +52,11 @@ def _ended(chat: Chat, tokens: list[int]) -> list[int]:
 
 
 def _turn(chat: Chat, messages: Messages, tools: Sequence[Any] | None) -> tuple[list[int], int]:
-    """The tokens up to the last message's end marker, and where that message starts."""
+    """Returns the tokens up to the last message's end marker, and where that message starts."""
     prompt = chat.encode_chat(messages[:-1], tools)
     tokens = chat.encode_chat(messages, tools, add_generation_prompt=False)
     start = shared_length(prompt, tokens)
-    # They may part within the generation prompt, or at a space that joins the first word.
+    # The two renderings may diverge in the generation prompt, or at a space before the first word.
     history = (
         chat.encode_chat(messages[:-1], tools, add_generation_prompt=False)
         if start < len(prompt)
@@ -72,7 +72,7 @@ def _turn(chat: Chat, messages: Messages, tools: Sequence[Any] | None) -> tuple[
     while end > start and tokens[end - 1] not in chat.eos_ids:
         if chat.decode(tokens[end - 1 : end]).strip():
             break
-        end -= 1  # the separator after the end marker
+        end -= 1  # drop the separator after the end marker
 
     reply = chat.decode(tokens[start:end])
     calls = [call.get("function", call) for call in messages[-1].get("tool_calls") or ()]

@@ -1,4 +1,4 @@
-"""Images in messages: finding them, reading them, and what a family does to prepare one."""
+"""This module finds and reads the images in messages, and defines how a family prepares them."""
 
 import base64
 import hashlib
@@ -21,8 +21,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 @dataclass(frozen=True)
 class Prepared:
-    tokens: list[int]  # what the template's placeholder becomes: many of it, and any markers
-    inputs: Any  # for the tower
+    tokens: list[int]  # the expansion of the placeholder: its repeats, and any marker tokens
+    inputs: Any  # the inputs of the vision tower
     grid: Sequence[Coordinates] | None = None
 
 
@@ -31,7 +31,7 @@ class ImageReader(ABC):
 
     @abstractmethod
     def prepare(self, picture: "Picture", number: int, tokenizer: Any) -> Prepared:
-        """`number` counts the chat's images from 0."""
+        """Preprocesses `picture` for the model. `number` counts the chat's images from 0."""
 
 
 def is_image(part: Any) -> bool:
@@ -49,7 +49,8 @@ def images_in(messages: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
 
 
 def read_picture(source: Any) -> tuple["Picture", int]:
-    """From a PIL image, bytes, a `data:` URL, a path or `datasets`' dict. Also gives its digest."""
+    """Returns the RGB picture in `source`, and a digest of its pixels. The source is a PIL image,
+    bytes, a `data:` URL, a path, or an image dict of `datasets`."""
     import PIL.Image
     import PIL.ImageOps
 
@@ -82,7 +83,8 @@ def read_picture(source: Any) -> tuple["Picture", int]:
 
 
 def data_url(source: Any) -> str:
-    """A file keeps its own bytes: as a PNG, a photograph would be many times as large."""
+    """Returns `source` as a `data:` URL. A file keeps its own bytes, because re-encoding a
+    photograph as PNG would make it many times larger."""
     if isinstance(source, Mapping):
         source = source.get("bytes") or source.get("path")
     if isinstance(source, str) and source.startswith("data:"):

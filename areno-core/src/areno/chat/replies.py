@@ -1,4 +1,4 @@
-"""Splits a reply into reasoning, text and tool calls. How it arrives cannot change the result."""
+"""This module splits a reply into reasoning, text and tool calls, however it is chunked."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,16 +17,17 @@ Part = Text | ToolCall
 
 
 def unfinished_marker(text: str, markers: Sequence[str]) -> int:
-    """Where the end of `text` starts to spell one of `markers`; its length if it does not."""
+    """Returns where the end of `text` starts to spell one of `markers`, or else `len(text)`."""
     first = max(0, len(text) - max(map(len, markers), default=0) + 1)
     starts = (i for i in range(first, len(text)) if any(m.startswith(text[i:]) for m in markers))
     return next(starts, len(text))
 
 
 class ReplyReader:
-    """Holds back only what may yet turn out to be markup, or the space around it.
+    """A `ReplyReader` parses a streamed reply, holding back only possible markup and its spacing.
 
-    A call comes out whole. One that is malformed, unfinished or of an unknown tool stays text.
+    A tool call is emitted whole. A call that is malformed, unfinished or to an unknown tool stays
+    in the reply as text.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class ReplyReader:
         self._state = (
             self._reasoning if is_thinking else self._opening if thinking else self._content
         )
-        self.length = 0  # of all that was fed
+        self.length = 0  # the number of characters fed so far
         self.call_spans: list[tuple[int, int]] = []
         self._held = ""
         self._tried = 0  # how much of a held call has failed to parse
@@ -99,7 +100,7 @@ class ReplyReader:
             if call.name in self._schemas:
                 self.call_spans.append((start := self.length - len(bare), start + length))
                 self._pass_markup(bare, length)
-                self._after_markup = not self._said_something  # or two texts would be glued
+                self._after_markup = not self._said_something  # or the texts around it would join
                 self._state = self._content
                 yield call
                 return
@@ -109,7 +110,7 @@ class ReplyReader:
         self._said_something, self._after_markup = True, False
 
     def _up_to(self, markers: Sequence[str], last: bool) -> tuple[str, bool]:
-        """Takes the text that is surely before any marker, and says whether one comes next."""
+        """Takes the text that surely precedes any marker, and says whether a marker comes next."""
         if self._after_markup:
             self._held = self._held.lstrip()
         held = self._held
@@ -129,11 +130,11 @@ class ReplyReader:
 
 
 def opens_reasoning(prompt: str, markers: Markers) -> bool:
-    """Some templates write the opening marker themselves, at the end of the prompt."""
+    """Returns whether `prompt` ends with the marker that opens reasoning, as some templates do."""
     return prompt.rstrip().endswith(markers[0].rstrip())
 
 
 def reply_in(text: str, markers: Markers = USUAL_MARKERS, is_open: bool = False) -> str:
-    """What follows the last reasoning. Empty if that never ends."""
+    """Returns the text after the last reasoning block, or "" if that block never closes."""
     _, closed, rest = text.rpartition(markers[1])
     return "" if markers[0].rstrip() in rest or (is_open and not closed) else rest.strip()

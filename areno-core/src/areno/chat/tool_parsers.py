@@ -1,4 +1,4 @@
-"""What a model family says about its wire format for reasoning and tool calls."""
+"""A tool parser describes a model family's wire format for reasoning and tool calls."""
 
 import json
 import logging
@@ -24,27 +24,28 @@ class ToolCall:
 
 
 class ToolParser(ABC):
-    """It holds no state: `ReplyReader` finds where calls begin, and asks it to read each."""
+    """A `ToolParser` reads one format of tool call, and is stateless: `ReplyReader` finds calls."""
 
     call_starts: tuple[str, ...]
     call_end: str
     thinking: Markers = USUAL_MARKERS
-    # A call is one only at the start of the reply, or right after another.
+    # If true, a call counts only at the start of the reply, or right after another call.
     calls_come_first = False
-    # What the template writes between two calls. None if it shows only one.
+    # The template writes this text between two calls. None means that it shows only one call.
     call_separator: str | None = "\n"
-    # Special tokens within a call, which decoding must keep.
+    # These special tokens occur within a call, so detokenizing must keep them.
     inner_markers: tuple[str, ...] = ()
 
     @abstractmethod
     def suits(self, template: str) -> bool:
-        """Whether this chat template writes calls in this format."""
+        """Returns whether the chat template `template` writes calls in this parser's format."""
 
     @abstractmethod
     def read_call(self, text: str, schemas: Schemas) -> tuple[ToolCall, int]:
-        """The call that `text` starts with, and its length.
+        """Returns the tool call that `text` starts with, and the call's length.
 
-        Raises `ValueError` if it is malformed or unfinished. More text must not change a result.
+        Raises `ValueError` if the call is malformed or unfinished. Appending to `text` must not
+        change a result that was already returned.
         """
 
     @abstractmethod
@@ -55,10 +56,10 @@ class ToolParser(ABC):
         literal: Callable[[str], str],
         value: Callable[[Mapping[str, Any]], str],
     ) -> str:
-        """A Lark expression for a call, built from `literal(text)` and JSON `value(schema)`."""
+        """Returns a Lark expression for a call, from `literal(text)` and JSON `value(schema)`."""
 
     def unenforced(self, schema: Mapping[str, Any]) -> str | None:
-        """A keyword of `schema` that `call_grammar` would not enforce, if it has one."""
+        """Returns a keyword of `schema` that `call_grammar` would not enforce, if there is one."""
         return None
 
 
@@ -70,12 +71,12 @@ def _finite(text: str) -> float:
     return number if abs(number := float(text)) < float("inf") else _refuse(text)
 
 
-# Not strict: models often leave a line break in a string unescaped.
+# The decoder is not strict, because models often leave a line break in a string unescaped.
 _decoder = json.JSONDecoder(strict=False, parse_constant=_refuse, parse_float=_finite)
 
 
 def read_json(text: str, start: int = 0) -> tuple[Any, int]:
-    """The JSON value after any space at `start`, and where it ends."""
+    """Returns the JSON value at `start`, after any whitespace, and the index where it ends."""
     try:
         return _decoder.raw_decode(text, len(text) - len(text[start:].lstrip()))
     except RecursionError as error:
@@ -83,17 +84,17 @@ def read_json(text: str, start: int = 0) -> tuple[Any, int]:
 
 
 def json_call(value: Any) -> ToolCall:
-    """From {"name": ..., "arguments": {...}}, which some models spell "parameters"."""
+    """Builds a call from {"name": ..., "arguments": {...}}. Some models write "parameters"."""
     if isinstance(value, dict) and isinstance(value.get("name"), str):
         bare: Any = {} if len(value) == 1 else None
         if isinstance(arguments := value.get("arguments", value.get("parameters", bare)), dict):
-            json.dumps(arguments, ensure_ascii=False).encode()  # half a character is a ValueError
+            json.dumps(arguments, ensure_ascii=False).encode()  # raises on a lone surrogate
             return ToolCall(value["name"], arguments)
     raise ValueError("not a name and an object of arguments")
 
 
 def choose_parser(template: str, name: str | None = None) -> ToolParser | None:
-    """The parser of that name, or else the installed one that suits the template."""
+    """Returns the parser called `name`, or else the installed parser that suits `template`."""
     registry = installed()
     if name:
         parser: ToolParser = registry.load("tool_parsers", name)
@@ -108,13 +109,15 @@ def choose_parser(template: str, name: str | None = None) -> ToolParser | None:
 
 
 class TaggedParser(ToolParser):
+    """A `TaggedParser` reads formats that write each argument as bare text between tags."""
+
     def unenforced(self, schema: Schema) -> str | None:
         texts = (each for each in _properties(schema).values() if "string" in _types(each, schema))
         return next((word for each in texts for word in _STRING_KEYWORDS if word in each), None)
 
     @staticmethod
     def cast(text: str, key: str, parameters: Schema) -> Any:
-        """The value that `text` stands for, going by the argument's schema."""
+        """Converts `text` to the type that the schema `parameters` gives the argument `key`."""
         types = _types(_properties(parameters).get(key, {}), parameters)
         try:
             value, end = (
@@ -135,7 +138,7 @@ class TaggedParser(ToolParser):
         literal: Callable[[str], str],
         value: Callable[[Schema], str],
     ) -> str:
-        """`around(key)` gives the text before and after that argument's value."""
+        """Returns the arguments' grammar. `around(key)` gives the text on each side of a value."""
         arguments = []
         for key, own in _properties(schema).items():
             if _types(own, schema) != {"string"}:
@@ -145,9 +148,9 @@ class TaggedParser(ToolParser):
             elif choices := _resolved(own, schema).get("enum"):
                 inner = "({})".format(" | ".join(literal(choice) or '""' for choice in choices))
             else:
-                inner = "/[^<]*/"  # so that a tag can only be its end
+                inner = "/[^<]*/"  # no "<", so that the next tag must end the value
             before, after = around(key)
-            # Free text takes in the line break before its closing tag.
+            # Free text already matches the line break before its closing tag.
             after = after.lstrip("\n") if inner.startswith("/") else after
             optional = "?" * (key not in schema.get("required", ()))
             arguments.append(f"({literal(before)} {inner} {literal(after)}){optional}")

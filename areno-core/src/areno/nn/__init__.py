@@ -1,1 +1,1 @@
-"""Layers that model families share. Every activation is `[tokens, ...]` over a forest."""
+"""This package holds the layers that models share. Activations are [tokens, ...] over a forest."""

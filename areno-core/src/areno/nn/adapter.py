@@ -1,4 +1,4 @@
-"""What a model family provides: how to build it, and what checkpoints call its weights."""
+"""A model adapter says how to build a model family, and what its checkpoints call the weights."""
 
 import re
 from abc import ABC, abstractmethod
@@ -16,7 +16,8 @@ _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 @dataclass(frozen=True)
 class Place:
-    """A stored tensor is the table's `name`, or its entry `index`, or an equal `part` of that."""
+    """A `Place` puts a checkpoint tensor at a `name` of `weight_names`: as the whole tensor, as its
+    entry `index` (such as one expert), or as one equal `part` of either."""
 
     name: str
     index: int | None = None
@@ -24,20 +25,20 @@ class Place:
 
 
 class ModelAdapter(ABC):
-    # Our module -> the checkpoint's module, or one for each part of a fused `Linear`.
-    # A name given again means the next rows of the same tensor. `{}` stands for a layer's index.
-    # An entry also covers whatever lies below it. The table serves loading and export alike.
+    # This table maps our module path to the checkpoint's, or to one per part of a fused `Linear`. A
+    # repeated name means the next rows of the same tensor. `{}` stands for a layer's index. An
+    # entry also covers its submodules. Loading and export both use the table.
     weight_names: WeightNames
 
-    # For `register_adapter`. A plugin's hook names its architectures itself.
+    # Only `register_adapter` reads this list. A plugin's hook names its architectures itself.
     architectures: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def build(self, config: dict[str, Any]) -> Decoder:
-        """The model for a checkpoint's `config.json`, with empty weights."""
+        """Builds the model that a checkpoint's `config.json` describes, with empty weights."""
 
     def locate(self, stored_name: str) -> Place:
-        """Where a stored tensor belongs, if checkpoints have other spellings than the table's."""
+        """Returns where a checkpoint tensor belongs. Override this to accept other spellings."""
         if not (expert := _ONE_EXPERT.fullmatch(stored_name)):
             return Place(stored_name)
         stem, index, kind = expert.groups()
@@ -46,12 +47,12 @@ class ModelAdapter(ABC):
         return Place(f"{stem}.gate_up_proj", int(index), part=int(kind == "up"))
 
     def image_reader(self, config: dict[str, Any], folder: Path) -> ImageReader | None:
-        """None if the model takes no images."""
+        """Returns the model's image preprocessor, or None if the model takes no images."""
         return None
 
 
 def renamed(table: WeightNames, old: str, new: str) -> WeightNames:
-    """The table, with a part of the checkpoint's names spelt otherwise."""
+    """Returns a copy of `table` with the first `old` in each checkpoint name replaced by `new`."""
     return {
         path: names.replace(old, new, 1)
         if isinstance(names, str)

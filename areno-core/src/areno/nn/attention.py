@@ -1,4 +1,4 @@
-"""Softmax attention with grouped key/value heads."""
+"""This module implements grouped-query softmax attention."""
 
 from collections.abc import Callable
 
@@ -21,8 +21,8 @@ def attend(
     window: int | None = None,
     whole_images: bool = False,
 ) -> Tensor:
-    """`k` and `v` are the forest's own, or what `Cache.write` gave. With `whole_images`, an image's
-    tokens see each other both ways."""
+    """Attends from `q` to `k` and `v`, which are the forest's own or what `Cache.write` returned.
+    With `whole_images`, attention among the tokens of one image is bidirectional."""
     visibility = forest.window.visibility if window and forest.window else forest.visibility
     if isinstance(visibility, PageTable):
         return ops.paged_attention(q, k, v, visibility, scale, window)
@@ -50,7 +50,7 @@ class Attention(Mixer):
         qk_norm: Callable[[int], nn.Module] = nn.Identity,
         gated: bool = False,
     ) -> None:
-        """If `gated`, each query head is followed by a sigmoid gate for its output."""
+        """Builds the layer. If `gated`, each query head is followed by a sigmoid output gate."""
         super().__init__()
         self.rotary, self.head_dim = rotary, head_dim
         self._widths = head_dim * (1 + gated), head_dim, head_dim

@@ -1,4 +1,4 @@
-"""The tensors behind the paged cache. Each mixer says what it keeps, so layers may differ."""
+"""This module allocates the paged KV cache. Each layer declares what it stores there."""
 
 import math
 from collections.abc import Sequence
@@ -13,19 +13,20 @@ from areno.base.device import ALIGNMENT, Placement, large_block, upload
 from areno.batch.forest import Forest
 from areno.nn.sharding import Splittable
 
-# A slot for every token; for every recent token; or for a whole sequence.
+# A layer keeps one slot per token, per token in its sliding window, or per sequence (recurrent).
 Kind = Literal["tokens", "window", "states"]
 
 
 class Mixer(Splittable):
-    """A layer that lets tokens see each other: the only kind that knows of forests and caches."""
+    """A `Mixer` is a layer that lets tokens see each other, as attention does. No other kind of
+    layer reads the forest's structure or the cache."""
 
-    # The shape of each tensor that generation keeps in one slot.
+    # These are the shapes of the tensors that generation keeps in one cache slot.
     cached_shapes: tuple[tuple[int, ...], ...] = ()
-    cached_dtype: torch.dtype | None = None  # if not the model's
-    window: int | None = None  # how far back it sees, if not all the way
+    cached_dtype: torch.dtype | None = None  # None means the model's dtype
+    window: int | None = None  # the sliding window in tokens; None means the whole context
     is_recurrent = False
-    # Its decode step reads no tensor's values on the host, so a recording of it can be run again.
+    # True if the decode step reads no tensor values on the host, so a CUDA graph can replay it.
     can_replay = False
 
     @property
@@ -56,7 +57,7 @@ class CacheSize:
 
 
 class Cache:
-    """After its slots, each store has a spare page or state, which a batch's padding writes to."""
+    """A `Cache` holds each mixer's stores. A store ends in a spare page or state for padding."""
 
     def __init__(self, model: nn.Module, size: CacheSize, placement: Placement) -> None:
         self.size, self._device = size, placement.device
@@ -68,7 +69,7 @@ class Cache:
                 length = count * math.prod(shape) * dtype.itemsize
                 places.append((mixer, slice(total, total + length), dtype, shape))
                 total += -(-length // ALIGNMENT) * ALIGNMENT
-        # One block, never initialised: on a CPU the system commits only the pages that get
+        # The cache is one uninitialised block. On a CPU the system commits only the pages that get
         # written, and takes them all back when the cache is dropped.
         block = large_block(total, placement.device)
         self.address = block.data_ptr()
@@ -78,7 +79,7 @@ class Cache:
             store[size.slots[mixer.kind]].zero_()
 
     def write(self, mixer: Mixer, forest: Forest, *states: Tensor) -> list[Tensor]:
-        """Stores the forest's `states` [tokens, ...], and returns the stores [slots, ...]."""
+        """Writes the forest's `states` [tokens, ...], and returns `mixer`'s stores [slots, ...]."""
         slots = forest.window.cache_slots if mixer.window and forest.window else forest.cache_slots
         assert slots is not None
         stores = self.stores[mixer]
@@ -87,7 +88,7 @@ class Cache:
         return stores
 
     def copy(self, kind: Kind, pairs: Sequence[tuple[int, int]]) -> None:
-        """Copies slots, from and to. Every source is read before any target is written."""
+        """Copies slots by (source, target) `pairs`, reading all sources before any write."""
         if not pairs:
             return
         read, write = upload(list(zip(*pairs, strict=True)), self._device)

@@ -1,4 +1,4 @@
-"""The decoder-only language model. Its forward pass serves prefill, decode and training."""
+"""This module defines the decoder-only model. One forward serves prefill, decode and training."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class DecoderConfig:
     norm_eps: float
     context_len: int
     tied_head: bool
-    norm_offset: float = 0.0  # norms scale by this plus their weight
+    norm_offset: float = 0.0  # norms scale by norm_offset + weight
     logit_cap: float | None = None
 
     def norm(self, size: int | None = None) -> RMSNorm:
@@ -37,12 +37,12 @@ class DecoderConfig:
 
 
 def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Keeps only the arguments for the backward pass. No layer draws random numbers."""
+    """Runs `function` with activation checkpointing. RNG state is not kept: no layer uses it."""
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
 class Block(nn.Module):
-    """A mixer and an MLP, each behind a norm and around a residual."""
+    """A `Block` is a mixer and then an MLP, each with a pre-norm and a residual connection."""
 
     def __init__(self, config: DecoderConfig, mixer: Mixer, mlp: nn.Module) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         self.config = config
-        # Tensors of the checkpoint that we do not run. They still belong in its exports.
+        # The model does not run these tensors of the checkpoint, but its exports must include them.
         self.unused_tensors: dict[str, Tensor] = {}
         self.embedding = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(layers)
@@ -72,7 +72,7 @@ class Decoder(nn.Module):
         self.head = None if config.tied_head else Linear(config.hidden_size, config.vocab_size)
         self.score: Linear | None = None
         self.vision = vision
-        self.places: dict[str, Any] = {}  # how the checkpoint laid its tensors out, for exports
+        self.places: dict[str, Any] = {}  # the checkpoint's tensor layout, which exports restore
         self.experts = [module for module in self.modules() if isinstance(module, Experts)]
         columns = pairwise([0, *accumulate(layer.router.top_k for layer in self.experts)])
         for layer, (first, end) in zip(self.experts, columns, strict=True):
@@ -81,7 +81,7 @@ class Decoder(nn.Module):
         self.vocabulary = Cut(1, 0, config.vocab_size, config.vocab_size)  # this rank's logits
 
     def split(self, tp: Group) -> None:
-        """Keeps this rank's part of a model that is still on the meta device."""
+        """Shards the model for tensor parallelism. The model must still be on the meta device."""
         split_layers(self.layers, tp)
         rows = tp.cut(self.config.vocab_size)
         self.tp, self.vocabulary = tp, replace(rows, dim=1)
@@ -90,7 +90,7 @@ class Decoder(nn.Module):
             self.head.split_outputs(tp, rows)
 
     def place(self, placement: Placement) -> Self:
-        """Says where a model that is still on the meta device will compute."""
+        """Sets the device and dtype that a model still on the meta device will compute with."""
         self.placement = placement
         towers = set(self.vision.parameters()) if self.vision else set()
         for parameter in self.parameters():
@@ -103,7 +103,7 @@ class Decoder(nn.Module):
         return all(mixer.can_replay for mixer in mixers(self))
 
     def allocate(self) -> Self:
-        """From the meta device to memory that is yet to be filled."""
+        """Moves the model from the meta device to uninitialised memory on its own device."""
         vision, self.vision = self.vision, None
         self.to_empty(device=self.placement.device)
         if vision:
@@ -113,14 +113,14 @@ class Decoder(nn.Module):
         return self
 
     def swap_head_for_score(self) -> None:
-        """Makes this a critic or a reward model, which gives one number for each token."""
+        """Replaces the LM head with one score per token, as a critic or a reward model needs."""
         self.head = None
         self.score = Linear(self.config.hidden_size, 1).to(self.embedding.weight.device)
 
     def forward(
         self, forest: Forest, cache: Cache | None = None, *, recompute: bool = False
     ) -> Tensor:
-        """Hidden states [tokens, hidden]. `recompute` keeps only each layer's input."""
+        """Returns hidden states [tokens, hidden]. `recompute` checkpoints each layer."""
         forest = forest.on(self.placement)
         x = self.embed(forest)
         for layer, extras in zip(self.layers, self.layer_inputs(x, forest), strict=False):
@@ -136,11 +136,12 @@ class Decoder(nn.Module):
         return self.vision.fill_in(x, forest) if self.vision else x
 
     def layer_inputs(self, embeddings: Tensor, forest: Forest) -> Iterable[tuple[Any, ...]]:
-        """More arguments for each layer, if a family's layers take any."""
+        """Returns each layer's extra forward arguments, for a family whose layers take any."""
         return repeat(())
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, hidden] -> [rows, this rank's vocabulary]. Callers pass only rows they read."""
+        """Projects `hidden` [rows, hidden] to logits [rows, this rank's share of the vocabulary].
+        Callers pass only the rows whose logits they read."""
         return ops.head_logits(self.tp.fan_out(hidden), self.head_weight, self.config.logit_cap)
 
     @property
@@ -148,7 +149,7 @@ class Decoder(nn.Module):
         return (self.head or self.embedding).weight
 
     def whole_logits(self, logits: Tensor) -> Tensor:
-        """[rows, vocab], from every rank's. No gradient passes."""
+        """Gathers every rank's `logits` into [rows, vocab]. The result has no gradient."""
         return (
             self.tp.added(logits.detach(), self.vocabulary) if self.tp.size > 1 else logits.detach()
         )
@@ -158,7 +159,8 @@ class Decoder(nn.Module):
             self.check_tokens(row.tokens[start:end])
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
-        """Kernels index by token id unchecked, so every id from outside passes here first."""
+        """Raises if `tokens` is too long or has an id outside the vocabulary. Kernels index by id
+        unchecked, so every id from outside must pass through here first."""
         if len(tokens) > self.config.context_len:
             raise ArenoError(
                 f"A sequence has {len(tokens)} tokens; the model takes {self.config.context_len}."

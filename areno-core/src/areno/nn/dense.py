@@ -36,7 +36,7 @@ SPARSE_WEIGHT_NAMES = {
 
 
 def stretched(settings: Mapping[str, Any], context_len: int) -> tuple[dict[str, Any], int]:
-    """A config's RoPE settings and its context length, with any YaRN worked into both."""
+    """Returns the RoPE `settings` and `context_len`, with any YaRN scaling applied to both."""
     rope = dict(settings)
     if rope.get("rope_type") == "yarn":
         # Model cards say to turn YaRN on and leave max_position_embeddings as it was.
@@ -60,7 +60,8 @@ def dense_decoder(
     qk_norm: bool = False,
     other_mlp: Callable[[int], nn.Module | None] = lambda layer: None,
 ) -> Decoder:
-    """Full attention and, by default, SwiGLU in every layer. `hf` is `transformers`' config."""
+    """Builds a decoder with full attention in every layer from the `transformers` config `hf`. A
+    layer's MLP is SwiGLU, unless `other_mlp(layer)` returns another."""
     require_silu(hf.hidden_act)
     if others := set(getattr(hf, "layer_types", None) or ()) - {"full_attention"}:
         raise ArenoError(f"Layers of type {', '.join(sorted(others))} are not supported.")

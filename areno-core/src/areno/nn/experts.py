@@ -1,4 +1,4 @@
-"""Mixtures of experts. Training sends a token to the experts that sampling sent it to."""
+"""This module implements mixture-of-experts layers. Training replays the sampler's routing."""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from areno.nn.sharding import shrink
 
 
 class Router(nn.Module):
-    """A softmax, and its top experts. A family may change any of the three steps."""
+    """A `Router` picks the top-k experts of a softmax. A family may override its three steps."""
 
     def __init__(
         self, hidden_size: int, experts: int, top_k: int, renormalise: bool = True
@@ -22,11 +22,11 @@ class Router(nn.Module):
         self.top_k, self.renormalise = top_k, renormalise
 
     def scores(self, x: Tensor) -> Tensor:
-        """[tokens, experts]."""
+        """Returns every expert's score for each token of `x`, as [tokens, experts]."""
         return ops.linear(x, self.weight).float().softmax(-1)
 
     def choose(self, scores: Tensor) -> Tensor:
-        """[tokens, top_k]."""
+        """Returns the indices of the experts that each token goes to, as [tokens, top_k]."""
         return scores.topk(self.top_k).indices
 
     def weigh(self, scores: Tensor, chosen: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class Router(nn.Module):
 
 
 class Experts(Mixer):
-    """No token sees another here. It is a mixer since the cache keeps each token's route."""
+    """`Experts` is a routed MLP. It mixes no tokens, and is a `Mixer` only to cache routes."""
 
     can_replay = True
     cached_dtype = torch.float32  # bf16 could not count past 256 experts
@@ -47,14 +47,14 @@ class Experts(Mixer):
         self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * inner_size, hidden_size))
         self.down_proj = nn.Parameter(torch.empty(count, hidden_size, inner_size))
         self.cached_shapes = ((router.top_k,),)
-        self.columns = slice(0)  # this layer's, in a token's route; the decoder sets them
+        self.columns = slice(0)  # this layer's columns of a token's route; `Decoder` sets them
         self._tp, self._first = ALONE, 0
 
     def can_split(self, ranks: int) -> bool:
         return ranks <= len(self.down_proj)
 
     def split(self, tp: Group) -> None:
-        """Each rank has some of the experts, whole."""
+        """Shards the layer by expert: each rank keeps some of the experts, whole."""
         cut = tp.cut(len(self.down_proj))
         shrink(self, "gate_up_proj", cut)
         shrink(self, "down_proj", cut)
@@ -72,21 +72,21 @@ class Experts(Mixer):
             cache.write(self, forest, chosen.float())
         x, weights = self._tp.fan_out(x), self._tp.fan_out(self.router.weigh(scores, chosen))
 
-        # Each (token, choice) pair, expert by expert. Those of other ranks' experts come last.
+        # Sort the (token, choice) pairs by expert. Pairs for other ranks' experts come last.
         count, own = len(self.down_proj), chosen.flatten() - self._first
         experts, pairs = own.masked_fill(own < 0, count).sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(count, device=x.device), right=True)
         inputs = x.index_select(0, pairs // chosen.shape[1])
         inner = ops.grouped_linear(inputs, self.gate_up_proj, ends)
         outputs = ops.grouped_linear(self._gate(inner), self.down_proj, ends)
-        # Added choice by choice, so that a token's bits do not depend on its neighbours.
+        # Sum choice by choice, so that a token's result is bitwise independent of its batch.
         each = torch.empty_like(outputs).index_copy_(0, pairs, outputs)
         first, *others = (each.view(*chosen.shape, -1) * weights[..., None]).unbind(1)
         return self._tp.fan_in(sum(others, first).to(x.dtype))
 
 
 class SparseMLP(Mixer):
-    """Routed experts, and perhaps a shared one that every token passes, behind a sigmoid `gate`."""
+    """A `SparseMLP` adds to routed experts an optional shared one, scaled by a sigmoid `gate`."""
 
     can_replay = True
 

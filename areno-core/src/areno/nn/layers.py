@@ -1,4 +1,4 @@
-"""Layers that treat each token alone. Their weights start empty: a checkpoint fills them."""
+"""These layers act on each token alone. Their weights are empty until a checkpoint is loaded."""
 
 from collections.abc import Callable
 
@@ -30,7 +30,7 @@ class Embedding(nn.Module):
 
 
 class Linear(nn.Module):
-    """One matrix product. Several `out_sizes` fuse projections of the same input."""
+    """A `Linear` is one matrix product. Several `out_sizes` fuse projections of the same input."""
 
     def __init__(self, in_size: int, *out_sizes: int, bias: bool = False) -> None:
         super().__init__()
@@ -43,13 +43,13 @@ class Linear(nn.Module):
         self._has_all_inputs = True
 
     def split_outputs(self, tp: Group, *cuts: Cut) -> None:
-        """Column-parallel: each rank gives its own outputs."""
+        """Makes the layer column-parallel: each rank computes its own slice of the outputs."""
         self.tp, self.out_sizes = tp, tuple(cut.size for cut in cuts)
         for leaf in dict(self.named_parameters()):
             shrink(self, leaf, *cuts)
 
     def split_inputs(self, tp: Group, unit: int = 1) -> None:
-        """Row-parallel: each rank takes its own inputs, and their outputs are summed."""
+        """Makes the layer row-parallel: each rank takes a slice of the inputs, and all-reduces."""
         self.tp, self._has_all_inputs = tp, False
         shrink(self, "weight", tp.cut(self.weight.shape[1], unit, dim=1))
 
@@ -65,7 +65,7 @@ class Linear(nn.Module):
 
 
 class RMSNorm(nn.Module):
-    """It scales by `offset + weight`, or with no weight, not at all."""
+    """An `RMSNorm` normalises its input and, if `weighted`, scales it by `offset + weight`."""
 
     def __init__(self, size: int, eps: float, offset: float = 0.0, weighted: bool = True) -> None:
         super().__init__()
@@ -76,7 +76,7 @@ class RMSNorm(nn.Module):
         return ops.rms_norm(x, self._scale(x), self.eps)
 
     def of_sum(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The sum, and its norm."""
+        """Returns `x + y` and the norm of that sum."""
         return ops.add_rms_norm(x, y, self._scale(x), self.eps)
 
     def _scale(self, x: Tensor) -> Tensor:
@@ -85,12 +85,12 @@ class RMSNorm(nn.Module):
         return self.weight + self._offset if self._offset else self.weight
 
     def share_among(self, tp: Group) -> None:
-        """For a norm of each head, where every rank has some of the heads."""
+        """Marks the weight of a per-head norm as replicated across ranks that split the heads."""
         if self.weight is not None:
             shrink(self, "weight", tp.everywhere(len(self.weight)))
 
 
-# [tokens, 2 * dim], the gate and then the value -> [tokens, dim]
+# A gated activation maps [tokens, 2 * dim], the gate and then the value, to [tokens, dim].
 Gate = Callable[[Tensor], Tensor]
 
 

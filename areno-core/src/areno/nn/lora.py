@@ -1,5 +1,5 @@
-"""Low-rank adapters. They are never merged while training, so the base never changes and the
-sampler sees each update as it is made."""
+"""This module implements LoRA adapters. Training never merges them, so the base weights never
+change and the sampler sees each update as soon as it is made."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ class LowRank(nn.Module):
 
 
 class Adapters(nn.ModuleDict):
-    """The adapters of one `Linear`, by the index of the first fused part that each covers."""
+    """`Adapters` holds a `Linear`'s adapters, keyed by the first fused part that each covers."""
 
     enabled = True
 

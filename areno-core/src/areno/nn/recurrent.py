@@ -1,4 +1,4 @@
-"""Mixers that carry a state from token to token. A segment starts from its parent's last state."""
+"""Recurrent mixers carry a state between tokens. A segment starts from its parent's last state."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,18 +15,18 @@ from areno.distributed.group import Group
 from areno.nn.cache import Cache, Mixer
 from areno.nn.sharding import shrink
 
-# (inputs [segments, tokens, ...] padded with zeros, lengths, states) -> (outputs, last states)
+# A scan maps (zero-padded inputs [segments, tokens, ...], lengths, states) to (outputs, states).
 Scan = Callable[[Sequence[Tensor], Tensor, Sequence[Tensor]], tuple[Tensor, Sequence[Tensor]]]
 
 
 @dataclass(frozen=True)
 class _Wave:
-    """Segments that can run together: as deep as each other, and within a factor 2 in length."""
+    """A `_Wave` batches segments of the same depth whose lengths are within a factor of 2."""
 
     segments: list[int]
-    tokens: Tensor  # [segments, longest]: their places, padded with the place after the last
+    tokens: Tensor  # [segments, longest]: indices into the forest, padded with len(forest)
     lengths: Tensor  # [segments]
-    # In generation: the slots that they start from, and whether each has one.
+    # In generation, these give each segment's starting cache slot, and whether it has one.
     sources: Tensor
     resumes: Tensor
 
@@ -34,8 +34,8 @@ class _Wave:
 @dataclass(frozen=True)
 class _Walk:
     waves: list[_Wave]
-    order: Tensor  # [tokens]: each one's place among the waves' padded outputs
-    # In generation: the states to keep, by their place among the waves', and the slot of each.
+    order: Tensor  # [tokens]: each token's index in the waves' padded outputs
+    # In generation, `kept` indexes the waves' final states to store, and `slots` says where.
     kept: Tensor
     slots: Tensor
 
@@ -43,7 +43,7 @@ class _Walk:
     def of(cls, forest: Forest) -> "_Walk":
         assert isinstance(forest.visibility, Visibility)
         edges, states = forest.visibility.token_offsets, forest.states
-        waves, ordered = [], list(_alike(forest.parents, edges.diff().tolist()))
+        waves, ordered = [], list(_group_waves(forest.parents, edges.diff().tolist()))
         places = []
         for segments in ordered:
             lengths = edges.diff()[segments]
@@ -61,7 +61,7 @@ class _Walk:
         return cls(waves, *map(forest.upload, (order, kept, [*chain(*ends)])))
 
 
-def _alike(parents: Sequence[int | None], lengths: Sequence[int]) -> Iterator[list[int]]:
+def _group_waves(parents: Sequence[int | None], lengths: Sequence[int]) -> Iterator[list[int]]:
     depths: list[int] = []
     waves = defaultdict(list)
     for segment, (parent, length) in enumerate(zip(parents, lengths, strict=True)):
@@ -83,7 +83,7 @@ def scan_forest(
     outputs, last_states = [], []
     for wave in walk.waves:
         if cache:
-            starts = [_stored(store, wave) for store in cache.stores[mixer]]
+            starts = [_cached_states(store, wave) for store in cache.stores[mixer]]
         else:
             inherited = (ends[forest.parents[segment]] for segment in wave.segments)
             starts = [torch.stack(each) for each in zip(*inherited, strict=True)]
@@ -93,19 +93,20 @@ def scan_forest(
             last_states.append(states)
         else:
             ends |= zip(wave.segments, zip(*(s.unbind() for s in states), strict=True), strict=True)
-    if cache:  # only now: a slot that one segment ends in may be one that another started from
+    if cache:  # write last, as one segment may end in the slot that another starts from
         for store, *parts in zip(cache.stores[mixer], *last_states, strict=True):
             store.index_copy_(0, walk.slots, torch.cat(parts).index_select(0, walk.kept))
     return torch.cat(outputs).index_select(0, walk.order)
 
 
-def _stored(store: Tensor, wave: _Wave) -> Tensor:
+def _cached_states(store: Tensor, wave: _Wave) -> Tensor:
     resumes = wave.resumes.view(-1, *[1] * (store.ndim - 1))
     return store.index_select(0, wave.sources).masked_fill_(~resumes, 0)
 
 
 class DeltaMixer(Mixer):
-    """A short causal convolution, then the gated delta rule. A family adds its projections."""
+    """A `DeltaMixer` runs a short causal convolution and then the gated delta rule. A model family
+    subclasses it to add the projections."""
 
     is_recurrent = can_replay = True
     cached_dtype = torch.float32
@@ -115,12 +116,12 @@ class DeltaMixer(Mixer):
     ) -> None:
         super().__init__()
         self.key_dim, self.value_dim = key_dim, value_dim
-        # The widths of q, k and v.
+        # `sizes` holds the widths of q, k and v.
         self.sizes = key_heads * key_dim, key_heads * key_dim, value_heads * value_dim
         self.conv = nn.Module()
         self.conv.weight = nn.Parameter(torch.empty(sum(self.sizes), 1, kernel))
         self._kernel = kernel
-        self._settle()
+        self._update_shapes()
 
     def can_split(self, ranks: int) -> bool:
         return not self.sizes[0] // self.key_dim % ranks
@@ -129,12 +130,13 @@ class DeltaMixer(Mixer):
         cuts = [tp.cut(size) for size in self.sizes]
         shrink(self.conv, "weight", *cuts)
         self.sizes = cuts[0].size, cuts[1].size, cuts[2].size
-        self._settle()
+        self._update_shapes()
 
     def mix(
         self, qkv: Tensor, log_decay: Tensor, beta: Tensor, forest: Forest, cache: Cache | None
     ) -> Tensor:
-        """[tokens, q + k + v], [tokens, heads, key or 1], [tokens, heads] -> [..., value]."""
+        """Returns the outputs [tokens, heads, value] for `qkv` [tokens, q + k + v], `log_decay`
+        [tokens, heads, key or 1] and `beta` [tokens, heads]."""
         inputs = qkv, log_decay.float(), beta[..., None].float()
         if cache is None or (slots := forest.state_slots) is None:
             return scan_forest(self, self._scan, inputs, forest, cache)
@@ -145,7 +147,7 @@ class DeltaMixer(Mixer):
         (q, k, v), (log_decay, beta) = self._convolved(seen, qkv.dtype), gates
         return ops.delta_step(q, k, v, log_decay, beta, matrices, slots)[:, :, 0]
 
-    def _settle(self) -> None:
+    def _update_shapes(self) -> None:
         vars(self.conv)["out_sizes"] = self.sizes
         matrix = self.sizes[2] // self.value_dim, self.key_dim, self.value_dim
         self.cached_shapes = (self._kernel - 1, sum(self.sizes)), matrix
@@ -163,16 +165,17 @@ class DeltaMixer(Mixer):
         return output.transpose(1, 2), (tail, matrix)
 
     def _convolved(self, seen: Tensor, dtype: torch.dtype) -> list[Tensor]:
-        """[segments, tail + tokens, q + k + v] -> each of them, [segments, heads, tokens, dim]."""
+        """Convolves `seen` [segments, tail + tokens, q + k + v], and returns q, k and v, each as
+        [segments, heads, tokens, dim]."""
         taps, count = self.conv.get_parameter("weight")[:, 0].T, seen.shape[1] - self._kernel + 1
         first, *others = (seen[:, lag : lag + count] * tap for lag, tap in enumerate(taps))
         q, k, v = F.silu(sum(others, first)).split(list(self.sizes), dim=2)
         v = v.unflatten(2, (-1, self.value_dim))
-        q, k = (self._unit(x.unflatten(2, (-1, self.key_dim)), v.shape[2]) for x in (q, k))
+        q, k = (self._normalised(x.unflatten(2, (-1, self.key_dim)), v.shape[2]) for x in (q, k))
         return [x.to(dtype).transpose(1, 2) for x in (q * self.key_dim**-0.5, k, v)]
 
     @staticmethod
-    def _unit(x: Tensor, heads: int) -> Tensor:
-        """Of length one, and repeated for the value heads that share each."""
+    def _normalised(x: Tensor, heads: int) -> Tensor:
+        """L2-normalises each head of `x`, and repeats it for the value heads that share it."""
         x = x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
         return x.repeat_interleave(heads // x.shape[2], dim=2)

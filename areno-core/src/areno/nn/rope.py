@@ -19,7 +19,7 @@ RopeParameters = Mapping[str, Any]
 
 
 class Rotary:
-    """`settings` are a Hugging Face config's `rope_parameters`."""
+    """A `Rotary` applies RoPE. Its `settings` are a Hugging Face config's `rope_parameters`."""
 
     def __init__(self, head_dim: int, settings: RopeParameters) -> None:
         kind = settings.get("rope_type", "default")
@@ -28,35 +28,35 @@ class Rotary:
                 f"RoPE scaling '{kind}' is not supported. Supported: {', '.join(_SCALINGS)}."
             )
         size = int(head_dim * settings.get("partial_rotary_factor", 1))
-        # "proportional" pairs across the whole head, and leaves the slower pairs still.
+        # "proportional" pairs channels across the whole head, and does not rotate the slower pairs.
         self.size = head_dim if kind == "proportional" else size
-        # On the CPU even while the model is being built on the meta device.
+        # These tables are made on the CPU, even while the model is built on the meta device.
         with torch.device("cpu"):
             exponents = torch.arange(0, self.size, 2, dtype=torch.float32) / self.size
             plain = 1.0 / settings["rope_theta"] ** exponents
             plain[size // 2 :] = 0
             self._frequencies, self._gain = _SCALINGS[kind](plain, settings)
-            # The coordinate that each pair turns with: time, row and column take turns.
+            # In M-RoPE each pair rotates by one coordinate: time, row and column alternate.
             self._axes = torch.zeros(len(plain), dtype=torch.long)
             for axis, pairs in enumerate(settings.get("mrope_section", ())):
                 self._axes[axis : 3 * pairs : 3] = axis
 
     def __call__(self, x: Tensor, forest: Forest) -> Tensor:
-        """Rotates the start of each head of [tokens, heads, dim]."""
+        """Rotates the first `size` channels of each head of `x` [tokens, heads, dim]."""
         if self.size == x.shape[-1]:
             return ops.rope(x, *self._angles(forest))
         turned = ops.rope(x[..., : self.size], *self._angles(forest))
         return torch.cat([turned, x[..., self.size :]], dim=-1)
 
     def _angles(self, forest: Forest) -> tuple[Tensor, Tensor]:
-        """Cos and sin, [tokens, size / 2]. Every layer asks; one computes."""
+        """Returns cos and sin [tokens, size / 2], computed once per forest for all layers."""
         if self not in forest.memo:
             if self._axes.device != forest.positions.device:
                 self._axes, self._frequencies = map(forest.upload, (self._axes, self._frequencies))
             grid = forest.coordinates
             places = forest.positions[:, None] if grid is None else grid[:, self._axes]
-            # The fp32 product is what checkpoints were trained with. fp64 after it keeps the
-            # result free of which vector lane a token fell in.
+            # Checkpoints were trained with the fp32 product. Taking cos and sin in fp64 keeps the
+            # result independent of the SIMD lane that a token falls in.
             angles = (places * self._frequencies).double()
             cos, sin = angles.cos() * self._gain, angles.sin() * self._gain
             forest.memo[self] = cos.float(), sin.float()
@@ -64,7 +64,7 @@ class Rotary:
 
 
 def _blend(frequencies: Tensor, factor: float, unchanged: Tensor) -> Tensor:
-    """Slows each frequency by `factor`, but for the share `unchanged` (cut to 0..1) of it."""
+    """Divides each frequency by `factor`, except for its share `unchanged` (clamped to 0..1)."""
     return torch.lerp(frequencies / factor, frequencies, unchanged.clamp(0, 1))
 
 
@@ -75,7 +75,7 @@ def _llama3(frequencies: Tensor, settings: RopeParameters) -> tuple[Tensor, floa
 
 
 def _yarn(frequencies: Tensor, settings: RopeParameters) -> tuple[Tensor, float]:
-    """Peng et al. 2023, "YaRN": interpolation by parts, and a sharper attention."""
+    """Returns the frequencies and the attention factor of YaRN (Peng et al. 2023)."""
     pairs, factor = len(frequencies), settings["factor"]
 
     def pair_turning(turns: float) -> float:

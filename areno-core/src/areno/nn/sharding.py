@@ -1,4 +1,4 @@
-"""How a model is cut for tensor parallelism, and which piece of each parameter a rank holds."""
+"""This module shards a model for tensor parallelism, and lists the shards that a rank holds."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,17 +10,17 @@ from areno.distributed.group import Cut, Group
 
 
 class Splittable(nn.Module):
-    """A mixer or an MLP that can work with a part of its weights."""
+    """A `Splittable` is a mixer or an MLP that can be sharded for tensor parallelism."""
 
     def can_split(self, ranks: int) -> bool:
         return ranks == 1
 
     def split(self, tp: Group) -> None:
-        """Shrinks the module, while it is still on the meta device, to this rank's part."""
+        """Shrinks the module, while it is still on the meta device, to this rank's shard."""
 
 
 def shrink(module: nn.Module, leaf: str, *cuts: Cut) -> None:
-    """One cut for each of the fused parts that lie along the parameter's first dimension."""
+    """Shrinks the parameter `leaf` to this rank's shard, given one cut per part fused on dim 0."""
     old = module.get_parameter(leaf)
     shape = list(old.shape)
     shape[cuts[0].dim] = sum(cut.size for cut in cuts)
@@ -30,14 +30,14 @@ def shrink(module: nn.Module, leaf: str, *cuts: Cut) -> None:
 
 @dataclass(frozen=True)
 class ParameterShard:
-    """A parameter, or one of the parts that it fuses."""
+    """A `ParameterShard` is this rank's share of a parameter, or of one part of a fused one."""
 
-    path: str  # its module's
+    path: str  # the path of the module that owns the parameter
     leaf: str
     part: int
     parameter: Tensor
     rows: slice
-    cut: Cut | None  # None: every rank has all of it, and all of its gradient
+    cut: Cut | None  # None if every rank has the whole parameter and its whole gradient
 
     def of(self, like_parameter: Tensor) -> Tensor:
         return like_parameter[self.rows]
@@ -63,7 +63,7 @@ def parameter_shards(model: nn.Module) -> Iterator[ParameterShard]:
 
 
 def split_layers(layers: nn.ModuleList, tp: Group) -> None:
-    # Anything else in a layer, such as a norm, works whole on every rank.
+    # Anything else in a layer, such as a norm, is replicated on every rank.
     parts = [module for module in layers.modules() if isinstance(module, Splittable)]
     if not all(part.can_split(tp.size) for part in parts):
         sizes = (size for size in range(1, 257) if all(part.can_split(size) for part in parts))

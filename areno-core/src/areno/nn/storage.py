@@ -1,4 +1,4 @@
-"""Lays a model's matrices out for decoding on a CPU, which does little but read them."""
+"""This module lays out a model's matrices for CPU decoding, which is bound by reading them."""
 
 from itertools import accumulate
 
@@ -13,7 +13,7 @@ from areno.ops import dispatch
 
 
 def lay_out(model: Decoder) -> None:
-    """In one block, in the order of use. Frozen ones go in bf16 where that loses no bit."""
+    """Packs the matrices into one block, in order of use. Frozen ones become bf16 if lossless."""
     if model.placement.on_gpu or model.placement.dtype != torch.float32:
         return
     owners = (m for m in model.modules() if isinstance(m, Embedding | Linear | Experts))
@@ -23,7 +23,7 @@ def lay_out(model: Decoder) -> None:
     *starts, total = accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0)
     block = large_block(total, HOST)
     for matrix, dtype, start, size in zip(matrices, dtypes, starts, sizes, strict=True):
-        # Through NumPy, each gets a storage of its own, which is all that a checkpoint saves.
+        # Going through NumPy gives each matrix its own storage, so saving one saves no others.
         own = torch.from_numpy(block.numpy()[start : start + size])
         matrix.data = own.view(dtype).view_as(matrix).copy_(matrix.data)
 

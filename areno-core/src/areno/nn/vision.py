@@ -1,4 +1,4 @@
-"""Turns images into the embeddings of their tokens, with a family's tower."""
+"""This module turns images into token embeddings with a model family's vision tower."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -15,26 +15,27 @@ _KEPT_BYTES = 512 << 20
 
 
 class Vision(nn.Module):
-    """`build` makes the tower's modules. They are `transformers`' own, whole on every rank."""
+    """A `Vision` wraps a vision tower of `transformers` modules, replicated on every rank."""
 
     def __init__(
         self,
         build: Callable[[], Mapping[str, nn.Module]],
         encode: Callable[[Any, Any], Tensor],
     ) -> None:
-        """`encode(modules, an image's inputs)` gives [the image's tokens, hidden]."""
+        """Makes the tower's modules with `build`. `encode(modules, inputs)` must return one image's
+        embeddings, as [image tokens, hidden]."""
         super().__init__()
         self._build, self._encode = build, encode
         self._known: dict[int, Tensor] = {}
         self.rebuild()
 
     def rebuild(self) -> None:
-        """Moving from the meta device would lose the buffers that no checkpoint holds."""
+        """Builds the tower again, as leaving the meta device loses its non-persistent buffers."""
         for name, module in self._build().items():
             self.add_module(name, module.float().eval().requires_grad_(False))
 
     def fill_in(self, x: Tensor, forest: Forest) -> Tensor:
-        """Puts the images' embeddings in place of their placeholders' in [tokens, hidden]."""
+        """Returns `x` [tokens, hidden] with the images' embeddings in the placeholders' rows."""
         found: dict[int, tuple[Image, list[int], list[int]]] = {}
         for place, token in forest.marks:
             if token.image:
@@ -47,7 +48,7 @@ class Vision(nn.Module):
         return x
 
     def _encoded(self, image: Image, like: Tensor) -> Tensor:
-        """The tower's weights are fp32, whatever it computes in."""
+        """Runs the tower on `image` in the dtype of `like`. The tower's weights stay in fp32."""
         inputs = {
             name: upload(value, like.device) if isinstance(value, Tensor) else value
             for name, value in image.inputs.items()
@@ -59,7 +60,7 @@ class Vision(nn.Module):
     def _embeddings(self, image: Image, like: Tensor) -> Tensor:
         if next(self.parameters()).requires_grad:
             return self._encoded(image, like)
-        # Frozen, it gives the same to a group's every chunk and micro-batch.
+        # A frozen tower's output is cached, since each chunk and micro-batch of a group needs it.
         embeddings = self._known.pop(image.digest, None)
         if embeddings is None:
             with torch.inference_mode(False), torch.no_grad():

@@ -1,4 +1,4 @@
-"""Each op's signature and its plain PyTorch reference. A kernels plugin may replace any of them.
+"""This module defines each op by a plain PyTorch reference, which a kernels plugin may replace.
 
 Activations and matrices have the model's dtype. Vectors, angles, logits and states are fp32.
 """
@@ -14,27 +14,29 @@ from areno.ops.delta import delta_rule as delta_rule
 from areno.ops.delta import delta_step as delta_step
 from areno.ops.dispatch import Fused, Op
 
-# The reference attention's scores are [heads, this many queries, context] at a time.
+# The reference attention holds scores of [heads, _QUERY_CHUNK, context] at a time.
 _QUERY_CHUNK = 512
 
 
 @Op
 def embedding(weight: Tensor, tokens: Tensor) -> Tensor:
-    """[vocab, hidden], [tokens] -> [tokens, hidden]. Kernels may add to `weight.grad` in place."""
+    """Returns the rows [tokens, hidden] of `weight` [vocab, hidden] at `tokens` [tokens]. A kernel
+    may add to `weight.grad` in place."""
     return F.embedding(tokens, weight)
 
 
 @Op
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """[tokens, in], [out, in] -> [tokens, out]. Kernels may add to `weight.grad` in place."""
+    """Projects `x` [tokens, in] by `weight` [out, in] to [tokens, out]. A kernel may add to
+    `weight.grad` in place."""
     return F.linear(x, weight, None if bias is None else bias.to(x.dtype))
 
 
 @Op
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """[tokens, in], [groups, out, in] -> [tokens, out].
+    """Projects `x` [tokens, in] to [tokens, out], each group by its `weight` [groups, out, in].
 
-    Rows lie by group, up to `ends` [groups]. Those after the last group give zeros.
+    Rows are sorted by group, and the groups end at `ends` [groups]. Any later rows give zeros.
     """
     *groups, rest = x.tensor_split(ends.tolist())
     products = [F.linear(*pair) for pair in zip(groups, weight, strict=True)]
@@ -49,14 +51,14 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 @Fused
 def add_rms_norm(x: Tensor, y: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The sum, and its norm."""
+    """Returns `x + y` and the RMS norm of that sum."""
     total = x + y
     return total, rms_norm(total, weight, eps)
 
 
 @Op
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotates [tokens, heads, dim] by angles [tokens, dim / 2], pairing i with i + dim / 2."""
+    """Rotates `x` [tokens, heads, dim] by angles [tokens, dim / 2], pairing i with i + dim / 2."""
     low, high = x.chunk(2, dim=-1)
     cos, sin = cos[:, None], sin[:, None]
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
@@ -64,21 +66,21 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 @Op
 def swiglu(x: Tensor) -> Tensor:
-    """[tokens, 2 * dim], the gate and then the value -> [tokens, dim]."""
+    """Returns silu(gate) * value [tokens, dim] for `x` [tokens, 2 * dim], with the gate first."""
     gate, value = x.chunk(2, dim=-1)
     return F.silu(gate) * value
 
 
 @Op
 def geglu(x: Tensor) -> Tensor:
-    """As `swiglu`, with GELU's tanh form."""
+    """Computes `swiglu` with the tanh approximation of GELU in place of SiLU."""
     gate, value = x.chunk(2, dim=-1)
     return F.gelu(gate, approximate="tanh") * value
 
 
 @Op
 def write_cache(store: Tensor, slots: Tensor, x: Tensor) -> None:
-    """Puts x [tokens, ...] in its `slots` [tokens] of store [slots, ...]."""
+    """Writes `x` [tokens, ...] into the rows `slots` [tokens] of `store` [slots, ...]."""
     store.index_copy_(0, slots, x)
 
 
@@ -92,9 +94,10 @@ def attention(
     window: int | None = None,
     ahead: Tensor | None = None,
 ) -> Tensor:
-    """Causal attention of q [tokens, heads, dim] over k, v [slots, kv_heads, dim].
+    """Computes causal attention of `q` [tokens, heads, dim] over `k`, `v` [slots, kv_heads, dim].
 
-    A token sees `window` tokens, itself the last, and also the next `ahead` [tokens].
+    A token sees the last `window` tokens, itself included. `ahead` [tokens] gives how many later
+    tokens each one also sees.
     """
     runs = visibility.runs.tolist()
     segments = pairwise(visibility.token_offsets.tolist())
@@ -126,13 +129,14 @@ def attention(
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, table: PageTable, scale: float, window: int | None = None
 ) -> Tensor:
-    """`attention` for a decode step. It has no gradient."""
+    """Computes `attention` for a decode step, through a page table. The op has no gradient."""
     return attention(q, k, v, table.on_host(), scale, window)
 
 
 @Fused
 def head_logits(x: Tensor, weight: Tensor, cap: float | None) -> Tensor:
-    """[rows, hidden], [vocab, hidden] -> [rows, vocab] in fp32, squashed to within `cap`."""
+    """Returns fp32 logits [rows, vocab] for `x` [rows, hidden] and `weight` [vocab, hidden]. A
+    `cap` soft-caps the logits with tanh."""
     logits = linear(x, weight).to(torch.promote_types(x.dtype, torch.float32))
     return logits if cap is None else (logits / cap).tanh() * cap
 
@@ -141,29 +145,30 @@ def head_logits(x: Tensor, weight: Tensor, cap: float | None) -> Tensor:
 def head_logprobs(
     x: Tensor, weight: Tensor, cap: float | None, temperature: Tensor, tokens: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each row's log-prob of its token, and its entropy. A kernel never holds all the logits."""
+    """Returns each row's token log-prob and its entropy. A kernel never holds all the logits."""
     logits = head_logits(x, weight, cap)
     return token_logprobs(logits, temperature, tokens), entropy(logits, temperature)
 
 
 def entropy(logits: Tensor, temperature: Tensor) -> Tensor:
-    # The floor makes a dropped token's 0 * -inf a plain 0.
+    # The clamp turns a masked token's 0 * -inf into 0.
     every = (logits / temperature[:, None]).log_softmax(-1).clamp(min=-1e4)
     return -(every.exp() * every).sum(-1)
 
 
 @Op
 def token_logprobs(logits: Tensor, temperature: Tensor, tokens: Tensor) -> Tensor:
-    """[rows, vocab], [rows], [rows] -> [rows]. A kernel's backward pass may overwrite `logits`."""
+    """Returns the log-probs [rows] of `tokens` [rows] under `logits` [rows, vocab] at `temperature`
+    [rows]. A kernel's backward pass may overwrite `logits`."""
     return (logits / temperature[:, None]).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
 
 
 @Op
 def sample(logits: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's first token whose cumulative probability passes `uniform`, and its log-prob.
+    """Samples a token for each row of `logits`, and returns the tokens and their log-probs.
 
-    `uniform` is float64, in [0, 1). The caller draws it, so a seed belongs to a request and
-    not to a batch.
+    A row gets the first token whose cumulative probability passes its `uniform`, a float64 in
+    [0, 1). The caller draws that number, so a seed belongs to a request and not to a batch.
     """
     logprobs = (logits / temperature[:, None]).log_softmax(-1)
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
@@ -186,9 +191,9 @@ def adamw(
     weight_decay: float,
     grad_scale: float,
 ) -> None:
-    """Applies update number `step` (from 1) in place, with `grad * grad_scale`; zeroes `grad`.
+    """Applies AdamW step `step` (from 1) in place with `grad * grad_scale`, then zeroes `grad`.
 
-    All are flat and fp32, but for `rounded`: a copy of `param` in the model's dtype, to refresh.
+    Tensors are flat and fp32, except `rounded`, which gets the new `param` in the model's dtype.
     """
     grad *= grad_scale
     exp_avg.lerp_(grad, 1 - betas[0])

@@ -1,6 +1,6 @@
-"""The gated delta rule (Yang et al. 2024), a chunk of tokens at a time.
+"""This module computes the gated delta rule (Yang et al. 2024), a chunk of tokens at a time.
 
-For each token: S <- exp(g) * S;  u = beta * (v - k S);  S <- S + outer(k, u);  out = q S.
+Each token does: S <- exp(g) * S;  u = beta * (v - k S);  S <- S + outer(k, u);  out = q S.
 Within a chunk, the u's solve one triangular system, so only the chunks run one after another.
 """
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from areno.ops.dispatch import Fused, Op
 
-# With a decay for each channel, a chunk holds [tokens, tokens, key] factors, so it is shorter.
+# With a decay per channel, a chunk holds [tokens, tokens, key] factors, so chunks are shorter.
 _CHUNK, _CHANNELWISE_CHUNK = 64, 16
 
 
@@ -17,10 +17,10 @@ _CHUNK, _CHANNELWISE_CHUNK = 64, 16
 def delta_rule(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """q, k [batch, heads, tokens, key], v [..., value], log_decay [..., key or 1], beta [..., 1]
-    and state [batch, heads, key, value] -> the outputs [..., value], and the last state.
+    """Returns the outputs [..., value] and the last state, from `state` [batch, heads, key, value].
 
-    A token whose beta and log_decay are 0 is padding: it changes nothing.
+    `q` and `k` are [batch, heads, tokens, key], `v` is [..., value], `log_decay` [..., key or 1]
+    and `beta` [..., 1]. A token whose `beta` and `log_decay` are 0 is padding, and changes nothing.
     """
     size, outputs = _CHUNK if log_decay.shape[-1] == 1 else _CHANNELWISE_CHUNK, []
     inputs = (x.to(state.dtype).split(size, dim=2) for x in (q, k, v, log_decay, beta))
@@ -34,7 +34,7 @@ def delta_rule(
 def delta_step(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor, slots: Tensor
 ) -> Tensor:
-    """`delta_rule` for one token each. It updates their `slots` [batch] of `states` in place."""
+    """Runs `delta_rule` for one token per row, updating `slots` [batch] of `states` in place."""
     output, after = delta_rule(q, k, v, log_decay, beta, states.index_select(0, slots))
     states.index_copy_(0, slots, after)
     return output
@@ -44,7 +44,7 @@ def _chunk(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
     since_start = log_decay.cumsum(2)
-    # From token j to token i, [..., i, j, key or 1]. Differences, since the ratios would overflow.
+    # The log decay from token j to i is [..., i, j, key or 1]. Ratios of decays would overflow.
     between = since_start.unsqueeze(3) - since_start.unsqueeze(2)
     later = torch.ones(*between.shape[2:4], dtype=torch.bool, device=q.device).triu(1)
     decay = between.masked_fill(later[..., None], -torch.inf).exp()

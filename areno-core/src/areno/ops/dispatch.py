@@ -1,4 +1,4 @@
-"""Chooses between an op's reference and the kernel installed for its input."""
+"""This module chooses between an op's reference and the kernel installed for its input."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,21 +15,22 @@ R = TypeVar("R")
 
 
 class Graphs(Protocol):
-    """Records decode steps, which may share their working memory."""
+    """A `Graphs` records decode steps, as CUDA graphs do. Recordings may share working memory."""
 
     def capture(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor] | None]:
-        """Runs `step` once. Gives its result, and if it can, a way to run it again."""
+        """Runs `step` once, and returns its result and a function that replays it. The function is
+        None if the step cannot be replayed."""
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """Faster ops for one type of device, by op name, with the signatures of `areno.ops`."""
+    """A `Kernels` maps op names to one device type's fast versions of the ops in `areno.ops`."""
 
     ops: Mapping[str, Callable[..., Any]]
     dtypes: frozenset[torch.dtype]
     summary: str  # for `areno check`: what runs, or why nothing does
     graphs: Callable[[], Graphs] | None = None
-    widens_bf16: bool = False  # its products take bf16 weights with fp32 activations
+    widens_bf16: bool = False  # True if its matrix products take bf16 weights with fp32 activations
 
 
 @cache
@@ -42,7 +43,7 @@ def kernels_for(device_type: str) -> Kernels:
 
 
 class Op(Generic[P, R]):
-    """Runs the kernel for its first argument's device and dtype, or else the reference."""
+    """An `Op` runs the kernel for its first argument's device and dtype, or else its reference."""
 
     def __init__(self, reference: Callable[Concatenate[Tensor, P], R]) -> None:
         self.reference = reference
@@ -58,7 +59,7 @@ class Op(Generic[P, R]):
 
 
 class Fused(Op[P, R]):
-    """An op whose reference is made of other ops, so a device needs no kernel for it."""
+    """A `Fused` op has a reference made of other ops, so a device needs no kernel for it."""
 
 
 def graphs_for(device: torch.device, dtype: torch.dtype) -> Graphs | None:

@@ -1,12 +1,12 @@
-"""The largest values of a row, with ties broken one way. `topk` alone promises none."""
+"""This module selects the largest values of a row with a fixed tie-break, which `topk` lacks."""
 
 from torch import Tensor
 
 
 def among_largest(row: Tensor, count: int, least: Tensor | None = None) -> Tensor:
-    """A mask of `count` places. Of equal values, the first come first.
+    """Returns a mask of the `count` largest values of `row`. Ties go to the lowest index.
 
-    `least` is the lowest of them, if the caller has found it.
+    `least` is the smallest of the selected values, if the caller has already found it.
     """
     if least is None:
         least = row.topk(count, sorted=False).values.min()

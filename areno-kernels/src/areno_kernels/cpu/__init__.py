@@ -1,1 +1,4 @@
-"""C++ kernels in fp32. A row's bits never depend on its batch."""
+"""This package holds the fp32 C++ kernels.
+
+They are batch-invariant: a row's result is bitwise the same in any batch.
+"""

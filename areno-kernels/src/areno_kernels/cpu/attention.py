@@ -1,4 +1,4 @@
-"""Attention over a forest or over the paged cache."""
+"""This module runs the C++ attention kernels, over a forest or over the paged cache."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from areno.internal import PageTable, Visibility
 from areno_kernels.cpu.buffers import empty
 from areno_kernels.cpu.native import call
 
-# Each part of the backward pass has its own copy of the key and value gradients.
+# The backward pass is split into parts, and each part has its own key and value gradients.
 _MAX_PARTS = 16
 
 
@@ -33,7 +33,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, layout: list[Tensor | float]) -> tu
     return out, lse
 
 
-class _Attention(torch.autograd.Function):
+class _CpuAttentionFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: list[Tensor | float]) -> Tensor:
         out, lse = _attend(q, k, v, layout)
@@ -44,7 +44,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         q, k, *_ = saved = ctx.saved_tensors
-        # Enough that (part, head) tasks divide evenly among the threads.
+        # Use enough parts that the (part, head) tasks divide evenly among the threads.
         threads = torch.get_num_threads()
         parts = min(_MAX_PARTS, threads // math.gcd(threads, k.shape[1]))
         dq, (dk, dv) = empty(*q.shape), k.new_zeros(2, parts, *k.shape)
@@ -69,7 +69,7 @@ def attention(
         v.contiguous(),
         _layout(q, k, visibility, scale, window, ahead),
     )
-    return _Attention.apply(*inputs) if torch.is_grad_enabled() else _attend(*inputs)[0]
+    return _CpuAttentionFunction.apply(*inputs) if torch.is_grad_enabled() else _attend(*inputs)[0]
 
 
 def paged_attention(

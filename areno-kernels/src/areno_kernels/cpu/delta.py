@@ -1,4 +1,7 @@
-"""The gated delta rule. Its backward pass recomputes the states, so only the inputs are kept."""
+"""This module runs the C++ kernel for the gated delta rule.
+
+The backward pass recomputes the states, so only the inputs are saved.
+"""
 
 from typing import Any
 
@@ -11,10 +14,10 @@ from areno_kernels.cpu.native import call
 def delta_rule(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return _DeltaRule.apply(*(x.contiguous() for x in (q, k, v, log_decay, beta, state)))
+    return _CpuDeltaRuleFunction.apply(*(x.contiguous() for x in (q, k, v, log_decay, beta, state)))
 
 
-class _DeltaRule(torch.autograd.Function):
+class _CpuDeltaRuleFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v, log_decay, beta, state = inputs

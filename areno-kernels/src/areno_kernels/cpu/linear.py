@@ -1,4 +1,4 @@
-"""Products with a weight matrix."""
+"""This module multiplies activations by weight matrices with the C++ GEMM kernels."""
 
 from itertools import pairwise
 from typing import Any
@@ -13,7 +13,10 @@ from areno_kernels.gradients import gradient_buffer
 
 
 def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
-    """a @ b, for matrices that are contiguous or the transpose of one that is."""
+    """Returns `a @ b`, accumulated into `add_to` if that is given.
+
+    Each matrix must be contiguous, or the transpose of a contiguous matrix.
+    """
     (rows, depth), (b_rows, cols) = a.shape, b.shape
     assert b_rows == depth and b.dtype in (a.dtype, torch.bfloat16)
     out = empty(rows, cols) if add_to is None else add_to
@@ -22,7 +25,7 @@ def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
     return out
 
 
-class _Linear(torch.autograd.Function):
+class _CpuLinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.weight = weight
@@ -56,7 +59,7 @@ def _grouped(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     return out
 
 
-class _GroupedLinear(torch.autograd.Function):
+class _CpuGroupedLinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         ctx.weight, ctx.ends = weight, ends
@@ -75,10 +78,10 @@ class _GroupedLinear(torch.autograd.Function):
 
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    return _GroupedLinear.apply(x.contiguous(), weight.contiguous(), ends.contiguous())
+    return _CpuGroupedLinearFunction.apply(x.contiguous(), weight.contiguous(), ends.contiguous())
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     x, weight = x.contiguous(), weight.contiguous()
-    y = _Linear.apply(x, weight) if torch.is_grad_enabled() else matmul(x, weight.T)
+    y = _CpuLinearFunction.apply(x, weight) if torch.is_grad_enabled() else matmul(x, weight.T)
     return y if bias is None else y + bias

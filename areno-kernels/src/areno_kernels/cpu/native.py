@@ -1,4 +1,4 @@
-"""Loads the C++ library that suits this CPU, and calls it with tensors."""
+"""This module loads the C++ library that suits this CPU, and calls its kernels with tensors."""
 
 import ctypes
 import struct
@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import torch  # first: the library must find torch's OpenMP pool, and not start a second one
+import torch  # load torch first, so that the library uses its OpenMP pool and starts no second one
 from torch import Tensor
 
 _WORD = 8
@@ -16,22 +16,22 @@ class _Entry(ctypes.Structure):
     _fields_ = [("function", ctypes.c_void_p), ("format", ctypes.c_char_p)]
 
 
-class _Listener(threading.local):
-    hear: Callable[[bytes], None] | None = None
+class _RecordingHook(threading.local):
+    on_call: Callable[[bytes], None] | None = None
 
 
-listener = _Listener()  # told of each call on its thread, while a step is being recorded
+recording_hook = _RecordingHook()  # while a step is recorded, gets each kernel call on its thread
 
 
 def built_targets() -> dict[str, Path]:
-    """The libraries that were built and that this CPU can run, fastest first."""
+    """Returns the libraries that were built and that this CPU can run, fastest first."""
     runnable = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}
     names = [*runnable.get(torch.backends.cpu.get_cpu_capability(), []), "portable"]
     return {name: path for name in names for path in Path(__file__).parent.glob(f"_{name}.*so")}
 
 
 class Library:
-    """See csrc/program.h."""
+    """A `Library` is one loaded build of the C++ kernels, called as csrc/program.h describes."""
 
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
@@ -39,7 +39,10 @@ class Library:
         self._entries: dict[str, tuple[int, struct.Struct]] = {}
 
     def pack(self, name: str, arguments: Sequence[Tensor | float]) -> bytes:
-        """Tensors go as pointers, so the caller has seen to their dtype and layout."""
+        """Packs a call of the kernel `name` into a program for `run`.
+
+        Tensors are passed as bare pointers, so the caller must have checked their dtype and layout.
+        """
         if name not in self._entries:
             entry = _Entry.in_dll(self._library, f"areno_{name}")
             self._entries[name] = entry.function, struct.Struct(b"qq" + entry.format)
@@ -52,7 +55,8 @@ class Library:
 
 
 def _load() -> tuple[Library | None, str]:
-    # pip builds a folder anew each time. Of an sdist, it would reuse the wheel in its cache.
+    # The advice names a folder because pip always rebuilds one. For an sdist, pip would reuse the
+    # wheel in its cache.
     again = "run `pip install ./areno-kernels` in a clone of AReno"
     problem = f"The C++ kernels were not built: install g++, then {again}."
     for target, path in built_targets().items():
@@ -67,7 +71,8 @@ library, summary = _load()
 
 
 def call(name: str, *arguments: Tensor | float) -> None:
+    """Runs the kernel `name`, and reports the call if this thread is recording a step."""
     assert library is not None
     library.run(program := library.pack(name, arguments))
-    if listener.hear:
-        listener.hear(program)
+    if recording_hook.on_call:
+        recording_hook.on_call(program)

@@ -1,4 +1,4 @@
-"""The fused optimizer step."""
+"""This module runs the fused AdamW step on a CPU."""
 
 from torch import Tensor
 

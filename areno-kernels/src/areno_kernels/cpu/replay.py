@@ -1,5 +1,8 @@
-"""The CPU's counterpart of a CUDA graph: a decode step is recorded once, and run again at the same
-addresses. Calls of our kernels are joined into programs, with no Python between them."""
+"""This module is the CPU's counterpart of CUDA graphs.
+
+A decode step is recorded once, and replayed at the same addresses. Consecutive calls of our kernels
+are joined into one program, so no Python runs between them.
+"""
 
 import ctypes
 import logging
@@ -22,18 +25,22 @@ _HOST_READS = (Tensor.tolist, Tensor.numpy, Tensor.item, Tensor.__array__)
 
 
 class Recordings:
-    """They share their working memory, and each reuses a block once its tensor has died."""
+    """A `Recordings` captures decode steps for replay.
+
+    All its steps share one pool of working memory, and a block returns to the pool once its tensor
+    has been freed.
+    """
 
     def __init__(self) -> None:
-        self._free: dict[int, list[Tensor]] = defaultdict(list)  # by their bytes
+        self._free: dict[int, list[Tensor]] = defaultdict(list)  # keyed by size in bytes
 
     def capture(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor] | None]:
         with _Recorder(self._lease) as recorder, _HostReads(recorder.obstacles):
-            native.listener.hear = recorder.add_call
+            native.recording_hook.on_call = recorder.add_call
             try:
                 output = step()
             finally:
-                native.listener.hear = None
+                native.recording_hook.on_call = None
         if recorder.obstacles:
             logging.getLogger("areno").warning(
                 "Decoding eagerly: the model's %s depends on values.", recorder.obstacles[0]
@@ -80,7 +87,7 @@ class _Recorder(TorchDispatchMode):
         if name in _ALLOCATIONS:
             return self._lease(result)
         if op is torch.ops.aten.add.Tensor and not kwargs and _is_plain_sum(*args):
-            a, b = args  # a residual or a bias, which would otherwise break the program each layer
+            a, b = args  # a residual or a bias add, which would split the program in every layer
             total = self._lease(result)
             native.call("add", *a.shape, a, b, a.shape[1] * (b.ndim == 2), total)
             return total
@@ -106,7 +113,7 @@ class _Recorder(TorchDispatchMode):
 
 
 class _HostReads(TorchFunctionMode):
-    """On a CPU, these read a tensor without passing the dispatcher."""
+    """A `_HostReads` notes calls such as `tolist`, which on a CPU bypass the dispatcher."""
 
     def __init__(self, obstacles: list[str]) -> None:
         super().__init__()
@@ -137,7 +144,7 @@ def _start(tensor: Tensor) -> int:
 
 
 def _at_its_address(tensor: Tensor) -> Tensor:
-    """A view that keeps nothing alive, so that blocks are reused and the cache can be freed."""
+    """Returns a non-owning view of `tensor`, so blocks can be reused and the cache freed."""
     if not (size := tensor.untyped_storage().nbytes()):
         return tensor
     memory = (ctypes.c_char * size).from_address(_start(tensor))

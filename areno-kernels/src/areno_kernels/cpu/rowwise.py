@@ -1,4 +1,4 @@
-"""Norms, rotations and activations."""
+"""This module runs the C++ kernels for RMSNorm, RoPE, gated activations and cache writes."""
 
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return y
 
 
-class _RMSNorm(torch.autograd.Function):
+class _CpuRMSNormFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -44,7 +44,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if not torch.is_grad_enabled():
         return _rms_norm(x, weight.contiguous(), eps)
     x, weight = x.contiguous(), weight.contiguous()
-    return with_recipe(_RMSNorm.apply(x, weight, eps), partial(_rms_norm, eps=eps), x, weight)
+    return with_recipe(
+        _CpuRMSNormFunction.apply(x, weight, eps), partial(_rms_norm, eps=eps), x, weight
+    )
 
 
 def add_rms_norm(x: Tensor, y: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -67,7 +69,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
     return y
 
 
-class _Rope(torch.autograd.Function):
+class _CpuRopeFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.angles = cos, sin
@@ -82,7 +84,9 @@ class _Rope(torch.autograd.Function):
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     assert cos.shape == sin.shape == (x.shape[0], x.shape[2] / 2) and cos.dtype == x.dtype
     cos, sin = cos.contiguous(), sin.contiguous()
-    return _Rope.apply(x, cos, sin) if torch.is_grad_enabled() else _rotate(x, cos, sin, 1)
+    return (
+        _CpuRopeFunction.apply(x, cos, sin) if torch.is_grad_enabled() else _rotate(x, cos, sin, 1)
+    )
 
 
 def _gate(x: Tensor, is_gelu: bool) -> Tensor:
@@ -91,7 +95,7 @@ def _gate(x: Tensor, is_gelu: bool) -> Tensor:
     return y
 
 
-class _Gate(torch.autograd.Function):
+class _CpuGateFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, is_gelu: bool) -> Tensor:
         ctx.save_for_backward(x)
@@ -107,7 +111,8 @@ class _Gate(torch.autograd.Function):
 
 
 def gated(x: Tensor, is_gelu: bool) -> Tensor:
+    """Computes GeGLU if `is_gelu`, or else SwiGLU, of `x` [tokens, 2 * dim]."""
     x = x.contiguous()
     if not torch.is_grad_enabled():
         return _gate(x, is_gelu)
-    return with_recipe(_Gate.apply(x, is_gelu), partial(_gate, is_gelu=is_gelu), x)
+    return with_recipe(_CpuGateFunction.apply(x, is_gelu), partial(_gate, is_gelu=is_gelu), x)

@@ -1,4 +1,4 @@
-"""Sampling and log-probs, with no vocabulary-sized temporary."""
+"""This module samples tokens and computes log-probs, with no vocabulary-sized temporary."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def sample(logits: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor
     return tokens, logprobs
 
 
-class _TokenLogprobs(torch.autograd.Function):
+class _CpuTokenLogprobsFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, temperature: Tensor, tokens: Tensor) -> Tensor:
         ctx.save_for_backward(logits, temperature, tokens)
@@ -28,12 +28,13 @@ class _TokenLogprobs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         logits, *_ = saved = ctx.saved_tensors
         call("token_logprobs_backward", *logits.shape, *saved, grad.contiguous())
-        # So that a second backward pass is an error, and not a wrong gradient.
+        # The kernel overwrote the logits, so make a second backward pass an error rather than a
+        # wrong gradient.
         torch.autograd.graph.increment_version(logits)
         return logits.detach(), None, None
 
 
 def token_logprobs(logits: Tensor, temperature: Tensor, tokens: Tensor) -> Tensor:
-    return _TokenLogprobs.apply(
+    return _CpuTokenLogprobsFunction.apply(
         logits.contiguous(), temperature.float().contiguous(), tokens.long().contiguous()
     )

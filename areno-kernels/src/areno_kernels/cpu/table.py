@@ -1,4 +1,4 @@
-"""The CPU's kernels, by op name."""
+"""This module maps each op's name to its CPU kernel."""
 
 from collections.abc import Callable
 from functools import partial

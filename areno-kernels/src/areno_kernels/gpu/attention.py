@@ -1,7 +1,8 @@
-"""Attention over a forest or the cache, for training and prefill.
+"""These Triton kernels compute attention over a forest or the cache, for training and prefill.
 
-Keys are taken in blocks by their depth, and found through a table of slots. A block of queries
-holds the heads that share a key/value head, so that each key is read once for all of them.
+Keys are taken in blocks by their depth (their index in a segment's context), and found through a
+table of slots. A block of queries holds the heads that share a key/value head, so that each key is
+read once for all of those heads.
 """
 
 from typing import Any
@@ -27,7 +28,8 @@ from areno_kernels.gpu.tiles import (
     store_rows,
 )
 
-# By a head's bytes: queries, keys, warps and stages. All fit the 99 KB of the smallest chips.
+# These tables map a head's size in bytes to (queries, keys, warps, stages). Every tile fits in the
+# 99 KB of shared memory of the smallest chips.
 _FORWARD = {256: (128, 64, 8, 2), 512: (64, 32, 4, 2), 1024: (32, 16, 4, 1), 2048: (16, 16, 8, 1)}
 _BACKWARD = {256: (64, 64, 8, 1), 512: (32, 32, 8, 1), 1024: (16, 16, 8, 1)}
 _SIZES = ["kv_heads", "group", "window"]
@@ -42,8 +44,9 @@ def _tile(table: dict[int, tuple[int, int, int, int]], q: Tensor) -> dict[str, i
 
 @triton.jit
 def _queries(blocks, ahead, kv_heads, group, window, QUERIES: tl.constexpr, KEYS: tl.constexpr):
-    """This block's rows of [tokens * heads, ...], the depths that each sees, and its keys."""
-    # From the last, which are the longest, so that no long one runs alone at the end.
+    """Returns this block's rows of [tokens * heads, ...], the range of depths that each row sees,
+    and the range of keys that the block reads."""
+    # Start from the last blocks, which are the longest, so that none runs alone at the end.
     block = blocks + 5 * (tl.num_programs(0) - 1 - tl.program_id(0))
     start, count, keys = tl.load(block), tl.load(block + 1), tl.load(block + 3)
     own = tl.load(block + 4) + tl.arange(0, QUERIES)
@@ -113,7 +116,10 @@ def _backward_keys(
     q, k, v, lse, d_out, means, dk, dv, blocks, depths, ahead, kv_heads, group, window, scale,
     DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """A block of keys walks every query that may see it, so no two blocks write to one place."""
+    """Computes `dk` and `dv` for one block of keys.
+
+    The block visits every query that may see it, so no two blocks write to the same place.
+    """
     block = blocks + 4 * tl.program_id(0)
     start, count, reach = tl.load(block), tl.load(block + 1), tl.load(block + 2)
     begin = start + tl.load(block + 3)
@@ -146,7 +152,7 @@ def _backward_keys(
     store_rows(dv, places, is_key, d_values, DIM, WIDTH)
 
 
-class _Attention(torch.autograd.Function):
+class _TritonAttentionFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, tables: Tables, settings: tuple[Any, ...]
@@ -191,4 +197,6 @@ def attention(
         return op.reference(q, k, v, visibility, scale, window, ahead)
     kv_heads, tables = k.shape[1], Tables.of(visibility, q.device)
     settings = ahead, kv_heads, q.shape[1] // kv_heads, window or NO_WINDOW, scale * LOG2_E
-    return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), tables, settings)
+    return _TritonAttentionFunction.apply(
+        q.contiguous(), k.contiguous(), v.contiguous(), tables, settings
+    )

@@ -1,4 +1,7 @@
-"""Attention for a decode step. A small batch splits each context, to give the whole GPU work."""
+"""These Triton kernels compute attention for a decode step.
+
+A small batch splits each context among several programs (split-KV), to keep the whole GPU busy.
+"""
 
 import torch
 import triton
@@ -10,8 +13,8 @@ from areno_kernels.gpu.launch import blocks, launch, padded
 from areno_kernels.gpu.tiles import LOG2_E, LOWEST, NO_WINDOW, absorb, load_rows, store_rows
 
 _ENOUGH_PROGRAMS, _MOST_SPLITS = 512, 32
-_HEADS = 16  # the rows of the smallest matrix product
-# By a head's bytes: keys in a block, and stages.
+_HEADS = 16  # the fewest rows that `tl.dot` takes
+# This table maps a head's size in bytes to (keys in a block, stages).
 _TILES = {256: (64, 2), 512: (32, 2), 1024: (16, 2), 2048: (16, 1)}
 
 
@@ -24,7 +27,10 @@ def _attend(
     PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr,
     KEYS: tl.constexpr,
 ):  # fmt: skip
-    """`out` is [tokens * heads, splits, DIM], and `lse` has each split's log-sum-exp."""
+    """Attends over one split of a token's context.
+
+    `out` is [tokens * heads, splits, DIM], and `lse` gets each split's log-sum-exp.
+    """
     token, head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     split, splits = tl.program_id(1), tl.num_programs(1)
     own = tl.program_id(2) * HEADS + tl.arange(0, HEADS)
@@ -69,7 +75,7 @@ def paged_attention(
     (tokens, heads, dim), kv_heads, out = q.shape, k.shape[1], q.new_empty(q.shape)
     group, width = heads // kv_heads, padded(dim, 16)
     keys, stages = _TILES[max(256, width * q.itemsize)]
-    # From the shapes alone: a CUDA graph's grid cannot follow the lengths.
+    # The number of splits depends only on shapes, since a CUDA graph's grid cannot follow lengths.
     longest = min(window or NO_WINDOW, table.most_pages * table.page_size)
     splits = min(_MOST_SPLITS, blocks(_ENOUGH_PROGRAMS, tokens * kv_heads), blocks(longest, keys))
     parts, lse = out, None

@@ -1,4 +1,4 @@
-"""One step of the gated delta rule, on the states where they lie in the cache."""
+"""This Triton kernel runs one step of the gated delta rule, in place on the cached states."""
 
 import triton
 import triton.language as tl
@@ -14,7 +14,10 @@ def _step(
     q, k, v, log_decay, beta, states, slots, out, heads, keys, values, decays,
     KEYS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """The columns of a head's state [keys, values] do not affect each other."""
+    """Updates one block of columns of a head's state [keys, values].
+
+    The columns do not affect each other, so each block is its own program.
+    """
     own = tl.program_id(0)
     rows, cols = tl.arange(0, KEYS)[:, None], tl.program_id(1) * COLS + tl.arange(0, COLS)[None, :]
     is_row, is_col = rows < keys, cols < values

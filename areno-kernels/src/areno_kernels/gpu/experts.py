@@ -1,4 +1,4 @@
-"""Products with each expert's matrix. The groups' sizes stay on the device."""
+"""These Triton kernels are the experts' grouped GEMM. The groups' sizes stay on the device."""
 
 from typing import Any
 
@@ -17,7 +17,11 @@ def _grouped(
     x, matrices, out, ends, groups, width, depth, col_stride, depth_stride,
     GROUPS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """The grid has tiles enough for any sizes. Each finds its group, or that it has none."""
+    """Computes one tile of the grouped product.
+
+    The grid has enough tiles for any group sizes, so each tile first finds its group, and does
+    nothing if it has none.
+    """
     own, tile = tl.arange(0, GROUPS), tl.program_id(0)
     stops = tl.load(ends + own, own < groups, 0).to(tl.int32)
     starts = tl.load(ends + own - 1, (own > 0) & (own < groups), 0).to(tl.int32)
@@ -69,7 +73,7 @@ def _multiply(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     return out
 
 
-class _GroupedLinear(torch.autograd.Function):
+class _TritonGroupedLinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         ctx.weight, ctx.ends = weight, ends
@@ -91,4 +95,6 @@ class _GroupedLinear(torch.autograd.Function):
 
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    return _GroupedLinear.apply(x.contiguous(), weight.contiguous(), ends.contiguous())
+    return _TritonGroupedLinearFunction.apply(
+        x.contiguous(), weight.contiguous(), ends.contiguous()
+    )

@@ -1,7 +1,7 @@
-"""Chooses between flash-attn 2 and our own attention.
+"""This module chooses between flash-attn 2 and our own Triton attention.
 
-Its causal mask is aligned to the last key, as ours is. Its window counts the tokens before the
-query, where ours counts the query too.
+flash-attn aligns its causal mask to the last key, as we do. Its window counts only the tokens
+before the query, while ours counts the query too.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ _LARGEST_HEAD, _PAGE_UNIT = 256, 256
 
 
 def _chosen(op: str, name: str, backend: str, q: Tensor, obstacle: str | None) -> Any:
-    """flash-attn's function, if it is wanted and can serve."""
+    """Returns flash-attn's function `name`, or None if `backend` or the inputs rule it out."""
     if backend == "native":
         return None
     function = optional.find(f"flash_attn:{name}")
@@ -54,7 +54,7 @@ def attention(
         op, obstacle = "Prefill's attention", "it would need a copy of the cache"
     if not (varlen := _chosen(op, "flash_attn_varlen_func", visibility.attn_backend, q, obstacle)):
         return native.attention(q, k, v, visibility, scale, window, ahead)
-    # Each segment is a sequence to it, with its own copy of its ancestors' keys.
+    # flash-attn sees each segment as a sequence, with its own copy of its ancestors' keys.
     tables = Tables.of(visibility, q.device)
     longest = int(tables.lengths.max()), int(tables.keys.max())
     k, v = k.index_select(0, tables.slots), v.index_select(0, tables.slots)
@@ -70,7 +70,7 @@ def paged_attention(
     if not paged:
         return decode.paged_attention(q, k, v, table, scale, window)
     if __name__ not in table.memo:
-        # It takes a rectangle, in which each row's last page is repeated to fill it.
+        # flash-attn takes a rectangular block table, so each row is padded with its last page.
         columns = torch.arange(table.most_pages, device=q.device)
         places = table.starts[:, None] + columns.minimum((table.lengths[:, None] - 1) // size)
         lists = {"block_table": table.pages[places].int(), "cache_seqlens": table.lengths.int()}

@@ -1,4 +1,4 @@
-"""Decode steps as CUDA graphs."""
+"""This module captures decode steps as CUDA graphs."""
 
 from collections.abc import Callable
 
@@ -9,13 +9,16 @@ from areno.plugin import ArenoError
 
 
 class CudaGraphs:
-    """They share one pool, which is safe as long as a result is read before the next step runs."""
+    """A `CudaGraphs` captures decode steps into graphs that share one memory pool.
+
+    Sharing is safe as long as each result is read before the next step runs.
+    """
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 
     def capture(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
-        # Capturing runs nothing. This run is the step itself, and compiles its kernels.
+        # Capturing executes nothing, so this eager run gives the result, and compiles the kernels.
         result, graph = step(), torch.cuda.CUDAGraph()
         try:
             # Other threads, such as NCCL's watchdog, may use the GPU meanwhile.

@@ -1,5 +1,8 @@
-"""The output layer. Logits stay in fp32 from the product on, in the sampler and the trainer alike,
-and for log-probs they never leave the chip."""
+"""These Triton kernels compute the LM head.
+
+Logits stay in fp32 from the matrix product on, in both the sampler and the trainer. When only
+log-probs are needed, the logits are never written to GPU memory.
+"""
 
 from typing import Any
 
@@ -15,7 +18,7 @@ from areno_kernels.gradients import gradient_buffer
 _COLS = 128
 # The backward pass holds this many of the logits' gradients at a time: 256 MiB in bf16.
 _GRADS_AT_ONCE = 1 << 27
-_ROWS_AT_ONCE = 4096  # each has four sums for every _COLS tokens
+_ROWS_AT_ONCE = 4096  # each row holds four sums for every _COLS tokens of the vocabulary
 
 
 def _tile(x: Tensor) -> dict[str, int]:
@@ -59,7 +62,11 @@ def _sums(
     x, weight, count, vocab, hidden, cap, temperature, tokens, sums,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """sums [rows, tiles, 4]: the top score, the mass and moment below it, and the token's score."""
+    """Writes four statistics of each tile of the vocabulary to `sums` [rows, tiles, 4].
+
+    They are the top score, the sum of exp(score - top), the sum of exp(score - top) * (score -
+    top), and the score of the row's token (0 if the token is in another tile).
+    """
     logits, rows, cols = _logits_tile(x, weight, count, vocab, hidden, cap, ROWS, COLS, DEPTH)
     is_row = rows < count
     scores = logits / tl.load(temperature + rows, is_row, 1)
@@ -78,7 +85,11 @@ def _d_logits(
     x, weight, count, vocab, hidden, cap, tokens, facts, out,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """facts [rows, 5]: temperature, log-sum-exp, entropy, and the two outputs' gradients."""
+    """Writes one tile of the logits' gradient to `out`.
+
+    `facts` [rows, 5] holds each row's temperature, log-sum-exp and entropy, and the gradients of
+    its log-prob and of its entropy.
+    """
     logits, rows, cols = _logits_tile(x, weight, count, vocab, hidden, cap, ROWS, COLS, DEPTH)
     is_row, facts = rows < count, facts + rows * 5
     temperature = tl.load(facts, is_row, 1)
@@ -92,7 +103,10 @@ def _d_logits(
 
 
 def _through_product(ctx: Any, grads: Tensor, x: Tensor, buffer: Tensor | None) -> Tensor:
-    """From the logits' gradient: adds the weight's to `buffer`, and returns that of `x`."""
+    """Adds the weight's gradient to `buffer`, and returns the gradient of `x`.
+
+    `grads` is the gradient of the logits.
+    """
     if buffer is not None:
         buffer += grads.T @ x
     return grads @ ctx.weight
@@ -102,7 +116,7 @@ def _buffers(ctx: Any) -> tuple[Tensor | None, Tensor | None]:
     return gradient_buffer(ctx.weight) if ctx.needs_input_grad[1] else (None, None)
 
 
-class _Logits(torch.autograd.Function):
+class _TritonHeadLogitsFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, cap: float | None) -> Tensor:
         logits = x.new_empty(len(x), len(weight), dtype=torch.float32)
@@ -118,7 +132,7 @@ class _Logits(torch.autograd.Function):
         return _through_product(ctx, grad.to(x.dtype), x, buffer), d_weight, None
 
 
-class _Logprobs(torch.autograd.Function):
+class _TritonHeadLogprobsFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, cap: float | None, temperature: Tensor, tokens: Tensor
@@ -153,11 +167,11 @@ class _Logprobs(torch.autograd.Function):
 
 
 def head_logits(x: Tensor, weight: Tensor, cap: float | None) -> Tensor:
-    return _Logits.apply(x.contiguous(), weight.contiguous(), cap)
+    return _TritonHeadLogitsFunction.apply(x.contiguous(), weight.contiguous(), cap)
 
 
 def head_logprobs(
     x: Tensor, weight: Tensor, cap: float | None, temperature: Tensor, tokens: Tensor
 ) -> tuple[Tensor, Tensor]:
     settings = cap, temperature.float().contiguous(), tokens.contiguous()
-    return _Logprobs.apply(x.contiguous(), weight.contiguous(), *settings)
+    return _TritonHeadLogprobsFunction.apply(x.contiguous(), weight.contiguous(), *settings)

@@ -1,4 +1,4 @@
-"""The one door through which every Triton kernel is started."""
+"""Every Triton kernel is launched through this module."""
 
 from typing import Any
 
@@ -9,14 +9,18 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
 
 
 def start(kernel: Any, grid: tuple[int, ...], arguments: Any, constants: dict[str, Any]) -> None:
-    """Tests put a compiler or a simulated device here."""
+    """Starts `kernel` on `grid`. Tests replace this with a compiler or a simulated device."""
     kernel[grid](*arguments, **constants)
 
 
 def blocks(size: int, block: int) -> int:
+    """Returns how many blocks of `block` elements cover `size` elements."""
     return -(-size // block)
 
 
 def padded(size: int, least: int = 1) -> int:
-    """Up to a power of two, as Triton's tensors must be. A matrix product needs at least 16."""
+    """Rounds `size` up to a power of two, as Triton's tensors require, and to at least `least`.
+
+    A matrix product needs at least 16.
+    """
     return max(least, 1 << (size - 1).bit_length())

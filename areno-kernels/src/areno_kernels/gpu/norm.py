@@ -1,4 +1,4 @@
-"""RMSNorm, alone or of a sum."""
+"""These Triton kernels compute RMSNorm, alone or fused with a residual add."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from areno_kernels.gpu.launch import blocks, launch, padded
 from areno_kernels.layout import by_head
 
-_MOST_PARTS = 512  # of the weight's gradient
+_MOST_PARTS = 512  # the most partial sums that the weight's gradient is split into
 
 
 def _tile(dim: int) -> dict[str, int]:
@@ -61,7 +61,7 @@ def _norm_backward(
     tl.store(d_weight + part * dim + cols, tl.sum(d_gain, 0)[None, :], cols < dim)
 
 
-class _Norm(torch.autograd.Function):
+class _TritonRMSNormFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, other: Tensor | None, weight: Tensor, eps: float
@@ -86,8 +86,8 @@ class _Norm(torch.autograd.Function):
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _Norm.apply(x, None, weight.contiguous(), eps)[1]
+    return _TritonRMSNormFunction.apply(x, None, weight.contiguous(), eps)[1]
 
 
 def add_rms_norm(x: Tensor, y: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    return _Norm.apply(x, y.contiguous(), weight.contiguous(), eps)
+    return _TritonRMSNormFunction.apply(x, y.contiguous(), weight.contiguous(), eps)

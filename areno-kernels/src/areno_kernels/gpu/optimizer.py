@@ -1,4 +1,8 @@
-"""Clipping, AdamW, clearing the gradient and rounding the new weights, in one pass."""
+"""This Triton kernel is the fused AdamW step.
+
+In one pass it clips the gradient, updates the weights, clears the gradient and rounds the new
+weights to the model's dtype.
+"""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Libraries that may be missing, and the one line that says when an op does without."""
+"""This module imports optional libraries, and warns once when an op has to do without one."""
 
 import logging
 from functools import cache
@@ -10,7 +10,7 @@ ABSENT = "it is not installed"
 
 @cache
 def find(target: str) -> Any:
-    """`"module:name"`, or else a text that says why not."""
+    """Returns the object that `target` ("module:name") names, or a string saying why it cannot."""
     package = target.partition(":")[0].partition(".")[0]
     try:
         return resolve_name(target)
@@ -21,4 +21,5 @@ def find(target: str) -> Any:
 
 @cache
 def fall_back(op: str, library: str, reason: str, stand_in: str) -> None:
+    """Warns, once for each reason, that `op` runs on `stand_in` rather than on `library`."""
     logging.getLogger("areno").warning("%s runs on %s, not %s: %s.", op, stand_in, library, reason)

@@ -1,4 +1,4 @@
-"""Rotations, gated activations and writes to the cache."""
+"""These Triton kernels compute RoPE and gated activations, and write to the cache."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
     return y
 
 
-class _Rope(torch.autograd.Function):
+class _TritonRopeFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.angles = cos, sin
@@ -50,12 +50,12 @@ class _Rope(torch.autograd.Function):
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return _Rope.apply(x, cos.contiguous(), sin.contiguous())
+    return _TritonRopeFunction.apply(x, cos.contiguous(), sin.contiguous())
 
 
 @triton.jit
 def _gated(x, dy, out, dim, GELU: tl.constexpr, BLOCK: tl.constexpr):
-    """Writes the output, or with `dy`, the input's gradient."""
+    """Writes the gated activation of `x` to `out` or, if `dy` is given, the gradient of `x`."""
     row, cols = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, at = cols < dim, row * 2 * dim + cols
     gate = tl.load(x + at, inside, 0).to(tl.float32)
@@ -82,7 +82,7 @@ def _gate(x: Tensor, dy: Tensor | None, is_gelu: bool) -> Tensor:
     return out
 
 
-class _Gate(torch.autograd.Function):
+class _TritonGateFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, is_gelu: bool) -> Tensor:
         ctx.save_for_backward(x)
@@ -95,7 +95,8 @@ class _Gate(torch.autograd.Function):
 
 
 def gated(x: Tensor, is_gelu: bool) -> Tensor:
-    return _Gate.apply(x.contiguous(), is_gelu)
+    """Computes GeGLU if `is_gelu`, or else SwiGLU, of `x` [tokens, 2 * dim]."""
+    return _TritonGateFunction.apply(x.contiguous(), is_gelu)
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])

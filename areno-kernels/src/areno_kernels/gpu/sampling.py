@@ -1,4 +1,7 @@
-"""Sampling by the cumulative probability: first among blocks of the vocabulary, then within one."""
+"""These Triton kernels sample by cumulative probability.
+
+They first choose a block of the vocabulary, and then a token within that block.
+"""
 
 import torch
 import triton
@@ -29,7 +32,8 @@ def _weigh(logits, temperature, tops, masses, vocab, BLOCK: tl.constexpr):
 
 @triton.jit
 def _first_past(weights, goal):
-    """Its index, and the mass before it. If rounding leaves none, the last possible one stands."""
+    """Returns the first index where the running sum of `weights` passes `goal`, and the sum before
+    that index. If rounding leaves none, the last index with a positive weight is used."""
     places, ends = tl.arange(0, weights.shape[0]), tl.cumsum(weights.to(tl.float64), 0)
     last = tl.max(tl.where(weights > 0, places, 0), 0)
     index = tl.min(tl.where((weights > 0) & (ends > goal), places, last), 0)

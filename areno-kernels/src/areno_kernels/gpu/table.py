@@ -1,4 +1,4 @@
-"""The GPU's kernels, by op name. Plain matrix products stay with cuBLAS."""
+"""This module maps each op's name to its GPU kernel. Plain matrix products stay with cuBLAS."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""What the attention kernels look up: a `Visibility`, worked out once for all layers."""
+"""This module turns a `Visibility` into the attention kernels' tables, once for all layers."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -14,12 +14,15 @@ Ints = NDArray[numpy.int64]
 
 
 def _ranges(firsts: Ints, counts: Ints) -> Ints:
-    """Each range(first, first + count), one after another."""
+    """Returns the concatenation of range(first, first + count) over `firsts` and `counts`."""
     return numpy.arange(counts.sum()) + numpy.repeat(firsts - (counts.cumsum() - counts), counts)
 
 
 class Tables:
-    """A token's depth is its place among the keys that its segment sees."""
+    """A `Tables` holds the index tensors that the attention kernels read for one forest.
+
+    A token's depth is its index among the keys that its segment sees.
+    """
 
     def __init__(self, visibility: Visibility, device: torch.device) -> None:
         self._device, self._runs = device, visibility.runs.numpy()
@@ -37,7 +40,7 @@ class Tables:
 
     @cached_property
     def slots(self) -> Tensor:
-        """Of every segment's keys, by depth."""
+        """Returns the slots of the keys that each segment sees, by segment and then by depth."""
         return self._upload(_ranges(*self._runs.T))
 
     @cached_property
@@ -49,15 +52,21 @@ class Tables:
         return self._upload(self.token_offsets), self._upload(self.key_offsets)
 
     def query_blocks(self, group: int, size: int) -> Tensor:
-        """[blocks, 5]: its segment's first token, tokens, first key and keys, and its first row.
+        """Returns a table [blocks, 5] that describes each block of `size` query rows.
 
-        A row is one of a token's `group` heads that share a key/value head.
+        The columns are the segment's first token, token count, first key and key count, and the
+        block's first row in the segment. A row is one of a token's `group` heads that share a
+        key/value head.
         """
         columns = self.token_offsets[:-1], self.lengths, self.key_offsets[:-1], self.keys
         return self._blocks(("queries", group, size), self.lengths * group, size, lambda: columns)
 
     def key_blocks(self, size: int) -> Tensor:
-        """[blocks, 4]: its segment's first token, tokens and reach, and its own offset in it."""
+        """Returns a table [blocks, 4] that describes each block of `size` keys.
+
+        The columns are the segment's first token, token count and reach (see `_reach`), and the
+        block's offset in the segment.
+        """
 
         def columns() -> tuple[Ints, ...]:
             return self.token_offsets[:-1], self.lengths, self._reach()
@@ -75,9 +84,10 @@ class Tables:
         return self._kept[key]
 
     def _reach(self) -> Ints:
-        """The end of the tokens that see each segment.
+        """Returns, for each segment, the end of the range of tokens that see it.
 
-        A forest lies depth first, so those follow it, up to a segment that starts no deeper.
+        A forest is stored depth first, so a segment's descendants follow it, up to the next segment
+        that starts no deeper.
         """
         starts, reach = self.keys - self.lengths, numpy.full_like(self.keys, self.token_offsets[-1])
         unfinished: list[int] = []

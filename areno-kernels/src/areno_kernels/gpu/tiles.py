@@ -1,4 +1,4 @@
-"""Pieces that the kernels share."""
+"""This module holds the constants and tile-level functions that the Triton kernels share."""
 
 import math
 
@@ -6,14 +6,14 @@ import triton
 import triton.language as tl
 
 LOG2_E, LN_2 = math.log2(math.e), tl.constexpr(math.log(2))
-# Finite, so that a row which has seen no key yet gives no NaN.
+# LOWEST is finite, so that a row which has seen no key yet gives no NaN.
 LOWEST = tl.constexpr(-1e30)
 NO_WINDOW = 1 << 30
 
 
 @triton.jit
 def product(a, b, total):
-    """total + a @ b. In fp32 it keeps every bit, which Triton's default does not."""
+    """Returns `total + a @ b`. fp32 inputs keep full precision, unlike Triton's default TF32."""
     if a.dtype == tl.float32:
         return tl.dot(a, b, total, input_precision="ieee")
     else:
@@ -22,7 +22,7 @@ def product(a, b, total):
 
 @triton.jit
 def load_rows(tensor, rows, is_real, DIM: tl.constexpr, WIDTH: tl.constexpr):
-    """[rows, WIDTH] of a tensor [..., DIM], with zeros for padding."""
+    """Loads `rows` of `tensor` [..., DIM] as a tile [rows, WIDTH], with zeros for padding."""
     cols = tl.arange(0, WIDTH)[None, :]
     inside = is_real[:, None] & (cols < DIM)
     return tl.load(tensor + rows.to(tl.int64)[:, None] * DIM + cols, inside, 0)
@@ -38,7 +38,10 @@ def store_rows(tensor, rows, is_real, values, DIM: tl.constexpr, WIDTH: tl.const
 
 @triton.jit
 def absorb(q, k, v, is_seen, scale, top, mass, mixed):
-    """One more block of keys into a running softmax, whose scores are in powers of two."""
+    """Adds one block of keys to an online softmax, whose scores are in base 2.
+
+    Returns the new running maximum, denominator and weighted sum of values.
+    """
     scores = tl.where(is_seen, product(q, tl.trans(k), None) * scale, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 1))
     weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
@@ -50,7 +53,7 @@ def absorb(q, k, v, is_seen, scale, top, mass, mixed):
 def matrix_tile(
     a, rows, is_row, b, cols, is_col, depth, col_stride, depth_stride, DEPTH: tl.constexpr
 ):  # fmt: skip
-    """a[rows, :depth] @ b[:depth, cols], in fp32. The rows of `a` are contiguous."""
+    """Returns `a[rows, :depth] @ b[:depth, cols]` in fp32. The rows of `a` are contiguous."""
     steps = tl.arange(0, DEPTH)
     a += rows.to(tl.int64)[:, None] * depth + steps[None, :]
     b += cols.to(tl.int64)[None, :] * col_stride + steps[:, None] * depth_stride

@@ -1,1 +1,1 @@
-"""One self-contained HTML page about one or more runs."""
+"""This package writes one self-contained HTML page that reports on one or more runs."""

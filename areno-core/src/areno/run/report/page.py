@@ -1,4 +1,4 @@
-"""Gathers the runs' curves and samples, and puts them into the page as data."""
+"""This module collects the runs' curves and samples, and embeds them in the page as JSON."""
 
 import base64
 import hashlib
@@ -34,7 +34,7 @@ _CHARTS = {
     "train/logprob_gap_max": "Log-prob gap, sampler to trainer",
     "time/step_s": "Time a step (s)",
 }
-# Runs that differ in these alone are the same experiment.
+# Runs that differ only in these settings count as the same experiment.
 _INCIDENTAL = {
     *("seed", "id", "given", "directory", "format_version", "save_path", "save_interval"),
     *("keep_checkpoints", "metrics_log_dir", "tracker"),
@@ -78,14 +78,14 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
 
 
 def _experiments(runs: Sequence[_StoredRun]) -> list[tuple[str, list[_StoredRun]]]:
-    """The runs in groups, each labelled with the settings that set it apart."""
+    """Groups `runs` into experiments, each labelled with the settings that set it apart."""
     groups: dict[str, list[_StoredRun]] = defaultdict(list)
     for run in runs:
         own = {key: value for key, value in run.settings.items() if key not in _INCIDENTAL}
         if any(
             other.settings["seed"] == run.settings["seed"] for other in groups.get(_key(own), ())
         ):
-            own["save_path"] = str(run.folder)  # so they differ in something unrecorded
+            own["save_path"] = str(run.folder)  # same seed, so something unrecorded differs
         groups[_key(own)].append(run)
     every = [json.loads(text) for text in groups]
     labelled = []
@@ -107,7 +107,7 @@ def _chosen(run: _StoredRun) -> dict[str, Any]:
 
 
 def _curve(runs: Sequence[_StoredRun], key: str) -> list[list[float]]:
-    """[step, mean, least, most] over the runs that reached each step."""
+    """Returns [step, mean, min, max] of the metric `key`, over the runs that reached each step."""
     values: dict[int, list[float]] = defaultdict(list)
     for line in (line for run in runs for line in run.metrics):
         if isinstance(line.get(key), int | float) and math.isfinite(line[key]):
@@ -119,7 +119,7 @@ def _samples(folder: Path, budget: int) -> dict[str, Any]:
     path = folder / SAMPLES_FILE
     stride = -(-path.stat().st_size // budget) if path.is_file() else 1
     kept: list[Line] = []
-    # Each split is thinned by itself, and keeps its last step.
+    # Each split (such as train or eval) is thinned separately, and keeps its last step.
     seen: dict[str, list[int]] = defaultdict(list)
     last: dict[str, list[Line]] = {}
     for line, _ in read_lines(path):

@@ -1,4 +1,4 @@
-// Clipping, the AdamW update and clearing the gradient, in one pass over memory.
+// This kernel clips the gradient, applies AdamW and clears the gradient, in one pass over memory.
 #include "simd.h"
 
 static void adamw(i64 threads, i64 size, float* param, float* grad, float* exp_avg,

@@ -1,25 +1,25 @@
-// Attention over runs of slots. The runs are a segment's ancestors in training and its cache
-// pages in prefill, so both share this code and its order of summation.
+// These kernels compute attention over runs of slots. The runs are a segment's ancestors in
+// training and its cache pages in prefill, so both share this code and its order of summation.
 //
-// Queries fill the lanes: scores are [keys, queries], and keys and values are read in place.
+// Queries fill the SIMD lanes: scores are [keys, queries], and keys and values are read in place.
 #include "tile.h"
 
 namespace {
 
-// `count` queries of one segment and one key/value head. Query i is head `i % group` of that
-// head's group, at the segment's token `i / group`.
+// A Block is `count` queries of one segment and one key/value head. Query i is head `i % group` of
+// that head's group, at the segment's token `i / group`.
 struct Block {
   i64 segment, kv_head, first, count;
 };
 
-// Mirrors `areno.batch.forest.Visibility`, with the sizes of q [tokens, heads, dim] and
-// k, v [slots, kv_heads, dim].
+// A Layout mirrors `areno.batch.forest.Visibility`, and adds the sizes of q [tokens, heads, dim]
+// and of k, v [slots, kv_heads, dim].
 struct Layout {
   i64 segments;
   const i64 *token_offsets, *run_offsets, *runs;
   i64 heads, kv_heads, dim;
-  i64 window;        // the tokens that one sees, itself the last; 0 for all
-  const i64* ahead;  // [tokens]: and so many after it; may be null
+  i64 window;        // how many tokens a query sees, itself included; 0 means all
+  const i64* ahead;  // [tokens]: how many later tokens each one also sees; may be null
 
   i64 group() const { return heads / kv_heads; }
 
@@ -37,7 +37,7 @@ struct Layout {
 
 thread_local Scratch scratch;
 
-// One block's queries and the keys they can see.
+// A Window holds one block's queries and the range of keys that they can see.
 class Window {
  public:
   i64 count, keys, width, dim;
@@ -58,16 +58,16 @@ class Window {
       first_[i] = layout.window ? std::max<i64>(0, end - layout.window) : 0;
       seen_[i] = std::min(total, end + (layout.ahead ? layout.ahead[start + query / group] : 0));
     }
-    // Keys count from the first that any query sees.
+    // Keys are numbered from the first key that any query sees.
     skipped_ = first_[0];
     for (i64 i = 0; i < count; ++i) first_[i] -= skipped_, seen_[i] -= skipped_;
     keys = *std::max_element(seen_, seen_ + count);
   }
 
-  // Query i's row in a [tokens * heads, ...] tensor.
+  // Returns query i's row in a [tokens * heads, ...] tensor.
   i64 row(i64 i) const { return rows_[i]; }
 
-  // This block's rows of `source`, as [count, dim].
+  // Copies this block's rows of `source` into `to` [count, dim].
   void gather(const float* source, float* to) const {
     for (i64 i = 0; i < count; ++i) std::copy_n(source + rows_[i] * dim, dim, to + i * dim);
   }
@@ -114,7 +114,7 @@ class Window {
   }
 
  private:
-  // Calls body(first key, offset into k or v, keys), in pieces that fit L1.
+  // Calls body(first key, offset into k or v, key count) over the runs, in pieces that fit in L1.
   template <class Body>
   INLINE void each_run(Body body) const {
     const i64* run = runs_;
@@ -167,7 +167,7 @@ static void attention(i64 threads, i64 segments, const i64* token_offsets, const
 }
 KERNEL(attention);
 
-// dk and dv are zeroed [parts, slots, kv_heads, dim], for the caller to sum over parts.
+// dk and dv are [parts, slots, kv_heads, dim]. The caller zeroes them, and sums them over parts.
 // Segments share ancestors, so only one thread may write a given head of a given part.
 static void attention_backward(i64 threads, i64 segments, const i64* token_offsets,
                                const i64* run_offsets, const i64* runs, i64 heads, i64 kv_heads,

@@ -1,12 +1,12 @@
-// Reads a row-major matrix by columns, transposing it in registers.
+// This header reads a row-major matrix by columns, transposing it in registers.
 //
-// That gives each of its rows a lane, so a product with a few vectors keeps every lane busy and
-// still sums in the order of `tile.h`. Weights and keys need no second layout for decoding.
+// Each row then has its own lane, so a product with a few vectors keeps every lane busy and still
+// sums in the order of `tile.h`. Weights and keys need no second layout for decoding.
 #pragma once
 
 #include "tile.h"
 
-// Of `a` and `b`, in turn: their even blocks of lanes, or their odd ones.
+// Interleaves the even blocks of kBlock lanes from `a` and `b`, or the odd blocks if kOdd.
 template <int kBlock, bool kOdd, int... lanes>
 INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, lanes...>) {
   return __builtin_shufflevector(
@@ -26,7 +26,7 @@ INLINE void transpose(Vec (&square)[kLanes]) {
   if constexpr (2 * kBlock < kLanes) transpose<2 * kBlock>(square);
 }
 
-// A row for each lane.
+// A Panel points to kLanes rows of a matrix, one for each lane.
 template <class T>
 struct Panel {
   static constexpr i64 kStep = sizeof(Vec) / sizeof(T);
@@ -49,7 +49,7 @@ struct Panel {
     for (int i = 0; i < kLanes; ++i) {
       if constexpr (std::is_same_v<T, float>) {
         body(first + i, square[i]);
-      } else {  // two columns moved as one
+      } else {  // each 32-bit lane holds two bf16 columns
         body(first + 2 * i, (Vec)((IntVec)square[i] << 16));
         body(first + 2 * i + 1, (Vec)((IntVec)square[i] & -65536));
       }
@@ -65,7 +65,8 @@ struct Panel {
 
 constexpr i64 kFewestRows = 8;
 
-// y[R, kLanes] = x[R, depth] @ the panel's rows.T. Each step fetches as much as it reads.
+// Computes y[R, kLanes] = x[R, depth] @ the panel's rows.T. Each step prefetches from `ahead` as
+// many bytes as it reads.
 template <int R, class T>
 void rows_across(i64 depth, In x, const Panel<T>& panel, Out y, const char* ahead) {
   Vec sums[R] = {};

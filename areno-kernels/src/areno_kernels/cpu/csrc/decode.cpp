@@ -1,17 +1,19 @@
-// Attention for a decode step. It has too few queries to fill the lanes, so the keys do. Every sum
-// is in the order of attention.cpp, and so has the same bits.
+// This kernel computes attention for a decode step. A step has too few queries to fill the SIMD
+// lanes, so the keys fill them. Every sum is in the order of attention.cpp, so the results are
+// bitwise the same.
 #include "columns.h"
 
 namespace {
 
 thread_local Scratch scratch;
 
-// What one token sees. Keys count from the first of them, and `stride` is a slot's floats.
+// A Context is the keys that one token sees, numbered from the first visible key. `stride` is the
+// number of floats in a slot.
 struct Context {
   const i64* pages;
   i64 page_size, skipped, keys, stride;
 
-  // Calls body(first key, offset into k or v, keys) for each page's.
+  // Calls body(first key, offset into k or v, key count) for each page.
   template <class Body>
   void each_page(Body body) const {
     const i64* page = pages + skipped / page_size;
@@ -32,8 +34,8 @@ float weigh(float* scores, i64 keys, float scale) {
   return total;
 }
 
-// For `heads` neighbouring key/value heads, each with `group` queries. A page is read for all of
-// them at once, while the next is fetched.
+// Attends for `heads` neighbouring key/value heads, each with `group` queries. A page is read once
+// for all the heads, while the next page is prefetched.
 void attend(const Context& context, i64 heads, i64 group, i64 dim, float scale, const float* q,
             const float* k, const float* v, float* out) {
   const i64 keys = context.keys, width = ceil_div(keys, kLanes) * kLanes, rows = heads * group;
@@ -72,12 +74,13 @@ void attend(const Context& context, i64 heads, i64 group, i64 dim, float scale, 
 
 }  // namespace
 
-// `lengths`, `starts` and `pages` mirror `areno.batch.forest.PageTable`. A window of 0 is none.
+// `lengths`, `starts` and `pages` mirror `areno.batch.forest.PageTable`. A `window` of 0 means no
+// sliding window.
 static void paged_attention(i64 threads, i64 tokens, const i64* lengths, const i64* starts,
                             const i64* pages, i64 page_size, i64 heads, i64 kv_heads, i64 dim,
                             i64 window, float scale, const float* q, const float* k,
                             const float* v, float* out) {
-  // A token's heads are shared out only if there are too few tokens for the threads.
+  // A token's heads are split among threads only if there are fewer tokens than threads.
   const i64 group = heads / kv_heads, parts = std::min(kv_heads, ceil_div(threads, tokens));
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
   for (i64 task = 0; task < tokens * parts; ++task) {

@@ -1,5 +1,5 @@
-// The gated delta rule, a head at a time, whose state stays in the cache. Each token is one step,
-// so the result does not depend on where a sequence is cut.
+// These kernels run the gated delta rule one head at a time, so that the head's state stays in the
+// CPU's cache. Each token is one step, so the result does not depend on where a sequence is cut.
 #include "tile.h"
 
 namespace {
@@ -14,7 +14,8 @@ INLINE void blend(float* to, const float* x, float a, const float* y, float b, i
   });
 }
 
-// Tokens are counted across heads. `decays` is 1, or `keys` if each channel has its own.
+// A Rule holds the inputs. Its token index `t` runs across all heads. `decays` is 1, or `keys` if
+// each channel has its own decay.
 struct Rule {
   i64 keys, values, decays;
   const float *q, *k, *v, *log_decay, *beta;
@@ -28,7 +29,7 @@ struct Rule {
     multiply(1, values, keys, {weights, 0, 1}, {state, values}, {to, values}, false);
   }
 
-  // `after` may be `before`. `work` has room for 2 * keys.
+  // Advances the state by token `t`. `after` may alias `before`. `work` has room for 2 * keys.
   void step(i64 t, const float* before, float* after, float* error, float* work) const {
     const float* key = k + t * keys;
     float *kept = work, *faded = work + keys;
@@ -45,7 +46,7 @@ thread_local Scratch scratch;
 
 }  // namespace
 
-// `states` come in as the first, and go out as the last.
+// `states` holds the initial states on entry, and the final states on return.
 static void delta_rule(i64 threads, i64 heads, i64 tokens, i64 keys, i64 values, i64 decays,
                        const float* q, const float* k, const float* v, const float* log_decay,
                        const float* beta, float* states, float* out) {
@@ -61,7 +62,8 @@ static void delta_rule(i64 threads, i64 heads, i64 tokens, i64 keys, i64 values,
 }
 KERNEL(delta_rule);
 
-// `d_states` come in as the last states' gradients, and go out as the first's. `d_decay` is zeroed.
+// `d_states` holds the gradients of the final states on entry, and of the initial states on return.
+// The caller zeroes `d_decay`.
 static void delta_rule_backward(i64 threads, i64 heads, i64 tokens, i64 keys, i64 values,
                                 i64 decays, const float* q, const float* k, const float* v,
                                 const float* log_decay, const float* beta, const float* states,

@@ -1,15 +1,15 @@
-// Threaded matrix products. Weights are packed a cache-sized block at a time, as they are read,
-// so sampling and training share one copy of them and an update has nothing to refresh.
+// These kernels are threaded matrix products. Weights are packed one cache-sized block at a time,
+// as they are read, so sampling and training share one copy and an update has nothing to repack.
 //
-// Threads take slices of the weights as they become free: cores are often not equally fast.
+// Each thread takes the next slice of the weights when it is free, as cores often differ in speed.
 #include "columns.h"
 
 namespace {
 
 constexpr i64 kDepthBlock = 640;  // a strip of kTileRows rows stays in L1
-constexpr i64 kPanelDepth = 192;  // or with few rows, a panel does
+constexpr i64 kPanelDepth = 192;  // with few rows, a panel stays in L1 instead
 constexpr i64 kTaskWidth = kLanes == 16 ? 256 : 96;  // a task's packed block stays in L2
-constexpr i64 kFewRows = 128;     // up to here, waiting for the weights is much of the time
+constexpr i64 kFewRows = 128;     // up to this many rows, loading weights takes much of the time
 
 thread_local Scratch own_scratch, shared_scratch;
 
@@ -40,13 +40,13 @@ void pack_panels(i64 depth, i64 cols, Strided<T> b, float* panels) {
   }
 }
 
-// The size of equal blocks, none above `most`, that cover `depth`.
+// Returns the size of equal blocks, none larger than `most`, that cover `depth`.
 i64 depth_block(i64 depth, i64 most = kDepthBlock) {
   return ceil_div(depth, 32 * ceil_div(depth, most)) * 32;
 }
 
-// Edges of slices of [0, size), in multiples of `unit`. They narrow towards the end, so that
-// the threads finish together.
+// Returns the edges of slices of [0, size), in multiples of `unit`. The slices narrow towards the
+// end, so that the threads finish together.
 std::vector<i64> slice_edges(i64 size, i64 unit, i64 threads) {
   std::vector<i64> edges{0};
   for (i64 at = 0; at < size; edges.push_back(std::min(at, size)))
@@ -54,18 +54,19 @@ std::vector<i64> slice_edges(i64 size, i64 unit, i64 threads) {
   return edges;
 }
 
-// A tile's stores would otherwise hold up the next tile.
+// Prefetches a tile of the output, since its stores would otherwise stall the next tile.
 INLINE void fetch_for_writing(Out tile) {
   for (i64 row = 0; row < kTileRows; ++row)
     for (i64 col = 0; col < kTileCols; col += 16) __builtin_prefetch(tile[row] + col, 1);
 }
 
-// c (+)= a @ b for a row-major `a`. A task packs a slice of b, and all of `a` passes by it.
+// Computes c (+)= a @ b for a row-major `a`. Each task packs a slice of b, and multiplies all of
+// `a` by that slice.
 template <class T>
 void by_columns(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, Out c, bool add) {
   const std::vector<i64> edges = slice_edges(cols, kTileCols, threads);
   const i64 slices = edges.size() - 1, block = depth_block(depth);
-  // With more threads than slices, the rows are shared out too.
+  // With more threads than slices, the rows are split among the threads too.
   const i64 bands = ceil_div(threads, slices), band = ceil_div(rows, bands * kTileRows) * kTileRows;
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
   for (i64 task = 0; task < slices * bands; ++task) {
@@ -79,7 +80,7 @@ void by_columns(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b
       for (i64 row = first; row < end; row += kTileRows)
         for (i64 j = 0; j < width; j += kTileCols) {
           fetch_for_writing(c.from(row, col + j));
-          // A strip's tiles share out the fetching of the next.
+          // Each tile of a strip prefetches its share of the next strip.
           const Prefetch ahead{a.from(row + kTileRows + j / kTileCols * share, k).data, 4 * share};
           multiply<true>(std::min(kTileRows, end - row), std::min(kTileCols, width - j), run,
                          a.from(row, k), {panels + j * run, kTileCols}, c.from(row, col + j),
@@ -102,8 +103,8 @@ void pack_strips(i64 rows, i64 depth, View a, float* strips) {
     }
 }
 
-// c (+)= a @ b for a column-major `a`, as in a weight's gradient. The threads pack b together;
-// then a task packs a slice of `a`, and all of b passes by it.
+// Computes c (+)= a @ b for a column-major `a`, as in a weight's gradient. The threads pack b
+// together. Then each task packs a slice of `a`, and multiplies that slice by all of b.
 template <class T>
 void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, Out c, bool add) {
   const std::vector<i64> edges = slice_edges(rows, kTileRows, threads);
@@ -135,7 +136,7 @@ void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, O
   }
 }
 
-// y = x @ w.T for a few rows of x. While one panel of w is used, the next is fetched.
+// Computes y = x @ w.T for a few rows of x. While one panel of w is used, the next is prefetched.
 template <class T>
 void streamed(i64 threads, i64 rows, i64 cols, i64 depth, View x, const T* w, Out y) {
   const i64 block = depth_block(depth, kPanelDepth);
@@ -156,8 +157,9 @@ void streamed(i64 threads, i64 rows, i64 cols, i64 depth, View x, const T* w, Ou
   }
 }
 
-// The same for the fewest rows, where reading w is all the work, and it is never stored.
-// The threads take turns, so that their last fetches reach into the matrix that comes next.
+// Computes y = x @ w.T for at most kFewestRows rows. Reading w is then all the work, so w is never
+// packed. The threads take panels in turn, so that their last prefetches reach into the next matrix
+// in memory.
 template <class T>
 void transposed(i64 threads, i64 rows, i64 cols, i64 depth, const float* x, const T* w, Out y) {
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
@@ -181,8 +183,8 @@ void product(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, O
 
 }  // namespace
 
-// c[rows, cols] (+)= a[rows, depth] @ b[depth, cols]. Each operand has one stride of 1.
-// A value of b has `b_bytes`: it is a float, or a bf16.
+// Computes c[rows, cols] (+)= a[rows, depth] @ b[depth, cols]. Each operand has one stride of 1.
+// `b_bytes` is the size of an element of b, which is a float or a bf16.
 static void gemm(i64 threads, i64 rows, i64 cols, i64 depth, const float* a, i64 a_row, i64 a_col,
                  const char* b, i64 b_row, i64 b_col, i64 b_bytes, float* c, i64 add) {
   if (!depth && !add) std::fill_n(c, rows * cols, 0.f);
@@ -196,7 +198,8 @@ static void gemm(i64 threads, i64 rows, i64 cols, i64 depth, const float* a, i64
 }
 KERNEL(gemm);
 
-// c[rows, cols] = a[rows, depth] @ its group's b[depth, cols]. Rows after the last group give 0.
+// Computes c[rows, cols] = a[rows, depth] @ b[depth, cols], with the b of each row's group. Rows
+// after the last group give 0.
 static void grouped_gemm(i64 threads, i64 groups, const i64* ends, i64 rows, i64 cols, i64 depth,
                          const float* a, const char* b, i64 b_row, i64 b_col, i64 b_bytes,
                          float* c) {

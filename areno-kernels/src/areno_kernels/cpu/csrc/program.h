@@ -1,5 +1,5 @@
-// How Python calls the kernels: it packs calls into a program of 8-byte words, and `run` makes
-// them. One call and a whole recorded decode step go the same way.
+// Python calls the kernels by packing calls into a program of 8-byte words, which `run` executes. A
+// single call and a whole recorded decode step both take this path.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-// A call is its function, the count of its arguments, and those.
+// A call is packed as its function, its number of arguments, and then the arguments.
 union Word {
   void (*function)(const Word*);
   int64_t whole;
@@ -25,7 +25,7 @@ union Word {
 
 struct Entry {
   void (*function)(const Word*);
-  const char* format;  // of its arguments, for Python's `struct`
+  const char* format;  // the arguments' types, as a format for Python's `struct`
 };
 
 template <auto kernel>

@@ -1,9 +1,9 @@
-// Norms, rotations and activations: one pass over each row, and no row reads another.
+// These kernels (norms, RoPE, activations) make one pass over each row, and no row reads another.
 #include "simd.h"
 
 namespace {
 
-// Waking the other threads costs about as much as this many elements.
+// Waking the other threads costs about as much as processing this many elements.
 constexpr i64 kWorthThreads = 1 << 13;
 
 INLINE float inverse_rms(const float* x, i64 dim, float eps) {
@@ -15,7 +15,7 @@ struct Activation {
   static constexpr float kGain = 1.59576912f, kCubic = 0.044715f;  // 2 * sqrt(2 / pi)
   bool is_gelu;
 
-  // The sigmoid is 1 / (1 + this). Its complement follows from this with no cancelling.
+  // The sigmoid is 1 / (1 + odds). Its complement is odds * sigmoid, which avoids cancellation.
   INLINE Vec odds(Vec x) const { return vexp(is_gelu ? -kGain * (x + kCubic * x * x * x) : -x); }
   INLINE Vec inner_slope(Vec x) const {
     return is_gelu ? kGain * (1.f + 3 * kCubic * x * x) : splat(1);
@@ -51,7 +51,7 @@ static void add_rms_norm(i64 threads, i64 rows, i64 dim, float eps, const float*
 }
 KERNEL(add_rms_norm);
 
-// b is one row for all, if its stride is 0.
+// Computes sum = a + b. If `b_stride` is 0, b is one row that is added to every row of a.
 static void add(i64, i64 rows, i64 dim, const float* a, const float* b, i64 b_stride, float* sum) {
   for (i64 row = 0; row < rows; ++row)
     for (i64 i = 0; i < dim; ++i) sum[row * dim + i] = a[row * dim + i] + b[row * b_stride + i];
@@ -67,7 +67,7 @@ static void write_cache(i64, i64 tokens, i64 heads, i64 dim, const float* x, i64
 }
 KERNEL(write_cache);
 
-// dweight is zeroed [threads, dim], for the caller to sum.
+// dweight is [threads, dim]. The caller zeroes it, and sums it over threads.
 static void rms_norm_backward(i64 threads, i64 rows, i64 dim, float eps, const float* x,
                               const float* weight, const float* dy, float* dx, float* dweight) {
 #pragma omp parallel for num_threads(threads) if (rows * dim > kWorthThreads)
@@ -90,7 +90,7 @@ static void rms_norm_backward(i64 threads, i64 rows, i64 dim, float eps, const f
 }
 KERNEL(rms_norm_backward);
 
-// `sign` -1 undoes the rotation, for the gradient.
+// A `sign` of -1 applies the inverse rotation, which the backward pass needs.
 static void rope(i64 threads, i64 tokens, i64 heads, i64 dim, const float* x, i64 token_stride,
                  i64 head_stride, float sign, const float* cos, const float* sin, float* y) {
   const i64 half = dim / 2;

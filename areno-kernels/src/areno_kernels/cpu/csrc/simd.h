@@ -1,5 +1,5 @@
-// One vector type for every instruction set. The build turns contraction off, so each
-// rounding written here is the one that runs: that is what makes the kernels batch-invariant.
+// This header gives every instruction set one vector type. The build turns floating-point
+// contraction off, so the code rounds exactly as written, which makes the kernels batch-invariant.
 #pragma once
 
 #include <algorithm>
@@ -31,7 +31,7 @@ constexpr i64 kLanes = 4;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
 
-// a * b + c, with one rounding where the hardware can.
+// Returns a * b + c, with a single rounding where the hardware has FMA.
 INLINE Vec madd(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -65,7 +65,7 @@ INLINE Vec load(const float* from, i64 count = kLanes, float fill = 0) {
   return x;
 }
 
-// The top half of a float. Widening it is exact, so a weight's storage changes no result.
+// A Bf16 is the top half of a float. Widening it is exact, so a weight's storage changes no result.
 struct Bf16 {
   uint16_t bits;
   operator float() const {
@@ -121,8 +121,8 @@ INLINE float dot(const float* a, const float* b, i64 size) {
   return lane_sum(total);
 }
 
-// e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r by its Taylor series.
-// Exactly 0 below -87, so a masked score adds nothing to a sum.
+// Computes e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r by its Taylor series.
+// The result is exactly 0 below -87, so a masked score adds nothing to a sum.
 INLINE Vec vexp(Vec x) {
   const Vec shift = splat(12582912.f);  // 1.5 * 2^23: adding it rounds to an integer
   const Vec clamped = x > 88.f ? splat(88.f) : x;
@@ -138,7 +138,7 @@ INLINE Vec vexp(Vec x) {
 
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
-// Working memory that a thread keeps between calls, aligned to a cache line.
+// A Scratch is working memory that a thread keeps between calls, aligned to a cache line.
 class Scratch {
  public:
   float* floats(i64 count) {

@@ -1,11 +1,11 @@
-// Sampling and scoring over the vocabulary. Both normalise through `Softmax`, so they agree.
+// These kernels sample and score tokens. Both normalise through `Softmax`, so they agree.
 #include "simd.h"
 
 namespace {
 
 constexpr i64 kBlock = 256;
 
-// softmax(logits / temperature) of one row, with its mass summed block by block.
+// A Softmax is softmax(logits / temperature) of one row, with its mass summed block by block.
 class Softmax {
  public:
   Softmax(const float* logits, i64 size, float temperature)
@@ -23,7 +23,7 @@ class Softmax {
     }
   }
 
-  // Probabilities times `total()`.
+  // Returns unnormalised probabilities, which sum to `total()` over the row.
   INLINE Vec weights(i64 at, i64 count) const {
     return vexp((load(logits_ + at, count, -INFINITY) - top_) * scale_);
   }
@@ -32,13 +32,13 @@ class Softmax {
 
   float logprob(i64 token) const { return (logits_[token] - top_) * scale_ - std::log(total()); }
 
-  // The first token at which the cumulative probability passes `uniform`, in [0, 1).
+  // Returns the first token at which the cumulative probability passes `uniform`, in [0, 1).
   i64 pick(double uniform) const {
     const double goal = uniform * total();
     const i64 block = std::upper_bound(running_.begin(), running_.end() - 1, goal) -
                       running_.begin();
     double mass = block ? running_[block - 1] : 0;
-    // Rounding may leave the goal just out of reach; the last possible token then stands.
+    // If rounding leaves the goal just out of reach, the block's last possible token is chosen.
     i64 token = block * kBlock;
     for (i64 i = token; i < std::min(size_, (block + 1) * kBlock) && mass <= goal; ++i) {
       const float weight = weights(i, 1)[0];

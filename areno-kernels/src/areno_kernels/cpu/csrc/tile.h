@@ -1,7 +1,7 @@
-// The register tile behind every matrix product, attention's included.
+// This header defines the register tile behind every matrix product, including attention's.
 //
-// Each output is one chain of multiply-adds in the order of the shared dimension. Neither the
-// tile's size, nor blocking, nor which operand fills the lanes can change its bits.
+// Each output is one chain of multiply-adds in the order of the shared dimension. So the result is
+// bitwise the same for any tile size, any blocking, and whichever operand fills the lanes.
 #pragma once
 
 #include <array>
@@ -11,7 +11,7 @@
 constexpr i64 kTileRows = kLanes == 16 ? 8 : 6;  // AVX-512 has twice the registers
 constexpr i64 kTileCols = 2 * kLanes;
 
-// A matrix with any strides.
+// A Strided is a matrix with any strides.
 template <class T>
 struct Strided {
   const T* data;
@@ -22,7 +22,7 @@ struct Strided {
 };
 using View = Strided<float>;
 
-// A matrix whose rows are contiguous.
+// A Rows is a matrix whose rows are contiguous.
 template <class T>
 struct Rows {
   T* data;
@@ -34,7 +34,7 @@ struct Rows {
 using In = Rows<const float>;
 using Out = Rows<float>;
 
-// Memory to pull into the cache while a tile computes: `step` bytes per turn of its loop.
+// A Prefetch names memory to pull into the cache while a tile computes, `step` bytes per iteration.
 struct Prefetch {
   const void* next = nullptr;
   i64 step = 0;
