@@ -15,7 +15,6 @@ import floors
 from areno import ops
 from areno.api import SamplingParams
 from areno.base.config import ArenoConfig, InferenceConfig
-from areno.checkpoint.source import Source
 from areno.trainer.driver import Driver
 from areno_kernels.cpu import native
 from grpo_work import MODEL
@@ -24,8 +23,8 @@ PROMPT_TOKENS, STEPS = 96, 48
 
 
 @contextmanager
-def decoding(worker: Driver, sequences: int) -> Iterator[Callable[[], object]]:
-    engine, params = worker.engine, SamplingParams(max_new_tokens=99, ignore_eos=True)
+def decoding(driver: Driver, sequences: int) -> Iterator[Callable[[], object]]:
+    engine, params = driver.engine, SamplingParams(max_new_tokens=99, ignore_eos=True)
     prompts = (random.choices(range(300, 40_000), k=PROMPT_TOKENS) for _ in range(sequences))
     requests = [engine.submit(prompt, params) for prompt in prompts]
     while len(engine.step()) < sequences:
@@ -35,12 +34,12 @@ def decoding(worker: Driver, sequences: int) -> Iterator[Callable[[], object]]:
         engine.abort(request)
 
 
-def step_seconds(worker: Driver, sequences: int) -> float:
-    with decoding(worker, sequences) as step:
+def step_seconds(driver: Driver, sequences: int) -> float:
+    with decoding(driver, sequences) as step:
         return median(floors.seconds("cpu", step) for _ in range(STEPS))
 
 
-def profile(worker: Driver, sequences: int) -> str:
+def profile(driver: Driver, sequences: int) -> str:
     """Of a worker that decodes eagerly, so that each kernel is a call of its own."""
     spent, names = Counter(), []
     pack, run = native.library.pack, native.library.run
@@ -55,7 +54,7 @@ def profile(worker: Driver, sequences: int) -> str:
         spent[names.pop()] += 1000 * (time.perf_counter() - start) / STEPS
 
     with (
-        decoding(worker, sequences) as step,
+        decoding(driver, sequences) as step,
         patch.multiple(native.library, pack=packing, run=running),
     ):
         for _ in range(STEPS):
@@ -76,10 +75,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     rounds = range(parser.parse_args().rounds)
     for name, kind in (("Served", InferenceConfig), ("In training", ArenoConfig)):
-        with closing(Driver(Source(MODEL), kind(runtime={"device": "cpu"}), None)) as worker:
-            weights = list(worker.local.model.parameters())
-            one = [(floors.bandwidth("cpu"), step_seconds(worker, 1)) for _ in rounds]
-            many = [(gemm_ceiling(), step_seconds(worker, 32)) for _ in rounds]
+        with closing(Driver(MODEL, kind(runtime={"device": "cpu"}))) as driver:
+            driver.start()
+            weights = list(driver.local.model.parameters())
+            one = [(floors.bandwidth("cpu"), step_seconds(driver, 1)) for _ in rounds]
+            many = [(gemm_ceiling(), step_seconds(driver, 32)) for _ in rounds]
             read, flops = sum(w.nbytes for w in weights), 2 * 32 * sum(w.numel() for w in weights)
         for count, work, unit, turns in ((1, read, "GB/s", one), (32, flops, "GFLOP/s", many)):
             limit, seconds = map(median, zip(*turns, strict=True))
@@ -90,9 +90,10 @@ def main() -> None:
                 flush=True,
             )
     eager = InferenceConfig(runtime={"device": "cpu", "eager_decode": True})
-    with closing(Driver(Source(MODEL), eager, None)) as worker:
+    with closing(Driver(MODEL, eager)) as driver:
+        driver.start()
         for count in (1, 32):
-            print(f"Served, {count} sequences, ms a step in each kernel: {profile(worker, count)}")
+            print(f"Served, {count} sequences, ms a step in each kernel: {profile(driver, count)}")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,6 @@ from areno import Trainer
 from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.api.rewards import compute_group_advantages
 from areno.base.config import InferenceConfig
-from areno.checkpoint.source import Source
 from areno.trainer.driver import Driver
 
 SHAPE_KEYS = (
@@ -158,8 +157,9 @@ def learning(bench: Bench) -> None:
 
 def decoding(bench: Bench, work: Work) -> None:
     config = InferenceConfig(runtime={"device": bench.device}, max_running_prompts=work.prompts)
-    with closing(Driver(Source(bench.checkpoint(work.shape)), config, None)) as worker:
-        engine = worker.engine
+    with closing(Driver(bench.checkpoint(work.shape), config)) as driver:
+        driver.start()
+        engine = driver.engine
         for prompt in work.draw_prompts(0):
             engine.submit(prompt, work.params.model_copy(update={"max_new_tokens": 200}))
         while len(engine.step()) < work.prompts:  # until every prompt is prefilled

@@ -16,7 +16,7 @@ def peaks(world_size: int, tp_size: int) -> harness.Result:
     with areno.Trainer(world_size, MODEL, custom_config=ArenoConfig(tp_size=tp_size)) as trainer:
         for _ in range(2):
             trainer.train(rows, sft_loss_fn)
-        others = getattr(trainer._driver._workers, "_processes", {}).values()
+        others = getattr(trainer._driver.workers, "_processes", {}).values()
         texts = [
             Path(f"/proc/{pid}/status").read_text() for pid in ("self", *(p.pid for p in others))
         ]

@@ -19,9 +19,9 @@ from hypothesis import HealthCheck, settings
 import families
 import forked
 import tiny
-from areno.base import process_pool as contained
+from areno.base import process_pool
 from areno.ops import dispatch
-from areno.trainer import worker as rank
+from areno.trainer import worker
 from commands import GROUP_REWARD, write_rows
 
 settings.register_profile(
@@ -61,10 +61,10 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def quick_processes(request, monkeypatch):
     if not request.node.get_closest_marker("spawns"):
-        for module in ("areno.distributed.worker_group", "areno.agents.hosts"):
+        for module in ("areno.distributed.worker_group", "areno_serve.agents.hosts"):
             monkeypatch.setattr(f"{module}.get_context", lambda _: forked.CONTEXT)
-        pool = partial(contained.ProcessPoolExecutor, context=forked.CONTEXT)
-        monkeypatch.setattr(contained, "ProcessPoolExecutor", pool)
+        pool = partial(process_pool.ProcessPoolExecutor, context=forked.CONTEXT)
+        monkeypatch.setattr(process_pool, "ProcessPoolExecutor", pool)
 
 
 @pytest.fixture(scope="session")
@@ -135,4 +135,4 @@ def project(tmp_path, ckpt, monkeypatch):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(rank, "load_model", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(worker, "load_model", lambda *_: pytest.fail("the weights were loaded"))

@@ -17,6 +17,7 @@ SNAPSHOT = Path(__file__).with_name("public_surface.txt")
 MODULES = (
     *("areno", "areno.api", "areno.api.agentic", "areno.api.rewards", "areno.api.roles"),
     *("areno.models.base", "areno.models.registry", "areno.plugin", "areno.testing"),
+    "areno_algos.policy",
 )
 PROTOCOLS = ("__call__", "__len__", "__enter__", "__aenter__")
 # Of these classes, only these members are public. "()" is the constructor.
@@ -36,21 +37,27 @@ PARTLY_PUBLIC = {
     "RMSNorm": "() forward share_among",
     "Rotary": "() __call__",
     "SparseMLP": "()",
-    "Forest": "tokens positions upload",
+    "Forest": "tokens positions image_places upload",
     "Group": "size rank cut fan_in fan_out",
-    "Linear": "() weight out_sizes split_inputs split_outputs forward",
-    "Loss": "bind __call__",
+    "Linear": "() weight out_sizes tp split_inputs split_outputs forward",
+    "Loss": "bind __call__ evaluate divisor skip_zero_advantages needs_entropy needs_ref",
     "LossBatch": "logprobs rollout_logprobs advantages sequence_ids lengths ref_logprobs "
-    "entropy proximal_logprobs sequence_sums sequence_mean",
-    "RewardConfig": "refuse_given",
-    "RolloutConfig": "refuse_given",
+    "entropy proximal_logprobs sequence_sums sequence_mean with_rollout_logprobs "
+    "values old_values returns",
+    "PolicyAlgorithm": "() loss_name update",
+    "PolicyConfig": "loss_settings",
+    "Router": "() weight scores choose weigh",
+    "RewardConfig": "refuse_given sampling_params",
+    "RolloutConfig": "refuse_given sampling_params",
     "RolloutSession": "base_url api_key max_running_prompts get_base_url finish_requests "
     "train_batch __aenter__",
     "RunConfig": "refuse_given",
-    "Sample": "example group response reward rewards row prompt token_rewards to_train",
-    "SamplingParams": "()",
+    "Sample": "example group response reward rewards row prompt turn_lengths token_rewards "
+    "to_train",
+    "SamplingParams": "() is_greedy truncates",
     "ArenoConfig": "()",
-    "Step": "examples number trainer metrics samples more_examples sample score train train_critic",
+    "Step": "examples number trainer metrics samples more_examples sample score train "
+    "train_role train_critic",
     "TrainSequence": "() from_rollout response_indices trained_indices",
     "Vision": "()",
 }
@@ -59,7 +66,17 @@ PARTLY_PUBLIC = {
 # Core calls these classes' methods, and plugins override them: an override takes no new parameter.
 SUBCLASSED = {
     *("Algorithm", "Attention", "Block", "Decoder", "DeltaMixer", "Embedding", "Experts"),
-    *("GatedMLP", "ImageReader", "Linear", "Mixer", "ModelAdapter", "RMSNorm", "Rotary", "Router"),
+    *(
+        "GatedMLP",
+        "ImageReader",
+        "Linear",
+        "Mixer",
+        "ModelAdapter",
+        "PolicyAlgorithm",
+        "RMSNorm",
+        "Rotary",
+        "Router",
+    ),
     *("Splittable", "TaggedParser", "ToolParser", "Tracker"),
 }
 FIXED = " fixed"

@@ -35,6 +35,7 @@ def registered():
 
 def commands(command=main, path="command areno"):
     yield path
+    command.get_params(click.Context(command))  # a command may make its flags on first use
     for each in command.params:
         yield from (f"{path} {flag}" for flag in (*each.opts, *each.secondary_opts))
         choices = getattr(each.type, "choices", ())

@@ -25,7 +25,7 @@ from areno.api import (
     gspo_loss_fn,
 )
 from areno.batch.sequences import Draw
-from areno.trainer import driver as worker
+from areno.trainer import driver
 from commands import areno as command
 from commands import lines, succeeds, write_rows
 from servers import script
@@ -76,8 +76,8 @@ def run(project, byte_ckpt):
 
 @pytest.fixture
 def trained(monkeypatch):
-    rows, train = [], worker.Worker.train
-    monkeypatch.setattr(worker.Worker, "train", lambda *a: rows.extend(a[1][0]) or train(*a))
+    rows, train = [], driver.Driver.train
+    monkeypatch.setattr(driver.Driver, "train", lambda *a: rows.extend(a[2]) or train(*a))
     return rows
 
 

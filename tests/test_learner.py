@@ -14,7 +14,7 @@ from areno.base.config import OptimizerConfig
 from areno.batch.sequences import Draw
 from areno.distributed.group import Cut
 from areno.engine import sampler
-from areno.learner import targets as readouts
+from areno.learner import forward
 from areno.learner.learner import Learner
 from areno.learner.limits import MicroBatchLimits
 from areno.learner.moments import Moments
@@ -75,7 +75,7 @@ def test_forest_gradients_equal_those_of_sequences_run_one_by_one(
 
     loss_fn = partial({"grpo": grpo_loss_fn, "gspo": gspo_loss_fn}[name], clip_eps=0.1)
     for tokens in (1, rng.randint(5, 40), 10_000):
-        monkeypatch.setattr(readouts, "LOGITS_PER_CHUNK", tiny.VOCAB * rng.choice([1, 5, 999]))
+        monkeypatch.setattr(forward, "LOGITS_PER_CHUNK", tiny.VOCAB * rng.choice([1, 5, 999]))
         mini_bs, recompute = rng.choice([None, 1, 3]), rng.random() < 0.5
         metrics = accumulate(model, rows, loss_fn, tokens, mini_bs, recompute)
         assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-5)
@@ -101,7 +101,7 @@ def test_shared_prompts_and_zero_advantages_are_not_computed(ckpt):
         for first, advantage in ((4, 1), (5, -2), (6, 0))
     ]
     metrics = accumulate(tiny.ours(ckpt), rows, grpo_loss_fn)
-    assert (metrics["sequence_tokens"], metrics["computed_tokens"]) == (78, 20 + 5 + 5)
+    assert metrics["computed_tokens"] == 20 + 5 + 5
     assert metrics["loss"] == pytest.approx(1 / 3)  # the skipped row still counts in the divisor
 
 
@@ -158,7 +158,7 @@ def both_sides(logits, params):
         tp=SimpleNamespace(size=1),
         vocabulary=Cut(1, 0, width, width),
     )
-    return list(sampled), readouts._score(model, logits, torch.tensor(tokens), draws, False)[
+    return list(sampled), forward._score(model, logits, torch.tensor(tokens), draws, False)[
         0
     ].tolist()
 
@@ -248,7 +248,7 @@ def test_a_non_finite_gradient_changes_nothing(ckpt):
 
 @pytest.mark.parametrize("tokens", [1, 30, 10_000])
 def test_pairs_stay_whole_and_entropy_has_its_gradient(ckpt, backend, monkeypatch, tokens):
-    monkeypatch.setattr(readouts, "LOGITS_PER_CHUNK", 3 * tiny.VOCAB)
+    monkeypatch.setattr(forward, "LOGITS_PER_CHUNK", 3 * tiny.VOCAB)
     rng, model, reference = random.Random(0), tiny.ours(ckpt), tiny.oracle(ckpt)
     rows = [TrainSequence(tokens=rng.choices(range(4), k=rng.randint(3, 9))) for _ in range(6)]
 
@@ -293,7 +293,7 @@ def test_offloaded_moments_visit_the_device_and_come_home():
     moments = Moments(5, torch.device("cpu"))
     for step in (1, 2):
         # "cpu:0" counts as another device, so this takes the copying path.
-        for _, mean, _ in moments.pieces(torch.device("cpu", 0), step):
+        for _, mean, _ in moments.chunks(torch.device("cpu", 0), step):
             assert mean.data_ptr() != moments._values.data_ptr()
             mean += 1
     assert moments._values[0].tolist() == [2] * 5

@@ -19,7 +19,7 @@ from areno import api
 from areno.api import ArenoConfig, ArenoError, SamplingParams, TrainSequence
 from areno.api.roles import ModelRole
 from areno.base.plugins.registry import installed
-from areno.distributed import rendezvous as follower
+from areno.distributed import rendezvous
 from areno.distributed.group import Group
 from areno.models.registry import register_adapter
 from areno.plugin import loss
@@ -281,10 +281,10 @@ def run_episode(example, client):
 @pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux's scheduler")
 def test_gloos_threads_give_up_preemption_and_the_callers_does_not():
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(follower._schedule, os.SCHED_BATCH).result()
+        pool.submit(rendezvous._schedule, os.SCHED_BATCH).result()
         is_allowed = pool.submit(os.sched_getscheduler, 0).result() == os.SCHED_BATCH
     if not is_allowed or os.sched_getscheduler(0) != os.SCHED_OTHER:
         pytest.skip("this process cannot choose its policy")
-    with follower._new_threads_never_preempt(), ThreadPoolExecutor(1) as pool:
+    with rendezvous._new_threads_never_preempt(), ThreadPoolExecutor(1) as pool:
         assert pool.submit(os.sched_getscheduler, 0).result() == os.SCHED_BATCH
     assert os.sched_getscheduler(0) == os.SCHED_OTHER

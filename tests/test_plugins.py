@@ -52,7 +52,7 @@ def test_every_hook_registers(install, kind):
     ("source", "words"),
     [
         ("import not_installed", "No module named 'not_installed'"),
-        ("ARENO_API_VERSION = 2", "built for plugin API 2, and this areno-core has 1. Upgrade"),
+        ("ARENO_API_VERSION = 3", "built for plugin API 3, and this areno-core has 2. Upgrade"),
         ("ARENO_API_VERSION = '1.0'", "built for plugin API '1.0'"),
         ("from areno.plugin import NewThing", "It may need a newer plugin API"),
         ("raise SystemExit('needs CUDA')", "needs CUDA"),
@@ -77,8 +77,8 @@ def test_a_broken_plugin_is_reported_and_spares_the_rest(install, source, words)
 
 def test_a_missing_extra_is_no_fault_and_a_broken_proxy_is(install, monkeypatch):
     monkeypatch.setitem(sys.modules, "openai", None)
-    monkeypatch.delitem(sys.modules, "areno_serve.clients", raising=False)
-    monkeypatch.delattr("areno_serve.clients", raising=False)
+    monkeypatch.delitem(sys.modules, "areno_serve.agents.clients", raising=False)
+    monkeypatch.delattr("areno_serve.agents.clients", raising=False)
     with pytest.raises(ArenoError, match="pip install openai"):
         installed().load("proxies", "client")
     assert areno("check").exit_code == 0
@@ -89,9 +89,9 @@ def test_a_missing_extra_is_no_fault_and_a_broken_proxy_is(install, monkeypatch)
 def test_an_extra_that_is_there_but_broken_is_a_fault(tmp_path, monkeypatch):
     (tmp_path / "openai.py").write_text("import its_own_need")
     monkeypatch.syspath_prepend(tmp_path)
-    for name in ("openai", "areno_serve.clients"):
+    for name in ("openai", "areno_serve.agents.clients"):
         monkeypatch.delitem(sys.modules, name, raising=False)
-    monkeypatch.delattr("areno_serve.clients", raising=False)
+    monkeypatch.delattr("areno_serve.agents.clients", raising=False)
     result = areno("check")
     assert result.exit_code == 1 and "its_own_need" in result.output
 

@@ -38,17 +38,17 @@ def opened(folder, world_size=1, dtype="bfloat16", runtime=None, **settings):
 def test_p19_small_updates_survive_bf16_and_checkpoints(ckpt, tmp_path, offload):
     for block in range(10):
         with opened(ckpt, optimizer={"lr": 1e-5, "state_offload": offload}) as trainer:
-            worker = trainer._driver
-            weight = worker.local.model.layers[0].mlp.down.weight
+            driver = trainer._driver
+            weight = driver.local.model.layers[0].mlp.down.weight
             if block:
-                worker.restore(tmp_path / str(block - 1))
+                driver.restore(tmp_path / str(block - 1))
             else:
                 weight.data.fill_(1)
             for _ in range(100):
                 weight.grad = torch.ones_like(weight, dtype=torch.float32)
-                worker.local.learners["actor"].optimizer.step()
-            worker.save(tmp_path / str(block))
-            worker.save_state(tmp_path / str(block))
+                driver.local.learners["actor"].optimizer.step()
+            driver.save(tmp_path / str(block))
+            driver.save_state(tmp_path / str(block))
     # 100 steps are less than half the gap below 1 in bf16, so only the masters carry them over.
     assert tiny.oracle(tmp_path / "0").model.layers[0].mlp.down_proj.weight.eq(1).all()
     rounded = tiny.oracle(tmp_path / "9").model.layers[0].mlp.down_proj.weight

@@ -18,7 +18,7 @@ import torch
 
 from areno import Trainer
 from areno.api import ArenoConfig, ArenoError, TrainSequence
-from areno.distributed import heartbeat as watch
+from areno.distributed import heartbeat
 from areno.distributed.worker_group import DistributedWorkerGroup
 from areno.plugin import loss
 from areno.run.rollout.sampling import AnswerSampler
@@ -58,16 +58,16 @@ def is_gone(process):
 def test_a_lost_rank_is_named_soon_and_the_run_resumes(
     project, monkeypatch, layout, order, blow, words
 ):
-    ranks, struck, samplers = [], [], DistributedWorkerGroup.samplers
+    ranks, struck, samplers = [], [], DistributedWorkerGroup.on_samplers
 
     def striking(team, method, *arguments):
-        if method == order and Path("out/step_000002").exists() and not struck:
+        if method.__name__ == order and Path("out/step_000002").exists() and not struck:
             ranks.extend(psutil.Process(process.pid) for process in team._processes.values())
             ranks[-1].send_signal(blow)
             struck.append(time.monotonic())
         return samplers(team, method, *arguments)
 
-    monkeypatch.setattr(DistributedWorkerGroup, "samplers", striking)
+    monkeypatch.setattr(DistributedWorkerGroup, "on_samplers", striking)
     result = areno(f"{RUN} --max-steps 4 --worker-timeout-s 3 --world-size {layout}")
     assert result.exit_code == 1 and f"Error: {words}" in result.output
     assert "go on from step 2" in result.output
@@ -124,18 +124,18 @@ def test_two_torchrun_nodes_lose_a_worker_restart_and_finish(project):
 
 
 def test_a_rollout_error_during_an_update_still_saves_a_whole_checkpoint(project, monkeypatch):
-    orders, trainers, collect = [], DistributedWorkerGroup.trainers, AnswerSampler._collect
+    orders, trainers, collect = [], DistributedWorkerGroup.on_trainers, AnswerSampler._collect
 
-    def counting(team, method, *arguments, **options):
-        orders.append(method)
-        return trainers(team, method, *arguments, **options)
+    def counting(team, while_waiting, method, *arguments):
+        orders.append(method.__name__)
+        return trainers(team, while_waiting, method, *arguments)
 
     def failing(sampler):
         if orders.count("train") == 3:
             raise ArenoError("the rollout broke")
         collect(sampler)
 
-    monkeypatch.setattr(DistributedWorkerGroup, "trainers", counting)
+    monkeypatch.setattr(DistributedWorkerGroup, "on_trainers", counting)
     monkeypatch.setattr(AnswerSampler, "_collect", failing)
     layout = "--world-size 2 --rollout-devices 1 --max-staleness 1"
     assert "the rollout broke" in areno(f"{RUN} --max-steps 5 --save-interval 9 {layout}").output
@@ -145,15 +145,15 @@ def test_a_rollout_error_during_an_update_still_saves_a_whole_checkpoint(project
 
 
 def test_a_rank_that_freezes_as_it_starts_is_named(project, monkeypatch):
-    have_all_come = watch.HeartbeatMonitor.have_all_come
+    have_all_joined = heartbeat.HeartbeatMonitor.have_all_joined
 
     def freezing(self):
         with suppress(ProcessLookupError):
-            os.kill(self._processes[1].pid, signal.SIGSTOP if not self.verdict else 0)
-        return have_all_come(self)
+            os.kill(self._processes[1].pid, signal.SIGSTOP if not self.failure else 0)
+        return have_all_joined(self)
 
-    monkeypatch.setattr(watch.HeartbeatMonitor, "have_all_come", freezing)
-    monkeypatch.setattr(watch, "_BEATS_TO_START", 2)
+    monkeypatch.setattr(heartbeat.HeartbeatMonitor, "have_all_joined", freezing)
+    monkeypatch.setattr(heartbeat, "_BEATS_TO_START", 2)
     assert "Rank 1 has not answered" in areno(f"{RUN} --world-size 2 --worker-timeout-s 1").output
 
 
@@ -165,7 +165,7 @@ def test_ranks_draw_alike_in_a_loss_and_an_idle_engine_notices_a_death(ckpt):
 
     with Trainer(2, ckpt, custom_config=ArenoConfig(tp_size=2)) as trainer:
         assert trainer.train([TrainSequence(tokens=[3, 4, 5])], loss()(drawing))["apart"] == 0
-        os.kill(trainer._driver._workers._processes[1].pid, signal.SIGKILL)
+        os.kill(trainer._driver.workers._processes[1].pid, signal.SIGKILL)
         deadline = time.monotonic() + 20
         with pytest.raises(ArenoError, match="Rank 1 died"):
             trainer._driver.service.run(lambda: time.monotonic() > deadline, survive_errors=True)

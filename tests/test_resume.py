@@ -22,8 +22,7 @@ from areno.engine.engine import Engine
 from areno.engine.rollouts import Rollouts
 from areno.learner import training_state
 from areno.run import folder
-from areno.trainer import driver as worker
-from areno.trainer import memory_plan as sizing
+from areno.trainer import driver, memory_plan
 from commands import areno, lines, succeeds, write_rows
 
 RUN = "run recipe.toml --reward-in-process"
@@ -90,7 +89,7 @@ def test_every_algorithm_resumes_to_the_same_bits(
         f"--lr 1e-2 --lr-warmup-steps 2 --lr-decay-steps 6 {own} {lora}"
     )
     succeeds(f"{command} --save-path unbroken")
-    at_call(monkeypatch, worker.Worker, "train", 3, interrupt)
+    at_call(monkeypatch, driver.Driver, "train", 3, interrupt)
     assert areno(f"{command} --save-path out --resume").exit_code == 1
     assert "Resumed after step" in succeeds("train --save-path out --resume")
     assert tensors("out") == tensors("unbroken")
@@ -182,7 +181,7 @@ def test_p15_each_prompt_is_trained_once_across_a_stop(project, monkeypatch):
 @pytest.fixture
 def full_disk(monkeypatch):
     """The system itself refuses the writes of the saves that are listed."""
-    failing, calls, save = set(), itertools.count(1), worker.Worker.save_state
+    failing, calls, save = set(), itertools.count(1), driver.Driver.save_state
 
     def cramped(*arguments):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -193,7 +192,7 @@ def full_disk(monkeypatch):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    monkeypatch.setattr(worker.Worker, "save_state", cramped)
+    monkeypatch.setattr(driver.Driver, "save_state", cramped)
     return failing
 
 
@@ -226,8 +225,8 @@ def test_a_truncated_newest_checkpoint_is_set_aside(project, name):
 
 def test_the_recorded_micro_batch_budget_outlasts_a_change_of_memory(project, monkeypatch):
     with monkeypatch.context() as tight:
-        tight.setattr(worker, "available_bytes", lambda: 10**7)
-        tight.setattr(sizing, "_SMALLEST_BUDGET", 64)
+        tight.setattr(memory_plan, "available_bytes", lambda: 10**7)
+        tight.setattr(memory_plan, "_SMALLEST_BUDGET", 64)
         succeeds(f"{RUN} --max-steps 4 --save-path unbroken")
         succeeds(f"{RUN} --max-steps 2")
     assert "--max-steps 2 -> 4" in succeeds(f"{RUN} --max-steps 4 --resume")
@@ -302,7 +301,7 @@ def test_logs_that_a_full_disk_refuses_are_written_later(project, monkeypatch):
     succeeds(f"{command} --save-path unbroken")
     for call, soft in ((2, 7000), (5, limits[0])):
         limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (soft, limits[1]))
-        at_call(monkeypatch, worker.Worker, "train", call, limit)
+        at_call(monkeypatch, driver.Driver, "train", call, limit)
     try:
         assert "samples.jsonl is behind" in succeeds(command)
     finally:

@@ -14,7 +14,7 @@ import pytest
 from areno.api import RewardRecord
 from areno.engine.rollouts import Rollouts
 from areno.rewards.spec import RewardSpec
-from areno.trainer import driver as worker
+from areno.trainer import driver
 from commands import areno, lines, succeeds
 
 pytestmark = pytest.mark.spawns
@@ -56,8 +56,8 @@ def test_p23_an_unscored_sample_is_excluded_and_counted(project, monkeypatch, ba
         "import os\ndef reward_fn(r):\n    n = r.metadata['sample_index']\n"
         f"    return {bad} if n == 1 else [1, 0, 0, 1][n]"
     )
-    trained, train = [], worker.Worker.train
-    monkeypatch.setattr(worker.Worker, "train", lambda *a: trained.extend(a[1][0]) or train(*a))
+    trained, train = [], driver.Driver.train
+    monkeypatch.setattr(driver.Driver, "train", lambda *a: trained.extend(a[2]) or train(*a))
     assert "line 1 is left out" in succeeds(f"{ONE_GROUP} --algo dr_grpo")
     assert [row.advantages[-1] for row in trained] == pytest.approx([1 / 3, -2 / 3, 1 / 3])
     assert rewards() == [1, None, 0, 1]

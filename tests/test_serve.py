@@ -5,7 +5,7 @@ import json
 import threading
 import urllib.error
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import jsonschema
 import openai
@@ -16,11 +16,12 @@ import torch
 import agents
 import tiny
 from areno.engine.executor import Executor
-from areno.internal import Servable, choose_parser
+from areno.internal import choose_parser, inference_driver, open_chat
 from areno_serve.app import Api
 from areno_serve.callers import one_key
 from areno_serve.listener import HttpThread, bind
 from areno_serve.model import Model
+from areno_serve.settings import ServeConfig
 from servers import client_for, metrics, script
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -46,12 +47,12 @@ TOKENIZER = tiny.byte_tokenizer()
 
 @contextmanager
 def serving(path, parser=None, key=None, max_queue=64, ranks=(), fetch=False, **options):
-    servable, done = Servable.open(str(path), **options), threading.Event()
-    stack = ExitStack()
-    service = stack.enter_context(servable.load(16, *ranks))
-    model = Model(
-        "tiny", service, servable.chat, choose_parser(servable.chat.template, parser), fetch
-    )
+    sizes = dict(zip(("world_size", "tp_size"), ranks, strict=False))
+    driver = inference_driver(str(path), "hf", max_running_prompts=16, **sizes)
+    chat, done = open_chat(driver, ServeConfig(model_path=str(path), **options)), threading.Event()
+    driver.start()
+    service = driver.service
+    model = Model("tiny", service, chat, choose_parser(chat.template, parser), fetch)
     thread = threading.Thread(target=service.run, args=(done.is_set, True))
     thread.start()
     try:
@@ -62,7 +63,7 @@ def serving(path, parser=None, key=None, max_queue=64, ranks=(), fetch=False, **
     finally:
         done.set()
         thread.join()
-        stack.close()
+        driver.close()
 
 
 @pytest.fixture(scope="module")

@@ -100,9 +100,13 @@ def test_a_grpo_step_is_the_cpus(gpu, ckpt, family, name, sampling, settings):
 def test_a_decode_step_waits_once_with_the_next_one_queued(
     gpu, ckpt, family, monkeypatch, name, sampling
 ):
-    order, begin, end = [], sampler.Picking.__init__, sampler.Picking.picks
-    monkeypatch.setattr(sampler.Picking, "__init__", lambda *a: order.append("queue") or begin(*a))
-    monkeypatch.setattr(sampler.Picking, "picks", lambda self: order.append("wait") or end(self))
+    order, begin, end = [], sampler.PendingOutputs.__init__, sampler.PendingOutputs.wait
+    monkeypatch.setattr(
+        sampler.PendingOutputs, "__init__", lambda *a: order.append("queue") or begin(*a)
+    )
+    monkeypatch.setattr(
+        sampler.PendingOutputs, "wait", lambda self: order.append("wait") or end(self)
+    )
     with opened(ckpt if name == "qwen3" else family(name, True), "cuda") as trainer:
         engine = trainer._driver.engine
         engine.submit(PROMPTS[1], SamplingParams(max_new_tokens=9, ignore_eos=True, **sampling))

@@ -6,6 +6,7 @@ their losses by name or import them late.
 
 from areno.plugin import Loaders, hookimpl, lazy
 
+ARENO_API_VERSION = 2
 GROUP_ADVANTAGES = ("normalised", "centred", "leave_one_out")
 _ALGORITHMS = {
     "grpo": "group:GRPO",
@@ -35,7 +36,7 @@ def areno_algorithms() -> Loaders:
 
 @hookimpl
 def areno_losses() -> Loaders:
-    return {name: lazy(f"areno_algos.losses:{name}") for name in _ALGORITHMS}
+    return {name: lazy(f"areno_algos.losses:{name}") for name in (*_ALGORITHMS, "clipped_value")}
 
 
 @hookimpl

@@ -1,11 +1,9 @@
 """Wraps any policy loss in the options that they all share."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
-from areno.plugin import Loss, LossBatch, Terms
+from areno.plugin import Loss, LossBatch, Terms, loss
 from areno_algos.losses import kl_estimate, ratio_of
 from areno_algos.options import PolicyConfig
 
@@ -18,7 +16,7 @@ def with_options(base: Loss, config: PolicyConfig) -> Loss:
         inner = batch
         weight = torch.ones_like(batch.advantages)
         if config.decoupled:
-            inner = replace(batch, rollout_logprobs=batch.proximal_logprobs)
+            inner = batch.with_rollout_logprobs(batch.proximal_logprobs)
             weight = ratio_of(batch.proximal_logprobs - batch.rollout_logprobs)
             cap = config.importance_cap
             if config.importance_sampling == "truncate":
@@ -45,10 +43,9 @@ def with_options(base: Loss, config: PolicyConfig) -> Loss:
         return total, {**own_metrics, **metrics}
 
     regularised = bool(config.kl_coef or config.entropy_coef)
-    return Loss(
-        terms,
-        base.divisor,
+    return loss(
+        divisor=base.divisor,
         skip_zero_advantages=base.skip_zero_advantages and not regularised,
         needs_entropy=base.needs_entropy or bool(config.entropy_coef),
         needs_ref=base.needs_ref or bool(config.kl_coef),
-    )
+    )(terms)

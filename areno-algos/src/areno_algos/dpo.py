@@ -45,6 +45,10 @@ def _chats(row: Row) -> tuple[list[Any], int]:
 
 
 class DPOConfig(RunConfig):
+    chosen_key: str | None = None
+    """The column with the preferred response."""
+    rejected_key: str | None = None
+    """The column with the other response."""
     dpo_beta: float = Field(0.1, gt=0)
     """How tightly the model is held to the reference."""
     label_smoothing: float = Field(0.0, ge=0, lt=0.5)
@@ -54,7 +58,7 @@ class DPOConfig(RunConfig):
 
     @model_validator(mode="after")
     def _pairs_stay_whole(self) -> Self:
-        self.refuse_given("in DPO", "answer_key", "response_key", "text_key")
+        self.refuse_given("in DPO", "answer_key")
         if (self.mini_bs or 0) % 2:
             raise ValueError("--mini-bs counts two rows for a pair, so it must be even.")
         return self
@@ -66,7 +70,7 @@ class DPO(Algorithm[DPOConfig]):
     def __init__(self, config: DPOConfig) -> None:
         super().__init__(config)
         self._reference: dict[tuple[str, int, int], array[float]] = {}
-        self._lora = config.sdk_config().lora is not None
+        self._lora = bool(config.lora_rank or config.lora_adapter_path)
 
     def check(self, row: Row) -> None:
         for side in _SIDES:

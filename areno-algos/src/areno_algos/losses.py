@@ -119,6 +119,17 @@ def ppo(
     return terms + kl_loss_coef * kl, {**metrics, "kl": kl}
 
 
+@loss(divisor="tokens")
+def clipped_value(batch: LossBatch, clip: float = 0.5, coef: float = 0.5) -> Terms:
+    """PPO's loss for the critic is a token mean of coef * max((V - R)^2, (V' - R)^2), where V' is
+    the value V kept within `clip` of its old value."""
+    values, old, returns = batch.values, batch.old_values, batch.returns
+    free = (values - returns).square()
+    clipped = (values.clamp(old - clip, old + clip) - returns).square()
+    metrics = {"value_mean": values, "value_clip_frac": clipped > free}
+    return coef * torch.maximum(free, clipped), metrics
+
+
 @loss(divisor="tokens", skip_zero_advantages=True)
 def distill(batch: LossBatch) -> Terms:
     """-r A as a token mean. With A = log teacher - log student at the sampled token, its value

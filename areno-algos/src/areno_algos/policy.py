@@ -9,6 +9,8 @@ from areno_algos.options import PolicyConfig
 if TYPE_CHECKING:
     from areno.plugin import Step
 
+__all__ = ["PolicyAlgorithm", "PolicyConfig"]
+
 P = TypeVar("P", bound=PolicyConfig)
 
 
@@ -16,14 +18,14 @@ class PolicyAlgorithm(Algorithm[P]):
     loss_name: str
 
     def __init__(self, config: P) -> None:
-        from areno.plugin import Loss
+        from areno.plugin import Loss, loss
         from areno_algos.corrections import with_options
 
         super().__init__(config)
         stock = {name: getattr(config, key) for name, key in config.loss_settings.items()}
         parameters = config.loss_params if config.loss else stock
         found = load_named("losses", config.loss or self.loss_name, parameters)
-        base = found if isinstance(found, Loss) else Loss(found)
+        base = found if isinstance(found, Loss) else loss()(found)
         if base.divisor == "pairs":
             raise ArenoError(
                 f"The loss {config.loss} reads pairs, which {config.algo} has none of."

@@ -50,10 +50,15 @@ class PPO(PolicyAlgorithm[PPOConfig]):
 
     def roles(self) -> list[ModelRole]:
         config = self.config
-        critic = ModelRole("critic", config.critic_ckpt or config.ckpt, True, config.critic_lr)
+        path = config.critic_ckpt or config.ckpt
+        critic = ModelRole(
+            "critic", path, trainable=True, optimizer_lr=config.critic_lr, head="value"
+        )
         return [*super().roles(), critic]
 
     def step(self, step: "Step") -> None:
+        from areno_algos.losses import clipped_value
+
         config, samples = self.config, [s for s in step.sample() if s.to_train().trained_indices()]
         rows = [sample.to_train() for sample in samples]
         for row, sample, values in zip(rows, samples, step.score("critic", rows), strict=True):
@@ -62,9 +67,8 @@ class PPO(PolicyAlgorithm[PPOConfig]):
             row.advantages, row.returns = gae(
                 values, row.trained_indices(), rewards, config.gamma, config.lam
             )
-        step.train_critic(
-            rows, config.value_clip_eps, config.value_loss_coef, config.updates_per_rollout
-        )
+        value_loss = clipped_value.bind(clip=config.value_clip_eps, coef=config.value_loss_coef)
+        step.train_role("critic", rows, value_loss, config.updates_per_rollout)
         if rows and step.number > config.critic_warmup_steps:
             _whiten(rows)
             self.update(step, rows)

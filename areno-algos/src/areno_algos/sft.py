@@ -39,12 +39,15 @@ def _chat(row: Row) -> tuple[Any, int]:
     return row.get("messages"), 0
 
 
-class SFT(Algorithm[RunConfig]):
-    config_type = RunConfig
+class SFTConfig(RunConfig):
+    response_key: str | None = None
+    """The column with the response to imitate."""
+    text_key: str | None = None
+    """The column with plain text to imitate."""
 
-    def __init__(self, config: RunConfig) -> None:
-        super().__init__(config)
-        config.refuse_given("in SFT", "chosen_key", "rejected_key")
+
+class SFT(Algorithm[SFTConfig]):
+    config_type = SFTConfig
 
     def check(self, row: Row) -> None:
         if row.get("messages") is not None:

@@ -4,14 +4,6 @@ What is public: this module, `areno.api`, `areno.models`, `areno.plugin` and `ar
 Every other module is internal, and may change in any release.
 """
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from areno.base.plugins.lazy import exporter
-
-if TYPE_CHECKING:
-    from areno.base.config import OptimizerConfig as OptimizerConfig
-    from areno.base.config import RuntimeConfig as RuntimeConfig
-    from areno.compat.trainer import Trainer as Trainer
-    from areno.run.program import train as train
-
-__all__, __getattr__ = exporter(__name__, __file__)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -114,7 +114,7 @@ class PerLayerInputs(nn.Module):
     def forward(self, x: Tensor, forest: Forest) -> Tensor:
         """Returns the inputs [tokens, layers, width]. Image tokens are looked up as padding."""
         tokens = forest.tokens
-        if places := [place for place, token in forest.marks if token.image]:
+        if places := forest.image_places:
             tokens = tokens.index_fill(0, forest.upload(places), self._pad)
         looked_up = self.embedding(tokens).to(x.dtype) * self._width**0.5
         projected = self.projection(x) * x.shape[1] ** -0.5

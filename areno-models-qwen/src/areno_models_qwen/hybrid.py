@@ -65,8 +65,9 @@ class GatedDeltaNet(DeltaMixer):
     def split(self, tp: Group) -> None:
         super().split(tp)
         self.project.split_outputs(tp, *map(tp.cut, self.project.out_sizes))
+        heads = tp.cut(len(self.A_log))
         for leaf in ("A_log", "dt_bias"):
-            shrink(self, leaf, self.project.cuts["weight"][-1])
+            shrink(self, leaf, heads)
         self.norm.share_among(tp)
         self.out_proj.split_inputs(tp)
 

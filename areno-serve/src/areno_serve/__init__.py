@@ -11,6 +11,8 @@ def areno_commands() -> Loaders:
 @hookimpl
 def areno_proxies() -> Loaders:
     return {
-        "server": lazy("areno_serve.proxy:Proxy"),
-        "client": lazy("areno_serve.clients:new_client"),
+        "server": lazy("areno_serve.agents.proxy:Proxy"),
+        "runner": lazy("areno_serve.agents.runner:EpisodeRunner"),
+        # Core does not use this, but `areno check` loads it, and so finds a broken `openai`.
+        "client": lazy("areno_serve.agents.clients:new_client"),
     }

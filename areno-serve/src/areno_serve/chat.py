@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from areno.internal import Text, TokenEvent
+from areno.internal import SamplerOutput, Text
 from areno_serve.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body, Fields
 from areno_serve.callers import Caller
 from areno_serve.choice import Call, Choice, Delta
@@ -173,16 +173,16 @@ class ChatCompletion(Exchange):
             _CHUNK, [{"index": choice.index, "finish_reason": finish_reason} | fields]
         )
 
-    def _entry(self, event: TokenEvent) -> Json:
+    def _entry(self, event: SamplerOutput) -> Json:
         vocabulary = self.generation.caller.model.vocabulary
 
         def entry(token: int, logprob: float) -> Json:
             data = list(vocabulary.bytes_of(token))
             return {"token": vocabulary.text_of(token), "logprob": logprob, "bytes": data}
 
-        assert event.logprobs is not None
-        top = [entry(*pair) for pair in event.logprobs.top]
-        return entry(event.token, event.logprobs.logprob) | {"top_logprobs": top}
+        assert event.top_logprobs is not None
+        top = [entry(*pair) for pair in event.top_logprobs.top]
+        return entry(event.token, event.top_logprobs.logprob) | {"top_logprobs": top}
 
 
 def message_of(choice: Choice) -> Json:

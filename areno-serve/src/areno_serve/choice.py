@@ -1,13 +1,13 @@
 """This module turns one sequence's tokens into the text and the tool calls of a reply."""
 
-import codecs
 import json
 import uuid
 from dataclasses import dataclass
 
-from areno.internal import Text, TokenEvent, unfinished_marker
+from areno.internal import SamplerOutput, Text, unfinished_marker
 from areno.plugin import ToolCall
 from areno_serve.bodies import Body
+from areno_serve.detokenizer import Detokenizer
 from areno_serve.errors import ApiError
 from areno_serve.model import PreparedPrompt
 from areno_serve.vocabulary import Vocabulary
@@ -31,7 +31,7 @@ class Delta:
 
     choice: "Choice"
     parts: list[Text | Call]
-    event: TokenEvent | None  # None for an end token, which is no part of the reply
+    event: SamplerOutput | None  # None for an end token, which is no part of the reply
     finish_reason: str | None
 
 
@@ -41,7 +41,7 @@ class Choice:
     ) -> None:
         self.index, self.prompt = index, prompt
         self.constraint = prompt.constraint.fresh() if prompt.constraint else None
-        self.events: list[TokenEvent] = []
+        self.events: list[SamplerOutput] = []
         self.parts: list[Text | Call] = []
         self.calls: list[Call] = []
         self._starts: list[int] = []  # where each token's text starts
@@ -50,7 +50,7 @@ class Choice:
         self.finish_reason: str | None = None
         self._body, self._vocabulary = body, vocabulary
         self._reader = prompt.new_reader()
-        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._detokenizer = Detokenizer(vocabulary, continues_text=not prompt.conversation)
         self._held = ""  # it may be the start of a stop string
 
     def text(self, kind: str = "content") -> str:
@@ -61,7 +61,7 @@ class Choice:
         """For each token."""
         return [any(a <= start < b for a, b in self._reader.call_spans) for start in self._starts]
 
-    def take(self, event: TokenEvent) -> Delta:
+    def take(self, event: SamplerOutput) -> Delta:
         if self.constraint and event.result and (fault := self.constraint.fault):
             raise ApiError(f"The schema could not be enforced: {fault}")
         self.events.append(event)
@@ -89,12 +89,9 @@ class Choice:
         return Delta(self, parts, None if ended else event, self.finish_reason)
 
     def _decode(self, token: int, reason: str | None) -> str:
-        vocabulary = self._vocabulary
-        hidden = token in vocabulary.special and token not in self.prompt.markers
-        data = b"" if hidden or reason == "stop" else vocabulary.bytes_of(token)
-        if len(self.events) == 1 and self.prompt.conversation and vocabulary.pads_first_word:
-            data = data.removeprefix(b" ")
-        return self._characters.decode(data, final=bool(reason))
+        is_hidden = token in self._vocabulary.special and token not in self.prompt.markers
+        text = "" if is_hidden or reason == "stop" else self._detokenizer.add(token)
+        return text + self._detokenizer.flush() if reason else text
 
     def _before_stop(self, part: Text) -> Text:
         """Stop strings end the text alone: neither the reasoning nor a call."""

@@ -88,7 +88,7 @@ class Completion(Exchange):
     def events(self, delta: Delta) -> Iterator[Json]:
         text = "".join(part.text for part in delta.parts if isinstance(part, Text))
         event = delta.event
-        scored = [(event.token, event.logprobs)] if event and event.logprobs else []
+        scored = [(event.token, event.top_logprobs)] if event and event.top_logprobs else []
         if text or scored or delta.finish_reason:
             yield self._add(delta.choice.index, text, scored, delta.finish_reason)
 
@@ -117,7 +117,7 @@ class Completion(Exchange):
             choice |= {"text": choice["text"] + text, "finish_reason": reason}
         for token, logprobs in scored:
             top = logprobs and {
-                name(rival): value for rival, value in (*logprobs.top, (token, logprobs.logprob))
+                name(other): value for other, value in (*logprobs.top, (token, logprobs.logprob))
             }
             cells = name(token), logprobs and logprobs.logprob, top, self._offsets[index]
             # A character starts at each byte that does not continue one.

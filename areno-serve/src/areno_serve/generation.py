@@ -9,7 +9,7 @@ from functools import partial
 
 from torch import Tensor
 
-from areno.internal import TokenEvent
+from areno.internal import SamplerOutput
 from areno.plugin import ArenoError, SamplingParams
 from areno_serve.bodies import Body
 from areno_serve.callers import Caller
@@ -77,9 +77,9 @@ class Generation:
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         loop, service = asyncio.get_running_loop(), self.caller.model.service
-        arrived: asyncio.Queue[tuple[Choice, TokenEvent | Exception]] = asyncio.Queue()
+        arrived: asyncio.Queue[tuple[Choice, SamplerOutput | Exception]] = asyncio.Queue()
 
-        def listener(choice: Choice, event: TokenEvent | Exception) -> None:
+        def listener(choice: Choice, event: SamplerOutput | Exception) -> None:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(arrived.put_nowait, (choice, event))
 

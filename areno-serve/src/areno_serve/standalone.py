@@ -2,70 +2,54 @@
 
 import signal
 import time
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack, closing
 
 import click
 
-from areno.internal import Servable, choose_parser, launched_size, run_worker_if_launched
-from areno.plugin import ArenoError
+from areno.internal import (
+    choose_parser,
+    inference_driver,
+    open_chat,
+    run_worker_if_launched,
+)
 from areno_serve.app import Api
 from areno_serve.callers import one_key
 from areno_serve.listener import HttpThread, bind
 from areno_serve.model import Model
-
-_RUNTIME_OPTIONS = (
-    "device",
-    "dtype",
-    "attn_backend",
-    "eager_decode",
-    "max_cache_tokens",
-    "kv_block_size",
-)
+from areno_serve.settings import ServeConfig
 
 
-def run_server(
-    *,
-    model_path: str,
-    name: str | None,
-    host: str,
-    port: int,
-    api_key: str | None,
-    tool_parser: str | None,
-    fetch_images: bool,
-    default_max_tokens: int,
-    max_running_prompts: int,
-    max_queue: int,
-    drain_timeout_s: float,
-    world_size: int | None,
-    tp_size: int,
-    chat_template: Path | None,
-    **model_options: Any,
-) -> None:
-    if api_key is not None and not api_key.strip():
-        raise ArenoError("--api-key is empty. Give a key, or leave the flag out.")
-    runtime = {key: model_options.pop(key) for key in _RUNTIME_OPTIONS}
+def run_server(config: ServeConfig) -> None:
     run_worker_if_launched()
     with ExitStack() as stack:
-        socket = stack.enter_context(bind(host, port))  # first: a taken port should fail at once
-        servable = Servable.open(model_path, chat_template=chat_template, **model_options)
-        parser = choose_parser(servable.chat.template, tool_parser)
-        ranks = world_size or launched_size() or 1
-        service = stack.enter_context(servable.load(max_running_prompts, ranks, tp_size, **runtime))
-        model = Model(name or model_path, service, servable.chat, parser, fetch_images)
-        api = Api(model, one_key(api_key, model, default_max_tokens), max_queue)
+        # This comes first, because a port that is taken should fail at once.
+        socket = stack.enter_context(bind(config.host, config.port))
+        driver = inference_driver(
+            config.model_path,
+            config.model_hub,
+            config.lora_adapter_path,
+            runtime=config.runtime_config(),
+            **config.model_dump(include={"world_size", "tp_size", "max_running_prompts"}),
+        )
+        chat = open_chat(driver, config)
+        parser = choose_parser(chat.template, config.tool_parser)
+        stack.enter_context(closing(driver)).start()
+        name, service = config.served_model_name or config.model_path, driver.service
+        model = Model(name, service, chat, parser, config.fetch_images)
+        api = Api(
+            model, one_key(config.api_key, model, config.default_max_tokens), config.max_queue
+        )
         deadline = float("inf")
 
         def stop(*_: object) -> None:
             nonlocal deadline
-            deadline = 0 if api.draining else time.monotonic() + drain_timeout_s
+            deadline = 0 if api.draining else time.monotonic() + config.drain_timeout_s
             api.draining = True
 
         signal.signal(signal.SIGTERM, stop)
         signal.signal(signal.SIGINT, stop)
         with HttpThread(api.application(), socket) as listener:
-            if not (api_key or listener.is_local):
+            if not (config.api_key or listener.is_local):
                 click.echo(
                     "Warning: others on the network can use this server. Set --api-key.", err=True
                 )

@@ -1,4 +1,4 @@
-"""The bytes of each token, so that text can be streamed a token at a time."""
+"""This module knows the bytes of each token, for log-probs and for grammars."""
 
 import re
 from functools import cached_property
@@ -21,10 +21,9 @@ class Vocabulary:
         added = self._tokenizer.added_tokens_decoder
         self.added = {token.content: index for index, token in added.items() if index < size}
         self.special = {index for index, token in added.items() if token.special}
-        decoder = repr(self._tokenizer.backend_tokenizer.decoder)
-        self._byte_level = "ByteLevel" in decoder
-        # SentencePiece puts a space before a text's first word, which is no part of it.
-        self.pads_first_word = "Strip" in decoder or "Metaspace" in decoder
+        self.backend = self._tokenizer.backend_tokenizer
+        self._byte_level = "ByteLevel" in repr(self.backend.decoder)
+        self.plain_letter = chat.encode("a")  # it stands for the text before a completion
 
     def bytes_of(self, token: int) -> bytes:
         name: str = self._tokenizer.convert_ids_to_tokens(token) or ""  # rows may outnumber tokens

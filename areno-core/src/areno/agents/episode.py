@@ -3,12 +3,14 @@
 import random
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from areno.agents.types import AgentBatch
 from areno.batch.sequences import RolloutSequence, SamplingParams, TrainSequence
+from areno.rewards.calling import Failure
 
 Message = dict[str, Any]
 
@@ -69,15 +71,30 @@ class Episode:
             self.requests -= 1
 
 
-class AgentEndpoint(Protocol):
-    """An HTTP endpoint on the engine. A plugin makes one from `(service, chat, parser, notice)`."""
+@dataclass(frozen=True)
+class EpisodeResult:
+    turns: Sequence[Turn]
+    rewards: float | list[float] | None = None  # the agent's own: in all, or for each turn
+    truncated: bool = False
+    failure: Failure | None = None
 
-    base_url: str
 
-    def admit(self, episode: Episode) -> str:
-        """Returns the API key that reaches this episode and no other."""
+class AgentRunner(Protocol):
+    """A runner plays an agent's episodes. A plugin makes one from `(settings, chat, notice)`."""
 
-    def dismiss(self, key: str) -> None: ...
+    takes_batch: bool  # the agent is a `run_agent(ctx, batch)`
+
+    def begin(
+        self,
+        service: Any,
+        batch: AgentBatch,
+        params: SamplingParams,
+        on_end: Callable[[int, int, EpisodeResult], None],
+    ) -> Callable[[], None]:
+        """Queues the batch's episodes on an engine's service, and returns a way to cancel them."""
+
+    def poll(self) -> None:
+        """Calls `on_end` with the prompt's index and the sample's, for each episode that ended."""
 
     def close(self) -> None: ...
 

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+import lazy_loader
+
 from areno.agents.types import (
     AgentBatch,
     AgentItem,
@@ -10,7 +12,6 @@ from areno.agents.types import (
     AgentTrajectoryTurn,
     LossMaskPolicy,
 )
-from areno.base.plugins.lazy import exporter
 from areno.rewards.record import RewardEvent, RewardRecord
 
 if TYPE_CHECKING:
@@ -27,4 +28,4 @@ __all__ = [
     "RewardRecord",
     "RolloutSession",
 ]
-_, __getattr__ = exporter(__name__, __file__)
+__getattr__, *_ = lazy_loader.attach("areno", submod_attrs={"trainer.session": ["RolloutSession"]})

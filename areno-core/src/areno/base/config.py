@@ -1,6 +1,7 @@
 """The SDK's settings."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -8,11 +9,19 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from areno.base.choices import AttnBackend, Device, Precision
-from areno.base.errors import did_you_mean
+from areno.base.errors import ArenoError, did_you_mean
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Offload = Literal["none", "cpu"]
+Head = Literal["lm", "value", "reward"]
 DecayStyle = Literal["constant", "linear", "cosine"]
+
+# These keys tune the original AReno's GPU runtime and logging, and can change no result.
+_WITHOUT_EFFECT = {
+    "": ("devices", "decode_progress_interval_s"),
+    "optimizer": ("fp32_master_bucket_numel",),
+    "runtime": ("keep_rollout_state", "decode_graph_buckets"),
+}
 
 
 class FrozenConfig(BaseModel):
@@ -83,12 +92,17 @@ class LoraConfig(FrozenConfig):
 
 @dataclass(frozen=True)
 class ModelRole:
-    """A model beside the actor. "critic" and "reward" give numbers; any other, log-probs."""
+    """A role is a model beside the actor. Its `head` says what it gives for each token.
+
+    An "lm" head gives log-probs, and a "value" head gives numbers for the actor's tokens. A
+    "reward" head is a sequence classifier's, with its own tokenizer. With none, the name decides.
+    """
 
     name: str
     path: str
     trainable: bool = False
     optimizer_lr: float | None = None
+    head: Head | None = None
 
 
 class ParallelConfig(FrozenConfig):
@@ -99,16 +113,15 @@ class ParallelConfig(FrozenConfig):
     rollout_devices: int = Field(0, ge=0)
     worker_timeout_s: float = Field(120.0, gt=0)
 
-    @model_validator(mode="after")
-    def _check_sizes(self) -> Self:
+    def check_sizes(self) -> None:
+        """Refuses sizes that do not fit together. A `Trainer` is given the world's size late."""
         if self.rollout_devices >= self.world_size:
-            raise ValueError("--rollout-devices must leave some of --world-size for training.")
+            raise ArenoError("--rollout-devices must leave some of --world-size for training.")
         common = math.gcd(self.world_size, self.rollout_devices)
         if common % self.tp_size:
             sizes = ", ".join(str(size) for size in range(1, common + 1) if not common % size)
             others = " and --rollout-devices" * bool(self.rollout_devices)
-            raise ValueError(f"--tp-size must divide --world-size{others}. It can be {sizes}.")
-        return self
+            raise ArenoError(f"--tp-size must divide --world-size{others}. It can be {sizes}.")
 
     @property
     def samplers(self) -> range:
@@ -137,6 +150,23 @@ class ArenoConfig(ParallelConfig):
     unfreeze_mm_tower: bool = False
     max_running_prompts: int = Field(64, ge=1)
     seed: int | None = None
+    # The original AReno has these too. `Trainer` checks them against its own arguments.
+    model_path: str | None = None
+    dp_size: int | None = None
+    dummy_load: Literal[False] = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_keys_without_effect(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        values = {key: dict(v) if isinstance(v, dict) else v for key, v in values.items()}
+        for section, keys in _WITHOUT_EFFECT.items():
+            table = values.get(section) if section else values
+            for key in keys if isinstance(table, dict) else ():
+                if table.pop(key, None) is not None:
+                    warnings.warn(f"ArenoConfig: '{key}' has no effect here.", stacklevel=3)
+        return values
 
 
 class InferenceConfig(ArenoConfig):

@@ -7,27 +7,28 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
 T = TypeVar("T")
+H = TypeVar("H")  # the object that each process holds
 
 
 class ProcessDied(Exception):
     pass
 
 
-class ProcessPool:
+class ProcessPool(Generic[H]):
     """Each worker holds what `build()` gave in it. One that overruns or dies is replaced.
 
     A worker is a pool of one, because a pool can only be killed whole. Workers start when they
     are first needed.
     """
 
-    def __init__(self, size: int, build: Callable[[], Any]) -> None:
+    def __init__(self, size: int, build: Callable[[], H]) -> None:
         self._build = build
-        self._drivers = ThreadPoolExecutor(size, "areno-worker")
+        self._threads = ThreadPoolExecutor(size, "areno-worker")
         self._idle: queue.LifoQueue[ProcessPoolExecutor] = queue.LifoQueue()
         self._alive: set[ProcessPoolExecutor] = set()
         self._lock = threading.Lock()
@@ -35,32 +36,32 @@ class ProcessPool:
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         """Runs `job`, which may `call`, as soon as a worker is free for it."""
-        return self._drivers.submit(job)
+        return self._threads.submit(job)
 
     def close(self) -> None:
-        self._drivers.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
         with self._lock:
             self._closed = True
-        for worker in list(self._alive):
-            self._kill(worker)
-        self._drivers.shutdown()
+        for process in list(self._alive):
+            self._kill(process)
+        self._threads.shutdown()
 
-    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """Calls a method of a worker's object. It may raise `TimeoutError` or `ProcessDied`."""
+    def call(self, function: Callable[[H], T], timeout: float | None = None) -> T:
+        """Calls `function` on the object in a process. Raises `TimeoutError` or `ProcessDied`."""
         try:
-            worker, fresh = self._idle.get_nowait(), False
+            process, fresh = self._idle.get_nowait(), False
         except queue.Empty:
-            worker, fresh = self._start(), True
+            process, fresh = self._start(), True
         try:
             if fresh:
-                worker.submit(_adopt, self._build).result()
-            result = worker.submit(_call, method, arguments).result(timeout)
+                process.submit(_adopt, self._build).result()
+            result = process.submit(_call, function).result(timeout)
         except BaseException as error:
-            self._kill(worker)
+            self._kill(process)
             if isinstance(error, BrokenProcessPool):
                 raise ProcessDied(str(error.__cause__ or error).strip()) from None
             raise
-        self._idle.put(worker)
+        self._idle.put(process)
         return result
 
     def _start(self) -> ProcessPoolExecutor:
@@ -69,16 +70,16 @@ class ProcessPool:
                 raise ProcessDied("The workers were closed.")
             # The cores are the model's.
             environment = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-            worker = ProcessPoolExecutor(
+            process = ProcessPoolExecutor(
                 1, initializer=detach, initargs=(os.getpid(),), env=environment
             )
-            self._alive.add(worker)
-            return worker
+            self._alive.add(process)
+            return process
 
-    def _kill(self, worker: ProcessPoolExecutor) -> None:
+    def _kill(self, process: ProcessPoolExecutor) -> None:
         with suppress(KeyError):  # `close` and its driver may both get here
-            self._alive.remove(worker)
-            worker.shutdown(kill_workers=True)
+            self._alive.remove(process)
+            process.shutdown(kill_workers=True)
 
 
 def detach(parent: int) -> None:
@@ -103,5 +104,5 @@ def _adopt(build: Callable[[], Any]) -> None:
     _held = build()
 
 
-def _call(method: str, arguments: tuple[Any, ...]) -> Any:
-    return getattr(_held, method)(*arguments)
+def _call(function: Callable[[Any], T]) -> T:
+    return function(_held)

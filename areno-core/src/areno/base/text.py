@@ -1,17 +1,9 @@
 """Reads text files as editors and spreadsheets save them."""
 
-import codecs
+import json
 from pathlib import Path
 
 from areno.base.errors import ArenoError, did_you_mean
-
-# UTF-32's marks come first: the little-endian one starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def require_file(path: Path, what: str) -> None:
@@ -26,9 +18,8 @@ def read_text(path: Path, what: str) -> str:
     """The file's text, without a byte-order mark and with every line ending as a line feed."""
     require_file(path, what)
     data = path.read_bytes()
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ArenoError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from error

@@ -123,6 +123,11 @@ class Forest:
     def upload(self, values: Any) -> Tensor:
         return upload(values, self.tokens.device)
 
+    @property
+    def image_places(self) -> list[int]:
+        """Lists the indices of the tokens that stand for parts of images."""
+        return [place for place, token in self.marks if token.image]
+
     @cached_property
     def image_left(self) -> Tensor | None:
         """Returns how many tokens of the same image follow each token [tokens], if any do."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from areno.cli.flags import default_note, given, option
+from areno.cli.flags import default_note, given, option, required_first
 from areno.run.config import EvalConfig
 from areno.run.recipe import settle
 
@@ -42,7 +42,7 @@ command = click.Command(
     params=[
         *(
             option(key, field, default_note(field))
-            for key, field in EvalConfig.model_fields.items()
+            for key, field in required_first(EvalConfig.model_fields)
         ),
         click.Option(["--json", "as_json"], is_flag=True, help="Print the results as JSON."),
     ],

@@ -1,10 +1,12 @@
 """Flags made from settings."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import click
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from areno.run.settings import flag
@@ -36,6 +38,26 @@ def option(key: str, field: FieldInfo, notes: list[str]) -> click.Option:
     return click.Option([flag(key)], metavar=_METAVARS.get(kind, "TEXT"), help=text)
 
 
+def standalone_options(config_type: type[BaseModel], variables: set[str]) -> Iterator[click.Option]:
+    """Yields the flags of a command that has no recipe, so that click can hold their defaults.
+
+    Only the keys in `variables` are also read from `ARENO_*`.
+    """
+    for key, field in required_first(config_type.model_fields):
+        form: dict[str, Any] = {
+            "required": field.is_required(),
+            "is_flag": field.annotation is bool,
+        }
+        if isinstance(field.default, int | float | str):
+            form |= {"default": field.default, "show_default": True}
+        if get_origin(field.annotation) is Literal:
+            form["type"] = click.Choice(get_args(field.annotation))
+        if key in variables:
+            form |= {"envvar": f"ARENO_{key.upper()}", "show_envvar": True}
+        metavar = option(key, field, []).metavar
+        yield click.Option([flag(key)], metavar=metavar, help=field.description, **form)
+
+
 def default_note(field: FieldInfo) -> list[str]:
     if field.is_required():
         return ["required"]
@@ -44,6 +66,10 @@ def default_note(field: FieldInfo) -> list[str]:
         if field.default_factory or field.default in (None, {}, ())
         else [f"default: {field.default}"]
     )
+
+
+def required_first(fields: dict[str, FieldInfo]) -> list[tuple[str, FieldInfo]]:
+    return sorted(fields.items(), key=lambda item: not item[1].is_required())
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from areno.base.plugins.registry import hints
-from areno.cli.flags import default_note, given, option
+from areno.cli.flags import default_note, given, option, required_first
 from areno.run.config import RunConfig
 from areno.run.recipe import choose_algorithm, config_types
 
@@ -21,7 +21,7 @@ _OTHER_TOOLS_FLAGS = {
 
 
 def _options() -> Iterator[click.Option]:
-    fields = {"algo": RunConfig.model_fields["algo"], **RunConfig.model_fields}
+    fields = dict(required_first(RunConfig.model_fields))
     users: dict[str, list[str]] = {}
     types = config_types()
     known = {name for names in hints()["algorithms"].values() for name in names}

@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any
 
 from areno.base.plugins.registry import installed
-from areno.compat.config import ArenoConfig
-from areno.compat.trainer import Trainer
+from areno.base.plugins.usercode import GivenObject
 from areno.data.layouts import ColumnMapper
 from areno.learner.learner import LossFn
 from areno.rewards.spec import load_reward_fn
@@ -17,6 +16,8 @@ from areno.run.config import RewardConfig, RolloutConfig, RunConfig
 from areno.run.inputs import read_dataset
 from areno.run.loop import execute
 from areno.run.preflight import Overrides
+from areno.run.recipe import config_type_of
+from areno.trainer.trainer import Trainer, driver_of
 
 _OF_OUR_LOOP = (
     *("resume", "keep_checkpoints", "tracker", "eval_rows", "system_prompt", "chat_template"),
@@ -50,14 +51,12 @@ class _RunsAlgorithm:
         loss_fn: LossFn | None = None,
     ) -> None:
         self.config = config
-        self._given = Overrides(instance, dataset, reward_fn)
+        self._given = Overrides(instance, reward_fn)
+        self._dataset = dataset
         # Its own loss is left to the algorithm, which gives it its settings.
         self._other_loss = None if loss_fn is self.own_loss else loss_fn
-        wanted = config.sdk_config()
-        if instance and (instance._config.optimizer, instance._config.lora) != (
-            wanted.optimizer,
-            wanted.lora,
-        ):
+        wanted, own = config.sdk_config(), driver_of(instance).config if instance else None
+        if own and (own.optimizer, own.lora) != (wanted.optimizer, wanted.lora):
             warnings.warn(
                 "`instance` keeps its own optimizer and LoRA settings, which differ from the "
                 "config's. Leave it out to use the config's.",
@@ -65,7 +64,11 @@ class _RunsAlgorithm:
             )
 
     def fit(self) -> None:
-        algorithm = self.algorithm_type(self.config)
+        config = self.config
+        if self._dataset is not None:
+            rows = GivenObject(config.dataset_path, self._dataset)
+            config = config.model_copy(update={"dataset_path": rows})
+        algorithm = self.algorithm_type(config)
         loss_fn = algorithm.adapt_loss(self._other_loss) if self._other_loss else None
         execute(algorithm, dataclasses.replace(self._given, loss_fn=loss_fn))
 
@@ -100,8 +103,7 @@ def _fit(spec: AlgorithmSpec, trainer_cls: Callable[..., Any], config: RunConfig
     reward_fn = load_reward_fn(path) if path else None
     factory = spec.loss_fn_factory
     loss_fn = factory(config, spec.default_loss_fn) if factory else spec.default_loss_fn
-    sdk_config = ArenoConfig(**dict(config.sdk_config()))
-    with Trainer(config.world_size, config.ckpt, custom_config=sdk_config) as instance:
+    with Trainer(config.world_size, config.ckpt, custom_config=config.sdk_config()) as instance:
         trainer_cls(
             config, instance=instance, dataset=rows, reward_fn=reward_fn, loss_fn=loss_fn
         ).fit()
@@ -112,7 +114,7 @@ def get_algorithm(name: str) -> AlgorithmSpec:
     algorithm_type = registry.load("algorithms", name)
     if spec := getattr(algorithm_type, "original_spec", None):
         return spec
-    config_type = algorithm_type.config_type
+    config_type = config_type_of(name, algorithm_type)
     loss = registry.load("losses", name) if name in registry.names("losses") else None
     members = {"algorithm_type": algorithm_type, "config_type": config_type, "own_loss": loss}
     trainer_cls = type(f"{algorithm_type.__name__}Trainer", (_RunsAlgorithm,), members)

@@ -11,6 +11,9 @@ from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
 from areno.nn.adapter import ModelAdapter
 from areno.nn.decoder import Decoder
+from areno.trainer.trainer import Areno
+
+DefaultBackend = Areno
 
 
 def compute_group_advantages(rewards: Sequence[float], eps: float = 1e-8) -> list[float]:

@@ -186,14 +186,14 @@ def _saved_to_disk(folder: Path, split: str) -> Any:
 
 
 def _load_dataset(name: str, config: str, split: str) -> Any:
-    load_dataset = _datasets(name).load_dataset
+    datasets = _datasets(name)
     with _explained(name):
         try:
-            return load_dataset(name, config or None, split=split or "train")
-        except ValueError as error:
-            if config or "Config name is missing" not in str(error):
+            return datasets.load_dataset(name, config or None, split=split or "train")
+        except ValueError:  # a dataset with several configs and no default, such as GSM8K
+            if config or "main" not in datasets.get_dataset_config_names(name):
                 raise
-            return load_dataset(name, "main", split=split or "train")
+            return datasets.load_dataset(name, "main", split=split or "train")
 
 
 @contextmanager

@@ -14,6 +14,21 @@ from areno.base.errors import ArenoError
 T = TypeVar("T")
 
 
+class CollectiveError(RuntimeError):
+    """A collective failed. That is how another rank's failure shows on this one."""
+
+
+@contextmanager
+def collective() -> Iterator[None]:
+    """Gives a type to the failure of a collective, for which Gloo raises a bare `RuntimeError`."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise CollectiveError(str(error)) from error
+
+
 @dataclass(frozen=True)
 class Cut:
     """One rank's stretch of a dimension."""
@@ -49,13 +64,15 @@ class Group:
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(tensor, group=self.handle)
+            with collective():
+                dist.all_reduce(tensor, group=self.handle)
         return tensor
 
     def stack(self, tensor: Tensor) -> Tensor:
         """[...] -> [ranks, ...]."""
         every = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(every, tensor.contiguous(), group=self.handle)
+        with collective():
+            dist.all_gather(every, tensor.contiguous(), group=self.handle)
         return torch.stack(every)
 
     def added(self, part: Tensor, cut: Cut) -> Tensor:
@@ -73,7 +90,8 @@ class Group:
         """Every rank's."""
         every = [own] * self.size
         if self.size > 1:
-            dist.all_gather_object(every, own, group=self.handle)
+            with collective():
+                dist.all_gather_object(every, own, group=self.handle)
         return every
 
     def share(self, items: Sequence[T], weight: Callable[[T], int]) -> list[T]:

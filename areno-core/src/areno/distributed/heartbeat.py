@@ -20,18 +20,12 @@ class RankLost(ArenoError):
     """The ranks can no longer work together."""
 
 
-def is_from_a_peer(error: BaseException) -> bool:
-    """Whether this is how another rank's failure shows."""
-    text = str(error).lower() if isinstance(error, RuntimeError) else ""
-    return "gloo" in text or "remote process exited" in text  # NCCL's words
-
-
-def give_up(reason: str) -> NoReturn:
+def exit_with_error(reason: str) -> NoReturn:
     print(f"Error: {reason}", file=sys.stderr, flush=True)
     os._exit(1)
 
 
-def beat(store: Any, rank: int, timeout_s: float, parent: int | None) -> None:
+def start_heartbeat(store: Any, rank: int, timeout_s: float, parent: int | None) -> None:
     """For every rank but 0: shows that it is alive, and ends it if rank 0 is not."""
     silence = 0
 
@@ -43,13 +37,13 @@ def beat(store: Any, rank: int, timeout_s: float, parent: int | None) -> None:
                 silence = 0
                 time.sleep(_BEAT_S)
         except RuntimeError:
-            give_up(f"Rank 0 died, so rank {rank} stops.")
+            exit_with_error(f"Rank 0 died, so rank {rank} stops.")
 
     def listen() -> None:
         nonlocal silence
         while (silence := silence + 1) * _BEAT_S < timeout_s and parent in (None, os.getppid()):
             time.sleep(_BEAT_S)
-        give_up(f"Rank 0 stopped answering, so rank {rank} stops.")
+        exit_with_error(f"Rank 0 stopped answering, so rank {rank} stops.")
 
     for job in (send, listen):
         threading.Thread(target=job, daemon=True).start()
@@ -66,28 +60,28 @@ class HeartbeatMonitor:
         processes: Mapping[int, Any],
         on_loss: Callable[[str], None],
     ) -> None:
-        self.verdict: str | None = None
+        self.failure: str | None = None
         self._store, self._ranks, self._processes = store, range(1, world_size), processes
         self._patience, self._on_loss = timeout_s / _BEAT_S, on_loss
         self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread = threading.Thread(target=self._monitor, daemon=True)
         self._thread.start()
 
-    def have_all_come(self) -> bool:
-        if self.verdict:
-            raise RankLost(self.verdict)
+    def have_all_joined(self) -> bool:
+        if self.failure:
+            raise RankLost(self.failure)
         return all(self._store.add(f"beats/{rank}", 0) for rank in self._ranks)
 
-    def blame(self) -> str | None:
+    def find_failure(self) -> str | None:
         """After a collective has failed: the cause, which by now should be near."""
         self._patience = min(self._patience, _BEATS_AFTER_A_FAULT)
         self._ended.wait(2 * _BEATS_AFTER_A_FAULT * _BEAT_S)
-        return self.verdict
+        return self.failure
 
     def close(self) -> None:
         self._ended.set()
 
-    def _watch(self) -> None:
+    def _monitor(self) -> None:
         heard = dict.fromkeys(self._ranks, (0, 0))  # its count of beats, and when that last rose
         for now in itertools.count():
             if self._ended.wait(_BEAT_S):
@@ -99,9 +93,9 @@ class HeartbeatMonitor:
                 if count != heard[rank][0] or (not count and may_be_late):
                     heard[rank] = count, now
                 if (fault := self._fault(rank, now - heard[rank][1])) and not self._ended.is_set():
-                    self.verdict = f"Rank {rank} {fault}"
+                    self.failure = f"Rank {rank} {fault}"
                     self._ended.set()
-                    self._on_loss(self.verdict)
+                    self._on_loss(self.failure)
                     return
 
     def _fault(self, rank: int, silence: int) -> str | None:

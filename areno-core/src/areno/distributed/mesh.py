@@ -10,7 +10,7 @@ from areno.base.config import ParallelConfig
 from areno.distributed.group import ALONE, Group
 
 # A rank may wait any length of time for its next order. Heartbeats find the ones that are stuck.
-PATIENCE = timedelta(days=30)
+COLLECTIVE_TIMEOUT = timedelta(days=30)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def own_group(every: Iterable[Sequence[int]]) -> Group:
     """Makes each group, as every rank must, and returns the one that this rank is in."""
     own = ALONE
     for ranks in (list(ranks) for ranks in every if len(ranks) > 1):
-        handle = dist.new_group(ranks, timeout=PATIENCE)
+        handle = dist.new_group(ranks, timeout=COLLECTIVE_TIMEOUT)
         if dist.get_rank() in ranks:
             own = Group(len(ranks), ranks.index(dist.get_rank()), handle)
     return own

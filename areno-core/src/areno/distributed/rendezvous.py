@@ -15,11 +15,11 @@ import torch.distributed as dist
 
 from areno.base.config import ArenoConfig
 from areno.base.device import Placement
-from areno.distributed.group import Group
+from areno.distributed.group import Group, collective
 from areno.distributed.launcher import launched_size, ranks_on_this_machine
-from areno.distributed.mesh import PATIENCE, Mesh, own_group
+from areno.distributed.mesh import COLLECTIVE_TIMEOUT, Mesh, own_group
 
-_MEETING_TIME = timedelta(hours=1)  # rank 0 may first have a dataset and a model to fetch
+_RENDEZVOUS_TIMEOUT = timedelta(hours=1)  # rank 0 may first have a dataset and a model to fetch
 
 
 def host_store(everywhere: bool) -> tuple[Any, int]:
@@ -33,8 +33,8 @@ def host_store(everywhere: bool) -> tuple[Any, int]:
     return dist.TCPStore("127.0.0.1", port, is_master=True, **options), port
 
 
-def reach_store(host: str, port: int) -> Any:
-    return dist.TCPStore(host, port, timeout=_MEETING_TIME)
+def connect_to_store(host: str, port: int) -> Any:
+    return dist.TCPStore(host, port, timeout=_RENDEZVOUS_TIMEOUT)
 
 
 # torchrun's store outlives a restart, with the last attempt's keys in it. So it is used only to
@@ -42,7 +42,7 @@ def reach_store(host: str, port: int) -> Any:
 
 
 def _launchers_store() -> Any:
-    store, _, _ = next(dist.rendezvous("env://", timeout=_MEETING_TIME))
+    store, _, _ = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
     return store
 
 
@@ -52,16 +52,16 @@ def ask_for_port() -> int:
     return int(store.get(f"areno/port/{word}"))
 
 
-def tell_port(port: int, world_size: int, have_all_come: Callable[[], bool]) -> None:
+def announce_port(port: int, world_size: int, have_all_joined: Callable[[], bool]) -> None:
     store = _launchers_store()
-    while not have_all_come():
+    while not have_all_joined():
         for key in (f"areno/asks/{rank}" for rank in range(1, world_size)):
             if store.check([key]):
                 store.set(f"areno/port/{store.get(key).decode()}", str(port))
         time.sleep(0.05)
 
 
-def assemble(store: Any, rank: int, parallel: ArenoConfig) -> tuple[Mesh, list[Group]]:
+def join_process_groups(store: Any, rank: int, parallel: ArenoConfig) -> tuple[Mesh, list[Group]]:
     """The rank's mesh, and for each crew, the group in which rank 0 gives it orders."""
     if "OMP_NUM_THREADS" not in os.environ:
         sharers = ranks_on_this_machine(parallel.world_size)
@@ -70,14 +70,14 @@ def assemble(store: Any, rank: int, parallel: ArenoConfig) -> tuple[Mesh, list[G
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if launched_size() else rank)
         if not launched_size():  # read when a group is first used, so it has to stay set
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    with _new_threads_never_preempt():
+    with _new_threads_never_preempt(), collective():
         dist.init_process_group(
             # Orders and other objects stay on Gloo, where waiting for them keeps no GPU busy.
             "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
             store=dist.PrefixStore("torch", store),
             rank=rank,
             world_size=parallel.world_size,
-            timeout=PATIENCE,
+            timeout=COLLECTIVE_TIMEOUT,
         )
         return Mesh.join(parallel), [
             own_group([sorted({0, *process_group})]) for process_group in parallel.process_groups

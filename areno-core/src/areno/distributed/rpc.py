@@ -1,35 +1,49 @@
-"""This module carries commands from rank 0 to the workers, and their results back."""
+"""This module carries commands from rank 0 to the workers, and their results back.
+
+A command is a method of the workers' class and its arguments, pickled.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
 import torch.distributed as dist
 
 from areno.base.errors import ArenoError
-from areno.distributed.group import Group
+from areno.distributed.group import Group, collective
 
 
-def carry_out(member: Any, method: str, arguments: tuple[Any, ...]) -> Any:
-    return getattr(member, method)(*arguments)
+def pickled(content: Any) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(content))
+    except Exception as error:
+        raise ArenoError(f"A loss or plugin cannot be sent to the other ranks: {error}") from error
 
 
-def attempt(work: Callable[[], Any]) -> Any:
-    """These errors come to all ranks alike, or after their last collective: the team goes on."""
+def result_or_error(work: Callable[[], Any]) -> Any:
+    """Runs `work`, and returns an error that leaves the ranks in step in place of raising it.
+
+    Such errors come to all ranks alike, or after their last collective.
+    """
     try:
         return work()
     except (ArenoError, OSError) as error:
         return error
 
 
-def hear(line: Group, order: bytes | None) -> bytes | None:
-    box = [order]
-    if line.size > 1:
-        dist.broadcast_object_list(box, 0, line.handle)
+def broadcast_command(group: Group, command: bytes | None) -> bytes | None:
+    """Returns rank 0's `command` on every rank of `group`. None tells the workers to exit."""
+    box = [command]
+    if group.size > 1:
+        with collective():
+            dist.broadcast_object_list(box, 0, group.handle)
     return box[0]
 
 
-def tell(line: Group, result: Any) -> list[Any]:
-    results = [result] * line.size
-    if line.size > 1:
-        dist.gather_object(result, None if line.rank else results, 0, line.handle)
+def gather_results(group: Group, result: Any) -> list[Any]:
+    """Returns every rank's `result` on rank 0, in the order of the ranks."""
+    results = [result] * group.size
+    if group.size > 1:
+        with collective():
+            dist.gather_object(result, None if group.rank else results, 0, group.handle)
     return results

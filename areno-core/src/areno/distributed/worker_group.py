@@ -1,4 +1,4 @@
-"""Rank 0's hold on the other ranks. Each has the same object, and a call runs on all of a crew."""
+"""Rank 0 calls methods on the workers through a worker group. Every rank has one worker."""
 
 import os
 import signal
@@ -8,9 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 from loky.backend import get_context
@@ -21,117 +20,130 @@ from areno.base.device import Placement
 from areno.base.errors import ArenoError
 from areno.base.plugins.registry import installed
 from areno.base.signals import uninterrupted
-from areno.distributed.group import Group
-from areno.distributed.heartbeat import HeartbeatMonitor, RankLost, give_up, is_from_a_peer
+from areno.distributed.group import CollectiveError
+from areno.distributed.heartbeat import HeartbeatMonitor, RankLost, exit_with_error
 from areno.distributed.launcher import launched_size
 from areno.distributed.mesh import Mesh
-from areno.distributed.rendezvous import assemble, host_store, tell_port
-from areno.distributed.rpc import attempt, carry_out, hear, tell
+from areno.distributed.rendezvous import announce_port, host_store, join_process_groups
+from areno.distributed.rpc import broadcast_command, gather_results, pickled, result_or_error
 from areno.distributed.worker_loop import run_worker, run_worker_if_launched
 
-M = TypeVar("M")
-_LAST_WORDS_S = 15
+W = TypeVar("W")
+P = ParamSpec("P")
+R = TypeVar("R")
+Method = Callable[Concatenate[W, P], R]
+_EXIT_DELAY_S = 15
 
 
-class WorkerGroup(Generic[M]):
-    """A team of one: plain calls, so that a debugger and Ctrl-C work anywhere in them."""
+class WorkerGroup(Generic[W]):
+    """A group of one worker makes plain calls, so a debugger and Ctrl-C work anywhere in them."""
 
-    lost: str | None = None
+    lost: str | None = None  # why the ranks can no longer work together
 
-    def __init__(self, build: Callable[[Mesh], M]) -> None:
+    def __init__(self, build: Callable[[Mesh], W]) -> None:
         self.local = build(Mesh())
 
-    def samplers(self, method: str, *arguments: Any) -> list[Any]:
-        """Each rank's result, in order."""
-        return [carry_out(self.local, method, arguments)]
+    def on_samplers(self, method: Method[W, P, R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
+        """Calls `method` on each worker that samples, and returns their results in order."""
+        return [method(self.local, *args, **kwargs)]
 
-    def trainers(
-        self, method: str, *arguments: Any, while_waiting: Callable[[], Any] | None = None
-    ) -> list[Any]:
-        """Rank 0 calls `while_waiting` until they are done."""
-        return self.samplers(method, *arguments)
+    def on_trainers(
+        self,
+        while_waiting: Callable[[], None] | None,
+        method: Method[W, P, R],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[R]:
+        """Calls `method` on each worker that trains. If rank 0 is not one of them, it calls
+        `while_waiting` again and again until they are done."""
+        return self.on_samplers(method, *args, **kwargs)
 
-    def everyone(self, method: str, *arguments: Any) -> list[Any]:
-        return self.samplers(method, *arguments)
+    def on_all(self, method: Method[W, P, R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
+        return self.on_samplers(method, *args, **kwargs)
 
     def close(self) -> None:
-        """There is no one to dismiss."""
+        """Ends the other ranks, if there are any."""
 
 
-class DistributedWorkerGroup(WorkerGroup[M]):
-    def __init__(self, parallel: ArenoConfig, build: Callable[[Mesh], M]) -> None:
-        if launched_size() not in (None, parallel.world_size):
+class DistributedWorkerGroup(WorkerGroup[W]):
+    """This group starts a worker on each rank, or joins those that torchrun has started."""
+
+    def __init__(self, config: ArenoConfig, build: Callable[[Mesh], W]) -> None:
+        if launched_size() not in (None, config.world_size):
             raise ArenoError(f"--world-size must be {launched_size()}, as torchrun started.")
         run_worker_if_launched()
         if dist.is_initialized():
             raise ArenoError("torch.distributed is in use here already. Close the other Trainer.")
-        self._parallel, self._threads = parallel, torch.get_num_threads()
-        self._on_gpu = Placement.of(parallel.runtime).on_gpu
-        self._last_words: threading.Timer | None = None
+        self._config, self._threads = config, torch.get_num_threads()
+        self._on_gpu = Placement.of(config.runtime).on_gpu
+        self._exit_timer: threading.Timer | None = None
         self._processes: dict[int, Any] = {}
         self._helper = ThreadPoolExecutor(1, "trainers")
         self._store, port = host_store(everywhere=bool(launched_size()))
-        self._store.set("plan", _pickled((parallel, build, installed().registered_by_hand())))
-        self._watch = HeartbeatMonitor(
+        self._store.set("plan", pickled((config, build, installed().registered_by_hand())))
+        self._monitor = HeartbeatMonitor(
             self._store,
-            parallel.world_size,
-            parallel.worker_timeout_s,
+            config.world_size,
+            config.worker_timeout_s,
             self._processes,
             self._on_loss,
         )
         try:
             with self._guarded(), _on_loopback(not launched_size()):
-                self._gather(port)
-                mesh, self._lines = assemble(self._store, 0, parallel)
+                self._start_workers(port)
+                mesh, self._command_groups = join_process_groups(self._store, 0, config)
             self.local = build(mesh)
         except BaseException:
             self.lost = self.lost or "The ranks did not start."
             self.close()
             raise
 
-    @uninterrupted()
-    def samplers(self, method: str, *arguments: Any) -> list[Any]:
-        order = _pickled((method, arguments))
-        with self._guarded():
-            hear(self._lines[0], order)
-            results = tell(
-                self._lines[0], attempt(lambda: carry_out(self.local, method, arguments))
-            )
-        return _unless_failed(results)
+    def on_samplers(self, method: Method[W, P, R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
+        group, command = self._command_groups[0], pickled((method, args, kwargs))
+        with uninterrupted():
+            with self._guarded():
+                broadcast_command(group, command)
+                own = result_or_error(lambda: method(self.local, *args, **kwargs))
+                results = gather_results(group, own)
+            return _unless_failed(results)
 
-    @uninterrupted()
-    def trainers(
-        self, method: str, *arguments: Any, while_waiting: Callable[[], Any] | None = None
-    ) -> list[Any]:
-        if not self._parallel.rollout_devices:
-            return self.samplers(method, *arguments)
-        call = self._helper.submit(self._from_afar, self._lines[1], _pickled((method, arguments)))
-        try:
-            while while_waiting and not call.done():
-                while_waiting()
-        finally:
-            results = call.result()
-        return _unless_failed(results)
+    def on_trainers(
+        self,
+        while_waiting: Callable[[], None] | None,
+        method: Method[W, P, R],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[R]:
+        if not self._config.rollout_devices:
+            return self.on_samplers(method, *args, **kwargs)
+        with uninterrupted():
+            call = self._helper.submit(self._send_to_trainers, pickled((method, args, kwargs)))
+            try:
+                while while_waiting and not call.done():
+                    while_waiting()
+            finally:
+                results = call.result()
+            return _unless_failed(results)
 
-    @uninterrupted()
-    def everyone(self, method: str, *arguments: Any) -> list[Any]:
-        if not self._parallel.rollout_devices:
-            return self.samplers(method, *arguments)
-        call = self._helper.submit(self._from_afar, self._lines[1], _pickled((method, arguments)))
-        try:
-            own = self.samplers(method, *arguments)
-        finally:
-            others = call.result()
-        return own + _unless_failed(others)
+    def on_all(self, method: Method[W, P, R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
+        if not self._config.rollout_devices:
+            return self.on_samplers(method, *args, **kwargs)
+        with uninterrupted():
+            call = self._helper.submit(self._send_to_trainers, pickled((method, args, kwargs)))
+            try:
+                own = self.on_samplers(method, *args, **kwargs)
+            finally:
+                others = call.result()
+            return own + _unless_failed(others)
 
     @uninterrupted()
     def close(self) -> None:
-        self._watch.close()
-        if self._last_words and not launched_size():
-            self._last_words.cancel()
+        self._monitor.close()
+        if self._exit_timer and not launched_size():
+            self._exit_timer.cancel()
         with suppress(RuntimeError):
-            for line in () if self.lost else self._lines:
-                tell(line, hear(line, None))
+            for group in () if self.lost else self._command_groups:
+                gather_results(group, broadcast_command(group, None))
         if dist.is_initialized() and self._on_gpu:
             # NCCL ends in order only while the others are there to end with it.
             (_abort_process_group if self.lost else dist.destroy_process_group)()
@@ -142,24 +154,24 @@ class DistributedWorkerGroup(WorkerGroup[M]):
             dist.destroy_process_group()
         torch.set_num_threads(self._threads)
 
-    def _gather(self, port: int) -> None:
+    def _start_workers(self, port: int) -> None:
         if launched_size():
-            tell_port(port, self._parallel.world_size, self._watch.have_all_come)
+            announce_port(port, self._config.world_size, self._monitor.have_all_joined)
             return
-        for rank in range(1, self._parallel.world_size):
+        for rank in range(1, self._config.world_size):
             # Not the standard library's spawn, which would run the user's script again.
             process = get_context("loky").Process(
                 target=run_worker, args=(rank, "127.0.0.1", port, os.getpid()), daemon=True
             )
             process.start()
             self._processes[rank] = process
-        while not self._watch.have_all_come():
+        while not self._monitor.have_all_joined():
             time.sleep(0.05)
 
-    def _from_afar(self, line: Group, order: bytes) -> list[Any]:
+    def _send_to_trainers(self, command: bytes) -> list[Any]:
         with self._guarded():
-            hear(line, order)
-            return tell(line, None)[1:]
+            broadcast_command(self._command_groups[1], command)
+            return gather_results(self._command_groups[1], None)[1:]
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -169,20 +181,21 @@ class DistributedWorkerGroup(WorkerGroup[M]):
         try:
             yield
         except BaseException as error:
-            verdict = self._watch.blame() if is_from_a_peer(error) else self._watch.verdict
-            self._watch.close()
-            self.lost = verdict or f"Rank 0 failed: {error!r}"
+            is_remote = isinstance(error, CollectiveError)
+            failure = self._monitor.find_failure() if is_remote else self._monitor.failure
+            self._monitor.close()
+            self.lost = failure or f"Rank 0 failed: {error!r}"
             self._kill()
-            if verdict:
-                raise RankLost(verdict) from None
+            if failure:
+                raise RankLost(failure) from None
             raise
 
-    def _on_loss(self, verdict: str) -> None:
-        self.lost = verdict
+    def _on_loss(self, failure: str) -> None:
+        self.lost = failure
         self._kill()  # which also ends any collective that rank 0 is waiting in
         # A launcher's ranks are not ours to kill, and NCCL waits even for a dead one.
         if launched_size() or self._on_gpu:
-            timer = self._last_words = threading.Timer(_LAST_WORDS_S, give_up, [verdict])
+            timer = self._exit_timer = threading.Timer(_EXIT_DELAY_S, exit_with_error, [failure])
             timer.daemon = True
             timer.start()
 
@@ -192,13 +205,6 @@ class DistributedWorkerGroup(WorkerGroup[M]):
                 with suppress(ProcessLookupError):
                     os.kill(process.pid, signal.SIGKILL)
             process.join()
-
-
-def _pickled(content: Any) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps(content))
-    except Exception as error:
-        raise ArenoError(f"A loss or plugin cannot be sent to the other ranks: {error}") from error
 
 
 def _unless_failed(results: list[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The life of every rank but 0: take an order, carry it out, and report."""
+"""Every rank but 0 runs this loop: it takes a command, executes it, and returns the result."""
 
 import os
 import pickle
@@ -12,15 +12,16 @@ import torch.distributed as dist
 
 from areno.base.device import Placement
 from areno.base.plugins.registry import installed
-from areno.distributed.heartbeat import beat, is_from_a_peer
+from areno.distributed.group import CollectiveError, Group
+from areno.distributed.heartbeat import start_heartbeat
 from areno.distributed.launcher import is_launched_worker
-from areno.distributed.mesh import PATIENCE
-from areno.distributed.rendezvous import ask_for_port, assemble, reach_store
-from areno.distributed.rpc import attempt, carry_out, hear, tell
+from areno.distributed.mesh import COLLECTIVE_TIMEOUT
+from areno.distributed.rendezvous import ask_for_port, connect_to_store, join_process_groups
+from areno.distributed.rpc import broadcast_command, gather_results, result_or_error
 
 
 def run_worker_if_launched() -> None:
-    """Under torchrun every rank runs the same command. All but rank 0 stay in here."""
+    """Turns every rank but 0 into a worker under torchrun, where all run the same program."""
     if is_launched_worker():
         run_worker(int(os.environ["RANK"]), os.environ["MASTER_ADDR"], ask_for_port(), None)
 
@@ -29,21 +30,29 @@ def run_worker(rank: int, host: str, port: int, parent: int | None) -> NoReturn:
     # A stop is sent to every rank, and rank 0 needs the others to save.
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
-    store = reach_store(host, port)
+    store = connect_to_store(host, port)
     try:
-        parallel, build, plugins = pickle.loads(store.get("plan"))
-        beat(reach_store(host, port), rank, parallel.worker_timeout_s, parent)
+        config, build, plugins = pickle.loads(store.get("plan"))
+        start_heartbeat(connect_to_store(host, port), rank, config.worker_timeout_s, parent)
         installed().adopt(plugins)
-        mesh, lines = assemble(store, rank, parallel)
-        line, member = next(line for line in lines if line.size > 1), build(mesh)
-        while order := hear(line, None):
-            tell(line, attempt(lambda: carry_out(member, *pickle.loads(order))))
-        tell(line, None)
-        if Placement.of(parallel.runtime).on_gpu:
-            dist.destroy_process_group()  # NCCL expects every rank to
+        mesh, command_groups = join_process_groups(store, rank, config)
+        _serve_commands(build(mesh), next(group for group in command_groups if group.size > 1))
+        if Placement.of(config.runtime).on_gpu:
+            dist.destroy_process_group()  # NCCL expects this of every rank
     except BaseException as error:
-        if not is_from_a_peer(error):
-            store.set(f"errors/{rank}", traceback.format_exc())
-        time.sleep(PATIENCE.total_seconds())  # still beating, until rank 0 has found the cause
+        if isinstance(error, CollectiveError):
+            time.sleep(2 * config.worker_timeout_s)  # rank 0 may yet find the rank at fault
+        store.set(f"errors/{rank}", traceback.format_exc())
+        time.sleep(COLLECTIVE_TIMEOUT.total_seconds())  # heartbeats go on until rank 0 ends this
     sys.stdout.flush()
     os._exit(0)
+
+
+def _serve_commands(worker: object, group: Group) -> None:
+    def execute(command: bytes) -> object:
+        method, arguments, options = pickle.loads(command)
+        return method(worker, *arguments, **options)
+
+    while command := broadcast_command(group, None):
+        gather_results(group, result_or_error(lambda: execute(command)))
+    gather_results(group, None)

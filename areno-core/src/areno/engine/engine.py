@@ -3,22 +3,19 @@
 import itertools
 import logging
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
-import torch
-
 from areno.base.errors import ArenoError
-from areno.batch.sequences import Draw, RolloutSequence, SamplingParams
+from areno.batch.sequences import SamplingParams
 from areno.engine.executor import CacheTooLarge, ForwardPass, ReplicaBatch
 from areno.engine.plan import Plan
 from areno.engine.request import Decode, LogitsProcessor, Request
-from areno.engine.sampler import SamplerOutput, SamplingMetadata, TopLogprobs
+from areno.engine.sampler import SamplerOutput, TopLogprobs
 from areno.engine.scheduler import Scheduler, SequenceState
 from areno.nn.cache import CacheSize, Kind
 from areno.nn.decoder import Decoder
 
-_REMEMBERED_HOMES = 100_000
+_MOST_AFFINITY_KEYS = 100_000
 
 
 class Executors(Protocol):
@@ -30,25 +27,6 @@ class Executors(Protocol):
     def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]: ...
 
     def drop_cache(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class TokenEvent:
-    request_id: int
-    token: int
-    logprob: float
-    draw: Draw
-    logprobs: TopLogprobs | None  # if the request asked for top log-probs
-    cached_tokens: int
-    result: RolloutSequence | None  # the whole output, with a request's last token
-
-
-@dataclass(frozen=True)
-class _PendingPass:
-    """A pass whose tokens have not been taken yet."""
-
-    batch: ForwardPass
-    asked: list[tuple[Request, SamplingMetadata]]
 
 
 class Engine:
@@ -72,7 +50,7 @@ class Engine:
         )
         # Each decode step is planned and queued while the one before it computes.
         self.runs_ahead = model.placement.on_gpu and model.can_replay
-        self._ahead: _PendingPass | None = None
+        self._ahead: ForwardPass | None = None
         self._ids, self._passes = itertools.count(), itertools.count()
 
     @property
@@ -119,9 +97,9 @@ class Engine:
         self.model.check_tokens(prompt)
         if params.stop and self._decode is None:
             raise ArenoError("Stop strings need a tokenizer, and this checkpoint has none.")
-        sequence, home = (
+        sequence, scheduler = (
             SequenceState(next(self._ids), list(prompt)),
-            self._home(affinity_key or hash(tuple(prompt))),
+            self._scheduler_for(affinity_key or hash(tuple(prompt))),
         )
         request = Request(
             sequence,
@@ -132,15 +110,15 @@ class Engine:
             logits_processor,
             top_logprobs,
         )
-        self._requests[sequence.id] = request, home
-        home.add(sequence)
+        self._requests[sequence.id] = request, scheduler
+        scheduler.add(sequence)
         return sequence.id
 
     def abort(self, request_id: int) -> None:
         """Frees a request's pages. One that has already ended is ignored."""
         if request_id in self._requests:
-            request, home = self._requests.pop(request_id)
-            home.remove(request.sequence)
+            request, scheduler = self._requests.pop(request_id)
+            scheduler.remove(request.sequence)
 
     def drop_cache(self) -> None:
         """Gives the cache's memory back. Running requests prefill again."""
@@ -160,22 +138,21 @@ class Engine:
         self.model.check_tokens(prompt)
         return self._executors.prompt_logprobs(prompt, count)
 
-    def step(self) -> list[TokenEvent]:
+    def step(self) -> list[SamplerOutput]:
         """One forward pass on each replica, and an event for each token that was sampled."""
         try:
             started, self._ahead = self._ahead, None
             pending = started or self._prepare([each.plan() for each in self.schedulers])
-            passes = [] if started else [pending.batch]
-            if not any(replica.plan.chunks for replica in pending.batch.replicas):
+            passes = [] if started else [pending]
+            if not any(replica.plan.chunks for replica in pending.replicas):
                 return []
             if self._can_run_ahead():
                 self._ahead = self._prepare(self._plans_after(pending), is_ahead=True)
-                passes.append(self._ahead.batch)
-            outputs = self._executors.run(passes, pending.batch.number)
+                passes.append(self._ahead)
+            outputs = self._executors.run(passes, pending.number)
+            # A request may have ended since the pass was planned.
             return [
-                self._take(request, metadata, output)
-                for (request, metadata), output in zip(pending.asked, outputs, strict=True)
-                if request.sequence.id in self._requests  # it may have ended since it was planned
+                self._append(output) for output in outputs if output.request_id in self._requests
             ]
         except CacheTooLarge:
             self.drop_cache()
@@ -200,22 +177,17 @@ class Engine:
         )
         return True
 
-    def _prepare(self, plans: Sequence[Plan], is_ahead: bool = False) -> _PendingPass:
+    def _prepare(self, plans: Sequence[Plan], is_ahead: bool = False) -> ForwardPass:
         replicas: list[ReplicaBatch] = []
-        asked: list[tuple[Request, SamplingMetadata]] = []
-        vocab_size = self.model.config.vocab_size
+        facts = self.model.config.vocab_size, self.weight_version, self.records_routes, is_ahead
         for plan, scheduler in zip(plans, self.schedulers, strict=True):
             scheduler.commit()
             requests = [self._requests[c.request_id][0] for c in plan.chunks if c.samples]
-            metadata_rows = [
-                request.metadata(vocab_size, self.records_routes, is_ahead) for request in requests
-            ]
-            replicas.append(ReplicaBatch(plan, metadata_rows))
-            asked += zip(requests, metadata_rows, strict=True)
+            replicas.append(
+                ReplicaBatch(plan, [each.sampling_metadata(*facts) for each in requests])
+            )
             self.computed_tokens += sum(len(chunk.tokens) for chunk in plan.chunks)
-        return _PendingPass(
-            ForwardPass(next(self._passes), replicas, self._cache_size, is_ahead), asked
-        )
+        return ForwardPass(next(self._passes), replicas, self._cache_size, is_ahead)
 
     def _can_run_ahead(self) -> bool:
         running = [sequence for scheduler in self.schedulers for sequence in scheduler.running]
@@ -226,43 +198,28 @@ class Engine:
             and all(self._requests[sequence.id][0].can_sample_ahead for sequence in running)
         )
 
-    def _plans_after(self, pending: _PendingPass) -> list[Plan]:
+    def _plans_after(self, pending: ForwardPass) -> list[Plan]:
         plans = [scheduler.plan_ahead() for scheduler in self.schedulers]
-        for plan, replica in zip(plans, pending.batch.replicas, strict=True):
+        for plan, replica in zip(plans, pending.replicas, strict=True):
             sampling = (chunk.request_id for chunk in replica.plan.chunks if chunk.samples)
             places = {request_id: place for place, request_id in enumerate(sampling)}
             for chunk in plan.chunks:
                 chunk.tokens = [places[chunk.request_id]]
         return plans
 
-    def _take(
-        self, request: Request, metadata: SamplingMetadata, output: SamplerOutput
-    ) -> TokenEvent:
-        self._requests[request.sequence.id][1].append(request.sequence, output.token)
-        draw = Draw(
-            temperature=request.params.logprob_temperature,
-            kept=output.kept,
-            routes=output.routes,
-            weight_version=self.weight_version,
-            forced=metadata.bias is not None and int((metadata.bias > -torch.inf).sum()) == 1,
-        )
-        if ended := request.append(output.token, output.logprob, draw):
-            self.abort(request.sequence.id)
-        sequence, result = request.sequence, request.output if ended else None
-        return TokenEvent(
-            sequence.id,
-            output.token,
-            output.logprob,
-            draw,
-            output.logprobs,
-            sequence.cached or 0,
-            result,
-        )
+    def _append(self, output: SamplerOutput) -> SamplerOutput:
+        request, scheduler = self._requests[output.request_id]
+        scheduler.append(request.sequence, output.token)
+        output.cached_tokens = request.sequence.cached or 0
+        if request.append(output):
+            output.result = request.output
+            self.abort(output.request_id)
+        return output
 
-    def _home(self, affinity_key: Hashable) -> Scheduler:
+    def _scheduler_for(self, affinity_key: Hashable) -> Scheduler:
         if len(self.schedulers) == 1:
             return self.schedulers[0]
-        if len(self._affinities) >= _REMEMBERED_HOMES:
+        if len(self._affinities) >= _MOST_AFFINITY_KEYS:
             self._affinities.clear()
         if affinity_key not in self._affinities:
             self._affinities[affinity_key] = min(

@@ -66,7 +66,7 @@ class Executor:
                 self._start(each)
         pending = self._started.get(wanted)
         self._started = {number: each for number, each in self._started.items() if number > wanted}
-        return pending.outputs() if pending else []
+        return pending.wait() if pending else []
 
     @torch.inference_mode()
     def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]:

@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from areno.batch.sequences import Draw, FinishReason, RolloutSequence, SamplingParams
-from areno.engine.sampler import SamplingMetadata
+from areno.batch.sequences import FinishReason, RolloutSequence, SamplingParams
+from areno.engine.sampler import SamplerOutput, SamplingMetadata
 from areno.engine.scheduler import SequenceState
 
 # (tokens, skip special tokens) -> text
@@ -51,25 +51,37 @@ class Request:
         """Whether there may be a token after the next, drawn in a way that is known already."""
         return not self.logits_processor and len(self.sequence.tokens) + 1 < self.max_length
 
-    def metadata(self, vocab_size: int, with_routes: bool, ahead: bool = False) -> SamplingMetadata:
-        """A steering's bias is worked out here, so that it need not travel to another rank."""
-        bias = torch.zeros(vocab_size) if self.logits_processor else None
-        is_masked = bool(
-            self.logits_processor and bias is not None and self.logits_processor.adjust(bias)
-        )
-        routes = with_routes * (1 if self.output.draws or ahead else len(self.sequence.tokens))
+    def sampling_metadata(
+        self, vocab_size: int, weight_version: int, with_routes: bool, is_ahead: bool
+    ) -> SamplingMetadata:
+        """Says how to sample the next token, or with `is_ahead` the one after it.
+
+        The logits processor runs here, so that it need not be sent to another rank.
+        """
+        processor = self.logits_processor
+        bias = torch.zeros(vocab_size) if processor else None
+        is_masked = bool(processor and bias is not None and processor.adjust(bias))
+        routes = with_routes * (1 if self.output.draws or is_ahead else len(self.sequence.tokens))
         return SamplingMetadata(
-            self.params, self._uniforms[ahead], bias, is_masked, self.top_logprobs, routes
+            self.sequence.id,
+            weight_version,
+            self.params,
+            self._uniforms[is_ahead],
+            bias,
+            is_masked,
+            self.top_logprobs,
+            routes,
         )
 
-    def append(self, token: int, logprob: float, draw: Draw) -> bool:
-        """Takes the token that its stream has just got, and says whether it was the last."""
+    def append(self, sampled: SamplerOutput) -> bool:
+        """Adds a token that the sequence already has to the output. Returns True for the last."""
+        token = sampled.token
         self._uniforms = self._uniforms[1], self._random.random()
         if self.logits_processor:
             self.logits_processor.accept(token)
         self.output.resp_tokens.append(token)
-        self.output.resp_logprobs.append(logprob)
-        self.output.draws.append(draw)
+        self.output.resp_logprobs.append(sampled.logprob)
+        self.output.draws.append(sampled.draw)
         if token in self._stop_ids or self._has_stop_string():
             self._finish("stop")
         elif len(self.sequence.tokens) >= self.max_length:

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from areno.batch.sequences import RolloutResult, RolloutSequence, SamplingParams
-from areno.engine.engine import TokenEvent
+from areno.batch.sequences import RolloutSequence, SamplingParams
+from areno.engine.sampler import SamplerOutput
 from areno.engine.service import EngineService
 
 
@@ -18,7 +18,7 @@ class Rollouts:
         n_samples: int,
         params: SamplingParams,
     ) -> None:
-        self._service, self._prompts, self._n_samples = service, prompts, n_samples
+        self._service, self._n_samples = service, n_samples
         self._arrived: deque[tuple[int, int, RolloutSequence | Exception]] = deque()
         self._groups: dict[int, dict[int, RolloutSequence]] = defaultdict(dict)
         self._aborts = []
@@ -29,10 +29,10 @@ class Rollouts:
                 seed = random.Random(f"{params.seed} {drawn[prompt]} {prompt}").getrandbits(64)
                 drawn[prompt] += 1
                 own = params.model_copy(update={"seed": seed})
-                listener = partial(self._listen, group, index)
-                self._aborts.append(service.submit(prompt, own, listener))
+                callback = partial(self._on_output, group, index)
+                self._aborts.append(service.submit(prompt, own, callback))
 
-    def ended(self) -> Iterator[tuple[int, RolloutResult]]:
+    def ended(self) -> Iterator[tuple[int, list[RolloutSequence]]]:
         """Each prompt, by its index, whose last sample has ended since this was last asked."""
         while self._arrived:
             group, index, outcome = self._arrived.popleft()
@@ -40,17 +40,13 @@ class Rollouts:
                 raise outcome
             self._groups[group][index] = outcome
             if len(self._groups[group]) == self._n_samples:
-                sequences = [sequence for _, sequence in sorted(self._groups.pop(group).items())]
-                yield (
-                    group,
-                    RolloutResult(prompt_tokens=[*self._prompts[group]], sequences=sequences),
-                )
+                yield group, [sequence for _, sequence in sorted(self._groups.pop(group).items())]
 
     def close(self) -> None:
         while self._aborts:
             self._aborts.pop()()
         self._service.drain_inbox()
 
-    def _listen(self, group: int, index: int, event: TokenEvent | Exception) -> None:
-        if outcome := event if isinstance(event, Exception) else event.result:
+    def _on_output(self, group: int, index: int, output: SamplerOutput | Exception) -> None:
+        if outcome := output if isinstance(output, Exception) else output.result:
             self._arrived.append((group, index, outcome))

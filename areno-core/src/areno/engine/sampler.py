@@ -13,7 +13,7 @@ from torch import Tensor
 from areno import ops
 from areno.base.device import download, upload
 from areno.base.errors import ArenoError
-from areno.batch.sequences import Kept, SamplingParams
+from areno.batch.sequences import Draw, Kept, RolloutSequence, SamplingParams
 from areno.engine.truncation import MAX_KEPT_IDS, truncate
 from areno.nn.decoder import Decoder
 
@@ -35,6 +35,8 @@ class TopLogprobs:
 class SamplingMetadata:
     """How one request's next token is to be drawn."""
 
+    request_id: int
+    weight_version: int
     params: SamplingParams
     uniform: float
     bias: Tensor | None = None  # [vocab], added to the logits
@@ -48,13 +50,17 @@ class SamplingMetadata:
         return not special and self.bias is None and self.top_logprobs is None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class SamplerOutput:
+    """The sampler gives one of these for each token. The engine fills in the last two fields."""
+
+    request_id: int
     token: int
     logprob: float
-    kept: Kept | None = None
-    logprobs: TopLogprobs | None = None
-    routes: tuple[bytes, ...] = ()
+    draw: Draw
+    top_logprobs: TopLogprobs | None = None
+    cached_tokens: int = 0  # of the request's prompt
+    result: RolloutSequence | None = None  # the whole response, with its last token
 
 
 class PendingOutputs:
@@ -71,28 +77,30 @@ class PendingOutputs:
             found = _across_ranks(model, logits, metadata_rows)
         else:
             found = _on_one_rank(model.whole_logits(logits), metadata_rows)
-        self.tokens, self._asks = found["tokens"], metadata_rows
+        self.tokens, self._metadata = found["tokens"], metadata_rows
         self._arrival = download(found if routes is None else found | {"routes": routes})
 
-    def outputs(self) -> list[SamplerOutput]:
+    def wait(self) -> list[SamplerOutput]:
         found, outputs = self._arrival(), []
-        drawn = read(found, [metadata.params for metadata in self._asks])
+        drawn = read(found, [row.params for row in self._metadata])
         allowed, routes = (
             iter(found[n].numpy() if n in found else ()) for n in ("allowed", "routes")
         )
-        logprobs = zip(
-            *(found[n].tolist() for n in ("own", "rivals", "theirs") if n in found), strict=True
-        )
-        for metadata, (token, logprob, kept) in zip(self._asks, drawn, strict=True):
-            own = None
-            if metadata.top_logprobs is not None:
-                value, ids, values = next(logprobs)
-                own = TopLogprobs(
-                    value, list(zip(ids, values, strict=True))[: metadata.top_logprobs]
-                )
-            kept = _as_kept(next(allowed)) if metadata.is_masked else kept
-            taken = tuple(route.tobytes() for route in islice(routes, metadata.routes))
-            outputs.append(SamplerOutput(token, logprob, kept, own, taken))
+        columns = ("raw_logprobs", "top_ids", "top_logprobs")
+        tops = zip(*(found[name].tolist() for name in columns if name in found), strict=True)
+        for row, (token, logprob, kept) in zip(self._metadata, drawn, strict=True):
+            top = None
+            if row.top_logprobs is not None:
+                raw, ids, values = next(tops)
+                top = TopLogprobs(raw, list(zip(ids, values, strict=True))[: row.top_logprobs])
+            draw = Draw(
+                temperature=row.params.logprob_temperature,
+                kept=_as_kept(next(allowed)) if row.is_masked else kept,
+                routes=tuple(route.tobytes() for route in islice(routes, row.routes)),
+                weight_version=row.weight_version,
+                forced=row.bias is not None and int((row.bias > -torch.inf).sum()) == 1,
+            )
+            outputs.append(SamplerOutput(row.request_id, token, logprob, draw, top))
         return outputs
 
 
@@ -114,8 +122,8 @@ def _on_one_rank(logits: Tensor, metadata_rows: Sequence[SamplingMetadata]) -> d
         found["allowed"] = logits[masked] > -torch.inf
     if unbiased is not None:
         count = min(max(metadata.top_logprobs or 0 for metadata in metadata_rows), logits.shape[1])
-        found["own"] = unbiased.gather(1, found["tokens"][reported, None])[:, 0]
-        found["theirs"], found["rivals"] = unbiased.topk(count)
+        found["raw_logprobs"] = unbiased.gather(1, found["tokens"][reported, None])[:, 0]
+        found["top_logprobs"], found["top_ids"] = unbiased.topk(count)
     return found
 
 

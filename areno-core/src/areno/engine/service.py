@@ -9,11 +9,11 @@ from typing import Any
 
 from areno.batch.sequences import SamplingParams
 from areno.distributed.heartbeat import RankLost
-from areno.engine.engine import Engine, TokenEvent
+from areno.engine.engine import Engine
 from areno.engine.request import LogitsProcessor
-from areno.engine.sampler import TopLogprobs
+from areno.engine.sampler import SamplerOutput, TopLogprobs
 
-OutputCallback = Callable[[TokenEvent | Exception], None]
+OutputCallback = Callable[[SamplerOutput | Exception], None]
 
 _IDLE_WAIT_S = 0.05
 
@@ -38,20 +38,20 @@ class EngineService:
         """`lost` says why the engine's ranks can no longer work, if they cannot."""
         self._lost = lost
         self.vocab_size = engine.model.config.vocab_size
-        self._engine = engine
+        self.engine = engine
         self.lock = threading.RLock()  # whoever holds it has the model to themselves
         self._inbox: deque[Callable[[], Any]] = deque()
-        self._asked = threading.Event()
-        self._listeners: dict[int, OutputCallback] = {}
+        self._has_work = threading.Event()
+        self._callbacks: dict[int, OutputCallback] = {}
 
     @property
     def longest_sequence(self) -> int:
-        return self._engine.longest_sequence
+        return self.engine.longest_sequence
 
     def load(self) -> EngineLoad:
         each = [
             (len(s.running), len(s.waiting), s.pool.held, s.pool.capacity, s.preemptions)
-            for s in self._engine.schedulers
+            for s in self.engine.schedulers
         ]
         return EngineLoad(*map(sum, zip(*each, strict=True)))
 
@@ -59,27 +59,25 @@ class EngineService:
         self,
         prompt: Sequence[int],
         params: SamplingParams,
-        listener: OutputCallback,
+        callback: OutputCallback,
         logits_processor: LogitsProcessor | None = None,
         top_logprobs: int | None = None,
         affinity_key: Hashable = None,
     ) -> Callable[[], None]:
-        """`listener` is called on the engine's thread. The returned function aborts the request."""
+        """`callback` is called on the engine's thread. The returned function aborts the request."""
         ids: list[int] = []
 
         def start() -> None:
             try:
                 ids.append(
-                    self._engine.submit(
-                        prompt, params, logits_processor, top_logprobs, affinity_key
-                    )
+                    self.engine.submit(prompt, params, logits_processor, top_logprobs, affinity_key)
                 )
-                self._listeners[ids[0]] = listener
+                self._callbacks[ids[0]] = callback
             except Exception as error:
-                listener(error)
+                callback(error)
 
-        self._ask(start)
-        return lambda: self._ask(lambda: [*map(self._drop, ids)])
+        self._enqueue(start)
+        return lambda: self._enqueue(lambda: [*map(self._drop, ids)])
 
     def prompt_logprobs(self, prompt: Sequence[int], count: int) -> Future[list[TopLogprobs]]:
         future: Future[list[TopLogprobs]] = Future()
@@ -87,26 +85,26 @@ class EngineService:
         def compute() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(self._engine.prompt_logprobs(prompt, count))
+                    future.set_result(self.engine.prompt_logprobs(prompt, count))
                 except Exception as error:
                     future.set_exception(error)
 
-        self._ask(compute)
+        self._enqueue(compute)
         return future
 
     def step(self) -> None:
         """Takes in what was asked, then runs one forward pass. If idle, it waits a bit."""
-        if not self._engine.busy:
-            self._asked.wait(_IDLE_WAIT_S)
-            if verdict := self._lost():
-                raise RankLost(verdict)
+        if not self.engine.busy:
+            self._has_work.wait(_IDLE_WAIT_S)
+            if failure := self._lost():
+                raise RankLost(failure)
         with self.lock:
             self.drain_inbox()
-            self._deliver(self._engine.step())
+            self._deliver(self.engine.step())
 
     def drain_inbox(self) -> None:
         with self.lock:
-            self._asked.clear()
+            self._has_work.clear()
             while self._inbox:
                 self._inbox.popleft()()
 
@@ -125,25 +123,25 @@ class EngineService:
 
     def wake(self, *_: object) -> None:
         """Has `run` ask its question again now."""
-        self._asked.set()
+        self._has_work.set()
 
-    def _ask(self, job: Callable[[], Any]) -> None:
+    def _enqueue(self, job: Callable[[], Any]) -> None:
         self._inbox.append(job)
-        self._asked.set()
+        self._has_work.set()
 
-    def _deliver(self, events: list[TokenEvent]) -> None:
-        for event in events:
-            self._listeners[event.request_id](event)
-            if event.result:
-                del self._listeners[event.request_id]
+    def _deliver(self, outputs: list[SamplerOutput]) -> None:
+        for output in outputs:
+            self._callbacks[output.request_id](output)
+            if output.result:
+                del self._callbacks[output.request_id]
 
     def _drop(self, request_id: int) -> OutputCallback | None:
-        self._engine.abort(request_id)
-        return self._listeners.pop(request_id, None)
+        self.engine.abort(request_id)
+        return self._callbacks.pop(request_id, None)
 
     def _fail_all(self, error: Exception) -> None:
         with self.lock:
             self.drain_inbox()
-            for request_id, listener in list(self._listeners.items()):
+            for request_id, callback in list(self._callbacks.items()):
                 self._drop(request_id)
-                listener(error)
+                callback(error)

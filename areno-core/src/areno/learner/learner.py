@@ -2,8 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,11 +14,12 @@ from areno.base.plugins.usercode import user_traceback
 from areno.batch.sequences import Draw, TrainSequence
 from areno.distributed.mesh import Mesh
 from areno.learner.data_pack import data_pack
+from areno.learner.forward import forward
 from areno.learner.limits import MicroBatchLimits, MicroBatchTooLarge, catching_oom
 from areno.learner.loss import Loss, LossBatch, declared
 from areno.learner.metrics import UpdateMetrics
 from areno.learner.optimizer import AdamW
-from areno.learner.targets import Reading, Targets, column, read, sequence_ids
+from areno.learner.targets import Targets
 from areno.learner.zero import own_rows
 from areno.nn.decoder import Decoder
 
@@ -30,8 +30,11 @@ _LOG = logging.getLogger("areno")
 
 
 class Learner:
-    def __init__(self, model: Decoder, optimizer: AdamW, limits: MicroBatchLimits) -> None:
+    def __init__(
+        self, model: Decoder, optimizer: AdamW, limits: MicroBatchLimits, is_actor: bool = True
+    ) -> None:
         self.model = model
+        self._is_actor = is_actor  # only the actor has sampled the rows
         self.optimizer = optimizer
         self.limits = limits
         self.mesh = optimizer.zero.mesh
@@ -39,15 +42,9 @@ class Learner:
     def update(
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None, default: Draw
     ) -> dict[str, float]:
-        with self.updating():
-            metrics = self.accumulate(rows, loss_fn, mini_bs, default)
-            return metrics | self.optimizer.step()
-
-    @contextmanager
-    def updating(self) -> Iterator[None]:
         try:
             with torch.enable_grad():
-                yield
+                return self.accumulate(rows, loss_fn, mini_bs, default) | self.optimizer.step()
         except BaseException:
             self.optimizer.discard_gradients()  # or half of this update would join the next
             raise
@@ -70,30 +67,25 @@ class Learner:
             gc.collect()  # the error's frames hold the activations, in a cycle
             release_memory(self.model.placement.device)
 
-    def forward(
-        self, rows: Sequence[Targets], tally: UpdateMetrics, entropy: bool = False
-    ) -> Reading:
-        reading = read(self.model, rows, self.limits.recompute_above, entropy)
-        tally.computed_tokens += reading.computed_tokens
-        return reading
-
     def accumulate(
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None, default: Draw
     ) -> dict[str, float]:
         """Adds one update's gradient to the parameters. `default` is for tokens with no draw."""
         with self.mesh.dp.sync_errors():
             if loss := declared(loss_fn):
-                tally = self.retry_on_oom(lambda: self._declared(rows, loss, mini_bs, default))
+                totals = self.retry_on_oom(lambda: self._declared(rows, loss, mini_bs, default))
             else:
                 size = mini_bs or len(rows)
-                tally = self.retry_on_oom(lambda: self._plain(rows, loss_fn, size, default))
-        tally.join(self.mesh.dp)
-        return tally.summary() | {"sequence_tokens": sum(len(row.tokens) for row in rows)}
+                totals = self.retry_on_oom(lambda: self._plain(rows, loss_fn, size, default))
+        totals.join(self.mesh.dp)
+        return totals.summary()
 
     def _declared(
         self, sequences: Sequence[TrainSequence], loss: Loss, mini_bs: int | None, default: Draw
     ) -> UpdateMetrics:
-        every = (Targets.of(row, row.trained_indices(), default) for row in sequences)
+        every = (
+            Targets.of(row, row.trained_indices(), default, self._is_actor) for row in sequences
+        )
         rows = [row for row in every if row.indices]
         if loss.unit_rows > 1 and (len(rows) < len(sequences) or len(rows) % loss.unit_rows):
             raise ArenoError("This loss needs whole pairs of rows, each with a token to train.")
@@ -103,41 +95,46 @@ class Learner:
                 raise ArenoError("This loss needs `advantages` on every TrainSequence.")
             rows = [row for row in rows if any(row.sequence.advantages[i] for i in row.indices)]
 
-        rows, tally = own_rows(rows, self.mesh.dp, loss.unit_rows), UpdateMetrics()
+        rows, totals = own_rows(rows, self.mesh.dp, loss.unit_rows), UpdateMetrics()
         for part in self.limits.micro_batches(rows, mini_bs, loss.unit_rows):
             with catching_oom(part, len(part) > loss.unit_rows):
-                batch = _loss_batch(part, self.forward(part, tally, loss.needs_entropy))
-                if any(row.sequence.logprobs for row in part):
-                    tally.note_gaps(batch.logprobs - batch.rollout_logprobs)
-                terms, metrics = self._ask(loss.evaluate, batch)
+                batch = self._forward(part, totals, loss.needs_entropy)
+                if self._is_actor and any(row.sequence.logprobs for row in part):
+                    totals.note_gaps(batch.logprobs - batch.rollout_logprobs)
+                terms, metrics = self._call_loss(loss.evaluate, batch)
                 if not terms.requires_grad:
-                    raise ArenoError("The loss has no gradient. Compute it from `batch.logprobs`.")
-                tally.backward(terms.sum() / divisor, metrics)
-        return tally
+                    output = "logprobs" if self.model.score is None else "values"
+                    raise ArenoError(f"The loss has no gradient. Compute it from `batch.{output}`.")
+                totals.backward(terms.sum() / divisor, metrics)
+        return totals
 
     def _plain(
         self, sequences: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int, default: Draw
     ) -> UpdateMetrics:
         """A loss that declares nothing: `mini_bs` rows at a time, averaged, nothing skipped."""
+        if self.model.score is not None:
+            raise ArenoError("A value head needs a loss declared with areno.plugin.loss.")
         if any(row.restarts for row in sequences):
             raise ArenoError("A row with restarts needs a loss declared with areno.plugin.loss.")
-        rows = [Targets.of(row, range(1, len(row.tokens)), default) for row in sequences]
+        rows = [
+            Targets.of(row, range(1, len(row.tokens)), default, self._is_actor) for row in sequences
+        ]
         parts = [rows[start : start + mini_bs] for start in range(0, len(rows), mini_bs)]
-        tally = UpdateMetrics()
+        totals = UpdateMetrics()
         for part in self.mesh.dp.share(parts, lambda part: sum(len(row.indices) for row in part)):
             with catching_oom(part, is_divisible=False):  # the loss is over these very rows
-                value, metrics = self._plain_value(part, loss_fn, tally)
-                tally.backward(value / len(parts), metrics)
-        return tally
+                value, metrics = self._plain_value(part, loss_fn, totals)
+                totals.backward(value / len(parts), metrics)
+        return totals
 
     def _plain_value(
-        self, rows: Sequence[Targets], loss_fn: LossFn, tally: UpdateMetrics
+        self, rows: Sequence[Targets], loss_fn: LossFn, totals: UpdateMetrics
     ) -> tuple[Tensor, dict[str, Any]]:
-        logprobs = self.forward(rows, tally).values
+        logprobs = self._forward(rows, totals).logprobs
         pack = data_pack(rows, logprobs)
-        if any(row.sequence.logprobs for row in rows):
-            tally.note_gaps((logprobs - pack["packed_logprobs"]) * pack["packed_response_mask"])
-        result = self._ask(loss_fn, pack, logprobs)
+        if self._is_actor and any(row.sequence.logprobs for row in rows):
+            totals.note_gaps((logprobs - pack["packed_logprobs"]) * pack["packed_response_mask"])
+        result = self._call_loss(loss_fn, pack, logprobs)
         value, metrics = result if isinstance(result, tuple) else (result, {})
         if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
             raise ArenoError(
@@ -146,7 +143,14 @@ class Learner:
             )
         return value, metrics
 
-    def _ask(self, loss: LossFn, *arguments: Any) -> Any:
+    def _forward(
+        self, rows: Sequence[Targets], totals: UpdateMetrics, entropy: bool = False
+    ) -> LossBatch:
+        batch = forward(self.model, rows, self.limits.recompute_above, entropy)
+        totals.computed_tokens += batch.computed_tokens
+        return batch
+
+    def _call_loss(self, loss: LossFn, *arguments: Any) -> Any:
         """Among several ranks, a loss's error becomes one that they can all stop on and survive."""
         try:
             return loss(*arguments)
@@ -154,17 +158,3 @@ class Learner:
             if isinstance(error, ArenoError | torch.OutOfMemoryError) or self.mesh == Mesh():
                 raise
             raise ArenoError(f"The loss failed:\n{user_traceback(error)}") from error
-
-
-def _loss_batch(rows: Sequence[Targets], reading: Reading) -> LossBatch:
-    device = reading.values.device
-    optional = {
-        name: column(rows, name, device)
-        for name in ("ref_logprobs", "proximal_logprobs")
-        if all(getattr(row.sequence, name) for row in rows)
-    }
-    if reading.entropy is not None:
-        optional["entropy"] = reading.entropy
-    sampled = column(rows, "logprobs", device, fallback=reading.values)
-    advantages = column(rows, "advantages", device)
-    return LossBatch(reading.values, sampled, advantages, sequence_ids(rows, device), optional)

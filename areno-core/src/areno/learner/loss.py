@@ -20,6 +20,21 @@ class LossBatch:
     advantages: Tensor
     sequence_ids: Tensor  # counted from 0 in this batch
     optional: Mapping[str, Tensor] = field(default_factory=dict)
+    computed_tokens: int = 0  # the size of the forest that gave these outputs
+
+    @property
+    def values(self) -> Tensor:
+        """A role with a value head gives these, with gradient, in place of `logprobs`."""
+        return self._needed("values", 'train a role that has head="value"')
+
+    @property
+    def old_values(self) -> Tensor:
+        """These are the rows' own `values`. A row without any has the present ones."""
+        return self._needed("old_values", 'train a role that has head="value"')
+
+    @property
+    def returns(self) -> Tensor:
+        return self._needed("returns", "set `returns` on every TrainSequence")
 
     @property
     def ref_logprobs(self) -> Tensor:
@@ -48,6 +63,10 @@ class LossBatch:
     def sequence_mean(self, values: Tensor) -> Tensor:
         """For each token, the mean of `values` over its sequence."""
         return self.sequence_sums(values)[self.sequence_ids] / self.lengths
+
+    def with_rollout_logprobs(self, logprobs: Tensor) -> Self:
+        """Returns this batch as if another policy had sampled it, for a loss that wraps another."""
+        return replace(self, rollout_logprobs=logprobs)
 
     def _needed(self, name: str, remedy: str) -> Tensor:
         if name not in self.optional:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from areno.base.errors import ArenoError
+from areno.batch.sequences import TrainSequence
 from areno.batch.tokens import shared_length
 
 
@@ -33,3 +35,17 @@ def split(
         end = min([end, *reversed(cuts)], key=shared.__getitem__)
         yield order[start:end]
         start = end
+
+
+def split_updates(
+    rows: Sequence[TrainSequence], mini_bs: int | None, steps: int | None
+) -> list[Sequence[TrainSequence]]:
+    """Returns the rows of each update: all of them, or `steps` micro-batches of `mini_bs`."""
+    if not rows or not all(isinstance(row, TrainSequence) for row in rows):
+        raise ArenoError("batch_data must be a non-empty list of TrainSequence.")
+    if any(size is not None and size < 1 for size in (mini_bs, steps)):
+        raise ArenoError("mini_bs and gradient_accumulation_steps must be at least 1.")
+    if steps and not mini_bs:
+        raise ArenoError("gradient_accumulation_steps counts micro-batches of mini_bs: set it.")
+    size = mini_bs * steps if mini_bs and steps else len(rows)
+    return [rows[first : first + size] for first in range(0, len(rows), size)]

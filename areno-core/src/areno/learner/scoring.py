@@ -1,17 +1,14 @@
-"""Reading a model without a policy loss: scores, and fitting a critic's values."""
+"""This module scores rows with a model, without gradients, sharing them among the replicas."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
-from areno.base.errors import ArenoError
-from areno.batch.sequences import Draw, TrainSequence
+from areno.learner.forward import forward
 from areno.learner.learner import Learner
 from areno.learner.limits import catching_oom
-from areno.learner.metrics import UpdateMetrics
-from areno.learner.targets import Targets, column, read
+from areno.learner.targets import Targets
 from areno.learner.zero import own_rows
 from areno.nn.decoder import Decoder
 
@@ -26,7 +23,8 @@ def score(model: Decoder, rows: Sequence[Targets], actor: Learner) -> list[list[
         found: dict[int, list[float]] = {}
         for part in actor.limits.micro_batches(own_rows([r for r in rows if r.indices], dp)):
             with catching_oom(part, len(part) > 1):
-                values = read(model, part, math.inf).values.cpu()
+                batch = forward(model, part, math.inf)
+                values = (batch.logprobs if model.score is None else batch.values).cpu()
             each = values.split([len(row.indices) for row in part])
             found |= {places[id(row)]: own.tolist() for row, own in zip(part, each, strict=True)}
         return found
@@ -41,39 +39,3 @@ def score(model: Decoder, rows: Sequence[Targets], actor: Learner) -> list[list[
         for index, value in zip(row.indices, found.get(places[id(row)], ()), strict=True):
             own[index] = value
     return scores
-
-
-def update_values(
-    critic: Learner,
-    sequences: Sequence[TrainSequence],
-    mini_bs: int | None,
-    clip: float,
-    coef: float,
-) -> dict[str, float]:
-    """One update on the token mean of coef * max((V - R)^2, (V clipped to its old value - R)^2)."""
-    if not all(sequence.returns for sequence in sequences):
-        raise ArenoError("Training a critic needs `returns` on every TrainSequence.")
-    every = (
-        replace(Targets.of(row, row.trained_indices(), Draw()), replays=False) for row in sequences
-    )
-    rows = [row for row in every if row.indices]
-    tokens, device = sum(len(row.indices) for row in rows), critic.model.placement.device
-
-    def accumulate() -> UpdateMetrics:
-        tally = UpdateMetrics()
-        for part in critic.limits.micro_batches(own_rows(rows, critic.mesh.dp), mini_bs):
-            with catching_oom(part, len(part) > 1):
-                values = critic.forward(part, tally).values
-                old = column(part, "values", device, values)
-                returns = column(part, "returns", device)
-                free = (values - returns).square()
-                clipped = (values.clamp(old - clip, old + clip) - returns).square()
-                metrics = {"value_mean": values, "value_clip_frac": clipped > free}
-                tally.backward(coef * torch.maximum(free, clipped).sum() / tokens, metrics)
-        return tally
-
-    with critic.updating():
-        with critic.mesh.dp.sync_errors():
-            tally = critic.retry_on_oom(accumulate)
-        tally.join(critic.mesh.dp)
-        return tally.summary() | critic.optimizer.step()

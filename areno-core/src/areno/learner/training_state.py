@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from areno.base.errors import ArenoError
-from areno.distributed.group import Group
+from areno.distributed.group import Group, collective
 from areno.learner.learner import Learner
 from areno.learner.moments import ByteMoments
 from areno.nn.sharding import ParameterShard, parameter_shards
@@ -168,7 +168,7 @@ def _among(process_group: Group) -> dict[str, Any]:
 
 @contextmanager
 def _plain_errors(kind: type[Exception], what: str) -> Iterator[None]:
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), collective():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         try:
             yield

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from areno.distributed.group import Group
+from areno.distributed.group import Group, collective
 from areno.distributed.mesh import Mesh
 from areno.learner.targets import Targets
 from areno.nn.sharding import ParameterShard, parameter_shards
@@ -58,7 +58,8 @@ class Zero1:
             copies *= dp.size
         else:
             total = torch.empty_like(own)
-            dist.reduce_scatter(total, list(grad.chunk(dp.size)), group=dp.handle)
+            with collective():
+                dist.reduce_scatter(total, list(grad.chunk(dp.size)), group=dp.handle)
             grad.zero_()
             own.copy_(total)
         # Row by row: one fp32 sum over millions of elements loses the small ones.
@@ -69,4 +70,5 @@ class Zero1:
         """Gives every replica the rows that each has updated."""
         if len(own := parameter[self.owned(parameter)]) < len(parameter):
             dp = self.mesh.dp
-            dist.all_gather(list(parameter.chunk(dp.size)), own.clone(), group=dp.handle)
+            with collective():
+                dist.all_gather(list(parameter.chunk(dp.size)), own.clone(), group=dp.handle)

@@ -1,4 +1,4 @@
-"""This module builds the Llama-style decoder, from which most families differ in a few places."""
+"""This module builds the usual dense decoder, from which most families differ in a few places."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

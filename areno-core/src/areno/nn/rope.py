@@ -1,7 +1,7 @@
 """This module computes rotary position angles, and stretches them to longer contexts.
 
-The tables of `transformers` are not used: for Llama 3.2 and YaRN they differ from these in the last
-bit of a few frequencies, and a resumed run must go on with the bits that it began with.
+The tables of `transformers` are not used: for "llama3" and "yarn" they differ from these in the
+last bit of a few frequencies, and a resumed run must go on with the bits that it began with.
 """
 
 import math

@@ -33,6 +33,7 @@ _ROW_NAMES = {"example", "row", "record", "sample", "item"}
 class Failure:
     cause: Cause
     detail: str
+    error_type: str = ""  # the name of the exception's class, if there was one
 
     @property
     def gist(self) -> str:
@@ -168,7 +169,7 @@ def _outcome(result: Any, may_abstain: bool) -> TermResult:
     if isinstance(result, Failure):
         return result
     if isinstance(result, BaseException):
-        return Failure("error", user_traceback(result))
+        return Failure("error", user_traceback(result), type(result).__name__)
     if result is None:
         return None if may_abstain else Failure("no score", "It gave None.")
     result = result.tolist() if hasattr(result, "tolist") else result

@@ -47,14 +47,14 @@ class Scorer:
         retries: int = 0,
     ) -> None:
         """With no `workers`, the functions run in this process, with no time limit."""
-        self._specs = specs = [spec.with_object() for spec in specs]
+        self._specs = specs
         seen: Counter[str] = Counter()
         self.names = []
         for spec in specs:
             seen[spec.name] += 1
             self.names.append(spec.name + (f"_{seen[spec.name]}" if seen[spec.name] > 1 else ""))
         self._timeout, self._retries, self._closed = timeout, retries, threading.Event()
-        self._host: ProcessPool | RewardFunctions
+        self._host: ProcessPool[RewardFunctions] | RewardFunctions
         if not workers:
             self._host = RewardFunctions(specs, None)
             self._one_by_one = [False] * len(specs)
@@ -68,7 +68,9 @@ class Scorer:
             ) from error
         self._host = ProcessPool(workers, partial(RewardFunctions, specs, timeout))
         try:
-            self._one_by_one = result_of(self._host.submit(partial(self._host.call, "one_by_one")))
+            self._one_by_one = result_of(
+                self._host.submit(partial(self._host.call, RewardFunctions.one_by_one))
+            )
         except BaseException as error:
             self.close()
             if isinstance(error, ProcessDied):
@@ -123,7 +125,9 @@ class Scorer:
             return self._host.score(index, records)
         limit = self._timeout and self._timeout + _GRACE_S * (not self._one_by_one[index])
         try:
-            return self._host.call("score", index, records, timeout=limit)
+            return self._host.call(
+                partial(RewardFunctions.score, index=index, group=records), limit
+            )
         except TimeoutError:
             return [timed_out(self._timeout)] * len(records)
         except ProcessDied as error:

@@ -8,7 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from areno.base.errors import ArenoError
-from areno.base.plugins.usercode import find_function, given_object, load_function, split_target
+from areno.base.plugins.usercode import (
+    GivenObject,
+    find_function,
+    load_function,
+    split_target,
+)
 
 _SPEC = re.compile(r"(?:\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*)?([^=]+)(?:=(.*))?", re.S)
 
@@ -29,7 +34,8 @@ class RewardSpec:
         parts = _SPEC.fullmatch(text)
         if not parts or "*" in parts[2] or not parts[2].strip():
             raise ArenoError(f"The reward '{text}' is not of the form [WEIGHT*]NAME[=ARGUMENT].")
-        return cls(parts[2].strip(), float(parts[1] or 1), parts[3])
+        given = text.value if isinstance(text, GivenObject) else None
+        return cls(parts[2].strip(), float(parts[1] or 1), parts[3], given)
 
     def __str__(self) -> str:
         weight = "" if self.weight == 1 else f"{self.weight!r}*"
@@ -48,9 +54,6 @@ class RewardSpec:
         if argument and argument.endswith(".json") and (folder / argument).is_file():
             argument = str(folder / argument)
         return replace(self, target=target, argument=argument)
-
-    def with_object(self) -> Self:
-        return replace(self, given=self.given or given_object(self.target))
 
     def load(self) -> Callable[..., Any]:
         """A class is made with the argument; anything else is the reward function itself."""

@@ -15,10 +15,10 @@ from areno.base.config import (
     ParallelConfig,
 )
 from areno.batch.sequences import SamplingParams
-from areno.distributed.launcher import launched_size
 from areno.run.settings import (
     Count,
     InputSettings,
+    ParallelSettings,
     PathOrName,
     Repeated,
     RewardSettings,
@@ -26,19 +26,11 @@ from areno.run.settings import (
 )
 
 
-class RunConfig(InputSettings):
+class RunConfig(ParallelSettings, InputSettings):
     """An algorithm subclasses this and adds its own fields. Their docstrings are the help."""
 
     algo: str
     """The algorithm; `areno plugins` lists them."""
-    response_key: str | None = None
-    """The column with the response to imitate."""
-    chosen_key: str | None = None
-    """The column with the preferred response."""
-    rejected_key: str | None = None
-    """The column with the other response."""
-    text_key: str | None = None
-    """The column with plain text to imitate."""
     dry_run: bool = False
     """Show the rows, their lengths and the memory needed, and try the reward. Load no weights."""
     eval_dataset_path: PathOrName | None = None
@@ -112,10 +104,6 @@ class RunConfig(InputSettings):
     """The most tokens in a micro-batch. Default: set by the free memory."""
     activation_checkpointing: bool | None = None
     """Recompute activations to save memory. Default: only where they would not fit."""
-    world_size: Count = Field(default_factory=lambda: launched_size() or 1)
-    """Ranks, each a process. Default: 1, which uses every core; under torchrun, all it started."""
-    tp_size: Count = 1
-    """Ranks that hold one copy of the model between them."""
     worker_timeout_s: float = Field(120.0, gt=0)
     """A rank that gives no sign of life for this long ends the run."""
 
@@ -127,7 +115,7 @@ class RunConfig(InputSettings):
             raise ValueError("--resume needs --save-path, the folder of the run to continue.")
         if self.world_size == 1:
             self.refuse_given("with one rank", "worker_timeout_s")
-        self.sdk_config()
+        self.sdk_config().check_sizes()
         return self
 
     def sdk_config(self) -> ArenoConfig:

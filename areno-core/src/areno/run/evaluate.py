@@ -2,17 +2,14 @@
 
 import json
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from areno.base.config import InferenceConfig, LoraConfig
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
 from areno.checkpoint.build import build_skeleton
-from areno.checkpoint.lookup import find_model
 from areno.checkpoint.source import Source
 from areno.data.layouts import ColumnMapper
 from areno.run.algorithm import check_prompt, encode_prompt
@@ -23,7 +20,7 @@ from areno.run.estimates import mean_and_interval, pass_at
 from areno.run.inputs import open_chat, open_sampler, open_scorer, read_dataset, reward_roles
 from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.samples import Sample, sample_metrics
-from areno.trainer.trainer import Trainer
+from areno.trainer.serving import inference_driver
 
 # Samples in one rollout. Each ends with a few stragglers, so it should be many batches long.
 _SAMPLES_AT_ONCE = 1024
@@ -41,12 +38,14 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
 
     with ExitStack() as stack:
         scorer = open_scorer(config, stack)
-        name, adapter = find_model(config.ckpt)
-        source = Source(name, config.model_hub)
-        chat, context = (
-            open_chat(source, config, adapter),
-            build_skeleton(source).config.context_len,
+        driver = inference_driver(
+            config.ckpt,
+            config.model_hub,
+            runtime=config.runtime_config(),
+            max_running_prompts=config.max_running_prompts or 64,
         )
+        chat, source = open_chat(driver, config), driver.source
+        context = build_skeleton(source).config.context_len
         limit = min(context, config.max_context_len or context) - 1
         encoder = Encoder(
             columns,
@@ -59,11 +58,11 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         )
         examples = [_whole(encoder(rows, index), limit) for index in range(len(rows))]
 
-        trainer, roles = Trainer(source, _model_config(config, adapter)), reward_roles(config)
+        roles = reward_roles(config)
         reward_chat = Chat(Source(roles[0].path, source.hub).tokenizer) if roles else None
         sampler = open_sampler(
             config,
-            trainer,
+            driver,
             chat,
             RewardSources(scorer, reward_chat),
             RewardSources(),
@@ -72,7 +71,9 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         )
         sampler.try_reward(examples, config.n_samples)
         stack.enter_context(display).doing("evaluating", len(examples))
-        stack.enter_context(trainer).ensure_roles({role.name: role for role in roles})
+        stack.enter_context(closing(driver)).start()
+        for role in roles:
+            driver.ensure_role(role)
         output = (
             stack.enter_context(config.output.open("x", encoding="utf-8"))
             if config.output
@@ -105,12 +106,6 @@ def _whole(example: Example, limit: int) -> Example:
             "Evaluation drops no row: shorten or remove it, or raise --max-context-len."
         )
     return example
-
-
-def _model_config(config: EvalConfig, adapter: Path | None) -> InferenceConfig:
-    lora = LoraConfig(adapter_path=adapter) if adapter else None
-    running = config.max_running_prompts or 64
-    return InferenceConfig(lora=lora, runtime=config.runtime_config(), max_running_prompts=running)
 
 
 def _results(samples: list[Sample], rows: int, config: EvalConfig) -> dict[str, Any]:

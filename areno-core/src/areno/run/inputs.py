@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from areno.base.config import ModelRole
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
 from areno.checkpoint.chat import chat_of, customise_chat
-from areno.checkpoint.source import Source
 from areno.data.locate import open_rows
 from areno.data.rows import Rows
 from areno.rewards.scorer import Scorer
@@ -18,8 +16,8 @@ from areno.rewards.spec import RewardSpec
 from areno.run.rollout.episodes import EpisodeSampler
 from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.sampling import AnswerSampler, Sampler
-from areno.run.settings import InputSettings, RewardSettings, SamplingSettings
-from areno.trainer.trainer import Trainer
+from areno.run.settings import InputSettings, ModelSettings, RewardSettings, SamplingSettings
+from areno.trainer.driver import Driver
 
 Notice = Callable[[str], None]
 
@@ -29,10 +27,11 @@ def read_dataset(config: InputSettings, path: str) -> Rows:
     return open_rows(path, config.model_hub, columns, config.dataset_loader_fn)
 
 
-def open_chat(source: Source, config: InputSettings, adapter: Path | None) -> Chat:
-    customise_chat(source, config.chat_template, config.system_prompt, adapter)
-    options = {"enable_thinking": False} if config.disable_thinking else {}
-    return chat_of(source, **options)
+def open_chat(driver: Driver, config: ModelSettings) -> Chat:
+    """Returns the model's chat, with the template and the system prompt that the user has given."""
+    adapter = driver.config.lora.adapter_path if driver.config.lora else None
+    customise_chat(driver.source, config.chat_template, config.system_prompt, adapter)
+    return chat_of(driver.source, **({"enable_thinking": False} if config.disable_thinking else {}))
 
 
 def open_scorer(
@@ -63,7 +62,7 @@ def start_scorer(
 
 def open_sampler(
     config: InputSettings,
-    trainer: Trainer,
+    driver: Driver,
     chat: Chat,
     sources: RewardSources,
     eval_sources: RewardSources,
@@ -71,12 +70,12 @@ def open_sampler(
     stack: ExitStack,
 ) -> Sampler:
     if not (isinstance(config, SamplingSettings) and config.agent_fn):
-        return AnswerSampler(trainer, chat, sources, eval_sources, notice)
+        return AnswerSampler(driver, chat, sources, eval_sources, notice)
     is_scored = isinstance(config, RewardSettings)
     sampler = EpisodeSampler(
-        config, trainer, chat, replace(sources, agents_own=is_scored), eval_sources, notice
+        config, driver, chat, replace(sources, agents_own=is_scored), eval_sources, notice
     )
-    stack.callback(sampler.close)
+    stack.callback(sampler.runner.close)
     if is_scored and sampler.runner.takes_batch and not sources:
         raise ArenoError("run_agent gives no reward: add --reward or --reward-fn-path.")
     if sampler.runner.takes_batch:
@@ -86,4 +85,4 @@ def open_sampler(
 
 def reward_roles(config: InputSettings) -> list[ModelRole]:
     path = config.reward_ckpt if isinstance(config, RewardSettings) else None
-    return [ModelRole("reward", path)] if path else []
+    return [ModelRole("reward", path, head="reward")] if path else []

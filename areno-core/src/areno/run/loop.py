@@ -17,6 +17,7 @@ from areno.base.errors import ArenoError
 from areno.base.seeding import seed_everything
 from areno.base.signals import stops_handled_by, uninterrupted
 from areno.distributed.worker_loop import run_worker_if_launched
+from areno.learner.learner import LossFn
 from areno.ops.dispatch import kernels_for
 from areno.run import dry_run
 from areno.run.algorithm import Algorithm, CustomLoop
@@ -29,6 +30,7 @@ from areno.run.logger import RunLogger
 from areno.run.preflight import Inputs, Overrides, open_inputs
 from areno.run.rollout.pipeline import Pipeline
 from areno.run.step import Step
+from areno.trainer.trainer import Trainer, trainer_for
 
 _DEFAULT_EPOCHS = 10
 
@@ -47,10 +49,11 @@ def execute(algorithm: Algorithm[Any], given: Overrides | None = None) -> Path |
         if folder is None:
             display.say("\n".join(dry_run.describe(config, inputs)))
             return None
-        run = Run(algorithm, inputs, folder, display, given)
+        trainer = given.trainer or trainer_for(inputs.driver)
+        run = Run(algorithm, inputs, folder, display, trainer, given.loss_fn)
         stack.enter_context(display)
         if not given.trainer:
-            stack.callback(inputs.trainer.close)
+            stack.callback(trainer.close)
         run.execute()
         return folder.path
 
@@ -62,11 +65,13 @@ class Run:
         inputs: Inputs,
         folder: RunFolder,
         display: Display,
-        given: Overrides,
+        trainer: Trainer,
+        loss_override: LossFn | None,
     ) -> None:
         config: RunConfig = algorithm.config
         self._algorithm, self._config, self._inputs = algorithm, config, inputs
-        self._folder, self._display, self._loss = folder, display, given.loss_fn
+        self._folder, self._display, self._loss = folder, display, loss_override
+        self._driver, self._trainer = inputs.driver, trainer  # algorithms get the trainer
         self._epochs = config.epochs or (None if config.max_steps else _DEFAULT_EPOCHS)
         algorithm.check_length(self._total_steps())
         self._logger = RunLogger(config, folder, display)
@@ -75,11 +80,11 @@ class Run:
         self._stop_asked = False
 
     def execute(self) -> None:
-        display, trainer = self._display, self._inputs.trainer
+        display = self._display
         display.doing("loading")
-        trainer.init()
-        trainer.ensure_roles({role.name: role for role in self._inputs.roles})
-        self._driver = trainer._driver
+        self._driver.start()
+        for role in self._inputs.roles:
+            self._driver.ensure_role(role)
         self._driver.while_waiting = self._inputs.sampler.advance
         placement = self._driver.local.model.placement
         display.say(f"Training {self._config.ckpt} with {self._config.algo}, {placement}")
@@ -120,7 +125,7 @@ class Run:
         now = {
             "--dataset-path": inputs.fingerprint,
             "--chat-template": zlib.crc32(inputs.datasets[0].encoder.chat.template.encode()),
-            "--ckpt": inputs.trainer._source.fingerprint(),
+            "--ckpt": self._driver.source.fingerprint(),
         }
         progress = folder.checkpoints.newest(self._display.notice)
         if progress is None:
@@ -229,8 +234,16 @@ class Run:
     def _step(
         self, examples: list[Example], number: int = 0, queue: BatchQueue | None = None
     ) -> Step:
-        trainer = self._inputs.trainer
-        return Step(examples, number, trainer, self._config, self._pipeline, queue, self._loss)
+        return Step(
+            examples,
+            number,
+            self._trainer,
+            self._driver,
+            self._config,
+            self._pipeline,
+            queue,
+            self._loss,
+        )
 
     def _seed_everything(self, step: int) -> None:
         """For users' losses and advantages. Seeded at each step, there is no state to save."""
@@ -272,7 +285,7 @@ class Run:
     @uninterrupted()
     def _finish(self, stopped: bool) -> None:
         # Saving comes before any output: after a hang-up, the terminal is gone.
-        if self._driver.lost:  # with it went its part of the state
+        if self._driver.workers.lost:  # with it went its part of the state
             last = self._folder.checkpoints.steps()[-1:]
             self._display.say(f"Add --resume to go on from step {last[0] if last else 0}.")
         elif step := self._progress.step:

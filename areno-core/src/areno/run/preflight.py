@@ -11,7 +11,6 @@ from areno.chat.chat import Chat
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.data.layouts import ColumnMapper
-from areno.data.locate import as_rows
 from areno.data.rows import Row, Rows
 from areno.learner.learner import LossFn
 from areno.rewards.scorer import Score
@@ -30,10 +29,10 @@ from areno.run.inputs import (
 )
 from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.sampling import Sampler
-from areno.trainer.driver import bytes_for_a_rank, plan_worker
-from areno.trainer.memory_plan import MemoryPlan
-from areno.trainer.roles import check_role
-from areno.trainer.trainer import Trainer
+from areno.trainer.driver import Driver
+from areno.trainer.memory_plan import MemoryPlan, bytes_for_a_rank
+from areno.trainer.roles import check_role, plan_worker
+from areno.trainer.trainer import Trainer, driver_of
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,6 @@ class Overrides:
     """Objects that a program written for the original passes in place of what the settings name."""
 
     trainer: Trainer | None = None
-    rows: Any = None
     reward_fn: Callable[..., Any] | None = None
     loss_fn: LossFn | None = None
 
@@ -51,7 +49,7 @@ class Inputs:
     datasets: list[Dataset]  # for training, then any held-out one
     probed: list[Example]  # training rows from all over the dataset
     held_out: list[Example]
-    trainer: Trainer
+    driver: Driver
     sampler: Sampler
     roles: list[ModelRole]
     memory: MemoryPlan  # with the roles' memory counted
@@ -64,14 +62,19 @@ def open_inputs(
 ) -> Inputs:
     config: RunConfig = algorithm.config
     columns = ColumnMapper(config.column_keys())
-    splits = _splits(config, given)
+    splits = _splits(config)
     files = {id(rows): rows for _, rows, _ in splits}.values()
     checksums = [check_rows(rows, columns, algorithm.check) for rows in files]
     fingerprint = checksums[0] + splits[0][2].start
     scorer = open_scorer(config, stack, given.reward_fn)
 
-    source = given.trainer._source if given.trainer else Source(config.ckpt, config.model_hub)
-    sdk_config, context = config.sdk_config(), build_skeleton(source).config.context_len
+    sdk_config = config.sdk_config()
+    if given.trainer:
+        driver = driver_of(given.trainer)
+    else:
+        driver = Driver(Source(config.ckpt, config.model_hub), sdk_config)
+    source = driver.source
+    context = build_skeleton(source).config.context_len
     roles = [*algorithm.roles(), *reward_roles(config)]
     sources = {
         r.name: source if r.path == config.ckpt else Source(r.path, source.hub) for r in roles
@@ -88,7 +91,7 @@ def open_inputs(
         memory, training_bytes=memory.training_bytes + taken, available_bytes=available
     )
 
-    chat = open_chat(source, config, config.lora_adapter_path)
+    chat = open_chat(driver, config)
     encoder = Encoder(
         columns, chat, algorithm.encode, *_limit(config, context), config.system_prompt, notice
     )
@@ -100,7 +103,6 @@ def open_inputs(
         e for dataset in datasets[1:] for e in dataset.fitting(dataset.probe(every_row=True))
     ]
 
-    trainer = given.trainer or Trainer(source, sdk_config)
     reward_chat = Chat(sources["reward"].tokenizer) if "reward" in sources else None
     if reward_chat and any(example.image_folder for example in probed):
         notice("Warning: the reward model reads the text alone, and sees no image.")
@@ -110,7 +112,7 @@ def open_inputs(
         eval_scorer = start_scorer(config, other, config.worker_count(), stack)
     sampler = open_sampler(
         config,
-        trainer,
+        driver,
         chat,
         RewardSources(scorer, reward_chat),
         RewardSources(eval_scorer),
@@ -122,17 +124,17 @@ def open_inputs(
         trial = sampler.try_reward(datasets[0].fitting(probed), config.n_samples)
         if held_out:
             sampler.try_reward(held_out, 1, held_out=True)
-    return Inputs(datasets, probed, held_out, trainer, sampler, roles, memory, trial, fingerprint)
+    return Inputs(datasets, probed, held_out, driver, sampler, roles, memory, trial, fingerprint)
 
 
 def _has_answer(row: Row) -> bool:
     return row.get("solutions", row.get("answer")) not in (None, "")
 
 
-def _splits(config: RunConfig, given: Overrides) -> list[tuple[str, Rows, range]]:
+def _splits(config: RunConfig) -> list[tuple[str, Rows, range]]:
     """The training rows, then any held-out ones."""
     name = config.dataset_path
-    rows = read_dataset(config, name) if given.rows is None else as_rows(given.rows, name)
+    rows = read_dataset(config, name)
     if other := config.eval_dataset_path:
         held = read_dataset(config, other)
         return [(name, rows, range(len(rows))), (other, held, range(len(held))[: config.eval_rows])]

@@ -8,8 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
 from areno.base.errors import ArenoError, did_you_mean
@@ -19,7 +17,8 @@ from areno.base.text import read_text
 from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
 from areno.run.config import RunConfig
-from areno.run.settings import MAYBE_PATH, InputSettings, flag
+from areno.run.plugin_api_1 import with_column_flags
+from areno.run.settings import MAYBE_PATH, InputSettings, flag, validated
 
 S = TypeVar("S", bound=InputSettings)
 _FILE_SUFFIX = re.compile(r"\.[a-z]+$")
@@ -36,6 +35,13 @@ def load_algorithm(name: str) -> type[Algorithm[Any]]:
     return found
 
 
+def config_type_of(name: str, algorithm_type: type[Algorithm[Any]]) -> type[RunConfig]:
+    """Returns the algorithm's settings, with any that its version of the plugin API promised."""
+    is_first_api = installed().owner("algorithms", name).api_version == 1
+    own = algorithm_type.config_type
+    return with_column_flags(own) if is_first_api else own
+
+
 def _is_kind_of(found: Any, base: type) -> bool:
     return isinstance(found, type) and issubclass(found, base)
 
@@ -45,7 +51,7 @@ def config_types() -> dict[str, type[RunConfig]]:
     types = {}
     for name in installed().names("algorithms"):
         with suppress(ArenoError):
-            types[name] = load_algorithm(name).config_type
+            types[name] = config_type_of(name, load_algorithm(name))
     return types
 
 
@@ -61,7 +67,7 @@ def choose_algorithm(
     named = flags.get("algo", os.environ.get("ARENO_ALGO") or recipe.get("algo"))
     name = str(hints()["default_algorithm"] if named is None else named).lower()
     algorithm_type = load_algorithm(name)
-    config_type = algorithm_type.config_type
+    config_type = config_type_of(name, algorithm_type)
 
     for key in flags:
         _check_key(key, label(key), name, config_type)
@@ -85,10 +91,7 @@ def settle(
     variables = EnvSettingsSource(config_type)()
     origins = {**(origins or {})} | {key: f"ARENO_{key.upper()}" for key in variables}
     origins |= {key: label(key) for key in flags}
-    try:
-        return config_type(**{**(recipe or {}), **variables, **flags})
-    except ValidationError as error:
-        raise ArenoError("\n".join(_explain(e, origins) for e in error.errors())) from error
+    return validated(config_type, {**(recipe or {}), **variables, **flags}, origins)
 
 
 def _read_recipe(path: Path) -> dict[str, Any]:
@@ -142,13 +145,3 @@ def _recipe_value(
     looks_local = (base / stem).exists() or value.startswith(".") or _FILE_SUFFIX.search(stem)
     is_local = MAYBE_PATH in marks and looks_local
     return str(base / Path(value).expanduser()) if Path in types or is_local else value
-
-
-def _explain(error: ErrorDetails, origins: Mapping[str, str]) -> str:
-    message = error["msg"].removeprefix("Value error, ")
-    if not error["loc"]:
-        return message
-    key = str(error["loc"][0])
-    if error["type"] == "missing":
-        return f"{flag(key)} is required: give the flag, or set '{key}' in a recipe."
-    return f"{origins.get(key, flag(key))} cannot be {error['input']!r}. {message}."

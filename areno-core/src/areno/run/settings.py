@@ -1,17 +1,21 @@
 """The groups of settings that training and evaluation share. Docstrings are the flags' help."""
 
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from areno.base.choices import AttnBackend, Device, Hub, Precision
 from areno.base.config import RuntimeConfig
 from areno.base.errors import ArenoError
+from areno.base.plugins.usercode import GivenObject, given_object
 from areno.batch.sequences import SamplingParams
 from areno.data.layouts import NAMEABLE_KEYS
+from areno.distributed.launcher import launched_size
 from areno.rewards.spec import RewardSpec
 
 Count = Annotated[int, Field(ge=1)]
@@ -33,7 +37,9 @@ def flag(key: str) -> str:
     return f"--{key.replace('_', '-')}"
 
 
-class InputSettings(BaseSettings):
+class ModelSettings(BaseSettings):
+    """Every command that loads a model has these settings."""
+
     model_config = SettingsConfigDict(
         env_prefix="ARENO_",
         env_ignore_empty=True,
@@ -43,30 +49,14 @@ class InputSettings(BaseSettings):
         use_attribute_docstrings=True,
     )
 
-    ckpt: PathOrName
-    """The model: a folder or a hub id."""
-    dataset_path: PathOrName
-    """A JSONL, JSON, CSV, TSV, Parquet or Arrow file, a folder, or NAME[:CONFIG[:SPLIT]]."""
-    dataset_loader_fn: PathOrName | None = None
-    """A Python file that defines `load_training_dataset`, or FILE:FUNCTION."""
     model_hub: Hub = "hf"
     """Where models and datasets that are not local come from."""
-    prompt_key: str | None = None
-    """The column with the prompt, if it has none of the usual names."""
-    answer_key: str | None = None
-    """The column with the answer that rewards check against."""
-    messages_key: str | None = None
-    """The column with the whole chat."""
     system_prompt: str | None = None
-    """The system message for chats that have none. It is saved with the model."""
+    """The system message for chats that have none. A run saves it with the model."""
     chat_template: Path | None = None
-    """A Jinja file to use in place of the model's template. It is saved with the model."""
+    """A Jinja file in place of the model's template. A run saves it with the model."""
     disable_thinking: bool = False
     """Give the chat template enable_thinking=False."""
-    max_context_len: int | None = Field(None, ge=2)
-    """The longest prompt plus response. Default: the model's context."""
-    seed: int = 0
-    """Seeds the order of the rows and the sampling."""
     device: Device = "auto"
     """Where the model computes. `auto` takes a GPU if there is one."""
     dtype: Precision = "auto"
@@ -74,11 +64,20 @@ class InputSettings(BaseSettings):
     attn_backend: AttnBackend = "auto"
     """On a GPU: flash-attn where it can serve, or our own kernels. `auto` takes it if installed."""
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _keep_objects(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        """Puts back the `GivenObject`s that validation has turned into plain text."""
+        given = value if isinstance(value, list | tuple) else [value]
+        checked = validate(value)
+        if not (objects := {each: each for each in given if isinstance(each, GivenObject)}):
+            return checked
+        if isinstance(checked, list | tuple):
+            return type(checked)(objects.get(each, each) for each in checked)
+        return objects.get(checked, checked)
+
     def runtime_config(self) -> RuntimeConfig:
         return RuntimeConfig(**self.model_dump(include={*RuntimeConfig.model_fields}))
-
-    def column_keys(self) -> dict[str, str]:
-        return {key: name for key in NAMEABLE_KEYS if (name := getattr(self, f"{key}_key", None))}
 
     def refuse_given(self, reason: str, *keys: str) -> None:
         """For settings that another one leaves without effect."""
@@ -87,7 +86,50 @@ class InputSettings(BaseSettings):
                 raise ArenoError(f"{flag(key)} has no effect {reason}. Drop it.")
 
 
-class SamplingSettings(InputSettings):
+class EngineSettings(ModelSettings):
+    """Every command that generates has these settings."""
+
+    max_cache_tokens: Count | None = None
+    """The size of generation's cache. Default: set by the free memory."""
+    kv_block_size: Count = 16
+    """Tokens in a page of the cache."""
+    eager_decode: bool = False
+    """Run every decode step through Python, and replay no CUDA graph or other recording."""
+    tool_parser: str | None = None
+    """The format of tool calls. Default: the one that suits the chat template."""
+
+
+class ParallelSettings(ModelSettings):
+    world_size: Count = Field(default_factory=lambda: launched_size() or 1)
+    """Ranks, each a process. Default: 1, which uses every core; under torchrun, all it started."""
+    tp_size: Count = 1
+    """Ranks that hold one copy of the model between them."""
+
+
+class InputSettings(ModelSettings):
+    ckpt: PathOrName
+    """The model: a folder or a hub id."""
+    dataset_path: PathOrName
+    """A JSONL, JSON, CSV, TSV, Parquet or Arrow file, a folder, or NAME[:CONFIG[:SPLIT]]."""
+    dataset_loader_fn: PathOrName | None = None
+    """A Python file that defines `load_training_dataset`, or FILE:FUNCTION."""
+    prompt_key: str | None = None
+    """The column with the prompt, if it has none of the usual names."""
+    answer_key: str | None = None
+    """The column with the answer that rewards check against."""
+    messages_key: str | None = None
+    """The column with the whole chat."""
+    max_context_len: int | None = Field(None, ge=2)
+    """The longest prompt plus response. Default: the model's context."""
+    seed: int = 0
+    """Seeds the order of the rows and the sampling."""
+
+    def column_keys(self) -> dict[str, str]:
+        """Returns the columns that settings named `<key>_key` give. An algorithm may add some."""
+        return {key: name for key in NAMEABLE_KEYS if (name := getattr(self, f"{key}_key", None))}
+
+
+class SamplingSettings(EngineSettings, InputSettings):
     n_samples: Count = 8
     """Samples of each prompt."""
     max_new_tokens: Count = 3071
@@ -103,12 +145,6 @@ class SamplingSettings(InputSettings):
     max_running_prompts: Count | None = None
     """Sequences generated at once. Default: a step's samples, and at least 64."""
 
-    max_cache_tokens: Count | None = None
-    """The size of generation's cache. Default: set by the free memory."""
-    kv_block_size: Count = 16
-    """Tokens in a page of the cache."""
-    eager_decode: bool = False
-    """Run every decode step through Python, and replay no CUDA graph or other recording."""
     agent_fn: PathOrName | None = None
     """A Python file that defines `run_episode` or `run_agent`, or FILE:FUNCTION."""
     max_turns: Count = 32
@@ -119,8 +155,6 @@ class SamplingSettings(InputSettings):
     """An episode is killed after this long, not counting its waits for the model."""
     agent_in_process: bool = False
     """Run episodes on threads of this process, with no time limit, so that a debugger works."""
-    tool_parser: str | None = None
-    """The format of tool calls. Default: the one that suits the chat template."""
 
     @model_validator(mode="after")
     def _refuse_idle_sampling_settings(self) -> Self:
@@ -129,7 +163,6 @@ class SamplingSettings(InputSettings):
             self.refuse_given("without --agent-fn", *keys, "truncated_reward")
         if self.agent_in_process:
             self.refuse_given("with --agent-in-process", "agent_timeout_s")
-        self.refuse_given("when sampling", "response_key", "chosen_key", "rejected_key", "text_key")
         return self
 
     def sampling_params(self) -> SamplingParams:
@@ -163,11 +196,34 @@ class RewardSettings(SamplingSettings):
         return self
 
     def reward_specs(self) -> list[RewardSpec]:
-        file = self.reward_fn_path
+        terms = [*map(RewardSpec.parse, self.reward)]
+        if not (file := self.reward_fn_path):
+            return terms
+        given = given_object(file)
         # With no suffix, a file would pass for a stock reward's name.
-        own = [RewardSpec(file if "." in file or "<" in file else f"./{file}")] if file else []
-        return [*own, *map(RewardSpec.parse, self.reward)]
+        return [RewardSpec(file if "." in file or given else f"./{file}", given=given), *terms]
 
     def worker_count(self) -> int | None:
         usual = min(8, max(2, os.cpu_count() or 2))
         return None if self.reward_in_process else self.reward_workers or usual
+
+
+S = TypeVar("S", bound=ModelSettings)
+
+
+def validated(kind: type[S], values: Mapping[str, Any], origins: Mapping[str, str] = {}) -> S:
+    """Returns the settings, or says what is wrong. `origins` names where a key was written."""
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        raise ArenoError("\n".join(_explain(e, origins) for e in error.errors())) from error
+
+
+def _explain(error: ErrorDetails, origins: Mapping[str, str]) -> str:
+    message = error["msg"].removeprefix("Value error, ")
+    if not error["loc"]:
+        return message
+    key = str(error["loc"][0])
+    if error["type"] == "missing":
+        return f"{flag(key)} is required: give the flag, or set '{key}' in a recipe."
+    return f"{origins.get(key, flag(key))} cannot be {error['input']!r}. {message}."

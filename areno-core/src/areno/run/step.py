@@ -13,6 +13,7 @@ from areno.run.config import RunConfig
 from areno.run.data import BatchQueue, Example
 from areno.run.rollout.pipeline import Pipeline
 from areno.run.rollout.samples import Sample, sample_metrics
+from areno.trainer.driver import Driver
 from areno.trainer.trainer import Trainer
 
 # The original's --mini-bs, which its --gradient-accumulation-steps counts in.
@@ -24,6 +25,7 @@ class Step:
     examples: list[Example]
     number: int  # from 1; 0 outside training
     trainer: Trainer
+    _driver: Driver
     _config: RunConfig
     _pipeline: Pipeline
     _queue: BatchQueue | None = None
@@ -62,19 +64,27 @@ class Step:
         return [sample for sample in fresh if not sample.failure]
 
     def score(self, role: str, rows: Sequence[TrainSequence]) -> list[list[float]]:
-        """For each token that a row trains: the critic's value, or another role's log-prob."""
-        score = self.trainer.score_values if role == "critic" else self.trainer.score_logprobs
+        """Returns the role's log-prob, or its value, for each token that a row trains."""
         with self._timed("score"):
-            return score(role, rows)
+            return self._driver.score(role, rows)
 
     def train(self, rows: Sequence[TrainSequence], loss: LossFn, passes: int = 1) -> None:
         loss = self._loss_override or loss
         rows = [row for row in rows if not row.loss_mask or any(row.loss_mask)]  # all was forced
         self._fit("train", passes * bool(rows), lambda: self.trainer.train(rows, loss, *self._cut))
 
+    def train_role(
+        self, role: str, rows: Sequence[TrainSequence], loss: LossFn, passes: int = 1
+    ) -> None:
+        """Trains a role that is `trainable`. Its metrics go under the role's name."""
+        self._fit(
+            role, passes * bool(rows), lambda: self._driver.train(role, rows, loss, *self._cut)
+        )
+
     def train_critic(
         self, rows: Sequence[TrainSequence], clip: float, coef: float, passes: int = 1
     ) -> None:
+        """This is short for `train_role` on "critic", with the loss `clipped_value`."""
         fit = partial(self.trainer.train_values, cliprange_value=clip, value_loss_coef=coef)
         self._fit("critic", passes * bool(rows), lambda: fit("critic", rows, *self._cut))
 

@@ -20,7 +20,7 @@ from areno.checkpoint.merge import export_merged
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import named_shards, named_views
 from areno.learner.loss import Loss
-from areno.trainer.trainer import Trainer
+from areno.trainer.trainer import Trainer, driver_of
 
 _TOLERANCE = 1e-4
 # Of the largest gradient. One that is nearly zero is mostly rounding, in any implementation.
@@ -76,7 +76,7 @@ def check_decoding(folder: Path) -> None:
     model, sequences = load_model(Source(folder)), _sequences(folder)
     params = SamplingParams(max_new_tokens=12, ignore_eos=True, seed=0)
     config = _on_cpu({"kv_block_size": 4, "max_cache_tokens": 256})
-    with Trainer(folder, config) as trainer:
+    with Trainer(config.world_size, folder, custom_config=config) as trainer:
         results = trainer.rollout_token_batch(sequences, 3, params)
         again = [result.prompt_tokens + result.sequences[0].resp_tokens + [9] for result in results]
         results += trainer.rollout_token_batch(again, 1, params)
@@ -98,13 +98,16 @@ def check_lora(folder: Path) -> None:
     """An adapter starts at the base, moves when trained, and merges to what it computed."""
     tokens = _sequences(folder)[0]
     config = _on_cpu(lora=LoraConfig(rank=2), optimizer=OptimizerConfig(lr=0.01), seed=0)
-    with tempfile.TemporaryDirectory() as scratch, Trainer(folder, config) as trainer:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Trainer(config.world_size, folder, custom_config=config) as trainer,
+    ):
         before = _scores(trainer, tokens)
         trainer.train([TrainSequence(tokens=tokens)], _LIKELIHOOD)
         export_merged(Path(trainer.save_checkpoint(Path(scratch, "a"))), Path(scratch, "merged"))
         after = _scores(trainer, tokens)
         for ours, path in ((before, folder), (after, Path(scratch, "merged"))):
-            with Trainer(path, _on_cpu()) as plain:
+            with Trainer(1, path, custom_config=_on_cpu()) as plain:
                 _compare(ours, _scores(plain, tokens))
     if after["log-probs"].sum() <= before["log-probs"].sum():
         raise AssertionError("Training the adapter did not raise its row's likelihood.")
@@ -112,7 +115,10 @@ def check_lora(folder: Path) -> None:
 
 def check_export(folder: Path) -> None:
     """An export has every tensor of its source, under the same name, and no other."""
-    with tempfile.TemporaryDirectory() as scratch, Trainer(folder, _on_cpu()) as trainer:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Trainer(1, folder, custom_config=_on_cpu()) as trainer,
+    ):
         saved = Path(trainer.save_checkpoint(Path(scratch, "saved")))
         load_model(Source(saved))
         ours, theirs = _stored(saved), _stored(folder)
@@ -146,13 +152,18 @@ def _one_update(folder: Path, ranks: int) -> list[dict[str, Tensor]]:
 
     config = _on_cpu(world_size=ranks, tp_size=ranks, optimizer=OptimizerConfig(lr=0, betas=(0, 0)))
     params = SamplingParams(max_new_tokens=6, ignore_eos=True, seed=0)
-    with tempfile.TemporaryDirectory() as scratch, Trainer(folder, config) as trainer:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Trainer(config.world_size, folder, custom_config=config) as trainer,
+    ):
         results = trainer.rollout_token_batch(_sequences(folder), 2, params)
         rows = [
             TrainSequence.from_rollout(r.prompt_tokens, s) for r in results for s in r.sequences
         ]
         trainer.train(rows, _LIKELIHOOD)
-        trainer._driver.save_state(saved := Path(trainer.save_checkpoint(Path(scratch, "saved"))))
+        driver_of(trainer).save_state(
+            saved := Path(trainer.save_checkpoint(Path(scratch, "saved")))
+        )
         dcp_to_torch_save(saved / "resume", saved / "state")
         means = {k: t for k, t in torch.load(saved / "state").items() if k.endswith("mean")}
         sampled = torch.tensor([value for row in rows for value in row.logprobs])

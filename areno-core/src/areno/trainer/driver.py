@@ -1,31 +1,32 @@
-"""The model, however many ranks hold it: the engine, and the calls that they share."""
+"""The driver runs on rank 0. It owns the engine, and sends every other call to the workers."""
 
 import logging
 import random
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from areno.base.config import ArenoConfig, ModelRole
-from areno.base.device import Placement, free_bytes
+from areno.base.device import Placement
 from areno.base.errors import ArenoError
-from areno.base.memory import available_bytes
 from areno.base.signals import uninterrupted
-from areno.batch.sequences import Draw, TrainSequence
-from areno.checkpoint.build import build_skeleton
+from areno.batch.sequences import Draw, SamplingParams, TrainSequence
+from areno.chat.chat import Chat
+from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
-from areno.distributed.launcher import launched_size, ranks_on_this_machine
-from areno.distributed.mesh import Mesh
+from areno.data.rows import errors_at
+from areno.distributed.launcher import launched_size
 from areno.distributed.worker_group import DistributedWorkerGroup, WorkerGroup
+from areno.distributed.worker_loop import run_worker_if_launched
 from areno.engine.engine import Engine
 from areno.engine.executor import ForwardPass
 from areno.engine.pages import PagePool
-from areno.engine.request import Decode
 from areno.engine.sampler import SamplerOutput, TopLogprobs
 from areno.engine.scheduler import Scheduler
 from areno.engine.service import EngineService
@@ -33,168 +34,238 @@ from areno.engine.states import StatePool
 from areno.engine.windows import WindowPool
 from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
+from areno.learner.microbatch import split_updates
 from areno.learner.targets import Targets
-from areno.trainer.memory_plan import MemoryPlan, plan_memory
-from areno.trainer.roles import check_role, choose_trained
+from areno.trainer.memory_plan import bytes_for_a_rank, plan_memory
+from areno.trainer.roles import check_role, head_of, plan_worker
 from areno.trainer.worker import Worker
 
-Updates = Sequence[Sequence[TrainSequence]]
 
+class _WorkerExecutors:
+    """The engine runs its passes on the workers that sample through this class."""
 
-def bytes_for_a_rank(config: ArenoConfig) -> int:
-    placement, ranks = Placement.of(config.runtime), ranks_on_this_machine(config.world_size)
-    if not placement.on_gpu:
-        return available_bytes() // ranks
-    if ranks > (gpus := torch.get_device_module(placement.device).device_count()):
-        raise ArenoError(
-            f"{ranks} ranks need a GPU each, and this machine has {gpus}. Lower --world-size, or "
-            "give --device cpu."
-        )
-    return free_bytes(placement.device)
-
-
-def plan_worker(source: Source, config: ArenoConfig, available: int) -> MemoryPlan:
-    """Checks the model, its adapter and the layout, and sizes a rank. It reads no weights."""
-    model = build_skeleton(source, Mesh.planned(config).tp, Placement.of(config.runtime))
-    choose_trained(model, source, config)
-    return plan_memory(model, config, available)
-
-
-class _Samplers:
-    def __init__(self, team: WorkerGroup[Worker]) -> None:
-        self._workers = team
+    def __init__(self, workers: WorkerGroup[Worker]) -> None:
+        self._workers = workers
 
     def run(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
-        return [pick for own in self._workers.samplers("generate", passes, wanted) for pick in own]
+        by_rank = self._workers.on_samplers(Worker.generate, passes, wanted)
+        return [output for outputs in by_rank for output in outputs]
 
     def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]:
-        return self._workers.samplers("prompt_odds", prompt, count)[0]
+        return self._workers.on_samplers(Worker.prompt_logprobs, prompt, count)[0]
 
     def drop_cache(self) -> None:
-        """The other ranks drop theirs when they next train. No plan reads what is in them."""
+        """Drops rank 0's cache. The other ranks drop theirs when they next train."""
         self._workers.local.executor.drop_cache()
 
 
 class Driver:
-    def __init__(self, source: Source, config: ArenoConfig, decode: Decode | None) -> None:
-        alone = config.world_size == 1 and launched_size() in (None, 1)
-        if config.seed is None and not alone:  # every rank must start its adapters alike
-            config = config.model_copy(update={"seed": random.SystemRandom().getrandbits(63)})
-        self.source, self.config = source, config
-        if config.runtime.attn_backend == "flash" and not Placement.of(config.runtime).on_gpu:
-            logging.getLogger("areno").warning("Attention runs without flash-attn: it needs a GPU.")
-        self._available = bytes_for_a_rank(config)
-        self.plan = plan_worker(source, config, self._available)
-        self._workers = WorkerGroup(Worker) if alone else DistributedWorkerGroup(config, Worker)
-        self.local = self._workers.local
-        try:
-            self._workers.everyone("load", source, config, self.plan.limits)
-        except BaseException:
-            self._workers.close()
-            raise
+    """A driver stands for a model, however many ranks hold it. `start` loads the weights."""
 
-        schedulers = [self._scheduler() for _ in config.samplers[:: config.tp_size]]
-        self.engine = Engine(
-            self.local.model, _Samplers(self._workers), schedulers, source.eos_ids, decode
-        )
-        self.engine.max_running_seqs = self.plan.max_running_seqs
-        self.engine.max_running = config.max_running_prompts
-        self.service = EngineService(self.engine, lambda: self.lost)
-        # What rank 0 does while other ranks train.
+    def __init__(self, model: str | Path | Source, config: ArenoConfig) -> None:
+        self.config, self._model = config, model
+        self.roles: dict[str, ModelRole] = {}
+        # A sampled row without `draws` is taken to have been sampled with these.
+        self.last_sampling_params = SamplingParams()
+        # Rank 0 calls this again and again while other ranks train.
         self.while_waiting: Callable[[], None] | None = None
-        self._updates_elsewhere: Counter[str] = Counter()
+        self._running: tuple[WorkerGroup[Worker], EngineService] | None = None
+
+    @cached_property
+    def source(self) -> Source:
+        return self._model if isinstance(self._model, Source) else Source(self._model)
+
+    @cached_property
+    def chat(self) -> Chat:
+        return chat_of(self.source)
 
     @property
-    def lost(self) -> str | None:
-        """Why the ranks can no longer work together."""
-        return self._workers.lost
+    def service(self) -> EngineService:
+        return self._started()[1]
+
+    @property
+    def engine(self) -> Engine:
+        return self.service.engine
+
+    @property
+    def workers(self) -> WorkerGroup[Worker]:
+        return self._started()[0]
+
+    @property
+    def local(self) -> Worker:
+        return self.workers.local
 
     @property
     def updates(self) -> Counter[str]:
-        """By role."""
+        """Counts the updates that each role has taken."""
         return Counter(self.local.updates if self.local.mesh.trains else self._updates_elsewhere)
 
-    def add_role(self, role: ModelRole, source: Source) -> None:
-        # The role's memory comes out of the cache's and the activations'.
-        available = self._available - check_role(role, source, self.source, self.config)
-        self.plan = plan_memory(self.local.model, self.config, available)
-        self._available = available
-        with self.service.lock:
+    def start(self) -> None:
+        """Starts the workers and loads the actor. A second call does nothing."""
+        if self._running:
+            return
+        run_worker_if_launched()
+        source, config = self.source, self.config
+        decode = self.chat.decode if source.has_tokenizer else None
+        alone = config.world_size == 1 and launched_size() in (None, 1)
+        if config.seed is None and not alone:  # every rank must start its adapters alike
+            config = config.model_copy(update={"seed": random.SystemRandom().getrandbits(63)})
+        if config.runtime.attn_backend == "flash" and not Placement.of(config.runtime).on_gpu:
+            logging.getLogger("areno").warning("Attention runs without flash-attn: it needs a GPU.")
+        self._available = bytes_for_a_rank(config)
+        self.memory = plan_worker(source, config, self._available)
+        workers = WorkerGroup(Worker) if alone else DistributedWorkerGroup(config, Worker)
+        try:
+            workers.on_all(Worker.load, source, config, self.memory.limits)
+        except BaseException:
+            workers.close()
+            raise
+
+        schedulers = [self._new_scheduler() for _ in config.samplers[:: config.tp_size]]
+        executors = _WorkerExecutors(workers)
+        engine = Engine(workers.local.model, executors, schedulers, source.eos_ids, decode)
+        engine.max_running_seqs = self.memory.max_running_seqs
+        engine.max_running = config.max_running_prompts
+        engine.records_routes &= config.trains
+        self._updates_elsewhere: Counter[str] = Counter()
+        self._running = workers, EngineService(engine, lambda: workers.lost)
+
+    def close(self) -> None:
+        """Ends the workers and frees the models. The driver can be started again."""
+        if self._running:
+            self.workers.close()
             self.engine.drop_cache()
-            for scheduler in self.engine.schedulers:
-                scheduler.pool.capacity = self.plan.cache_pages
-            self._workers.everyone("add_role", role, source, self.plan.limits)
+            self.local.free()
+        self._running = self.while_waiting = None
+        self.roles.clear()
+
+    def ensure_role(self, role: ModelRole) -> None:
+        """Loads a role, unless it is loaded. The actor is the driver's own model."""
+        if self.roles.get(role.name, role) != role:
+            raise ArenoError(f"The role '{role.name}' has another name, or is loaded differently.")
+        if role.name in self.roles:
+            return
+        actor = self.source
+        source = actor if role.path == actor.name else Source(role.path, actor.hub)
+        if role.name != "actor":
+            self._load_role(role, source)
+        elif source.folder != actor.folder or head_of(role) != "lm":
+            raise ArenoError(f"The actor is this Trainer's model, {actor.name}.")
+        elif role.optimizer_lr not in (None, self.config.optimizer.lr):
+            raise ArenoError("Set the actor's learning rate in ArenoConfig.optimizer.")
+        self.roles[role.name] = role
 
     def drop_role(self, name: str) -> None:
-        self._ask_trainers("drop_role", name)
+        if name != "actor" and name in self.roles:
+            del self.roles[name]
+            with self.service.lock:
+                self.workers.on_trainers(self.while_waiting, Worker.drop_role, name)
 
-    def score(self, name: str, rows: Sequence[Targets], scalar: bool) -> list[list[float]]:
-        """A role's number at each readout: a log-prob, or what its scalar head gives."""
-        with self.service.lock:
-            if self.local.mesh.trains and self.local.model.placement.on_gpu:
-                self.engine.drop_cache()  # it has all the memory there
-            return self._ask_trainers("score", name, rows, scalar)
+    def gives_logprobs(self, name: str) -> bool:
+        """Returns whether a role gives log-probs, and not values or rewards."""
+        return head_of(self._role(name)) == "lm"
+
+    def score(self, name: str, rows: Sequence[Sequence[int] | TrainSequence]) -> list[list[float]]:
+        """Returns a role's output for each token of a list, or each trained token of a row."""
+        return self._score(name, [*map(self._targets, rows)])
+
+    def score_last(self, name: str, rows: Sequence[Sequence[int]]) -> list[float]:
+        """Returns the number that a role gives after the last token of each row."""
+        if not all(map(len, rows)):
+            raise ArenoError("A row with no tokens has no reward.")
+        targets = [Targets(TrainSequence(tokens=[*row]), [len(row)], []) for row in rows]
+        return [scores[-1] for scores in self._score(name, targets)]
 
     def train(
-        self, updates: Updates, loss_fn: LossFn, mini_bs: int | None, default: Draw
+        self,
+        name: str,
+        rows: Sequence[TrainSequence],
+        loss_fn: LossFn,
+        mini_bs: int | None,
+        accumulation_steps: int | None,
     ) -> dict[str, float]:
-        """One optimizer step for each list of rows."""
-        self._check(updates)
-        seeds = (
-            int(torch.randint(1 << 62, ())) if self.config.world_size > 1 else None for _ in updates
-        )
-        pairs = zip(updates, seeds, strict=True)
-        return combine(
-            [
-                self._update("actor", "train", rows, loss_fn, mini_bs, default, seed)
-                for rows, seed in pairs
-            ]
-        )
-
-    def train_values(
-        self, name: str, updates: Updates, mini_bs: int | None, clip: float, coef: float
-    ) -> dict[str, float]:
-        self._check(updates)
-        return combine(
-            [
-                self._update(name, "train_values", rows, name, mini_bs, clip, coef)
-                for rows in updates
-            ]
-        )
+        """Updates a role once, or once for every `mini_bs * accumulation_steps` rows."""
+        updates = split_updates(rows, mini_bs, accumulation_steps)
+        if not callable(loss_fn):
+            raise ArenoError(f"loss_fn is {loss_fn!r}. Give a function, such as a <name>_loss_fn.")
+        if not self._role(name).trainable:
+            raise ArenoError(f"The role '{name}' is not trainable. Load it with trainable=True.")
+        lacks_draws = any(row.logprobs and not row.draws for row in rows)
+        if lacks_draws and self.last_sampling_params.truncates and self.gives_logprobs(name):
+            warnings.warn(
+                "The last rollout used top-k or top-p, but these rows do not say which tokens "
+                "were kept, so their importance ratios are off. Pass "
+                "`draws=sequence.draws` to TrainSequence, or use TrainSequence.from_rollout.",
+                stacklevel=3,
+            )
+        self._check_rows(rows)
+        return combine([self._update(name, update, loss_fn, mini_bs) for update in updates])
 
     def save(self, folder: Path) -> None:
         with self.service.lock:
-            self._workers.samplers("save", folder)
+            self.workers.on_samplers(Worker.save, folder)
 
     def save_state(self, folder: Path) -> None:
-        # No rollout meanwhile: this may be the save after one has failed.
-        with self.service.lock:
-            self._workers.trainers(
-                "save_state", folder.resolve() if self.config.world_size > 1 else folder
-            )
+        folder = folder.resolve() if self.config.world_size > 1 else folder
+        with self.service.lock:  # no rollout runs meanwhile: this save may follow one that failed
+            self.workers.on_trainers(None, Worker.save_state, folder)
 
     def restore(self, folder: Path) -> None:
-        self._updates_elsewhere = Counter(self._workers.everyone("restore", folder.resolve())[-1])
+        self._updates_elsewhere = Counter(self.workers.on_all(Worker.restore, folder.resolve())[-1])
         self.engine.drop_cache()
         self.engine.weight_version = self.updates["actor"]
 
-    def close(self) -> None:
-        self.while_waiting = None
-        self._workers.close()
-        self.engine.drop_cache()
-        self.local.free()
+    def _started(self) -> tuple[WorkerGroup[Worker], EngineService]:
+        if self._running is None:
+            raise ArenoError("This Trainer is not open. Call init(), or use `with Trainer(...)`.")
+        return self._running
 
-    def _scheduler(self) -> Scheduler:
-        plan, page = self.plan, self.config.runtime.kv_block_size
+    def _new_scheduler(self) -> Scheduler:
+        plan, page = self.memory, self.config.runtime.kv_block_size
         windows = WindowPool(plan.window, plan.window_pages, page) if plan.window else None
         states = StatePool(plan.state_slots) if plan.state_slots else None
         return Scheduler(PagePool(plan.cache_pages, page), 1, plan.pass_tokens, windows, states)
 
-    def _ask_trainers(self, method: str, *arguments: Any) -> Any:
-        with self.service.lock:
-            return self._workers.trainers(method, *arguments, while_waiting=self.while_waiting)[0]
+    def _role(self, name: str) -> ModelRole:
+        self._started()
+        if name == "actor":
+            return ModelRole(name, self.source.name, trainable=True)
+        if name not in self.roles:
+            raise ArenoError(f"There is no role '{name}'. Add it with ensure_roles.")
+        return self.roles[name]
 
-    def _update(self, role: str, method: str, *arguments: Any) -> dict[str, float]:
+    def _load_role(self, role: ModelRole, source: Source) -> None:
+        with self.service.lock:
+            # The role's memory comes out of the cache's and the activations'.
+            available = self._available - check_role(role, source, self.source, self.config)
+            self.memory = plan_memory(self.local.model, self.config, available)
+            self._available = available
+            self.engine.drop_cache()
+            for scheduler in self.engine.schedulers:
+                scheduler.pool.capacity = self.memory.cache_pages
+            self.workers.on_all(Worker.add_role, role, source, self.memory.limits)
+
+    @property
+    def _default_draw(self) -> Draw:
+        return Draw(temperature=self.last_sampling_params.logprob_temperature)
+
+    def _targets(self, row: Sequence[int] | TrainSequence) -> Targets:
+        if not isinstance(row, TrainSequence):
+            row = TrainSequence(tokens=[*row], draws=[self._default_draw] * (len(row) - 1))
+        row.check_alignment()
+        return Targets.of(row, row.trained_indices(), self._default_draw)
+
+    def _score(self, name: str, rows: Sequence[Targets]) -> list[list[float]]:
+        self._role(name)
+        with self.service.lock:
+            if self.local.mesh.trains and self.local.model.placement.on_gpu:
+                self.engine.drop_cache()  # on a GPU, the cache has all the spare memory
+            return self.workers.on_trainers(self.while_waiting, Worker.score, name, rows)[0]
+
+    def _update(
+        self, name: str, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None
+    ) -> dict[str, float]:
+        seed = int(torch.randint(1 << 62, ())) if self.config.world_size > 1 else None
         is_here = self.local.mesh.trains
         with (
             self.service.lock,
@@ -204,13 +275,20 @@ class Driver:
             if is_here:  # training takes the cache's memory
                 self.engine.drop_cache()
             try:
-                metrics: dict[str, float] = self._workers.trainers(
-                    method, *arguments, while_waiting=while_waiting
+                metrics = self.workers.on_trainers(
+                    while_waiting,
+                    Worker.train,
+                    name,
+                    rows,
+                    loss_fn,
+                    mini_bs,
+                    self._default_draw,
+                    seed,
                 )[0]
                 if not is_here:
-                    if role == "actor":
-                        self._workers.everyone("relay_weights")
-                    self._updates_elsewhere[role] += 1
+                    if name == "actor":
+                        self.workers.on_all(Worker.relay_weights)
+                    self._updates_elsewhere[name] += 1
                 return metrics
             finally:  # an interrupt may come just after the weights changed
                 if self.updates["actor"] > self.engine.weight_version:
@@ -234,16 +312,14 @@ class Driver:
         if errors:
             raise errors[0]
 
-    def _check(self, updates: Updates) -> None:
-        self.plan.check_training_fits()
-        rows = [row for rows in updates for row in rows]
+    def _check_rows(self, rows: Sequence[TrainSequence]) -> None:
+        model = self.local.model
+        self.memory.check_training_fits()
         for number, row in enumerate(rows):
-            try:
+            with errors_at(f"Cannot train on row {number}"):
                 row.check_alignment()  # its lists may have been edited
-                self.local.model.check_row(row)
+                model.check_row(row)
                 if len(row.tokens) < 2:
                     raise ArenoError("it needs at least 2 tokens.")
-            except ValueError as error:
-                raise ArenoError(f"Cannot train on row {number}: {error}") from error
         if not any(row.trained_indices() for row in rows):
             raise ArenoError("No token is left to train on. Check prompt_mask and loss_mask.")

@@ -4,12 +4,16 @@ import math
 from dataclasses import dataclass
 from typing import get_args
 
+import torch
 from torch import Tensor
 
 from areno.base.config import ArenoConfig
+from areno.base.device import Placement, free_bytes
 from areno.base.errors import ArenoError
+from areno.base.memory import available_bytes
+from areno.distributed.launcher import ranks_on_this_machine
+from areno.learner.forward import LOGITS_PER_CHUNK
 from areno.learner.limits import CPU_TOKENS, GPU_TOKENS, MicroBatchLimits
-from areno.learner.targets import LOGITS_PER_CHUNK
 from areno.nn.cache import Kind, bytes_in_a_slot, mixers
 from areno.nn.decoder import Decoder
 from areno.nn.layers import Linear
@@ -47,6 +51,18 @@ class MemoryPlan:
                 f"gradients and AdamW, and {self.available_bytes / 1e9:.1f} GB is available. "
                 "Use --lora-rank or --adam-8bit, free some memory, or choose a smaller model."
             )
+
+
+def bytes_for_a_rank(config: ArenoConfig) -> int:
+    placement, ranks = Placement.of(config.runtime), ranks_on_this_machine(config.world_size)
+    if not placement.on_gpu:
+        return available_bytes() // ranks
+    if ranks > (gpus := torch.get_device_module(placement.device).device_count()):
+        raise ArenoError(
+            f"{ranks} ranks need a GPU each, and this machine has {gpus}. Lower --world-size, or "
+            "give --device cpu."
+        )
+    return free_bytes(placement.device)
 
 
 def _state_bytes(parameter: Tensor, config: ArenoConfig) -> int:

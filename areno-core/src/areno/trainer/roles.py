@@ -2,8 +2,9 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import get_args
 
-from areno.base.config import ArenoConfig, ModelRole, OptimizerConfig
+from areno.base.config import ArenoConfig, Head, ModelRole, OptimizerConfig
 from areno.base.device import Placement
 from areno.base.errors import ArenoError
 from areno.checkpoint.build import build_skeleton
@@ -15,14 +16,14 @@ from areno.distributed.group import Group
 from areno.distributed.mesh import Mesh
 from areno.nn.decoder import Decoder
 from areno.nn.lora import adapters_off
-from areno.trainer.memory_plan import resident_bytes
+from areno.trainer.memory_plan import MemoryPlan, plan_memory, resident_bytes
 
-# These give one number for each token. Any other role is a language model.
-SCALAR_ROLES = ("critic", "reward")
+# The original AReno's roles declare no head, because these names imply one.
+_IMPLIED_HEADS: dict[str, Head] = {"critic": "value", "reward": "reward"}
 
 
 @dataclass(frozen=True)
-class Role:
+class LoadedRole:
     model: Decoder
     is_base_of_actor: bool = False
 
@@ -30,28 +31,39 @@ class Role:
         return adapters_off(self.model) if self.is_base_of_actor else nullcontext()
 
 
+def head_of(role: ModelRole) -> Head:
+    if role.head not in (None, *get_args(Head)):
+        raise ArenoError(f"The head of '{role.name}' must be one of {get_args(Head)}.")
+    return role.head or _IMPLIED_HEADS.get(role.name, "lm")
+
+
 def shares_base(role: ModelRole, source: Source, actor: Source, config: ArenoConfig) -> bool:
     """Under LoRA, the starting model is the actor with its adapters off."""
-    return bool(config.lora) and role.name not in SCALAR_ROLES and source.folder == actor.folder
+    is_frozen_lm = head_of(role) == "lm" and not role.trainable
+    return bool(config.lora) and is_frozen_lm and source.folder == actor.folder
 
 
 def build_role(
     role: ModelRole, source: Source, config: ArenoConfig, tp: Group, load: bool
 ) -> Decoder:
     """The role's model: with its weights, or on the meta device."""
-    if role.trainable and role.name != "critic":
-        raise ArenoError(f"Besides the actor only the critic trains; '{role.name}' cannot.")
+    head = head_of(role)
+    if role.trainable and not role.head and head != "value":
+        raise ArenoError(
+            f"Besides the actor only the critic trains; '{role.name}' cannot, unless it declares "
+            "its `head`."
+        )
     model = build_skeleton(source, tp, Placement.of(config.runtime))
-    if role.name == "reward" and not source.is_scorer:
+    if head == "reward" and not source.is_scorer:
         raise ArenoError(f"{source.name} is no reward model: use a ForSequenceClassification one.")
-    if role.name in SCALAR_ROLES:
+    if head != "lm":
         model.swap_head_for_score()
     if load:
         fill_weights(model.allocate(), source)
     if role.trainable and config.lora and config.lora.rank:
         attach_lora(model, source, config.lora, config.seed)
-        assert model.score is not None
-        model.score.requires_grad_(True)
+        if model.score is not None:
+            model.score.requires_grad_(True)
     return model if role.trainable else model.requires_grad_(False)
 
 
@@ -77,15 +89,22 @@ def role_optimizer(role: ModelRole, actor: OptimizerConfig) -> OptimizerConfig:
 
 def check_role(role: ModelRole, source: Source, actor: Source, config: ArenoConfig) -> int:
     """Refuses a role that cannot work, with no weights read, and gives its bytes on a rank."""
-    if shares_base(role, source, actor, config) and not role.trainable:
+    if shares_base(role, source, actor, config):
         return 0
     model = build_role(role, source, config, Mesh.planned(config).tp, load=False)
     # A reward model is given text. The others read the actor's token ids.
     both = source.has_tokenizer and actor.has_tokenizer and source.folder != actor.folder
-    compare = both and role.name != "reward"
+    compare = both and head_of(role) != "reward"
     if compare and source.tokenizer.get_vocab() != actor.tokenizer.get_vocab():
         raise ArenoError(
             f"The {role.name} {source.name} has another tokenizer than {actor.name}, so it "
             "cannot score that model's tokens. Choose one of the same family."
         )
     return resident_bytes(model, config)
+
+
+def plan_worker(source: Source, config: ArenoConfig, available: int) -> MemoryPlan:
+    """Checks the model, its adapter and the layout, and sizes a rank. It reads no weights."""
+    model = build_skeleton(source, Mesh.planned(config).tp, Placement.of(config.runtime))
+    choose_trained(model, source, config)
+    return plan_memory(model, config, available)

@@ -2,9 +2,8 @@
 
 import threading
 import warnings
-import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,9 +13,7 @@ from areno.agents.types import AgentTrainBatch, LossMaskPolicy, claims_in, turns
 from areno.base.errors import ArenoError
 from areno.base.plugins.registry import installed
 from areno.batch.sequences import SamplingParams
-from areno.chat.chat import Chat
 from areno.chat.tool_parsers import choose_parser
-from areno.checkpoint.chat import chat_of
 from areno.rewards.record import RewardRecord
 from areno.trainer.driver import Driver
 
@@ -26,7 +23,7 @@ class RolloutSession:
 
     def __init__(
         self,
-        worker: Driver,
+        driver: Driver,
         open_sessions: list["RolloutSession"],
         sampling_params: SamplingParams,
         seed: Callable[[], int],
@@ -38,9 +35,8 @@ class RolloutSession:
         if max_running_prompts is not None and max_running_prompts < 1:
             raise ArenoError("max_running_prompts must be at least 1.")
         self.sampling_params = sampling_params
-        self.max_running_prompts = max_running_prompts or worker.engine.max_running
-        # Weak, so that a session left in a variable does not keep a closed trainer's model.
-        self._driver = weakref.proxy(worker)
+        self.max_running_prompts = max_running_prompts or driver.engine.max_running
+        self._driver = driver
         self._open_sessions, self._seed = open_sessions, seed
         self._policy = loss_mask_policy or LossMaskPolicy()
         self._timeout_s, self._has_proxy = timeout_s, proxy
@@ -69,7 +65,7 @@ class RolloutSession:
         batch, rewards = AgentTrainBatch(), []
         for place, item in sorted(items.items()):
             metadata = {"prompt_index": place[0], "sample_index": place[1]}
-            record = record_of(item.record, owned[place], self._chat, metadata)
+            record = record_of(item.record, owned[place], self._driver.chat, metadata)
             row = as_row(
                 owned[place], self._policy.assistant_text, self._policy.assistant_tool_calls
             )
@@ -96,7 +92,7 @@ class RolloutSession:
         self._open_sessions.remove(self)
         self._stack.close()
         vars(self).pop("_endpoint", None)
-        with suppress(ReferenceError), self._driver.service.lock:
+        with self._driver.service.lock:
             self._driver.engine.max_running = self._outer_limit
             self._driver.engine.drop_cache()
 
@@ -105,10 +101,6 @@ class RolloutSession:
 
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
-
-    @cached_property
-    def _chat(self) -> Chat:
-        return chat_of(self._driver.source)
 
     @cached_property
     def _episode(self) -> Episode:
@@ -121,8 +113,10 @@ class RolloutSession:
         """Started when first asked for: most sessions never need one."""
         if not (self._has_proxy and self in self._open_sessions):
             raise ArenoError("Only an open session with proxy=True has an HTTP endpoint.")
-        service, parser = self._driver.service, choose_parser(self._chat.template)
-        proxy = installed().load("proxies", "server")(service, self._chat, parser, warnings.warn)
+        service, parser = self._driver.service, choose_parser(self._driver.chat.template)
+        proxy = installed().load("proxies", "server")(
+            service, self._driver.chat, parser, warnings.warn
+        )
         self._stack.enter_context(closing(proxy))
         # The caller's thread is the agent's, so the engine gets another.
         done = threading.Event()

@@ -1,27 +1,28 @@
-"""The SDK's facade: roll out, score, train, save."""
+"""`Trainer` is the SDK's face of a model: it rolls out, scores, trains and saves."""
 
+import asyncio
 import random
+import threading
 import time
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from areno.agents.types import LossMaskPolicy
 from areno.base.config import ArenoConfig, ModelRole
 from areno.base.errors import ArenoError
+from areno.base.plugins.registry import installed
 from areno.base.signals import uninterrupted
-from areno.batch.sequences import Draw, RolloutResult, SamplingParams, TrainSequence
-from areno.chat.chat import Chat, Prompt
-from areno.checkpoint.chat import chat_of
-from areno.checkpoint.source import Source
-from areno.distributed.worker_loop import run_worker_if_launched
+from areno.batch.sequences import RolloutResult, RolloutSequence, SamplingParams, TrainSequence
+from areno.chat.chat import Prompt
+from areno.checkpoint.build import build_skeleton
+from areno.data.rows import Row, errors_at
 from areno.engine.rollouts import Rollouts
 from areno.learner.learner import LossFn
-from areno.learner.targets import Targets
 from areno.trainer.driver import Driver
+from areno.trainer.prompt_batches import PromptBatch, prompt_batches
 from areno.trainer.session import RolloutSession
 
 if TYPE_CHECKING:
@@ -30,34 +31,50 @@ if TYPE_CHECKING:
 ScoredRow = Sequence[int] | TrainSequence
 
 
-class Trainer:
-    """A model that samples and learns. Nothing is loaded before `init()` or `with`."""
+class Areno:
+    """This class names the one backend, for `Trainer(backend_type=Areno)`."""
 
-    def __init__(self, model: str | Path | Source, config: ArenoConfig) -> None:
-        self._model_path = model
-        self._config = config
-        self._roles: dict[str, ModelRole] = {}
-        self._seeds = random.Random(self._config.seed)
-        self._loaded: Driver | None = None
+
+class Trainer:
+    """A trainer holds a model that samples and learns. Nothing loads before `init()` or `with`."""
+
+    def __init__(
+        self,
+        world_size: int = 1,
+        model_path: str | Path | None = None,
+        backend_type: type[Areno] | None = None,
+        custom_config: ArenoConfig | None = None,
+        metrics_log_dir: str | Path | None = None,
+    ) -> None:
+        config = _with_world_size(ArenoConfig.model_validate(custom_config or {}), world_size)
+        if not (path := model_path or config.model_path):
+            raise ArenoError("Trainer needs model_path: a checkpoint's folder or its hub id.")
+        if config.model_path not in (None, str(path)):
+            raise ArenoError("Trainer and ArenoConfig name different models. Keep one.")
+        if backend_type not in (None, Areno):
+            raise ArenoError("backend_type can only be areno.api.Areno. Leave it out.")
+        self._driver = Driver(path, config)
+        self._seeds = random.Random(config.seed)
         self._sessions: list[RolloutSession] = []
-        self._last_params = SamplingParams()
         self._rollout_seconds = 0.0
+        self._one_rollout = threading.Lock()
+        self._board: Any = None
+        if metrics_log_dir:
+            from tensorboardX import SummaryWriter
+
+            self._board = SummaryWriter(str(Path(metrics_log_dir).expanduser()))
 
     def init(self) -> None:
         """Loads the model. A second call does nothing."""
-        if self._loaded is None:
-            run_worker_if_launched()
-            decode = self._chat.decode if self._source.has_tokenizer else None
-            self._loaded = Driver(self._source, self._config, decode)
+        self._driver.start()
 
     def close(self) -> None:
         """Frees the model. Weights that were not saved are lost."""
         while self._sessions:
             self._sessions[-1].__exit__()
-        if self._loaded:
-            self._loaded.close()
-        self._loaded = None
-        self._roles.clear()
+        self._driver.close()
+        if self._board:
+            self._board.close()
 
     def __enter__(self) -> Self:
         self.init()
@@ -68,11 +85,32 @@ class Trainer:
 
     @property
     def weight_version(self) -> int:
-        """How many updates have been applied."""
+        """Counts the updates that the actor has taken."""
         return self._driver.engine.weight_version
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
-        return self._source.tokenizer
+        return self._driver.source.tokenizer
+
+    def dp_size(self) -> int:
+        return self._driver.config.replicas
+
+    def model_context_len(self) -> int:
+        return build_skeleton(self._driver.source).config.context_len
+
+    def load_prompt_batches(
+        self,
+        dataset: Sequence[Row],
+        *,
+        batch_size: int,
+        max_prompt_tokens: int,
+        prompt_key: str = "prompt",
+        solutions_key: str = "solutions",
+    ) -> Iterator[PromptBatch]:
+        """Yields the rows once, in order, and skips those whose prompts are too long."""
+        chat = self._driver.chat
+        yield from prompt_batches(
+            dataset, chat, batch_size, max_prompt_tokens, prompt_key, solutions_key
+        )
 
     def rollout_session(
         self,
@@ -83,14 +121,13 @@ class Trainer:
         timeout_s: float | None = 300.0,
         proxy: bool = True,
     ) -> RolloutSession:
-        """A scope, for `async with` or `with`, whose rollouts default to these settings."""
-        self._last_params = sampling_params
-        seed = partial(self._seeds.getrandbits, 64)
+        """Returns a scope, for `async with` or `with`, whose rollouts default to these settings."""
+        self._driver.last_sampling_params = sampling_params
         return RolloutSession(
             self._driver,
             self._sessions,
             sampling_params,
-            seed,
+            partial(self._seeds.getrandbits, 64),
             loss_mask_policy,
             max_running_prompts,
             timeout_s,
@@ -103,10 +140,10 @@ class Trainer:
         n_samples: int = 1,
         sampling_params: SamplingParams | None = None,
     ) -> list[RolloutResult]:
-        """Samples answers to texts or message lists; one result for each prompt."""
+        """Samples answers to texts or chats, and returns one result for each prompt."""
         if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
             raise ArenoError("prompts must be a list of texts or of chats. Write [prompt] for one.")
-        tokens = [self._chat.encode_prompt(prompt) for prompt in prompts]
+        tokens = [self._driver.chat.encode_prompt(prompt) for prompt in prompts]
         return self.rollout_token_batch(tokens, n_samples, sampling_params)
 
     def rollout_token_batch(
@@ -122,24 +159,21 @@ class Trainer:
         )
         params = SamplingParams.model_validate(params)
         try:
-            prompts = [
-                tuple(t if isinstance(t, int) else int(t) for t in prompt)
-                for prompt in prompt_tokens
-            ]
+            prompts = [[t if isinstance(t, int) else int(t) for t in row] for row in prompt_tokens]
         except (TypeError, ValueError) as error:
             raise ArenoError("prompt_tokens must be a list of lists of token ids.") from error
 
         if params.seed is None:
             params = params.model_copy(update={"seed": self._seeds.getrandbits(64)})
         start, service = time.perf_counter(), self._driver.service
-        results: dict[int, RolloutResult] = {}
+        groups: dict[int, list[RolloutSequence]] = {}
         with closing(Rollouts(service, prompts, n_samples, params)) as rollouts:
-            while len(results) < len(prompts):
+            while len(groups) < len(prompts):
                 service.step()
-                results.update(rollouts.ended())
+                groups.update(rollouts.ended())
         self._rollout_seconds += time.perf_counter() - start
-        self._last_params = params
-        return [results[index] for index in range(len(prompts))]
+        self._driver.last_sampling_params = params
+        return [RolloutResult(prompt_tokens=p, sequences=groups[i]) for i, p in enumerate(prompts)]
 
     def train(
         self,
@@ -148,68 +182,55 @@ class Trainer:
         mini_bs: int | None = 8,
         gradient_accumulation_steps: int | None = None,
     ) -> dict[str, float]:
-        """One update, or one for every `mini_bs * gradient_accumulation_steps` rows."""
-        updates = _updates(batch_data, mini_bs, gradient_accumulation_steps)
-        if not callable(loss_fn):
-            raise ArenoError(f"loss_fn is {loss_fn!r}. Give a function, such as a <name>_loss_fn.")
-        rows = (row for update in updates for row in update)
-        if self._last_params.truncates and any(row.logprobs and not row.draws for row in rows):
-            warnings.warn(
-                "The last rollout used top-k or top-p, but these rows do not say which tokens "
-                "were kept, so their importance ratios are off. Pass "
-                "`draws=sequence.draws` to TrainSequence, or use TrainSequence.from_rollout.",
-                stacklevel=2,
-            )
-        start = time.perf_counter()
-        metrics = self._driver.train(updates, loss_fn, mini_bs, self._default_draw)
+        """Updates the actor once, or once every `mini_bs * gradient_accumulation_steps` rows."""
+        rows, start = list(batch_data), time.perf_counter()
+        metrics = self._driver.train("actor", rows, loss_fn, mini_bs, gradient_accumulation_steps)
         train_seconds = time.perf_counter() - start
         rollout_seconds, self._rollout_seconds = self._rollout_seconds, 0.0
-        return metrics | {
+        metrics |= {
+            "sequence_tokens": sum(len(row.tokens) for row in rows),
             "step_rollout_time_s": rollout_seconds,
             "step_train_time_s": train_seconds,
             "step_e2e_time_s": rollout_seconds + train_seconds,
         }
+        for name, value in metrics.items() if self._board is not None else ():
+            group = "time" if name.endswith("_time_s") else "train"
+            self._board.add_scalar(f"{group}/{name}", value, self.weight_version)
+        return metrics
+
+    def finish_step(self) -> None:
+        """Ends a step that did not train, so that its rollout time is not the next step's."""
+        self._rollout_seconds = 0.0
 
     def ensure_roles(self, roles: Mapping[str, ModelRole]) -> None:
         """Loads each role that is not loaded yet. The actor is the trainer's own model."""
         for name, role in roles.items():
-            if name != role.name or self._roles.get(name, role) != role:
+            if name != role.name:
                 raise ArenoError(f"The role '{name}' has another name, or is loaded differently.")
-            if name in self._roles:
-                continue
-            same = role.path == self._source.name
-            source = self._source if same else Source(role.path, self._source.hub)
-            if name != "actor":
-                self._driver.add_role(role, source)
-            elif source.folder != self._source.folder:
-                raise ArenoError(f"The actor is this Trainer's model, {self._source.name}.")
-            elif role.optimizer_lr not in (None, self._config.optimizer.lr):
-                raise ArenoError("Set the actor's learning rate in ArenoConfig.optimizer.")
-            self._roles[name] = role
+            self._driver.ensure_role(role)
 
     def drop_role(self, name: str) -> None:
         """Frees a role's model."""
-        if name != "actor" and name in self._roles:
-            del self._roles[name]
-            self._driver.drop_role(name)
+        self._driver.drop_role(name)
 
     def score_logprobs(self, role: str, token_rows: Sequence[ScoredRow]) -> list[list[float]]:
-        """Each token's log-prob given those before it, and 0 for the first.
+        """Returns each token's log-prob given those before it, and 0 for the first token.
 
         Of a `TrainSequence`, only the trained tokens are scored, as they were sampled.
         """
-        return self._driver.score(role, [*map(self._readouts, token_rows)], scalar=False)
+        if not self._driver.gives_logprobs(role):
+            raise ArenoError(f"The role '{role}' gives values or rewards, not log-probs.")
+        return self._driver.score(role, token_rows)
 
     def score_values(self, role: str, token_rows: Sequence[ScoredRow]) -> list[list[float]]:
-        """For each token, the value of the state that it was chosen in, and 0 for the first."""
-        return self._driver.score(role, [*map(self._readouts, token_rows)], scalar=True)
+        """Returns the value of the state that each token was chosen in, and 0 for the first."""
+        self._refuse_language_model(role)
+        return self._driver.score(role, token_rows)
 
     def score_rewards(self, role: str, token_rows: Sequence[Sequence[int]]) -> list[float]:
-        """The reward model's output at each row's last token."""
-        if not all(map(len, token_rows)):
-            raise ArenoError("A row with no tokens has no reward.")
-        rows = [Targets(TrainSequence(tokens=[*row]), [len(row)], []) for row in token_rows]
-        return [scores[-1] for scores in self._driver.score(role, rows, scalar=True)]
+        """Returns the reward model's output at each row's last token."""
+        self._refuse_language_model(role)
+        return self._driver.score_last(role, token_rows)
 
     def train_values(
         self,
@@ -221,11 +242,14 @@ class Trainer:
         cliprange_value: float = 0.5,
         value_loss_coef: float = 0.5,
     ) -> dict[str, float]:
-        """Fits a critic to the rows' `returns`, clipped around their `values`."""
+        """Fits a critic to the rows' `returns`, with the loss `clipped_value` of areno-algos."""
         if min(cliprange_value, value_loss_coef) <= 0:
             raise ArenoError("cliprange_value and value_loss_coef must be above 0.")
-        updates = _updates(batch_data, mini_bs, gradient_accumulation_steps)
-        return self._driver.train_values(role, updates, mini_bs, cliprange_value, value_loss_coef)
+        if self._driver.gives_logprobs(role):
+            raise ArenoError(f"The role '{role}' is not a trainable critic.")
+        loss = installed().load("losses", "clipped_value")
+        loss = loss.bind(clip=cliprange_value, coef=value_loss_coef)
+        return self._driver.train(role, [*batch_data], loss, mini_bs, gradient_accumulation_steps)
 
     def save_checkpoint(self, path: str | Path) -> str:
         """Writes a folder that `transformers` loads (`peft`, under LoRA), and returns its path."""
@@ -234,42 +258,60 @@ class Trainer:
             self._driver.save(folder)
         return str(folder)
 
-    def _readouts(self, row: ScoredRow) -> Targets:
-        if not isinstance(row, TrainSequence):
-            row = TrainSequence(tokens=[*row], draws=[self._default_draw] * (len(row) - 1))
-        row.check_alignment()
-        return Targets.of(row, row.trained_indices(), self._default_draw)
+    # The original AReno has these other spellings of `rollout_session` and `rollout_token_batch`.
 
-    @property
-    def _default_draw(self) -> Draw:
-        return Draw(temperature=self._last_params.logprob_temperature)
+    def begin_rollout_session(self) -> None:
+        self.rollout_session(sampling_params=SamplingParams()).__enter__()
 
-    @cached_property
-    def _source(self) -> Source:
-        # A run hands over the source that it has already opened and checked.
-        path = self._model_path
-        return path if isinstance(path, Source) else Source(path)
+    def end_rollout_session(self) -> None:
+        if self._sessions:
+            self._sessions[-1].__exit__()
 
-    @cached_property
-    def _chat(self) -> Chat:
-        return chat_of(self._source)
+    async def begin_rollout_session_async(self) -> None:
+        self.begin_rollout_session()
 
-    @property
-    def _driver(self) -> Driver:
-        if self._loaded is None:
-            raise ArenoError("This Trainer is not open. Call init(), or use `with Trainer(...)`.")
-        return self._loaded
+    async def end_rollout_session_async(self) -> None:
+        self.end_rollout_session()
+
+    async def rollout_token_batch_async(
+        self,
+        prompt_tokens: Sequence[Sequence[int]],
+        n_samples: int = 1,
+        sampling_params: SamplingParams | None = None,
+    ) -> list[RolloutResult]:
+        """Runs in a thread. Calls made at the same time take turns."""
+
+        def roll_out() -> list[RolloutResult]:
+            with self._one_rollout:
+                return self.rollout_token_batch(prompt_tokens, n_samples, sampling_params)
+
+        return await asyncio.to_thread(roll_out)
+
+    def _refuse_language_model(self, role: str) -> None:
+        if self._driver.gives_logprobs(role):
+            raise ArenoError(f"The role '{role}' gives log-probs, not values or rewards.")
 
 
-def _updates(
-    batch_data: Sequence[TrainSequence], mini_bs: int | None, steps: int | None
-) -> list[list[TrainSequence]]:
-    rows = list(batch_data)
-    if not rows or not all(isinstance(row, TrainSequence) for row in rows):
-        raise ArenoError("batch_data must be a non-empty list of TrainSequence.")
-    if any(size is not None and size < 1 for size in (mini_bs, steps)):
-        raise ArenoError("mini_bs and gradient_accumulation_steps must be at least 1.")
-    if steps and not mini_bs:
-        raise ArenoError("gradient_accumulation_steps counts micro-batches of mini_bs: set it.")
-    size = mini_bs * steps if mini_bs and steps else len(rows)
-    return [rows[first : first + size] for first in range(0, len(rows), size)]
+def trainer_for(driver: Driver) -> Trainer:
+    """Returns the SDK's face of a driver that a run has made."""
+    trainer = Trainer(driver.config.world_size, driver.source.name, custom_config=driver.config)
+    trainer._driver = driver
+    return trainer
+
+
+def driver_of(trainer: Trainer) -> Driver:
+    """Returns the driver behind a trainer that a program has handed to a run."""
+    return trainer._driver
+
+
+def _with_world_size(config: ArenoConfig, world_size: int) -> ArenoConfig:
+    if not isinstance(world_size, int) or world_size < 1:
+        raise ArenoError(f"world_size is {world_size!r}. Use Trainer(1, model_path).")
+    if "world_size" in config.model_fields_set and config.world_size != world_size:
+        raise ArenoError("Trainer and ArenoConfig give different world sizes. Keep one.")
+    config = config.model_copy(update={"world_size": world_size})
+    with errors_at(f"world_size is {world_size}"):
+        config.check_sizes()
+    if config.dp_size not in (None, replicas := config.replicas):
+        raise ArenoError(f"dp_size is {config.dp_size}, but this layout has {replicas} replicas.")
+    return config

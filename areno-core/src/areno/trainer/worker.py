@@ -9,25 +9,25 @@ import torch.distributed as dist
 
 from areno.base.config import ArenoConfig, ModelRole, OptimizerConfig
 from areno.base.device import Placement, release_memory
-from areno.base.errors import ArenoError
 from areno.base.seeding import seed_everything
 from areno.batch.sequences import Draw, TrainSequence
 from areno.checkpoint.build import load_model
 from areno.checkpoint.export import export_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
+from areno.distributed.group import collective
 from areno.distributed.mesh import Mesh
 from areno.engine.executor import Executor, ForwardPass
 from areno.engine.sampler import SamplerOutput, TopLogprobs
 from areno.learner.learner import Learner, LossFn
 from areno.learner.limits import MicroBatchLimits
 from areno.learner.optimizer import AdamW
-from areno.learner.scoring import score, update_values
+from areno.learner.scoring import score
 from areno.learner.targets import Targets
 from areno.learner.zero import Zero1
 from areno.nn.decoder import Decoder
 from areno.nn.storage import lay_out
-from areno.trainer.roles import Role, build_role, choose_trained, role_optimizer, shares_base
+from areno.trainer.roles import LoadedRole, build_role, choose_trained, role_optimizer, shares_base
 
 STATE_FOLDER = "resume"
 _BUCKET_FLOATS = 16 << 20
@@ -38,7 +38,7 @@ class Worker:
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
-        self.roles: dict[str, Role] = {}
+        self.roles: dict[str, LoadedRole] = {}
         self.learners: dict[str, Learner] = {}
 
     def load(self, source: Source, config: ArenoConfig, limits: MicroBatchLimits) -> None:
@@ -47,7 +47,7 @@ class Worker:
         self._lora = choose_trained(self.model, source, config)
         lay_out(self.model)
         self.executor = Executor(self.model, self.mesh.dp.rank, config.runtime.eager_decode)
-        self.roles["actor"] = Role(self.model)
+        self.roles["actor"] = LoadedRole(self.model)
         self.learners["actor"] = self._learner(self.model, config.optimizer, limits)
 
     def add_role(self, role: ModelRole, source: Source, limits: MicroBatchLimits) -> None:
@@ -56,11 +56,11 @@ class Worker:
         if not self.mesh.trains:
             return
         if shares_base(role, source, self._source, self._config):
-            self.roles[role.name] = Role(self.model, is_base_of_actor=True)
+            self.roles[role.name] = LoadedRole(self.model, is_base_of_actor=True)
             return
         model = build_role(role, source, self._config, self.mesh.tp, load=True)
         lay_out(model)
-        self.roles[role.name] = Role(model)
+        self.roles[role.name] = LoadedRole(model)
         if role.trainable:
             optimizer = role_optimizer(role, self._config.optimizer)
             self.learners[role.name] = self._learner(model, optimizer, limits)
@@ -76,11 +76,8 @@ class Worker:
     def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]:
         return self.executor.prompt_logprobs(prompt, count)
 
-    def score(self, name: str, rows: Sequence[Targets], scalar: bool) -> list[list[float]]:
-        role = self._role(name)
-        if scalar != (role.model.score is not None):
-            kinds = ("log-probs", "values or rewards")
-            raise ArenoError(f"The role '{name}' gives {kinds[not scalar]}, not {kinds[scalar]}.")
+    def score(self, name: str, rows: Sequence[Targets]) -> list[list[float]]:
+        role = self.roles[name]
         for row in rows:
             role.model.check_row(row.sequence)
         if self.model.placement.on_gpu:
@@ -92,6 +89,7 @@ class Worker:
 
     def train(
         self,
+        name: str,
         rows: Sequence[TrainSequence],
         loss_fn: LossFn,
         mini_bs: int | None,
@@ -99,25 +97,12 @@ class Worker:
         seed: int | None,
     ) -> dict[str, float]:
         self.executor.drop_cache()
+        learner = self.learners[name]
+        for row in rows if learner.model is not self.model else ():  # the driver checks the actor's
+            learner.model.check_row(row)
         if seed is not None:  # a loss that draws must draw alike on the ranks of one replica
             seed_everything(seed + self.mesh.dp.rank)
-        return self.learners["actor"].update(rows, loss_fn, mini_bs, default)
-
-    def train_values(
-        self,
-        rows: Sequence[TrainSequence],
-        name: str,
-        mini_bs: int | None,
-        clip: float,
-        coef: float,
-    ) -> dict[str, float]:
-        self.executor.drop_cache()
-        model = self._role(name).model
-        if name == "actor" or name not in self.learners:
-            raise ArenoError(f"The role '{name}' is not a trainable critic.")
-        for row in rows:
-            model.check_row(row)
-        return update_values(self.learners[name], rows, mini_bs, clip, coef)
+        return learner.update(rows, loss_fn, mini_bs, default)
 
     @torch.no_grad()
     def relay_weights(self) -> None:
@@ -131,7 +116,8 @@ class Worker:
                 buckets[-1].append(part)
         for bucket in filter(None, buckets):
             flat = torch.cat(bucket)
-            dist.broadcast(flat, group=relay.handle, group_src=relay.size - 1)
+            with collective():
+                dist.broadcast(flat, group=relay.handle, group_src=relay.size - 1)
             for part, received in zip(bucket, flat.split([*map(len, bucket)]), strict=True):
                 part.copy_(received)
 
@@ -182,9 +168,5 @@ class Worker:
     def _learner(
         self, model: Decoder, config: OptimizerConfig, limits: MicroBatchLimits
     ) -> Learner:
-        return Learner(model, AdamW(model.parameters(), config, Zero1(model, self.mesh)), limits)
-
-    def _role(self, name: str) -> Role:
-        if name not in self.roles:
-            raise ArenoError(f"There is no role '{name}'. Add it with ensure_roles.")
-        return self.roles[name]
+        optimizer = AdamW(model.parameters(), config, Zero1(model, self.mesh))
+        return Learner(model, optimizer, limits, is_actor=model is self.model)

@@ -1,6 +1,8 @@
 """The hooks. Each only registers: it returns names with loaders, and imports nothing heavy."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 import pluggy
@@ -9,9 +11,14 @@ hookspec = pluggy.HookspecMarker("areno")
 hookimpl = pluggy.HookimplMarker("areno")
 
 # Raised when the plugin API gains something. A plugin states the one that it needs.
-API_VERSION = 1
+API_VERSION = 2
 
 Loaders = Mapping[str, Callable[[], Any]]
+
+
+def lazy(target: str) -> Callable[[], Any]:
+    """Returns a loader for `"package.module:name"`, which imports nothing until it is called."""
+    return partial(resolve_name, target)
 
 
 @hookspec
@@ -56,7 +63,7 @@ def areno_commands() -> Loaders | None:
 
 @hookspec
 def areno_proxies() -> Loaders | None:
-    """Internal. "server" makes the agents' `Proxy`, and "client" what an agent is handed."""
+    """This hook is internal. It gives the agents' "server", their "runner" and their "client"."""
 
 
 @hookspec

@@ -2,17 +2,15 @@
 
 import importlib.util
 import inspect
-import itertools
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from importlib import resources
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
 
@@ -20,43 +18,42 @@ from areno.base.errors import ArenoError, did_you_mean
 from areno.base.plugins.registry import KINDS, installed
 from areno.base.text import require_file
 
-# The objects that a running `areno.train` call was given, by the names that its settings use.
-_given: dict[str, Any] = {}
+
+class GivenObject(str):
+    """A setting holds a Python object, such as a function or a list of rows, as one of these.
+
+    Its text is a label such as "<reward>", which is what messages and the run's files show.
+    """
+
+    value: Any
+
+    def __new__(cls, label: str, value: Any) -> Self:
+        given = super().__new__(cls, label)
+        given.value = value
+        return given
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the label alone: a loss that refers to the settings must not carry the rows."""
+        return str, (str(self),)
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
 
 
-@contextmanager
-def naming_objects() -> Iterator[Callable[[Any], str]]:
-    """Yields a function that gives an object a name, which stands for it until the block ends."""
-    names: list[str] = []
-
-    def name(thing: Any) -> str:
-        stem = re.sub(r"\W", "", getattr(thing, "__name__", type(thing).__name__))
-        spellings = (f"<{stem}>" if n == 1 else f"<{stem}_{n}>" for n in itertools.count(1))
-        names.append(next(each for each in spellings if each not in _given))
-        _given[names[-1]] = thing
-        return names[-1]
-
-    try:
-        yield name
-    finally:
-        for each in names:
-            del _given[each]
-
-
-def given_object(name: str) -> Any | None:
-    """The object behind a name from `naming_objects`; None for any other name."""
-    if not re.fullmatch(r"<\w+>", name):
-        return None
-    if name not in _given:
-        raise ArenoError(f"{name} was a Python object. Give it to areno.train again.")
-    return _given[name]
+def given_object(setting: str | Path) -> Any | None:
+    """Returns the object that a setting holds, or None if the setting is a name or a path."""
+    if isinstance(setting, GivenObject):
+        return setting.value
+    if re.fullmatch(r"<\w+>", str(setting)):  # a label that was read from a run's files
+        raise ArenoError(f"{setting} was a Python object. Give it to areno.train again.")
+    return None
 
 
 def load_function(
     target: str | Path, default_names: str | tuple[str, ...], what: str
 ) -> Callable[..., Any]:
     """`target` is FILE, FILE:FUNCTION or MODULE:FUNCTION."""
-    if (given := given_object(str(target))) is not None:
+    if (given := given_object(target)) is not None:
         return given
     where, name = split_target(str(target))
     path = Path(where).expanduser()

@@ -3,16 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-from areno.agents.episode import AgentEndpoint, join_responses
-from areno.agents.runner import EpisodeBatch, EpisodeLimits, EpisodeResult, EpisodeRunner
+from areno.agents.episode import AgentRunner, EpisodeResult, join_responses
 from areno.agents.transcript import record_of
 from areno.agents.types import AgentBatch
 from areno.base.plugins.registry import installed
 from areno.batch.sequences import SamplingParams
-from areno.chat.tool_parsers import choose_parser
 from areno.data.image_columns import with_data_urls
 from areno.run.data import Example
 from areno.run.rollout.reward_manager import RewardSources
@@ -20,32 +17,14 @@ from areno.run.rollout.samples import Sample
 from areno.run.rollout.sampling import RolloutBatch, Sampler
 from areno.run.settings import SamplingSettings
 
-_DEFAULT_EPISODES = 128
-
 
 class EpisodeSampler(Sampler):
     def __init__(self, config: SamplingSettings, *arguments: Any) -> None:
         super().__init__(*arguments)
-        assert config.agent_fn is not None
-        self._new_proxy = installed().load("proxies", "server")
-        self._parser = choose_parser(self.chat.template, config.tool_parser)
         self._truncated_reward: float | None = getattr(config, "truncated_reward", None)
-        at_once = config.max_episodes or (1 if config.agent_in_process else _DEFAULT_EPISODES)
-        limits = EpisodeLimits(at_once, config.max_turns, config.agent_timeout_s)
-        self._in_flight: dict[RolloutBatch, EpisodeBatch] = {}
-        self.runner = EpisodeRunner(config.agent_fn, config.agent_in_process, limits)
-
-    def close(self) -> None:
-        self.runner.close()
-        if proxy := vars(self).pop("_proxy", None):
-            proxy.close()
-
-    @cached_property
-    def _proxy(self) -> AgentEndpoint:
-        proxy: AgentEndpoint = self._new_proxy(
-            self._trainer._driver.service, self.chat, self._parser, self._notice
-        )
-        return proxy
+        self._cancels: dict[RolloutBatch, Callable[[], None]] = {}
+        new_runner = installed().load("proxies", "runner")
+        self.runner: AgentRunner = new_runner(config, self.chat, self._notice)
 
     def finish(self, batch: RolloutBatch) -> list[Sample]:
         samples = super().finish(batch)
@@ -55,7 +34,7 @@ class EpisodeSampler(Sampler):
         return [replace(s, reward=cut) if s.overran and batch.sources else s for s in samples]
 
     def drop(self, batch: RolloutBatch) -> None:
-        self.runner.drop(self._in_flight.pop(batch))
+        self._cancels.pop(batch)()
 
     def _collect(self) -> None:
         self.runner.poll()
@@ -77,8 +56,7 @@ class EpisodeSampler(Sampler):
         ]
         tokens = [example.prompt_tokens for example in batch.examples]
         items = AgentBatch(rows, [row.get("prompt") for row in rows], tokens, n_samples)
-        self._in_flight[batch] = EpisodeBatch(items, params, self._proxy, ended)
-        self.runner.begin(self._in_flight[batch], self._trainer._driver.service.wake)
+        self._cancels[batch] = self.runner.begin(self._driver.service, items, params, ended)
 
     def _score(
         self,

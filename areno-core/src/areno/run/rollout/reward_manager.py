@@ -1,7 +1,6 @@
 """Gives samples their rewards, and watches how many get none."""
 
 import math
-import re
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from areno.rewards.calling import Failure
 from areno.rewards.record import RewardRecord
 from areno.rewards.scorer import Score, Scorer
 from areno.run.rollout.samples import Sample
-from areno.trainer.trainer import Trainer
+from areno.trainer.driver import Driver
 
 # The rewards are judged on at least this many of the latest groups.
 _GROUPS_TO_JUDGE = 16
@@ -32,8 +31,8 @@ class RewardSources:
 
 
 class RewardManager:
-    def __init__(self, trainer: Trainer, notice: Callable[[str], None]) -> None:
-        self._trainer, self._notice = trainer, notice
+    def __init__(self, driver: Driver, notice: Callable[[str], None]) -> None:
+        self._driver, self._notice = driver, notice
         self._latest: deque[list[Sample]] = deque()
         self._reported: set[tuple[str, str]] = set()
 
@@ -48,7 +47,7 @@ class RewardManager:
             if (chat := sources.model_chat) and records:
                 # As text, since a reward model has its own tokenizer and template.
                 rows = [chat.encode_conversation(record.messages) for record in records]
-                values = self._trainer.score_rewards("reward", rows)
+                values = self._driver.score_last("reward", rows)
                 scores = [score.plus("model", v) for score, v in zip(scores, values, strict=True)]
             return [_scored(*pair, sources) for pair in zip(samples, scores, strict=True)]
 
@@ -60,9 +59,8 @@ class RewardManager:
             self._latest.popleft()
         for sample in (sample for group in groups for sample in group):
             if failure := sample.failure:
-                if (
-                    kind := (failure.cause, re.split(r"[:\d]", failure.gist)[0])
-                ) not in self._reported and len(self._reported) < _MOST_WARNINGS:
+                kind = failure.cause, failure.error_type
+                if kind not in self._reported and len(self._reported) < _MOST_WARNINGS:
                     self._notice(
                         f"Warning: a sample of {sample.example.place} is left out. {failure.detail}"
                     )

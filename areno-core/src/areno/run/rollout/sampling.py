@@ -15,7 +15,7 @@ from areno.run.data import Example
 from areno.run.rollout.answers import AnswerRecords
 from areno.run.rollout.reward_manager import RewardManager, RewardSources
 from areno.run.rollout.samples import Sample
-from areno.trainer.trainer import Trainer
+from areno.trainer.driver import Driver
 
 MADE_UP_ANSWER = "The answer is 1."
 
@@ -33,16 +33,16 @@ class RolloutBatch:
 class Sampler(ABC):
     def __init__(
         self,
-        trainer: Trainer,
+        driver: Driver,
         chat: Chat,
         sources: RewardSources,
         eval_sources: RewardSources,
         notice: Callable[[str], None],
     ) -> None:
-        self.chat, self.reward_manager = chat, RewardManager(trainer, notice)
+        self.chat, self.reward_manager = chat, RewardManager(driver, notice)
         self.rewarded = bool(sources)
         self.metadata: dict[str, int] = {}  # for every record
-        self._trainer, self._notice = trainer, notice
+        self._driver, self._notice = driver, notice
         self._sources = {
             False: sources,
             True: eval_sources or sources,
@@ -60,7 +60,7 @@ class Sampler(ABC):
 
     def advance(self) -> None:
         """Moves every batch that has begun along a little."""
-        self._trainer._driver.service.step()
+        self._driver.service.step()
         self._collect()
 
     def finish(self, batch: RolloutBatch) -> list[Sample]:
@@ -130,15 +130,15 @@ class AnswerSampler(Sampler):
 
     def _begin(self, batch: RolloutBatch, n_samples: int, params: SamplingParams) -> None:
         prompts = [example.prompt_tokens for example in batch.examples]
-        self._trainer._last_params = params  # for rows that an algorithm builds with no draws
-        self._in_flight[batch] = Rollouts(self._trainer._driver.service, prompts, n_samples, params)
+        self._driver.last_sampling_params = params
+        self._in_flight[batch] = Rollouts(self._driver.service, prompts, n_samples, params)
 
     def _collect(self) -> None:
         for batch, rollouts in self._in_flight.items():
-            for group, result in rollouts.ended():
+            for group, responses in rollouts.ended():
                 example = batch.examples[group]
-                samples = [Sample(example, group, each) for each in result.sequences]
-                records = self._records(example, result.sequences, group)
+                samples = [Sample(example, group, each) for each in responses]
+                records = self._records(example, responses, group)
                 batch.scoring[group] = self.reward_manager.start(samples, records, batch.sources)
 
     def _records(

@@ -7,11 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from areno.agents.types import AgentBatch, AgentContext, claims_in
-from areno.base.errors import ArenoError
-from areno.base.plugins.registry import installed
-from areno.base.plugins.usercode import load_function, user_traceback
-from areno.rewards.calling import Failure
+from areno.internal import (
+    AgentBatch,
+    AgentContext,
+    Failure,
+    claims_in,
+    load_function,
+    user_traceback,
+)
+from areno.plugin import ArenoError
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,9 @@ class AgentFunction:
         self._is_async = any(
             map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__))
         )
-        self._new_client = installed().load("proxies", "client")
+        from areno_serve.agents.clients import new_client  # only an agent's process needs `openai`
+
+        self._new_client = new_client
 
     def __call__(self, job: AgentTask) -> Any:
         """The rewards that it gave, a batch's claims, or a `Failure`."""
@@ -48,7 +54,8 @@ class AgentFunction:
             client = self._new_client(job.context.base_url, job.context.api_key, self._is_async)
             return _rewards(_finished(self._function(job.work, client)))
         except BaseException as error:
-            return Failure("agent error", f"The agent failed:\n{user_traceback(error)}")
+            detail = f"The agent failed:\n{user_traceback(error)}"
+            return Failure("agent error", detail, type(error).__name__)
 
 
 def _finished(result: Any) -> Any:

@@ -3,36 +3,29 @@
 import itertools
 import queue
 import random
-import re
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from areno.agents.episode import AgentEndpoint, Episode, Turn
-from areno.agents.function import AgentTask
-from areno.agents.hosts import ProcessHost, ThreadHost
-from areno.agents.transcript import claimed
-from areno.agents.types import AgentBatch, AgentContext
-from areno.base.errors import ArenoError
-from areno.batch.sequences import SamplingParams
-from areno.rewards.calling import Failure
+from areno.internal import (
+    AgentBatch,
+    AgentContext,
+    EngineService,
+    Episode,
+    EpisodeResult,
+    Failure,
+    SamplingSettings,
+    choose_parser,
+    claimed,
+)
+from areno.plugin import ArenoError, Chat, SamplingParams
+from areno_serve.agents.function import AgentTask
+from areno_serve.agents.hosts import ProcessHost, ThreadHost
+from areno_serve.agents.proxy import Proxy
 
-
-@dataclass(frozen=True)
-class EpisodeResult:
-    turns: Sequence[Turn]
-    rewards: float | list[float] | None = None  # the agent's own: in all, or for each turn
-    truncated: bool = False
-    failure: Failure | None = None
-
-
-@dataclass(frozen=True)
-class EpisodeLimits:
-    episodes: int
-    turns: int
-    seconds: float
-
+_DEFAULT_EPISODES = 128
 
 EpisodeId = tuple[int, int]  # a prompt's index and a sample's
 
@@ -43,7 +36,7 @@ class EpisodeBatch:
 
     batch: AgentBatch
     params: SamplingParams
-    proxy: AgentEndpoint
+    proxy: Proxy
     ended: Callable[[int, int, EpisodeResult], None]  # with an episode's place
 
 
@@ -56,31 +49,47 @@ class _Running:
 
 
 class EpisodeRunner:
-    def __init__(self, target: str, in_process: bool, limits: EpisodeLimits) -> None:
-        self._limits = limits
+    """This is core's `AgentRunner`. It starts the proxy when the first episode needs it."""
+
+    def __init__(
+        self, settings: SamplingSettings, chat: Chat, notice: Callable[[str], None]
+    ) -> None:
+        assert settings.agent_fn is not None
+        self._settings, self._chat, self._notice = settings, chat, notice
+        self._parser = choose_parser(chat.template, settings.tool_parser)
+        usual = 1 if settings.agent_in_process else _DEFAULT_EPISODES
+        self._max_episodes = settings.max_episodes or usual
         self._reports: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         self._waiting: deque[tuple[EpisodeBatch, EpisodeId | None]] = deque()
         self._running: dict[int, _Running] = {}
         self._numbers = itertools.count()
-        self._wake: Callable[[], None] | None = None
-        self._host = (ThreadHost if in_process else ProcessHost)(target, self._report)
-
-    @property
-    def takes_batch(self) -> bool:
-        return self._host.takes_batch
+        self._service: EngineService | None = None
+        self._proxy: Proxy | None = None
+        host_type = ThreadHost if settings.agent_in_process else ProcessHost
+        self._host = host_type(settings.agent_fn, self._report)
+        self.takes_batch = self._host.takes_batch
 
     def close(self) -> None:
-        self._wake = None
         self._host.close()
+        if self._proxy:
+            self._proxy.close()
+        self._service = self._proxy = None
 
-    def begin(self, episodes: EpisodeBatch, wake: Callable[[], None]) -> None:
-        self._wake = wake
-        places = [(item.prompt_index, item.sample_index) for item in episodes.batch.iter_samples()]
-        self._waiting += (
-            [(episodes, None)] if self.takes_batch else [(episodes, place) for place in places]
-        )
+    def begin(
+        self,
+        service: EngineService,
+        batch: AgentBatch,
+        params: SamplingParams,
+        on_end: Callable[[int, int, EpisodeResult], None],
+    ) -> Callable[[], None]:
+        self._service = service
+        self._proxy = self._proxy or Proxy(service, self._chat, self._parser, self._notice)
+        episodes = EpisodeBatch(batch, params, self._proxy, on_end)
+        places = [(item.prompt_index, item.sample_index) for item in batch.iter_samples()]
+        self._waiting += [(episodes, None)] if self.takes_batch else [(episodes, p) for p in places]
+        return partial(self._cancel, episodes)
 
-    def drop(self, episodes: EpisodeBatch) -> None:
+    def _cancel(self, episodes: EpisodeBatch) -> None:
         self._waiting = deque(entry for entry in self._waiting if entry[0] is not episodes)
         for number in [
             number for number, each in self._running.items() if each.episodes is episodes
@@ -98,21 +107,21 @@ class EpisodeRunner:
                 self._finish(number, result)
         for number, each in list(self._running.items()) if self._host.can_kill else ():
             looping = each.episode.overran == "turns" and not each.episode.is_shared
-            if looping or each.episode.own_seconds > self._limits.seconds:
+            if looping or each.episode.own_seconds > self._settings.agent_timeout_s:
                 self._host.stop(number)
-                limit = f"{self._limits.seconds:g} s of its own (--agent-timeout-s)"
+                limit = f"{self._settings.agent_timeout_s:g} s of its own (--agent-timeout-s)"
                 self._finish(number, Failure("agent timeout", f"The agent took more than {limit}."))
-        while self._waiting and len(self._running) < self._limits.episodes:
+        while self._waiting and len(self._running) < self._max_episodes:
             self._start(*self._waiting.popleft())
 
     def _start(self, episodes: EpisodeBatch, place: EpisodeId | None) -> None:
         seed = random.Random(f"{episodes.params.seed} {place}").getrandbits(64)
         params = episodes.params.model_copy(update={"seed": seed})
         episode = Episode(
-            params, self._limits.turns * (1 if place else len(episodes.batch)), not place
+            params, self._settings.max_turns * (1 if place else len(episodes.batch)), not place
         )
         context = AgentContext(
-            episodes.proxy.base_url, episodes.proxy.admit(episode), self._limits.episodes
+            episodes.proxy.base_url, episodes.proxy.admit(episode), self._max_episodes
         )
         self._running[number := next(self._numbers)] = _Running(
             episodes, place, episode, context.api_key
@@ -136,11 +145,12 @@ class EpisodeRunner:
 
     def _report(self, number: int, result: Any) -> None:
         self._reports.put((number, result))
-        if wake := self._wake:
-            wake()
+        if service := self._service:
+            service.wake()
 
 
-_CUT = re.compile("incomplete|LengthFinishReason")
+# These are what `openai`, the OpenAI Agents SDK and Instructor raise at a reply that was cut off.
+_CUT_OFF_ERRORS = {"LengthFinishReasonError", "ModelBehaviorError", "IncompleteOutputException"}
 _NO_TURNS = Failure("agent error", "The agent got no reply from the model. Does it use its client?")
 
 
@@ -148,7 +158,7 @@ def _outcome(episode: Episode, result: Any) -> EpisodeResult:
     turns = list(episode.turns)
     # Some frameworks raise at a reply that was cut off. That is a limit's doing, and no crash.
     was_cut = isinstance(result, Failure) and turns and turns[-1].response.finish_reason == "length"
-    if turns and (episode.overran or (was_cut and _CUT.search(result.detail.splitlines()[-1]))):
+    if turns and (episode.overran or (was_cut and result.error_type in _CUT_OFF_ERRORS)):
         return EpisodeResult(turns, truncated=True)
     if episode.overran:
         return EpisodeResult(

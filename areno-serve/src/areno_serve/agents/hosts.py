@@ -18,10 +18,9 @@ import cloudpickle
 import psutil
 from loky.backend import get_context
 
-from areno.agents.function import AgentFunction, AgentTask
-from areno.base.errors import ArenoError
-from areno.base.plugins.usercode import given_object
-from areno.rewards.calling import Failure
+from areno.internal import Failure, given_object
+from areno.plugin import ArenoError
+from areno_serve.agents.function import AgentFunction, AgentTask
 
 _PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
 _SET_PARENT_DEATH_SIGNAL = 1  # Linux's prctl

@@ -1,0 +1,27 @@
+"""This stub lists the names of `areno.api`. It lies here because its imports must point down."""
+
+from .agents.types import AgentBatch as AgentBatch
+from .agents.types import AgentItem as AgentItem
+from .agents.types import AgentTrainBatch as AgentTrainBatch
+from .agents.types import AgentTrajectory as AgentTrajectory
+from .agents.types import AgentTrajectoryTurn as AgentTrajectoryTurn
+from .agents.types import LossMaskPolicy as LossMaskPolicy
+from .base.config import ArenoConfig as ArenoConfig
+from .base.config import LoraConfig as LoraConfig
+from .base.errors import ArenoError as ArenoError
+from .batch.sequences import RolloutResult as RolloutResult
+from .batch.sequences import RolloutSequence as RolloutSequence
+from .batch.sequences import SamplingParams as SamplingParams
+from .batch.sequences import TrainSequence as TrainSequence
+from .compat.algorithms import AlgorithmSpec as AlgorithmSpec
+from .compat.algorithms import get_algorithm as get_algorithm
+from .compat.algorithms import list_algorithms as list_algorithms
+from .compat.algorithms import register_algorithm as register_algorithm
+from .compat.functions import DefaultBackend as DefaultBackend
+from .rewards.record import RewardEvent as RewardEvent
+from .rewards.record import RewardRecord as RewardRecord
+from .trainer.prompt_batches import PromptBatch as PromptBatch
+from .trainer.prompt_batches import PromptItem as PromptItem
+from .trainer.session import RolloutSession as RolloutSession
+from .trainer.trainer import Areno as Areno
+from .trainer.trainer import Trainer as Trainer

@@ -1,0 +1,48 @@
+"""These are the settings of `areno serve`. Those that it shares with a run come from core."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+from pydantic_settings import PydanticBaseSettingsSource
+
+from areno.internal import Count, EngineSettings, ParallelSettings
+
+
+class ServeConfig(ParallelSettings, EngineSettings):
+    model_path: str
+    """The model: a folder, a hub id, a LoRA adapter, or a run's folder."""
+    lora_adapter_path: Path | None = None
+    """An adapter for that model."""
+    served_model_name: str | None = None
+    """The name in /v1/models. Default: --model-path."""
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on; 0 takes a free one."""
+    api_key: str | None = None
+    """Require this bearer token."""
+    fetch_images: bool = False
+    """Fetch the image URLs that clients send."""
+    default_max_tokens: Count = 1024
+    """The longest response, for requests that set no limit."""
+    max_running_prompts: Count = 128
+    """Sequences generated at once."""
+    max_queue: Count = 1024
+    """Sequences taken at once; more get a 429."""
+    drain_timeout_s: float = Field(60.0, ge=0, allow_inf_nan=True)
+    """How long a stop waits for requests."""
+
+    @classmethod
+    def settings_customise_sources(
+        cls, *_: Any, **sources: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """Reads no `ARENO_*` variable. Those are for runs, and Kubernetes sets `ARENO_PORT` to a
+        URL wherever a service is named areno."""
+        return (sources["init_settings"],)
+
+    @model_validator(mode="after")
+    def _refuse_empty_key(self) -> Self:
+        if self.api_key is not None and not self.api_key.strip():
+            raise ValueError("--api-key is empty. Give a key, or leave the flag out.")
+        return self
