@@ -1,4 +1,4 @@
-"""From rewards to advantages."""
+"""This module turns rewards into advantages."""
 
 import math
 from collections import defaultdict
@@ -18,10 +18,11 @@ def group_advantages(
     leave_one_out: bool = False,
     eps: float = 1e-8,
 ) -> list[float]:
-    """Each reward less its group's mean (or the others' mean), over the group's deviation.
+    """Returns each reward minus its group's mean, divided by the group's standard deviation.
 
-    Groups go by id, so a lost sample shifts no other. The deviation always covers the whole
-    group: without the one sample that stands out, it could be nearly zero.
+    With `leave_one_out`, the mean is that of the other samples. Without `scale`, nothing is
+    divided. Groups are matched by id, so a lost sample shifts no other. The deviation always
+    covers the whole group: without the one sample that stands out, it could be nearly zero.
     """
     members = defaultdict(list)
     for index, (group, _) in enumerate(zip(groups, rewards, strict=True)):
@@ -35,9 +36,9 @@ def group_advantages(
             continue
         centre = mean(scores)
         gain = len(scores) / (len(scores) - 1) if leave_one_out else 1
-        spread = pstdev(scores) + eps if scale else 1
+        std = pstdev(scores) + eps if scale else 1
         for index in indices:
-            advantages[index] = gain * (rewards[index] - centre) / spread
+            advantages[index] = gain * (rewards[index] - centre) / std
     return advantages
 
 
@@ -64,10 +65,11 @@ def gae(
     gamma: float,
     lam: float,
 ) -> tuple[list[float], list[float]]:
-    """Advantages and returns (Schulman et al. 2016). `rewards` are by token index.
+    """Returns advantages and returns by generalised advantage estimation (Schulman et al. 2016).
 
-    Time passes only at the tokens in `actions`: tool output between them is neither discounted
-    nor an end of the episode. A reward on any other token is paid for the action before it.
+    `rewards` is keyed by token index. Time passes only at the tokens in `actions`, so tool output
+    between them is neither discounted nor an end of the episode. A reward on any other token is
+    credited to the action before it.
     """
     advantages, returns = [0.0] * len(values), [0.0] * len(values)
     following, next_value, running = len(values), 0.0, 0.0

@@ -1,4 +1,4 @@
-"""Wraps any policy loss in the options that they all share."""
+"""This module adds the shared KL, entropy and off-policy options to any policy loss."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ def with_options(base: Loss, config: PolicyConfig) -> Loss:
     def terms(batch: LossBatch) -> Terms:
         metrics: dict[str, Tensor] = {}
         # Under the decoupled loss (Hilton et al. 2021) the clip is around the proximal policy,
-        # and a weight corrects for the sampler's.
+        # and an importance weight corrects for the policy that sampled.
         inner = batch
         weight = torch.ones_like(batch.advantages)
         if config.decoupled:
@@ -25,14 +25,14 @@ def with_options(base: Loss, config: PolicyConfig) -> Loss:
                 weight = weight * ((1 / cap <= weight) & (weight <= cap))
             metrics["importance_weight"] = weight
         if config.off_policy_mask_threshold is not None:
-            # DeepSeek-V3.2: do not punish a sequence that the policy has already left behind.
+            # As in DeepSeek-V3.2, a sequence that has already become unlikely is not punished.
             drift = batch.sequence_mean(batch.rollout_logprobs - batch.logprobs.detach())
             masked = (batch.advantages < 0) & (drift > config.off_policy_mask_threshold)
             weight, metrics["off_policy_masked_frac"] = weight * ~masked, masked
 
         total, own_metrics = base.evaluate(inner)
         total = total * weight
-        # The regularisers are a mean over tokens, or over each sequence's, as the loss is.
+        # The regularisers are averaged as the loss is: over all tokens, or within each sequence.
         share = 1 if base.divisor == "tokens" else 1 / batch.lengths
         if config.kl_coef:
             metrics["kl"] = kl_estimate(batch.logprobs, batch.ref_logprobs, config.kl_loss_type)

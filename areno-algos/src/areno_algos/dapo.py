@@ -1,4 +1,4 @@
-"""DAPO (Yu et al. 2025): clip-higher, dynamic sampling and over-long shaping."""
+"""DAPO (Yu et al. 2025) adds clip-higher, dynamic sampling and over-long shaping to GRPO."""
 
 from dataclasses import replace
 from itertools import groupby
@@ -48,7 +48,10 @@ class DAPO(GroupAlgorithm[DAPOConfig]):
     config_type, loss_name = DAPOConfig, "dapo"
 
     def gather(self, step: "Step") -> "list[Sample]":
-        """Up to a batch of groups whose rewards differ before shaping; fewer if tries run out."""
+        """Samples until it has a batch of groups whose rewards differ before length shaping.
+
+        The result has fewer groups if the tries or the data run out.
+        """
         config, groups = self.config, []
         for attempt in range(config.max_sampling_tries):
             if not (examples := step.more_examples() if attempt else step.examples):

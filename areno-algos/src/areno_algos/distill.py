@@ -1,4 +1,4 @@
-"""On-policy distillation: the student samples, and the teacher grades each of its tokens."""
+"""In on-policy distillation, the student samples and the teacher grades each of its tokens."""
 
 from typing import TYPE_CHECKING, Self
 
@@ -54,6 +54,6 @@ def _graded(step: "Step") -> list[TrainSequence]:
 
 
 def _reverse_kl(rows: list[TrainSequence]) -> float:
-    """Per token."""
+    """Returns the estimate of KL(student || teacher), as a mean over the trained tokens."""
     tokens = sum(len(row.trained_indices()) for row in rows)
     return -sum(sum(row.advantages) for row in rows) / max(1, tokens)

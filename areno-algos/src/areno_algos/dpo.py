@@ -1,4 +1,7 @@
-"""DPO. A pair shares its prompt, and each row's reference log-probs are computed once."""
+"""This module implements DPO.
+
+The two rows of a pair share their prompt, and each row's reference log-probs are computed once.
+"""
 
 import math
 from array import array
@@ -35,7 +38,7 @@ def _softplus(x: float) -> float:
 
 
 def _chats(row: Row) -> tuple[list[Any], int]:
-    """The two whole chats, and the index of the message at which they part."""
+    """Returns the chosen and rejected chats, and the index of the first message that differs."""
     chats = [row[side] for side in _SIDES]
     if "prompt" in row and chats[0][0]["role"] == "assistant":
         chats = [as_chat(row["prompt"]) + reply for reply in chats]
@@ -100,9 +103,9 @@ class DPO(Algorithm[DPOConfig]):
         return [ModelRole("ref", path)] if self._lora or self.config.ref_ckpt else []
 
     def prepare(self, steps: "Iterable[Step]") -> None:
-        """Scores everything now, so that no second model is held while training."""
+        """Scores every pair under the reference now, so that training holds no second model."""
         if self._lora and not self.config.ref_ckpt:
-            return  # the reference is there for free, with the adapter off
+            return  # the reference costs no memory: it is the actor with its adapter off
         for step in steps:
             self._pairs(step)
         step.trainer.drop_role("ref")

@@ -1,4 +1,4 @@
-"""Algorithms that sample a group for each prompt, and favour the samples that beat their group."""
+"""These algorithms sample a group for each prompt, and favour samples that beat their group."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class GroupConfig(PolicyConfig, RewardConfig):
 
     @property
     def compares_samples(self) -> bool:
-        """Another advantage function may need no group."""
+        """Returns whether advantages compare a group's samples. A custom function may not."""
         return self.advantage in (None, *GROUP_ADVANTAGES)
 
     @model_validator(mode="after")
@@ -44,6 +44,8 @@ G = TypeVar("G", bound=GroupConfig)
 
 
 class GroupAlgorithm(PolicyAlgorithm[G]):
+    """A group algorithm gets its advantages from the rewards of each prompt's samples."""
+
     advantage_name = "normalised"
 
     def __init__(self, config: G) -> None:

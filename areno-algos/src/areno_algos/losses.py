@@ -1,4 +1,4 @@
-"""The stock losses. Ratios are against the log-probs that the sampler recorded."""
+"""These are the stock losses. Ratios are taken against the log-probs that the sampler recorded."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from areno.plugin import ArenoError, LossBatch, Terms, loss
 
-# Far beyond any clip range; it keeps exp() finite for a wildly off-policy token.
+# This is far beyond any clip range. It keeps exp() finite for a wildly off-policy token.
 _MAX_LOG_RATIO = 20.0
 
 
@@ -15,10 +15,13 @@ def ratio_of(log_ratio: Tensor) -> Tensor:
 
 
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, kind: str) -> Tensor:
-    """Each token's estimate of KL(policy || reference), by Schulman's names or the original's."""
+    """Returns each token's estimate of KL(policy || reference).
+
+    `kind` names the estimator, in Schulman's spelling or in the original AReno's.
+    """
     gap = logprobs - ref_logprobs
     if kind in ("k1", "kl"):
-        # The gap's own gradient averages to zero. This has its value, and the KL's gradient.
+        # The gap's gradient averages to zero. This term has the gap's value and the KL's gradient.
         return gap.detach() * (logprobs - logprobs.detach()).exp()
     if kind in ("k2", "mse"):
         return gap.square() / 2
@@ -40,28 +43,30 @@ def _log_ratio(batch: LossBatch) -> Tensor:
 
 
 def _sequence_log_ratio(batch: LossBatch) -> Tensor:
-    """The mean over each token's sequence in value; the token's own log-prob in gradient."""
+    """Returns, for each token, the mean log-ratio of its sequence.
+
+    The gradient is that of the token's own log-prob.
+    """
     own_gradient = batch.logprobs - batch.logprobs.detach()
     return batch.sequence_mean(_log_ratio(batch)).detach() + own_gradient
 
 
 @loss(divisor="tokens", skip_zero_advantages=True)
 def grpo(batch: LossBatch, clip_eps: float = 0.2) -> Terms:
-    """GRPO (Shao et al. 2024) without its KL term, as a mean over the update's tokens:
+    """Computes the GRPO loss (Shao et al. 2024) without its KL term, as a mean over tokens.
 
-    -min(r A, clip(r, 1 - eps, 1 + eps) A), where r is the token's probability ratio.
+    A term is -min(r A, clip(r, 1 - eps, 1 + eps) A), where r is the token's probability ratio.
     """
     return _clipped(_log_ratio(batch), batch.advantages, clip_eps, clip_eps)
 
 
 @loss(divisor="sequences", skip_zero_advantages=True)
 def gspo(batch: LossBatch, clip_eps: float = 3e-4) -> Terms:
-    """GSPO (Zheng et al. 2025), as a mean over the update's sequences:
+    """Computes the GSPO loss (Zheng et al. 2025), as a mean over the update's sequences.
 
-    -min(s A, clip(s, 1 - eps, 1 + eps) A), where s is the geometric mean of the token ratios.
-
-    This is the paper's GSPO-token form: the same value and gradient when a sequence has one
-    advantage, and right when its tokens have their own.
+    A term is -min(s A, clip(s, 1 - eps, 1 + eps) A), where s is the geometric mean of the token
+    ratios. This is the paper's GSPO-token form. It has the same value and gradient when a
+    sequence has one advantage, and is also right when each token has its own.
     """
     terms, metrics = _clipped(_sequence_log_ratio(batch), batch.advantages, clip_eps, clip_eps)
     return terms / batch.lengths, metrics
@@ -69,21 +74,30 @@ def gspo(batch: LossBatch, clip_eps: float = 3e-4) -> Terms:
 
 @loss(divisor="tokens", skip_zero_advantages=True)
 def dapo(batch: LossBatch, clip_low: float = 0.2, clip_high: float = 0.28) -> Terms:
-    """DAPO (Yu et al. 2025): GRPO's token mean, with more room for a token to rise than to fall."""
+    """Computes the DAPO loss (Yu et al. 2025).
+
+    This is GRPO's token mean, with more room for a token's probability to rise than to fall.
+    """
     return _clipped(_log_ratio(batch), batch.advantages, clip_low, clip_high)
 
 
 @loss(divisor="sequences", skip_zero_advantages=True)
 def dr_grpo(batch: LossBatch, max_new_tokens: int, clip_eps: float = 0.2) -> Terms:
-    """Dr. GRPO (Liu et al. 2025): each sequence's sum is divided by a constant, not its length."""
+    """Computes the Dr. GRPO loss (Liu et al. 2025).
+
+    Each sequence's sum is divided by the constant `max_new_tokens`, and not by its own length.
+    """
     terms, metrics = _clipped(_log_ratio(batch), batch.advantages, clip_eps, clip_eps)
     return terms / max_new_tokens, metrics
 
 
 @loss(divisor="sequences", skip_zero_advantages=True)
 def rloo(batch: LossBatch, clip_eps: float = 0.2) -> Terms:
-    """RLOO (Ahmadian et al. 2024): the whole response is one action. On-policy the gradient is
-    REINFORCE's, -A grad log p(response); off-policy the response's ratio is clipped."""
+    """Computes the RLOO loss (Ahmadian et al. 2024), in which the whole response is one action.
+
+    On-policy, the gradient is REINFORCE's, -A grad log p(response). Off-policy, the response's
+    ratio is clipped.
+    """
     log_ratio = _sequence_log_ratio(batch) * batch.lengths
     terms, metrics = _clipped(log_ratio, batch.advantages, clip_eps, clip_eps)
     return terms / batch.lengths, metrics
@@ -91,9 +105,9 @@ def rloo(batch: LossBatch, clip_eps: float = 0.2) -> Terms:
 
 @loss(divisor="tokens", skip_zero_advantages=True)
 def cispo(batch: LossBatch, clip_high: float = 4.0) -> Terms:
-    """CISPO (MiniMax 2025), as a token mean: -stopgrad(min(r, 1 + high)) A log p.
+    """Computes the CISPO loss (MiniMax 2025), a token mean of -stopgrad(min(r, 1 + high)) A log p.
 
-    It clips the weight and not the update, so no token loses its gradient.
+    The loss clips the weight and not the update, so no token loses its gradient.
     """
     ratio = ratio_of(_log_ratio(batch)).detach()
     terms = -ratio.clamp(max=1 + clip_high) * batch.advantages * batch.logprobs
@@ -109,8 +123,10 @@ def ppo(
     kl_loss_coef: float = 0.001,
     kl_loss_type: str = "low_var_kl",
 ) -> Terms:
-    """PPO's clipped objective as a token mean, with the dual clip of Ye et al. 2020: where A is
-    negative, a term is at most -c A."""
+    """Computes PPO's clipped objective as a token mean, with the dual clip of Ye et al. 2020.
+
+    Where the advantage A is negative, a term is at most -c A, with c = `clip_ratio_c`.
+    """
     terms, metrics = _clipped(_log_ratio(batch), batch.advantages, clip_eps, clip_eps)
     terms = terms.where(batch.advantages >= 0, terms.minimum(-clip_ratio_c * batch.advantages))
     if not use_kl_loss:
@@ -121,8 +137,10 @@ def ppo(
 
 @loss(divisor="tokens")
 def clipped_value(batch: LossBatch, clip: float = 0.5, coef: float = 0.5) -> Terms:
-    """PPO's loss for the critic is a token mean of coef * max((V - R)^2, (V' - R)^2), where V' is
-    the value V kept within `clip` of its old value."""
+    """Computes PPO's critic loss, a token mean of coef * max((V - R)^2, (V' - R)^2).
+
+    R is the return, and V' is the value V kept within `clip` of its old value.
+    """
     values, old, returns = batch.values, batch.old_values, batch.returns
     free = (values - returns).square()
     clipped = (values.clamp(old - clip, old + clip) - returns).square()
@@ -132,28 +150,32 @@ def clipped_value(batch: LossBatch, clip: float = 0.5, coef: float = 0.5) -> Ter
 
 @loss(divisor="tokens", skip_zero_advantages=True)
 def distill(batch: LossBatch) -> Terms:
-    """-r A as a token mean. With A = log teacher - log student at the sampled token, its value
-    and gradient estimate those of each position's KL(student || teacher)."""
+    """Computes the distillation loss, a token mean of -r A, where r is the probability ratio.
+
+    With A = log teacher - log student at the sampled token, the loss's value and gradient
+    estimate those of each position's KL(student || teacher).
+    """
     ratio = ratio_of(_log_ratio(batch))
     return -ratio * batch.advantages, {"ratio_mean": ratio}
 
 
 @loss(divisor="tokens")
 def sft(batch: LossBatch) -> Terms:
-    """Cross-entropy, as a mean over the update's trained tokens."""
+    """Computes the cross-entropy, as a mean over the update's trained tokens."""
     return -batch.logprobs, {}
 
 
 @loss(divisor="pairs", needs_ref=True)
 def dpo(batch: LossBatch, beta: float = 0.1, label_smoothing: float = 0.0) -> Terms:
-    """DPO (Rafailov et al. 2023) on rows that alternate chosen and rejected, as a mean over pairs:
+    """Computes the DPO loss (Rafailov et al. 2023), as a mean over pairs.
 
-    -(1 - s) log sigmoid(m) - s log sigmoid(-m), where s is the share of labels thought wrong and
-    m = beta (log ratio to the reference of the chosen - that of the rejected).
+    The rows alternate between chosen and rejected. A pair's loss is
+    -(1 - s) log sigmoid(m) - s log sigmoid(-m). Here s is the share of labels thought wrong, and
+    m is beta times the chosen row's log-ratio to the reference minus the rejected row's.
     """
     chosen, rejected = batch.sequence_sums(batch.logprobs - batch.ref_logprobs).view(-1, 2).T
     margin = beta * (chosen - rejected)
     pair = -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
-    # A pair's loss is spread over its tokens.
+    # A pair's loss is divided among its tokens.
     terms = pair[batch.sequence_ids // 2] / (2 * batch.lengths)
     return terms, {"margin": margin, "accuracy": margin > 0}

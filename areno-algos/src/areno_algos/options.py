@@ -1,4 +1,4 @@
-"""The settings that every policy algorithm has."""
+"""Every policy algorithm has the settings in this module."""
 
 from typing import Any, ClassVar, Literal, Self
 
@@ -8,7 +8,7 @@ from areno.plugin import PathOrName, RolloutConfig
 
 
 class PolicyConfig(RolloutConfig):
-    # The stock loss's parameter -> the setting that gives it.
+    # This maps each parameter of the stock loss to the setting that gives its value.
     loss_settings: ClassVar[dict[str, str]] = {}
 
     loss: PathOrName | None = None

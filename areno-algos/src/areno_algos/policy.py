@@ -1,4 +1,4 @@
-"""What the policy algorithms share: choosing the loss, and scoring rows for it."""
+"""The policy algorithms share this base class, which chooses the loss and scores rows for it."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -15,6 +15,8 @@ P = TypeVar("P", bound=PolicyConfig)
 
 
 class PolicyAlgorithm(Algorithm[P]):
+    """A policy algorithm trains on its own samples, with the loss `loss_name` or with --loss."""
+
     loss_name: str
 
     def __init__(self, config: P) -> None:
@@ -61,7 +63,7 @@ class PolicyAlgorithm(Algorithm[P]):
         if self.loss.needs_ref:
             for row, logprobs in zip(rows, step.score("ref", rows), strict=True):
                 row.ref_logprobs = logprobs
-        # With a single update, the training pass itself is the proximal policy's.
+        # With a single update, the training pass itself computes the proximal policy's log-probs.
         several = config.updates_per_rollout > 1 or config.gradient_accumulation_steps
         if config.decoupled and several:
             for row, logprobs in zip(rows, step.score("actor", rows), strict=True):

@@ -1,4 +1,4 @@
-"""PPO (Schulman et al. 2017): a critic gives each token its own advantage."""
+"""In PPO (Schulman et al. 2017), a critic gives each token its own advantage."""
 
 from statistics import fmean, pstdev
 from typing import TYPE_CHECKING, ClassVar
@@ -77,6 +77,6 @@ class PPO(PolicyAlgorithm[PPOConfig]):
 def _whiten(rows: list[TrainSequence]) -> None:
     places = [(row.advantages, index) for row in rows for index in row.trained_indices()]
     every = [advantages[index] for advantages, index in places]
-    centre, spread = fmean(every), pstdev(every) + 1e-8
+    centre, std = fmean(every), pstdev(every) + 1e-8
     for advantages, index in places:
-        advantages[index] = (advantages[index] - centre) / spread
+        advantages[index] = (advantages[index] - centre) / std

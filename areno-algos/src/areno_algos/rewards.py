@@ -1,4 +1,7 @@
-"""The stock rewards. A class is made with the text after the `=` of `--reward NAME=ARGUMENT`."""
+"""These are the stock rewards.
+
+A reward that is a class is built with the text after the `=` of `--reward NAME=ARGUMENT`.
+"""
 
 import json
 import re
@@ -12,7 +15,7 @@ _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 
 
 def _answers(record: RewardRecord) -> list[str]:
-    """Each accepted answer. Of a worked solution in GSM8K's style, the part after `####`."""
+    """Returns each accepted answer. A worked solution in GSM8K's style has it after `####`."""
     answers = record.answer if isinstance(record.answer, list) else [record.answer]
     answers = [f"{Decimal(repr(a)):f}" if isinstance(a, float) else a for a in answers]
     texts = [str(a).rpartition("####")[2].strip() for a in answers if a is not None]
@@ -26,7 +29,7 @@ def exact_match(record: RewardRecord) -> float:
 
 
 def math(record: RewardRecord) -> float:
-    """1 if the reply's final answer is mathematically equal to the row's."""
+    """Returns 1 if the reply's final answer is mathematically equal to the row's, and else 0."""
     try:
         from math_verify import parse, verify
     except ImportError:
@@ -50,7 +53,10 @@ class Regex:
 
 
 class JsonSchema:
-    """1 if the reply, bare or in one code fence, is JSON that fits the schema (text or a file)."""
+    """This reward is 1 if the reply, bare or in one code fence, is JSON that fits the schema.
+
+    `schema` is JSON text, or the path of a file.
+    """
 
     def __init__(self, schema: str = "{}") -> None:
         from jsonschema.validators import validator_for
@@ -77,7 +83,7 @@ def _refuse(constant: str) -> Any:
 
 
 class Length:
-    """1 up to `tokens`, falling to 0 at twice as many."""
+    """This reward is 1 for a response of up to `tokens` tokens, and falls to 0 at twice as many."""
 
     def __init__(self, tokens: str) -> None:
         self._tokens = int(tokens)

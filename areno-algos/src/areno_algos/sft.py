@@ -1,4 +1,4 @@
-"""Supervised fine-tuning. Rows are packed into forests, with no padding."""
+"""This module implements supervised fine-tuning. Rows are packed into forests, with no padding."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -22,20 +22,20 @@ if TYPE_CHECKING:
 
 
 def _response(row: Row) -> Any:
-    """With no `response`, the `answer` is one. A whole number is written as it reads."""
+    """Returns the row's `response`, or else its `answer`. An integer is converted to text."""
     response = row.get("answer") if row.get("response") is None else row["response"]
     return str(response) if type(response) is int else response
 
 
 def _chat(row: Row) -> tuple[Any, int]:
-    """The row's whole chat if it has one, and the first message to train on."""
+    """Returns the row's whole chat, or None, and the index of the first message to train on."""
     if (
         row.get("messages") is None
         and "prompt" in row
         and isinstance(reply := row.get("response"), list)
     ):
-        asked = as_chat(row["prompt"])
-        return asked + reply, len(asked)
+        prompt = as_chat(row["prompt"])
+        return prompt + reply, len(prompt)
     return row.get("messages"), 0
 
 

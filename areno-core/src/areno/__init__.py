@@ -1,6 +1,6 @@
 """AReno post-trains language models.
 
-What is public: this module, `areno.api`, `areno.models`, `areno.plugin` and `areno.testing`.
+This module, `areno.api`, `areno.models`, `areno.plugin` and `areno.testing` are public.
 Every other module is internal, and may change in any release.
 """
 

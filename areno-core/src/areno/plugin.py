@@ -1,4 +1,4 @@
-"""The plugin API's names in plugin.pyi load on first use, so a hook costs no torch."""
+"""This module loads the plugin API (plugin.pyi) lazily, so that a hook does not import torch."""
 
 import lazy_loader
 

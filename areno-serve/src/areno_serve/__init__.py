@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server."""
+"""This package is an OpenAI-compatible server."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

@@ -1,4 +1,4 @@
-"""The routes, and what every request passes: the key, the limits and the error bodies."""
+"""This module routes requests, checks their key and the limits, and turns errors into bodies."""
 
 import asyncio
 import json
@@ -37,6 +37,8 @@ _log = logging.getLogger("areno.serve")
 
 
 class Api:
+    """`Api` holds the HTTP routes of one model, and counts the sequences in flight."""
+
     def __init__(self, model: Model, authority: Authority, max_queue: int) -> None:
         self.draining = False
         self.in_flight = 0  # sequences
@@ -145,7 +147,7 @@ class Api:
             "owned_by": "areno",
         }
         card["max_model_len"] = self._model.service.longest_sequence
-        if name := request.match_info.get("name"):  # any name is this model's
+        if name := request.match_info.get("name"):  # the model is served under any name
             card["id"] = name
         return web.json_response(card if name else {"object": "list", "data": [card]})
 

@@ -1,4 +1,4 @@
-"""What the routes' request bodies share. An unknown field is refused, since it might matter."""
+"""Request bodies share these fields. An unknown field is refused, since it might matter."""
 
 import json
 from collections.abc import Collection
@@ -19,17 +19,17 @@ Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
 class Fields(BaseModel):
-    """A null counts as absent."""
+    """`Fields` is the base of every object in a request. A null field counts as absent."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-    # Fields that cannot change a result.
+    # These fields are dropped, because they cannot change a result.
     ignored: ClassVar[frozenset[str]] = frozenset()
-    # Unsupported fields, each with the values that ask for nothing.
+    # These fields are unsupported. Each is accepted only with the listed values, which do nothing.
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_asks_nothing(cls, values: Any) -> Any:
+    def _drop_fields_without_effect(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
         return {
@@ -74,7 +74,7 @@ class Body(Fields):
             if not isinstance(content, dict):
                 raise ApiError("The body must be a JSON object.")
             check_size(content)
-            json.dumps(content, ensure_ascii=False).encode()  # half a character cannot be tokenised
+            json.dumps(content, ensure_ascii=False).encode()  # a lone surrogate cannot be tokenised
         except (ArenoError, RecursionError) as error:
             raise ApiError("The body is nested too deep.") from error
         except ValueError as error:
@@ -86,7 +86,7 @@ class Body(Fields):
 
 
 def _explain(error: ValidationError) -> ApiError:
-    # Of a union's complaints, the deepest is about the form that was meant.
+    # Among a union's errors, the deepest one is about the form that the client meant.
     fault = max(error.errors(), key=lambda each: (len(each["loc"]), each["loc"][-1:] == ("type",)))
     names = [str(part) for part in fault["loc"] if str(part).replace("_", "").isalnum()]
     param = ".".join(name for name in names if name not in ("str", "int") and not name[0].isupper())

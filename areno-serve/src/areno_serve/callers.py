@@ -1,4 +1,4 @@
-"""Who is asking, and what the server does for them. Training's proxy has callers of its own."""
+"""A caller sets how a client's requests are served. Training's proxy has callers of its own."""
 
 import hmac
 from collections.abc import Callable
@@ -13,16 +13,16 @@ from areno_serve.model import Model, PreparedPrompt
 
 
 class Caller:
-    """Gets what it asks for."""
+    """The default caller's requests are served with the sampling settings that they give."""
 
-    overridden: frozenset[str] = frozenset()  # unsupported fields that it may send, to no effect
+    overridden: frozenset[str] = frozenset()  # unsupported fields that are accepted and ignored
 
     def __init__(self, model: Model, default_max_tokens: int) -> None:
         self.model = model
         self._default_max_tokens = default_max_tokens
 
     def served(self) -> AbstractAsyncContextManager[None]:
-        """Open for as long as one of its requests is."""
+        """Returns a context manager that stays open while a request of this caller is served."""
         return nullcontext()
 
     def prompt(self, conversation: Conversation) -> PreparedPrompt:
@@ -33,7 +33,7 @@ class Caller:
     def sampling(
         self, body: Body, max_tokens: int | None, prompt: PreparedPrompt
     ) -> tuple[Body, SamplingParams]:
-        """The body as it is to be honoured, and the engine's share of it."""
+        """Returns the request body as it will be honoured, and the engine's sampling parameters."""
         room = self.model.service.longest_sequence - len(prompt.tokens)
         if room < 1:
             param = "messages" if prompt.conversation else "prompt"
@@ -49,14 +49,14 @@ class Caller:
         )
 
     def finished(self, choice: Choice) -> None:
-        """Called for each reply that was generated to its end."""
+        """Receives each choice that was generated to its end. The default does nothing."""
 
     def extras(self, choice: Choice) -> dict[str, Any]:
-        """More fields for a whole chat completion."""
+        """Returns extra fields for a chat completion that is not streamed."""
         return {}
 
 
-# From a request's bearer token to its caller, or None if it has no right to ask.
+# An authority maps a request's bearer token to its caller, or to None if the token is not valid.
 Authority = Callable[[str], Caller | None]
 
 

@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""This module implements /v1/chat/completions."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -27,7 +27,7 @@ _CHUNK = "chat.completion.chunk"
 
 
 class _Lenient(Fields):
-    """Clients send back whatever a reply held, with additions of their own."""
+    """These fields ignore unknown keys, because clients send replies back with additions."""
 
     model_config = ConfigDict(extra="ignore")
 

@@ -27,7 +27,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Delta:
-    """What one token adds to a choice."""
+    """A `Delta` holds what one token adds to a choice."""
 
     choice: "Choice"
     parts: list[Text | Call]
@@ -36,6 +36,8 @@ class Delta:
 
 
 class Choice:
+    """A `Choice` is one of a request's replies, which it builds up token by token."""
+
     def __init__(
         self, index: int, prompt: PreparedPrompt, body: Body, vocabulary: Vocabulary
     ) -> None:
@@ -51,14 +53,14 @@ class Choice:
         self._body, self._vocabulary = body, vocabulary
         self._reader = prompt.new_reader()
         self._detokenizer = Detokenizer(vocabulary, continues_text=not prompt.conversation)
-        self._held = ""  # it may be the start of a stop string
+        self._held = ""  # text held back because it may be the start of a stop string
 
     def text(self, kind: str = "content") -> str:
         return "".join(p.text for p in self.parts if isinstance(p, Text) and p.kind == kind)
 
     @property
     def in_call(self) -> list[bool]:
-        """For each token."""
+        """Returns, for each generated token, whether it lies inside a tool call."""
         return [any(a <= start < b for a, b in self._reader.call_spans) for start in self._starts]
 
     def take(self, event: SamplerOutput) -> Delta:
@@ -94,7 +96,10 @@ class Choice:
         return text + self._detokenizer.flush() if reason else text
 
     def _before_stop(self, part: Text) -> Text:
-        """Stop strings end the text alone: neither the reasoning nor a call."""
+        """Returns the text before any stop string, and holds back what may be the start of one.
+
+        Stop strings apply only to the content, and not to the reasoning or to a tool call.
+        """
         text, stops = self._held + part.text, self._body.stop
         found = [text.index(stop) for stop in stops if stop in text]
         end = min(found, default=unfinished_marker(text, stops))

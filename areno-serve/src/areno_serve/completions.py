@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""This module implements /v1/completions."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
@@ -65,13 +65,13 @@ class Completion(Exchange):
         ]
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
-        if self._limit != 0:  # evaluation harnesses ask only for the prompt's log-probs
+        if self._limit != 0:  # evaluation harnesses want only the prompt's log-probs
             async with aclosing(self.generation.deltas()) as deltas:
                 async for delta in deltas:
                     yield delta
 
     async def opening(self) -> Iterable[Json]:
-        body, pieces = self.body, []
+        body, chunks = self.body, []
         reason = "length" if self._limit == 0 else None
         for number, prompt in enumerate(self.generation.prompts if body.echo or reason else ()):
             scored: list[tuple[int, TopLogprobs | None]] = []
@@ -82,8 +82,8 @@ class Completion(Exchange):
                 scored = list(zip(prompt.tokens, [None, *logprobs], strict=True))
             for index in range(number * body.n, (number + 1) * body.n):
                 await asyncio.sleep(0)  # other requests get their turn
-                pieces.append(self._add(index, self._echoes[number] * body.echo, scored, reason))
-        return pieces
+                chunks.append(self._add(index, self._echoes[number] * body.echo, scored, reason))
+        return chunks
 
     def events(self, delta: Delta) -> Iterator[Json]:
         text = "".join(part.text for part in delta.parts if isinstance(part, Text))
@@ -111,9 +111,9 @@ class Completion(Exchange):
         scored: Sequence[tuple[int, TopLogprobs | None]],
         reason: str | None,
     ) -> Json:
-        """Adds to a whole choice, and gives the same as a chunk."""
-        name, piece = self._model.vocabulary.text_of, self._blank(index)
-        for choice in (piece, self._choices[index]):
+        """Appends text and log-probs to choice `index`, and returns them as a stream chunk."""
+        name, chunk = self._model.vocabulary.text_of, self._blank(index)
+        for choice in (chunk, self._choices[index]):
             choice |= {"text": choice["text"] + text, "finish_reason": reason}
         for token, logprobs in scored:
             top = logprobs and {
@@ -121,14 +121,14 @@ class Completion(Exchange):
             }
             cells = name(token), logprobs and logprobs.logprob, top, self._offsets[index]
             # A character starts at each byte that does not continue one.
-            shown = logprobs or text.startswith(name(token))  # an added start token is not
+            shown = logprobs or text.startswith(name(token))  # an added BOS is not in the text
             self._offsets[index] += bool(shown) * sum(
                 b >> 6 != 2 for b in self._model.vocabulary.bytes_of(token)
             )
             for column, cell in zip(_COLUMNS, cells, strict=True):
-                piece["logprobs"][column].append(cell)
+                chunk["logprobs"][column].append(cell)
                 self._choices[index]["logprobs"][column].append(cell)
-        return self.envelope(_KIND, [piece])
+        return self.envelope(_KIND, [chunk])
 
 
 def _tokens(model: Model, prompt: str | list[int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""A chat as the templates want it, whichever route it came by."""
+"""A `Conversation` holds a chat in the form that templates expect, whichever route it came by."""
 
 import json
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ _TEXT_PARTS["refusal"] = "refusal"
 
 
 def _joined(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
-    """Text, unless it has images."""
+    """Joins the parts of `content` into one text. Content that has images stays a list of parts."""
     if isinstance(content, str):
         return content
     if any(map(is_image, content)):
@@ -52,7 +52,7 @@ class Function(Fields):
 
 
 class Format(Fields):
-    """`response_format`, with its `json_schema` object flattened into it."""
+    """A `Format` is a `response_format` with its `json_schema` object flattened into it."""
 
     model_config = ConfigDict(extra="ignore")
     type: Literal["text", "json_object", "json_schema"]
@@ -96,13 +96,16 @@ class Conversation:
 
 
 def turn(role: str, content: str | list[Any], **others: Any) -> Message:
-    """Templates ask whether a key is there, so an empty one is left out."""
+    """Builds a message. An empty field is left out, because templates test whether a key exists."""
     kept = {key: value for key, value in others.items() if value}
     return {"role": "system" if role == "developer" else role, "content": content, **kept}
 
 
 def past_call(call_id: str | None, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
-    """Templates want the arguments as a dict. Text that is not one is shown as it is."""
+    """Builds a tool call for a template, which expects the arguments as a dict.
+
+    Arguments that are not a JSON object stay as text.
+    """
     value: Any = arguments or {}
     if isinstance(value, str):
         try:

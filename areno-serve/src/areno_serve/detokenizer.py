@@ -7,7 +7,7 @@ from areno_serve.vocabulary import Vocabulary
 
 class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, continues_text: bool) -> None:
-        """SentencePiece drops the space before a text's first word, unless `continues_text`."""
+        """Starts a text. Unless `continues_text`, SentencePiece drops its first word's space."""
         self._tokenizer, self._lead = vocabulary.backend, vocabulary.plain_letter
         self._stream = DecodeStream(self._lead if continues_text else None, False)
         self._held: list[int] = []  # these tokens end inside a character
@@ -17,7 +17,7 @@ class Detokenizer:
         self._held.append(token)
         try:
             text: str | None = self._stream.step(self._tokenizer, token)
-        except Exception:  # a stray byte has spoilt those before it, and the error has no type
+        except Exception:  # a stray byte spoilt the held ones; tokenizers has no error type
             return self.flush()
         if text:
             self._held = []

@@ -1,4 +1,4 @@
-"""Errors in the form that OpenAI's clients read."""
+"""This module defines errors in the form that OpenAI's clients read."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What a route provides: one request's work, and its reply whole or as events."""
+"""An `Exchange` does one request's work, and gives the reply either whole or as stream events."""
 
 import time
 from abc import ABC, abstractmethod
@@ -14,7 +14,10 @@ Json = dict[str, Any]
 
 
 class Exchange(ABC):
-    """A subclass is made from `(raw body, caller)` off the event loop, as that tokenises."""
+    """Each route has a subclass, which is built from `(raw body, caller)`.
+
+    The constructor tokenises the prompt, so the server calls it off the event loop.
+    """
 
     body: Body
     generation: Generation
@@ -38,7 +41,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def whole(self) -> Json:
-        """Asked for once every delta has passed through `events`."""
+        """Returns the whole reply. It is called after every delta has passed through `events`."""
 
     def failure(self, error: ApiError) -> Json:
         return error.body()

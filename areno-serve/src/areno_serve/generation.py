@@ -1,4 +1,4 @@
-"""From the engine's tokens to a request's deltas. A whole reply is the sum of its stream."""
+"""This module turns the engine's tokens into deltas. A whole reply is the sum of its deltas."""
 
 import asyncio
 import random
@@ -41,7 +41,10 @@ class _RequestLogitsProcessor:
 
 
 class Generation:
-    """`n` choices for each prompt. Everything is checked here, before a reply's first byte."""
+    """A `Generation` samples `n` choices for each prompt of one request.
+
+    The constructor makes every check, so a bad request fails before the reply's first byte.
+    """
 
     def __init__(
         self,
@@ -59,15 +62,19 @@ class Generation:
         if strange := [token for token in body.logit_bias if not 0 <= token < vocabulary.size]:
             raise ApiError(f"Token {strange[0]} is not in the vocabulary.", "logit_bias")
         for prompt in prompts:
-            asked, params = caller.sampling(body, max_tokens, prompt)
+            honoured, params = caller.sampling(body, max_tokens, prompt)
             if prompt.constraint and params.ignore_eos:
                 raise ApiError("'ignore_eos' cannot go with a constrained reply.", "ignore_eos")
             seeds = random.Random(None if params.seed is None else str(params.seed))
             for _ in range(n):
-                self.choices.append(choice := Choice(len(self.choices), prompt, asked, vocabulary))
-                shifted = asked.logit_bias or asked.presence_penalty or asked.frequency_penalty
+                self.choices.append(
+                    choice := Choice(len(self.choices), prompt, honoured, vocabulary)
+                )
+                shifted = (
+                    honoured.logit_bias or honoured.presence_penalty or honoured.frequency_penalty
+                )
                 logits_processor = (
-                    _RequestLogitsProcessor(asked, choice.constraint)
+                    _RequestLogitsProcessor(honoured, choice.constraint)
                     if shifted or choice.constraint
                     else None
                 )
@@ -98,7 +105,7 @@ class Generation:
             while aborts:
                 choice, event = await arrived.get()
                 if choice not in aborts:
-                    continue  # sampled before its abort was heard
+                    continue  # this token was sampled before the abort reached the engine
                 if isinstance(event, Exception):
                     status = 400 if isinstance(event, ArenoError) and not choice.events else 500
                     raise ApiError(str(event), status=status) from event
@@ -111,7 +118,10 @@ class Generation:
                 abort()
 
     def token_counts(self) -> tuple[int, int, int, int]:
-        """Prompt tokens, the cached among them, generated tokens, the reasoning among them."""
+        """Counts the prompt, cached, generated and reasoning tokens, in that order.
+
+        Cached tokens are part of the prompt's, and reasoning tokens are part of the generated.
+        """
         firsts = self.choices[:: len(self.choices) // len(self.prompts)]
         return (
             sum(len(choice.prompt.tokens) for choice in firsts),

@@ -1,4 +1,4 @@
-"""Constrained decoding: the grammar of a forced tool call or a JSON reply, run by llguidance."""
+"""This module constrains decoding to a tool call or a JSON reply, with an llguidance grammar."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from areno_serve.conversation import Conversation, Function
 from areno_serve.errors import ApiError
 from areno_serve.vocabulary import Vocabulary
 
-# Spacing as chat templates write it. With free spacing, a model can pad for ever.
+# JSON is spaced as chat templates write it. With free spacing, a model can pad for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 MAX_SCHEMA_OBJECTS = 1000
 _ANY_OBJECT = {"type": "object"}
@@ -23,7 +23,10 @@ _ANY_OBJECT = {"type": "object"}
 
 @dataclass
 class Constraint:
-    """The grammar sleeps through the reasoning and, for strict tools, until a call begins."""
+    """A `Constraint` masks the logits of one sequence to the tokens that its grammar allows.
+
+    The grammar is inactive during the reasoning and, for strict tools, until a call begins.
+    """
 
     matcher: LLMatcher
     vocabulary: Vocabulary
@@ -39,7 +42,7 @@ class Constraint:
     def adjust(self, logits: Tensor) -> bool:
         if self.trigger is not None:
             return False
-        if self.is_thinking:  # the answer is yet to come
+        if self.is_thinking:  # the model must not stop before it has answered
             logits[sorted(self.vocabulary.eos_ids)] = -torch.inf
             return True
         bias = bytearray(self.matcher.compute_logit_bias())
@@ -77,7 +80,10 @@ def constraint_for(
     thinking: tuple[str, str] | None,
     is_thinking: bool,
 ) -> Constraint | None:
-    """`thinking` is given if the reply may have reasoning."""
+    """Returns the constraint on the reply to `conversation`, or None if the reply is free.
+
+    `thinking` holds the reasoning's two markers, and is given if the reply may have reasoning.
+    """
     tools, schema = conversation.callable_tools, conversation.reply_schema
     forced = conversation.tool_choice not in ("auto", "none")
     trigger = None
@@ -123,10 +129,10 @@ class _Writer:
         return f"rule{len(self._rules) - 1}"
 
     def literal(self, text: str) -> str:
-        """A marker goes as its own token, which is how the model has learnt it."""
-        added, pieces = self._vocabulary.added, filter(None, self._added.split(text))
+        """Returns the grammar of `text`. A marker is its own token, as the model has learnt it."""
+        added, parts = self._vocabulary.added, filter(None, self._added.split(text))
         return " ".join(
-            f"<[{added[p]}]>" if p in added else json.dumps(p, ensure_ascii=False) for p in pieces
+            f"<[{added[p]}]>" if p in added else json.dumps(p, ensure_ascii=False) for p in parts
         )
 
     def first_token(self, marker: str) -> int | None:

@@ -1,4 +1,4 @@
-"""Where a request's images may come from. Never from this machine's files."""
+"""This module gets a request's images from their URLs. It never reads this machine's files."""
 
 import urllib.request
 from typing import Any

@@ -1,4 +1,4 @@
-"""Runs the HTTP side on a thread of its own, so that it never waits for the model."""
+"""The HTTP server runs on a thread of its own, so that it never waits for the model."""
 
 import asyncio
 import ipaddress

@@ -1,4 +1,4 @@
-"""What /metrics shows."""
+"""This module defines the Prometheus metrics that /metrics shows."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from areno.internal import EngineService
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 _GAUGES = {
     "running": ("sequences_running", "Sequences being generated"),
-    "waiting": ("sequences_waiting", "Sequences waiting for a seat or for pages"),
+    "waiting": ("sequences_waiting", "Sequences waiting for a free slot or for cache pages"),
     "pages_held": ("cache_pages_held", "Cache pages that running sequences hold"),
     "pages": ("cache_pages", "Cache pages in all"),
     "preemptions": ("preemptions", "Times that a sequence has given its pages up"),

@@ -1,4 +1,4 @@
-"""The served model: turns a conversation into a prompt, and says how its reply is to be read."""
+"""The served model turns a conversation into a prompt, and says how to parse the reply."""
 
 import inspect
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class PreparedPrompt:
 
     @property
     def affinity_key(self) -> int | None:
-        """The same for every turn of a chat, so that one replica's cache serves them all."""
+        """Returns a key that all turns of a chat share, so that one replica's cache serves them."""
         messages = self.conversation.messages if self.conversation else []
         opening = takewhile(lambda message: message["role"] != "assistant", messages)
         return hash(tuple(str(message["content"]) for message in opening)) if messages else None
@@ -47,7 +47,7 @@ class Model:
         self.vocabulary = Vocabulary(chat, service.vocab_size)
         thinking = (parser or ToolParser).thinking
         self.thinking = thinking if thinking[1] in chat.template else None
-        # These would reach `transformers` and not the template, and one replaces the template.
+        # These options would go to `transformers`, not the template, and one replaces the template.
         arguments = inspect.signature(chat.tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, "messages", "conversations", "self"}
 
@@ -72,7 +72,7 @@ class Model:
             raise ApiError(str(error), "messages") from error
 
     def encode(self, text: str, param: str) -> list[int]:
-        """A text that is far too long is refused from its start, without tokenising it all."""
+        """Tokenises `text`. A text that is far too long is refused without tokenising all of it."""
         limit = self.service.longest_sequence
         size = 8 * limit
         while len(tokens := self.chat.encode(text[:size])) <= limit:
@@ -84,7 +84,7 @@ class Model:
     def with_images(
         self, tokens: list[int], conversation: Conversation, first: int = 0
     ) -> list[int]:
-        """`tokens` have places for the conversation's images from number `first` on."""
+        """Fills the placeholders in `tokens` with the conversation's images from `first` on."""
         sources = list(images_in(conversation.messages))[first:]
         if len(sources) > MAX_IMAGES:
             raise ApiError(f"A request may have {MAX_IMAGES} images.", "messages")
@@ -103,7 +103,10 @@ class Model:
         )
 
     def prompt(self, conversation: Conversation, text: str, tokens: list[int]) -> PreparedPrompt:
-        """`text` is the rendered conversation, whose end says whether reasoning is open."""
+        """Prepares a prompt, with the reader and the constraint for its reply.
+
+        `text` is the rendered conversation. Its end shows whether the reasoning is still open.
+        """
         thinking = self.thinking
         if thinking and text.rstrip().endswith(thinking[1]):  # the template has closed it
             thinking = None

@@ -1,4 +1,4 @@
-"""/v1/responses, with no state: each request brings its whole history."""
+"""This module implements /v1/responses statelessly, so each request brings its whole history."""
 
 from collections.abc import Iterable, Iterator
 from itertools import count
@@ -83,7 +83,7 @@ class ResponseBody(Body):
 
 
 def _add_item(messages: list[Message], item: Item) -> None:
-    """One reply comes back as several items, which are one message again."""
+    """Adds an input item to `messages`. The items of one reply are merged into one message."""
     if item.type == "function_call_output":
         messages.append(turn("tool", item.output, tool_call_id=item.call_id))
     elif item.type == "message" and item.role != "assistant":

@@ -1,4 +1,4 @@
-"""These are the settings of `areno serve`. Those that it shares with a run come from core."""
+"""These are the settings of `areno serve`. The ones that a run also has come from core."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -37,8 +37,8 @@ class ServeConfig(ParallelSettings, EngineSettings):
     def settings_customise_sources(
         cls, *_: Any, **sources: Any
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        """Reads no `ARENO_*` variable. Those are for runs, and Kubernetes sets `ARENO_PORT` to a
-        URL wherever a service is named areno."""
+        """Reads no `ARENO_*` variable. Such variables are for runs, and Kubernetes sets
+        `ARENO_PORT` to a URL wherever a service is named areno."""
         return (sources["init_settings"],)
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""The server as a program of its own: load, listen, and drain when told to stop."""
+"""This module runs the server as a program: it loads, listens, and drains on a stop signal."""
 
 import signal
 import time

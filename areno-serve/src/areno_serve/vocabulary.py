@@ -23,10 +23,10 @@ class Vocabulary:
         self.special = {index for index, token in added.items() if token.special}
         self.backend = self._tokenizer.backend_tokenizer
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
-        self.plain_letter = chat.encode("a")  # it stands for the text before a completion
+        self.plain_letter = chat.encode("a")  # stands in for the text before a completion
 
     def bytes_of(self, token: int) -> bytes:
-        name: str = self._tokenizer.convert_ids_to_tokens(token) or ""  # rows may outnumber tokens
+        name: str = self._tokenizer.convert_ids_to_tokens(token) or ""  # padded ids have no name
         if name in self.added:
             return name.encode()
         if self._byte_level:

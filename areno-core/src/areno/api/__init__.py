@@ -1,4 +1,4 @@
-"""The SDK. Each installed loss is here too, as `<name>_loss_fn`."""
+"""This package is the SDK. It also offers each installed loss as `<name>_loss_fn`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""The original's agent types."""
+"""This module offers the original AReno's agent types."""
 
 from typing import TYPE_CHECKING
 

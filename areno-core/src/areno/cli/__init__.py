@@ -1,1 +1,1 @@
-"""The `areno` command."""
+"""This package implements the `areno` command."""

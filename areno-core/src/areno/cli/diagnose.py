@@ -1,4 +1,4 @@
-"""`areno env` and `areno check`."""
+"""This module defines `areno env` and `areno check`."""
 
 import json
 import platform

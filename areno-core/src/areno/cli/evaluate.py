@@ -1,4 +1,4 @@
-"""`areno eval`."""
+"""This module defines `areno eval`."""
 
 import json
 from collections.abc import Iterator

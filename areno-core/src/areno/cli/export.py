@@ -1,4 +1,4 @@
-"""`areno export`."""
+"""This module defines `areno export`."""
 
 from pathlib import Path
 

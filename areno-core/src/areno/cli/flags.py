@@ -1,4 +1,4 @@
-"""Flags made from settings."""
+"""This module makes command-line flags from the fields of settings."""
 
 import json
 from collections.abc import Iterator
@@ -22,7 +22,8 @@ def _json(text: str) -> Any:
 
 
 def option(key: str, field: FieldInfo, notes: list[str]) -> click.Option:
-    """Values stay text, and None means not given: the config parses them and has the defaults."""
+    """Builds the flag for `field`. Its value stays text, or is None if the flag is not given,
+    because the config parses values and holds the defaults."""
     text = f"{field.description or ''}  [{'; '.join(notes)}]" if notes else field.description
     kind: Any = field.annotation
     if get_origin(kind) is tuple:

@@ -1,4 +1,4 @@
-"""The command group. A command's module is imported only when it runs, so `--help` is quick."""
+"""The command group imports a command's module only when it runs, so `--help` is quick."""
 
 import io
 import sys
@@ -40,7 +40,7 @@ class _Commands(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = [(name, summary) for name, (_, summary) in _COMMANDS.items()]
         for name in installed().names("commands"):
-            with suppress(ArenoError):  # it explains itself when it is run
+            with suppress(ArenoError):  # a broken command reports its error when it is run
                 rows.append((name, installed().load("commands", name).get_short_help_str(70)))
         with formatter.section("Commands"):
             formatter.write_dl(rows)

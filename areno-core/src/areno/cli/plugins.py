@@ -1,4 +1,4 @@
-"""`areno plugins`, and `areno plugins new`."""
+"""This module defines `areno plugins` and `areno plugins new`."""
 
 import json
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def plugin_reports() -> list[dict[str, Any]]:
 
 
 def _faults(plugin: Plugin) -> Iterator[str]:
-    """Loads every name, since a lazy loader can fail where its plugin's import did not."""
+    """Yields a plugin's errors. It loads every name, as a lazy loader can fail after import."""
     if plugin.error:
         yield plugin.error
     for kind, names in plugin.offers.items():

@@ -1,4 +1,4 @@
-"""`areno report`."""
+"""This module defines `areno report`."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Writes a new plugin's package from the templates beside this file."""
+"""This module writes a new plugin's package from the templates beside this file."""
 
 import keyword
 import re
@@ -10,7 +10,7 @@ from areno.base.errors import ArenoError
 from areno.base.plugins.hookspecs import API_VERSION
 from areno.base.plugins.registry import installed
 
-# By `--kind`: its hook's name, less the `areno_`.
+# This maps each `--kind` to its hook's name, without the `areno_` prefix.
 PLUGIN_KINDS = {
     "algorithm": "algorithms",
     "loss": "losses",
@@ -21,7 +21,7 @@ PLUGIN_KINDS = {
 
 
 def write_plugin(folder: Path, kind: str) -> str:
-    """Returns the name that the plugin offers."""
+    """Writes a plugin's package into `folder`, and returns the name that the plugin offers."""
     import jinja2
 
     if not re.fullmatch(r"(?!areno[-_]\d)[a-z][a-z0-9]*([-_][a-z0-9]+)*", name := folder.name):

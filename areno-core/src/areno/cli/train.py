@@ -1,4 +1,4 @@
-"""`areno run` and `areno train`, with flags generated from the installed algorithms' settings."""
+"""`areno run` and `areno train` get their flags from the installed algorithms' settings."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,7 +25,7 @@ def _options() -> Iterator[click.Option]:
     users: dict[str, list[str]] = {}
     types = config_types()
     known = {name for names in hints()["algorithms"].values() for name in names}
-    # Where two have a key, the first gives its flag a form, so a newcomer changes no one else's.
+    # The first algorithm with a key defines its flag, so a new plugin changes no stock flag.
     for algo in sorted(types, key=lambda name: name not in known):
         for key, field in types[algo].model_fields.items():
             if key not in RunConfig.model_fields:

@@ -1,1 +1,1 @@
-"""The original AReno's spellings, over ours. `areno.api` and `areno.models` offer them."""
+"""This package implements the original AReno's names, for `areno.api` and `areno.models`."""

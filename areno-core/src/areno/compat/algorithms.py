@@ -1,4 +1,4 @@
-"""The original's algorithm registry, as a view of the plugins'."""
+"""This module presents the plugins' algorithms as the original AReno's algorithm registry."""
 
 import dataclasses
 import warnings
@@ -36,7 +36,7 @@ class AlgorithmSpec:
 
 
 class _RunsAlgorithm:
-    """The `trainer_cls` of a plugin's algorithm."""
+    """This class is the `trainer_cls` of a plugin's algorithm."""
 
     algorithm_type: type[Algorithm[Any]]
     config_type: type[RunConfig]
@@ -53,7 +53,7 @@ class _RunsAlgorithm:
         self.config = config
         self._given = Overrides(instance, reward_fn)
         self._dataset = dataset
-        # Its own loss is left to the algorithm, which gives it its settings.
+        # The default loss is left to the algorithm, which binds the config's settings to it.
         self._other_loss = None if loss_fn is self.own_loss else loss_fn
         wanted, own = config.sdk_config(), driver_of(instance).config if instance else None
         if own and (own.optimizer, own.lora) != (wanted.optimizer, wanted.lora):
@@ -74,7 +74,7 @@ class _RunsAlgorithm:
 
 
 def register_algorithm(spec: AlgorithmSpec, *, replace: bool = False) -> None:
-    """Offers `spec` to this process, as `--algo` too."""
+    """Registers `spec` in this process, where `--algo` can then name it too."""
     installed().register("algorithms", spec.name.lower(), partial(_as_algorithm, spec), replace)
 
 

@@ -1,4 +1,4 @@
-"""The original's free functions for rewards and model weights."""
+"""These are the original AReno's free functions for rewards and model weights."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,8 +18,8 @@ DefaultBackend = Areno
 
 def compute_group_advantages(rewards: Sequence[float], eps: float = 1e-8) -> list[float]:
     scores = [float(reward) for reward in rewards]
-    centre, spread = (mean(scores), pstdev(scores) + eps) if scores else (0, 1)
-    return [(score - centre) / spread if score != centre else 0.0 for score in scores]
+    centre, std = (mean(scores), pstdev(scores) + eps) if scores else (0, 1)
+    return [(score - centre) / std if score != centre else 0.0 for score in scores]
 
 
 def register_adapter(adapter: ModelAdapter) -> None:
@@ -31,7 +31,7 @@ def register_adapter(adapter: ModelAdapter) -> None:
 
 
 def load_model_weights(model: Decoder, config: object, model_path: str | Path) -> None:
-    """`config` is not read: a model carries its own."""
+    """Loads a checkpoint into `model`. `config` is ignored, because a model carries its own."""
     fill_weights(model, Source(model_path))
 
 

@@ -1,1 +1,1 @@
-"""Training: micro-batches of forests, log-probs, losses and the optimizer."""
+"""This package trains a model. It holds micro-batching, log-probs, losses and the optimizer."""

@@ -1,4 +1,4 @@
-"""The `data_pack` of a plain `loss_fn(data_pack, logprobs)`, in the original AReno's layout."""
+"""This module builds the original AReno's `data_pack` for a `loss_fn(data_pack, logprobs)`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from areno.learner.targets import Targets, column, sequence_ids
 
 
 def data_pack(rows: Sequence[Targets], logprobs: Tensor) -> dict[str, Any]:
-    """`rows` read every token but their first, and so do the `packed_` entries."""
+    """Packs `rows`. Their targets, and the `packed_` entries, are every token but the first."""
     sequences, device = [row.sequence for row in rows], logprobs.device
     masks = [torch.zeros(len(sequence.tokens), dtype=torch.bool) for sequence in sequences]
     for mask, sequence in zip(masks, sequences, strict=True):

@@ -51,7 +51,7 @@ def forward(
 def _logprobs(
     model: Decoder, hidden: Tensor, rows: Sequence[Targets], entropy: bool
 ) -> Sequence[Tensor]:
-    """Returns the targets' log-probs, and then their entropies if those are wanted."""
+    """Returns the targets' log-probs, followed by their entropies if `entropy` is set."""
     device = hidden.device
     targets = upload(ids_of([row.sequence.tokens[i] for row in rows for i in row.indices]), device)
     draws = [draw for row in rows for draw in row.draws]
@@ -78,7 +78,7 @@ def _temperatures(draws: Sequence[Draw], device: torch.device) -> Tensor:
 def _score(
     model: Decoder, hidden: Tensor, targets: Tensor, draws: Sequence[Draw], entropy: bool
 ) -> Tensor:
-    """[1, rows] log-probs, with a second line for the entropies if they are wanted."""
+    """Returns log-probs as [1, rows]. With `entropy`, it returns [2, rows], entropies second."""
     logits = model.logits(hidden)
     if any(draw.kept is not None for draw in draws):
         logits = logits.masked_fill(
@@ -94,7 +94,7 @@ def _score(
 
 
 def _across_ranks(model: Decoder, logits: Tensor, targets: Tensor) -> Tensor:
-    """[2, rows] log-probs and entropies, from three sums a row. No rank sees another's logits."""
+    """Returns log-probs and entropies, [2, rows]. Ranks exchange three sums a row, not logits."""
     own = model.vocabulary
     top = model.tp.stack(logits.detach().amax(1)).amax(0)
     # The floor makes a dropped token's 0 * -inf a plain 0.
@@ -108,10 +108,10 @@ def _across_ranks(model: Decoder, logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _dropped(logits: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """[rows, vocab]: the tokens that the sampler could not have picked."""
+    """Returns a [rows, vocab] mask of the tokens that the sampler could not have drawn."""
     device, vocab = logits.device, logits.shape[1]
     dropped = upload([draw.kept is not None for draw in draws], device)[:, None].repeat(1, vocab)
-    listed = []  # places in the flat mask
+    listed = []  # indices into the flattened mask
     for row, draw in enumerate(draws):
         if isinstance(kept := draw.kept, bytes):
             bits = numpy.unpackbits(numpy.frombuffer(kept, numpy.uint8), count=vocab)

@@ -1,4 +1,4 @@
-"""Turns rows and a loss into updates of the model's weights."""
+"""The learner turns rows and a loss into updates of the model's weights."""
 
 import gc
 import logging
@@ -50,12 +50,12 @@ class Learner:
             raise
 
     def retry_on_oom(self, work: Callable[[], T]) -> T:
-        """Starts `work` again, with smaller micro-batches, for as long as one is too large."""
+        """Calls `work`, and retries with smaller micro-batches while one runs out of memory."""
         while True:
             try:
                 return work()
             except MicroBatchTooLarge as fault:
-                # The other ranks of a split model wait in a collective, and cannot start again.
+                # The other tensor-parallel ranks wait in a collective, and cannot start again.
                 is_shared = self.mesh.tp.size > 1
                 if is_shared or not (smaller := fault.remedy(self.limits)):
                     with explain_oom(fault.advice(self.limits), is_shared):
@@ -70,7 +70,7 @@ class Learner:
     def accumulate(
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None, default: Draw
     ) -> dict[str, float]:
-        """Adds one update's gradient to the parameters. `default` is for tokens with no draw."""
+        """Accumulates one update's gradient. A token with no recorded draw uses `default`."""
         with self.mesh.dp.sync_errors():
             if loss := declared(loss_fn):
                 totals = self.retry_on_oom(lambda: self._declared(rows, loss, mini_bs, default))
@@ -111,7 +111,7 @@ class Learner:
     def _plain(
         self, sequences: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int, default: Draw
     ) -> UpdateMetrics:
-        """A loss that declares nothing: `mini_bs` rows at a time, averaged, nothing skipped."""
+        """Runs an undeclared loss on every row, `mini_bs` at a time, and averages the results."""
         if self.model.score is not None:
             raise ArenoError("A value head needs a loss declared with areno.plugin.loss.")
         if any(row.restarts for row in sequences):
@@ -122,7 +122,7 @@ class Learner:
         parts = [rows[start : start + mini_bs] for start in range(0, len(rows), mini_bs)]
         totals = UpdateMetrics()
         for part in self.mesh.dp.share(parts, lambda part: sum(len(row.indices) for row in part)):
-            with catching_oom(part, is_divisible=False):  # the loss is over these very rows
+            with catching_oom(part, is_divisible=False):  # a split would change a plain loss
                 value, metrics = self._plain_value(part, loss_fn, totals)
                 totals.backward(value / len(parts), metrics)
         return totals
@@ -151,7 +151,8 @@ class Learner:
         return batch
 
     def _call_loss(self, loss: LossFn, *arguments: Any) -> Any:
-        """Among several ranks, a loss's error becomes one that they can all stop on and survive."""
+        """Calls `loss`. With several ranks, an error in the loss becomes an `ArenoError`, on which
+        every rank can stop the update and stay alive."""
         try:
             return loss(*arguments)
         except Exception as error:

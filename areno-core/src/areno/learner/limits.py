@@ -1,4 +1,4 @@
-"""How large a micro-batch may be, and what to do when one turns out too large."""
+"""This module limits the size of a micro-batch, and says what to do when one does not fit."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ _PROMPTS_PER_BUDGET = 5
 
 @dataclass(frozen=True)
 class MicroBatchLimits:
-    """Sizes of one micro-batch, in forest tokens."""
+    """These limits bound one micro-batch. They count forest tokens, so a prefix counts once."""
 
     max_tokens: int
     recompute_above: float
@@ -27,7 +27,7 @@ class MicroBatchLimits:
     efficient_tokens: int = CPU_TOKENS
 
     def with_recorded_budget(self, max_tokens: int) -> "MicroBatchLimits":
-        """A budget that the user has set stands."""
+        """Returns these limits with a checkpoint's `max_tokens`, unless the user has set one."""
         return self if self.fill else replace(self, max_tokens=max_tokens)
 
     def budget(self, longest_prompt: int) -> int:

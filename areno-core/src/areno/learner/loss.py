@@ -1,4 +1,4 @@
-"""What a loss sees and declares."""
+"""This module defines `Loss`, and the `LossBatch` that a loss function receives."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,9 +13,9 @@ from areno.base.errors import ArenoError
 
 @dataclass(frozen=True)
 class LossBatch:
-    """The trained tokens of whole sequences, in their rows' order. Every tensor is [tokens]."""
+    """A batch holds the trained tokens of whole sequences, in order. Every tensor is [tokens]."""
 
-    logprobs: Tensor  # the policy's, with gradient
+    logprobs: Tensor  # under the current policy, with gradient
     rollout_logprobs: Tensor
     advantages: Tensor
     sequence_ids: Tensor  # counted from 0 in this batch
@@ -24,12 +24,12 @@ class LossBatch:
 
     @property
     def values(self) -> Tensor:
-        """A role with a value head gives these, with gradient, in place of `logprobs`."""
+        """Returns the value head's outputs, with gradient. They take the place of `logprobs`."""
         return self._needed("values", 'train a role that has head="value"')
 
     @property
     def old_values(self) -> Tensor:
-        """These are the rows' own `values`. A row without any has the present ones."""
+        """Returns the rows' recorded `values`, or the current values for a row that has none."""
         return self._needed("old_values", 'train a role that has head="value"')
 
     @property
@@ -42,26 +42,26 @@ class LossBatch:
 
     @property
     def entropy(self) -> Tensor:
-        """Of the distribution that each token was drawn from, with gradient."""
+        """Returns the entropy of each token's sampling distribution, with gradient."""
         return self._needed("entropy", "declare needs_entropy=True")
 
     @property
     def proximal_logprobs(self) -> Tensor:
-        """The policy's before it first trained on these rows."""
+        """Returns the policy's log-probs from before it first trained on these rows."""
         return self.optional.get("proximal_logprobs", self.logprobs.detach())
 
     @cached_property
     def lengths(self) -> Tensor:
-        """For each token, how many trained tokens its sequence has."""
+        """Returns, for each token, the number of trained tokens in its sequence."""
         return self.sequence_ids.bincount()[self.sequence_ids]
 
     def sequence_sums(self, values: Tensor) -> Tensor:
-        """[tokens] -> [sequences]."""
+        """Sums `values` [tokens] over each sequence, and returns [sequences]."""
         sums = values.new_zeros(int(self.sequence_ids[-1]) + 1 if len(values) else 0)
         return sums.index_add(0, self.sequence_ids, values)
 
     def sequence_mean(self, values: Tensor) -> Tensor:
-        """For each token, the mean of `values` over its sequence."""
+        """Returns, for each token, the mean of `values` over its sequence."""
         return self.sequence_sums(values)[self.sequence_ids] / self.lengths
 
     def with_rollout_logprobs(self, logprobs: Tensor) -> Self:
@@ -74,7 +74,7 @@ class LossBatch:
         return self.optional[name]
 
 
-# Each token's term of the loss, and metrics, whose entries get averaged over the update.
+# A loss returns one term for each token, and metrics that are averaged over the update.
 Terms = tuple[Tensor, Mapping[str, Tensor]]
 # "pairs" also keeps each two consecutive rows in one micro-batch.
 Divisor = Literal["tokens", "sequences", "pairs"]
@@ -82,9 +82,9 @@ Divisor = Literal["tokens", "sequences", "pairs"]
 
 @dataclass(frozen=True)
 class Loss:
-    """The sum of `terms`, divided once by the whole update's count of `divisor`.
+    """A `Loss` is the sum of its `terms`, divided once by the whole update's count of `divisor`.
 
-    That makes the gradient the same however the update is cut into micro-batches.
+    The gradient is therefore the same however the update is split into micro-batches.
     """
 
     terms: Callable[..., Terms | Tensor]
@@ -121,7 +121,7 @@ class Loss:
     def __call__(
         self, data_pack: Mapping[str, Any], logprobs: Tensor, **parameters: Any
     ) -> tuple[Tensor, dict[str, float]]:
-        """This loss as a plain `loss_fn`, for callers that wrap it in their own."""
+        """Computes this loss as a plain `loss_fn`, for callers that wrap it in their own."""
         trained = data_pack["packed_response_mask"]
         rows, sequence_ids = data_pack["packed_seq_ids"][trained].unique(return_inverse=True)
         reference = data_pack.get("packed_ref_logprobs")
@@ -157,7 +157,7 @@ def mean_of(metric: Tensor | float) -> float:
 
 
 def declared(loss_fn: Callable[..., Any]) -> Loss | None:
-    """The `Loss` behind `loss_fn`, looking through `functools.partial`; None for a plain one."""
+    """Returns the `Loss` behind `loss_fn` or a `partial` of it, or None for a plain function."""
     if isinstance(loss_fn, partial) and not loss_fn.args and (inner := declared(loss_fn.func)):
         return inner.bind(**loss_fn.keywords)
     return loss_fn if isinstance(loss_fn, Loss) else None

@@ -1,4 +1,4 @@
-"""What the micro-batches of one update add up to."""
+"""This module adds up the loss and the metrics of an update's micro-batches."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ class UpdateMetrics:
         self.loss = 0.0
         self.computed_tokens = 0
         self._gaps: list[float] = []
-        # name -> (mean, weight) for each micro-batch
+        # Each metric's name maps to one (mean, weight) pair for each micro-batch.
         self._metrics: dict[str, list[tuple[float, int]]] = defaultdict(list)
 
     def backward(self, value: Tensor, metrics: Mapping[str, Any]) -> None:
@@ -30,7 +30,7 @@ class UpdateMetrics:
         self._gaps.append(gaps.abs().max().item())
 
     def join(self, dp: Group) -> None:
-        """Adds every other replica's to this one."""
+        """Gathers the metrics of every replica into this object."""
         every = dp.objects(self)
         self.loss = sum(each.loss for each in every)
         self.computed_tokens = sum(each.computed_tokens for each in every)
@@ -47,7 +47,7 @@ class UpdateMetrics:
 
 
 def combine(updates: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Several updates as one report: counts are summed and the rest averaged."""
+    """Merges the metrics of several updates. Token counts are summed, and the rest averaged."""
     names = {name: None for update in updates for name in update}
     values = {name: [update[name] for update in updates if name in update] for name in names}
     merged = {n: sum(v) if n.endswith("_tokens") else fmean(v) for n, v in values.items()}

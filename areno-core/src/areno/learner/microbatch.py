@@ -1,4 +1,4 @@
-"""Cuts an update into forests that fit a token budget, repeating as little as it can."""
+"""This module splits an update into micro-batches that fit a budget and repeat few tokens."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -11,12 +11,12 @@ from areno.batch.tokens import shared_length
 def split(
     units: Sequence[Sequence[list[int]]], max_tokens: int, max_units: int | None = None
 ) -> Iterator[list[int]]:
-    """Yields lists of indices into `units`, each of which is sequences that must stay together.
-    A unit larger than the budget is a micro-batch by itself."""
+    """Yields each micro-batch as indices into `units`. A unit's sequences stay together.
+    A unit that is larger than the budget is a micro-batch by itself."""
     order = sorted(range(len(units)), key=lambda index: min(units[index]))
     ranked = [sorted(units[index]) for index in order]
     sizes = [sum(map(len, unit)) - sum(map(shared_length, unit, unit[1:])) for unit in ranked]
-    # With the unit before.
+    # Each entry is the length of the prefix that a unit shares with the unit before it.
     shared = [0, *(shared_length(a[0], b[0]) for a, b in pairwise(ranked)), 0]
     max_units = max_units or len(order)
 

@@ -1,4 +1,4 @@
-"""Where AdamW's two moments are kept between updates, and in how many bits."""
+"""This module stores AdamW's two moments between updates, in fp32 or in 8 bits."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 _BLOCK = 256  # values that share a scale
-# Values widened or moved at a time: few enough for a CPU's cache, and enough to occupy a GPU.
+# A chunk has few enough values to fit a CPU's cache, or enough to keep a GPU busy.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 23
 
-# A slice of the flat parameter, and its mean and square in fp32 on the parameter's device.
-# What the caller leaves in them is stored when it asks for the next.
+# A chunk is a slice of the flat parameter, with its `exp_avg` and `exp_avg_sq` in fp32 on the
+# parameter's device. The caller's changes are stored when the caller takes the next chunk.
 MomentChunk = tuple[slice, Tensor, Tensor]
 
 
@@ -36,9 +36,10 @@ class Moments:
 
 
 class ByteMoments:
-    """One byte a value: the fourth root of its share of its block's largest, so small ones count.
+    """Each value takes one byte: the fourth root of its ratio to the largest in its block.
 
-    Rounding is random, because one step moves the square by far less than one level.
+    The root preserves small values. Rounding is stochastic, because one step moves `exp_avg_sq`
+    by far less than one level.
     """
 
     def __init__(self, size: int, home: torch.device) -> None:
@@ -72,7 +73,7 @@ class ByteMoments:
                 size.div_(scales[0]).sqrt_().sqrt_().mul_(127).add_(noise).floor_().clamp_(max=127)
             )
             self._exp_avg[rows].copy_(levels.copysign_(exp_avg))
-            # Never down to zero: a mean over a zero square would be a huge step.
+            # `exp_avg_sq` never rounds to zero, because dividing by it would give a huge step.
             levels = exp_avg_sq.div_(scales[1]).sqrt_().sqrt_().mul_(255).add_(noise).floor_()
             self._exp_avg_sq[rows].copy_(levels.clamp_(1, 255))
 

@@ -1,4 +1,4 @@
-"""AdamW with a schedule and clipping. Its state appears at the first update."""
+"""This module implements AdamW with a schedule and clipping. Its state is allocated lazily."""
 
 import math
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ from areno.learner.zero import Zero1
 
 
 def learning_rate(config: OptimizerConfig, step: int) -> float:
-    """The rate of update `step`, counted from 0."""
+    """Returns the learning rate of update `step`, which counts from 0."""
     warmup = config.lr_warmup_steps
     if step < warmup:
         return config.lr * (step + 1) / warmup
@@ -30,10 +30,7 @@ def learning_rate(config: OptimizerConfig, step: int) -> float:
 
 class AdamW:
     def __init__(
-        self,
-        parameters: Iterable[nn.Parameter],
-        config: OptimizerConfig,
-        zero: Zero1 | None = None,
+        self, parameters: Iterable[nn.Parameter], config: OptimizerConfig, zero: Zero1 | None = None
     ) -> None:
         self.zero = zero or Zero1()
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
@@ -48,7 +45,7 @@ class AdamW:
 
     @cached_property
     def masters(self) -> dict[Tensor, Tensor]:
-        """This replica's rows, in fp32, of each narrow parameter: small steps would round away."""
+        """Holds fp32 copies of the owned low-precision rows, so small steps do not round away."""
         return {
             p: p.detach()[self.zero.owned(p)].to(self._home(p), torch.float32)
             for p in self.parameters

@@ -1,4 +1,4 @@
-"""This module scores rows with a model, without gradients, sharing them among the replicas."""
+"""This module scores rows with a model, without gradients. The replicas divide the rows."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from areno.nn.decoder import Decoder
 
 @torch.inference_mode()
 def score(model: Decoder, rows: Sequence[Targets], actor: Learner) -> list[list[float]]:
-    """For each row, a list aligned with its tokens, which is 0 away from its readouts."""
+    """Returns a list for each row, with the model's output at each target and 0 elsewhere."""
     places = {id(row): place for place, row in enumerate(rows)}
     dp = actor.mesh.dp
 

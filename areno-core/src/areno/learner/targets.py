@@ -15,29 +15,29 @@ from areno.batch.tokens import with_route
 
 @dataclass(frozen=True)
 class Targets:
-    """Some of one sequence's tokens, in order, each with the distribution to score it under."""
+    """`Targets` selects tokens of a sequence, in order, each with its sampling distribution."""
 
     sequence: TrainSequence
     indices: Sequence[int]
     draws: list[Draw]
-    replays: bool = True  # the sampler's routes, which only its own model can take
+    replays: bool = True  # replay the sampler's expert routes, which suit only its own model
 
     @classmethod
     def of(
         cls, sequence: TrainSequence, indices: Sequence[int], default: Draw, replays: bool = True
     ) -> "Targets":
         if not (sequence.logprobs or sequence.advantages or sequence.ref_logprobs):
-            default = Draw()  # supervised: it was never sampled
+            default = Draw()  # a supervised row was never sampled
         recorded = dict(zip(sequence.response_indices(), sequence.draws, strict=False))
         return cls(sequence, indices, [recorded.get(index, default) for index in indices], replays)
 
     @cached_property
     def contexts(self) -> list[tuple[list[int], list[int]]]:
-        """The tokens to compute, and the places in them whose states predict the readouts."""
+        """Returns each context's tokens, and the positions in it that predict the targets."""
         contexts, tokens = [], self._routed() if self.replays else self.sequence.tokens
         for start, end in self.sequence.spans:
             own = self.indices[bisect_right(self.indices, start) : bisect_right(self.indices, end)]
-            if own:  # nothing reads the last readout's own state
+            if own:  # the last target is left out, because nothing reads its hidden state
                 contexts.append((tokens[start : own[-1]], [i - start - 1 for i in own]))
         return contexts
 
@@ -46,7 +46,7 @@ class Targets:
         routes: dict[int, bytes] = {}
         if not any(draw.routes for draw in sequence.draws):
             return sequence.tokens
-        # Backwards, so that a token keeps the route that it first took.
+        # The draws are read backwards, so that a token keeps the route that it first took.
         for index, draw in reversed(
             [*zip(sequence.response_indices(), sequence.draws, strict=True)]
         ):
@@ -59,7 +59,7 @@ class Targets:
 def column(
     rows: Sequence[Targets], name: str, device: torch.device, fallback: Tensor | None = None
 ) -> Tensor:
-    """A per-token list of the rows, at their readouts. A row without it takes `fallback` or 0."""
+    """Returns the rows' list `name` at their targets. A row without it takes `fallback` or 0."""
     lists = [(getattr(row.sequence, name), row.indices) for row in rows]
     values = [own[index] if own else 0.0 for own, indices in lists for index in indices]
     found = upload(values, device, torch.float32)

@@ -1,6 +1,6 @@
-"""What training needs besides the actor's weights: optimizers, and the other trained roles.
+"""This module saves and loads the optimizers' state and the trained roles besides the actor.
 
-Each rank writes its own chunks of whole tensors, so any other layout can read them back.
+Each rank writes its own chunks of whole tensors, so any other parallel layout can read them back.
 """
 
 import json
@@ -74,7 +74,7 @@ def load_state(learners: Mapping[str, Learner], process_group: Group, folder: Pa
     for role, learner in learners.items():
         learner.optimizer.steps = facts[role]["updates"]
         learner.optimizer.round_masters()
-        # The cut into micro-batches sets the order of the sums, and so the last bits.
+        # The split into micro-batches sets the order of summation, and so affects the last bits.
         learner.limits = learner.limits.with_recorded_budget(facts[role]["max_tokens"])
 
 
@@ -88,11 +88,11 @@ def _chunks(learners: Mapping[str, Learner], saving: bool) -> dict[str, _StateSh
             name, owned = f"{role}.{shard.path}.{shard.leaf}", optimizer.zero.owned(parameter)
             master = optimizer.masters.get(parameter)
             held = (parameter.detach(), 0) if master is None else (master, owned.start)
-            # The actor's weights are the checkpoint itself, unless that has them rounded.
+            # The checkpoint holds the actor's weights, so only their fp32 masters are saved here.
             found = {"weight": replace(_chunk(shard, *held), is_optional=role == "actor")}
             if saving and role == "actor" and master is None:
                 found.clear()
-            if isinstance(moments, ByteMoments):  # its blocks follow the layout, and fit no other
+            if isinstance(moments, ByteMoments):  # 8-bit blocks fit only the layout that made them
                 layout = f"rank {group.rank} of {group.size} at width {learner.mesh.tp.size}"
                 for kind, tensor in moments.tensors().items():
                     whole = _StateShard(tensor, torch.Size([0] * tensor.ndim), tensor.shape)
@@ -105,7 +105,7 @@ def _chunks(learners: Mapping[str, Learner], saving: bool) -> dict[str, _StateSh
 
 
 def _chunk(shard: ParameterShard, held: Tensor, first_row: int) -> _StateShard:
-    """`held` stands for the parameter's rows from `first_row` on."""
+    """Returns `shard`'s part of `held`, which holds the parameter's rows from `first_row` on."""
     start = max(shard.rows.start, first_row)
     tensor = held[start - first_row : max(start, shard.rows.stop) - first_row]
     own, cut = shard.of(shard.parameter), shard.cut

@@ -1,4 +1,4 @@
-"""How ranks share an update: gradients are summed, and each replica steps its own rows."""
+"""This module implements ZeRO-1: gradients are summed, and each replica updates its own rows."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from areno.nn.sharding import ParameterShard, parameter_shards
 
 
 def own_rows(rows: Sequence[Targets], dp: Group, unit_rows: int = 1) -> list[Targets]:
-    """This replica's share, balanced by tokens. Rows with one prompt stay together."""
+    """Returns this replica's rows, balanced by tokens. Rows that share a prompt stay together."""
     if dp.size == 1:
         return list(rows)
     groups: dict[tuple[int, ...], list[Targets]] = defaultdict(list)
@@ -29,6 +29,8 @@ def own_rows(rows: Sequence[Targets], dp: Group, unit_rows: int = 1) -> list[Tar
 
 
 class Zero1:
+    """`Zero1` shards each parameter's update among the data-parallel replicas, by rows."""
+
     def __init__(self, model: nn.Module | None = None, mesh: Mesh | None = None) -> None:
         self.mesh = mesh or Mesh()
         self._shards: dict[Tensor, list[ParameterShard]] = defaultdict(list)
@@ -36,14 +38,15 @@ class Zero1:
             self._shards[shard.parameter].append(shard)
 
     def owned(self, parameter: Tensor) -> slice:
-        """The rows that this replica updates. Vectors and odd sizes are updated by all alike."""
+        """Returns the rows that this replica updates. Every replica updates all of a vector, and
+        all of a matrix whose rows do not divide evenly."""
         dp, rows = self.mesh.dp, len(parameter)
         if parameter.ndim < 2 or rows % dp.size:
             return slice(0, rows)
         return slice(rows // dp.size * dp.rank, rows // dp.size * (dp.rank + 1))
 
     def reduce(self, parameter: Tensor, grad: Tensor) -> Tensor:
-        """Completes the owned rows of `grad`, and returns this rank's part of its squared norm."""
+        """Reduces the owned rows of `grad`, and returns this rank's part of its squared norm."""
         tp, dp, owned = self.mesh.tp, self.mesh.dp, self.owned(parameter)
         copies = grad.new_full([len(grad)], tp.size, dtype=torch.float64)  # ranks that count a row
         for shard in self._shards.get(parameter, ()):
@@ -51,7 +54,7 @@ class Zero1:
                 copies[shard.rows].fill_(cut.copies)
                 if cut.copies > 1:
                     shard.of(grad).copy_(cut.of(tp.added(shard.of(grad), cut)))
-            elif grad.device.type != "cpu":  # its atomics would let the ranks' copies drift apart
+            elif grad.device.type != "cpu":  # atomic adds would let the ranks' copies drift apart
                 tp.sum_(shard.of(grad)).div_(tp.size)
         if len(own := grad[owned]) == len(grad):
             dp.sum_(grad)
@@ -62,12 +65,12 @@ class Zero1:
                 dist.reduce_scatter(total, list(grad.chunk(dp.size)), group=dp.handle)
             grad.zero_()
             own.copy_(total)
-        # Row by row: one fp32 sum over millions of elements loses the small ones.
+        # Norms are taken by row, because one fp32 sum over millions of values loses the small ones.
         norms = torch.linalg.vector_norm(own.view(len(own), -1), dim=1).double()
         return (norms.square() / copies[owned]).sum()
 
     def all_gather(self, parameter: Tensor) -> None:
-        """Gives every replica the rows that each has updated."""
+        """Gathers the rows that each replica has updated into every replica's `parameter`."""
         if len(own := parameter[self.owned(parameter)]) < len(parameter):
             dp = self.mesh.dp
             with collective():

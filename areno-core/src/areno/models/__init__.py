@@ -1,1 +1,1 @@
-"""Where the original AReno kept its model registry."""
+"""The original AReno kept its model registry in this package."""

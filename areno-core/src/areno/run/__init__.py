@@ -1,1 +1,1 @@
-"""What every algorithm shares: settings, data, rewards, evaluation, saving and progress."""
+"""This package holds what algorithms share: settings, data, rewards, evaluation and saving."""

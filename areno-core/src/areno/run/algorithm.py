@@ -1,4 +1,4 @@
-"""What an algorithm provides. Data, evaluation, logging and saving are the run's."""
+"""This module defines what an algorithm provides. The run does data, logging and saving."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -29,21 +29,21 @@ def encode_prompt(config: InputSettings, row: Row, chat: Chat) -> list[TrainSequ
 
 
 def _reads_prompt(config: InputSettings, row: Row) -> bool:
-    """An agent may make its own prompts from any row."""
+    """Returns whether the row's `prompt` is used. An agent may make its own from any row."""
     return isinstance(row.get("prompt"), str | list) or not (
         isinstance(config, SamplingSettings) and config.agent_fn
     )
 
 
 class Algorithm(ABC, Generic[C]):
-    """The defaults suit an algorithm that samples answers to each row's `prompt`."""
+    """An algorithm defines a step. The defaults suit one that samples answers to each `prompt`."""
 
     config_type: type[RunConfig] = RewardConfig
     experimental = False
 
     def __init__(self, config: C) -> None:
         self.config = config
-        # What must outlast a resume goes here, as values that JSON can hold.
+        # State that must survive a resume goes here, as values that JSON can hold.
         self.state: dict[str, Any] = {}
 
     @abstractmethod
@@ -51,7 +51,7 @@ class Algorithm(ABC, Generic[C]):
         """Makes sequences of the step's examples or samples, and gives them to `step.train`."""
 
     def check(self, row: Row) -> None:
-        """Raises `ArenoError` for a row of the wrong form. Every row passes here at the start."""
+        """Raises `ArenoError` for a malformed row. The run checks every row at its start."""
         check_prompt(self.config, row)
 
     def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
@@ -61,24 +61,25 @@ class Algorithm(ABC, Generic[C]):
         """Raises `ArenoError` if a run of at most this many steps is of no use."""
 
     def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
-        """A program's own loss, as it should stand in for this algorithm's."""
+        """Adapts a program's own `loss_fn` to stand in for this algorithm's loss."""
         return loss_fn
 
     def roles(self) -> list[ModelRole]:
-        """The models to load beside the actor."""
+        """Returns the models to load beside the actor."""
         return []
 
     def prepare(self, steps: "Iterable[Step]") -> None:
-        """Runs before training. Between them, `steps` hold each example that the run will use."""
+        """Runs before training. Together, `steps` hold every example that the run will use."""
 
     def evaluate(self, step: "Step") -> dict[str, float]:
-        """Measures of the held-out examples. With no reward, a lower first one is better."""
+        """Returns metrics of the held-out examples. With no reward, the first metric ranks the
+        checkpoints, and lower is better."""
         step.sample()
         return {}
 
 
 class CustomLoop(Algorithm[C]):
-    """An algorithm of this kind brings a whole training loop, which runs in place of ours."""
+    """An algorithm of this kind brings a whole training loop, which replaces AReno's."""
 
     @abstractmethod
     def run(self) -> None: ...

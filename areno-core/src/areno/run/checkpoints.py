@@ -1,4 +1,4 @@
-"""A run's checkpoints. One appears whole or not at all, and is checked before it is trusted."""
+"""This module writes a run's checkpoints atomically, and verifies each before resuming from it."""
 
 import json
 import math
@@ -25,13 +25,13 @@ _SCRATCH = ".scratch"
 
 
 class Progress(BaseModel):
-    """Where a run stands between two steps."""
+    """`Progress` records where a run stands between two steps."""
 
     step: int = 0
     position: tuple[int, int] = (0, 0)  # the epoch, and the rows taken from it
     rollouts: int = 0  # seeds drawn for sampling
     algorithm: dict[str, Any] = {}
-    metrics: dict[str, Any] = {}  # the step's, in case they never reach the log
+    metrics: dict[str, Any] = {}  # the step's metrics, in case they never reach the log
     inputs: dict[str, int] = {}  # fingerprints of the model and the dataset
     checksums: dict[str, int] = {}  # of the checkpoint's tensor files
 
@@ -48,13 +48,13 @@ class Checkpoints:
         return sorted(int(name[1]) for name in names if name)
 
     @uninterrupted()
-    def save(self, worker: Driver, progress: Progress) -> None:
+    def save(self, driver: Driver, progress: Progress) -> None:
         if self.path(progress.step).exists():
             return
         scratch = self._empty_scratch()
         try:
-            worker.save(stage := scratch / "checkpoint")
-            worker.save_state(stage)
+            driver.save(stage := scratch / "checkpoint")
+            driver.save_state(stage)
             files = [*stage.glob("*.safetensors"), *(stage / STATE_FOLDER).iterdir()]
             checksums = {str(file.relative_to(stage)): _crc(file) for file in files}
             saved = progress.model_copy(update={"checksums": checksums})
@@ -68,7 +68,7 @@ class Checkpoints:
         self._link("final", progress.step)
 
     def newest(self, warn: Callable[[str], None]) -> Progress | None:
-        """Of the last checkpoint that is whole. Damaged ones after it are set aside."""
+        """Returns the last intact checkpoint's progress, and sets later, damaged ones aside."""
         damaged: dict[int, str] = {}
         for step in reversed(self.steps()):
             try:
@@ -98,7 +98,7 @@ class Checkpoints:
         if best := best_step([line for line in metrics if line["step"] in steps]):
             self._link("best", best)
         for step in steps[: -self._keep] if self._keep else ():
-            if step != best:  # out of sight first, so that a crash leaves no half of it
+            if step != best:  # renamed first, so that a crash leaves no partial checkpoint
                 shutil.rmtree(self.path(step).rename(self._empty_scratch() / "old"))
         shutil.rmtree(self._folder / _SCRATCH, ignore_errors=True)
 
@@ -131,7 +131,8 @@ class Checkpoints:
 
 
 def best_step(metrics: Sequence[Line]) -> int | None:
-    """The last with the highest held-out reward; with no reward, the lowest first measure."""
+    """Returns the step with the highest held-out reward, or with no reward, the lowest first
+    evaluation metric. The latest step wins a tie."""
 
     def standing(line: Line) -> float | None:
         if "eval/reward_failures" in line:

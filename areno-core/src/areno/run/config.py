@@ -1,4 +1,4 @@
-"""The settings of a run. Each field is a recipe key, a flag and an `ARENO_*` variable."""
+"""These are a run's settings. Each field is a recipe key, a flag and an `ARENO_*` variable."""
 
 from pathlib import Path
 from typing import Self
@@ -27,7 +27,7 @@ from areno.run.settings import (
 
 
 class RunConfig(ParallelSettings, InputSettings):
-    """An algorithm subclasses this and adds its own fields. Their docstrings are the help."""
+    """An algorithm subclasses this config to add fields. A field's docstring is its help text."""
 
     algo: str
     """The algorithm; `areno plugins` lists them."""
@@ -148,7 +148,7 @@ class RunConfig(ParallelSettings, InputSettings):
 
 
 class RolloutConfig(RunConfig, SamplingSettings):
-    """For algorithms that sample from the model."""
+    """This config is for algorithms that sample from the model."""
 
     max_prompt_tokens: Count = 1024
     """Longer prompts are skipped and counted."""
@@ -165,7 +165,7 @@ class RolloutConfig(RunConfig, SamplingSettings):
 
 
 class RewardConfig(RolloutConfig, RewardSettings):
-    """For algorithms that score their samples."""
+    """This config is for algorithms that score their samples."""
 
     eval_reward: Repeated = ()
     """Like --reward, for the held-out rows, in place of every other term."""
@@ -178,7 +178,7 @@ class RewardConfig(RolloutConfig, RewardSettings):
 
 
 class EvalConfig(RewardSettings):
-    """For `areno eval`."""
+    """This config holds the settings of `areno eval`."""
 
     ckpt: PathOrName
     """The model: a folder, a hub id, a LoRA adapter, or a run's folder."""

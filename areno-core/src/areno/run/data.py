@@ -1,4 +1,4 @@
-"""From a dataset's rows to the batches of examples that a run takes."""
+"""This module turns a dataset's rows into the batches of examples that a run takes."""
 
 import itertools
 import random
@@ -16,7 +16,7 @@ from areno.data.layouts import ColumnMapper
 from areno.data.plain_tools import tools_as_text, uses_tools
 from areno.data.rows import Row, Rows, check_size, errors_at
 
-# This many rows, spread over the dataset, are tokenised before the model loads.
+# This many rows, evenly spaced over the dataset, are tokenised before the model loads.
 PROBED_ROWS = 256
 _ADDRESS = re.compile(r" at 0x\w+")  # in the text of an object such as an image
 
@@ -42,7 +42,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Encoder:
-    """Turns rows into tokens, and knows how many are too many."""
+    """An encoder turns rows into tokens, and holds the limit on their length."""
 
     columns: ColumnMapper
     chat: Chat
@@ -77,7 +77,7 @@ class Encoder:
 
 
 def check_rows(rows: Rows, columns: ColumnMapper, check: Callable[[Row], None]) -> int:
-    """One pass over every row, with no tokenizer. Returns a checksum of them all."""
+    """Checks every row without a tokenizer, and returns a checksum of all the rows."""
     checksum = 0
     for index, row in enumerate(rows):
         try:
@@ -92,23 +92,23 @@ def check_rows(rows: Rows, columns: ColumnMapper, check: Callable[[Row], None]) 
 
 
 class Dataset:
-    """Some of `rows`. They are tokenised as they are reached, so a large file starts at once."""
+    """A dataset selects some of `rows` and tokenises them lazily, so a big file starts at once."""
 
     def __init__(self, name: str, rows: Rows, indices: range, encoder: Encoder) -> None:
         self.name, self.encoder = name, encoder
         self.too_long: set[int] = set()
         self.refused: set[int] = set()
         self._rows, self._indices = rows, indices
-        self._spread = indices[:: -(-len(indices) // PROBED_ROWS)]
+        self._probed = indices[:: -(-len(indices) // PROBED_ROWS)]
 
     def __len__(self) -> int:
-        """The rows not yet known to be of no use."""
+        """Counts the rows that are not yet known to be too long or malformed."""
         return len(self._indices) - len(self.too_long) - len(self.refused)
 
     def probe(self, every_row: bool = False) -> list[Example]:
-        """Rows from all over the dataset, too long or not. Here a fault in one is an error."""
+        """Encodes rows from all over the dataset, even long ones. A malformed row raises here."""
         examples = [
-            self.encoder(self._rows, i) for i in (self._indices if every_row else self._spread)
+            self.encoder(self._rows, i) for i in (self._indices if every_row else self._probed)
         ]
         if not self.fitting(examples):
             raise ArenoError(
@@ -119,13 +119,13 @@ class Dataset:
         return examples
 
     def fitting(self, examples: Iterable[Example]) -> list[Example]:
-        # Never cut short: that could remove every token there is to train.
+        # A row is never truncated, because that could remove every token there is to train.
         return [example for example in examples if self._fits(example)]
 
     def batches(
         self, size: int, seed: int | None, epochs: int | None, start: Position = (0, 0)
     ) -> Iterator[tuple[list[Example], Position]]:
-        """Each batch and the position after it. An epoch's last batch may be short."""
+        """Yields each batch and the position after it. An epoch's last batch may be short."""
         shuffler = random.Random(seed)
         for epoch in range(epochs) if epochs else itertools.count():
             order = list(self._indices)
@@ -150,7 +150,7 @@ class Dataset:
             return []
         try:
             return self.fitting([self.encoder(self._rows, index)])
-        except ArenoError as error:  # too late to fail early, and one row is not worth the run
+        except ArenoError as error:  # training has begun, and one bad row should not end it
             if not self.refused:
                 self.encoder.notice(f"Warning: skipping {error}")
             self.refused.add(index)
@@ -158,10 +158,10 @@ class Dataset:
 
 
 class BatchQueue:
-    """Batches in order, with a look at those that follow."""
+    """This queue hands out batches in order, and lets a caller peek at the batches to come."""
 
     def __init__(self, batches: Iterator[tuple[list[Example], Position]], start: Position) -> None:
-        self.position = start  # never ahead of what was taken
+        self.position = start  # moved by `take`, and never by `peek`
         self._batches = batches
         self._ahead: list[tuple[list[Example], Position]] = []
 
@@ -173,7 +173,7 @@ class BatchQueue:
         return self._ahead[:count]
 
     def take(self) -> list[Example]:
-        """Empty once the data has run out."""
+        """Returns the next batch, or an empty list once the data has run out."""
         if not self:
             return []
         batch, self.position = self._ahead.pop(0)

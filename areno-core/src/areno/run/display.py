@@ -1,4 +1,4 @@
-"""What a run shows: a live bar on a terminal, plain lines anywhere else."""
+"""The display shows a run's progress as a live bar on a terminal, and as plain lines elsewhere."""
 
 import re
 import time
@@ -23,13 +23,13 @@ _SHOWN_CHARACTERS = 160
 class Evaluation:
     rows: int
     samples: Sequence[Sample]
-    measures: Mapping[str, float]  # the algorithm's own, shown in place of the reward
+    measures: Mapping[str, float]  # the algorithm's own metrics, shown in place of the reward
     metrics: Mapping[str, float]
 
 
 class Display:
     def __init__(self, stderr: bool = False) -> None:
-        # Prompts and answers are text, whatever brackets they hold.
+        # Markup is off, because prompts and answers may hold any brackets.
         self._console = Console(
             markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr
         )
@@ -66,7 +66,7 @@ class Display:
         self._console.print(_CONTROL.sub("", text))
 
     def notice(self, text: str) -> None:
-        """Says it once."""
+        """Prints `text`, unless the same notice was printed before."""
         if text not in self._noticed:
             self._noticed.add(text)
             self.say(text)

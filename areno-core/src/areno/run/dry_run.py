@@ -1,4 +1,4 @@
-"""`--dry-run`: what a run would train on and what it would need, shown with no weights loaded."""
+"""`--dry-run` shows what a run would train on and what it would need, and loads no weights."""
 
 import math
 from collections.abc import Iterator
@@ -67,10 +67,10 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
 def _marked(sequence: TrainSequence, chat: Chat) -> str:
     trained, text = set(sequence.trained_indices()), ""
     for is_trained, stretch in groupby(range(len(sequence.tokens)), trained.__contains__):
-        piece = chat.decode([sequence.tokens[index] for index in stretch])
-        if len(piece) > _SHOWN_CHARACTERS:
-            piece = f"{piece[: _SHOWN_CHARACTERS // 2]} [...] {piece[-_SHOWN_CHARACTERS // 2 :]}"
-        text += f"«{piece}»" if is_trained else piece
+        shown = chat.decode([sequence.tokens[index] for index in stretch])
+        if len(shown) > _SHOWN_CHARACTERS:
+            shown = f"{shown[: _SHOWN_CHARACTERS // 2]} [...] {shown[-_SHOWN_CHARACTERS // 2 :]}"
+        text += f"«{shown}»" if is_trained else shown
     return text
 
 

@@ -1,4 +1,4 @@
-"""The statistics of an evaluation."""
+"""This module computes the statistics of an evaluation."""
 
 import math
 from collections.abc import Sequence
@@ -8,13 +8,13 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that some of k samples pass, unbiased (Chen et al. 2021, equation 1)."""
+    """Estimates without bias the chance that any of k samples passes (Chen et al. 2021, eq. 1)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
 def mean_and_interval(groups: Sequence[Sequence[float]]) -> tuple[float, list[float] | None]:
-    """The mean over rows, and its 95% interval. A row's samples are not independent, so the row
-    is the unit."""
+    """Returns the mean over rows, and its 95% confidence interval. The row is the unit, because
+    a row's samples are not independent."""
     means = [fmean(group) for group in groups]
     mean, rows = fmean(means), len(means)
     if rows < 2:
@@ -22,7 +22,7 @@ def mean_and_interval(groups: Sequence[Sequence[float]]) -> tuple[float, list[fl
     error = math.sqrt(variance(means) / rows)
     if not all(reward in (0, 1) for group in groups for reward in group):
         return mean, [mean - _Z * error, mean + _Z * error]
-    # Wilson's, which holds near 0 and 1, for as many trials as would give this error.
+    # Wilson's interval holds near 0 and 1. It uses as many trials as would give this error.
     worth = mean * (1 - mean) / error**2 if error else rows
     trials = min(max(worth, rows), sum(map(len, groups)))
     pull = _Z**2 / trials

@@ -1,4 +1,4 @@
-"""`areno eval`: scores a model on every row of a dataset, once."""
+"""`areno eval` scores a model once on every row of a dataset."""
 
 import json
 from collections import Counter
@@ -22,7 +22,7 @@ from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.samples import Sample, sample_metrics
 from areno.trainer.serving import inference_driver
 
-# Samples in one rollout. Each ends with a few stragglers, so it should be many batches long.
+# A rollout has this many samples. Each ends with a few stragglers, so it should be long.
 _SAMPLES_AT_ONCE = 1024
 
 

@@ -1,4 +1,4 @@
-"""A run's folder: who holds it, and the settings and logs in it."""
+"""This module locks a run's folder, and writes the settings and the logs in it."""
 
 import itertools
 import json
@@ -31,7 +31,7 @@ from areno.run.settings import flag
 
 _LOCK_FILE, _DRAFT_FILE = ".lock", ".config.json"
 BOARD_FOLDER = "tensorboard"
-# The saved state means something else under other values of these.
+# A resumed run cannot change these settings, because the saved state depends on them.
 _FIXED = (
     *("algo", "seed", "shuffle", "adam_8bit", "system_prompt"),
     *("lora_rank", "lora_alpha", "lora_target_modules", "unfreeze_mm_tower"),
@@ -39,7 +39,7 @@ _FIXED = (
 
 
 class RunFolder:
-    """Held from `with` on. A run that ends with nothing trained leaves no folder."""
+    """A `RunFolder` is locked inside `with`. A run that trains nothing leaves no folder."""
 
     def __init__(self, config: RunConfig, notice: Callable[[str], None]) -> None:
         self._notice = notice
@@ -57,7 +57,7 @@ class RunFolder:
             raise ArenoError(f"Cannot write inside {nearest}. Choose another --save-path.")
         self._existed = nearest == self.path and bool(self._config.save_path)
         if not (self.path / _LOCK_FILE).exists():
-            self._look()  # before leaving a lock in a folder that is not ours
+            self._look()  # check first, so that no lock is left in someone else's folder
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(self.path / _LOCK_FILE, blocking=False)
         try:
@@ -85,7 +85,7 @@ class RunFolder:
         self._lock.release()
 
     def changes(self) -> list[str]:
-        """How the settings differ from those of the run being resumed, if they may."""
+        """Lists the settings that differ from the resumed run's, and refuses any in `_FIXED`."""
         before = self._earlier
         changed = [key for key, now in self._settings.items() if before.get(key, now) != now]
         for key in changed:
@@ -94,7 +94,7 @@ class RunFolder:
                     f"{self.path} was started with {flag(key)} {before[key]}, which a resumed run "
                     "cannot change. Keep it, or start a new run from its checkpoint."
                 )
-        # These may be spelt otherwise; what they hold is checked by itself.
+        # These paths may be spelt differently. Their contents are checked by fingerprint.
         same = ("ckpt", "dataset_path", "save_path")
         home = f"{before['directory']}/"
         bare = [
@@ -153,7 +153,7 @@ class RunFolder:
             os.truncate(path, sum(size for _, size in kept))
 
     def _append(self, name: str, lines: Iterable[Line]) -> None:
-        """What a full disk refuses waits in memory for the next write."""
+        """Appends `lines` to a log. If the disk is full, they wait in memory for the next write."""
         text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
         unwritten = self._unwritten[name]
         unwritten += text.encode()

@@ -40,7 +40,7 @@ def open_scorer(
     if not isinstance(config, RewardSettings):
         return None
     specs, workers = config.reward_specs(), config.worker_count()
-    if given:  # as in the original, it may share state with its program
+    if given:  # as in the original AReno, the function may share state with its program
         specs = [RewardSpec("reward_fn", given=given), *specs[bool(config.reward_fn_path) :]]
         workers = None
     if specs:

@@ -1,4 +1,4 @@
-"""What a run tells people as it goes: trackers, warnings, and the closing lines and report."""
+"""The logger sends metrics to the trackers, and writes warnings, closing lines and the report."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -87,7 +87,7 @@ class RunLogger:
 
     @contextmanager
     def _forgiving(self, name: str) -> Iterator[None]:
-        """Nothing that only shows a run may end it."""
+        """Turns an error into a warning, because a tracker or a report must not end the run."""
         try:
             yield
         except Exception as error:

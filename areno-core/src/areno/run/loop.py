@@ -1,4 +1,4 @@
-"""A run from start to end: load or resume, train, evaluate and save."""
+"""This module drives a run from start to end: it loads or resumes, trains, evaluates and saves."""
 
 import itertools
 import json
@@ -77,7 +77,7 @@ class Run:
         self._logger = RunLogger(config, folder, display)
         self._progress = self._starting_point()
         self._pipeline = Pipeline(inputs.sampler, config, self._progress.rollouts)
-        self._stop_asked = False
+        self._stop_requested = False
 
     def execute(self) -> None:
         display = self._display
@@ -96,7 +96,7 @@ class Run:
         display.doing("preparing")
         start = time.perf_counter()
         self._seed_everything(0)
-        # On the starting weights, also when resuming: they may be the reference.
+        # This runs on the starting weights even on a resume, because they may be the reference.
         self._algorithm.prepare(self._step(batch) for batch in self._every_example())
         metrics = {"time/prepare_s": time.perf_counter() - start}
         if step := self._progress.step:
@@ -176,11 +176,11 @@ class Run:
         try:
             self._algorithm.step(step)
             whole = True
-        finally:  # a step that an error broke off counts, if it had changed any weights
+        finally:  # a step that an error interrupted still counts if it changed any weights
             if whole or self._driver.updates.total() > self._settled_updates:
                 metrics = metrics | step.metrics | {"time/step_s": time.perf_counter() - start}
                 self._settle(step, queue.position, metrics)
-        if self._stop_asked:
+        if self._stop_requested:
             raise KeyboardInterrupt
         return step
 
@@ -202,11 +202,11 @@ class Run:
         self._folder.log_samples(self._progress.step, split, summaries)
 
     def _on_stop(self, *_: object) -> None:
-        """Only a state between two steps can be resumed. A step that has changed no weight yet
-        is dropped, and one that has is finished first."""
+        """Handles a stop signal. A run can resume only between steps, so a step that has changed
+        no weight is dropped, and a step that has changed one is finished first."""
         if self._driver.updates.total() == self._settled_updates:
             raise KeyboardInterrupt
-        self._stop_asked = True
+        self._stop_requested = True
 
     def _close_step(self, last: bool) -> Evaluation | None:
         config, step, metrics = self._config, self._progress.step, self._progress.metrics
@@ -246,7 +246,7 @@ class Run:
         )
 
     def _seed_everything(self, step: int) -> None:
-        """For users' losses and advantages. Seeded at each step, there is no state to save."""
+        """Seeds users' losses and advantages afresh at each step, so no RNG state is saved."""
         seed_everything(random.Random(f"{self._config.seed} {step}").getrandbits(32))
 
     def _batches(
@@ -265,7 +265,7 @@ class Run:
             yield batch
 
     def _total_steps(self) -> int:
-        """It may fall as rows turn out to be too long."""
+        """Returns the run's number of steps, which may fall as rows turn out to be too long."""
         per_epoch = math.ceil(len(self._inputs.datasets[0]) / self._config.batch_size)
         return min(filter(None, (self._config.max_steps, (self._epochs or 0) * per_epoch)))
 
@@ -285,7 +285,7 @@ class Run:
     @uninterrupted()
     def _finish(self, stopped: bool) -> None:
         # Saving comes before any output: after a hang-up, the terminal is gone.
-        if self._driver.workers.lost:  # with it went its part of the state
+        if self._driver.workers.lost:  # a lost rank took its shard of the state with it
             last = self._folder.checkpoints.steps()[-1:]
             self._display.say(f"Add --resume to go on from step {last[0] if last else 0}.")
         elif step := self._progress.step:

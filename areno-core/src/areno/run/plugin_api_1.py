@@ -1,4 +1,4 @@
-"""In plugin API 1, every algorithm had flags for four more columns. Its plugins still get them."""
+"""This module keeps four column flags for plugins of API 1, where every algorithm had them."""
 
 from functools import cache
 from typing import Self

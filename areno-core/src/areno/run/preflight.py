@@ -1,4 +1,4 @@
-"""Opens a run's inputs and finds every fault that shows without the weights, cheapest first."""
+"""This module opens a run's inputs, and runs the checks that need no weights, cheapest first."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -37,7 +37,7 @@ from areno.trainer.trainer import Trainer, driver_of
 
 @dataclass(frozen=True)
 class Overrides:
-    """Objects that a program written for the original passes in place of what the settings name."""
+    """A program for the original AReno passes these objects in place of what settings name."""
 
     trainer: Trainer | None = None
     reward_fn: Callable[..., Any] | None = None
@@ -46,7 +46,7 @@ class Overrides:
 
 @dataclass(frozen=True)
 class Inputs:
-    datasets: list[Dataset]  # for training, then any held-out one
+    datasets: list[Dataset]  # the training set, then any held-out set
     probed: list[Example]  # training rows from all over the dataset
     held_out: list[Example]
     driver: Driver
@@ -54,7 +54,7 @@ class Inputs:
     roles: list[ModelRole]
     memory: MemoryPlan  # with the roles' memory counted
     trial: Score
-    fingerprint: int  # of the training rows
+    fingerprint: int  # a checksum of the training rows
 
 
 def open_inputs(
@@ -132,7 +132,7 @@ def _has_answer(row: Row) -> bool:
 
 
 def _splits(config: RunConfig) -> list[tuple[str, Rows, range]]:
-    """The training rows, then any held-out ones."""
+    """Returns the name, the rows and the indices of the training set and any held-out set."""
     name = config.dataset_path
     rows = read_dataset(config, name)
     if other := config.eval_dataset_path:
@@ -146,7 +146,7 @@ def _splits(config: RunConfig) -> list[tuple[str, Rows, range]]:
 
 
 def _limit(config: RunConfig, context: int) -> tuple[int, str]:
-    """The most tokens that a row may have, and the flag that sets it."""
+    """Returns the most tokens that a row may have, and the flag that sets that limit."""
     limit = min(context, config.max_context_len or context), "--max-context-len"
     if isinstance(config, RolloutConfig):
         return min((limit[0] - 1, limit[1]), (config.max_prompt_tokens, "--max-prompt-tokens"))

@@ -1,4 +1,4 @@
-"""`areno.train`: a run from Python."""
+"""`areno.train` starts a run from Python."""
 
 import re
 import traceback

@@ -1,4 +1,4 @@
-"""Settles a run's settings: flags beat `ARENO_*` variables, which beat the recipe."""
+"""This module resolves settings: flags override `ARENO_*` variables, and both override recipes."""
 
 import os
 import re
@@ -47,7 +47,7 @@ def _is_kind_of(found: Any, base: type) -> bool:
 
 
 def config_types() -> dict[str, type[RunConfig]]:
-    """By algorithm. One that cannot load is left out here, and explains itself when chosen."""
+    """Returns each algorithm's config type. One that cannot load is reported only when chosen."""
     types = {}
     for name in installed().names("algorithms"):
         with suppress(ArenoError):
@@ -58,7 +58,7 @@ def config_types() -> dict[str, type[RunConfig]]:
 def choose_algorithm(
     recipe_path: Path | None, flags: Mapping[str, Any], label: Callable[[str], str] = flag
 ) -> Algorithm[Any]:
-    """`label` says how the caller spells a key of `flags`."""
+    """Builds the configured algorithm. `label` gives the caller's spelling of a flag's key."""
     recipe = _read_recipe(recipe_path) if recipe_path else {}
     base = recipe_path.parent if recipe_path else Path()
     if not recipe_path and flags.get("resume") and "ckpt" not in flags and flags.get("save_path"):
@@ -108,7 +108,7 @@ def _read_recipe(path: Path) -> dict[str, Any]:
 
 
 def _check_variables() -> None:
-    """Others may use the prefix too, so only a near miss of a setting's name is an error."""
+    """Refuses near misses of a setting's name. Other `ARENO_*` variables may be someone else's."""
     known = {
         f"ARENO_{key.upper()}" for kind in config_types().values() for key in kind.model_fields
     }
@@ -130,7 +130,7 @@ def _check_key(key: str, label: str, algo: str, config_type: type[RunConfig]) ->
 def _recipe_value(
     config_type: type[RunConfig], key: str, value: Any, base: Path, origin: str
 ) -> Any:
-    """A recipe's paths are relative to its own folder, so that it runs from anywhere."""
+    """Resolves a path in `value` against the recipe's folder, so a recipe runs from anywhere."""
     field = config_type.model_fields[key]
     types = (field.annotation, *get_args(field.annotation))
     if isinstance(value, bool) and bool not in types:

@@ -1,4 +1,4 @@
-"""The groups of settings that training and evaluation share. Docstrings are the flags' help."""
+"""Training and evaluation share these groups of settings. Field docstrings are the help text."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ from areno.distributed.launcher import launched_size
 from areno.rewards.spec import RewardSpec
 
 Count = Annotated[int, Field(ge=1)]
-# Marks a string that names a local file or folder when it can, and something else otherwise.
+# This marks a string that names a local file or folder if it can, and something else otherwise.
 MAYBE_PATH = "maybe path"
 PathOrName = Annotated[
     str,
@@ -27,7 +27,7 @@ PathOrName = Annotated[
     BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value),
     MAYBE_PATH,
 ]
-# A flag that may be given several times. One value needs no list around it.
+# A flag of this type may be given several times. One value needs no list around it.
 Repeated = Annotated[
     tuple[str, ...], NoDecode, BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
 ]
@@ -80,7 +80,7 @@ class ModelSettings(BaseSettings):
         return RuntimeConfig(**self.model_dump(include={*RuntimeConfig.model_fields}))
 
     def refuse_given(self, reason: str, *keys: str) -> None:
-        """For settings that another one leaves without effect."""
+        """Raises if the user set any of `keys`, which another setting leaves without effect."""
         for key in keys:
             if key in self.model_fields_set:
                 raise ArenoError(f"{flag(key)} has no effect {reason}. Drop it.")

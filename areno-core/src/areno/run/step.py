@@ -1,4 +1,4 @@
-"""What an algorithm can do within one step."""
+"""A `Step` lets an algorithm sample, score and train within one step of a run."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,12 +16,14 @@ from areno.run.rollout.samples import Sample, sample_metrics
 from areno.trainer.driver import Driver
 from areno.trainer.trainer import Trainer
 
-# The original's --mini-bs, which its --gradient-accumulation-steps counts in.
+# --gradient-accumulation-steps counts in this many rows, the original AReno's --mini-bs.
 _ACCUMULATION_ROWS = 16
 
 
 @dataclass
 class Step:
+    """A run hands one `Step` to its algorithm for each batch of examples."""
+
     examples: list[Example]
     number: int  # from 1; 0 outside training
     trainer: Trainer
@@ -34,15 +36,15 @@ class Step:
     samples: list[Sample] = field(default_factory=list)
 
     def more_examples(self) -> list[Example]:
-        """The next batch, which no later step then gets. Empty once the data has run out."""
+        """Takes the next batch away from later steps. The batch is empty once the data ends."""
         return [] if self._queue is None else self._queue.take()
 
     def sample(
         self, examples: Sequence[Example] | None = None, *, greedy_in_eval: bool = True
     ) -> list[Sample]:
-        """`n_samples` scored answers to each example. The unscored are left out.
+        """Returns `n_samples` scored answers to each example, and leaves out any with no score.
 
-        In evaluation there is one answer to each: greedy, or else sampled with a fixed seed.
+        Evaluation takes one answer to each example, either greedy or sampled with a fixed seed.
         """
         pipeline, sampler = self._pipeline, self._pipeline.sampler
         examples = self.examples if examples is None else examples
@@ -70,7 +72,7 @@ class Step:
 
     def train(self, rows: Sequence[TrainSequence], loss: LossFn, passes: int = 1) -> None:
         loss = self._loss_override or loss
-        rows = [row for row in rows if not row.loss_mask or any(row.loss_mask)]  # all was forced
+        rows = [row for row in rows if not row.loss_mask or any(row.loss_mask)]  # drop forced rows
         self._fit("train", passes * bool(rows), lambda: self.trainer.train(rows, loss, *self._cut))
 
     def train_role(
@@ -84,7 +86,7 @@ class Step:
     def train_critic(
         self, rows: Sequence[TrainSequence], clip: float, coef: float, passes: int = 1
     ) -> None:
-        """This is short for `train_role` on "critic", with the loss `clipped_value`."""
+        """Trains the role "critic" as `train_role` would, with the loss `clipped_value`."""
         fit = partial(self.trainer.train_values, cliprange_value=clip, value_loss_coef=coef)
         self._fit("critic", passes * bool(rows), lambda: fit("critic", rows, *self._cut))
 

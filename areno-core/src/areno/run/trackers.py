@@ -1,4 +1,4 @@
-"""Where a run's metrics go besides its own files. Core offers these through the trackers hook."""
+"""Trackers send a run's metrics to other tools. Core offers its own through the trackers hook."""
 
 import os
 from abc import ABC, abstractmethod
@@ -16,11 +16,11 @@ class TrackedRun:
     id: str  # the same after a resume
     folder: Path
     settings: Mapping[str, Any]
-    next_step: int  # what was logged from here on before a resume is void
+    next_step: int  # anything logged from this step on, before a resume, is void
 
 
 class Tracker(ABC):
-    """It is made before the model loads, which is the time to find a library missing."""
+    """A tracker is built before the model loads, so `__init__` should import its library."""
 
     @abstractmethod
     def open(self, run: TrackedRun) -> None: ...
@@ -64,7 +64,7 @@ class WeightsAndBiases(Tracker):
             dir=run.folder,
             config=dict(run.settings),
         )
-        # Its own step cannot go back, as ours does after a crash.
+        # The step counter of wandb cannot go back, and a run's step does after a crash.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:

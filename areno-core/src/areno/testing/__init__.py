@@ -1,4 +1,4 @@
-"""For a plugin's own tests: tiny checkpoints, and checks of a model adapter on one."""
+"""This package gives a plugin's tests tiny checkpoints, and checks of a model adapter."""
 
 from areno.testing.checks import (
     CHECKS,

@@ -1,5 +1,5 @@
-"""Checks that any model adapter can be put through. Each takes a small checkpoint's folder, and
-raises `AssertionError` with what differs."""
+"""These checks suit any model adapter. Each takes a small checkpoint's folder, and raises an
+`AssertionError` that says what differs."""
 
 import random
 import tempfile
@@ -23,20 +23,21 @@ from areno.learner.loss import Loss
 from areno.trainer.trainer import Trainer, driver_of
 
 _TOLERANCE = 1e-4
-# Of the largest gradient. One that is nearly zero is mostly rounding, in any implementation.
+# This is relative to the largest gradient, because one near zero is mostly rounding error.
 _FLOOR = 1e-6
 _LIKELIHOOD = Loss(lambda batch: -batch.logprobs)
 
 
 def _on_cpu(runtime: Mapping[str, Any] = {}, **settings: Any) -> ArenoConfig:
-    """Also where there is a GPU: the tolerance is for fp32."""
+    """Returns a config for the CPU even where there is a GPU, as the tolerance assumes fp32."""
     return ArenoConfig(runtime=RuntimeConfig(device="cpu", **runtime), **settings)
 
 
 def check_reference(folder: Path, reference: nn.Module | None = None) -> None:
-    """Logits and gradients, with and without recomputation, against `transformers` or `reference`.
+    """Compares logits and gradients with `transformers`, with and without recomputation.
 
-    A reference takes ids [1, tokens], gives `.logits`, and names its parameters as the table does.
+    A `reference` in its place takes ids [1, tokens], returns `.logits`, and names its parameters
+    as the adapter's weight table does.
     """
     source, (tokens, *_) = Source(folder), _sequences(folder)
     reference = reference or _transformers_model(folder)
@@ -52,7 +53,7 @@ def check_reference(folder: Path, reference: nn.Module | None = None) -> None:
 
 
 def check_forest(folder: Path) -> None:
-    """Sequences that share prefixes, merged, against each by itself."""
+    """Checks that sequences with shared prefixes give the same results merged as one by one."""
     source, sequences = Source(folder), _sequences(folder)
     results = []
     for batches in ([sequences], [[tokens] for tokens in sequences]):
@@ -72,7 +73,7 @@ def check_forest(folder: Path) -> None:
 
 
 def check_decoding(folder: Path) -> None:
-    """Generation, with shared prefixes, a second turn and little cache, against whole passes."""
+    """Checks decoding against full passes, with shared prefixes, two turns and a small cache."""
     model, sequences = load_model(Source(folder)), _sequences(folder)
     params = SamplingParams(max_new_tokens=12, ignore_eos=True, seed=0)
     config = _on_cpu({"kv_block_size": 4, "max_cache_tokens": 256})
@@ -89,13 +90,13 @@ def check_decoding(folder: Path) -> None:
 
 
 def check_tensor_parallel(folder: Path) -> None:
-    """Sampling, and an update's gradient and weights, on two ranks against one."""
+    """Checks that two ranks match one in sampling, and in an update's gradient and weights."""
     for two, one in zip(_one_update(folder, 2), _one_update(folder, 1), strict=True):
         _compare(two, one)
 
 
 def check_lora(folder: Path) -> None:
-    """An adapter starts at the base, moves when trained, and merges to what it computed."""
+    """Checks that an adapter starts at the base, trains, and merges without changing outputs."""
     tokens = _sequences(folder)[0]
     config = _on_cpu(lora=LoraConfig(rank=2), optimizer=OptimizerConfig(lr=0.01), seed=0)
     with (
@@ -114,7 +115,7 @@ def check_lora(folder: Path) -> None:
 
 
 def check_export(folder: Path) -> None:
-    """An export has every tensor of its source, under the same name, and no other."""
+    """Checks that an export has exactly the tensors of its source, under the same names."""
     with (
         tempfile.TemporaryDirectory() as scratch,
         Trainer(1, folder, custom_config=_on_cpu()) as trainer,
@@ -140,14 +141,16 @@ CHECKS: Mapping[str, Callable[[Path], None]] = {
 
 
 def _sequences(folder: Path) -> list[list[int]]:
-    """Longer than a recurrent chunk, forking at several depths, with no low, special ids."""
+    """Returns sequences that fork at several depths, some longer than a recurrent chunk. They
+    avoid the low ids, which special tokens have."""
     size, draw = build_skeleton(Source(folder)).config.vocab_size, random.Random(0)
     trunk, *tails = (draw.choices(range(size // 2, size), k=count) for count in (90, 17, 1, 6, 11))
     return [trunk, *(trunk[:cut] + tail for cut, tail in zip((70, 70, 2, 0), tails, strict=True))]
 
 
 def _one_update(folder: Path, ranks: int) -> list[dict[str, Tensor]]:
-    """Adam's step would magnify rounding, so its first moment is compared: the gradient itself."""
+    """Returns the sampled log-probs, and the `exp_avg` and weights after one update. Here
+    `exp_avg` is the gradient itself, whose rounding errors Adam's step would magnify."""
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
     config = _on_cpu(world_size=ranks, tp_size=ranks, optimizer=OptimizerConfig(lr=0, betas=(0, 0)))
@@ -179,7 +182,7 @@ def _transformers_model(folder: Path) -> nn.Module:
     kind: Any = getattr(transformers, config.architectures[0], None)
     if getattr(kind, "config_class", None) is not type(config):
         kind = transformers.AutoModelForCausalLM
-    # In fp32, its own rounding can pass the tolerance where attention is sharp.
+    # In fp32, the reference's own rounding can exceed the tolerance where attention is sharp.
     return kind.from_pretrained(folder, dtype=torch.float64, experts_implementation="eager")
 
 

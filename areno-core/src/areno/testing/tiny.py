@@ -1,4 +1,4 @@
-"""Small random checkpoints to test with."""
+"""This module makes small random checkpoints to test with."""
 
 import json
 from pathlib import Path

@@ -42,7 +42,7 @@ from areno.trainer.worker import Worker
 
 
 class _WorkerExecutors:
-    """The engine runs its passes on the workers that sample through this class."""
+    """The engine uses this class to run its forward passes on the workers that sample."""
 
     def __init__(self, workers: WorkerGroup[Worker]) -> None:
         self._workers = workers
@@ -296,7 +296,7 @@ class Driver:
 
     @contextmanager
     def _rollout_errors_held(self) -> Iterator[Callable[[], None]]:
-        """The trainers finish their update regardless, so it must still be relayed and counted."""
+        """Defers rollout errors, since the trainers' update must still be relayed and counted."""
         errors: list[Exception] = []
 
         def while_waiting() -> None:

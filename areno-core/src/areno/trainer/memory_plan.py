@@ -1,4 +1,4 @@
-"""Shares the memory that is there between the model, the cache and the activations."""
+"""This module divides a rank's memory between the model, the cache and the activations."""
 
 import math
 from dataclasses import dataclass
@@ -24,8 +24,8 @@ _SMALLEST_BUDGET = 256
 _STATES_PER_SEQUENCE = 3
 # Long prompts are prefilled in chunks, so that running requests keep moving.
 _CPU_PASS, _GPU_PASS = 512, 8192
-_LARGEST_IMAGE = 4096  # it is never cut, so it may take a pass over that size
-# Of a GPU, for a pass's activations, the sampler and recorded steps.
+_LARGEST_IMAGE = 4096  # tokens; an image is never split, so a pass may overrun by this much
+# A GPU keeps this many bytes for a pass's activations, the sampler and CUDA graphs.
 _GPU_WORKSPACE = 4 << 30
 
 
@@ -38,7 +38,7 @@ class MemoryPlan:
     available_bytes: int
     checkpoint_bytes: int
     cache_bytes_per_token: int
-    # Only for models with sliding windows or recurrent layers.
+    # The fields below matter only for models with sliding windows or recurrent layers.
     max_running_seqs: int | None
     window: int
     window_pages: int
@@ -66,13 +66,13 @@ def bytes_for_a_rank(config: ArenoConfig) -> int:
 
 
 def _state_bytes(parameter: Tensor, config: ArenoConfig) -> int:
-    """AdamW's, for each value: two moments, and a master if the value is narrow."""
+    """Returns AdamW's bytes for each value: two moments, and an fp32 master if one is needed."""
     master = _FLOAT * (parameter.itemsize < _FLOAT)
     return master + 2 * (1 if config.optimizer.adam_8bit else _FLOAT)
 
 
 def resident_bytes(model: Decoder, config: ArenoConfig) -> int:
-    """A rank's weights, and for those that train, the gradient and its share of AdamW's state."""
+    """Returns the bytes of a rank's weights, its gradients and its shard of AdamW's state."""
     is_away = model.placement.on_gpu and config.optimizer.state_offload == "cpu"
     share = 0 if is_away else 1 / config.replicas
     return sum(
@@ -82,15 +82,15 @@ def resident_bytes(model: Decoder, config: ArenoConfig) -> int:
 
 
 def _shares(spare: int, on_gpu: bool) -> tuple[int, int]:
-    """The cache's bytes, and those of training's activations."""
-    if on_gpu:  # they take turns
+    """Divides `spare` bytes into the cache's share and the training activations' share."""
+    if on_gpu:  # the cache and the activations take turns in the same memory
         return spare - min(spare // 3, _GPU_WORKSPACE + spare // 20), spare * 3 // 4
-    # Half each, because the allocator may keep the activations' memory through a rollout.
+    # Each gets half, because the allocator may keep the activations' memory through a rollout.
     return spare // 2, spare // 2
 
 
 def plan_memory(model: Decoder, config: ArenoConfig, available_bytes: int) -> MemoryPlan:
-    """`model` may be on the meta device; `available_bytes` is from before loading it."""
+    """Divides `available_bytes`, measured before loading. `model` may be on the meta device."""
     weights = sum(parameter.nbytes for parameter in model.parameters())
     dtype, on_gpu = model.placement.dtype, model.placement.on_gpu
     if weights > available_bytes:
@@ -106,7 +106,7 @@ def plan_memory(model: Decoder, config: ArenoConfig, available_bytes: int) -> Me
 
     per_cached, per_recent, per_state = (bytes_in_a_slot(model, k, dtype) for k in get_args(Kind))
     window = max((mixer.window or 0 for mixer in mixers(model)), default=0)
-    # A request's own state, those that it saves, and its window. They get at most half.
+    # A sequence needs its live state, its saved states and its window. These get at most half.
     page = runtime.kv_block_size
     window_pages = -(-window // page) + 2 if window else 0
     per_sequence = _STATES_PER_SEQUENCE * per_state + window_pages * page * per_recent
@@ -121,7 +121,7 @@ def plan_memory(model: Decoder, config: ArenoConfig, available_bytes: int) -> Me
         -(pass_tokens + _LARGEST_IMAGE) // page
     )
 
-    # Each projection's input and output, and as much again for what lies between them.
+    # A token keeps each projection's input and output, and as much again between projections.
     linears = [module for module in model.layers.modules() if isinstance(module, Linear)]
     widths = sum(sum(linear.weight.shape) for linear in linears)
     widths += sum(

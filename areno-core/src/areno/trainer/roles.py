@@ -1,4 +1,4 @@
-"""The models of a worker: the actor, and those that score its samples."""
+"""A role is one of a worker's models: the actor, or a model that scores the actor's samples."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ def head_of(role: ModelRole) -> Head:
 
 
 def shares_base(role: ModelRole, source: Source, actor: Source, config: ArenoConfig) -> bool:
-    """Under LoRA, the starting model is the actor with its adapters off."""
+    """Returns whether the role is the actor's base model, with the LoRA adapters switched off."""
     is_frozen_lm = head_of(role) == "lm" and not role.trainable
     return bool(config.lora) and is_frozen_lm and source.folder == actor.folder
 
@@ -46,7 +46,7 @@ def shares_base(role: ModelRole, source: Source, actor: Source, config: ArenoCon
 def build_role(
     role: ModelRole, source: Source, config: ArenoConfig, tp: Group, load: bool
 ) -> Decoder:
-    """The role's model: with its weights, or on the meta device."""
+    """Builds the role's model. Unless `load` is set, the model stays on the meta device."""
     head = head_of(role)
     if role.trainable and not role.head and head != "value":
         raise ArenoError(
@@ -88,7 +88,7 @@ def role_optimizer(role: ModelRole, actor: OptimizerConfig) -> OptimizerConfig:
 
 
 def check_role(role: ModelRole, source: Source, actor: Source, config: ArenoConfig) -> int:
-    """Refuses a role that cannot work, with no weights read, and gives its bytes on a rank."""
+    """Checks that a role can work, reading no weights, and returns its bytes on a rank."""
     if shares_base(role, source, actor, config):
         return 0
     model = build_role(role, source, config, Mesh.planned(config).tp, load=False)
@@ -104,7 +104,7 @@ def check_role(role: ModelRole, source: Source, actor: Source, config: ArenoConf
 
 
 def plan_worker(source: Source, config: ArenoConfig, available: int) -> MemoryPlan:
-    """Checks the model, its adapter and the layout, and sizes a rank. It reads no weights."""
+    """Checks the model, its adapter and the layout, and plans a rank's memory without weights."""
     model = build_skeleton(source, Mesh.planned(config).tp, Placement.of(config.runtime))
     choose_trained(model, source, config)
     return plan_memory(model, config, available)

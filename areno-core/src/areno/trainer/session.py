@@ -1,4 +1,4 @@
-"""A scope for rollouts that share settings and cached prefixes, with an endpoint for agents."""
+"""A session groups rollouts that share settings and a cache, and gives agents an endpoint."""
 
 import threading
 import warnings
@@ -19,7 +19,7 @@ from areno.trainer.driver import Driver
 
 
 class RolloutSession:
-    """Made by `Trainer.rollout_session`. Leaving it gives the cache's memory back."""
+    """`Trainer.rollout_session` makes a session. Leaving the session frees the cache's memory."""
 
     def __init__(
         self,
@@ -54,12 +54,12 @@ class RolloutSession:
         return self.base_url
 
     def finish_requests(self) -> None:
-        """The original's agents call it. No request waits for it."""
+        """Does nothing. The original AReno's agents call this, but no request waits for it."""
 
     def train_batch(
         self, trajectories: Any, reward_fn: Callable[[RewardRecord], float] | None = None
     ) -> AgentTrainBatch:
-        """What `run_agent` returned, as one row for each item, and one more for each fork."""
+        """Converts the result of `run_agent` to one row for each item, and one for each fork."""
         items = {(t.item.prompt_index, t.item.sample_index): t.item for t in turns_in(trajectories)}
         owned = claimed(self._episode.turns, claims_in(trajectories))
         batch, rewards = AgentTrainBatch(), []
@@ -110,7 +110,7 @@ class RolloutSession:
 
     @cached_property
     def _endpoint(self) -> tuple[str, str]:
-        """Started when first asked for: most sessions never need one."""
+        """Starts the proxy on first use, as few sessions need it. Returns its URL and key."""
         if not (self._has_proxy and self in self._open_sessions):
             raise ArenoError("Only an open session with proxy=True has an HTTP endpoint.")
         service, parser = self._driver.service, choose_parser(self._driver.chat.template)
@@ -118,7 +118,7 @@ class RolloutSession:
             service, self._driver.chat, parser, warnings.warn
         )
         self._stack.enter_context(closing(proxy))
-        # The caller's thread is the agent's, so the engine gets another.
+        # The agent runs on the caller's thread, so the engine gets a thread of its own.
         done = threading.Event()
         thread = threading.Thread(target=service.run, args=(done.is_set, True), daemon=True)
         thread.start()

@@ -1,4 +1,4 @@
-"""`Trainer` is the SDK's face of a model: it rolls out, scores, trains and saves."""
+"""`Trainer` is the SDK's interface to a model: it rolls out, scores, trains and saves."""
 
 import asyncio
 import random
@@ -214,9 +214,9 @@ class Trainer:
         self._driver.drop_role(name)
 
     def score_logprobs(self, role: str, token_rows: Sequence[ScoredRow]) -> list[list[float]]:
-        """Returns each token's log-prob given those before it, and 0 for the first token.
+        """Returns each token's log-prob given the tokens before it, and 0 for the first token.
 
-        Of a `TrainSequence`, only the trained tokens are scored, as they were sampled.
+        In a `TrainSequence`, only the trained tokens are scored, as they were sampled.
         """
         if not self._driver.gives_logprobs(role):
             raise ArenoError(f"The role '{role}' gives values or rewards, not log-probs.")
@@ -279,7 +279,7 @@ class Trainer:
         n_samples: int = 1,
         sampling_params: SamplingParams | None = None,
     ) -> list[RolloutResult]:
-        """Runs in a thread. Calls made at the same time take turns."""
+        """Runs `rollout_token_batch` in a thread. Concurrent calls take turns."""
 
         def roll_out() -> list[RolloutResult]:
             with self._one_rollout:
@@ -293,7 +293,7 @@ class Trainer:
 
 
 def trainer_for(driver: Driver) -> Trainer:
-    """Returns the SDK's face of a driver that a run has made."""
+    """Returns a `Trainer` that wraps the driver of a run."""
     trainer = Trainer(driver.config.world_size, driver.source.name, custom_config=driver.config)
     trainer._driver = driver
     return trainer

@@ -1,4 +1,4 @@
-"""One rank's slice of the models, with the executor and the learners that share it."""
+"""A worker holds one rank's shard of each model, and the executor and learners that use them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,7 +34,7 @@ _BUCKET_FLOATS = 16 << 20
 
 
 class Worker:
-    """Every rank of a crew is given each call, with the same arguments."""
+    """The driver calls a method on every rank of a process group, with the same arguments."""
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
@@ -100,13 +100,13 @@ class Worker:
         learner = self.learners[name]
         for row in rows if learner.model is not self.model else ():  # the driver checks the actor's
             learner.model.check_row(row)
-        if seed is not None:  # a loss that draws must draw alike on the ranks of one replica
+        if seed is not None:  # a random loss must get the same numbers on a replica's ranks
             seed_everything(seed + self.mesh.dp.rank)
         return learner.update(rows, loss_fn, mini_bs, default)
 
     @torch.no_grad()
     def relay_weights(self) -> None:
-        """From the ranks that train to those that only sample, many small tensors at a time."""
+        """Broadcasts the trained weights, in buckets, to the ranks that only sample."""
         relay = self.mesh.relay
         buckets: list[list[torch.Tensor]] = [[]]
         for parameter in self.learners["actor"].optimizer.parameters if relay.size > 1 else ():
@@ -130,14 +130,13 @@ class Worker:
             export_model(self.model, self._source, folder)
 
     def save_state(self, folder: Path) -> None:
-        from areno.learner.training_state import (
-            save_state,  # torch's module takes a second to import
-        )
+        # This import is late, because torch.distributed.checkpoint takes a second to import.
+        from areno.learner.training_state import save_state
 
         save_state(self.learners, self.mesh.process_group, folder / STATE_FOLDER)
 
     def restore(self, folder: Path) -> dict[str, int]:
-        """Goes back to what `save` and `save_state` wrote, and returns each role's updates."""
+        """Loads what `save` and `save_state` wrote, and returns each role's count of updates."""
         from areno.learner.training_state import load_state
 
         with self.mesh.process_group.sync_errors():
@@ -154,7 +153,7 @@ class Worker:
         return {name: learner.optimizer.steps for name, learner in self.learners.items()}
 
     def free(self) -> None:
-        """Frees the tensors now: a traceback may keep this object alive for long."""
+        """Frees the tensors at once, because a traceback may keep this worker alive for long."""
         self.executor.close()
         for learner in self.learners.values():
             learner.optimizer.discard_gradients()

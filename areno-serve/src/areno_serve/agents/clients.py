@@ -1,4 +1,4 @@
-"""The client that an agent is handed. Agents' processes import this, so it brings no torch."""
+"""This module builds an agent's client. Agents' processes import it, so it imports no torch."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,6 @@ def new_client(base_url: str, api_key: str, is_async: bool) -> openai.OpenAI | o
     return client(base_url=base_url, api_key=api_key, **options)
 
 
-# The library imports these on first use, which would otherwise be once in every episode.
+# `openai` imports these modules on first use, which would otherwise happen in every episode.
 with openai.OpenAI(base_url="http://127.0.0.1", api_key="none") as _client:
     _ = _client.chat.completions, _client.responses

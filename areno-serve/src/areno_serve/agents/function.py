@@ -1,4 +1,4 @@
-"""The user's agent function, in either of its two forms. This is what runs in its process."""
+"""This module calls the user's `run_episode` or `run_agent`, inside the agent's process."""
 
 import asyncio
 import inspect
@@ -46,13 +46,13 @@ class AgentFunction:
 
         self._new_client = new_client
 
-    def __call__(self, job: AgentTask) -> Any:
-        """The rewards that it gave, a batch's claims, or a `Failure`."""
+    def __call__(self, task: AgentTask) -> Any:
+        """Runs the agent, and returns its rewards, the turns that it claims, or a `Failure`."""
         try:
-            if isinstance(job.work, AgentBatch):
-                return claims_in(_finished(self._function(job.context, job.work)))
-            client = self._new_client(job.context.base_url, job.context.api_key, self._is_async)
-            return _rewards(_finished(self._function(job.work, client)))
+            if isinstance(task.work, AgentBatch):
+                return claims_in(_finished(self._function(task.context, task.work)))
+            client = self._new_client(task.context.base_url, task.context.api_key, self._is_async)
+            return _rewards(_finished(self._function(task.work, client)))
         except BaseException as error:
             detail = f"The agent failed:\n{user_traceback(error)}"
             return Failure("agent error", detail, type(error).__name__)

@@ -1,4 +1,4 @@
-"""Where episodes run: each in a process of its own, or for debugging, on a thread of this one."""
+"""A host runs each episode in a process of its own or, for debugging, on a thread of this one."""
 
 import ctypes
 import gc
@@ -25,7 +25,7 @@ from areno_serve.agents.function import AgentFunction, AgentTask
 _PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
 _SET_PARENT_DEATH_SIGNAL = 1  # Linux's prctl
 
-Report = Callable[[int, Any], None]  # a job's number and its outcome, from any thread
+Report = Callable[[int, Any], None]  # takes a task's number and its outcome, on any thread
 
 
 class ThreadHost:
@@ -35,20 +35,23 @@ class ThreadHost:
         self._agent, self._report = AgentFunction(target), report
         self.takes_batch = self._agent.takes_batch
 
-    def start(self, number: int, job: AgentTask) -> None:
-        own = pickle.loads(pickle.dumps(job))  # so that it cannot edit the dataset
+    def start(self, number: int, task: AgentTask) -> None:
+        own = pickle.loads(pickle.dumps(task))  # a copy, so the agent cannot edit the dataset
         threading.Thread(target=lambda: self._report(number, self._agent(own)), daemon=True).start()
 
     def stop(self, number: int) -> None:
-        """A thread cannot be killed. It ends when its next request is refused."""
+        """Does nothing, as a thread cannot be killed. The agent ends when a request is refused."""
 
     def close(self) -> None:
-        """Its threads do not outlive the program."""
+        """Does nothing, because daemon threads end with the program."""
 
 
 class ProcessHost:
-    """A nursery process imports the agent once, and forks for each episode. So an episode starts
-    in milliseconds, and can be killed with all that it started, at no cost to any other."""
+    """This host runs a fork server, which imports the agent once and forks for each episode.
+
+    An episode therefore starts in milliseconds. It can be killed together with every process that
+    it started, and no other episode is affected.
+    """
 
     can_kill = True
 
@@ -60,11 +63,13 @@ class ProcessHost:
                 f"The agent cannot be sent to another process: {error}. Make what it needs "
                 "inside the function, or set agent_in_process=True."
             ) from error
-        context = get_context("loky")  # it does not run the user's main script again
+        context = get_context("loky")  # loky does not run the user's main script again
         self._pipe, theirs = multiprocessing.Pipe()
         environment = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-        self._nursery = context.Process(target=_nurse, args=(theirs, agent), env=environment)
-        self._nursery.start()
+        self._fork_server = context.Process(
+            target=_run_fork_server, args=(theirs, agent), env=environment
+        )
+        self._fork_server.start()
         theirs.close()
         self._closing = False
         try:
@@ -72,15 +77,15 @@ class ProcessHost:
             if isinstance(greeting, ArenoError):
                 raise greeting
         except BaseException as error:
-            self._nursery.terminate()
+            self._fork_server.terminate()
             if isinstance(error, EOFError):
                 raise ArenoError("The agent's process died while loading it.") from None
             raise
         self.takes_batch = bool(greeting)
         threading.Thread(target=self._listen, args=(report,), daemon=True).start()
 
-    def start(self, number: int, job: AgentTask) -> None:
-        self._send((number, cloudpickle.dumps(job)))
+    def start(self, number: int, task: AgentTask) -> None:
+        self._send((number, cloudpickle.dumps(task)))
 
     def stop(self, number: int) -> None:
         self._send((number, None))
@@ -88,10 +93,10 @@ class ProcessHost:
     def close(self) -> None:
         self._closing = True
         self._send(None)
-        self._nursery.join()
+        self._fork_server.join()
 
     def _send(self, message: Any) -> None:
-        with suppress(OSError):  # `_listen` reports that it is gone
+        with suppress(OSError):  # `_listen` reports a fork server that has died
             self._pipe.send(message)
 
     def _listen(self, report: Report) -> None:
@@ -102,7 +107,7 @@ class ProcessHost:
             report(-1, ArenoError("The process that starts episodes died. Is memory short?"))
 
 
-def _nurse(pipe: Connection, pickled_agent: bytes) -> None:
+def _run_fork_server(pipe: Connection, pickled_agent: bytes) -> None:
     os.setpgid(0, 0)  # out of reach of the terminal's Ctrl-C
     os.dup2(2, 1)  # what agents print must not mix with results
     try:
@@ -112,7 +117,7 @@ def _nurse(pipe: Connection, pickled_agent: bytes) -> None:
         return
     pipe.send(agent.takes_batch)
     gc.freeze()  # or each child's collector would copy every page
-    children: dict[Any, tuple[int, int]] = {}  # a result's pipe -> the job's number, the process
+    children: dict[Any, tuple[int, int]] = {}  # result pipe -> (task number, pid)
 
     def end(results: Any, has_ended: bool = False) -> int:
         _, pid = children.pop(results)
@@ -140,22 +145,22 @@ def _nurse(pipe: Connection, pickled_agent: bytes) -> None:
                     elif ready is pipe:
                         if (message := pipe.recv()) is None:
                             return
-                        number, job = message
-                        if job:
-                            results, pid = _fork(agent, job, [pipe, *children])
+                        number, task = message
+                        if task:
+                            results, pid = _fork(agent, task, [pipe, *children])
                             children[results] = number, pid
                         for results in (
-                            [] if job else [r for r, c in children.items() if c[0] == number]
+                            [] if task else [r for r, c in children.items() if c[0] == number]
                         ):
                             end(results)
     finally:
-        _kill_descendants(os.getpid())  # also what the agent's file started when it was imported
+        _kill_descendants(os.getpid())  # including any that the agent's file started on import
         for results in list(children):
             end(results)
 
 
 def _kill_descendants(pid: int) -> None:
-    """Even those that left its process group."""
+    """Kills every descendant of `pid`, even one that has left its process group."""
     with suppress(psutil.NoSuchProcess):
         for process in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
@@ -169,11 +174,11 @@ def _outcome(results: Any) -> list[Any]:
 
 
 def _fork(
-    agent: AgentFunction, pickled_job: bytes, inherited: list[Connection]
+    agent: AgentFunction, pickled_task: bytes, inherited: list[Connection]
 ) -> tuple[Connection, int]:
     results, writer = multiprocessing.Pipe(duplex=False)
     if pid := os.fork():
-        with suppress(OSError):  # on both sides, since either may run first
+        with suppress(OSError):  # parent and child both set the group, since either may run first
             os.setpgid(pid, pid)
         writer.close()
         return results, pid
@@ -185,11 +190,11 @@ def _fork(
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         for connection in (results, *inherited):
             connection.close()
-        job = pickle.loads(pickled_job)
-        random.seed(job.seed)
+        task = pickle.loads(pickled_task)
+        random.seed(task.seed)
         if "numpy.random" in sys.modules:
-            sys.modules["numpy.random"].seed(job.seed % 2**32)
-        outcome = agent(job)
+            sys.modules["numpy.random"].seed(task.seed % 2**32)
+        outcome = agent(task)
         sys.stdout.flush()
         writer.send(outcome)
     finally:

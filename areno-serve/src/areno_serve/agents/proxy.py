@@ -1,4 +1,7 @@
-"""The server as training's endpoint: an API key is an episode, and every reply is recorded."""
+"""The proxy serves the model to agents in training.
+
+Each API key stands for one episode, and every reply is recorded as a turn of that episode.
+"""
 
 import asyncio
 import json
@@ -60,20 +63,23 @@ class Proxy:
 
 
 @dataclass(frozen=True)
-class _Said:
+class _PastTurn:
     turn: Turn
     prompt_text: str
 
 
 class _Agent(Caller):
+    """This caller samples with the run's settings, and records each reply in its episode."""
+
     overridden = frozenset({"min_p", "repetition_penalty", "reasoning_effort", "reasoning"})
 
     def __init__(self, model: Model, episode: Episode, notice: Callable[[str], None]) -> None:
         super().__init__(model, episode.params.max_new_tokens)
         self._episode, self._notice = episode, notice
-        self._said: dict[tuple[int, str], list[_Said]] = {}  # by the reply's place and its gist
+        # The key is a reply's index in its chat, and the reply's `_gist`.
+        self._past_turns: dict[tuple[int, str], list[_PastTurn]] = {}
         self._limit = min(model.service.longest_sequence, episode.params.max_context_len or 1 << 62)
-        self._asked = 0
+        self._turns_requested = 0
         self._lock = threading.Lock()
         ends = map(model.vocabulary.text_of, model.vocabulary.eos_ids)
         self._end_marker = re.compile("|".join(map(re.escape, ends)) or "(?!)")
@@ -94,8 +100,10 @@ class _Agent(Caller):
     def prompt(self, conversation: Conversation) -> PreparedPrompt:
         text, messages = self.model.render(conversation), conversation.messages
         replies = (i for i in reversed(range(len(messages))) if messages[i]["role"] == "assistant")
-        earlier = (said for i in replies for said in self._said.get((i, _gist(messages[i])), ()))
-        extended = (self._extend(said, conversation, text) for said in earlier)
+        earlier = (
+            past for i in replies for past in self._past_turns.get((i, _gist(messages[i])), ())
+        )
+        extended = (self._extend(past, conversation, text) for past in earlier)
         tokens = next(filter(None, extended), None)
         return (
             self.model.prompt(conversation, text, tokens)
@@ -103,27 +111,30 @@ class _Agent(Caller):
             else super().prompt(conversation)
         )
 
-    def _extend(self, said: _Said, conversation: Conversation, text: str) -> list[int] | None:
-        """That turn's own ids, then whatever follows its reply in `text`; None if `text` shows the
-        turn otherwise than it happened. How the template spaces the reply does not count."""
-        reply, sampled = said.turn.reply, said.turn.response.resp_tokens
-        seen = list(images_in(said.turn.messages))
+    def _extend(self, past: _PastTurn, conversation: Conversation, text: str) -> list[int] | None:
+        """Returns the token ids of the `past` turn, followed by those of the rest of `text`.
+
+        The result is None if `text` does not show the turn as it happened. The template's spacing
+        around the reply is ignored.
+        """
+        reply, sampled = past.turn.reply, past.turn.response.resp_tokens
+        seen = list(images_in(past.turn.messages))
         same_images = list(images_in(conversation.messages))[: len(seen)] == seen
-        if not (text.startswith(said.prompt_text) and same_images):
+        if not (text.startswith(past.prompt_text) and same_images):
             return None
-        # A reply may spell an end marker out, which ends nothing.
+        # A reply may contain an end marker as plain text, and such a marker does not end the turn.
         spelt = len(self._end_marker.findall(json.dumps(reply, ensure_ascii=False)))
-        ends = self._end_marker.finditer(text, len(said.prompt_text))
+        ends = self._end_marker.finditer(text, len(past.prompt_text))
         end = next(islice(ends, spelt, None), None)
         if (
             not end
-            or reply.get("reasoning_content", "") not in text[len(said.prompt_text) : end.start()]
+            or reply.get("reasoning_content", "") not in text[len(past.prompt_text) : end.start()]
         ):
             return None
         rest = self.model.encode(text[end.start() :], "messages")
         rest = self.model.with_images(rest, conversation, len(seen))
         has_ended = sampled[-1] in self.model.vocabulary.eos_ids
-        return said.turn.prompt_tokens + sampled + rest[has_ended:]
+        return past.turn.prompt_tokens + sampled + rest[has_ended:]
 
     def sampling(
         self, body: Body, max_tokens: int | None, prompt: PreparedPrompt
@@ -131,12 +142,12 @@ class _Agent(Caller):
         episode, own = self._episode, self._episode.params
         wanted = getattr(body, "n", 1)
         with self._lock:
-            if self._asked + wanted > (episode.max_turns or float("inf")):
+            if self._turns_requested + wanted > (episode.max_turns or float("inf")):
                 episode.overran = "turns"
                 raise ApiError(f"The episode has had its {episode.max_turns} turns (--max-turns).")
             if (room := self._limit - len(prompt.tokens)) < 1:
                 raise self.model.too_long(f"{len(prompt.tokens)} tokens", "messages", self._limit)
-            self._asked += wanted
+            self._turns_requested += wanted
             episode.overran, seed = None, episode.seed_for(prompt.tokens)
         if any(
             getattr(body, name) != getattr(own, name, None)
@@ -168,20 +179,23 @@ class _Agent(Caller):
         reply = turn(
             "assistant", choice.text(), reasoning_content=choice.text("reasoning"), tool_calls=calls
         )
-        asked = prompt.conversation or Conversation([turn("user", chat.decode(prompt.tokens))])
+        history = prompt.conversation or Conversation([turn("user", chat.decode(prompt.tokens))])
         record = Turn(
-            prompt.tokens, response, choice.in_call, asked.messages, reply, asked.shown_tools
+            prompt.tokens, response, choice.in_call, history.messages, reply, history.shown_tools
         )
         self._episode.turns.append(record)
-        self._episode.had_overlap |= self._episode.requests > 1 and self._asked > len(
+        self._episode.had_overlap |= self._episode.requests > 1 and self._turns_requested > len(
             self._episode.turns
         )
         if choice.finish_reason == "length" and len(prompt.tokens) + len(tokens) >= self._limit:
             self._episode.overran = "context"
-        # The agent saw neither a stop string nor a call too many, so its history lacks them.
+        # The agent never saw a stop string or a surplus tool call, so its history lacks them.
         if prompt.conversation and not choice.is_cut_short:
-            place = len(asked.messages), _gist(reply)
-            self._said[place] = [_Said(record, prompt.text), *self._said.get(place, ())]
+            place = len(history.messages), _gist(reply)
+            self._past_turns[place] = [
+                _PastTurn(record, prompt.text),
+                *self._past_turns.get(place, ()),
+            ]
 
     def extras(self, choice: Choice) -> dict[str, Any]:
         own = {

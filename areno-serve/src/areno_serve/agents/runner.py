@@ -1,4 +1,4 @@
-"""Plays episodes, a bounded number at a time, and ends those that overstay."""
+"""This module runs episodes, a bounded number at a time, and ends any that exceed a limit."""
 
 import itertools
 import queue
@@ -27,29 +27,29 @@ from areno_serve.agents.proxy import Proxy
 
 _DEFAULT_EPISODES = 128
 
-EpisodeId = tuple[int, int]  # a prompt's index and a sample's
+EpisodeId = tuple[int, int]  # (prompt index, sample index)
 
 
 @dataclass(frozen=True, eq=False)
 class EpisodeBatch:
-    """The episodes of one batch."""
+    """An `EpisodeBatch` holds what the episodes of one batch share."""
 
     batch: AgentBatch
     params: SamplingParams
     proxy: Proxy
-    ended: Callable[[int, int, EpisodeResult], None]  # with an episode's place
+    ended: Callable[[int, int, EpisodeResult], None]  # takes the two indices and the result
 
 
 @dataclass(frozen=True)
 class _Running:
     episodes: EpisodeBatch
-    place: EpisodeId | None  # None: it is the whole batch's
+    place: EpisodeId | None  # None if one `run_agent` call has the whole batch
     episode: Episode
     key: str
 
 
 class EpisodeRunner:
-    """This is core's `AgentRunner`. It starts the proxy when the first episode needs it."""
+    """This class implements core's `AgentRunner`. It starts the proxy for the first episode."""
 
     def __init__(
         self, settings: SamplingSettings, chat: Chat, notice: Callable[[str], None]
@@ -98,7 +98,7 @@ class EpisodeRunner:
             episodes.proxy.dismiss(self._running.pop(number).key)
 
     def poll(self) -> None:
-        """Takes in the episodes that have ended, ends those that overstay, and starts others."""
+        """Collects finished episodes, stops any that exceed a limit, and starts waiting ones."""
         while not self._reports.empty():
             number, result = self._reports.get()
             if isinstance(result, ArenoError):
@@ -156,7 +156,7 @@ _NO_TURNS = Failure("agent error", "The agent got no reply from the model. Does 
 
 def _outcome(episode: Episode, result: Any) -> EpisodeResult:
     turns = list(episode.turns)
-    # Some frameworks raise at a reply that was cut off. That is a limit's doing, and no crash.
+    # Some frameworks raise at a reply that was cut off. That counts as truncation, not a crash.
     was_cut = isinstance(result, Failure) and turns and turns[-1].response.finish_reason == "length"
     if turns and (episode.overran or (was_cut and result.error_type in _CUT_OFF_ERRORS)):
         return EpisodeResult(turns, truncated=True)

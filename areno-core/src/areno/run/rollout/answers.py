@@ -1,4 +1,4 @@
-"""Makes what rewards are given, from one prompt's sampled answers."""
+"""This module builds the records that reward functions receive from a prompt's answers."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -24,7 +24,7 @@ class AnswerRecords:
         responses: Sequence[RolloutSequence],
         metadata: Callable[[int], dict[str, int]],
     ) -> Iterator[RewardRecord]:
-        """`metadata` takes a response's index."""
+        """Yields a record for each response. `metadata` is called with the response's index."""
         row, prompt = example.row, ids_of(example.prompt_tokens)
         is_open = opens_reasoning(self._chat.decode(prompt[-_MARKER_TOKENS:]), self._markers)
         for index, response in enumerate(responses):
@@ -45,7 +45,7 @@ class AnswerRecords:
             )
 
     def _reply(self, completion: str, text: str, is_open: bool) -> str:
-        """`text` has no special tokens, and the markers may be such."""
+        """Returns the reply without reasoning. `text` lacks markers that are special tokens."""
         reply, end = reply_in(completion, self._markers, is_open), self._markers[1]
         if end in completion and end not in text:
             return self._chat.decode(self._chat.encode(reply), skip_special_tokens=True).strip()

@@ -1,4 +1,4 @@
-"""Samples by running an agent."""
+"""This module samples episodes by running an agent."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ class EpisodeSampler(Sampler):
 
     def finish(self, batch: RolloutBatch) -> list[Sample]:
         samples = super().finish(batch)
-        # So that running into a limit never beats finishing, whatever the rewards' scale.
+        # Running into a limit must never score above finishing, whatever the rewards' scale.
         lowest = min([0.0, *(sample.reward for sample in samples if sample.scored)])
         cut = lowest if self._truncated_reward is None else self._truncated_reward
         return [replace(s, reward=cut) if s.overran and batch.sources else s for s in samples]

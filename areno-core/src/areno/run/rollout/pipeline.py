@@ -1,4 +1,4 @@
-"""Decides when each batch is sampled: in its own step, or up to --max-staleness steps before."""
+"""The pipeline samples each batch in its own step, or up to --max-staleness steps earlier."""
 
 import math
 import random
@@ -12,7 +12,7 @@ from areno.run.rollout.sampling import RolloutBatch, Sampler
 
 
 class Seeds:
-    """One seed for each rollout of a run. How many were drawn is all the state there is."""
+    """`Seeds` gives one seed to each rollout of a run. The count drawn is its only state."""
 
     def __init__(self, seed: int, drawn: int = 0) -> None:
         self.drawn = 0
@@ -26,13 +26,13 @@ class Seeds:
 
 
 class Pipeline:
-    """Batches are trained on in the order that they were taken. So no sample is older than the
-    limit, none is dropped for being slow, and resuming only samples those ahead again."""
+    """A pipeline keeps batches in the order that they were taken. So no sample is staler than the
+    limit, none is dropped for being slow, and a resume resamples only the batches ahead."""
 
     def __init__(self, sampler: Sampler, config: RunConfig, rollouts_drawn: int) -> None:
         self.sampler, self.seeds = sampler, Seeds(config.seed, rollouts_drawn)
         self._config = config
-        self._ahead: dict[int, RolloutBatch] = {}  # by the identity of its list of examples
+        self._ahead: dict[int, RolloutBatch] = {}  # keyed by the id() of the list of examples
 
     def for_training(
         self, examples: Sequence[Example], step: int, queue: BatchQueue

@@ -1,4 +1,4 @@
-"""Gives samples their rewards, and watches how many get none."""
+"""The reward manager gives samples their rewards, and watches how many get none."""
 
 import math
 from collections import Counter, deque
@@ -13,18 +13,18 @@ from areno.rewards.scorer import Score, Scorer
 from areno.run.rollout.samples import Sample
 from areno.trainer.driver import Driver
 
-# The rewards are judged on at least this many of the latest groups.
-_GROUPS_TO_JUDGE = 16
+# The share of unscored samples is measured over at least this many of the latest groups.
+_RECENT_GROUPS = 16
 _MOST_WARNINGS = 10
 
 
 @dataclass(frozen=True)
 class RewardSources:
-    """What a reward is the sum of."""
+    """A sample's reward is the sum of the terms from these sources."""
 
     scorer: Scorer | None = None
-    model_chat: Chat | None = None  # it renders samples for the reward model, if there is one
-    agents_own: bool = False  # what the agent returns
+    model_chat: Chat | None = None  # renders samples for the reward model, if there is one
+    agents_own: bool = False  # whether the agent's return value is a term
 
     def __bool__(self) -> bool:
         return bool(self.scorer or self.model_chat or self.agents_own)
@@ -55,7 +55,7 @@ class RewardManager:
 
     def note(self, groups: Sequence[list[Sample]]) -> None:
         self._latest += groups
-        while len(self._latest) > max(len(groups), _GROUPS_TO_JUDGE):
+        while len(self._latest) > max(len(groups), _RECENT_GROUPS):
             self._latest.popleft()
         for sample in (sample for group in groups for sample in group):
             if failure := sample.failure:
@@ -67,10 +67,11 @@ class RewardManager:
                 self._reported.add(kind)
 
     def check_mostly_scored(self, at_end: bool = False) -> None:
-        """Too few groups say little, until there will be no more."""
+        """Raises if most of the recent samples have no score. A few groups say little, so the
+        check waits for more unless the run is `at_end`."""
         samples = [sample for group in self._latest for sample in group]
         failed = [(sample.example.place, sample.failure) for sample in samples if sample.failure]
-        if 2 * len(failed) > len(samples) and (at_end or 2 * len(self._latest) >= _GROUPS_TO_JUDGE):
+        if 2 * len(failed) > len(samples) and (at_end or 2 * len(self._latest) >= _RECENT_GROUPS):
             usual = Counter(failure.cause for _, failure in failed).most_common(1)[0][0]
             place, failure = next(each for each in reversed(failed) if each[1].cause == usual)
             raise ArenoError(

@@ -1,4 +1,4 @@
-"""A scored answer or episode, and the metrics of many."""
+"""A `Sample` is a scored answer or episode. This module also computes the metrics of samples."""
 
 import math
 from collections import Counter
@@ -21,11 +21,11 @@ from areno.run.data import Example
 class Sample:
     example: Example
     group: int  # the same for the samples of one prompt
-    response: RolloutSequence  # of an episode, every turn's in order
+    response: RolloutSequence  # for an episode, every turn's response in order
     reward: float = math.nan  # NaN if it got no score
     rewards: dict[str, float] = field(default_factory=dict)  # each term, before its weight
     failure: Failure | None = None
-    turns: Sequence[Turn] | None = None  # an agent's
+    turns: Sequence[Turn] | None = None  # set only for an agent's episode
     turn_rewards: Sequence[float] = ()  # the part of `reward` that each turn earned
     overran: bool = False  # the episode ran into its limit on turns or context
 
@@ -49,7 +49,8 @@ class Sample:
 
     @property
     def token_rewards(self) -> list[float]:
-        """For each response token. A turn's is on its last token, and the rest on the very last."""
+        """Returns each response token's reward. A turn's reward is on its last token, and the
+        rest of `reward` is on the response's last token."""
         rewards = [0.0] * len(self.response.resp_tokens)
         for end, reward in zip(accumulate(self.turn_lengths), self.turn_rewards, strict=False):
             rewards[end - 1] = reward
@@ -57,7 +58,7 @@ class Sample:
         return rewards
 
     def to_train(self, advantage: float | Sequence[float] = 0.0) -> TrainSequence:
-        """`advantage` is one number, or one for each response token."""
+        """Returns a training row. `advantage` is one number, or one for each response token."""
         if self.turns is None:
             return TrainSequence.from_rollout(self.example.prompt_tokens, self.response, advantage)
         row = as_row(self.turns)
@@ -66,7 +67,7 @@ class Sample:
         return row
 
     def summary(self, chat: Chat) -> dict[str, Any]:
-        """As samples.jsonl has it."""
+        """Returns this sample's entry in samples.jsonl."""
         summary = {
             "group": self.group,
             "row": self.example.index,
@@ -98,7 +99,7 @@ def sample_metrics(samples: Sequence[Sample], prefix: str, rewarded: bool) -> di
         "response_length": len(logprobs) / len(samples),
         "truncated_frac": fmean(sample.response.finish_reason == "length" for sample in samples),
     }
-    if prefix == "rollout" and logprobs:  # greedy tokens estimate nothing
+    if prefix == "rollout" and logprobs:  # greedy tokens give no estimate of the entropy
         metrics["entropy"] = -fmean(logprobs)
     causes = Counter(sample.failure.cause for sample in samples if sample.failure)
     if samples[0].turns is not None:

@@ -1,4 +1,4 @@
-"""Rolls examples out, as single answers or as an agent's episodes, and has them scored."""
+"""A sampler rolls examples out, as single answers or an agent's episodes, and has them scored."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -22,11 +22,11 @@ MADE_UP_ANSWER = "The answer is 1."
 
 @dataclass(eq=False)
 class RolloutBatch:
-    """Examples being sampled. A group's scoring starts as it ends, while the others go on."""
+    """A batch holds examples being sampled. Each group is scored as soon as it has finished."""
 
     examples: Sequence[Example]
     sources: RewardSources
-    # For each group that has ended, by its index: a function that waits for its scored samples.
+    # This maps a finished group's index to a function that waits for its scored samples.
     scoring: dict[int, Callable[[], list[Sample]]] = field(default_factory=dict)
 
 
@@ -41,12 +41,9 @@ class Sampler(ABC):
     ) -> None:
         self.chat, self.reward_manager = chat, RewardManager(driver, notice)
         self.rewarded = bool(sources)
-        self.metadata: dict[str, int] = {}  # for every record
+        self.metadata: dict[str, int] = {}  # added to every reward record
         self._driver, self._notice = driver, notice
-        self._sources = {
-            False: sources,
-            True: eval_sources or sources,
-        }  # by whether the rows are held out
+        self._sources = {False: sources, True: eval_sources or sources}  # keyed by `held_out`
 
     def begin(
         self,
@@ -59,7 +56,7 @@ class Sampler(ABC):
         return batch
 
     def advance(self) -> None:
-        """Moves every batch that has begun along a little."""
+        """Runs one engine step for the batches in flight, and starts scoring finished groups."""
         self._driver.service.step()
         self._collect()
 
@@ -105,7 +102,7 @@ class AnswerSampler(Sampler):
     def try_reward(
         self, examples: Sequence[Example], n_samples: int, held_out: bool = False
     ) -> Score:
-        """Scores a made-up answer, so that a broken function shows before the model loads."""
+        """Scores a made-up answer, so that a broken reward is found before the model loads."""
         if (scorer := self._sources[held_out].scorer) is None:
             return Score()
         tokens = self.chat.encode(MADE_UP_ANSWER)
