@@ -1,1 +1,1 @@
-"""Agents: running them contained, and recording exactly the tokens that they were given."""
+"""This package records agents' episodes, with the exact tokens that the model saw and sampled."""

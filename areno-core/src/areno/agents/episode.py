@@ -1,4 +1,4 @@
-"""What one run of an agent asked and was given. The proxy writes it, and training reads it."""
+"""An episode records one agent run's requests and replies. The proxy writes it for training."""
 
 import random
 import time
@@ -19,13 +19,13 @@ Message = dict[str, Any]
 class Turn:
     prompt_tokens: list[int]
     response: RolloutSequence
-    in_call: list[bool]  # for each response token: it is part of a tool call
-    messages: list[Message]  # as they were asked
+    in_call: list[bool]  # whether each response token is part of a tool call
+    messages: list[Message]  # as the request gave them
     reply: Message
     tools: list[dict[str, Any]]
 
     def trained(self, text: bool = True, calls: bool = True) -> list[bool]:
-        """A token that a grammar forced was never the model's choice."""
+        """Returns the response's loss mask. A token that a grammar forced is never trained on."""
         forced = (draw.forced for draw in self.response.draws)
         pairs = zip(forced, self.in_call, strict=True)
         return [not is_forced and (calls if in_call else text) for is_forced, in_call in pairs]
@@ -39,24 +39,24 @@ class Episode:
         is_shared: bool = False,
         request_timeout_s: float | None = None,
     ) -> None:
-        """A shared one takes the requests of many, and `max_turns` is for them all."""
+        """Starts an episode. A shared one serves many samples, and `max_turns` covers them all."""
         self.params, self.max_turns, self.is_shared = params, max_turns, is_shared
         self.request_timeout_s = request_timeout_s
         self.turns: list[Turn] = []
         self.overran: str | None = None  # the limit that refused its latest request
-        self.had_overlap = False  # then the order of its turns is only that of their ends
-        self._asked: Counter[int] = Counter()
+        self.had_overlap = False  # requests overlapped, so `turns` is in order of completion
+        self._prompt_counts: Counter[int] = Counter()
         self.requests = 0
-        self._clock = 0.0, time.monotonic()  # seconds so far, and since when it is running
+        self._clock = 0.0, time.monotonic()  # (seconds so far, when the clock last resumed)
 
     def seed_for(self, prompt: Sequence[int]) -> int:
-        """It follows from the prompt, so the order in which requests arrive changes nothing."""
-        self._asked[key := hash(tuple(prompt))] += 1
-        return random.Random(f"{self.params.seed} {key} {self._asked[key]}").getrandbits(64)
+        """Derives a seed from `prompt`, so the order in which requests arrive has no effect."""
+        self._prompt_counts[key := hash(tuple(prompt))] += 1
+        return random.Random(f"{self.params.seed} {key} {self._prompt_counts[key]}").getrandbits(64)
 
     @property
     def own_seconds(self) -> float:
-        """Time spent on anything but waiting for the model."""
+        """Returns the time that the agent has spent on anything but waiting for the model."""
         so_far, since = self._clock
         return so_far + (0 if self.requests else time.monotonic() - since)
 
@@ -74,7 +74,7 @@ class Episode:
 @dataclass(frozen=True)
 class EpisodeResult:
     turns: Sequence[Turn]
-    rewards: float | list[float] | None = None  # the agent's own: in all, or for each turn
+    rewards: float | list[float] | None = None  # from the agent: a total, or one per turn
     truncated: bool = False
     failure: Failure | None = None
 
@@ -111,8 +111,8 @@ def join_responses(turns: Sequence[Turn]) -> RolloutSequence:
 
 
 def as_row(turns: Sequence[Turn], text: bool = True, calls: bool = True) -> TrainSequence:
-    """The turns in order. One that does not extend the last restarts the context, and there what
-    it shares with earlier turns is prompt: so each sampled token is trained once."""
+    """Joins `turns` into one training row. A turn that does not extend the last restarts the
+    context, with any repeated tokens as prompt, so that each sampled token is trained once."""
     row, start = TrainSequence(), 0
     for turn in turns:
         known = len(row.tokens) - start

@@ -1,4 +1,4 @@
-"""An episode's turns as rewards and people read them."""
+"""This module turns an episode into a record for reward functions, and into text for people."""
 
 import json
 from collections import defaultdict
@@ -15,7 +15,7 @@ from areno.rewards.record import RewardEvent, RewardRecord
 
 
 def claimed(turns: Sequence[Turn], claims: Iterable[Claim]) -> dict[tuple[int, int], list[Turn]]:
-    """Shares a batch's turns out among the items that claim them. Each goes to one only."""
+    """Assigns a batch's turns to the samples that claim them. A turn goes to one sample only."""
     free = defaultdict(list)
     for turn in turns:
         free[tuple(turn.response.resp_tokens), tuple(turn.response.resp_logprobs)].append(turn)
@@ -31,14 +31,14 @@ def claimed(turns: Sequence[Turn], claims: Iterable[Claim]) -> dict[tuple[int, i
 
 
 def messages_of(turns: Sequence[Turn]) -> list[Message]:
-    """Everything said, in order. Where history was rewritten, what changed is said again."""
+    """Returns all the messages in order. Rewritten history is repeated from where it changed."""
     messages: list[Message] = []
     chats: list[list[Any]] = []
     for turn in turns:
-        asked = [*map(_gist, turn.messages)]
-        known = max((shared_length(chat, asked) for chat in chats), default=0)
+        sent = [*map(_gist, turn.messages)]
+        known = max((shared_length(chat, sent) for chat in chats), default=0)
         messages += [*turn.messages[known:], turn.reply]
-        chats.append([*asked, _gist(turn.reply)])
+        chats.append([*sent, _gist(turn.reply)])
     return messages
 
 
@@ -108,7 +108,7 @@ def record_of(
 
 
 def marked_text(turns: Sequence[Turn], chat: Chat) -> list[list[tuple[str, bool]]]:
-    """Each context as stretches of text, trained or not, less the start it shares with the last."""
+    """Returns each context as (text, is trained) spans, less any prefix shared with the last."""
     row, contexts = as_row(turns), []
     previous: list[int] = []
     for start, end in row.spans if turns else ():

@@ -1,4 +1,4 @@
-"""The types of the original's agents, which get a whole batch and say which turns are whose."""
+"""These types serve the original AReno's agents, which take a batch and return its turns."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -70,7 +70,8 @@ class AgentTrajectory:
 
 @dataclass(frozen=True)
 class LossMaskPolicy:
-    """Only what the model sampled has a log-prob to train on, so only the first two can change."""
+    """A policy selects the tokens to train on. Only sampled tokens have log-probs, so only the
+    first two fields can change."""
 
     assistant_text: bool = True
     assistant_tool_calls: bool = True
@@ -104,7 +105,7 @@ class AgentTrainBatch:
 
 @dataclass(frozen=True)
 class AgentContext:
-    """`ctx`, in an agent's own process."""
+    """An `AgentContext` is the `ctx` that an agent gets in its own process."""
 
     base_url: str
     api_key: str
@@ -114,10 +115,10 @@ class AgentContext:
         return self.base_url
 
     def finish_requests(self) -> None:
-        """The original's agents call it. No request waits for it."""
+        """Does nothing. The original AReno's agents call this, but no request waits for it."""
 
 
-# The prompt's index, the sample's index, and the tokens and log-probs of one reply to it.
+# A claim holds a prompt's index, a sample's index, and the tokens and log-probs of one reply.
 Claim = tuple[int, int, list[int], list[float]]
 
 

@@ -1,4 +1,4 @@
-"""Values of settings that several commands have. Listing commands imports no pydantic for them."""
+"""Commands share these choices, which live here so that listing commands imports no pydantic."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""The SDK's settings."""
+"""This module defines the settings that the SDK takes."""
 
 import math
 import warnings
@@ -25,7 +25,7 @@ _WITHOUT_EFFECT = {
 
 
 class FrozenConfig(BaseModel):
-    """Frozen, and an unknown key is an error that suggests a known one."""
+    """A `FrozenConfig` is immutable, and refuses an unknown key with a suggestion."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -61,7 +61,7 @@ class OptimizerConfig(FrozenConfig):
 
 
 class RuntimeConfig(FrozenConfig):
-    """None means: work it out from the memory that is there."""
+    """These settings tune the runtime. One left as None is derived from the available memory."""
 
     device: Device = "auto"
     dtype: Precision = "auto"
@@ -74,7 +74,7 @@ class RuntimeConfig(FrozenConfig):
 
 
 class LoraConfig(FrozenConfig):
-    """New adapters of `rank`, or the saved ones at `adapter_path`."""
+    """A `LoraConfig` describes new adapters of `rank`, or the saved ones at `adapter_path`."""
 
     rank: int | None = Field(None, ge=1)
     alpha: float = Field(16.0, gt=0)
@@ -95,7 +95,7 @@ class ModelRole:
     """A role is a model beside the actor. Its `head` says what it gives for each token.
 
     An "lm" head gives log-probs, and a "value" head gives numbers for the actor's tokens. A
-    "reward" head is a sequence classifier's, with its own tokenizer. With none, the name decides.
+    "reward" head is a sequence classifier's, with its own tokenizer. By default, the name decides.
     """
 
     name: str
@@ -106,7 +106,7 @@ class ModelRole:
 
 
 class ParallelConfig(FrozenConfig):
-    """The ranks' jobs. Rank 0 drives generation, so any ranks that only sample come first."""
+    """These settings lay out the ranks. Rank 0 drives generation, so rollout ranks come first."""
 
     world_size: int = Field(1, ge=1)
     tp_size: int = Field(1, ge=1)
@@ -114,7 +114,7 @@ class ParallelConfig(FrozenConfig):
     worker_timeout_s: float = Field(120.0, gt=0)
 
     def check_sizes(self) -> None:
-        """Refuses sizes that do not fit together. A `Trainer` is given the world's size late."""
+        """Refuses sizes that conflict. This runs late, once `Trainer` has set `world_size`."""
         if self.rollout_devices >= self.world_size:
             raise ArenoError("--rollout-devices must leave some of --world-size for training.")
         common = math.gcd(self.world_size, self.rollout_devices)
@@ -137,7 +137,7 @@ class ParallelConfig(FrozenConfig):
 
     @property
     def replicas(self) -> int:
-        """Copies of the model that train."""
+        """Returns the number of data-parallel replicas that train."""
         return len(self.trainers) // self.tp_size
 
 
@@ -170,6 +170,6 @@ class ArenoConfig(ParallelConfig):
 
 
 class InferenceConfig(ArenoConfig):
-    """For a model that never trains, so that no memory is set aside for that."""
+    """This config is for a model that never trains, so no memory is reserved for training."""
 
     trains: ClassVar[bool] = False

@@ -1,4 +1,4 @@
-"""Where a model computes and in what precision, and moving tensors there without waiting."""
+"""This module chooses a model's device and precision, and moves tensors without blocking."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -60,13 +60,14 @@ def choose_device(wanted: str) -> torch.device:
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A list, an array or a host tensor. A plain copy would wait for all the device's work."""
+    """Copies a list, array or host tensor to `device`. A plain copy would wait for queued work."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor if device == HOST else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def download(tensors: Mapping[str, Tensor]) -> Callable[[], Mapping[str, Tensor]]:
-    """Starts the copies. The result waits for them, and not for work that was queued later."""
+    """Starts copying `tensors` to the host. The returned function waits for the copies, and not for
+    work that was queued later."""
     device = next(iter(tensors.values())).device
     if device == HOST:
         return lambda: tensors
@@ -74,15 +75,15 @@ def download(tensors: Mapping[str, Tensor]) -> Callable[[], Mapping[str, Tensor]
     done = torch.get_device_module(device).Event()
     done.record()
 
-    def arrival() -> Mapping[str, Tensor]:
+    def wait() -> Mapping[str, Tensor]:
         done.synchronize()
         return copies
 
-    return arrival
+    return wait
 
 
 def large_block(size: int, device: torch.device) -> Tensor:
-    """Uninitialised bytes. On a CPU, NumPy asks the system for large pages, and torch does not."""
+    """Allocates `size` uninitialised bytes. On a CPU, NumPy gets huge pages and torch does not."""
     if device != HOST:
         return torch.empty(size, dtype=torch.uint8, device=device)
     block = numpy.empty(size + ALIGNMENT, numpy.uint8)
@@ -90,7 +91,7 @@ def large_block(size: int, device: torch.device) -> Tensor:
 
 
 def free_bytes(device: torch.device) -> int:
-    """Of a GPU, within any `set_per_process_memory_fraction`."""
+    """Returns a GPU's free memory, within any limit set by `set_per_process_memory_fraction`."""
     release_memory(device)
     runtime = torch.get_device_module(device)
     free, total = runtime.mem_get_info(device)
@@ -99,14 +100,15 @@ def free_bytes(device: torch.device) -> int:
 
 
 def release_memory(device: torch.device) -> None:
-    """Or torch would cut the cache's block up for training, and never get it back whole."""
+    """Frees torch's cached GPU memory, or training would fragment the KV cache's block for good."""
     if device != HOST:
         torch.get_device_module(device).empty_cache()
 
 
 @contextmanager
 def explain_oom(advice: str, is_shared: bool = False) -> Iterator[None]:
-    """`is_shared`: other ranks wait in a collective, so the error has to end them all."""
+    """Adds `advice` to an out-of-memory error. With `is_shared`, other ranks are waiting in a
+    collective, so the error keeps its type and ends them all."""
     try:
         yield
     except torch.OutOfMemoryError as error:

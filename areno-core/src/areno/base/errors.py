@@ -1,4 +1,4 @@
-"""The error that users can act on, and the wording that such errors share."""
+"""This module defines the error that users can act on, and helpers that word its messages."""
 
 import difflib
 import importlib
@@ -7,18 +7,19 @@ from typing import Any
 
 
 class ArenoError(ValueError):
-    """Bad input or a missing piece. The message says what to do; the CLI prints it alone."""
+    """An `ArenoError` reports bad input or a missing dependency. Its message says what to do next,
+    and the CLI prints the message without a traceback."""
 
 
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence naming the closest of `known`, with a leading space; empty if none is close."""
+    """Returns " Did you mean ...?" with the closest of `known` to `name`, or "" if none is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     close = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=cutoff)
     return f" Did you mean '{by_lower_case[close[0]]}'?" if close else ""
 
 
 class MissingExtra(ArenoError):
-    """No fault of the install, until a run needs the library."""
+    """An optional library is not installed, which is a problem only for a run that needs it."""
 
 
 def import_extra(name: str, needed_by: str) -> Any:

@@ -1,4 +1,4 @@
-"""The hubs that models and datasets come from. One never stands in for the other."""
+"""This module fetches models and datasets from a hub. It never falls back to another hub."""
 
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,7 +9,8 @@ from areno.base.errors import ArenoError, import_extra
 
 
 def download_model(name: str, hub: Hub, patterns: list[str], beside: Path | None = None) -> Path:
-    """The folder with the model's files that match. `beside` is an earlier download of it."""
+    """Downloads the files that match `patterns`, at the revision of the earlier download `beside`
+    if there is one, and returns their folder."""
     if hub == "modelscope":
         return _from_modelscope(name, repo_type="model", allow_patterns=patterns)
     from huggingface_hub import snapshot_download
@@ -25,7 +26,7 @@ def download_model(name: str, hub: Hub, patterns: list[str], beside: Path | None
 
 
 def find_dataset(name: str, hub: Hub) -> str:
-    """What to give `datasets.load_dataset`."""
+    """Returns the id or folder that `datasets.load_dataset` takes for the dataset `name`."""
     if hub == "modelscope":
         return str(_from_modelscope(name, repo_type="dataset"))
     if "/" in name:

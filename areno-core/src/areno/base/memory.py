@@ -1,17 +1,17 @@
-"""How much memory this process may still take."""
+"""This module works out how much host memory this process may still allocate."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-# Under each cgroup version's mount: the limit, the usage, and the usage that can be reclaimed.
+# Each names a cgroup version's mount, limit file, usage file and statistic of reclaimable usage.
 _CGROUP_V2 = "", "memory.max", "memory.current", "inactive_file"
 _CGROUP_V1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """The machine's available memory, or less where a container or a job sets a limit."""
+    """Returns the machine's available memory, or less where a cgroup sets a limit."""
     return min([psutil.virtual_memory().available, *_cgroup_headroom(root)])
 
 

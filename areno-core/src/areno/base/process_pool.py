@@ -1,4 +1,4 @@
-"""Worker processes for users' code, which may hang, crash or take signals for itself."""
+"""A process pool isolates users' code, which may hang, crash or install signal handlers."""
 
 import os
 import queue
@@ -20,10 +20,10 @@ class ProcessDied(Exception):
 
 
 class ProcessPool(Generic[H]):
-    """Each worker holds what `build()` gave in it. One that overruns or dies is replaced.
+    """Each worker process holds the result of `build()`, and is replaced if it times out or dies.
 
-    A worker is a pool of one, because a pool can only be killed whole. Workers start when they
-    are first needed.
+    Each worker is an executor of its own, because an executor can only be killed whole. Workers
+    start when they are first needed.
     """
 
     def __init__(self, size: int, build: Callable[[], H]) -> None:
@@ -34,9 +34,9 @@ class ProcessPool(Generic[H]):
         self._lock = threading.Lock()
         self._closed = False
 
-    def submit(self, job: Callable[[], T]) -> Future[T]:
-        """Runs `job`, which may `call`, as soon as a worker is free for it."""
-        return self._threads.submit(job)
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        """Runs `task` on a thread as soon as a worker is free. The task may use `call`."""
+        return self._threads.submit(task)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -47,14 +47,14 @@ class ProcessPool(Generic[H]):
         self._threads.shutdown()
 
     def call(self, function: Callable[[H], T], timeout: float | None = None) -> T:
-        """Calls `function` on the object in a process. Raises `TimeoutError` or `ProcessDied`."""
+        """Calls `function` on a worker's object. Raises `TimeoutError` or `ProcessDied`."""
         try:
             process, fresh = self._idle.get_nowait(), False
         except queue.Empty:
             process, fresh = self._start(), True
         try:
             if fresh:
-                process.submit(_adopt, self._build).result()
+                process.submit(_initialise, self._build).result()
             result = process.submit(_call, function).result(timeout)
         except BaseException as error:
             self._kill(process)
@@ -68,7 +68,7 @@ class ProcessPool(Generic[H]):
         with self._lock:
             if self._closed:
                 raise ProcessDied("The workers were closed.")
-            # The cores are the model's.
+            # A worker gets one thread, to leave the cores to the model.
             environment = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
             process = ProcessPoolExecutor(
                 1, initializer=detach, initargs=(os.getpid(),), env=environment
@@ -77,14 +77,14 @@ class ProcessPool(Generic[H]):
             return process
 
     def _kill(self, process: ProcessPoolExecutor) -> None:
-        with suppress(KeyError):  # `close` and its driver may both get here
+        with suppress(KeyError):  # `close` and a failing `call` may both get here
             self._alive.remove(process)
             process.shutdown(kill_workers=True)
 
 
 def detach(parent: int) -> None:
-    """Makes this process deaf to the terminal's Ctrl-C, and ends it and its children with
-    `parent`, even if that is killed outright."""
+    """Shields this process from the terminal's Ctrl-C, and ends it and its children when `parent`
+    ends, even if `parent` is killed outright."""
     os.setsid()
     os.dup2(2, 1)  # what user code prints must not mix with results
 
@@ -99,7 +99,7 @@ def detach(parent: int) -> None:
 _held: Any = None
 
 
-def _adopt(build: Callable[[], Any]) -> None:
+def _initialise(build: Callable[[], Any]) -> None:
     global _held
     _held = build()
 

@@ -1,4 +1,4 @@
-"""The formats of a run's settings and logs, and reading them back."""
+"""This module defines the formats of a run's settings and logs, and reads them back."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -16,11 +16,11 @@ Line = dict[str, Any]
 
 
 class SettingsHeader(TypedDict):
-    """What the settings file holds beside the settings."""
+    """The settings file holds these keys in addition to the settings."""
 
     format_version: int
-    id: str  # the run's, for trackers
-    directory: str  # paths are relative to it
+    id: str  # identifies the run to trackers
+    directory: str  # the folder that paths are relative to
     given: list[str]  # the keys that were not left to their defaults
     inputs: Mapping[str, int]  # checksums of the model, the template and the rows
 
@@ -43,13 +43,13 @@ def refuse_newer(version: int, what: object) -> None:
 
 
 def given_settings(path: Path) -> tuple[dict[str, Any], Path]:
-    """The settings that a run was given, and the folder that their paths are relative to."""
+    """Returns the settings that a run was given, and the folder that their paths start from."""
     settings = read_settings(path)
     return {key: settings[key] for key in settings["given"]}, Path(settings["directory"])
 
 
 def read_lines(path: Path) -> Iterator[tuple[Line, int]]:
-    """Each line and its size in bytes, up to one that a crash left unfinished."""
+    """Yields each line of a log with its size in bytes, up to one that a crash left unfinished."""
     if not path.is_file():
         return
     with path.open("rb") as file:

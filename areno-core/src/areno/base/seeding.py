@@ -1,4 +1,4 @@
-"""Seeds the global generators, which users' losses and advantages may draw from."""
+"""This module seeds the global generators, which users' losses and advantages may draw from."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""Stopping on request, but never in the middle of an update or a save."""
+"""This module lets a signal stop a run, but never in the middle of an update or a save."""
 
 import signal
 import threading
@@ -16,7 +16,7 @@ _STOPS = [
 
 @contextmanager
 def stops_handled_by(handler: Callable[[int, Any], Any]) -> Iterator[None]:
-    """Signals that are being ignored, as under nohup, stay ignored."""
+    """Routes stop signals to `handler`. A signal that is ignored, as under nohup, stays ignored."""
     with ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
             for number in _STOPS:
@@ -27,7 +27,7 @@ def stops_handled_by(handler: Callable[[int, Any], Any]) -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A request to stop takes effect when the block ends."""
+    """Defers any stop signal until the block ends."""
     received: list[int] = []
     try:
         with stops_handled_by(lambda number, _: received.append(number)):
@@ -38,7 +38,8 @@ def uninterrupted() -> Iterator[None]:
 
 
 def result_of(future: Future[T]) -> T:
-    """Waits in short spells: a signal that another thread took would not end one long wait."""
+    """Returns the result of `future`. The wait is split into short spells, because a signal that
+    another thread received would not interrupt one long wait."""
     while not wait([future], timeout=0.2).done:
         pass
     return future.result()

@@ -1,4 +1,4 @@
-"""Reads text files as editors and spreadsheets save them."""
+"""This module reads text files in the encodings that editors and spreadsheets save."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ def require_file(path: Path, what: str) -> None:
 
 
 def read_text(path: Path, what: str) -> str:
-    """The file's text, without a byte-order mark and with every line ending as a line feed."""
+    """Returns the file's text, without a byte-order mark and with line feeds as line endings."""
     require_file(path, what)
     data = path.read_bytes()
     try:

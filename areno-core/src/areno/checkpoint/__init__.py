@@ -1,1 +1,1 @@
-"""Hugging Face model folders, in and out."""
+"""This package loads and saves Hugging Face model folders."""

@@ -13,7 +13,7 @@ from areno.nn.decoder import Decoder
 
 
 def build_skeleton(source: Source, tp: Group = ALONE, placement: Placement = ON_HOST) -> Decoder:
-    """The model on the meta device: every shape, and no memory."""
+    """Builds the model on the meta device, where it has all its shapes but takes no memory."""
     adapter = source.adapter
     if source.config.get("quantization_config"):
         raise ArenoError(f"{source.name} is quantized. Use the unquantized checkpoint.")

@@ -1,4 +1,4 @@
-"""Changes a checkpoint's chat template, for this process and for everything that it saves."""
+"""This module changes a checkpoint's chat template, for this process and all that it saves."""
 
 import json
 from pathlib import Path
@@ -24,10 +24,10 @@ def customise_chat(
     system_prompt: str | None = None,
     adapter: Path | None = None,
 ) -> None:
-    """An adapter's template stands in for its base's, and `template_file` for both.
+    """Sets the chat template of `source`. `template_file` overrides the template of `adapter`.
 
-    The system prompt is written into the template, so any program that loads the checkpoint
-    uses it, for chats that bring none of their own.
+    The system prompt is written into the template, so any program that loads the checkpoint uses
+    it, for chats that bring none of their own.
     """
     if template_file is None and adapter and (adapter / _TEMPLATE_FILE).is_file():
         template_file = adapter / _TEMPLATE_FILE

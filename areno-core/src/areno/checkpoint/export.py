@@ -1,4 +1,4 @@
-"""Writes a folder that `transformers` loads as it is."""
+"""This module exports a model to a folder that `transformers` loads as it is."""
 
 import json
 import tempfile
@@ -27,7 +27,7 @@ def export_model(model: Decoder, source: Source, folder: Path, shard_size: str =
         {name: tensor.to("meta") for name, tensor in tensors.items()},
         max_shard_size=shard_size,
     )
-    # The weights stay as they were computed with: rounding them would undo small updates.
+    # The weights keep their compute dtype, because rounding them would undo small updates.
     kept = dict.fromkeys(
         ("dtype", "torch_dtype"), str(model.placement.dtype).removeprefix("torch.")
     )
@@ -53,8 +53,8 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 @contextmanager
 def staged(folder: Path, source: Source) -> Iterator[Path]:
-    """A scratch folder that starts with the source's side files. What it holds reaches `folder`
-    only once all of it is written."""
+    """Yields a scratch folder that starts with the side files of `source`. Its contents move to
+    `folder` only once they are all written."""
     folder = folder.resolve()
     if folder == source.folder:
         raise ArenoError(f"{folder} is the checkpoint being trained. Save to another folder.")
@@ -71,7 +71,7 @@ def staged(folder: Path, source: Source) -> Iterator[Path]:
         write_json(stage / STAMP_FILE, {"format_version": FORMAT_VERSION})
         try:
             yield stage
-        except SafetensorError as error:  # it wraps what the disk said
+        except SafetensorError as error:  # safetensors wraps I/O errors
             raise OSError(f"Cannot write {folder}: {error}") from error
         if not occupied:
             stage.replace(folder)

@@ -7,7 +7,7 @@ from areno.checkpoint.source import ADAPTER_FILE
 
 
 def find_model(name: str) -> tuple[str, Path | None]:
-    """The model and adapter that `name` stands for: a model, a LoRA adapter or a whole run."""
+    """Returns the model and adapter for `name`, which may be a model, a LoRA adapter or a run."""
     folder = Path(name).expanduser()
     if (folder / "final").is_dir():
         name = str(folder := folder / "final")

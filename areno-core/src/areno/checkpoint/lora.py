@@ -16,7 +16,7 @@ from areno.nn.sharding import shrink
 
 
 def attach_lora(model: Decoder, source: Source, config: LoraConfig, seed: int | None) -> Lora:
-    """Freezes the model and adds adapters, on its device: new ones, or the saved ones."""
+    """Freezes `model` and adds new or saved adapters to it, on its device."""
     parts = {name: (linear, index) for name, linear, index in _projections(model, source)}
     if config.adapter_path:
         rank, scale, stored = read_adapter(config.adapter_path.expanduser())
@@ -43,11 +43,12 @@ def attach_lora(model: Decoder, source: Source, config: LoraConfig, seed: int | 
 def _new_adapter(
     linear: Linear, parts: slice, rank: int, scale: float, generator: torch.Generator | None
 ) -> LowRank:
-    """The matrix on the projection's cut side is cut with it, and every rank has the other."""
+    """Builds the adapter for `parts` of `linear`. Under tensor parallelism, the matrix on the
+    projection's sharded side is sharded with it, and the other matrix is replicated."""
     cuts = linear.cuts.get("weight", ())[parts]
     cut = cuts[0] if cuts else None
     in_size = cut.whole if cut and cut.dim else linear.weight.shape[1]
-    # Drawn whole, so that it starts the same however the model is cut.
+    # The matrix is drawn whole, so that it starts the same however the model is sharded.
     down = torch.empty(rank, in_size).uniform_(-(in_size**-0.5), in_size**-0.5, generator=generator)
     adapter = LowRank(in_size, linear.out_sizes[parts], rank, scale)
     if cut:
@@ -58,7 +59,7 @@ def _new_adapter(
 
 
 def _projections(model: Decoder, source: Source) -> Iterator[tuple[str, Linear, slice]]:
-    """Each with the fused parts of our `Linear` that it is."""
+    """Yields each projection's checkpoint name, its `Linear`, and the fused parts that it spans."""
     for path, module in model.layers.named_modules(prefix="layers"):
         if isinstance(module, Linear):
             names = [checkpoint_name(source.adapter, path, i) for i in range(len(module.out_sizes))]

@@ -21,7 +21,7 @@ from areno.nn.sharding import parameter_shards
 
 _WEIGHTS_FILE = "adapter_model.safetensors"
 _LETTERS = {"down": "A", "up": "B"}
-# peft settings that would change what the adapter computes.
+# These peft settings would change what the adapter computes.
 _UNSUPPORTED = (
     "use_dora",
     "rank_pattern",
@@ -36,7 +36,7 @@ _UNSUPPORTED = (
 
 @dataclass(frozen=True)
 class Lora:
-    """A model's adapters, by the checkpoint's name of the projection that each adapts."""
+    """A `Lora` holds a model's adapters, keyed by the checkpoint's name of each projection."""
 
     adapters: dict[str, LowRank]
     rank: int

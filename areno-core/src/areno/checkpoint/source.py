@@ -1,4 +1,4 @@
-"""A checkpoint's files. Everything but the weights can be checked before they are fetched."""
+"""This module opens a checkpoint. The weights are fetched last, after the rest is checked."""
 
 import json
 import zlib
@@ -16,7 +16,7 @@ from areno.nn.adapter import ModelAdapter
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# The files that describe a model and go with every export of it.
+# These files describe a model, and go with every export of it.
 _SIDE_FILES = [
     "*config.json",
     "*.jinja",
@@ -38,7 +38,7 @@ STAMP_FILE = "areno.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Returns the JSON object in `path`, or an empty dict if there is no such file."""
     return _parse_json(path.read_bytes() if path.is_file() else b"{}", path)
 
 
@@ -53,7 +53,7 @@ def _parse_json(data: bytes, path: Path) -> dict[str, Any]:
 
 
 class Source:
-    """A checkpoint to start from, named by a folder or a hub id."""
+    """A `Source` is a checkpoint to start from, named by a folder or a hub id."""
 
     def __init__(self, name: str | Path, hub: Hub = "hf") -> None:
         self.name, self.hub = str(name), hub
@@ -73,7 +73,7 @@ class Source:
             hint = f" Did you mean {local / 'final'}?" if (local / "final").is_dir() else ""
             raise ArenoError(f"{name} has no config.json, so it is not a model folder.{hint}")
         self.config = read_json(self.folder / "config.json")
-        # Held in memory, so that saving works even if the folder is gone by then.
+        # These are held in memory, so that saving works even if the folder is gone by then.
         self.side_files = {
             path.relative_to(self.folder): path.read_bytes()
             for pattern in _SIDE_FILES
@@ -100,11 +100,11 @@ class Source:
 
     @property
     def location(self) -> str:
-        """A name that finds this checkpoint from any working directory."""
+        """Returns a name that finds this checkpoint from any working directory."""
         return self.name if self._on_hub and self.hub == "hf" else str(self.folder)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another rank opens it for itself."""
+        """Pickles only the name and hub, so that another rank opens the checkpoint for itself."""
         return Source, (self.name if self._on_hub else self.folder, self.hub)
 
     @property
@@ -124,7 +124,7 @@ class Source:
 
     @cached_property
     def eos_ids(self) -> frozenset[int]:
-        """Each of these files may know an end token that the others miss."""
+        """Returns the end tokens of every config and the tokenizer, as each may lack some."""
         stated = [
             self.config.get("eos_token_id"),
             (self.config.get("text_config") or {}).get("eos_token_id"),
@@ -151,7 +151,7 @@ class Source:
         return [self.folder / name for name in names]
 
     def fingerprint(self) -> int:
-        """Tells these weights from another model's, wherever they are, without reading them all."""
+        """Returns a checksum of each weight file's last MiB, which identifies the model cheaply."""
         checksum = 0
         for path in self.weight_files:
             with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Maps a model's parameters to a checkpoint's tensors, and loads them."""
+"""This module maps a model's parameters to a checkpoint's tensors, and loads them."""
 
 import math
 import re
@@ -20,12 +20,12 @@ from areno.nn.sharding import ParameterShard, parameter_shards
 
 _LAYER = re.compile(r"(?<=^layers\.)\d+")
 
-# One tensor of the checkpoint, as this rank's pieces of it. They follow each other in its rows.
+# This maps a checkpoint tensor's name to this rank's shards of it, in the order of its rows.
 NamedShards = Mapping[str, Sequence[ParameterShard]]
 
 
 def checkpoint_name(adapter: ModelAdapter, path: str, part: int = 0) -> str:
-    """What checkpoints call the module or parameter at `path`, or one of its fused parts."""
+    """Returns the checkpoint's name for the module or parameter at `path`, or its fused `part`."""
     key, below = _LAYER.sub("{}", path), ""
     while key not in adapter.weight_names:
         key, dot, last = key.rpartition(".")
@@ -47,7 +47,7 @@ def named_shards(model: nn.Module, adapter: ModelAdapter) -> dict[str, list[Para
 def named_views(
     model: nn.Module, adapter: ModelAdapter, of: Callable[[Tensor], Tensor] = Tensor.detach
 ) -> dict[str, Tensor]:
-    """On one rank: views of the parameters, or of what `of` makes of each."""
+    """Returns views of an unsharded model's parameters, or of `of(parameter)`, by stored name."""
     return {
         name: of(parts[0].parameter)[parts[0].rows.start : parts[-1].rows.stop]
         for name, parts in named_shards(model, adapter).items()
@@ -55,7 +55,8 @@ def named_views(
 
 
 def whole_tensors(named: NamedShards, tp: Group) -> dict[str, Tensor]:
-    """Every rank of `tp` calls this, and only the first keeps the result."""
+    """Gathers whole tensors from their shards. Every rank of `tp` must call this, and only the
+    first rank gets the tensors."""
     tensors = {}
     for name, parts in named.items():
         joined = [tp.joined(shard.of(shard.parameter.detach()), shard.cut) for shard in parts]
@@ -65,7 +66,7 @@ def whole_tensors(named: NamedShards, tp: Group) -> dict[str, Tensor]:
 
 
 def stored_tensors(model: Decoder, adapter: ModelAdapter) -> dict[str, Tensor]:
-    """The whole model, laid out as the checkpoint that it came from."""
+    """Returns the whole model's tensors, laid out as in the checkpoint that it came from."""
     whole = whole_tensors(named_shards(model, adapter), model.tp)
     if not (model.places and whole):
         return whole
@@ -82,8 +83,8 @@ def stored_tensors(model: Decoder, adapter: ModelAdapter) -> dict[str, Tensor]:
 
 
 def read_into(parts: Sequence[ParameterShard], stored: Any, place: Place) -> int | None:
-    """Reads only what `parts` hold of a safetensors slice, and returns how many values the slice
-    has. None if its shape does not fit."""
+    """Reads into `parts` only their share of the safetensors slice `stored`. Returns the number of
+    values in the slice, or None if its shape does not fit."""
     shapes = [_whole_shape(shard) for shard in parts]
     whole, shape = [sum(each[0] for each in shapes), *shapes[0][1:]], stored.get_shape() or [1]
     lead = [] if place.index is None else [place.index]
@@ -95,11 +96,11 @@ def read_into(parts: Sequence[ParameterShard], stored: Any, place: Place) -> int
     if len(box) != len(whole) or shape[1:] != whole[len(lead) + 1 :] or not rows_fit:
         return None
     first_row = 0
-    for shard, piece_shape in zip(parts, shapes, strict=True):
+    for shard, shard_shape in zip(parts, shapes, strict=True):
         own, origin = shard.of(shard.parameter.detach()), [first_row] + [0] * len(whole[1:])
         if shard.cut:
             origin[shard.cut.dim] += shard.cut.start
-        first_row += piece_shape[0]
+        first_row += shard_shape[0]
         spans = [
             (max(a, b), min(a + m, b + n))
             for a, m, b, n in zip(origin, own.shape, corner, box, strict=True)

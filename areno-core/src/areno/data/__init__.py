@@ -1,1 +1,1 @@
-"""Datasets: finding them, reading them as written, and recognising their layouts."""
+"""This package finds datasets, reads them as they were written, and recognises their layouts."""

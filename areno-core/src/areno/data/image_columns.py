@@ -1,4 +1,4 @@
-"""Puts a row's `image` or `images` into its chats, and finds image files beside the dataset."""
+"""This module puts a row's `image` or `images` in its chats, finding files beside the dataset."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _FILE = re.compile(
 
 
 def column_images(row: Row, folder: Path) -> list[Any]:
-    """A column of this name may also hold something else, such as a container's name."""
+    """Returns the row's images, or none if the column holds other data, such as a Docker image."""
     found = row.get("images") or row.get("image") or []
     found = found if isinstance(found, list) else [found]
     are_images = found and (
@@ -32,7 +32,8 @@ def column_images(row: Row, folder: Path) -> list[Any]:
 
 
 def with_images(row: Row, folder: Path) -> Row:
-    """They go where a part or `<image>` leaves room for them, or else before the first question."""
+    """Puts the row's images at its empty image parts or `<image>` markers, or else before the first
+    user message's text."""
     shown, images = dict(row), column_images(row, folder)
     for key in _CHAT_KEYS:
         if row.get(key) and (isinstance(row[key], list) or (key == "prompt" and images)):
@@ -47,7 +48,7 @@ def shows_images(row: Row) -> bool:
 
 
 def with_data_urls(row: Row, folder: Path) -> Row:
-    """A prompt with images becomes a chat that can be sent to an OpenAI endpoint as it is."""
+    """Turns a prompt with images into a chat that can be sent to an OpenAI endpoint as it is."""
     chat = with_images(row, folder).get("prompt")
     if not (isinstance(chat, list) and shows_images({"prompt": chat})):
         return row
@@ -93,9 +94,9 @@ def _parts(content: Any, has_images: bool) -> Any:
         ]
     if not (has_images and isinstance(content, str) and _MARKER in content):
         return content
-    pieces = filter(None, re.split(f"({_MARKER})", content))
+    spans = filter(None, re.split(f"({_MARKER})", content))
     return [
-        {"type": "image"} if each == _MARKER else {"type": "text", "text": each} for each in pieces
+        {"type": "image"} if each == _MARKER else {"type": "text", "text": each} for each in spans
     ]
 
 

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays. Each row is parsed by itself, so no row changes another's types."""
+"""This module reads JSON Lines and arrays. Rows are parsed singly, so each keeps its own types."""
 
 import json
 import re
@@ -26,8 +26,8 @@ class JsonRows(Rows):
             self._lines = [number for number, line in enumerate(lines, 1) if line]
             self._texts = list(filter(None, lines))
         else:
-            pieces = list(self._cut(text))
-            self._lines, self._texts = [line for line, _ in pieces], [text for _, text in pieces]
+            values = list(self._cut(text))
+            self._lines, self._texts = [line for line, _ in values], [text for _, text in values]
 
     def __len__(self) -> int:
         return len(self._texts)
@@ -55,7 +55,7 @@ class JsonRows(Rows):
         return row
 
     def _cut(self, text: str) -> Iterator[tuple[int, str]]:
-        """The line and text of each value in an array, or of values that follow one another."""
+        """Yields the line and text of each value in an array, or in a series of JSON values."""
 
         def skip(position: int) -> int:
             return _SPACE.match(text, position).end()  # type: ignore[union-attr]

@@ -1,5 +1,5 @@
-"""Recognises the common layouts, and adds our keys to a row: `prompt`, `response`, `answer`,
-`messages`, `chosen`, `rejected`, `tools` and `text`. The row's other keys stay as they are."""
+"""This module recognises common dataset layouts, and adds our keys to a row: `prompt`, `response`,
+`answer`, `messages`, `chosen`, `rejected`, `tools` and `text`. Other keys stay as they are."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 from areno.base.errors import ArenoError, did_you_mean
 from areno.data.rows import Row
 
-# Our key -> the columns that stand for it, best first.
+# This table maps each of our keys to the columns that can stand for it, best first.
 _SYNONYMS = {
     "prompt": ("prompt", "question", "problem", "query", "instruction"),
     "response": ("response", "completion", "output"),
@@ -20,18 +20,17 @@ _SYNONYMS = {
 }
 NAMEABLE_KEYS = tuple(_SYNONYMS)  # each has a flag, such as --prompt-key
 KNOWN_COLUMNS = frozenset(name for names in _SYNONYMS.values() for name in names)
-_RIVALS = {"response": ["messages"], "messages": ["prompt"], "text": ["messages", "prompt"]}
+_OVERRULES = {"response": ["messages"], "messages": ["prompt"], "text": ["messages", "prompt"]}
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function": "tool"}
 
 
 class ColumnMapper:
-    """`keys` gives the column for any of our keys, where the user has named one."""
+    """A mapper adds our keys to rows. `keys` holds the columns that the user named for them."""
 
     def __init__(self, keys: Mapping[str, str] | None = None) -> None:
         self.keys = keys or {}
-        self._overruled = {rival for key in self.keys for rival in _RIVALS.get(key, ())} - {
-            *self.keys
-        }
+        overruled = {other for key in self.keys for other in _OVERRULES.get(key, ())}
+        self._overruled = overruled - {*self.keys}
         self._copies: dict[tuple[str, ...], dict[str, str]] = {}
 
     def __call__(self, written: Row) -> Row:
@@ -64,7 +63,7 @@ class ColumnMapper:
         return row
 
     def _plan(self, columns: tuple[str, ...]) -> dict[str, str]:
-        """The keys to add, and the column that each is a copy of."""
+        """Returns the keys to add, each with the column that it is a copy of."""
         plain = {str(column).strip().lower(): column for column in reversed(columns)}
         plain |= {column: column for column in columns}
         copies = {key: column for key, column in plain.items() if key != column}
@@ -81,7 +80,7 @@ class ColumnMapper:
 
 
 def _add_chat_keys(row: Row) -> None:
-    """A chat is also a prompt, and its last reply an answer."""
+    """Derives a missing `prompt` from the chat, and a missing `answer` from its last reply."""
     chat = row["messages"] = _messages(_unpacked(row["messages"], "messages"))
     if not (isinstance(chat, list) and chat and all(isinstance(turn, dict) for turn in chat)):
         return
@@ -109,9 +108,7 @@ def _history(pairs: Any) -> list[Row]:
     pairs = _unpacked(pairs, "history")
     if not (isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs)):
         return []  # a column of the user's own, which happens to have this name
-    return [
-        turn for asked, said in pairs for turn in (_turn("user", asked), _turn("assistant", said))
-    ]
+    return [t for user, reply in pairs for t in (_turn("user", user), _turn("assistant", reply))]
 
 
 def _messages(value: Any) -> Any:
@@ -123,7 +120,7 @@ def _messages(value: Any) -> Any:
 
 
 def _message(written: Row) -> Row:
-    # Arrow gives every message every key, and templates ask whether a key is there.
+    # Arrow gives every message every key, and templates test whether a key is there.
     message = {key: value for key, value in written.items() if value is not None}
     if "from" in message and "role" not in message:
         message |= _turn(message.pop("from"), message.pop("value", None))
@@ -160,7 +157,7 @@ def _tools(tools: Any) -> Any:
 
 
 def _unpacked(value: Any, key: str) -> Any:
-    """Tables, and many datasets, hold structured values as JSON text."""
+    """Parses `value` if it is a string. Tables and many datasets hold structures as JSON text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
@@ -168,7 +165,7 @@ def _unpacked(value: Any, key: str) -> Any:
 
 
 def tools_of(row: Row) -> list[Any] | None:
-    """The row's tool schemas. A `tools` column of anything else is the user's own."""
+    """Returns the row's tool schemas, or None if its `tools` column holds anything else."""
     tools = row.get("tools")
     is_schemas = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
     return tools if is_schemas and tools else None

@@ -1,4 +1,4 @@
-"""From what `--dataset-path` says to rows: a file, a folder, a hub id, or a loader function."""
+"""This module opens `--dataset-path` as rows: from a file, a folder, a hub id or a loader."""
 
 import re
 import sys
@@ -32,7 +32,7 @@ _SPLIT_WORDS = {
 def open_rows(
     path: str, hub: Hub = "hf", columns: Collection[str] = (), loader: str | None = None
 ) -> Rows:
-    """`columns` are names that a table's header may have, besides the usual ones.
+    """Opens the dataset at `path`. A table's header may have `columns` besides the usual names.
 
     Rows that a program gave in place of a path do not go through `loader`.
     """
@@ -61,7 +61,7 @@ def as_rows(dataset: Any, name: str) -> Rows:
 
 
 def _plain(value: Any) -> Any:
-    """With lists in place of NumPy's arrays."""
+    """Returns `value` with lists in place of NumPy's arrays."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
         return {key: _plain(inner) for key, inner in value.items()}
@@ -110,7 +110,7 @@ def _read(written: str | Path, hub: Hub, known: Collection[str]) -> Any:
 
 
 def _parts(written: str) -> list[str]:
-    """NAME[:CONFIG[:SPLIT]]. A split may hold a colon of its own, as in train[:100]."""
+    """Splits NAME[:CONFIG[:SPLIT]]. A split may hold a colon of its own, as in train[:100]."""
     return [*written.split(":", 2), "", ""][:3]
 
 
@@ -140,7 +140,7 @@ def _read_arrow(path: Path) -> Any:
 
 
 def _split_files(folder: Path, split: str) -> list[Path]:
-    """The folder's data files of one split, so that a test set is never trained on by mistake."""
+    """Returns the data files of one split, so that a test set is never trained on by mistake."""
     inner = (file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file())
     words = {
         folder / file: _split_of(file)
@@ -170,7 +170,7 @@ def _split_files(folder: Path, split: str) -> list[Path]:
 
 
 def _split_of(file: Path) -> str | None:
-    """The innermost word of the path that names a split."""
+    """Returns the split that the innermost split word in the path `file` names, if any."""
     words = re.findall(r"[a-z]+", str(file.with_suffix("")).lower())
     return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), None)
 

@@ -1,4 +1,4 @@
-"""Writes a row's tools and calls as plain text, for chat templates that have no markup for them."""
+"""This module writes a row's tools and calls as text, for chat templates with no tool markup."""
 
 import json
 from typing import Any

@@ -1,4 +1,4 @@
-"""A dataset's rows, the limits on them, and the checks that need no tokenizer."""
+"""This module defines a dataset's rows, their limits, and the checks that need no tokenizer."""
 
 from abc import abstractmethod
 from bisect import bisect_right
@@ -18,17 +18,17 @@ MAX_DEPTH = 64
 
 
 class Rows(Sequence[Row]):
-    """Rows that know where they were written. They are kept compact, and built when read."""
+    """A `Rows` is a dataset that knows each row's origin. A row stays compact until it is read."""
 
     @abstractmethod
     def row(self, index: int) -> Row: ...
 
     @abstractmethod
     def place(self, index: int) -> str:
-        """The row's file and line, for messages."""
+        """Returns the row's file and line, for messages."""
 
     def folder(self, index: int) -> Path:
-        """Where the files that the row names are looked for first."""
+        """Returns the folder that is searched first for the files that the row names."""
         file = Path(self.place(index).rpartition(", ")[0])
         return file if file.is_dir() else file.parent
 
@@ -39,7 +39,7 @@ class Rows(Sequence[Row]):
         return self.row(range(len(self))[key]) if isinstance(key, int) else self._as_dataset[key]
 
     def __getattr__(self, name: str) -> Any:
-        """Loader functions expect a `datasets.Dataset`, with its `map`, `filter` and the rest."""
+        """Delegates to a `datasets.Dataset`, since loaders expect `map`, `filter` and the rest."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._as_dataset, name)
@@ -53,7 +53,7 @@ class Rows(Sequence[Row]):
 
 
 class Listed(Rows):
-    """Anything with a length and an index: a list, or a `datasets.Dataset`."""
+    """`Listed` wraps anything with a length and an index, such as a list or `datasets.Dataset`."""
 
     def __init__(self, name: str, rows: Any) -> None:
         self._name, self._rows = name, rows

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them. Every cell stays text."""
+"""This module reads CSV and TSV files as spreadsheets save them. Every cell stays text."""
 
 import csv
 import io
@@ -19,7 +19,7 @@ _HEADER_WITHIN = 30  # lines
 
 
 class TableRows(Rows):
-    """`known` column names, in lower case, tell the header from a title above it."""
+    """This class reads a table. The lower-case column names `known` identify the header line."""
 
     def __init__(self, path: Path, known: Collection[str]) -> None:
         self._path = path
@@ -72,14 +72,14 @@ class TableRows(Rows):
                 )
             if dialect["delimiter"] == "\t" and _swallowed_rows(cells):
                 raise ArenoError(f"{self._path}, line {line}: a quote runs on over several rows.")
-            if cells != header:  # exports in pages repeat it
+            if cells != header:  # paginated exports repeat the header
                 self._cells.append(tuple(cells))
                 self._lines.append(line)
 
     def _records(
         self, stream: io.StringIO, skipped: int, dialect: dict[str, Any]
     ) -> Iterator[tuple[int, list[str]]]:
-        """The rows that are not blank, each after the line that it starts on."""
+        """Yields the starting line number and the cells of each row that is not blank."""
         stream.seek(0)
         reader, line = csv.reader(islice(stream, skipped, None), **dialect), skipped + 1
         try:
@@ -95,7 +95,7 @@ class TableRows(Rows):
 
 
 def _swallowed_rows(cells: list[str]) -> bool:
-    """Whether each line of some quoted cell, but its last, looks like a row."""
+    """Returns whether, in some quoted cell, every line but the last looks like a row."""
     for cell in cells:
         *rows, _ = cell.split("\n")
         if rows and all(row.count("\t") == len(cells) - 1 > 0 and row[0] != "\t" for row in rows):
@@ -104,7 +104,7 @@ def _swallowed_rows(cells: list[str]) -> bool:
 
 
 def _find_header(lines: list[str], delimiters: str, known: Collection[str]) -> tuple[int, str]:
-    """The index of the header's line, and its delimiter."""
+    """Returns the index of the header's line, and its delimiter."""
     candidates = []
     for number, line in enumerate(lines):
         for delimiter in delimiters:

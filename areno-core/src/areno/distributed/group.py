@@ -1,4 +1,4 @@
-"""Ranks that work together. A group of one does nothing, so one worker runs the same code."""
+"""This module wraps collectives. A group of one skips them, so one rank runs the same code."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,13 +31,13 @@ def collective() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Cut:
-    """One rank's stretch of a dimension."""
+    """A `Cut` is one rank's slice of a tensor along the dimension `dim`."""
 
     dim: int
     start: int
     size: int
     whole: int
-    # The ranks that hold this same stretch. Each sees only a part of its gradient.
+    # This many ranks hold the same slice. Each of them sees only a part of the slice's gradient.
     copies: int = 1
 
     def of(self, whole: Tensor) -> Tensor:
@@ -49,12 +49,15 @@ class Cut:
 
 @dataclass(frozen=True)
 class Group:
+    """A `Group` is a process group, as one of its ranks sees it."""
+
     size: int = 1
     rank: int = 0
     handle: Any = None
 
     def cut(self, whole: int, unit: int = 1, dim: int = 0) -> Cut:
-        """In whole units, such as heads. With fewer units than ranks, neighbours hold the same."""
+        """Returns this rank's slice of a dimension of size `whole`, in multiples of `unit`, such as
+        a head. With fewer units than ranks, neighbouring ranks hold the same slice."""
         units = whole // unit
         first, end = units * self.rank // self.size, units * (self.rank + 1) // self.size
         return Cut(dim, first * unit, max(1, end - first) * unit, whole, max(1, self.size // units))
@@ -69,14 +72,14 @@ class Group:
         return tensor
 
     def stack(self, tensor: Tensor) -> Tensor:
-        """[...] -> [ranks, ...]."""
+        """All-gathers `tensor` [...] into one tensor [ranks, ...]."""
         every = [torch.empty_like(tensor) for _ in range(self.size)]
         with collective():
             dist.all_gather(every, tensor.contiguous(), group=self.handle)
         return torch.stack(every)
 
     def added(self, part: Tensor, cut: Cut) -> Tensor:
-        """The whole tensor, with each rank's part added into its place."""
+        """Returns the whole tensor, with each rank's `part` added in at that rank's `cut`."""
         whole = part.new_zeros(cut.whole_shape(part))
         cut.of(whole).copy_(part)
         return self.sum_(whole)
@@ -87,7 +90,7 @@ class Group:
         return self.added(torch.zeros_like(part) if self.rank % cut.copies else part, cut)
 
     def objects(self, own: T) -> list[T]:
-        """Every rank's."""
+        """All-gathers the Python object `own`, and returns every rank's in rank order."""
         every = [own] * self.size
         if self.size > 1:
             with collective():
@@ -95,7 +98,8 @@ class Group:
         return every
 
     def share(self, items: Sequence[T], weight: Callable[[T], int]) -> list[T]:
-        """This rank's items: the heaviest go first, each to the rank that has least."""
+        """Returns this rank's share of `items`. The items are dealt out heaviest first, each to the
+        rank with the least load so far."""
         loads, own = [0] * self.size, []
         for item_weight, index in sorted(
             ((weight(item), i) for i, item in enumerate(items)), reverse=True
@@ -107,7 +111,7 @@ class Group:
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
-        """An `ArenoError` on any rank is raised on all, so that none is left waiting."""
+        """Raises any one rank's `ArenoError` on every rank, so that no rank is left waiting."""
         fault = None
         try:
             yield
@@ -117,11 +121,11 @@ class Group:
             raise fault or first
 
     def fan_out(self, x: Tensor) -> Tensor:
-        """For an input that every rank has: the same going forward, and summed going back."""
+        """Passes on `x`, which every rank has, and all-reduces its gradient going backward."""
         return _FanOut.apply(x, self) if self.size > 1 and x.requires_grad else x
 
     def fan_in(self, x: Tensor) -> Tensor:
-        """For partial results: summed going forward, and the same going back."""
+        """All-reduces the partial results `x`, and passes the gradient back unchanged."""
         return _FanIn.apply(x, self) if self.size > 1 else x
 
 

@@ -1,4 +1,4 @@
-"""Heartbeats. A collective fails or waits with no rank named; these name it."""
+"""Heartbeats identify the rank that failed. A collective only fails or hangs, and names none."""
 
 import itertools
 import os
@@ -13,7 +13,7 @@ from areno.base.errors import ArenoError
 # Silence is counted in beats and not by the clock, so that suspending every rank harms none.
 _BEAT_S = 0.25
 _BEATS_AFTER_A_FAULT = 12
-_BEATS_TO_START = 480  # on top of the timeout: a rank has imports to do before its first
+_BEATS_TO_START = 480  # added to the timeout, as a rank imports modules before its first beat
 
 
 class RankLost(ArenoError):
@@ -26,7 +26,7 @@ def exit_with_error(reason: str) -> NoReturn:
 
 
 def start_heartbeat(store: Any, rank: int, timeout_s: float, parent: int | None) -> None:
-    """For every rank but 0: shows that it is alive, and ends it if rank 0 is not."""
+    """Sends heartbeats from a rank other than 0, and ends the process if rank 0 is lost."""
     silence = 0
 
     def send() -> None:
@@ -39,18 +39,18 @@ def start_heartbeat(store: Any, rank: int, timeout_s: float, parent: int | None)
         except RuntimeError:
             exit_with_error(f"Rank 0 died, so rank {rank} stops.")
 
-    def listen() -> None:
+    def watch() -> None:
         nonlocal silence
         while (silence := silence + 1) * _BEAT_S < timeout_s and parent in (None, os.getppid()):
             time.sleep(_BEAT_S)
         exit_with_error(f"Rank 0 stopped answering, so rank {rank} stops.")
 
-    for job in (send, listen):
-        threading.Thread(target=job, daemon=True).start()
+    for loop in (send, watch):
+        threading.Thread(target=loop, daemon=True).start()
 
 
 class HeartbeatMonitor:
-    """Rank 0's view of the others."""
+    """The monitor runs on rank 0, and calls `on_loss` if a rank fails, dies or goes silent."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class HeartbeatMonitor:
     ) -> None:
         self.failure: str | None = None
         self._store, self._ranks, self._processes = store, range(1, world_size), processes
-        self._patience, self._on_loss = timeout_s / _BEAT_S, on_loss
+        self._timeout_beats, self._on_loss = timeout_s / _BEAT_S, on_loss
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._monitor, daemon=True)
         self._thread.start()
@@ -73,8 +73,8 @@ class HeartbeatMonitor:
         return all(self._store.add(f"beats/{rank}", 0) for rank in self._ranks)
 
     def find_failure(self) -> str | None:
-        """After a collective has failed: the cause, which by now should be near."""
-        self._patience = min(self._patience, _BEATS_AFTER_A_FAULT)
+        """Waits briefly for the cause of a failed collective, and returns it if one is found."""
+        self._timeout_beats = min(self._timeout_beats, _BEATS_AFTER_A_FAULT)
         self._ended.wait(2 * _BEATS_AFTER_A_FAULT * _BEAT_S)
         return self.failure
 
@@ -82,17 +82,17 @@ class HeartbeatMonitor:
         self._ended.set()
 
     def _monitor(self) -> None:
-        heard = dict.fromkeys(self._ranks, (0, 0))  # its count of beats, and when that last rose
+        beats = dict.fromkeys(self._ranks, (0, 0))  # rank -> (beat count, when it last rose)
         for now in itertools.count():
             if self._ended.wait(_BEAT_S):
                 return
             for rank in self._ranks:
                 count = self._store.add(f"beats/{rank}", 0)
-                # Another machine's rank comes when its launcher starts it.
+                # A rank that torchrun starts, perhaps on another machine, may join at any time.
                 may_be_late = now < _BEATS_TO_START or rank not in self._processes
-                if count != heard[rank][0] or (not count and may_be_late):
-                    heard[rank] = count, now
-                if (fault := self._fault(rank, now - heard[rank][1])) and not self._ended.is_set():
+                if count != beats[rank][0] or (not count and may_be_late):
+                    beats[rank] = count, now
+                if (fault := self._fault(rank, now - beats[rank][1])) and not self._ended.is_set():
                     self.failure = f"Rank {rank} {fault}"
                     self._ended.set()
                     self._on_loss(self.failure)
@@ -103,6 +103,6 @@ class HeartbeatMonitor:
             return f"failed:\n{self._store.get(f'errors/{rank}').decode()}"
         if rank in self._processes and (status := self._processes[rank].exitcode) is not None:
             return f"died, with status {status}."
-        if silence > self._patience:
+        if silence > self._timeout_beats:
             return f"has not answered for {silence * _BEAT_S:.0f} s (--worker-timeout-s)."
         return None

@@ -1,10 +1,10 @@
-"""What torchrun's variables say about this process. Without them, it is rank 0."""
+"""This module reads torchrun's environment variables. Without them, this process is rank 0."""
 
 import os
 
 
 def launched_size() -> int | None:
-    """How many ranks torchrun has started, if it started this one."""
+    """Returns the world size if torchrun started this process, and otherwise None."""
     return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 

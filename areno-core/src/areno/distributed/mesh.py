@@ -1,4 +1,4 @@
-"""One rank's place among the others."""
+"""A mesh holds the process groups that one rank belongs to."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,40 +9,34 @@ import torch.distributed as dist
 from areno.base.config import ParallelConfig
 from areno.distributed.group import ALONE, Group
 
-# A rank may wait any length of time for its next order. Heartbeats find the ones that are stuck.
+# A rank may wait any length of time for its next command. Heartbeats find the stuck ranks.
 COLLECTIVE_TIMEOUT = timedelta(days=30)
 
 
 @dataclass(frozen=True)
 class Mesh:
     tp: Group = ALONE  # the ranks that hold one copy of the model between them
-    dp: Group = ALONE  # the ranks that hold the same slice, one from each copy
-    process_group: Group = ALONE  # all that have this rank's job
+    dp: Group = ALONE  # the ranks that hold the same shard, one from each copy
+    process_group: Group = ALONE  # all the ranks that sample, or train, as this one does
     trains: bool = True
-    # Where rollout has ranks of its own: those with this slice, and last, the one that trains it.
+    # With separate rollout ranks, this has the samplers of this shard, then a rank that trains it.
     relay: Group = ALONE
 
     @classmethod
     def join(cls, parallel: ParallelConfig) -> "Mesh":
-        """Every rank calls this together."""
-        width, process_groups = parallel.tp_size, parallel.process_groups
-        tp = own_group(
-            c[start : start + width] for c in process_groups for start in range(0, len(c), width)
-        )
-        dp = own_group(
-            process_group[start::width]
-            for process_group in process_groups
-            for start in range(width)
-        )
-        slices = range(width if parallel.rollout_devices else 0)
+        """Creates the process groups and returns this rank's mesh. Every rank must call this."""
+        width, groups = parallel.tp_size, parallel.process_groups
+        tp = own_group(g[at : at + width] for g in groups for at in range(0, len(g), width))
+        dp = own_group(group[start::width] for group in groups for start in range(width))
+        shards = range(width if parallel.rollout_devices else 0)
         relay = own_group(
-            [*parallel.samplers[start::width], parallel.trainers[start]] for start in slices
+            [*parallel.samplers[start::width], parallel.trainers[start]] for start in shards
         )
-        return cls(tp, dp, own_group(process_groups), dist.get_rank() in parallel.trainers, relay)
+        return cls(tp, dp, own_group(groups), dist.get_rank() in parallel.trainers, relay)
 
     @classmethod
     def planned(cls, parallel: ParallelConfig) -> "Mesh":
-        """The sizes alone, for working out a rank's shapes before there is any other."""
+        """Returns a mesh with sizes only, to work out a rank's shapes before the ranks start."""
         return cls(Group(parallel.tp_size), Group(parallel.replicas))
 
 

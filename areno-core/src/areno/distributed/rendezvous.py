@@ -1,4 +1,4 @@
-"""How ranks find rank 0's store, where they meet and leave their heartbeats."""
+"""The ranks rendezvous at rank 0's store, which also holds their heartbeats."""
 
 import os
 import socket
@@ -23,7 +23,7 @@ _RENDEZVOUS_TIMEOUT = timedelta(hours=1)  # rank 0 may first have a dataset and 
 
 
 def host_store(everywhere: bool) -> tuple[Any, int]:
-    """Unless other machines must reach it, it listens on loopback alone."""
+    """Starts the store and returns it with its port. It is on loopback unless `everywhere`."""
     if everywhere:
         store = dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
         return store, store.port
@@ -38,7 +38,7 @@ def connect_to_store(host: str, port: int) -> Any:
 
 
 # torchrun's store outlives a restart, with the last attempt's keys in it. So it is used only to
-# ask for a new store's port, with a word that no earlier attempt has used.
+# request a new store's port, under a nonce that no earlier attempt has used.
 
 
 def _launchers_store() -> Any:
@@ -46,10 +46,10 @@ def _launchers_store() -> Any:
     return store
 
 
-def ask_for_port() -> int:
-    store, word = _launchers_store(), uuid.uuid4().hex
-    store.set(f"areno/asks/{os.environ['RANK']}", word)
-    return int(store.get(f"areno/port/{word}"))
+def request_port() -> int:
+    store, nonce = _launchers_store(), uuid.uuid4().hex
+    store.set(f"areno/asks/{os.environ['RANK']}", nonce)
+    return int(store.get(f"areno/port/{nonce}"))
 
 
 def announce_port(port: int, world_size: int, have_all_joined: Callable[[], bool]) -> None:
@@ -62,32 +62,31 @@ def announce_port(port: int, world_size: int, have_all_joined: Callable[[], bool
 
 
 def join_process_groups(store: Any, rank: int, parallel: ArenoConfig) -> tuple[Mesh, list[Group]]:
-    """The rank's mesh, and for each crew, the group in which rank 0 gives it orders."""
+    """Returns the rank's mesh, and a group for rank 0's commands to each process group."""
     if "OMP_NUM_THREADS" not in os.environ:
-        sharers = ranks_on_this_machine(parallel.world_size)
-        torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
+        local_ranks = ranks_on_this_machine(parallel.world_size)
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     if on_gpu := Placement.of(parallel.runtime).on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if launched_size() else rank)
         if not launched_size():  # read when a group is first used, so it has to stay set
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with _new_threads_never_preempt(), collective():
         dist.init_process_group(
-            # Orders and other objects stay on Gloo, where waiting for them keeps no GPU busy.
+            # Commands and other objects stay on Gloo, where waiting for them keeps no GPU busy.
             "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
             store=dist.PrefixStore("torch", store),
             rank=rank,
             world_size=parallel.world_size,
             timeout=COLLECTIVE_TIMEOUT,
         )
-        return Mesh.join(parallel), [
-            own_group([sorted({0, *process_group})]) for process_group in parallel.process_groups
-        ]
+        mesh = Mesh.join(parallel)
+        return mesh, [own_group([sorted({0, *ranks})]) for ranks in parallel.process_groups]
 
 
 @contextmanager
 def _new_threads_never_preempt() -> Iterator[None]:
-    """Where ranks take every core, Gloo's small collectives are over twice as slow if its threads
-    may push one another off a core as they wake. A thread inherits its maker's policy."""
+    """Gives new threads, which inherit it, the batch scheduling policy. When ranks fill every core,
+    Gloo's small collectives are over twice as slow if its waking threads preempt one another."""
     if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
         yield
         return

@@ -21,9 +21,9 @@ def pickled(content: Any) -> bytes:
 
 
 def result_or_error(work: Callable[[], Any]) -> Any:
-    """Runs `work`, and returns an error that leaves the ranks in step in place of raising it.
+    """Runs `work`, and returns rather than raises an error that leaves the ranks in sync.
 
-    Such errors come to all ranks alike, or after their last collective.
+    Such errors happen on all ranks alike, or after their last collective.
     """
     try:
         return work()
@@ -32,7 +32,7 @@ def result_or_error(work: Callable[[], Any]) -> Any:
 
 
 def broadcast_command(group: Group, command: bytes | None) -> bytes | None:
-    """Returns rank 0's `command` on every rank of `group`. None tells the workers to exit."""
+    """Returns rank 0's `command` on every rank of `group`. None makes the workers exit."""
     box = [command]
     if group.size > 1:
         with collective():

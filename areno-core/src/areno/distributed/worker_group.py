@@ -82,11 +82,7 @@ class DistributedWorkerGroup(WorkerGroup[W]):
         self._store, port = host_store(everywhere=bool(launched_size()))
         self._store.set("plan", pickled((config, build, installed().registered_by_hand())))
         self._monitor = HeartbeatMonitor(
-            self._store,
-            config.world_size,
-            config.worker_timeout_s,
-            self._processes,
-            self._on_loss,
+            self._store, config.world_size, config.worker_timeout_s, self._processes, self._on_loss
         )
         try:
             with self._guarded(), _on_loopback(not launched_size()):
@@ -145,7 +141,7 @@ class DistributedWorkerGroup(WorkerGroup[W]):
             for group in () if self.lost else self._command_groups:
                 gather_results(group, broadcast_command(group, None))
         if dist.is_initialized() and self._on_gpu:
-            # NCCL ends in order only while the others are there to end with it.
+            # NCCL shuts down cleanly only while the other ranks are alive to shut down too.
             (_abort_process_group if self.lost else dist.destroy_process_group)()
         self.lost = self.lost or "The ranks have been dismissed."
         self._kill()
@@ -159,7 +155,7 @@ class DistributedWorkerGroup(WorkerGroup[W]):
             announce_port(port, self._config.world_size, self._monitor.have_all_joined)
             return
         for rank in range(1, self._config.world_size):
-            # Not the standard library's spawn, which would run the user's script again.
+            # The standard library's spawn would run the user's script again, and loky's does not.
             process = get_context("loky").Process(
                 target=run_worker, args=(rank, "127.0.0.1", port, os.getpid()), daemon=True
             )
@@ -175,7 +171,7 @@ class DistributedWorkerGroup(WorkerGroup[W]):
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """Any error in here leaves the ranks out of step for good."""
+        """Marks the group as lost on any error in the block, which leaves the ranks out of sync."""
         if self.lost:
             raise RankLost(self.lost)
         try:
@@ -193,7 +189,7 @@ class DistributedWorkerGroup(WorkerGroup[W]):
     def _on_loss(self, failure: str) -> None:
         self.lost = failure
         self._kill()  # which also ends any collective that rank 0 is waiting in
-        # A launcher's ranks are not ours to kill, and NCCL waits even for a dead one.
+        # Exit after a delay: we cannot kill torchrun's ranks, and NCCL waits even for a dead rank.
         if launched_size() or self._on_gpu:
             timer = self._exit_timer = threading.Timer(_EXIT_DELAY_S, exit_with_error, [failure])
             timer.daemon = True
@@ -215,7 +211,7 @@ def _unless_failed(results: list[Any]) -> list[Any]:
 
 @contextmanager
 def _on_loopback(wanted: bool) -> Iterator[None]:
-    """Orders are pickles, so on one machine nothing else may reach the ranks' sockets."""
+    """Binds Gloo to loopback. Commands are pickles, so no other machine may reach the sockets."""
     name = "GLOO_SOCKET_IFNAME"
     if not wanted or name in os.environ:
         yield

@@ -16,18 +16,18 @@ from areno.distributed.group import CollectiveError, Group
 from areno.distributed.heartbeat import start_heartbeat
 from areno.distributed.launcher import is_launched_worker
 from areno.distributed.mesh import COLLECTIVE_TIMEOUT
-from areno.distributed.rendezvous import ask_for_port, connect_to_store, join_process_groups
+from areno.distributed.rendezvous import connect_to_store, join_process_groups, request_port
 from areno.distributed.rpc import broadcast_command, gather_results, result_or_error
 
 
 def run_worker_if_launched() -> None:
     """Turns every rank but 0 into a worker under torchrun, where all run the same program."""
     if is_launched_worker():
-        run_worker(int(os.environ["RANK"]), os.environ["MASTER_ADDR"], ask_for_port(), None)
+        run_worker(int(os.environ["RANK"]), os.environ["MASTER_ADDR"], request_port(), None)
 
 
 def run_worker(rank: int, host: str, port: int, parent: int | None) -> NoReturn:
-    # A stop is sent to every rank, and rank 0 needs the others to save.
+    # A stop signal reaches every rank, but rank 0 needs the others alive to save a checkpoint.
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     store = connect_to_store(host, port)

@@ -1,1 +1,1 @@
-"""Generation: continuous batching over a paged cache, reading the learner's weights."""
+"""The engine generates by continuous batching over a paged cache, with the learner's weights."""

@@ -1,4 +1,4 @@
-"""Turns a plan's chunks into the forest that the model takes."""
+"""This module turns a plan's chunks into the forest that the model takes."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -52,7 +52,7 @@ def _pages(contexts: Sequence[Context]) -> NDArray[numpy.int64]:
 
 
 def bucket(batch: int) -> int:
-    """The size that a decode step is padded to: 1, 2, 4, 8, then in steps of 16, then of 32."""
+    """Returns the padded size of a decode batch: 1, 2, 4, 8, then in steps of 16, then of 32."""
     if batch <= 8:
         return 1 << (batch - 1).bit_length()
     step = 16 if batch <= 128 else 32
@@ -60,8 +60,8 @@ def bucket(batch: int) -> int:
 
 
 class DecodeSteps:
-    """Steps of one token a request. All that differs between them is in one buffer, so each size
-    of batch is recorded once. Weights change in place, which leaves a recording valid."""
+    """This class captures a graph of the decode step for each batch size. All that varies between
+    steps is in one buffer, and weights change in place, so a graph stays valid."""
 
     def __init__(self, model: Decoder, eager: bool) -> None:
         self._model, self._eager = model, eager
@@ -71,9 +71,9 @@ class DecodeSteps:
         self._replays: dict[int, Callable[[], Tensor]] = {}
 
     def run(self, chunks: Sequence[Chunk], cache: Cache, earlier: Tensor | None = None) -> Tensor:
-        """Hidden states [chunks, hidden], good until the next step.
+        """Returns the hidden states [chunks, hidden], which are valid until the next step.
 
-        With `earlier` tokens, which are on the device, a chunk's token is its place among them.
+        If the device tensor `earlier` is given, each chunk's token is an index into that tensor.
         """
         placement, count = self._model.placement, len(chunks)
         size = count if self._eager else bucket(count)
@@ -85,7 +85,7 @@ class DecodeSteps:
         if earlier is not None:
             self._buffer[:count] = earlier.index_select(0, self._buffer[:count])
 
-        # A recording holds addresses, and keeps nothing at them alive.
+        # A graph holds raw addresses, and does not keep the tensors at them alive.
         now = cache.address, cache.size, len(self._buffer), torch.get_num_threads()
         if now != self._recorded_for:
             self.forget()
@@ -124,7 +124,7 @@ class DecodeSteps:
 
 
 def _packed(chunks: Sequence[Chunk], size: int, cache: Cache) -> NDArray[numpy.int64]:
-    """[_FIELDS, size], and after that the lists of pages."""
+    """Packs a step's inputs into one array: the fields [_FIELDS, size], then the page lists."""
     spare, padding = cache.size.slots, size - len(chunks)
     fields = [
         [chunk.tokens[0] for chunk in chunks] + [0] * padding,

@@ -1,4 +1,4 @@
-"""Schedules requests over the replicas. Nothing here waits: submit, step, read the events."""
+"""The engine schedules requests over the replicas. Callers submit, step and read the outputs."""
 
 import itertools
 import logging
@@ -19,10 +19,10 @@ _MOST_AFFINITY_KEYS = 100_000
 
 
 class Executors(Protocol):
-    """An `Executor`, or one on each of many ranks."""
+    """The engine runs its passes on one `Executor`, or on an executor on each of many ranks."""
 
     def run(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
-        """The picks of each replica in turn."""
+        """Starts `passes`, and returns the outputs of the pass `wanted`, replica by replica."""
 
     def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]: ...
 
@@ -38,16 +38,15 @@ class Engine:
         eos_ids: frozenset[int] = frozenset(),
         decode: Decode | None = None,
     ) -> None:
-        """Each replica has a scheduler, and a cache of its own."""
+        """Builds an engine with one of `schedulers` for each replica, which has its own cache."""
         self.model, self.schedulers = model, schedulers
         self.weight_version = self.computed_tokens = 0
         self._executors, self._eos_ids, self._decode = executors, eos_ids, decode
         self._requests: dict[int, tuple[Request, Scheduler]] = {}
         self._affinities: dict[Hashable, Scheduler] = {}
         self.records_routes = bool(model.experts)
-        self.max_running_seqs: int | None = (
-            None  # the requests that a replica has windows and states for
-        )
+        # A replica has sliding windows and recurrent states for this many requests.
+        self.max_running_seqs: int | None = None
         # Each decode step is planned and queued while the one before it computes.
         self.runs_ahead = model.placement.on_gpu and model.can_replay
         self._ahead: ForwardPass | None = None
@@ -92,15 +91,14 @@ class Engine:
         top_logprobs: int | None = None,
         affinity_key: Hashable = None,
     ) -> int:
-        """Requests of the same `affinity_key`, or else the same prompt, go to the same replica."""
+        """Queues a request and returns its id. Requests with the same `affinity_key`, or else the
+        same prompt, go to the same replica."""
         max_length = self._max_length(prompt, params)
         self.model.check_tokens(prompt)
         if params.stop and self._decode is None:
             raise ArenoError("Stop strings need a tokenizer, and this checkpoint has none.")
-        sequence, scheduler = (
-            SequenceState(next(self._ids), list(prompt)),
-            self._scheduler_for(affinity_key or hash(tuple(prompt))),
-        )
+        sequence = SequenceState(next(self._ids), list(prompt))
+        scheduler = self._scheduler_for(affinity_key or hash(tuple(prompt)))
         request = Request(
             sequence,
             params,
@@ -115,13 +113,13 @@ class Engine:
         return sequence.id
 
     def abort(self, request_id: int) -> None:
-        """Frees a request's pages. One that has already ended is ignored."""
+        """Frees a request's pages. A request that has already ended is ignored."""
         if request_id in self._requests:
             request, scheduler = self._requests.pop(request_id)
             scheduler.remove(request.sequence)
 
     def drop_cache(self) -> None:
-        """Gives the cache's memory back. Running requests prefill again."""
+        """Frees the cache's memory. Running requests will prefill again."""
         for scheduler in self.schedulers:
             scheduler.restart()
         self._ahead = None
@@ -130,7 +128,7 @@ class Engine:
             self._affinities.clear()
 
     def publish(self) -> None:
-        """Call when the weights have changed: cached state belongs to one version of them."""
+        """Starts a new weight version, and drops the cache, which the old weights computed."""
         self.drop_cache()
         self.weight_version += 1
 
@@ -139,7 +137,7 @@ class Engine:
         return self._executors.prompt_logprobs(prompt, count)
 
     def step(self) -> list[SamplerOutput]:
-        """One forward pass on each replica, and an event for each token that was sampled."""
+        """Runs one forward pass on each replica, and returns an output for each sampled token."""
         try:
             started, self._ahead = self._ahead, None
             pending = started or self._prepare([each.plan() for each in self.schedulers])
@@ -160,11 +158,11 @@ class Engine:
                 raise
             return []
         except BaseException:
-            self.drop_cache()  # the plans' pages are listed as filled, and are not
+            self.drop_cache()  # the plans' pages are marked as written, but were not
             raise
 
     def _shrink_cache(self) -> bool:
-        """By a quarter, if every request would still fit."""
+        """Shrinks the cache by a quarter if all requests still fit, and returns whether it did."""
         pool = self.schedulers[0].pool
         pages = pool.capacity * 3 // 4
         longest = max(r.max_length for r, _ in self._requests.values())
@@ -179,13 +177,11 @@ class Engine:
 
     def _prepare(self, plans: Sequence[Plan], is_ahead: bool = False) -> ForwardPass:
         replicas: list[ReplicaBatch] = []
-        facts = self.model.config.vocab_size, self.weight_version, self.records_routes, is_ahead
+        shared = self.model.config.vocab_size, self.weight_version, self.records_routes, is_ahead
         for plan, scheduler in zip(plans, self.schedulers, strict=True):
             scheduler.commit()
             requests = [self._requests[c.request_id][0] for c in plan.chunks if c.samples]
-            replicas.append(
-                ReplicaBatch(plan, [each.sampling_metadata(*facts) for each in requests])
-            )
+            replicas.append(ReplicaBatch(plan, [r.sampling_metadata(*shared) for r in requests]))
             self.computed_tokens += sum(len(chunk.tokens) for chunk in plan.chunks)
         return ForwardPass(next(self._passes), replicas, self._cache_size, is_ahead)
 
@@ -216,16 +212,14 @@ class Engine:
             self.abort(output.request_id)
         return output
 
-    def _scheduler_for(self, affinity_key: Hashable) -> Scheduler:
+    def _scheduler_for(self, key: Hashable) -> Scheduler:
         if len(self.schedulers) == 1:
             return self.schedulers[0]
         if len(self._affinities) >= _MOST_AFFINITY_KEYS:
             self._affinities.clear()
-        if affinity_key not in self._affinities:
-            self._affinities[affinity_key] = min(
-                self.schedulers, key=lambda each: each.tokens_in_hand
-            )
-        return self._affinities[affinity_key]
+        if key not in self._affinities:
+            self._affinities[key] = min(self.schedulers, key=lambda each: each.tokens_in_hand)
+        return self._affinities[key]
 
     def _max_length(self, prompt: Sequence[int], params: SamplingParams) -> int:
         context = min(self.model.config.context_len, params.max_context_len or 1 << 62)

@@ -1,4 +1,4 @@
-"""Computes what the engine has planned, on one rank."""
+"""An executor runs, on one rank, the forward passes that the engine has planned."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class CacheTooLarge(ArenoError):
 @dataclass(frozen=True)
 class ReplicaBatch:
     plan: Plan
-    metadata_rows: Sequence[SamplingMetadata]  # one for each chunk that samples
+    metadata: Sequence[SamplingMetadata]  # one for each chunk that samples
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class ForwardPass:
     number: int
     replicas: Sequence[ReplicaBatch]  # one for each replica
     cache_size: CacheSize
-    # Its tokens are not known yet. Each chunk has the place of its own among the pass's before.
+    # If set, the input tokens are not known yet. Each is an index into the previous pass's output.
     is_ahead: bool = False
 
 
@@ -41,7 +41,7 @@ class Executor:
     def __init__(self, model: Decoder, replica: int = 0, eager_decode: bool = False) -> None:
         self._model, self._replica = model, replica
         self._cache: Cache | None = None
-        # A step with collectives in it is not recorded.
+        # A step with collectives in it is not captured as a graph.
         eager = eager_decode or model.tp.size > 1
         self._steps = DecodeSteps(model, eager) if model.can_replay else None
         self._started: dict[int, PendingOutputs] = {}
@@ -70,7 +70,8 @@ class Executor:
 
     @torch.inference_mode()
     def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]:
-        """Of each token after the first. It runs beside the cache, whose pages hold no logits."""
+        """Returns the top log-probs at each token of `prompt` after the first. The pass bypasses
+        the cache, whose pages hold no logits."""
         model = self._model
         if self._replica:
             return []
@@ -97,13 +98,10 @@ class Executor:
             ends = zip(accumulate(len(chunk.tokens) for chunk in chunks), chunks, strict=True)
             wanted = [end - 1 for end, chunk in ends if chunk.samples]
             hidden = hidden.index_select(0, upload(wanted, hidden.device, torch.int64))
-        if replica.metadata_rows:
-            routes = self._routes(
-                [chunk for chunk in chunks if chunk.samples], replica.metadata_rows, cache
-            )
-            self._started[batch.number] = PendingOutputs(
-                model, model.logits(hidden), replica.metadata_rows, routes
-            )
+        if replica.metadata:
+            routes = self._routes([c for c in chunks if c.samples], replica.metadata, cache)
+            logits = model.logits(hidden)
+            self._started[batch.number] = PendingOutputs(model, logits, replica.metadata, routes)
 
     def _cache_of(self, size: CacheSize) -> Cache:
         if self._cache is None or self._cache.size != size:
@@ -121,14 +119,14 @@ class Executor:
         return self._cache
 
     def _routes(
-        self, chunks: Sequence[Chunk], metadata_rows: Sequence[SamplingMetadata], cache: Cache
+        self, chunks: Sequence[Chunk], metadata: Sequence[SamplingMetadata], cache: Cache
     ) -> Tensor | None:
-        """[tokens, layers * experts], of the latest tokens that each ask wants them for."""
+        """Returns the expert routes [tokens, layers * experts] of each row's latest tokens."""
         size = cache.size.page_size
         slots = [
             chunk.context.pages[place // size] * size + place % size
-            for chunk, metadata in zip(chunks, metadata_rows, strict=True)
-            for place in range(chunk.context.length - metadata.routes, chunk.context.length)
+            for chunk, row in zip(chunks, metadata, strict=True)
+            for place in range(chunk.context.length - row.routes, chunk.context.length)
         ]
         if not slots:
             return None

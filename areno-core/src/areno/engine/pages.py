@@ -1,4 +1,4 @@
-"""Who holds which page of the cache. No tensors here.
+"""This module allocates the pages of the KV cache and finds cached prefixes. It has no tensors.
 
 Pages form a tree: each follows the page that holds the tokens before its own. A path from the
 root therefore spells a prefix, and finding a cached prefix is a walk down the tree.
@@ -15,7 +15,7 @@ class Page:
     index: int
     parent: "Page | None"
     tokens: list[int] = field(default_factory=list)
-    # How many of `tokens` have their state in the cache. The rest are in the current plan.
+    # This many of `tokens` have their state in the cache. The rest are in the current plan.
     written: int = 0
     holders: int = 0
     children: dict["Page", None] = field(default_factory=dict)
@@ -23,7 +23,7 @@ class Page:
 
 @dataclass(frozen=True)
 class Match:
-    """A cached prefix: whole pages to share, then the start of one more page to copy."""
+    """A `Match` is a cached prefix: whole pages to share, then the start of a page to copy."""
 
     pages: list[Page]
     partial: Page | None
@@ -50,8 +50,8 @@ class PagePool:
         assert self.held == 0
         self._root = Page(-1, None)
         self._used = 0
-        # Pages that nobody holds, least recently released first. A holder holds a whole path and
-        # releases it from the end, so a page always comes before its parent.
+        # No request holds these pages. The least recently released is first. A request holds a
+        # whole path and releases it from the end, so a page always comes before its parent.
         self._idle: dict[Page, None] = {}
 
     def match(self, tokens: Sequence[int]) -> Match:

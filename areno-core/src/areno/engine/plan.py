@@ -1,4 +1,4 @@
-"""What the scheduler asks of one forward pass. No tensors here."""
+"""A plan is the scheduler's description of one forward pass. It holds no tensors."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -11,29 +11,29 @@ Copies = list[tuple[int, int]]  # (from slot, to slot)
 
 @dataclass(slots=True)
 class Context:
-    """Where one kind of layer keeps a chunk's tokens, and those that they see."""
+    """A `Context` says where one kind of layer caches a chunk's tokens and those they attend to."""
 
     slots: list[int]
-    pages: "array[int]"  # packed, so that a batch's join up at the speed of memory
-    length: int  # the tokens in those pages, the chunk's own the last
+    pages: "array[int]"  # packed, so that joining a batch's page lists is a memory copy
+    length: int  # the number of tokens in those pages, which end with the chunk's own
 
 
 @dataclass(slots=True)
 class Chunk:
-    """Consecutive tokens of one request: a whole prompt, a piece of one, or one decoded token."""
+    """A `Chunk` is a span of one request's tokens: all or part of a prompt, or a decoded token."""
 
     request_id: int
     tokens: list[int]
     position: int
     context: Context
-    samples: bool  # it reaches the request's last token, so its logits are wanted
+    samples: bool  # the chunk reaches the request's last token, so its logits are wanted
     coordinates: list[Coordinates] | None = None
     window: Context | None = None
     states: StateSlots | None = None
 
     @property
     def only_decodes(self) -> bool:
-        """It is one plain token, and any recurrent state moves on where it is."""
+        """Returns whether this is one text token that samples, and updates any state in place."""
         in_place = not self.states or self.states[1] == (self.states[0],)
         return len(self.tokens) == 1 and self.tokens[0] >= 0 and self.samples and in_place
 
@@ -41,6 +41,6 @@ class Chunk:
 @dataclass
 class Plan:
     chunks: list[Chunk] = field(default_factory=list)
-    # Before the forward pass.
+    # These cache slots are copied before the forward pass.
     copies: Copies = field(default_factory=list)
     window_copies: Copies = field(default_factory=list)

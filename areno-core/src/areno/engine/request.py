@@ -1,4 +1,4 @@
-"""One generation in progress: its random stream, its output, and when it ends."""
+"""A request is one generation in progress. It has its own RNG, output and stop conditions."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -16,10 +16,10 @@ Decode = Callable[[Sequence[int], bool], str]
 
 
 class LogitsProcessor(Protocol):
-    """Changes one request's distribution, token by token. It must not raise."""
+    """A logits processor changes one request's distribution at each token. It must not raise."""
 
     def adjust(self, logits: Tensor) -> bool:
-        """Adds to `logits` [vocab] in place, and says whether it ruled any token out."""
+        """Adds to `logits` [vocab] in place, and returns whether it ruled any token out."""
 
     def accept(self, token: int) -> None: ...
 
@@ -39,7 +39,7 @@ class Request:
         self.sequence = sequence
         self.params = params
         self._random = random.Random(params.seed)
-        # For the next token and the one after it, however often they are tried.
+        # These are for the next two tokens. They are fixed, so a retried pass samples the same.
         self._uniforms = self._random.random(), self._random.random()
         self.output = RolloutSequence()
         self.max_length = max_length
@@ -48,13 +48,13 @@ class Request:
 
     @property
     def can_sample_ahead(self) -> bool:
-        """Whether there may be a token after the next, drawn in a way that is known already."""
+        """Returns whether the token after the next can be planned before the next is known."""
         return not self.logits_processor and len(self.sequence.tokens) + 1 < self.max_length
 
     def sampling_metadata(
         self, vocab_size: int, weight_version: int, with_routes: bool, is_ahead: bool
     ) -> SamplingMetadata:
-        """Says how to sample the next token, or with `is_ahead` the one after it.
+        """Returns the sampling metadata of the next token, or with `is_ahead` the one after it.
 
         The logits processor runs here, so that it need not be sent to another rank.
         """
@@ -99,7 +99,7 @@ class Request:
         return any(stop in tail for stop in self.params.stop)
 
     def _finish(self, reason: FinishReason) -> None:
-        """The text ends before a stop string. The tokens keep it: they were sampled."""
+        """Ends the output. A stop string is cut from the text, but stays in the sampled tokens."""
         self.output.finish_reason = reason
         if self._decode:
             text = self._decode(self.output.resp_tokens, self.params.skip_special_tokens)

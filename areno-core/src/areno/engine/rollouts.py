@@ -1,4 +1,4 @@
-"""Several samples of each of several prompts, in flight."""
+"""This module generates several samples of each prompt, and collects them by prompt."""
 
 import random
 from collections import Counter, defaultdict, deque
@@ -33,7 +33,7 @@ class Rollouts:
                 self._aborts.append(service.submit(prompt, own, callback))
 
     def ended(self) -> Iterator[tuple[int, list[RolloutSequence]]]:
-        """Each prompt, by its index, whose last sample has ended since this was last asked."""
+        """Yields the index and samples of each prompt that has finished since the last call."""
         while self._arrived:
             group, index, outcome = self._arrived.popleft()
             if isinstance(outcome, Exception):

@@ -1,4 +1,4 @@
-"""From logits to tokens, each row under its own settings. The host waits once, at the end."""
+"""The sampler draws a token for each row under its own settings. The host waits only once."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from areno.nn.decoder import Decoder
 
 @dataclass(frozen=True)
 class TopLogprobs:
-    """The model's own log-probs, before any sampling setting: a token's, and its top rivals'."""
+    """These are the log-probs of a token and of the top tokens, before any sampling setting."""
 
     logprob: float
     top: list[tuple[int, float]]
@@ -33,7 +33,7 @@ class TopLogprobs:
 
 @dataclass(frozen=True)
 class SamplingMetadata:
-    """How one request's next token is to be drawn."""
+    """Sampling metadata says how to sample one request's next token."""
 
     request_id: int
     weight_version: int
@@ -42,7 +42,7 @@ class SamplingMetadata:
     bias: Tensor | None = None  # [vocab], added to the logits
     is_masked: bool = False  # the bias rules tokens out
     top_logprobs: int | None = None
-    routes: int = 0  # how many of the latest tokens' are wanted
+    routes: int = 0  # the number of latest tokens whose expert routes are wanted
 
     @property
     def is_plain(self) -> bool:
@@ -60,28 +60,28 @@ class SamplerOutput:
     draw: Draw
     top_logprobs: TopLogprobs | None = None
     cached_tokens: int = 0  # of the request's prompt
-    result: RolloutSequence | None = None  # the whole response, with its last token
+    result: RolloutSequence | None = None  # the whole response, set only with its last token
 
 
 class PendingOutputs:
-    """One pass's picks: on the device at once, and on their way to the host."""
+    """This class keeps a pass's tokens on the device, while its outputs are copied to the host."""
 
     def __init__(
         self,
         model: Decoder,
         logits: Tensor,
-        metadata_rows: Sequence[SamplingMetadata],
+        metadata: Sequence[SamplingMetadata],
         routes: Tensor | None = None,
     ) -> None:
-        if model.tp.size > 1 and all(metadata.is_plain for metadata in metadata_rows):
-            found = _across_ranks(model, logits, metadata_rows)
+        if model.tp.size > 1 and all(row.is_plain for row in metadata):
+            found = _across_ranks(model, logits, metadata)
         else:
-            found = _on_one_rank(model.whole_logits(logits), metadata_rows)
-        self.tokens, self._metadata = found["tokens"], metadata_rows
-        self._arrival = download(found if routes is None else found | {"routes": routes})
+            found = _on_one_rank(model.whole_logits(logits), metadata)
+        self.tokens, self._metadata = found["tokens"], metadata
+        self._wait_for_copy = download(found if routes is None else found | {"routes": routes})
 
     def wait(self) -> list[SamplerOutput]:
-        found, outputs = self._arrival(), []
+        found, outputs = self._wait_for_copy(), []
         drawn = read(found, [row.params for row in self._metadata])
         allowed, routes = (
             iter(found[n].numpy() if n in found else ()) for n in ("allowed", "routes")
@@ -104,38 +104,33 @@ class PendingOutputs:
         return outputs
 
 
-def _on_one_rank(logits: Tensor, metadata_rows: Sequence[SamplingMetadata]) -> dict[str, Tensor]:
+def _on_one_rank(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> dict[str, Tensor]:
     def rows_where(chosen: Sequence[bool]) -> Tensor | None:
         return upload(numpy.flatnonzero(chosen), logits.device) if any(chosen) else None
 
-    reported = rows_where([metadata.top_logprobs is not None for metadata in metadata_rows])
+    reported = rows_where([row.top_logprobs is not None for row in metadata])
     unbiased = None if reported is None else logits[reported].log_softmax(1)
-    for row, metadata in enumerate(metadata_rows):
-        if metadata.bias is not None:
-            logits[row] += upload(metadata.bias, logits.device)
-    found = sample(
-        logits,
-        [metadata.params for metadata in metadata_rows],
-        [metadata.uniform for metadata in metadata_rows],
-    )
-    if (masked := rows_where([metadata.is_masked for metadata in metadata_rows])) is not None:
+    for index, row in enumerate(metadata):
+        if row.bias is not None:
+            logits[index] += upload(row.bias, logits.device)
+    found = sample(logits, [row.params for row in metadata], [row.uniform for row in metadata])
+    if (masked := rows_where([row.is_masked for row in metadata])) is not None:
         found["allowed"] = logits[masked] > -torch.inf
     if unbiased is not None:
-        count = min(max(metadata.top_logprobs or 0 for metadata in metadata_rows), logits.shape[1])
+        count = min(max(row.top_logprobs or 0 for row in metadata), logits.shape[1])
         found["raw_logprobs"] = unbiased.gather(1, found["tokens"][reported, None])[:, 0]
         found["top_logprobs"], found["top_ids"] = unbiased.topk(count)
     return found
 
 
 def _across_ranks(
-    model: Decoder, logits: Tensor, metadata_rows: Sequence[SamplingMetadata]
+    model: Decoder, logits: Tensor, metadata: Sequence[SamplingMetadata]
 ) -> dict[str, Tensor]:
-    """Each row's random number picks a rank by its mass, then a token within that rank's part."""
+    """Samples from logits that are sharded by vocabulary. Each row's random number selects a rank
+    by its probability mass, and then a token within that rank's shard."""
     tp, device = model.tp, logits.device
-    temperature = upload(
-        [metadata.params.temperature for metadata in metadata_rows], device, torch.float32
-    )
-    uniform = upload([metadata.uniform for metadata in metadata_rows], device, torch.float64)
+    temperature = upload([row.params.temperature for row in metadata], device, torch.float32)
+    uniform = upload([row.uniform for row in metadata], device, torch.float64)
     log_masses = tp.stack((logits / temperature[:, None]).logsumexp(1)).double().log_softmax(0)
     masses = log_masses.exp()  # [ranks, rows]
     ends = masses.cumsum(0)
@@ -154,7 +149,7 @@ def _as_kept(allowed: NDArray[numpy.bool_]) -> Kept:
 def sample(
     logits: Tensor, params: Sequence[SamplingParams], uniforms: Sequence[float]
 ) -> dict[str, Tensor]:
-    """What `read` takes. Overwrites `logits` [rows, vocab]."""
+    """Samples from `logits` [rows, vocab], which it overwrites, and returns tensors for `read`."""
     found, device = {}, logits.device
     if cut := {row: settings for row, settings in enumerate(params) if settings.truncates}:
         found["best"], found["counts"] = truncate(logits, cut)
@@ -175,7 +170,7 @@ def sample(
 def read(
     found: Mapping[str, Tensor], params: Sequence[SamplingParams]
 ) -> list[tuple[int, float, Kept | None]]:
-    """Each row's token, its log-prob and the kept set."""
+    """Returns each row's token, log-prob and kept set, from the tensors that `sample` made."""
     if not all(map(isfinite, logprobs := found["logprobs"].tolist())):
         raise ArenoError(
             "The model's logits are not finite. If training led here, lower the learning rate."

@@ -1,4 +1,4 @@
-"""Decides which tokens the next forward pass computes. No tensors here."""
+"""The scheduler decides which tokens the next forward pass computes. It holds no tensors."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -12,17 +12,17 @@ from areno.engine.windows import WindowPool
 
 @dataclass(eq=False)
 class SequenceState:
-    """A request as the scheduler sees it."""
+    """A `SequenceState` is a request as the scheduler sees it."""
 
     id: int
     tokens: list[int]
     computed: int = 0
     cached: int | None = None  # prompt tokens that were found in the cache
     pages: list[Page] = field(default_factory=list)
-    table: "array[int]" = field(default_factory=lambda: array("q"))  # their indices
-    first_in_window: int = 0  # of its pages
-    state: int = -1  # its own slot
-    # The lengths after which its state is to be saved, because other requests will start there.
+    table: "array[int]" = field(default_factory=lambda: array("q"))  # the indices of `pages`
+    first_in_window: int = 0  # the first of `pages` that the sliding window covers
+    state: int = -1  # the slot of this sequence's recurrent state
+    # The recurrent state is saved at these lengths, because other requests will start there.
     stops: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -40,7 +40,7 @@ class SequenceState:
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest request gives way."""
+    """The scheduler is first come, first served. Out of pages, it preempts the newest request."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Scheduler:
         self.waiting: list[SequenceState] = []
         self.running: list[SequenceState] = []
         self.preemptions = 0
-        self._is_short_of_pages = False  # for the first that waits
+        self._is_short_of_pages = False  # the next waiting request did not fit
         self._saving: list[tuple[list[int], int]] = []  # prefixes and slots, in the current plan
 
     @property
@@ -78,7 +78,7 @@ class Scheduler:
 
     def append(self, sequence: SequenceState, token: int) -> None:
         sequence.tokens.append(token)
-        if sequence.computed == len(sequence.tokens):  # it was planned ahead
+        if sequence.computed == len(sequence.tokens):  # `plan_ahead` left a placeholder token
             sequence.pages[-1].tokens[-1] = token
 
     def restart(self) -> None:
@@ -91,29 +91,27 @@ class Scheduler:
                 store.forget()
 
     def plan(self) -> Plan:
-        """The next batch. Call `commit` before the next, and `restart` if it could not run."""
+        """Plans the next batch. Call `commit` before planning again, or `restart` if it fails."""
         plan, budget, preemptions = Plan(), self.max_batch_tokens, self.preemptions
         self._is_short_of_pages = False
         while len(plan.chunks) < len(self.running) and budget > 0:
             sequence = self.running[len(plan.chunks)]
             count = _next_count(sequence, budget)
-            if (
-                self._pages_for(sequence.computed + count) - len(sequence.pages)
-                > self.pool.available
-            ):
+            new_pages = self._pages_for(sequence.computed + count) - len(sequence.pages)
+            if new_pages > self.pool.available:
                 self._requeue_newest()
                 self.preemptions += 1
                 continue
             plan.chunks.append(self._advance(sequence, sequence.upcoming(count), sequence.state))
             budget -= count
 
-        # Pages just taken from one request are not for another to start on.
+        # Admit nothing after a preemption, or a new request would take the pages just freed.
         room = self.max_running - len(self.running) if self.preemptions == preemptions else 0
         for sequence in self.waiting[: max(room, 0)]:
             if budget <= 0:
                 break
             if not (found := self._find(sequence)):
-                continue  # what it shares is being computed; it can have that in a later plan
+                continue  # its prefix is still being computed, and a later plan can reuse it
             match, saved_state = found
             already_held = sum(page.holders > 0 for page in match.pages)
             if self._pages_for(len(sequence.tokens)) - already_held > self.pool.available:
@@ -127,7 +125,7 @@ class Scheduler:
 
     @property
     def can_plan_ahead(self) -> bool:
-        """Whether the next plan would be a token for each running request, and nothing else."""
+        """Returns whether the next plan would only decode one token for each running request."""
         if self.waiting and len(self.running) < self.max_running and not self._is_short_of_pages:
             return False
         new_pages = sum(not sequence.computed % self.pool.page_size for sequence in self.running)
@@ -135,7 +133,7 @@ class Scheduler:
         return fits and all(sequence.computed == len(sequence.tokens) for sequence in self.running)
 
     def plan_ahead(self) -> Plan:
-        """That plan, while its tokens are still being drawn. `append` fills them in."""
+        """Plans a decode step before its input tokens are sampled. `append` fills them in."""
         return Plan([self._advance(sequence, [0], sequence.state) for sequence in self.running])
 
     def commit(self) -> None:
@@ -153,7 +151,8 @@ class Scheduler:
             self.states.save(*self._saving.pop())
 
     def _find(self, sequence: SequenceState) -> tuple[Match, int | None] | None:
-        """The longest prefix for which every kind of layer has what it needs."""
+        """Returns the longest prefix that every kind of layer has cached, and the slot of its saved
+        state. Returns None if `sequence` should wait for a prefix that is still being computed."""
         # The last token is always computed: its logits are not cached.
         tokens, saved_state = sequence.tokens[:-1], None
         match = self.pool.match(tokens)
@@ -174,12 +173,12 @@ class Scheduler:
                 for other, stop in coming
             ):
                 return None
-            # Where it parts from an earlier prompt, and where its other samples will start.
+            # Save where this prompt leaves an earlier one, and where its other samples will start.
             sequence.stops = sorted({stop for stop in (shared, len(tokens)) if stop > length})
         return match, saved_state
 
     def _admit(self, sequence: SequenceState, match: Match, plan: Plan) -> None:
-        """Shares whole pages. The page that the request will write to is copied instead."""
+        """Starts `sequence` on the pages of `match`, and copies the page that it will write to."""
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self.pool.hold(match.pages)
@@ -208,7 +207,7 @@ class Scheduler:
         places = []
         for position, token in enumerate(tokens, start):
             page = sequence.pages[-1] if position % size else self._extend(sequence)
-            page.tokens.append(int(token))  # plain, or the cache would keep every image alive
+            page.tokens.append(int(token))  # a plain int, or the cache would keep images alive
             places.append((page, position % size))
         end = sequence.computed = start + len(tokens)
         window = states = None
@@ -241,6 +240,6 @@ class Scheduler:
 
 
 def _next_count(sequence: SequenceState, budget: int) -> int:
-    """An image is never cut, since its tokens may see each other both ways."""
+    """Returns the next chunk's length. No image is split, as its tokens may attend both ways."""
     end = min(len(sequence.tokens), sequence.computed + budget, *sequence.stops)
     return min(len(sequence.tokens), end + image_left(sequence.tokens[end - 1])) - sequence.computed

@@ -1,4 +1,4 @@
-"""Lets other threads use the engine while one thread runs it."""
+"""The engine service lets other threads use the engine while one thread runs it."""
 
 import threading
 from collections import deque
@@ -19,7 +19,7 @@ _IDLE_WAIT_S = 0.05
 
 
 class EngineStopped(Exception):
-    """What a request gets if it is still running when the service ends."""
+    """A request gets this error if it is still running when the service ends."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class EngineService:
     """`submit`, `prompt_logprobs` and `load` may be called from any thread, and never wait."""
 
     def __init__(self, engine: Engine, lost: Callable[[], str | None] = lambda: None) -> None:
-        """`lost` says why the engine's ranks can no longer work, if they cannot."""
+        """Wraps `engine`. `lost` returns why its ranks have failed, or None if they have not."""
         self._lost = lost
         self.vocab_size = engine.model.config.vocab_size
         self.engine = engine
-        self.lock = threading.RLock()  # whoever holds it has the model to themselves
+        self.lock = threading.RLock()  # its holder has sole use of the model
         self._inbox: deque[Callable[[], Any]] = deque()
         self._has_work = threading.Event()
         self._callbacks: dict[int, OutputCallback] = {}
@@ -64,7 +64,7 @@ class EngineService:
         top_logprobs: int | None = None,
         affinity_key: Hashable = None,
     ) -> Callable[[], None]:
-        """`callback` is called on the engine's thread. The returned function aborts the request."""
+        """Queues a request and returns its abort function. `callback` runs on the engine thread."""
         ids: list[int] = []
 
         def start() -> None:
@@ -93,7 +93,7 @@ class EngineService:
         return future
 
     def step(self) -> None:
-        """Takes in what was asked, then runs one forward pass. If idle, it waits a bit."""
+        """Runs the queued calls, then one forward pass. An idle engine first waits briefly."""
         if not self.engine.busy:
             self._has_work.wait(_IDLE_WAIT_S)
             if failure := self._lost():
@@ -109,7 +109,8 @@ class EngineService:
                 self._inbox.popleft()()
 
     def run(self, until: Callable[[], bool], survive_errors: bool = False) -> None:
-        """Best called on the thread that loaded the model: a second OpenMP team slows both."""
+        """Steps the engine until `until()` is true. Call this on the thread that loaded the model,
+        because a second OpenMP thread pool slows both pools."""
         try:
             while not until():
                 try:
@@ -122,11 +123,11 @@ class EngineService:
             self._fail_all(EngineStopped("The engine has stopped."))
 
     def wake(self, *_: object) -> None:
-        """Has `run` ask its question again now."""
+        """Wakes `run`, so that it checks `until` again now."""
         self._has_work.set()
 
-    def _enqueue(self, job: Callable[[], Any]) -> None:
-        self._inbox.append(job)
+    def _enqueue(self, call: Callable[[], Any]) -> None:
+        self._inbox.append(call)
         self._has_work.set()
 
     def _deliver(self, outputs: list[SamplerOutput]) -> None:

@@ -1,11 +1,11 @@
-"""Who holds which slot of recurrent state, and which prefixes have one saved. No tensors here."""
+"""This module allocates slots of recurrent state and caches them by prefix. It has no tensors."""
 
 from collections.abc import Sequence
 
 
 class StatePool:
     def __init__(self, capacity: int) -> None:
-        """`capacity` is at least two for every request that can run at once."""
+        """Makes a pool of `capacity` slots, which must be at least two per running request."""
         self.capacity = capacity
         self.forget()
 
@@ -17,12 +17,12 @@ class StatePool:
         return self._free.pop() if self._free else self._saved.pop(next(iter(self._saved)))
 
     def save(self, prefix: Sequence[int], slot: int) -> None:
-        """`slot` has the state after `prefix`, and is no longer its taker's."""
+        """Takes `slot` back from its request, and caches it as the state after `prefix`."""
         if self._saved.setdefault(tuple(prefix), slot) != slot:
             self._free.append(slot)
 
     def longest(self, tokens: Sequence[int]) -> tuple[int, int | None]:
-        """The length of the longest saved start of `tokens`, and its slot."""
+        """Returns the length of the longest saved prefix of `tokens`, and that prefix's slot."""
         fitting = (p for p in self._saved if len(p) <= len(tokens) and p[-1] == tokens[len(p) - 1])
         for prefix in sorted(fitting, key=len, reverse=True):
             if prefix == tuple(tokens[: len(prefix)]):

@@ -1,4 +1,4 @@
-"""Top-k, and then top-p among those."""
+"""This module truncates logits to the top-k tokens, and then to the top-p among those."""
 
 from collections.abc import Mapping
 
@@ -16,25 +16,25 @@ _SORTED_AT_ONCE = 64  # rows; sorting takes about 30 bytes a logit
 
 
 def truncate(logits: Tensor, rows: Mapping[int, SamplingParams]) -> tuple[Tensor, Tensor]:
-    """Sets what these rows of `logits` drop to minus infinity.
+    """Sets the logits that top-k and top-p drop to minus infinity, in the given `rows`.
 
-    Returns their best ids [rows, up to MAX_KEPT_IDS], and how many each keeps [rows].
+    Returns each row's best ids [rows, up to MAX_KEPT_IDS], and how many ids it keeps [rows].
     """
     if logits.device != HOST:
         every, width = list(rows.items()), min(MAX_KEPT_IDS, logits.shape[1])
         starts = range(0, len(every), _SORTED_AT_ONCE)
-        parts = [_together(logits, dict(every[at : at + _SORTED_AT_ONCE])) for at in starts]
+        parts = [_truncate_batch(logits, dict(every[at : at + _SORTED_AT_ONCE])) for at in starts]
         lists = [F.pad(ids, (0, width - ids.shape[1])) for ids, _ in parts]
         return torch.cat(lists), torch.cat([counts for _, counts in parts])
     best = torch.zeros(len(rows), MAX_KEPT_IDS, dtype=torch.int64)
-    kept = [_alone(logits[row], params) for row, params in rows.items()]
+    kept = [_truncate_row(logits[row], params) for row, params in rows.items()]
     for listed, ids in zip(best, kept, strict=True):
         listed[: len(ids)] = ids[:MAX_KEPT_IDS]
     return best, torch.tensor([*map(len, kept)])
 
 
-def _alone(logits: Tensor, params: SamplingParams) -> Tensor:
-    """Sorts no more than it must, and so has to look at the values as it goes."""
+def _truncate_row(logits: Tensor, params: SamplingParams) -> Tensor:
+    """Truncates one row on the CPU, reading values as it goes so as to sort no more than needed."""
     vocab = len(logits)
     if params.top_k > 0:
         top, ids = logits.topk(min(params.top_k, vocab))
@@ -58,8 +58,8 @@ def _alone(logits: Tensor, params: SamplingParams) -> Tensor:
     return ids
 
 
-def _together(logits: Tensor, rows: Mapping[int, SamplingParams]) -> tuple[Tensor, Tensor]:
-    """Never waits for the device."""
+def _truncate_batch(logits: Tensor, rows: Mapping[int, SamplingParams]) -> tuple[Tensor, Tensor]:
+    """Truncates all of `rows` at once, without waiting for the device."""
     device, vocab = logits.device, logits.shape[1]
     widths = [min(p.top_k, vocab) if p.top_k > 0 else vocab for p in rows.values()]
     # Rounding may take the mass to 1 before the last token, so a top-p of 1 is given as more.

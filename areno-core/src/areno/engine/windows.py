@@ -1,7 +1,7 @@
-"""A second, smaller store, for the layers that see only recent tokens. No tensors here.
+"""This module allocates the smaller cache of the sliding-window layers. It has no tensors.
 
-A page has a place in it while some request's window covers it, and keeps that until another page
-needs one.
+A page gets a place in that cache when some request's window covers the page. Once released, it
+keeps the place until another page needs one.
 """
 
 from collections import Counter
@@ -12,7 +12,7 @@ from areno.engine.pages import Match, Page
 
 class WindowPool:
     def __init__(self, tokens: int, capacity: int, page_size: int) -> None:
-        """`capacity`, in pages, is enough for every window that can be held at once."""
+        """Makes a pool of `capacity` pages, which must fit the windows of all running requests."""
         self.tokens, self.capacity, self._page_size = tokens, capacity, page_size
         self.forget()
 
@@ -22,11 +22,11 @@ class WindowPool:
         self._idle: dict[Page, None] = {}  # least recently released first
 
     def first_page(self, position: int) -> int:
-        """Of those that the token at `position` sees."""
+        """Returns the index of the first page that the token at `position` attends to."""
         return max(0, position + 1 - self.tokens) // self._page_size
 
     def usable(self, match: Match) -> int:
-        """The longest start of `match` whose window is still here."""
+        """Returns the length of the longest prefix of `match` whose window is still cached."""
         pages = [*match.pages, *filter(None, [match.partial])]
         length = match.length
         while length and (

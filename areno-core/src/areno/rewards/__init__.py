@@ -1,1 +1,1 @@
-"""Reward functions: naming them, calling them, and keeping their faults out of the run."""
+"""This package loads and calls reward functions, and keeps their failures from ending a run."""

@@ -1,4 +1,4 @@
-"""Calls reward functions, in any of their three forms. This is what runs in a reward worker."""
+"""This module calls reward functions, whatever their signature. It runs in a reward worker."""
 
 import asyncio
 import copy
@@ -37,11 +37,11 @@ class Failure:
 
     @property
     def gist(self) -> str:
-        """Of a traceback, the exception."""
+        """Returns the last line of `detail`, which in a traceback is the exception."""
         return self.detail.splitlines()[-1][:300]
 
 
-# None: this term does not apply to the sample.
+# None means that the term does not apply to the sample.
 TermResult = float | Failure | None
 
 
@@ -49,11 +49,11 @@ class RewardFunctions:
     def __init__(self, specs: Sequence[RewardSpec], timeout: float | None) -> None:
         self._terms = [_Term(spec.load(), spec.target) for spec in specs]
         self._timeout = timeout
-        # One loop for good, since a client made at import binds to the first loop that uses it.
+        # Keep one event loop, since a client made at import binds to the first loop that uses it.
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
     def one_by_one(self) -> list[bool]:
-        """For each term, whether a call takes one sample and waits for it."""
+        """Returns, for each term, whether it is a synchronous function of a single sample."""
         return [term.form == "record" and not term.is_async for term in self._terms]
 
     def score(self, index: int, group: Sequence[RewardRecord]) -> list[TermResult]:
@@ -106,6 +106,8 @@ def timed_out(seconds: float | None) -> Failure:
 
 
 class _Term:
+    """A term is one reward function, with the calling convention that its signature implies."""
+
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function = function
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
@@ -125,7 +127,7 @@ class _Term:
             raise ArenoError(f"The reward {name} takes {signature}. Write {_FORMS}.")
 
     def call_on_group(self, group: Sequence[RewardRecord], as_chats: bool) -> Any:
-        # Copies, so that a function which edits its row cannot change what the next one sees.
+        # Pass copies, so that a function which edits its row cannot change what the next one sees.
         group = [copy.deepcopy(record) for record in group]
         texts = [record.final_answer for record in group]
         if self.form == "records":
@@ -150,12 +152,12 @@ class _Term:
 
 
 def _after_prompt(record: RewardRecord) -> list[dict[str, Any]]:
-    """An agent's are all that follows its first request."""
+    """Returns the completion's messages. For an agent, that is all after its first request."""
     return record.messages[len(record.trace[0].messages or ()) if record.trace else -1 :]
 
 
 def _ignore(*_: Any, **__: Any) -> None:
-    """For TRL's logging callbacks."""
+    """Stands in for TRL's logging callbacks."""
 
 
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:

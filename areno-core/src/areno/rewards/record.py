@@ -1,4 +1,4 @@
-"""What a reward function is given."""
+"""This module defines the record that a reward function is given."""
 
 from typing import Any, Literal
 
@@ -8,7 +8,7 @@ from areno.chat.replies import reply_in
 
 
 class RewardEvent(BaseModel):
-    """One thing that happened in an agent's episode."""
+    """A `RewardEvent` is one thing that happened in an agent's episode."""
 
     type: Literal[
         "request", "assistant_text", "assistant_tool_call", "tool_result", "finish", "error"
@@ -22,19 +22,19 @@ class RewardEvent(BaseModel):
 
 
 def _reply(fields: dict[str, Any]) -> str:
-    """For a record that a program makes by hand."""
+    """Derives the default `reply`, for a record that a program builds itself."""
     text = fields.get("final_answer")
     return reply_in(fields.get("completion", "") if text is None else text)
 
 
 class RewardRecord(BaseModel):
-    """One sample, as `reward_fn(record)` sees it."""
+    """A `RewardRecord` is one sample, as `reward_fn(record)` sees it."""
 
     prompt: str | list[dict[str, Any]]
     completion: str  # special tokens kept
     rendered_completion: str | None = None
     final_answer: str | None = None  # the completion without special tokens
-    reply: str = Field(default_factory=_reply)  # and without reasoning; empty if that never ends
+    reply: str = Field(default_factory=_reply)  # also without reasoning; "" if that never ends
     answer: Any = None
     messages: list[dict[str, Any]] = []
     tools: list[dict[str, Any]] = []

@@ -1,4 +1,4 @@
-"""Scores groups of samples in worker processes, and adds the terms up."""
+"""The scorer runs reward functions on groups of samples in a process pool, and sums the terms."""
 
 import math
 import threading
@@ -24,6 +24,8 @@ _FIRST_BACKOFF_S = 0.5
 
 @dataclass(frozen=True)
 class Score:
+    """A `Score` is one sample's reward: the weighted total, its terms, and the first failure."""
+
     total: float = math.nan
     terms: Mapping[str, float] = field(default_factory=dict)  # before weighting
     failure: Failure | None = None
@@ -46,7 +48,7 @@ class Scorer:
         timeout: float | None,
         retries: int = 0,
     ) -> None:
-        """With no `workers`, the functions run in this process, with no time limit."""
+        """Loads the rewards. With no `workers`, they run in this process, with no time limit."""
         self._specs = specs
         seen: Counter[str] = Counter()
         self.names = []
@@ -101,11 +103,11 @@ class Scorer:
         return wait
 
     def _start(self, index: int, records: Sequence[RewardRecord]) -> Future[list[TermResult]]:
-        job = partial(self._score, index, records)
+        task = partial(self._score, index, records)
         if isinstance(self._host, ProcessPool):
-            return self._host.submit(job)
+            return self._host.submit(task)
         done: Future[list[TermResult]] = Future()
-        done.set_result(job())
+        done.set_result(task())
         return done
 
     def _score(self, index: int, records: Sequence[RewardRecord]) -> list[TermResult]:
@@ -125,9 +127,8 @@ class Scorer:
             return self._host.score(index, records)
         limit = self._timeout and self._timeout + _GRACE_S * (not self._one_by_one[index])
         try:
-            return self._host.call(
-                partial(RewardFunctions.score, index=index, group=records), limit
-            )
+            score = partial(RewardFunctions.score, index=index, group=records)
+            return self._host.call(score, limit)
         except TimeoutError:
             return [timed_out(self._timeout)] * len(records)
         except ProcessDied as error:

@@ -1,4 +1,4 @@
-"""What one `--reward` says: [WEIGHT*]TARGET[=ARGUMENT]."""
+"""A reward spec is one parsed `--reward` value, of the form [WEIGHT*]TARGET[=ARGUMENT]."""
 
 import inspect
 import re
@@ -8,12 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from areno.base.errors import ArenoError
-from areno.base.plugins.usercode import (
-    GivenObject,
-    find_function,
-    load_function,
-    split_target,
-)
+from areno.base.plugins.usercode import GivenObject, find_function, load_function, split_target
 
 _SPEC = re.compile(r"(?:\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*)?([^=]+)(?:=(.*))?", re.S)
 
@@ -43,7 +38,7 @@ class RewardSpec:
 
     @property
     def name(self) -> str:
-        """For metrics: the function's name, or its file's if that says more."""
+        """Returns the name in metrics: the function's, or its file's for a plain `reward_fn`."""
         where, function = split_target(self.target)
         return (Path(where).stem if function in ("", "reward_fn") else function).strip("<>")
 
@@ -56,7 +51,7 @@ class RewardSpec:
         return replace(self, target=target, argument=argument)
 
     def load(self) -> Callable[..., Any]:
-        """A class is made with the argument; anything else is the reward function itself."""
+        """Returns the reward function. A target that is a class is built with the argument."""
         found: Any = self.given or find_function("rewards", self.target)
         if not issubclass(type(found), type):
             if self.argument is not None:

@@ -1,4 +1,4 @@
-"""The hooks. Each only registers: it returns names with loaders, and imports nothing heavy."""
+"""These hooks only register things. Each returns loaders by name, and imports nothing heavy."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,7 +10,7 @@ import pluggy
 hookspec = pluggy.HookspecMarker("areno")
 hookimpl = pluggy.HookimplMarker("areno")
 
-# Raised when the plugin API gains something. A plugin states the one that it needs.
+# This number goes up when the plugin API gains something. A plugin states the version it needs.
 API_VERSION = 2
 
 Loaders = Mapping[str, Callable[[], Any]]
@@ -23,49 +23,49 @@ def lazy(target: str) -> Callable[[], Any]:
 
 @hookspec
 def areno_algorithms() -> Loaders | None:
-    """`Algorithm` subclasses, by the name that `--algo` takes."""
+    """Returns loaders of `Algorithm` subclasses, by the name that `--algo` takes."""
 
 
 @hookspec
 def areno_losses() -> Loaders | None:
-    """`Loss` objects. `areno.api` offers each as `<name>_loss_fn`."""
+    """Returns loaders of `Loss` objects. `areno.api` offers each loss as `<name>_loss_fn`."""
 
 
 @hookspec
 def areno_advantages() -> Loaders | None:
-    """Functions from a step's samples to their advantages, by the name `--advantage` takes."""
+    """Returns loaders of functions from a step's samples to advantages, by `--advantage` name."""
 
 
 @hookspec
 def areno_model_adapters() -> Loaders | None:
-    """`ModelAdapter` instances, by the entry in a checkpoint's `architectures`."""
+    """Returns loaders of `ModelAdapter` objects, by the name in a checkpoint's `architectures`."""
 
 
 @hookspec
 def areno_tool_parsers() -> Loaders | None:
-    """`ToolParser` instances, by the name that `--tool-parser` takes."""
+    """Returns loaders of `ToolParser` objects, by the name that `--tool-parser` takes."""
 
 
 @hookspec
 def areno_rewards() -> Loaders | None:
-    """Reward functions, or classes of them, by the name that `--reward` takes."""
+    """Returns loaders of reward functions or classes, by the name that `--reward` takes."""
 
 
 @hookspec
 def areno_trackers() -> Loaders | None:
-    """`Tracker` subclasses, by the name that `--tracker` takes."""
+    """Returns loaders of `Tracker` subclasses, by the name that `--tracker` takes."""
 
 
 @hookspec
 def areno_commands() -> Loaders | None:
-    """`click` commands, by the word after `areno`."""
+    """Returns loaders of `click` commands, by the word that follows `areno`."""
 
 
 @hookspec
 def areno_proxies() -> Loaders | None:
-    """This hook is internal. It gives the agents' "server", their "runner" and their "client"."""
+    """Returns loaders of the agents' "server", "runner" and "client". This hook is internal."""
 
 
 @hookspec
 def areno_kernels() -> Loaders | None:
-    """Internal. `Kernels` objects, by the type of device they run on."""
+    """Returns loaders of `Kernels` objects, by device type. This hook is internal."""

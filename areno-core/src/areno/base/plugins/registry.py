@@ -1,4 +1,4 @@
-"""Finds plugins by entry point and looks up what they offer."""
+"""This module finds plugins by entry point, and looks up what they offer."""
 
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +12,7 @@ import pluggy
 from areno.base.errors import ArenoError, MissingExtra, did_you_mean
 from areno.base.plugins import hookspecs
 
-# A hook's name without `areno_`, and what messages call one of its entries.
+# This table maps a hook's name without `areno_` to what messages call one of its entries.
 KINDS = {
     "algorithms": "algorithm",
     "losses": "loss",
@@ -39,7 +39,7 @@ class Plugin:
 
 
 class Registry:
-    """Every installed plugin. One that fails is recorded, and the others still work."""
+    """A `Registry` lists the installed plugins. A broken one is recorded, and the rest work."""
 
     def __init__(self, entry_points: Iterable[metadata.EntryPoint]) -> None:
         self.plugins: list[Plugin] = []
@@ -73,7 +73,7 @@ class Registry:
         self.plugins.append(Plugin(name, _BY_HAND, "", {kind: {name: loader}}))
 
     def registered_by_hand(self) -> list[Plugin]:
-        """The models, which other ranks build for themselves."""
+        """Returns the model adapters that `register` added, which the other ranks need too."""
         return [
             p for p in self.plugins if p.distribution == _BY_HAND and "model_adapters" in p.offers
         ]
@@ -131,7 +131,7 @@ def _offers(module: object, wanted: object) -> dict[str, dict[str, Callable[[], 
             f"It is built for plugin API {wanted!r}, and this areno-core has {ours}. {remedy} "
             "release of the plugin."
         )
-    # A manager for each plugin, so that a fault is pinned on its owner.
+    # Each plugin gets its own manager, so that an error is traced to the plugin that caused it.
     manager = pluggy.PluginManager("areno")
     manager.add_hookspecs(hookspecs)
     manager.register(module)

@@ -1,4 +1,4 @@
-"""Loads functions from users' Python files, and reports their errors in the users' terms."""
+"""This module loads functions from users' Python files, and reports the errors in them."""
 
 import importlib.util
 import inspect
@@ -52,7 +52,7 @@ def given_object(setting: str | Path) -> Any | None:
 def load_function(
     target: str | Path, default_names: str | tuple[str, ...], what: str
 ) -> Callable[..., Any]:
-    """`target` is FILE, FILE:FUNCTION or MODULE:FUNCTION."""
+    """Loads the function that `target` names as FILE, FILE:FUNCTION or MODULE:FUNCTION."""
     if (given := given_object(target)) is not None:
         return given
     where, name = split_target(str(target))
@@ -91,23 +91,23 @@ def _run_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec is not None
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-    # It may import its neighbours. Last, so that a neighbour named like a library hides nothing.
+    # The file may import its neighbours. Their folder goes last, so that none shadows a library.
     sys.path.append(str(path.resolve().parent))
-    # From the source: cached bytecode can outlive an edit made within the same second.
+    # Compile the source, because cached bytecode can outlive an edit made within the same second.
     exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
     cloudpickle.register_pickle_by_value(module)  # no other process could import it
     return module
 
 
 def find_function(kind: str, target: str) -> Any:
-    """A registered name, or what `load_function` takes."""
+    """Loads `target`, which is a registered name or anything that `load_function` takes."""
     if re.fullmatch(r"[\w-]+", target):
         return installed().load(kind, target.lower())
     return load_function(target, f"{KINDS[kind]}_fn", f"{KINDS[kind]} file")
 
 
 def load_named(kind: str, target: str, parameters: Mapping[str, Any]) -> Any:
-    """`find_function`, checked to take one argument and `parameters`."""
+    """Loads `target` as `find_function` does, and checks it takes one argument and `parameters`."""
     what, found = KINDS[kind], find_function(kind, target)
     signature = inspect.signature(getattr(found, "terms", found))
     try:
@@ -121,7 +121,7 @@ def load_named(kind: str, target: str, parameters: Mapping[str, Any]) -> Any:
 
 
 def user_traceback(error: BaseException) -> str:
-    """The error's traceback without the frames that led to the user's code."""
+    """Returns the traceback of `error`, without AReno's own frames."""
     ours = ("<frozen ", f"{resources.files('areno')}/")
     frames = [
         f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)
