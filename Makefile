@@ -7,6 +7,8 @@ EXTRAS := datasets math-verify openai
 KERNELS := areno-kernels/setup.py $(wildcard areno-kernels/src/areno_kernels/cpu/csrc/*)
 GPU_PYTHON ?= $(BIN)/python
 DATA ?= ../shared/data
+# The scripts import tests/helpers.
+SCRIPT := PYTHONPATH=$(CURDIR)/tests $(BIN)/python tests/scripts
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 # Tests start hundreds of processes, and each would compile the editable sources again.
@@ -30,26 +32,26 @@ lint: .venv/.dev
 
 # Rewrites docs/flags.md and the chart, and adds whatever is new to the list of public names.
 docs: .venv/.dev
-	$(BIN)/python tests/surface.py
+	$(SCRIPT)/write_surface.py
 	$(BIN)/python docs/generate.py
 	$(BIN)/python docs/chart.py
 
 # Installs the last commit in new environments, in each way that a user may.
 dist-check: .venv/.dev
-	$(BIN)/python tests/dist_check.py
+	$(SCRIPT)/dist_check.py
 
 # It installs nothing, so it needs no network: run `make dev` first, or give GPU_PYTHON.
 gpu-check:
 	@$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available()" 2>/dev/null \
 		|| { echo "$(GPU_PYTHON) has no torch that sees a GPU. Try make gpu-dry-check."; exit 1; }
-	TEST_DEVICE=cuda HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest --numprocesses 4 tests/gpu/whole_runs.py \
-		tests/gpu/test_triton.py tests/gpu/test_libraries.py; tests=$$?; \
+	TEST_DEVICE=cuda HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest --numprocesses 4 tests/kernels/gpu/whole_runs.py \
+		tests/kernels/gpu/test_triton.py tests/kernels/gpu/test_libraries.py; tests=$$?; \
 		HF_HUB_OFFLINE=1 $(GPU_PYTHON) benchmarks/gpu_check.py && exit $$tests
 
 # With no GPU: compiles the kernels for every chip, and does what gpu-check does at tiny sizes.
 gpu-dry-check: .venv/.dev
-	$(BIN)/pytest tests/gpu/whole_runs.py
-	$(BIN)/python tests/gpu/compile_kernels.py $(DATA)/configs
+	$(BIN)/pytest tests/kernels/gpu/whole_runs.py
+	$(SCRIPT)/compile_kernels.py $(DATA)/configs
 	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu_check.py --tiny
 
 bench: .venv/.dev

@@ -8,7 +8,7 @@ from areno import Trainer
 from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import families
+from helpers import families
 
 CASES = [
     (name, 1)

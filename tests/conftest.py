@@ -1,7 +1,10 @@
+"""This module sets the environment of every test, and holds the fixtures that many use."""
+
 import gc
 import os
 import shutil
 import signal
+import uuid
 from functools import cache, partial
 from pathlib import Path
 
@@ -9,20 +12,19 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 os.environ["LANGSMITH_TRACING"] = "false"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-# `make gpu-check` sets it to cuda, for tests/gpu. Otherwise no test uses a GPU.
+# `make gpu-check` sets it to cuda, for tests/kernels/gpu. Otherwise no test uses a GPU.
 if os.environ.setdefault("TEST_DEVICE", "cpu") != "cuda":
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-import families
-import forked
-import tiny
 from areno.base import process_pool
+from areno.base.plugins.registry import installed
 from areno.ops import dispatch
 from areno.trainer import worker
-from commands import GROUP_REWARD, write_rows
+from helpers import families, forked, tiny
+from helpers.commands import GROUP_REWARD, write_rows
 
 settings.register_profile(
     "seeded",
@@ -136,3 +138,29 @@ def project(tmp_path, ckpt, monkeypatch):
 @pytest.fixture
 def no_weights(monkeypatch):
     monkeypatch.setattr(worker, "load_model", lambda *_: pytest.fail("the weights were loaded"))
+
+
+@pytest.fixture
+def with_template(family, shared, tmp_path):
+    """Makes a copy of a family's tiny checkpoint that has its published chat template."""
+    return lambda name: families.with_real_template(
+        family(name, True), tmp_path / name, name, shared
+    )
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Puts a distribution with one plugin module on the path, until the test ends."""
+
+    def install(distribution, source, entry_name=None):
+        module = f"plugin_{uuid.uuid4().hex}"
+        (tmp_path / f"{module}.py").write_text(source.replace("THIS_MODULE", module))
+        info = tmp_path / f"{distribution}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Name: {distribution}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[areno]\n{entry_name or distribution} = {module}")
+        monkeypatch.syspath_prepend(tmp_path)
+        installed.cache_clear()
+
+    yield install
+    installed.cache_clear()

@@ -1,3 +1,5 @@
+"""Group advantages and GAE match their definitions."""
+
 import random
 
 import numpy as np
@@ -5,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from areno_algos.advantages import group_advantages
+from areno_algos.advantages import gae, group_advantages
 
 
 def test_p2_groups_go_by_id():
@@ -30,3 +32,17 @@ def test_p3_rounding_residue_is_no_deviation(leave_one_out):
 def test_one_group_matches_numpy(rewards):
     expected = (np.array(rewards) - np.mean(rewards)) / (np.std(rewards) + 1e-8)
     assert group_advantages(rewards, [0] * len(rewards)) == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize("gap", [2, 50])
+def test_p4_credit_crosses_tool_output(gap):
+    _, returns = gae([0.0] * (gap + 3), [0, gap + 1], {gap + 2: 1}, gamma=0.9, lam=1)
+    assert returns == pytest.approx([0.9, *[0] * gap, 1, 0])
+
+
+def test_gae_is_the_discounted_sum_of_residuals():
+    values = [0.2, 99, 0.5, -0.1]
+    residuals = [0.9 * 0.5 - 0.2, 0.9 * -0.1 - 0.5, 2 + 0.1]
+    expected = [sum(0.72**n * r for n, r in enumerate(residuals[t:])) for t in range(3)]
+    advantages, _ = gae(values, [0, 2, 3], {3: 2}, gamma=0.9, lam=0.8)
+    assert advantages == pytest.approx([expected[0], 0, *expected[1:]])

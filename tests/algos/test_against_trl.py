@@ -1,11 +1,10 @@
-"""One fixed batch through TRL's trainers and through ours."""
+"""One fixed batch gives the same gradients in TRL's trainers and in ours."""
 
 import math
 from types import SimpleNamespace
 
 import pytest
 
-import tiny
 from areno.api import TrainSequence, dpo_loss_fn, grpo_loss_fn, sft_loss_fn
 from areno.base.config import OptimizerConfig
 from areno.batch.sequences import Draw
@@ -13,6 +12,7 @@ from areno.learner.learner import Learner
 from areno.learner.limits import MicroBatchLimits
 from areno.learner.optimizer import AdamW
 from areno_algos.advantages import group_advantages
+from helpers import tiny
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")

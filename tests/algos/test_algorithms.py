@@ -1,4 +1,4 @@
-"""Every algorithm, through the command line, on a tiny model."""
+"""Every algorithm trains a tiny model through the command line."""
 
 from pathlib import Path
 
@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 
-import tiny
 from areno.run.recipe import choose_algorithm
-from commands import areno, lines, succeeds, write_rows
+from helpers import tiny
+from helpers.commands import areno, lines, succeeds, write_rows
 
 EVAL = "--eval-dataset-path rows.jsonl"
 FAST_CRITIC = "--critic-warmup-steps 2 --critic-lr 3e-3"

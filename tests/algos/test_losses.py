@@ -1,4 +1,4 @@
-"""Each loss against its paper's equation, worked out in plain Python on two short sequences."""
+"""Each loss matches its paper's equation, worked out in plain Python on two short sequences."""
 
 from math import exp, log
 
@@ -7,7 +7,6 @@ import torch
 
 from areno import api
 from areno.plugin import LossBatch
-from areno_algos.advantages import gae
 from areno_algos.corrections import with_options
 from areno_algos.losses import kl_estimate
 from areno_algos.options import PolicyConfig
@@ -152,20 +151,6 @@ def test_ppo_takes_the_originals_kl_keywords():
     plain = value_and_gradient(api.ppo_loss_fn)[0]
     with_kl = api.ppo_loss_fn.bind(use_kl_loss=True, kl_loss_coef=2)
     assert value_and_gradient(with_kl)[0] == pytest.approx(plain + 2 * sum(K3) / 5, abs=1e-5)
-
-
-@pytest.mark.parametrize("gap", [2, 50])
-def test_p4_credit_crosses_tool_output(gap):
-    _, returns = gae([0.0] * (gap + 3), [0, gap + 1], {gap + 2: 1}, gamma=0.9, lam=1)
-    assert returns == pytest.approx([0.9, *[0] * gap, 1, 0])
-
-
-def test_gae_is_the_discounted_sum_of_residuals():
-    values = [0.2, 99, 0.5, -0.1]
-    residuals = [0.9 * 0.5 - 0.2, 0.9 * -0.1 - 0.5, 2 + 0.1]
-    expected = [sum(0.72**n * r for n, r in enumerate(residuals[t:])) for t in range(3)]
-    advantages, _ = gae(values, [0, 2, 3], {3: 2}, gamma=0.9, lam=0.8)
-    assert advantages == pytest.approx([expected[0], 0, *expected[1:]])
 
 
 def test_dpos_accuracy_counts_pairs_and_not_tokens():

@@ -1,4 +1,4 @@
-"""Driving the command line."""
+"""These helpers drive the command line, and read what a run wrote."""
 
 import json
 from fnmatch import fnmatch

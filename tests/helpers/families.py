@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of every other family, with each feature turned on."""
+"""This module makes a tiny random checkpoint of each other family, with every feature on."""
 
 import copy
 import json
@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-import tiny
 from areno.testing import perturb
+from helpers import tiny
 
 SPECIALS = [
     *(

@@ -1,6 +1,6 @@
-"""Starts ranks, reward workers and agents as forks of one process that has imported what they
-need, which saves most of a test's time. Tests marked `spawns`, and those that run `areno` as a
-process of its own, start them as a user's run does."""
+"""This module starts ranks, reward workers and agents as forks of one process that has imported
+what they need, which saves most of a test's time. Tests marked `spawns`, and those that run `areno`
+as a process of its own, start them as a user's run does."""
 
 import os
 import sys
@@ -25,7 +25,7 @@ class Context(ForkServerContext):
 
 
 def _run(environment, starter, target, args):
-    assert "preloaded" in sys.modules  # the server passes over an import that fails
+    assert "helpers.preloaded" in sys.modules  # the server passes over an import that fails
     os.environ.clear()
     os.environ.update(environment)
     if threads := environment.get("OMP_NUM_THREADS"):  # torch read it before the fork
@@ -37,4 +37,4 @@ def _run(environment, starter, target, args):
 
 
 CONTEXT = Context()
-CONTEXT.set_forkserver_preload(["preloaded"])
+CONTEXT.set_forkserver_preload(["helpers.preloaded"])

@@ -1,4 +1,4 @@
-"""Holds a GPU kernel against core's reference, which runs on the CPU in float64."""
+"""These helpers compare a GPU kernel with core's reference op, run on the CPU in float64."""
 
 import os
 import random

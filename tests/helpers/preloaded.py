@@ -1,4 +1,4 @@
-"""What the fork server of `forked` imports before it forks."""
+"""The fork server of `forked` imports this module before it forks."""
 
 import gc
 from contextlib import suppress
@@ -9,7 +9,8 @@ from areno.base.plugins.registry import KINDS, installed
 
 for name in (
     *("areno.cli.train", "areno.run.loop", "areno.learner.training_state", "tensorboardX"),
-    *("transformers.models.auto.tokenization_auto", "torch._dynamo", "pytest", "commands", "tiny"),
+    *("transformers.models.auto.tokenization_auto", "torch._dynamo", "pytest"),
+    *("helpers.commands", "helpers.tiny"),
 ):
     import_module(name)
 for kind in KINDS.keys() - {"kernels"}:

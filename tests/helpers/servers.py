@@ -1,7 +1,8 @@
-"""Starting real servers, and making a random model say what a test needs."""
+"""These helpers start real servers, and make a random model say what a test needs."""
 
 import subprocess
 import sys
+import threading
 import urllib.request
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -12,6 +13,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from areno import ops
 from areno.engine import engine, sampler
+from areno.internal import choose_parser, inference_driver, open_chat
+from areno_serve.app import Api
+from areno_serve.callers import one_key
+from areno_serve.listener import HttpThread, bind
+from areno_serve.model import Model
+from areno_serve.settings import ServeConfig
+from helpers import tiny
 
 
 def client_for(url, key="none"):
@@ -60,3 +68,68 @@ def script(monkeypatch, reply_to):
 
     monkeypatch.setattr(engine.Engine, "submit", submitting)
     monkeypatch.setattr(sampler, "sample", sampling)
+
+
+HELLO = [{"role": "user", "content": "hello"}]
+CITY = {
+    "type": "object",
+    "properties": {
+        "city": {"enum": ["Oslo", "Rome"]},
+        "days": {"type": "integer", "minimum": 0, "maximum": 9},
+    },
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("f", "a.g")
+]
+CALL = '<tool_call>\n{"name": "f", "arguments": {"city": "🌍", "days": 2}}\n</tool_call>'
+TOKENIZER = tiny.byte_tokenizer()
+
+
+@contextmanager
+def serving(path, parser=None, key=None, max_queue=64, ranks=(), fetch=False, **options):
+    sizes = dict(zip(("world_size", "tp_size"), ranks, strict=False))
+    driver = inference_driver(str(path), "hf", max_running_prompts=16, **sizes)
+    chat, done = open_chat(driver, ServeConfig(model_path=str(path), **options)), threading.Event()
+    driver.start()
+    service = driver.service
+    model = Model("tiny", service, chat, choose_parser(chat.template, parser), fetch)
+    thread = threading.Thread(target=service.run, args=(done.is_set, True))
+    thread.start()
+    try:
+        with HttpThread(
+            Api(model, one_key(key, model, 24), max_queue).application(), bind("127.0.0.1", 0)
+        ) as listener:
+            yield client_for(f"{listener.url}/v1")
+    finally:
+        done.set()
+        thread.join()
+        driver.close()
+
+
+def both_ways(client, messages=HELLO, **options):
+    """The whole reply, checked to be the sum of the stream."""
+    options = {"model": "any", "messages": messages, "seed": 1} | options
+    whole = client.chat.completions.create(**options)
+    chunks = list(
+        client.chat.completions.create(
+            **options, stream=True, stream_options={"include_usage": True}
+        )
+    )
+    assert chunks[-1].usage.completion_tokens == whole.usage.completion_tokens
+    for choice in whole.choices:
+        own = [each for chunk in chunks for each in chunk.choices if each.index == choice.index]
+        for key in ("content", "reasoning_content"):
+            assert "".join(getattr(each.delta, key, "") or "" for each in own) == (
+                getattr(choice.message, key, "") or ""
+            )
+        calls = [call for each in own for call in each.delta.tool_calls or ()]
+        assert [(c.index, c.function.name, c.function.arguments) for c in calls] == [
+            (index, c.function.name, c.function.arguments)
+            for index, c in enumerate(choice.message.tool_calls or ())
+        ]
+        assert [each.finish_reason for each in own if each.finish_reason] == [choice.finish_reason]
+        entries = [entry for each in own if each.logprobs for entry in each.logprobs.content]
+        assert entries == (choice.logprobs.content if choice.logprobs else [])
+    return whole

@@ -1,4 +1,4 @@
-"""A second device, made of the CPU's memory, that is as strict as a GPU.
+"""This module makes a second device of the CPU's memory, which is as strict as a GPU.
 
 Its tensors do not mix with the host's. Whatever would make the host wait for a GPU is noted in
 `waits`. A copy to the host arrives only when its event is waited for. A graph runs its recorded

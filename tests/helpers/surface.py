@@ -1,4 +1,4 @@
-"""Lists what is public. Run as a program, it adds whatever is new to public_surface.txt."""
+"""This module lists what is public, and finds what a change would break."""
 
 import dataclasses
 import importlib
@@ -7,13 +7,13 @@ import re
 from functools import cached_property
 from pathlib import Path
 
-import surface_of_runs
 from areno.agents.types import AgentContext
 from areno.base.plugins.registry import installed
 from areno.run.program import RunResult
 from areno.trainer.trainer import Trainer
+from helpers import surface_of_runs
 
-SNAPSHOT = Path(__file__).with_name("public_surface.txt")
+SNAPSHOT = Path(__file__).parents[1] / "public_surface.txt"
 MODULES = (
     *("areno", "areno.api", "areno.api.agentic", "areno.api.rewards", "areno.api.roles"),
     *("areno.models.base", "areno.models.registry", "areno.plugin", "areno.testing"),
@@ -176,10 +176,3 @@ def split(line):
         if "*" in name:
             break
     return ordered, {name: default for name, default in pairs if name != "*"}
-
-
-if __name__ == "__main__":
-    offered = current()
-    if lost := broken(SNAPSHOT.read_text().splitlines() if SNAPSHOT.exists() else [], offered):
-        raise SystemExit("These were public, and cannot go or change:\n" + "\n".join(lost))
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(offered)))

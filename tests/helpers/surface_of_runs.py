@@ -1,4 +1,4 @@
-"""The public surface that is not Python's names: commands, settings, routes, keys and files."""
+"""This module lists the public commands, settings, routes, keys and files."""
 
 import contextlib
 import io
@@ -21,9 +21,9 @@ from areno_serve.chat import ChatBody
 from areno_serve.completions import CompletionBody
 from areno_serve.metrics import Metrics
 from areno_serve.responses import ResponseBody
-from commands import lines, succeeds
+from helpers.commands import lines, succeeds
 
-FIXTURE = Path(__file__).with_name("fixtures") / "format_1"
+FIXTURE = Path(__file__).parents[1] / "fixtures/format_1"
 INTERNAL_KINDS = {"kernels", "proxies"}
 
 

@@ -1,4 +1,4 @@
-"""Tiny random checkpoints, made by `transformers`, and its answers about them."""
+"""This module makes tiny random checkpoints, and asks `transformers` about them."""
 
 import json
 import string

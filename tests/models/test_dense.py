@@ -1,4 +1,4 @@
-"""Every architecture against `transformers`."""
+"""The dense architectures match `transformers`."""
 
 import json
 import random
@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
-import tiny
 from areno.api import ArenoError, SamplingParams, Trainer
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
+from helpers import tiny
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)

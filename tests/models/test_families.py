@@ -1,27 +1,18 @@
-"""Every family through the conformance kit, the command line and the server."""
+"""Every family passes the conformance kit, and shares its prefixes and routes."""
 
-import json
-
-import jsonschema
 import peft
 import pytest
 import torch
 import transformers
 
 import areno
-import families
-import tiny
 from areno import testing
-from areno.api import ArenoConfig, RolloutSequence, SamplingParams, TrainSequence, grpo_loss_fn
+from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.checkpoint.build import build_skeleton
-from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
 from areno.nn.experts import Router
-from areno.run.data import Example
-from areno.run.rollout.answers import AnswerRecords
-from commands import areno as command
-from commands import lines, succeeds, write_rows
-from test_serve import CITY, TOOLS, both_ways, serving
+from helpers import families, tiny
+from helpers.commands import areno as command
 
 NAMES = list(families.FAMILIES)
 
@@ -127,64 +118,3 @@ def test_ling_2_5_is_refused_by_name(project, own_ckpt, no_weights):
         "BailingMoeV2_5ForCausalLM (lightning"
         in command(f"run recipe.toml --ckpt {own_ckpt}").output
     )
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "qwen3-moe",
-        "qwen3.5",
-        "qwen3.5-moe",
-        "gemma4-e2b",
-        "gemma4-26b",
-        "ling3",
-        "ling2",
-        "minicpm",
-    ],
-)
-def test_it_trains_and_serves_with_its_real_template(project, family, shared, name):
-    folder = families.with_real_template(family(name, True), project / "model", name, shared)
-    algo = "--algo ppo --critic-warmup-steps 0" if name in ("ling3", "gemma4-26b") else ""
-    succeeds(
-        f"run recipe.toml --ckpt {folder} --max-steps 2 --max-new-tokens 12 "
-        f"--reward-in-process {algo}"
-    )
-    assert max(line["train/logprob_gap_max"] for line in lines("out/metrics.jsonl")) < 1e-4
-    chats = json.loads((shared / "sft/glaive_toolcall_en_demo.json").read_text())
-    write_rows("chats.jsonl", chats[:30])
-    tools = "chats.jsonl --max-context-len 2500"
-    succeeds(
-        f"train --algo sft --ckpt {folder} --dataset-path {tools} --max-steps 1 --batch-size 1"
-    )
-    with serving("out", disable_thinking=True) as client:
-        options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
-        for choice in both_ways(
-            client, n=3, max_tokens=600, logit_bias={2: -100}, **options
-        ).choices:
-            (call,) = choice.message.tool_calls
-            jsonschema.validate(json.loads(call.function.arguments), CITY)
-
-
-@pytest.mark.parametrize(
-    ("name", "said", "reply"),
-    [
-        ("qwen3.5", "maybe 5", ""),  # the template opens the reasoning
-        ("qwen3.5", "maybe 5</think>\n6<|im_end|>", "6"),
-        ("qwen3-moe", "<think>maybe 5", ""),
-        ("qwen3-moe", "6", "6"),
-        ("gemma4-e2b", "<|channel>thought\nmaybe 5", ""),
-        ("gemma4-e2b", "<|channel>thought\nmaybe 5<channel|>6<turn|>", "6"),
-    ],
-)
-def test_rewards_read_the_reply_and_no_reasoning(family, shared, tmp_path, name, said, reply):
-    folder = families.with_real_template(family(name), tmp_path / "model", name, shared)
-    chat = chat_of(Source(folder), enable_thinking=True)
-    tokens = chat.encode(said)
-    response = RolloutSequence(
-        resp_tokens=tokens,
-        resp_logprobs=[0] * len(tokens),
-        text=chat.decode(tokens, skip_special_tokens=True),
-    )
-    example = Example({"prompt": "q"}, 0, "", [TrainSequence(tokens=chat.encode_prompt("q"))])
-    (record,) = AnswerRecords(chat).of(example, [response], lambda _: {})
-    assert record.reply == reply

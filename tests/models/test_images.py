@@ -1,65 +1,23 @@
-"""Images, from datasets, requests and agents, against `transformers`' own forward pass."""
+"""The vision families see images as `transformers` does, and learn from them."""
 
-import base64
-import http.server
-import io
-import threading
 from pathlib import Path
 
-import numpy
-import openai
 import pytest
 import torch
 import transformers
 from PIL import Image
 
 import areno
-import families
 from areno.api import SamplingParams, TrainSequence, grpo_loss_fn
 from areno.batch.tokens import ids_of
-from areno.chat.images import read_picture
 from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
 from areno.nn.vision import Vision
-from commands import areno as command
-from commands import lines, succeeds, write_rows
-from test_serve import serving
+from helpers import families
+from helpers.commands import lines, succeeds, write_rows
+from helpers.pictures import asking, noise
 
 SEEING = ["qwen3.5", "qwen3.5-moe", "gemma4-e2b", "gemma4-26b", "minicpm"]
-
-
-def noise(seed, width=40, height=24):
-    return Image.fromarray(
-        numpy.random.default_rng(seed).integers(0, 256, (height, width, 3), numpy.uint8)
-    )
-
-
-def png(picture):
-    picture.save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
-
-
-def data_url(picture):
-    return f"data:image/png;base64,{base64.b64encode(png(picture)).decode()}"
-
-
-def asking(*sources):
-    parts = [
-        part
-        for s in sources
-        for part in (
-            {"type": "image_url", "image_url": {"url": s}},
-            {"type": "text", "text": "what?"},
-        )
-    ]
-    return [{"role": "user", "content": parts}]
-
-
-@pytest.fixture
-def model(family, shared, tmp_path):
-    return lambda name: families.with_real_template(
-        family(name, True), tmp_path / name, name, shared
-    )
 
 
 def transformers_logprobs(folder, name, tokens, pictures):
@@ -81,8 +39,8 @@ def transformers_logprobs(folder, name, tokens, pictures):
 
 
 @pytest.mark.parametrize("name", SEEING)
-def test_sampling_and_training_see_what_transformers_sees(model, monkeypatch, name):
-    folder, encoded = model(name), []
+def test_sampling_and_training_see_what_transformers_sees(with_template, monkeypatch, name):
+    folder, encoded = with_template(name), []
     known = Vision._embeddings
     monkeypatch.setattr(
         Vision,
@@ -105,8 +63,8 @@ def test_sampling_and_training_see_what_transformers_sees(model, monkeypatch, na
         assert row.logprobs[-5:] == pytest.approx(expected, abs=2e-4)
 
 
-def test_minicpms_slices_are_laid_out_as_its_processor_does(model):
-    chat = chat_of(Source(model("minicpm")))
+def test_minicpms_slices_are_laid_out_as_its_processor_does(with_template):
+    chat = chat_of(Source(with_template("minicpm")))
     kind, processor = transformers.MiniCPMV4_6Processor, families.PROCESSORS["minicpm"]()
     names = {
         f"{k}_{edge}_token": f"<{slash}{k}>"
@@ -123,7 +81,7 @@ def test_minicpms_slices_are_laid_out_as_its_processor_does(model):
 
 
 @pytest.mark.parametrize("flags", ["", "--unfreeze-mm-tower", "--world-size 2"])
-def test_rl_learns_a_task_that_needs_the_image(project, model, flags):
+def test_rl_learns_a_task_that_needs_the_image(project, with_template, flags):
     Path("data").mkdir()
     for colour in ("red", "blue"):
         Image.new("RGB", (32, 32), colour).save(f"data/{colour}.png")
@@ -134,7 +92,7 @@ def test_rl_learns_a_task_that_needs_the_image(project, model, flags):
     write_rows("data/rows.jsonl", rows)
     # No answer passes both rows, so without the image, a half is the most there is.
     Path("reward.py").write_text("def reward_fn(r): return r.tokens[-1] % 2 == r.answer")
-    folder = model("qwen3.5")
+    folder = with_template("qwen3.5")
     succeeds(
         f"run recipe.toml --ckpt {folder} --dataset-path data/rows.jsonl "
         "--reward-in-process --algo grpo "
@@ -147,121 +105,3 @@ def test_rl_learns_a_task_that_needs_the_image(project, model, flags):
         for p in (folder, "out/final")
     ]
     assert torch.equal(*(tower.linear_fc1.weight for tower in towers)) == ("unfreeze" not in flags)
-
-
-def test_sft_rows_place_their_images_and_a_bad_one_names_its_line(project, model):
-    noise(0).save("a.png")
-    chat = [
-        {"role": "user", "content": "see <image> there"},
-        {"role": "assistant", "content": "ok"},
-    ]
-    write_rows("rows.jsonl", [{"messages": chat, "images": ["a.png"]}])
-    line = f"train --algo sft --ckpt {model('qwen3.5')} --dataset-path rows.jsonl"
-    assert f"see <|vision_start|>{'<|image_pad|>' * 15}<|vision_end|> there" in succeeds(
-        f"{line} --dry-run"
-    )
-    succeeds(f"{line} --max-steps 1")
-    Path("a.png").write_text("no picture")
-    assert "line 1: An image cannot be read" in command(line).output
-
-
-def test_the_server_takes_data_urls_and_fetches_only_if_told_to(model):
-    class Files(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(png(noise(0)))
-
-    def odds(client, source):
-        options = {"max_tokens": 1, "temperature": 0, "logprobs": True}
-        return (
-            client.chat.completions.create(model="m", messages=asking(source), **options)
-            .choices[0]
-            .logprobs.content[0]
-            .logprob
-        )
-
-    asked, folder = [], model("gemma4-26b")
-    with http.server.HTTPServer(("127.0.0.1", 0), Files) as files:
-        threading.Thread(target=files.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{files.server_port}/a.png"
-        with serving(folder) as client:
-            expected = odds(client, data_url(noise(0)))
-            assert expected != odds(client, data_url(noise(1)))
-            for source in (url, str(folder / "config.json"), "data:image/png;base64,AAAA"):
-                with pytest.raises(openai.BadRequestError):
-                    odds(client, source)
-        assert not asked
-        with serving(folder, fetch=True) as client:
-            assert odds(client, url) == expected
-        files.shutdown()
-
-
-def test_an_agents_turns_may_bring_images(project, model):
-    Path("agent.py").write_text(
-        f"""
-import random
-def run_episode(example, client):
-    messages = []
-    for asked in {[asking(data_url(noise(seed))) for seed in range(2)]}:
-        messages += asked
-        reply = client.chat.completions.create(model="m", messages=messages)
-        messages.append(reply.choices[0].message)
-    return random.random()
-"""
-    )
-    succeeds(
-        f"train --ckpt {model('gemma4-e2b')} --dataset-path rows.jsonl "
-        "--agent-fn agent.py --save-path out "
-        "--batch-size 1 --n-samples 2 --max-new-tokens 3 --max-steps 1"
-    )
-    assert lines("out/metrics.jsonl")[0]["train/logprob_gap_max"] < 1e-4
-    contexts = [sample["contexts"] for sample in lines("out/samples.jsonl")]
-    assert all("".join(text for text, _ in only).count("<|image>") == 2 for (only,) in contexts)
-
-
-def test_an_image_is_shown_once_or_warned_of(project, model):
-    Path("plain").write_bytes(png(noise(0)))
-    inline = [
-        {
-            "role": "user",
-            "content": [
-                {"type": "image", "image": "plain"},
-                {"type": "text", "text": "q", "image": None},
-            ],
-        }
-    ]
-    line = f"train --algo sft --ckpt {model('qwen3.5')} --dataset-path rows.jsonl --dry-run"
-    for row, count in [
-        ({"prompt": "q", "image": "plain"}, 1),
-        ({"prompt": inline}, 1),
-        ({"prompt": inline, "image": "plain"}, 1),
-        ({"prompt": "q", "image": "ubuntu:24.04"}, 0),
-        ({"prompt": "q", "image": "A" * 5000}, 0),
-    ]:
-        write_rows("rows.jsonl", [row | {"response": "ok"}])
-        output = succeeds(line)
-        assert output.count("<|vision_start|>") == count and ("not shown" in output) == (not count)
-
-
-def test_transparent_parts_become_white():
-    drawing = Image.new("RGBA", (2, 1), (0, 0, 0, 0))
-    drawing.putpixel((0, 0), (0, 0, 0, 255))
-    assert read_picture(png(drawing))[0].tobytes() == bytes([0] * 3 + [255] * 3)
-
-
-def test_an_agent_can_forward_its_rows_images(project, model):
-    noise(0).save("a.png")
-    write_rows("rows.jsonl", [{"prompt": "q", "image": "a.png"}])
-    Path("agent.py").write_text(
-        "import random\n"
-        "def run_episode(example, client):\n"
-        "    client.chat.completions.create(model='m', messages=example['prompt'])\n"
-        "    return random.random()\n"
-    )
-    succeeds(
-        f"train --ckpt {model('qwen3.5')} --dataset-path rows.jsonl --agent-fn agent.py "
-        "--save-path out --batch-size 1 --n-samples 2 --max-new-tokens 3 --max-steps 1"
-    )
-    assert "<|image_pad|>" * 15 in lines("out/samples.jsonl")[0]["contexts"][0][0][0]

@@ -1,9 +1,11 @@
-"""Runs each page's code blocks in order, on a tiny model, and checks its links."""
+"""Each page's code blocks run in order on a tiny model, and its links lead somewhere."""
 
+import json
 import re
 import runpy
 import shlex
 import subprocess
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,10 +14,10 @@ from click.testing import CliRunner
 
 from areno.base.plugins.registry import installed
 from areno.cli.main import main
-from commands import write_rows
-from servers import server_process
+from helpers.commands import write_rows
+from helpers.servers import server_process
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = sorted(str(p.relative_to(ROOT)) for p in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")))
 BLOCK = re.compile(r"^```(\w+)([^\n]*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # A command, with its continued lines and any here-document.
@@ -98,3 +100,16 @@ def test_the_flags_page_is_current():
 def test_the_chart_is_current():
     drawer = runpy.run_path(str(ROOT / "docs/chart.py"))
     assert drawer["CHART"].read_text() == drawer["chart"](), "Run `make docs`."
+
+
+def test_the_algorithm_in_the_docs_trains(install, root, ckpt, tmp_path):
+    page = (root / "docs/plugins.md").read_text().partition("## A model family")[0]
+    source = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    install("mine", source.replace("my_plugin.algorithm", "THIS_MODULE"))
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "hi"}')
+    (tmp_path / "reward.py").write_text("def reward_fn(record): return 1")
+    command = [sys.executable, "-m", "areno", "train", "--algo=reinforce", "--baseline=3"]
+    command += [f"--ckpt={ckpt}", "--dataset-path=rows.jsonl", "--reward-fn-path=reward.py"]
+    subprocess.run([*command, "--max-steps=1", "--save-path=out"], cwd=tmp_path, check=True)
+    # An advantage of 1 - 3, times a negative log-prob, negated.
+    assert json.loads((tmp_path / "out/metrics.jsonl").read_text())["train/loss"] < 0

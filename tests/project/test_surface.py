@@ -2,7 +2,7 @@
 
 import pytest
 
-import surface
+from helpers import surface
 
 
 def test_the_public_surface_is_whole_and_listed():

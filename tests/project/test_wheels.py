@@ -1,4 +1,4 @@
-"""Built wheels, in a new virtual environment. `make dist-check` tries the slower installs."""
+"""Built wheels work in a new virtual environment. `make dist-check` tries slower installs."""
 
 import shutil
 import subprocess

@@ -1,4 +1,4 @@
-"""Compiles every Triton kernel for each chip, with no GPU, at the shapes of real models.
+"""This script compiles every Triton kernel for each chip, with no GPU, at real models' shapes.
 
 Each model takes a decode step, a prefill and an update on the meta device, and whatever it would
 launch is compiled as Triton would specialise it. Usage: compile_kernels.py FOLDER_OF_CONFIGS
@@ -28,26 +28,12 @@ from areno.batch.tokens import Image, Marked
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.nn.cache import Cache, CacheSize, mixers
-from areno_kernels import gpu
+from helpers.triton_sources import every_kernel
 
 # The shared memory that one block may have, from NVIDIA's table of compute capabilities.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512  # on sm_100
 META = torch.device("meta")
-
-
-def every_kernel():
-    """What the source launches, by the name that it is given to `launch` or a wrapper under."""
-    found = set()
-    for path in Path(gpu.__file__).parent.glob("*.py"):
-        nodes = list(ast.walk(ast.parse(path.read_text())))
-        functions = [n for n in nodes if isinstance(n, ast.FunctionDef)]
-        jitted = {
-            f.name for f in functions if "triton.jit" in "".join(map(ast.unparse, f.decorator_list))
-        }
-        passed = {ast.unparse(n.args[0]) for n in nodes if isinstance(n, ast.Call) and n.args}
-        found |= {f"{gpu.__name__}.{path.stem}.{name}" for name in jitted & passed}
-    return found
 
 
 def exercise(config, dtype):

@@ -1,5 +1,5 @@
-"""Installs the last commit as users would, in new environments outside the checkout, and runs the
-main job in each: train from a CSV, resume, report, serve."""
+"""This script installs the last commit as users would, in new environments outside the checkout,
+and runs the main job in each: train from a CSV, resume, report, serve."""
 
 import json
 import os
@@ -11,10 +11,9 @@ import urllib.request
 import venv
 from pathlib import Path
 
-import families
-import tiny
+from helpers import families, tiny
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 FAMILIES = {"llama": "llama", "qwen": "qwen3-moe", "gemma": "gemma4-text", "bailing": "ling3"}
 FAMILIES["minicpm"] = "minicpm"
 SDK_JOB = """

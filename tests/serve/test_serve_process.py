@@ -1,4 +1,4 @@
-"""`areno serve` as a process: a real model, a run's adapter, load, and stopping."""
+"""`areno serve`, as a process of its own, serves real models, takes load, and stops cleanly."""
 
 import asyncio
 import random
@@ -13,9 +13,9 @@ import psutil
 import pytest
 import transformers
 
-import tiny
-from commands import areno, succeeds
-from servers import metrics, server_process
+from helpers import tiny
+from helpers.commands import areno, succeeds
+from helpers.servers import metrics, server_process
 
 
 def test_smollm2s_greedy_reply_is_transformers(smollm):

@@ -1,4 +1,4 @@
-"""Which tokens of a chat are trained, under the published templates."""
+"""Only the assistant's tokens of a chat are trained, under every published template."""
 
 import re
 from itertools import groupby
@@ -6,10 +6,10 @@ from itertools import groupby
 import pytest
 from transformers import AutoTokenizer
 
-import tiny
 from areno.api import ArenoError
 from areno.chat.chat import Chat
 from areno.chat.conversation import encode_response, encode_text, encode_turns
+from helpers import tiny
 
 CALL = {"type": "function", "id": "1", "function": {"name": "wx", "arguments": {"city": "Oslo"}}}
 TOOL = {"name": "wx", "description": "SCHEMA", "parameters": {"type": "object", "properties": {}}}

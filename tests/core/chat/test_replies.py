@@ -1,4 +1,4 @@
-"""Reading reasoning and tool calls out of replies, whole and in pieces."""
+"""A reply gives the same reasoning and tool calls, whole or in pieces."""
 
 import json
 
@@ -6,31 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import tiny
-from areno.batch.tokens import shared_length
-from areno.chat.chat import Chat
-from areno.chat.replies import ReplyReader, Text
-from areno.chat.tool_parsers import ToolCall, choose_parser
-from commands import lines
+from helpers.replies import read, splits
 
 THINKING = ("<think>", "</think>")
-
-
-def read(pieces, parser="hermes", names=("f", "g"), is_thinking=False):
-    parser = choose_parser("", parser) if isinstance(parser, str) else parser
-    schemas = names if isinstance(names, dict) else {name: {} for name in names}
-    reader = ReplyReader(parser, schemas, parser.thinking, is_thinking)
-    parts = [part for piece in pieces for part in reader.feed(piece)] + reader.feed("", last=True)
-    texts = (
-        "".join(p.text for p in parts if isinstance(p, Text) and p.kind == kind)
-        for kind in ("reasoning", "content")
-    )
-    return *texts, [(part.name, part.arguments) for part in parts if isinstance(part, ToolCall)]
-
-
-def splits(text, first=1, stride=1):
-    """Whole, cut at every point, and cut once."""
-    return [[text], list(text), *([text[:i], text[i:]] for i in range(first, len(text), stride))]
 
 
 def call(name, arguments):
@@ -57,22 +35,6 @@ def test_p11_a_closing_tag_in_a_string_is_only_text():
 def test_p12_a_bad_call_stays_text_and_spoils_no_other(bad):
     for pieces in splits(f"{bad}\n{call('g', {})}")[:200]:
         assert read(pieces) == ("", bad, [("g", {})])
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        (
-            '<|python_tag|>{"name": "f", "parameters": {}}; {"name": "g", "parameters": {}}',
-            ("", [("f", {}), ("g", {})]),
-        ),
-        ('Say {"name": "f", "parameters": {}}', None),
-        ('{"city": {"name": "f"}}', None),
-    ],
-)
-def test_llama_calls_open_the_reply(text, expected):
-    for pieces in splits(text):
-        assert read(pieces, "llama")[1:] == (expected or (text, []))
 
 
 FRAGMENTS = [
@@ -104,61 +66,6 @@ def test_no_split_changes_a_reply_and_plain_text_is_untouched(text, parser, is_t
         assert read(pieces, parser, is_thinking=is_thinking) == whole
     if not (whole[2] or is_thinking or "<think>" in text):
         assert whole[1] == text
-
-
-def bfcl_value(value):
-    """An answer lists the accepted values of each argument, with "" for leaving it out."""
-    if isinstance(value, dict):
-        accepted = {key: each if isinstance(each, list) else [each] for key, each in value.items()}
-        return {
-            key: bfcl_value(each[0]) for key, each in accepted.items() if each and each[0] != ""
-        }
-    return [*map(bfcl_value, value)] if isinstance(value, list) else value
-
-
-@pytest.mark.parametrize(
-    ("template", "parser"),
-    [
-        ("qwen2_5", "Hermes"),
-        ("qwen3", "Hermes"),
-        ("ling2", "Hermes"),
-        ("llama3_1", "LlamaTools"),
-        ("llama3_2", "LlamaTools"),
-        ("qwen3_5_nothink", "QwenXml"),
-        ("minicpmv4_6", "QwenXml"),
-        ("ling3", "Ling3Calls"),
-        ("gemma4_e2b", "Gemma4Calls"),
-    ],
-)
-def test_every_bfcl_answer_parses_back(shared, template, parser):
-    tokenizer = tiny.byte_tokenizer()
-    tokenizer.chat_template = (shared / f"chat_templates/{template}.jinja").read_text()
-    chat, found = Chat(tokenizer), choose_parser(tokenizer.chat_template)
-    assert type(found).__name__ == parser
-    checked = 0
-    for name in ("BFCL_v4_simple_python.json", "BFCL_v4_parallel.json"):
-        answers = lines(shared / "bfcl/possible_answer" / name)
-        for task, answer in zip(lines(shared / "bfcl" / name), answers, strict=True):
-            calls = [(n, bfcl_value(a)) for each in answer["ground_truth"] for n, a in each.items()]
-            tools = [{"type": "function", "function": function} for function in task["function"]]
-            schemas = {function["name"]: function["parameters"] for function in task["function"]}
-            for turn in [calls] if found.call_separator is not None else [[each] for each in calls]:
-                written = [
-                    {"type": "function", "function": {"name": n, "arguments": a}} for n, a in turn
-                ]
-                asked = task["question"][0]
-                prompt = chat.render(asked, tools)
-                whole = chat.render(
-                    [*asked, {"role": "assistant", "content": "", "tool_calls": written}],
-                    tools,
-                    add_generation_prompt=False,
-                )
-                reply = whole[shared_length(prompt, whole) :].rpartition("<|")[0]
-                is_thinking = prompt.rstrip().endswith("<think>")
-                for pieces in splits(reply, 1 + checked % 16, 16):
-                    assert read(pieces, found, schemas, is_thinking) == ("", "", turn)
-            checked += 1
-    assert checked == 600
 
 
 def test_texts_around_a_call_stay_apart():

@@ -1,3 +1,5 @@
+"""Checkpoints load and export whole, and a damaged one is explained."""
+
 import json
 import shutil
 
@@ -6,10 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-import tiny
 from areno.api import ArenoConfig, ArenoError, SamplingParams, Trainer, TrainSequence
 from areno.checkpoint import export
 from areno.checkpoint.source import Source
+from helpers import tiny
 
 TOKENS = list(range(3, 30))
 

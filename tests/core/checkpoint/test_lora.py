@@ -1,11 +1,13 @@
+"""LoRA adapters go to and from PEFT, and leave the base weights as they are."""
+
 import peft
 import pytest
 import torch
 
-import tiny
 from areno.api import ArenoConfig, ArenoError, SamplingParams, Trainer, TrainSequence, sft_loss_fn
 from areno.api.roles import ModelRole
-from commands import areno, succeeds
+from helpers import tiny
+from helpers.commands import areno, succeeds
 
 TOKENS = list(range(3, 30))
 

@@ -1,46 +1,18 @@
-"""`areno eval`."""
+"""`areno eval` scores every row of a dataset once."""
 
-import itertools
 import json
-import random
 from pathlib import Path
 
 import pytest
 
-import tiny
 from areno.run import evaluate
-from areno.run.estimates import mean_and_interval, pass_at
-from commands import areno, lines, succeeds, write_rows
+from helpers import tiny
+from helpers.commands import areno, lines, succeeds, write_rows
 
 
 @pytest.fixture
 def command(project, ckpt):
     return f"eval --ckpt {ckpt} --dataset-path rows.jsonl --reward reward.py --max-new-tokens 4"
-
-
-def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
-    for passed, k in itertools.product(range(7), range(1, 7)):
-        subsets = list(itertools.combinations([1] * passed + [0] * (6 - passed), k))
-        assert pass_at(k, 6, passed) == pytest.approx(sum(map(any, subsets)) / len(subsets))
-
-
-def test_the_interval_is_wilsons_for_single_answers():
-    assert mean_and_interval([[0]] * 10)[1] == pytest.approx([0, 0.2775], abs=1e-4)
-    assert mean_and_interval([[1]] * 81 + [[0]] * 182)[1] == pytest.approx(
-        [0.2553, 0.3662], abs=1e-4
-    )
-
-
-@pytest.mark.parametrize("scale", [1, 3])
-def test_the_interval_covers_the_truth_when_a_rows_samples_go_together(scale):
-    draw, covered = random.Random(0), 0
-    for _ in range(400):
-        chances = [draw.betavariate(0.3, 0.7) for _ in range(60)]
-        low, high = mean_and_interval(
-            [[scale * (draw.random() < p) for _ in range(8)] for p in chances]
-        )[1]
-        covered += low <= 0.3 * scale <= high
-    assert 0.92 < covered / 400 < 0.98
 
 
 def test_each_row_counts_once_whatever_the_batches(command, monkeypatch):

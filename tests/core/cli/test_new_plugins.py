@@ -1,4 +1,4 @@
-"""What `areno plugins new` writes, and examples/plugin: installed by pip, they pass their tests."""
+"""What `areno plugins new` writes, and examples/plugin, install and pass their own tests."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from areno.cli.scaffold import PLUGIN_KINDS
-from commands import areno, succeeds
+from helpers.commands import areno, succeeds
 
 
 def run(*arguments, **options):
@@ -22,6 +22,8 @@ def run(*arguments, **options):
 
 def test_each_installs_and_passes_its_own_tests(root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # With tests/ on the path, its folder `algos` would count as a package that has that name.
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if Path(path) != root / "tests"])
     for kind in PLUGIN_KINDS:
         # Names that `transformers` and our own entry points have too.
         name = {"model": "olmo2", "algorithm": "algos"}.get(kind, f"my-{kind}")
@@ -37,11 +39,6 @@ def test_each_installs_and_passes_its_own_tests(root, tmp_path, monkeypatch):
     shown = "import sys; from areno.cli.train import run; print('torch' in sys.modules, run.params)"
     flags = subprocess.check_output([sys.executable, "-c", shown], text=True, **there)
     assert flags.startswith("False") and "keep_best" in flags and "baseline" in flags
-
-
-def test_the_example_is_short(root):
-    files = (root / "examples/plugin/src").rglob("*.py")
-    assert sum(len(path.read_text().splitlines()) for path in files) < 150
 
 
 @pytest.mark.parametrize(

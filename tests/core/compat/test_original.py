@@ -1,4 +1,4 @@
-"""Programs written with the original AReno's names."""
+"""Programs written with the original AReno's names still run."""
 
 import asyncio
 from functools import partial
@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import tiny
 from areno import Trainer, api
 from areno.api import AlgorithmSpec, Areno, ArenoConfig, SamplingParams, TrainSequence
 from areno.api.rewards import compute_group_advantages, load_reward_fn
@@ -15,7 +14,8 @@ from areno.api.roles import ModelRole
 from areno.base.plugins.registry import installed
 from areno.models.registry import load_model_weights, register_adapter, save_model_weights
 from areno_models_qwen.dense import Qwen3
-from commands import areno, lines, succeeds
+from helpers import tiny
+from helpers.commands import areno, lines, succeeds
 
 ROWS = [[3, 4, 5, 6], [3, 4, 9]]
 

@@ -1,31 +1,22 @@
-"""Several ranks, as real processes on Gloo, against one worker."""
+"""Several ranks, as real processes on Gloo, compute what one worker does."""
 
-import os
 import random
-import shutil
-from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import areno
-import tiny
 from areno import api
 from areno.api import ArenoConfig, ArenoError, SamplingParams, TrainSequence
 from areno.api.roles import ModelRole
 from areno.base.plugins.registry import installed
-from areno.distributed import rendezvous
-from areno.distributed.group import Group
 from areno.models.registry import register_adapter
 from areno.plugin import loss
-from commands import areno as command
-from commands import lines, saved_state, succeeds
-from test_serve import CITY, HELLO, both_ways, serving
+from helpers import tiny
+from helpers.commands import saved_state
 
 LAYOUTS = {"tp2": (2, 2), "tp4": (4, 4), "dp2": (2, 1), "tp2xdp2": (4, 2)}
 PROMPTS = [[3, 4, 5, 6, 7], [3, 4, 9], [20] * 12]
@@ -136,16 +127,6 @@ def test_a_layout_gives_one_workers_logprobs_and_gradients(cases, tmp_path, layo
         assert (found[name] - tensor).norm() <= 1e-4 * tensor.norm() + 1e-7, name
 
 
-@given(st.lists(st.integers(1, 100), max_size=12), st.integers(1, 5))
-def test_shares_cover_everything_once_and_differ_by_one_item_at_most(weights, size):
-    shares = [
-        Group(size, rank).share(range(len(weights)), weights.__getitem__) for rank in range(size)
-    ]
-    assert sorted(chain(*shares)) == list(range(len(weights)))
-    loads = [sum(weights[index] for index in share) for share in shares]
-    assert max(loads) - min(loads) <= max(weights, default=0)
-
-
 def test_a_group_stays_on_one_replica_and_a_registered_model_reaches_every_rank(
     own_ckpt, monkeypatch
 ):
@@ -169,74 +150,6 @@ def test_a_group_stays_on_one_replica_and_a_registered_model_reaches_every_rank(
     assert metrics["computed_tokens"] <= 2 * 64 + 8 and metrics["logprob_gap_max"] == 0
 
 
-def weights_of(run):
-    return torch.cat(
-        [tensor.flatten() for tensor in load_file(f"{run}/final/model.safetensors").values()]
-    )
-
-
-def test_a_run_resumes_under_other_layouts(project, ckpt):
-    run = "run recipe.toml --reward-in-process --algo ppo --critic-warmup-steps 0"
-    run += " --critic-lr 1e-3 --lr 1e-3 --resume"
-    succeeds(f"{run} --max-steps 4 --save-path unbroken")
-    for steps, layout in enumerate(["4 --tp-size 2", "1", "2", "3 --rollout-devices 1"], 1):
-        succeeds(f"{run} --max-steps {steps} --world-size {layout}")
-    start = torch.cat(
-        [tensor.flatten() for tensor in load_file(ckpt / "model.safetensors").values()]
-    )
-    assert tiny.relative_error(weights_of("out") - start, weights_of("unbroken") - start) < 1e-3
-    ours, theirs = saved_state("out"), saved_state("unbroken")
-    assert all(tiny.relative_error(ours[key], theirs[key]) < 1e-2 for key in theirs)
-    assert tiny.oracle("out/final").config.model_type == "qwen3"
-
-
-def test_the_same_layout_resumes_to_the_bit_and_8_bit_moments_need_it(project):
-    run = (
-        "run recipe.toml --reward-in-process --world-size 2 --adam-8bit --save-interval 2 --resume"
-    )
-    succeeds(f"{run} --max-steps 4")
-    unbroken = weights_of("out").clone()
-    shutil.rmtree("out/step_000004")
-    assert "needs the layout that saved it" in command(f"{run} --max-steps 4 --world-size 1").output
-    succeeds(f"{run} --max-steps 4")
-    assert torch.equal(weights_of("out"), unbroken)
-
-
-def test_a_server_on_four_ranks_answers_as_one_does(byte_ckpt):
-    def replies(*ranks):
-        schema = {"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}}
-        with serving(byte_ckpt, ranks=ranks, disable_thinking=True) as client:
-            asked = [
-                {"n": 3},
-                {"response_format": schema},
-                {"temperature": 0, "logprobs": True, "top_logprobs": 2},
-            ]
-            chats = [[HELLO[0] | {"content": f"q{n}"}] for n in range(3)]
-            return [
-                c.message.content
-                for chat, o in zip(chats, asked, strict=True)
-                for c in both_ways(client, chat, **o).choices
-            ]
-
-    assert replies(4, 2) == replies()
-
-
-@pytest.mark.parametrize(
-    "layout",
-    ["", "--world-size 2 --rollout-devices 1", "--world-size 4 --tp-size 2 --rollout-devices 2"],
-)
-def test_p16_rollout_runs_ahead_within_its_limit_learns_and_resumes(project, layout):
-    run = f"run recipe.toml --reward-in-process --algo grpo --max-staleness 1 --resume {layout}"
-    succeeds(f"{run} --max-steps 5")
-    succeeds(f"{run} --max-steps 24")
-    metrics = lines("out/metrics.jsonl")
-    ages = [line["rollout/stale_updates_max"] for line in metrics]
-    assert (max(ages), ages[5]) == (1, 0) and metrics[5]["train/logprob_gap_max"] < 1e-4
-    assert metrics[0]["rollout/rewards_mean"] < 0.4 < 0.8 < metrics[-1]["rollout/rewards_mean"]
-    prompts = [line["prompt"] for line in lines("out/samples.jsonl")][::8]
-    assert all(len(set(prompts[start : start + 10])) == 10 for start in range(0, 80, 10))
-
-
 def test_p20_ranks_that_only_sample_get_each_update_and_keep_no_old_cache(ckpt, tmp_path):
     config = ArenoConfig(rollout_devices=2, optimizer={"lr": 0.05})
     params = SamplingParams(greedy=True, max_new_tokens=4)
@@ -252,39 +165,3 @@ def test_p20_ranks_that_only_sample_get_each_update_and_keep_no_old_cache(ckpt, 
         [r.sequences[0].resp_logprobs for r in each] for each in (before, after, expected)
     )
     assert before != after == expected
-
-
-def test_an_episode_carries_over_an_update(project, byte_ckpt):
-    Path("agent.py").write_text(
-        """
-import os, random, time
-def run_episode(example, client):
-    def ask():
-        client.chat.completions.create(model="m", messages=[{"role": "user", "content": "q"}])
-    ask()
-    open(example["prompt"], "w")
-    awaited = "question 1" if example["prompt"] == "question 0" else "out/step_000001"
-    while not os.path.exists(awaited):
-        time.sleep(0.01)
-    ask()
-    return random.random()
-"""
-    )
-    succeeds(
-        f"train --ckpt {byte_ckpt} --dataset-path rows.jsonl --agent-fn agent.py --save-path out "
-        "--no-shuffle --batch-size 1 --n-samples 2 --max-new-tokens 2 "
-        "--max-steps 2 --save-interval 1 --max-staleness 1"
-    )
-    assert [line["rollout/stale_updates_max"] for line in lines("out/metrics.jsonl")] == [0, 1]
-
-
-@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux's scheduler")
-def test_gloos_threads_give_up_preemption_and_the_callers_does_not():
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(rendezvous._schedule, os.SCHED_BATCH).result()
-        is_allowed = pool.submit(os.sched_getscheduler, 0).result() == os.SCHED_BATCH
-    if not is_allowed or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        pytest.skip("this process cannot choose its policy")
-    with rendezvous._new_threads_never_preempt(), ThreadPoolExecutor(1) as pool:
-        assert pool.submit(os.sched_getscheduler, 0).result() == os.SCHED_BATCH
-    assert os.sched_getscheduler(0) == os.SCHED_OTHER

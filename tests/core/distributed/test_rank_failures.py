@@ -1,4 +1,4 @@
-"""P21: ranks that die or freeze, started by a run itself or by torchrun."""
+"""A run survives ranks that die or freeze, whether it or torchrun started them."""
 
 import json
 import os
@@ -22,7 +22,7 @@ from areno.distributed import heartbeat
 from areno.distributed.worker_group import DistributedWorkerGroup
 from areno.plugin import loss
 from areno.run.rollout.sampling import AnswerSampler
-from commands import areno, lines, succeeds
+from helpers.commands import areno, lines, succeeds
 
 RUN = "run recipe.toml --reward-in-process --save-interval 2 --resume"
 

@@ -1,4 +1,4 @@
-"""The static-buffer decode path: recorded and replayed on the CPU, as CUDA graphs do on a GPU."""
+"""Decode steps are recorded and replayed on the CPU, as CUDA graphs are on a GPU."""
 
 import random
 
@@ -7,7 +7,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tiny
 from areno import Trainer
 from areno.api import ArenoConfig, SamplingParams
 from areno.engine.batches import bucket
@@ -17,7 +16,8 @@ from areno.engine.pages import PagePool
 from areno.engine.scheduler import Scheduler
 from areno.nn.layers import GatedMLP
 from areno_kernels.cpu.replay import Recordings
-from test_engine import PROMPT, generate, make_engine, mixed_requests
+from helpers import tiny
+from helpers.engines import PROMPT, generate, make_engine, mixed_requests
 
 
 def eager_engine(model):

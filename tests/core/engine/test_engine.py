@@ -1,59 +1,10 @@
-import math
-import random
-from collections import Counter
+"""The engine generates what `transformers` does, under any load."""
 
 import pytest
-import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-import tiny
 from areno.api import ArenoError, SamplingParams, Trainer
-from areno.engine import sampler
-from areno.engine.engine import Engine
-from areno.engine.executor import Executor
-from areno.engine.pages import PagePool
-from areno.engine.scheduler import Scheduler
-
-PROMPT = list(range(3, 40))
-
-
-def make_engine(model, pages=200, page_size=4, max_running=16, max_batch_tokens=512, **options):
-    return Engine(
-        model,
-        Executor(model),
-        [Scheduler(PagePool(pages, page_size), max_running, max_batch_tokens)],
-        **options,
-    )
-
-
-def sample(logits, params, uniforms):
-    return sampler.read(sampler.sample(logits, params, uniforms), params)
-
-
-def finish(engine):
-    results = {}
-    while engine.busy:
-        results |= {event.request_id: event.result for event in engine.step() if event.result}
-    return results
-
-
-def generate(engine, requests):
-    ids = [engine.submit(prompt, params) for prompt, params in requests]
-    results = finish(engine)
-    return [results[request_id] for request_id in ids]
-
-
-def mixed_requests():
-    rng = random.Random(0)
-    return [
-        (
-            PROMPT[: rng.choice([1, 9, 18, 37])],
-            SamplingParams(
-                seed=seed, temperature=rng.choice([0.5, 1, 1.5]), max_new_tokens=rng.randint(1, 25)
-            ),
-        )
-        for seed in range(12)
-    ]
+from helpers import tiny
+from helpers.engines import PROMPT, finish, generate, make_engine, mixed_requests
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
@@ -164,29 +115,3 @@ def test_impossible_requests_are_refused(ckpt, prompt, options, words):
     with pytest.raises(ArenoError, match=words):
         engine.submit(prompt, SamplingParams(**options))
     assert not engine.busy
-
-
-def test_tokens_come_as_often_as_their_probability(backend):
-    logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().repeat(1000, 1)
-    evenly = [(index + 0.5) / 1000 for index in range(1000)]
-    picks = sample(logits, [SamplingParams()] * 1000, evenly)
-    assert Counter(token for token, *_ in picks) == {0: 500, 1: 300, 2: 150, 3: 50}
-
-
-@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1), (-1, 0.3), (-1, 0.97), (40, 0.6), (9999, 1)])
-def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
-    logits = 2 * torch.randn(1, 5000, generator=torch.Generator().manual_seed(0))
-    expected = TopKLogitsWarper(top_k if top_k > 0 else 5000)(None, logits / 0.8)
-    expected = TopPLogitsWarper(top_p)(None, expected)
-    params = SamplingParams(temperature=0.8, top_k=top_k, top_p=top_p)
-    ((token, logprob, kept),) = sample(logits, [params], [0.5])
-    assert torch.equal(logits.isfinite(), expected.isfinite())
-    assert logprob == pytest.approx(float(expected.log_softmax(-1)[0, token]), abs=1e-5)
-    ids = expected[0].isfinite().nonzero()[:, 0].tolist()
-    assert kept == len(ids) if len(ids) > sampler.MAX_KEPT_IDS else sorted(kept) == ids
-
-
-@pytest.mark.parametrize("options", [{}, {"greedy": True}, {"top_p": 0.5}])
-def test_broken_logits_are_an_error_and_not_a_token(backend, options):
-    with pytest.raises(ArenoError, match="not finite"):
-        sample(torch.tensor([[0.0, math.nan, 1.0]]), [SamplingParams(**options)], [0.1])

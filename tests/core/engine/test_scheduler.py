@@ -1,4 +1,4 @@
-"""The scheduler against a toy cache, whose slots hold the prefix that they were computed from."""
+"""The scheduler runs against a toy cache, whose slots hold the prefix that filled them."""
 
 import random
 from collections import Counter

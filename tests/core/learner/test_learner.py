@@ -1,25 +1,23 @@
+"""The learner's gradients equal those of `transformers`, one sequence at a time."""
+
 import math
 import random
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tiny
-from areno.api import ArenoError, SamplingParams, TrainSequence, grpo_loss_fn, gspo_loss_fn
+from areno.api import TrainSequence, grpo_loss_fn, gspo_loss_fn
 from areno.base.config import OptimizerConfig
 from areno.batch.sequences import Draw
-from areno.distributed.group import Cut
-from areno.engine import sampler
 from areno.learner import forward
 from areno.learner.learner import Learner
 from areno.learner.limits import MicroBatchLimits
-from areno.learner.moments import Moments
-from areno.learner.optimizer import AdamW, learning_rate
+from areno.learner.optimizer import AdamW
 from areno.plugin import loss
+from helpers import tiny
 
 
 def accumulate(model, rows, loss_fn, tokens=10_000, mini_bs=None, recompute=False):
@@ -144,39 +142,6 @@ def test_p5_eos_is_trained_and_attended_when_it_is_also_the_pad_id(ckpt):
     assert batched == pytest.approx(sum(alone).item() / 2, rel=1e-5)
 
 
-def both_sides(logits, params):
-    """The sampler's and the trainer's log-probs of each row's first possible token."""
-    tokens, sampled, kept = zip(
-        *sampler.read(sampler.sample(logits.clone(), params, [0] * len(params)), params),
-        strict=True,
-    )
-    draws = [Draw(temperature=p.temperature, kept=k) for p, k in zip(params, kept, strict=True)]
-    width = logits.shape[1]
-    model = SimpleNamespace(
-        logits=torch.clone,
-        whole_logits=torch.clone,
-        tp=SimpleNamespace(size=1),
-        vocabulary=Cut(1, 0, width, width),
-    )
-    return list(sampled), forward._score(model, logits, torch.tensor(tokens), draws, False)[
-        0
-    ].tolist()
-
-
-def test_p7_both_sides_apply_each_tokens_temperature(backend):
-    params = [SamplingParams(temperature=temperature) for temperature in (0.5, 1, 2)]
-    for side in both_sides(torch.tensor([[2.0, 0.0]] * 3), params):
-        assert side == pytest.approx([-0.0181, -0.1269, -0.3133], abs=1e-4)
-
-
-@pytest.mark.parametrize("max_ids", [128, 1])
-def test_p8_both_sides_normalise_over_the_kept_tokens(backend, monkeypatch, max_ids):
-    monkeypatch.setattr(sampler, "MAX_KEPT_IDS", max_ids)
-    logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log()
-    for side in both_sides(logits, [SamplingParams(top_p=0.7)]):
-        assert side == pytest.approx([math.log(0.5 / 0.8)])
-
-
 def test_a_plain_loss_gets_the_originals_pack_and_is_averaged_per_mini_batch(ckpt):
     rows = [
         TrainSequence(tokens=[3, 4, 5], prompt_mask=[1, 1, 0], advantages=[0, 0, 2]),
@@ -204,48 +169,6 @@ def test_a_plain_loss_gets_the_originals_pack_and_is_averaged_per_mini_batch(ckp
     assert (pack["lengths"], pack["advantages"]) == ([3, 4], [[0, 0, 2, 0], [0, 0, 0, 0]])
 
 
-def test_adamw_with_clipping_matches_torch(backend):
-    torch.manual_seed(0)
-    ours = [torch.nn.Parameter(torch.randn(shape)) for shape in ((30, 20), (20,))]
-    theirs = [torch.nn.Parameter(parameter.detach().clone()) for parameter in ours]
-    optimizer = AdamW(ours, OptimizerConfig(lr=0.01, weight_decay=0.1, grad_clip_norm=1))
-    groups = [{"params": theirs[:1], "weight_decay": 0.1}, {"params": theirs[1:]}]
-    reference = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95), weight_decay=0)
-    for scale in (1, 0.001, 0, 5):
-        for own, other in zip(ours, theirs, strict=True):
-            other.grad = scale * torch.randn_like(other)
-            own.grad = other.grad.clone() if scale else None
-        norm = torch.nn.utils.clip_grad_norm_(theirs, 1)
-        reference.step()
-        assert optimizer.step()["grad_norm"] == pytest.approx(float(norm), rel=1e-5)
-        torch.testing.assert_close(ours, theirs)
-
-
-@pytest.mark.parametrize(
-    ("style", "expected"),
-    [
-        ("constant", [5, 10, 10, 10, 10, 10, 10, 10]),
-        ("linear", [5, 10, 10, 8, 6, 4, 2, 2]),
-        ("cosine", [5, 10, 10, 6 + 8**0.5, 6, 6 - 8**0.5, 2, 2]),
-    ],
-)
-def test_schedules(style, expected):
-    config = OptimizerConfig(
-        lr=10, min_lr=2, lr_warmup_steps=2, lr_decay_steps=6, lr_decay_style=style
-    )
-    assert [learning_rate(config, step) for step in range(8)] == pytest.approx(expected)
-
-
-def test_a_non_finite_gradient_changes_nothing(ckpt):
-    model = tiny.ours(ckpt)
-    learner = Learner(model, AdamW(model.parameters(), OptimizerConfig()), MicroBatchLimits(99, 99))
-    rows = [TrainSequence(tokens=[3, 4, 5])]
-    with pytest.raises(ArenoError, match="not finite"):
-        learner.update(rows, lambda _, logprobs: logprobs.sum() * math.nan, None, Draw())
-    torch.testing.assert_close(model.state_dict(), tiny.ours(ckpt).state_dict(), rtol=0, atol=0)
-    assert learner.update(rows, lambda _, logprobs: logprobs.sum(), None, Draw())["grad_norm"] > 0
-
-
 @pytest.mark.parametrize("tokens", [1, 30, 10_000])
 def test_pairs_stay_whole_and_entropy_has_its_gradient(ckpt, backend, monkeypatch, tokens):
     monkeypatch.setattr(forward, "LOGITS_PER_CHUNK", 3 * tiny.VOCAB)
@@ -267,33 +190,3 @@ def test_pairs_stay_whole_and_entropy_has_its_gradient(ckpt, backend, monkeypatc
     ).backward()
     accumulate(model, rows, product, tokens, mini_bs=3)
     tiny.assert_same_gradients(model, ckpt, reference)
-
-
-def test_8_bit_adamw_follows_the_fp32_one_in_a_quarter_of_the_memory():
-    torch.manual_seed(0)
-    sizes, pull = torch.logspace(-3, 0, 300).expand(1000, -1), torch.randn(1000, 300)
-    weights = [torch.nn.Parameter(torch.zeros(1000, 300)) for _ in range(2)]
-    optimizers = [
-        AdamW([weight], OptimizerConfig(betas=(0.9, 0.999), adam_8bit=small))
-        for weight, small in zip(weights, (False, True), strict=True)
-    ]
-    for step in range(200):
-        grad = sizes * (pull + torch.randn(1000, 300)) * 0.99**step
-        for weight, optimizer in zip(weights, optimizers, strict=True):
-            weight.grad = grad.clone()
-            optimizer.step()
-    assert 0 < tiny.relative_error(weights[1], weights[0]) < 0.1
-    full, small = (
-        sum(t.nbytes for t in o.moments[o.parameters[0]].tensors().values()) for o in optimizers
-    )
-    assert small < 0.26 * full
-
-
-def test_offloaded_moments_visit_the_device_and_come_home():
-    moments = Moments(5, torch.device("cpu"))
-    for step in (1, 2):
-        # "cpu:0" counts as another device, so this takes the copying path.
-        for _, mean, _ in moments.chunks(torch.device("cpu", 0), step):
-            assert mean.data_ptr() != moments._values.data_ptr()
-            mean += 1
-    assert moments._values[0].tolist() == [2] * 5

@@ -1,4 +1,4 @@
-"""Rewards: their forms, their weights, and what happens when they go wrong."""
+"""Rewards of every form are weighted and added, and a faulty one is contained."""
 
 import json
 import os
@@ -11,11 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from areno.api import RewardRecord
 from areno.engine.rollouts import Rollouts
-from areno.rewards.spec import RewardSpec
 from areno.trainer import driver
-from commands import areno, lines, succeeds
+from helpers.commands import areno, lines, succeeds
 
 pytestmark = pytest.mark.spawns
 
@@ -189,66 +187,3 @@ def test_a_sample_that_every_term_omits_has_no_score(project):
     reward("def reward_fn(completions, **kwargs): return [None, 1, 0, 1]")
     succeeds(ONE_GROUP)
     assert rewards() == [None, 1, 0, 1]
-
-
-def score(spec, text, answer=None):
-    tokens = [0] * len(text)
-    record = RewardRecord(
-        prompt="",
-        completion="",
-        final_answer=text,
-        answer=answer,
-        tokens=tokens,
-        loss_mask=[True] * len(text),
-    )
-    return RewardSpec.parse(spec).load()(record)
-
-
-@pytest.mark.parametrize("spec", ["math", "examples/math/math_verify_reward.py"])
-@pytest.mark.parametrize(
-    ("text", "answer", "expected"),
-    [
-        ("So she has 72 clips.", "48/2 = <<48/2=24>>24\n#### 72", 1),
-        ("So she has 24 clips.", "48/2 = <<48/2=24>>24\n#### 72", 0),
-        ("It is $1,250.", "#### 1,250", 1),
-        (r"$\boxed{0.5}$", r"\frac{1}{2}", 1),
-        ("2", r"2\sqrt{3}", 0),
-        ("7", "007", 1),
-        ("-3", -3, 1),
-        ("", "5", 0),
-    ],
-)
-def test_math(root, monkeypatch, spec, text, answer, expected):
-    monkeypatch.chdir(root)
-    assert score(spec, text, answer) == expected
-
-
-def test_math_accepts_each_gsm8k_solution_and_not_its_neighbours(shared):
-    answers = [row["answer"] for row in lines(shared / "gsm8k/test.jsonl")[:150]]
-    finals = [answer.split("#### ")[1] for answer in answers]
-    for answer, final, other in zip(answers, finals, finals[1:], strict=False):
-        assert score("math", f"The answer is {final}.", answer) == 1
-        assert score("math", f"The answer is {other}.", answer) == (other == final)
-
-
-@pytest.mark.parametrize(
-    ("spec", "text", "answer", "expected"),
-    [
-        ("exact_match", " 007\n", "007", 1),
-        ("math", "0.00001", 1e-5, 1),
-        ("exact_match", "7", "007", 0),
-        ("exact_match", "<think>a</think>b", ["c", "b"], 1),
-        ("math", "<think>maybe 5</think> 6", "5", 0),
-        ("math", "<think>maybe 5", "5", 0),
-        ("regex=^a.*=b$", "a\n=b", None, 1),
-        ("regex=^a", "ba", None, 0),
-        ('json_schema={"required": ["a"]}', '```json\n{"a": 1}\n```', None, 1),
-        ('json_schema={"required": ["a"]}', '{"b": 1}', None, 0),
-        ("json_schema", "NaN", None, 0),
-        ("length=4", "abcd", None, 1),
-        ("length=4", "abcde", None, 0.75),
-        ("length=4", "a" * 9, None, 0),
-    ],
-)
-def test_the_other_stock_rewards(spec, text, answer, expected):
-    assert score(spec, text, answer) == expected

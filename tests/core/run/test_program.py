@@ -1,4 +1,4 @@
-"""`areno.train`, in a program and in a real Jupyter kernel."""
+"""`areno.train` works in a program and in a real Jupyter kernel."""
 
 import re
 import threading
@@ -12,9 +12,9 @@ import transformers
 from jupyter_client.manager import start_new_kernel
 
 import areno
-import tiny
 from areno.api import ArenoError
-from commands import lines, succeeds
+from helpers import tiny
+from helpers.commands import lines, succeeds
 
 
 @pytest.mark.spawns

@@ -8,14 +8,13 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import families
-import tiny
 from areno import Trainer
 from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.api.roles import ModelRole
 from areno.testing import perturb, tiny_checkpoint
-from test_engine import generate, make_engine
-from test_kernels import threads
+from helpers import families, tiny
+from helpers.engines import generate, make_engine
+from helpers.threads import threads
 
 
 @pytest.fixture(scope="module")

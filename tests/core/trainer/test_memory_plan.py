@@ -1,41 +1,18 @@
+"""The sizes of the cache and of micro-batches follow the available memory."""
+
 import math
 
 import pytest
 import torch
 
-import tiny
-from areno.api import ArenoError
-from areno.base.config import ArenoConfig
-from areno.base.memory import available_bytes
-from areno.batch.forest import merge
+from areno.api import (
+    ArenoConfig,
+    ArenoError,
+)
+from areno.base.device import Placement
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.trainer.memory_plan import plan_memory
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {
-            "proc/self/cgroup": "0::/job/task\n",
-            "sys/fs/cgroup/job/task/memory.max": "max\n",
-            "sys/fs/cgroup/job/memory.max": "1000\n",
-            "sys/fs/cgroup/job/memory.current": "700\n",
-            "sys/fs/cgroup/job/memory.stat": "anon 600\ninactive_file 50\n",
-        },
-        {
-            "proc/self/cgroup": "5:cpu:/other\n4:memory:/docker/abc\n",
-            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
-            "sys/fs/cgroup/memory/memory.usage_in_bytes": "700\n",
-            "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 50\n",
-        },
-    ],
-)
-def test_a_cgroup_limit_counts(tmp_path, files):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert available_bytes(tmp_path) == 350
 
 
 def test_sizes_follow_the_memory(smollm):
@@ -52,13 +29,12 @@ def test_sizes_follow_the_memory(smollm):
         plan_memory(model, ArenoConfig(), int(1e9)).check_training_fits()
 
 
-def test_checkpointing_keeps_far_less(ckpt, backend):
-    model, (forest, _) = tiny.ours(ckpt), merge([[3] * 200])
-
-    def floats_kept(recompute):
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
-            model(forest, recompute=recompute)
-        return sum(sizes)
-
-    assert floats_kept(True) < floats_kept(False) / 3
+def test_on_a_gpu_the_cache_and_training_take_turns_with_the_memory(smollm):
+    placement = Placement(torch.device("cuda"), torch.bfloat16)
+    model, spare = build_skeleton(Source(smollm), placement=placement), 24e9 - 18 * 134.5e6
+    sizes = plan_memory(model, ArenoConfig(), int(24e9))
+    assert sizes.training_bytes == pytest.approx(24e9 - spare, rel=1e-3)
+    assert sizes.cache_bytes_per_token == 30 * 2 * 3 * 64 * 2
+    assert 0.7 * spare < sizes.cache_pages * 16 * sizes.cache_bytes_per_token < spare
+    away = plan_memory(model, ArenoConfig(optimizer={"state_offload": "cpu"}), int(24e9))
+    assert away.training_bytes == pytest.approx(6 * 134.5e6, rel=1e-3)

@@ -1,4 +1,4 @@
-"""The SDK, as a program uses it."""
+"""The SDK's `Trainer` works as a program uses it."""
 
 import asyncio
 import gc
@@ -6,7 +6,6 @@ import weakref
 
 import pytest
 
-import tiny
 from areno import Trainer
 from areno.api import (
     Areno,
@@ -18,6 +17,7 @@ from areno.api import (
     gspo_loss_fn,
 )
 from areno.plugin import loss
+from helpers import tiny
 
 
 @pytest.fixture

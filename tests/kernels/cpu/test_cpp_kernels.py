@@ -1,7 +1,6 @@
-"""Each C++ kernel against core's reference op, on every instruction set that this CPU runs."""
+"""Each C++ kernel matches core's reference op, on every instruction set that this CPU runs."""
 
 import random
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -13,22 +12,13 @@ from areno.batch.forest import PageTable, Visibility, merge
 from areno.ops.dispatch import Op
 from areno_kernels.cpu import native
 from areno_kernels.cpu.table import KERNELS
+from helpers.threads import threads
 
 
 @pytest.fixture(autouse=True, params=native.built_targets())
 def target(request, monkeypatch):
     monkeypatch.setattr(native, "library", native.Library(native.built_targets()[request.param]))
     torch.manual_seed(0)
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def agree(op, *arguments, constant=()):

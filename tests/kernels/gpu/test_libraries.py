@@ -1,4 +1,4 @@
-"""The adapters to flash-linear-attention and flash-attn."""
+"""The adapters to flash-linear-attention and flash-attn match core's reference ops."""
 
 import builtins
 import sys
@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from areno import ops
-from twins import DEVICE, KERNELS, agree, assert_near, paged, ragged_forest
+from helpers.gpu_kernels import DEVICE, KERNELS, agree, assert_near, paged, ragged_forest
 
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 

@@ -1,11 +1,19 @@
-"""Each Triton kernel against core's reference op: in Triton's interpreter, or on a GPU."""
+"""Each Triton kernel matches core's reference op, in Triton's interpreter or on a GPU."""
 
 import pytest
 import torch
 
 from areno import ops
 from areno.batch.forest import Visibility, merge
-from twins import DEVICE, KERNELS, agree, assert_near, each_dtype, paged, ragged_forest
+from helpers.gpu_kernels import (
+    DEVICE,
+    KERNELS,
+    agree,
+    assert_near,
+    each_dtype,
+    paged,
+    ragged_forest,
+)
 
 
 @pytest.fixture(autouse=True)

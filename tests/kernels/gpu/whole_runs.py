@@ -1,4 +1,4 @@
-"""Whole runs on a second device, against the CPU's. With no GPU, the device is simulated.
+"""Whole runs on a second device match the CPU's. With no GPU, the device is simulated.
 
 That changes torch for good, so run no other file in the same process.
 """
@@ -18,7 +18,7 @@ from areno.learner.loss import Loss
 
 IS_REAL = os.environ["TEST_DEVICE"] == "cuda"
 if not IS_REAL:
-    import simulated
+    from helpers import simulated
 
 PROMPTS = [[*range(20, 31)], [*range(20, 26), 9]]
 
@@ -157,6 +157,6 @@ def test_the_other_roles_losses_and_checkpoints(gpu, ckpt, tmp_path):
 
 @pytest.mark.skipif(IS_REAL, reason="it reads the simulated device's log")
 def test_those_runs_used_every_kernel():
-    from compile_kernels import every_kernel
+    from helpers.triton_sources import every_kernel
 
     assert simulated.launched == every_kernel()

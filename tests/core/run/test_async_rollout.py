@@ -1,0 +1,47 @@
+"""Rollout runs ahead of training, within the limit on staleness."""
+
+from pathlib import Path
+
+import pytest
+
+from helpers.commands import lines, succeeds
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["", "--world-size 2 --rollout-devices 1", "--world-size 4 --tp-size 2 --rollout-devices 2"],
+)
+def test_p16_rollout_runs_ahead_within_its_limit_learns_and_resumes(project, layout):
+    run = f"run recipe.toml --reward-in-process --algo grpo --max-staleness 1 --resume {layout}"
+    succeeds(f"{run} --max-steps 5")
+    succeeds(f"{run} --max-steps 24")
+    metrics = lines("out/metrics.jsonl")
+    ages = [line["rollout/stale_updates_max"] for line in metrics]
+    assert (max(ages), ages[5]) == (1, 0) and metrics[5]["train/logprob_gap_max"] < 1e-4
+    assert metrics[0]["rollout/rewards_mean"] < 0.4 < 0.8 < metrics[-1]["rollout/rewards_mean"]
+    prompts = [line["prompt"] for line in lines("out/samples.jsonl")][::8]
+    assert all(len(set(prompts[start : start + 10])) == 10 for start in range(0, 80, 10))
+
+
+def test_an_episode_carries_over_an_update(project, byte_ckpt):
+    Path("agent.py").write_text(
+        """
+import os, random, time
+def run_episode(example, client):
+    def ask():
+        client.chat.completions.create(model="m", messages=[{"role": "user", "content": "q"}])
+    ask()
+    open(example["prompt"], "w")
+    awaited = "question 1" if example["prompt"] == "question 0" else "out/step_000001"
+    while not os.path.exists(awaited):
+        time.sleep(0.01)
+    ask()
+    return random.random()
+"""
+    )
+    succeeds(
+        f"train --ckpt {byte_ckpt} --dataset-path rows.jsonl --agent-fn agent.py --save-path out "
+        "--no-shuffle --batch-size 1 --n-samples 2 --max-new-tokens 2 "
+        "--max-steps 2 --save-interval 1 --max-staleness 1"
+    )
+    assert [line["rollout/stale_updates_max"] for line in lines("out/metrics.jsonl")] == [0, 1]

@@ -1,0 +1,33 @@
+"""The estimates of pass@k and of a mean's interval match their definitions."""
+
+import itertools
+import random
+
+import pytest
+
+from areno.run.estimates import mean_and_interval, pass_at
+
+
+def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
+    for passed, k in itertools.product(range(7), range(1, 7)):
+        subsets = list(itertools.combinations([1] * passed + [0] * (6 - passed), k))
+        assert pass_at(k, 6, passed) == pytest.approx(sum(map(any, subsets)) / len(subsets))
+
+
+def test_the_interval_is_wilsons_for_single_answers():
+    assert mean_and_interval([[0]] * 10)[1] == pytest.approx([0, 0.2775], abs=1e-4)
+    assert mean_and_interval([[1]] * 81 + [[0]] * 182)[1] == pytest.approx(
+        [0.2553, 0.3662], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("scale", [1, 3])
+def test_the_interval_covers_the_truth_when_a_rows_samples_go_together(scale):
+    draw, covered = random.Random(0), 0
+    for _ in range(400):
+        chances = [draw.betavariate(0.3, 0.7) for _ in range(60)]
+        low, high = mean_and_interval(
+            [[scale * (draw.random() < p) for _ in range(8)] for p in chances]
+        )[1]
+        covered += low <= 0.3 * scale <= high
+    assert 0.92 < covered / 400 < 0.98
