@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from areno_algos.advantages import gae, group_advantages
 
 
-def test_p2_groups_go_by_id():
+def test_advantages_are_grouped_by_id_and_not_by_position():
     rows = [("A", 1, 1 / 3), ("A", 0, -2 / 3), ("A", 1, 1 / 3), *[("B", 5, 0)] * 4, ("C", 3, 0)]
     random.Random(0).shuffle(rows)
     groups, rewards, centred = zip(*rows, strict=True)
@@ -20,7 +20,7 @@ def test_p2_groups_go_by_id():
 
 
 @pytest.mark.parametrize("leave_one_out", [False, True])
-def test_p3_rounding_residue_is_no_deviation(leave_one_out):
+def test_equal_rewards_get_no_advantage_from_rounding(leave_one_out):
     advantages = group_advantages([0.3] * 7 + [0.9], [0] * 8, leave_one_out=leave_one_out)
     gain = 8 / 7 if leave_one_out else 1
     assert advantages == pytest.approx([-gain / 7**0.5] * 7 + [gain * 7**0.5])
@@ -35,7 +35,7 @@ def test_one_group_matches_numpy(rewards):
 
 
 @pytest.mark.parametrize("gap", [2, 50])
-def test_p4_credit_crosses_tool_output(gap):
+def test_gae_carries_credit_across_tool_output(gap):
     _, returns = gae([0.0] * (gap + 3), [0, gap + 1], {gap + 2: 1}, gamma=0.9, lam=1)
     assert returns == pytest.approx([0.9, *[0] * gap, 1, 0])
 

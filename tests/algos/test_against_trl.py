@@ -70,7 +70,7 @@ def assert_ours_match(ckpt, rows, loss_fn, theirs):
     tiny.assert_same_gradients(model, ckpt, theirs)
 
 
-def test_sft(ckpt, common):
+def test_the_sft_gradient_matches_trls(ckpt, common):
     data = datasets.Dataset.from_dict({"prompt": PROMPTS, "completion": GOOD})
     config = trl.SFTConfig(**common.args)
     trainer = trl.SFTTrainer(
@@ -79,7 +79,7 @@ def test_sft(ckpt, common):
     assert_ours_match(ckpt, list(map(row, PROMPTS, GOOD)), sft_loss_fn, trl_gradients(trainer))
 
 
-def test_dpo(ckpt, checkpoints, common):
+def test_the_dpo_gradient_matches_trls(ckpt, checkpoints, common):
     reference = tiny.oracle(checkpoints("llama"))
     data = datasets.Dataset.from_dict({"prompt": PROMPTS, "chosen": GOOD, "rejected": BAD})
     config = trl.DPOConfig(beta=0.3, **common.args)
@@ -92,7 +92,7 @@ def test_dpo(ckpt, checkpoints, common):
     assert_ours_match(ckpt, rows, dpo_loss_fn.bind(beta=0.3), trl_gradients(trainer))
 
 
-def test_grpo(ckpt, common):
+def test_the_grpo_gradient_matches_trls(ckpt, common):
     seen = []
 
     def reward(prompts, completion_ids, **_):

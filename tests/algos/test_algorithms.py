@@ -165,16 +165,18 @@ def test_dapos_penalty_grows_over_the_buffer(project):
 
 def test_a_reward_model_scores_the_rendered_chat(train, ckpt):
     torch.manual_seed(0)
-    judge = transformers.AutoModelForSequenceClassification.from_pretrained(ckpt, num_labels=1)
-    judge.save_pretrained("judge")
-    tiny.tokenizer().save_pretrained("judge")
+    reward_model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        ckpt, num_labels=1
+    )
+    reward_model.save_pretrained("reward_model")
+    tiny.tokenizer().save_pretrained("reward_model")
     train(
-        "--algo ppo --reward-ckpt judge --critic-ckpt judge --critic-warmup-steps 0 "
+        "--algo ppo --reward-ckpt reward_model --critic-ckpt reward_model --critic-warmup-steps 0 "
         "--max-steps 1 --max-new-tokens 3"
     )
     sample = lines("out/samples.jsonl")[0]
     inputs = tiny.tokenizer().apply_chat_template(chat(sample["prompt"], sample["completion"]))
-    expected = judge(torch.tensor([inputs["input_ids"]])).logits.item()
+    expected = reward_model(torch.tensor([inputs["input_ids"]])).logits.item()
     assert sample["reward"] == pytest.approx(expected, abs=1e-4)
 
 
@@ -182,7 +184,7 @@ def test_a_reward_model_scores_the_rendered_chat(train, ckpt):
     ("algo", "answers"),
     [("sft", {"response": "yes"}), ("dpo", {"chosen": "yes", "rejected": "no"})],
 )
-def test_p6_over_long_rows_are_dropped_and_counted_and_none_left_is_an_error(train, algo, answers):
+def test_over_long_rows_are_dropped_and_counted_and_none_left_is_an_error(train, algo, answers):
     long, flags = {"prompt": "x" * 100, **answers}, f"--algo {algo} --max-context-len 64 --epochs 1"
     write_rows("rows.jsonl", [long, long])
     result = train(flags, areno)

@@ -75,7 +75,7 @@ def over(divisor, values):
         ),
     ],
 )
-def test_the_papers_equation(name, parameters, value, gradient):
+def test_a_loss_and_its_gradient_match_the_papers_equation(name, parameters, value, gradient):
     actual = value_and_gradient(getattr(api, f"{name}_loss_fn").bind(**parameters))
     assert actual == (pytest.approx(value, abs=1e-5), pytest.approx(gradient, abs=1e-5))
 
@@ -119,7 +119,7 @@ def weighted(weights):
         ({"off_policy_mask_threshold": 0.1}, GRPO_SUM),  # the one that drifted is above average
     ],
 )
-def test_shared_options(options, total):
+def test_each_shared_option_changes_the_loss_by_its_formula(options, total):
     assert value_and_gradient(optioned(**options))[0] == pytest.approx(total / 5, abs=1e-5)
 
 

@@ -66,5 +66,5 @@ def test_math_accepts_each_gsm8k_solution_and_not_its_neighbours(shared):
         ("length=4", "a" * 9, None, 0),
     ],
 )
-def test_the_other_stock_rewards(spec, text, answer, expected):
+def test_the_other_stock_rewards_score_as_documented(spec, text, answer, expected):
     assert score(spec, text, answer) == expected

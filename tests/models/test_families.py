@@ -27,23 +27,23 @@ def test_both_layouts_match_the_reference_and_export_whole(family, name, publish
 
 @pytest.mark.parametrize("check", ["forest", "decoding", "lora", "tensor_parallel"])
 @pytest.mark.parametrize("name", NAMES)
-def test_the_kit(family, name, check):
+def test_every_other_family_passes_the_conformance_kit(family, name, check):
     testing.CHECKS[check](family(name, True))
 
 
 @pytest.mark.parametrize("check", testing.CHECKS)
 @pytest.mark.parametrize("variant", ["llama3", "qwen2", "qwen3"])
-def test_the_dense_families_pass_the_kit(checkpoints, variant, check):
+def test_the_dense_families_pass_the_conformance_kit(checkpoints, variant, check):
     testing.CHECKS[check](checkpoints(variant))
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-text", "ling3"])
-def test_the_reference_ops_pass_too(family, name, backend):
+def test_the_reference_ops_pass_the_conformance_kit_too(family, name, backend):
     testing.check_reference(family(name, True))
     testing.check_decoding(family(name, True))
 
 
-def test_the_kit_can_fail(family, monkeypatch):
+def test_the_conformance_kit_catches_a_wrong_router(family, monkeypatch):
     monkeypatch.setattr(Router, "weigh", lambda _, scores, chosen: 1.01 * scores.gather(1, chosen))
     with pytest.raises(AssertionError, match="logits"):
         testing.check_reference(family("qwen3-moe", True))

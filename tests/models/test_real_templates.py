@@ -28,7 +28,7 @@ from helpers.servers import CITY, TOOLS, both_ways, serving
         "minicpm",
     ],
 )
-def test_it_trains_and_serves_with_its_real_template(project, family, shared, name):
+def test_a_family_trains_and_serves_with_its_real_template(project, family, shared, name):
     folder = families.with_real_template(family(name, True), project / "model", name, shared)
     algo = "--algo ppo --critic-warmup-steps 0" if name in ("ling3", "gemma4-26b") else ""
     succeeds(

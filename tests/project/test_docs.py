@@ -57,7 +57,7 @@ class Reader:
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search((ROOT / p).read_text())])
-def test_its_commands_and_code_run(page, byte_ckpt, smollm, tmp_path, monkeypatch):
+def test_a_pages_commands_and_code_run(page, byte_ckpt, smollm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ARENO_MAX_STEPS", "1")
     monkeypatch.setenv("ARENO_MAX_NEW_TOKENS", "4")
@@ -77,7 +77,7 @@ def test_its_commands_and_code_run(page, byte_ckpt, smollm, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_its_links_and_flags_exist(page):
+def test_a_pages_links_and_flags_exist(page):
     text = (ROOT / page).read_text()
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = (ROOT / page).parent / path if path else ROOT / page

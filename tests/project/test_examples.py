@@ -4,7 +4,7 @@ from areno.data.locate import open_rows
 from areno.run.recipe import choose_algorithm
 
 
-def test_the_example_is_short(root):
+def test_the_example_plugin_is_short(root):
     files = (root / "examples/plugin/src").rglob("*.py")
     assert sum(len(path.read_text().splitlines()) for path in files) < 150
 

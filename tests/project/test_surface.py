@@ -29,7 +29,7 @@ def test_the_public_surface_is_whole_and_listed():
         ("f", False),
     ],
 )
-def test_what_counts_as_a_break(now, is_kept):
+def test_a_signature_may_only_gain_optional_parameters(now, is_kept):
     assert (not surface.broken(["f(a, b=1, *, c=2)"], [now])) == is_kept
 
 

@@ -28,7 +28,7 @@ async def run_episode(example, client):
 
 
 @pytest.mark.spawns
-def test_256_episodes_at_once_with_slow_failing_and_hanging_tools(train_agent):
+def test_256_episodes_run_at_once_with_slow_failing_and_hanging_tools(train_agent):
     kinds = ["hangs", "fails", "dies", "slow", "slow", *["fine"] * 27]
     write_rows("rows.jsonl", [{"prompt": f"q{n}", "kind": kind} for n, kind in enumerate(kinds)])
     output = train_agent(

@@ -23,7 +23,7 @@ def test_a_turns_reward_lands_on_its_last_token(train_agent, trained, monkeypatc
 @pytest.mark.parametrize(
     "flags", ["--max-turns 3", "--max-context-len 150", "--max-turns 3 --agent-in-process"]
 )
-def test_looping_is_not_free(train_agent, flags):
+def test_an_episode_that_loops_past_its_limit_gets_the_lowest_reward(train_agent, flags):
     agent = """
 def run_episode(example, client):
     messages = [user("q")]
@@ -40,9 +40,9 @@ def run_episode(example, client):
     assert all(s["finish_reason"] == "length" for s in samples if len(s["messages"]) > 3)
 
 
-JUDGE = """
+GROUP_RANKING = """
 import os
-async def judge(episodes):
+async def rank(episodes):
     if not os.path.exists("tried"):
         open("tried", "w")
         raise ConnectionError("busy")
@@ -56,14 +56,10 @@ def held_out(record): return 7
 """
 
 
-def test_a_judge_ranks_a_group_with_retries_and_evaluation_has_its_own_reward(
-    train_agent, monkeypatch
-):
+def test_a_group_reward_is_retried_and_evaluation_has_its_own_reward(train_agent, monkeypatch):
     replies(monkeypatch, CALL, "done")
-    Path("judge.py").write_text(JUDGE)
-    flags = (
-        "--reward judge.py:judge --reward-retries 1 --eval-reward judge.py:held_out --eval-rows 2"
-    )
+    Path("ranking.py").write_text(GROUP_RANKING)
+    flags = "--reward ranking.py:rank --reward-retries 1 --eval-reward ranking.py:held_out --eval-rows 2"
     train_agent(
         TOOL_LOOP.replace("random.random()", "None"), f"{flags} --max-new-tokens 99 --n-samples 3"
     )

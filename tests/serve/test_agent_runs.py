@@ -70,7 +70,7 @@ async def run_agent(ctx, batch):
 """
 
 
-def test_the_originals_form_runs(train_agent, trained):
+def test_an_agent_written_for_the_original_trains(train_agent, trained):
     Path("reward.py").write_text(
         "def reward_fn(r): return r.metadata['sample_index'] + (r.answer == '007')"
     )

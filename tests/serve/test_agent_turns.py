@@ -52,7 +52,7 @@ def test_eight_turns_train_on_what_was_sampled(
 
 
 @pytest.mark.parametrize("thinks", [False, True])
-def test_p9_sampled_ids_are_kept_and_dropped_reasoning_forks(
+def test_sampled_ids_are_kept_and_dropped_reasoning_forks(
     train_agent, trained, monkeypatch, thinks
 ):
     replies(monkeypatch, *[f"{'<think>hm</think>' * thinks}ab"] * 3)
@@ -68,7 +68,7 @@ def test_p9_sampled_ids_are_kept_and_dropped_reasoning_forks(
     assert merged not in [row.tokens[index] for index in row.trained_indices()]
 
 
-def test_p10_a_tool_turn_joins_as_a_full_render_does(train_agent, trained, shared, monkeypatch):
+def test_a_tool_turn_joins_as_a_full_render_does(train_agent, trained, shared, monkeypatch):
     script(
         monkeypatch,
         lambda p: [
@@ -113,7 +113,7 @@ def test_a_call_spaced_otherwise_than_the_template_still_continues(
     ],
     ids=range(4),
 )
-def test_p12_a_bad_call_runs_no_tool_and_is_trained(train_agent, trained, monkeypatch, bad):
+def test_a_bad_call_runs_no_tool_and_is_trained(train_agent, trained, monkeypatch, bad):
     replies(monkeypatch, bad)
     train_agent(TOOL_LOOP, "--max-new-tokens 99")
     assert [trained_text(row) for row in trained] == [f"{bad}<|im_end|>"] * 2

@@ -97,7 +97,7 @@ def test_a_bad_body_gets_an_error_body(client, body, status):
     assert post(client, "completions", body)[0] == status
 
 
-def test_the_key_the_queue_and_a_template_without_tools(ckpt):
+def test_a_missing_key_and_tools_that_the_template_cannot_show_are_refused(ckpt):
     with serving(ckpt, key="secret", max_queue=2) as client:
         with pytest.raises(openai.AuthenticationError):
             client.models.list()

@@ -21,7 +21,7 @@ def test_greedy_text_and_logprobs_are_transformers(client, byte_ckpt):
         .topk(3)
     )
     ours = [
-        [rival.logprob for rival in entry.top_logprobs]
+        [candidate.logprob for candidate in entry.top_logprobs]
         for entry in reply.choices[0].logprobs.content
     ]
     assert torch.allclose(torch.tensor(ours), top.values, atol=1e-4)

@@ -25,7 +25,7 @@ def test_the_server_takes_data_urls_and_fetches_only_if_told_to(with_template):
             self.end_headers()
             self.wfile.write(png(noise(0)))
 
-    def odds(client, source):
+    def first_logprob(client, source):
         options = {"max_tokens": 1, "temperature": 0, "logprobs": True}
         return (
             client.chat.completions.create(model="m", messages=asking(source), **options)
@@ -39,14 +39,14 @@ def test_the_server_takes_data_urls_and_fetches_only_if_told_to(with_template):
         threading.Thread(target=files.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{files.server_port}/a.png"
         with serving(folder) as client:
-            expected = odds(client, data_url(noise(0)))
-            assert expected != odds(client, data_url(noise(1)))
+            expected = first_logprob(client, data_url(noise(0)))
+            assert expected != first_logprob(client, data_url(noise(1)))
             for source in (url, str(folder / "config.json"), "data:image/png;base64,AAAA"):
                 with pytest.raises(openai.BadRequestError):
-                    odds(client, source)
+                    first_logprob(client, source)
         assert not asked
         with serving(folder, fetch=True) as client:
-            assert odds(client, url) == expected
+            assert first_logprob(client, url) == expected
         files.shutdown()
 
 

@@ -14,7 +14,7 @@ from helpers.servers import (
 )
 
 
-def test_responses_whole_and_streamed(client, say):
+def test_a_response_is_the_same_whole_and_streamed(client, say):
     prompts = say(f"<think>Hm.</think>Wait.{CALL}")
     options = {
         "model": "m",

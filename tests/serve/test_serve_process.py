@@ -59,7 +59,7 @@ def test_a_runs_adapter_is_served_with_its_system_prompt(project):
     assert reply.choices[0].logprobs.content[0].logprob == pytest.approx(expected, abs=1e-4)
 
 
-async def crowd(url, seed):
+async def many_clients(url, seed):
     draw = random.Random(seed)
 
     async def visit(session, number):
@@ -86,11 +86,11 @@ async def crowd(url, seed):
         return Counter(await asyncio.gather(*(visit(session, number) for number in range(200))))
 
 
-def test_a_crowd_leaves_no_error_no_held_page_and_no_growth(byte_ckpt):
+def test_many_clients_leave_no_error_no_held_page_and_no_growth(byte_ckpt):
     with server_process("--model-path", byte_ckpt, "--max-cache-tokens", 2048) as server:
         sizes = []
         for seed in range(4):
-            outcomes = asyncio.run(crowd(server.url, seed))
+            outcomes = asyncio.run(many_clients(server.url, seed))
             assert outcomes.keys() == {200, 400, "left"} and outcomes["left"] > 40
             deadline = time.monotonic() + 10
             while (now := metrics(server.url))[

@@ -18,7 +18,7 @@ def test_a_stop_string_spares_reasoning_and_calls(client, say):
     )
 
 
-def test_reasoning_and_parallel_calls_go_round(client, say):
+def test_reasoning_and_parallel_calls_survive_a_round_trip(client, say):
     prompts = say(f"<think>\nHm.\n</think>\n\n{CALL}\n{CALL}")
     (choice,) = both_ways(client, tools=TOOLS, max_tokens=300).choices
     message = choice.message
@@ -43,7 +43,7 @@ def test_reasoning_and_parallel_calls_go_round(client, say):
     )
 
 
-def test_p13_a_cut_call_is_never_a_finished_one(client, say):
+def test_a_cut_call_is_never_a_finished_one(client, say):
     say(CALL)
     length = len(TOKENIZER.encode(CALL)) + 1
     for limit in range(1, length + 1):
@@ -52,13 +52,13 @@ def test_p13_a_cut_call_is_never_a_finished_one(client, say):
         assert bool(choice.message.tool_calls) == (limit >= length - 1)
 
 
-def test_p14_held_back_text_keeps_its_logprobs(client, say):
+def test_held_back_text_keeps_its_logprobs(client, say):
     say(CALL)
     (choice,) = both_ways(client, tools=TOOLS, logprobs=True, top_logprobs=2, max_tokens=99).choices
     assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode() == CALL
 
 
-def test_p12_a_bad_call_and_its_history_are_no_error(client, say):
+def test_a_bad_call_and_its_history_are_no_error(client, say):
     say(bad := CALL.replace("2}", "2,"))
     past = {
         "role": "assistant",

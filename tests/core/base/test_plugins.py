@@ -71,11 +71,11 @@ def test_an_extra_that_is_there_but_broken_is_a_fault(tmp_path, monkeypatch):
 
 
 def test_duplicates_name_both_owners(install):
-    install("rival", offering("areno_losses", "grpo"))
-    with pytest.raises(ArenoError, match="areno-algos and rival"):
+    install("first", offering("areno_losses", "grpo"))
+    with pytest.raises(ArenoError, match="areno-algos and first"):
         installed().load("losses", "grpo")
-    install("twin", offering("areno_rewards", "mine"), entry_name="rival")
-    with pytest.raises(ArenoError, match=r"(rival and twin|twin and rival) both use"):
+    install("second", offering("areno_rewards", "mine"), entry_name="first")
+    with pytest.raises(ArenoError, match=r"(first and second|second and first) both use"):
         installed().load("rewards", "mine")
 
 

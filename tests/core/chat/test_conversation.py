@@ -41,7 +41,7 @@ def trained(chat, rows):
     "gemma4_31b gemma4_e2b ling2 ling3 llama3_1 llama3_2 minicpmv4_6 qwen2_5 qwen3 "  # noqa: SIM905
     "qwen3_5_nothink qwen3_5_think".split(),
 )
-def test_p24_only_assistant_turns_and_their_end_markers_are_trained(shared, smollm, name):
+def test_only_assistant_turns_and_their_end_markers_are_trained(shared, smollm, name):
     tokenizer = AutoTokenizer.from_pretrained(smollm)
     tokenizer.chat_template = (shared / "chat_templates" / f"{name}.jinja").read_text()
     ends = END_MARKERS[name[:4]]

@@ -15,7 +15,7 @@ def call(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-def test_p11_a_closing_tag_in_a_string_is_only_text():
+def test_a_closing_tag_in_a_string_is_only_text():
     written = {"text": "a </tool_call> b <tool_call>"}
     text = f"<think>\nHm.\n</think>\n\nOn it.\n{call('f', json.dumps(written))}\n{call('g', {})}"
     for pieces in splits(text):
@@ -32,7 +32,7 @@ def test_p11_a_closing_tag_in_a_string_is_only_text():
     ],
     ids=range(8),
 )
-def test_p12_a_bad_call_stays_text_and_spoils_no_other(bad):
+def test_a_bad_call_stays_text_and_spoils_no_other(bad):
     for pieces in splits(f"{bad}\n{call('g', {})}")[:200]:
         assert read(pieces) == ("", bad, [("g", {})])
 

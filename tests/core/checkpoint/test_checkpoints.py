@@ -22,7 +22,7 @@ def add_tensors(folder, **tensors):
 
 
 @pytest.mark.parametrize("variant", ["llama", "qwen2", "qwen3-yarn"])
-def test_shards_in_and_out(tmp_path, variant):
+def test_a_sharded_checkpoint_loads_and_exports_unchanged(tmp_path, variant):
     source = tiny.save(tmp_path / "in", variant, shard_size="20KB")
     export.export_model(tiny.ours(source), Source(source), tmp_path / "out", shard_size="30KB")
     assert len(list(source.glob("*.safetensors"))) > 2
@@ -31,7 +31,7 @@ def test_shards_in_and_out(tmp_path, variant):
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
-def test_p17_an_export_keeps_stop_tokens_template_and_trained_logits(own_ckpt, tmp_path):
+def test_an_export_keeps_stop_tokens_template_and_trained_logits(own_ckpt, tmp_path):
     tiny.oracle(own_ckpt).bfloat16().save_pretrained(own_ckpt)
     tiny.edit_json(own_ckpt / "generation_config.json", eos_token_id=[0, 2])
     out = tmp_path / "out"

@@ -79,7 +79,7 @@ def test_the_reference_is_the_base_with_no_second_copy(ckpt):
         assert trainer._driver.local.roles["ref"].model is trainer._driver.local.model
 
 
-def test_p18_the_base_never_drifts_and_a_merge_is_base_plus_adapter(own_ckpt, tmp_path):
+def test_the_base_never_drifts_and_a_merge_is_base_plus_adapter(own_ckpt, tmp_path):
     tiny.oracle(own_ckpt).bfloat16().save_pretrained(own_ckpt)
     expected = peft_adapter(own_ckpt, tmp_path / "adapter", target_modules="all-linear")
     with with_lora(own_ckpt, adapter_path=tmp_path / "adapter") as trainer:

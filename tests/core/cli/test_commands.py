@@ -9,7 +9,7 @@ import pytest
 from helpers.commands import areno
 
 
-def test_check_and_env_on_a_full_install():
+def test_check_and_env_describe_a_full_install():
     result = areno("check")
     assert result.exit_code == 0 and "OK    C++ kernels" in result.output
     assert json.loads(areno("env --json").output)["packages"]["areno-kernels"]

@@ -20,7 +20,7 @@ def run(*arguments, **options):
     return result.stdout
 
 
-def test_each_installs_and_passes_its_own_tests(root, tmp_path, monkeypatch):
+def test_each_kind_of_plugin_installs_and_passes_its_own_tests(root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # With tests/ on the path, its folder `algos` would count as a package that has that name.
     monkeypatch.setattr(sys, "path", [path for path in sys.path if Path(path) != root / "tests"])

@@ -26,7 +26,7 @@ def own_registry():
     installed.cache_clear()
 
 
-def test_a_whole_program(project, ckpt):
+def test_a_program_written_for_the_original_learns(project, ckpt):
     with pytest.warns(UserWarning, match="has no effect here"):
         config = ArenoConfig(
             tp_size=1,
@@ -163,7 +163,7 @@ def test_short_forms_set_later_count_or_are_refused(ckpt):
     assert not hasattr(api, "none_loss_fn") and "sft_loss_fn" in api.__all__
 
 
-def test_the_model_registry(own_ckpt, ckpt, tmp_path):
+def test_the_originals_model_registry_loads_and_saves_weights(own_ckpt, ckpt, tmp_path):
     class Renamed(Qwen3):
         architectures = ("RenamedForCausalLM",)
 

@@ -96,6 +96,6 @@ def test_a_bad_file_names_its_line_and_cause(project, no_weights, name, text, wo
         ("a.tsv", 'prompt\tanswer\n"a\t1\nb\t2\n5"\t3\n', [['"a', "1"], ["b", "2"], ['5"', "3"]]),
     ],
 )
-def test_tables_that_could_be_misread(tmp_path, name, text, expected):
+def test_ambiguous_tables_are_read_as_written(tmp_path, name, text, expected):
     (tmp_path / name).write_text(text)
     assert [list(row.values()) for row in read(tmp_path / name)] == expected

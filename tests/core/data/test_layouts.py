@@ -56,7 +56,7 @@ TOOL_CHAT = [user("q"), reply("") | {"tool_calls": [CALL]}, {"role": "tool", "co
         ),
     ],
 )
-def test_layouts(keys, written, expected):
+def test_each_column_layout_maps_to_the_standard_keys(keys, written, expected):
     row = ColumnMapper(keys)(written)
     assert {key: row.get(key) for key in expected} == expected
 

@@ -150,7 +150,7 @@ def test_a_group_stays_on_one_replica_and_a_registered_model_reaches_every_rank(
     assert metrics["computed_tokens"] <= 2 * 64 + 8 and metrics["logprob_gap_max"] == 0
 
 
-def test_p20_ranks_that_only_sample_get_each_update_and_keep_no_old_cache(ckpt, tmp_path):
+def test_ranks_that_only_sample_get_each_update_and_keep_no_old_cache(ckpt, tmp_path):
     config = ArenoConfig(rollout_devices=2, optimizer={"lr": 0.05})
     params = SamplingParams(greedy=True, max_new_tokens=4)
     prompts = [list(range(3, 45)), list(range(45, 3, -1))]

@@ -41,7 +41,7 @@ def is_gone(process):
 
 
 @pytest.mark.parametrize(
-    ("layout", "order", "blow", "words"),
+    ("layout", "method_name", "signal_number", "words"),
     [
         ("2 --tp-size 2", "generate", signal.SIGKILL, "Rank 1 died, with status -9"),
         ("3", "train", signal.SIGKILL, "Rank 2 died"),
@@ -56,16 +56,16 @@ def is_gone(process):
     ],
 )
 def test_a_lost_rank_is_named_soon_and_the_run_resumes(
-    project, monkeypatch, layout, order, blow, words
+    project, monkeypatch, layout, method_name, signal_number, words
 ):
     ranks, struck, samplers = [], [], DistributedWorkerGroup.on_samplers
 
-    def striking(team, method, *arguments):
-        if method.__name__ == order and Path("out/step_000002").exists() and not struck:
-            ranks.extend(psutil.Process(process.pid) for process in team._processes.values())
-            ranks[-1].send_signal(blow)
+    def striking(workers, method, *arguments):
+        if method.__name__ == method_name and Path("out/step_000002").exists() and not struck:
+            ranks.extend(psutil.Process(process.pid) for process in workers._processes.values())
+            ranks[-1].send_signal(signal_number)
             struck.append(time.monotonic())
-        return samplers(team, method, *arguments)
+        return samplers(workers, method, *arguments)
 
     monkeypatch.setattr(DistributedWorkerGroup, "on_samplers", striking)
     result = areno(f"{RUN} --max-steps 4 --worker-timeout-s 3 --world-size {layout}")
@@ -77,20 +77,20 @@ def test_a_lost_rank_is_named_soon_and_the_run_resumes(
     assert len(lines("out/samples.jsonl")) == 8 * (10 + 4)
 
 
-@pytest.mark.parametrize("blow", [signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_to_all_saves_and_no_rank_outlives_rank_0(project, blow):
+@pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_all_saves_and_no_rank_outlives_rank_0(project, signal_number):
     command = [sys.executable, "-m", "areno", *f"{RUN} --max-steps 9999 --world-size 2".split()]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
     try:
         wait_for(Path("out/step_000002").exists)
         others = psutil.Process(process.pid).children(recursive=True)
-        for each in [process, *(others if blow == signal.SIGTERM else ())]:
-            each.send_signal(blow)
+        for each in [process, *(others if signal_number == signal.SIGTERM else ())]:
+            each.send_signal(signal_number)
         output = process.communicate(timeout=60)[0]
     finally:
         process.kill()
     wait_for(lambda: all(map(is_gone, others)), 20)
-    assert ("Saved step" in output) == (blow == signal.SIGTERM)
+    assert ("Saved step" in output) == (signal_number == signal.SIGTERM)
 
 
 def test_two_torchrun_nodes_lose_a_worker_restart_and_finish(project):
@@ -124,14 +124,14 @@ def test_two_torchrun_nodes_lose_a_worker_restart_and_finish(project):
 
 
 def test_a_rollout_error_during_an_update_still_saves_a_whole_checkpoint(project, monkeypatch):
-    orders, trainers, collect = [], DistributedWorkerGroup.on_trainers, AnswerSampler._collect
+    commands, trainers, collect = [], DistributedWorkerGroup.on_trainers, AnswerSampler._collect
 
-    def counting(team, while_waiting, method, *arguments):
-        orders.append(method.__name__)
-        return trainers(team, while_waiting, method, *arguments)
+    def counting(workers, while_waiting, method, *arguments):
+        commands.append(method.__name__)
+        return trainers(workers, while_waiting, method, *arguments)
 
     def failing(sampler):
-        if orders.count("train") == 3:
+        if commands.count("train") == 3:
             raise ArenoError("the rollout broke")
         collect(sampler)
 

@@ -32,7 +32,7 @@ def test_a_seeded_request_gets_the_same_bits_under_any_load(ckpt):
     assert generate(make_engine(model, 21, 3, 5, 6), requests) == alone
 
 
-def test_p20_cached_state_belongs_to_one_weight_version(ckpt):
+def test_cached_state_belongs_to_one_weight_version(ckpt):
     model, params = tiny.ours(ckpt), SamplingParams(greedy=True, max_new_tokens=8)
     engine = make_engine(model)
     (old,) = generate(engine, [(PROMPT, params)])
@@ -76,7 +76,7 @@ def test_abort_frees_running_and_waiting_requests(ckpt):
     assert (engine.busy, engine.step(), engine.schedulers[0].pool.available) == (False, [], 200)
 
 
-def test_every_way_to_stop(own_ckpt):
+def test_generation_stops_at_a_length_a_string_or_a_token(own_ckpt):
     def rollout(**options):
         with Trainer(1, own_ckpt) as trainer:
             params = SamplingParams(seed=3, max_new_tokens=30, skip_special_tokens=False, **options)

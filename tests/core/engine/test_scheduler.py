@@ -21,10 +21,10 @@ class Simulation:
         self.version = self.computed = 0
 
     def add(self, prompt, new_tokens):
-        stream = SequenceState(self.ids, list(prompt))
-        self.live[stream.id] = stream, len(prompt) + new_tokens
+        sequence = SequenceState(self.ids, list(prompt))
+        self.live[sequence.id] = sequence, len(prompt) + new_tokens
         self.ids += 1
-        self.scheduler.add(stream)
+        self.scheduler.add(sequence)
 
     def drop(self, request_id):
         self.scheduler.remove(self.live.pop(request_id)[0])
@@ -57,11 +57,11 @@ class Simulation:
         self.scheduler.commit()
 
         for chunk in plan.chunks:
-            stream, final_length = self.live[chunk.request_id]
+            sequence, final_length = self.live[chunk.request_id]
             if chunk.samples:
-                stream.tokens.append(rng.randrange(2))
-                if len(stream.tokens) == final_length:
-                    self.drop(stream.id)
+                sequence.tokens.append(rng.randrange(2))
+                if len(sequence.tokens) == final_length:
+                    self.drop(sequence.id)
         self.audit()
 
     def seen(self, context):
@@ -96,7 +96,7 @@ class Simulation:
             self.states[slot] = self.prefix(chunk, chunk.position + len(chunk.tokens))
 
     def audit(self):
-        holders = Counter(page for stream, _ in self.live.values() for page in stream.pages)
+        holders = Counter(page for sequence, _ in self.live.values() for page in sequence.pages)
         assert all(page.holders == count for page, count in holders.items())
         assert self.pool.available == self.pool.capacity - len(holders)
         owned = [page.index for page in (*holders, *self.pool._idle)]
@@ -116,12 +116,12 @@ def test_every_token_reads_its_own_prefix_and_no_page_leaks(seed):
     rng = random.Random(seed)
     page_size = rng.randint(1, 6)
     pages = -(-24 // page_size) + rng.choice([0, 1, 3, 40])
-    seats, stores = rng.randint(1, 8), {}
+    max_running, stores = rng.randint(1, 8), {}
     if rng.random() < 0.4:
         stores["windows"] = WindowPool(rng.randint(1, 9), pages, page_size)
     if rng.random() < 0.4:
-        stores["states"] = StatePool(2 * seats + rng.choice([0, 1, 20]))
-    world = Simulation(pages, page_size, seats, rng.randint(1, 30), **stores)
+        stores["states"] = StatePool(2 * max_running + rng.choice([0, 1, 20]))
+    world = Simulation(pages, page_size, max_running, rng.randint(1, 30), **stores)
     stems = [rng.choices([0, 1], k=12) for _ in range(2)]
     for _ in range(60):
         action = rng.random()

@@ -103,7 +103,7 @@ def test_shared_prompts_and_zero_advantages_are_not_computed(ckpt):
     assert metrics["loss"] == pytest.approx(1 / 3)  # the skipped row still counts in the divisor
 
 
-def test_p1_one_divisor_for_the_whole_update(ckpt):
+def test_the_loss_has_one_divisor_for_the_whole_update(ckpt):
     rows = [
         TrainSequence(tokens=[3, 4], advantages=[10] * 2),
         TrainSequence(tokens=list(range(5, 15)), advantages=[0] * 10),
@@ -120,7 +120,7 @@ def test_p1_one_divisor_for_the_whole_update(ckpt):
         tiny.assert_same_gradients(model, ckpt, reference)
 
 
-def test_p5_eos_is_trained_and_attended_when_it_is_also_the_pad_id(ckpt):
+def test_eos_is_trained_and_attended_when_it_is_also_the_pad_id(ckpt):
     tokenizer = tiny.tokenizer()
     assert tokenizer.pad_token_id == tokenizer.eos_token_id
 

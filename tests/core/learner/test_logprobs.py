@@ -32,14 +32,14 @@ def both_sides(logits, params):
     ].tolist()
 
 
-def test_p7_both_sides_apply_each_tokens_temperature(backend):
+def test_sampler_and_learner_apply_each_tokens_temperature(backend):
     params = [SamplingParams(temperature=temperature) for temperature in (0.5, 1, 2)]
     for side in both_sides(torch.tensor([[2.0, 0.0]] * 3), params):
         assert side == pytest.approx([-0.0181, -0.1269, -0.3133], abs=1e-4)
 
 
 @pytest.mark.parametrize("max_ids", [128, 1])
-def test_p8_both_sides_normalise_over_the_kept_tokens(backend, monkeypatch, max_ids):
+def test_sampler_and_learner_normalise_over_the_kept_tokens(backend, monkeypatch, max_ids):
     monkeypatch.setattr(sampler, "MAX_KEPT_IDS", max_ids)
     logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log()
     for side in both_sides(logits, [SamplingParams(top_p=0.7)]):

@@ -40,7 +40,7 @@ def test_adamw_with_clipping_matches_torch(backend):
         ("cosine", [5, 10, 10, 6 + 8**0.5, 6, 6 - 8**0.5, 2, 2]),
     ],
 )
-def test_schedules(style, expected):
+def test_the_learning_rate_follows_each_schedule(style, expected):
     config = OptimizerConfig(
         lr=10, min_lr=2, lr_warmup_steps=2, lr_decay_steps=6, lr_decay_style=style
     )
@@ -77,7 +77,7 @@ def test_8_bit_adamw_follows_the_fp32_one_in_a_quarter_of_the_memory():
     assert small < 0.26 * full
 
 
-def test_offloaded_moments_visit_the_device_and_come_home():
+def test_offloaded_moments_are_copied_to_the_device_and_back():
     moments = Moments(5, torch.device("cpu"))
     for step in (1, 2):
         # "cpu:0" counts as another device, so this takes the copying path.

@@ -6,7 +6,7 @@ from areno.batch.forest import merge
 from helpers import tiny
 
 
-def test_checkpointing_keeps_far_less(ckpt, backend):
+def test_activation_checkpointing_saves_far_fewer_activations(ckpt, backend):
     model, (forest, _) = tiny.ours(ckpt), merge([[3] * 200])
 
     def floats_kept(recompute):

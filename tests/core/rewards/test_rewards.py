@@ -49,7 +49,7 @@ def test_a_recipes_rewards_are_beside_it(project, monkeypatch):
 @pytest.mark.parametrize(
     "bad", ["None", "float('nan')", "float('inf')", "1 / 0", "'yes'", "os._exit(1)"]
 )
-def test_p23_an_unscored_sample_is_excluded_and_counted(project, monkeypatch, bad):
+def test_an_unscored_sample_is_excluded_and_counted(project, monkeypatch, bad):
     reward(
         "import os\ndef reward_fn(r):\n    n = r.metadata['sample_index']\n"
         f"    return {bad} if n == 1 else [1, 0, 0, 1][n]"
@@ -88,7 +88,7 @@ def survivors(wait=10):
         time.sleep(0.1)
 
 
-def test_p22_stuck_workers_are_killed_and_replaced(project):
+def test_stuck_workers_are_killed_and_replaced(project):
     reward(STUCK)
     succeeds(f"{ONE_GROUP} --n-samples 7 --reward-workers 2 --reward-timeout-s 1")
     assert rewards() == [None] * 3 + [0] * 4
@@ -137,7 +137,7 @@ def test_a_group_is_scored_while_others_are_still_sampled(project, monkeypatch):
 
 
 @pytest.mark.parametrize("flag", ["", "--reward-in-process"])
-def test_in_process_is_on_request(project, flag):
+def test_a_reward_runs_in_the_main_process_only_on_request(project, flag):
     reward(f"import os\ndef reward_fn(r): return os.getpid() == {os.getpid()}")
     succeeds(f"{ONE_GROUP} {flag}")
     assert rewards() == [bool(flag)] * 4

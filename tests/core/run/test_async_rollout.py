@@ -11,7 +11,7 @@ from helpers.commands import lines, succeeds
     "layout",
     ["", "--world-size 2 --rollout-devices 1", "--world-size 4 --tp-size 2 --rollout-devices 2"],
 )
-def test_p16_rollout_runs_ahead_within_its_limit_learns_and_resumes(project, layout):
+def test_rollout_runs_ahead_within_its_limit_learns_and_resumes(project, layout):
     run = f"run recipe.toml --reward-in-process --algo grpo --max-staleness 1 --resume {layout}"
     succeeds(f"{run} --max-steps 5")
     succeeds(f"{run} --max-steps 24")

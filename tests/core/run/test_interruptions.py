@@ -88,7 +88,7 @@ def test_twenty_kills_lose_nothing(project):
     assert {p.name for p in Path("out").iterdir()} == {p.name for p in Path("unbroken").iterdir()}
 
 
-def test_p15_each_prompt_is_trained_once_across_a_stop(project, monkeypatch):
+def test_each_prompt_is_trained_once_across_a_stop(project, monkeypatch):
     write_rows("rows.jsonl", [{"prompt": f"q{n}"} for n in range(12)])
     Path("reward.py").write_text(
         "import os, signal, time\ndef reward_fn(row, texts):\n"

@@ -18,7 +18,7 @@ from helpers.commands import lines, succeeds
 
 
 @pytest.mark.spawns
-def test_it_does_what_the_command_does(project, ckpt):
+def test_areno_train_saves_the_same_weights_as_the_command(project, ckpt):
     succeeds("run recipe.toml --max-steps 3 --reward 0.5*length=2 --eval-dataset-path rows.jsonl")
     rows = lines("rows.jsonl")
     result = areno.train(
@@ -35,7 +35,7 @@ def test_it_does_what_the_command_does(project, ckpt):
     assert result.metrics == lines(result.path / "metrics.jsonl")
 
 
-def test_a_recipe_and_a_function_in_place_of_a_file(project):
+def test_a_function_can_stand_in_for_a_recipes_file(project):
     result = areno.train("recipe.toml", max_steps=1, loss=lambda batch: 0 * batch.logprobs + 7)
     assert result.metrics[0]["train/loss"] == pytest.approx(7)
 
@@ -71,7 +71,7 @@ def test_a_loader_reads_the_path_and_leaves_rows_as_they_are(project, datasets, 
         ({"rewards": lambda record, lock=threading.Lock(): 0}, "reward_in_process=True"),  # noqa: B008
     ],
 )
-def test_bad_arguments(project, no_weights, options, words):
+def test_bad_arguments_are_explained_before_any_weights_load(project, no_weights, options, words):
     with pytest.raises(ArenoError, match=re.escape(words)):
         areno.train("recipe.toml", **options)
 

@@ -46,7 +46,7 @@ def test_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(ckpt, caplo
     assert found[1] == pytest.approx(found[0], rel=1e-5)
 
 
-def test_scoring_halves_too(ckpt):
+def test_out_of_memory_halves_the_micro_batch_in_scoring_too(ckpt):
     with opened(ckpt, dtype="float32") as trainer:
         expected = trainer.score_logprobs("actor", ROWS)
         short_of_memory(trainer._driver.local.model, lambda tokens, _: tokens < 30)
@@ -61,7 +61,7 @@ def test_scoring_halves_too(ckpt):
         (lambda pack, logprobs: logprobs.mean(), {}, "--mini-bs"),
     ],
 )
-def test_at_last_it_says_which_flag_to_change(ckpt, loss, runtime, flag):
+def test_when_nothing_fits_the_error_names_the_flag_to_change(ckpt, loss, runtime, flag):
     with opened(ckpt, dtype="float32", runtime=runtime) as trainer:
         short_of_memory(trainer._driver.local.model, lambda *_: False)
         with pytest.raises(ArenoError, match=f"ran out of memory.*{flag}"):

@@ -17,7 +17,7 @@ from helpers.trainers import opened
 
 
 @pytest.mark.parametrize("offload", ["none", "cpu"])
-def test_p19_small_updates_survive_bf16_and_checkpoints(ckpt, tmp_path, offload):
+def test_small_updates_survive_bf16_and_checkpoints(ckpt, tmp_path, offload):
     for block in range(10):
         with opened(ckpt, optimizer={"lr": 1e-5, "state_offload": offload}) as trainer:
             driver = trainer._driver

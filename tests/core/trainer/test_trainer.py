@@ -96,7 +96,7 @@ def test_a_session_gives_its_settings_to_the_rollouts_inside(trainer):
     assert trainer._driver.engine.max_running == 64
 
 
-def test_seeds(trainer):
+def test_a_seed_fixes_a_prompts_samples_and_keeps_them_distinct(trainer):
     seeded = SamplingParams(seed=7)
     first, twin, _ = trainer.rollout_batch(["one", "one", "two"], 3, seeded)
     assert trainer.rollout_batch(["six", "one"], 3, seeded)[1] == first

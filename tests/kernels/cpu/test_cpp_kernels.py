@@ -46,7 +46,9 @@ def agree(op, *arguments, constant=()):
 @pytest.mark.parametrize(
     ("tokens", "keys", "values"), [(1, 3, 5), (16, 16, 32), (33, 19, 41), (70, 8, 6)]
 )
-def test_delta_rule(tokens, keys, values, channelwise):
+def test_the_delta_rule_matches_the_reference_whole_and_token_by_token(
+    tokens, keys, values, channelwise
+):
     q, k = torch.nn.functional.normalize(torch.randn(2, 2, 3, tokens, keys), dim=-1)
     log_decay = -0.3 * torch.rand(2, 3, tokens, keys if channelwise else 1)
     inputs = q, k, torch.randn(2, 3, tokens, values), log_decay, torch.rand(2, 3, tokens, 1)
@@ -67,14 +69,14 @@ def test_every_op_has_a_kernel():
 
 
 @given(st.integers(1, 170), st.integers(1, 70), st.integers(1, 70), st.integers(1, 4))
-def test_linear(rows, in_size, out_size, thread_count):
+def test_linear_matches_the_reference(rows, in_size, out_size, thread_count):
     with threads(thread_count):
         weight, bias = torch.randn(out_size, in_size), torch.randn(out_size)
         agree(ops.linear, torch.randn(rows, in_size), weight, bias)
 
 
 @pytest.mark.parametrize("shape", [(301, 600, 1700), (700, 1601, 290), (33, 1100, 500)])
-def test_linear_across_cache_blocks(shape):
+def test_linear_matches_the_reference_across_cache_blocks(shape):
     rows, in_size, out_size = shape
     agree(ops.linear, torch.randn(rows, in_size), torch.randn(out_size, in_size))
 
@@ -89,7 +91,7 @@ def test_a_bf16_weight_gives_the_bits_of_its_fp32_copy(rows, in_size, out_size):
 
 
 @pytest.mark.parametrize(("counts", "rest"), [([0, 3, 0, 17, 1], 4), ([140, 0, 9], 0)])
-def test_grouped_products(counts, rest):
+def test_grouped_linear_matches_the_reference(counts, rest):
     x, weight = torch.randn(sum(counts) + rest, 45), torch.randn(len(counts), 33, 45)
     agree(ops.grouped_linear, x, weight, torch.tensor(counts).cumsum(0))
 
@@ -128,7 +130,7 @@ def test_an_activation_edited_in_place_is_not_rebuilt():
 
 @settings(max_examples=40)
 @given(st.integers(1, 200), st.integers(1, 4), st.integers(2, 45))
-def test_norm_rope_and_swiglu(rows, heads, half):
+def test_norm_rope_gates_and_embedding_match_the_reference(rows, heads, half):
     x, angles = torch.randn(rows, heads, 2 * half), 10 * torch.randn(rows, half)
     agree(ops.rms_norm, x, torch.randn(2 * half), 1e-5)
     agree(ops.rope, x, angles.cos(), angles.sin(), constant=(1, 2))
@@ -143,7 +145,7 @@ def test_swiglu_saturates_without_nan():
 
 @settings(max_examples=40)
 @given(st.integers(0, 10**6), st.integers(1, 3), st.integers(1, 5), st.sampled_from([2, 10, 64]))
-def test_attention_on_forests(seed, kv_heads, group, dim):
+def test_attention_on_forests_matches_the_reference(seed, kv_heads, group, dim):
     rng = random.Random(seed)
     sequences = [rng.choices([0, 1], k=rng.randint(1, 70))]
     for _ in range(rng.randint(0, 5)):
@@ -173,7 +175,7 @@ def test_attention_has_the_same_bits_in_prefill_chunks_and_paged_decode():
 
 
 @pytest.mark.parametrize("vocab", [1, 7, 256, 1001])
-def test_sampling_and_log_probs(vocab):
+def test_sampling_and_log_probs_match_the_reference(vocab):
     logits, temperature = 3 * torch.randn(300, vocab), 0.3 + torch.rand(300)
     logits[:, 1::3] = -torch.inf
     uniform = torch.rand(300, dtype=torch.float64)
@@ -196,7 +198,7 @@ def test_the_extreme_uniforms_never_pick_an_impossible_token():
 
 
 @pytest.mark.parametrize("size", [5, 10_001])
-def test_adamw(size):
+def test_adamw_matches_the_reference(size):
     ours = [torch.randn(size), torch.zeros(size), torch.zeros(size), torch.zeros(size)]
     theirs = [tensor.clone() for tensor in ours]
     for step in range(1, 5):

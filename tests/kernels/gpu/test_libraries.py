@@ -65,14 +65,14 @@ def delta_inputs(decays):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("decays", [1, 32])
-def test_the_delta_rule_on_the_real_library(fla, caplog, decays):
+def test_the_delta_rule_of_the_real_fla_matches_the_reference(fla, caplog, decays):
     agree(ops.delta_rule, HALF, *delta_inputs(decays), fp32=[3, 4, 5])
     if "Hopper" in caplog.text:
         pytest.skip(caplog.messages[0])
     assert "plain PyTorch" not in caplog.text
 
 
-def test_without_it_the_delta_rule_falls_back_with_one_line(monkeypatch, caplog):
+def test_without_fla_the_delta_rule_falls_back_with_one_warning(monkeypatch, caplog):
     monkeypatch.setattr("areno_kernels.gpu.optional.resolve_name", lambda _: 1 / 0)
     for _ in range(2):
         agree(ops.delta_rule, HALF, *delta_inputs(1), fp32=[3, 4, 5])
@@ -133,7 +133,9 @@ def flash_calls(monkeypatch):
         ("flash", 264, 7, False),
     ],
 )
-def test_flash_attention_on_a_forest(flash_calls, caplog, backend, dim, window, is_used):
+def test_flash_attention_on_a_forest_matches_the_reference(
+    flash_calls, caplog, backend, dim, window, is_used
+):
     forest = ragged_forest(0, 30)
     q, (k, v) = torch.randn(len(forest), 4, dim), torch.randn(2, len(forest), 2, dim)
     agree(
@@ -151,7 +153,7 @@ def test_flash_attention_on_a_forest(flash_calls, caplog, backend, dim, window, 
 
 
 @pytest.mark.parametrize(("page_size", "window"), [(256, None), (256, 40), (16, None)])
-def test_flash_attention_in_decode(flash_calls, caplog, page_size, window):
+def test_flash_attention_in_decode_matches_the_reference(flash_calls, caplog, page_size, window):
     table, k, v = paged([300, 1, 256], page_size, 1, 16, HALF)
     q = torch.randn(3, 2, 16).to(HALF)
     wide = (x.cpu().double() for x in (q, k, v))

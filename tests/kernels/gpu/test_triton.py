@@ -28,7 +28,7 @@ def kernel(op, *arguments, **options):
 
 @each_dtype
 @pytest.mark.parametrize(("tokens", "heads", "dim"), [(1, 1, 2), (37, 3, 46), (5, 1, 2100)])
-def test_norms_rope_and_gates(dtype, tokens, heads, dim):
+def test_norms_rope_gates_and_embedding_match_the_reference(dtype, tokens, heads, dim):
     x = torch.randn(tokens, heads + 2, dim + 6).to(dtype)[:, 1:-1, :dim]  # read in place
     weight, angles = torch.randn(dim), 10 * torch.randn(tokens, dim // 2)
     agree(ops.rms_norm, dtype, x, weight, 1e-5, fp32=[1])
@@ -46,7 +46,7 @@ def test_a_norms_weight_sums_its_gradient_over_more_rows_than_programs(monkeypat
 
 @each_dtype
 @pytest.mark.parametrize("shape", [(3, 200), (5,)])
-def test_cache_writes(dtype, shape):
+def test_cache_writes_match_the_reference(dtype, shape):
     x, slots = torch.randn(4, 2, *shape).to(dtype)[:, 1], torch.tensor([6, 0, 3, 8])
     expected = torch.randn(9, *shape).to(dtype)
     store = expected.clone().to(DEVICE)
@@ -66,7 +66,7 @@ def test_cache_writes(dtype, shape):
         (4, 1, 7, 8, 1),
     ],
 )
-def test_attention_on_forests(dtype, seed, kv_heads, group, dim, window):
+def test_attention_on_forests_matches_the_reference(dtype, seed, kv_heads, group, dim, window):
     forest = ragged_forest(seed, 50 if dim > 128 else 150)
     q = torch.randn(len(forest), kv_heads * group, dim)
     (k, v) = torch.randn(2, len(forest), kv_heads, dim)
@@ -110,7 +110,9 @@ def test_decode_and_prefill_read_the_cache(
 @pytest.mark.parametrize(
     ("rows", "vocab", "hidden", "cap"), [(1, 7, 5, None), (150, 300, 70, 3.0), (33, 129, 64, None)]
 )
-def test_the_head(monkeypatch, dtype, rows, vocab, hidden, cap):
+def test_the_heads_logits_and_log_probs_match_the_reference(
+    monkeypatch, dtype, rows, vocab, hidden, cap
+):
     monkeypatch.setattr("areno_kernels.gpu.head._GRADS_AT_ONCE", 1)
     monkeypatch.setattr("areno_kernels.gpu.head._ROWS_AT_ONCE", 64)
     inputs = torch.randn(rows, hidden), torch.randn(vocab, hidden) * 2 / hidden**0.5, cap
@@ -120,7 +122,7 @@ def test_the_head(monkeypatch, dtype, rows, vocab, hidden, cap):
 
 
 @pytest.mark.parametrize("vocab", [1, 7, 5000])
-def test_sampling(vocab):
+def test_sampling_matches_the_reference(vocab):
     logits, temperature = 3 * torch.randn(40, vocab), 0.3 + torch.rand(40)
     logits[:, 1::3] = logits[:9, 100:4500] = logits[9:12, 2000:] = -torch.inf
     uniform = torch.rand(40, dtype=torch.float64)
@@ -143,14 +145,14 @@ def test_sampling_picks_no_impossible_token_and_shows_broken_logits():
 @pytest.mark.parametrize(
     ("counts", "rest"), [([0, 3, 0, 17, 1], 4), ([70, 0, 130], 0), ([0, 0], 2)]
 )
-def test_grouped_products(dtype, counts, rest):
+def test_grouped_linear_matches_the_reference(dtype, counts, rest):
     x, weight = torch.randn(sum(counts) + rest, 45), torch.randn(len(counts), 140, 45)
     agree(ops.grouped_linear, dtype, x, weight, torch.tensor(counts).cumsum(0))
 
 
 @each_dtype
 @pytest.mark.parametrize("decays", [1, 19])
-def test_the_recurrent_step(dtype, decays):
+def test_the_recurrent_step_matches_the_reference(dtype, decays):
     q, k = torch.nn.functional.normalize(torch.randn(2, 3, 2, 1, 19), dim=-1).to(dtype)
     gates = -torch.rand(3, 2, 1, decays), torch.rand(3, 2, 1, 1)
     inputs, slots = (q, k, torch.randn(3, 2, 1, 41).to(dtype), *gates), torch.tensor([4, 0, 2])
@@ -177,7 +179,7 @@ def test_adamw_follows_torch_and_rounds_its_copy(size):
         assert torch.equal(rounded, param.half()) and not grad.any()
 
 
-def test_offsets_past_32_bits():
+def test_attention_reads_cache_offsets_past_32_bits():
     """On a CPU, the pages of these stores that are never touched take no memory."""
     count, dim = (1 << 31) // 128 + 32, 128
     k, v = (torch.empty(count, 1, dim, dtype=torch.float16, device=DEVICE) for _ in range(2))

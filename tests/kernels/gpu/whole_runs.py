@@ -100,12 +100,12 @@ def test_a_grpo_step_is_the_cpus(gpu, ckpt, family, name, sampling, settings):
 def test_a_decode_step_waits_once_with_the_next_one_queued(
     gpu, ckpt, family, monkeypatch, name, sampling
 ):
-    order, begin, end = [], sampler.PendingOutputs.__init__, sampler.PendingOutputs.wait
+    calls, begin, end = [], sampler.PendingOutputs.__init__, sampler.PendingOutputs.wait
     monkeypatch.setattr(
-        sampler.PendingOutputs, "__init__", lambda *a: order.append("queue") or begin(*a)
+        sampler.PendingOutputs, "__init__", lambda *a: calls.append("queue") or begin(*a)
     )
     monkeypatch.setattr(
-        sampler.PendingOutputs, "wait", lambda self: order.append("wait") or end(self)
+        sampler.PendingOutputs, "wait", lambda self: calls.append("wait") or end(self)
     )
     with opened(ckpt if name == "qwen3" else family(name, True), "cuda") as trainer:
         engine = trainer._driver.engine
@@ -113,14 +113,14 @@ def test_a_decode_step_waits_once_with_the_next_one_queued(
         while not engine.step():
             pass
         engine.step()
-        order.clear()
+        calls.clear()
         with waits_noted() as waits:
             assert [len(engine.step()) for _ in range(2)] == [1, 1]
-    assert order == ["queue", "wait"] * 2 and engine._ahead is None
+    assert calls == ["queue", "wait"] * 2 and engine._ahead is None
     assert waits == ([] if IS_REAL else ["an event in arrival"] * 2)
 
 
-def test_the_checks_can_fail(gpu, ckpt):
+def test_mixed_devices_are_refused_and_host_reads_are_noticed(gpu, ckpt):
     with opened(ckpt, "cuda") as trainer:
         weight = trainer._driver.local.model.norm.weight.detach()
         with pytest.raises(RuntimeError, match="two devices"):
@@ -131,7 +131,7 @@ def test_the_checks_can_fail(gpu, ckpt):
             assert waits
 
 
-def test_the_other_roles_losses_and_checkpoints(gpu, ckpt, tmp_path):
+def test_the_other_roles_losses_and_checkpoints_match_the_cpus(gpu, ckpt, tmp_path):
     row = TrainSequence(tokens=PROMPTS[0], prompt_len=6, returns=[1.0] * 11, scalar_advantage=1)
     found = []
     for device in ("cuda", "cpu"):
@@ -156,7 +156,7 @@ def test_the_other_roles_losses_and_checkpoints(gpu, ckpt, tmp_path):
 
 
 @pytest.mark.skipif(IS_REAL, reason="it reads the simulated device's log")
-def test_those_runs_used_every_kernel():
+def test_the_runs_above_launched_every_kernel():
     from helpers.triton_sources import every_kernel
 
     assert simulated.launched == every_kernel()
