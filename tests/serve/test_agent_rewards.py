@@ -59,7 +59,10 @@ def held_out(record): return 7
 def test_a_group_reward_is_retried_and_evaluation_has_its_own_reward(train_agent, monkeypatch):
     replies(monkeypatch, CALL, "done")
     Path("ranking.py").write_text(GROUP_RANKING)
-    flags = "--reward ranking.py:rank --reward-retries 1 --eval-reward ranking.py:held_out --eval-rows 2"
+    flags = (
+        "--reward ranking.py:rank --reward-retries 1 "
+        "--eval-reward ranking.py:held_out --eval-rows 2"
+    )
     train_agent(
         TOOL_LOOP.replace("random.random()", "None"), f"{flags} --max-new-tokens 99 --n-samples 3"
     )

@@ -83,11 +83,15 @@ def test_the_base_never_drifts_and_a_merge_is_base_plus_adapter(own_ckpt, tmp_pa
     tiny.oracle(own_ckpt).bfloat16().save_pretrained(own_ckpt)
     expected = peft_adapter(own_ckpt, tmp_path / "adapter", target_modules="all-linear")
     with with_lora(own_ckpt, adapter_path=tmp_path / "adapter") as trainer:
-        for _ in range(200):
-            trainer._driver.engine.publish()
-            (result,) = trainer.rollout_token_batch([TOKENS], 1, SamplingParams(max_new_tokens=1))
-        row = TrainSequence.from_rollout(TOKENS, result.sequences[0])
-        assert trainer.train([row], sft_loss_fn)["logprob_gap_max"] == 0
+        start = scores(trainer)
+        # Each update reaches the sampler, which is where merging and unmerging would round.
+        for version in range(200):
+            params = SamplingParams(max_new_tokens=1, seed=version)
+            (sampled,) = trainer.rollout_token_batch([TOKENS], 1, params)[0].sequences
+            assert sampled.draws[0].weight_version == version
+            row = TrainSequence.from_rollout(TOKENS, sampled)
+            assert trainer.train([row], sft_loss_fn)["logprob_gap_max"] == 0
+        assert tiny.relative_error(scores(trainer), start) > 1e-2
         now = trainer._driver.local.model.state_dict()
     assert all(
         torch.equal(now[name], base) for name, base in tiny.ours(own_ckpt).state_dict().items()
