@@ -7,6 +7,8 @@ EXTRAS := datasets math-verify openai
 KERNELS := areno-kernels/setup.py $(wildcard areno-kernels/src/areno_kernels/cpu/csrc/*)
 GPU_PYTHON ?= $(BIN)/python
 DATA ?= ../shared/data
+# The models are tiny, so cores are better spent on files than on threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 # The scripts import tests/helpers.
 SCRIPT := PYTHONPATH=$(CURDIR)/tests $(BIN)/python tests/scripts
 
@@ -14,15 +16,17 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Tests start hundreds of processes, and each would compile the editable sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs dist-check gpu-check gpu-dry-check install dev browser
+.PHONY: demo test test-slow lint docs dist-check gpu-check gpu-dry-check install dev browser
 .PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-serve bench-agents bench-scale
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
 
-# The models are tiny, so cores are better spent on files than on threads.
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/.dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

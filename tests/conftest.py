@@ -60,8 +60,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU: see `make gpu-check`")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("must_run"):
+        report.outcome, report.longrepr = "failed", f"This test must run. {report.longrepr[2]}"
+    return report
+
+
 @pytest.fixture(autouse=True)
-def quick_processes(request, monkeypatch):
+def process_start(request, monkeypatch):
+    """Forks ranks, reward workers and agents from a warm process, unless the test `spawns`."""
     if not request.node.get_closest_marker("spawns"):
         for module in ("areno.distributed.worker_group", "areno_serve.agents.hosts"):
             monkeypatch.setattr(f"{module}.get_context", lambda _: forked.CONTEXT)

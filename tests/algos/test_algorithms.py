@@ -9,6 +9,7 @@ import transformers
 from areno.run.recipe import choose_algorithm
 from helpers import tiny
 from helpers.commands import areno, lines, succeeds, write_rows
+from helpers.marks import slow, spawned
 
 EVAL = "--eval-dataset-path rows.jsonl"
 FAST_CRITIC = "--critic-warmup-steps 2 --critic-lr 3e-3"
@@ -35,10 +36,10 @@ def chat(question, answer):
     [
         "--algo dapo",
         "--algo dr_grpo",
-        "--algo rloo",
+        spawned("--algo rloo"),
         "--algo cispo",
         f"--algo ppo {FAST_CRITIC}",
-        f"--algo ppo {FAST_CRITIC} --lora-rank 4",
+        slow(f"--algo ppo {FAST_CRITIC} --lora-rank 4"),
         "--algo grpo --lora-rank 4 --kl-loss-coef 0.01",
         "--algo gspo --adam-8bit --optimizer-state-offload cpu",
         "--algo grpo --updates-per-rollout 2 --importance-sampling truncate --entropy-coef 0.001 "
@@ -79,7 +80,7 @@ def test_dpo_learns(train, own_ckpt, flags):
     assert column("train/computed_tokens")[0] < 0.6 * column("train/sequence_tokens")[0]
 
 
-@pytest.mark.parametrize("lora", ["", "--lora-rank 4"])
+@pytest.mark.parametrize("lora", ["", slow("--lora-rank 4")])
 def test_distill_learns(train, ckpt, lora):
     teacher = tiny.oracle(ckpt)
     for layer in teacher.model.layers:

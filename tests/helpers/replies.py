@@ -17,5 +17,5 @@ def read(pieces, parser="hermes", names=("f", "g"), is_thinking=False):
 
 
 def splits(text, first=1, stride=1):
-    """Whole, cut at every point, and cut once."""
+    """Returns the text whole, by characters, and cut in two at every `stride`-th point."""
     return [[text], list(text), *([text[:i], text[i:]] for i in range(first, len(text), stride))]

@@ -1,5 +1,7 @@
 """Every family passes the conformance kit, and shares its prefixes and routes."""
 
+from itertools import product
+
 import peft
 import pytest
 import torch
@@ -13,11 +15,13 @@ from areno.checkpoint.source import Source
 from areno.nn.experts import Router
 from helpers import families, tiny
 from helpers.commands import areno as command
+from helpers.marks import slow, spawned
 
 NAMES = list(families.FAMILIES)
+VARIED = ["qwen3.5-moe", "gemma4-text", "ling3"]  # between them, most kinds of layer
 
 
-@pytest.mark.parametrize("published", [True, False])
+@pytest.mark.parametrize("published", [True, slow(False)])
 @pytest.mark.parametrize("name", NAMES)
 def test_both_layouts_match_the_reference_and_export_whole(family, name, published):
     folder = family(name, published)
@@ -25,8 +29,14 @@ def test_both_layouts_match_the_reference_and_export_whole(family, name, publish
     testing.check_export(folder)
 
 
-@pytest.mark.parametrize("check", ["forest", "decoding", "lora", "tensor_parallel"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "check"),
+    [
+        *product(NAMES, ["forest", "decoding", "lora"]),
+        *((name, "tensor_parallel") for name in VARIED),
+        *(slow(name, "tensor_parallel") for name in NAMES if name not in VARIED),
+    ],
+)
 def test_every_other_family_passes_the_conformance_kit(family, name, check):
     testing.CHECKS[check](family(name, True))
 
@@ -37,7 +47,7 @@ def test_the_dense_families_pass_the_conformance_kit(checkpoints, variant, check
     testing.CHECKS[check](checkpoints(variant))
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-text", "ling3"])
+@pytest.mark.parametrize("name", VARIED)
 def test_the_reference_ops_pass_the_conformance_kit_too(family, name, backend):
     testing.check_reference(family(name, True))
     testing.check_decoding(family(name, True))
@@ -62,7 +72,7 @@ def test_every_published_config_has_transformers_parameter_count(shared, tmp_pat
         )
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "gemma4-e2b", "ling3"])
+@pytest.mark.parametrize("name", [spawned("qwen3.5"), "gemma4-e2b", slow("ling3")])
 def test_peft_loads_an_adapter_trained_on_two_ranks(family, tmp_path, name):
     folder, tokens = family(name, True), list(range(300, 330))
     config = ArenoConfig(lora={"rank": 2}, optimizer={"lr": 0.02}, tp_size=2)

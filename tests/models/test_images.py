@@ -15,6 +15,7 @@ from areno.checkpoint.source import Source
 from areno.nn.vision import Vision
 from helpers import families
 from helpers.commands import lines, succeeds, write_rows
+from helpers.marks import slow
 from helpers.pictures import asking, noise
 
 SEEING = ["qwen3.5", "qwen3.5-moe", "gemma4-e2b", "gemma4-26b", "minicpm"]
@@ -80,7 +81,7 @@ def test_minicpms_slices_are_laid_out_as_its_processor_does(with_template):
     )
 
 
-@pytest.mark.parametrize("flags", ["", "--unfreeze-mm-tower", "--world-size 2"])
+@pytest.mark.parametrize("flags", ["", slow("--unfreeze-mm-tower"), slow("--world-size 2")])
 def test_rl_learns_a_task_that_needs_the_image(project, with_template, flags):
     Path("data").mkdir()
     for colour in ("red", "blue"):

@@ -12,23 +12,28 @@ from areno.run.data import Example
 from areno.run.rollout.answers import AnswerRecords
 from helpers import families
 from helpers.commands import lines, succeeds, write_rows
+from helpers.marks import slow
 from helpers.servers import CITY, TOOLS, both_ways, serving
+
+NAMES = [
+    "qwen3-moe",
+    "qwen3.5",
+    "qwen3.5-moe",
+    "gemma4-e2b",
+    "gemma4-26b",
+    "ling3",
+    "ling2",
+    "minicpm",
+]
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "qwen3-moe",
-        "qwen3.5",
-        "qwen3.5-moe",
-        "gemma4-e2b",
-        "gemma4-26b",
-        "ling3",
-        "ling2",
-        "minicpm",
-    ],
+    ("name", "chat_count"),
+    [("qwen3.5", 30), ("gemma4-e2b", 30), ("ling3", 30), *(slow(name, None) for name in NAMES)],
 )
-def test_a_family_trains_and_serves_with_its_real_template(project, family, shared, name):
+def test_a_family_trains_and_serves_with_its_real_template(
+    project, family, shared, name, chat_count
+):
     folder = families.with_real_template(family(name, True), project / "model", name, shared)
     algo = "--algo ppo --critic-warmup-steps 0" if name in ("ling3", "gemma4-26b") else ""
     succeeds(
@@ -37,7 +42,7 @@ def test_a_family_trains_and_serves_with_its_real_template(project, family, shar
     )
     assert max(line["train/logprob_gap_max"] for line in lines("out/metrics.jsonl")) < 1e-4
     chats = json.loads((shared / "sft/glaive_toolcall_en_demo.json").read_text())
-    write_rows("chats.jsonl", chats[:30])
+    write_rows("chats.jsonl", chats[:chat_count])  # None takes them all
     tools = "chats.jsonl --max-context-len 2500"
     succeeds(
         f"train --algo sft --ckpt {folder} --dataset-path {tools} --max-steps 1 --batch-size 1"

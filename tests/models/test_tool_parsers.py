@@ -7,6 +7,7 @@ from areno.chat.chat import Chat
 from areno.chat.tool_parsers import choose_parser
 from helpers import tiny
 from helpers.commands import lines
+from helpers.marks import slow
 from helpers.replies import read, splits
 
 
@@ -36,25 +37,30 @@ def bfcl_value(value):
     return [*map(bfcl_value, value)] if isinstance(value, list) else value
 
 
+PARSERS = {
+    "qwen2_5": "Hermes",
+    "qwen3": "Hermes",
+    "ling2": "Hermes",
+    "llama3_1": "LlamaTools",
+    "llama3_2": "LlamaTools",
+    "qwen3_5_nothink": "QwenXml",
+    "minicpmv4_6": "QwenXml",
+    "ling3": "Ling3Calls",
+    "gemma4_e2b": "Gemma4Calls",
+}
+ONE_FOR_EACH_PARSER = ["qwen3", "llama3_1", "qwen3_5_nothink", "ling3", "gemma4_e2b"]
+
+
 @pytest.mark.parametrize(
-    ("template", "parser"),
-    [
-        ("qwen2_5", "Hermes"),
-        ("qwen3", "Hermes"),
-        ("ling2", "Hermes"),
-        ("llama3_1", "LlamaTools"),
-        ("llama3_2", "LlamaTools"),
-        ("qwen3_5_nothink", "QwenXml"),
-        ("minicpmv4_6", "QwenXml"),
-        ("ling3", "Ling3Calls"),
-        ("gemma4_e2b", "Gemma4Calls"),
-    ],
+    ("template", "stride"),
+    [*((name, 16) for name in ONE_FOR_EACH_PARSER), *(slow(name, 1) for name in PARSERS)],
 )
-def test_every_bfcl_answer_parses_back(shared, template, parser):
+def test_every_bfcl_answer_parses_back(shared, template, stride):
+    """Each reply is read whole, by characters, and cut in two at every `stride`-th point."""
     tokenizer = tiny.byte_tokenizer()
     tokenizer.chat_template = (shared / f"chat_templates/{template}.jinja").read_text()
     chat, found = Chat(tokenizer), choose_parser(tokenizer.chat_template)
-    assert type(found).__name__ == parser
+    assert type(found).__name__ == PARSERS[template]
     checked = 0
     for name in ("BFCL_v4_simple_python.json", "BFCL_v4_parallel.json"):
         answers = lines(shared / "bfcl/possible_answer" / name)
@@ -75,7 +81,7 @@ def test_every_bfcl_answer_parses_back(shared, template, parser):
                 )
                 reply = whole[shared_length(prompt, whole) :].rpartition("<|")[0]
                 is_thinking = prompt.rstrip().endswith("<think>")
-                for pieces in splits(reply, 1 + checked % 16, 16):
+                for pieces in splits(reply, 1 + checked % stride, stride):
                     assert read(pieces, found, schemas, is_thinking) == ("", "", turn)
             checked += 1
     assert checked == 600

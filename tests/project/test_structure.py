@@ -1,6 +1,9 @@
 """The source and the tests keep to the project's rules of structure."""
 
+import ast
 import re
+from importlib.metadata import packages_distributions
+from pathlib import Path
 
 from areno.base.plugins.registry import hints, installed
 
@@ -11,3 +14,28 @@ def test_cores_code_names_no_model_or_algorithm(root):
     pattern = re.compile(rf"\b({'|'.join(names)})\b", re.IGNORECASE)
     files = (root / "areno-core/src").rglob("*.py")
     assert [str(path) for path in files if pattern.search(path.read_text())] == []
+
+
+def imported_names(path):
+    """Yields each part of each dotted name that the file imports, also inside functions."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for name in (getattr(node, "module", None) or "", *(each.name for each in node.names)):
+                yield from name.split(".")
+
+
+def test_nothing_imports_a_test_module(root):
+    files = [
+        path for name in ("tests", "benchmarks", "docs") for path in root.glob(f"{name}/**/*.py")
+    ]
+    tests = {"conftest", "whole_runs", *(path.stem for path in root.glob("tests/**/test_*.py"))}
+    assert Path(__file__).stem in tests
+    found = [(str(path), name) for path in files for name in imported_names(path) if name in tests]
+    assert found == [], "Move what they share to tests/helpers, or to a conftest.py."
+
+
+def test_no_folder_of_tests_shadows_an_installed_package(root):
+    """tests/ is on the path, so with an __init__.py, tests/kernels would hide `kernels`."""
+    packages = [path.parent for path in root.glob("tests/**/__init__.py")]
+    assert packages == [root / "tests/helpers"]
+    assert "helpers" not in packages_distributions()

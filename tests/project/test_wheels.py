@@ -1,10 +1,12 @@
 """Built wheels work in a new virtual environment. `make dist-check` tries slower installs."""
 
+import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -23,15 +25,15 @@ with Trainer(1, sys.argv[1], custom_config=ArenoConfig(optimizer={"lr": 1e-2})) 
 """
 
 
-def run(*command):
-    return subprocess.run(command, capture_output=True, text=True)
+def run(*command, **variables):
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
 
 
-def build(root, name, folder):
+def build(root, name, folder, **variables):
     leftovers = shutil.ignore_patterns("*.so", "build", "*.egg-info")
     source = shutil.copytree(root / name, folder / name, ignore=leftovers)
     # The wheel is built from the sdist, so this checks both.
-    result = run(sys.executable, "-m", "build", "--no-isolation", source)
+    result = run(sys.executable, "-m", "build", "--no-isolation", source, **variables)
     assert result.returncode == 0, result.stdout + result.stderr
     return next((source / "dist").glob("*.whl"))
 
@@ -61,3 +63,20 @@ def test_core_and_one_family_are_a_working_stack(wheels, tmp_path, ckpt, checkpo
     missing = run(bin_dir / "python", "-c", PROGRAM, checkpoints("llama"))
     assert "Install areno-models-llama" in missing.stderr
     assert "Install areno-algos" in run(bin_dir / "areno", "train").stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "variables",
+    [{"ARENO_BUILD_EXT": "0"}, {"CC": "/no/compiler", "CXX": "/no/compiler"}],
+    ids=["build turned off", "no compiler"],
+)
+def test_the_kernels_install_without_their_libraries_and_say_so(root, wheels, tmp_path, variables):
+    kernels = build(root, "areno-kernels", tmp_path, **variables)
+    with zipfile.ZipFile(kernels) as wheel:
+        suffixes = {Path(name).suffix for name in wheel.namelist()}
+    assert ".py" in suffixes and ".so" not in suffixes
+    result = run(new_venv(tmp_path / "venv", [*wheels, kernels]) / "areno", "check")
+    assert result.returncode == 0
+    assert "WARN  The C++ kernels were not built" in result.stdout
+    assert "slower" in result.stdout and "attention" in result.stdout

@@ -9,6 +9,7 @@ import pytest
 from helpers.commands import areno as command
 from helpers.commands import lines, write_rows
 from helpers.episodes import CHAT
+from helpers.marks import also_spawned
 
 CROWD = """
 async def run_episode(example, client):
@@ -28,6 +29,7 @@ async def run_episode(example, client):
 
 
 @pytest.mark.spawns
+@pytest.mark.slow
 def test_256_episodes_run_at_once_with_slow_failing_and_hanging_tools(train_agent):
     kinds = ["hangs", "fails", "dies", "slow", "slow", *["fine"] * 27]
     write_rows("rows.jsonl", [{"prompt": f"q{n}", "kind": kind} for n, kind in enumerate(kinds)])
@@ -49,6 +51,7 @@ def test_256_episodes_run_at_once_with_slow_failing_and_hanging_tools(train_agen
     ]
 
 
+@also_spawned
 def test_a_key_reaches_only_its_own_episode_and_dies_with_it(train_agent):
     agent = """
 def run_episode(example, client):
@@ -71,6 +74,7 @@ def run_episode(example, client):
     assert asked == [(["mine 0"], 0), (["mine 1"], 1)]
 
 
+@also_spawned
 def test_a_waiting_tool_holds_no_slot_and_a_returning_turn_is_cached(train_agent):
     agent = """
 def run_episode(example, client):

@@ -20,6 +20,7 @@ from helpers import tiny
 from helpers.commands import areno as command
 from helpers.commands import lines, succeeds, write_rows
 from helpers.episodes import CALL, CHAT, HEAD, TOKENIZER, replies, trained_text
+from helpers.marks import also_spawned, slow
 
 
 @pytest.mark.parametrize(
@@ -27,10 +28,10 @@ from helpers.episodes import CALL, CHAT, HEAD, TOKENIZER, replies, trained_text
     [
         "grpo --lora-rank 2 --kl-loss-coef 0.1",
         "gspo",
-        "dapo",
-        "dr_grpo",
-        "rloo",
-        "cispo",
+        slow("dapo"),
+        slow("dr_grpo"),
+        slow("rloo"),
+        slow("cispo"),
         "ppo --critic-warmup-steps 0",
         "distill",
     ],
@@ -70,6 +71,7 @@ async def run_agent(ctx, batch):
 """
 
 
+@also_spawned
 def test_an_agent_written_for_the_original_trains(train_agent, trained):
     Path("reward.py").write_text(
         "def reward_fn(r): return r.metadata['sample_index'] + (r.answer == '007')"

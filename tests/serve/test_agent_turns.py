@@ -5,6 +5,7 @@ import pytest
 from helpers import tiny
 from helpers.commands import lines
 from helpers.episodes import CALL, CHAT, HEAD, TOKENIZER, TOOL_LOOP, replies, trained_text
+from helpers.marks import spawned
 from helpers.servers import script
 
 EIGHT_TURNS = """
@@ -25,7 +26,7 @@ async def run_episode(example, client):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("template", "flags"),
-    [("qwen3", ""), ("qwen3", "--disable-thinking"), ("qwen2_5", "--top-p 0.9")],
+    [("qwen3", ""), spawned("qwen3", "--disable-thinking"), ("qwen2_5", "--top-p 0.9")],
 )
 def test_eight_turns_train_on_what_was_sampled(
     train_agent, trained, shared, byte_ckpt, template, flags, stream

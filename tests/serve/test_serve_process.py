@@ -18,6 +18,7 @@ from helpers.commands import areno, succeeds
 from helpers.servers import metrics, server_process
 
 
+@pytest.mark.slow
 def test_smollm2s_greedy_reply_is_transformers(smollm):
     messages = [{"role": "user", "content": "Say hello in French, with an emoji."}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm)
@@ -86,6 +87,7 @@ async def many_clients(url, seed):
         return Counter(await asyncio.gather(*(visit(session, number) for number in range(200))))
 
 
+@pytest.mark.slow
 def test_many_clients_leave_no_error_no_held_page_and_no_growth(byte_ckpt):
     with server_process("--model-path", byte_ckpt, "--max-cache-tokens", 2048) as server:
         sizes = []

@@ -1,8 +1,10 @@
 """A server on several ranks answers as a server on one does."""
 
+from helpers.marks import also_spawned
 from helpers.servers import CITY, HELLO, both_ways, serving
 
 
+@also_spawned
 def test_a_server_on_four_ranks_answers_as_one_does(byte_ckpt):
     def replies(*ranks):
         schema = {"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}}

@@ -1,9 +1,11 @@
 """What `areno plugins new` writes, and examples/plugin, install and pass their own tests."""
 
+import compileall
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,7 @@ def run(*arguments, **options):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_each_kind_of_plugin_installs_and_passes_its_own_tests(root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # With tests/ on the path, its folder `algos` would count as a package that has that name.
@@ -39,6 +42,16 @@ def test_each_kind_of_plugin_installs_and_passes_its_own_tests(root, tmp_path, m
     shown = "import sys; from areno.cli.train import run; print('torch' in sys.modules, run.params)"
     flags = subprocess.check_output([sys.executable, "-c", shown], text=True, **there)
     assert flags.startswith("False") and "keep_best" in flags and "baseline" in flags
+
+
+@pytest.mark.parametrize("kind", PLUGIN_KINDS)
+def test_a_new_plugin_is_valid_python_with_an_entry_point(tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    succeeds(f"plugins new my-idea --kind {kind}")
+    project = tomllib.loads(Path("my-idea/pyproject.toml").read_text())["project"]
+    (package,) = project["entry-points"]["areno"].values()
+    assert Path("my-idea/src", package, "__init__.py").is_file()
+    assert compileall.compile_dir("my-idea", quiet=1)
 
 
 @pytest.mark.parametrize(

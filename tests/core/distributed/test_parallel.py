@@ -17,6 +17,7 @@ from areno.models.registry import register_adapter
 from areno.plugin import loss
 from helpers import tiny
 from helpers.commands import saved_state
+from helpers.marks import also_spawned, slow, spawned
 
 LAYOUTS = {"tp2": (2, 2), "tp4": (4, 4), "dp2": (2, 1), "tp2xdp2": (4, 2)}
 PROMPTS = [[3, 4, 5, 6, 7], [3, 4, 9], [20] * 12]
@@ -75,8 +76,8 @@ def exercise(ckpt, folder, world, width, lora):
         losses = {name: getattr(api, f"{name}_loss_fn") for name in ("sft", "dpo", "grpo", "ppo")}
         for name, loss_fn in (losses | {"entropy": curious, "plain": plain}).items():
             note(name, trainer.train(rows, loss_fn, 4))
-            if width == 1 or world > width:  # only another copy of the model can be idle
-                note(f"{name} with an idle rank", trainer.train(rows[:2], loss_fn, 4))
+            # Two rows leave a data-parallel replica idle, and are fewer than four ranks.
+            note(f"{name} of two rows", trainer.train(rows[:2], loss_fn, 4))
         trainer.ensure_roles({"critic": ModelRole("critic", str(ckpt), True, 0.0)})
         note("critic", trainer.train_values("critic", rows), "critic")
         (weights,) = Path(trainer.save_checkpoint(folder / "saved")).glob("*.safetensors")
@@ -107,19 +108,17 @@ def cases(checkpoints, tmp_path_factory):
     [
         ("tp2", "llama3"),
         ("tp2", "lora"),
-        ("tp4", "qwen3"),
-        ("tp4", "llama3"),
-        ("tp4", "lora"),
+        slow("tp4", "qwen3"),
+        slow("tp4", "llama3"),
+        slow("tp4", "lora"),
         ("dp2", "llama3"),
-        ("tp2xdp2", "qwen3"),
-        ("tp2xdp2", "lora"),
+        spawned("tp2xdp2", "qwen3"),
+        slow("tp2xdp2", "lora"),
     ],
 )
 def test_a_layout_gives_one_workers_logprobs_and_gradients(cases, tmp_path, layout, case):
     ckpt, lora, expected = cases[case]
     found = exercise(ckpt, tmp_path, *LAYOUTS[layout], lora)
-    if "dp" not in layout:
-        expected = {name: tensor for name, tensor in expected.items() if "idle" not in name}
     assert found.keys() == expected.keys() and len(expected) > 200
     assert expected["grpo"][1] > 0.01
     for name, tensor in expected.items():
@@ -127,6 +126,7 @@ def test_a_layout_gives_one_workers_logprobs_and_gradients(cases, tmp_path, layo
         assert (found[name] - tensor).norm() <= 1e-4 * tensor.norm() + 1e-7, name
 
 
+@also_spawned
 def test_a_group_stays_on_one_replica_and_a_registered_model_reaches_every_rank(
     own_ckpt, monkeypatch
 ):
@@ -150,6 +150,7 @@ def test_a_group_stays_on_one_replica_and_a_registered_model_reaches_every_rank(
     assert metrics["computed_tokens"] <= 2 * 64 + 8 and metrics["logprob_gap_max"] == 0
 
 
+@also_spawned
 def test_ranks_that_only_sample_get_each_update_and_keep_no_old_cache(ckpt, tmp_path):
     config = ArenoConfig(rollout_devices=2, optimizer={"lr": 0.05})
     params = SamplingParams(greedy=True, max_new_tokens=4)

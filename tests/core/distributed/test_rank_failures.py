@@ -23,6 +23,7 @@ from areno.distributed.worker_group import DistributedWorkerGroup
 from areno.plugin import loss
 from areno.run.rollout.sampling import AnswerSampler
 from helpers.commands import areno, lines, succeeds
+from helpers.marks import also_spawned, slow, spawned
 
 RUN = "run recipe.toml --reward-in-process --save-interval 2 --resume"
 
@@ -32,6 +33,13 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def own_process(pid):
+    """Returns the process, once it is sure that this test started it and so may signal it."""
+    process = psutil.Process(pid)
+    assert psutil.Process() in process.parents()
+    return process
 
 
 def is_gone(process):
@@ -44,10 +52,10 @@ def is_gone(process):
     ("layout", "method_name", "signal_number", "words"),
     [
         ("2 --tp-size 2", "generate", signal.SIGKILL, "Rank 1 died, with status -9"),
-        ("3", "train", signal.SIGKILL, "Rank 2 died"),
+        spawned("3", "train", signal.SIGKILL, "Rank 2 died"),
         ("2", "train", signal.SIGSTOP, "Rank 1 has not answered"),
         ("2 --rollout-devices 1", "relay_weights", signal.SIGKILL, "Rank 1 died"),
-        (
+        slow(
             "2 --rollout-devices 1 --max-staleness 1",
             "relay_weights",
             signal.SIGSTOP,
@@ -62,7 +70,7 @@ def test_a_lost_rank_is_named_soon_and_the_run_resumes(
 
     def striking(workers, method, *arguments):
         if method.__name__ == method_name and Path("out/step_000002").exists() and not struck:
-            ranks.extend(psutil.Process(process.pid) for process in workers._processes.values())
+            ranks.extend(own_process(process.pid) for process in workers._processes.values())
             ranks[-1].send_signal(signal_number)
             struck.append(time.monotonic())
         return samplers(workers, method, *arguments)
@@ -77,7 +85,7 @@ def test_a_lost_rank_is_named_soon_and_the_run_resumes(
     assert len(lines("out/samples.jsonl")) == 8 * (10 + 4)
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("signal_number", [signal.SIGTERM, slow(signal.SIGKILL)])
 def test_a_signal_to_all_saves_and_no_rank_outlives_rank_0(project, signal_number):
     command = [sys.executable, "-m", "areno", *f"{RUN} --max-steps 9999 --world-size 2".split()]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
@@ -93,6 +101,17 @@ def test_a_signal_to_all_saves_and_no_rank_outlives_rank_0(project, signal_numbe
     assert ("Saved step" in output) == (signal_number == signal.SIGTERM)
 
 
+def test_torchrun_starts_the_ranks_of_a_run(project):
+    launch = f"--standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m areno {RUN} --max-steps 2"
+    command = [sys.executable, "-m", "torch.distributed.run", *launch.split()]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    subprocess.run(command, env=environment, check=True, timeout=300)
+    succeeds(f"{RUN} --max-steps 2 --world-size 2 --save-path self_started")
+    name = "final/model.safetensors"
+    assert Path("out", name).read_bytes() == Path("self_started", name).read_bytes()
+
+
+@pytest.mark.slow
 def test_two_torchrun_nodes_lose_a_worker_restart_and_finish(project):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -100,7 +119,7 @@ def test_two_torchrun_nodes_lose_a_worker_restart_and_finish(project):
         "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --max-restarts 3 "
         "--rdzv-backend c10d "
         f"--rdzv-endpoint 127.0.0.1:{port} --local-addr 127.0.0.1 --rdzv-conf last_call_timeout=1 "
-        f"-m areno {RUN} --max-steps 16"
+        f"-m areno {RUN} --max-steps 30"
     )
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     nodes = [subprocess.Popen([sys.executable, *launch.split()], env=environment) for _ in range(2)]
@@ -110,15 +129,15 @@ def test_two_torchrun_nodes_lose_a_worker_restart_and_finish(project):
         workers = [child for node in nodes for child in psutil.Process(node.pid).children()]
         (victim,) = (worker for worker in workers if worker.environ()["RANK"] == "1")
         victim.kill()
-        assert not Path("out/step_000016").exists()
+        assert not Path("out/step_000030").exists()
         assert [node.wait(180) for node in nodes] == [0, 0]
     finally:
         for node in (node for node in nodes if node.poll() is None):
             family += [*psutil.Process(node.pid).children(recursive=True), node]
         for process in family:
             process.kill()
-    assert [line["step"] for line in lines("out/metrics.jsonl")] == list(range(1, 17))
-    succeeds(f"{RUN} --max-steps 16 --world-size 2 --save-path unbroken")
+    assert [line["step"] for line in lines("out/metrics.jsonl")] == list(range(1, 31))
+    succeeds(f"{RUN} --max-steps 30 --world-size 2 --save-path unbroken")
     name = "final/model.safetensors"
     assert Path("out", name).read_bytes() == Path("unbroken", name).read_bytes()
 
@@ -148,8 +167,9 @@ def test_a_rank_that_freezes_as_it_starts_is_named(project, monkeypatch):
     have_all_joined = heartbeat.HeartbeatMonitor.have_all_joined
 
     def freezing(self):
-        with suppress(ProcessLookupError):
-            os.kill(self._processes[1].pid, signal.SIGSTOP if not self.failure else 0)
+        if not self.failure:
+            with suppress(psutil.NoSuchProcess):
+                own_process(self._processes[1].pid).send_signal(signal.SIGSTOP)
         return have_all_joined(self)
 
     monkeypatch.setattr(heartbeat.HeartbeatMonitor, "have_all_joined", freezing)
@@ -157,6 +177,7 @@ def test_a_rank_that_freezes_as_it_starts_is_named(project, monkeypatch):
     assert "Rank 1 has not answered" in areno(f"{RUN} --world-size 2 --worker-timeout-s 1").output
 
 
+@also_spawned
 def test_ranks_draw_alike_in_a_loss_and_an_idle_engine_notices_a_death(ckpt):
     def drawing(batch):
         draws = torch.tensor([random.random(), numpy.random.rand(), float(torch.rand(()))])
@@ -165,7 +186,7 @@ def test_ranks_draw_alike_in_a_loss_and_an_idle_engine_notices_a_death(ckpt):
 
     with Trainer(2, ckpt, custom_config=ArenoConfig(tp_size=2)) as trainer:
         assert trainer.train([TrainSequence(tokens=[3, 4, 5])], loss()(drawing))["apart"] == 0
-        os.kill(trainer._driver.workers._processes[1].pid, signal.SIGKILL)
+        own_process(trainer._driver.workers._processes[1].pid).kill()
         deadline = time.monotonic() + 20
         with pytest.raises(ArenoError, match="Rank 1 died"):
             trainer._driver.service.run(lambda: time.monotonic() > deadline, survive_errors=True)

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from helpers import tiny
 from helpers.commands import areno as command
 from helpers.commands import saved_state, succeeds
+from helpers.marks import also_spawned
 
 
 def weights_of(run):
@@ -31,6 +32,7 @@ def test_a_run_resumes_under_other_layouts(project, ckpt):
     assert tiny.oracle("out/final").config.model_type == "qwen3"
 
 
+@also_spawned
 def test_the_same_layout_resumes_to_the_bit_and_8_bit_moments_need_it(project):
     run = (
         "run recipe.toml --reward-in-process --world-size 2 --adam-8bit --save-interval 2 --resume"

@@ -18,6 +18,7 @@ from areno.learner.limits import MicroBatchLimits
 from areno.learner.optimizer import AdamW
 from areno.plugin import loss
 from helpers import tiny
+from helpers.marks import slow
 
 
 def accumulate(model, rows, loss_fn, tokens=10_000, mini_bs=None, recompute=False):
@@ -60,7 +61,7 @@ def paper_loss(name, reference, rows, eps):
     return -torch.cat(objectives).mean()
 
 
-@pytest.mark.parametrize("name", ["grpo", "gspo"])
+@pytest.mark.parametrize("name", ["grpo", slow("gspo")])
 @settings(max_examples=25)
 @given(seed=st.integers(0, 10**9))
 def test_forest_gradients_equal_those_of_sequences_run_one_by_one(

@@ -5,11 +5,16 @@ from pathlib import Path
 import pytest
 
 from helpers.commands import lines, succeeds
+from helpers.marks import also_spawned, slow
 
 
 @pytest.mark.parametrize(
     "layout",
-    ["", "--world-size 2 --rollout-devices 1", "--world-size 4 --tp-size 2 --rollout-devices 2"],
+    [
+        "",
+        "--world-size 2 --rollout-devices 1",
+        slow("--world-size 4 --tp-size 2 --rollout-devices 2"),
+    ],
 )
 def test_rollout_runs_ahead_within_its_limit_learns_and_resumes(project, layout):
     run = f"run recipe.toml --reward-in-process --algo grpo --max-staleness 1 --resume {layout}"
@@ -23,6 +28,7 @@ def test_rollout_runs_ahead_within_its_limit_learns_and_resumes(project, layout)
     assert all(len(set(prompts[start : start + 10])) == 10 for start in range(0, 80, 10))
 
 
+@also_spawned
 def test_an_episode_carries_over_an_update(project, byte_ckpt):
     Path("agent.py").write_text(
         """

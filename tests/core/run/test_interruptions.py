@@ -20,17 +20,26 @@ from areno.run import folder
 from areno.trainer import driver
 from helpers import forked
 from helpers.commands import areno, lines, succeeds, write_rows
+from helpers.marks import also_spawned, slow
 from helpers.runs import EVALUATED, RUN, at_call, logs, tensors
 
+SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+# Each is the call at which the signal comes, and the step that must then be saved.
+SIGNAL_MOMENTS = [
+    (Rollouts, "__init__", 4, 2),
+    (ops, "adamw", 45, 2),
+    (export, "save_file", 1, 2),
+    (Rollouts, "__init__", 5, 3),
+]
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+
 @pytest.mark.parametrize(
-    ("owner", "name", "call", "steps"),
+    ("owner", "name", "call", "steps", "stop"),
     [
-        (Rollouts, "__init__", 4, 2),
-        (ops, "adamw", 45, 2),
-        (export, "save_file", 1, 2),
-        (Rollouts, "__init__", 5, 3),
+        # The quick suite has each moment once, and each signal at least once.
+        (*moment, stop) if stop == SIGNALS[index % len(SIGNALS)] else slow(*moment, stop)
+        for index, moment in enumerate(SIGNAL_MOMENTS)
+        for stop in SIGNALS
     ],
 )
 def test_a_signal_at_any_moment_saves_a_whole_step(
@@ -72,6 +81,7 @@ def run_until_killed(directory, command, seed):
     succeeds(command)
 
 
+@pytest.mark.slow
 def test_twenty_kills_lose_nothing(project):
     command = f"{RUN} --max-steps 40 --save-interval 1 --keep-checkpoints 2 {EVALUATED} 2 --resume"
     succeeds(f"{command} --save-path unbroken")
@@ -88,6 +98,7 @@ def test_twenty_kills_lose_nothing(project):
     assert {p.name for p in Path("out").iterdir()} == {p.name for p in Path("unbroken").iterdir()}
 
 
+@also_spawned
 def test_each_prompt_is_trained_once_across_a_stop(project, monkeypatch):
     write_rows("rows.jsonl", [{"prompt": f"q{n}"} for n in range(12)])
     Path("reward.py").write_text(

@@ -12,6 +12,7 @@ from areno.engine.engine import Engine
 from areno.trainer import driver, memory_plan
 from helpers import tiny
 from helpers.commands import areno, lines, succeeds, write_rows
+from helpers.marks import slow
 from helpers.runs import EVALUATED, RUN, at_call, logs, tensors
 
 
@@ -31,8 +32,14 @@ ALGORITHMS = {
 }
 
 
-@pytest.mark.parametrize("lora", ["", "--lora-rank 2"])
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize(
+    ("algo", "lora"),
+    [
+        *((algo, "") for algo in ALGORITHMS),
+        ("gspo", "--lora-rank 2"),
+        *(slow(algo, "--lora-rank 2") for algo in ALGORITHMS if algo != "gspo"),
+    ],
+)
 def test_every_algorithm_resumes_to_the_same_bits(
     project, ckpt, checkpoints, monkeypatch, algo, lora
 ):

@@ -13,6 +13,7 @@ import torch
 
 from helpers import tiny
 from helpers.commands import GROUP_REWARD, areno, lines
+from helpers.marks import also_spawned
 
 RECORD_REWARD = """
 def reward_fn(record):
@@ -60,6 +61,7 @@ def test_a_seed_fixes_the_run_and_evaluation_does_not_disturb_it(project):
     assert a == b != c
 
 
+@also_spawned
 def test_train_is_run_without_a_file_and_each_epoch_sees_every_row(project, ckpt):
     with Path("rows.jsonl").open("a") as file:
         file.write(json.dumps({"prompt": "long " * 20}))

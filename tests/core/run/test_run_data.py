@@ -11,6 +11,7 @@ from areno.chat.chat import Chat
 from areno.run import data
 from helpers import tiny
 from helpers.commands import lines, succeeds, write_rows
+from helpers.marks import slow
 from helpers.rows import SHAREGPT, user
 
 
@@ -75,7 +76,7 @@ def test_a_dry_run_shows_what_is_trained_and_writes_nothing(project, ckpt, no_we
         ("preference/dpo_en_demo.json", "--algo dpo"),
     ],
 )
-@pytest.mark.parametrize("template", [None, "qwen3"])
+@pytest.mark.parametrize("template", [None, slow("qwen3")])
 def test_the_published_files_train_with_no_loader(project, own_ckpt, shared, name, flags, template):
     tiny.edit_json(own_ckpt / "config.json", max_position_embeddings=4096)
     flags += f" --chat-template {shared}/chat_templates/{template}.jinja" if template else ""

@@ -13,10 +13,11 @@ from areno.api import (
 )
 from helpers import families, tiny
 from helpers.commands import areno, lines, saved_state, succeeds
+from helpers.marks import slow
 from helpers.trainers import opened
 
 
-@pytest.mark.parametrize("offload", ["none", "cpu"])
+@pytest.mark.parametrize("offload", ["none", slow("cpu")])
 def test_small_updates_survive_bf16_and_checkpoints(ckpt, tmp_path, offload):
     for block in range(10):
         with opened(ckpt, optimizer={"lr": 1e-5, "state_offload": offload}) as trainer:

@@ -15,10 +15,13 @@ from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.api.roles import ModelRole
 from areno.engine import sampler
 from areno.learner.loss import Loss
+from helpers.triton_sources import every_kernel
 
 IS_REAL = os.environ["TEST_DEVICE"] == "cuda"
 if not IS_REAL:
     from helpers import simulated
+
+    pytestmark = pytest.mark.must_run  # the simulation needs no hardware, so a skip is a fault
 
 PROMPTS = [[*range(20, 31)], [*range(20, 26), 9]]
 
@@ -157,6 +160,4 @@ def test_the_other_roles_losses_and_checkpoints_match_the_cpus(gpu, ckpt, tmp_pa
 
 @pytest.mark.skipif(IS_REAL, reason="it reads the simulated device's log")
 def test_the_runs_above_launched_every_kernel():
-    from helpers.triton_sources import every_kernel
-
     assert simulated.launched == every_kernel()
