@@ -6,6 +6,7 @@ import shutil
 import signal
 import uuid
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -160,6 +161,7 @@ def with_template(family, shared, tmp_path):
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     """Puts a distribution with one plugin module on the path, until the test ends."""
+    import_module("areno.cli.train")  # it makes its flags once, and must not keep this plugin's
 
     def install(distribution, source, entry_name=None):
         module = f"plugin_{uuid.uuid4().hex}"

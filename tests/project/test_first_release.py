@@ -9,10 +9,12 @@ import areno
 from areno.api import grpo_loss_fn
 from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
+from areno.run.recipe import choose_algorithm
 from helpers.commands import areno as command
 from helpers.commands import lines, succeeds, write_rows
 
 PLUGIN = """
+from pydantic import field_validator
 from areno.plugin import Algorithm, RewardConfig, RunConfig, encode_response, hookimpl, loss
 
 class Imitate(Algorithm):
@@ -26,8 +28,13 @@ class Imitate(Algorithm):
         terms = lambda batch: (-batch.logprobs, {"named": float(config.response_key == "said")})
         step.train([example.sequences[0] for example in step.examples], loss()(terms))
 
+class Config(RewardConfig):
+    @field_validator("response_key")
+    def shout(cls, key):
+        return key and key.upper()
+
 class Sampling(Imitate):
-    config_type = RewardConfig
+    config_type = Config
 
 @hookimpl
 def areno_algorithms():
@@ -46,11 +53,18 @@ def test_an_algorithm_of_the_first_plugin_api_keeps_the_column_flags(train, inst
     install("first", PLUGIN)
     succeeds(f"{train} --algo imitate --save-path out --world-size {ranks}")
     assert lines("out/metrics.jsonl")[0]["train/named"] == 1
-    assert "no effect when sampling" in command(f"{train} --algo sampling").output
+
+
+@pytest.mark.parametrize(("algo", "key"), [("imitate", "said"), ("sampling", "SAID")])
+def test_its_config_has_the_fields_for_validators_and_for_pickle(install, algo, key):
+    install("first", PLUGIN)
+    flags = {"algo": algo, "ckpt": "any", "dataset_path": "any", "response_key": "said"}
+    config = pickle.loads(pickle.dumps(choose_algorithm(None, flags).config))
+    assert (config.response_key, config.text_key) == (key, None)
 
 
 def test_a_later_algorithm_has_only_the_column_flags_that_it_declares(train, install):
-    install("second", f"ARENO_API_VERSION = 2\n{PLUGIN}")
+    install("second", "ARENO_API_VERSION = 2" + PLUGIN.replace('r("response_key")', 'r("algo")'))
     assert "does not apply to imitate. It is for sft" in command(f"{train} --algo imitate").output
 
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+import areno
+from areno import api, plugin
 from helpers import surface
 
 
@@ -44,3 +46,10 @@ def test_a_parameter_may_not_stop_being_a_keyword():
 
 def test_a_property_may_not_become_a_method():
     assert surface.broken(["a.size"], ["a.size()"]) == ["a.size"]
+
+
+def test_a_name_that_was_loaded_does_not_show_up_in_areno():
+    assert plugin.Attention and api.TrainSequence
+    assert not {"Attention", "TrainSequence"} & vars(areno).keys()
+    with pytest.raises(AttributeError, match=r"'areno\.plugin' has no attribute 'Trainer'"):
+        _ = plugin.Trainer

@@ -51,6 +51,8 @@ def test_a_completion_keeps_its_first_space_and_a_reply_does_not():
     assert "".join(streamed(SENTENCEPIECE, tokens)) == "a b"
 
 
-def test_a_stray_byte_spoils_nothing_before_or_after_it():
-    tokens = [*"é".encode(), 0xE2, *SENTENCEPIECE.encode("a b")]
-    assert "".join(streamed(SENTENCEPIECE, tokens)) == "é\ufffd a b"
+@given(tokens=st.lists(st.sampled_from([*"é日🙂\n".encode(), 0x80, 256, 257, 259]), max_size=20))
+def test_a_stray_byte_spoils_nothing_before_or_after_it(tokens):
+    words = {256: b" ", 257: b"a", 259: b" a"}
+    expected = b"".join(words.get(t) or bytes([t]) for t in tokens).decode(errors="replace")
+    assert "".join(streamed(SENTENCEPIECE, tokens, continues_text=True)) == expected

@@ -24,4 +24,4 @@ def test_of_the_variables_only_the_key_is_read(served, monkeypatch):
 @pytest.mark.parametrize("flag", ["--port 70000", "--max-queue 0", "--dtype int8", "--tp-size x"])
 def test_a_bad_value_is_refused_by_its_flag(served, flag):
     result = areno(f"serve --model-path m {flag}")
-    assert result.exit_code and flag.split()[0] in result.output and not served
+    assert result.exit_code == 2 and flag.split()[0] in result.output and not served

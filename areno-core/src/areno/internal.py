@@ -3,6 +3,6 @@
 Any of them may change in any release. Our own distributions require core's exact version.
 """
 
-import lazy_loader
+from areno.base.plugins.lazy import lazy_names
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub("areno", __file__)
+__getattr__, __all__ = lazy_names(__name__, "internal.pyi")

@@ -5,6 +5,8 @@ Ling's generations share a `model_type`, so only the architecture's name tells t
 
 from areno.plugin import Loaders, hookimpl, lazy
 
+ARENO_API_VERSION = 2
+
 _MODELS = {
     "BailingHybridForCausalLM": "ling3:LING3",
     "BailingMoeV3ForCausalLM": "ling3:LING3",

@@ -2,6 +2,8 @@
 
 from areno.plugin import Loaders, hookimpl, lazy
 
+ARENO_API_VERSION = 2
+
 
 @hookimpl
 def areno_model_adapters() -> Loaders:

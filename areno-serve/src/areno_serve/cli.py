@@ -4,6 +4,8 @@ from typing import Any
 
 import click
 
+from areno.plugin import ArenoError
+
 
 class _ServeCommand(click.Command):
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
@@ -20,7 +22,10 @@ def _serve(**flags: Any) -> None:
     from areno.internal import given, validated
     from areno_serve.settings import ServeConfig
 
-    config = validated(ServeConfig, given(flags))
+    try:
+        config = validated(ServeConfig, given(flags))
+    except ArenoError as error:
+        raise click.UsageError(str(error)) from error
     from areno_serve.standalone import run_server  # after the settings are checked: it needs torch
 
     run_server(config)

@@ -4,11 +4,14 @@ from tokenizers.decoders import DecodeStream
 
 from areno_serve.vocabulary import Vocabulary
 
+_REPLACEMENT = "\ufffd"
+
 
 class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, continues_text: bool) -> None:
         """Starts a text. Unless `continues_text`, SentencePiece drops its first word's space."""
         self._tokenizer, self._lead = vocabulary.backend, vocabulary.plain_letter
+        self._bytes_of = vocabulary.bytes_of
         self._stream = DecodeStream(self._lead if continues_text else None, False)
         self._held: list[int] = []  # these tokens end inside a character
 
@@ -17,14 +20,21 @@ class Detokenizer:
         self._held.append(token)
         try:
             text: str | None = self._stream.step(self._tokenizer, token)
-        except Exception:  # a stray byte spoilt the held ones; tokenizers has no error type
+        except Exception:  # a stray byte has spoilt those before it, and the error has no type
             return self.flush()
-        if text:
-            self._held = []
-        return text or ""
+        if not text:
+            return ""
+        if _REPLACEMENT in text:
+            return self.flush()
+        self._held = []
+        return text
 
     def flush(self) -> str:
-        """Returns the held tokens' text, with a replacement character for what is unfinished."""
+        """Returns the held tokens' text, with a replacement character for each invalid stretch."""
         held, self._held = self._held, []
         self._stream = DecodeStream(self._lead, False)
-        return str(self._tokenizer.decode(held, skip_special_tokens=False))
+        text: str = self._tokenizer.decode(held, skip_special_tokens=False)
+        if _REPLACEMENT not in text:
+            return text
+        # SentencePiece's decoder gives up on a whole run of byte tokens if one of them is invalid.
+        return b"".join(map(self._bytes_of, held)).decode(errors="replace")

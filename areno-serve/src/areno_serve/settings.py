@@ -1,9 +1,9 @@
 """These are the settings of `areno serve`. The ones that a run also has come from core."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from pydantic import Field, model_validator
+from pydantic import Field
 from pydantic_settings import PydanticBaseSettingsSource
 
 from areno.internal import Count, EngineSettings, ParallelSettings
@@ -40,9 +40,3 @@ class ServeConfig(ParallelSettings, EngineSettings):
         """Reads no `ARENO_*` variable. Such variables are for runs, and Kubernetes sets
         `ARENO_PORT` to a URL wherever a service is named areno."""
         return (sources["init_settings"],)
-
-    @model_validator(mode="after")
-    def _refuse_empty_key(self) -> Self:
-        if self.api_key is not None and not self.api_key.strip():
-            raise ValueError("--api-key is empty. Give a key, or leave the flag out.")
-        return self

@@ -12,6 +12,7 @@ from areno.internal import (
     open_chat,
     run_worker_if_launched,
 )
+from areno.plugin import ArenoError
 from areno_serve.app import Api
 from areno_serve.callers import one_key
 from areno_serve.listener import HttpThread, bind
@@ -20,6 +21,8 @@ from areno_serve.settings import ServeConfig
 
 
 def run_server(config: ServeConfig) -> None:
+    if config.api_key is not None and not config.api_key.strip():
+        raise ArenoError("--api-key is empty. Give a key, or leave the flag out.")
     run_worker_if_launched()
     with ExitStack() as stack:
         # This comes first, because a port that is taken should fail at once.

@@ -18,6 +18,7 @@ def test_the_settings_hold_the_objects_and_store_their_labels():
     flags = {"dataset_path": GivenObject("<list>", rows), "reward": [GivenObject("2*<f>", reward)]}
     config = choose_algorithm(None, flags | {"algo": "grpo", "ckpt": "any"}).config
     assert given_object(copy.deepcopy(config).dataset_path) is rows
+    assert given_object(str(config.model_dump()["dataset_path"])) is rows
     assert [(spec.weight, spec.load()) for spec in config.reward_specs()] == [(2, reward)]
     stored = json.loads(config.model_dump_json())
     assert (stored["dataset_path"], stored["reward"]) == ("<list>", ["2*<f>"])

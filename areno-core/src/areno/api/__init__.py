@@ -1,16 +1,14 @@
 """This package is the SDK. It also offers each installed loss as `<name>_loss_fn`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import lazy_loader
-
+from areno.base.plugins.lazy import lazy_names
 from areno.base.plugins.registry import hints, installed
 
 if TYPE_CHECKING:
     from areno._sdk import *  # noqa: F403
 
-_export, _, _names = lazy_loader.attach_stub("areno", str(Path(__file__).parents[1] / "_sdk.pyi"))
+_export, _names = lazy_names(__name__, "_sdk.pyi")
 __all__ = [*_names, *(f"{name}_loss_fn" for name in installed().names("losses"))]
 
 

@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import lazy_loader
-
 from areno.agents.types import (
     AgentBatch,
     AgentItem,
@@ -12,6 +10,7 @@ from areno.agents.types import (
     AgentTrajectoryTurn,
     LossMaskPolicy,
 )
+from areno.base.plugins.lazy import lazy_names
 from areno.rewards.record import RewardEvent, RewardRecord
 
 if TYPE_CHECKING:
@@ -28,4 +27,4 @@ __all__ = [
     "RewardRecord",
     "RolloutSession",
 ]
-__getattr__, *_ = lazy_loader.attach("areno", submod_attrs={"trainer.session": ["RolloutSession"]})
+__getattr__, _ = lazy_names(__name__, "_agentic.pyi")

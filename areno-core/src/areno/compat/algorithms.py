@@ -114,7 +114,7 @@ def get_algorithm(name: str) -> AlgorithmSpec:
     algorithm_type = registry.load("algorithms", name)
     if spec := getattr(algorithm_type, "original_spec", None):
         return spec
-    config_type = config_type_of(name, algorithm_type)
+    config_type = config_type_of(algorithm_type)
     loss = registry.load("losses", name) if name in registry.names("losses") else None
     members = {"algorithm_type": algorithm_type, "config_type": config_type, "own_loss": loss}
     trainer_cls = type(f"{algorithm_type.__name__}Trainer", (_RunsAlgorithm,), members)

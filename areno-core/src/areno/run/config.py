@@ -1,7 +1,7 @@
 """These are a run's settings. Each field is a recipe key, a flag and an `ARENO_*` variable."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -15,6 +15,7 @@ from areno.base.config import (
     ParallelConfig,
 )
 from areno.batch.sequences import SamplingParams
+from areno.run.plugin_api_1 import add_column_settings, is_of_first_api
 from areno.run.settings import (
     Count,
     InputSettings,
@@ -106,6 +107,11 @@ class RunConfig(ParallelSettings, InputSettings):
     """Recompute activations to save memory. Default: only where they would not fit."""
     worker_timeout_s: float = Field(120.0, gt=0)
     """A rank that gives no sign of life for this long ends the run."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__ != __name__ and is_of_first_api(cls):
+            add_column_settings(cls)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

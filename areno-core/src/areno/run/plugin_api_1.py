@@ -1,33 +1,39 @@
-"""This module keeps four column flags for plugins of API 1, where every algorithm had them."""
+"""In plugin API 1, every algorithm had settings for four more columns. Its plugins keep them."""
 
+import sys
 from functools import cache
-from typing import Self
+from itertools import accumulate
 
-from pydantic import model_validator
+from pydantic import BaseModel, Field
 
-from areno.run.config import RunConfig
-from areno.run.settings import ModelSettings, SamplingSettings
+_COLUMNS = {
+    "response_key": "The column with the response to imitate.",
+    "chosen_key": "The column with the preferred response.",
+    "rejected_key": "The column with the other response.",
+    "text_key": "The column with plain text to imitate.",
+}
 
 
-class _Columns(ModelSettings):
-    response_key: str | None = None
-    """The column with the response to imitate."""
-    chosen_key: str | None = None
-    """The column with the preferred response."""
-    rejected_key: str | None = None
-    """The column with the other response."""
-    text_key: str | None = None
-    """The column with plain text to imitate."""
+def is_of_first_api(kind: type) -> bool:
+    """Returns whether neither the class's module nor a package above it states a later API."""
+    modules = map(sys.modules.get, accumulate(kind.__module__.split("."), "{}.{}".format))
+    return all(getattr(module, "ARENO_API_VERSION", 1) == 1 for module in modules)
 
-    @model_validator(mode="after")
-    def _refuse_columns_when_sampling(self) -> Self:
-        if isinstance(self, SamplingSettings):
-            self.refuse_given(
-                "when sampling", "response_key", "chosen_key", "rejected_key", "text_key"
-            )
-        return self
+
+def add_column_settings(config_type: type[BaseModel]) -> None:
+    """Adds the fields to a class that is being defined, so that its validators can name them."""
+    inherited = {key for base in config_type.__bases__ for key in getattr(base, "model_fields", ())}
+    for key, text in _COLUMNS.items():
+        if key not in inherited and key not in config_type.__annotations__:
+            config_type.__annotations__[key] = str | None
+            setattr(config_type, key, Field(None, description=text))
 
 
 @cache
-def with_column_flags(config_type: type[RunConfig]) -> type[RunConfig]:
-    return type(config_type.__name__, (config_type, _Columns), {"__module__": __name__})
+def with_column_settings(config_type: type[BaseModel]) -> type:
+    """Returns the config, or a subclass of it if it lacks the fields, as core's own configs do."""
+    if config_type.model_fields.keys() >= _COLUMNS.keys():
+        return config_type
+    name = config_type.__name__
+    globals()[name] = type(name, (config_type,), {"__module__": __name__})  # pickle looks for it
+    return globals()[name]

@@ -17,7 +17,7 @@ from areno.base.text import read_text
 from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
 from areno.run.config import RunConfig
-from areno.run.plugin_api_1 import with_column_flags
+from areno.run.plugin_api_1 import is_of_first_api, with_column_settings
 from areno.run.settings import MAYBE_PATH, InputSettings, flag, validated
 
 S = TypeVar("S", bound=InputSettings)
@@ -35,11 +35,10 @@ def load_algorithm(name: str) -> type[Algorithm[Any]]:
     return found
 
 
-def config_type_of(name: str, algorithm_type: type[Algorithm[Any]]) -> type[RunConfig]:
+def config_type_of(algorithm_type: type[Algorithm[Any]]) -> type[RunConfig]:
     """Returns the algorithm's settings, with any that its version of the plugin API promised."""
-    is_first_api = installed().owner("algorithms", name).api_version == 1
     own = algorithm_type.config_type
-    return with_column_flags(own) if is_first_api else own
+    return with_column_settings(own) if is_of_first_api(algorithm_type) else own
 
 
 def _is_kind_of(found: Any, base: type) -> bool:
@@ -51,7 +50,7 @@ def config_types() -> dict[str, type[RunConfig]]:
     types = {}
     for name in installed().names("algorithms"):
         with suppress(ArenoError):
-            types[name] = config_type_of(name, load_algorithm(name))
+            types[name] = config_type_of(load_algorithm(name))
     return types
 
 
@@ -67,7 +66,7 @@ def choose_algorithm(
     named = flags.get("algo", os.environ.get("ARENO_ALGO") or recipe.get("algo"))
     name = str(hints()["default_algorithm"] if named is None else named).lower()
     algorithm_type = load_algorithm(name)
-    config_type = config_type_of(name, algorithm_type)
+    config_type = config_type_of(algorithm_type)
 
     for key in flags:
         _check_key(key, label(key), name, config_type)

@@ -74,7 +74,7 @@ class ModelSettings(BaseSettings):
             return checked
         if isinstance(checked, list | tuple):
             return type(checked)(objects.get(each, each) for each in checked)
-        return objects.get(checked, checked)
+        return next(iter(objects))
 
     def runtime_config(self) -> RuntimeConfig:
         return RuntimeConfig(**self.model_dump(include={*RuntimeConfig.model_fields}))

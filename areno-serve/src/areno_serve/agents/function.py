@@ -17,6 +17,9 @@ from areno.internal import (
 )
 from areno.plugin import ArenoError
 
+# These are what `openai`, the OpenAI Agents SDK and Instructor raise at a reply that was cut off.
+CUT_OFF_ERRORS = {"LengthFinishReasonError", "ModelBehaviorError", "IncompleteOutputException"}
+
 
 @dataclass(frozen=True)
 class AgentTask:
@@ -54,8 +57,14 @@ class AgentFunction:
             client = self._new_client(task.context.base_url, task.context.api_key, self._is_async)
             return _rewards(_finished(self._function(task.work, client)))
         except BaseException as error:
-            detail = f"The agent failed:\n{user_traceback(error)}"
-            return Failure("agent error", detail, type(error).__name__)
+            detail = f"The agent failed:\n{user_traceback(error, __file__)}"
+            return Failure("agent error", detail, _error_type(error))
+
+
+def _error_type(error: BaseException) -> str:
+    """Names the error's type, or the cut-off error that it derives from or was raised from."""
+    types = (kind for each in (error, error.__cause__) for kind in type(each).__mro__)
+    return next((k.__name__ for k in types if k.__name__ in CUT_OFF_ERRORS), type(error).__name__)
 
 
 def _finished(result: Any) -> Any:

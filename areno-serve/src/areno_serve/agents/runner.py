@@ -21,7 +21,7 @@ from areno.internal import (
     claimed,
 )
 from areno.plugin import ArenoError, Chat, SamplingParams
-from areno_serve.agents.function import AgentTask
+from areno_serve.agents.function import CUT_OFF_ERRORS, AgentTask
 from areno_serve.agents.hosts import ProcessHost, ThreadHost
 from areno_serve.agents.proxy import Proxy
 
@@ -149,8 +149,6 @@ class EpisodeRunner:
             service.wake()
 
 
-# These are what `openai`, the OpenAI Agents SDK and Instructor raise at a reply that was cut off.
-_CUT_OFF_ERRORS = {"LengthFinishReasonError", "ModelBehaviorError", "IncompleteOutputException"}
 _NO_TURNS = Failure("agent error", "The agent got no reply from the model. Does it use its client?")
 
 
@@ -158,7 +156,7 @@ def _outcome(episode: Episode, result: Any) -> EpisodeResult:
     turns = list(episode.turns)
     # Some frameworks raise at a reply that was cut off. That counts as truncation, not a crash.
     was_cut = isinstance(result, Failure) and turns and turns[-1].response.finish_reason == "length"
-    if turns and (episode.overran or (was_cut and result.error_type in _CUT_OFF_ERRORS)):
+    if turns and (episode.overran or (was_cut and result.error_type in CUT_OFF_ERRORS)):
         return EpisodeResult(turns, truncated=True)
     if episode.overran:
         return EpisodeResult(

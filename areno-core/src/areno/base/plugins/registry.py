@@ -35,7 +35,6 @@ class Plugin:
     version: str
     offers: dict[str, dict[str, Callable[[], Any]]] = field(default_factory=dict)
     error: str | None = None
-    api_version: int = 1
 
 
 class Registry:
@@ -47,9 +46,7 @@ class Registry:
             assert entry.dist is not None
             plugin = Plugin(entry.name, entry.dist.name, entry.dist.version)
             try:
-                module = entry.load()
-                plugin.api_version = getattr(module, "ARENO_API_VERSION", 1)
-                plugin.offers = _offers(module, plugin.api_version)
+                plugin.offers = _offers(entry.load())
             except (Exception, SystemExit) as error:
                 plugin.error = _describe(error)
             self.plugins.append(plugin)
@@ -86,24 +83,20 @@ class Registry:
     def names(self, kind: str) -> list[str]:
         return sorted({name for plugin in self.plugins for name in plugin.offers.get(kind, {})})
 
-    def owner(self, kind: str, name: str) -> Plugin:
+    def load(self, kind: str, name: str) -> Any:
         owners = [plugin for plugin in self.plugins if name in plugin.offers.get(kind, {})]
         if not owners:
             raise ArenoError(self.explain_missing(kind, name))
         if len(owners) > 1:
             both = " and ".join(plugin.distribution for plugin in owners)
             raise ArenoError(f"{both} both offer the {KINDS[kind]} '{name}'. Uninstall one.")
-        return owners[0]
-
-    def load(self, kind: str, name: str) -> Any:
-        owner = self.owner(kind, name)
         try:
-            return owner.offers[kind][name]()
+            return owners[0].offers[kind][name]()
         except MissingExtra:
             raise
         except (Exception, SystemExit) as error:
             raise ArenoError(
-                f"The {KINDS[kind]} '{name}' of {owner.distribution} failed to load: "
+                f"The {KINDS[kind]} '{name}' of {owners[0].distribution} failed to load: "
                 f"{_describe(error)}"
             ) from error
 
@@ -122,8 +115,8 @@ class Registry:
         return message
 
 
-def _offers(module: object, wanted: object) -> dict[str, dict[str, Callable[[], Any]]]:
-    ours = hookspecs.API_VERSION
+def _offers(module: object) -> dict[str, dict[str, Callable[[], Any]]]:
+    wanted, ours = getattr(module, "ARENO_API_VERSION", 1), hookspecs.API_VERSION
     if type(wanted) is not int or not 1 <= wanted <= ours:
         is_newer = type(wanted) is int and wanted > ours
         remedy = "Upgrade areno-core, or install an older" if is_newer else "Install another"

@@ -32,9 +32,12 @@ class GivenObject(str):
         given.value = value
         return given
 
+    def __str__(self) -> Self:
+        return self  # so that `str(setting)` keeps the object
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the label alone: a loss that refers to the settings must not carry the rows."""
-        return str, (str(self),)
+        return str, (self[:],)
 
     def __deepcopy__(self, _: object) -> Self:
         return self
@@ -120,9 +123,9 @@ def load_named(kind: str, target: str, parameters: Mapping[str, Any]) -> Any:
     return found
 
 
-def user_traceback(error: BaseException) -> str:
-    """Returns the traceback of `error`, without AReno's own frames."""
-    ours = ("<frozen ", f"{resources.files('areno')}/")
+def user_traceback(error: BaseException, *our_files: str) -> str:
+    """Returns the traceback of `error`, without core's frames and those in `our_files`."""
+    ours = ("<frozen ", f"{resources.files('areno')}/", *our_files)
     frames = [
         f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)
     ]

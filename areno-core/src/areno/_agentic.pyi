@@ -1,0 +1,1 @@
+from .trainer.session import RolloutSession as RolloutSession
