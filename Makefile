@@ -16,7 +16,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Tests start hundreds of processes, and each would compile the editable sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint docs dist-check gpu-check gpu-dry-check install dev browser
+.PHONY: demo test test-slow lint docs dist-check gpu-check gpu-dry-check install dev browser toolchains
 .PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-serve bench-agents bench-scale
 
 demo: install
@@ -91,6 +91,12 @@ dev: .venv/.dev
 browser:
 	@command -v chromium >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null \
 		|| { apt-get update -qq && apt-get install -y -qq chromium >/dev/null; }
+
+# The slow suite builds the kernels with clang and for Arm. Where these cannot be installed, it skips.
+toolchains:
+	@[ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null || [ "$$(uname -m)" != x86_64 ] \
+		|| { apt-get update -qq \
+			&& apt-get install -y -qq clang libomp-dev g++-aarch64-linux-gnu qemu-user >/dev/null; }
 
 # Dependency groups need pip 25.1.
 .venv/.pip:

@@ -26,7 +26,7 @@ recording_hook = _RecordingHook()  # while a step is recorded, gets each kernel 
 def built_targets() -> dict[str, Path]:
     """Returns the libraries that were built and that this CPU can run, fastest first."""
     runnable = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}
-    names = [*runnable.get(torch.backends.cpu.get_cpu_capability(), []), "portable"]
+    names = [*runnable.get(torch.backends.cpu.get_cpu_capability(), []), "neon", "portable"]
     return {name: path for name in names for path in Path(__file__).parent.glob(f"_{name}.*so")}
 
 
@@ -58,7 +58,7 @@ def _load() -> tuple[Library | None, str]:
     # The advice names a folder because pip always rebuilds one. For an sdist, pip would reuse the
     # wheel in its cache.
     again = "run `pip install ./areno-kernels` in a clone of AReno"
-    problem = f"The C++ kernels were not built: install g++, then {again}."
+    problem = f"The C++ kernels were not built: install g++ or clang, then {again}."
     for target, path in built_targets().items():
         try:
             return Library(path), f"C++ kernels for {target}."

@@ -8,10 +8,9 @@ static void adamw(i64 threads, i64 size, float* param, float* grad, float* exp_a
   const float keep = 1 - lr * weight_decay, rate = lr / (1 - std::pow(beta1, step));
   const float unbias = 1 / std::sqrt(1 - std::pow(beta2, step)), floor = eps;
   const float old1 = beta1, new1 = 1 - beta1, old2 = beta2, new2 = 1 - beta2;
-#pragma omp parallel for num_threads(threads) if (size > kChunk)
-  for (i64 start = 0; start < size; start += kChunk)
-    each_vector(std::min(kChunk, size - start), [&](i64 i, i64 n) {
-      const i64 at = start + i;
+  parallel_for(size > kChunk ? threads : 1, ceil_div(size, kChunk), [=](i64 chunk) {
+    each_vector(std::min(kChunk, size - chunk * kChunk), [&](i64 i, i64 n) {
+      const i64 at = chunk * kChunk + i;
       const Vec g = load(grad + at, n) * grad_scale;
       const Vec m = load(exp_avg + at, n) * old1 + g * new1;
       const Vec s = load(exp_avg_sq + at, n) * old2 + g * g * new2;
@@ -20,5 +19,6 @@ static void adamw(i64 threads, i64 size, float* param, float* grad, float* exp_a
       store(exp_avg_sq + at, s, n);
       store(grad + at, Vec{}, n);
     });
+  });
 }
 KERNEL(adamw);

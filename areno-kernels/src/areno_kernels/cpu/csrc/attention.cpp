@@ -140,8 +140,7 @@ static void attention(i64 threads, i64 segments, const i64* token_offsets, const
                       float* out, float* lse) {
   const Layout layout{segments, token_offsets, run_offsets, runs, heads, kv_heads, dim, window, ahead};
   const std::vector<Block> blocks = layout.blocks();
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (size_t b = 0; b < blocks.size(); ++b) {
+  parallel_for<Schedule::kDynamic>(threads, blocks.size(), [&](i64 b) {
     const Window w(layout, blocks[b]);
     float* rows = scratch.floats(kTileCols * (dim + w.keys));
     float* scores = rows + kTileCols * dim;
@@ -163,7 +162,7 @@ static void attention(i64 threads, i64 segments, const i64* token_offsets, const
     }
     w.mix(scores, v, rows);
     w.scatter(rows, inverse, out);
-  }
+  });
 }
 KERNEL(attention);
 
@@ -177,8 +176,7 @@ static void attention_backward(i64 threads, i64 segments, const i64* token_offse
                                i64 slots, float* dq, float* dk, float* dv) {
   const Layout layout{segments, token_offsets, run_offsets, runs, heads, kv_heads, dim, window, ahead};
   const std::vector<Block> blocks = layout.blocks();
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (i64 task = 0; task < parts * kv_heads; ++task) {
+  parallel_for<Schedule::kDynamic>(threads, parts * kv_heads, [&](i64 task) {
     const i64 part = task / kv_heads, part_offset = part * slots * kv_heads * dim;
     i64 turn = 0;
     for (const Block& block : blocks) {
@@ -210,6 +208,6 @@ static void attention_backward(i64 threads, i64 segments, const i64* token_offse
       w.mix(dscores, k, rows);
       w.scatter(rows, ones, dq);
     }
-  }
+  });
 }
 KERNEL(attention_backward);

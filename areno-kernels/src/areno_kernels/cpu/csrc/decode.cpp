@@ -82,14 +82,13 @@ static void paged_attention(i64 threads, i64 tokens, const i64* lengths, const i
                             const float* v, float* out) {
   // A token's heads are split among threads only if there are fewer tokens than threads.
   const i64 group = heads / kv_heads, parts = std::min(kv_heads, ceil_div(threads, tokens));
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (i64 task = 0; task < tokens * parts; ++task) {
+  parallel_for<Schedule::kDynamic>(threads, tokens * parts, [=](i64 task) {
     const i64 token = task / parts, part = task % parts;
     const i64 first = kv_heads * part / parts, end = kv_heads * (part + 1) / parts;
     const i64 keys = window ? std::min(window, lengths[token]) : lengths[token];
     const i64 skipped = lengths[token] - keys, at = (token * heads + first * group) * dim;
     attend({pages + starts[token], page_size, skipped, keys, kv_heads * dim}, end - first, group,
            dim, scale, q + at, k + first * dim, v + first * dim, out + at);
-  }
+  });
 }
 KERNEL(paged_attention);

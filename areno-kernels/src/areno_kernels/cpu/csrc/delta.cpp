@@ -51,14 +51,13 @@ static void delta_rule(i64 threads, i64 heads, i64 tokens, i64 keys, i64 values,
                        const float* q, const float* k, const float* v, const float* log_decay,
                        const float* beta, float* states, float* out) {
   const Rule rule{keys, values, decays, q, k, v, log_decay, beta};
-#pragma omp parallel for num_threads(threads)
-  for (i64 head = 0; head < heads; ++head) {
+  parallel_for(threads, heads, [=](i64 head) {
     float *state = states + head * keys * values, *error = scratch.floats(values + 2 * keys);
     for (i64 t = head * tokens; t < (head + 1) * tokens; ++t) {
       rule.step(t, state, state, error, error + values);
       rule.read(q + t * keys, state, out + t * values);
     }
-  }
+  });
 }
 KERNEL(delta_rule);
 
@@ -71,8 +70,7 @@ static void delta_rule_backward(i64 threads, i64 heads, i64 tokens, i64 keys, i6
                                 float* d_decay, float* d_beta, float* d_states) {
   const Rule rule{keys, values, decays, q, k, v, log_decay, beta};
   const i64 size = keys * values, chunks = ceil_div(tokens, kChunk);
-#pragma omp parallel for num_threads(threads)
-  for (i64 head = 0; head < heads; ++head) {
+  parallel_for(threads, heads, [=](i64 head) {
     float* starts = scratch.floats((chunks + kChunk + 1) * size + kChunk * values + 2 * keys);
     float *each = starts + chunks * size, *errors = each + (kChunk + 1) * size;
     float *work = errors + kChunk * values, *d_state = d_states + head * size;
@@ -112,6 +110,6 @@ static void delta_rule_backward(i64 threads, i64 heads, i64 tokens, i64 keys, i6
         }
       }
     }
-  }
+  });
 }
 KERNEL(delta_rule_backward);

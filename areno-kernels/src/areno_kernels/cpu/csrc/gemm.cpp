@@ -68,8 +68,7 @@ void by_columns(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b
   const i64 slices = edges.size() - 1, block = depth_block(depth);
   // With more threads than slices, the rows are split among the threads too.
   const i64 bands = ceil_div(threads, slices), band = ceil_div(rows, bands * kTileRows) * kTileRows;
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (i64 task = 0; task < slices * bands; ++task) {
+  parallel_for<Schedule::kDynamic>(threads, slices * bands, [=, &edges](i64 task) {
     const i64 col = edges[task / bands], width = edges[task / bands + 1] - col;
     const i64 first = task % bands * band, end = std::min(rows, first + band);
     float* panels = own_scratch.floats(block * kTaskWidth);
@@ -87,7 +86,7 @@ void by_columns(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b
                          add || k > 0, ahead);
         }
     }
-  }
+  });
 }
 
 // Lays a column-major a[rows, depth] out as strips [rows / kTileRows, depth, kTileRows].
@@ -110,14 +109,13 @@ void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, O
   const std::vector<i64> edges = slice_edges(rows, kTileRows, threads);
   const i64 slices = edges.size() - 1, block = depth_block(depth);
   float* panels = shared_scratch.floats(block * ceil_div(cols, kTileCols) * kTileCols);
-#pragma omp parallel num_threads(threads)
   for (i64 k = 0; k < depth; k += block) {
     const i64 run = std::min(block, depth - k);
-#pragma omp for schedule(dynamic)
-    for (i64 col = 0; col < cols; col += kTaskWidth)
+    parallel_for<Schedule::kDynamic>(threads, ceil_div(cols, kTaskWidth), [=](i64 task) {
+      const i64 col = task * kTaskWidth;
       pack_panels(run, std::min(kTaskWidth, cols - col), b.from(k, col), panels + col * run);
-#pragma omp for schedule(dynamic)
-    for (i64 task = 0; task < slices; ++task) {
+    });
+    parallel_for<Schedule::kDynamic>(threads, slices, [=, &edges](i64 task) {
       const i64 first = edges[task], height = edges[task + 1] - first;
       float* strips = own_scratch.floats(block * kTaskWidth);
       pack_strips(height, run, a.from(first, k), strips);
@@ -132,7 +130,7 @@ void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, O
                          add || k > 0, ahead);
         }
       }
-    }
+    });
   }
 }
 
@@ -141,9 +139,8 @@ template <class T>
 void streamed(i64 threads, i64 rows, i64 cols, i64 depth, View x, const T* w, Out y) {
   const i64 block = depth_block(depth, kPanelDepth);
   const i64 step = ceil_div(sizeof(T) * kTileCols, ceil_div(rows, kTileRows));
-#pragma omp parallel for num_threads(threads) schedule(guided)
-  for (i64 col = 0; col < cols; col += kTileCols) {
-    const i64 width = std::min(kTileCols, cols - col);
+  parallel_for<Schedule::kShrinking>(threads, ceil_div(cols, kTileCols), [=](i64 task) {
+    const i64 col = task * kTileCols, width = std::min(kTileCols, cols - col);
     float* panel = own_scratch.floats(block * kTileCols);
     Prefetch ahead{w + (col + kTileCols) * depth, step};
     for (i64 row = 0; row < rows; row += kTileRows) fetch_for_writing(y.from(row, col));
@@ -154,7 +151,7 @@ void streamed(i64 threads, i64 rows, i64 cols, i64 depth, View x, const T* w, Ou
         multiply<true>(std::min(kTileRows, rows - row), width, run, x.from(row, k),
                        {panel, kTileCols}, y.from(row, col), k > 0, ahead);
     }
-  }
+  });
 }
 
 // Computes y = x @ w.T for at most kFewestRows rows. Reading w is then all the work, so w is never
@@ -162,14 +159,14 @@ void streamed(i64 threads, i64 rows, i64 cols, i64 depth, View x, const T* w, Ou
 // in memory.
 template <class T>
 void transposed(i64 threads, i64 rows, i64 cols, i64 depth, const float* x, const T* w, Out y) {
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
-  for (i64 col = 0; col < cols; col += kLanes) {
+  parallel_for<Schedule::kInTurn>(threads, ceil_div(cols, kLanes), [=](i64 task) {
+    const i64 col = task * kLanes;
     alignas(64) float sums[kFewestRows * kLanes];
     const Panel<T> panel(w + col * depth, depth, cols - col);
     const T* next = w + (col + threads * kLanes) * depth;
     across(rows, depth, {x, depth}, panel, {sums, kLanes}, next);
     for (i64 row = 0; row < rows; ++row) store(y[row] + col, load(sums + row * kLanes), cols - col);
-  }
+  });
 }
 
 template <class T>

@@ -3,8 +3,8 @@
 
 namespace {
 
-// Waking the other threads costs about as much as processing this many elements.
-constexpr i64 kWorthThreads = 1 << 13;
+// Waking the other threads costs about as much as processing 8,192 elements.
+i64 threads_for(i64 elements, i64 threads) { return elements > 1 << 13 ? threads : 1; }
 
 INLINE float inverse_rms(const float* x, i64 dim, float eps) {
   return 1 / std::sqrt(dot(x, x, dim) / dim + eps);
@@ -33,21 +33,20 @@ INLINE void normalise(i64 dim, float eps, const float* x, const float* weight, f
 
 static void rms_norm(i64 threads, i64 tokens, i64 heads, i64 dim, const float* x, i64 token_stride,
                      i64 head_stride, float eps, const float* weight, float* y) {
-#pragma omp parallel for num_threads(threads) if (tokens * heads * dim > kWorthThreads)
-  for (i64 token = 0; token < tokens; ++token)
+  parallel_for(threads_for(tokens * heads * dim, threads), tokens, [=](i64 token) {
     for (i64 head = 0; head < heads; ++head)
       normalise(dim, eps, x + token * token_stride + head * head_stride, weight,
                 y + (token * heads + head) * dim);
+  });
 }
 KERNEL(rms_norm);
 
 static void add_rms_norm(i64 threads, i64 rows, i64 dim, float eps, const float* a, const float* b,
                          const float* weight, float* sum, float* y) {
-#pragma omp parallel for num_threads(threads) if (rows * dim > kWorthThreads)
-  for (i64 row = 0; row < rows; ++row) {
+  parallel_for(threads_for(rows * dim, threads), rows, [=](i64 row) {
     for (i64 at = row * dim; at < (row + 1) * dim; ++at) sum[at] = a[at] + b[at];
     normalise(dim, eps, sum + row * dim, weight, y + row * dim);
-  }
+  });
 }
 KERNEL(add_rms_norm);
 
@@ -70,8 +69,7 @@ KERNEL(write_cache);
 // dweight is [threads, dim]. The caller zeroes it, and sums it over threads.
 static void rms_norm_backward(i64 threads, i64 rows, i64 dim, float eps, const float* x,
                               const float* weight, const float* dy, float* dx, float* dweight) {
-#pragma omp parallel for num_threads(threads) if (rows * dim > kWorthThreads)
-  for (i64 part = 0; part < threads; ++part)
+  parallel_for(threads_for(rows * dim, threads), threads, [=](i64 part) {
     for (i64 row = rows * part / threads; row < rows * (part + 1) / threads; ++row) {
       const i64 at = row * dim;
       const float scale = inverse_rms(x + at, dim, eps);
@@ -87,6 +85,7 @@ static void rms_norm_backward(i64 threads, i64 rows, i64 dim, float eps, const f
         store(dx + at + i, (direct - load(x + at + i, n) * pull) * scale, n);
       });
     }
+  });
 }
 KERNEL(rms_norm_backward);
 
@@ -94,8 +93,7 @@ KERNEL(rms_norm_backward);
 static void rope(i64 threads, i64 tokens, i64 heads, i64 dim, const float* x, i64 token_stride,
                  i64 head_stride, float sign, const float* cos, const float* sin, float* y) {
   const i64 half = dim / 2;
-#pragma omp parallel for num_threads(threads) if (tokens * heads * half > kWorthThreads)
-  for (i64 token = 0; token < tokens; ++token)
+  parallel_for(threads_for(tokens * heads * half, threads), tokens, [=](i64 token) {
     for (i64 head = 0; head < heads; ++head) {
       const float* from = x + token * token_stride + head * head_stride;
       float* to = y + (token * heads + head) * dim;
@@ -106,26 +104,26 @@ static void rope(i64 threads, i64 tokens, i64 heads, i64 dim, const float* x, i6
         store(to + half + i, high * c + low * s, n);
       });
     }
+  });
 }
 KERNEL(rope);
 
 // x is [rows, 2 * dim]: the gate, then the value.
 static void gated(i64 threads, i64 rows, i64 dim, bool is_gelu, const float* x, float* y) {
   const Activation activation{is_gelu};
-#pragma omp parallel for num_threads(threads) if (rows * dim > kWorthThreads)
-  for (i64 row = 0; row < rows; ++row)
+  parallel_for(threads_for(rows * dim, threads), rows, [=](i64 row) {
     each_vector(dim, [&](i64 i, i64 n) {
       const Vec gate = load(x + 2 * row * dim + i, n), up = load(x + (2 * row + 1) * dim + i, n);
       store(y + row * dim + i, gate / (1.f + activation.odds(gate)) * up, n);
     });
+  });
 }
 KERNEL(gated);
 
 static void gated_backward(i64 threads, i64 rows, i64 dim, bool is_gelu, const float* x,
                            const float* dy, float* dx) {
   const Activation activation{is_gelu};
-#pragma omp parallel for num_threads(threads) if (rows * dim > kWorthThreads)
-  for (i64 row = 0; row < rows; ++row)
+  parallel_for(threads_for(rows * dim, threads), rows, [=](i64 row) {
     each_vector(dim, [&](i64 i, i64 n) {
       const i64 at = 2 * row * dim + i;
       const Vec gate = load(x + at, n), up = load(x + at + dim, n);
@@ -134,5 +132,6 @@ static void gated_backward(i64 threads, i64 rows, i64 dim, bool is_gelu, const f
       store(dx + at, grad * up * (1.f + gate * (odds * open) * activation.inner_slope(gate)), n);
       store(dx + at + dim, grad * gate, n);
     });
+  });
 }
 KERNEL(gated_backward);

@@ -15,6 +15,7 @@
 #endif
 
 #include "program.h"
+#include "threads.h"
 
 #define INLINE inline __attribute__((always_inline))
 

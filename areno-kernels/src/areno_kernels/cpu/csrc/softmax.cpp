@@ -58,20 +58,19 @@ class Softmax {
 
 static void sample(i64 threads, i64 rows, i64 vocab, const float* logits, const float* temperature,
                    const double* uniform, i64* tokens, float* logprobs) {
-#pragma omp parallel for num_threads(threads)
-  for (i64 row = 0; row < rows; ++row) {
+  parallel_for(threads, rows, [=](i64 row) {
     const Softmax softmax(logits + row * vocab, vocab, temperature[row]);
     tokens[row] = softmax.pick(uniform[row]);
     logprobs[row] = softmax.logprob(tokens[row]);
-  }
+  });
 }
 KERNEL(sample);
 
 static void token_logprobs(i64 threads, i64 rows, i64 vocab, const float* logits,
                            const float* temperature, const i64* tokens, float* logprobs) {
-#pragma omp parallel for num_threads(threads)
-  for (i64 row = 0; row < rows; ++row)
+  parallel_for(threads, rows, [=](i64 row) {
     logprobs[row] = Softmax(logits + row * vocab, vocab, temperature[row]).logprob(tokens[row]);
+  });
 }
 KERNEL(token_logprobs);
 
@@ -79,13 +78,12 @@ KERNEL(token_logprobs);
 static void token_logprobs_backward(i64 threads, i64 rows, i64 vocab, float* logits,
                                     const float* temperature, const i64* tokens,
                                     const float* dlogprobs) {
-#pragma omp parallel for num_threads(threads)
-  for (i64 row = 0; row < rows; ++row) {
+  parallel_for(threads, rows, [=](i64 row) {
     float* x = logits + row * vocab;
     const Softmax softmax(x, vocab, temperature[row]);
     const float grad = dlogprobs[row] / temperature[row], factor = -grad / softmax.total();
     each_vector(vocab, [&](i64 i, i64 n) { store(x + i, softmax.weights(i, n) * factor, n); });
     x[tokens[row]] += grad;
-  }
+  });
 }
 KERNEL(token_logprobs_backward);
