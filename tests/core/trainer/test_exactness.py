@@ -86,7 +86,7 @@ def test_frozen_weights_are_kept_in_bf16_only_where_that_changes_no_bit(
                 metrics = trainer.train(rows, grpo_loss_fn)
                 assert metrics["logprob_gap_max"] == 0
             found.append((rows, metrics["grad_norm"]))
-        monkeypatch.setattr("areno.trainer.worker.lay_out", lambda _: None)
+        monkeypatch.setattr("areno.checkpoint.build.exact_in_bf16", lambda *_: set())
     assert found[0] == found[1]
 
 

@@ -4,12 +4,14 @@ import json
 
 import torch
 
-from areno.base.device import ON_HOST, Placement
+from areno.base.device import HOST, ON_HOST, Placement
 from areno.base.errors import ArenoError
 from areno.checkpoint.source import Source
-from areno.checkpoint.weights import fill_weights
+from areno.checkpoint.weights import exact_in_bf16, fill_weights
 from areno.distributed.group import ALONE, Group
 from areno.nn.decoder import Decoder
+from areno.nn.storage import lay_out
+from areno.ops import dispatch
 
 
 def build_skeleton(source: Source, tp: Group = ALONE, placement: Placement = ON_HOST) -> Decoder:
@@ -30,7 +32,22 @@ def build_skeleton(source: Source, tp: Group = ALONE, placement: Placement = ON_
     return model.place(placement)
 
 
-def load_model(source: Source, tp: Group = ALONE, placement: Placement = ON_HOST) -> Decoder:
+def load_weights(model: Decoder, source: Source, is_frozen: bool = False) -> Decoder:
+    """Reads the weights of a skeleton straight into the memory that they will stay in.
+
+    On a CPU, the matrices of a frozen model are stored in bf16 wherever that loses no bit.
+    """
+    model.allocate()
+    if model.placement.device == HOST and model.placement.dtype == torch.float32:
+        can_narrow = is_frozen and dispatch.kernels_for(HOST.type).widens_bf16
+        narrow = exact_in_bf16(model, source) if can_narrow else set()
+        lay_out(model, narrow - {model.score.weight} if model.score else narrow)  # it may train
+    return fill_weights(model, source)
+
+
+def load_model(
+    source: Source, tp: Group = ALONE, placement: Placement = ON_HOST, is_frozen: bool = False
+) -> Decoder:
     if source.is_scorer:
         raise ArenoError(f"{source.name} is a reward model, and cannot generate text.")
-    return fill_weights(build_skeleton(source, tp, placement).allocate(), source)
+    return load_weights(build_skeleton(source, tp, placement), source, is_frozen)

@@ -122,11 +122,24 @@ def _whole_shape(shard: ParameterShard) -> list[int]:
 def _slices(source: Source) -> Iterator[tuple[str, Any]]:
     for path in source.weight_files:
         try:
-            with safe_open(path, "pt") as file:
+            # A mapped file would count towards this process's memory, beside the model's copy.
+            with safe_open(path, "pt", backend="pread") as file:
                 names = file.keys()
                 yield from ((name, file.get_slice(name)) for name in names)
         except (SafetensorError, OSError) as error:
             raise ArenoError(f"Cannot read {path}: {error}. Download it again.") from error
+
+
+def exact_in_bf16(model: Decoder, source: Source) -> set[Tensor]:
+    """Returns the parameters that would lose no bit of the checkpoint's values in bf16."""
+    named = named_shards(model, source.adapter)
+    exact = {shard.parameter for shards in named.values() for shard in shards}
+    for name, stored in _slices(source):
+        own = {shard.parameter for shard in named.get(source.adapter.locate(name).name, ())}
+        if stored.get_dtype() != "BF16" and own & exact:
+            values = stored[...]
+            exact -= set() if torch.equal(values.bfloat16().to(values.dtype), values) else own
+    return exact
 
 
 def fill_weights(model: Decoder, source: Source) -> Decoder:

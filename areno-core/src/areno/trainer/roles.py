@@ -7,11 +7,10 @@ from typing import get_args
 from areno.base.config import ArenoConfig, Head, ModelRole, OptimizerConfig
 from areno.base.device import Placement
 from areno.base.errors import ArenoError
-from areno.checkpoint.build import build_skeleton
+from areno.checkpoint.build import build_skeleton, load_weights
 from areno.checkpoint.lora import attach_lora
 from areno.checkpoint.peft import Lora
 from areno.checkpoint.source import Source
-from areno.checkpoint.weights import fill_weights
 from areno.distributed.group import Group
 from areno.distributed.mesh import Mesh
 from areno.nn.decoder import Decoder
@@ -58,10 +57,11 @@ def build_role(
         raise ArenoError(f"{source.name} is no reward model: use a ForSequenceClassification one.")
     if head != "lm":
         model.swap_head_for_score()
+    lora = config.lora if role.trainable and config.lora and config.lora.rank else None
     if load:
-        fill_weights(model.allocate(), source)
-    if role.trainable and config.lora and config.lora.rank:
-        attach_lora(model, source, config.lora, config.seed)
+        load_weights(model, source, is_frozen=bool(lora) or not role.trainable)
+    if lora:
+        attach_lora(model, source, lora, config.seed)
         if model.score is not None:
             model.score.requires_grad_(True)
     return model if role.trainable else model.requires_grad_(False)

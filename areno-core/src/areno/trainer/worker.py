@@ -26,7 +26,6 @@ from areno.learner.scoring import score
 from areno.learner.targets import Targets
 from areno.learner.zero import Zero1
 from areno.nn.decoder import Decoder
-from areno.nn.storage import lay_out
 from areno.trainer.roles import LoadedRole, build_role, choose_trained, role_optimizer, shares_base
 
 STATE_FOLDER = "resume"
@@ -43,9 +42,9 @@ class Worker:
 
     def load(self, source: Source, config: ArenoConfig, limits: MicroBatchLimits) -> None:
         self._source, self._config = source, config
-        self.model = load_model(source, self.mesh.tp, Placement.of(config.runtime))
+        is_frozen = bool(config.lora) or not config.trains
+        self.model = load_model(source, self.mesh.tp, Placement.of(config.runtime), is_frozen)
         self._lora = choose_trained(self.model, source, config)
-        lay_out(self.model)
         self.executor = Executor(self.model, self.mesh.dp.rank, config.runtime.eager_decode)
         self.roles["actor"] = LoadedRole(self.model)
         self.learners["actor"] = self._learner(self.model, config.optimizer, limits)
@@ -59,7 +58,6 @@ class Worker:
             self.roles[role.name] = LoadedRole(self.model, is_base_of_actor=True)
             return
         model = build_role(role, source, self._config, self.mesh.tp, load=True)
-        lay_out(model)
         self.roles[role.name] = LoadedRole(model)
         if role.trainable:
             optimizer = role_optimizer(role, self._config.optimizer)
