@@ -24,8 +24,8 @@ def bandwidth(device: str) -> float:
     return block.nbytes / min(seconds(device, block.sum) for _ in range(8))
 
 
-def gemm(device: str, dtype: torch.dtype) -> float:
+def gemm(device: str, dtype: torch.dtype, side: int | None = None) -> float:
     """Floating-point operations a second, in a large square product. The best of several."""
-    side = 1536 if device == "cpu" else 8192
+    side = side or (1536 if device == "cpu" else 8192)
     a, b = torch.randn(2, side, side, device=device, dtype=dtype)
     return 2 * side**3 / min(seconds(device, lambda: a @ b) for _ in range(8))

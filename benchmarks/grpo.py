@@ -1,15 +1,17 @@
 """Times a GRPO step of AReno and of TRL's GRPOTrainer, in turn."""
 
 import argparse
+from collections import defaultdict
 from pathlib import Path
 
-import grpo_work as work
+import grpo_work
 import harness
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
+    parser.add_argument("--work", choices=grpo_work.WORKS, default="small")
     parser.add_argument("--rounds", type=int, default=1, help="turns that each side takes")
     parser.add_argument(
         "--steps", type=int, default=3, help="steps in a turn; AdamW's state exists from the second"
@@ -21,26 +23,28 @@ def main() -> None:
     if not args.gsm8k.is_file():
         parser.error(f"{args.gsm8k} does not exist. Get it from openai/grade-school-math.")
 
-    questions = work.questions(args.gsm8k, args.steps, args.shots)
+    work = grpo_work.WORKS[args.work]
+    questions = grpo_work.questions(args.gsm8k, work.prompts * args.steps, args.shots)
     rows = [{"prompt": text} for text in questions]
     flags = {
         "algo": "grpo",
-        "ckpt": work.MODEL,
-        "reward-fn-path": work.__file__,
-        "batch-size": work.PROMPTS,
-        "n-samples": work.SAMPLES,
-        "max-new-tokens": work.NEW_TOKENS,
-        "lr": work.LR,
-    }
-    ours, theirs = [], []
+        "ckpt": work.model,
+        "reward-fn-path": grpo_work.__file__,
+        "batch-size": work.prompts,
+        "n-samples": work.samples,
+        "max-new-tokens": work.new_tokens,
+        "lr": grpo_work.LR,
+    } | ({"lora-rank": work.lora_rank} if work.lora_rank else {})
+    our_precisions, their_precisions = harness.precisions()
+    ours, theirs = defaultdict(list), defaultdict(list)
     for _ in range(args.rounds):
-        ours.append(
-            harness.in_new_process("harness:areno_train", rows, flags, "rollout/generated_tokens")
-        )
-        theirs.append(
-            harness.in_new_process("trl_side:grpo", questions, args.micro_batch, args.continuous)
-        )
-    harness.report(ours, {"TRL": theirs})
+        for dtype in our_precisions:
+            inputs = rows, flags | {"dtype": dtype}, "rollout/generated_tokens"
+            ours[f"AReno, {dtype}"].append(harness.in_new_process("harness:areno_train", *inputs))
+        for precision in their_precisions:
+            inputs = work, questions, args.micro_batch, args.continuous, precision
+            theirs[f"TRL, {precision}"].append(harness.in_new_process("trl_side:grpo", *inputs))
+    harness.report(ours, theirs)
 
 
 if __name__ == "__main__":

@@ -2,22 +2,39 @@
 
 import json
 import zlib
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS = 4
-SAMPLES = 8
-NEW_TOKENS = 64
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LR = 1e-6
 
 
-def questions(path: Path, steps: int, shots: int = 0) -> list[str]:
-    """The first GSM8K questions, enough for `steps` steps, each after the same solved `shots`."""
+@dataclass(frozen=True)
+class Work:
+    """One step samples `samples` responses of up to `new_tokens` to each of `prompts` questions."""
+
+    model: str = MODEL
+    prompts: int = 4
+    samples: int = 8
+    new_tokens: int = 64
+    lora_rank: int | None = None
+
+
+WORKS = {
+    "small": Work(),
+    "long": Work(prompts=1, new_tokens=512),
+    "lora": Work(LARGE_MODEL, prompts=2, new_tokens=48, lora_rank=16),
+}
+
+
+def questions(path: Path, count: int, shots: int = 0) -> list[str]:
+    """Returns the first GSM8K questions, each after the same `shots` solved problems."""
     with path.open(encoding="utf-8") as lines:
-        rows = [*map(json.loads, islice(lines, PROMPTS * steps + shots))]
-    solved = "".join(f"{row['question']}\n{row['answer']}\n\n" for row in rows[PROMPTS * steps :])
-    return [solved + row["question"] for row in rows[: PROMPTS * steps]]
+        rows = [*map(json.loads, islice(lines, count + shots))]
+    solved = "".join(f"{row['question']}\n{row['answer']}\n\n" for row in rows[count:])
+    return [solved + row["question"] for row in rows[:count]]
 
 
 def score(completion: str) -> float:

@@ -14,6 +14,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 Result = dict[str, Any]  # "seconds" and "tokens" for each step, and "peak_gb"
+# Decoding reads half the bytes in bf16, which can make up for products that are this much slower.
+_LEAST_BF16_SHARE = 0.5
 
 
 def in_new_process(function: str, *arguments: Any) -> Result:
@@ -48,12 +50,38 @@ def areno_train(rows: list[dict[str, Any]], flags: dict[str, Any], tokens_metric
     }
 
 
-def report(ours: list[Result], theirs: dict[str, list[Result]]) -> None:
-    """Prints each side, then ours against the fastest of the peer's settings."""
-    our_seconds, our_peak = _summarise("AReno", ours)
+def precisions() -> tuple[list[str], list[str]]:
+    """Returns the precisions in which AReno, and then TRL, might be fastest on this processor.
+
+    TRL's "mixed" is its default: fp32 weights, with products in bf16. Without bf16
+    instructions, torch's bf16 products may be many times slower, and then bf16 is not tried.
+    """
+    rates = in_new_process("harness:_product_rates")
+    print(
+        f"torch's products: {rates['float32']:.0f} GFLOP/s in fp32, {rates['bfloat16']:.0f} in bf16"
+    )
+    if rates["bfloat16"] < _LEAST_BF16_SHARE * rates["float32"]:
+        return ["float32"], ["float32"]
+    return ["float32", "bfloat16"], ["float32", "mixed", "bfloat16"]
+
+
+def _product_rates() -> Result:
+    import torch
+
+    import floors
+
+    return {
+        name: floors.gemm("cpu", getattr(torch, name), side=768) / 1e9
+        for name in ("float32", "bfloat16")
+    }
+
+
+def report(ours: dict[str, list[Result]], theirs: dict[str, list[Result]]) -> None:
+    """Prints each side's settings, and then our fastest against the peer's fastest."""
+    (our_seconds, our_peak), fastest = min((_summarise(*each), each[0]) for each in ours.items())
     seconds, peak = min(_summarise(name, runs) for name, runs in theirs.items())
     print(f"{seconds / our_seconds:.2f}x as fast, in {our_peak / peak:.0%} of the memory")
-    if gaps := [gap for run in ours for gap in run["gap"]]:
+    if gaps := [gap for run in ours[fastest] for gap in run["gap"]]:
         print(f"AReno's sampler and trainer differ by at most {max(gaps)}")
 
 

@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections import defaultdict
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -47,15 +47,16 @@ def main() -> None:
     batch = BATCH_ROWS[args.algo]
     rows = short_rows(args.data, batch * args.steps)
     flags = {"algo": args.algo, "ckpt": MODEL, "batch-size": batch, "lr": LR}
-    ours, theirs = [], defaultdict(list)
+    our_precisions, their_precisions = harness.precisions()
+    ours, theirs = defaultdict(list), defaultdict(list)
     for _ in range(args.rounds):
-        ours.append(
-            harness.in_new_process("harness:areno_train", rows, flags, "train/sequence_tokens")
-        )
-        for micro_batch, packed in TRL_SETTINGS[args.algo]:
-            name = f"TRL, micro-batch {micro_batch}{', packed' * packed}"
-            side = f"trl_side:{args.algo}"
-            theirs[name].append(harness.in_new_process(side, rows, batch, micro_batch, packed))
+        for dtype in our_precisions:
+            inputs = rows, flags | {"dtype": dtype}, "train/sequence_tokens"
+            ours[f"AReno, {dtype}"].append(harness.in_new_process("harness:areno_train", *inputs))
+        for (micro_batch, packed), precision in product(TRL_SETTINGS[args.algo], their_precisions):
+            name = f"TRL, {precision}, micro-batch {micro_batch}{', packed' * packed}"
+            inputs = rows, batch, micro_batch, packed, precision
+            theirs[name].append(harness.in_new_process(f"trl_side:{args.algo}", *inputs))
     harness.report(ours, theirs)
 
 

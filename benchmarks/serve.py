@@ -17,6 +17,7 @@ from statistics import median
 
 import aiohttp
 
+import harness
 from grpo_work import MODEL
 
 PROMPT_TOKENS, NEW_TOKENS = 96, 64
@@ -84,10 +85,9 @@ def _is_up(url: str) -> bool:
 
 @contextmanager
 def transformers_batching() -> Iterator[Side]:
-    import torch
     from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=harness.precisions()[1][-1])
     sampling = GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
     pages = max(CLIENTS) * (PROMPT_TOKENS + NEW_TOKENS) // 32 * 5 // 4  # the work, and a margin
     cache = ContinuousBatchingConfig(page_size=32, num_blocks=pages, max_batch_tokens=512)

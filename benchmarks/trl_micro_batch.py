@@ -17,14 +17,15 @@ import grpo_work as work
 SIZES = (1, 2, 4, 8, 16)
 ROUNDS = 5
 PADDED_PROMPT = 90
+NEW_TOKENS = work.Work().new_tokens
 
 
 def seconds_per_row(model: torch.nn.Module, rows: int) -> float:
-    tokens = torch.randint(1000, (rows, PADDED_PROMPT + work.NEW_TOKENS))
+    tokens = torch.randint(1000, (rows, PADDED_PROMPT + NEW_TOKENS))
     mask = torch.ones_like(tokens)
     mask[:, :8] = 0  # TRL pads prompts on the left
     start = time.perf_counter()
-    output = model(tokens, mask, logits_to_keep=work.NEW_TOKENS + 1, use_cache=False)
+    output = model(tokens, mask, logits_to_keep=NEW_TOKENS + 1, use_cache=False)
     selective_log_softmax(output.logits[:, :-1], tokens[:, PADDED_PROMPT:]).mean().backward()
     return (time.perf_counter() - start) / rows
 

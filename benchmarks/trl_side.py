@@ -8,9 +8,10 @@ from typing import Any
 
 import trl
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoTokenizer, TrainerCallback
 
-import grpo_work as work
+from grpo_work import LR, MODEL, Work, score
 from harness import Result
 
 PAGE_TOKENS = 32
@@ -29,23 +30,27 @@ class StepTimer(TrainerCallback):
 
 
 def hash_reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
-    return [work.score(messages[0]["content"]) for messages in completions]
+    return [score(messages[0]["content"]) for messages in completions]
 
 
-def _timed(build: Callable[[dict[str, Any]], Any], batch: int, micro_batch: int, steps: int) -> Any:
+def _timed(
+    build: Callable[[dict[str, Any]], Any], batch: int, micro_batch: int, steps: int, precision: str
+) -> Any:
     """Trains what `build` makes of the fastest common settings; gives the times and the log."""
     timer = StepTimer()
     with tempfile.TemporaryDirectory() as folder:
         trainer = build(
             {
                 "output_dir": folder,
-                "model_init_kwargs": {"dtype": "float32"},
+                "model_init_kwargs": {
+                    "dtype": "bfloat16" if precision == "bfloat16" else "float32"
+                },
                 "use_cpu": True,
-                "bf16": False,
+                "bf16": precision == "mixed",
                 "gradient_checkpointing": False,
                 "per_device_train_batch_size": micro_batch,
                 "gradient_accumulation_steps": batch // micro_batch,
-                "learning_rate": work.LR,
+                "learning_rate": LR,
                 "optim": "adamw_torch_fused",
                 "max_steps": steps,
                 "logging_steps": 1,
@@ -59,13 +64,15 @@ def _timed(build: Callable[[dict[str, Any]], Any], batch: int, micro_batch: int,
     return timer.seconds, trainer.state.log_history[:steps]
 
 
-def grpo(questions: list[str], micro_batch: int, continuous: bool) -> Result:
-    rows = work.PROMPTS * work.SAMPLES
-    longest = max(map(len, AutoTokenizer.from_pretrained(work.MODEL)(questions).input_ids))
+def grpo(
+    work: Work, questions: list[str], micro_batch: int, continuous: bool, precision: str
+) -> Result:
+    rows = work.prompts * work.samples
+    longest = max(map(len, AutoTokenizer.from_pretrained(work.model)(questions).input_ids))
     longest += 2 * PAGE_TOKENS  # for the template
     cache = {
         "page_size": PAGE_TOKENS,
-        "num_blocks": rows * (longest + work.NEW_TOKENS) // PAGE_TOKENS,
+        "num_blocks": rows * (longest + work.new_tokens) // PAGE_TOKENS,
         "max_batch_tokens": 512,
         "max_requests_per_batch": rows,
     }
@@ -75,24 +82,32 @@ def grpo(questions: list[str], micro_batch: int, continuous: bool) -> Result:
         config = trl.GRPOConfig(
             use_transformers_continuous_batching=continuous,
             transformers_continuous_batching_config=cache if continuous else None,
-            num_generations=work.SAMPLES,
-            max_completion_length=work.NEW_TOKENS,
+            num_generations=work.samples,
+            max_completion_length=work.new_tokens,
             temperature=1.0,
             beta=0.0,
             shuffle_dataset=False,
             **common,
         )
-        return trl.GRPOTrainer(work.MODEL, hash_reward, config, Dataset.from_list(chats))
+        lora = None
+        if rank := work.lora_rank:
+            lora = LoraConfig(
+                r=rank, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"
+            )
+        dataset = Dataset.from_list(chats)
+        return trl.GRPOTrainer(work.model, hash_reward, config, dataset, peft_config=lora)
 
-    seconds, logs = _timed(build, rows, micro_batch, len(questions) // work.PROMPTS)
+    seconds, logs = _timed(build, rows, micro_batch, len(questions) // work.prompts, precision)
     return {"seconds": seconds, "tokens": [log["completions/mean_length"] * rows for log in logs]}
 
 
-def sft(rows: list[dict[str, Any]], batch: int, micro_batch: int, packed: bool) -> Result:
+def sft(
+    rows: list[dict[str, Any]], batch: int, micro_batch: int, packed: bool, precision: str
+) -> Result:
     from areno.plugin import Chat, encode_turns
 
     # TRL cannot find the assistant's turns in this template, so it is given our labels.
-    tokenizer = AutoTokenizer.from_pretrained(work.MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     chat, labelled = Chat(tokenizer, frozenset({tokenizer.eos_token_id})), []
     for (row,) in (encode_turns(chat, row["messages"]) for row in rows):
         labels = [
@@ -102,17 +117,19 @@ def sft(rows: list[dict[str, Any]], batch: int, micro_batch: int, packed: bool) 
 
     def build(common: dict[str, Any]) -> Any:
         config = trl.SFTConfig(padding_free=packed, max_length=None, **_IN_ORDER, **common)
-        return trl.SFTTrainer(work.MODEL, config, train_dataset=Dataset.from_list(labelled))
+        return trl.SFTTrainer(MODEL, config, train_dataset=Dataset.from_list(labelled))
 
-    return _offline(*_timed(build, batch, micro_batch, len(rows) // batch))
+    return _offline(*_timed(build, batch, micro_batch, len(rows) // batch, precision))
 
 
-def dpo(rows: list[dict[str, Any]], batch: int, micro_batch: int, packed: bool) -> Result:
+def dpo(
+    rows: list[dict[str, Any]], batch: int, micro_batch: int, packed: bool, precision: str
+) -> Result:
     def build(common: dict[str, Any]) -> Any:
         config = trl.DPOConfig(padding_free=packed, **_IN_ORDER, **common)
-        return trl.DPOTrainer(work.MODEL, args=config, train_dataset=Dataset.from_list(rows))
+        return trl.DPOTrainer(MODEL, args=config, train_dataset=Dataset.from_list(rows))
 
-    return _offline(*_timed(build, batch, micro_batch, len(rows) // batch))
+    return _offline(*_timed(build, batch, micro_batch, len(rows) // batch, precision))
 
 
 def _offline(seconds: list[float], logs: list[dict[str, Any]]) -> Result:
