@@ -27,4 +27,4 @@ __all__ = [
     "RewardRecord",
     "RolloutSession",
 ]
-__getattr__, _ = lazy_names(__name__, "_agentic.pyi")
+__getattr__, _ = lazy_names(__name__, "_sdk.pyi", only=["RolloutSession"])

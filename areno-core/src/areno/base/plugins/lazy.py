@@ -8,9 +8,12 @@ from typing import Any
 import lazy_loader
 
 
-def lazy_names(module: str, stub: str) -> tuple[Callable[[str], Any], list[str]]:
+def lazy_names(
+    module: str, stub: str, only: list[str] | None = None
+) -> tuple[Callable[[str], Any], list[str]]:
     """Returns `__getattr__` and `__all__` for `module`, from a stub in core's top folder."""
     load, _, names = lazy_loader.attach_stub("areno", str(resources.files("areno") / stub))
+    names = only or names
 
     def get(name: str) -> Any:
         if name not in names:

@@ -1,1 +1,0 @@
-from .trainer.session import RolloutSession as RolloutSession
