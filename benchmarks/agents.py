@@ -54,7 +54,9 @@ def one_step(name: str, shared: bool) -> tuple[float, torch.Tensor]:
         return update(optimizer)
 
     def counting(executor, passes, wanted):
-        sampled.extend(len(chunk.tokens) for each in passes for chunk in each.jobs[0].plan.chunks)
+        sampled.extend(
+            len(chunk.tokens) for each in passes for chunk in each.replicas[0].plan.chunks
+        )
         return execute(executor, passes, wanted)
 
     with ExitStack() as stack:

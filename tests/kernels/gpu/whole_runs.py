@@ -120,7 +120,7 @@ def test_a_decode_step_waits_once_with_the_next_one_queued(
         with waits_noted() as waits:
             assert [len(engine.step()) for _ in range(2)] == [1, 1]
     assert calls == ["queue", "wait"] * 2 and engine._ahead is None
-    assert waits == ([] if IS_REAL else ["an event in arrival"] * 2)
+    assert waits == ([] if IS_REAL else ["an event in wait"] * 2)
 
 
 def test_mixed_devices_are_refused_and_host_reads_are_noticed(gpu, ckpt):
