@@ -24,6 +24,7 @@ from areno.base import process_pool
 from areno.base.plugins.registry import installed
 from areno.ops import dispatch
 from areno.trainer import worker
+from areno_kernels.cpu import native
 from helpers import families, forked, tiny
 from helpers.commands import GROUP_REWARD, write_rows
 
@@ -112,6 +113,17 @@ def backend(request, monkeypatch):
             dispatch, "kernels_for", lambda _: dispatch.Kernels({}, frozenset(), "")
         )
     return request.param
+
+
+@pytest.fixture
+def bf16_products(monkeypatch):
+    """Makes the kernels multiply in bf16: with the processor's instruction, or by emulating it."""
+    library = native.library
+    if not library.multiplies_bf16:
+        library = native.Library([*native.built_targets().values()][-1])
+        library.multiplies_bf16 = True
+    monkeypatch.setattr(native, "library", library)
+    return library
 
 
 @pytest.fixture(scope="session")

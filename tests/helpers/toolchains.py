@@ -46,6 +46,8 @@ def build(toolchain, folder):
 class EmulatedLibrary:
     """This stands in for `native.Library`, and sends each call to a library under qemu-user."""
 
+    multiplies_bf16 = False
+
     def __init__(self, path):
         program, source = path.with_name("run_kernels"), Path(__file__).with_name("run_kernels.cpp")
         headers = f"-I{path.parent / 'csrc'}"

@@ -27,7 +27,7 @@ from areno.batch.forest import Forest, PageTable, merge
 from areno.batch.tokens import Image, Marked
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
-from areno.nn.cache import Cache, CacheSize, mixers
+from areno.nn.cache import CacheSize, PagedCache, mixers
 from helpers.triton_sources import every_kernel
 
 # The shared memory that one block may have, from NVIDIA's table of compute capabilities.
@@ -50,7 +50,7 @@ def exercise(config, dtype):
         (sum(scores).sum() + model.logits(hidden).sum()).backward()
     with torch.inference_mode():
         size = CacheSize({"tokens": 1 << 20, "window": 1 << 16, "states": 512}, 16)
-        cache = Cache(model, size, model.placement)
+        cache = PagedCache(model, size, model.placement)
         for batch in (1, 512):
             ids = torch.zeros(batch, dtype=torch.int64, device=META)
             table = PageTable(ids, ids, ids, 16, 256, "native")

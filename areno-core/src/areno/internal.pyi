@@ -28,6 +28,7 @@ from .engine.sampler import SamplerOutput as SamplerOutput
 from .engine.sampler import TopLogprobs as TopLogprobs
 from .engine.service import EngineService as EngineService
 from .engine.service import EngineStopped as EngineStopped
+from .ops import LowRankTerm as LowRankTerm
 from .ops import attention as attention
 from .ops import delta_rule as delta_rule
 from .ops.dispatch import Kernels as Kernels

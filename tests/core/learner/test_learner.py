@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -32,7 +33,8 @@ def random_rows(rng, reference):
     """Rows that share prompts and some responses, off-policy enough that some get clipped."""
     rows, system = [], rng.choices(range(4), k=rng.randint(0, 6))
     for _ in range(rng.randint(1, 3)):
-        prompt = system + rng.choices(range(4), k=rng.randint(1, 8))
+        # Among equal tokens, queries and keys have no gradient for an error to be relative to.
+        prompt = system + rng.choices(range(4), k=rng.randint(1, 8)) + [4]
         for _ in range(rng.randint(1, 4)):
             tokens = prompt + rng.choices(range(3), k=rng.randint(1, 7))
             current = [0.0, *tiny.oracle_logprobs(reference, tokens).tolist()]
@@ -102,6 +104,42 @@ def test_shared_prompts_and_zero_advantages_are_not_computed(ckpt):
     metrics = accumulate(tiny.ours(ckpt), rows, grpo_loss_fn)
     assert metrics["computed_tokens"] == 20 + 5 + 5
     assert metrics["loss"] == pytest.approx(1 / 3)  # the skipped row still counts in the divisor
+
+
+def test_a_prompt_is_computed_once_for_a_group_that_is_larger_than_the_budget(ckpt):
+    prompt = random.Random(0).choices(range(3, 40), k=891)
+    rows = [
+        TrainSequence(
+            tokens=prompt + [first] * 65,
+            prompt_mask=[True] * 891 + [False] * 65,
+            advantages=[first - 8.5] * 956,
+        )
+        for first in range(4, 12)
+    ]
+    model = tiny.ours(ckpt)
+    model.config = replace(model.config, context_len=1000)
+    assert accumulate(model, rows, grpo_loss_fn, tokens=1000)["computed_tokens"] == 1403
+
+
+@pytest.mark.parametrize("recompute", [False, slow(True)])
+@pytest.mark.parametrize("name", ["qwen3.5-moe-text", "gemma4-text", "ling3-other"])
+def test_every_kind_of_layer_continues_a_prefix_with_the_same_gradients(family, name, recompute):
+    model, rng = tiny.ours(family(name)), random.Random(0)
+    system, rows = rng.choices(range(300, 600), k=19), []
+    for _ in range(2):
+        prompt = system + rng.choices(range(300, 600), k=11)
+        responses = [rng.choices(range(300, 600), k=rng.randint(2, 9)) for _ in range(4)]
+        rows += (
+            TrainSequence(tokens=prompt + each, advantages=[rng.gauss()] * (30 + len(each)))
+            for each in responses
+        )
+    whole = accumulate(model, rows, grpo_loss_fn)
+    expected = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    pieces = accumulate(model, rows, grpo_loss_fn, 38, recompute=recompute)
+    assert pieces["computed_tokens"] == whole["computed_tokens"] > 38
+    for name, grad in expected.items():
+        atol = 1e-4 * float(grad.abs().max())
+        torch.testing.assert_close(model.get_parameter(name).grad, grad, rtol=0, atol=atol)
 
 
 def test_the_loss_has_one_divisor_for_the_whole_update(ckpt):

@@ -12,7 +12,7 @@ from areno.api import (
     sft_loss_fn,
 )
 from areno.api.roles import ModelRole
-from areno.nn.cache import Cache
+from areno.nn.cache import PagedCache
 from helpers.trainers import opened
 
 ROWS = [TrainSequence(tokens=[first, *range(3, 22)], returns=[1.0] * 20) for first in range(3, 11)]
@@ -77,7 +77,7 @@ def test_one_row_that_is_too_long_is_recomputed(ckpt, caplog):
 
 
 def test_the_cache_shrinks_to_the_memory_that_is_left(ckpt, monkeypatch, caplog):
-    allocate, params = Cache.__init__, SamplingParams(seed=0, ignore_eos=True)
+    allocate, params = PagedCache.__init__, SamplingParams(seed=0, ignore_eos=True)
 
     def within_100_tokens(self, model, size, placement):
         if size.slots["tokens"] > 100:
@@ -87,7 +87,7 @@ def test_the_cache_shrinks_to_the_memory_that_is_left(ckpt, monkeypatch, caplog)
     with opened(ckpt, dtype="float32", runtime={"max_cache_tokens": 256}) as trainer:
         expected = trainer.rollout_token_batch([[3, 4]], 8, params)
         trainer._driver.engine.drop_cache()
-        monkeypatch.setattr(Cache, "__init__", within_100_tokens)
+        monkeypatch.setattr(PagedCache, "__init__", within_100_tokens)
         with pytest.raises(ArenoError, match="Lower --max-new-tokens"):
             trainer.rollout_token_batch([[3] * 120])
         assert trainer.rollout_token_batch([[3, 4]], 8, params) == expected

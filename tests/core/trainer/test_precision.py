@@ -1,6 +1,7 @@
-"""Training in bfloat16, here on plain PyTorch, stays near to training in fp32."""
+"""Training in bfloat16 stays near to training in fp32."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from areno.api import (
     TrainSequence,
     grpo_loss_fn,
 )
+from areno.ops.dispatch import kernels_for
 from helpers import families, tiny
 from helpers.commands import areno, lines, saved_state, succeeds
 from helpers.marks import slow
@@ -43,7 +45,10 @@ def test_small_updates_survive_bf16_and_checkpoints(ckpt, tmp_path, offload):
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "qwen3.5-moe", "gemma4-text", "ling3-other"])
-def test_in_bf16_every_kind_of_layer_is_as_near_to_fp32_as_in_transformers(family, name):
+@pytest.mark.parametrize("backend", ["kernels", "reference"], indirect=True)
+def test_in_bf16_every_kind_of_layer_is_as_near_to_fp32_as_in_transformers(
+    family, name, backend, bf16_products
+):
     folder, dtypes = family(name, True), set()
     with opened(folder) as trainer:
         for layer in trainer._driver.local.model.layers:
@@ -53,7 +58,7 @@ def test_in_bf16_every_kind_of_layer_is_as_near_to_fp32_as_in_transformers(famil
         rows = [TrainSequence.from_rollout(result.prompt_tokens, s, 1) for s in result.sequences]
         scored = torch.tensor(trainer.score_logprobs("actor", rows))[:, 20:]
         assert trainer.train(rows, grpo_loss_fn)["grad_norm"] > 0
-    assert dtypes == {torch.bfloat16}
+    assert dtypes == {torch.float32 if backend == "kernels" else torch.bfloat16}
 
     def theirs(dtype):
         model = getattr(transformers, families.FAMILIES[name][0]).from_pretrained(
@@ -67,6 +72,49 @@ def test_in_bf16_every_kind_of_layer_is_as_near_to_fp32_as_in_transformers(famil
     usual = (theirs(torch.bfloat16) - exact).abs().median()
     for ours in (torch.tensor([row.logprobs[20:] for row in rows]), scored):
         assert 0 < (ours - exact).abs().median() < 1.5 * usual
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+@pytest.mark.parametrize("name", ["qwen2", "qwen3-moe"])
+def test_in_bf16_the_sampler_and_the_trainer_agree_to_the_bit(
+    checkpoints, family, name, lora, bf16_products, monkeypatch
+):
+    folder = family(name) if "moe" in name else checkpoints(name)
+    params = SamplingParams(max_new_tokens=12, ignore_eos=True, seed=0)
+    with opened(folder, lora=lora, runtime={"activation_checkpointing": True}) as trainer:
+        assert trainer._driver.local.model.head_weight.dtype == torch.bfloat16
+        for samples in (1, 20):  # these take different kernels, and the second has new weights
+            (result,) = trainer.rollout_token_batch([[*range(5, 25)]], samples, params)
+            prompt = result.prompt_tokens
+            rows = [TrainSequence.from_rollout(prompt, each, 1) for each in result.sequences]
+            metrics = trainer.train(rows, grpo_loss_fn, mini_bs=None)
+            assert metrics["logprob_gap_max"] == 0 and metrics["grad_norm"] > 0
+        paired = trainer.score_logprobs("actor", rows)
+        monkeypatch.setattr(bf16_products, "multiplies_bf16", False)
+        assert trainer.score_logprobs("actor", rows) != paired
+
+
+def test_a_frozen_base_in_fp32_never_multiplies_in_bf16(ckpt, tmp_path, bf16_products, monkeypatch):
+    tiny.oracle(ckpt).bfloat16().save_pretrained(tmp_path)
+    with opened(tmp_path, dtype="float32", lora={"rank": 2}) as trainer:
+        assert trainer._driver.local.model.head_weight.dtype == torch.bfloat16
+        scores = trainer.score_logprobs("actor", [[*range(5, 25)]])
+        monkeypatch.setattr(bf16_products, "multiplies_bf16", False)
+        assert trainer.score_logprobs("actor", [[*range(5, 25)]]) == scores
+
+
+@pytest.mark.parametrize(
+    ("dtype", "has_instructions", "is_said"),
+    [("auto", True, True), ("auto", False, False), ("float32", True, False)],
+)
+def test_a_run_says_when_bf16_would_be_faster(
+    project, monkeypatch, dtype, has_instructions, is_said
+):
+    kernels = replace(kernels_for("cpu"), multiplies_bf16=has_instructions)
+    monkeypatch.setattr("areno.run.loop.kernels_for", lambda _: kernels)
+    output = succeeds(f"run recipe.toml --max-steps 1 --reward-in-process --dtype {dtype}")
+    assert "on cpu in float32" in output
+    assert ("--dtype bfloat16 would be faster" in output) == is_said
 
 
 def test_a_run_in_bf16_resumes_on_other_ranks_and_in_fp32(project):

@@ -5,6 +5,7 @@ The slow suite checks builds by clang too, and builds for Arm under an emulator.
 
 import random
 from contextlib import closing
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -110,6 +111,80 @@ def test_a_bf16_weight_gives_the_bits_of_its_fp32_copy(rows, in_size, out_size):
     ours, wide = (ops.linear(x, weight) for weight in (narrow, narrow.float()))
     grads = [torch.autograd.grad(y, x, ours.detach())[0] for y in (ours, wide)]
     assert torch.equal(ours, wide) and torch.equal(*grads)
+
+
+@pytest.fixture
+def in_pairs(request, library, monkeypatch):
+    """Turns bf16 products on. Only the AVX-512 build has the instruction: the others emulate it."""
+    name = request.node.callspec.params["library"]
+    has_instruction = name == "avx512" or (name == "clang" and "avx512" in native.built_targets())
+    if has_instruction and not library.multiplies_bf16:
+        pytest.skip("this processor has no bf16 instructions")
+    monkeypatch.setattr(library, "multiplies_bf16", True)
+
+
+def bf16_product(x, weight, direction):
+    """Returns a projection in bf16, with the gradients of its input and its weight."""
+    x, weight = x.clone().requires_grad_(), torch.nn.Parameter(weight.bfloat16())
+    weight.rounds_inputs, weight.grad_dtype = True, torch.float32
+    (y := ops.linear(x, weight)).backward(direction)
+    return y.detach(), x.grad, weight.grad
+
+
+PAIRED_SHAPES = [(1, 2, 2), (7, 70, 34), (33, 450, 50), (131, 38, 66), (9, 1400, 1320)]
+
+
+@pytest.mark.parametrize(("rows", "in_size", "out_size"), PAIRED_SHAPES)
+def test_a_bf16_product_rounds_its_operands_and_sums_in_fp32(in_pairs, rows, in_size, out_size):
+    inputs = torch.randn(rows, in_size), torch.randn(out_size, in_size), torch.randn(rows, out_size)
+    x, weight, direction = (each.bfloat16().double() for each in inputs)
+    expected = x @ weight.T, direction @ weight, direction.T @ x
+    for ours, exact in zip(found := bf16_product(*inputs), expected, strict=True):
+        torch.testing.assert_close(ours.double(), exact, rtol=0, atol=5e-6 * exact.abs().max())
+    with threads(3):
+        alone = bf16_product(inputs[0][-1:], inputs[1], inputs[2][-1:])
+    assert torch.equal(alone[0], found[0][-1:])
+
+
+@pytest.mark.parametrize(("rows", "in_size", "out_size"), PAIRED_SHAPES)
+def test_bf16_products_have_the_bits_of_the_portable_emulation(
+    in_pairs, monkeypatch, rows, in_size, out_size
+):
+    # Sums of small integers are exact, however a processor orders and rounds the two products.
+    shapes = (rows, in_size), (out_size, in_size), (rows, out_size)
+    inputs = [torch.randint(-60, 61, shape).float() for shape in shapes]
+    found = bf16_product(*inputs)
+    portable = native.Library([*native.built_targets().values()][-1])
+    portable.multiplies_bf16 = True
+    monkeypatch.setattr(native, "library", portable)
+    assert all(map(torch.equal, found, bf16_product(*inputs)))
+    assert torch.equal(found[0], inputs[0] @ inputs[1].T)
+
+
+def test_adamw_rounds_new_weights_as_torch_does():
+    ties = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, -0.0, 3.4e38, torch.inf])
+    all_ones = torch.tensor([-1], dtype=torch.int32).view(torch.float32)  # a NaN
+    param = torch.cat([torch.randn(100), ties, all_ones])
+    rounded = torch.empty_like(param, dtype=torch.bfloat16)
+    settings = {"step": 1, "lr": 0.0, "betas": (0.9, 0.9), "eps": 1e-8, "weight_decay": 0.0}
+    ops.adamw(param, *torch.zeros(3, len(param)), rounded, **settings, grad_scale=1.0)
+    torch.testing.assert_close(rounded, param.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [1, 20, 150])
+@pytest.mark.parametrize("spans", [[(0, 50)], [(0, 7), (7, 1), (30, 20)], [(11, 33)]])
+def test_low_rank_terms_match_the_reference(rows, spans):
+    def flat(add):
+        def added(y, x, *matrices):
+            pairs = zip(spans, matrices[::2], matrices[1::2], strict=True)
+            return add(y, x, [ops.LowRankTerm(span[0], *own, 0.7) for span, *own in pairs])
+
+        return added
+
+    matrices = [torch.randn(shape) for _, size in spans for shape in ((3, 41), (size, 3))]
+    with patch.dict(KERNELS.ops, added=flat(KERNELS.ops["add_low_rank"])):
+        op = Op(flat(ops.add_low_rank.reference))
+        agree(op, torch.randn(rows, 50), torch.randn(rows, 41), *matrices)
 
 
 @pytest.mark.parametrize(("counts", "rest"), [([0, 3, 0, 17, 1], 4), ([140, 0, 9], 0)])

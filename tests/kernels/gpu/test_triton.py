@@ -73,6 +73,14 @@ def test_attention_on_forests_matches_the_reference(dtype, seed, kv_heads, group
     agree(ops.attention, dtype, q, k, v, forest.visibility, dim**-0.5, window)
 
 
+@each_dtype
+@pytest.mark.parametrize(("start", "window"), [(1, None), (70, 20), (100, None)])
+def test_attention_passes_gradients_to_a_prefix_that_has_no_queries(dtype, start, window):
+    whole, _ = merge([[0] * 100 + [1] * 5, [0] * 100 + [2] * 30, [0] * 100 + [2] * 9 + [3]])
+    q, (k, v) = torch.randn(len(whole) - start, 4, 16), torch.randn(2, len(whole), 2, 16)
+    agree(ops.attention, dtype, q, k, v, whole.after(start).visibility, 0.3, window)
+
+
 @pytest.mark.parametrize("window", [None, 20])
 def test_an_images_tokens_see_each_other(window):
     forest, _ = merge([[0] * 100 + [1] * 5, [0] * 100 + [2] * 30])

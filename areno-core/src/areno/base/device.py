@@ -20,8 +20,9 @@ ALIGNMENT = 256
 @dataclass(frozen=True)
 class Placement:
     device: torch.device = HOST
-    dtype: torch.dtype = torch.float32  # of activations and matrices; vectors stay fp32
+    dtype: torch.dtype = torch.float32  # of matrices; vectors stay fp32
     attn_backend: AttnBackend = "auto"
+    widens: bool = False  # the device's kernels multiply bf16 matrices by fp32 activations
 
     @classmethod
     def of(cls, runtime: RuntimeConfig) -> "Placement":
@@ -29,6 +30,10 @@ class Placement:
         usual = "float32" if device == HOST else "bfloat16"
         dtype = getattr(torch, usual if runtime.dtype == "auto" else runtime.dtype)
         return cls(device, dtype, runtime.attn_backend)
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        return torch.float32 if self.widens else self.dtype
 
     @property
     def on_gpu(self) -> bool:

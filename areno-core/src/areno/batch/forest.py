@@ -4,14 +4,14 @@ A token attends to its segment's ancestors and to the earlier tokens of its own 
 that many sequences share is computed once, and gets the sum of their gradients.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from areno.base.choices import AttnBackend
 from areno.base.device import Placement, upload
@@ -28,6 +28,8 @@ from areno.batch.tokens import (
 SlotRun = tuple[int, int]
 # A segment's recurrent state is read from the first slot, if any, and is written to the others.
 StateSlots = tuple[int | None, tuple[int, ...]]
+# This function takes a projection, its input and its weight, and stands in for `ops.linear`.
+Products = Callable[[nn.Module, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,7 @@ class Forest:
     # M-RoPE coordinates [tokens, 3] are set only if an image makes them differ from `positions`.
     coordinates: Tensor | None = None
     state_slots: Tensor | None = None  # [tokens]: replaces `states` in a decode step
+    products: Products | None = None  # set where the layers' products are kept, or were
     # A layer stores here what it computes once for the other layers to reuse.
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
@@ -118,6 +121,29 @@ class Forest:
             cache_slots=moved(self.cache_slots),
             window=recent and Window(chosen(recent.visibility), moved(recent.cache_slots)),
             coordinates=moved(self.coordinates),
+        )
+
+    def after(self, start: int) -> Self:
+        """Returns the forest without its first `start` tokens, which all the others must follow.
+        Those keep their slots, so a mixer needs a cache that has them."""
+        if not start:
+            return self
+        seen = self.visibility
+        assert isinstance(seen, Visibility)
+        gone = int(seen.token_offsets[1] == start)  # 1 if the first segment ends there
+        visibility = Visibility(
+            (seen.token_offsets[gone:] - start).clamp(min=0),
+            seen.run_offsets[gone:] - seen.run_offsets[gone],
+            seen.runs[int(seen.run_offsets[gone]) :],
+        )
+        return replace(
+            self,
+            tokens=self.tokens[start:],
+            positions=self.positions[start:],
+            parents=[None if p is None or p < gone else p - gone for p in self.parents[gone:]],
+            visibility=visibility,
+            marks=[(place - start, token) for place, token in self.marks if place >= start],
+            coordinates=None if self.coordinates is None else self.coordinates[start:],
         )
 
     def upload(self, values: Any) -> Tensor:

@@ -54,6 +54,12 @@ def with_route(token: int, route: bytes) -> Marked:
     return Marked(token, None, 0, route)
 
 
+def without_route(token: int) -> int:
+    if not (isinstance(token, Marked) and token.route):
+        return token
+    return Marked(token.id, token.image, token.offset, None) if token.image else token.id
+
+
 def image_left(token: int) -> int:
     """Returns how many tokens of the same image follow `token`."""
     return token.image.size - 1 - token.offset if isinstance(token, Marked) and token.image else 0

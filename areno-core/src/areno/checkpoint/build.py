@@ -11,7 +11,6 @@ from areno.checkpoint.weights import exact_in_bf16, fill_weights
 from areno.distributed.group import ALONE, Group
 from areno.nn.decoder import Decoder
 from areno.nn.storage import lay_out
-from areno.ops import dispatch
 
 
 def build_skeleton(source: Source, tp: Group = ALONE, placement: Placement = ON_HOST) -> Decoder:
@@ -38,8 +37,8 @@ def load_weights(model: Decoder, source: Source, is_frozen: bool = False) -> Dec
     On a CPU, the matrices of a frozen model are stored in bf16 wherever that loses no bit.
     """
     model.allocate()
-    if model.placement.device == HOST and model.placement.dtype == torch.float32:
-        can_narrow = is_frozen and dispatch.kernels_for(HOST.type).widens_bf16
+    if (placement := model.placement).device == HOST:
+        can_narrow = is_frozen and placement.widens and placement.dtype == torch.float32
         narrow = exact_in_bf16(model, source) if can_narrow else set()
         lay_out(model, narrow - {model.score.weight} if model.score else narrow)  # it may train
     return fill_weights(model, source)

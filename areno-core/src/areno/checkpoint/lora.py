@@ -33,7 +33,7 @@ def attach_lora(model: Decoder, source: Source, config: LoraConfig, seed: int | 
         linear, index = parts[name]
         linear.adapters = linear.adapters or Adapters()
         adapter = _new_adapter(linear, index, rank, scale, generator)
-        adapter.to(linear.weight.device, model.placement.dtype)
+        adapter.to(linear.weight.device, model.placement.activation_dtype)
         linear.adapters[str(index.start)] = lora.adapters[name] = adapter
     if config.adapter_path:
         lora.load(config.adapter_path.expanduser(), source.name)

@@ -11,12 +11,13 @@ from torch import Tensor
 from areno.base.device import upload
 from areno.batch.forest import Forest, PageTable, Visibility, Window, placed, split_marks
 from areno.engine.plan import Chunk, Context
-from areno.nn.cache import Cache
+from areno.nn.cache import PagedCache
 from areno.nn.decoder import Decoder
+from areno.nn.kept import NOWHERE, KeptActivations
 from areno.ops.dispatch import Graphs, graphs_for
 
 _FIRST_CAPACITY = 1 << 20
-_FIELDS = 9
+_FIELDS = 10
 
 
 def forest_of(chunks: Sequence[Chunk], page_size: int) -> Forest:
@@ -63,21 +64,27 @@ class DecodeSteps:
     """This class captures a graph of the decode step for each batch size. All that varies between
     steps is in one buffer, and weights change in place, so a graph stays valid."""
 
-    def __init__(self, model: Decoder, eager: bool) -> None:
-        self._model, self._eager = model, eager
+    def __init__(self, model: Decoder, eager: bool, kept: KeptActivations) -> None:
+        self._model, self._eager, self._kept = model, eager, kept
         self._buffer = torch.empty(0)
         self._recorded_for: object = None
         self._graphs: Graphs | None = None
         self._replays: dict[int, Callable[[], Tensor]] = {}
 
-    def run(self, chunks: Sequence[Chunk], cache: Cache, earlier: Tensor | None = None) -> Tensor:
+    def run(
+        self,
+        chunks: Sequence[Chunk],
+        cache: PagedCache,
+        kept_rows: list[int],
+        earlier: Tensor | None = None,
+    ) -> Tensor:
         """Returns the hidden states [chunks, hidden], which are valid until the next step.
 
         If the device tensor `earlier` is given, each chunk's token is an index into that tensor.
         """
         placement, count = self._model.placement, len(chunks)
         size = count if self._eager else bucket(count)
-        values = _packed(chunks, size, cache)
+        values = _packed(chunks, size, cache, kept_rows)
         if len(values) > len(self._buffer):
             capacity = max(2 * len(values), _FIRST_CAPACITY)
             self._buffer = torch.empty(capacity, dtype=torch.int64, device=placement.device)
@@ -86,11 +93,19 @@ class DecodeSteps:
             self._buffer[:count] = earlier.index_select(0, self._buffer[:count])
 
         # A graph holds raw addresses, and does not keep the tensors at them alive.
-        now = cache.address, cache.size, len(self._buffer), torch.get_num_threads()
+        now = (
+            cache.address,
+            cache.size,
+            self._kept.layout,
+            len(self._buffer),
+            torch.get_num_threads(),
+        )
         if now != self._recorded_for:
             self.forget()
             self._recorded_for = now
-            self._graphs = None if self._eager else graphs_for(placement.device, placement.dtype)
+            self._graphs = (
+                None if self._eager else graphs_for(placement.device, placement.activation_dtype)
+            )
         if size in self._replays:
             return self._replays[size]()[:count]
 
@@ -110,20 +125,23 @@ class DecodeSteps:
         self._replays.clear()
         self._recorded_for = self._graphs = None
 
-    def _forest(self, size: int, cache: Cache) -> Forest:
+    def _forest(self, size: int, cache: PagedCache) -> Forest:
         fields = self._buffer[: _FIELDS * size].view(_FIELDS, size)
-        tokens, positions, states = fields[:3]
+        tokens, positions, states, kept_rows = fields[:4]
         page_size, backend = cache.size.page_size, self._model.placement.attn_backend
         most = -(-min(self._model.config.context_len, cache.size.slots["tokens"]) // page_size)
 
         def seen(slots: Tensor, lengths: Tensor, starts: Tensor) -> tuple[PageTable, Tensor]:
             return PageTable(lengths, starts, self._buffer, page_size, most, backend), slots
 
-        window = Window(*seen(*fields[6:]))
-        return Forest(tokens, positions, (), *seen(*fields[3:6]), window, state_slots=states)
+        whole, window = seen(*fields[4:7]), Window(*seen(*fields[7:]))
+        products = self._kept.writer(kept_rows)
+        return Forest(tokens, positions, (), *whole, window, state_slots=states, products=products)
 
 
-def _packed(chunks: Sequence[Chunk], size: int, cache: Cache) -> NDArray[numpy.int64]:
+def _packed(
+    chunks: Sequence[Chunk], size: int, cache: PagedCache, kept_rows: list[int]
+) -> NDArray[numpy.int64]:
     """Packs a step's inputs into one array: the fields [_FIELDS, size], then the page lists."""
     spare, padding = cache.size.slots, size - len(chunks)
     fields = [
@@ -131,6 +149,7 @@ def _packed(chunks: Sequence[Chunk], size: int, cache: Cache) -> NDArray[numpy.i
         # Text has the same coordinate on every axis.
         [c.coordinates[0][0] if c.coordinates else c.position for c in chunks] + [0] * padding,
         [c.states[1][0] if c.states else 0 for c in chunks] + [spare["states"]] * padding,
+        kept_rows + [NOWHERE] * padding,
     ]
     lists: list[NDArray[numpy.int64]] = []
     whole, recent = [c.context for c in chunks], [c.window for c in chunks if c.window]

@@ -45,6 +45,8 @@ class Engine:
         self._requests: dict[int, tuple[Request, Scheduler]] = {}
         self._affinities: dict[Hashable, Scheduler] = {}
         self.records_routes = bool(model.experts)
+        # Turn this off while sampling what will not be trained on.
+        self.keeps_activations = True
         # A replica has sliding windows and recurrent states for this many requests.
         self.max_running_seqs: int | None = None
         # Each decode step is planned and queued while the one before it computes.
@@ -183,7 +185,8 @@ class Engine:
             requests = [self._requests[c.request_id][0] for c in plan.chunks if c.samples]
             replicas.append(ReplicaBatch(plan, [r.sampling_metadata(*shared) for r in requests]))
             self.computed_tokens += sum(len(chunk.tokens) for chunk in plan.chunks)
-        return ForwardPass(next(self._passes), replicas, self._cache_size, is_ahead)
+        keeps = self.keeps_activations and not self.runs_ahead  # a token must be known to be kept
+        return ForwardPass(next(self._passes), replicas, self._cache_size, is_ahead, keeps)
 
     def _can_run_ahead(self) -> bool:
         running = [sequence for scheduler in self.schedulers for sequence in scheduler.running]

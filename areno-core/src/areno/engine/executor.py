@@ -1,7 +1,7 @@
 """An executor runs, on one rank, the forward passes that the engine has planned."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -12,10 +12,12 @@ from areno.base.errors import ArenoError
 from areno.batch.forest import merge
 from areno.batch.tokens import ids_of
 from areno.engine.batches import DecodeSteps, forest_of
+from areno.engine.keeper import Keeper
 from areno.engine.plan import Chunk, Plan
 from areno.engine.sampler import PendingOutputs, SamplerOutput, SamplingMetadata, TopLogprobs
-from areno.nn.cache import Cache, CacheSize
+from areno.nn.cache import CacheSize, PagedCache
 from areno.nn.decoder import Decoder
+from areno.nn.kept import KeptActivations
 
 
 class CacheTooLarge(ArenoError):
@@ -35,25 +37,30 @@ class ForwardPass:
     cache_size: CacheSize
     # If set, the input tokens are not known yet. Each is an index into the previous pass's output.
     is_ahead: bool = False
+    keeps_activations: bool = False
 
 
 class Executor:
     def __init__(self, model: Decoder, replica: int = 0, eager_decode: bool = False) -> None:
         self._model, self._replica = model, replica
-        self._cache: Cache | None = None
+        self._cache: PagedCache | None = None
         # A step with collectives in it is not captured as a graph.
         eager = eager_decode or model.tp.size > 1
-        self._steps = DecodeSteps(model, eager) if model.can_replay else None
+        self.kept = KeptActivations(model)
+        self._keeper = Keeper(self.kept)
+        self._steps = DecodeSteps(model, eager, self.kept) if model.can_replay else None
         self._started: dict[int, PendingOutputs] = {}
 
     def drop_cache(self) -> None:
         self._started.clear()
+        self._keeper.forget_slots()
         if self._cache:
             self._cache = None
             release_memory(self._model.placement.device)
 
     def close(self) -> None:
         self._steps = None
+        self.kept.resize(0)
         self.drop_cache()
 
     @torch.inference_mode()
@@ -90,11 +97,13 @@ class Executor:
         cache = self._cache_of(batch.cache_size)
         cache.copy("tokens", replica.plan.copies)
         cache.copy("window", replica.plan.window_copies)
+        rows = self._keeper.rows_for(replica.plan, cache.size.page_size, batch.keeps_activations)
         if self._steps and all(chunk.only_decodes for chunk in chunks):
             earlier = self._started[batch.number - 1].tokens if batch.is_ahead else None
-            hidden = self._steps.run(chunks, cache, earlier)
+            hidden = self._steps.run(chunks, cache, rows, earlier)
         else:
-            hidden = model(forest_of(chunks, cache.size.page_size), cache)
+            forest = forest_of(chunks, cache.size.page_size)
+            hidden = model(replace(forest, products=self.kept.writer(torch.tensor(rows))), cache)
             ends = zip(accumulate(len(chunk.tokens) for chunk in chunks), chunks, strict=True)
             wanted = [end - 1 for end, chunk in ends if chunk.samples]
             hidden = hidden.index_select(0, upload(wanted, hidden.device, torch.int64))
@@ -103,12 +112,12 @@ class Executor:
             logits = model.logits(hidden)
             self._started[batch.number] = PendingOutputs(model, logits, replica.metadata, routes)
 
-    def _cache_of(self, size: CacheSize) -> Cache:
+    def _cache_of(self, size: CacheSize) -> PagedCache:
         if self._cache is None or self._cache.size != size:
             self._cache = None
             release_memory(self._model.placement.device)
             try:
-                self._cache = Cache(self._model, size, self._model.placement)
+                self._cache = PagedCache(self._model, size, self._model.placement)
             except torch.OutOfMemoryError as error:
                 if self._model.tp.size > 1:
                     raise
@@ -119,7 +128,7 @@ class Executor:
         return self._cache
 
     def _routes(
-        self, chunks: Sequence[Chunk], metadata: Sequence[SamplingMetadata], cache: Cache
+        self, chunks: Sequence[Chunk], metadata: Sequence[SamplingMetadata], cache: PagedCache
     ) -> Tensor | None:
         """Returns the expert routes [tokens, layers * experts] of each row's latest tokens."""
         size = cache.size.page_size

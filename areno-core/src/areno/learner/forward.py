@@ -1,4 +1,4 @@
-"""This module runs a micro-batch through the model, and computes outputs only at its targets."""
+"""This module runs the model's head, and only at a micro-batch's targets."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from areno import ops
 from areno.base.device import upload
-from areno.batch.forest import merge
 from areno.batch.sequences import Draw
 from areno.batch.tokens import ids_of
 from areno.learner.loss import LossBatch
@@ -20,16 +19,9 @@ from areno.ops.ranking import among_largest
 LOGITS_PER_CHUNK = 1 << 25
 
 
-def forward(
-    model: Decoder, rows: Sequence[Targets], recompute_above: float, entropy: bool = False
-) -> LossBatch:
-    """Runs the rows as one forest, and returns the outputs beside the rows' own numbers."""
-    contexts = [context for row in rows for context in row.contexts]
-    forest, paths = merge([tokens for tokens, _ in contexts])
-    places = torch.cat([path[own] for (_, own), path in zip(contexts, paths, strict=True)])
+def outputs_at(model: Decoder, rows: Sequence[Targets], hidden: Tensor, entropy: bool) -> LossBatch:
+    """Returns the outputs for the targets' `hidden` states, beside the rows' own numbers."""
     device = model.placement.device
-    hidden = model(forest, recompute=len(forest) > recompute_above)
-    hidden = hidden.index_select(0, upload(places, device))
     optional = {
         name: column(rows, name, device)
         for name in ("ref_logprobs", "proximal_logprobs", "returns")
@@ -45,7 +37,7 @@ def forward(
         logprobs = torch.zeros_like(values)
     sampled = column(rows, "logprobs", device, fallback=logprobs)
     advantages, ids = column(rows, "advantages", device), sequence_ids(rows, device)
-    return LossBatch(logprobs, sampled, advantages, ids, optional, len(forest))
+    return LossBatch(logprobs, sampled, advantages, ids, optional)
 
 
 def _logprobs(

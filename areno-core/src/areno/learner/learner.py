@@ -2,7 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -14,14 +15,15 @@ from areno.base.plugins.usercode import user_traceback
 from areno.batch.sequences import Draw, TrainSequence
 from areno.distributed.mesh import Mesh
 from areno.learner.data_pack import data_pack
-from areno.learner.forward import forward
 from areno.learner.limits import MicroBatchLimits, MicroBatchTooLarge, catching_oom
-from areno.learner.loss import Loss, LossBatch, declared
+from areno.learner.loss import Loss, declared
 from areno.learner.metrics import UpdateMetrics
 from areno.learner.optimizer import AdamW
+from areno.learner.passes import Passes
 from areno.learner.targets import Targets
 from areno.learner.zero import own_rows
 from areno.nn.decoder import Decoder
+from areno.nn.kept import KeptActivations
 
 LossFn = Callable[..., Any]
 
@@ -38,6 +40,7 @@ class Learner:
         self.optimizer = optimizer
         self.limits = limits
         self.mesh = optimizer.zero.mesh
+        self.kept = KeptActivations(model)  # the actor's is the one that its rollouts fill
 
     def update(
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None, default: Draw
@@ -48,6 +51,8 @@ class Learner:
         except BaseException:
             self.optimizer.discard_gradients()  # or half of this update would join the next
             raise
+        finally:
+            self.kept.clear()
 
     def retry_on_oom(self, work: Callable[[], T]) -> T:
         """Calls `work`, and retries with smaller micro-batches while one runs out of memory."""
@@ -96,16 +101,19 @@ class Learner:
             rows = [row for row in rows if any(row.sequence.advantages[i] for i in row.indices)]
 
         rows, totals = own_rows(rows, self.mesh.dp, loss.unit_rows), UpdateMetrics()
-        for part in self.limits.micro_batches(rows, mini_bs, loss.unit_rows):
-            with catching_oom(part, len(part) > loss.unit_rows):
-                batch = self._forward(part, totals, loss.needs_entropy)
-                if self._is_actor and any(row.sequence.logprobs for row in part):
-                    totals.note_gaps(batch.logprobs - batch.rollout_logprobs)
-                terms, metrics = self._call_loss(loss.evaluate, batch)
-                if not terms.requires_grad:
-                    output = "logprobs" if self.model.score is None else "values"
-                    raise ArenoError(f"The loss has no gradient. Compute it from `batch.{output}`.")
-                totals.backward(terms.sum() / divisor, metrics)
+        with self._passes(rows, totals) as passes:
+            for part, prefix in passes.micro_batches(rows, mini_bs, loss.unit_rows):
+                with catching_oom(part, len(part) > loss.unit_rows):
+                    batch = passes.forward(part, prefix, loss.needs_entropy)
+                    if self._is_actor and any(row.sequence.logprobs for row in part):
+                        totals.note_gaps(batch.logprobs - batch.rollout_logprobs)
+                    terms, metrics = self._call_loss(loss.evaluate, batch)
+                    if not terms.requires_grad:
+                        output = "logprobs" if self.model.score is None else "values"
+                        raise ArenoError(
+                            f"The loss has no gradient. Compute it from `batch.{output}`."
+                        )
+                    totals.backward(terms.sum() / divisor, metrics)
         return totals
 
     def _plain(
@@ -121,16 +129,23 @@ class Learner:
         ]
         parts = [rows[start : start + mini_bs] for start in range(0, len(rows), mini_bs)]
         totals = UpdateMetrics()
-        for part in self.mesh.dp.share(parts, lambda part: sum(len(row.indices) for row in part)):
-            with catching_oom(part, is_divisible=False):  # a split would change a plain loss
-                value, metrics = self._plain_value(part, loss_fn, totals)
-                totals.backward(value / len(parts), metrics)
+        own = self.mesh.dp.share(parts, lambda part: sum(len(row.indices) for row in part))
+        sampled = [
+            Targets.of(row.sequence, row.sequence.trained_indices(), default, self._is_actor)
+            for part in own
+            for row in part
+        ]
+        with self._passes(sampled, totals) as passes:
+            for part in own:
+                with catching_oom(part, is_divisible=False):  # a split would change a plain loss
+                    value, metrics = self._plain_value(passes, part, loss_fn, totals)
+                    totals.backward(value / len(parts), metrics)
         return totals
 
     def _plain_value(
-        self, rows: Sequence[Targets], loss_fn: LossFn, totals: UpdateMetrics
+        self, passes: Passes, rows: Sequence[Targets], loss_fn: LossFn, totals: UpdateMetrics
     ) -> tuple[Tensor, dict[str, Any]]:
-        logprobs = self._forward(rows, totals).logprobs
+        logprobs = passes.forward(rows).logprobs
         pack = data_pack(rows, logprobs)
         if self._is_actor and any(row.sequence.logprobs for row in rows):
             totals.note_gaps((logprobs - pack["packed_logprobs"]) * pack["packed_response_mask"])
@@ -143,12 +158,13 @@ class Learner:
             )
         return value, metrics
 
-    def _forward(
-        self, rows: Sequence[Targets], totals: UpdateMetrics, entropy: bool = False
-    ) -> LossBatch:
-        batch = forward(self.model, rows, self.limits.recompute_above, entropy)
-        totals.computed_tokens += batch.computed_tokens
-        return batch
+    @contextmanager
+    def _passes(self, rows: Sequence[Targets], totals: UpdateMetrics) -> Iterator[Passes]:
+        passes = Passes(self.model, self.limits)
+        if fresh := passes.reuse(self.kept, rows):
+            totals.note_gaps(fresh.logprobs - fresh.rollout_logprobs)
+        yield passes
+        totals.computed_tokens, totals.reused_tokens = passes.computed_tokens, passes.reused_tokens
 
     def _call_loss(self, loss: LossFn, *arguments: Any) -> Any:
         """Calls `loss`. With several ranks, an error in the loss becomes an `ArenoError`, on which

@@ -8,13 +8,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from areno.batch.forest import merge
-from areno.learner import microbatch
 from areno.learner.targets import Targets
 
 # Past this many tokens the matrix products get no faster, and activations only cost memory.
 CPU_TOKENS, GPU_TOKENS = 640, 16384
-# A micro-batch repeats its prompt, so it should be at least this many prompts long.
-_PROMPTS_PER_BUDGET = 5
 
 
 @dataclass(frozen=True)
@@ -30,18 +27,11 @@ class MicroBatchLimits:
         """Returns these limits with a checkpoint's `max_tokens`, unless the user has set one."""
         return self if self.fill else replace(self, max_tokens=max_tokens)
 
-    def budget(self, longest_prompt: int) -> int:
-        useful = max(self.efficient_tokens, _PROMPTS_PER_BUDGET * longest_prompt)
-        return self.max_tokens if self.fill else min(self.max_tokens, useful)
-
-    def micro_batches(
-        self, rows: Sequence[Targets], max_rows: int | None = None, unit_rows: int = 1
-    ) -> Iterator[list[Targets]]:
-        units = [rows[start : start + unit_rows] for start in range(0, len(rows), unit_rows)]
-        budget = self.budget(max((row.indices[0] for row in rows), default=0))
-        contexts = [[tokens for row in unit for tokens, _ in row.contexts] for unit in units]
-        for indices in microbatch.split(contexts, budget, max_rows and -(-max_rows // unit_rows)):
-            yield [row for index in indices for row in units[index]]
+    def budget(self, prefix: int = 0) -> int:
+        """Returns how many tokens a micro-batch may add to a prefix that stays in memory."""
+        # A prefix that is over the limit by itself is recomputed, and then holds little.
+        room = self.max_tokens - prefix if prefix < self.max_tokens else -(-self.max_tokens // 2)
+        return max(1, room if self.fill else min(room, self.efficient_tokens))
 
 
 class MicroBatchTooLarge(Exception):

@@ -20,7 +20,6 @@ class LossBatch:
     advantages: Tensor
     sequence_ids: Tensor  # counted from 0 in this batch
     optional: Mapping[str, Tensor] = field(default_factory=dict)
-    computed_tokens: int = 0  # the size of the forest that gave these outputs
 
     @property
     def values(self) -> Tensor:

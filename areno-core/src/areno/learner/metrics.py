@@ -15,7 +15,7 @@ from areno.learner.loss import mean_of
 class UpdateMetrics:
     def __init__(self) -> None:
         self.loss = 0.0
-        self.computed_tokens = 0
+        self.computed_tokens = self.reused_tokens = 0
         self._gaps: list[float] = []
         # Each metric's name maps to one (mean, weight) pair for each micro-batch.
         self._metrics: dict[str, list[tuple[float, int]]] = defaultdict(list)
@@ -34,6 +34,7 @@ class UpdateMetrics:
         every = dp.objects(self)
         self.loss = sum(each.loss for each in every)
         self.computed_tokens = sum(each.computed_tokens for each in every)
+        self.reused_tokens = sum(each.reused_tokens for each in every)
         self._gaps = [gap for each in every for gap in each._gaps]
         names = dict.fromkeys(name for each in every for name in each._metrics)
         self._metrics = {
@@ -43,7 +44,8 @@ class UpdateMetrics:
     def summary(self) -> dict[str, float]:
         means = {name: fmean(*zip(*pairs, strict=True)) for name, pairs in self._metrics.items()}
         gap = {"logprob_gap_max": max(self._gaps)} if self._gaps else {}
-        return means | gap | {"loss": self.loss, "computed_tokens": self.computed_tokens}
+        counts = {"computed_tokens": self.computed_tokens, "reused_tokens": self.reused_tokens}
+        return means | gap | {"loss": self.loss} | counts
 
 
 def combine(updates: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -1,40 +1,105 @@
-"""This module splits an update into micro-batches that fit a budget and repeat few tokens."""
+"""This module splits an update into micro-batches that fit a budget and repeat no long prefix."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 from areno.base.errors import ArenoError
 from areno.batch.sequences import TrainSequence
-from areno.batch.tokens import shared_length
+from areno.batch.tokens import image_left, shared_length
+
+# A prefix gets a pass of its own only if that spares this share of a micro-batch's tokens.
+_LEAST_SAVING = 1 / 20
+
+
+@dataclass(frozen=True)
+class Trunk:
+    """A `Trunk` is a prefix that is computed once for several micro-batches."""
+
+    tokens: list[int]  # from the start of the sequence, so with those of any trunk above it
+    longest_unit: int
+    parts: "list[Part]"
+
+
+# A part is a trunk, or a micro-batch as a list of indices into the units.
+Part = Trunk | list[int]
 
 
 def split(
-    units: Sequence[Sequence[list[int]]], max_tokens: int, max_units: int | None = None
-) -> Iterator[list[int]]:
-    """Yields each micro-batch as indices into `units`. A unit's sequences stay together.
-    A unit that is larger than the budget is a micro-batch by itself."""
-    order = sorted(range(len(units)), key=lambda index: min(units[index]))
-    ranked = [sorted(units[index]) for index in order]
-    sizes = [sum(map(len, unit)) - sum(map(shared_length, unit, unit[1:])) for unit in ranked]
-    # Each entry is the length of the prefix that a unit shares with the unit before it.
-    shared = [0, *(shared_length(a[0], b[0]) for a, b in pairwise(ranked)), 0]
-    max_units = max_units or len(order)
+    units: Sequence[Sequence[list[int]]], budget: Callable[[int], int], max_units: int | None = None
+) -> list[Part]:
+    """Arranges `units` into micro-batches and trunks. A unit's sequences stay together.
 
-    start = 0
-    while start < len(order):
-        end, size, cuts = start + 1, sizes[start], []
-        while end < len(order) and end - start < max_units:
-            if 2 * size >= max_tokens:
-                cuts.append(end)
-            size += sizes[end] - shared[end]
-            if size > max_tokens:
-                break
-            end += 1
-        # A cut repeats the prefix shared across it. Of the cuts that leave the micro-batch at
-        # least half full, take the cheapest, and the latest among equals.
-        end = min([end, *reversed(cuts)], key=shared.__getitem__)
-        yield order[start:end]
-        start = end
+    `budget(length)` is how many tokens a micro-batch may add to a trunk of that length. A unit that
+    is larger than that is a micro-batch by itself.
+    """
+    return _Splitter(units, budget, max_units or len(units)).parts(range(len(units)), 0)
+
+
+class _Splitter:
+    """The splitter sorts the units, so that those with a common prefix form a range."""
+
+    def __init__(
+        self, units: Sequence[Sequence[list[int]]], budget: Callable[[int], int], max_units: int
+    ) -> None:
+        self._budget, self._max_units = budget, max_units
+        self._order = sorted(range(len(units)), key=lambda index: min(units[index]))
+        self._units = ranked = [sorted(units[index]) for index in self._order]
+        self._sizes = [sum(map(len, u)) - sum(map(shared_length, u, u[1:])) for u in ranked]
+        # Each entry is the length of the prefix that a unit shares with the unit before it.
+        self._shared = [0, *(shared_length(a[0], b[0]) for a, b in pairwise(ranked))]
+
+    def parts(self, span: range, start: int) -> list[Part]:
+        """Arranges the units of `span`, whose first `start` tokens a trunk has computed."""
+        parts: list[Part] = []
+        open_batch = range(0)
+        for branch in self._branches(span, start):
+            if isinstance(branch, Trunk):
+                parts.append(branch)
+                open_batch = range(0)
+                continue
+            if open_batch and self._fits(joined := range(open_batch.start, branch.stop), start):
+                parts.pop()
+                branch = joined
+            parts.append([self._order[index] for index in branch])
+            open_batch = branch
+        return parts
+
+    def _branches(self, span: range, start: int) -> Iterator[Trunk | range]:
+        """Cuts `span` where its units part, until each branch fits or is worth a trunk."""
+        pending = [span] if span else []
+        while pending:
+            span = pending.pop()
+            if len(span) == 1 or self._fits(span, start):
+                yield span
+            elif trunk := self._trunk(span, start):
+                yield trunk
+            else:
+                least = min(self._shared[index] for index in span[1:])
+                cuts = [index for index in span[1:] if self._shared[index] == least]
+                edges = pairwise([span.start, *cuts, span.stop])
+                pending += reversed([range(*pair) for pair in edges])
+
+    def _trunk(self, span: range, start: int) -> Trunk | None:
+        first, last = self._units[span[0]][0], max(self._units[index][-1] for index in span)
+        # Every sequence keeps a token of its own, and no image is cut in two.
+        shortest = min(len(sequence) for index in span for sequence in self._units[index])
+        end = min(shared_length(first, last), shortest - 1)
+        while end > start and image_left(first[end - 1]):
+            end -= 1
+        budget = self._budget(start)
+        repeats = max((self._size(span) - end) // budget, len(span) // self._max_units - 1, 1)
+        if (end - start) * repeats <= _LEAST_SAVING * budget:
+            return None
+        longest = self._order[max(span, key=self._sizes.__getitem__)]
+        return Trunk(first[:end], longest, self.parts(span, end))
+
+    def _size(self, span: range) -> int:
+        own = sum(self._sizes[span.start : span.stop])
+        return own - sum(self._shared[span.start + 1 : span.stop])
+
+    def _fits(self, span: range, start: int) -> bool:
+        return len(span) <= self._max_units and self._size(span) - start <= self._budget(start)
 
 
 def split_updates(

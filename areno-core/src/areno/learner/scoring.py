@@ -1,13 +1,12 @@
 """This module scores rows with a model, without gradients. The replicas divide the rows."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 
-from areno.learner.forward import forward
 from areno.learner.learner import Learner
 from areno.learner.limits import catching_oom
+from areno.learner.passes import Passes
 from areno.learner.targets import Targets
 from areno.learner.zero import own_rows
 from areno.nn.decoder import Decoder
@@ -21,9 +20,10 @@ def score(model: Decoder, rows: Sequence[Targets], actor: Learner) -> list[list[
 
     def own_share() -> dict[int, list[float]]:
         found: dict[int, list[float]] = {}
-        for part in actor.limits.micro_batches(own_rows([r for r in rows if r.indices], dp)):
+        passes = Passes(model, actor.limits)
+        for part, prefix in passes.micro_batches(own_rows([r for r in rows if r.indices], dp)):
             with catching_oom(part, len(part) > 1):
-                batch = forward(model, part, math.inf)
+                batch = passes.forward(part, prefix)
                 values = (batch.logprobs if model.score is None else batch.values).cpu()
             each = values.split([len(row.indices) for row in part])
             found |= {places[id(row)]: own.tolist() for row, own in zip(part, each, strict=True)}

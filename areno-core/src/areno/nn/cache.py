@@ -1,6 +1,7 @@
 """This module allocates the paged KV cache. Each layer declares what it stores there."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -56,15 +57,23 @@ class CacheSize:
     page_size: int
 
 
-class Cache:
-    """A `Cache` holds each mixer's stores. A store ends in a spare page or state for padding."""
+class Cache(ABC):
+    """A `Cache` holds what the mixers made of tokens that come before the forest's."""
+
+    @abstractmethod
+    def write(self, mixer: Mixer, forest: Forest, *states: Tensor) -> list[Tensor]:
+        """Writes the forest's `states` [tokens, ...], and returns `mixer`'s stores [slots, ...]."""
+
+
+class PagedCache(Cache):
+    """Generation uses this cache. Each store ends in a spare page or state, for padding."""
 
     def __init__(self, model: nn.Module, size: CacheSize, placement: Placement) -> None:
         self.size, self._device = size, placement.device
         places, total = [], 0
         for mixer in mixers(model):
             count = size.slots[mixer.kind] + (1 if mixer.is_recurrent else size.page_size)
-            dtype = mixer.cached_dtype or placement.dtype
+            dtype = mixer.cached_dtype or placement.activation_dtype
             for shape in mixer.cached_shapes:
                 length = count * math.prod(shape) * dtype.itemsize
                 places.append((mixer, slice(total, total + length), dtype, shape))
@@ -79,7 +88,6 @@ class Cache:
             store[size.slots[mixer.kind]].zero_()
 
     def write(self, mixer: Mixer, forest: Forest, *states: Tensor) -> list[Tensor]:
-        """Writes the forest's `states` [tokens, ...], and returns `mixer`'s stores [slots, ...]."""
         slots = forest.window.cache_slots if mixer.window and forest.window else forest.cache_slots
         assert slots is not None
         stores = self.stores[mixer]

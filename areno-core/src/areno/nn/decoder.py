@@ -17,9 +17,10 @@ from areno.batch.tokens import ids_of
 from areno.distributed.group import ALONE, Cut, Group
 from areno.nn.cache import Cache, Mixer, mixers
 from areno.nn.experts import Experts
-from areno.nn.layers import Embedding, Linear, RMSNorm
+from areno.nn.layers import Embedding, Linear, RMSNorm, using_products
 from areno.nn.sharding import split_layers
 from areno.nn.vision import Vision
+from areno.ops import dispatch
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class DecoderConfig:
 def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """Runs `function` with activation checkpointing. RNG state is not kept: no layer uses it."""
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+
+
+def _run_layer(layer: nn.Module, x: Tensor, forest: Forest, *others: Any) -> Tensor:
+    with using_products(forest.products):
+        return layer(x, forest, *others)
 
 
 class Block(nn.Module):
@@ -91,7 +97,8 @@ class Decoder(nn.Module):
 
     def place(self, placement: Placement) -> Self:
         """Sets the device and dtype that a model still on the meta device will compute with."""
-        self.placement = placement
+        widens = dispatch.kernels_for(placement.device.type).widens_bf16
+        self.placement = replace(placement, widens=widens)
         towers = set(self.vision.parameters()) if self.vision else set()
         for parameter in self.parameters():
             if parameter.ndim > 1 and parameter not in towers:
@@ -125,13 +132,13 @@ class Decoder(nn.Module):
         x = self.embed(forest)
         for layer, extras in zip(self.layers, self.layer_inputs(x, forest), strict=False):
             if recompute:
-                x = recomputed(layer, x, forest, cache, *extras)
+                x = recomputed(_run_layer, layer, x, forest, cache, *extras)
             else:
-                x = layer(x, forest, cache, *extras)
+                x = _run_layer(layer, x, forest, cache, *extras)
         return self.norm(x)
 
     def embed(self, forest: Forest, scale: float | None = None) -> Tensor:
-        x = self.embedding(forest.tokens).to(self.placement.dtype)
+        x = self.embedding(forest.tokens).to(self.placement.activation_dtype)
         x = x if scale is None else x * scale
         return self.vision.fill_in(x, forest) if self.vision else x
 

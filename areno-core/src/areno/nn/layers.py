@@ -1,14 +1,29 @@
 """These layers act on each token alone. Their weights are empty until a checkpoint is loaded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
 
 from areno import ops
+from areno.batch.forest import Products
 from areno.distributed.group import ALONE, Cut, Group
 from areno.nn.lora import Adapters
 from areno.nn.sharding import Splittable, shrink
+
+_PRODUCTS: ContextVar[Products | None] = ContextVar("products", default=None)
+
+
+@contextmanager
+def using_products(products: Products | None) -> Iterator[None]:
+    """Makes every `Linear` get its matrix product from `products`, unless that is None."""
+    before = _PRODUCTS.set(products)
+    try:
+        yield
+    finally:
+        _PRODUCTS.reset(before)
 
 
 class Embedding(nn.Module):
@@ -60,7 +75,11 @@ class Linear(nn.Module):
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        y = ops.linear(x, self.weight, bias)
+        if products := _PRODUCTS.get():
+            y = products(self, x, self.weight)
+            y = y if bias is None else y + bias
+        else:
+            y = ops.linear(x, self.weight, bias)
         return y if self.adapters is None else self.adapters.add_to(y, x, self.out_sizes)
 
 

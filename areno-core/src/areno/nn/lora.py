@@ -13,12 +13,9 @@ from areno import ops
 class LowRank(nn.Module):
     def __init__(self, in_size: int, out_sizes: tuple[int, ...], rank: int, scale: float) -> None:
         super().__init__()
-        self.scale, self.part_count = scale, len(out_sizes)
+        self.scale = scale
         self.down = nn.Parameter(torch.zeros(rank, in_size))
         self.up = nn.Parameter(torch.zeros(sum(out_sizes), rank))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(ops.linear(x, self.down) * self.scale, self.up)
 
 
 class Adapters(nn.ModuleDict):
@@ -29,13 +26,12 @@ class Adapters(nn.ModuleDict):
     def add_to(self, y: Tensor, x: Tensor, out_sizes: tuple[int, ...]) -> Tensor:
         if not self.enabled:
             return y
-        parts = list(y.split_with_sizes(out_sizes, dim=1))
+        terms = []
         for index, adapter in self.items():
             assert isinstance(adapter, LowRank)
-            own = slice(int(index), int(index) + adapter.part_count)
-            extra = adapter(x).split_with_sizes(out_sizes[own], dim=1)
-            parts[own] = map(torch.add, parts[own], extra)
-        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+            first = sum(out_sizes[: int(index)])
+            terms.append(ops.LowRankTerm(first, adapter.down, adapter.up, adapter.scale))
+        return ops.add_low_rank(y, x, sorted(terms, key=lambda term: term.first))
 
 
 @contextmanager

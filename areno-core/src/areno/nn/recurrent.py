@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from areno import ops
 from areno.batch.forest import Forest, Visibility
 from areno.distributed.group import Group
-from areno.nn.cache import Cache, Mixer
+from areno.nn.cache import Cache, Mixer, PagedCache
+from areno.nn.prefix import PrefixCache
 from areno.nn.sharding import shrink
 
 # A scan maps (zero-padded inputs [segments, tokens, ...], lengths, states) to (outputs, states).
@@ -80,21 +81,26 @@ def scan_forest(
     padded = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in inputs]
     blank = [inputs[0].new_zeros(shape, dtype=mixer.cached_dtype) for shape in mixer.cached_shapes]
     ends: dict[int | None, Sequence[Tensor]] = {None: blank}
+    stores = cache.stores[mixer] if isinstance(cache, PagedCache) else None
+    if isinstance(cache, PrefixCache):
+        ends[None] = cache.past.get(mixer, blank)
     outputs, last_states = [], []
     for wave in walk.waves:
-        if cache:
-            starts = [_cached_states(store, wave) for store in cache.stores[mixer]]
+        if stores:
+            starts = [_cached_states(store, wave) for store in stores]
         else:
             inherited = (ends[forest.parents[segment]] for segment in wave.segments)
             starts = [torch.stack(each) for each in zip(*inherited, strict=True)]
         output, states = scan([x[wave.tokens] for x in padded], wave.lengths, starts)
         outputs.append(output.flatten(0, 1))
-        if cache:
+        if stores:
             last_states.append(states)
         else:
             ends |= zip(wave.segments, zip(*(s.unbind() for s in states), strict=True), strict=True)
-    if cache:  # write last, as one segment may end in the slot that another starts from
-        for store, *parts in zip(cache.stores[mixer], *last_states, strict=True):
+    if isinstance(cache, PrefixCache):
+        cache.leave(mixer, ends[len(forest.parents) - 1])
+    if stores:  # write last, as one segment may end in the slot that another starts from
+        for store, *parts in zip(stores, *last_states, strict=True):
             store.index_copy_(0, walk.slots, torch.cat(parts).index_select(0, walk.kept))
     return torch.cat(outputs).index_select(0, walk.order)
 
@@ -138,7 +144,7 @@ class DeltaMixer(Mixer):
         """Returns the outputs [tokens, heads, value] for `qkv` [tokens, q + k + v], `log_decay`
         [tokens, heads, key or 1] and `beta` [tokens, heads]."""
         inputs = qkv, log_decay.float(), beta[..., None].float()
-        if cache is None or (slots := forest.state_slots) is None:
+        if not isinstance(cache, PagedCache) or (slots := forest.state_slots) is None:
             return scan_forest(self, self._scan, inputs, forest, cache)
         tails, matrices = cache.stores[self]
         seen = torch.cat([tails.index_select(0, slots), qkv[:, None]], dim=1)

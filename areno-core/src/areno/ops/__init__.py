@@ -1,9 +1,13 @@
 """This module defines each op by a plain PyTorch reference, which a kernels plugin may replace.
 
-Activations and matrices have the model's dtype. Vectors, angles, logits and states are fp32.
+Matrices have the model's dtype. So do activations, unless the kernels widen bf16 matrices: then
+activations are fp32, and a kernel may round them to bf16 for a matrix whose `rounds_inputs` is set.
+Vectors, angles, logits and states are fp32.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +16,13 @@ from torch import Tensor
 from areno.batch.forest import PageTable, Visibility
 from areno.ops.delta import delta_rule as delta_rule
 from areno.ops.delta import delta_step as delta_step
-from areno.ops.dispatch import Fused, Op
+from areno.ops.dispatch import Fused, Lookup, Op
 
 # The reference attention holds scores of [heads, _QUERY_CHUNK, context] at a time.
 _QUERY_CHUNK = 512
 
 
-@Op
+@Lookup
 def embedding(weight: Tensor, tokens: Tensor) -> Tensor:
     """Returns the rows [tokens, hidden] of `weight` [vocab, hidden] at `tokens` [tokens]. A kernel
     may add to `weight.grad` in place."""
@@ -30,6 +34,32 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Projects `x` [tokens, in] by `weight` [out, in] to [tokens, out]. A kernel may add to
     `weight.grad` in place."""
     return F.linear(x, weight, None if bias is None else bias.to(x.dtype))
+
+
+@Fused
+def kept_linear(x: Tensor, weight: Tensor, store: Tensor, rows: Tensor, missing: Tensor) -> Tensor:
+    """Returns `linear(x, weight)`, which `store` [slots, out] already holds at `rows` [tokens],
+    except for the tokens at the indices `missing`. A kernel computes only those."""
+    return linear(x, weight)
+
+
+class LowRankTerm(NamedTuple):
+    first: int  # the first output that the term adds to
+    down: Tensor  # [rank, in]
+    up: Tensor  # [outputs, rank]
+    scale: float
+
+
+@Fused
+def add_low_rank(y: Tensor, x: Tensor, terms: Sequence[LowRankTerm]) -> Tensor:
+    """Returns `y` [tokens, out] plus each term's projection of `x` [tokens, in]. The terms are in
+    order and do not overlap. A kernel may add to `y`, and to the matrices' `grad`, in place."""
+    edges = sorted({0, y.shape[1], *(t.first + n for t in terms for n in (0, len(t.up)))})
+    sizes = [end - start for start, end in pairwise(edges)]
+    parts = dict(zip(edges, y.split_with_sizes(sizes, dim=1), strict=False))
+    for first, down, up, scale in terms:
+        parts[first] = parts[first] + linear(linear(x, down) * scale, up)
+    return torch.cat([*parts.values()], dim=1) if len(parts) > 1 else parts[0]
 
 
 @Op

@@ -31,6 +31,8 @@ class Kernels:
     summary: str  # for `areno check`: what runs, or why nothing does
     graphs: Callable[[], Graphs] | None = None
     widens_bf16: bool = False  # True if its matrix products take bf16 weights with fp32 activations
+    multiplies_bf16: bool = False  # True if the processor's bf16 dot products speed them up
+    is_batch_invariant: bool = False  # True if a row's result has the same bits in any batch
 
 
 @cache
@@ -60,6 +62,14 @@ class Op(Generic[P, R]):
 
 class Fused(Op[P, R]):
     """A `Fused` op has a reference made of other ops, so a device needs no kernel for it."""
+
+
+class Lookup(Op[P, R]):
+    """A `Lookup` op takes a matrix first, which may be narrower than the activations."""
+
+    def kernel_for(self, first: Tensor) -> Callable[..., R] | None:
+        kernels = kernels_for(first.device.type)
+        return kernels.ops.get(self.name) if kernels.widens_bf16 else super().kernel_for(first)
 
 
 def graphs_for(device: torch.device, dtype: torch.dtype) -> Graphs | None:

@@ -1,15 +1,20 @@
 """`--dry-run` shows what a run would train on and what it would need, and loads no weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
-from statistics import median
+from statistics import fmean, median
 
+import psutil
+
+from areno.base.device import Placement
 from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
 from areno.run.config import RolloutConfig, RunConfig
+from areno.run.data import Example
 from areno.run.preflight import Inputs
 from areno.run.rollout.sampling import MADE_UP_ANSWER
+from areno.trainer.memory_plan import MemoryPlan
 
 _SHOWN_ROWS = 3
 _SHOWN_CHARACTERS = 1200  # of each stretch of trained or untrained text
@@ -56,12 +61,29 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
         tokens = config.batch_size * (median(lengths) + config.n_samples * config.max_new_tokens)
         cache = _gb(tokens * memory.cache_bytes_per_token)
         yield f"Cache: up to {cache} a step. With less memory, samples take turns."
+    if not verdict and fitting:
+        unless = ", if every response runs to --max-new-tokens" * samples
+        yield f"Peak: about {_gb(_peak_bytes(config, memory, fitting))}{each_rank}{unless}."
     yield f"Disk: {_gb(memory.checkpoint_bytes)} a checkpoint."
     if terms := inputs.trial.terms:
         each = ", ".join(f"{name} {value:g}" for name, value in terms.items())
         yield f"Reward for the answer {MADE_UP_ANSWER!r}: {inputs.trial.total:g} ({each})."
     elif inputs.trial.failure:
         yield f"The answer {MADE_UP_ANSWER!r} would be left out. {inputs.trial.failure.detail}"
+
+
+def _peak_bytes(config: RunConfig, memory: MemoryPlan, examples: Sequence[Example]) -> int:
+    """Predicts the most memory that a rank will hold on its device."""
+    sdk_config = config.sdk_config()
+    sizes = [sum(len(sequence.tokens) for sequence in each.sequences) for each in examples]
+    rows, longest = -(-config.batch_size // sdk_config.replicas), max(sizes)
+    tokens, sampled = round(rows * fmean(sizes)), 0
+    if isinstance(config, RolloutConfig):
+        tokens = sampled = tokens + rows * config.n_samples * config.max_new_tokens
+        longest += config.max_new_tokens
+    # This process has loaded the libraries, the tokenizer and the rows, as the run's would.
+    process = 0 if Placement.of(sdk_config.runtime).on_gpu else psutil.Process().memory_info().rss
+    return process + memory.training_bytes + memory.working_bytes(sampled, tokens, longest)
 
 
 def _marked(sequence: TrainSequence, chat: Chat) -> str:

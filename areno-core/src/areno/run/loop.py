@@ -89,9 +89,11 @@ class Run:
         placement = self._driver.local.model.placement
         display.say(f"Training {self._config.ckpt} with {self._config.algo}, {placement}")
         kernels = kernels_for(placement.device.type)
-        if not (kernels.ops and placement.dtype in kernels.dtypes):
+        if not (kernels.ops and placement.activation_dtype in kernels.dtypes):
             remedy = "its kernels take another --dtype" if kernels.ops else "see `areno check`"
             display.say(f"Running on plain PyTorch, which is slower: {remedy}.")
+        elif kernels.multiplies_bf16 and self._config.dtype == "auto":
+            display.say("This processor has bf16 instructions: --dtype bfloat16 would be faster.")
 
         display.doing("preparing")
         start = time.perf_counter()

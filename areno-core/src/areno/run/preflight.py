@@ -81,12 +81,11 @@ def open_inputs(
     }
     taken = sum(check_role(role, sources[role.name], source, sdk_config) for role in roles)
     available = bytes_for_a_rank(sdk_config)
-    memory = plan_worker(
-        source,
-        sdk_config,
-        1 << 60 if given.trainer or config.dry_run else max(0, available - taken),
-    )
-    memory.check_training_fits()
+    # A given trainer is loaded already, and a dry run goes on to say that a model does not fit.
+    memory = plan_worker(source, sdk_config, 1 << 60)
+    if not given.trainer and not (config.dry_run and memory.training_bytes + taken > available):
+        memory = plan_worker(source, sdk_config, max(0, available - taken))
+        memory.check_training_fits()
     memory = replace(
         memory, training_bytes=memory.training_bytes + taken, available_bytes=available
     )

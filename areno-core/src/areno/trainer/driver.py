@@ -116,7 +116,7 @@ class Driver:
         self.memory = plan_worker(source, config, self._available)
         workers = WorkerGroup(Worker) if alone else DistributedWorkerGroup(config, Worker)
         try:
-            workers.on_all(Worker.load, source, config, self.memory.limits)
+            workers.on_all(Worker.load, source, config, self.memory)
         except BaseException:
             workers.close()
             raise
@@ -243,7 +243,7 @@ class Driver:
             self.engine.drop_cache()
             for scheduler in self.engine.schedulers:
                 scheduler.pool.capacity = self.memory.cache_pages
-            self.workers.on_all(Worker.add_role, role, source, self.memory.limits)
+            self.workers.on_all(Worker.add_role, role, source, self.memory)
 
     @property
     def _default_draw(self) -> Draw:

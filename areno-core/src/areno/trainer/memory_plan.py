@@ -12,14 +12,17 @@ from areno.base.device import Placement, free_bytes
 from areno.base.errors import ArenoError
 from areno.base.memory import available_bytes
 from areno.distributed.launcher import ranks_on_this_machine
+from areno.learner.activations import saved_bytes_per_token
 from areno.learner.forward import LOGITS_PER_CHUNK
 from areno.learner.limits import CPU_TOKENS, GPU_TOKENS, MicroBatchLimits
 from areno.nn.cache import Kind, bytes_in_a_slot, mixers
 from areno.nn.decoder import Decoder
-from areno.nn.layers import Linear
+from areno.nn.kept import kept_bytes_per_token
+from areno.ops import dispatch
 
 _FLOAT = 4
-# Below this, repeating prompts across micro-batches costs more than recomputing activations.
+_LOGITS_BYTES = 2 * _FLOAT * LOGITS_PER_CHUNK
+# Below this many tokens a micro-batch, reading the weights costs more than recomputing activations.
 _SMALLEST_BUDGET = 256
 _STATES_PER_SEQUENCE = 3
 # Long prompts are prefilled in chunks, so that running requests keep moving.
@@ -32,6 +35,7 @@ _GPU_WORKSPACE = 4 << 30
 @dataclass(frozen=True)
 class MemoryPlan:
     cache_pages: int
+    cache_tokens: int
     pass_tokens: int
     limits: MicroBatchLimits
     training_bytes: int
@@ -43,6 +47,17 @@ class MemoryPlan:
     window: int
     window_pages: int
     state_slots: int
+    kept_tokens: int  # how many of a rollout's tokens keep their activations for the update
+    saved_bytes_per_token: tuple[int, int]  # in a micro-batch, without and with recomputation
+    kept_bytes_per_token: int
+
+    def working_bytes(self, sampled_tokens: int, trained_tokens: int, longest_row: int) -> int:
+        """Predicts a step's peak memory beyond the models', from its counts of forest tokens."""
+        held = min(trained_tokens, max(self.limits.budget(), longest_row))
+        activations = held * self.saved_bytes_per_token[held > self.limits.recompute_above]
+        cache = min(sampled_tokens, self.cache_tokens) * self.cache_bytes_per_token
+        kept = min(sampled_tokens, self.kept_tokens) * self.kept_bytes_per_token
+        return kept + cache + activations + _LOGITS_BYTES // 2
 
     def check_training_fits(self) -> None:
         if self.training_bytes > self.available_bytes:
@@ -89,10 +104,18 @@ def _shares(spare: int, on_gpu: bool) -> tuple[int, int]:
     return spare // 2, spare // 2
 
 
+def _can_keep(model: Decoder, config: ArenoConfig) -> bool:
+    """Returns whether a rank trains on what it samples, with the same bits in both."""
+    kernels = dispatch.kernels_for(model.placement.device.type)
+    is_exact = kernels.is_batch_invariant and config.tp_size == 1
+    saves_memory = config.runtime.activation_checkpointing
+    return is_exact and config.trains and not config.rollout_devices and not saves_memory
+
+
 def plan_memory(model: Decoder, config: ArenoConfig, available_bytes: int) -> MemoryPlan:
     """Divides `available_bytes`, measured before loading. `model` may be on the meta device."""
     weights = sum(parameter.nbytes for parameter in model.parameters())
-    dtype, on_gpu = model.placement.dtype, model.placement.on_gpu
+    dtype, on_gpu = model.placement.activation_dtype, model.placement.on_gpu
     if weights > available_bytes:
         raise ArenoError(
             f"This model's weights take {weights / 1e9:.1f} GB, and {available_bytes / 1e9:.1f} GB "
@@ -121,23 +144,24 @@ def plan_memory(model: Decoder, config: ArenoConfig, available_bytes: int) -> Me
         -(pass_tokens + _LARGEST_IMAGE) // page
     )
 
-    # A token keeps each projection's input and output, and as much again between projections.
-    linears = [module for module in model.layers.modules() if isinstance(module, Linear)]
-    widths = sum(sum(linear.weight.shape) for linear in linears)
-    widths += sum(
-        layer.router.top_k * 3 * sum(layer.down_proj.shape[1:]) for layer in model.experts
-    )
-    # A chunk of a recurrent layer keeps its state and its decays for the backward pass.
-    per_token = 2 * dtype.itemsize * widths + per_state // 2
-    fitting = max(0, activations - 2 * _FLOAT * LOGITS_PER_CHUNK) // per_token
-    recompute_above = {None: fitting, True: 0, False: math.inf}[runtime.activation_checkpointing]
-    max_tokens = runtime.micro_batch_tokens or max(fitting, _SMALLEST_BUDGET)
+    plain, recomputed = (saved_bytes_per_token(model, recompute) for recompute in (False, True))
+    room = max(0, activations - _LOGITS_BYTES)
+    checkpointing = runtime.activation_checkpointing
+    recompute_above = {None: room // plain, True: 0, False: math.inf}[checkpointing]
+    # Recomputing is the lesser cost only where micro-batches would otherwise be tiny.
+    recomputes = room // plain < _SMALLEST_BUDGET if checkpointing is None else checkpointing
+    fitting = room // (recomputed if recomputes else plain)
+    max_tokens = runtime.micro_batch_tokens or max(fitting, _SMALLEST_BUDGET // 4)
     fill, efficient = runtime.micro_batch_tokens is not None, GPU_TOKENS if on_gpu else CPU_TOKENS
     limits = MicroBatchLimits(max_tokens, recompute_above, fill, efficient)
+    # What a micro-batch leaves of the activations' share is for keeping the rollout's.
+    per_kept = kept_bytes_per_token(model)
+    spare = max(0, room - 2 * limits.budget() * plain) if _can_keep(model, config) else 0
     trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
     saved = sum(p.nbytes + p.numel() * _state_bytes(p, config) for p in trained)
     return MemoryPlan(
         -(-cache_tokens // page),
+        cache_tokens,
         pass_tokens,
         limits,
         training,
@@ -148,4 +172,7 @@ def plan_memory(model: Decoder, config: ArenoConfig, available_bytes: int) -> Me
         window,
         window_pages,
         _STATES_PER_SEQUENCE * (max_running_seqs or 0) * bool(per_state),
+        min(cache_tokens, spare // per_kept),
+        (plain, recomputed),
+        per_kept,
     )

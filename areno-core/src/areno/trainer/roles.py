@@ -15,6 +15,7 @@ from areno.distributed.group import Group
 from areno.distributed.mesh import Mesh
 from areno.nn.decoder import Decoder
 from areno.nn.lora import adapters_off
+from areno.nn.storage import matrices_of
 from areno.trainer.memory_plan import MemoryPlan, plan_memory, resident_bytes
 
 # The original AReno's roles declare no head, because these names imply one.
@@ -58,13 +59,24 @@ def build_role(
     if head != "lm":
         model.swap_head_for_score()
     lora = config.lora if role.trainable and config.lora and config.lora.rank else None
+    is_frozen = bool(lora) or not role.trainable
     if load:
-        load_weights(model, source, is_frozen=bool(lora) or not role.trainable)
+        load_weights(model, source, is_frozen)
+    elif is_frozen:
+        _plan_narrow_storage(model, source)
     if lora:
         attach_lora(model, source, lora, config.seed)
         if model.score is not None:
             model.score.requires_grad_(True)
     return model if role.trainable else model.requires_grad_(False)
+
+
+def _plan_narrow_storage(skeleton: Decoder, source: Source) -> None:
+    """Gives a frozen skeleton's matrices the size that they will have, judging by the config."""
+    stored = source.config.get("dtype") or source.config.get("torch_dtype")
+    if skeleton.placement.widens and stored == "bfloat16":
+        for matrix in matrices_of(skeleton):
+            matrix.data = matrix.data.bfloat16()
 
 
 def choose_trained(model: Decoder, source: Source, config: ArenoConfig) -> Lora | None:
@@ -106,5 +118,7 @@ def check_role(role: ModelRole, source: Source, actor: Source, config: ArenoConf
 def plan_worker(source: Source, config: ArenoConfig, available: int) -> MemoryPlan:
     """Checks the model, its adapter and the layout, and plans a rank's memory without weights."""
     model = build_skeleton(source, Mesh.planned(config).tp, Placement.of(config.runtime))
+    if config.lora or not config.trains:
+        _plan_narrow_storage(model, source)
     choose_trained(model, source, config)
     return plan_memory(model, config, available)

@@ -26,6 +26,7 @@ from areno.learner.scoring import score
 from areno.learner.targets import Targets
 from areno.learner.zero import Zero1
 from areno.nn.decoder import Decoder
+from areno.trainer.memory_plan import MemoryPlan
 from areno.trainer.roles import LoadedRole, build_role, choose_trained, role_optimizer, shares_base
 
 STATE_FOLDER = "resume"
@@ -40,18 +41,21 @@ class Worker:
         self.roles: dict[str, LoadedRole] = {}
         self.learners: dict[str, Learner] = {}
 
-    def load(self, source: Source, config: ArenoConfig, limits: MicroBatchLimits) -> None:
+    def load(self, source: Source, config: ArenoConfig, plan: MemoryPlan) -> None:
         self._source, self._config = source, config
         is_frozen = bool(config.lora) or not config.trains
         self.model = load_model(source, self.mesh.tp, Placement.of(config.runtime), is_frozen)
         self._lora = choose_trained(self.model, source, config)
         self.executor = Executor(self.model, self.mesh.dp.rank, config.runtime.eager_decode)
         self.roles["actor"] = LoadedRole(self.model)
-        self.learners["actor"] = self._learner(self.model, config.optimizer, limits)
+        self.learners["actor"] = self._learner(self.model, config.optimizer, plan.limits)
+        self.learners["actor"].kept = self.executor.kept
+        self.executor.kept.resize(plan.kept_tokens)
 
-    def add_role(self, role: ModelRole, source: Source, limits: MicroBatchLimits) -> None:
+    def add_role(self, role: ModelRole, source: Source, plan: MemoryPlan) -> None:
         self.executor.drop_cache()
-        self.learners["actor"].limits = limits
+        self.executor.kept.resize(plan.kept_tokens)
+        self.learners["actor"].limits = plan.limits
         if not self.mesh.trains:
             return
         if shares_base(role, source, self._source, self._config):
@@ -61,7 +65,7 @@ class Worker:
         self.roles[role.name] = LoadedRole(model)
         if role.trainable:
             optimizer = role_optimizer(role, self._config.optimizer)
-            self.learners[role.name] = self._learner(model, optimizer, limits)
+            self.learners[role.name] = self._learner(model, optimizer, plan.limits)
 
     def drop_role(self, name: str) -> None:
         self.roles.pop(name, None)
@@ -137,6 +141,7 @@ class Worker:
         """Loads what `save` and `save_state` wrote, and returns each role's count of updates."""
         from areno.learner.training_state import load_state
 
+        self.executor.kept.clear()
         with self.mesh.process_group.sync_errors():
             if self._lora:
                 self._lora.load(folder, self._source.name)

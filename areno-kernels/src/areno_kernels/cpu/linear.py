@@ -1,61 +1,74 @@
 """This module multiplies activations by weight matrices with the C++ GEMM kernels."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from areno_kernels.cpu import native
 from areno_kernels.cpu.buffers import empty
 from areno_kernels.cpu.native import call
 from areno_kernels.cpu.recompute import recipe_of
 from areno_kernels.gradients import gradient_buffer
 
 
-def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
+def _in_pairs(weight: Tensor) -> bool:
+    """Returns whether products with `weight` round their other operand, and multiply in bf16."""
+    assert native.library is not None
+    rows, columns = weight.shape[-2:]
+    has_pairs = not rows % 2 and not columns % 2
+    return native.library.multiplies_bf16 and has_pairs and vars(weight).get("rounds_inputs", False)
+
+
+def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None, in_pairs: bool = False) -> Tensor:
     """Returns `a @ b`, accumulated into `add_to` if that is given.
 
-    Each matrix must be contiguous, or the transpose of a contiguous matrix.
+    Each operand must have one stride of 1, and the rows of `add_to` must be contiguous.
     """
     (rows, depth), (b_rows, cols) = a.shape, b.shape
-    assert b_rows == depth and b.dtype in (a.dtype, torch.bfloat16)
+    assert b_rows == depth and a.dtype == torch.float32 and b.dtype in (a.dtype, torch.bfloat16)
     out = empty(rows, cols) if add_to is None else add_to
-    adds = add_to is not None
-    call("gemm", rows, cols, depth, a, *a.stride(), b, *b.stride(), b.itemsize, out, adds)
+    operands = a, *a.stride(), b, *b.stride(), b.itemsize
+    call("gemm", rows, cols, depth, *operands, out, out.stride(0), add_to is not None, in_pairs)
     return out
+
+
+def _project(x: Tensor, weight: Tensor) -> Tensor:
+    return matmul(x, weight.T, in_pairs=_in_pairs(weight))
+
+
+def _read_kept(store: Tensor, rows: Tensor, missing: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    y = torch.index_select(store, 0, rows, out=empty(len(x), len(weight)))
+    return y.index_copy_(0, missing, _project(x[missing], weight)) if len(missing) else y
 
 
 class _CpuLinearFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, project: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
         ctx.weight = weight
         ctx.rebuild, inputs = recipe_of(x)
         ctx.save_for_backward(*(inputs if weight.requires_grad else ()))
-        return matmul(x, weight.T)
+        return project(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        grad, dweight = grad.contiguous(), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        grad, dweight, in_pairs = grad.contiguous(), None, _in_pairs(ctx.weight)
         if ctx.needs_input_grad[1]:
             buffer, dweight = gradient_buffer(ctx.weight)
-            matmul(grad.T, ctx.rebuild(*ctx.saved_tensors), add_to=buffer)
-        return matmul(grad, ctx.weight) if ctx.needs_input_grad[0] else None, dweight
+            matmul(grad.T, ctx.rebuild(*ctx.saved_tensors), buffer, in_pairs)
+        dx = matmul(grad, ctx.weight, in_pairs=in_pairs) if ctx.needs_input_grad[0] else None
+        return dx, dweight, None
 
 
-def _grouped(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+def _grouped(x: Tensor, matrices: Tensor, ends: Tensor, in_pairs: bool) -> Tensor:
     groups, depth, cols = matrices.shape
-    out, sizes = empty(len(x), cols), (len(x), cols, depth)
-    call(
-        "grouped_gemm",
-        groups,
-        ends,
-        *sizes,
-        x,
-        matrices,
-        *matrices.stride()[1:],
-        matrices.itemsize,
-        out,
-    )
+    out, right = empty(len(x), cols), (matrices, *matrices.stride()[1:], matrices.itemsize)
+    call("grouped_gemm", groups, ends, len(x), cols, depth, x, *right, out, in_pairs)
     return out
 
 
@@ -64,17 +77,18 @@ class _CpuGroupedLinearFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         ctx.weight, ctx.ends = weight, ends
         ctx.save_for_backward(x)
-        return _grouped(x, weight.mT, ends)
+        return _grouped(x, weight.mT, ends, _in_pairs(weight))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         grad, dweight, (x,) = grad.contiguous(), None, ctx.saved_tensors
+        in_pairs = _in_pairs(ctx.weight)
         if ctx.needs_input_grad[1]:
             buffer, dweight = gradient_buffer(ctx.weight)
             for group, (first, end) in enumerate(pairwise([0, *ctx.ends.tolist()])):
                 if first < end:
-                    matmul(grad[first:end].T, x[first:end], add_to=buffer[group])
-        return _grouped(grad, ctx.weight, ctx.ends), dweight, None
+                    matmul(grad[first:end].T, x[first:end], buffer[group], in_pairs)
+        return _grouped(grad, ctx.weight, ctx.ends, in_pairs), dweight, None
 
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -83,5 +97,11 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     x, weight = x.contiguous(), weight.contiguous()
-    y = _CpuLinearFunction.apply(x, weight) if torch.is_grad_enabled() else matmul(x, weight.T)
+    is_tracked = torch.is_grad_enabled()
+    y = _CpuLinearFunction.apply(x, weight, _project) if is_tracked else _project(x, weight)
     return y if bias is None else y + bias
+
+
+def kept_linear(x: Tensor, weight: Tensor, store: Tensor, rows: Tensor, missing: Tensor) -> Tensor:
+    project = partial(_read_kept, store, rows, missing)
+    return _CpuLinearFunction.apply(x.contiguous(), weight.contiguous(), project)

@@ -37,6 +37,9 @@ class Library:
         self._library = ctypes.CDLL(str(path))
         self._library.run.argtypes = ctypes.c_char_p, ctypes.c_int64
         self._entries: dict[str, tuple[int, struct.Struct]] = {}
+        answer = ctypes.c_int64()
+        self.run(self.pack("can_multiply_pairs", [ctypes.addressof(answer)]))
+        self.multiplies_bf16 = bool(answer.value)
 
     def pack(self, name: str, arguments: Sequence[Tensor | float]) -> bytes:
         """Packs a call of the kernel `name` into a program for `run`.
@@ -61,8 +64,10 @@ def _load() -> tuple[Library | None, str]:
     problem = f"The C++ kernels were not built: install g++ or clang, then {again}."
     for target, path in built_targets().items():
         try:
-            return Library(path), f"C++ kernels for {target}."
-        except (OSError, AttributeError) as error:
+            loaded = Library(path)
+            pairs = ", with bf16 dot products" * loaded.multiplies_bf16
+            return loaded, f"C++ kernels for {target}{pairs}."
+        except (OSError, AttributeError, ValueError) as error:
             problem = f"The C++ kernels did not load ({error}): {again}."
     return None, problem
 

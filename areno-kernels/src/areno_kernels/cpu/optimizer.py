@@ -1,5 +1,6 @@
 """This module runs the fused AdamW step on a CPU."""
 
+import torch
 from torch import Tensor
 
 from areno_kernels.cpu.native import call
@@ -21,6 +22,6 @@ def adamw(
 ) -> None:
     tensors = param, grad, exp_avg, exp_avg_sq
     assert all(tensor.is_contiguous() and tensor.shape == param.shape for tensor in tensors)
-    call("adamw", param.numel(), *tensors, step, lr, *betas, eps, weight_decay, grad_scale)
-    if rounded is not None:
-        rounded.copy_(param)
+    assert rounded is None or (rounded.is_contiguous() and rounded.dtype == torch.bfloat16)
+    settings = step, lr, *betas, eps, weight_decay, grad_scale
+    call("adamw", param.numel(), *tensors, 0 if rounded is None else rounded, *settings)

@@ -13,6 +13,7 @@ from areno_kernels.cpu import (
     buffers,
     delta,
     linear,
+    low_rank,
     native,
     optimizer,
     replay,
@@ -23,6 +24,8 @@ from areno_kernels.cpu import (
 _OPS: dict[str, Callable[..., Any]] = {
     "embedding": gradients.embedding,
     "linear": linear.linear,
+    "kept_linear": linear.kept_linear,
+    "add_low_rank": low_rank.add_low_rank,
     "grouped_linear": linear.grouped_linear,
     "rms_norm": rowwise.rms_norm,
     "rope": rowwise.rope,
@@ -46,4 +49,6 @@ KERNELS = Kernels(
     native.summary,
     replay.Recordings,
     widens_bf16=bool(native.library),
+    multiplies_bf16=bool(native.library and native.library.multiplies_bf16),
+    is_batch_invariant=bool(native.library),
 )

@@ -111,27 +111,29 @@ def _backward_queries(
     store_rows(dq, rows, is_real, total * (scale * LN_2), DIM, WIDTH)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=[*_SIZES, "past"])
 def _backward_keys(
-    q, k, v, lse, d_out, means, dk, dv, blocks, depths, ahead, kv_heads, group, window, scale,
+    q, k, v, lse, d_out, means, dk, dv, blocks, depths, past, ahead, kv_heads, group, window, scale,
     DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Computes `dk` and `dv` for one block of keys.
 
-    The block visits every query that may see it, so no two blocks write to the same place.
+    The block visits every query that may see it, so no two blocks write to the same place. The
+    first `past` keys are a prefix that has no queries here, and count as tokens before 0.
     """
     block = blocks + 4 * tl.program_id(0)
     start, count, reach = tl.load(block), tl.load(block + 1), tl.load(block + 2)
     begin = start + tl.load(block + 3)
     own = begin + tl.arange(0, KEYS)
-    is_key, places = own < start + count, own * kv_heads + tl.program_id(1)
+    is_key, places = own < start + count, (past + own) * kv_heads + tl.program_id(1)
     keys = load_rows(k, places, is_key, DIM, WIDTH)
     values = load_rows(v, places, is_key, DIM, WIDTH)
-    key_depths = tl.load(depths + own, is_key, 0)[:, None]
+    key_depths = tl.where(own < 0, past + own, tl.load(depths + own, is_key & (own >= 0), 0))
+    key_depths = key_depths[:, None]
     d_keys, d_values = tl.zeros((KEYS, WIDTH), tl.float32), tl.zeros((KEYS, WIDTH), tl.float32)
     if ahead is not None:
         begin = start
-    for done in range(begin * group, reach * group, QUERIES):
+    for done in range(tl.maximum(begin, 0) * group, reach * group, QUERIES):
         packed = done + tl.arange(0, QUERIES)
         is_real, tokens = packed < reach * group, packed // group
         rows = (tokens * kv_heads + tl.program_id(1)) * group + packed % group
@@ -171,14 +173,14 @@ class _TritonAttentionFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
-        assert len(k) == len(q), "the cache has no gradient"
         tables, tile, d_out = ctx.tables, _tile(_BACKWARD, q), d_out.contiguous()
+        assert len(k) == tables.past + len(q), "the paged cache has no gradient"
         dq, dk, dv, means = map(torch.empty_like, (q, k, v, lse))
         blocks = tables.query_blocks(q.shape[1] // k.shape[1], tile["QUERIES"])
         tensors = q, k, v, out, lse, d_out, means, dq, blocks, tables.slots
         launch(_backward_queries, (len(blocks), k.shape[1]), *tensors, *ctx.settings, **tile)
         blocks = tables.key_blocks(tile["KEYS"])
-        tensors = q, k, v, lse, d_out, means, dk, dv, blocks, tables.depths
+        tensors = q, k, v, lse, d_out, means, dk, dv, blocks, tables.depths, tables.past
         launch(_backward_keys, (len(blocks), k.shape[1]), *tensors, *ctx.settings, **tile)
         return dq, dk, dv, None, None
 

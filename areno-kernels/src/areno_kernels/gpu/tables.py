@@ -30,6 +30,8 @@ class Tables:
         ends = numpy.concatenate([[0], self._runs[:, 1].cumsum()])
         self.key_offsets: Ints = ends[visibility.run_offsets.numpy()]
         self.lengths, self.keys = numpy.diff(self.token_offsets), numpy.diff(self.key_offsets)
+        # In training, every segment may continue one prefix of this many tokens.
+        self.past = int(self.keys[0] - self.lengths[0])
         self._kept: dict[object, Tensor] = {}
 
     @classmethod
@@ -65,13 +67,15 @@ class Tables:
         """Returns a table [blocks, 4] that describes each block of `size` keys.
 
         The columns are the segment's first token, token count and reach (see `_reach`), and the
-        block's offset in the segment.
+        block's offset in the segment. A prefix is one more segment, which ends at token 0.
         """
+        counts = numpy.append(self.lengths, self.past)
 
         def columns() -> tuple[Ints, ...]:
-            return self.token_offsets[:-1], self.lengths, self._reach()
+            firsts = numpy.append(self.token_offsets[:-1], -self.past)
+            return firsts, counts, numpy.append(self._reach(), self.token_offsets[-1])
 
-        return self._blocks(("keys", size), self.lengths, size, columns)
+        return self._blocks(("keys", size), counts, size, columns)
 
     def _blocks(
         self, key: object, counts: Ints, size: int, columns: Callable[[], tuple[Ints, ...]]

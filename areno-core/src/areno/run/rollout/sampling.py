@@ -26,6 +26,7 @@ class RolloutBatch:
 
     examples: Sequence[Example]
     sources: RewardSources
+    held_out: bool
     # This maps a finished group's index to a function that waits for its scored samples.
     scoring: dict[int, Callable[[], list[Sample]]] = field(default_factory=dict)
 
@@ -52,7 +53,8 @@ class Sampler(ABC):
         params: SamplingParams,
         held_out: bool = False,
     ) -> RolloutBatch:
-        self._begin(batch := RolloutBatch(examples, self._sources[held_out]), n_samples, params)
+        batch = RolloutBatch(examples, self._sources[held_out], held_out)
+        self._begin(batch, n_samples, params)
         return batch
 
     def advance(self) -> None:
@@ -61,11 +63,14 @@ class Sampler(ABC):
         self._collect()
 
     def finish(self, batch: RolloutBatch) -> list[Sample]:
+        engine = self._driver.engine
+        engine.keeps_activations = not batch.held_out
         try:
             self._collect()
             while len(batch.scoring) < len(batch.examples):
                 self.advance()
         finally:
+            engine.keeps_activations = True
             self.drop(batch)
         groups = [batch.scoring[group]() for group in range(len(batch.examples))]
         self.reward_manager.note(groups)

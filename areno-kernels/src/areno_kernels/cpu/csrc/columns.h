@@ -67,12 +67,12 @@ constexpr i64 kFewestRows = 8;
 
 // Computes y[R, kLanes] = x[R, depth] @ the panel's rows.T. Each step prefetches from `ahead` as
 // many bytes as it reads.
-template <int R, class T>
+template <int R, bool kPairs, class T>
 void rows_across(i64 depth, In x, const Panel<T>& panel, Out y, const char* ahead) {
   Vec sums[R] = {};
   const auto add = [&](i64 k, Vec values) __attribute__((always_inline)) {
 #pragma GCC unroll 8
-    for (int r = 0; r < R; ++r) sums[r] = madd(splat(x[r][k]), values, sums[r]);
+    for (int r = 0; r < R; ++r) sums[r] = madd_as<kPairs>(splat(x[r][k]), values, sums[r]);
   };
   i64 k = 0;
   for (; k + panel.kStep <= depth; k += panel.kStep) {
@@ -87,10 +87,14 @@ void rows_across(i64 depth, In x, const Panel<T>& panel, Out y, const char* ahea
   for (int r = 0; r < R; ++r) store(y[r], sums[r]);
 }
 
-template <class T>
+template <bool kPairs, class T, int... heights>
+constexpr auto every_height(std::integer_sequence<int, heights...>) {
+  return std::array{rows_across<heights + 1, kPairs, T>...};
+}
+
+template <bool kPairs = false, class T>
 INLINE void across(i64 rows, i64 depth, In x, const Panel<T>& panel, Out y, const void* ahead) {
-  static constexpr decltype(&rows_across<1, T>) by_rows[kFewestRows] = {
-      rows_across<1, T>, rows_across<2, T>, rows_across<3, T>, rows_across<4, T>,
-      rows_across<5, T>, rows_across<6, T>, rows_across<7, T>, rows_across<8, T>};
+  static constexpr auto by_rows =
+      every_height<kPairs, T>(std::make_integer_sequence<int, kFewestRows>{});
   by_rows[rows - 1](depth, x, panel, y, static_cast<const char*>(ahead));
 }

@@ -11,10 +11,11 @@ constexpr i64 kPanelDepth = 192;  // with few rows, a panel stays in L1 instead
 constexpr i64 kTaskWidth = kLanes == 16 ? 256 : 96;  // a task's packed block stays in L2
 constexpr i64 kFewRows = 128;     // up to this many rows, loading weights takes much of the time
 
-thread_local Scratch own_scratch, shared_scratch;
+thread_local Scratch own_scratch, shared_scratch, rounded_a, rounded_b;
 
-// Lays b[depth, cols] out as panels [cols / kTileCols, depth, kTileCols].
-template <bool Fetch = true, class T>
+// Lays b[depth, cols] out as panels [cols / kTileCols, depth, kTileCols]. With kPairs, a
+// row of a bf16 `b` stands for two: itself, and the one half a stride later.
+template <bool kPairs, bool Fetch = true, class T>
 void pack_panels(i64 depth, i64 cols, Strided<T> b, float* panels) {
   if (b.col_stride != 1) {
     for (i64 col = 0; col < cols; col += kLanes) {
@@ -35,7 +36,13 @@ void pack_panels(i64 depth, i64 cols, Strided<T> b, float* panels) {
     each_vector(cols, [&](i64 col, i64 n) {
       __builtin_prefetch(row + 8 * b.row_stride + col);
       const i64 within = col % kTileCols;
-      store(panels + (col - within) * depth + k * kTileCols + within, load(row + col, n));
+      float* to = panels + (col - within) * depth + k * kTileCols + within;
+      if constexpr (kPairs && std::is_same_v<T, Bf16>) {
+        __builtin_prefetch(row + 8 * b.row_stride + b.row_stride / 2 + col);
+        store(to, paired(row + col, row + b.row_stride / 2 + col, n));
+      } else {
+        store(to, load(row + col, n));
+      }
     });
   }
 }
@@ -62,7 +69,7 @@ INLINE void fetch_for_writing(Out tile) {
 
 // Computes c (+)= a @ b for a row-major `a`. Each task packs a slice of b, and multiplies all of
 // `a` by that slice.
-template <class T>
+template <bool kPairs, class T>
 void by_columns(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, Out c, bool add) {
   const std::vector<i64> edges = slice_edges(cols, kTileCols, threads);
   const i64 slices = edges.size() - 1, block = depth_block(depth);
@@ -75,15 +82,15 @@ void by_columns(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b
     const i64 share = block == depth ? ceil_div(kTileRows, ceil_div(width, kTileCols)) : 1;
     for (i64 k = 0; k < depth; k += block) {
       const i64 run = std::min(block, depth - k);
-      pack_panels(run, width, b.from(k, col), panels);
+      pack_panels<kPairs>(run, width, b.from(k, col), panels);
       for (i64 row = first; row < end; row += kTileRows)
         for (i64 j = 0; j < width; j += kTileCols) {
           fetch_for_writing(c.from(row, col + j));
           // Each tile of a strip prefetches its share of the next strip.
           const Prefetch ahead{a.from(row + kTileRows + j / kTileCols * share, k).data, 4 * share};
-          multiply<true>(std::min(kTileRows, end - row), std::min(kTileCols, width - j), run,
-                         a.from(row, k), {panels + j * run, kTileCols}, c.from(row, col + j),
-                         add || k > 0, ahead);
+          multiply<true, kPairs>(std::min(kTileRows, end - row), std::min(kTileCols, width - j), run,
+                                 a.from(row, k), {panels + j * run, kTileCols}, c.from(row, col + j),
+                                 add || k > 0, ahead);
         }
     }
   });
@@ -104,7 +111,7 @@ void pack_strips(i64 rows, i64 depth, View a, float* strips) {
 
 // Computes c (+)= a @ b for a column-major `a`, as in a weight's gradient. The threads pack b
 // together. Then each task packs a slice of `a`, and multiplies that slice by all of b.
-template <class T>
+template <bool kPairs, class T>
 void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, Out c, bool add) {
   const std::vector<i64> edges = slice_edges(rows, kTileRows, threads);
   const i64 slices = edges.size() - 1, block = depth_block(depth);
@@ -113,7 +120,8 @@ void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, O
     const i64 run = std::min(block, depth - k);
     parallel_for<Schedule::kDynamic>(threads, ceil_div(cols, kTaskWidth), [=](i64 task) {
       const i64 col = task * kTaskWidth;
-      pack_panels(run, std::min(kTaskWidth, cols - col), b.from(k, col), panels + col * run);
+      const i64 width = std::min(kTaskWidth, cols - col);
+      pack_panels<kPairs>(run, width, b.from(k, col), panels + col * run);
     });
     parallel_for<Schedule::kDynamic>(threads, slices, [=, &edges](i64 task) {
       const i64 first = edges[task], height = edges[task + 1] - first;
@@ -125,9 +133,9 @@ void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, O
         for (i64 row = 0; row < height; row += kTileRows, ahead.skip(run)) {
           const Out out = c.from(first + row, col);
           for (i64 r = 0; r < kTileRows; ++r) __builtin_prefetch(out[r] + 2 * kTileCols - 1, 1, 2);
-          multiply<true>(std::min(kTileRows, height - row), std::min(kTileCols, cols - col), run,
-                         {strips + row * run, 1, kTileRows}, {panels + col * run, kTileCols}, out,
-                         add || k > 0, ahead);
+          multiply<true, kPairs>(std::min(kTileRows, height - row), std::min(kTileCols, cols - col), run,
+                                 {strips + row * run, 1, kTileRows}, {panels + col * run, kTileCols}, out,
+                                 add || k > 0, ahead);
         }
       }
     });
@@ -135,7 +143,7 @@ void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, O
 }
 
 // Computes y = x @ w.T for a few rows of x. While one panel of w is used, the next is prefetched.
-template <class T>
+template <bool kPairs, class T>
 void streamed(i64 threads, i64 rows, i64 cols, i64 depth, View x, const T* w, Out y) {
   const i64 block = depth_block(depth, kPanelDepth);
   const i64 step = ceil_div(sizeof(T) * kTileCols, ceil_div(rows, kTileRows));
@@ -146,10 +154,10 @@ void streamed(i64 threads, i64 rows, i64 cols, i64 depth, View x, const T* w, Ou
     for (i64 row = 0; row < rows; row += kTileRows) fetch_for_writing(y.from(row, col));
     for (i64 k = 0; k < depth; k += block) {
       const i64 run = std::min(block, depth - k);
-      pack_panels<false>(run, width, Strided<T>{w + col * depth + k, 1, depth}, panel);
+      pack_panels<kPairs, false>(run, width, Strided<T>{w + col * depth + k, 1, depth}, panel);
       for (i64 row = 0; row < rows; row += kTileRows, ahead.skip(run))
-        multiply<true>(std::min(kTileRows, rows - row), width, run, x.from(row, k),
-                       {panel, kTileCols}, y.from(row, col), k > 0, ahead);
+        multiply<true, kPairs>(std::min(kTileRows, rows - row), width, run, x.from(row, k),
+                               {panel, kTileCols}, y.from(row, col), k > 0, ahead);
     }
   });
 }
@@ -157,38 +165,86 @@ void streamed(i64 threads, i64 rows, i64 cols, i64 depth, View x, const T* w, Ou
 // Computes y = x @ w.T for at most kFewestRows rows. Reading w is then all the work, so w is never
 // packed. The threads take panels in turn, so that their last prefetches reach into the next matrix
 // in memory.
-template <class T>
+template <bool kPairs, class T>
 void transposed(i64 threads, i64 rows, i64 cols, i64 depth, const float* x, const T* w, Out y) {
   parallel_for<Schedule::kInTurn>(threads, ceil_div(cols, kLanes), [=](i64 task) {
     const i64 col = task * kLanes;
     alignas(64) float sums[kFewestRows * kLanes];
     const Panel<T> panel(w + col * depth, depth, cols - col);
     const T* next = w + (col + threads * kLanes) * depth;
-    across(rows, depth, {x, depth}, panel, {sums, kLanes}, next);
+    across<kPairs>(rows, depth, {x, depth}, panel, {sums, kLanes}, next);
     for (i64 row = 0; row < rows; ++row) store(y[row] + col, load(sums + row * kLanes), cols - col);
   });
 }
 
-template <class T>
+template <bool kPairs, class T>
 void product(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, Out c, bool add) {
   const bool is_projection = !add && a.row_stride == depth && b.row_stride == 1 && b.col_stride == depth;
-  if (a.col_stride != 1) by_rows(threads, rows, cols, depth, a, b, c, add);
-  else if (!is_projection || rows > kFewRows) by_columns(threads, rows, cols, depth, a, b, c, add);
-  else if (rows > kFewestRows) streamed(threads, rows, cols, depth, a, b.data, c);
-  else transposed(threads, rows, cols, depth, a.data, b.data, c);
+  if (a.col_stride != 1) by_rows<kPairs>(threads, rows, cols, depth, a, b, c, add);
+  else if (!is_projection || rows > kFewRows)
+    by_columns<kPairs>(threads, rows, cols, depth, a, b, c, add);
+  else if (rows > kFewestRows) streamed<kPairs>(threads, rows, cols, depth, a, b.data, c);
+  else transposed<kPairs>(threads, rows, cols, depth, a.data, b.data, c);
+}
+
+// Rounds the rows of x[rows, depth] to bf16, and returns them as pairs [rows, depth / 2].
+View paired_along_rows(i64 threads, i64 rows, i64 depth, View x, Scratch& scratch) {
+  float* pairs = scratch.floats(rows * depth / 2);
+  parallel_for(rows > kFewestRows ? threads : 1, rows, [=](i64 row) {
+    Bf16* to = reinterpret_cast<Bf16*>(pairs) + row * depth;
+    each_vector(depth, [&](i64 k, i64 n) { store(to + k, load(x.from(row, k).data, n), n); });
+  });
+  return {pairs, depth / 2, 1};
+}
+
+// Rounds x[depth, cols] to bf16, and pairs its rows as [depth / 2, cols]. An odd last row gets 0s.
+const float* paired_across_rows(i64 threads, i64 depth, i64 cols, In x, Scratch& scratch) {
+  float* pairs = scratch.floats(ceil_div(depth, 2) * cols);
+  parallel_for(threads, ceil_div(depth, 2), [=](i64 k) {
+    each_vector(cols, [&](i64 col, i64 n) {
+      const Vec second = 2 * k + 1 < depth ? load(x[2 * k + 1] + col, n) : Vec{};
+      store(pairs + k * cols + col, paired(load(x[2 * k] + col, n), second), n);
+    });
+  });
+  return pairs;
+}
+
+// Computes a weight's gradient, c (+)= a @ b for a column-major `a`, with both rounded to bf16.
+void paired_product(i64 threads, i64 rows, i64 cols, i64 depth, View a, View b, Out c, bool add) {
+  const float* left = paired_across_rows(threads, depth, rows, {a.data, a.col_stride}, rounded_a);
+  const float* right = paired_across_rows(threads, depth, cols, {b.data, b.row_stride}, rounded_b);
+  by_rows<true>(threads, rows, cols, ceil_div(depth, 2), {left, 1, rows}, View{right, cols, 1}, c,
+                add);
+}
+
+// Computes c (+)= a @ b for a row-major `a`, which is rounded to bf16, and an even depth.
+void paired_product(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<Bf16> b, Out c,
+                    bool add) {
+  const View left = paired_along_rows(threads, rows, depth, a, rounded_a);
+  if (b.row_stride == 1) {  // a weight's rows are made of pairs as they are
+    const View right{reinterpret_cast<const float*>(b.data), 1, b.col_stride / 2};
+    product<true>(threads, rows, cols, depth / 2, left, right, c, add);
+  } else {
+    const Strided<Bf16> right{b.data, 2 * b.row_stride, 1};
+    by_columns<true>(threads, rows, cols, depth / 2, left, right, c, add);
+  }
 }
 
 }  // namespace
 
 // Computes c[rows, cols] (+)= a[rows, depth] @ b[depth, cols]. Each operand has one stride of 1.
-// `b_bytes` is the size of an element of b, which is a float or a bf16.
+// `b_bytes` is the size of an element of b, which is a float or a bf16. With `in_pairs`, the product
+// is in bf16, and must be of a kind that `paired_product` takes.
 static void gemm(i64 threads, i64 rows, i64 cols, i64 depth, const float* a, i64 a_row, i64 a_col,
-                 const char* b, i64 b_row, i64 b_col, i64 b_bytes, float* c, i64 add) {
-  if (!depth && !add) std::fill_n(c, rows * cols, 0.f);
+                 const char* b, i64 b_row, i64 b_col, i64 b_bytes, float* c, i64 c_row, i64 add,
+                 i64 in_pairs) {
+  for (i64 row = 0; !depth && !add && row < rows; ++row) std::fill_n(c + row * c_row, cols, 0.f);
   if (!rows || !cols || !depth) return;
   const auto with = [&](auto* values) {
+    const View left{a, a_row, a_col};
     const Strided<std::decay_t<decltype(*values)>> right{values, b_row, b_col};
-    product(threads, rows, cols, depth, {a, a_row, a_col}, right, {c, cols}, add);
+    if (in_pairs) paired_product(threads, rows, cols, depth, left, right, {c, c_row}, add);
+    else product<false>(threads, rows, cols, depth, left, right, {c, c_row}, add);
   };
   if (b_bytes == sizeof(Bf16)) with(reinterpret_cast<const Bf16*>(b));
   else with(reinterpret_cast<const float*>(b));
@@ -198,11 +254,15 @@ KERNEL(gemm);
 // Computes c[rows, cols] = a[rows, depth] @ b[depth, cols], with the b of each row's group. Rows
 // after the last group give 0.
 static void grouped_gemm(i64 threads, i64 groups, const i64* ends, i64 rows, i64 cols, i64 depth,
-                         const float* a, const char* b, i64 b_row, i64 b_col, i64 b_bytes,
-                         float* c) {
+                         const float* a, const char* b, i64 b_row, i64 b_col, i64 b_bytes, float* c,
+                         i64 in_pairs) {
   for (i64 group = 0, first = 0; group < groups; first = ends[group++])
     gemm(threads, ends[group] - first, cols, depth, a + first * depth, depth, 1,
-         b + group * depth * cols * b_bytes, b_row, b_col, b_bytes, c + first * cols, false);
+         b + group * depth * cols * b_bytes, b_row, b_col, b_bytes, c + first * cols, cols, false,
+         in_pairs);
   std::fill(c + ends[groups - 1] * cols, c + rows * cols, 0.f);
 }
 KERNEL(grouped_gemm);
+
+static void can_multiply_pairs(i64, i64* answer) { *answer = has_pair_instruction(); }
+KERNEL(can_multiply_pairs);

@@ -6,7 +6,7 @@
 
 #include <array>
 
-#include "simd.h"
+#include "pairs.h"
 
 constexpr i64 kTileRows = kLanes == 16 ? 8 : 6;  // AVX-512 has twice the registers
 constexpr i64 kTileCols = 2 * kLanes;
@@ -43,7 +43,8 @@ struct Prefetch {
 };
 
 // c[R, V vectors] (+)= a[R, depth] @ b[depth, V vectors]; the last vector has `tail` lanes.
-template <int R, int V, bool Partial, bool Fetch>
+// With kPairs, each element of `a` and `b` is a pair of bf16 values.
+template <int R, int V, bool Partial, bool Fetch, bool kPairs>
 void tile(i64 depth, View a, In b, Out c, bool add, i64 tail, Prefetch ahead) {
   const i64 lanes = Partial ? tail : kLanes;
   Vec sums[R][V];
@@ -61,7 +62,7 @@ void tile(i64 depth, View a, In b, Out c, bool add, i64 tail, Prefetch ahead) {
     for (int r = 0; r < R; ++r) {
       const Vec left = splat(a.data[r * a.row_stride]);
 #pragma GCC unroll 2
-      for (int v = 0; v < V; ++v) sums[r][v] = madd(left, right[v], sums[r][v]);
+      for (int v = 0; v < V; ++v) sums[r][v] = madd_as<kPairs>(left, right[v], sums[r][v]);
     }
   }
 #pragma GCC unroll 8
@@ -70,34 +71,34 @@ void tile(i64 depth, View a, In b, Out c, bool add, i64 tail, Prefetch ahead) {
     for (int v = 0; v < V; ++v) store(c[r] + v * kLanes, sums[r][v], lanes);
 }
 
-template <int V, bool Partial, bool Fetch, int... heights>
+template <int V, bool Partial, bool Fetch, bool kPairs, int... heights>
 constexpr auto tiles(std::integer_sequence<int, heights...>) {
-  return std::array{tile<heights + 1, V, Partial, Fetch>...};
+  return std::array{tile<heights + 1, V, Partial, Fetch, kPairs>...};
 }
 
-template <int V, bool Partial, bool Fetch>
+template <int V, bool Partial, bool Fetch, bool kPairs>
 INLINE void column_of_tiles(i64 rows, i64 depth, View a, In b, Out c, bool add, i64 tail,
                             Prefetch ahead) {
   static constexpr auto by_height =
-      tiles<V, Partial, Fetch>(std::make_integer_sequence<int, kTileRows>{});
+      tiles<V, Partial, Fetch, kPairs>(std::make_integer_sequence<int, kTileRows>{});
   for (i64 row = 0; row < rows; row += kTileRows)
     by_height[std::min(kTileRows, rows - row) - 1](depth, a.from(row, 0), b, c.from(row, 0), add,
                                                    tail, ahead);
 }
 
 // c[rows, cols] (+)= a[rows, depth] @ b[depth, cols], on one thread, for operands in the cache.
-template <bool Fetch = false>
+template <bool Fetch = false, bool kPairs = false>
 void multiply(i64 rows, i64 cols, i64 depth, View a, In b, Out c, bool add, Prefetch ahead = {}) {
   for (i64 col = 0; col < cols;) {
     const i64 left = cols - col;
     const In right = b.from(0, col);
     const Out out = c.from(0, col);
     if (left >= kTileCols)
-      column_of_tiles<2, false, Fetch>(rows, depth, a, right, out, add, left, ahead);
+      column_of_tiles<2, false, Fetch, kPairs>(rows, depth, a, right, out, add, left, ahead);
     else if (left >= kLanes)
-      column_of_tiles<1, false, Fetch>(rows, depth, a, right, out, add, left, ahead);
+      column_of_tiles<1, false, Fetch, kPairs>(rows, depth, a, right, out, add, left, ahead);
     else
-      column_of_tiles<1, true, Fetch>(rows, depth, a, right, out, add, left, ahead);
+      column_of_tiles<1, true, Fetch, kPairs>(rows, depth, a, right, out, add, left, ahead);
     col += left >= kTileCols ? kTileCols : kLanes;
   }
 }

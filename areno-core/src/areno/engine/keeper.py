@@ -1,0 +1,27 @@
+"""The keeper follows the cache's slots, to tell where each new token's activations are kept."""
+
+from areno.engine.plan import Plan
+from areno.nn.kept import NOWHERE, KeptActivations, prefix_key
+
+
+class Keeper:
+    def __init__(self, kept: KeptActivations) -> None:
+        self.kept = kept
+        self._keys: dict[int, int] = {}  # for each slot, the key of the prefix that ends in it
+
+    def forget_slots(self) -> None:
+        self._keys.clear()
+
+    def rows_for(self, plan: Plan, page_size: int, keeps: bool) -> list[int]:
+        """Returns a row for each token of `plan`. Unless it `keeps` them, every row is NOWHERE."""
+        if not self.kept.capacity:
+            return [NOWHERE] * sum(len(chunk.tokens) for chunk in plan.chunks)
+        keys, rows = self._keys, []
+        keys |= {target: keys[source] for source, target in plan.copies}
+        for chunk in plan.chunks:
+            page, offset = divmod(chunk.position - 1, page_size)
+            key = keys[chunk.context.pages[page] * page_size + offset] if chunk.position else 0
+            for slot, token in zip(chunk.context.slots, chunk.tokens, strict=True):
+                key = keys[slot] = prefix_key(key, token)
+                rows.append(self.kept.claim(key) if keeps else NOWHERE)
+        return rows

@@ -1,0 +1,44 @@
+"""This module estimates the memory that autograd keeps for each token of a micro-batch."""
+
+from typing import cast
+
+import torch
+from torch import nn
+
+from areno.nn.attention import Attention
+from areno.nn.cache import bytes_in_a_slot
+from areno.nn.decoder import Block, Decoder
+from areno.nn.experts import Experts
+from areno.nn.layers import GatedMLP, Linear
+from areno.nn.lora import LowRank
+
+
+def saved_bytes_per_token(model: Decoder, recompute: bool) -> int:
+    """With `recompute`, each layer keeps its input, and one layer at a time keeps the rest."""
+    dtype = model.placement.activation_dtype
+    layers = [_saved_bytes(layer, dtype, model.placement.widens) for layer in model.layers]
+    hidden = model.config.hidden_size * dtype.itemsize
+    # The backward pass of a layer needs about as much again for gradients.
+    working = max(layers) + 3 * hidden
+    return working + (len(layers) * hidden + max(layers) if recompute else sum(layers))
+
+
+def _saved_bytes(layer: nn.Module, dtype: torch.dtype, rebuilds_inputs: bool) -> int:
+    modules = [*layer.modules()]
+    outputs, inputs = (
+        sum(m.weight.shape[side] for m in modules if isinstance(m, Linear)) for side in (0, 1)
+    )
+    ranks = sum(len(module.down) for module in modules if isinstance(module, LowRank))
+    if type(layer) is Block and (type(layer.mixer), type(layer.mlp)) == (Attention, GatedMLP):
+        mixer = cast(Attention, layer.mixer)
+        # The CPU kernels rebuild every projection's input but the one that attention made.
+        inputs = mixer.out.weight.shape[1] if rebuilds_inputs else inputs
+        normed = 0 if isinstance(mixer.q_norm, nn.Identity) else sum(mixer.qkv.out_sizes[:2])
+        gates = 2 * (mixer.qkv.out_sizes[0] - mixer.out.weight.shape[1])
+        return dtype.itemsize * (outputs + inputs + normed + gates + ranks)
+    # Any other layer is taken to keep as much again between its projections.
+    experts = (module for module in modules if isinstance(module, Experts))
+    routed = sum(3 * each.router.top_k * sum(each.down_proj.shape[1:]) for each in experts)
+    # A chunk of a recurrent layer keeps its state and its decays.
+    states = bytes_in_a_slot(layer, "states", dtype) // 2
+    return 2 * dtype.itemsize * (outputs + inputs + routed + ranks) + states

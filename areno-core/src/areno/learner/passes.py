@@ -1,0 +1,156 @@
+"""This module runs the forward passes of an update or a score, and computes each token once.
+
+A prefix that several micro-batches share has a pass of its own, and its backward pass follows
+theirs. A token that the rollout has computed takes its products from the kept activations.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from areno.base.device import upload
+from areno.batch.forest import merge
+from areno.learner import microbatch
+from areno.learner.forward import outputs_at
+from areno.learner.limits import MicroBatchLimits, catching_oom
+from areno.learner.loss import LossBatch
+from areno.learner.targets import Targets
+from areno.nn.decoder import Decoder
+from areno.nn.kept import NOWHERE, KeptActivations
+from areno.nn.prefix import PrefixCache
+
+# One row in this many is computed afresh, to check the kept activations and the sampler.
+_CHECKED_EVERY = 64
+
+
+class SharedPrefix:
+    """A `SharedPrefix` holds a prefix's outputs as leaves, in which later passes' gradients sum."""
+
+    def __init__(self, hidden: Tensor, cache: PrefixCache) -> None:
+        self._outputs: list[tuple[Tensor, Tensor]] = []
+        self.hidden = self._leaf(hidden)
+        self.states = {mixer: [*map(self._leaf, own)] for mixer, own in cache.results.items()}
+
+    def backward(self) -> None:
+        """Passes the summed gradients back through the prefix."""
+        summed = [(output, leaf.grad) for output, leaf in self._outputs if leaf.grad is not None]
+        self._outputs, self.states = [], {}
+        if summed:
+            outputs, grads = zip(*summed, strict=True)
+            torch.autograd.backward(outputs, [*map(Tensor.type_as, grads, outputs)])
+
+    def _leaf(self, output: Tensor) -> Tensor:
+        if not output.requires_grad:
+            return output
+        leaf = output.detach().requires_grad_()
+        leaf.grad_dtype = torch.promote_types(leaf.dtype, torch.float32)
+        self._outputs.append((output, leaf))
+        return leaf
+
+
+@dataclass
+class Passes:
+    model: Decoder
+    limits: MicroBatchLimits
+    computed_tokens: int = 0
+    reused_tokens: int = 0  # those of `computed_tokens` whose products the rollout had made
+    _kept: KeptActivations | None = None
+
+    def reuse(self, kept: KeptActivations, rows: Sequence[Targets]) -> LossBatch | None:
+        """Lets later passes read `kept`, if a fresh pass over a sample of `rows` has the same bits.
+
+        Returns the outputs of that pass, or None if too little is kept to repay it.
+        """
+        found = [
+            {place for tokens, _ in row.contexts for place in kept.rows_of(tokens)} - {NOWHERE}
+            for row in (rows if kept.capacity else ())
+        ]
+        candidates = [
+            row for row, own in zip(rows, found, strict=False) if own and row.sequence.logprobs
+        ]
+        sample = candidates[::_CHECKED_EVERY]
+        cost = sum(len(tokens) for row in sample for tokens, _ in row.contexts)
+        if not sample or len(set().union(*found)) < 2 * cost:
+            return None
+        sequences = [tokens for row in sample for tokens, _ in row.contexts]
+        forest, paths = merge(sequences)
+        products = kept.checker(_kept_rows(kept, sequences, paths))
+        with torch.no_grad():
+            hidden = self.model(replace(forest, products=products))
+            self._kept = kept if kept.capacity else None
+            return self._outputs(sample, hidden, paths, entropy=False)
+
+    def micro_batches(
+        self, rows: Sequence[Targets], max_rows: int | None = None, unit_rows: int = 1
+    ) -> Iterator[tuple[list[Targets], SharedPrefix | None]]:
+        """Yields each micro-batch with the prefix that it continues. The caller must finish a
+        micro-batch's backward pass before it takes the next."""
+        units = [rows[start : start + unit_rows] for start in range(0, len(rows), unit_rows)]
+        contexts = [[tokens for row in unit for tokens, _ in row.contexts] for unit in units]
+
+        def walk(
+            parts: Sequence[microbatch.Part], above: SharedPrefix | None
+        ) -> Iterator[tuple[list[Targets], SharedPrefix | None]]:
+            for part in parts:
+                if not isinstance(part, microbatch.Trunk):
+                    yield [row for index in part for row in units[index]], above
+                    continue
+                # The prefix's activations stay in memory beside those of each micro-batch.
+                held = len(merge(contexts[part.longest_unit])[0])
+                with catching_oom(units[part.longest_unit], is_divisible=False):
+                    cache = PrefixCache(above.states if above else {}, is_continued=True)
+                    prefix = SharedPrefix(self._hidden([part.tokens], above, cache, held)[0], cache)
+                yield from walk(part.parts, prefix)
+                with catching_oom(units[part.longest_unit], is_divisible=False):
+                    prefix.backward()
+
+        max_units = max_rows and -(-max_rows // unit_rows)
+        return walk(microbatch.split(contexts, self.limits.budget, max_units), None)
+
+    def forward(
+        self, rows: Sequence[Targets], prefix: SharedPrefix | None = None, entropy: bool = False
+    ) -> LossBatch:
+        """Runs the rows as one forest, and returns the outputs beside the rows' own numbers."""
+        sequences = [tokens for row in rows for tokens, _ in row.contexts]
+        hidden, paths = self._hidden(sequences, prefix, prefix and PrefixCache(prefix.states))
+        return self._outputs(rows, hidden, paths, entropy)
+
+    def _hidden(
+        self,
+        sequences: Sequence[list[int]],
+        prefix: SharedPrefix | None,
+        cache: PrefixCache | None,
+        held_tokens: int = 0,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Returns the hidden states of the merged `sequences`, and each one's indices into them."""
+        whole, paths = merge(sequences)
+        start = len(prefix.hidden) if prefix else 0
+        forest = whole.after(start)
+        self.computed_tokens += len(forest)
+        if self._kept:
+            kept_rows = _kept_rows(self._kept, sequences, paths)[start:]
+            forest = replace(forest, products=self._kept.reader(kept_rows))
+            self.reused_tokens += int((kept_rows != NOWHERE).sum())
+        is_large = max(held_tokens, len(whole)) > self.limits.recompute_above
+        hidden = self.model(forest, cache, recompute=is_large and torch.is_grad_enabled())
+        return torch.cat([prefix.hidden, hidden]) if prefix else hidden, paths
+
+    def _outputs(
+        self, rows: Sequence[Targets], hidden: Tensor, paths: Sequence[Tensor], entropy: bool
+    ) -> LossBatch:
+        wanted = (own for row in rows for _, own in row.contexts)
+        places = torch.cat([path[own] for own, path in zip(wanted, paths, strict=True)])
+        at_targets = hidden.index_select(0, upload(places, hidden.device))
+        return outputs_at(self.model, rows, at_targets, entropy)
+
+
+def _kept_rows(
+    kept: KeptActivations, sequences: Sequence[list[int]], paths: Sequence[Tensor]
+) -> Tensor:
+    """Returns the row of `kept` for each token of the forest in which `sequences` have `paths`."""
+    rows = torch.empty(1 + max(int(path[-1]) for path in paths), dtype=torch.int64)
+    for tokens, path in zip(sequences, paths, strict=True):
+        rows[path] = torch.tensor(kept.rows_of(tokens))
+    return rows

@@ -1,0 +1,113 @@
+"""This module keeps a rollout's matrix products, so that the update need not compute them again.
+
+With batch-invariant kernels, a token's products depend only on the weights and on its prefix. The
+norms, attention and all else between the products are cheap, and training runs them as usual.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from areno import ops
+from areno.base.device import HOST, large_block
+from areno.batch.forest import Products
+from areno.batch.tokens import without_route
+from areno.nn.decoder import Decoder
+from areno.nn.layers import Linear
+
+# A token that is not kept has this row, which anything may overwrite.
+NOWHERE = 0
+_KEY_BYTES = 128
+
+
+def prefix_key(key_before: int, token: int) -> int:
+    """Returns the key of a prefix, from its last token and the key of the rest, or 0 for none."""
+    return hash((key_before, without_route(token)))
+
+
+def _projections(model: Decoder) -> list[Linear]:
+    return [module for module in model.layers.modules() if isinstance(module, Linear)]
+
+
+def kept_bytes_per_token(model: Decoder) -> int:
+    return _KEY_BYTES + torch.float32.itemsize * sum(len(p.weight) for p in _projections(model))
+
+
+def _matrix(rows: int, columns: int) -> Tensor:
+    block = large_block(rows * columns * torch.float32.itemsize, HOST)
+    return block.view(torch.float32).view(rows, columns)
+
+
+class KeptActivations:
+    """This store has a row for each of the first `capacity` tokens of one weight version."""
+
+    def __init__(self, model: Decoder, capacity: int = 0) -> None:
+        self._model = model
+        self.resize(capacity)
+
+    def resize(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._rows: dict[int, int] = {}
+        self.layout = object()  # a recorded step that writes to the stores is valid for one layout
+        # This holds each projection's outputs [rows, out]. A row takes memory once it is written.
+        self._stores: dict[nn.Module, Tensor] = {
+            projection: _matrix(capacity + 1, len(projection.weight))
+            for projection in (_projections(self._model) if capacity else ())
+        }
+
+    def clear(self) -> None:
+        """Forgets every token, as the weights have changed. The memory serves the next rollout."""
+        self._rows.clear()
+
+    def claim(self, key: int) -> int:
+        """Returns the row to write a prefix's last token to, unless it is kept or none is free."""
+        if key in self._rows or len(self._rows) == self.capacity:
+            return NOWHERE
+        return self._rows.setdefault(key, len(self._rows) + 1)
+
+    def rows_of(self, tokens: Sequence[int]) -> list[int]:
+        _, *keys = accumulate(tokens, prefix_key, initial=0)
+        return [self._rows.get(key, NOWHERE) for key in keys]
+
+    def writer(self, rows: Tensor) -> Products | None:
+        """Returns products that are computed and then kept in `rows` [tokens]."""
+        if not self.capacity:
+            return None
+        stores = self._stores
+
+        def product(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
+            y = ops.linear(x, weight)
+            if layer in stores and len(x) == len(rows):
+                ops.write_cache(stores[layer], rows, y)
+            return y
+
+        return product
+
+    def checker(self, rows: Tensor) -> Products:
+        """Returns products that are computed, and that end the keeping if any kept bit differs.
+
+        They differ where a model has a layer that is not batch-invariant.
+        """
+        stores, is_kept = self._stores, rows != NOWHERE
+
+        def product(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
+            y = ops.linear(x, weight)
+            is_compared = layer in stores and len(x) == len(rows)
+            if is_compared and not torch.equal(y[is_kept], stores[layer][rows[is_kept]]):
+                self.resize(0)
+            return y
+
+        return product
+
+    def reader(self, rows: Tensor) -> Products:
+        """Returns products that are read from `rows` [tokens], and computed only where not kept."""
+        stores, missing = self._stores, (rows == NOWHERE).nonzero()[:, 0]
+
+        def product(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
+            if layer in stores and len(x) == len(rows) > len(missing):
+                return ops.kept_linear(x, weight, stores[layer], rows, missing)
+            return ops.linear(x, weight)
+
+        return product

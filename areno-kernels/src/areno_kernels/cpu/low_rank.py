@@ -1,0 +1,53 @@
+"""This module adds LoRA's terms straight into a projection's outputs, with no wide temporary."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from areno.internal import LowRankTerm
+from areno_kernels.cpu.linear import matmul
+from areno_kernels.cpu.recompute import recipe_of
+from areno_kernels.gradients import gradient_buffer
+
+
+def _add(y: Tensor, x: Tensor, terms: Sequence[LowRankTerm]) -> list[Tensor]:
+    """Adds the terms to `y`, and returns each one's scaled inner activations [tokens, rank]."""
+    inners = [matmul(x, term.down.T).mul_(term.scale) for term in terms]
+    for term, inner in zip(terms, inners, strict=True):
+        matmul(inner, term.up.T, add_to=y.narrow(1, term.first, len(term.up)))
+    return inners
+
+
+class _CpuLowRankFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, terms: Sequence[LowRankTerm], *_: Tensor) -> Tensor:
+        ctx.terms, (ctx.rebuild, inputs) = terms, recipe_of(x)
+        ctx.save_for_backward(*_add(y, x, terms), *inputs)
+        ctx.mark_dirty(y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad, terms, saved = grad.contiguous(), ctx.terms, ctx.saved_tensors
+        x, dx, dmatrices = ctx.rebuild(*saved[len(terms) :]), None, []
+        for term, inner in zip(terms, saved, strict=False):
+            own = grad.narrow(1, term.first, len(term.up))
+            dinner = matmul(own, term.up).mul_(term.scale)
+            for matrix, left, right in ((term.down, dinner, x), (term.up, own, inner)):
+                buffer, dmatrix = gradient_buffer(matrix)
+                matmul(left.T, right, add_to=buffer)
+                dmatrices.append(dmatrix)
+            if ctx.needs_input_grad[1]:
+                dx = matmul(dinner, term.down, add_to=dx)
+        return grad, dx, None, *dmatrices
+
+
+def add_low_rank(y: Tensor, x: Tensor, terms: Sequence[LowRankTerm]) -> Tensor:
+    y, x = y.contiguous(), x.contiguous()
+    if not torch.is_grad_enabled():
+        _add(y, x, terms)
+        return y
+    matrices = (matrix for term in terms for matrix in (term.down, term.up))
+    return _CpuLowRankFunction.apply(y, x, terms, *matrices)

@@ -1,0 +1,119 @@
+"""An update reads the products that its rollout made, and gets the gradients of recomputation."""
+
+import random
+
+import pytest
+import torch
+
+from areno.api import SamplingParams, TrainSequence, grpo_loss_fn
+from areno_kernels.cpu import linear
+from helpers.commands import lines, succeeds
+from helpers.marks import slow
+from helpers.trainers import opened
+
+
+def sampled_rows(trainer, seed=0):
+    rng = random.Random(seed)
+    system = rng.choices(range(3, 40), k=21)
+    prompts = [system + rng.choices(range(3, 40), k=count) for count in (1, 14)]
+    params = SamplingParams(max_new_tokens=12, ignore_eos=True, seed=seed)
+    return [
+        TrainSequence.from_rollout(result.prompt_tokens, each, rng.gauss())
+        for result in trainer.rollout_token_batch(prompts, 6, params)
+        for each in result.sequences
+    ]
+
+
+def two_updates(folder, capacity, loss_fn=grpo_loss_fn, **settings):
+    """Returns each update's metrics, and the weights and AdamW's sums of gradients after both."""
+    with opened(folder, **{"dtype": "float32", "optimizer": {"lr": 1e-2}, **settings}) as trainer:
+        worker = trainer._driver.local
+        if capacity is not None:
+            worker.executor.kept.resize(capacity)
+        metrics = [trainer.train(sampled_rows(trainer, n), loss_fn, mini_bs=None) for n in (0, 1)]
+        moments = worker.learners["actor"].optimizer.moments
+        return metrics, [
+            each.clone()
+            for parameter, own in moments.items()
+            for _, exp_avg, _ in own.chunks(parameter.device, 1)
+            for each in (parameter, exp_avg)
+        ]
+
+
+CASES = {
+    "full": {},
+    "LoRA": {"lora": {"rank": 3}},
+    "bf16": {"dtype": "bfloat16"},
+    "small micro-batches": {"runtime": {"micro_batch_tokens": 50}},
+    "eager decoding": {"runtime": {"eager_decode": True, "kv_block_size": 5}},
+    "recomputed layers": {"runtime": {"activation_checkpointing": True}},
+    "preempted requests": {"runtime": {"max_cache_tokens": 96}},
+    "a plain loss": {"loss_fn": lambda pack, logprobs: grpo_loss_fn(pack, logprobs)},
+}
+
+
+@pytest.mark.parametrize("name", ["qwen2", slow("qwen3-moe")])
+@pytest.mark.parametrize("case", CASES)
+def test_updates_have_the_bits_of_recomputation(checkpoints, family, name, case):
+    folder = family(name) if "moe" in name else checkpoints(name)
+    recomputed, expected = two_updates(folder, 0, **CASES[case])
+    assert not any(update["reused_tokens"] for update in recomputed)
+    for capacity in (1000, 110):
+        metrics, found = two_updates(folder, capacity, **CASES[case])
+        assert all(map(torch.equal, found, expected))
+        for update in metrics:
+            assert update["logprob_gap_max"] == 0
+            assert update["reused_tokens"] == min(capacity, update["computed_tokens"])
+
+
+def test_only_the_checked_row_is_projected_again(ckpt, monkeypatch):
+    with opened(ckpt, dtype="float32") as trainer:
+        rows, projected, project = sampled_rows(trainer), [], linear._project
+        watched = trainer._driver.local.model.layers[0].mlp.down.weight
+
+        def counting(x, weight):
+            projected.extend([len(x)] * (weight is watched))
+            return project(x, weight)
+
+        monkeypatch.setattr(linear, "_project", counting)
+        trainer.train(rows, grpo_loss_fn, mini_bs=None)
+        assert projected == [len(rows[0].tokens) - 1]
+        # The update has changed the weights, so nothing kept may serve another.
+        assert trainer.train(rows, grpo_loss_fn, mini_bs=None)["reused_tokens"] == 0
+
+
+def test_the_gap_comes_from_a_pass_that_reads_nothing_kept(ckpt):
+    with opened(ckpt, dtype="float32") as trainer:
+        rows = sampled_rows(trainer)
+        trainer._driver.local.model.layers[0].mlp.down.weight.data.mul_(1.01)
+        metrics = trainer.train(rows, grpo_loss_fn, mini_bs=None)
+    assert metrics["logprob_gap_max"] > 1e-5 and metrics["reused_tokens"] == 0
+
+
+def test_a_layer_that_is_not_batch_invariant_ends_the_keeping(ckpt):
+    with opened(ckpt, dtype="float32") as trainer:
+        worker = trainer._driver.local
+        norm = worker.model.layers[-1].mixer_norm
+        norm.register_forward_hook(lambda _, __, y: y * (1 + 1e-6 * len(y)))
+        for seed in (0, 1):
+            metrics = trainer.train(sampled_rows(trainer, seed), grpo_loss_fn, mini_bs=None)
+            assert metrics["reused_tokens"] == worker.executor.kept.capacity == 0
+
+
+def test_a_run_keeps_nothing_of_an_evaluation(project, monkeypatch):
+    claimed = []
+    monkeypatch.setattr(
+        "areno.nn.kept.KeptActivations.claim", lambda _, key: claimed.append(key) or 0
+    )
+    counts = []
+    for flags in ("--save-path first", "--save-path second --eval-dataset-path rows.jsonl"):
+        succeeds(f"run recipe.toml --max-steps 1 --batch-size 2 --reward-in-process {flags}")
+        counts.append(len(set(claimed)))
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize(("flags", "keeps"), [("", True), ("--activation-checkpointing", False)])
+def test_a_run_reuses_its_rollout_unless_it_is_to_save_memory(project, flags, keeps):
+    succeeds(f"run recipe.toml --max-steps 2 --reward-in-process {flags}")
+    for step in lines("out/metrics.jsonl"):
+        assert step["train/reused_tokens"] == keeps * step["train/computed_tokens"]
