@@ -17,7 +17,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint docs dist-check gpu-check gpu-dry-check install dev browser toolchains
-.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-serve bench-agents bench-scale
+.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-result bench-serve bench-agents bench-scale
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
@@ -73,6 +73,10 @@ bench-gap: .venv/.dev
 bench-offline: .venv/.dev
 	$(BIN)/python benchmarks/offline.py sft $(DATA)/sft/glaive_toolcall_en_demo.json $(ARGS)
 	$(BIN)/python benchmarks/offline.py dpo $(DATA)/preference/dpo_en_demo.json $(ARGS)
+	$(BIN)/python benchmarks/offline.py sft $(DATA)/gsm8k/train.jsonl --lora $(ARGS)
+
+bench-result: .venv/.dev
+	$(BIN)/python benchmarks/time_to_result.py $(ARGS)
 
 bench-serve: .venv/.dev
 	$(BIN)/python benchmarks/serve.py $(ARGS)

@@ -1,11 +1,17 @@
-"""What the hardware can do, as torch's own reductions and matrix products measure it."""
+"""This module measures what the hardware can do, and so the least time that some work can take."""
 
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from areno.base.device import large_block
+from areno.checkpoint.build import build_skeleton
+from areno.checkpoint.source import Source
 
 
 def seconds(device: str, work: Callable[[], object]) -> float:
@@ -29,3 +35,40 @@ def gemm(device: str, dtype: torch.dtype, side: int | None = None) -> float:
     side = side or (1536 if device == "cpu" else 8192)
     a, b = torch.randn(2, side, side, device=device, dtype=dtype)
     return 2 * side**3 / min(seconds(device, lambda: a @ b) for _ in range(8))
+
+
+def peak_flops() -> float:
+    """Returns the processor's fp32 operations a second, with nothing read from memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("peak.cpp"), Path(folder, "peak")
+        flags = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-pthread"]
+        subprocess.run(["c++", *flags, source, "-o", program], check=True)
+        return float(subprocess.check_output([program, str(torch.get_num_threads())]))
+
+
+@dataclass(frozen=True)
+class Floor:
+    """A `Floor` counts only a model's matrix products, in fp32, and the reading of its weights."""
+
+    layer_weights: int
+    head_weights: int
+    flops: float
+    bandwidth: float
+
+    @classmethod
+    def of(cls, checkpoint: str) -> "Floor":
+        model = build_skeleton(Source(checkpoint))
+        layers = sum(weight.numel() for weight in model.layers.parameters())
+        return cls(layers, model.head_weight.numel(), peak_flops(), bandwidth("cpu"))
+
+    def __str__(self) -> str:
+        return f"peak {self.flops / 1e9:.0f} GFLOP/s and {self.bandwidth / 1e9:.1f} GB/s"
+
+    def forward(self, tokens: float, targets: float = 0) -> float:
+        """Returns the seconds for `tokens` to pass the layers, and `targets` the head."""
+        return 2 * (tokens * self.layer_weights + targets * self.head_weights) / self.flops
+
+    def decode(self, sequences: int, steps: int, weight_bytes: int) -> float:
+        """Returns the seconds for `steps` decode steps, each of which reads every weight."""
+        reading = weight_bytes * (self.layer_weights + self.head_weights) / self.bandwidth
+        return steps * max(reading, self.forward(sequences, sequences))

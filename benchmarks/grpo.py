@@ -2,10 +2,23 @@
 
 import argparse
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import grpo_work
 import harness
+
+
+def areno_side(
+    work: grpo_work.Work, rows: list[dict[str, str]], flags: dict[str, Any]
+) -> harness.Result:
+    from areno.api import SamplingParams
+
+    params = partial(SamplingParams, ignore_eos=work.is_full_length)  # a run has no such flag
+    with patch("areno.run.settings.SamplingParams", params):
+        return harness.areno_train(rows, flags, "rollout/generated_tokens")
 
 
 def main() -> None:
@@ -35,16 +48,24 @@ def main() -> None:
         "max-new-tokens": work.new_tokens,
         "lr": grpo_work.LR,
     } | ({"lora-rank": work.lora_rank} if work.lora_rank else {})
-    our_precisions, their_precisions = harness.precisions()
+    our_precisions, their_precisions = harness.precisions(trains_weights=not work.lora_rank)
     ours, theirs = defaultdict(list), defaultdict(list)
     for _ in range(args.rounds):
         for dtype in our_precisions:
-            inputs = rows, flags | {"dtype": dtype}, "rollout/generated_tokens"
-            ours[f"AReno, {dtype}"].append(harness.in_new_process("harness:areno_train", *inputs))
+            inputs = work, rows, flags | {"dtype": dtype}
+            ours[f"AReno, {dtype}"].append(harness.in_new_process("grpo:areno_side", *inputs))
         for precision in their_precisions:
             inputs = work, questions, args.micro_batch, args.continuous, precision
             theirs[f"TRL, {precision}"].append(harness.in_new_process("trl_side:grpo", *inputs))
     harness.report(ours, theirs)
+    computed, sampled = (harness.mean_of(ours, key) for key in ("computed", "tokens"))
+
+    def least_seconds(floor: Any) -> float:
+        decoding = floor.decode(work.prompts * work.samples, work.new_tokens, weight_bytes=2)
+        backward = (1 if work.lora_rank else 2) * floor.forward(computed, sampled)
+        return floor.forward(computed - sampled) + decoding + backward
+
+    harness.report_floor(work.model, least_seconds)
 
 
 if __name__ == "__main__":

@@ -20,11 +20,12 @@ class Work:
     samples: int = 8
     new_tokens: int = 64
     lora_rank: int | None = None
+    is_full_length: bool = False  # no response may end early
 
 
 WORKS = {
     "small": Work(),
-    "long": Work(prompts=1, new_tokens=512),
+    "long": Work(prompts=1, new_tokens=512, is_full_length=True),
     "lora": Work(LARGE_MODEL, prompts=2, new_tokens=48, lora_rank=16),
 }
 

@@ -8,6 +8,7 @@ import resource
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pkgutil import resolve_name
@@ -31,8 +32,8 @@ def _measure(function: str, *arguments: Any) -> Result:
     return result | {"peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9}
 
 
-def areno_train(rows: list[dict[str, Any]], flags: dict[str, Any], tokens_metric: str) -> Result:
-    """One pass of the `areno train` command over the rows, in order, with its defaults."""
+def areno_metrics(rows: list[dict[str, Any]], flags: dict[str, Any]) -> list[dict[str, float]]:
+    """Runs `areno train` once over the rows, in order, and returns the lines of its metrics."""
     from areno.cli.main import main
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -41,28 +42,46 @@ def areno_train(rows: list[dict[str, Any]], flags: dict[str, Any], tokens_metric
         flags = flags | {"dataset-path": dataset, "save-path": folder, "epochs": 1, "device": "cpu"}
         arguments = [f"--{name}={value}" for name, value in flags.items()]
         main(["train", "--no-shuffle", *arguments], standalone_mode=False)
-        steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def areno_train(rows: list[dict[str, Any]], flags: dict[str, Any], tokens_metric: str) -> Result:
+    steps = areno_metrics(rows, flags)
     prepared = steps[0]["time/prepare_s"] / len(steps)  # DPO's reference pass
     return {
         "seconds": [step["time/step_s"] + prepared for step in steps],
         "tokens": [step[tokens_metric] for step in steps],
+        "computed": [step["train/computed_tokens"] for step in steps],
         "gap": [step["train/logprob_gap_max"] for step in steps if "rollout/entropy" in step],
     }
 
 
-def precisions() -> tuple[list[str], list[str]]:
+def mean_of(runs: dict[str, list[Result]], key: str) -> float:
+    return statistics.mean(value for each in runs.values() for run in each for value in run[key])
+
+
+def precisions(trains_weights: bool = True) -> tuple[list[str], list[str]]:
     """Returns the precisions in which AReno, and then TRL, might be fastest on this processor.
 
     TRL's "mixed" is its default: fp32 weights, with products in bf16. Without bf16
-    instructions, torch's bf16 products may be many times slower, and then bf16 is not tried.
+    instructions, torch's bf16 products may be many times slower, and then TRL does not try bf16.
     """
     rates = in_new_process("harness:_product_rates")
     print(
         f"torch's products: {rates['float32']:.0f} GFLOP/s in fp32, {rates['bfloat16']:.0f} in bf16"
     )
     if rates["bfloat16"] < _LEAST_BF16_SHARE * rates["float32"]:
-        return ["float32"], ["float32"]
+        # AReno stores frozen weights in bf16 anyway.
+        return ["float32", "bfloat16"] if trains_weights else ["float32"], ["float32"]
     return ["float32", "bfloat16"], ["float32", "mixed", "bfloat16"]
+
+
+def report_floor(checkpoint: str, seconds: Callable[[Any], float]) -> None:
+    """Prints the least time for a step, which `seconds` works out from a `floors.Floor`."""
+    from floors import Floor  # only now, as a side's process would inherit this one's peak memory
+
+    floor = Floor.of(checkpoint)
+    print(f"The floor is {seconds(floor):.1f} s, at a {floor}")
 
 
 def _product_rates() -> Result:

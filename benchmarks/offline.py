@@ -1,4 +1,4 @@
-"""Times an SFT or DPO step of AReno and of TRL, in turn, on the same rows of a ShareGPT file."""
+"""Times an SFT or DPO step of AReno and of TRL, in turn, on the same rows."""
 
 import argparse
 import json
@@ -10,9 +10,10 @@ from typing import Any
 import harness
 from areno.data.layouts import ColumnMapper
 from areno.data.plain_tools import tools_as_text
-from grpo_work import LR, MODEL
+from grpo_work import LARGE_MODEL, LR, MODEL
 
 MAX_TOKENS = 384
+LORA_RANK = 16
 BATCH_ROWS = {"sft": 4, "dpo": 2}
 # TRL's settings that are tried: rows in a micro-batch, and whether they are packed.
 TRL_SETTINGS = {"sft": [(1, False), (4, True)], "dpo": [(1, False), (2, False)]}
@@ -36,18 +37,33 @@ def short_rows(path: Path, count: int) -> list[dict[str, Any]]:
     return list(islice(short, count))
 
 
+def unshared_rows(gsm8k: Path, count: int) -> list[dict[str, Any]]:
+    """Returns solved problems. Each question is the system prompt, so that rows share no prefix."""
+    with gsm8k.open(encoding="utf-8") as lines:
+        problems = [*map(json.loads, islice(lines, count))]
+    turns = [
+        {"system": p["question"], "user": "Solve it.", "assistant": p["answer"]} for p in problems
+    ]
+    return [{"messages": [{"role": r, "content": text} for r, text in t.items()]} for t in turns]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algo", choices=BATCH_ROWS)
     parser.add_argument("data", type=Path, help="a demo file from LLaMA-Factory's data folder")
+    parser.add_argument(
+        "--lora", action="store_true", help="SFT of the 1.7B, on GSM8K's train.jsonl as the data"
+    )
     parser.add_argument("--rounds", type=int, default=1, help="turns that each side takes")
     parser.add_argument("--steps", type=int, default=3, help="steps in a turn")
     args = parser.parse_args()
 
     batch = BATCH_ROWS[args.algo]
-    rows = short_rows(args.data, batch * args.steps)
-    flags = {"algo": args.algo, "ckpt": MODEL, "batch-size": batch, "lr": LR}
-    our_precisions, their_precisions = harness.precisions()
+    rows = (unshared_rows if args.lora else short_rows)(args.data, batch * args.steps)
+    model, rank = (LARGE_MODEL, LORA_RANK) if args.lora else (MODEL, None)
+    flags = {"algo": args.algo, "ckpt": model, "batch-size": batch, "lr": LR}
+    flags |= {"lora-rank": rank} if rank else {}
+    our_precisions, their_precisions = harness.precisions(trains_weights=not rank)
     ours, theirs = defaultdict(list), defaultdict(list)
     for _ in range(args.rounds):
         for dtype in our_precisions:
@@ -55,9 +71,14 @@ def main() -> None:
             ours[f"AReno, {dtype}"].append(harness.in_new_process("harness:areno_train", *inputs))
         for (micro_batch, packed), precision in product(TRL_SETTINGS[args.algo], their_precisions):
             name = f"TRL, {precision}, micro-batch {micro_batch}{', packed' * packed}"
-            inputs = rows, batch, micro_batch, packed, precision
+            inputs = model, rank, rows, batch, micro_batch, packed, precision
             theirs[name].append(harness.in_new_process(f"trl_side:{args.algo}", *inputs))
     harness.report(ours, theirs)
+    computed = harness.mean_of(ours, "computed")
+    print(f"AReno computes {computed:.0f} tokens, as a shared prefix counts once")
+    # The backward pass costs one forward pass under LoRA, and otherwise two. DPO adds a reference.
+    passes = (2 if rank else 3) + (args.algo == "dpo")
+    harness.report_floor(model, lambda floor: passes * floor.forward(computed))
 
 
 if __name__ == "__main__":

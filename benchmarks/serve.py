@@ -18,6 +18,7 @@ from statistics import median
 import aiohttp
 
 import harness
+from floors import Floor
 from grpo_work import MODEL
 
 PROMPT_TOKENS, NEW_TOKENS = 96, 64
@@ -49,8 +50,8 @@ def over_http(url: str) -> Side:
 
 
 @contextmanager
-def areno() -> Iterator[Side]:
-    command = [sys.executable, "-m", "areno", "serve", "--model-path", MODEL, "--port", "0"]
+def areno(model: str) -> Iterator[Side]:
+    command = [sys.executable, "-m", "areno", "serve", "--model-path", model, "--port", "0"]
     command += ["--device", "cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -84,10 +85,10 @@ def _is_up(url: str) -> bool:
 
 
 @contextmanager
-def transformers_batching() -> Iterator[Side]:
+def transformers_batching(checkpoint: str) -> Iterator[Side]:
     from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=harness.precisions()[1][-1])
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=harness.precisions()[1][-1])
     sampling = GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
     pages = max(CLIENTS) * (PROMPT_TOKENS + NEW_TOKENS) // 32 * 5 // 4  # the work, and a margin
     cache = ContinuousBatchingConfig(page_size=32, num_blocks=pages, max_batch_tokens=512)
@@ -113,6 +114,7 @@ def transformers_batching() -> Iterator[Side]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes")
     parser.add_argument(
         "--llama-cpp",
@@ -122,10 +124,14 @@ def main() -> None:
         "Without it, the peer is transformers",
     )
     args = parser.parse_args()
-    draw = random.Random(0)
+    draw, floor = random.Random(0), Floor.of(args.model)
+    print(f"The floors are at a {floor}")
     with ExitStack() as stack:
         peers = {f"llama.cpp {n}": llama_cpp(c) for n, c in enumerate(args.llama_cpp or (), 1)}
-        sides = {"AReno": areno(), **(peers or {"transformers": transformers_batching()})}
+        sides = {
+            "AReno": areno(args.model),
+            **(peers or {"transformers": transformers_batching(args.model)}),
+        }
         sides = {name: stack.enter_context(side) for name, side in sides.items()}
         for side in sides.values():
             side([[100] * PROMPT_TOKENS])  # to warm up
@@ -138,12 +144,15 @@ def main() -> None:
                 ]
                 for name, side in sides.items():
                     turns[name].append(side(prompts))
+            least = floor.forward(clients * PROMPT_TOKENS, clients)
+            least += floor.decode(clients, NEW_TOKENS - 1, weight_bytes=2)
+            print(f"{clients} clients, at the floor: {clients * NEW_TOKENS / least:.1f} tokens/s")
             for name, rounds in turns.items():
                 rate = median(clients * NEW_TOKENS / max(end for _, end in r) for r in rounds)
                 first = median(first for r in rounds for first, _ in r)
                 each = median((end - first) / (NEW_TOKENS - 1) for r in rounds for first, end in r)
                 print(
-                    f"{clients} clients, {name}: {rate:.0f} tokens/s, first token after "
+                    f"{clients} clients, {name}: {rate:.1f} tokens/s, first token after "
                     f"{first:.2f} s, then {1000 * each:.0f} ms a token",
                     flush=True,
                 )

@@ -11,7 +11,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoTokenizer, TrainerCallback
 
-from grpo_work import LR, MODEL, Work, score
+from grpo_work import LR, Work, score
 from harness import Result
 
 PAGE_TOKENS = 32
@@ -33,7 +33,12 @@ def hash_reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float
     return [score(messages[0]["content"]) for messages in completions]
 
 
-def _timed(
+def _lora(rank: int | None) -> LoraConfig | None:
+    settings = {"lora_alpha": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    return LoraConfig(r=rank, **settings) if rank else None
+
+
+def timed(
     build: Callable[[dict[str, Any]], Any], batch: int, micro_batch: int, steps: int, precision: str
 ) -> Any:
     """Trains what `build` makes of the fastest common settings; gives the times and the log."""
@@ -59,7 +64,7 @@ def _timed(
                 "disable_tqdm": True,
             }
         )
-        trainer.add_callback(timer)
+        trainer.callback_handler.callbacks.insert(0, timer)  # no other callback's work is timed
         trainer.train()
     return timer.seconds, trainer.state.log_history[:steps]
 
@@ -84,30 +89,32 @@ def grpo(
             transformers_continuous_batching_config=cache if continuous else None,
             num_generations=work.samples,
             max_completion_length=work.new_tokens,
+            generation_kwargs={"min_new_tokens": work.new_tokens} if work.is_full_length else None,
             temperature=1.0,
             beta=0.0,
             shuffle_dataset=False,
             **common,
         )
-        lora = None
-        if rank := work.lora_rank:
-            lora = LoraConfig(
-                r=rank, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"
-            )
-        dataset = Dataset.from_list(chats)
+        dataset, lora = Dataset.from_list(chats), _lora(work.lora_rank)
         return trl.GRPOTrainer(work.model, hash_reward, config, dataset, peft_config=lora)
 
-    seconds, logs = _timed(build, rows, micro_batch, len(questions) // work.prompts, precision)
+    seconds, logs = timed(build, rows, micro_batch, len(questions) // work.prompts, precision)
     return {"seconds": seconds, "tokens": [log["completions/mean_length"] * rows for log in logs]}
 
 
 def sft(
-    rows: list[dict[str, Any]], batch: int, micro_batch: int, packed: bool, precision: str
+    model: str,
+    rank: int | None,
+    rows: list[dict[str, Any]],
+    batch: int,
+    micro_batch: int,
+    packed: bool,
+    precision: str,
 ) -> Result:
     from areno.plugin import Chat, encode_turns
 
     # TRL cannot find the assistant's turns in this template, so it is given our labels.
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     chat, labelled = Chat(tokenizer, frozenset({tokenizer.eos_token_id})), []
     for (row,) in (encode_turns(chat, row["messages"]) for row in rows):
         labels = [
@@ -117,19 +124,27 @@ def sft(
 
     def build(common: dict[str, Any]) -> Any:
         config = trl.SFTConfig(padding_free=packed, max_length=None, **_IN_ORDER, **common)
-        return trl.SFTTrainer(MODEL, config, train_dataset=Dataset.from_list(labelled))
+        dataset = Dataset.from_list(labelled)
+        return trl.SFTTrainer(model, config, train_dataset=dataset, peft_config=_lora(rank))
 
-    return _offline(*_timed(build, batch, micro_batch, len(rows) // batch, precision))
+    return _offline(*timed(build, batch, micro_batch, len(rows) // batch, precision))
 
 
 def dpo(
-    rows: list[dict[str, Any]], batch: int, micro_batch: int, packed: bool, precision: str
+    model: str,
+    rank: int | None,
+    rows: list[dict[str, Any]],
+    batch: int,
+    micro_batch: int,
+    packed: bool,
+    precision: str,
 ) -> Result:
     def build(common: dict[str, Any]) -> Any:
         config = trl.DPOConfig(padding_free=packed, **_IN_ORDER, **common)
-        return trl.DPOTrainer(MODEL, args=config, train_dataset=Dataset.from_list(rows))
+        dataset = Dataset.from_list(rows)
+        return trl.DPOTrainer(model, args=config, train_dataset=dataset, peft_config=_lora(rank))
 
-    return _offline(*_timed(build, batch, micro_batch, len(rows) // batch, precision))
+    return _offline(*timed(build, batch, micro_batch, len(rows) // batch, precision))
 
 
 def _offline(seconds: list[float], logs: list[dict[str, Any]]) -> Result:

@@ -114,7 +114,8 @@ class Passes:
     ) -> LossBatch:
         """Runs the rows as one forest, and returns the outputs beside the rows' own numbers."""
         sequences = [tokens for row in rows for tokens, _ in row.contexts]
-        hidden, paths = self._hidden(sequences, prefix, prefix and PrefixCache(prefix.states))
+        cache = PrefixCache(prefix.states) if prefix else None
+        hidden, paths = self._hidden(sequences, prefix, cache)
         return self._outputs(rows, hidden, paths, entropy)
 
     def _hidden(

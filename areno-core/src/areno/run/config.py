@@ -104,7 +104,7 @@ class RunConfig(ParallelSettings, InputSettings):
     micro_batch_tokens: Count | None = None
     """The most tokens in a micro-batch. Default: set by the free memory."""
     activation_checkpointing: bool | None = None
-    """Recompute activations to save memory. Default: only where they would not fit."""
+    """Recompute activations to save memory, and keep none from the rollout. Default: as needed."""
     worker_timeout_s: float = Field(120.0, gt=0)
     """A rank that gives no sign of life for this long ends the run."""
 

@@ -31,7 +31,7 @@ def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None, in_pairs: bool = 
     (rows, depth), (b_rows, cols) = a.shape, b.shape
     assert b_rows == depth and a.dtype == torch.float32 and b.dtype in (a.dtype, torch.bfloat16)
     out = empty(rows, cols) if add_to is None else add_to
-    operands = a, *a.stride(), b, *b.stride(), b.itemsize
+    operands: list[Tensor | int] = [a, *a.stride(), b, *b.stride(), b.itemsize]
     call("gemm", rows, cols, depth, *operands, out, out.stride(0), add_to is not None, in_pairs)
     return out
 
@@ -67,7 +67,8 @@ class _CpuLinearFunction(torch.autograd.Function):
 
 def _grouped(x: Tensor, matrices: Tensor, ends: Tensor, in_pairs: bool) -> Tensor:
     groups, depth, cols = matrices.shape
-    out, right = empty(len(x), cols), (matrices, *matrices.stride()[1:], matrices.itemsize)
+    out = empty(len(x), cols)
+    right: list[Tensor | int] = [matrices, *matrices.stride()[1:], matrices.itemsize]
     call("grouped_gemm", groups, ends, len(x), cols, depth, x, *right, out, in_pairs)
     return out
 

@@ -177,10 +177,10 @@ class _TritonAttentionFunction(torch.autograd.Function):
         assert len(k) == tables.past + len(q), "the paged cache has no gradient"
         dq, dk, dv, means = map(torch.empty_like, (q, k, v, lse))
         blocks = tables.query_blocks(q.shape[1] // k.shape[1], tile["QUERIES"])
-        tensors = q, k, v, out, lse, d_out, means, dq, blocks, tables.slots
+        tensors = [q, k, v, out, lse, d_out, means, dq, blocks, tables.slots]
         launch(_backward_queries, (len(blocks), k.shape[1]), *tensors, *ctx.settings, **tile)
         blocks = tables.key_blocks(tile["KEYS"])
-        tensors = q, k, v, lse, d_out, means, dk, dv, blocks, tables.depths, tables.past
+        tensors = [q, k, v, lse, d_out, means, dk, dv, blocks, tables.depths, tables.past]
         launch(_backward_keys, (len(blocks), k.shape[1]), *tensors, *ctx.settings, **tile)
         return dq, dk, dv, None, None
 

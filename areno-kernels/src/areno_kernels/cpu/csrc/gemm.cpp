@@ -6,21 +6,24 @@
 
 namespace {
 
+// A packed panel is as wide as the registers allow, which takes the fewest loads for each product.
+constexpr int kPanelVectors = kLanes == 16 ? 3 : 2;
+constexpr i64 kPanelCols = kPanelVectors * kLanes;
 constexpr i64 kDepthBlock = 640;  // a strip of kTileRows rows stays in L1
-constexpr i64 kPanelDepth = 192;  // with few rows, a panel stays in L1 instead
-constexpr i64 kTaskWidth = kLanes == 16 ? 256 : 96;  // a task's packed block stays in L2
+constexpr i64 kPanelDepth = 192;  // with few rows, a panel stays near L1 instead
+constexpr i64 kTaskWidth = kLanes == 16 ? 144 : 96;  // a task's packed block stays in L2
 constexpr i64 kFewRows = 128;     // up to this many rows, loading weights takes much of the time
 
 thread_local Scratch own_scratch, shared_scratch, rounded_a, rounded_b;
 
-// Lays b[depth, cols] out as panels [cols / kTileCols, depth, kTileCols]. With kPairs, a
+// Lays b[depth, cols] out as panels [cols / kPanelCols, depth, kPanelCols]. With kPairs, a
 // row of a bf16 `b` stands for two: itself, and the one half a stride later.
 template <bool kPairs, bool Fetch = true, class T>
 void pack_panels(i64 depth, i64 cols, Strided<T> b, float* panels) {
   if (b.col_stride != 1) {
     for (i64 col = 0; col < cols; col += kLanes) {
       const Panel<T> panel(b.from(0, col).data, b.col_stride, cols - col);
-      const Out to{panels + col / kTileCols * kTileCols * depth + col % kTileCols, kTileCols};
+      const Out to{panels + col / kPanelCols * kPanelCols * depth + col % kPanelCols, kPanelCols};
       i64 k = 0;
       for (; k + panel.kStep <= depth; k += panel.kStep) {
         if (Fetch)
@@ -35,8 +38,8 @@ void pack_panels(i64 depth, i64 cols, Strided<T> b, float* panels) {
     const T* row = b.from(k, 0).data;
     each_vector(cols, [&](i64 col, i64 n) {
       __builtin_prefetch(row + 8 * b.row_stride + col);
-      const i64 within = col % kTileCols;
-      float* to = panels + (col - within) * depth + k * kTileCols + within;
+      const i64 within = col % kPanelCols;
+      float* to = panels + (col - within) * depth + k * kPanelCols + within;
       if constexpr (kPairs && std::is_same_v<T, Bf16>) {
         __builtin_prefetch(row + 8 * b.row_stride + b.row_stride / 2 + col);
         store(to, paired(row + col, row + b.row_stride / 2 + col, n));
@@ -45,6 +48,20 @@ void pack_panels(i64 depth, i64 cols, Strided<T> b, float* panels) {
       }
     });
   }
+}
+
+// Multiplies at most kTileRows rows, row-major or a packed strip, by one panel. A whole tile is
+// compiled with its strides as constants.
+template <bool kPairs>
+__attribute__((flatten)) void multiply_panel(i64 rows, i64 cols, i64 depth, View a,
+                                             const float* panel, Out c, bool add, Prefetch ahead) {
+  const In b{panel, kPanelCols};
+  const auto whole_tile = [&](View left) {
+    tile<kTileRows, kPanelVectors, false, true, kPairs>(depth, left, b, c, add, cols, ahead);
+  };
+  if (rows < kTileRows || cols < kPanelCols) multiply<true, kPairs>(rows, cols, depth, a, b, c, add, ahead);
+  else if (a.col_stride == 1) whole_tile({a.data, a.row_stride, 1});
+  else whole_tile({a.data, 1, kTileRows});
 }
 
 // Returns the size of equal blocks, none larger than `most`, that cover `depth`.
@@ -64,14 +81,14 @@ std::vector<i64> slice_edges(i64 size, i64 unit, i64 threads) {
 // Prefetches a tile of the output, since its stores would otherwise stall the next tile.
 INLINE void fetch_for_writing(Out tile) {
   for (i64 row = 0; row < kTileRows; ++row)
-    for (i64 col = 0; col < kTileCols; col += 16) __builtin_prefetch(tile[row] + col, 1);
+    for (i64 col = 0; col < kPanelCols; col += 16) __builtin_prefetch(tile[row] + col, 1);
 }
 
 // Computes c (+)= a @ b for a row-major `a`. Each task packs a slice of b, and multiplies all of
 // `a` by that slice.
 template <bool kPairs, class T>
 void by_columns(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, Out c, bool add) {
-  const std::vector<i64> edges = slice_edges(cols, kTileCols, threads);
+  const std::vector<i64> edges = slice_edges(cols, kPanelCols, threads);
   const i64 slices = edges.size() - 1, block = depth_block(depth);
   // With more threads than slices, the rows are split among the threads too.
   const i64 bands = ceil_div(threads, slices), band = ceil_div(rows, bands * kTileRows) * kTileRows;
@@ -79,17 +96,17 @@ void by_columns(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b
     const i64 col = edges[task / bands], width = edges[task / bands + 1] - col;
     const i64 first = task % bands * band, end = std::min(rows, first + band);
     float* panels = own_scratch.floats(block * kTaskWidth);
-    const i64 share = block == depth ? ceil_div(kTileRows, ceil_div(width, kTileCols)) : 1;
+    const i64 share = block == depth ? ceil_div(kTileRows, ceil_div(width, kPanelCols)) : 1;
     for (i64 k = 0; k < depth; k += block) {
       const i64 run = std::min(block, depth - k);
       pack_panels<kPairs>(run, width, b.from(k, col), panels);
       for (i64 row = first; row < end; row += kTileRows)
-        for (i64 j = 0; j < width; j += kTileCols) {
+        for (i64 j = 0; j < width; j += kPanelCols) {
           fetch_for_writing(c.from(row, col + j));
           // Each tile of a strip prefetches its share of the next strip.
-          const Prefetch ahead{a.from(row + kTileRows + j / kTileCols * share, k).data, 4 * share};
-          multiply<true, kPairs>(std::min(kTileRows, end - row), std::min(kTileCols, width - j), run,
-                                 a.from(row, k), {panels + j * run, kTileCols}, c.from(row, col + j),
+          const Prefetch ahead{a.from(row + kTileRows + j / kPanelCols * share, k).data, 4 * share};
+          multiply_panel<kPairs>(std::min(kTileRows, end - row), std::min(kPanelCols, width - j), run,
+                                 a.from(row, k), panels + j * run, c.from(row, col + j),
                                  add || k > 0, ahead);
         }
     }
@@ -115,7 +132,7 @@ template <bool kPairs, class T>
 void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, Out c, bool add) {
   const std::vector<i64> edges = slice_edges(rows, kTileRows, threads);
   const i64 slices = edges.size() - 1, block = depth_block(depth);
-  float* panels = shared_scratch.floats(block * ceil_div(cols, kTileCols) * kTileCols);
+  float* panels = shared_scratch.floats(block * ceil_div(cols, kPanelCols) * kPanelCols);
   for (i64 k = 0; k < depth; k += block) {
     const i64 run = std::min(block, depth - k);
     parallel_for<Schedule::kDynamic>(threads, ceil_div(cols, kTaskWidth), [=](i64 task) {
@@ -127,14 +144,15 @@ void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, O
       const i64 first = edges[task], height = edges[task + 1] - first;
       float* strips = own_scratch.floats(block * kTaskWidth);
       pack_strips(height, run, a.from(first, k), strips);
-      const i64 step = ceil_div(4 * kTileCols, ceil_div(height, kTileRows));
-      for (i64 col = 0; col < cols; col += kTileCols) {
-        Prefetch ahead{panels + (col + kTileCols) * run, step};
+      const i64 step = ceil_div(4 * kPanelCols, ceil_div(height, kTileRows));
+      for (i64 col = 0; col < cols; col += kPanelCols) {
+        Prefetch ahead{panels + (col + kPanelCols) * run, step};
         for (i64 row = 0; row < height; row += kTileRows, ahead.skip(run)) {
           const Out out = c.from(first + row, col);
-          for (i64 r = 0; r < kTileRows; ++r) __builtin_prefetch(out[r] + 2 * kTileCols - 1, 1, 2);
-          multiply<true, kPairs>(std::min(kTileRows, height - row), std::min(kTileCols, cols - col), run,
-                                 {strips + row * run, 1, kTileRows}, {panels + col * run, kTileCols}, out,
+          for (i64 r = 0; r < kTileRows; ++r)
+            for (i64 j = 0; j < kPanelCols; j += 16) __builtin_prefetch(out[r] + kPanelCols + j, 1, 2);
+          multiply_panel<kPairs>(std::min(kTileRows, height - row), std::min(kPanelCols, cols - col), run,
+                                 {strips + row * run, 1, kTileRows}, panels + col * run, out,
                                  add || k > 0, ahead);
         }
       }
@@ -146,18 +164,18 @@ void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, O
 template <bool kPairs, class T>
 void streamed(i64 threads, i64 rows, i64 cols, i64 depth, View x, const T* w, Out y) {
   const i64 block = depth_block(depth, kPanelDepth);
-  const i64 step = ceil_div(sizeof(T) * kTileCols, ceil_div(rows, kTileRows));
-  parallel_for<Schedule::kShrinking>(threads, ceil_div(cols, kTileCols), [=](i64 task) {
-    const i64 col = task * kTileCols, width = std::min(kTileCols, cols - col);
-    float* panel = own_scratch.floats(block * kTileCols);
-    Prefetch ahead{w + (col + kTileCols) * depth, step};
+  const i64 step = ceil_div(sizeof(T) * kPanelCols, ceil_div(rows, kTileRows));
+  parallel_for<Schedule::kShrinking>(threads, ceil_div(cols, kPanelCols), [=](i64 task) {
+    const i64 col = task * kPanelCols, width = std::min(kPanelCols, cols - col);
+    float* panel = own_scratch.floats(block * kPanelCols);
+    Prefetch ahead{w + (col + kPanelCols) * depth, step};
     for (i64 row = 0; row < rows; row += kTileRows) fetch_for_writing(y.from(row, col));
     for (i64 k = 0; k < depth; k += block) {
       const i64 run = std::min(block, depth - k);
       pack_panels<kPairs, false>(run, width, Strided<T>{w + col * depth + k, 1, depth}, panel);
       for (i64 row = 0; row < rows; row += kTileRows, ahead.skip(run))
-        multiply<true, kPairs>(std::min(kTileRows, rows - row), width, run, x.from(row, k),
-                               {panel, kTileCols}, y.from(row, col), k > 0, ahead);
+        multiply_panel<kPairs>(std::min(kTileRows, rows - row), width, run, x.from(row, k),
+                               panel, y.from(row, col), k > 0, ahead);
     }
   });
 }

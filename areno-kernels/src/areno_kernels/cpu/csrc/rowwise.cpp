@@ -57,12 +57,14 @@ static void add(i64, i64 rows, i64 dim, const float* a, const float* b, i64 b_st
 }
 KERNEL(add);
 
-static void write_cache(i64, i64 tokens, i64 heads, i64 dim, const float* x, i64 token_stride,
-                        i64 head_stride, const i64* slots, float* store) {
-  for (i64 token = 0; token < tokens; ++token)
+// Tokens share a slot only if nothing reads it, as a padded step's tokens do.
+static void write_cache(i64 threads, i64 tokens, i64 heads, i64 dim, const float* x,
+                        i64 token_stride, i64 head_stride, const i64* slots, float* store) {
+  parallel_for(threads_for(tokens * heads * dim, threads), tokens, [=](i64 token) {
     for (i64 head = 0; head < heads; ++head)
       std::copy_n(x + token * token_stride + head * head_stride, dim,
                   store + (slots[token] * heads + head) * dim);
+  });
 }
 KERNEL(write_cache);
 

@@ -50,24 +50,24 @@ void tile(i64 depth, View a, In b, Out c, bool add, i64 tail, Prefetch ahead) {
   Vec sums[R][V];
 #pragma GCC unroll 8
   for (int r = 0; r < R; ++r)
-#pragma GCC unroll 2
+#pragma GCC unroll 3
     for (int v = 0; v < V; ++v) sums[r][v] = add ? load(c[r] + v * kLanes, lanes) : Vec{};
 #pragma GCC unroll 2
   for (i64 k = 0; k < depth; ++k, a.data += a.col_stride, b.data += b.stride) {
     if (Fetch) __builtin_prefetch(ahead.next, 0, 2), ahead.skip(1);
     Vec right[V];
-#pragma GCC unroll 2
+#pragma GCC unroll 3
     for (int v = 0; v < V; ++v) right[v] = load(b.data + v * kLanes, lanes);
 #pragma GCC unroll 8
     for (int r = 0; r < R; ++r) {
       const Vec left = splat(a.data[r * a.row_stride]);
-#pragma GCC unroll 2
+#pragma GCC unroll 3
       for (int v = 0; v < V; ++v) sums[r][v] = madd_as<kPairs>(left, right[v], sums[r][v]);
     }
   }
 #pragma GCC unroll 8
   for (int r = 0; r < R; ++r)
-#pragma GCC unroll 2
+#pragma GCC unroll 3
     for (int v = 0; v < V; ++v) store(c[r] + v * kLanes, sums[r][v], lanes);
 }
 

@@ -1,0 +1,46 @@
+// This program prints the processor's peak fp32 operations a second. Every thread runs chains of
+// multiply-adds that touch no memory, and the best of several turns counts.
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+
+constexpr int kChains = 12;  // enough to hide a multiply-add's latency, and all in registers
+constexpr long kRounds = 100'000'000;
+volatile float input = 0.5f, output;
+
+void multiply_and_add() {
+  const Vec factor = Vec{} + input;
+  Vec sums[kChains];
+  for (Vec& sum : sums) sum = Vec{} + input;
+  for (long round = 0; round < kRounds; ++round)
+#pragma GCC unroll 12
+    for (Vec& sum : sums) sum = sum * factor + factor;
+  for (const Vec& sum : sums)
+    for (int lane = 0; lane < kLanes; ++lane) output = sum[lane];
+}
+
+int main(int, char** arguments) {
+  const int count = std::atoi(arguments[1]);
+  double best = 0;
+  for (int turn = 0; turn < 5; ++turn) {
+    const auto start = std::chrono::steady_clock::now();
+    std::vector<std::thread> threads;
+    for (int i = 0; i < count; ++i) threads.emplace_back(multiply_and_add);
+    for (std::thread& thread : threads) thread.join();
+    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+    best = std::max(best, 2.0 * kLanes * kChains * kRounds * count / took.count());
+  }
+  std::printf("%g\n", best);
+}

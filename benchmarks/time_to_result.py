@@ -1,0 +1,148 @@
+"""Times AReno and TRL on the word problems, until each has 80% held-out accuracy.
+
+Both sides take the same rows in the same order, with the quickstart's settings. The clock runs
+only in training steps, and stops for loading and for scoring the held-out rows.
+"""
+
+import argparse
+import json
+import math
+import random
+import runpy
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+import harness
+from grpo_work import MODEL
+
+TASK = Path(__file__).parents[1] / "examples" / "word_problems"
+CURVES = Path(__file__).parents[1] / "docs" / "time_to_result.json"
+PROMPTS, SAMPLES, NEW_TOKENS, LR = 4, 8, 16, 2e-5
+GOAL, EVAL_INTERVAL, MAX_STEPS = 0.8, 2, 40
+TRL_MICRO_BATCH = 8
+
+Row = dict[str, Any]
+reward_fn = runpy.run_path(str(TASK / "reward.py"))["reward_fn"]
+
+
+def read(name: str) -> list[Row]:
+    return [json.loads(line) for line in (TASK / name).read_text().splitlines()]
+
+
+def areno_side(rows: list[Row], seed: int, dtype: str) -> harness.Result:
+    from areno.run.logger import RunLogger
+
+    flags = {
+        "algo": "grpo",
+        "ckpt": MODEL,
+        "dtype": dtype,
+        "seed": seed,
+        "reward-fn-path": TASK / "reward.py",
+        "eval-dataset-path": TASK / "eval.jsonl",
+        "eval-interval": EVAL_INTERVAL,
+        "batch-size": PROMPTS,
+        "n-samples": SAMPLES,
+        "max-new-tokens": NEW_TOKENS,
+        "lr": LR,
+        "lr-decay-style": "constant",
+    }
+    seconds, accuracy = [], {}
+
+    class Reached(Exception):
+        """A run has no setting that ends it at a score, so its logger raises this."""
+
+    def note(_: RunLogger, step: int, metrics: dict[str, float]) -> None:
+        seconds.extend([metrics["time/step_s"]] if step else [])
+        if "eval/rewards_mean" in metrics:
+            accuracy[step] = metrics["eval/rewards_mean"]
+            if accuracy[step] >= GOAL:
+                raise Reached
+
+    with patch.object(RunLogger, "log_metrics", note), suppress(Reached):
+        harness.areno_metrics(rows, flags)
+    return {"seconds": seconds, "accuracy": accuracy}
+
+
+def trl_side(rows: list[Row], seed: int, precision: str) -> harness.Result:
+    import trl
+    from datasets import Dataset
+    from transformers import TrainerCallback
+
+    from trl_side import timed
+
+    held_out, accuracy = read("eval.jsonl"), {}
+
+    def as_chat(row: Row) -> list[dict[str, str]]:
+        return [{"role": "user", "content": row["prompt"]}]
+
+    def reward(completions: list[list[Row]], answer: list[int], **_: Any) -> list[float]:
+        pairs = zip(answer, completions, strict=True)
+        return [reward_fn({"answer": right}, [reply["content"]])[0] for right, (reply,) in pairs]
+
+    class Evaluation(TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+            if state.global_step % EVAL_INTERVAL:
+                return
+            tokenizer = given["processing_class"]
+            chats = [*map(as_chat, held_out)]
+            texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+            batch = tokenizer(texts, padding=True, padding_side="left", return_tensors="pt")
+            greedy = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "use_cache": True}
+            tokens = given["model"].generate(**batch, **greedy)[:, batch.input_ids.shape[1] :]
+            replies = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+            scores = [reward_fn(r, [text])[0] for r, text in zip(held_out, replies, strict=True)]
+            accuracy[state.global_step] = sum(scores) / len(scores)
+            control.should_training_stop |= accuracy[state.global_step] >= GOAL
+
+        on_train_begin = on_step_end
+
+    def build(common: dict[str, Any]) -> Any:
+        config = trl.GRPOConfig(
+            num_generations=SAMPLES,
+            max_completion_length=NEW_TOKENS,
+            beta=0.0,
+            loss_type="dapo",  # a mean over the step's tokens, as in our GRPO
+            shuffle_dataset=False,
+            seed=seed,
+            weight_decay=0.01,
+            lr_scheduler_type="constant",
+            **common | {"learning_rate": LR},
+        )
+        dataset = Dataset.from_list([row | {"prompt": as_chat(row)} for row in rows])
+        return trl.GRPOTrainer(MODEL, reward, config, dataset, callbacks=[Evaluation()])
+
+    seconds, _ = timed(build, PROMPTS * SAMPLES, TRL_MICRO_BATCH, len(rows) // PROMPTS, precision)
+    return {"seconds": seconds, "accuracy": accuracy}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--output", type=Path, default=CURVES, help="docs/chart.py draws this file")
+    args = parser.parse_args()
+    # Without bf16 instructions both lists start with the fastest, and with them both end with it.
+    ours, theirs = harness.precisions()
+    fastest = -1 if len(theirs) > 1 else 0
+    sides = {"AReno": ("areno_side", ours[fastest]), "TRL": ("trl_side", theirs[fastest])}
+    curves: dict[str, list[Any]] = {name: [] for name in sides}
+    for seed in range(args.seeds):
+        rows = random.Random(seed).sample(read("train.jsonl"), PROMPTS * MAX_STEPS)
+        for name, (function, precision) in sides.items():
+            result = harness.in_new_process(f"time_to_result:{function}", rows, seed, precision)
+            clock = [*accumulate(result["seconds"], initial=0.0)]
+            curve = [[s, round(clock[s], 1), round(a, 3)] for s, a in result["accuracy"].items()]
+            curves[name].append(curve)
+            step, seconds, last = curve[-1]
+            print(f"{name}, seed {seed}: {last:.1%} at step {step}, after {seconds} s", flush=True)
+        args.output.write_text(json.dumps(curves) + "\n")
+    for name, runs in curves.items():
+        seconds = median(run[-1][1] if run[-1][2] >= GOAL else math.inf for run in runs)
+        print(f"{name}: a median of {seconds} s to {GOAL:.0%}")
+
+
+if __name__ == "__main__":
+    main()
