@@ -4,11 +4,13 @@ import contextlib
 import json
 import multiprocessing
 import os
+import re
 import resource
 import statistics
+import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pkgutil import resolve_name
@@ -32,27 +34,43 @@ def _measure(function: str, *arguments: Any) -> Result:
     return result | {"peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9}
 
 
-def areno_metrics(rows: list[dict[str, Any]], flags: dict[str, Any]) -> list[dict[str, float]]:
-    """Runs `areno train` once over the rows, in order, and returns the lines of its metrics."""
-    from areno.cli.main import main
-
+@contextlib.contextmanager
+def _train_command(
+    rows: list[dict[str, Any]], flags: dict[str, Any]
+) -> Iterator[tuple[list[str], Path]]:
+    """Yields the arguments that train once over the rows, in order, and the run's folder."""
     with tempfile.TemporaryDirectory() as scratch:
         dataset, folder = Path(scratch, "rows.jsonl"), Path(scratch, "run")
         dataset.write_text("".join(json.dumps(row) + "\n" for row in rows))
         flags = flags | {"dataset-path": dataset, "save-path": folder, "epochs": 1, "device": "cpu"}
-        arguments = [f"--{name}={value}" for name, value in flags.items()]
-        main(["train", "--no-shuffle", *arguments], standalone_mode=False)
+        yield ["train", "--no-shuffle", *(f"--{k}={value}" for k, value in flags.items())], folder
+
+
+def areno_metrics(rows: list[dict[str, Any]], flags: dict[str, Any]) -> list[dict[str, float]]:
+    """Runs `areno train`, and returns the lines of its metrics."""
+    from areno.cli.main import main
+
+    with _train_command(rows, flags) as (arguments, folder):
+        main(arguments, standalone_mode=False)
         return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
+def predicted_peak_gb(rows: list[dict[str, Any]], flags: dict[str, Any]) -> float:
+    with _train_command(rows, flags) as (arguments, _):
+        command = [sys.executable, "-m", "areno", *arguments, "--dry-run"]
+        output = subprocess.check_output(command, text=True)
+    return float(re.findall(r"Peak: about ([\d.]+) GB", output)[0])
+
+
 def areno_train(rows: list[dict[str, Any]], flags: dict[str, Any], tokens_metric: str) -> Result:
-    steps = areno_metrics(rows, flags)
+    predicted, steps = predicted_peak_gb(rows, flags), areno_metrics(rows, flags)
     prepared = steps[0]["time/prepare_s"] / len(steps)  # DPO's reference pass
     return {
         "seconds": [step["time/step_s"] + prepared for step in steps],
         "tokens": [step[tokens_metric] for step in steps],
         "computed": [step["train/computed_tokens"] for step in steps],
         "gap": [step["train/logprob_gap_max"] for step in steps if "rollout/entropy" in step],
+        "predicted_gb": predicted,
     }
 
 
@@ -110,4 +128,6 @@ def _summarise(name: str, runs: list[Result]) -> tuple[float, float]:
     median, peak = statistics.median(seconds), max(run["peak_gb"] for run in runs)
     each = " ".join(f"{step:.1f}" for step in seconds)
     print(f"{name}: {median:.1f} s a step (median of {each}), {peak:.2f} GB, {tokens:.0f} tokens")
+    if predicted := runs[0].get("predicted_gb"):
+        print(f"    --dry-run predicts {predicted:.2f} GB: {predicted / peak - 1:+.0%}")
     return median, peak

@@ -60,7 +60,7 @@ def test_a_dry_run_shows_what_is_trained_and_writes_nothing(project, ckpt, no_we
         "??name?: ?f?, ?arguments?: ??x?: ?01???<|end|>",
         "a<|end|>",
     ]
-    assert "1 are over 100" in output and "GB for weights" in output
+    assert "1 are over 100" in output and "GB for weights" in output and "Peak: about" in output
     output = succeeds("run recipe.toml --dry-run --reward 2*regex=answer")
     assert "2.25 (reward 0.25, regex 1)" in output
     assert set(project.iterdir()) == before
