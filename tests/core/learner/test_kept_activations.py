@@ -1,11 +1,13 @@
 """An update reads the products that its rollout made, and gets the gradients of recomputation."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from areno.api import SamplingParams, TrainSequence, grpo_loss_fn
+from areno.nn import decoder
 from areno_kernels.cpu import linear
 from helpers.commands import lines, succeeds
 from helpers.marks import slow
@@ -44,6 +46,7 @@ CASES = {
     "full": {},
     "LoRA": {"lora": {"rank": 3}},
     "bf16": {"dtype": "bfloat16"},
+    "bf16 LoRA": {"dtype": "bfloat16", "lora": {"rank": 3}},
     "small micro-batches": {"runtime": {"micro_batch_tokens": 50}},
     "eager decoding": {"runtime": {"eager_decode": True, "kv_block_size": 5}},
     "recomputed layers": {"runtime": {"activation_checkpointing": True}},
@@ -64,6 +67,17 @@ def test_updates_have_the_bits_of_recomputation(checkpoints, family, name, case)
         for update in metrics:
             assert update["logprob_gap_max"] == 0
             assert update["reused_tokens"] == min(capacity, update["computed_tokens"])
+
+
+@pytest.mark.parametrize("case", ["LoRA", "bf16", "small micro-batches"])
+def test_large_micro_batches_recompute_layers_only_from_kept_products(ckpt, monkeypatch, case):
+    _, expected = two_updates(ckpt, 0, **CASES[case])
+    monkeypatch.setattr("areno.trainer.memory_plan._MOST_BYTES_BESIDE_KEPT", 0)
+    for capacity in (0, 1000):
+        with patch("areno.nn.decoder.recomputed", wraps=decoder.recomputed) as recomputed:
+            _, found = two_updates(ckpt, capacity, **CASES[case])
+        assert recomputed.called == bool(capacity)
+        assert all(map(torch.equal, found, expected))
 
 
 def test_only_the_checked_row_is_projected_again(ckpt, monkeypatch):

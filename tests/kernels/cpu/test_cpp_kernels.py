@@ -161,6 +161,18 @@ def test_bf16_products_have_the_bits_of_the_portable_emulation(
     assert torch.equal(found[0], inputs[0] @ inputs[1].T)
 
 
+@pytest.mark.parametrize(("rows", "size"), [(1, 3), (5, 37), (300, 64)])
+def test_a_rounded_product_comes_back_whole_from_a_bf16_store(rows, size):
+    x, weight = torch.randn(rows, 20), torch.randn(size, 20).bfloat16()
+    expected = ops.linear(x, weight).bfloat16()
+    weight.rounds_outputs = True
+    assert torch.equal(y := ops.linear(x, weight), expected.float())
+    store, slots = torch.zeros(rows + 2, size, dtype=torch.bfloat16), torch.randperm(rows) + 1
+    ops.write_cache(store, slots, y)
+    assert torch.equal(store[slots], expected) and not store[[0, -1]].any()
+    assert torch.equal(ops.kept_linear(x * 0, weight, store, slots, slots[:0]), y)
+
+
 def test_adamw_rounds_new_weights_as_torch_does():
     ties = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, -0.0, 3.4e38, torch.inf])
     all_ones = torch.tensor([-1], dtype=torch.int32).view(torch.float32)  # a NaN

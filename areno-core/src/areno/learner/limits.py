@@ -22,6 +22,11 @@ class MicroBatchLimits:
     recompute_above: float
     fill: bool = False  # use all of `max_tokens`, even where less is as fast
     efficient_tokens: int = CPU_TOKENS
+    # Recomputing costs little where every product is kept, so it then starts at fewer tokens.
+    recompute_kept_above: float = math.inf
+
+    def recomputes(self, tokens: int, is_kept: bool) -> bool:
+        return tokens > self.recompute_above or (is_kept and tokens > self.recompute_kept_above)
 
     def with_recorded_budget(self, max_tokens: int) -> "MicroBatchLimits":
         """Returns these limits with a checkpoint's `max_tokens`, unless the user has set one."""

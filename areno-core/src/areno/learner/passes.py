@@ -130,12 +130,14 @@ class Passes:
         start = len(prefix.hidden) if prefix else 0
         forest = whole.after(start)
         self.computed_tokens += len(forest)
+        reused = 0
         if self._kept:
             kept_rows = _kept_rows(self._kept, sequences, paths)[start:]
             forest = replace(forest, products=self._kept.reader(kept_rows))
-            self.reused_tokens += int((kept_rows != NOWHERE).sum())
-        is_large = max(held_tokens, len(whole)) > self.limits.recompute_above
-        hidden = self.model(forest, cache, recompute=is_large and torch.is_grad_enabled())
+            reused = int((kept_rows != NOWHERE).sum())
+        self.reused_tokens += reused
+        recompute = self.limits.recomputes(max(held_tokens, len(whole)), reused == len(forest))
+        hidden = self.model(forest, cache, recompute=recompute and torch.is_grad_enabled())
         return torch.cat([prefix.hidden, hidden]) if prefix else hidden, paths
 
     def _outputs(

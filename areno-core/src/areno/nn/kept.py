@@ -15,7 +15,7 @@ from areno.base.device import HOST, large_block
 from areno.batch.forest import Products
 from areno.batch.tokens import without_route
 from areno.nn.decoder import Decoder
-from areno.nn.layers import Linear
+from areno.nn.storage import product_dtype, projections_of
 
 # A token that is not kept has this row, which anything may overwrite.
 NOWHERE = 0
@@ -27,17 +27,17 @@ def prefix_key(key_before: int, token: int) -> int:
     return hash((key_before, without_route(token)))
 
 
-def _projections(model: Decoder) -> list[Linear]:
-    return [module for module in model.layers.modules() if isinstance(module, Linear)]
+def _row_bytes(model: Decoder, weight: Tensor) -> int:
+    return len(weight) * product_dtype(model, weight).itemsize
 
 
 def kept_bytes_per_token(model: Decoder) -> int:
-    return _KEY_BYTES + torch.float32.itemsize * sum(len(p.weight) for p in _projections(model))
+    return _KEY_BYTES + sum(_row_bytes(model, layer.weight) for layer in projections_of(model))
 
 
-def _matrix(rows: int, columns: int) -> Tensor:
-    block = large_block(rows * columns * torch.float32.itemsize, HOST)
-    return block.view(torch.float32).view(rows, columns)
+def _new_store(model: Decoder, weight: Tensor, rows: int) -> Tensor:
+    block = large_block(rows * _row_bytes(model, weight), HOST)
+    return block.view(product_dtype(model, weight)).view(rows, len(weight))
 
 
 class KeptActivations:
@@ -53,8 +53,8 @@ class KeptActivations:
         self.layout = object()  # a recorded step that writes to the stores is valid for one layout
         # This holds each projection's outputs [rows, out]. A row takes memory once it is written.
         self._stores: dict[nn.Module, Tensor] = {
-            projection: _matrix(capacity + 1, len(projection.weight))
-            for projection in (_projections(self._model) if capacity else ())
+            projection: _new_store(self._model, projection.weight, capacity + 1)
+            for projection in (projections_of(self._model) if capacity else ())
         }
 
     def clear(self) -> None:
@@ -95,7 +95,7 @@ class KeptActivations:
         def product(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
             y = ops.linear(x, weight)
             is_compared = layer in stores and len(x) == len(rows)
-            if is_compared and not torch.equal(y[is_kept], stores[layer][rows[is_kept]]):
+            if is_compared and not torch.equal(y[is_kept], stores[layer][rows[is_kept]].float()):
                 self.resize(0)
             return y
 

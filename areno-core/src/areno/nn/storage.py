@@ -17,6 +17,16 @@ def matrices_of(model: Decoder) -> list[nn.Parameter]:
     return [p for owner in owners for p in owner.parameters(recurse=False) if p.ndim > 1]
 
 
+def projections_of(model: Decoder) -> list[Linear]:
+    return [module for module in model.layers.modules() if isinstance(module, Linear)]
+
+
+def product_dtype(model: Decoder, matrix: Tensor) -> torch.dtype:
+    """Returns the precision of products with `matrix`. In a model that computes in fp32, narrow
+    storage must change no result."""
+    return torch.promote_types(model.placement.dtype, matrix.dtype)
+
+
 def lay_out(model: Decoder, narrow: Container[Tensor]) -> None:
     """Gives the matrices empty places in one block, in order of use. The `narrow` ones are bf16."""
     matrices = matrices_of(model)
@@ -29,5 +39,6 @@ def lay_out(model: Decoder, narrow: Container[Tensor]) -> None:
         matrix.data = (
             torch.from_numpy(block.numpy()[start : start + size]).view(dtype).view_as(matrix)
         )
-        # In a model that computes in fp32, narrow storage must change no result.
-        vars(matrix)["rounds_inputs"] = model.placement.dtype == dtype == torch.bfloat16
+        vars(matrix)["rounds_inputs"] = product_dtype(model, matrix) == torch.bfloat16
+    for layer in projections_of(model):
+        vars(layer.weight)["rounds_outputs"] = product_dtype(model, layer.weight) == torch.bfloat16

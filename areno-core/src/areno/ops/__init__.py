@@ -2,6 +2,7 @@
 
 Matrices have the model's dtype. So do activations, unless the kernels widen bf16 matrices: then
 activations are fp32, and a kernel may round them to bf16 for a matrix whose `rounds_inputs` is set.
+If its `rounds_outputs` is set, `linear` must round the product, which can then be kept in 16 bits.
 Vectors, angles, logits and states are fp32.
 """
 
@@ -108,10 +109,11 @@ def geglu(x: Tensor) -> Tensor:
     return F.gelu(gate, approximate="tanh") * value
 
 
-@Op
+@Lookup
 def write_cache(store: Tensor, slots: Tensor, x: Tensor) -> None:
-    """Writes `x` [tokens, ...] into the rows `slots` [tokens] of `store` [slots, ...]."""
-    store.index_copy_(0, slots, x)
+    """Writes `x` [tokens, ...] into the rows `slots` [tokens] of `store` [slots, ...], which may
+    be bf16 although `x` is fp32."""
+    store.index_copy_(0, slots, x.to(store.dtype))
 
 
 @Op

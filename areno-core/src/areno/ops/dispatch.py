@@ -65,11 +65,12 @@ class Fused(Op[P, R]):
 
 
 class Lookup(Op[P, R]):
-    """A `Lookup` op takes a matrix first, which may be narrower than the activations."""
+    """A `Lookup` op takes a matrix or a store first, which may be narrower than the activations."""
 
     def kernel_for(self, first: Tensor) -> Callable[..., R] | None:
         kernels = kernels_for(first.device.type)
-        return kernels.ops.get(self.name) if kernels.widens_bf16 else super().kernel_for(first)
+        is_narrow = kernels.widens_bf16 and first.dtype == torch.bfloat16
+        return kernels.ops.get(self.name) if is_narrow else super().kernel_for(first)
 
 
 def graphs_for(device: torch.device, dtype: torch.dtype) -> Graphs | None:

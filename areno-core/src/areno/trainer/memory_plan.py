@@ -24,6 +24,8 @@ _FLOAT = 4
 _LOGITS_BYTES = 2 * _FLOAT * LOGITS_PER_CHUNK
 # Below this many tokens a micro-batch, reading the weights costs more than recomputing activations.
 _SMALLEST_BUDGET = 256
+# A micro-batch whose products are all kept saves no more than this beside them.
+_MOST_BYTES_BESIDE_KEPT = 1 << 29
 _STATES_PER_SEQUENCE = 3
 # Long prompts are prefilled in chunks, so that running requests keep moving.
 _CPU_PASS, _GPU_PASS = 512, 8192
@@ -54,7 +56,8 @@ class MemoryPlan:
     def working_bytes(self, sampled_tokens: int, trained_tokens: int, longest_row: int) -> int:
         """Predicts a step's peak memory beyond the models', from its counts of forest tokens."""
         held = min(trained_tokens, max(self.limits.budget(), longest_row))
-        activations = held * self.saved_bytes_per_token[held > self.limits.recompute_above]
+        is_kept = 0 < sampled_tokens <= self.kept_tokens
+        activations = held * self.saved_bytes_per_token[self.limits.recomputes(held, is_kept)]
         cache = min(sampled_tokens, self.cache_tokens) * self.cache_bytes_per_token
         kept = min(sampled_tokens, self.kept_tokens) * self.kept_bytes_per_token
         return kept + cache + activations + _LOGITS_BYTES // 2
@@ -153,7 +156,8 @@ def plan_memory(model: Decoder, config: ArenoConfig, available_bytes: int) -> Me
     fitting = room // (recomputed if recomputes else plain)
     max_tokens = runtime.micro_batch_tokens or max(fitting, _SMALLEST_BUDGET // 4)
     fill, efficient = runtime.micro_batch_tokens is not None, GPU_TOKENS if on_gpu else CPU_TOKENS
-    limits = MicroBatchLimits(max_tokens, recompute_above, fill, efficient)
+    kept_above = _MOST_BYTES_BESIDE_KEPT // plain if checkpointing is None else math.inf
+    limits = MicroBatchLimits(max_tokens, recompute_above, fill, efficient, kept_above)
     # What a micro-batch leaves of the activations' share is for keeping the rollout's.
     per_kept = kept_bytes_per_token(model)
     spare = max(0, room - 2 * limits.budget() * plain) if _can_keep(model, config) else 0

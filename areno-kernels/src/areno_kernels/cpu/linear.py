@@ -37,11 +37,16 @@ def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None, in_pairs: bool = 
 
 
 def _project(x: Tensor, weight: Tensor) -> Tensor:
-    return matmul(x, weight.T, in_pairs=_in_pairs(weight))
+    y = matmul(x, weight.T, in_pairs=_in_pairs(weight))
+    if vars(weight).get("rounds_outputs"):
+        call("round_to_bf16", *y.shape, y)
+    return y
 
 
 def _read_kept(store: Tensor, rows: Tensor, missing: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    y = torch.index_select(store, 0, rows, out=empty(len(x), len(weight)))
+    y = empty(len(x), len(weight))
+    assert store.is_contiguous() and store.shape[1] == len(weight) and len(rows) == len(x)
+    call("read_rows", *y.shape, rows.contiguous(), store, store.itemsize, y)
     return y.index_copy_(0, missing, _project(x[missing], weight)) if len(missing) else y
 
 

@@ -59,8 +59,9 @@ def add_rms_norm(x: Tensor, y: Tensor, weight: Tensor, eps: float) -> tuple[Tens
 
 
 def write_cache(store: Tensor, slots: Tensor, x: Tensor) -> None:
-    assert store.is_contiguous() and store.shape[1:] == x.shape[1:] and store.dtype == x.dtype
-    call("write_cache", *_strided(x if x.ndim == 3 else x.flatten(1)), slots.contiguous(), store)
+    assert store.is_contiguous() and store.shape[1:] == x.shape[1:]
+    rows = _strided((x if x.ndim == 3 else x.flatten(1)).float())
+    call("write_cache", *rows, slots.contiguous(), store, store.itemsize)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:

@@ -3,9 +3,6 @@
 
 namespace {
 
-// Waking the other threads costs about as much as processing 8,192 elements.
-i64 threads_for(i64 elements, i64 threads) { return elements > 1 << 13 ? threads : 1; }
-
 INLINE float inverse_rms(const float* x, i64 dim, float eps) {
   return 1 / std::sqrt(dot(x, x, dim) / dim + eps);
 }
@@ -56,17 +53,6 @@ static void add(i64, i64 rows, i64 dim, const float* a, const float* b, i64 b_st
     for (i64 i = 0; i < dim; ++i) sum[row * dim + i] = a[row * dim + i] + b[row * b_stride + i];
 }
 KERNEL(add);
-
-// Tokens share a slot only if nothing reads it, as a padded step's tokens do.
-static void write_cache(i64 threads, i64 tokens, i64 heads, i64 dim, const float* x,
-                        i64 token_stride, i64 head_stride, const i64* slots, float* store) {
-  parallel_for(threads_for(tokens * heads * dim, threads), tokens, [=](i64 token) {
-    for (i64 head = 0; head < heads; ++head)
-      std::copy_n(x + token * token_stride + head * head_stride, dim,
-                  store + (slots[token] * heads + head) * dim);
-  });
-}
-KERNEL(write_cache);
 
 // dweight is [threads, dim]. The caller zeroes it, and sums it over threads.
 static void rms_norm_backward(i64 threads, i64 rows, i64 dim, float eps, const float* x,

@@ -139,6 +139,9 @@ INLINE Vec vexp(Vec x) {
 
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
+// Waking the other threads costs about as much as processing 8,192 elements.
+constexpr i64 threads_for(i64 elements, i64 threads) { return elements > 1 << 13 ? threads : 1; }
+
 // A Scratch is working memory that a thread keeps between calls, aligned to a cache line.
 class Scratch {
  public:
