@@ -37,18 +37,18 @@ def gemm(device: str, dtype: torch.dtype, side: int | None = None) -> float:
     return 2 * side**3 / min(seconds(device, lambda: a @ b) for _ in range(8))
 
 
-def peak_flops() -> float:
-    """Returns the processor's fp32 operations a second, with nothing read from memory."""
+def peak_flops(precision: str) -> float:
+    """Returns the processor's operations a second, in FP32 or BF16, with no memory read."""
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("peak.cpp"), Path(folder, "peak")
         flags = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-pthread"]
-        subprocess.run(["c++", *flags, source, "-o", program], check=True)
+        subprocess.run(["c++", *flags, f"-D{precision}", source, "-o", program], check=True)
         return float(subprocess.check_output([program, str(torch.get_num_threads())]))
 
 
 @dataclass(frozen=True)
 class Floor:
-    """A `Floor` counts only a model's matrix products, in fp32, and the reading of its weights."""
+    """A `Floor` counts only a model's matrix products, and the reading of its weights."""
 
     layer_weights: int
     head_weights: int
@@ -59,7 +59,8 @@ class Floor:
     def of(cls, checkpoint: str) -> "Floor":
         model = build_skeleton(Source(checkpoint))
         layers = sum(weight.numel() for weight in model.layers.parameters())
-        return cls(layers, model.head_weight.numel(), peak_flops(), bandwidth("cpu"))
+        flops = max(map(peak_flops, ("FP32", "BF16")))
+        return cls(layers, model.head_weight.numel(), flops, bandwidth("cpu"))
 
     def __str__(self) -> str:
         return f"peak {self.flops / 1e9:.0f} GFLOP/s and {self.bandwidth / 1e9:.1f} GB/s"

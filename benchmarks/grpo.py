@@ -25,10 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--work", choices=grpo_work.WORKS, default="small")
-    parser.add_argument("--rounds", type=int, default=1, help="turns that each side takes")
-    parser.add_argument(
-        "--steps", type=int, default=3, help="steps in a turn; AdamW's state exists from the second"
-    )
+    harness.add_options(parser)
     parser.add_argument("--shots", type=int, default=0, help="solved problems before each question")
     parser.add_argument("--micro-batch", type=int, default=8, help="TRL's; see trl_micro_batch.py")
     parser.add_argument("--continuous", action="store_true", help="TRL's continuous batching")
@@ -51,10 +48,10 @@ def main() -> None:
     our_precisions, their_precisions = harness.precisions(trains_weights=not work.lora_rank)
     ours, theirs = defaultdict(list), defaultdict(list)
     for _ in range(args.rounds):
-        for dtype in our_precisions:
+        for dtype in args.areno or our_precisions:
             inputs = work, rows, flags | {"dtype": dtype}
             ours[f"AReno, {dtype}"].append(harness.in_new_process("grpo:areno_side", *inputs))
-        for precision in their_precisions:
+        for precision in args.trl or their_precisions:
             inputs = work, questions, args.micro_batch, args.continuous, precision
             theirs[f"TRL, {precision}"].append(harness.in_new_process("trl_side:grpo", *inputs))
     harness.report(ours, theirs)

@@ -1,5 +1,6 @@
 """Runs each side of a benchmark in a process of its own, so that its peak memory is its own."""
 
+import argparse
 import contextlib
 import json
 import multiprocessing
@@ -76,6 +77,16 @@ def areno_train(rows: list[dict[str, Any]], flags: dict[str, Any], tokens_metric
 
 def mean_of(runs: dict[str, list[Result]], key: str) -> float:
     return statistics.mean(value for each in runs.values() for run in each for value in run[key])
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rounds", type=int, default=1, help="turns that each side takes")
+    parser.add_argument(
+        "--steps", type=int, default=3, help="steps in a turn; AdamW's state exists from the second"
+    )
+    only = "try only these precisions"
+    parser.add_argument("--areno", nargs="+", choices=["float32", "bfloat16"], help=only)
+    parser.add_argument("--trl", nargs="+", choices=["float32", "mixed", "bfloat16"], help=only)
 
 
 def precisions(trains_weights: bool = True) -> tuple[list[str], list[str]]:

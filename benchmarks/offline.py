@@ -54,8 +54,7 @@ def main() -> None:
     parser.add_argument(
         "--lora", action="store_true", help="SFT of the 1.7B, on GSM8K's train.jsonl as the data"
     )
-    parser.add_argument("--rounds", type=int, default=1, help="turns that each side takes")
-    parser.add_argument("--steps", type=int, default=3, help="steps in a turn")
+    harness.add_options(parser)
     args = parser.parse_args()
 
     batch = BATCH_ROWS[args.algo]
@@ -66,10 +65,11 @@ def main() -> None:
     our_precisions, their_precisions = harness.precisions(trains_weights=not rank)
     ours, theirs = defaultdict(list), defaultdict(list)
     for _ in range(args.rounds):
-        for dtype in our_precisions:
+        for dtype in args.areno or our_precisions:
             inputs = rows, flags | {"dtype": dtype}, "train/sequence_tokens"
             ours[f"AReno, {dtype}"].append(harness.in_new_process("harness:areno_train", *inputs))
-        for (micro_batch, packed), precision in product(TRL_SETTINGS[args.algo], their_precisions):
+        settings = product(TRL_SETTINGS[args.algo], args.trl or their_precisions)
+        for (micro_batch, packed), precision in settings:
             name = f"TRL, {precision}, micro-batch {micro_batch}{', packed' * packed}"
             inputs = model, rank, rows, batch, micro_batch, packed, precision
             theirs[name].append(harness.in_new_process(f"trl_side:{args.algo}", *inputs))

@@ -52,7 +52,7 @@ def over_http(url: str) -> Side:
 @contextmanager
 def areno(model: str) -> Iterator[Side]:
     command = [sys.executable, "-m", "areno", "serve", "--model-path", model, "--port", "0"]
-    command += ["--device", "cpu"]
+    command += ["--device", "cpu", "--dtype", "bfloat16"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield over_http(server.stdout.readline().split()[-1])

@@ -33,7 +33,7 @@ def hash_reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float
     return [score(messages[0]["content"]) for messages in completions]
 
 
-def _lora(rank: int | None) -> LoraConfig | None:
+def lora_config(rank: int | None) -> LoraConfig | None:
     settings = {"lora_alpha": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
     return LoraConfig(r=rank, **settings) if rank else None
 
@@ -95,7 +95,7 @@ def grpo(
             shuffle_dataset=False,
             **common,
         )
-        dataset, lora = Dataset.from_list(chats), _lora(work.lora_rank)
+        dataset, lora = Dataset.from_list(chats), lora_config(work.lora_rank)
         return trl.GRPOTrainer(work.model, hash_reward, config, dataset, peft_config=lora)
 
     seconds, logs = timed(build, rows, micro_batch, len(questions) // work.prompts, precision)
@@ -125,7 +125,7 @@ def sft(
     def build(common: dict[str, Any]) -> Any:
         config = trl.SFTConfig(padding_free=packed, max_length=None, **_IN_ORDER, **common)
         dataset = Dataset.from_list(labelled)
-        return trl.SFTTrainer(model, config, train_dataset=dataset, peft_config=_lora(rank))
+        return trl.SFTTrainer(model, config, train_dataset=dataset, peft_config=lora_config(rank))
 
     return _offline(*timed(build, batch, micro_batch, len(rows) // batch, precision))
 
@@ -142,7 +142,9 @@ def dpo(
     def build(common: dict[str, Any]) -> Any:
         config = trl.DPOConfig(padding_free=packed, **_IN_ORDER, **common)
         dataset = Dataset.from_list(rows)
-        return trl.DPOTrainer(model, args=config, train_dataset=dataset, peft_config=_lora(rank))
+        return trl.DPOTrainer(
+            model, args=config, train_dataset=dataset, peft_config=lora_config(rank)
+        )
 
     return _offline(*timed(build, batch, micro_batch, len(rows) // batch, precision))
 
