@@ -3,6 +3,7 @@
 import sys
 from functools import cache
 from itertools import accumulate
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -34,6 +35,14 @@ def with_column_settings(config_type: type[BaseModel]) -> type:
     """Returns the config, or a subclass of it if it lacks the fields, as core's own configs do."""
     if config_type.model_fields.keys() >= _COLUMNS.keys():
         return config_type
-    name = config_type.__name__
-    globals()[name] = type(name, (config_type,), {"__module__": __name__})  # pickle looks for it
-    return globals()[name]
+
+    def reduce(config: BaseModel) -> tuple[Any, ...]:
+        """Pickles a config by its base class, because another process has no such subclass yet."""
+        return _empty_config, (config_type,), config.__getstate__()
+
+    members = {"__module__": __name__, "__reduce__": reduce}
+    return type(config_type.__name__, (config_type,), members)
+
+
+def _empty_config(config_type: type[BaseModel]) -> object:
+    return object.__new__(with_column_settings(config_type))
