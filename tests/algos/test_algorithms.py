@@ -218,6 +218,7 @@ REWARD = "--reward-fn-path reward.py"
         (f"{REWARD} --lora-rank 2 --lora-target-modules q_proj,v_prj", "Did you mean 'v_proj'?"),
         (f"{REWARD} --lora-adapter-path .", "not a LoRA adapter"),
         (f"--algo ppo {REWARD} --max-steps 5", "warm-up"),
+        (f"--algo ppo {REWARD} --max-steps 5 --dry-run", "warm-up"),
         (f"--algo ppo {REWARD} --epochs 2", "All 6 steps"),
         (f"--algo dr_grpo {REWARD} --loss dr_grpo", "max_new_tokens"),
         (f"{REWARD} --advantage centred --n-samples 1", "at least 2"),

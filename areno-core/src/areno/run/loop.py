@@ -46,6 +46,7 @@ def execute(algorithm: Algorithm[Any], given: Overrides | None = None) -> Path |
         stack.enter_context(stops_handled_by(signal.default_int_handler))
         folder = None if config.dry_run else stack.enter_context(RunFolder(config, display.notice))
         inputs = open_inputs(algorithm, given, display.notice, stack)
+        algorithm.check_length(_total_steps(config, inputs))
         if folder is None:
             display.say("\n".join(dry_run.describe(config, inputs)))
             return None
@@ -56,6 +57,16 @@ def execute(algorithm: Algorithm[Any], given: Overrides | None = None) -> Path |
             stack.callback(trainer.close)
         run.execute()
         return folder.path
+
+
+def _epochs(config: RunConfig) -> int | None:
+    return config.epochs or (None if config.max_steps else _DEFAULT_EPOCHS)
+
+
+def _total_steps(config: RunConfig, inputs: Inputs) -> int:
+    """Returns the run's number of steps, which may fall as rows turn out to be too long."""
+    per_epoch = math.ceil(len(inputs.datasets[0]) / config.batch_size)
+    return min(filter(None, (config.max_steps, (_epochs(config) or 0) * per_epoch)))
 
 
 class Run:
@@ -72,8 +83,7 @@ class Run:
         self._algorithm, self._config, self._inputs = algorithm, config, inputs
         self._folder, self._display, self._loss = folder, display, loss_override
         self._driver, self._trainer = inputs.driver, trainer  # algorithms get the trainer
-        self._epochs = config.epochs or (None if config.max_steps else _DEFAULT_EPOCHS)
-        algorithm.check_length(self._total_steps())
+        self._epochs = _epochs(config)
         self._logger = RunLogger(config, folder, display)
         self._progress = self._starting_point()
         self._pipeline = Pipeline(inputs.sampler, config, self._progress.rollouts)
@@ -158,9 +168,13 @@ class Run:
             self._close_step(ended())
         after = None
         while not ended():
-            self._display.doing("training", self._total_steps())
+            self._display.doing("training", _total_steps(self._config, self._inputs))
             step = self._take_step(queue, metrics)
-            total = step.number if ended() else max(step.number + 1, self._total_steps())
+            total = (
+                step.number
+                if ended()
+                else max(step.number + 1, _total_steps(self._config, self._inputs))
+            )
             self._logger.show_step(step, total, self._progress.metrics)
             after, metrics = self._close_step(ended()), {}
         self._inputs.sampler.reward_manager.check_mostly_scored(at_end=True)
@@ -172,7 +186,7 @@ class Run:
         self._seed_everything(number)
         self._inputs.sampler.metadata = {
             "steps_done": number - 1,
-            "total_steps": self._total_steps(),
+            "total_steps": _total_steps(self._config, self._inputs),
         }
         step, whole = self._step(queue.take(), number, queue), False
         try:
@@ -266,15 +280,10 @@ class Run:
         for batch, _ in itertools.islice(self._batches(epochs=1), count):
             yield batch
 
-    def _total_steps(self) -> int:
-        """Returns the run's number of steps, which may fall as rows turn out to be too long."""
-        per_epoch = math.ceil(len(self._inputs.datasets[0]) / self._config.batch_size)
-        return min(filter(None, (self._config.max_steps, (self._epochs or 0) * per_epoch)))
-
     def _evaluate(self, show_answers: bool) -> Evaluation | None:
         if not (held_out := self._inputs.held_out):
             return None
-        self._display.doing("evaluating", self._total_steps())
+        self._display.doing("evaluating", _total_steps(self._config, self._inputs))
         step = self._step(held_out)
         measures = self._algorithm.evaluate(step)
         metrics = {f"eval/{name}": value for name, value in measures.items()}
