@@ -44,6 +44,13 @@ def test_small_updates_survive_bf16_and_checkpoints(ckpt, tmp_path, offload):
         assert (exact - 0.99).abs().max() < 2e-5
 
 
+def test_saving_the_masters_and_moments_copies_none_of_them(ckpt, tmp_path):
+    with opened(ckpt) as trainer, torch.profiler.profile(profile_memory=True) as profile:
+        trainer._driver.save_state(tmp_path)
+    assert (tmp_path / "resume" / ".metadata").exists()
+    assert "aten::clone" not in {event.name for event in profile.events()}
+
+
 @pytest.mark.parametrize("name", ["qwen3-moe", "qwen3.5-moe", "gemma4-text", "ling3-other"])
 @pytest.mark.parametrize("backend", ["kernels", "reference"], indirect=True)
 def test_in_bf16_every_kind_of_layer_is_as_near_to_fp32_as_in_transformers(

@@ -137,7 +137,8 @@ class _Saver(dcp.DefaultSavePlanner):
         )
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        return self._chunks[write_item.index.fqn].tensor
+        # The writer would copy a view of a larger storage, and hold every copy until the file ends.
+        return torch.from_dlpack(self._chunks[write_item.index.fqn].tensor)
 
 
 class _Loader(dcp.DefaultLoadPlanner):
