@@ -8,6 +8,7 @@ import torch
 
 from areno.api import SamplingParams, TrainSequence, grpo_loss_fn
 from areno.nn import decoder
+from areno.nn.kept import KeptActivations
 from areno_kernels.cpu import linear
 from helpers.commands import lines, succeeds
 from helpers.marks import slow
@@ -104,7 +105,7 @@ def test_the_gap_comes_from_a_pass_that_reads_nothing_kept(ckpt):
     assert metrics["logprob_gap_max"] > 1e-5 and metrics["reused_tokens"] == 0
 
 
-def test_a_layer_that_is_not_batch_invariant_ends_the_keeping(ckpt):
+def test_a_layer_that_is_not_batch_invariant_ends_the_keeping(ckpt, caplog):
     with opened(ckpt, dtype="float32") as trainer:
         worker = trainer._driver.local
         norm = worker.model.layers[-1].mixer_norm
@@ -112,6 +113,34 @@ def test_a_layer_that_is_not_batch_invariant_ends_the_keeping(ckpt):
         for seed in (0, 1):
             metrics = trainer.train(sampled_rows(trainer, seed), grpo_loss_fn, mini_bs=None)
             assert metrics["reused_tokens"] == worker.executor.kept.capacity == 0
+    assert sum("none will be reused" in message for message in caplog.messages) == 1
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-text", "gemma4-text", "ling3"])
+def test_a_model_with_layers_of_its_own_keeps_nothing(family, name):
+    with opened(family(name), dtype="float32") as trainer:
+        assert trainer._driver.local.executor.kept.capacity == 0
+
+
+def test_rows_that_replay_older_experts_get_the_gradient_of_recomputation(family):
+    def last_norm(capacity):
+        with opened(family("qwen3-moe"), dtype="float32", optimizer={"lr": 1e-2}) as trainer:
+            trainer._driver.local.executor.kept.resize(capacity)
+            older = sampled_rows(trainer)
+            metrics = trainer.train(older, grpo_loss_fn, mini_bs=None)
+            assert bool(metrics["reused_tokens"]) == bool(capacity)
+            rows = sampled_rows(trainer) + older
+            return trainer.train(rows, grpo_loss_fn, mini_bs=None)["grad_norm"]
+
+    assert last_norm(1000) == last_norm(0)
+
+
+def test_a_critics_warm_up_does_not_fill_the_store(project, monkeypatch):
+    claim, rows = KeptActivations.claim, []
+    monkeypatch.setattr(KeptActivations, "claim", lambda *a: rows.append(claim(*a)) or rows[-1])
+    flags = "--algo ppo --critic-warmup-steps 2 --max-steps 3 --reward-in-process"
+    succeeds(f"run recipe.toml {flags}")
+    assert rows.count(1) == 3
 
 
 def test_a_run_keeps_nothing_of_an_evaluation(project, monkeypatch):

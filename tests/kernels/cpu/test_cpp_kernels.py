@@ -166,7 +166,8 @@ def test_a_rounded_product_comes_back_whole_from_a_bf16_store(rows, size):
     x, weight = torch.randn(rows, 20), torch.randn(size, 20).bfloat16()
     expected = ops.linear(x, weight).bfloat16()
     weight.rounds_outputs = True
-    assert torch.equal(y := ops.linear(x, weight), expected.float())
+    y = ops.linear(x, weight)
+    assert torch.equal(y, expected.float())
     store, slots = torch.zeros(rows + 2, size, dtype=torch.bfloat16), torch.randperm(rows) + 1
     ops.write_cache(store, slots, y)
     assert torch.equal(store[slots], expected) and not store[[0, -1]].any()

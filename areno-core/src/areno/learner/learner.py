@@ -161,7 +161,11 @@ class Learner:
     @contextmanager
     def _passes(self, rows: Sequence[Targets], totals: UpdateMetrics) -> Iterator[Passes]:
         passes = Passes(self.model, self.limits)
-        if fresh := passes.reuse(self.kept, rows):
+        # An older row replays experts that the current weights may not choose, and those made the
+        # kept activations.
+        draws = (draw for row in rows for draw in row.sequence.draws)
+        replays_older = any(d.routes and d.weight_version != self.optimizer.steps for d in draws)
+        if not replays_older and (fresh := passes.check_and_reuse(self.kept, rows)):
             totals.note_gaps(fresh.logprobs - fresh.rollout_logprobs)
         yield passes
         totals.computed_tokens, totals.reused_tokens = passes.computed_tokens, passes.reused_tokens

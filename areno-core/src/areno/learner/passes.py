@@ -23,6 +23,8 @@ from areno.nn.prefix import PrefixCache
 
 # One row in this many is computed afresh, to check the kept activations and the sampler.
 _CHECKED_EVERY = 64
+# Reuse repays that check only if it spares this many times the check's tokens.
+_LEAST_RETURN = 2
 
 
 class SharedPrefix:
@@ -58,7 +60,7 @@ class Passes:
     reused_tokens: int = 0  # those of `computed_tokens` whose products the rollout had made
     _kept: KeptActivations | None = None
 
-    def reuse(self, kept: KeptActivations, rows: Sequence[Targets]) -> LossBatch | None:
+    def check_and_reuse(self, kept: KeptActivations, rows: Sequence[Targets]) -> LossBatch | None:
         """Lets later passes read `kept`, if a fresh pass over a sample of `rows` has the same bits.
 
         Returns the outputs of that pass, or None if too little is kept to repay it.
@@ -72,13 +74,13 @@ class Passes:
         ]
         sample = candidates[::_CHECKED_EVERY]
         cost = sum(len(tokens) for row in sample for tokens, _ in row.contexts)
-        if not sample or len(set().union(*found)) < 2 * cost:
+        if not sample or len(set().union(*found)) < _LEAST_RETURN * cost:
             return None
         sequences = [tokens for row in sample for tokens, _ in row.contexts]
         forest, paths = merge(sequences)
-        products = kept.checker(_kept_rows(kept, sequences, paths))
         with torch.no_grad():
-            hidden = self.model(replace(forest, products=products))
+            with kept.checker(_kept_rows(kept, sequences, paths)) as products:
+                hidden = self.model(replace(forest, products=products))
             self._kept = kept if kept.capacity else None
             return self._outputs(sample, hidden, paths, entropy=False)
 

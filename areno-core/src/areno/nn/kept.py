@@ -4,7 +4,9 @@ With batch-invariant kernels, a token's products depend only on the weights and 
 norms, attention and all else between the products are cheap, and training runs them as usual.
 """
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 
 import torch
@@ -14,12 +16,25 @@ from areno import ops
 from areno.base.device import HOST, large_block
 from areno.batch.forest import Products
 from areno.batch.tokens import without_route
-from areno.nn.decoder import Decoder
+from areno.nn.attention import Attention
+from areno.nn.decoder import Block, Decoder
+from areno.nn.experts import Experts, Router, SparseMLP
+from areno.nn.layers import GatedMLP, Linear, RMSNorm
+from areno.nn.lora import Adapters, LowRank
 from areno.nn.storage import product_dtype, projections_of
 
 # A token that is not kept has this row, which anything may overwrite.
 NOWHERE = 0
 _KEY_BYTES = 128
+# These modules leave their arithmetic to the kernels, and project one row for each token.
+_INVARIANT = {Block, Attention, GatedMLP, SparseMLP, Experts, Router, Linear, RMSNorm, nn.Identity}
+_INVARIANT |= {Adapters, LowRank}
+_LOG = logging.getLogger("areno")
+
+
+def has_invariant_layers(model: Decoder) -> bool:
+    """Returns whether batch-invariant kernels make every layer of `model` batch-invariant."""
+    return all(type(module) in _INVARIANT for layer in model.layers for module in layer.modules())
 
 
 def prefix_key(key_before: int, token: int) -> int:
@@ -79,34 +94,37 @@ class KeptActivations:
 
         def product(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
             y = ops.linear(x, weight)
-            if layer in stores and len(x) == len(rows):
+            if layer in stores:
                 ops.write_cache(stores[layer], rows, y)
             return y
 
         return product
 
-    def checker(self, rows: Tensor) -> Products:
-        """Returns products that are computed, and that end the keeping if any kept bit differs.
-
-        They differ where a model has a layer that is not batch-invariant.
-        """
-        stores, is_kept = self._stores, rows != NOWHERE
+    @contextmanager
+    def checker(self, rows: Tensor) -> Iterator[Products]:
+        """Yields products that are computed, and compared with those kept in `rows` [tokens]. If
+        any bit differs, a layer is not batch-invariant, and the keeping ends for good."""
+        stores, is_kept, matches = self._stores, rows != NOWHERE, []
 
         def product(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
             y = ops.linear(x, weight)
-            is_compared = layer in stores and len(x) == len(rows)
-            if is_compared and not torch.equal(y[is_kept], stores[layer][rows[is_kept]].float()):
-                self.resize(0)
+            if layer in stores:
+                matches.append(torch.equal(y[is_kept], stores[layer][rows[is_kept]].float()))
             return y
 
-        return product
+        yield product
+        if not all(matches):
+            _LOG.warning(
+                "The rollout's activations differ from training's, so none will be reused."
+            )
+            self.resize(0)
 
     def reader(self, rows: Tensor) -> Products:
         """Returns products that are read from `rows` [tokens], and computed only where not kept."""
         stores, missing = self._stores, (rows == NOWHERE).nonzero()[:, 0]
 
         def product(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
-            if layer in stores and len(x) == len(rows) > len(missing):
+            if layer in stores and len(missing) < len(rows):
                 return ops.kept_linear(x, weight, stores[layer], rows, missing)
             return ops.linear(x, weight)
 

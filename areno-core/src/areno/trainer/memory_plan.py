@@ -17,7 +17,7 @@ from areno.learner.forward import LOGITS_PER_CHUNK
 from areno.learner.limits import CPU_TOKENS, GPU_TOKENS, MicroBatchLimits
 from areno.nn.cache import Kind, bytes_in_a_slot, mixers
 from areno.nn.decoder import Decoder
-from areno.nn.kept import kept_bytes_per_token
+from areno.nn.kept import has_invariant_layers, kept_bytes_per_token
 from areno.ops import dispatch
 
 _FLOAT = 4
@@ -110,7 +110,7 @@ def _shares(spare: int, on_gpu: bool) -> tuple[int, int]:
 def _can_keep(model: Decoder, config: ArenoConfig) -> bool:
     """Returns whether a rank trains on what it samples, with the same bits in both."""
     kernels = dispatch.kernels_for(model.placement.device.type)
-    is_exact = kernels.is_batch_invariant and config.tp_size == 1
+    is_exact = kernels.is_batch_invariant and has_invariant_layers(model) and config.tp_size == 1
     saves_memory = config.runtime.activation_checkpointing
     return is_exact and config.trains and not config.rollout_devices and not saves_memory
 
@@ -164,19 +164,19 @@ def plan_memory(model: Decoder, config: ArenoConfig, available_bytes: int) -> Me
     trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
     saved = sum(p.nbytes + p.numel() * _state_bytes(p, config) for p in trained)
     return MemoryPlan(
-        -(-cache_tokens // page),
-        cache_tokens,
-        pass_tokens,
-        limits,
-        training,
-        available_bytes,
-        config.tp_size * saved,
-        per_cached,
-        max_running_seqs,
-        window,
-        window_pages,
-        _STATES_PER_SEQUENCE * (max_running_seqs or 0) * bool(per_state),
-        min(cache_tokens, spare // per_kept),
-        (plain, recomputed),
-        per_kept,
+        cache_pages=-(-cache_tokens // page),
+        cache_tokens=cache_tokens,
+        pass_tokens=pass_tokens,
+        limits=limits,
+        training_bytes=training,
+        available_bytes=available_bytes,
+        checkpoint_bytes=config.tp_size * saved,
+        cache_bytes_per_token=per_cached,
+        max_running_seqs=max_running_seqs,
+        window=window,
+        window_pages=window_pages,
+        state_slots=_STATES_PER_SEQUENCE * (max_running_seqs or 0) * bool(per_state),
+        kept_tokens=min(cache_tokens, spare // per_kept),
+        saved_bytes_per_token=(plain, recomputed),
+        kept_bytes_per_token=per_kept,
     )

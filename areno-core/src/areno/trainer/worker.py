@@ -40,6 +40,7 @@ class Worker:
         self.mesh = mesh
         self.roles: dict[str, LoadedRole] = {}
         self.learners: dict[str, Learner] = {}
+        self._has_trained = False  # since it last generated
 
     def load(self, source: Source, config: ArenoConfig, plan: MemoryPlan) -> None:
         self._source, self._config = source, config
@@ -72,6 +73,9 @@ class Worker:
         self.learners.pop(name, None)
 
     def generate(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
+        if self._has_trained:  # a step that trained only a critic has left its activations unused
+            self.executor.kept.clear()
+            self._has_trained = False
         outputs = self.executor.run(passes, wanted)
         return [] if self.mesh.tp.rank else outputs
 
@@ -99,7 +103,7 @@ class Worker:
         seed: int | None,
     ) -> dict[str, float]:
         self.executor.drop_cache()
-        learner = self.learners[name]
+        learner, self._has_trained = self.learners[name], True
         for row in rows if learner.model is not self.model else ():  # the driver checks the actor's
             learner.model.check_row(row)
         if seed is not None:  # a random loss must get the same numbers on a replica's ranks
