@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.utils.dlpack import from_dlpack
 
 from areno.base.errors import ArenoError
 from areno.distributed.group import Group, collective
@@ -138,7 +139,7 @@ class _Saver(dcp.DefaultSavePlanner):
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
         # The writer would copy a view of a larger storage, and hold every copy until the file ends.
-        return torch.from_dlpack(self._chunks[write_item.index.fqn].tensor)
+        return from_dlpack(self._chunks[write_item.index.fqn].tensor)
 
 
 class _Loader(dcp.DefaultLoadPlanner):
