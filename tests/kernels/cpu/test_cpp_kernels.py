@@ -132,6 +132,7 @@ def bf16_product(x, weight, direction):
 
 
 PAIRED_SHAPES = [(1, 2, 2), (7, 70, 34), (33, 450, 50), (131, 38, 66), (9, 1400, 1320)]
+PAIRED_SHAPES += [(13, 2, 18), (16, 130, 40), (31, 66, 22), (48, 70, 98)]  # rows fill the lanes
 
 
 @pytest.mark.parametrize(("rows", "in_size", "out_size"), PAIRED_SHAPES)

@@ -79,7 +79,7 @@ void rows_across(i64 depth, In x, const Panel<T>& panel, Out y, const char* ahea
     if (ahead)
 #pragma GCC unroll 16
       for (i64 bytes = 0; bytes < kLanes * i64(sizeof(Vec)); bytes += 64, ahead += 64)
-        __builtin_prefetch(ahead);
+        __builtin_prefetch(ahead, 0, 2);  // into L2, which can wait for more lines than L1
     panel.read_step(k, add);
   }
   for (; k < depth; ++k) add(k, panel.column(k));

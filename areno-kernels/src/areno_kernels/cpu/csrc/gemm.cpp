@@ -180,6 +180,35 @@ void streamed(i64 threads, i64 rows, i64 cols, i64 depth, View x, const T* w, Ou
   });
 }
 
+// Returns whether `rows` fit one panel and nearly fill its vectors, and whole tiles fill a task.
+constexpr bool fills_lanes(i64 rows) {
+  const i64 lanes = ceil_div(rows, kLanes) * kLanes;
+  return kLanes % kTileRows == 0 && lanes <= kPanelCols && 5 * rows >= 4 * lanes;
+}
+
+// Computes y = x @ w.T for rows of x that fill the lanes. Here x is the packed operand, so w is
+// read as it lies, at an even pace. Its elements must be 32 bits, which a load can broadcast.
+template <bool kPairs>
+void swapped(i64 threads, i64 rows, i64 cols, i64 depth, View x, const float* w, Out y) {
+  float* packed = shared_scratch.floats(depth * kPanelCols);
+  pack_panels<kPairs, false>(depth, rows, View{x.data, 1, x.row_stride}, packed);
+  const i64 lanes = ceil_div(rows, kLanes) * kLanes;
+  parallel_for<Schedule::kShrinking>(threads, ceil_div(cols, kLanes), [=](i64 task) {
+    const i64 col = task * kLanes, width = std::min(kLanes, cols - col);
+    alignas(64) float sums[kLanes * kPanelCols];
+    for (i64 j = 0; j < width; j += kTileRows) {
+      const Prefetch ahead{w + (col + j + kLanes) * depth, 4 * kTileRows};
+      const View left{w + (col + j) * depth, depth, 1};
+      multiply_panel<kPairs>(std::min(kTileRows, width - j), lanes, depth, left, packed,
+                             {sums + j * kPanelCols, kPanelCols}, false, ahead);
+    }
+    for (i64 first = 0; first < rows; first += kLanes)
+      Panel<float>(sums, kPanelCols, width).read_step(first, [&](i64 row, Vec values) {
+        if (row < rows) store(y[row] + col, values, width);
+      });
+  });
+}
+
 // Computes y = x @ w.T for at most kFewestRows rows. Reading w is then all the work, so w is never
 // packed. The threads take panels in turn, so that their last prefetches reach into the next matrix
 // in memory.
@@ -201,6 +230,8 @@ void product(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, O
   if (a.col_stride != 1) by_rows<kPairs>(threads, rows, cols, depth, a, b, c, add);
   else if (!is_projection || rows > kFewRows)
     by_columns<kPairs>(threads, rows, cols, depth, a, b, c, add);
+  else if (sizeof(T) == 4 && fills_lanes(rows))
+    swapped<kPairs>(threads, rows, cols, depth, a, reinterpret_cast<const float*>(b.data), c);
   else if (rows > kFewestRows) streamed<kPairs>(threads, rows, cols, depth, a, b.data, c);
   else transposed<kPairs>(threads, rows, cols, depth, a.data, b.data, c);
 }
