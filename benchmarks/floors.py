@@ -23,9 +23,9 @@ def seconds(device: str, work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def bandwidth(device: str) -> float:
+def bandwidth(device: str, size: int | None = None) -> float:
     """Bytes read a second, from a block far larger than any cache. The best of several."""
-    size = 1 << (29 if device == "cpu" else 31)
+    size = size or 1 << (29 if device == "cpu" else 31)
     block = large_block(size, torch.device(device)).view(torch.float32).fill_(1)  # as weights are
     return block.nbytes / min(seconds(device, block.sum) for _ in range(8))
 
@@ -60,7 +60,9 @@ class Floor:
         model = build_skeleton(Source(checkpoint))
         layers = sum(weight.numel() for weight in model.layers.parameters())
         flops = max(map(peak_flops, ("FP32", "BF16")))
-        return cls(layers, model.head_weight.numel(), flops, bandwidth("cpu"))
+        head = model.head_weight.numel()
+        # A larger block is read more slowly, as it misses the TLB, so this is the weights' size.
+        return cls(layers, head, flops, bandwidth("cpu", 4 * ((layers + head) // 2)))
 
     def __str__(self) -> str:
         return f"peak {self.flops / 1e9:.0f} GFLOP/s and {self.bandwidth / 1e9:.1f} GB/s"

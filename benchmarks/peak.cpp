@@ -32,12 +32,15 @@ void step(Vec& sum, Vec factor) { sum = sum * factor + factor; }
 void multiply_and_add() {
   const Vec factor = Vec{} + input;
   Vec sums[kChains];
+#pragma GCC unroll 14
   for (Vec& sum : sums) sum = Vec{} + input;
   for (long round = 0; round < kRounds; ++round)
 #pragma GCC unroll 14
     for (Vec& sum : sums) step(sum, factor);
-  for (const Vec& sum : sums)
-    for (int lane = 0; lane < kLanes; ++lane) output = sum[lane];
+  Vec total{};
+#pragma GCC unroll 14
+  for (const Vec& sum : sums) total += sum;
+  for (int lane = 0; lane < kLanes; ++lane) output = total[lane];
 }
 
 int main(int, char** arguments) {
