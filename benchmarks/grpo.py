@@ -3,6 +3,7 @@
 import argparse
 from collections import defaultdict
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -51,9 +52,12 @@ def main() -> None:
         for dtype in args.areno or our_precisions:
             inputs = work, rows, flags | {"dtype": dtype}
             ours[f"AReno, {dtype}"].append(harness.in_new_process("grpo:areno_side", *inputs))
-        for precision in args.trl or their_precisions:
-            inputs = work, questions, args.micro_batch, args.continuous, precision
-            theirs[f"TRL, {precision}"].append(harness.in_new_process("trl_side:grpo", *inputs))
+        for precision, attention in product(args.trl or their_precisions, args.attention):
+            settings = harness.TrlSettings(
+                precision, attention, args.micro_batch, continuous=args.continuous
+            )
+            result = harness.in_new_process("trl_side:grpo", work, questions, settings)
+            theirs[str(settings)].append(result)
     harness.report(ours, theirs)
     computed, sampled = (harness.mean_of(ours, key) for key in ("computed", "tokens"))
 

@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -20,6 +21,21 @@ from typing import Any
 Result = dict[str, Any]  # "seconds" and "tokens" for each step, and "peak_gb"
 # Decoding reads half the bytes in bf16, which can make up for products that are this much slower.
 _LEAST_BF16_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class TrlSettings:
+    """These settings change TRL's speed, and not its work."""
+
+    precision: str
+    attention: str
+    micro_batch: int
+    packed: bool = False
+    continuous: bool = False  # batching, in generation
+
+    def __str__(self) -> str:
+        extras = ", packed" * self.packed + ", continuous batching" * self.continuous
+        return f"TRL, {self.precision}, {self.attention}, micro-batch {self.micro_batch}{extras}"
 
 
 def in_new_process(function: str, *arguments: Any) -> Result:
@@ -87,6 +103,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     only = "try only these precisions"
     parser.add_argument("--areno", nargs="+", choices=["float32", "bfloat16"], help=only)
     parser.add_argument("--trl", nargs="+", choices=["float32", "mixed", "bfloat16"], help=only)
+    attentions = ["eager", "sdpa"]
+    parser.add_argument("--attention", nargs="+", choices=attentions, default=attentions)
 
 
 def precisions(trains_weights: bool = True) -> tuple[list[str], list[str]]:

@@ -68,11 +68,11 @@ def main() -> None:
         for dtype in args.areno or our_precisions:
             inputs = rows, flags | {"dtype": dtype}, "train/sequence_tokens"
             ours[f"AReno, {dtype}"].append(harness.in_new_process("harness:areno_train", *inputs))
-        settings = product(TRL_SETTINGS[args.algo], args.trl or their_precisions)
-        for (micro_batch, packed), precision in settings:
-            name = f"TRL, {precision}, micro-batch {micro_batch}{', packed' * packed}"
-            inputs = model, rank, rows, batch, micro_batch, packed, precision
-            theirs[name].append(harness.in_new_process(f"trl_side:{args.algo}", *inputs))
+        for each in product(args.trl or their_precisions, args.attention, TRL_SETTINGS[args.algo]):
+            precision, attention, (micro_batch, packed) = each
+            settings = harness.TrlSettings(precision, attention, micro_batch, packed)
+            inputs = model, rank, rows, batch, settings
+            theirs[str(settings)].append(harness.in_new_process(f"trl_side:{args.algo}", *inputs))
     harness.report(ours, theirs)
     computed = harness.mean_of(ours, "computed")
     print(f"AReno computes {computed:.0f} tokens, as a shared prefix counts once")

@@ -23,7 +23,7 @@ TASK = Path(__file__).parents[1] / "examples" / "word_problems"
 CURVES = Path(__file__).parents[1] / "docs" / "time_to_result.json"
 PROMPTS, SAMPLES, NEW_TOKENS, LR = 4, 8, 16, 2e-5
 GOAL, EVAL_INTERVAL, MAX_STEPS = 0.8, 2, 40
-TRL_MICRO_BATCH = 8
+TRL_ATTENTION, TRL_MICRO_BATCH = "eager", 8
 
 Row = dict[str, Any]
 reward_fn = runpy.run_path(str(TASK / "reward.py"))["reward_fn"]
@@ -115,7 +115,8 @@ def trl_side(rows: list[Row], seed: int, precision: str) -> harness.Result:
         dataset = Dataset.from_list([row | {"prompt": as_chat(row)} for row in rows])
         return trl.GRPOTrainer(MODEL, reward, config, dataset, callbacks=[Evaluation()])
 
-    seconds, _ = timed(build, PROMPTS * SAMPLES, TRL_MICRO_BATCH, len(rows) // PROMPTS, precision)
+    settings = harness.TrlSettings(precision, TRL_ATTENTION, TRL_MICRO_BATCH)
+    seconds, _ = timed(build, PROMPTS * SAMPLES, len(rows) // PROMPTS, settings)
     return {"seconds": seconds, "accuracy": accuracy}
 
 

@@ -12,7 +12,7 @@ from peft import LoraConfig
 from transformers import AutoTokenizer, TrainerCallback
 
 from grpo_work import LR, Work, score
-from harness import Result
+from harness import Result, TrlSettings
 
 PAGE_TOKENS = 32
 _IN_ORDER = {"train_sampling_strategy": "sequential"}
@@ -39,16 +39,17 @@ def lora_config(rank: int | None) -> LoraConfig | None:
 
 
 def timed(
-    build: Callable[[dict[str, Any]], Any], batch: int, micro_batch: int, steps: int, precision: str
+    build: Callable[[dict[str, Any]], Any], batch: int, steps: int, settings: TrlSettings
 ) -> Any:
     """Trains what `build` makes of the fastest common settings; gives the times and the log."""
-    timer = StepTimer()
+    timer, precision, micro_batch = StepTimer(), settings.precision, settings.micro_batch
     with tempfile.TemporaryDirectory() as folder:
         trainer = build(
             {
                 "output_dir": folder,
                 "model_init_kwargs": {
-                    "dtype": "bfloat16" if precision == "bfloat16" else "float32"
+                    "dtype": "bfloat16" if precision == "bfloat16" else "float32",
+                    "attn_implementation": settings.attention,
                 },
                 "use_cpu": True,
                 "bf16": precision == "mixed",
@@ -69,9 +70,7 @@ def timed(
     return timer.seconds, trainer.state.log_history[:steps]
 
 
-def grpo(
-    work: Work, questions: list[str], micro_batch: int, continuous: bool, precision: str
-) -> Result:
+def grpo(work: Work, questions: list[str], settings: TrlSettings) -> Result:
     rows = work.prompts * work.samples
     longest = max(map(len, AutoTokenizer.from_pretrained(work.model)(questions).input_ids))
     longest += 2 * PAGE_TOKENS  # for the template
@@ -85,8 +84,8 @@ def grpo(
 
     def build(common: dict[str, Any]) -> Any:
         config = trl.GRPOConfig(
-            use_transformers_continuous_batching=continuous,
-            transformers_continuous_batching_config=cache if continuous else None,
+            use_transformers_continuous_batching=settings.continuous,
+            transformers_continuous_batching_config=cache if settings.continuous else None,
             num_generations=work.samples,
             max_completion_length=work.new_tokens,
             generation_kwargs={"min_new_tokens": work.new_tokens} if work.is_full_length else None,
@@ -98,18 +97,12 @@ def grpo(
         dataset, lora = Dataset.from_list(chats), lora_config(work.lora_rank)
         return trl.GRPOTrainer(work.model, hash_reward, config, dataset, peft_config=lora)
 
-    seconds, logs = timed(build, rows, micro_batch, len(questions) // work.prompts, precision)
+    seconds, logs = timed(build, rows, len(questions) // work.prompts, settings)
     return {"seconds": seconds, "tokens": [log["completions/mean_length"] * rows for log in logs]}
 
 
 def sft(
-    model: str,
-    rank: int | None,
-    rows: list[dict[str, Any]],
-    batch: int,
-    micro_batch: int,
-    packed: bool,
-    precision: str,
+    model: str, rank: int | None, rows: list[dict[str, Any]], batch: int, settings: TrlSettings
 ) -> Result:
     from areno.plugin import Chat, encode_turns
 
@@ -123,30 +116,24 @@ def sft(
         labelled.append({"input_ids": row.tokens, "labels": labels})
 
     def build(common: dict[str, Any]) -> Any:
-        config = trl.SFTConfig(padding_free=packed, max_length=None, **_IN_ORDER, **common)
+        config = trl.SFTConfig(padding_free=settings.packed, max_length=None, **_IN_ORDER, **common)
         dataset = Dataset.from_list(labelled)
         return trl.SFTTrainer(model, config, train_dataset=dataset, peft_config=lora_config(rank))
 
-    return _offline(*timed(build, batch, micro_batch, len(rows) // batch, precision))
+    return _offline(*timed(build, batch, len(rows) // batch, settings))
 
 
 def dpo(
-    model: str,
-    rank: int | None,
-    rows: list[dict[str, Any]],
-    batch: int,
-    micro_batch: int,
-    packed: bool,
-    precision: str,
+    model: str, rank: int | None, rows: list[dict[str, Any]], batch: int, settings: TrlSettings
 ) -> Result:
     def build(common: dict[str, Any]) -> Any:
-        config = trl.DPOConfig(padding_free=packed, **_IN_ORDER, **common)
+        config = trl.DPOConfig(padding_free=settings.packed, **_IN_ORDER, **common)
         dataset = Dataset.from_list(rows)
         return trl.DPOTrainer(
             model, args=config, train_dataset=dataset, peft_config=lora_config(rank)
         )
 
-    return _offline(*timed(build, batch, micro_batch, len(rows) // batch, precision))
+    return _offline(*timed(build, batch, len(rows) // batch, settings))
 
 
 def _offline(seconds: list[float], logs: list[dict[str, Any]]) -> Result:
