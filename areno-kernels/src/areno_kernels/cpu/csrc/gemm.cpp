@@ -12,6 +12,7 @@ constexpr i64 kPanelCols = kPanelVectors * kLanes;
 constexpr i64 kDepthBlock = 640;  // a strip of kTileRows rows stays in L1
 constexpr i64 kPanelDepth = 192;  // with few rows, a panel stays near L1 instead
 constexpr i64 kTaskWidth = kLanes == 16 ? 144 : 96;  // a task's packed block stays in L2
+constexpr i64 kShallowDepth = 32; // up to this depth, moving the output takes most of the time
 constexpr i64 kFewRows = 128;     // up to this many rows, loading weights takes much of the time
 
 thread_local Scratch own_scratch, shared_scratch, rounded_a, rounded_b;
@@ -48,6 +49,17 @@ void pack_panels(i64 depth, i64 cols, Strided<T> b, float* panels) {
       }
     });
   }
+}
+
+// Packs all of b[depth, cols] on every thread, and returns the panels, which they then share.
+template <bool kPairs, class T>
+const float* packed_together(i64 threads, i64 depth, i64 cols, Strided<T> b) {
+  float* panels = shared_scratch.floats(depth * ceil_div(cols, kPanelCols) * kPanelCols);
+  parallel_for<Schedule::kDynamic>(threads, ceil_div(cols, kTaskWidth), [=](i64 task) {
+    const i64 col = task * kTaskWidth;
+    pack_panels<kPairs>(depth, std::min(kTaskWidth, cols - col), b.from(0, col), panels + col * depth);
+  });
+  return panels;
 }
 
 // Multiplies at most kTileRows rows, row-major or a packed strip, by one panel. A whole tile is
@@ -113,6 +125,21 @@ void by_columns(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b
   });
 }
 
+// Computes c (+)= a @ b for a small depth, such as LoRA's rank. Moving c is then all the work, so b
+// is packed whole, and each task runs along a few rows of c from end to end.
+template <bool kPairs, class T>
+void shallow(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, Out c, bool add) {
+  const float* panels = packed_together<kPairs>(threads, depth, cols, b);
+  parallel_for<Schedule::kShrinking>(threads, ceil_div(rows, kTileRows), [=](i64 task) {
+    const i64 row = task * kTileRows;
+    for (i64 col = 0; col < cols; col += kPanelCols) {
+      fetch_for_writing(c.from(row, col + 2 * kPanelCols));
+      multiply_panel<kPairs>(std::min(kTileRows, rows - row), std::min(kPanelCols, cols - col), depth,
+                             a.from(row, 0), panels + col * depth, c.from(row, col), add, {panels});
+    }
+  });
+}
+
 // Lays a column-major a[rows, depth] out as strips [rows / kTileRows, depth, kTileRows].
 void pack_strips(i64 rows, i64 depth, View a, float* strips) {
   for (i64 k = 0; k < depth; ++k)
@@ -132,14 +159,9 @@ template <bool kPairs, class T>
 void by_rows(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, Out c, bool add) {
   const std::vector<i64> edges = slice_edges(rows, kTileRows, threads);
   const i64 slices = edges.size() - 1, block = depth_block(depth);
-  float* panels = shared_scratch.floats(block * ceil_div(cols, kPanelCols) * kPanelCols);
   for (i64 k = 0; k < depth; k += block) {
     const i64 run = std::min(block, depth - k);
-    parallel_for<Schedule::kDynamic>(threads, ceil_div(cols, kTaskWidth), [=](i64 task) {
-      const i64 col = task * kTaskWidth;
-      const i64 width = std::min(kTaskWidth, cols - col);
-      pack_panels<kPairs>(run, width, b.from(k, col), panels + col * run);
-    });
+    const float* panels = packed_together<kPairs>(threads, run, cols, b.from(k, 0));
     parallel_for<Schedule::kDynamic>(threads, slices, [=, &edges](i64 task) {
       const i64 first = edges[task], height = edges[task + 1] - first;
       float* strips = own_scratch.floats(block * kTaskWidth);
@@ -228,6 +250,8 @@ template <bool kPairs, class T>
 void product(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, Out c, bool add) {
   const bool is_projection = !add && a.row_stride == depth && b.row_stride == 1 && b.col_stride == depth;
   if (a.col_stride != 1) by_rows<kPairs>(threads, rows, cols, depth, a, b, c, add);
+  else if (depth <= kShallowDepth && rows > kFewRows)
+    shallow<kPairs>(threads, rows, cols, depth, a, b, c, add);
   else if (!is_projection || rows > kFewRows)
     by_columns<kPairs>(threads, rows, cols, depth, a, b, c, add);
   else if (sizeof(T) == 4 && fills_lanes(rows))
