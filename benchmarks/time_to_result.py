@@ -22,7 +22,7 @@ from grpo_work import MODEL
 TASK = Path(__file__).parents[1] / "examples" / "word_problems"
 CURVES = Path(__file__).parents[1] / "docs" / "time_to_result.json"
 PROMPTS, SAMPLES, NEW_TOKENS, LR = 4, 8, 16, 2e-5
-GOAL, EVAL_INTERVAL, MAX_STEPS = 0.8, 2, 40
+GOAL, EVAL_INTERVAL, MAX_STEPS = 0.8, 4, 40
 TRL_ATTENTION, TRL_MICRO_BATCH = "eager", 8
 
 Row = dict[str, Any]
@@ -125,10 +125,11 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--output", type=Path, default=CURVES, help="docs/chart.py draws this file")
     args = parser.parse_args()
-    # Without bf16 instructions both lists start with the fastest, and with them both end with it.
-    ours, theirs = harness.precisions()
-    fastest = -1 if len(theirs) > 1 else 0
-    sides = {"AReno": ("areno_side", ours[fastest]), "TRL": ("trl_side", theirs[fastest])}
+    # Both sides keep fp32 weights to update. With bf16 ones, TRL's steps are a little faster, but
+    # most of each update rounds away, and it does not learn.
+    has_bf16 = "mixed" in harness.precisions()[1]
+    ours, theirs = ("bfloat16", "mixed") if has_bf16 else ("float32", "float32")
+    sides = {"AReno": ("areno_side", ours), "TRL": ("trl_side", theirs)}
     curves: dict[str, list[Any]] = {name: [] for name in sides}
     for seed in range(args.seeds):
         rows = random.Random(seed).sample(read("train.jsonl"), PROMPTS * MAX_STEPS)
