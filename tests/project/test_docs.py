@@ -97,9 +97,9 @@ def test_the_flags_page_is_current():
     assert generator["PAGE"].read_text() == generator["page"](), "Run `make docs`."
 
 
-def test_the_chart_is_current():
-    drawer = runpy.run_path(str(ROOT / "docs/chart.py"))
-    assert drawer["CHART"].read_text() == drawer["chart"](), "Run `make docs`."
+def test_the_charts_are_current():
+    for path, draw in runpy.run_path(str(ROOT / "docs/chart.py"))["CHARTS"].items():
+        assert path.read_text() == draw(), "Run `make docs`."
 
 
 def test_the_algorithm_in_the_docs_trains(install, root, ckpt, tmp_path):
