@@ -30,7 +30,7 @@ def run_episode(example, client):
 
 
 def share_nothing(stack: ExitStack) -> None:
-    for module in ("forest", "learner.microbatch", "engine.pages"):
+    for module in ("batch.forest", "learner.microbatch", "engine.pages"):
         stack.enter_context(patch(f"areno.{module}.shared_length", lambda *_: 0))
     train = Step.train
 
@@ -54,9 +54,7 @@ def one_step(name: str, shared: bool) -> tuple[float, torch.Tensor]:
         return update(optimizer)
 
     def counting(executor, passes, wanted):
-        sampled.extend(
-            len(chunk.tokens) for each in passes for chunk in each.replicas[0].plan.chunks
-        )
+        sampled.extend(each.replicas[0].plan.token_count for each in passes)
         return execute(executor, passes, wanted)
 
     with ExitStack() as stack:

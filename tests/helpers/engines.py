@@ -1,12 +1,16 @@
 """These helpers build a small engine, and run requests through it."""
 
 import random
+from dataclasses import replace
 
 from areno.api import SamplingParams
+from areno.batch.sequences import Draw
+from areno.engine import sampler
 from areno.engine.engine import Engine
 from areno.engine.executor import Executor
 from areno.engine.pages import PagePool
-from areno.engine.scheduler import Scheduler
+from areno.engine.request import Request, sampling_metadata
+from areno.engine.scheduler import Scheduler, SequenceState
 
 PROMPT = list(range(3, 40))
 
@@ -31,6 +35,15 @@ def generate(engine, requests):
     ids = [engine.submit(prompt, params) for prompt, params in requests]
     results = finish(engine)
     return [results[request_id] for request_id in ids]
+
+
+def sample(logits, params, uniforms):
+    """Returns each row's token, log-prob and kept set."""
+    requests = [Request(SequenceState(0, [0]), each, 9, frozenset(), None) for each in params]
+    metadata = replace(sampling_metadata(requests, 0, 0, False, False), uniforms=uniforms)
+    output = sampler.read(sampler.sample(logits, metadata), metadata)
+    kept = [output.draws.get(row, Draw()).kept for row in range(len(params))]
+    return list(zip(output.tokens, output.logprobs, kept, strict=True))
 
 
 def mixed_requests():

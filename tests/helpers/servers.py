@@ -46,17 +46,21 @@ def metrics(url):
 
 def script(monkeypatch, reply_to):
     """Each request draws the tokens `reply_to(prompt tokens)`, with the model's true log-probs."""
-    submit, sample = engine.Engine.submit, sampler.sample
-    lines = {}
+    describe, sample = engine.sampling_metadata, sampler.sample
+    submit, lines, rows = engine.Engine.submit, {}, []
 
     def submitting(self, prompt, params, *rest):
         params = params.model_copy()
         lines[id(params)] = params, iter(reply_to(list(prompt)))
         return submit(self, prompt, params, *rest)
 
-    def sampling(logits, params, uniforms):
-        found = sample(logits, params, uniforms)
-        for row, settings in enumerate(params):
+    def describing(requests, *rest):
+        rows[:] = [request.params for request in requests]
+        return describe(requests, *rest)
+
+    def sampling(logits, metadata):
+        found = sample(logits, metadata)
+        for row, settings in enumerate(rows):
             # A request left over from before the script has no line.
             if id(settings) in lines:
                 found["tokens"][row] = token = next(lines[id(settings)][1], found["tokens"][row])
@@ -67,6 +71,7 @@ def script(monkeypatch, reply_to):
         return found
 
     monkeypatch.setattr(engine.Engine, "submit", submitting)
+    monkeypatch.setattr(engine, "sampling_metadata", describing)
     monkeypatch.setattr(sampler, "sample", sampling)
 
 

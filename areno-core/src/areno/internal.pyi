@@ -24,7 +24,7 @@ from .cli.flags import given as given
 from .cli.flags import standalone_options as standalone_options
 from .data.rows import check_size as check_size
 from .distributed.worker_loop import run_worker_if_launched as run_worker_if_launched
-from .engine.sampler import SamplerOutput as SamplerOutput
+from .engine.request import RequestOutput as RequestOutput
 from .engine.sampler import TopLogprobs as TopLogprobs
 from .engine.service import EngineService as EngineService
 from .engine.service import EngineStopped as EngineStopped

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from areno.internal import SamplerOutput, Text
+from areno.internal import RequestOutput, Text
 from areno_serve.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body, Fields
 from areno_serve.callers import Caller
 from areno_serve.choice import Call, Choice, Delta
@@ -173,7 +173,7 @@ class ChatCompletion(Exchange):
             _CHUNK, [{"index": choice.index, "finish_reason": finish_reason} | fields]
         )
 
-    def _entry(self, event: SamplerOutput) -> Json:
+    def _entry(self, event: RequestOutput) -> Json:
         vocabulary = self.generation.caller.model.vocabulary
 
         def entry(token: int, logprob: float) -> Json:

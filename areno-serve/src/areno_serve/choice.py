@@ -4,7 +4,7 @@ import json
 import uuid
 from dataclasses import dataclass
 
-from areno.internal import SamplerOutput, Text, unfinished_marker
+from areno.internal import RequestOutput, Text, unfinished_marker
 from areno.plugin import ToolCall
 from areno_serve.bodies import Body
 from areno_serve.detokenizer import Detokenizer
@@ -31,7 +31,7 @@ class Delta:
 
     choice: "Choice"
     parts: list[Text | Call]
-    event: SamplerOutput | None  # None for an end token, which is no part of the reply
+    event: RequestOutput | None  # None for an end token, which is no part of the reply
     finish_reason: str | None
 
 
@@ -43,7 +43,7 @@ class Choice:
     ) -> None:
         self.index, self.prompt = index, prompt
         self.constraint = prompt.constraint.fresh() if prompt.constraint else None
-        self.events: list[SamplerOutput] = []
+        self.events: list[RequestOutput] = []
         self.parts: list[Text | Call] = []
         self.calls: list[Call] = []
         self._starts: list[int] = []  # where each token's text starts
@@ -63,7 +63,7 @@ class Choice:
         """Returns, for each generated token, whether it lies inside a tool call."""
         return [any(a <= start < b for a, b in self._reader.call_spans) for start in self._starts]
 
-    def take(self, event: SamplerOutput) -> Delta:
+    def take(self, event: RequestOutput) -> Delta:
         if self.constraint and event.result and (fault := self.constraint.fault):
             raise ApiError(f"The schema could not be enforced: {fault}")
         self.events.append(event)

@@ -9,7 +9,7 @@ from functools import partial
 
 from torch import Tensor
 
-from areno.internal import SamplerOutput
+from areno.internal import RequestOutput
 from areno.plugin import ArenoError, SamplingParams
 from areno_serve.bodies import Body
 from areno_serve.callers import Caller
@@ -84,9 +84,9 @@ class Generation:
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         loop, service = asyncio.get_running_loop(), self.caller.model.service
-        arrived: asyncio.Queue[tuple[Choice, SamplerOutput | Exception]] = asyncio.Queue()
+        arrived: asyncio.Queue[tuple[Choice, RequestOutput | Exception]] = asyncio.Queue()
 
-        def listener(choice: Choice, event: SamplerOutput | Exception) -> None:
+        def listener(choice: Choice, event: RequestOutput | Exception) -> None:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(arrived.put_nowait, (choice, event))
 

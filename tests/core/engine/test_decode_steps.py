@@ -1,6 +1,7 @@
 """Decode steps are recorded and replayed on the CPU, as CUDA graphs are on a GPU."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -137,3 +138,14 @@ def test_running_ahead_changes_no_reply(ckpt, seed):
             )
         ]
         assert generate(engine, turn) == generate(eager_engine(model), turn)
+
+
+def test_the_ranks_of_a_replica_capture_again_together_if_one_cache_moves(ckpt, captures):
+    model, request = tiny.ours(ckpt), [(PROMPT, SamplingParams(seed=0, ignore_eos=True))]
+    engine = make_engine(model)
+    for has_moved_elsewhere, expected in ((False, [1]), (False, [1]), (True, [1, 1])):
+        model.tp = SimpleNamespace(size=1, fan_out=lambda x: x)
+        model.tp.objects = lambda own, other=has_moved_elsewhere: [own, other]
+        engine._restarts += 1  # this rank's cache stays where it is
+        generate(engine, request)
+        assert captures == expected

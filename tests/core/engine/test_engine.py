@@ -1,8 +1,11 @@
 """The engine generates what `transformers` does, under any load."""
 
+import gc
+
 import pytest
 
 from areno.api import ArenoError, SamplingParams, Trainer
+from areno.engine.engine import Engine
 from helpers import tiny
 from helpers.engines import PROMPT, finish, generate, make_engine, mixed_requests
 
@@ -115,3 +118,31 @@ def test_impossible_requests_are_refused(ckpt, prompt, options, words):
     with pytest.raises(ArenoError, match=words):
         engine.submit(prompt, SamplingParams(**options))
     assert not engine.busy
+
+
+def test_a_request_that_does_not_stream_has_one_output_and_shares_its_draws(ckpt):
+    model, params = tiny.ours(ckpt), SamplingParams(seed=0, ignore_eos=True)
+    engine, outputs = make_engine(model), []
+    engine.submit(PROMPT, params, streams=False)
+    while engine.busy:
+        outputs += engine.step()
+    assert [output.result for output in outputs] == generate(make_engine(model), [(PROMPT, params)])
+    assert len({id(draw) for draw in outputs[0].result.draws}) == 1
+
+
+def test_no_full_collection_interrupts_a_rollout(ckpt, monkeypatch):
+    generations, hoard, step, thresholds = [], [], Engine.step, gc.get_threshold()
+
+    def hoarding(engine):
+        hoard.append([[] for _ in range(100_000)])
+        return step(engine)
+
+    monkeypatch.setattr(Engine, "step", hoarding)
+    with Trainer(1, ckpt) as trainer:
+        gc.callbacks.append(lambda _, info: generations.append((len(hoard), info["generation"])))
+        try:
+            trainer.rollout_token_batch([PROMPT], 1, SamplingParams(ignore_eos=True))
+        finally:
+            gc.callbacks.pop()
+    assert {generation for steps, generation in generations if 0 < steps < 15} == {0, 1}
+    assert gc.get_threshold() == thresholds

@@ -9,10 +9,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from areno.api import ArenoError, SamplingParams
 from areno.engine import sampler
-
-
-def sample(logits, params, uniforms):
-    return sampler.read(sampler.sample(logits, params, uniforms), params)
+from helpers.engines import sample
 
 
 def test_tokens_come_as_often_as_their_probability(backend):

@@ -6,6 +6,8 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from areno.batch.tokens import shared_length
+from areno.engine import pages
 from areno.engine.pages import PagePool
 from areno.engine.scheduler import Scheduler, SequenceState
 from areno.engine.states import StatePool
@@ -31,6 +33,7 @@ class Simulation:
 
     def step(self, rng):
         plan = self.scheduler.plan()
+        plan.chunks[:0] = plan.decodes.as_chunks()
         assert plan.chunks or not self.live, "stuck"
         assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.scheduler.max_batch_tokens
         assert len(plan.chunks) <= self.scheduler.max_running
@@ -164,3 +167,45 @@ def test_a_full_cache_preempts():
         world.add([first] * 4, new_tokens=18)
     world.drain(random.Random(0))
     assert world.scheduler.preemptions > 0
+
+
+def test_a_reply_stays_in_the_cache_for_the_next_turn():
+    world = Simulation(pages=100, page_size=4)
+    world.add(range(2, 7), new_tokens=10)
+    sequence = world.live[0][0]
+    world.drain(random.Random(0))
+    world.add([*sequence.tokens, 9], new_tokens=1)
+    world.drain(random.Random(0))
+    assert world.computed == 16
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=4), max_size=30), st.data())
+def test_the_pool_finds_the_page_that_shares_most(cached, data):
+    pool = PagePool(30, 5)
+    for tokens in cached:
+        pool.fill(pool.extend([]), tokens, is_written=data.draw(st.booleans()))
+    wanted = data.draw(st.lists(st.integers(0, 2), max_size=4))
+    shared = [shared_length(tokens, wanted) for tokens in cached]
+    assert pool.match(wanted).length == max(shared, default=0)
+
+
+def test_admitting_a_request_costs_no_more_beside_a_larger_cache(monkeypatch):
+    world, compared = Simulation(pages=2000, page_size=16), []
+    monkeypatch.setattr(pages, "shared_length", lambda *a: compared.append(a) or shared_length(*a))
+    for first in range(500):
+        compared.clear()
+        world.add([7, 7, first, 3], new_tokens=1)
+        world.drain(random.Random(0))
+        assert len(compared) <= 2
+    assert len(world.pool._idle) == 500 and compared
+
+
+def test_a_limit_on_prefills_holds_no_decode_back():
+    world, rng = Simulation(pages=100, page_size=4), random.Random(0)
+    world.scheduler.max_prefill_tokens = 3
+    for first in range(8):
+        world.add([first] * 3, new_tokens=20)
+    for step in range(9):
+        before = world.computed
+        world.step(rng)
+        assert world.computed - before == step + 3 * (step < 8)

@@ -38,7 +38,7 @@ def two_updates(folder, capacity, loss_fn=grpo_loss_fn, **settings):
         return metrics, [
             each.clone()
             for parameter, own in moments.items()
-            for _, exp_avg, _ in own.chunks(parameter.device, 1)
+            for _, exp_avg, _ in own.chunks(1)
             for each in (parameter, exp_avg)
         ]
 

@@ -11,14 +11,12 @@ from areno.batch.sequences import Draw
 from areno.distributed.group import Cut
 from areno.engine import sampler
 from areno.learner import forward
+from helpers.engines import sample
 
 
 def both_sides(logits, params):
     """The sampler's and the trainer's log-probs of each row's first possible token."""
-    tokens, sampled, kept = zip(
-        *sampler.read(sampler.sample(logits.clone(), params, [0] * len(params)), params),
-        strict=True,
-    )
+    tokens, sampled, kept = zip(*sample(logits.clone(), params, [0.0] * len(params)), strict=True)
     draws = [Draw(temperature=p.temperature, kept=k) for p, k in zip(params, kept, strict=True)]
     width = logits.shape[1]
     model = SimpleNamespace(

@@ -10,6 +10,7 @@ from areno.base.config import OptimizerConfig
 from areno.batch.sequences import Draw
 from areno.learner.learner import Learner
 from areno.learner.limits import MicroBatchLimits
+from areno.learner.loss_scale import LossScale
 from areno.learner.moments import Moments
 from areno.learner.optimizer import AdamW, learning_rate
 from helpers import tiny
@@ -77,11 +78,20 @@ def test_8_bit_adamw_follows_the_fp32_one_in_a_quarter_of_the_memory():
     assert small < 0.26 * full
 
 
-def test_offloaded_moments_are_copied_to_the_device_and_back():
-    moments = Moments(5, torch.device("cpu"))
+def test_offloaded_moments_are_copied_to_the_device_and_back(monkeypatch):
+    # "cpu:0" counts as another device, so this takes the copying path.
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    moments = Moments(5, torch.device("cpu"), torch.device("cpu", 0))
     for step in (1, 2):
-        # "cpu:0" counts as another device, so this takes the copying path.
-        for _, mean, _ in moments.chunks(torch.device("cpu", 0), step):
+        for _, mean, _ in moments.chunks(step):
             assert mean.data_ptr() != moments._values.data_ptr()
             mean += 1
     assert moments._values[0].tolist() == [2] * 5
+
+
+def test_the_loss_scale_falls_to_one_and_doubles_after_clean_updates():
+    scale = LossScale(8.0)
+    assert [scale.lower() for _ in range(3)] == [True, True, False] and scale.value == 1
+    for _ in range(399):
+        scale.count_update()
+    assert scale.value == 2

@@ -79,10 +79,10 @@ def test_one_row_that_is_too_long_is_recomputed(ckpt, caplog):
 def test_the_cache_shrinks_to_the_memory_that_is_left(ckpt, monkeypatch, caplog):
     allocate, params = PagedCache.__init__, SamplingParams(seed=0, ignore_eos=True)
 
-    def within_100_tokens(self, model, size, placement):
+    def within_100_tokens(self, model, size, *others):
         if size.slots["tokens"] > 100:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        allocate(self, model, size, placement)
+        allocate(self, model, size, *others)
 
     with opened(ckpt, dtype="float32", runtime={"max_cache_tokens": 256}) as trainer:
         expected = trainer.rollout_token_batch([[3, 4]], 8, params)
@@ -106,3 +106,30 @@ def test_a_retry_holds_none_of_the_failed_activations(ckpt):
 
 def assert_is_freed(reference):
     assert reference() is None
+
+
+def test_a_prefill_that_does_not_fit_is_cut_smaller(ckpt, caplog):
+    prompts, params = [[first] * 200 for first in range(3, 9)], SamplingParams(seed=0)
+    with opened(ckpt, dtype="float32") as trainer:
+        expected = trainer.rollout_token_batch(prompts, 1, params)
+        trainer._driver.engine.drop_cache()
+
+        def within_300_tokens(_, inputs):
+            if len(inputs[0]) > 300:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+        trainer._driver.local.model.register_forward_pre_hook(within_300_tokens)
+        assert trainer.rollout_token_batch(prompts, 1, params) == expected
+    assert caplog.messages == ["Memory is short: a pass now prefills at most 256 tokens."]
+
+
+def test_a_pass_that_never_fits_ends_in_advice(ckpt):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with opened(ckpt, dtype="float32", runtime={"max_cache_tokens": 64}) as trainer:
+        hook = trainer._driver.local.model.register_forward_pre_hook(fail)
+        with pytest.raises(ArenoError, match=r"ran out of memory\. Lower --max-cache-tokens"):
+            trainer.rollout_token_batch([[3, 4]])
+        hook.remove()
+        assert trainer.rollout_token_batch([[3, 4]])[0].sequences[0].resp_tokens

@@ -12,6 +12,7 @@ from areno.api import (
     TrainSequence,
     grpo_loss_fn,
 )
+from areno.learner.loss_scale import LossScale
 from areno.ops.dispatch import kernels_for
 from helpers import families, tiny
 from helpers.commands import areno, lines, saved_state, succeeds
@@ -42,6 +43,18 @@ def test_small_updates_survive_bf16_and_checkpoints(ckpt, tmp_path, offload):
         trainer._driver.restore(tmp_path / "9")
         exact = trainer._driver.local.model.layers[0].mlp.down.weight
         assert (exact - 0.99).abs().max() < 2e-5
+
+
+def test_the_loss_scale_is_saved_for_a_resume(ckpt, tmp_path):
+    with opened(ckpt) as trainer:
+        driver, optimizer = trainer._driver, trainer._driver.local.learners["actor"].optimizer
+        for folder, scale in (("bf16", None), ("fp16", LossScale(8.0, 3))):
+            optimizer.loss_scale = scale
+            driver.save(tmp_path / folder)
+            driver.save_state(tmp_path / folder)
+        for folder, expected in (("bf16", LossScale()), ("fp16", LossScale(8.0, 3))):
+            driver.restore(tmp_path / folder)
+            assert optimizer.loss_scale == expected
 
 
 def test_saving_the_masters_and_moments_copies_none_of_them(ckpt, tmp_path):

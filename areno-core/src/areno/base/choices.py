@@ -4,5 +4,5 @@ from typing import Literal
 
 Hub = Literal["hf", "modelscope"]
 Device = Literal["auto", "cpu", "cuda"]
-Precision = Literal["auto", "float32", "bfloat16"]
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
 AttnBackend = Literal["auto", "flash", "native"]

@@ -1,5 +1,6 @@
 """This module chooses a model's device and precision, and moves tensors without blocking."""
 
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from areno.base.choices import AttnBackend
+from areno.base.choices import AttnBackend, Precision
 from areno.base.config import RuntimeConfig
 from areno.base.errors import ArenoError
 
@@ -27,9 +28,7 @@ class Placement:
     @classmethod
     def of(cls, runtime: RuntimeConfig) -> "Placement":
         device = choose_device(runtime.device)
-        usual = "float32" if device == HOST else "bfloat16"
-        dtype = getattr(torch, usual if runtime.dtype == "auto" else runtime.dtype)
-        return cls(device, dtype, runtime.attn_backend)
+        return cls(device, _choose_dtype(runtime.dtype, device), runtime.attn_backend)
 
     @property
     def activation_dtype(self) -> torch.dtype:
@@ -49,9 +48,30 @@ ON_HOST = Placement()
 def why_no_gpu() -> str | None:
     if not torch.cuda.is_available():
         return "torch sees no GPU" if torch.version.cuda else "this torch is a build for CPUs"
-    if torch.cuda.get_device_capability() < (8, 0):
-        return f"the {torch.cuda.get_device_name()} is older than Ampere (sm_80)"
+    if torch.cuda.get_device_capability() < (7, 5):
+        return f"the {torch.cuda.get_device_name()} is older than Turing (sm_75)"
     return None
+
+
+def device_warning(wanted: str) -> str | None:
+    """Returns a warning if the machine has a GPU that is passed over, or one that is untested."""
+    if wanted == "cpu":
+        return None
+    if reason := why_no_gpu():
+        has_one = torch.cuda.is_available() or shutil.which("nvidia-smi")
+        return f"Computing on the CPU, not the GPU: {reason}." if has_one else None
+    return "AReno is untested on ROCm." if torch.version.hip else None
+
+
+def _choose_dtype(wanted: Precision, device: torch.device) -> torch.dtype:
+    lacks_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    if wanted == "auto":
+        wanted = "float32" if device == HOST else "float16" if lacks_bf16 else "bfloat16"
+    if wanted == "float16" and device == HOST:
+        raise ArenoError("--dtype float16 needs a GPU. On a CPU, use bfloat16 or float32.")
+    if wanted == "bfloat16" and lacks_bf16:
+        raise ArenoError(f"The {torch.cuda.get_device_name()} has no bf16. Use --dtype float16.")
+    return getattr(torch, wanted)
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -93,21 +113,6 @@ def large_block(size: int, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=device)
     block = numpy.empty(size + ALIGNMENT, numpy.uint8)
     return torch.from_numpy(block[-block.ctypes.data % ALIGNMENT :][:size])
-
-
-def free_bytes(device: torch.device) -> int:
-    """Returns a GPU's free memory, within any limit set by `set_per_process_memory_fraction`."""
-    release_memory(device)
-    runtime = torch.get_device_module(device)
-    free, total = runtime.mem_get_info(device)
-    allowed = total * runtime.get_per_process_memory_fraction(device)
-    return int(min(free, allowed - runtime.memory_reserved(device)))
-
-
-def release_memory(device: torch.device) -> None:
-    """Frees torch's cached GPU memory, or training would fragment the KV cache's block for good."""
-    if device != HOST:
-        torch.get_device_module(device).empty_cache()
 
 
 @contextmanager

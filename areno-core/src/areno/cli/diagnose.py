@@ -2,7 +2,6 @@
 
 import json
 import platform
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -76,12 +75,13 @@ def _findings() -> Iterator[tuple[str, str]]:
 def _gpu_findings() -> Iterator[tuple[str, str]]:
     import torch
 
-    from areno.base.device import why_no_gpu
+    from areno.base.device import device_warning, why_no_gpu
     from areno.ops.dispatch import kernels_for
 
+    if warning := device_warning("auto"):
+        yield "WARN", warning
     if reason := why_no_gpu():
-        has_one = torch.cuda.is_available() or shutil.which("nvidia-smi")
-        yield "WARN" if has_one else "OK", f"Computing on the CPU: {reason}."
+        yield from () if warning else [("OK", f"Computing on the CPU: {reason}.")]
         return
     yield "OK", f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
     with suppress(ArenoError):  # reported with its plugin

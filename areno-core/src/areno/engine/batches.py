@@ -1,16 +1,15 @@
-"""This module turns a plan's chunks into the forest that the model takes."""
+"""This module turns a plan's chunks and decodes into the forests that the model takes."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import numpy
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from areno.base.device import upload
 from areno.batch.forest import Forest, PageTable, Visibility, Window, placed, split_marks
-from areno.engine.plan import Chunk, Context
+from areno.engine.plan import Chunk, Context, Contexts, Decodes, Ints
 from areno.nn.cache import PagedCache
 from areno.nn.decoder import Decoder
 from areno.nn.kept import NOWHERE, KeptActivations
@@ -24,11 +23,11 @@ def forest_of(chunks: Sequence[Chunk], page_size: int) -> Forest:
     lengths = [len(chunk.tokens) for chunk in chunks]
 
     def seen(contexts: Sequence[Context]) -> tuple[Visibility, Tensor]:
-        ends = numpy.cumsum([0, *(len(context.pages) for context in contexts)])
-        firsts = _pages(contexts) * page_size
+        joined = Contexts.of([c.pages for c in contexts], [c.length for c in contexts], page_size)
+        firsts = joined.pages * page_size
         runs = numpy.stack([firsts, numpy.full_like(firsts, page_size)], axis=1)
-        runs[ends[1:] - 1, 1] = [(context.length - 1) % page_size + 1 for context in contexts]
-        offsets = torch.tensor([0, *accumulate(lengths)]), torch.from_numpy(ends)
+        runs[joined.offsets[1:] - 1, 1] = (joined.lengths - 1) % page_size + 1
+        offsets = torch.tensor([0, *accumulate(lengths)]), torch.from_numpy(joined.offsets)
         slots = torch.tensor([slot for context in contexts for slot in context.slots])
         return Visibility(*offsets, torch.from_numpy(runs), reads_cache=True), slots
 
@@ -48,10 +47,6 @@ def forest_of(chunks: Sequence[Chunk], page_size: int) -> Forest:
     )
 
 
-def _pages(contexts: Sequence[Context]) -> NDArray[numpy.int64]:
-    return numpy.frombuffer(b"".join(context.pages for context in contexts), numpy.int64)
-
-
 def bucket(batch: int) -> int:
     """Returns the padded size of a decode batch: 1, 2, 4, 8, then in steps of 16, then of 32."""
     if batch <= 8:
@@ -68,23 +63,24 @@ class DecodeSteps:
         self._model, self._eager, self._kept = model, eager, kept
         self._buffer = torch.empty(0)
         self._recorded_for: object = None
+        self._address: int | None = None
         self._graphs: Graphs | None = None
         self._replays: dict[int, Callable[[], Tensor]] = {}
 
     def run(
         self,
-        chunks: Sequence[Chunk],
+        decodes: Decodes,
         cache: PagedCache,
         kept_rows: list[int],
         earlier: Tensor | None = None,
     ) -> Tensor:
-        """Returns the hidden states [chunks, hidden], which are valid until the next step.
+        """Returns the hidden states [decodes, hidden], which are valid until the next step.
 
-        If the device tensor `earlier` is given, each chunk's token is an index into that tensor.
+        If the device tensor `earlier` is given, each row's token is an index into that tensor.
         """
-        placement, count = self._model.placement, len(chunks)
+        placement, count = self._model.placement, len(decodes)
         size = count if self._eager else bucket(count)
-        values = _packed(chunks, size, cache, kept_rows)
+        values = _packed(decodes, size, cache, kept_rows)
         if len(values) > len(self._buffer):
             capacity = max(2 * len(values), _FIRST_CAPACITY)
             self._buffer = torch.empty(capacity, dtype=torch.int64, device=placement.device)
@@ -121,6 +117,13 @@ class DecodeSteps:
             self._graphs = None
         return hidden[:count]
 
+    def follow(self, cache: PagedCache) -> None:
+        """Forgets the graphs on every rank of a replica if the cache has moved on any, as the ranks
+        must capture their collectives together."""
+        if any(self._model.tp.objects(cache.address != self._address)):
+            self.forget()
+        self._address = cache.address
+
     def forget(self) -> None:
         self._replays.clear()
         self._recorded_for = self._graphs = None
@@ -139,27 +142,20 @@ class DecodeSteps:
         return Forest(tokens, positions, (), *whole, window, state_slots=states, products=products)
 
 
-def _packed(
-    chunks: Sequence[Chunk], size: int, cache: PagedCache, kept_rows: list[int]
-) -> NDArray[numpy.int64]:
+def _packed(decodes: Decodes, size: int, cache: PagedCache, kept_rows: list[int]) -> Ints:
     """Packs a step's inputs into one array: the fields [_FIELDS, size], then the page lists."""
-    spare, padding = cache.size.slots, size - len(chunks)
-    fields = [
-        [chunk.tokens[0] for chunk in chunks] + [0] * padding,
-        # Text has the same coordinate on every axis.
-        [c.coordinates[0][0] if c.coordinates else c.position for c in chunks] + [0] * padding,
-        [c.states[1][0] if c.states else 0 for c in chunks] + [spare["states"]] * padding,
-        kept_rows + [NOWHERE] * padding,
-    ]
-    lists: list[NDArray[numpy.int64]] = []
-    whole, recent = [c.context for c in chunks], [c.window for c in chunks if c.window]
-    for contexts, slot in ((whole, spare["tokens"]), (recent, spare["window"])):
-        first, padding = _FIELDS * size + sum(map(len, lists)), size - len(contexts)
-        *starts, last = accumulate((len(context.pages) for context in contexts), initial=first)
-        fields += [
-            [context.slots[0] for context in contexts] + [slot] * padding,
-            [context.length for context in contexts] + [1] * padding,
-            starts + [last] * padding,
-        ]
-        lists += [_pages(contexts), numpy.array([slot // cache.size.page_size])]
-    return numpy.concatenate([numpy.array(fields).ravel(), *lists])
+    spare, count = cache.size.slots, len(decodes)
+    # The rows after `count` are padding. They read and write only each store's spare slot.
+    fields = numpy.zeros((_FIELDS, size), numpy.int64)
+    fields[0, :count], fields[1, :count] = decodes.tokens, decodes.coordinates
+    fields[2], fields[3] = spare["states"], NOWHERE
+    fields[2, :count], fields[3, :count] = decodes.states or 0, kept_rows
+    parts = [fields.ravel()]
+    kinds = (decodes.context, spare["tokens"]), (decodes.window, spare["window"])
+    for own, (contexts, slot) in zip((fields[4:7], fields[7:]), kinds, strict=True):
+        if contexts:
+            first = sum(map(len, parts))
+            own.T[count:] = slot, 1, first + len(contexts.pages)
+            own[:, :count] = contexts.slots(), contexts.lengths, first + contexts.offsets[:-1]
+            parts += [contexts.pages, numpy.array([slot // contexts.page_size])]
+    return numpy.concatenate(parts)

@@ -1,5 +1,6 @@
 """The engine schedules requests over the replicas. Callers submit, step and read the outputs."""
 
+import gc
 import itertools
 import logging
 from collections.abc import Hashable, Sequence
@@ -7,22 +8,25 @@ from typing import Protocol
 
 from areno.base.errors import ArenoError
 from areno.batch.sequences import SamplingParams
-from areno.engine.executor import CacheTooLarge, ForwardPass, ReplicaBatch
+from areno.engine.executor import CacheTooLarge, ForwardPass, PassTooLarge, ReplicaBatch
 from areno.engine.plan import Plan
-from areno.engine.request import Decode, LogitsProcessor, Request
+from areno.engine.request import Decode, LogitsProcessor, Request, RequestOutput, sampling_metadata
 from areno.engine.sampler import SamplerOutput, TopLogprobs
 from areno.engine.scheduler import Scheduler, SequenceState
 from areno.nn.cache import CacheSize, Kind
 from areno.nn.decoder import Decoder
 
 _MOST_AFFINITY_KEYS = 100_000
+# Below this many tokens, a prefill is too small to be why its pass does not fit.
+_SMALLEST_PREFILL = 256
+_LOG = logging.getLogger("areno")
 
 
 class Executors(Protocol):
     """The engine runs its passes on one `Executor`, or on an executor on each of many ranks."""
 
     def run(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
-        """Starts `passes`, and returns the outputs of the pass `wanted`, replica by replica."""
+        """Starts `passes`, and returns each replica's output of the pass `wanted`."""
 
     def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]: ...
 
@@ -40,9 +44,10 @@ class Engine:
     ) -> None:
         """Builds an engine with one of `schedulers` for each replica, which has its own cache."""
         self.model, self.schedulers = model, schedulers
-        self.weight_version = self.computed_tokens = 0
+        self.weight_version = self.computed_tokens = self._restarts = 0
         self._executors, self._eos_ids, self._decode = executors, eos_ids, decode
-        self._requests: dict[int, tuple[Request, Scheduler]] = {}
+        self._requests: dict[int, Request] = {}
+        self._homes: dict[int, Scheduler] = {}  # each request's scheduler
         self._affinities: dict[Hashable, Scheduler] = {}
         self.records_routes = bool(model.experts)
         # Turn this off while sampling what will not be trained on.
@@ -92,9 +97,10 @@ class Engine:
         logits_processor: LogitsProcessor | None = None,
         top_logprobs: int | None = None,
         affinity_key: Hashable = None,
+        streams: bool = True,
     ) -> int:
         """Queues a request and returns its id. Requests with the same `affinity_key`, or else the
-        same prompt, go to the same replica."""
+        same prompt, go to the same replica. Unless it `streams`, a request has only one output."""
         max_length = self._max_length(prompt, params)
         self.model.check_tokens(prompt)
         if params.stop and self._decode is None:
@@ -109,22 +115,23 @@ class Engine:
             self._decode,
             logits_processor,
             top_logprobs,
+            streams,
         )
-        self._requests[sequence.id] = request, scheduler
+        self._requests[sequence.id], self._homes[sequence.id] = request, scheduler
         scheduler.add(sequence)
         return sequence.id
 
     def abort(self, request_id: int) -> None:
         """Frees a request's pages. A request that has already ended is ignored."""
-        if request_id in self._requests:
-            request, scheduler = self._requests.pop(request_id)
-            scheduler.remove(request.sequence)
+        if request := self._requests.pop(request_id, None):
+            self._homes.pop(request_id).remove(request.sequence)
 
     def drop_cache(self) -> None:
         """Frees the cache's memory. Running requests will prefill again."""
         for scheduler in self.schedulers:
             scheduler.restart()
         self._ahead = None
+        self._restarts += 1
         self._executors.drop_cache()
         if not self.busy:
             self._affinities.clear()
@@ -138,43 +145,51 @@ class Engine:
         self.model.check_tokens(prompt)
         return self._executors.prompt_logprobs(prompt, count)
 
-    def step(self) -> list[SamplerOutput]:
-        """Runs one forward pass on each replica, and returns an output for each sampled token."""
+    def step(self) -> list[RequestOutput]:
+        """Runs one forward pass on each replica, and returns the requests' outputs."""
         try:
             started, self._ahead = self._ahead, None
             pending = started or self._prepare([each.plan() for each in self.schedulers])
-            passes = [] if started else [pending]
-            if not any(replica.plan.chunks for replica in pending.replicas):
+            passes, plans = [] if started else [pending], [r.plan for r in pending.replicas]
+            if not any(plan.token_count for plan in plans):
                 return []
             if self._can_run_ahead():
-                self._ahead = self._prepare(self._plans_after(pending), is_ahead=True)
+                later = [*map(Scheduler.plan_ahead, self.schedulers, plans)]
+                self._ahead = self._prepare(later, is_ahead=True)
                 passes.append(self._ahead)
-            outputs = self._executors.run(passes, pending.number)
-            # A request may have ended since the pass was planned.
-            return [
-                self._append(output) for output in outputs if output.request_id in self._requests
-            ]
-        except CacheTooLarge:
+            sampled = zip(plans, self._executors.run(passes, pending.number), strict=True)
+            return [output for plan, own in sampled for output in self._append(plan, own)]
+        except (CacheTooLarge, PassTooLarge) as error:
             self.drop_cache()
-            if not self._shrink_cache():
+            is_in_pass = isinstance(error, PassTooLarge)
+            if not ((is_in_pass and self._shrink_prefills(plans)) or self._shrink_cache()):
                 raise
-            return []
         except BaseException:
             self.drop_cache()  # the plans' pages are marked as written, but were not
             raise
+        gc.collect()  # the error's frames hold the cache and the activations, in a cycle
+        return []
+
+    def _shrink_prefills(self, plans: Sequence[Plan]) -> bool:
+        """Halves the tokens that a pass prefills, if they are many, and returns whether it did."""
+        largest = max(plan.prefilled_tokens for plan in plans)  # an image may overrun the limit
+        tokens = min(largest, self.schedulers[0].max_prefill_tokens or largest) // 2
+        if tokens < _SMALLEST_PREFILL:
+            return False
+        for scheduler in self.schedulers:
+            scheduler.max_prefill_tokens = tokens
+        _LOG.warning("Memory is short: a pass now prefills at most %d tokens.", tokens)
+        return True
 
     def _shrink_cache(self) -> bool:
         """Shrinks the cache by a quarter if all requests still fit, and returns whether it did."""
         pool = self.schedulers[0].pool
         pages = pool.capacity * 3 // 4
-        longest = max(r.max_length for r, _ in self._requests.values())
-        if pages * pool.page_size < longest:
+        if pages * pool.page_size < max(each.max_length for each in self._requests.values()):
             return False
         for scheduler in self.schedulers:
             scheduler.pool.capacity = pages
-        logging.getLogger("areno").warning(
-            "Memory is short: the cache is now %d tokens.", self._slots
-        )
+        _LOG.warning("Memory is short: the cache is now %d tokens.", self._slots)
         return True
 
     def _prepare(self, plans: Sequence[Plan], is_ahead: bool = False) -> ForwardPass:
@@ -182,38 +197,33 @@ class Engine:
         shared = self.model.config.vocab_size, self.weight_version, self.records_routes, is_ahead
         for plan, scheduler in zip(plans, self.schedulers, strict=True):
             scheduler.commit()
-            requests = [self._requests[c.request_id][0] for c in plan.chunks if c.samples]
-            replicas.append(ReplicaBatch(plan, [r.sampling_metadata(*shared) for r in requests]))
-            self.computed_tokens += sum(len(chunk.tokens) for chunk in plan.chunks)
+            requests = [self._requests[request_id] for request_id in plan.sampling_ids]
+            replicas.append(ReplicaBatch(plan, sampling_metadata(requests, *shared)))
+            self.computed_tokens += plan.token_count
         keeps = self.keeps_activations and not self.runs_ahead  # a token must be known to be kept
-        return ForwardPass(next(self._passes), replicas, self._cache_size, is_ahead, keeps)
+        cache = self._cache_size, self._restarts
+        return ForwardPass(next(self._passes), replicas, *cache, is_ahead, keeps)
 
     def _can_run_ahead(self) -> bool:
-        running = [sequence for scheduler in self.schedulers for sequence in scheduler.running]
-        return (
-            self.runs_ahead
-            and bool(running)
-            and all(scheduler.can_plan_ahead for scheduler in self.schedulers)
-            and all(self._requests[sequence.id][0].can_sample_ahead for sequence in running)
-        )
+        """Returns whether every running request's token after the next can be planned now."""
+        if not (self.runs_ahead and all(each.can_plan_ahead for each in self.schedulers)):
+            return False
+        running = [self._requests[s.id] for each in self.schedulers for s in each.running]
+        must_wait = (r.logits_processor or r.sequence.computed + 1 >= r.max_length for r in running)
+        return bool(running) and not any(must_wait)
 
-    def _plans_after(self, pending: ForwardPass) -> list[Plan]:
-        plans = [scheduler.plan_ahead() for scheduler in self.schedulers]
-        for plan, replica in zip(plans, pending.replicas, strict=True):
-            sampling = (chunk.request_id for chunk in replica.plan.chunks if chunk.samples)
-            places = {request_id: place for place, request_id in enumerate(sampling)}
-            for chunk in plan.chunks:
-                chunk.tokens = [places[chunk.request_id]]
-        return plans
-
-    def _append(self, output: SamplerOutput) -> SamplerOutput:
-        request, scheduler = self._requests[output.request_id]
-        scheduler.append(request.sequence, output.token)
-        output.cached_tokens = request.sequence.cached or 0
-        if request.append(output):
-            output.result = request.output
-            self.abort(output.request_id)
-        return output
+    def _append(self, plan: Plan, sampled: SamplerOutput) -> list[RequestOutput]:
+        outputs, version = [], self.weight_version
+        for row, request in enumerate(map(self._requests.get, plan.sampling_ids)):
+            if request is None:  # it has ended since the pass was planned
+                continue
+            token, logprob = sampled.tokens[row], sampled.logprobs[row]
+            draw, top = sampled.draws.get(row), sampled.top_logprobs.get(row)
+            if output := request.append(token, logprob, version, draw, top):
+                outputs.append(output)
+                if output.result:
+                    self.abort(output.request_id)
+        return outputs
 
     def _scheduler_for(self, key: Hashable) -> Scheduler:
         if len(self.schedulers) == 1:

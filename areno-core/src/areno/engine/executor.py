@@ -7,14 +7,15 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from areno.base.device import explain_oom, release_memory, upload
+from areno.base.device import upload
 from areno.base.errors import ArenoError
+from areno.base.gpu_memory import FixedAddress, release_memory
 from areno.batch.forest import merge
 from areno.batch.tokens import ids_of
 from areno.engine.batches import DecodeSteps, forest_of
 from areno.engine.keeper import Keeper
-from areno.engine.plan import Chunk, Plan
-from areno.engine.sampler import PendingOutputs, SamplerOutput, SamplingMetadata, TopLogprobs
+from areno.engine.plan import Plan
+from areno.engine.sampler import PendingOutput, SamplerOutput, SamplingMetadata, TopLogprobs
 from areno.nn.cache import CacheSize, PagedCache
 from areno.nn.decoder import Decoder
 from areno.nn.kept import KeptActivations
@@ -24,10 +25,14 @@ class CacheTooLarge(ArenoError):
     """Something else has taken memory since the cache was sized."""
 
 
+class PassTooLarge(ArenoError):
+    """A forward pass did not fit the memory that the cache leaves."""
+
+
 @dataclass(frozen=True)
 class ReplicaBatch:
     plan: Plan
-    metadata: Sequence[SamplingMetadata]  # one for each chunk that samples
+    metadata: SamplingMetadata  # for the rows that sample
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class ForwardPass:
     number: int
     replicas: Sequence[ReplicaBatch]  # one for each replica
     cache_size: CacheSize
+    restarts: int  # how many times the engine has dropped the cache
     # If set, the input tokens are not known yet. Each is an index into the previous pass's output.
     is_ahead: bool = False
     keeps_activations: bool = False
@@ -44,12 +50,13 @@ class Executor:
     def __init__(self, model: Decoder, replica: int = 0, eager_decode: bool = False) -> None:
         self._model, self._replica = model, replica
         self._cache: PagedCache | None = None
-        # A step with collectives in it is not captured as a graph.
-        eager = eager_decode or model.tp.size > 1
+        self._memory, self._restarts = FixedAddress(model.placement.device), -1
+        # A CUDA graph can hold NCCL's collectives, but a CPU's recording cannot hold Gloo's.
+        eager = eager_decode or (model.tp.size > 1 and not model.placement.on_gpu)
         self.kept = KeptActivations(model)
         self._keeper = Keeper(self.kept)
         self._steps = DecodeSteps(model, eager, self.kept) if model.can_replay else None
-        self._started: dict[int, PendingOutputs] = {}
+        self._started: dict[int, PendingOutput] = {}
 
     def drop_cache(self) -> None:
         self._started.clear()
@@ -62,18 +69,23 @@ class Executor:
         self._steps = None
         self.kept.resize(0)
         self.drop_cache()
+        self._memory.release()
 
     @torch.inference_mode()
     def run(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
         """Starts each of `passes`, and then waits for the one whose number is `wanted`."""
-        with explain_oom(
-            "Lower --max-cache-tokens or --max-running-prompts.", self._model.tp.size > 1
-        ):
+        try:
             for each in passes:
                 self._start(each)
+        except torch.OutOfMemoryError as error:
+            # The other tensor-parallel ranks wait in a collective, and cannot start again.
+            kind = torch.OutOfMemoryError if self._model.tp.size > 1 else PassTooLarge
+            raise kind(
+                "The GPU ran out of memory. Lower --max-cache-tokens or --max-running-prompts."
+            ) from error
         pending = self._started.get(wanted)
         self._started = {number: each for number, each in self._started.items() if number > wanted}
-        return pending.wait() if pending else []
+        return [pending.wait() if pending else SamplerOutput([], [], {}, {})]
 
     @torch.inference_mode()
     def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]:
@@ -92,32 +104,48 @@ class Executor:
 
     def _start(self, batch: ForwardPass) -> None:
         model, replica = self._model, batch.replicas[self._replica]
-        if not (chunks := replica.plan.chunks):
+        if not (plan := replica.plan).token_count:
             return
         cache = self._cache_of(batch.cache_size)
-        cache.copy("tokens", replica.plan.copies)
-        cache.copy("window", replica.plan.window_copies)
-        rows = self._keeper.rows_for(replica.plan, cache.size.page_size, batch.keeps_activations)
-        if self._steps and all(chunk.only_decodes for chunk in chunks):
+        if self._steps and batch.restarts != self._restarts:
+            self._steps.follow(cache)
+        self._restarts = batch.restarts
+        cache.copy("tokens", plan.copies)
+        cache.copy("window", plan.window_copies)
+        hidden = self._forward(batch, plan, cache)
+        if len(hidden):
+            routes = self._routes(plan, replica.metadata.routes, cache)
+            logits = model.logits(hidden)
+            self._started[batch.number] = PendingOutput(model, logits, replica.metadata, routes)
+
+    def _forward(self, batch: ForwardPass, plan: Plan, cache: PagedCache) -> Tensor:
+        """Runs `plan`, and returns the hidden states of the rows that sample."""
+        rows = self._keeper.rows_for(plan, cache.size.page_size, batch.keeps_activations)
+        chunks, decoded, parts = plan.chunks, len(plan.decodes), []
+        # Beside a prefill, a GPU's decodes stay on their graph. A CPU's join the prefill's forest,
+        # because reading the weights twice would cost it more.
+        if decoded and self._steps and (self._model.placement.on_gpu or not chunks):
             earlier = self._started[batch.number - 1].tokens if batch.is_ahead else None
-            hidden = self._steps.run(chunks, cache, rows, earlier)
-        else:
+            parts.append(self._steps.run(plan.decodes, cache, rows[:decoded], earlier))
+            rows = rows[decoded:]
+        elif decoded:
+            chunks = plan.decodes.as_chunks() + chunks
+        if chunks:
             forest = forest_of(chunks, cache.size.page_size)
-            hidden = model(replace(forest, products=self.kept.writer(torch.tensor(rows))), cache)
+            products = self.kept.writer(torch.tensor(rows))
+            hidden = self._model(replace(forest, products=products), cache)
             ends = zip(accumulate(len(chunk.tokens) for chunk in chunks), chunks, strict=True)
             wanted = [end - 1 for end, chunk in ends if chunk.samples]
-            hidden = hidden.index_select(0, upload(wanted, hidden.device, torch.int64))
-        if replica.metadata:
-            routes = self._routes([c for c in chunks if c.samples], replica.metadata, cache)
-            logits = model.logits(hidden)
-            self._started[batch.number] = PendingOutputs(model, logits, replica.metadata, routes)
+            parts.append(hidden.index_select(0, upload(wanted, hidden.device, torch.int64)))
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _cache_of(self, size: CacheSize) -> PagedCache:
         if self._cache is None or self._cache.size != size:
             self._cache = None
             release_memory(self._model.placement.device)
             try:
-                self._cache = PagedCache(self._model, size, self._model.placement)
+                dtype = self._model.placement.activation_dtype
+                self._cache = PagedCache(self._model, size, self._memory, dtype)
             except torch.OutOfMemoryError as error:
                 if self._model.tp.size > 1:
                     raise
@@ -127,18 +155,16 @@ class Executor:
                 ) from error
         return self._cache
 
-    def _routes(
-        self, chunks: Sequence[Chunk], metadata: Sequence[SamplingMetadata], cache: PagedCache
-    ) -> Tensor | None:
+    def _routes(self, plan: Plan, counts: Sequence[int], cache: PagedCache) -> Tensor | None:
         """Returns the expert routes [tokens, layers * experts] of each row's latest tokens."""
-        size = cache.size.page_size
-        slots = [
-            chunk.context.pages[place // size] * size + place % size
-            for chunk, row in zip(chunks, metadata, strict=True)
-            for place in range(chunk.context.length - row.routes, chunk.context.length)
-        ]
-        if not slots:
+        if not counts:
             return None
+        size, contexts = cache.size.page_size, [c.context for c in plan.chunks if c.samples]
+        slots = plan.decodes.context.slots().tolist() + [
+            context.pages[place // size] * size + place % size
+            for context, count in zip(contexts, counts[len(plan.decodes) :], strict=True)
+            for place in range(context.length - count, context.length)
+        ]
         rows = upload(slots, self._model.placement.device)
         layers = [cache.stores[layer][0].index_select(0, rows) for layer in self._model.experts]
         return torch.cat(layers, dim=1).short()

@@ -15,13 +15,17 @@ class Keeper:
     def rows_for(self, plan: Plan, page_size: int, keeps: bool) -> list[int]:
         """Returns a row for each token of `plan`. Unless it `keeps` them, every row is NOWHERE."""
         if not self.kept.capacity:
-            return [NOWHERE] * sum(len(chunk.tokens) for chunk in plan.chunks)
-        keys, rows = self._keys, []
+            return [NOWHERE] * plan.token_count
+        keys, written, decoded = self._keys, [], plan.decodes.context
         keys |= {target: keys[source] for source, target in plan.copies}
+        slots = decoded.slots().tolist(), decoded.slots(back=1).tolist()
+        for token, slot, slot_before in zip(plan.decodes.tokens, *slots, strict=True):
+            keys[slot] = prefix_key(keys[slot_before], token)
+            written.append(keys[slot])
         for chunk in plan.chunks:
             page, offset = divmod(chunk.position - 1, page_size)
             key = keys[chunk.context.pages[page] * page_size + offset] if chunk.position else 0
             for slot, token in zip(chunk.context.slots, chunk.tokens, strict=True):
                 key = keys[slot] = prefix_key(key, token)
-                rows.append(self.kept.claim(key) if keeps else NOWHERE)
-        return rows
+                written.append(key)
+        return [self.kept.claim(key) if keeps else NOWHERE for key in written]

@@ -1,24 +1,28 @@
 """This module allocates the pages of the KV cache and finds cached prefixes. It has no tensors.
 
 Pages form a tree: each follows the page that holds the tokens before its own. A path from the
-root therefore spells a prefix, and finding a cached prefix is a walk down the tree.
+root therefore spells a prefix, and finding a cached prefix is a walk down the tree. A page's
+children are sorted by their tokens, so each step of the walk is a binary search.
 """
 
+from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from operator import attrgetter
 
 from areno.batch.tokens import shared_length
 
+_BY_TOKENS = attrgetter("tokens")
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, slots=True)
 class Page:
     index: int
     parent: "Page | None"
-    tokens: list[int] = field(default_factory=list)
-    # This many of `tokens` have their state in the cache. The rest are in the current plan.
-    written: int = 0
+    tokens: tuple[int, ...] = ()  # decoded tokens are listed once the page is full or released
+    is_written: bool = True  # False while the current plan computes some of `tokens`
     holders: int = 0
-    children: dict["Page", None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,10 @@ class PagePool:
     def forget(self) -> None:
         """Drops every cached prefix."""
         assert self.held == 0
-        self._root = Page(-1, None)
         self._used = 0
+        # These map a page, or None for the root, to those of its children that have tokens.
+        self._written: dict[Page | None, list[Page]] = defaultdict(list)
+        self._planned: dict[Page | None, list[Page]] = defaultdict(list)
         # No request holds these pages. The least recently released is first. A request holds a
         # whole path and releases it from the end, so a page always comes before its parent.
         self._idle: dict[Page, None] = {}
@@ -57,15 +63,35 @@ class PagePool:
     def match(self, tokens: Sequence[int]) -> Match:
         pages: list[Page] = []
         while True:
-            wanted = tokens[len(pages) * self.page_size : (len(pages) + 1) * self.page_size]
-            children = (pages[-1] if pages else self._root).children
-            shared = {child: shared_length(child.tokens, wanted) for child in children}
-            best = max(shared, key=lambda page: (shared[page], page.written), default=None)
+            wanted = tuple(tokens[len(pages) * self.page_size : (len(pages) + 1) * self.page_size])
+            parent = pages[-1] if pages else None
+            nearest = (
+                page
+                for children in (self._written, self._planned)  # a written page wins a tie
+                for page in _neighbours(children.get(parent, ()), wanted)
+            )
+            shared = {page: shared_length(page.tokens, wanted) for page in nearest}
+            best = max(shared, key=shared.__getitem__, default=None)
             if best is None or shared[best] == 0:
                 return Match(pages, None, 0)
             if shared[best] < self.page_size:
                 return Match(pages, best, shared[best])
             pages.append(best)
+
+    def fill(self, page: Page, tokens: Sequence[int], is_written: bool) -> None:
+        """Lists `page` under `tokens`, which start with any that it was listed under before."""
+        if len(tokens) > len(page.tokens):
+            self._unlist(page)
+            # The tokens become plain ints, or the cache would keep images alive.
+            page.tokens, page.is_written = tuple(map(int, tokens)), is_written
+            insort(self._siblings(page), page, key=_BY_TOKENS)
+
+    def commit(self) -> None:
+        """Marks the pages of the current plan as written."""
+        while self._planned:
+            for page in self._planned.popitem()[1]:
+                page.is_written = True
+                insort(self._siblings(page), page, key=_BY_TOKENS)
 
     def hold(self, pages: Sequence[Page]) -> None:
         for page in pages:
@@ -88,12 +114,25 @@ class PagePool:
             self._used += 1
         else:
             victim = next(iter(self._idle))
-            assert victim.parent is not None and not victim.children
-            del self._idle[victim], victim.parent.children[victim]
+            children = self._written.pop(victim, None)
+            assert not children
+            del self._idle[victim]
+            self._unlist(victim)
             index = victim.index
-        parent = pages[-1] if pages else self._root
-        page = Page(index, parent)
-        parent.children[page] = None
-        self.hold([page])
-        pages.append(page)
-        return page
+        pages.append(Page(index, pages[-1] if pages else None, holders=1))
+        self.held += 1
+        return pages[-1]
+
+    def _siblings(self, page: Page) -> list[Page]:
+        return (self._written if page.is_written else self._planned)[page.parent]
+
+    def _unlist(self, page: Page) -> None:
+        if page.tokens:
+            siblings = self._siblings(page)
+            del siblings[siblings.index(page, bisect_left(siblings, page.tokens, key=_BY_TOKENS))]
+
+
+def _neighbours(pages: Sequence[Page], tokens: tuple[int, ...]) -> Sequence[Page]:
+    """Returns the sorted `pages` on either side of `tokens`. No other shares more with them."""
+    place = bisect_left(pages, tokens, key=_BY_TOKENS)
+    return pages[max(0, place - 1) : place + 1]

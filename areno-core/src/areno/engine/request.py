@@ -1,14 +1,16 @@
 """A request is one generation in progress. It has its own RNG, output and stop conditions."""
 
 import random
+from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from areno.batch.sequences import FinishReason, RolloutSequence, SamplingParams
-from areno.engine.sampler import SamplerOutput, SamplingMetadata
+from areno.batch.sequences import Draw, FinishReason, RolloutSequence, SamplingParams
+from areno.engine.sampler import SamplingMetadata, TopLogprobs
 from areno.engine.scheduler import SequenceState
 
 # (tokens, skip special tokens) -> text
@@ -24,6 +26,19 @@ class LogitsProcessor(Protocol):
     def accept(self, token: int) -> None: ...
 
 
+@dataclass(slots=True)
+class RequestOutput:
+    """A request gives one of these with its last token, and with every token if it streams."""
+
+    request_id: int
+    token: int
+    logprob: float
+    draw: Draw
+    top_logprobs: TopLogprobs | None
+    cached_tokens: int  # of the request's prompt
+    result: RolloutSequence | None  # the whole response, set only with its last token
+
+
 class Request:
     def __init__(
         self,
@@ -34,74 +49,95 @@ class Request:
         decode: Decode | None,
         logits_processor: LogitsProcessor | None = None,
         top_logprobs: int | None = None,
+        streams: bool = True,
     ) -> None:
+        self.sequence, self.params, self.max_length = sequence, params, max_length
         self.logits_processor, self.top_logprobs = logits_processor, top_logprobs
-        self.sequence = sequence
-        self.params = params
+        self.temperature = params.logprob_temperature
+        self.is_greedy, self.truncates = params.is_greedy, params.truncates
         self._random = random.Random(params.seed)
         # These are for the next two tokens. They are fixed, so a retried pass samples the same.
-        self._uniforms = self._random.random(), self._random.random()
-        self.output = RolloutSequence()
-        self.max_length = max_length
+        self.uniform, self.next_uniform = self._random.random(), self._random.random()
+        self.logprobs = array("d")
+        self._draws: list[Draw] = []
+        self._plain_draw = Draw(temperature=self.temperature)  # a weight version's tokens share it
         self._stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
-        self._decode = decode
+        self._decode, self._streams = decode, streams
+        self._prompt_length = len(sequence.tokens)
 
-    @property
-    def can_sample_ahead(self) -> bool:
-        """Returns whether the token after the next can be planned before the next is known."""
-        return not self.logits_processor and len(self.sequence.tokens) + 1 < self.max_length
-
-    def sampling_metadata(
-        self, vocab_size: int, weight_version: int, with_routes: bool, is_ahead: bool
-    ) -> SamplingMetadata:
-        """Returns the sampling metadata of the next token, or with `is_ahead` the one after it.
-
-        The logits processor runs here, so that it need not be sent to another rank.
-        """
-        processor = self.logits_processor
-        bias = torch.zeros(vocab_size) if processor else None
-        is_masked = bool(processor and bias is not None and processor.adjust(bias))
-        routes = with_routes * (1 if self.output.draws or is_ahead else len(self.sequence.tokens))
-        return SamplingMetadata(
-            self.sequence.id,
-            weight_version,
-            self.params,
-            self._uniforms[is_ahead],
-            bias,
-            is_masked,
-            self.top_logprobs,
-            routes,
-        )
-
-    def append(self, sampled: SamplerOutput) -> bool:
-        """Adds a token that the sequence already has to the output. Returns True for the last."""
-        token = sampled.token
-        self._uniforms = self._uniforms[1], self._random.random()
+    def append(
+        self, token: int, logprob: float, version: int, draw: Draw | None, top: TopLogprobs | None
+    ) -> RequestOutput | None:
+        """Adds a sampled token. It has a `draw` only if its temperature does not say it all."""
+        if self._plain_draw.weight_version != version:
+            self._plain_draw = Draw(temperature=self.temperature, weight_version=version)
+        draw = draw or self._plain_draw
+        self.uniform, self.next_uniform = self.next_uniform, self._random.random()
         if self.logits_processor:
             self.logits_processor.accept(token)
-        self.output.resp_tokens.append(token)
-        self.output.resp_logprobs.append(sampled.logprob)
-        self.output.draws.append(sampled.draw)
-        if token in self._stop_ids or self._has_stop_string():
-            self._finish("stop")
+        self.sequence.tokens.append(token)
+        self.logprobs.append(logprob)
+        self._draws.append(draw)
+        if token in self._stop_ids or (self.params.stop and self._ends_in(self.params.stop)):
+            result = self._result("stop")
         elif len(self.sequence.tokens) >= self.max_length:
-            self._finish("length")
+            result = self._result("length")
+        elif self._streams:
+            result = None
         else:
-            return False
-        return True
+            return None
+        cached = self.sequence.cached or 0
+        return RequestOutput(self.sequence.id, token, logprob, draw, top, cached, result)
 
-    def _has_stop_string(self) -> bool:
-        if not (self.params.stop and self._decode):
-            return False
+    def _ends_in(self, stops: Sequence[str]) -> bool:
+        assert self._decode
         # A token is at least a byte. One more, because decoders trim the first token's space.
-        window = max(len(stop.encode()) for stop in self.params.stop) + 1
-        tail = self._decode(self.output.resp_tokens[-window:], False)
-        return any(stop in tail for stop in self.params.stop)
+        window = min(max(len(stop.encode()) for stop in stops) + 1, len(self.logprobs))
+        tail = self._decode(self.sequence.tokens[-window:], False)
+        return any(stop in tail for stop in stops)
 
-    def _finish(self, reason: FinishReason) -> None:
-        """Ends the output. A stop string is cut from the text, but stays in the sampled tokens."""
-        self.output.finish_reason = reason
-        if self._decode:
-            text = self._decode(self.output.resp_tokens, self.params.skip_special_tokens)
-            ends = [text.index(stop) for stop in self.params.stop or () if stop in text]
-            self.output.text = text[: min(ends, default=len(text))]
+    def _result(self, reason: FinishReason) -> RolloutSequence:
+        """Returns the response. A stop string is cut from the text, but stays in the tokens."""
+        tokens = self.sequence.tokens[self._prompt_length :]
+        text = self._decode(tokens, self.params.skip_special_tokens) if self._decode else ""
+        ends = [text.index(stop) for stop in self.params.stop or () if stop in text]
+        return RolloutSequence(
+            resp_tokens=tokens,
+            resp_logprobs=self.logprobs.tolist(),
+            draws=self._draws,
+            text=text[: min(ends, default=len(text))],
+            finish_reason=reason,
+        )
+
+
+def sampling_metadata(
+    requests: Sequence[Request],
+    vocab_size: int,
+    weight_version: int,
+    with_routes: bool,
+    is_ahead: bool,
+) -> SamplingMetadata:
+    """Says how to sample the next token of each request, or with `is_ahead` the one after it.
+
+    The logits processors run here, so that they need not be sent to another rank.
+    """
+    metadata = SamplingMetadata(
+        [each.temperature for each in requests],
+        [each.next_uniform if is_ahead else each.uniform for each in requests],
+        weight_version,
+    )
+    for row, request in enumerate(requests):
+        if request.is_greedy:
+            metadata.greedy.append(row)
+        elif request.truncates:
+            metadata.truncated[row] = request.params
+        if request.top_logprobs is not None:
+            metadata.top_logprobs[row] = request.top_logprobs
+        if processor := request.logits_processor:
+            metadata.biases[row] = torch.zeros(vocab_size)
+            if processor.adjust(metadata.biases[row]):
+                metadata.masked.append(row)
+        if with_routes:  # the first token brings the prompt's routes too
+            is_first = not (request.logprobs or is_ahead)
+            metadata.routes.append(len(request.sequence.tokens) if is_first else 1)
+    return metadata

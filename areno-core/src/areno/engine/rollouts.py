@@ -1,13 +1,30 @@
 """This module generates several samples of each prompt, and collects them by prompt."""
 
+import gc
 import random
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from areno.batch.sequences import RolloutSequence, SamplingParams
-from areno.engine.sampler import SamplerOutput
+from areno.engine.request import RequestOutput
 from areno.engine.service import EngineService
+
+_NEVER = 1 << 30
+
+
+@contextmanager
+def full_collections_deferred() -> Iterator[None]:
+    """Lets the garbage collector take only young objects. A full collection walks all of torch and
+    `transformers`, and would stall the device for many decode steps."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        if old != _NEVER:  # or an enclosing block, perhaps on another thread, puts it back
+            gc.set_threshold(young, middle, old)
 
 
 class Rollouts:
@@ -30,7 +47,7 @@ class Rollouts:
                 drawn[prompt] += 1
                 own = params.model_copy(update={"seed": seed})
                 callback = partial(self._on_output, group, index)
-                self._aborts.append(service.submit(prompt, own, callback))
+                self._aborts.append(service.submit(prompt, own, callback, streams=False))
 
     def ended(self) -> Iterator[tuple[int, list[RolloutSequence]]]:
         """Yields the index and samples of each prompt that has finished since the last call."""
@@ -47,6 +64,6 @@ class Rollouts:
             self._aborts.pop()()
         self._service.drain_inbox()
 
-    def _on_output(self, group: int, index: int, output: SamplerOutput | Exception) -> None:
+    def _on_output(self, group: int, index: int, output: RequestOutput | Exception) -> None:
         if outcome := output if isinstance(output, Exception) else output.result:
             self._arrived.append((group, index, outcome))

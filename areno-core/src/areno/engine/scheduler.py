@@ -1,11 +1,12 @@
 """The scheduler decides which tokens the next forward pass computes. It holds no tensors."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from areno.batch.tokens import Coordinates, coordinates_of, image_left
 from areno.engine.pages import Match, Page, PagePool
-from areno.engine.plan import Chunk, Context, Plan
+from areno.engine.plan import Chunk, Context, Contexts, Decodes, Plan
 from areno.engine.states import StatePool
 from areno.engine.windows import WindowPool
 
@@ -17,16 +18,20 @@ class SequenceState:
     id: int
     tokens: list[int]
     computed: int = 0
+    is_decoding: bool = False  # all but its latest token is in the cache
     cached: int | None = None  # prompt tokens that were found in the cache
     pages: list[Page] = field(default_factory=list)
     table: "array[int]" = field(default_factory=lambda: array("q"))  # the indices of `pages`
     first_in_window: int = 0  # the first of `pages` that the sliding window covers
+    window_table: "array[int]" = field(default_factory=lambda: array("q"))  # those pages' places
     state: int = -1  # the slot of this sequence's recurrent state
     # The recurrent state is saved at these lengths, because other requests will start there.
     stops: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._coordinates = coordinates_of(self.tokens)
+        known = self._coordinates = coordinates_of([*self.tokens, 0])
+        # After the prompt, a token's coordinate on every axis is its position plus this.
+        self.shift = known[-1][0] - len(self.tokens) if known else 0
 
     def upcoming(self, count: int) -> list[int]:
         return self.tokens[self.computed : self.computed + count]
@@ -34,9 +39,8 @@ class SequenceState:
     def coordinates(self, start: int, end: int) -> list[Coordinates] | None:
         if (known := self._coordinates) is None:
             return None
-        if len(known) < end:
-            self._coordinates = known = coordinates_of(self.tokens + [0] * len(self.tokens)) or []
-        return known[start:end]
+        later = range(max(start, len(known)) + self.shift, end + self.shift)
+        return known[start:end] + [(each, each, each) for each in later]
 
 
 class Scheduler:
@@ -53,6 +57,7 @@ class Scheduler:
         self.pool, self.windows, self.states = pool, windows, states
         self.max_running = max_running
         self.max_batch_tokens = max_batch_tokens
+        self.max_prefill_tokens: int | None = None  # set where memory allows fewer than a batch
         self.waiting: list[SequenceState] = []
         self.running: list[SequenceState] = []
         self.preemptions = 0
@@ -70,16 +75,13 @@ class Scheduler:
         (self.running if sequence.pages else self.waiting).remove(sequence)
         if self.windows:
             self.windows.release(sequence.pages[sequence.first_in_window :])
-        if self.states and sequence.pages:  # a chat's next turn starts here
-            self.states.save(sequence.tokens[: sequence.computed], sequence.state)
+        if sequence.pages:  # a chat's next turn starts here
+            self._fill_last_page(sequence, is_written=True)
+            if self.states:
+                self.states.save(sequence.tokens[: sequence.computed], sequence.state)
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        sequence.pages, sequence.computed, sequence.is_decoding = [], 0, False
         self._is_short_of_pages = False
-
-    def append(self, sequence: SequenceState, token: int) -> None:
-        sequence.tokens.append(token)
-        if sequence.computed == len(sequence.tokens):  # `plan_ahead` left a placeholder token
-            sequence.pages[-1].tokens[-1] = token
 
     def restart(self) -> None:
         """Forgets all cached state. Running requests keep their tokens and prefill them again."""
@@ -92,22 +94,90 @@ class Scheduler:
 
     def plan(self) -> Plan:
         """Plans the next batch. Call `commit` before planning again, or `restart` if it fails."""
-        plan, budget, preemptions = Plan(), self.max_batch_tokens, self.preemptions
-        self._is_short_of_pages = False
-        while len(plan.chunks) < len(self.running) and budget > 0:
-            sequence = self.running[len(plan.chunks)]
-            count = _next_count(sequence, budget)
-            new_pages = self._pages_for(sequence.computed + count) - len(sequence.pages)
-            if new_pages > self.pool.available:
-                self._requeue_newest()
-                self.preemptions += 1
-                continue
-            plan.chunks.append(self._advance(sequence, sequence.upcoming(count), sequence.state))
-            budget -= count
-
+        preemptions, self._is_short_of_pages = self.preemptions, False
+        decoding, counts = self._share_budget()
+        while self._new_pages(decoding, counts) > self.pool.available:
+            self._requeue_newest()
+            self.preemptions += 1
+            decoding, counts = self._share_budget()
+        plan = Plan(self._decode(decoding, [sequence.tokens[-1] for sequence in decoding]))
+        plan.chunks += (self._advance(each, count, each.state) for each, count in counts.items())
         # Admit nothing after a preemption, or a new request would take the pages just freed.
-        room = self.max_running - len(self.running) if self.preemptions == preemptions else 0
-        for sequence in self.waiting[: max(room, 0)]:
+        if self.preemptions == preemptions:
+            self._admit_waiting(plan)
+        return plan
+
+    @property
+    def can_plan_ahead(self) -> bool:
+        """Returns whether the next plan would only decode one token for each running request."""
+        running = self.running
+        if self.waiting and len(running) < self.max_running and not self._is_short_of_pages:
+            return False
+        fits = self._new_pages(running, {}) <= self.pool.available
+        is_behind = any(each.computed != len(each.tokens) for each in running)
+        return fits and len(running) <= self.max_batch_tokens and not is_behind
+
+    def plan_ahead(self, pending: Plan) -> Plan:
+        """Plans the decode step after `pending`. Each token is an index into that one's output."""
+        places = {request_id: place for place, request_id in enumerate(pending.sampling_ids)}
+        return Plan(self._decode(self.running, [places[each.id] for each in self.running]))
+
+    def commit(self) -> None:
+        self.pool.commit()
+        if windows := self.windows:
+            for sequence in self.running:
+                passed = windows.first_page(sequence.computed) - sequence.first_in_window
+                if passed:
+                    windows.release(sequence.pages[sequence.first_in_window :][:passed])
+                    sequence.first_in_window += passed
+                    sequence.window_table = sequence.window_table[passed:]
+        if self.states:
+            for sequence in self.running:
+                if sequence.stops:
+                    sequence.stops = [stop for stop in sequence.stops if stop > sequence.computed]
+            while self._saving:
+                self.states.save(*self._saving.pop())
+
+    def _share_budget(self) -> tuple[list[SequenceState], dict[SequenceState, int]]:
+        """Returns the running requests that decode, and how many tokens the others prefill."""
+        decoding = [each for each in self.running if each.is_decoding][: self.max_batch_tokens]
+        budget, counts = self._prefill_budget(len(decoding)), {}
+        for sequence in self.running:
+            if budget > 0 and not sequence.is_decoding:
+                counts[sequence] = _next_count(sequence, budget)
+                budget -= counts[sequence]
+        return decoding, counts
+
+    def _prefill_budget(self, decodes: int) -> int:
+        room = self.max_batch_tokens - decodes
+        return min(room, self.max_prefill_tokens or room)
+
+    def _new_pages(
+        self, decoding: Sequence[SequenceState], counts: dict[SequenceState, int]
+    ) -> int:
+        size = self.pool.page_size
+        prefilled = (self._pages_for(s.computed + n) - len(s.pages) for s, n in counts.items())
+        return [each.computed % size for each in decoding].count(0) + sum(prefilled)
+
+    def _decode(self, sequences: Sequence[SequenceState], tokens: list[int]) -> Decodes:
+        size, coordinates = self.pool.page_size, [each.computed + each.shift for each in sequences]
+        for sequence in sequences:
+            if not sequence.computed % size:
+                self._fill_last_page(sequence, is_written=True)
+                self._extend(sequence)
+            sequence.computed += 1
+        lengths, window = [each.computed for each in sequences], None
+        context = Contexts.of([each.table for each in sequences], lengths, size)
+        if self.windows:
+            lengths = [each.computed - each.first_in_window * size for each in sequences]
+            window = Contexts.of([each.window_table for each in sequences], lengths, size)
+        states = [each.state for each in sequences] if self.states else None
+        ids = [each.id for each in sequences]
+        return Decodes(ids, tokens, coordinates, context, window, states)
+
+    def _admit_waiting(self, plan: Plan) -> None:
+        budget = self._prefill_budget(len(plan.decodes)) - plan.prefilled_tokens
+        for sequence in self.waiting[: max(self.max_running - len(self.running), 0)]:
             if budget <= 0:
                 break
             if not (found := self._find(sequence)):
@@ -118,37 +188,9 @@ class Scheduler:
                 self._is_short_of_pages = True
                 break
             self._admit(sequence, match, plan)
-            tokens = sequence.upcoming(_next_count(sequence, budget))
-            plan.chunks.append(self._advance(sequence, tokens, saved_state))
-            budget -= len(tokens)
-        return plan
-
-    @property
-    def can_plan_ahead(self) -> bool:
-        """Returns whether the next plan would only decode one token for each running request."""
-        if self.waiting and len(self.running) < self.max_running and not self._is_short_of_pages:
-            return False
-        new_pages = sum(not sequence.computed % self.pool.page_size for sequence in self.running)
-        fits = new_pages <= self.pool.available and len(self.running) <= self.max_batch_tokens
-        return fits and all(sequence.computed == len(sequence.tokens) for sequence in self.running)
-
-    def plan_ahead(self) -> Plan:
-        """Plans a decode step before its input tokens are sampled. `append` fills them in."""
-        return Plan([self._advance(sequence, [0], sequence.state) for sequence in self.running])
-
-    def commit(self) -> None:
-        for sequence in self.running:
-            for page in reversed(sequence.pages):
-                if page.written == len(page.tokens):
-                    break
-                page.written = len(page.tokens)
-            sequence.stops = [stop for stop in sequence.stops if stop > sequence.computed]
-            if self.windows:
-                first = self.windows.first_page(sequence.computed)
-                self.windows.release(sequence.pages[sequence.first_in_window : first])
-                sequence.first_in_window = first
-        while self.states and self._saving:
-            self.states.save(*self._saving.pop())
+            count = _next_count(sequence, budget)
+            plan.chunks.append(self._advance(sequence, count, saved_state))
+            budget -= count
 
     def _find(self, sequence: SequenceState) -> tuple[Match, int | None] | None:
         """Returns the longest prefix that every kind of layer has cached, and the slot of its saved
@@ -164,7 +206,7 @@ class Scheduler:
             if usable == length:
                 break
             match, length = self.pool.match(tokens[:usable]), usable
-        if match.partial and match.partial.written < match.partial_length:
+        if match.partial and not match.partial.is_written:
             return None
         if self.states:
             coming = ((other, stop) for other in self.running for stop in other.stops)
@@ -189,46 +231,53 @@ class Scheduler:
         if self.states:
             sequence.state = self.states.take()
         if windows := self.windows:
-            sequence.first_in_window = windows.first_page(sequence.computed)
-            windows.hold(sequence.pages[sequence.first_in_window :])
+            first = sequence.first_in_window = windows.first_page(sequence.computed)
+            windows.hold(sequence.pages[first:])
+            sequence.window_table = array("q", map(windows.place, sequence.pages[first:]))
         if partial := match.partial:
             size, offsets = self.pool.page_size, range(match.partial_length)
-            sources = [windows.slot(partial, offset) for offset in offsets] if windows else []
+            source = windows.place(partial) if windows else 0  # the new page may take this place
             own = self._extend(sequence)
-            own.tokens = partial.tokens[: match.partial_length]
             plan.copies += ((partial.index * size + i, own.index * size + i) for i in offsets)
             if windows:
-                plan.window_copies += zip(
-                    sources, (windows.slot(own, i) for i in offsets), strict=True
-                )
+                target = windows.place(own)
+                plan.window_copies += ((source * size + i, target * size + i) for i in offsets)
 
-    def _advance(self, sequence: SequenceState, tokens: list[int], from_state: int | None) -> Chunk:
-        start, size = sequence.computed, self.pool.page_size
-        places = []
-        for position, token in enumerate(tokens, start):
-            page = sequence.pages[-1] if position % size else self._extend(sequence)
-            page.tokens.append(int(token))  # a plain int, or the cache would keep images alive
-            places.append((page, position % size))
-        end = sequence.computed = start + len(tokens)
+    def _advance(self, sequence: SequenceState, count: int, from_state: int | None) -> Chunk:
+        tokens, start, size = sequence.upcoming(count), sequence.computed, self.pool.page_size
+        end = start + count
+        while sequence.computed < end:
+            if not sequence.computed % size:
+                self._extend(sequence)
+            sequence.computed = min(end, len(sequence.pages) * size)
+            self._fill_last_page(sequence, is_written=False)
+
+        def context(table: "array[int]", length: int) -> Context:
+            slots = [table[at // size] * size + at % size for at in range(length - count, length)]
+            return Context(slots, table, length)
+
         window = states = None
-        if windows := self.windows:
-            first = sequence.first_in_window
-            seen = array("q", windows.places(sequence.pages[first:]))
-            window = Context([windows.slot(*place) for place in places], seen, end - first * size)
+        if self.windows:
+            window = context(sequence.window_table, end - sequence.first_in_window * size)
         if self.states:
             copies = [self.states.take()] if end in sequence.stops else []
             self._saving += ((sequence.tokens[:end], slot) for slot in copies)
             states = from_state, (sequence.state, *copies)
-        context = Context([page.index * size + at for page, at in places], sequence.table, end)
-        samples, coordinates = end >= len(sequence.tokens), sequence.coordinates(start, end)
-        return Chunk(sequence.id, tokens, start, context, samples, coordinates, window, states)
+        samples = sequence.is_decoding = end == len(sequence.tokens)
+        whole, coordinates = context(sequence.table, end), sequence.coordinates(start, end)
+        return Chunk(sequence.id, tokens, start, whole, samples, coordinates, window, states)
 
     def _extend(self, sequence: SequenceState) -> Page:
         page = self.pool.extend(sequence.pages)
-        sequence.table = sequence.table + array("q", [page.index])  # plans keep the old one
+        sequence.table = sequence.table + array("q", [page.index])  # plans keep the old tables
         if self.windows:
             self.windows.hold([page])
+            sequence.window_table = sequence.window_table + array("q", [self.windows.place(page)])
         return page
+
+    def _fill_last_page(self, sequence: SequenceState, is_written: bool) -> None:
+        start = (len(sequence.pages) - 1) * self.pool.page_size
+        self.pool.fill(sequence.pages[-1], sequence.tokens[start : sequence.computed], is_written)
 
     def _requeue_newest(self) -> None:
         sequence = self.running[-1]

@@ -10,10 +10,10 @@ from typing import Any
 from areno.batch.sequences import SamplingParams
 from areno.distributed.heartbeat import RankLost
 from areno.engine.engine import Engine
-from areno.engine.request import LogitsProcessor
-from areno.engine.sampler import SamplerOutput, TopLogprobs
+from areno.engine.request import LogitsProcessor, RequestOutput
+from areno.engine.sampler import TopLogprobs
 
-OutputCallback = Callable[[SamplerOutput | Exception], None]
+OutputCallback = Callable[[RequestOutput | Exception], None]
 
 _IDLE_WAIT_S = 0.05
 
@@ -63,15 +63,15 @@ class EngineService:
         logits_processor: LogitsProcessor | None = None,
         top_logprobs: int | None = None,
         affinity_key: Hashable = None,
+        streams: bool = True,
     ) -> Callable[[], None]:
         """Queues a request and returns its abort function. `callback` runs on the engine thread."""
         ids: list[int] = []
+        options = logits_processor, top_logprobs, affinity_key, streams
 
         def start() -> None:
             try:
-                ids.append(
-                    self.engine.submit(prompt, params, logits_processor, top_logprobs, affinity_key)
-                )
+                ids.append(self.engine.submit(prompt, params, *options))
                 self._callbacks[ids[0]] = callback
             except Exception as error:
                 callback(error)
@@ -130,7 +130,7 @@ class EngineService:
         self._inbox.append(call)
         self._has_work.set()
 
-    def _deliver(self, outputs: list[SamplerOutput]) -> None:
+    def _deliver(self, outputs: list[RequestOutput]) -> None:
         for output in outputs:
             self._callbacks[output.request_id](output)
             if output.result:

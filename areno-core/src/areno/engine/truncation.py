@@ -3,16 +3,15 @@
 from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from areno import ops
 from areno.base.device import HOST, upload
 from areno.batch.sequences import SamplingParams
 from areno.ops.ranking import among_largest
 
 # A larger kept set is recorded by its size alone, which bounds the memory of a rollout.
 MAX_KEPT_IDS = 128
-_SORTED_AT_ONCE = 64  # rows; sorting takes about 30 bytes a logit
 
 
 def truncate(logits: Tensor, rows: Mapping[int, SamplingParams]) -> tuple[Tensor, Tensor]:
@@ -21,11 +20,7 @@ def truncate(logits: Tensor, rows: Mapping[int, SamplingParams]) -> tuple[Tensor
     Returns each row's best ids [rows, up to MAX_KEPT_IDS], and how many ids it keeps [rows].
     """
     if logits.device != HOST:
-        every, width = list(rows.items()), min(MAX_KEPT_IDS, logits.shape[1])
-        starts = range(0, len(every), _SORTED_AT_ONCE)
-        parts = [_truncate_batch(logits, dict(every[at : at + _SORTED_AT_ONCE])) for at in starts]
-        lists = [F.pad(ids, (0, width - ids.shape[1])) for ids, _ in parts]
-        return torch.cat(lists), torch.cat([counts for _, counts in parts])
+        return _truncate_batch(logits, rows)
     best = torch.zeros(len(rows), MAX_KEPT_IDS, dtype=torch.int64)
     kept = [_truncate_row(logits[row], params) for row, params in rows.items()]
     for listed, ids in zip(best, kept, strict=True):
@@ -61,19 +56,22 @@ def _truncate_row(logits: Tensor, params: SamplingParams) -> Tensor:
 def _truncate_batch(logits: Tensor, rows: Mapping[int, SamplingParams]) -> tuple[Tensor, Tensor]:
     """Truncates all of `rows` at once, without waiting for the device."""
     device, vocab = logits.device, logits.shape[1]
-    widths = [min(p.top_k, vocab) if p.top_k > 0 else vocab for p in rows.values()]
-    # Rounding may take the mass to 1 before the last token, so a top-p of 1 is given as more.
-    settings = [(p.temperature, p.top_p if p.top_p < 1 else 2) for p in rows.values()]
-    temperature, top_p = upload(settings, device, torch.float32).split(1, dim=1)
-    places, top_k = upload([list(rows), widths], device)
+    places = upload([*rows], device)
+    own, counts = logits.index_select(0, places), torch.full_like(places, vocab)
 
-    own = logits.index_select(0, places)
-    top, ids = own.topk(max(widths))
-    ranks = torch.arange(max(widths), device=device)
-    mass = (
-        (top / temperature).masked_fill_(ranks >= top_k[:, None], -torch.inf).softmax(1).cumsum(1)
-    )
-    counts = torch.minimum((mass < top_p).sum(1) + 1, top_k)
-    top.masked_fill_(ranks >= counts[:, None], -torch.inf)
-    logits.index_copy_(0, places, own.fill_(-torch.inf).scatter_(1, ids, top))
-    return ids[:, :MAX_KEPT_IDS].clone(), counts
+    def keep(goals: list[float], temperature: Tensor | None = None) -> None:
+        kept = ops.top_mask(own, upload(goals, device, torch.float32), temperature)
+        own.masked_fill_(~kept, -torch.inf)
+        counts.clamp_(max=kept.sum(1))
+
+    if any(each.top_k > 0 for each in rows.values()):
+        keep([each.top_k if each.top_k > 0 else vocab for each in rows.values()])
+    if any(each.top_p < 1 for each in rows.values()):
+        temperature = upload([each.temperature for each in rows.values()], device, torch.float32)
+        # Rounding may take the mass to 1 before the last token, so a top-p of 1 is given as more.
+        # The least must not round to 0 in fp32.
+        keep(
+            [max(each.top_p, 1e-30) if each.top_p < 1 else 2 for each in rows.values()], temperature
+        )
+    logits.index_copy_(0, places, own)
+    return own.topk(min(MAX_KEPT_IDS, vocab)).indices, counts

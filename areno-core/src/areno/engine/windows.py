@@ -5,7 +5,7 @@ keeps the place until another page needs one.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from areno.engine.pages import Match, Page
 
@@ -39,11 +39,8 @@ class WindowPool:
             length = gone[0] * self._page_size
         return length
 
-    def slot(self, page: Page, offset: int = 0) -> int:
-        return self._places[page] * self._page_size + offset
-
-    def places(self, pages: Sequence[Page]) -> Iterator[int]:
-        return (self._places[page] for page in pages)
+    def place(self, page: Page) -> int:
+        return self._places[page]
 
     def hold(self, pages: Sequence[Page]) -> None:
         for page in pages:

@@ -13,7 +13,6 @@ from areno.batch.tokens import ids_of
 from areno.learner.loss import LossBatch
 from areno.learner.targets import Targets, column, sequence_ids
 from areno.nn.decoder import Decoder, recomputed
-from areno.ops.ranking import among_largest
 
 # Logits exist for this many (row, token) pairs at a time: 128 MiB.
 LOGITS_PER_CHUNK = 1 << 25
@@ -103,15 +102,19 @@ def _dropped(logits: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:
     """Returns a [rows, vocab] mask of the tokens that the sampler could not have drawn."""
     device, vocab = logits.device, logits.shape[1]
     dropped = upload([draw.kept is not None for draw in draws], device)[:, None].repeat(1, vocab)
-    listed = []  # indices into the flattened mask
+    counts, masks, listed = {}, {}, []  # `listed` holds indices into the flattened mask
     for row, draw in enumerate(draws):
         if isinstance(kept := draw.kept, bytes):
-            bits = numpy.unpackbits(numpy.frombuffer(kept, numpy.uint8), count=vocab)
-            dropped[row] = upload(bits == 0, device)
+            masks[row] = numpy.unpackbits(numpy.frombuffer(kept, numpy.uint8), count=vocab) == 0
         elif isinstance(kept, int):
-            dropped[row] = ~among_largest(logits[row], kept)
+            counts[row] = kept
         elif kept:
             listed += [row * vocab + token for token in kept]
+    if masks:
+        dropped[upload([*masks], device)] = upload(numpy.stack([*masks.values()]), device)
+    if counts:
+        rows, goals = upload([*counts], device), upload([*counts.values()], device, torch.float32)
+        dropped[rows] = ~ops.top_mask(logits.index_select(0, rows), goals)
     dropped.view(-1).index_fill_(0, upload(listed, device, torch.int64), False)
     # After an update the top tokens may have changed, but the sampled one was surely kept.
     return dropped.scatter_(1, targets[:, None], False)

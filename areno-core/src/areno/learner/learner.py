@@ -2,15 +2,18 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from areno.base.device import explain_oom, release_memory
+from areno.base.device import explain_oom
 from areno.base.errors import ArenoError
+from areno.base.gpu_memory import release_memory
 from areno.base.plugins.usercode import user_traceback
 from areno.batch.sequences import Draw, TrainSequence
 from areno.distributed.mesh import Mesh
@@ -18,7 +21,7 @@ from areno.learner.data_pack import data_pack
 from areno.learner.limits import MicroBatchLimits, MicroBatchTooLarge, catching_oom
 from areno.learner.loss import Loss, declared
 from areno.learner.metrics import UpdateMetrics
-from areno.learner.optimizer import AdamW
+from areno.learner.optimizer import AdamW, NonFiniteGradient
 from areno.learner.passes import Passes
 from areno.learner.targets import Targets
 from areno.learner.zero import own_rows
@@ -45,9 +48,20 @@ class Learner:
     def update(
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None, default: Draw
     ) -> dict[str, float]:
+        scale_before = copy(self.optimizer.loss_scale)
         try:
-            with torch.enable_grad():
-                return self.accumulate(rows, loss_fn, mini_bs, default) | self.optimizer.step()
+            while True:
+                with torch.enable_grad():
+                    metrics = self.accumulate(rows, loss_fn, mini_bs, default)
+                try:
+                    return metrics | self.optimizer.step()
+                except NonFiniteGradient:
+                    # An fp16 update that overflows starts again at a lower scale, so none is lost.
+                    scale = self.optimizer.loss_scale
+                    if not (scale and math.isfinite(metrics["loss"]) and scale.lower()):
+                        self.optimizer.loss_scale = scale_before  # it was not the cause
+                        raise
+                    self.optimizer.zero_gradients()
         except BaseException:
             self.optimizer.discard_gradients()  # or half of this update would join the next
             raise
@@ -68,7 +82,7 @@ class Learner:
                 change = "halving it" if fault.is_divisible else "recomputing its activations"
                 _LOG.warning("A micro-batch of %d tokens did not fit: %s.", fault.tokens, change)
             self.limits = smaller
-            self.optimizer.discard_gradients()
+            self.optimizer.zero_gradients()
             gc.collect()  # the error's frames hold the activations, in a cycle
             release_memory(self.model.placement.device)
 
@@ -82,8 +96,7 @@ class Learner:
             else:
                 size = mini_bs or len(rows)
                 totals = self.retry_on_oom(lambda: self._plain(rows, loss_fn, size, default))
-        totals.join(self.mesh.dp)
-        return totals.summary()
+        return totals.summary(self.mesh.dp)
 
     def _declared(
         self, sequences: Sequence[TrainSequence], loss: Loss, mini_bs: int | None, default: Draw
@@ -113,7 +126,7 @@ class Learner:
                         raise ArenoError(
                             f"The loss has no gradient. Compute it from `batch.{output}`."
                         )
-                    totals.backward(terms.sum() / divisor, metrics)
+                    self._backward(terms.sum() / divisor, metrics, totals)
         return totals
 
     def _plain(
@@ -139,7 +152,7 @@ class Learner:
             for part in own:
                 with catching_oom(part, is_divisible=False):  # a split would change a plain loss
                     value, metrics = self._plain_value(passes, part, loss_fn, totals)
-                    totals.backward(value / len(parts), metrics)
+                    self._backward(value / len(parts), metrics, totals)
         return totals
 
     def _plain_value(
@@ -157,6 +170,11 @@ class Learner:
                 "or (that tensor, a dict of metrics)."
             )
         return value, metrics
+
+    def _backward(self, loss: Tensor, metrics: Mapping[str, Any], totals: UpdateMetrics) -> None:
+        scale = self.optimizer.loss_scale
+        (loss * scale.value if scale else loss).backward()
+        totals.add(loss, metrics)
 
     @contextmanager
     def _passes(self, rows: Sequence[Targets], totals: UpdateMetrics) -> Iterator[Passes]:

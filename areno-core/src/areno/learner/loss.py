@@ -52,20 +52,23 @@ class LossBatch:
     @cached_property
     def lengths(self) -> Tensor:
         """Returns, for each token, the number of trained tokens in its sequence."""
-        return self.sequence_ids.bincount()[self.sequence_ids]
+        return self._summed(torch.ones_like(self.sequence_ids))[self.sequence_ids]
 
     def sequence_sums(self, values: Tensor) -> Tensor:
         """Sums `values` [tokens] over each sequence, and returns [sequences]."""
-        sums = values.new_zeros(int(self.sequence_ids[-1]) + 1 if len(values) else 0)
-        return sums.index_add(0, self.sequence_ids, values)
+        return self._summed(values)[: int(self.sequence_ids[-1]) + 1 if len(values) else 0]
 
     def sequence_mean(self, values: Tensor) -> Tensor:
         """Returns, for each token, the mean of `values` over its sequence."""
-        return self.sequence_sums(values)[self.sequence_ids] / self.lengths
+        return self._summed(values)[self.sequence_ids] / self.lengths
 
     def with_rollout_logprobs(self, logprobs: Tensor) -> Self:
         """Returns this batch as if another policy had sampled it, for a loss that wraps another."""
         return replace(self, rollout_logprobs=logprobs)
+
+    def _summed(self, values: Tensor) -> Tensor:
+        """Returns each sequence's sum, and then zeros. Counting them would wait for the GPU."""
+        return values.new_zeros(len(values)).index_add(0, self.sequence_ids, values)
 
     def _needed(self, name: str, remedy: str) -> Tensor:
         if name not in self.optional:
@@ -134,7 +137,7 @@ class Loss:
         if len(rows) % self.unit_rows:
             raise ArenoError("This loss reads rows in pairs. Use an even mini_bs.")
         terms, metrics = self.bind(**parameters).evaluate(batch)
-        means = {name: mean_of(values) for name, values in metrics.items()}
+        means = {name: float(mean_of(values)) for name, values in metrics.items()}
         return terms.sum() / self.count(len(rows), len(sequence_ids)), means
 
 
@@ -149,10 +152,10 @@ def loss(
     return lambda terms: Loss(terms, divisor, skip_zero_advantages, needs_entropy, needs_ref)
 
 
-def mean_of(metric: Tensor | float) -> float:
+def mean_of(metric: Tensor | float) -> Tensor:
     if isinstance(metric, str | None):
         raise ArenoError(f"A loss's metrics must be numbers or tensors, not {metric!r}.")
-    return float(torch.as_tensor(metric).detach().float().mean())
+    return torch.as_tensor(metric).detach().float().mean()
 
 
 def declared(loss_fn: Callable[..., Any]) -> Loss | None:

@@ -13,39 +13,40 @@ from areno.learner.loss import mean_of
 
 
 class UpdateMetrics:
-    def __init__(self) -> None:
-        self.loss = 0.0
-        self.computed_tokens = self.reused_tokens = 0
-        self._gaps: list[float] = []
-        # Each metric's name maps to one (mean, weight) pair for each micro-batch.
-        self._metrics: dict[str, list[tuple[float, int]]] = defaultdict(list)
+    """The numbers stay on the device until `summary`, so that the host can prepare the next
+    micro-batch while this one runs."""
 
-    def backward(self, value: Tensor, metrics: Mapping[str, Any]) -> None:
-        value.backward()
-        self.loss += value.item()
+    def __init__(self) -> None:
+        self.computed_tokens = self.reused_tokens = 0
+        self._losses: list[Tensor | float] = []
+        self._gaps: list[Tensor | float] = []
+        # Each metric's name maps to one (mean, weight) pair for each micro-batch.
+        self._metrics: dict[str, list[tuple[Tensor | float, int]]] = defaultdict(list)
+
+    def add(self, loss: Tensor, metrics: Mapping[str, Any]) -> None:
+        self._losses.append(loss.detach())
         for name, values in metrics.items():
             self._metrics[name].append((mean_of(values), torch.as_tensor(values).numel()))
 
     def note_gaps(self, gaps: Tensor) -> None:
-        self._gaps.append(gaps.abs().max().item())
+        self._gaps.append(gaps.detach().abs().max())
 
-    def join(self, dp: Group) -> None:
-        """Gathers the metrics of every replica into this object."""
-        every = dp.objects(self)
-        self.loss = sum(each.loss for each in every)
-        self.computed_tokens = sum(each.computed_tokens for each in every)
-        self.reused_tokens = sum(each.reused_tokens for each in every)
-        self._gaps = [gap for each in every for gap in each._gaps]
-        names = dict.fromkeys(name for each in every for name in each._metrics)
-        self._metrics = {
-            n: [pair for each in every for pair in each._metrics.get(n, ())] for n in names
+    def summary(self, dp: Group) -> dict[str, float]:
+        """Reads the numbers, and returns the metrics of all the replicas together."""
+        self._losses, self._gaps = [*map(float, self._losses)], [*map(float, self._gaps)]
+        for pairs in self._metrics.values():
+            pairs[:] = [(float(mean), weight) for mean, weight in pairs]
+        every, found = dp.objects(self), {}
+        for name in dict.fromkeys(name for each in every for name in each._metrics):
+            pairs = [pair for each in every for pair in each._metrics.get(name, ())]
+            found[name] = fmean(*zip(*pairs, strict=True))
+        if gaps := [float(gap) for each in every for gap in each._gaps]:
+            found["logprob_gap_max"] = max(gaps)
+        return found | {
+            "loss": sum(sum(map(float, each._losses), 0.0) for each in every),
+            "computed_tokens": sum(each.computed_tokens for each in every),
+            "reused_tokens": sum(each.reused_tokens for each in every),
         }
-
-    def summary(self) -> dict[str, float]:
-        means = {name: fmean(*zip(*pairs, strict=True)) for name, pairs in self._metrics.items()}
-        gap = {"logprob_gap_max": max(self._gaps)} if self._gaps else {}
-        counts = {"computed_tokens": self.computed_tokens, "reused_tokens": self.reused_tokens}
-        return means | gap | {"loss": self.loss} | counts
 
 
 def combine(updates: Sequence[Mapping[str, float]]) -> dict[str, float]:

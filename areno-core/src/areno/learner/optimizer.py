@@ -1,4 +1,4 @@
-"""This module implements AdamW with a schedule and clipping. Its state is allocated lazily."""
+"""This module implements AdamW with a schedule and clipping. Its state is made on first use."""
 
 import math
 from collections.abc import Iterable
@@ -11,9 +11,15 @@ from areno import ops
 from areno.base.config import OptimizerConfig
 from areno.base.device import HOST, explain_oom
 from areno.base.errors import ArenoError
+from areno.base.gpu_memory import lanes, pinned
 from areno.base.signals import uninterrupted
+from areno.learner.loss_scale import LossScale
 from areno.learner.moments import ByteMoments, Moments
 from areno.learner.zero import Zero1
+
+
+class NonFiniteGradient(ArenoError):
+    """The gradient has an infinity or a NaN, so the weights were left as they are."""
 
 
 def learning_rate(config: OptimizerConfig, step: int) -> float:
@@ -38,6 +44,8 @@ class AdamW:
         self.steps = 0
         for parameter in self.parameters:  # micro-batches add up in fp32
             parameter.grad_dtype = torch.float32
+        is_fp16 = any(parameter.dtype == torch.float16 for parameter in self.parameters)
+        self.loss_scale = LossScale() if is_fp16 else None
 
     @cached_property
     def moments(self) -> dict[Tensor, Moments | ByteMoments]:
@@ -47,10 +55,16 @@ class AdamW:
     def masters(self) -> dict[Tensor, Tensor]:
         """Holds fp32 copies of the owned low-precision rows, so small steps do not round away."""
         return {
-            p: p.detach()[self.zero.owned(p)].to(self._home(p), torch.float32)
+            p: pinned(p.detach()[self.zero.owned(p)].to(self._home(p), torch.float32), p.device)
             for p in self.parameters
             if p.dtype != torch.float32
         }
+
+    def allocate(self) -> None:
+        """Makes the gradients, moments and masters that do not exist yet."""
+        advice = "Use --adam-8bit, --optimizer-state-offload cpu or --lora-rank."
+        with explain_oom(advice, is_shared=self.zero.mesh.process_group.size > 1):
+            _ = [*map(_gradient, self.parameters)], self.moments, self.masters
 
     def forget_state(self) -> None:
         for name in ("moments", "masters"):
@@ -62,6 +76,11 @@ class AdamW:
             parameter[self.zero.owned(parameter)].copy_(master)
             self.zero.all_gather(parameter)
 
+    def zero_gradients(self) -> None:
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                parameter.grad.zero_()
+
     def discard_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
@@ -70,47 +89,58 @@ class AdamW:
     @torch.no_grad()
     def step(self) -> dict[str, float]:
         """Applies the gradients and zeroes them, keeping their memory for the next update."""
-        config, zero = self.config, self.zero
-        advice = "Use --adam-8bit, --optimizer-state-offload cpu or --lora-rank."
-        with explain_oom(advice, is_shared=zero.mesh.process_group.size > 1):
-            grads, every, masters = [*map(_gradient, self.parameters)], self.moments, self.masters
-        squares = torch.stack([*map(zero.reduce, self.parameters, grads)]).tolist()
-        norm = math.sqrt(sum(zero.mesh.process_group.objects(sum(squares))))
+        self.allocate()
+        zero, scale = self.zero, self.loss_scale.value if self.loss_scale else 1.0
+        squares = torch.stack([zero.reduce(p, _gradient(p)) for p in self.parameters]).tolist()
+        norm = math.sqrt(sum(zero.mesh.process_group.objects(sum(squares)))) / scale
         if not math.isfinite(norm):
-            raise ArenoError(
+            raise NonFiniteGradient(
                 "The gradient is not finite, so the update was not applied. Check the loss and "
                 "the advantages for NaN, or lower the learning rate."
+                + " If the model overflows fp16, change --dtype."
+                * bool(self.loss_scale)
             )
-        lr = learning_rate(config, self.steps)
+        lr = learning_rate(self.config, self.steps)
         self.steps += 1
-        clip = config.grad_clip_norm or math.inf
-        for (parameter, moments), grad in zip(every.items(), grads, strict=True):
-            owned = zero.owned(parameter)
-            own, master = parameter[owned].view(-1), masters.get(parameter)
-            for part, exp_avg, exp_avg_sq in moments.chunks(parameter.device, self.steps):
-                kept = (own if master is None else master.view(-1))[part]
-                ops.adamw(
-                    exact := kept.to(own.device),
-                    grad[owned].view(-1)[part],
-                    exp_avg,
-                    exp_avg_sq,
-                    None if master is None else own[part],
-                    step=self.steps,
-                    lr=lr,
-                    betas=config.betas,
-                    eps=1e-8,
-                    # Norms and biases do not decay, as in `transformers`.
-                    weight_decay=config.weight_decay if parameter.ndim > 1 else 0.0,
-                    grad_scale=min(1.0, clip / (norm + 1e-6)),
-                )
-                if kept.device != own.device:
-                    kept.copy_(exact)
+        clip = self.config.grad_clip_norm or math.inf
+        with lanes(self.parameters[0].device, self.config.state_offload == "cpu") as streams:
+            for parameter, stream in zip(self.parameters, streams, strict=False):
+                with stream:
+                    self._update(parameter, lr, min(1.0, clip / (norm + 1e-6)) / scale)
+        for parameter in self.parameters:
             zero.all_gather(parameter)
-        return {"grad_norm": norm, "lr": lr}
+        if not self.loss_scale:
+            return {"grad_norm": norm, "lr": lr}
+        self.loss_scale.count_update()
+        return {"grad_norm": norm, "lr": lr, "loss_scale": scale}
+
+    def _update(self, parameter: nn.Parameter, lr: float, grad_scale: float) -> None:
+        owned = self.zero.owned(parameter)
+        own, master = parameter[owned].view(-1), self.masters.get(parameter)
+        for part, exp_avg, exp_avg_sq in self.moments[parameter].chunks(self.steps):
+            kept = (own if master is None else master.view(-1))[part]
+            ops.adamw(
+                exact := kept.to(own.device, non_blocking=True),
+                _gradient(parameter)[owned].view(-1)[part],
+                exp_avg,
+                exp_avg_sq,
+                None if master is None else own[part],
+                step=self.steps,
+                lr=lr,
+                betas=self.config.betas,
+                eps=1e-8,
+                # Norms and biases do not decay, as in `transformers`.
+                weight_decay=self.config.weight_decay if parameter.ndim > 1 else 0.0,
+                grad_scale=grad_scale,
+            )
+            if kept.device != own.device:
+                kept.copy_(exact, non_blocking=True)
 
     def _new_moments(self, parameter: nn.Parameter) -> Moments | ByteMoments:
         kind = ByteMoments if self.config.adam_8bit and parameter.ndim > 1 else Moments
-        return kind(parameter[self.zero.owned(parameter)].numel(), self._home(parameter))
+        return kind(
+            parameter[self.zero.owned(parameter)].numel(), self._home(parameter), parameter.device
+        )
 
     def _home(self, parameter: Tensor) -> torch.device:
         return HOST if self.config.state_offload == "cpu" else parameter.device

@@ -7,7 +7,7 @@ import json
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from torch.utils.dlpack import from_dlpack
 from areno.base.errors import ArenoError
 from areno.distributed.group import Group, collective
 from areno.learner.learner import Learner
+from areno.learner.loss_scale import LossScale
 from areno.learner.moments import ByteMoments
 from areno.nn.sharding import ParameterShard, parameter_shards
 
@@ -53,10 +54,13 @@ def save_state(learners: Mapping[str, Learner], process_group: Group, folder: Pa
             planner=_Saver(_chunks(learners, saving=True)),
             **_among(process_group),
         )
-    facts = {
+    facts: dict[str, dict[str, Any]] = {
         role: {"updates": learner.optimizer.steps, "max_tokens": learner.limits.max_tokens}
         for role, learner in learners.items()
     }
+    for role, learner in learners.items():
+        if scale := learner.optimizer.loss_scale:
+            facts[role]["loss_scale"] = asdict(scale)
     if not process_group.rank:
         (folder / _FACTS_FILE).write_text(json.dumps(facts, indent=2))
 
@@ -75,6 +79,8 @@ def load_state(learners: Mapping[str, Learner], process_group: Group, folder: Pa
     for role, learner in learners.items():
         learner.optimizer.steps = facts[role]["updates"]
         learner.optimizer.round_masters()
+        if learner.optimizer.loss_scale:
+            learner.optimizer.loss_scale = LossScale(**facts[role].get("loss_scale", {}))
         # The split into micro-batches sets the order of summation, and so affects the last bits.
         learner.limits = learner.limits.with_recorded_budget(facts[role]["max_tokens"])
 

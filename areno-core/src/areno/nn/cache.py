@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from areno import ops
-from areno.base.device import ALIGNMENT, Placement, large_block, upload
+from areno.base.device import ALIGNMENT, upload
+from areno.base.gpu_memory import FixedAddress
 from areno.batch.forest import Forest
 from areno.nn.sharding import Splittable
 
@@ -68,23 +69,25 @@ class Cache(ABC):
 class PagedCache(Cache):
     """Generation uses this cache. Each store ends in a spare page or state, for padding."""
 
-    def __init__(self, model: nn.Module, size: CacheSize, placement: Placement) -> None:
-        self.size, self._device = size, placement.device
+    def __init__(
+        self, model: nn.Module, size: CacheSize, memory: FixedAddress, dtype: torch.dtype
+    ) -> None:
+        self.size, self._device = size, memory.device
         places, total = [], 0
         for mixer in mixers(model):
             count = size.slots[mixer.kind] + (1 if mixer.is_recurrent else size.page_size)
-            dtype = mixer.cached_dtype or placement.activation_dtype
+            own_dtype = mixer.cached_dtype or dtype
             for shape in mixer.cached_shapes:
-                length = count * math.prod(shape) * dtype.itemsize
-                places.append((mixer, slice(total, total + length), dtype, shape))
+                length = count * math.prod(shape) * own_dtype.itemsize
+                places.append((mixer, slice(total, total + length), own_dtype, shape))
                 total += -(-length // ALIGNMENT) * ALIGNMENT
         # The cache is one uninitialised block. On a CPU the system commits only the pages that get
         # written, and takes them all back when the cache is dropped.
-        block = large_block(total, placement.device)
+        block = memory.allocate(total)
         self.address = block.data_ptr()
         self.stores: dict[Mixer, list[Tensor]] = {mixer: [] for mixer in mixers(model)}
-        for mixer, place, dtype, shape in places:
-            self.stores[mixer].append(store := block[place].view(dtype).view(-1, *shape))
+        for mixer, place, own_dtype, shape in places:
+            self.stores[mixer].append(store := block[place].view(own_dtype).view(-1, *shape))
             store[size.slots[mixer.kind]].zero_()
 
     def write(self, mixer: Mixer, forest: Forest, *states: Tensor) -> list[Tensor]:

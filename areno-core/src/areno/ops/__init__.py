@@ -18,6 +18,7 @@ from areno.batch.forest import PageTable, Visibility
 from areno.ops.delta import delta_rule as delta_rule
 from areno.ops.delta import delta_step as delta_step
 from areno.ops.dispatch import Fused, Lookup, Op
+from areno.ops.ranking import top_mask as top_mask
 
 # The reference attention holds scores of [heads, _QUERY_CHUNK, context] at a time.
 _QUERY_CHUNK = 512

@@ -60,7 +60,7 @@ class ModelSettings(BaseSettings):
     device: Device = "auto"
     """Where the model computes. `auto` takes a GPU if there is one."""
     dtype: Precision = "auto"
-    """What it computes in. `auto` is bfloat16 on a GPU, and float32 on a CPU."""
+    """What it computes in. `auto` is bfloat16 on a GPU (float16 on a T4), and float32 on a CPU."""
     attn_backend: AttnBackend = "auto"
     """On a GPU: flash-attn where it can serve, or our own kernels. `auto` takes it if installed."""
 

@@ -6,14 +6,14 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from areno.base.config import ArenoConfig, ModelRole
-from areno.base.device import Placement
+from areno.base.device import Placement, device_warning
 from areno.base.errors import ArenoError
 from areno.base.signals import uninterrupted
 from areno.batch.sequences import Draw, SamplingParams, TrainSequence
@@ -21,6 +21,8 @@ from areno.chat.chat import Chat
 from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
 from areno.data.rows import errors_at
+from areno.distributed.group import CollectiveError
+from areno.distributed.heartbeat import RankLost
 from areno.distributed.launcher import launched_size
 from areno.distributed.worker_group import DistributedWorkerGroup, WorkerGroup
 from areno.distributed.worker_loop import run_worker_if_launched
@@ -110,6 +112,8 @@ class Driver:
         alone = config.world_size == 1 and launched_size() in (None, 1)
         if config.seed is None and not alone:  # every rank must start its adapters alike
             config = config.model_copy(update={"seed": random.SystemRandom().getrandbits(63)})
+        if warning := device_warning(config.runtime.device):
+            logging.getLogger("areno").warning(warning)
         if config.runtime.attn_backend == "flash" and not Placement.of(config.runtime).on_gpu:
             logging.getLogger("areno").warning("Attention runs without flash-attn: it needs a GPU.")
         self._available = bytes_for_a_rank(config)
@@ -133,6 +137,9 @@ class Driver:
     def close(self) -> None:
         """Ends the workers and frees the models. The driver can be started again."""
         if self._running:
+            if self.config.tp_size > 1 and self.local.model.placement.on_gpu:
+                with suppress(RankLost, CollectiveError):  # NCCL's shutdown waits for its graphs
+                    self.workers.on_all(Worker.close_executor)
             self.workers.close()
             self.engine.drop_cache()
             self.local.free()

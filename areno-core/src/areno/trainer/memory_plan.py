@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from areno.base.config import ArenoConfig
-from areno.base.device import Placement, free_bytes
+from areno.base.device import Placement
 from areno.base.errors import ArenoError
+from areno.base.gpu_memory import free_bytes
 from areno.base.memory import available_bytes
 from areno.distributed.launcher import ranks_on_this_machine
 from areno.learner.activations import saved_bytes_per_token
@@ -62,8 +63,12 @@ class MemoryPlan:
         kept = min(sampled_tokens, self.kept_tokens) * self.kept_bytes_per_token
         return kept + cache + activations + _LOGITS_BYTES // 2
 
+    @property
+    def training_fits(self) -> bool:
+        return self.training_bytes <= self.available_bytes
+
     def check_training_fits(self) -> None:
-        if self.training_bytes > self.available_bytes:
+        if not self.training_fits:
             raise ArenoError(
                 f"Training this model takes {self.training_bytes / 1e9:.1f} GB for weights, "
                 f"gradients and AdamW, and {self.available_bytes / 1e9:.1f} GB is available. "

@@ -19,7 +19,7 @@ from areno.batch.sequences import RolloutResult, RolloutSequence, SamplingParams
 from areno.chat.chat import Prompt
 from areno.checkpoint.build import build_skeleton
 from areno.data.rows import Row, errors_at
-from areno.engine.rollouts import Rollouts
+from areno.engine.rollouts import Rollouts, full_collections_deferred
 from areno.learner.learner import LossFn
 from areno.trainer.driver import Driver
 from areno.trainer.prompt_batches import PromptBatch, prompt_batches
@@ -167,7 +167,10 @@ class Trainer:
             params = params.model_copy(update={"seed": self._seeds.getrandbits(64)})
         start, service = time.perf_counter(), self._driver.service
         groups: dict[int, list[RolloutSequence]] = {}
-        with closing(Rollouts(service, prompts, n_samples, params)) as rollouts:
+        with (
+            full_collections_deferred(),
+            closing(Rollouts(service, prompts, n_samples, params)) as rollouts,
+        ):
             while len(groups) < len(prompts):
                 service.step()
                 groups.update(rollouts.ended())

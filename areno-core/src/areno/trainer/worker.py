@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from areno.base.config import ArenoConfig, ModelRole, OptimizerConfig
-from areno.base.device import Placement, release_memory
+from areno.base.device import Placement
+from areno.base.gpu_memory import release_memory, use_expandable_segments
 from areno.base.seeding import seed_everything
 from areno.batch.sequences import Draw, TrainSequence
 from areno.checkpoint.build import load_model
@@ -20,7 +21,6 @@ from areno.distributed.mesh import Mesh
 from areno.engine.executor import Executor, ForwardPass
 from areno.engine.sampler import SamplerOutput, TopLogprobs
 from areno.learner.learner import Learner, LossFn
-from areno.learner.limits import MicroBatchLimits
 from areno.learner.optimizer import AdamW
 from areno.learner.scoring import score
 from areno.learner.targets import Targets
@@ -45,11 +45,13 @@ class Worker:
     def load(self, source: Source, config: ArenoConfig, plan: MemoryPlan) -> None:
         self._source, self._config = source, config
         is_frozen = bool(config.lora) or not config.trains
-        self.model = load_model(source, self.mesh.tp, Placement.of(config.runtime), is_frozen)
+        placement = Placement.of(config.runtime)
+        use_expandable_segments(placement.device)
+        self.model = load_model(source, self.mesh.tp, placement, is_frozen)
         self._lora = choose_trained(self.model, source, config)
         self.executor = Executor(self.model, self.mesh.dp.rank, config.runtime.eager_decode)
         self.roles["actor"] = LoadedRole(self.model)
-        self.learners["actor"] = self._learner(self.model, config.optimizer, plan.limits)
+        self.learners["actor"] = self._learner(self.model, config.optimizer, plan)
         self.learners["actor"].kept = self.executor.kept
         self.executor.kept.resize(plan.kept_tokens)
 
@@ -66,7 +68,7 @@ class Worker:
         self.roles[role.name] = LoadedRole(model)
         if role.trainable:
             optimizer = role_optimizer(role, self._config.optimizer)
-            self.learners[role.name] = self._learner(model, optimizer, plan.limits)
+            self.learners[role.name] = self._learner(model, optimizer, plan)
 
     def drop_role(self, name: str) -> None:
         self.roles.pop(name, None)
@@ -159,6 +161,9 @@ class Worker:
     def updates(self) -> dict[str, int]:
         return {name: learner.optimizer.steps for name, learner in self.learners.items()}
 
+    def close_executor(self) -> None:
+        self.executor.close()
+
     def free(self) -> None:
         """Frees the tensors at once, because a traceback may keep this worker alive for long."""
         self.executor.close()
@@ -171,8 +176,9 @@ class Worker:
                 parameter.data = parameter.new_empty(0)
         release_memory(self.model.placement.device)
 
-    def _learner(
-        self, model: Decoder, config: OptimizerConfig, limits: MicroBatchLimits
-    ) -> Learner:
+    def _learner(self, model: Decoder, config: OptimizerConfig, plan: MemoryPlan) -> Learner:
         optimizer = AdamW(model.parameters(), config, Zero1(model, self.mesh))
-        return Learner(model, optimizer, limits, is_actor=model is self.model)
+        will_train = self._config.trains and self.mesh.trains and plan.training_fits
+        if will_train and model.placement.on_gpu:  # later, it would land among freed activations
+            optimizer.allocate()
+        return Learner(model, optimizer, plan.limits, is_actor=model is self.model)

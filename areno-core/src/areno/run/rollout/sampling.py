@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from areno.base.errors import ArenoError
 from areno.batch.sequences import RolloutSequence, SamplingParams
 from areno.chat.chat import Chat
-from areno.engine.rollouts import Rollouts
+from areno.engine.rollouts import Rollouts, full_collections_deferred
 from areno.rewards.record import RewardRecord
 from areno.rewards.scorer import Score
 from areno.run.data import Example
@@ -66,12 +66,15 @@ class Sampler(ABC):
         engine = self._driver.engine
         engine.keeps_activations = not batch.held_out
         try:
-            self._collect()
-            while len(batch.scoring) < len(batch.examples):
-                self.advance()
+            with full_collections_deferred():
+                self._collect()
+                while len(batch.scoring) < len(batch.examples):
+                    self.advance()
         finally:
             engine.keeps_activations = True
             self.drop(batch)
+        if batch.held_out and self._driver.memory.kept_tokens and not engine.busy:
+            engine.drop_cache()  # or the next rollout would share prefixes that were not kept
         groups = [batch.scoring[group]() for group in range(len(batch.examples))]
         self.reward_manager.note(groups)
         return [sample for group in groups for sample in group]
