@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from areno.batch.forest import PageTable, merge
+from helpers import mixed_products  # noqa: F401
 
 pytest.importorskip("triton")
 
@@ -25,10 +26,10 @@ def assert_near(actual, expected, dtype):
     torch.testing.assert_close(actual.cpu().double(), expected.double(), rtol=0, atol=tolerance)
 
 
-def agree(op, dtype, *arguments, fp32=(), constant=(), kernel=None):
+def agree(op, dtype, *arguments, fp32=(), constant=(), kernel=None, reference=None):
     """Outputs and gradients. Floats are given in `dtype`, but for the places in `fp32`."""
     results, direction = [], None
-    for function in (op.reference, kernel or KERNELS.ops[op.name]):
+    for function in (reference or op.reference, kernel or KERNELS.ops[op.name]):
         inputs, leaves, is_ours = list(arguments), [], bool(results)
         for index, value in enumerate(arguments):
             if torch.is_tensor(value):

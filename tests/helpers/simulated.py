@@ -2,16 +2,19 @@
 
 Its tensors do not mix with the host's. Whatever would make the host wait for a GPU is noted in
 `waits`. A copy to the host arrives only when its event is waited for. A graph runs its recorded
-ops again on the same tensors. Triton's interpreter runs the kernels.
+ops again on the same tensors. Triton's interpreter runs the kernels. Streams order nothing, but
+each allocates blocks of bytes as torch's expandable segments do.
 
 torch cannot forget a device, so this is for a process of its own.
 """
 
 import traceback
+import weakref
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 
+import numpy
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -25,10 +28,11 @@ from areno.base import device as placing
 from areno.base.plugins.registry import installed
 from areno_kernels.gpu import launch
 from areno_kernels.gpu.table import KERNELS
+from helpers import mixed_products  # noqa: F401
 
 aten = torch.ops.aten
 waits, launched = [], set()
-now = SimpleNamespace(graph=None, downloads=[])
+now = SimpleNamespace(graph=None, downloads=[], stream=None)
 
 
 def wait(reason):
@@ -48,8 +52,35 @@ class Event:
             target.copy_(source)
 
 
+class Stream:
+    """A stream's blocks lie in a segment of its own, which lasts while any block is held. A new
+    block follows the last one held, and starts as NaN."""
+
+    def __init__(self):
+        self._blocks = []
+
+    def allocate(self, size):
+        self._blocks = [(block, end) for block, end in self._blocks if block() is not None]
+        if not self._blocks:
+            self._segment = numpy.empty(1 << 30, numpy.uint8)
+        start = max((end for _, end in self._blocks), default=0)
+        block = Remote(torch.from_numpy(self._segment[start : start + size]).fill_(255))
+        self._blocks.append((weakref.ref(block), start + size))
+        return block
+
+
+@contextmanager
+def on_stream(stream):
+    before, now.stream = now.stream, stream
+    try:
+        yield
+    finally:
+        now.stream = before
+
+
 class Runtime(_DummyBackendModule):
-    Event = Event
+    Event, Stream, stream = Event, Stream, staticmethod(on_stream)
+    synchronize = staticmethod(lambda: wait("the whole device"))
     empty_cache = staticmethod(lambda: None)
     mem_get_info = staticmethod(lambda _: (1 << 29, 1 << 30))
     memory_reserved = staticmethod(lambda _: 0)
@@ -106,6 +137,8 @@ def dispatch(op, args, kwargs):
     ends_there = is_there if target is None else target.type == DEVICE.type
     if not (is_there or ends_there):
         return op(*args, **kwargs)
+    if now.stream and op is aten.empty.memory_format and kwargs["dtype"] == torch.uint8:
+        return now.stream.allocate(*args[0])
     is_async = kwargs.get("non_blocking", op is aten.copy_.default and args[2:] == (True,))
     on_host = [each for each in tensors if not isinstance(each, Remote) and each.ndim]
     if op in (aten._to_copy.default, aten.copy_.default):
@@ -164,7 +197,7 @@ class Graph:
 
 
 @contextmanager
-def capturing(graph, pool, capture_error_mode):
+def capturing(graph, pool, stream, capture_error_mode):
     """On a GPU, capturing computes nothing. Here it does, and is undone."""
     now.graph = graph
     try:
@@ -185,6 +218,7 @@ def as_the_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capturing)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
     # An exception cannot pass through this backend's guards, and an early stop is one.
     with (
         Everywhere(),

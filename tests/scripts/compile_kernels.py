@@ -1,27 +1,31 @@
 """This script compiles every Triton kernel for each chip, with no GPU, at real models' shapes.
 
 Each model takes a decode step, a prefill and an update on the meta device, and whatever it would
-launch is compiled as Triton would specialise it. Usage: compile_kernels.py FOLDER_OF_CONFIGS
+launch is compiled as Triton would specialise it. Usage: compile_kernels.py CONFIGS [CHIP...]
 """
 
 import ast
 import math
 import os
+import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from pkgutil import resolve_name
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 
 from areno import ops
-from areno.base.device import Placement
+from areno.base.device import Placement, large_block
 from areno.base.plugins.registry import installed
 from areno.batch.forest import Forest, PageTable, merge
 from areno.batch.tokens import Image, Marked
@@ -31,8 +35,9 @@ from areno.nn.cache import CacheSize, PagedCache, mixers
 from helpers.triton_sources import every_kernel
 
 # The shared memory that one block may have, from NVIDIA's table of compute capabilities.
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512  # on sm_100
+ATTENTION = "areno_kernels.gpu.attention:", "areno_kernels.gpu.decode:"
 META = torch.device("meta")
 
 
@@ -50,12 +55,28 @@ def exercise(config, dtype):
         (sum(scores).sum() + model.logits(hidden).sum()).backward()
     with torch.inference_mode():
         size = CacheSize({"tokens": 1 << 20, "window": 1 << 16, "states": 512}, 16)
-        cache = PagedCache(model, size, model.placement)
+        allocate = partial(large_block, device=META)
+        cache = PagedCache(model, size, SimpleNamespace(device=META, allocate=allocate), dtype)
         for batch in (1, 512):
             ids = torch.zeros(batch, dtype=torch.int64, device=META)
             table = PageTable(ids, ids, ids, 16, 256, "native")
             logits = model.logits(model(Forest(ids, ids, (), table, ids, state_slots=ids), cache))
             ops.sample(logits, logits[:, 0], logits[:, 0])
+
+
+def exercise_the_rest(dtype):
+    """Launches the kernels whose code depends little on the model."""
+    logits = torch.empty(8, 151936, device=META)
+    for temperature in (None, logits[:, 0]):
+        ops.top_mask(logits, logits[:, 0], temperature)
+    for tokens, rank in ((64, 16), (4096, 64)):  # of Qwen3-8B's queries, keys and values
+        x, y = (torch.empty(tokens, size, dtype=dtype, device=META) for size in (4096, 6144))
+        spans = (0, 4096), (4096, 1024), (5120, 1024)
+        terms = [
+            ops.LowRankTerm(first, x.new_empty(rank, 4096), x.new_empty(width, rank), 2.0)
+            for first, width in spans
+        ]
+        ops.add_low_rank(y, x, terms)
     for count in (1 << 12, 1 << 31):
         state = torch.empty(count, device=META)
         numbers = dict.fromkeys(("lr", "eps", "weight_decay", "grad_scale"), 0.1)
@@ -63,8 +84,8 @@ def exercise(config, dtype):
             ops.adamw(state, state, state, state, rounded, step=1, betas=(0.9, 0.9), **numbers)
 
 
-def launches(configs, dtype):
-    """Each distinct specialisation, with the models that need it."""
+def launches(configs, dtype, chip):
+    """Returns each distinct build, with its head size if it is an attention kernel's."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import create_function_from_signature
@@ -72,7 +93,7 @@ def launches(configs, dtype):
     from areno_kernels.gpu.table import KERNELS
 
     backend = triton.compiler.make_backend(GPUTarget("cuda", 80, 32))
-    found, binders = defaultdict(set), {}
+    found, binders = {}, {}
 
     def note(kernel, grid, arguments, constants):
         assert max(grid[1:], default=0) < 1 << 16, f"{kernel}'s grid is too large"
@@ -83,56 +104,68 @@ def launches(configs, dtype):
         bound, specialised, options = binders[kernel](*arguments, **constants)
         _, *source = kernel._pack_args(backend, constants, bound, specialised, options)
         name = f"{kernel.fn.__module__}:{kernel.__name__}"
-        found[name, repr(source), repr(options)].add(config.stem)
+        found[name, repr(source), repr(options), chip] = constants.get("DIM", 0)
 
     # flash-linear-attention compiles its own.
     ours = replace(KERNELS, ops={k: v for k, v in KERNELS.ops.items() if k != "delta_rule"})
     installed().register("kernels", "meta", lambda: ours, replace=True)
     with (
         patch("areno_kernels.gpu.launch.start", note),
+        patch("areno_kernels.gpu.chips.chip_of", lambda _: chip),
         patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
     ):
         for config in configs:
             exercise(config, dtype)
+        exercise_the_rest(dtype)
     return found
 
 
 def build(job):
+    """Returns a build's bytes of shared memory, columns of tensor memory and spilled bytes."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    (name, source, options), chip = job
+    name, source, options, chip = job
     signature, constants, attributes = ast.literal_eval(source)
     kernel = triton.compiler.ASTSource(resolve_name(name), signature, constants, attributes)
     built = triton.compile(kernel, GPUTarget("cuda", chip, 32), ast.literal_eval(options))
-    assert built.asm["cubin"]
-    return built.metadata.shared, built.metadata.tmem_size or 0
+    with tempfile.NamedTemporaryFile() as cubin:
+        Path(cubin.name).write_bytes(built.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        (spilled,) = re.findall(r"STACK:(\d+)", subprocess.check_output(command, text=True))
+    return built.metadata.shared, built.metadata.tmem_size or 0, int(spilled)
 
 
-def main(folder):
+def main(folder, *chips):
+    import triton
+
     if not (configs := sorted(Path(folder).glob("*.json"))):
         print(f"Skipped: {folder} has no configs.")
         return 0
-    narrow, wide = launches(configs, torch.bfloat16), launches(configs, torch.float32)
-    assert {name.replace(":", ".") for name, *_ in narrow} == every_kernel()
-    jobs = [(key, chip) for key in narrow for chip in SHARED_KIB]
-    # --dtype float32, where it could outgrow the smallest chip.
-    jobs += [(key, 86) for key in wide if "num_stages" in key[2]]
-    users, most, faults = narrow | wide, defaultdict(int), 0
+    jobs, most, faults = {}, defaultdict(int), 0
+    for chip in map(int, chips or SHARED_KIB):
+        jobs |= launches(configs, torch.bfloat16 if chip >= 80 else torch.float16, chip)
+    assert {name.replace(":", ".") for name, *_ in jobs} == every_kernel()
+    unspilled = {job for job, dim in jobs.items() if job[0].startswith(ATTENTION) and dim <= 256}
+    if 86 in {job[3] for job in jobs}:  # --dtype float32, where it could outgrow a small chip
+        jobs |= {job: 0 for job in launches(configs, torch.float32, 86) if "num_stages" in job[2]}
     with ProcessPoolExecutor(min(8, os.cpu_count()), get_context("spawn")) as pool:
-        for (key, chip), (shared, columns) in zip(jobs, pool.map(build, jobs), strict=True):
+        for job, (shared, columns, spilled) in zip(jobs, pool.map(build, jobs), strict=True):
+            name, source, options, chip = job
             most[chip] = max(most[chip], shared)
-            if shared > 1024 * SHARED_KIB[chip] or columns > TENSOR_MEMORY_COLUMNS:
+            is_too_large = shared > 1024 * SHARED_KIB[chip] or columns > TENSOR_MEMORY_COLUMNS
+            if is_too_large or (spilled and job in unspilled):
                 faults += 1
                 print(
-                    f"FAIL sm_{chip}: {key[0]} of {sorted(users[key])} takes {shared} bytes and "
-                    f"{columns} columns: {key[1]}"
+                    f"FAIL sm_{chip}: {name} takes {shared} bytes and {columns} columns, and "
+                    f"spills {spilled} bytes: {ast.literal_eval(source)[1]} {options}"
                 )
-    print(f"{len(jobs)} builds of {len(every_kernel())} kernels for {len(configs)} models")
+    kernels = f"{len(every_kernel())} kernels for {len(configs)} models"
+    print(f"{len(jobs)} builds of {kernels}, on Triton {triton.__version__}")
     for chip, shared in most.items():
         print(f"sm_{chip}: at most {math.ceil(shared / 1024)} of {SHARED_KIB[chip]} KiB shared")
     return bool(faults)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main(*sys.argv[1:]))

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from areno import ops
+from areno.batch.forest import merge
 from helpers.gpu_kernels import DEVICE, KERNELS, agree, assert_near, paged, ragged_forest
 
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
@@ -74,6 +75,7 @@ def test_the_delta_rule_of_the_real_fla_matches_the_reference(fla, caplog, decay
 
 def test_without_fla_the_delta_rule_falls_back_with_one_warning(monkeypatch, caplog):
     monkeypatch.setattr("areno_kernels.gpu.optional.resolve_name", lambda _: 1 / 0)
+    monkeypatch.setattr("areno_kernels.gpu.fla._refuses_gradients", lambda _: False)  # on Hopper
     for _ in range(2):
         agree(ops.delta_rule, HALF, *delta_inputs(1), fp32=[3, 4, 5])
     (line,) = caplog.messages
@@ -125,18 +127,19 @@ def flash_calls(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("backend", "dim", "window", "is_used"),
+    ("backend", "shares", "dim", "window", "is_used"),
     [
-        ("auto", 16, None, True),
-        ("flash", 16, 7, True),
-        ("native", 16, 7, False),
-        ("flash", 264, 7, False),
+        ("auto", False, 16, None, True),
+        ("auto", True, 16, None, False),
+        ("flash", True, 16, 7, True),
+        ("native", False, 16, 7, False),
+        ("flash", True, 264, 7, False),
     ],
 )
 def test_flash_attention_on_a_forest_matches_the_reference(
-    flash_calls, caplog, backend, dim, window, is_used
+    flash_calls, caplog, backend, shares, dim, window, is_used
 ):
-    forest = ragged_forest(0, 30)
+    forest = ragged_forest(0, 30) if shares else merge([[0] * 9, [1] * 20])[0]
     q, (k, v) = torch.randn(len(forest), 4, dim), torch.randn(2, len(forest), 2, dim)
     agree(
         ops.attention,

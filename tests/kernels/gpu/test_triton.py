@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from areno import ops
 from areno.batch.forest import Visibility, merge
@@ -64,6 +65,9 @@ def test_cache_writes_match_the_reference(dtype, shape):
         (2, 1, 2, 10, 9),
         (3, 1, 1, 512, 40),
         (4, 1, 7, 8, 1),
+        (5, 1, 4, 64, 100),
+        (6, 2, 2, 128, None),
+        (7, 1, 2, 256, None),
     ],
 )
 def test_attention_on_forests_matches_the_reference(dtype, seed, kv_heads, group, dim, window):
@@ -71,6 +75,15 @@ def test_attention_on_forests_matches_the_reference(dtype, seed, kv_heads, group
     q = torch.randn(len(forest), kv_heads * group, dim)
     (k, v) = torch.randn(2, len(forest), kv_heads, dim)
     agree(ops.attention, dtype, q, k, v, forest.visibility, dim**-0.5, window)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU has room only for its own chip's tiles")
+@pytest.mark.parametrize(("chip", "dim", "longest"), [(75, 200, 30), (90, 128, 200)])
+def test_attention_is_right_with_another_chips_tiles(monkeypatch, chip, dim, longest):
+    monkeypatch.setattr("areno_kernels.gpu.chips.chip_of", lambda _: chip)
+    forest = ragged_forest(0, longest)
+    q, (k, v) = torch.randn(len(forest), 2, dim), torch.randn(2, len(forest), 1, dim)
+    agree(ops.attention, torch.float16, q, k, v, forest.visibility, dim**-0.5)
 
 
 @each_dtype
@@ -94,7 +107,7 @@ def test_an_images_tokens_see_each_other(window):
 @pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize(
     ("page_size", "kv_heads", "group", "dim", "window"),
-    [(16, 2, 3, 24, None), (5, 1, 18, 16, 70), (16, 1, 2, 512, 33)],
+    [(16, 2, 3, 24, None), (5, 1, 18, 16, 70), (16, 1, 2, 512, 33), (16, 2, 4, 128, None)],
 )
 def test_decode_and_prefill_read_the_cache(
     monkeypatch, dtype, splits, page_size, kv_heads, group, dim, window
@@ -116,7 +129,15 @@ def test_decode_and_prefill_read_the_cache(
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("rows", "vocab", "hidden", "cap"), [(1, 7, 5, None), (150, 300, 70, 3.0), (33, 129, 64, None)]
+    ("rows", "vocab", "hidden", "cap"),
+    # Aligned widths, as in real models, compile to other code: its loads are pipelined.
+    [
+        (1, 7, 5, None),
+        (150, 300, 70, 3.0),
+        (33, 129, 64, None),
+        (16, 256, 256, None),
+        (128, 256, 256, None),
+    ],
 )
 def test_the_heads_logits_and_log_probs_match_the_reference(
     monkeypatch, dtype, rows, vocab, hidden, cap
@@ -153,8 +174,9 @@ def test_sampling_picks_no_impossible_token_and_shows_broken_logits():
 @pytest.mark.parametrize(
     ("counts", "rest"), [([0, 3, 0, 17, 1], 4), ([70, 0, 130], 0), ([0, 0], 2)]
 )
-def test_grouped_linear_matches_the_reference(dtype, counts, rest):
-    x, weight = torch.randn(sum(counts) + rest, 45), torch.randn(len(counts), 140, 45)
+@pytest.mark.parametrize(("outputs", "inputs"), [(140, 45), (128, 256)])
+def test_grouped_linear_matches_the_reference(dtype, counts, rest, outputs, inputs):
+    x, weight = torch.randn(sum(counts) + rest, inputs), torch.randn(len(counts), outputs, inputs)
     agree(ops.grouped_linear, dtype, x, weight, torch.tensor(counts).cumsum(0))
 
 
@@ -201,3 +223,53 @@ def test_attention_reads_cache_offsets_past_32_bits():
     far = Visibility.of([20], [[(count - 32, 20)]])
     assert_near(kernel(ops.attention, q, k, v, far, 0.1), expected, torch.float16)
     assert_near(kernel(ops.paged_attention, q[-1:], k, v, table, 0.1), expected[-1:], torch.float16)
+
+
+@each_dtype
+def test_a_weights_gradient_is_summed_in_fp32(dtype):
+    x, weight = torch.randn(70, 128), torch.randn(48, 128) / 8
+    agree(ops.linear, dtype, x, weight, torch.randn(48), fp32=[2], reference=F.linear)
+    weight = torch.nn.Parameter(weight.to(DEVICE, dtype))
+    weight.grad_dtype, x, grad = torch.float32, x.to(dtype), torch.randn(70, 48).to(dtype)
+    for _ in range(2):
+        kernel(ops.linear, x, weight).backward(grad.to(DEVICE))
+    assert_near(weight.grad, 2 * grad.double().T @ x.double(), torch.float32)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("tokens", "depth", "few_tokens", "terms"),
+    [
+        (1, 5, 64, [(0, 7, 1)]),
+        (37, 600, 64, [(0, 256, 16), (256, 32, 16), (288, 32, 16)]),
+        (70, 128, 64, [(3, 130, 40), (140, 9, 2)]),
+    ],
+)
+def test_lora_terms_match_the_reference(monkeypatch, dtype, tokens, depth, few_tokens, terms):
+    monkeypatch.setattr("areno_kernels.gpu.low_rank._FEW_TOKENS", few_tokens)
+
+    def taking_matrices(add):
+        def function(y, x, *matrices):
+            pairs = zip(terms, matrices[::2], matrices[1::2], strict=True)
+            own = [
+                ops.LowRankTerm(first, down, up, 8 / rank) for (first, _, rank), down, up in pairs
+            ]
+            return add(y.clone(), x, own)
+
+        return function
+
+    sizes = [size for _, width, rank in terms for size in ((rank, depth), (width, rank))]
+    inputs = torch.randn(tokens, 320), torch.randn(tokens, depth) / depth**0.5
+    ours, theirs = map(taking_matrices, (KERNELS.ops["add_low_rank"], ops.add_low_rank.reference))
+    agree(ops.add_low_rank, dtype, *inputs, *map(torch.randn, sizes), kernel=ours, reference=theirs)
+
+
+@pytest.mark.parametrize("vocab", [1, 7, 5000])
+def test_top_k_and_top_p_keep_what_sorting_keeps(vocab):
+    logits = 3 * torch.randn(12, vocab)
+    logits[:4], logits[4:6, 1::3], logits[6] = logits[:4].round(), -torch.inf, -logits[6].abs()
+    counts = torch.tensor([1, 2, vocab, vocab + 5, *torch.randint(vocab, (8,)) + 1]).float()
+    shares = torch.tensor([1e-6, 0.3, 0.9, 0.97, 2, 0.5] * 2)
+    for settings in ((counts,), (shares, 0.5 + torch.rand(12))):
+        expected = ops.top_mask.reference(logits.double(), *settings)
+        assert torch.equal(kernel(ops.top_mask, logits, *settings).cpu(), expected)

@@ -3,18 +3,30 @@
 That changes torch for good, so run no other file in the same process.
 """
 
+import math
 import os
 import warnings
 from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
+import transformers
 
 from areno import Trainer
-from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
+from areno.api import (
+    ArenoConfig,
+    ArenoError,
+    SamplingParams,
+    TrainSequence,
+    grpo_loss_fn,
+    gspo_loss_fn,
+)
+from areno.api.rewards import compute_group_advantages
 from areno.api.roles import ModelRole
 from areno.engine import sampler
 from areno.learner.loss import Loss
+from areno.learner.passes import Passes
+from areno_kernels.gpu.graphs import CudaGraphs
 from helpers.triton_sources import every_kernel
 
 IS_REAL = os.environ["TEST_DEVICE"] == "cuda"
@@ -71,7 +83,8 @@ def grpo_step(folder, device, params, **settings):
         metrics = trainer.train(rows, grpo_loss_fn)
         # With no momentum, the first moment is the gradient.
         moments = trainer._driver.local.learners["actor"].optimizer.moments.values()
-        return rows, metrics, torch.cat([each.tensors()["mean"].cpu() for each in moments])
+        means = [mean.cpu().clone() for each in moments for _, mean, _ in each.chunks(1)]
+        return rows, metrics, torch.cat(means)
 
 
 @pytest.mark.parametrize(
@@ -103,12 +116,12 @@ def test_a_grpo_step_is_the_cpus(gpu, ckpt, family, name, sampling, settings):
 def test_a_decode_step_waits_once_with_the_next_one_queued(
     gpu, ckpt, family, monkeypatch, name, sampling
 ):
-    calls, begin, end = [], sampler.PendingOutputs.__init__, sampler.PendingOutputs.wait
+    calls, begin, end = [], sampler.PendingOutput.__init__, sampler.PendingOutput.wait
     monkeypatch.setattr(
-        sampler.PendingOutputs, "__init__", lambda *a: calls.append("queue") or begin(*a)
+        sampler.PendingOutput, "__init__", lambda *a: calls.append("queue") or begin(*a)
     )
     monkeypatch.setattr(
-        sampler.PendingOutputs, "wait", lambda self: calls.append("wait") or end(self)
+        sampler.PendingOutput, "wait", lambda self: calls.append("wait") or end(self)
     )
     with opened(ckpt if name == "qwen3" else family(name, True), "cuda") as trainer:
         engine = trainer._driver.engine
@@ -119,8 +132,8 @@ def test_a_decode_step_waits_once_with_the_next_one_queued(
         calls.clear()
         with waits_noted() as waits:
             assert [len(engine.step()) for _ in range(2)] == [1, 1]
+        assert waits == ([] if IS_REAL else ["an event in wait"] * 2)
     assert calls == ["queue", "wait"] * 2 and engine._ahead is None
-    assert waits == ([] if IS_REAL else ["an event in wait"] * 2)
 
 
 def test_mixed_devices_are_refused_and_host_reads_are_noticed(gpu, ckpt):
@@ -138,7 +151,9 @@ def test_the_other_roles_losses_and_checkpoints_match_the_cpus(gpu, ckpt, tmp_pa
     row = TrainSequence(tokens=PROMPTS[0], prompt_len=6, returns=[1.0] * 11, scalar_advantage=1)
     found = []
     for device in ("cuda", "cpu"):
-        with opened(ckpt, device, optimizer={"lr": 1e-3, "adam_8bit": True}) as trainer:
+        with opened(
+            ckpt, device, optimizer={"lr": 1e-3, "adam_8bit": True, "state_offload": "cpu"}
+        ) as trainer:
             roles = ModelRole("ref", str(ckpt)), ModelRole("critic", str(ckpt), trainable=True)
             trainer.ensure_roles({role.name: role for role in roles})
             plain = trainer.train(
@@ -156,6 +171,126 @@ def test_the_other_roles_losses_and_checkpoints_match_the_cpus(gpu, ckpt, tmp_pa
             scores += saved.score_logprobs("actor", [row])[0]
         found.append([plain["grad_norm"], curious["loss"], critic["grad_norm"], *scores])
     assert found[0] == pytest.approx(found[1], rel=1e-3, abs=1e-3)
+
+
+def sampled_rows(trainer, prompts=PROMPTS, **sampling):
+    params = SamplingParams(ignore_eos=True, **{"max_new_tokens": 3} | sampling)
+    return [
+        TrainSequence.from_rollout(result.prompt_tokens, sequence, 1.0)
+        for result in trainer.rollout_token_batch(prompts, 2, params)
+        for sequence in result.sequences
+    ]
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    sizes, capture = [], CudaGraphs.capture
+
+    def counting(self, step):
+        output, replay = capture(self, step)
+        sizes.append(len(output))
+        return output, replay
+
+    monkeypatch.setattr(CudaGraphs, "capture", counting)
+    return sizes
+
+
+def test_each_graph_is_captured_once_and_follows_the_updates(gpu, ckpt, captures):
+    with opened(ckpt, "cuda", optimizer={"lr": 0.01}, lora={"rank": 2}) as trainer:
+        for _ in range(3):
+            metrics = trainer.train(sampled_rows(trainer, PROMPTS[1:]), grpo_loss_fn)
+            assert metrics["logprob_gap_max"] < 1e-4
+    assert sorted(captures) == [1, 2]
+
+
+def test_decoding_rows_stay_on_their_graph_while_a_prompt_is_prefilled(gpu, ckpt):
+    found, params = [], SamplingParams(max_new_tokens=6, ignore_eos=True, seed=0)
+    for device in ("cpu", "cuda"):
+        with opened(ckpt, device) as trainer:
+            engine, passes, outputs = trainer._driver.engine, [], []
+            engine.submit(PROMPTS[0], params)
+            outputs += engine.step() + engine.step()
+            engine.model.register_forward_pre_hook(lambda _, x, own=passes: own.append(len(x[0])))
+            engine.submit([7, 8, 9], params.model_copy(update={"max_new_tokens": 1}))
+            while engine.busy:
+                outputs += engine.step()
+        found.append(sorted((output.request_id, output.token) for output in outputs))
+    assert found[0] == found[1] and passes == [3]
+
+
+def test_an_update_does_not_wait_between_its_micro_batches(gpu, ckpt, monkeypatch):
+    with opened(ckpt, "cuda") as trainer:
+        rows, waited, forward = sampled_rows(trainer, top_p=0.99), [], Passes.forward
+        with waits_noted() as waits:
+            monkeypatch.setattr(
+                Passes, "forward", lambda *a: waited.append(len(waits)) or forward(*a)
+            )
+            trainer.train(rows, gspo_loss_fn, mini_bs=1)
+    assert len(waited) == 4 and len(set(waited)) == 1
+
+
+def test_the_smallest_top_p_keeps_the_best_token(gpu, ckpt):
+    with opened(ckpt, "cuda") as trainer:
+        least, greedy = (
+            sampled_rows(trainer, PROMPTS[1:], max_new_tokens=1, **settings)[0].tokens
+            for settings in ({"top_p": 1e-50}, {"greedy": True})
+        )
+    assert least == greedy
+
+
+def test_the_optimizers_state_is_allocated_at_load(gpu, ckpt):
+    with opened(ckpt, "cuda", runtime={"dtype": "float16"}) as trainer:
+        optimizer = trainer._driver.local.learners["actor"].optimizer
+        assert vars(optimizer).keys() >= {"moments", "masters"}
+        assert all(parameter.grad is not None for parameter in optimizer.parameters)
+
+
+def test_a_model_learns_in_fp16_and_survives_an_overflow(gpu, ckpt, tmp_path):
+    params, rewards = SamplingParams(max_new_tokens=1, ignore_eos=True), []
+    settings = {"runtime": {"dtype": "float16"}, "optimizer": {"lr": 0.01}}
+    with opened(ckpt, "cuda", **settings) as trainer:
+        optimizer = trainer._driver.local.learners["actor"].optimizer
+        optimizer.loss_scale.value = 2.0**24
+        for _ in range(6):
+            (result,) = trainer.rollout_token_batch([[3]], 16, params)
+            own = [float(each.resp_tokens[0] % 4 == 0) for each in result.sequences]
+            pairs = zip(result.sequences, compute_group_advantages(own), strict=True)
+            rows = [TrainSequence.from_rollout([3], *pair) for pair in pairs]
+            metrics = trainer.train(rows, grpo_loss_fn, mini_bs=None)
+            rewards.append(sum(own) / 16)
+        assert trainer.weight_version == 6 and 1 < metrics["loss_scale"] < 2**24
+        # The second loss is finite, but its gradient is not at any scale.
+        for terms in (lambda x: x * math.nan, lambda x: (x - x.detach()).abs().sqrt()):
+            with pytest.raises(ArenoError, match="not finite"):
+                trainer.train(rows[:1], Loss(lambda batch, terms=terms: terms(batch.logprobs)))
+            assert optimizer.loss_scale.value == metrics["loss_scale"]
+        trainer.save_checkpoint(tmp_path)
+    assert rewards[0] < 0.5 and rewards[-1] > 0.8
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.float16
+
+
+def test_scaling_keeps_an_fp16_gradient_that_would_round_to_zero(gpu, ckpt):
+    row, norms = TrainSequence(tokens=PROMPTS[0]), []
+    for device, dtype in (("cuda", "float16"), ("cpu", "float32")):
+        with opened(ckpt, device, runtime={"dtype": dtype}) as trainer:
+            norms.append(
+                trainer.train([row], Loss(lambda batch: 1e-7 * batch.logprobs))["grad_norm"]
+            )
+    assert norms[0] == pytest.approx(norms[1], rel=0.01)
+
+
+@pytest.mark.skipif(IS_REAL, reason="it reads the simulated device's log")
+def test_a_top_p_updates_launches_do_not_grow_with_its_tokens(gpu, family, monkeypatch):
+    launches, queue, counts = [], simulated.queue, []
+    monkeypatch.setattr(simulated, "queue", lambda *a: launches.append(a[0]) or queue(*a))
+    with opened(family("qwen3-moe", True), "cuda") as trainer:
+        for tokens in (3, 3, 6):
+            rows = sampled_rows(trainer, PROMPTS[1:], max_new_tokens=tokens, top_p=0.99)
+            assert all(isinstance(draw.kept, int) for row in rows for draw in row.draws)
+            launches.clear()
+            trainer.train(rows, grpo_loss_fn)
+            counts.append(len(launches))
+    assert counts[1] == counts[2]
 
 
 @pytest.mark.skipif(IS_REAL, reason="it reads the simulated device's log")

@@ -9,13 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.internal import PageTable
-from areno_kernels.gpu.launch import blocks, launch, padded
+from areno_kernels.gpu.chips import attention_tile
+from areno_kernels.gpu.launch import blocks, launch
 from areno_kernels.gpu.tiles import LOG2_E, LOWEST, NO_WINDOW, absorb, load_rows, store_rows
 
 _ENOUGH_PROGRAMS, _MOST_SPLITS = 512, 32
-_HEADS = 16  # the fewest rows that `tl.dot` takes
-# This table maps a head's size in bytes to (keys in a block, stages).
-_TILES = {256: (64, 2), 512: (32, 2), 1024: (16, 2), 2048: (16, 1)}
 
 
 @triton.jit(
@@ -24,7 +22,7 @@ _TILES = {256: (64, 2), 512: (32, 2), 1024: (16, 2), 2048: (16, 1)}
 )
 def _attend(
     q, k, v, out, lse, lengths, starts, pages, kv_heads, group, window, scale,
-    PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr,
+    PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ):  # fmt: skip
     """Attends over one split of a token's context.
@@ -33,7 +31,7 @@ def _attend(
     """
     token, head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     split, splits = tl.program_id(1), tl.num_programs(1)
-    own = tl.program_id(2) * HEADS + tl.arange(0, HEADS)
+    own = tl.program_id(2) * QUERIES + tl.arange(0, QUERIES)
     rows, is_real = tl.program_id(0) * group + own, own < group
     length = tl.load(lengths + token).to(tl.int32)
     first = tl.maximum(length - window, 0)
@@ -43,8 +41,8 @@ def _attend(
     pages += tl.load(starts + token)
 
     queries = load_rows(q, rows, is_real, DIM, WIDTH)
-    top, mass = tl.full((HEADS,), LOWEST, tl.float32), tl.zeros((HEADS,), tl.float32)
-    mixed = tl.zeros((HEADS, WIDTH), tl.float32)
+    top, mass = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    mixed = tl.zeros((QUERIES, WIDTH), tl.float32)
     for done in range(begin, end, KEYS):
         depths = done + tl.arange(0, KEYS)
         is_seen = (depths >= first) & (depths < end)
@@ -73,23 +71,23 @@ def paged_attention(
 ) -> Tensor:
     assert k.is_contiguous() and v.is_contiguous()
     (tokens, heads, dim), kv_heads, out = q.shape, k.shape[1], q.new_empty(q.shape)
-    group, width = heads // kv_heads, padded(dim, 16)
-    keys, stages = _TILES[max(256, width * q.itemsize)]
+    group, tile = heads // kv_heads, attention_tile("decode", q)
     # The number of splits depends only on shapes, since a CUDA graph's grid cannot follow lengths.
     longest = min(window or NO_WINDOW, table.most_pages * table.page_size)
-    splits = min(_MOST_SPLITS, blocks(_ENOUGH_PROGRAMS, tokens * kv_heads), blocks(longest, keys))
+    wanted = blocks(_ENOUGH_PROGRAMS, tokens * kv_heads)
+    splits = min(_MOST_SPLITS, wanted, blocks(longest, tile["KEYS"]))
     parts, lse = out, None
     if splits > 1:
         parts = q.new_empty(tokens * heads, splits, dim, dtype=torch.float32)
         lse = parts.new_empty(parts.shape[:2])
     launch(
         _attend,
-        (tokens * kv_heads, splits, blocks(group, _HEADS)),
+        (tokens * kv_heads, splits, blocks(group, tile["QUERIES"])),
         *(q.contiguous(), k, v, parts, lse, table.lengths, table.starts, table.pages),
         *(kv_heads, group, window or NO_WINDOW, scale * LOG2_E),
-        PAGE=table.page_size, DIM=dim, WIDTH=width, HEADS=_HEADS, KEYS=keys, num_stages=stages,
+        PAGE=table.page_size, **tile,
     )  # fmt: skip
     if splits > 1:
-        sizes = {"DIM": dim, "WIDTH": width, "SPLITS": _MOST_SPLITS}
+        sizes = {"DIM": dim, "WIDTH": tile["WIDTH"], "SPLITS": _MOST_SPLITS}
         launch(_join, (tokens * heads,), parts, lse, out, splits, **sizes)
     return out

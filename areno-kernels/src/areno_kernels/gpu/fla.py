@@ -11,15 +11,15 @@ from torch import Tensor
 
 from areno.internal import delta_rule as op
 from areno_kernels.gpu import optional
+from areno_kernels.gpu.chips import chip_of
 
 _LARGEST_KEY = 256
 
 
 @cache
 def _refuses_gradients(device: torch.device) -> bool:
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     version = tuple(map(int, re.findall(r"\d+", triton.__version__)[:3]))
-    return is_hopper and version < (3, 7, 1) and not find_spec("tilelang")
+    return chip_of(device) == 90 and version < (3, 7, 1) and not find_spec("tilelang")
 
 
 def delta_rule(

@@ -52,12 +52,16 @@ def attention(
     op, obstacle = "Training's attention", None if ahead is None else "an image sees both ways"
     if visibility.reads_cache:
         op, obstacle = "Prefill's attention", "it would need a copy of the cache"
-    if not (varlen := _chosen(op, "flash_attn_varlen_func", visibility.attn_backend, q, obstacle)):
-        return native.attention(q, k, v, visibility, scale, window, ahead)
-    # flash-attn sees each segment as a sequence, with its own copy of its ancestors' keys.
+    varlen = _chosen(op, "flash_attn_varlen_func", visibility.attn_backend, q, obstacle)
+    # flash-attn sees each segment as a sequence, with its own copy of its ancestors' keys. Our
+    # kernel copies nothing, so by default it takes every forest that shares a prefix.
     tables = Tables.of(visibility, q.device)
+    shares = tables.key_offsets[-1] > len(k)
+    if not varlen or (shares and visibility.attn_backend == "auto"):
+        return native.attention(q, k, v, visibility, scale, window, ahead)
     longest = int(tables.lengths.max()), int(tables.keys.max())
-    k, v = k.index_select(0, tables.slots), v.index_select(0, tables.slots)
+    if shares:  # the copies' gradients are summed in fp32
+        k, v = (x.float().index_select(0, tables.slots).to(x.dtype) for x in (k, v))
     return varlen(q, k, v, *tables.offsets, *longest, **_options(scale, window))
 
 

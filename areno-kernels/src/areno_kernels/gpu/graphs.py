@@ -16,13 +16,18 @@ class CudaGraphs:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
+        # The graphs of one stream share a cuBLAS workspace, which freeing any of them frees. So
+        # these graphs, which end together, have a stream that no others use (pytorch#193402).
+        self._stream = torch.cuda.Stream()
 
     def capture(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         # Capturing executes nothing, so this eager run gives the result, and compiles the kernels.
         result, graph = step(), torch.cuda.CUDAGraph()
         try:
             # Other threads, such as NCCL's watchdog, may use the GPU meanwhile.
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            with torch.cuda.graph(
+                graph, self._pool, self._stream, capture_error_mode="thread_local"
+            ):
                 output = step()
         except torch.OutOfMemoryError:
             raise

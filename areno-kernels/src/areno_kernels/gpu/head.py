@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from areno_kernels.gpu.launch import blocks, launch
+from areno_kernels.gpu.linear import add_product
 from areno_kernels.gpu.tiles import matrix_tile
 from areno_kernels.gradients import gradient_buffer
 
@@ -108,7 +109,7 @@ def _through_product(ctx: Any, grads: Tensor, x: Tensor, buffer: Tensor | None) 
     `grads` is the gradient of the logits.
     """
     if buffer is not None:
-        buffer += grads.T @ x
+        add_product(buffer, grads.T, x)
     return grads @ ctx.weight
 
 

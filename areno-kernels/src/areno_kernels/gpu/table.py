@@ -1,4 +1,4 @@
-"""This module maps each op's name to its GPU kernel. Plain matrix products stay with cuBLAS."""
+"""This module maps each op's name to its GPU kernel."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,14 +22,19 @@ def _kernels() -> Kernels:
         flash,
         graphs,
         head,
+        linear,
+        low_rank,
         norm,
         optimizer,
+        ranking,
         rowwise,
         sampling,
     )
 
     ops: dict[str, Callable[..., Any]] = {
         "embedding": gradients.embedding,
+        "linear": linear.linear,
+        "add_low_rank": low_rank.add_low_rank,
         "grouped_linear": experts.grouped_linear,
         "rms_norm": norm.rms_norm,
         "add_rms_norm": norm.add_rms_norm,
@@ -43,6 +48,7 @@ def _kernels() -> Kernels:
         "delta_step": delta.delta_step,
         "head_logits": head.head_logits,
         "head_logprobs": head.head_logprobs,
+        "top_mask": ranking.top_mask,
         "sample": sampling.sample,
         "adamw": optimizer.adamw,
     }

@@ -37,6 +37,22 @@ def store_rows(tensor, rows, is_real, values, DIM: tl.constexpr, WIDTH: tl.const
 
 
 @triton.jit
+def product_in_steps(a, a_rows, a_is_real, b, b_rows, b_is_real, DIM: tl.constexpr):
+    """Returns `a[a_rows] @ b[b_rows].T`, and loads only a few columns of each at a time."""
+    total = tl.zeros((a_rows.shape[0], b_rows.shape[0]), tl.float32)
+    for done in range(0, DIM, 32):
+        cols = done + tl.arange(0, 32)[None, :]
+        left = tl.load(
+            a + a_rows.to(tl.int64)[:, None] * DIM + cols, a_is_real[:, None] & (cols < DIM), 0
+        )
+        right = tl.load(
+            b + b_rows.to(tl.int64)[:, None] * DIM + cols, b_is_real[:, None] & (cols < DIM), 0
+        )
+        total = product(left, tl.trans(right), total)
+    return total
+
+
+@triton.jit
 def absorb(q, k, v, is_seen, scale, top, mass, mixed):
     """Adds one block of keys to an online softmax, whose scores are in base 2.
 

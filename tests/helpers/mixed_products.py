@@ -1,0 +1,13 @@
+"""Importing this gives the CPU `torch.addmm(..., out_dtype=, out=)`, which only CUDA has."""
+
+import torch
+
+
+def add_product(total, a, b, out_dtype, *, beta=1, alpha=1, out):
+    # These are the conditions of torch 2.11's CUDA kernel.
+    assert a.dtype == b.dtype and out.dtype == out_dtype and total.dtype in (a.dtype, out_dtype)
+    return torch.addmm(total.float(), a.float(), b.float(), beta=beta, alpha=alpha, out=out)
+
+
+LIBRARY = torch.library.Library("aten", "IMPL")
+LIBRARY.impl("addmm.dtype_out", add_product, "CPU")
