@@ -17,7 +17,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint docs dist-check gpu-check gpu-dry-check install dev browser toolchains
-.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-result bench-serve bench-agents bench-scale
+.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-result bench-serve bench-agents bench-scale bench-host
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
@@ -34,7 +34,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Rewrites docs/flags.md and the chart, and adds whatever is new to the list of public names.
+# Rewrites docs/flags.md and the charts, and adds whatever is new to the list of public names.
 docs: .venv/.dev
 	$(SCRIPT)/write_surface.py
 	$(BIN)/python docs/generate.py
@@ -48,15 +48,13 @@ dist-check: .venv/.dev
 gpu-check:
 	@$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available()" 2>/dev/null \
 		|| { echo "$(GPU_PYTHON) has no torch that sees a GPU. Try make gpu-dry-check."; exit 1; }
-	TEST_DEVICE=cuda HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest --numprocesses 4 tests/kernels/gpu/whole_runs.py \
-		tests/kernels/gpu/test_triton.py tests/kernels/gpu/test_libraries.py; tests=$$?; \
-		HF_HUB_OFFLINE=1 $(GPU_PYTHON) benchmarks/gpu_check.py && exit $$tests
+	$(GPU_PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 # With no GPU: compiles the kernels for every chip, and does what gpu-check does at tiny sizes.
 gpu-dry-check: .venv/.dev
 	$(BIN)/pytest tests/kernels/gpu/whole_runs.py
 	$(SCRIPT)/compile_kernels.py $(DATA)/configs
-	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu_check.py --tiny
+	$(BIN)/python benchmarks/gpu_check.py --tiny --output build/gpu-check.json
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/grpo.py $(DATA)/gsm8k/train.jsonl $(ARGS)
@@ -83,6 +81,9 @@ bench-serve: .venv/.dev
 
 bench-agents: .venv/.dev
 	$(BIN)/python benchmarks/agents.py
+
+bench-host: .venv/.dev
+	$(BIN)/python benchmarks/host.py $(ARGS)
 
 bench-scale: .venv/.dev
 	$(BIN)/python benchmarks/staleness.py $(ARGS)
