@@ -24,6 +24,19 @@ def make_engine(model, pages=200, page_size=4, max_running=16, max_batch_tokens=
     )
 
 
+def captured_sizes(monkeypatch, graphs):
+    """Returns a list that gets the batch size of each step that the class `graphs` captures."""
+    sizes, capture = [], graphs.capture
+
+    def counting(self, step):
+        output, replay = capture(self, step)
+        sizes.append(len(output))
+        return output, replay
+
+    monkeypatch.setattr(graphs, "capture", counting)
+    return sizes
+
+
 def finish(engine):
     results = {}
     while engine.busy:

@@ -18,7 +18,7 @@ from areno.engine.scheduler import Scheduler
 from areno.nn.layers import GatedMLP
 from areno_kernels.cpu.replay import Recordings
 from helpers import tiny
-from helpers.engines import PROMPT, generate, make_engine, mixed_requests
+from helpers.engines import PROMPT, captured_sizes, generate, make_engine, mixed_requests
 
 
 def eager_engine(model):
@@ -27,15 +27,7 @@ def eager_engine(model):
 
 @pytest.fixture
 def captures(monkeypatch):
-    sizes, capture = [], Recordings.capture
-
-    def counting(self, step):
-        output, replay = capture(self, step)
-        sizes.append(len(output))
-        return output, replay
-
-    monkeypatch.setattr(Recordings, "capture", counting)
-    return sizes
+    return captured_sizes(monkeypatch, Recordings)
 
 
 def test_buckets_are_few_and_waste_little():

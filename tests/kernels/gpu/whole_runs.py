@@ -27,6 +27,7 @@ from areno.engine import sampler
 from areno.learner.loss import Loss
 from areno.learner.passes import Passes
 from areno_kernels.gpu.graphs import CudaGraphs
+from helpers.engines import captured_sizes
 from helpers.triton_sources import every_kernel
 
 IS_REAL = os.environ["TEST_DEVICE"] == "cuda"
@@ -184,15 +185,7 @@ def sampled_rows(trainer, prompts=PROMPTS, **sampling):
 
 @pytest.fixture
 def captures(monkeypatch):
-    sizes, capture = [], CudaGraphs.capture
-
-    def counting(self, step):
-        output, replay = capture(self, step)
-        sizes.append(len(output))
-        return output, replay
-
-    monkeypatch.setattr(CudaGraphs, "capture", counting)
-    return sizes
+    return captured_sizes(monkeypatch, CudaGraphs)
 
 
 def test_each_graph_is_captured_once_and_follows_the_updates(gpu, ckpt, captures):

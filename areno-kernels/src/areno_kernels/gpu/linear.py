@@ -6,9 +6,9 @@ Autograd would round each micro-batch's gradient to 16 bits, and then add it in 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from areno.plugin import linear as op
 from areno_kernels.gradients import gradient_buffer
 
 
@@ -25,7 +25,7 @@ class _GpuLinearFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
         ctx.save_for_backward(x)
-        return _project(x, weight, bias)
+        return op.reference(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -35,10 +35,6 @@ class _GpuLinearFunction(torch.autograd.Function):
         return dx, d_weight, grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
 
 
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, None if bias is None else bias.to(x.dtype))
-
-
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     is_trained = weight.requires_grad and torch.is_grad_enabled()
-    return (_GpuLinearFunction.apply if is_trained else _project)(x, weight, bias)
+    return (_GpuLinearFunction.apply if is_trained else op.reference)(x, weight, bias)
