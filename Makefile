@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 MEMBERS := $(patsubst %/pyproject.toml,%,$(wildcard areno-*/pyproject.toml))
 # What `pip install .` adds to the members' own needs.
-EXTRAS := datasets math-verify openai
+EXTRAS := datasets httpx math-verify openai
 KERNELS := areno-kernels/setup.py $(wildcard areno-kernels/src/areno_kernels/cpu/csrc/*)
 GPU_PYTHON ?= $(BIN)/python
 DATA ?= ../shared/data
@@ -42,7 +42,7 @@ docs: .venv/.dev
 
 # Installs the last commit in new environments, in each way that a user may.
 dist-check: .venv/.dev
-	$(SCRIPT)/dist_check.py
+	$(SCRIPT)/dist_check.py $(ARGS)
 
 # It installs nothing, so it needs no network: run `make dev` first, or give GPU_PYTHON.
 gpu-check:

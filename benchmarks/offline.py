@@ -7,9 +7,10 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
+from areno.data.plain_tools import tools_as_text
+
 import harness
 from areno.data.layouts import ColumnMapper
-from areno.data.plain_tools import tools_as_text
 from grpo_work import LARGE_MODEL, LR, MODEL
 
 MAX_TOKENS = 384

@@ -23,7 +23,7 @@ relative to the recipe. An unknown key, or a setting of another algorithm, is an
 def rows(command: click.Command) -> Iterator[str]:
     context = click.Context(command, **command.context_settings)
     for option in command.get_params(context)[:-1]:  # the last is --help
-        if isinstance(option, click.Option):
+        if isinstance(option, click.Option) and not option.hidden:
             spelling, text = option.get_help_record(context)
             text, notes = re.fullmatch(r"(.*?)(?:  \[([^\[]*)\])?", text).groups("")
             cells = f"`{spelling}`", text, notes

@@ -66,7 +66,7 @@ def assert_ours_match(ckpt, rows, loss_fn, theirs):
     learner = Learner(
         model, AdamW([], OptimizerConfig()), MicroBatchLimits(20, math.inf, fill=True)
     )
-    learner.accumulate(rows, loss_fn, None, Draw())
+    learner.accumulate(rows, loss_fn, None)
     tiny.assert_same_gradients(model, ckpt, theirs)
 
 

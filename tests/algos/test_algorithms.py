@@ -201,15 +201,9 @@ REWARD = "--reward-fn-path reward.py"
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--algo sft --temperature 2", "--temperature does not apply to sft"),
-        (f"--algo dpo {REWARD}", "--reward-fn-path does not apply to dpo"),
-        (f"--algo grpo {REWARD} --critic-lr 1", "--critic-lr does not apply to grpo"),
+        ("--algo dpo --reward math", "--reward does not apply to dpo"),
         (f"--algo ppo {REWARD} --advantage centred", "--advantage does not apply to ppo"),
-        (f"{REWARD} --ref-ckpt other", "--ref-ckpt has no effect"),
-        (f"{REWARD} --kl-loss-type k1", "--kl-loss-type has no effect"),
-        (f"--algo ppo {REWARD} --no-use-kl-loss --kl-loss-coef 1", "--kl-loss-coef has no effect"),
         (f"{REWARD} --importance-cap 3", "--importance-cap has no effect"),
-        (f"{REWARD} --loss grpo --gspo-clip-eps 1", "--gspo-clip-eps has no effect"),
         (f'{REWARD} --loss grpo --loss-params {{"eps":1}}', "unexpected keyword argument 'eps'"),
         (f"{REWARD} --loss none.py:mine", "loss file none.py does not exist"),
         (f"{REWARD} --loss dpo", "reads pairs"),

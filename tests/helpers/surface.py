@@ -16,6 +16,10 @@ from helpers import surface_of_runs
 SNAPSHOT = Path(__file__).parents[1] / "public_surface.txt"
 MODULES = (
     *("areno", "areno.api", "areno.api.agentic", "areno.api.rewards", "areno.api.roles"),
+    *(
+        f"areno.api.{name}"
+        for name in ("algorithms", "config", "data", "loss_fns", "models", "trainer")
+    ),
     *("areno.models.base", "areno.models.registry", "areno.plugin", "areno.testing"),
     "areno_algos.policy",
 )

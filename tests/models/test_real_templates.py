@@ -8,7 +8,7 @@ import pytest
 from areno.api import RolloutSequence, TrainSequence
 from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
-from areno.run.data import Example
+from areno.run.examples import Example
 from areno.run.rollout.answers import AnswerRecords
 from helpers import families
 from helpers.commands import lines, succeeds, write_rows

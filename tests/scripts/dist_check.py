@@ -3,12 +3,13 @@ and runs the main job in each: train from a CSV, resume, report, serve."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 import urllib.request
-import venv
 from pathlib import Path
 
 from helpers import families, tiny
@@ -38,14 +39,14 @@ def run(*command, fails=False, **variables):
 
 
 class Environment:
-    def __init__(self, name):
-        venv.create(name, with_pip=True)
+    def __init__(self, name, python=sys.executable):
+        run(python, "-m", "venv", name)
         self.python, self.areno = (
             Path(name, "bin", each).absolute() for each in ("python", "areno")
         )
 
-    def install(self, *targets, **variables):
-        pinned = "--constraint", ROOT / "constraints.txt"
+    def install(self, *targets, constraints=ROOT / "constraints.txt", **variables):
+        pinned = ("--constraint", constraints) if constraints else ()
         run(self.python, "-m", "pip", "install", "--no-compile", *pinned, *targets, **variables)
 
     def remove(self, *names):
@@ -92,6 +93,14 @@ class Environment:
             finally:
                 server.terminate()
         print(f"OK  the main job, from {name}", flush=True)
+
+    def readme_example(self):
+        """Runs the README's commands as they are written, on the real model that they name."""
+        blocks = re.findall(r"```sh\n(.*?)```", Path("source/README.md").read_text(), re.DOTALL)
+        commands = next(block for block in blocks if "areno train" in block)
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, ".venv").symlink_to(self.python.parents[1])
+            assert "Saved step 2" in run("bash", "-ec", f"cd {folder}\n{commands}")
 
 
 def built(name, suffix):
@@ -156,7 +165,38 @@ def from_git():
     place.main_job("git")
 
 
+def at_lower_bounds():
+    files = [Path("source/pyproject.toml"), *Path("source").glob("areno-*/pyproject.toml")]
+    needs = {
+        n for file in files for n in tomllib.loads(file.read_text())["project"]["dependencies"]
+    }
+    pins = sorted(need.replace(">=", "==") for need in needs if ">=" in need)
+    place = Environment("lowest-venv")
+    place.install(*Path("dist").glob("*.whl"), *pins, constraints=None)
+    place.readme_example()
+    place.main_job("lowest")
+    print(f"OK  the README's example, with {len(pins)} libraries at their lower bounds", flush=True)
+
+
+def on_newest_python():
+    """Uses NEWEST_PYTHON, or else fetches conda-forge's newest."""
+    if not (python := os.environ.get("NEWEST_PYTHON")):
+        assert shutil.which("micromamba"), "Install micromamba, or set NEWEST_PYTHON."
+        run("micromamba", "create", "--yes", "--prefix", "./newest", "-c", "conda-forge", "python")
+        python = "newest/bin/python"
+    place = Environment("newest-venv", python)
+    place.install("./source", constraints=None)
+    place.readme_example()
+    place.main_job("newest-run")
+    print(f"OK  the README's example, on {run(place.python, '--version').strip()}", flush=True)
+
+
+CHECKS = (from_wheels, from_sdists, from_git, at_lower_bounds, on_newest_python)
+
+
 def main():
+    """Runs the checks that the arguments name, or all of them."""
+    checks = [{check.__name__: check for check in CHECKS}[name] for name in sys.argv[1:]] or CHECKS
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
     os.environ.pop("PYTHONPATH", None)
     with tempfile.TemporaryDirectory() as scratch:
@@ -166,7 +206,7 @@ def main():
             run(sys.executable, "-m", "build", "--outdir", "dist", member)
         for name in FAMILIES.values():
             (tiny if name == "llama" else families).save(Path(name), name)
-        for check in (from_wheels, from_sdists, from_git):
+        for check in checks:
             check()
             shutil.rmtree(*Path().glob("*-venv"))
 

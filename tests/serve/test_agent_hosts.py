@@ -97,7 +97,7 @@ def run_episode(example, client):
         ("def run_episode(example): ...", "", "Write run_episode(example, client)"),
         ("os._exit(1)", "", "died while loading"),
         ("def run_agent(ctx, batch): ...", "", "run_agent gives no reward"),
-        (CHAT, "--agent-in-process --agent-timeout-s 1", "has no effect"),
+        (CHAT, "--reward-whole-turn", "has no effect"),
     ],
 )
 def test_a_bad_agent_is_refused_before_the_weights_load(

@@ -105,3 +105,37 @@ async def run_episode(example, client):
     return [1, 0]
 """
     assert "requests overlapped" in train_agent(agent, "--max-new-tokens 200", command).output
+
+
+@pytest.mark.parametrize(
+    ("history", "roles"),
+    [
+        ("messages", "uauaua"),
+        ("[{'role': 'system', 'content': f'turn {turn}'}, *messages]", "suasuasua"),
+        (
+            "[m | {'content': m['content'] + '.' * (m['role'] == 'assistant')} for m in messages]",
+            "uauaua",
+        ),
+    ],
+)
+def test_a_reply_that_run_agent_sends_back_is_listed_once(train_agent, history, roles):
+    Path("reward.py").write_text(
+        "def reward_fn(record):\n"
+        f"    return ''.join(m['role'][0] for m in record.messages) == {roles!r}"
+    )
+    agent = f"""
+from openai import OpenAI
+from areno.api import AgentTrajectoryTurn
+def run_agent(ctx, batch):
+    client, turns = OpenAI(base_url=ctx.base_url, api_key=ctx.api_key), []
+    for item in batch.iter_samples():
+        messages = []
+        for turn in range(3):
+            messages.append({{"role": "user", "content": "go on"}})
+            reply = client.chat.completions.create(model="m", messages={history}, max_tokens=4)
+            turns.append(AgentTrajectoryTurn(item, messages, reply))
+            messages.append({{"role": "assistant", "content": reply.choices[0].message.content}})
+    return turns
+"""
+    train_agent(agent, "--reward reward.py --max-steps 1")
+    assert {line["reward"] for line in lines("out/samples.jsonl")} == {1}

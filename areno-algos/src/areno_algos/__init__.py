@@ -21,11 +21,12 @@ _ALGORITHMS = {
     "dpo": "dpo:DPO",
 }
 _REWARDS = {
-    "math": "math",
-    "exact_match": "exact_match",
-    "regex": "Regex",
-    "json_schema": "JsonSchema",
-    "length": "Length",
+    "math": "math_reward:MATH",
+    "exact_match": "rewards:EXACT_MATCH",
+    "regex": "rewards:Regex",
+    "json_schema": "rewards:JsonSchema",
+    "length": "rewards:Length",
+    "tool_call": "tool_call_reward:TOOL_CALL",
 }
 
 
@@ -46,4 +47,4 @@ def areno_advantages() -> Loaders:
 
 @hookimpl
 def areno_rewards() -> Loaders:
-    return {name: lazy(f"areno_algos.rewards:{target}") for name, target in _REWARDS.items()}
+    return {name: lazy(f"areno_algos.{target}") for name, target in _REWARDS.items()}

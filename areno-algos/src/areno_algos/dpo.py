@@ -4,8 +4,10 @@ The two rows of a pair share their prompt, and each row's reference log-probs ar
 """
 
 import math
+import re
 from array import array
 from collections.abc import Iterable
+from itertools import accumulate
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,19 +20,22 @@ from areno.plugin import (
     ModelRole,
     PathOrName,
     Row,
-    RunConfig,
+    SkipRow,
     TrainSequence,
     as_chat,
     check_text_or_chat,
     encode_response,
+    encode_text,
     encode_turns,
     tools_of,
 )
+from areno_algos.offline import OfflineConfig
 
 if TYPE_CHECKING:
     from areno.plugin import Step
 
 _SIDES = ("chosen", "rejected")
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's HH-RLHF
 
 
 def _softplus(x: float) -> float:
@@ -39,15 +44,46 @@ def _softplus(x: float) -> float:
 
 def _chats(row: Row) -> tuple[list[Any], int]:
     """Returns the chosen and rejected chats, and the index of the first message that differs."""
-    chats = [row[side] for side in _SIDES]
-    if "prompt" in row and chats[0][0]["role"] == "assistant":
-        chats = [as_chat(row["prompt"]) + reply for reply in chats]
+    chats = []
+    for side in map(row.__getitem__, _SIDES):
+        side = [{"role": "assistant", "content": side}] if isinstance(side, str) else side
+        is_reply = "prompt" in row and side[0]["role"] == "assistant"
+        chats.append(as_chat(row["prompt"]) + side if is_reply else side)
     differ = (i for i, (a, b) in enumerate(zip(*chats, strict=False)) if a != b)
-    first = next(differ, min(map(len, chats)) - 1)
-    return chats, first
+    return chats, next(differ, min(map(len, chats)) - 1)
 
 
-class DPOConfig(RunConfig):
+def _has_texts(row: Row) -> bool:
+    return all(isinstance(row[side], str) for side in _SIDES)
+
+
+def _transcript(text: str) -> list[Row] | None:
+    before, *rest = _SPEAKER.split(text)
+    turns = zip(rest[::2], rest[1::2], strict=True)
+    chat = [{"role": "user" if by == "Human" else "assistant", "content": t} for by, t in turns]
+    return chat if not before and len(chat) > 1 else None
+
+
+def _after_shared_start(chat: Chat, texts: list[str]) -> list[TrainSequence]:
+    """Encodes two texts that hold their own prompt, and trains each from where they part."""
+    pair = [encode_text(chat, text).tokens for text in texts]
+    differ = (i for i, (a, b) in enumerate(zip(*pair, strict=False)) if a != b)
+    shared = next(differ, min(map(len, pair)) - 1)
+    return [TrainSequence(tokens=tokens, prompt_len=shared) for tokens in pair]
+
+
+def _as_one_row(rows: list[TrainSequence]) -> TrainSequence:
+    """Joins the contexts of a chat whose template rewrites history, so that they count as one."""
+    if any(row.advantages for row in rows):
+        raise ArenoError("in DPO a reply's weight can only be 0 or 1.")
+    return TrainSequence(
+        tokens=[token for row in rows for token in row.tokens],
+        prompt_mask=[in_prompt for row in rows for in_prompt in row.prompt_mask],
+        restarts=[*accumulate(len(row.tokens) for row in rows[:-1])],
+    )
+
+
+class DPOConfig(OfflineConfig):
     chosen_key: str | None = None
     """The column with the preferred response."""
     rejected_key: str | None = None
@@ -78,25 +114,32 @@ class DPO(Algorithm[DPOConfig]):
     def check(self, row: Row) -> None:
         for side in _SIDES:
             check_text_or_chat(row, side)
-        if type(row["chosen"]) is not type(row["rejected"]):
-            raise ArenoError("'chosen' and 'rejected' must both be text, or both be chats.")
-        if isinstance(row["chosen"], str) or "prompt" in row:
+        if row["chosen"] == row["rejected"]:
+            raise SkipRow("'chosen' and 'rejected' are the same.")
+        if _has_texts(row) and "prompt" not in row:
+            if row["chosen"].split()[0] != row["rejected"].split()[0]:
+                check_text_or_chat(row, "prompt")  # they do not hold it themselves
+        elif "prompt" in row:
             check_text_or_chat(row, "prompt")
-        if isinstance(row["chosen"], list):
+        if not _has_texts(row):
             chats, first = _chats(row)
             if not first or any(chat[first]["role"] != "assistant" for chat in chats):
                 raise ArenoError("the chats must start alike, and part at an assistant turn.")
 
     def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
-        if isinstance(row["chosen"], str):
-            return [
-                encode_response(chat, row["prompt"], row[side], tools_of(row)) for side in _SIDES
-            ]
+        return self.config.within_limits(self._encode(row, chat))
+
+    def _encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
+        tools = tools_of(row)
+        if _has_texts(row):
+            texts = [row[side] for side in _SIDES]
+            if "prompt" in row:
+                return [encode_response(chat, row["prompt"], text, tools) for text in texts]
+            row = dict(zip(_SIDES, map(_transcript, texts), strict=True))
+            if not (all(row.values()) and chat.tokenizer.chat_template):
+                return _after_shared_start(chat, texts)
         chats, first = _chats(row)
-        pair = [s for each in chats for s in encode_turns(chat, each, tools_of(row), first)]
-        if len(pair) > 2:
-            raise ArenoError("this template rewrites history: let the chats part at the last turn.")
-        return pair
+        return [_as_one_row(encode_turns(chat, each, tools, first)) for each in chats]
 
     def roles(self) -> list[ModelRole]:
         path = self.config.ref_ckpt or self.config.ckpt

@@ -132,7 +132,7 @@ def ppo(
     if not use_kl_loss:
         return terms, metrics
     kl = kl_estimate(batch.logprobs, batch.ref_logprobs, kl_loss_type)
-    return terms + kl_loss_coef * kl, {**metrics, "kl": kl}
+    return terms + kl_loss_coef * kl, {**metrics, "kl": kl, "policy_loss": terms}
 
 
 @loss(divisor="tokens")
@@ -163,6 +163,12 @@ def distill(batch: LossBatch) -> Terms:
 def sft(batch: LossBatch) -> Terms:
     """Computes the cross-entropy, as a mean over the update's trained tokens."""
     return -batch.logprobs, {}
+
+
+@loss(divisor="tokens")
+def weighted_sft(batch: LossBatch) -> Terms:
+    """Computes that cross-entropy, with each token's term scaled by its entry in `advantages`."""
+    return -batch.advantages * batch.logprobs, {}
 
 
 @loss(divisor="pairs", needs_ref=True)

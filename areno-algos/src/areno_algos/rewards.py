@@ -1,4 +1,4 @@
-"""These are the stock rewards.
+"""These are the stock rewards that read text.
 
 A reward that is a class is built with the text after the `=` of `--reward NAME=ARGUMENT`.
 """
@@ -14,34 +14,29 @@ from areno.plugin import ArenoError, RewardRecord
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 
 
-def _answers(record: RewardRecord) -> list[str]:
+def accepted_answers(record: RewardRecord) -> list[str]:
     """Returns each accepted answer. A worked solution in GSM8K's style has it after `####`."""
     answers = record.answer if isinstance(record.answer, list) else [record.answer]
+    if nested := next((a for a in answers if isinstance(a, dict) and a), None):
+        raise ArenoError(
+            f"the row's answer is an object with {', '.join(map(repr, nested))}. Name the answer "
+            "within it, as --answer-key COLUMN.KEY."
+        )
     answers = [f"{Decimal(repr(a)):f}" if isinstance(a, float) else a for a in answers]
     texts = [str(a).rpartition("####")[2].strip() for a in answers if a is not None]
     if not any(texts):
-        raise ArenoError("The row has no 'answer'. Name its column with --answer-key.")
-    return texts
+        raise ArenoError("the row has no 'answer'. Name its column with --answer-key.")
+    return [*filter(None, texts)]
 
 
-def exact_match(record: RewardRecord) -> float:
-    return float(record.reply in _answers(record))
+class ExactMatch:
+    areno_check = staticmethod(accepted_answers)
+
+    def __call__(self, record: RewardRecord) -> float:
+        return float(record.reply in accepted_answers(record))
 
 
-def math(record: RewardRecord) -> float:
-    """Returns 1 if the reply's final answer is mathematically equal to the row's, and else 0."""
-    try:
-        from math_verify import parse, verify
-    except ImportError:
-        raise ArenoError("--reward math needs `pip install math-verify`.") from None
-
-    # A bare answer is LaTeX with no delimiters; parsed as prose, 2\sqrt{3} would be 2.
-    answers = [a if "$" in a or r"\boxed" in a else rf"\boxed{{{a}}}" for a in _answers(record)]
-    expected = [parsed for answer in answers if (parsed := parse(answer))]
-    if not expected:
-        raise ArenoError(f"The row's answer {record.answer!r:.80} is not mathematics.")
-    found = parse(record.reply)
-    return float(any(verify(each, found) for each in expected))
+EXACT_MATCH = ExactMatch()
 
 
 class Regex:

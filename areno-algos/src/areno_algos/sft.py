@@ -1,5 +1,6 @@
 """This module implements supervised fine-tuning. Rows are packed into forests, with no padding."""
 
+import operator
 from typing import TYPE_CHECKING, Any
 
 from areno.plugin import (
@@ -7,7 +8,7 @@ from areno.plugin import (
     ArenoError,
     Chat,
     Row,
-    RunConfig,
+    SkipRow,
     TrainSequence,
     as_chat,
     check_text_or_chat,
@@ -16,9 +17,13 @@ from areno.plugin import (
     encode_turns,
     tools_of,
 )
+from areno_algos.offline import OfflineConfig
+from areno_algos.token_rows import encode_token_row
 
 if TYPE_CHECKING:
     from areno.plugin import Step
+
+_LABELS = {"label", "kto_tag"}
 
 
 def _response(row: Row) -> Any:
@@ -29,17 +34,27 @@ def _response(row: Row) -> Any:
 
 def _chat(row: Row) -> tuple[Any, int]:
     """Returns the row's whole chat, or None, and the index of the first message to train on."""
-    if (
-        row.get("messages") is None
-        and "prompt" in row
-        and isinstance(reply := row.get("response"), list)
-    ):
-        prompt = as_chat(row["prompt"])
-        return prompt + reply, len(prompt)
-    return row.get("messages"), 0
+    if (messages := row.get("messages")) is None:
+        if "prompt" in row and isinstance(reply := row.get("response"), list):
+            prompt = as_chat(row["prompt"])
+            return prompt + reply, len(prompt)
+    elif messages[-1]["role"] != "assistant" and (reply := row.get("response")):
+        turns = reply if isinstance(reply, list) else [{"role": "assistant", "content": str(reply)}]
+        return messages + turns, 0
+    return messages, 0
 
 
-class SFTConfig(RunConfig):
+def _check_replies(messages: list[Row]) -> None:
+    if not (replies := [message for message in messages if message["role"] == "assistant"]):
+        raise ArenoError("'messages' has no turn with the role 'assistant' to train on.")
+    if not (replies := [reply for reply in replies if reply.get("weight", 1)]):
+        raise SkipRow("every reply has a weight of 0.")
+    fields = "content", "reasoning_content", "tool_calls"
+    if not any(str(reply.get(field, "")).strip() for reply in replies for field in fields):
+        raise ArenoError("the reply is empty.")
+
+
+class SFTConfig(OfflineConfig):
     response_key: str | None = None
     """The column with the response to imitate."""
     text_key: str | None = None
@@ -50,41 +65,74 @@ class SFT(Algorithm[SFTConfig]):
     config_type = SFTConfig
 
     def check(self, row: Row) -> None:
+        self._skip_if_labelled_false(row)
         if row.get("messages") is not None:
             check_text_or_chat(row, "messages")
             if isinstance(row["messages"], str):
                 raise ArenoError("'messages' must be a list. Put plain text under 'text'.")
-            if not any(message["role"] == "assistant" for message in row["messages"][1:]):
-                raise ArenoError("'messages' has no turn with the role 'assistant' to train on.")
-            return
-        if (response := _response(row)) is not None and "prompt" in row:
+        elif (response := _response(row)) is not None and "prompt" in row:
             check_text_or_chat(row, "prompt")
             check_text_or_chat({"response": response}, "response")
         elif not (isinstance(row.get("text"), str) and row["text"].strip()):
-            raise ArenoError(
-                "a row needs 'messages', or 'prompt' and 'response', or 'text'. It has "
-                f"{', '.join(map(repr, row)) or 'no keys'}: name them with --prompt-key, "
-                "--response-key and the like."
-            )
-
-    def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
+            if row.get("input_ids") is None:
+                raise ArenoError(_lacking(row))
+            encode_token_row(row)
         messages, first = _chat(row)
         if messages is not None:
-            return encode_turns(chat, messages, tools_of(row), first)
-        if (response := _response(row)) is not None and "prompt" in row:
-            return [encode_response(chat, row["prompt"], response, tools_of(row))]
-        return [encode_text(chat, row["text"])]
+            _check_replies(messages[max(first, 1) :])
+
+    def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
+        self._skip_if_labelled_false(row)
+        messages, first = _chat(row)
+        if messages is not None:
+            rows = encode_turns(chat, messages, tools_of(row), first)
+        elif "prompt" in row and (response := _response(row)) is not None:
+            rows = [encode_response(chat, row["prompt"], response, tools_of(row))]
+        else:
+            rows = [encode_text(chat, text) if (text := row.get("text")) else encode_token_row(row)]
+        return self.config.within_limits(rows)
 
     def step(self, step: "Step") -> None:
-        from areno_algos.losses import sft
+        from areno_algos.losses import sft, weighted_sft
 
-        step.train(_rows(step), sft)
+        rows = _rows(step)
+        step.train(rows, weighted_sft if rows[0].advantages else sft)
 
     def evaluate(self, step: "Step") -> dict[str, float]:
         rows = _rows(step)
         tokens = sum(len(row.trained_indices()) for row in rows)
-        return {"loss": -sum(map(sum, step.score("actor", rows))) / tokens}
+        total = sum(
+            sum(map(operator.mul, scores, row.advantages)) if row.advantages else sum(scores)
+            for row, scores in zip(rows, step.score("actor", rows), strict=True)
+        )
+        return {"loss": -total / tokens}
+
+    def _skip_if_labelled_false(self, row: Row) -> None:
+        """Skips what unpaired preference data, as for KTO, gives as an example of a bad reply."""
+        named = (self.config.response_key or self.config.answer_key or "").lower()
+        for key, value in row.items():
+            is_flag = key in _LABELS - {named} and str(value).lower() in ("true", "false")
+            if is_flag and str(row[key]).lower() == "false":  # only a flag counts as read
+                raise SkipRow(f"its '{key}' is false. To train on it, rename that column.")
+
+
+def _lacking(row: Row) -> str:
+    for keys in (("prompt", "response"), ("messages",), ("text",)):
+        if row.keys() >= {*keys}:
+            return f"'{keys[-1]}' is empty."
+    return (
+        "a row needs 'messages', or 'prompt' and 'response', or 'text', or 'input_ids'. It has "
+        f"{', '.join(map(repr, row)) or 'no keys'}: name them with --prompt-key, "
+        "--response-key and the like."
+    )
 
 
 def _rows(step: "Step") -> list[TrainSequence]:
-    return [row for example in step.examples for row in example.sequences]
+    """Returns the step's rows. If any has weights in its `advantages`, all do."""
+    rows = [row for example in step.examples for row in example.sequences]
+    if not any(row.advantages for row in rows):
+        return rows
+    return [
+        row.model_copy(update={"advantages": row.advantages or [1.0] * len(row.tokens)})
+        for row in rows
+    ]

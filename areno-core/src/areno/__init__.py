@@ -4,6 +4,18 @@ This module, `areno.api`, `areno.models`, `areno.plugin` and `areno.testing` are
 Every other module is internal, and may change in any release.
 """
 
+from importlib import import_module
+from typing import Any
+
 import lazy_loader
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_export, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_MODULES = ("api", "models", "plugin", "testing")
+
+
+def __getattr__(name: str) -> Any:
+    return import_module(f"{__name__}.{name}") if name in _MODULES else _export(name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES]

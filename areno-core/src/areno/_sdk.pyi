@@ -24,4 +24,5 @@ from .trainer.prompt_batches import PromptBatch as PromptBatch
 from .trainer.prompt_batches import PromptItem as PromptItem
 from .trainer.session import RolloutSession as RolloutSession
 from .trainer.trainer import Areno as Areno
+from .trainer.trainer import BackendType as BackendType
 from .trainer.trainer import Trainer as Trainer

@@ -5,4 +5,4 @@ Any of them may change in any release. Our own distributions require core's exac
 
 from areno.base.plugins.lazy import lazy_names
 
-__getattr__, __all__ = lazy_names(__name__, "internal.pyi")
+__getattr__, __dir__, __all__ = lazy_names(__name__, "internal.pyi")

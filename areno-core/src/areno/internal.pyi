@@ -15,9 +15,12 @@ from .batch.forest import Visibility as Visibility
 from .batch.tokens import ids_of as ids_of
 from .chat.images import images_in as images_in
 from .chat.images import is_image as is_image
+from .chat.messages import read_chat as read_chat
+from .chat.quoting import unquoted as unquoted
 from .chat.replies import ReplyReader as ReplyReader
 from .chat.replies import Text as Text
 from .chat.replies import opens_reasoning as opens_reasoning
+from .chat.replies import reasoning_markers as reasoning_markers
 from .chat.replies import unfinished_marker as unfinished_marker
 from .chat.tool_parsers import choose_parser as choose_parser
 from .cli.flags import given as given
@@ -34,6 +37,7 @@ from .ops import delta_rule as delta_rule
 from .ops.dispatch import Kernels as Kernels
 from .rewards.calling import Failure as Failure
 from .run.inputs import open_chat as open_chat
+from .run.original_flags import ignore_if_original as ignore_if_original
 from .run.settings import Count as Count
 from .run.settings import EngineSettings as EngineSettings
 from .run.settings import ParallelSettings as ParallelSettings

@@ -2,4 +2,4 @@
 
 from areno.base.plugins.lazy import lazy_names
 
-__getattr__, __all__ = lazy_names(__name__, "plugin.pyi")
+__getattr__, __dir__, __all__ = lazy_names(__name__, "plugin.pyi")

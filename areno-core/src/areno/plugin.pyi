@@ -24,6 +24,7 @@ from .chat.tool_parsers import json_call as json_call
 from .chat.tool_parsers import read_json as read_json
 from .data.layouts import tools_of as tools_of
 from .data.rows import Row as Row
+from .data.rows import SkipRow as SkipRow
 from .data.rows import check_text_or_chat as check_text_or_chat
 from .distributed.group import Group as Group
 from .learner.loss import Loss as Loss
@@ -67,7 +68,7 @@ from .run.algorithm import Algorithm as Algorithm
 from .run.config import RewardConfig as RewardConfig
 from .run.config import RolloutConfig as RolloutConfig
 from .run.config import RunConfig as RunConfig
-from .run.data import Example as Example
+from .run.examples import Example as Example
 from .run.rollout.samples import Sample as Sample
 from .run.settings import PathOrName as PathOrName
 from .run.step import Step as Step

@@ -2,68 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field
 
 from areno.internal import RequestOutput, Text
 from areno_serve.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body, Fields
 from areno_serve.callers import Caller
 from areno_serve.choice import Call, Choice, Delta
-from areno_serve.conversation import (
-    Content,
-    Conversation,
-    Format,
-    Function,
-    NamedTool,
-    past_call,
-    turn,
-)
+from areno_serve.conversation import Conversation, Format, Function, NamedTool, read_messages
 from areno_serve.errors import ApiError
 from areno_serve.exchange import Exchange, Json
 from areno_serve.generation import Generation
 
 _CHUNK = "chat.completion.chunk"
-
-
-class _Lenient(Fields):
-    """These fields ignore unknown keys, because clients send replies back with additions."""
-
-    model_config = ConfigDict(extra="ignore")
-
-
-class Called(_Lenient):
-    name: str
-    arguments: str | dict[str, Any] = ""
-
-
-class PastCall(_Lenient):
-    id: str | None = None
-    function: Called
-
-
-class ChatMessage(_Lenient):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[PastCall] = []
-    tool_call_id: str | None = None
-    refusal: str = ""
-    function_call: None = None  # the old form of `tool_calls`
-
-    @model_validator(mode="after")
-    def _check_content(self) -> Self:
-        if self.role == "assistant" and isinstance(self.content, list):
-            raise ValueError("an assistant message cannot have images")
-        if self.role != "assistant" and "content" not in self.model_fields_set:
-            raise ValueError(f"a {self.role} message needs 'content'")
-        return self
-
-    def for_template(self) -> Json:
-        calls = [past_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
-        others = self.model_dump(include={"name", "reasoning_content", "tool_call_id"})
-        return turn(self.role, self.content or self.refusal, tool_calls=calls, **others)
 
 
 class ChatTool(Fields):
@@ -74,7 +26,7 @@ class ChatTool(Fields):
 class ChatBody(Body):
     neutral: ClassVar = {"modalities": (["text"],), "verbosity": ("medium",)}
 
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[dict[str, Any]] = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -97,7 +49,7 @@ class ChatBody(Body):
             ) from error
         choice = self.tool_choice
         return Conversation(
-            [message.for_template() for message in self.messages],
+            read_messages(self.messages, "messages"),
             [tool.function for tool in self.tools],
             NamedTool(choice.function.name) if isinstance(choice, ChatTool) else choice,
             self.parallel_tool_calls,
@@ -187,10 +139,9 @@ class ChatCompletion(Exchange):
 
 def message_of(choice: Choice) -> Json:
     calls = [*map(_call, choice.calls)]
-    message = turn(
-        "assistant", choice.text(), reasoning_content=choice.text("reasoning"), tool_calls=calls
-    )
-    return message | {"content": None} if calls and not message["content"] else message
+    others = {"reasoning_content": choice.text("reasoning"), "tool_calls": calls}
+    content = choice.text() or (None if calls else "")
+    return {"role": "assistant", "content": content} | {k: v for k, v in others.items() if v}
 
 
 def _call(call: Call) -> Json:

@@ -6,6 +6,8 @@ import click
 
 from areno.plugin import ArenoError
 
+_ORIGINAL_FLAG = "--decode-progress-interval-s"
+
 
 class _ServeCommand(click.Command):
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
@@ -15,13 +17,16 @@ class _ServeCommand(click.Command):
             from areno_serve.settings import ServeConfig
 
             self.params += standalone_options(ServeConfig, variables={"api_key"})
+            self.params.append(click.Option([_ORIGINAL_FLAG], hidden=True))
         return super().get_params(ctx)
 
 
-def _serve(**flags: Any) -> None:
-    from areno.internal import given, validated
+def _serve(decode_progress_interval_s: str | None, **flags: Any) -> None:
+    from areno.internal import given, ignore_if_original, validated
     from areno_serve.settings import ServeConfig
 
+    if decode_progress_interval_s:
+        ignore_if_original("decode_progress_interval_s", _ORIGINAL_FLAG, "")
     try:
         config = validated(ServeConfig, given(flags))
     except ArenoError as error:

@@ -1,43 +1,41 @@
 """A `Conversation` holds a chat in the form that templates expect, whichever route it came by."""
 
-import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import AfterValidator, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
-from areno.internal import images_in, is_image
-from areno.plugin import read_json
+from areno.internal import read_chat
+from areno.plugin import ArenoError
 from areno_serve.bodies import Fields
 from areno_serve.errors import ApiError
 
 Message = dict[str, Any]
-_TEXT_PARTS = dict.fromkeys(("text", "input_text", "output_text", "reasoning_text"), "text")
-_TEXT_PARTS["refusal"] = "refusal"
+_ROLES = ("system", "user", "assistant", "tool")
+# Clients send replies back with additions of their own, which no template is meant to see.
+_FIELDS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name")
 
 
-def _joined(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
-    """Joins the parts of `content` into one text. Content that has images stays a list of parts."""
-    if isinstance(content, str):
-        return content
-    if any(map(is_image, content)):
-        sources = images_in([{"content": content}])
-        return [
-            {"type": "image", "image": next(sources)}
-            if is_image(part)
-            else {"type": "text", "text": _joined([part])}
-            for part in content
-        ]
-    texts = [part.get(_TEXT_PARTS.get(str(part.get("type")), "")) for part in content]
-    for part, text in zip(content, texts, strict=True):
-        if not isinstance(text, str):
-            raise ValueError(
-                f"a part of type '{part.get('type')}' is not supported, only text and images"
-            )
-    return "\n".join(map(str, texts))
+def read_messages(items: list[Any], param: str) -> list[Message]:
+    """Reads a request's chat as a dataset's is read. An error names the item that is at fault."""
+    for index, item in enumerate(items):
+        try:
+            _check(read_chat([item]))
+        except (ArenoError, TypeError) as error:
+            place = f"{param}.{index}" + ".content" * ("part" in str(error))
+            raise ApiError(f"Invalid '{place}': {error}", place, "invalid_value") from error
+    return [{k: v for k, v in message.items() if k in _FIELDS} for message in read_chat(items)]
 
 
-Content = Annotated[str | list[dict[str, Any]], AfterValidator(_joined)]
+def _check(messages: Iterable[Any]) -> None:
+    for message in messages:
+        if message["role"] not in _ROLES:
+            raise ArenoError(f"its role must be one of {', '.join(_ROLES)}.")
+        if message["role"] == "assistant" and isinstance(message["content"], list):
+            raise ArenoError("an assistant message cannot have images.")
+        if not all(isinstance(message.get(key, ""), str) for key in ("name", "tool_call_id")):
+            raise ArenoError("its 'name' and 'tool_call_id' must be text.")
 
 
 class Function(Fields):
@@ -93,25 +91,3 @@ class Conversation:
     @property
     def shown_tools(self) -> list[dict[str, Any]]:
         return [] if self.tool_choice == "none" else [tool.for_template() for tool in self.tools]
-
-
-def turn(role: str, content: str | list[Any], **others: Any) -> Message:
-    """Builds a message. An empty field is left out, because templates test whether a key exists."""
-    kept = {key: value for key, value in others.items() if value}
-    return {"role": "system" if role == "developer" else role, "content": content, **kept}
-
-
-def past_call(call_id: str | None, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
-    """Builds a tool call for a template, which expects the arguments as a dict.
-
-    Arguments that are not a JSON object stay as text.
-    """
-    value: Any = arguments or {}
-    if isinstance(value, str):
-        try:
-            parsed, end = read_json(value)
-            json.dumps(parsed, ensure_ascii=False).encode()
-            value = parsed if isinstance(parsed, dict) and not value[end:].strip() else value
-        except ValueError:
-            pass
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": value}}

@@ -1,12 +1,11 @@
 """The served model turns a conversation into a prompt, and says how to parse the reply."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
-from areno.internal import EngineService, ReplyReader, images_in, opens_reasoning
+from areno.internal import EngineService, ReplyReader, images_in, opens_reasoning, reasoning_markers
 from areno.plugin import ArenoError, Chat, ToolParser
 from areno_serve.conversation import Conversation
 from areno_serve.errors import ApiError
@@ -45,37 +44,40 @@ class Model:
         self._fetch_images = fetch_images
         self.name, self.service, self.chat, self.parser = name, service, chat, parser
         self.vocabulary = Vocabulary(chat, service.vocab_size)
-        thinking = (parser or ToolParser).thinking
-        self.thinking = thinking if thinking[1] in chat.template else None
-        # These options would go to `transformers`, not the template, and one replaces the template.
-        arguments = inspect.signature(chat.tokenizer.apply_chat_template).parameters
-        self._reserved = {*arguments, "messages", "conversations", "self"}
+        self.thinking = reasoning_markers(chat.template, parser)
 
     def render(self, conversation: Conversation, add_generation_prompt: bool = True) -> str:
-        if reserved := self._reserved & conversation.template_options.keys():
+        if (
+            reserved := self.chat.chat_template.reserved_options
+            & conversation.template_options.keys()
+        ):
             param = f"chat_template_kwargs.{min(reserved)}"
             raise ApiError(f"'{param}' cannot be set.", param, "unsupported_parameter")
         if any(True for _ in images_in(conversation.messages)) and not self.chat.image_reader:
             raise ApiError("This model takes no images.", "messages")
         tools = conversation.shown_tools
-        if tools and not self.chat.shows_tools:
+        if tools and not self.chat.chat_template.shows_tools:
             raise ApiError(
-                "This model's chat template cannot show tools. Give --chat-template.", "tools"
+                "This model's chat template cannot show tools. Give --add-tool-markup, or "
+                "another --chat-template.",
+                "tools",
             )
         if tools and not self.parser:
             raise ApiError("No tool parser suits this chat template. Give --tool-parser.", "tools")
         try:
-            return self.chat.render(
-                conversation.messages, tools, add_generation_prompt, conversation.template_options
-            )
+            chat = self.chat.with_options(conversation.template_options)
+            return chat.render(conversation.messages, tools, add_generation_prompt)
         except ArenoError as error:
             raise ApiError(str(error), "messages") from error
 
     def encode(self, text: str, param: str) -> list[int]:
         """Tokenises `text`. A text that is far too long is refused without tokenising all of it."""
         limit = self.service.longest_sequence
-        size = 8 * limit
-        while len(tokens := self.chat.encode(text[:size])) <= limit:
+        size, encode = (
+            8 * limit,
+            self.chat.encode if param == "prompt" else self.chat.encode_rendered,
+        )
+        while len(tokens := encode(text[:size])) <= limit:
             if size >= len(text):
                 return tokens
             size *= 4

@@ -4,36 +4,16 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from areno.internal import Text
 from areno_serve.bodies import Body, Fields
 from areno_serve.callers import Caller
 from areno_serve.choice import Call, Delta, new_id
-from areno_serve.conversation import (
-    Content,
-    Conversation,
-    Format,
-    Function,
-    Message,
-    NamedTool,
-    past_call,
-    turn,
-)
+from areno_serve.conversation import Conversation, Format, Function, NamedTool, read_messages
 from areno_serve.errors import ApiError
 from areno_serve.exchange import Exchange, Json
 from areno_serve.generation import Generation
-
-
-class Item(Fields):
-    model_config = ConfigDict(extra="ignore")
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Content = ""
-    call_id: str | None = None
-    name: str = ""
-    arguments: str = ""
-    output: Content = ""
 
 
 class ResponseTool(Function):
@@ -55,7 +35,7 @@ class ResponseBody(Body):
         "top_logprobs": (0,),
     }
 
-    input: str | list[Item] = Field(min_length=1)
+    input: str | list[dict[str, Any]] = Field(min_length=1)
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     tools: list[ResponseTool] = []
@@ -65,12 +45,11 @@ class ResponseBody(Body):
     chat_template_kwargs: dict[str, Any] = {}
 
     def conversation(self) -> Conversation:
-        messages = [turn("system", self.instructions)] if self.instructions else []
-        if isinstance(self.input, str):
-            messages.append(turn("user", self.input))
-        else:
-            for item in self.input:
-                _add_item(messages, item)
+        items = (
+            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        )
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages = system + read_messages(items, "input")
         choice = self.tool_choice
         return Conversation(
             messages,
@@ -80,27 +59,6 @@ class ResponseBody(Body):
             self.text.format.reply_schema("text.format"),
             self.chat_template_kwargs,
         )
-
-
-def _add_item(messages: list[Message], item: Item) -> None:
-    """Adds an input item to `messages`. The items of one reply are merged into one message."""
-    if item.type == "function_call_output":
-        messages.append(turn("tool", item.output, tool_call_id=item.call_id))
-    elif item.type == "message" and item.role != "assistant":
-        if not item.role:
-            raise ApiError("A message in 'input' needs a 'role'.", "input")
-        messages.append(turn(item.role, item.content))
-    else:
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append(turn("assistant", ""))
-        reply = messages[-1]
-        if item.type == "function_call":
-            reply.setdefault("tool_calls", []).append(
-                past_call(item.call_id, item.name, item.arguments)
-            )
-        elif item.content:
-            key = "content" if item.type == "message" else "reasoning_content"
-            reply[key] = reply.get(key, "") + str(item.content)
 
 
 class Response(Exchange):

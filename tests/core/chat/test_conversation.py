@@ -76,9 +76,31 @@ def test_plain_rows_get_an_end_marker(chat):
     assert chat.decode(encode_text(chat, "yo").tokens) == "yo<|end|>"
 
 
-def test_a_template_that_hides_calls_or_rewrites_the_question_is_refused(chat):
+def test_a_template_that_hides_calls_is_refused(chat):
     with pytest.raises(ArenoError, match="tool calls"):
         encode_turns(chat, CHAT)
+
+
+def test_a_reply_follows_its_own_prompt_even_if_the_template_rewrites_the_question(chat):
     chat.tokenizer.chat_template = "{{ messages|length }}" + tiny.TEMPLATE
-    with pytest.raises(ArenoError, match="rewrites"):
-        encode_response(chat, "hi", "yo")
+    row = encode_response(chat, "hi", "yo")
+    assert chat.decode(row.tokens) == "1<|turn|>user\nhi<|end|>\n<|turn|>assistant\nyo<|end|>"
+
+
+@pytest.mark.parametrize("written", ["yo<|end|>", "yo<|end|>\n"])
+def test_an_end_marker_that_the_author_wrote_is_trained_once(chat, written):
+    assert trained(chat, [encode_response(chat, "hi", written)]) == ["yo<|end|>"]
+
+
+def test_a_template_with_no_end_marker_still_teaches_stopping(chat):
+    chat.tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+        "{{ 'assistant: ' if add_generation_prompt }}"
+    )
+    assert trained(chat, [encode_response(chat, "hi", "yo")]) == ["yo<|end|>"]
+
+
+def test_a_question_about_a_marker_is_not_taken_for_a_rendered_prompt(chat):
+    with pytest.warns(UserWarning, match="Kept as plain text"):
+        tokens = chat.encode_prompt("what is <|turn|>?")
+    assert chat.decode(tokens) == "<|turn|>user\nwhat is ??turn???<|end|>\n<|turn|>assistant\n"

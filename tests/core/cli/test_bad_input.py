@@ -16,6 +16,10 @@ def append(name, text):
     return lambda: Path(name).write_text(Path(name).read_text() + text)
 
 
+def many(row):
+    return append("rows.jsonl", f"{row}\n" * 4)
+
+
 def model_named(architecture):
     def prepare():
         Path("other").mkdir()
@@ -58,9 +62,9 @@ def model_named(architecture):
         (None, "--lr fast", "--lr cannot be 'fast'"),
         (None, "--min-lr 1", "min_lr"),
         (append("recipe.toml", 'algo = ""'), "", "No algorithm"),
-        (append("rows.jsonl", r'{"prompt": "\ud83d"}'), "", "line 11: '\\ud83d' is half"),
-        (append("rows.jsonl", '{"prompt": [{"role": "user", "content": null}]}'), "", "line 11"),
-        (None, "--grpo-clip-eps 0.1", "--grpo-clip-eps does not apply to gspo"),
+        (many(r'{"prompt": "\ud83d"}'), "", "line 11: '\\ud83d' is half"),
+        (many('{"prompt": [{"role": "user", "content": null}]}'), "", "line 11"),
+        (None, "--clip-eps-high 0.1", "--clip-eps-high does not apply to gspo"),
         (None, "--world-size 6 --tp-size 4", "must divide --world-size. It can be 1, 2, 3, 6."),
         (None, "--world-size 3 --tp-size 3", "does not divide the heads"),
         (None, "--world-size 8 --tp-size 8", "It can be 1, 2, 4."),
@@ -71,9 +75,9 @@ def model_named(architecture):
         (None, "--max-prompt-tokens 5", "Every row"),
         (None, "--save-path .", "overwrites nothing"),
         (None, "--save-path reward.py/run", "Cannot write"),
-        (append("rows.jsonl", "{oops}"), "", "rows.jsonl, line 11: not valid JSON"),
-        (append("rows.jsonl", '{"task": "?"}'), "", "line 11: no 'prompt' key"),
-        (append("rows.jsonl", '{"prompt": 7}'), "", "line 11: 'prompt' must be"),
+        (many("{oops}"), "", "rows.jsonl, line 11: not valid JSON"),
+        (many('{"task": "?"}'), "", "line 11: no 'prompt' key"),
+        (many('{"prompt": 7}'), "", "line 11: 'prompt' must be"),
         (write("rows.jsonl", "\n"), "", "has no rows"),
         (write("reward.py", "def reward_fn(:"), "", "SyntaxError"),
         (write("reward.py", "import not_installed"), "", "No module named 'not_installed'"),

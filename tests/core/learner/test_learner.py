@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from areno.api import TrainSequence, grpo_loss_fn, gspo_loss_fn
 from areno.base.config import OptimizerConfig
-from areno.batch.sequences import Draw
 from areno.learner import forward
 from areno.learner.learner import Learner
 from areno.learner.limits import MicroBatchLimits
@@ -26,7 +25,7 @@ def accumulate(model, rows, loss_fn, tokens=10_000, mini_bs=None, recompute=Fals
     model.zero_grad()
     limits = MicroBatchLimits(tokens, 0 if recompute else math.inf, fill=True)
     learner = Learner(model, AdamW(model.parameters(), OptimizerConfig()), limits)
-    return learner.accumulate(rows, loss_fn, mini_bs, Draw())
+    return learner.accumulate(rows, loss_fn, mini_bs)
 
 
 def random_rows(rng, reference):

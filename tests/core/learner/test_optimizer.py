@@ -7,7 +7,6 @@ import torch
 
 from areno.api import ArenoError, TrainSequence
 from areno.base.config import OptimizerConfig
-from areno.batch.sequences import Draw
 from areno.learner.learner import Learner
 from areno.learner.limits import MicroBatchLimits
 from areno.learner.loss_scale import LossScale
@@ -53,9 +52,9 @@ def test_a_non_finite_gradient_changes_nothing(ckpt):
     learner = Learner(model, AdamW(model.parameters(), OptimizerConfig()), MicroBatchLimits(99, 99))
     rows = [TrainSequence(tokens=[3, 4, 5])]
     with pytest.raises(ArenoError, match="not finite"):
-        learner.update(rows, lambda _, logprobs: logprobs.sum() * math.nan, None, Draw())
+        learner.update(rows, lambda _, logprobs: logprobs.sum() * math.nan, None)
     torch.testing.assert_close(model.state_dict(), tiny.ours(ckpt).state_dict(), rtol=0, atol=0)
-    assert learner.update(rows, lambda _, logprobs: logprobs.sum(), None, Draw())["grad_norm"] > 0
+    assert learner.update(rows, lambda _, logprobs: logprobs.sum(), None)["grad_norm"] > 0
 
 
 def test_8_bit_adamw_follows_the_fp32_one_in_a_quarter_of_the_memory():

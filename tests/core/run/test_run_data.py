@@ -19,16 +19,16 @@ def test_a_large_file_is_not_tokenised_first_and_a_late_bad_row_costs_only_itsel
     project, monkeypatch
 ):
     rows = [{"prompt": f"q{n}"} for n in range(20_000)]
-    rows[1] = {"prompt": [{"role": "robot", "content": "x"}]}
+    rows[1] = {"prompt": "robot"}
     write_rows("rows.jsonl", rows)
     Path("t.jinja").write_text(
-        "{{ raise_exception('no robots') if messages[0].role == 'robot' }}" + tiny.TEMPLATE
+        "{{ raise_exception('no robots') if messages[0].content == 'robot' }}" + tiny.TEMPLATE
     )
     encoded, encode = [], Chat.encode_prompt
     monkeypatch.setattr(Chat, "encode_prompt", lambda *a: encoded.append(1) or encode(*a))
     output = succeeds("run recipe.toml --max-steps 2 --no-shuffle --chat-template t.jinja")
     assert len(encoded) < data.PROBED_ROWS + 20
-    assert "rows.jsonl, line 2" in output and "Skipped 1 rows" in output
+    assert "skipping rows.jsonl, line 2" in output and "Skipped 1 row " in output
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -51,16 +51,16 @@ def test_the_system_prompt_and_template_go_with_the_checkpoint(project, lora):
 
 
 def test_a_dry_run_shows_what_is_trained_and_writes_nothing(project, ckpt, no_weights):
-    write_rows("chats.jsonl", [{"conversations": SHAREGPT}, {"prompt": "q" * 99, "response": "a"}])
+    write_rows("chats.jsonl", [{"conversations": SHAREGPT}, {"prompt": "q" * 299, "response": "a"}])
     before = set(project.iterdir())
     output = succeeds(
-        f"train --algo sft --ckpt {ckpt} --dataset-path chats.jsonl --dry-run --max-context-len 100"
+        f"train --algo sft --ckpt {ckpt} --dataset-path chats.jsonl --dry-run --max-context-len 250"
     )
     assert re.findall("«(.*?)»", output, re.S)[1:] == [
-        "??name?: ?f?, ?arguments?: ??x?: ?01???<|end|>",
+        "?tool?call?\n??name?: ?f?, ?arguments?: ??x?: ?01???\n??tool?call?<|end|>",
         "a<|end|>",
     ]
-    assert "1 are over 100" in output and "GB for weights" in output and "Peak: about" in output
+    assert "1 are over 250" in output and "GB for weights" in output and "Peak: about" in output
     output = succeeds("run recipe.toml --dry-run --reward 2*regex=answer")
     assert "2.25 (reward 0.25, regex 1)" in output
     assert set(project.iterdir()) == before

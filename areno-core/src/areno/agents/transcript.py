@@ -1,7 +1,7 @@
 """This module turns an episode into a record for reward functions, and into text for people."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
@@ -11,7 +11,7 @@ from areno.agents.types import Claim
 from areno.base.errors import ArenoError
 from areno.batch.tokens import shared_length
 from areno.chat.chat import Chat
-from areno.rewards.record import RewardEvent, RewardRecord
+from areno.rewards.record import RewardEvent, RewardRecord, with_prompt_text
 
 
 def claimed(turns: Sequence[Turn], claims: Iterable[Claim]) -> dict[tuple[int, int], list[Turn]]:
@@ -31,20 +31,36 @@ def claimed(turns: Sequence[Turn], claims: Iterable[Claim]) -> dict[tuple[int, i
 
 
 def messages_of(turns: Sequence[Turn]) -> list[Message]:
-    """Returns all the messages in order. Rewritten history is repeated from where it changed."""
+    """Returns all the messages in order. One that a later request sends again is listed once."""
     messages: list[Message] = []
-    chats: list[list[Any]] = []
+    chats: list[list[str]] = []
+    listed: Counter[str] = Counter()
     for turn in turns:
         sent = [*map(_gist, turn.messages)]
-        known = max((shared_length(chat, sent) for chat in chats), default=0)
-        messages += [*turn.messages[known:], turn.reply]
+        known, is_at_reply = max(
+            ((n := shared_length(chat, sent), n == len(chat) - 1) for chat in chats),
+            default=(0, False),
+        )
+        # An agent may send a reply back in its own words, such as without its reasoning.
+        if is_at_reply and known < len(sent) and turn.messages[known]["role"] == "assistant":
+            listed[sent[known]] += 1
+        earlier = listed - Counter(sent[:known])
+        for index in range(known, len(sent)):
+            # What a request ends with is new to the model, even if an earlier one said the same.
+            if earlier[sent[index]] and index + 1 < len(sent):
+                earlier[sent[index]] -= 1
+            else:
+                messages.append(turn.messages[index])
+                listed[sent[index]] += 1
+        messages.append(turn.reply)
+        listed[_gist(turn.reply)] += 1
         chats.append([*sent, _gist(turn.reply)])
     return messages
 
 
-def _gist(message: Message) -> Any:
+def _gist(message: Message) -> str:
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    return message["role"], str(message["content"]).strip(), calls
+    return repr((message["role"], str(message["content"]).strip(), calls))
 
 
 def record_of(
@@ -81,7 +97,7 @@ def record_of(
                 )
             )
     completion = "\n".join(chat.decode(turn.response.resp_tokens) for turn in turns)
-    return RewardRecord(
+    record = RewardRecord(
         prompt=row["prompt"] if isinstance(row.get("prompt"), str | list) else turns[0].messages,
         completion=completion,
         rendered_completion=completion,
@@ -105,6 +121,7 @@ def record_of(
         source_record=row,
         metadata=metadata,
     )
+    return with_prompt_text(record, chat.decode(turns[0].prompt_tokens))
 
 
 def marked_text(turns: Sequence[Turn], chat: Chat) -> list[list[tuple[str, bool]]]:

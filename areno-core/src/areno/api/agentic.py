@@ -27,4 +27,5 @@ __all__ = [
     "RewardRecord",
     "RolloutSession",
 ]
-__getattr__, _ = lazy_names(__name__, "_sdk.pyi", only=["RolloutSession"])
+__getattr__ = lazy_names(__name__, "_sdk.pyi", only=["RolloutSession"])[0]
+__dir__ = __all__.copy

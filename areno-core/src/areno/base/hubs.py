@@ -14,6 +14,7 @@ def download_model(name: str, hub: Hub, patterns: list[str], beside: Path | None
     if hub == "modelscope":
         return _from_modelscope(name, repo_type="model", allow_patterns=patterns)
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import IncompleteSnapshotError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
@@ -21,6 +22,9 @@ def download_model(name: str, hub: Hub, patterns: list[str], beside: Path | None
             # The folder is named for its commit, and the hub may have moved on since.
             revision = beside.name if beside else None
             return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except IncompleteSnapshotError as error:
+        # Offline, the cache has only what another program needed. Whoever needs more will say so.
+        return Path(error.snapshot_path)
     except Exception as error:
         raise _missing(name, "the Hugging Face hub", error, "`hf auth login`") from error
 

@@ -1,17 +1,22 @@
 """This module turns prompts into token ids, with the tokenizer's chat template."""
 
+import copy
+import warnings
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from areno.base.errors import ArenoError
 from areno.batch.tokens import Image, Marked, ids_of
+from areno.chat.coverage import Coverage, Note
 from areno.chat.images import ImageReader, images_in, read_picture
+from areno.chat.messages import read_chat
+from areno.chat.quoting import encode_quoted, quote_marks
+from areno.chat.replies import opens_reasoning
+from areno.chat.template import ChatTemplate, Messages
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages
 
 _KEPT_IMAGES = 16
@@ -19,6 +24,13 @@ _KEPT_IMAGES = 16
 
 def as_chat(prompt: Prompt) -> list[Any]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+
+def prefill_of(messages: Messages) -> str | None:
+    """Returns the start of a reply that the prompt ends with, for sampling to continue."""
+    last = messages[-1]
+    is_prefill = len(messages) > 1 and last["role"] == "assistant" and "tool_calls" not in last
+    return last["content"] if is_prefill and isinstance(last["content"], str) else None
 
 
 class Chat:
@@ -29,67 +41,78 @@ class Chat:
         image_reader: ImageReader | None = None,
         **template_options: Any,
     ) -> None:
-        self.image_reader = image_reader
+        self.tokenizer, self.eos_ids, self.image_reader = tokenizer, eos_ids, image_reader
+        self.chat_template = ChatTemplate(tokenizer, eos_ids)
+        # This is told of whatever a chat holds that does not reach the tokens as it was written.
+        self.note: Note = warnings.warn
+        self._options: Mapping[str, Any] = template_options
         self._prepared: dict[tuple[int, int], list[int]] = {}
-        self.tokenizer = tokenizer
-        self.eos_ids = eos_ids
-        self._options = template_options
-        self._markers: list[str] = []
-        if tokenizer.chat_template:
-            # The markers are the special tokens that the template puts around a turn. A prompt that
-            # holds one has already been rendered by its author.
-            frame = self.render([{"role": "user", "content": "x"}])
-            added = tokenizer.added_tokens_decoder.values()
-            self._markers = [t.content for t in added if t.special and t.content in frame]
 
-    def as_messages(self, prompt: Prompt) -> Messages | None:
-        """Returns `prompt` as messages, taking a string as one user turn. Returns None for a string
-        that holds chat markers, or for any string if the model has no template."""
-        if not isinstance(prompt, str):
-            return prompt
-        if not self.tokenizer.chat_template or any(mark in prompt for mark in self._markers):
+    def with_options(self, options: Mapping[str, Any], note: Note | None = None) -> Self:
+        """Returns a chat that gives its template `options` too, as one row or request asks."""
+        other = copy.copy(self)
+        other._options, other.note = {**self._options, **options}, note or self.note
+        return other
+
+    def allowed_to_reason(self) -> Self | None:
+        """Returns a chat with reasoning on, if only the template's default has it off."""
+        switch = self.chat_template.thinking_switch
+        if not switch or {"enable_thinking", *switch} & self._options.keys():
             return None
-        return as_chat(prompt)
+        self.note(f"Rendered with {min(switch)}=true, to be served so: the replies with reasoning")
+        return self.with_options(switch)
 
     @property
     def template(self) -> str:
-        """Returns the text of the chat template that renders tools, or "" if there is none."""
-        return self.tokenizer.get_chat_template(tools=[]) if self.tokenizer.chat_template else ""
+        return self.chat_template.text
 
-    @cached_property
-    def shows_tools(self) -> bool:
-        tool = {
-            "name": "probe_tool",
-            "description": "",
-            "parameters": {"type": "object", "properties": {}},
-        }
-        try:
-            return "probe_tool" in self.render(
-                as_chat("x"), [{"type": "function", "function": tool}]
-            )
-        except ArenoError:
-            return False
+    def as_messages(self, prompt: Prompt) -> Messages | None:
+        """Returns `prompt` as messages, taking a string as one user turn. Returns None for a string
+        that is already rendered, or for any string if the model has no template."""
+        if not isinstance(prompt, str):
+            return read_chat(prompt)
+        if not self.tokenizer.chat_template or self.chat_template.is_rendered(prompt):
+            return None
+        return as_chat(prompt)
 
     def encode_prompt(self, prompt: Prompt, tools: Sequence[Any] | None = None) -> list[int]:
-        if (messages := self.as_messages(prompt)) is not None:
-            return self.encode_chat(messages, tools)
-        # Rendered text already has its start token. A base model's prompt needs one added.
-        has_template = bool(self.tokenizer.chat_template)
-        return self.tokenizer.encode(str(prompt), add_special_tokens=not has_template)
+        if (messages := self.as_messages(prompt)) is None:
+            if tools:
+                self.note("Not used: the tools beside a prompt that no template renders")
+            # Rendered text already has its start token. A base model's prompt needs one added.
+            return self.encode(str(prompt)) if self.template else self.encode_whole(str(prompt))
+        if not messages:
+            raise ArenoError("A chat must have a message.")
+        is_prefilled = prefill_of(messages) is not None
+        coverage = Coverage(self.chat_template, self.note)
+        tagged = [*map(coverage.message, messages[: len(messages) - is_prefilled])]
+        coverage.check(self.render(tagged, coverage.tools(tools)))
+        text = self.continued(messages, tools) if is_prefilled else self.render(messages, tools)
+        self.note_quotes(text)
+        return self.with_images(self.encode_rendered(text), list(images_in(messages)))
+
+    def continued(self, messages: Messages, tools: Sequence[Any] | None = None) -> str:
+        """Renders `messages`, and leaves the last one open for generation to continue."""
+        prefill, markers = str(messages[-1]["content"]), self.chat_template.thinking
+        opener = markers[0].strip() if markers else None
+        if prefill.strip() and not (opener and prefill.lstrip().startswith(opener)):
+            return self.chat_template.render(
+                messages, tools, self._options, continue_final_message=True
+            )
+        # The template would take reasoning that has only begun for an answer.
+        prompt = self.render(messages[:-1], tools)
+        if markers and opener and opens_reasoning(prompt, markers):
+            return prompt + prefill.lstrip().removeprefix(opener).lstrip()
+        return self.chat_template.before_reasoning(prompt) + prefill if prefill.strip() else prompt
 
     def encode_conversation(self, messages: Messages) -> list[int]:
         if self.tokenizer.chat_template:
-            return self.encode(self.render(messages, add_generation_prompt=False))
+            return self.encode_rendered(self.render(messages, add_generation_prompt=False))
         return self.tokenizer.encode("".join(str(message["content"]) for message in messages))
 
-    def encode_chat(
-        self,
-        messages: Messages,
-        tools: Sequence[Any] | None = None,
-        add_generation_prompt: bool = True,
-    ) -> list[int]:
-        tokens = self.encode(self.render(messages, tools, add_generation_prompt))
-        return self.with_images(tokens, list(images_in(messages)))
+    def note_quotes(self, rendered: str) -> None:
+        if quote_marks()[0] in rendered:
+            self.note("Kept as plain text: the chat template's markers inside a message")
 
     def with_images(self, tokens: list[int], sources: Sequence[Any], first: int = 0) -> list[int]:
         """Expands each image placeholder in `tokens`. `first` counts the chat's earlier images."""
@@ -120,35 +143,33 @@ class Chat:
                 Marked(t, image, next(offsets), None) if t == mark else t for t in prepared.tokens
             ]
             # Recent images are cached, because a chat is rendered again for each of its turns.
-            self._prepared = dict([*self._prepared.items()][-_KEPT_IMAGES:]) | {
-                (digest, number): tokens
-            }
+            for old in list(self._prepared)[:-_KEPT_IMAGES]:
+                self._prepared.pop(old, None)
+            self._prepared[digest, number] = tokens
         return tokens
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """Encodes what `render` gave, in which a marker that a message quotes is plain text."""
+        return encode_quoted(self.tokenizer, text)
+
+    def encode_whole(self, text: str) -> list[int]:
+        """Encodes a text of its own, with the tokenizer's start token unless it has one."""
+        tokens, start = self.tokenizer.encode(text), self.tokenizer.bos_token_id
+        return tokens[1:] if tokens[:2] == [start, start] else tokens
 
     def render(
         self,
         messages: Messages,
         tools: Sequence[Any] | None = None,
         add_generation_prompt: bool = True,
-        options: Mapping[str, Any] | None = None,
     ) -> str:
         """Renders `messages` as text. `add_generation_prompt` opens the assistant's next turn."""
-        if not self.tokenizer.chat_template:
-            raise ArenoError("The model has no chat template. Give --chat-template, or plain text.")
-        try:
-            text = self.tokenizer.apply_chat_template(
-                [dict(message) for message in messages],
-                tokenize=False,
-                tools=list(tools) if tools else None,
-                add_generation_prompt=add_generation_prompt,
-                **{**self._options, **(options or {})},
-            )
-        except Exception as error:
-            raise ArenoError(f"The chat template refused these messages: {error}") from error
-        return str(text)
+        return self.chat_template.render(
+            messages, tools, self._options, add_generation_prompt=add_generation_prompt
+        )
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self.tokenizer.decode(ids_of(tokens), skip_special_tokens=skip_special_tokens))

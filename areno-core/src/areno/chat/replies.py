@@ -27,7 +27,7 @@ class ReplyReader:
     """A `ReplyReader` parses a streamed reply, holding back only possible markup and its spacing.
 
     A tool call is emitted whole. A call that is malformed, unfinished or to an unknown tool stays
-    in the reply as text.
+    in the reply as text, unless `any_tool` is set.
     """
 
     def __init__(
@@ -36,9 +36,10 @@ class ReplyReader:
         schemas: Schemas | None = None,
         thinking: Markers | None = None,
         is_thinking: bool = False,
+        any_tool: bool = False,
     ) -> None:
-        self._parser, self._schemas = parser, schemas or {}
-        self._starts = parser.call_starts if parser and schemas else ()
+        self._parser, self._schemas, self._any_tool = parser, schemas or {}, any_tool
+        self._starts = parser.call_starts if parser and (schemas or any_tool) else ()
         self._think_start, self._think_end = thinking or ("", "")
         self._state = (
             self._reasoning if is_thinking else self._opening if thinking else self._content
@@ -97,7 +98,7 @@ class ReplyReader:
                 return
             length = 1  # so that the search goes on after this marker's start
         else:
-            if call.name in self._schemas:
+            if self._any_tool or call.name in self._schemas:
                 self.call_spans.append((start := self.length - len(bare), start + length))
                 self._pass_markup(bare, length)
                 self._after_markup = not self._said_something  # or the texts around it would join
@@ -127,6 +128,12 @@ class ReplyReader:
 
     def _pass_markup(self, text: str, length: int) -> None:
         self._held, self._after_markup = text[length:], True
+
+
+def reasoning_markers(template: str, parser: ToolParser | None) -> Markers | None:
+    """Returns the markers around reasoning, or None if the chat template has neither of them."""
+    markers = (parser or ToolParser).thinking
+    return markers if any(marker.strip() in template for marker in markers) else None
 
 
 def opens_reasoning(prompt: str, markers: Markers) -> bool:

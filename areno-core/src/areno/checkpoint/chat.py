@@ -1,19 +1,24 @@
-"""This module changes a checkpoint's chat template, for this process and all that it saves."""
+"""This module changes a checkpoint's chat template and stop tokens, for this process and all that
+it saves. So a model is served as it was trained."""
 
 import json
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from areno.base.errors import ArenoError
 from areno.base.text import read_text
 from areno.chat.chat import Chat, as_chat
-from areno.checkpoint.source import GENERATION_FILE, Source
+from areno.chat.template import ChatTemplate
+from areno.checkpoint.source import GENERATION_FILE, Source, read_json
 
 _TEMPLATE_FILE = "chat_template.jinja"
-_MARK = "\u2063probe\u2063"
+_TOKENIZER_FILE = "tokenizer_config.json"
+_PROCESSOR_FILE = "chat_template.json"
 
 
 def chat_of(source: Source, **template_options: Any) -> Chat:
+    stop_at_end_of_turn(source)
     reader = source.adapter.image_reader(json.loads(json.dumps(source.config)), source.folder)
     return Chat(source.tokenizer, source.eos_ids, reader, **template_options)
 
@@ -24,53 +29,82 @@ def customise_chat(
     system_prompt: str | None = None,
     adapter: Path | None = None,
 ) -> None:
-    """Sets the chat template of `source`. `template_file` overrides the template of `adapter`.
+    """Sets the chat template of `source`, unless an earlier call has. `template_file` overrides the
+    template of `adapter`.
 
     The system prompt is written into the template, so any program that loads the checkpoint uses
     it, for chats that bring none of their own.
     """
-    if template_file is None and adapter and (adapter / _TEMPLATE_FILE).is_file():
-        template_file = adapter / _TEMPLATE_FILE
-    if not (template_file or system_prompt):
+    if source.has_custom_template or not source.has_tokenizer:
         return
-    tokenizer = source.tokenizer
     if template_file:
         template = read_text(template_file.expanduser(), "chat template")
-    elif tokenizer.chat_template:
-        template = tokenizer.get_chat_template()
     else:
-        raise ArenoError(f"{source.name} has no template for --system-prompt: add --chat-template.")
+        template = _template_in(adapter.expanduser()) if adapter else ""
     if system_prompt:
+        if not (template or source.tokenizer.chat_template):
+            raise ArenoError(
+                f"{source.name} has no template for --system-prompt: add --chat-template."
+            )
         turn = json.dumps({"role": "system", "content": system_prompt}, ensure_ascii=False)
         template = (
             "{%- if messages[0]['role'] != 'system' %}"
-            f"{{%- set messages = [{turn}] + messages %}}{{%- endif %}}{template}"
-        )
-    tokenizer.chat_template = template
-    chat = Chat(tokenizer)
-    text = chat.render(
-        [*as_chat("question?"), {"role": "assistant", "content": _MARK}],
-        add_generation_prompt=False,
-    )
+            f"{{%- set messages = [{turn}] + messages %}}{{%- endif %}}"
+        ) + (template or source.tokenizer.get_chat_template())
+    if not (template or template_file):
+        return
+    _set_template(source, template)
+    text = Chat(source.tokenizer).render(as_chat("question?")) if template else ""
     if "question?" not in text or (system_prompt or "").strip() not in text:
         lost = "system prompt" if "question?" in text else "user's message"
         raise ArenoError(f"The chat template does not show the {lost}. Give another.")
 
-    source.side_files = {
-        path: content
-        for path, content in source.side_files.items()
-        if path.parts[0] not in ("additional_chat_templates", "chat_template.json")
-    } | {Path(_TEMPLATE_FILE): template.encode()}
-    settings = source.side_json("tokenizer_config.json")
-    if settings.pop("chat_template", None):  # some programs read this one first
-        _set_json(source, "tokenizer_config.json", settings)
 
-    # A base model's files do not know the token with which the template ends a turn.
-    after = chat.encode(text.rpartition(_MARK)[2].strip())[:1]
-    if after and after[0] in tokenizer.added_tokens_decoder and after[0] not in source.eos_ids:
+def add_tool_markup(source: Source) -> bool:
+    """Makes the template show tools, calls and results, and returns whether it had to."""
+    template = ChatTemplate(source.tokenizer)
+    if not template.text or (template.shows_tools and template.shows_calls):
+        return False
+    markup = (resources.files(__package__) / "tool_markup.jinja").read_text(encoding="utf-8")
+    _set_template(source, markup + template.text)
+    return True
+
+
+def stop_at_end_of_turn(source: Source) -> None:
+    """Makes the template's end of turn a stop token. A base model's files do not list it."""
+    tokenizer = source.tokenizer
+    after = tokenizer.encode(ChatTemplate(tokenizer).after_reply.strip(), add_special_tokens=False)
+    # A later stop token will do for the model's own template, which the model was trained on.
+    stops = source.eos_ids.intersection(after[:1] if source.has_custom_template else after)
+    if after and after[0] in tokenizer.added_tokens_decoder and not stops:
         source.eos_ids |= {after[0]}
         ends = {"eos_token_id": sorted(source.eos_ids)}
         _set_json(source, GENERATION_FILE, source.side_json(GENERATION_FILE) | ends)
+
+
+def _template_in(adapter: Path) -> str:
+    """Returns the template that was saved beside an adapter, or "". Older libraries use JSON."""
+    if (adapter / _TEMPLATE_FILE).is_file():
+        return read_text(adapter / _TEMPLATE_FILE, "chat template")
+    for name in (_TOKENIZER_FILE, _PROCESSOR_FILE):
+        stored = read_json(adapter / name).get("chat_template")
+        if isinstance(stored, list):
+            stored = {each["name"]: each["template"] for each in stored}.get("default")
+        if stored:
+            return str(stored)
+    return ""
+
+
+def _set_template(source: Source, template: str) -> None:
+    source.tokenizer.chat_template, source.has_custom_template = template, True
+    source.side_files = {
+        path: content
+        for path, content in source.side_files.items()
+        if path.parts[0] not in ("additional_chat_templates", _PROCESSOR_FILE)
+    } | {Path(_TEMPLATE_FILE): template.encode()}
+    settings = source.side_json(_TOKENIZER_FILE)
+    if settings.pop("chat_template", None):  # some programs read this one first
+        _set_json(source, _TOKENIZER_FILE, settings)
 
 
 def _set_json(source: Source, name: str, content: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from areno.base.config import LoraConfig
 from areno.base.errors import ArenoError, did_you_mean
-from areno.checkpoint.peft import Lora, read_adapter
+from areno.checkpoint.peft import Lora, in_any_wrapper, read_adapter
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import checkpoint_name
 from areno.nn.decoder import Decoder
@@ -20,7 +20,8 @@ def attach_lora(model: Decoder, source: Source, config: LoraConfig, seed: int | 
     parts = {name: (linear, index) for name, linear, index in _projections(model, source)}
     if config.adapter_path:
         rank, scale, stored = read_adapter(config.adapter_path.expanduser())
-        names = [name for name in parts if f"base_model.model.{name}.lora_A.weight" in stored]
+        adapted = set(map(in_any_wrapper, stored))
+        names = [name for name in parts if f"{in_any_wrapper(name)}.lora_A.weight" in adapted]
     else:
         assert config.rank is not None
         rank, scale = config.rank, config.alpha / config.rank

@@ -7,7 +7,7 @@ import torch
 from areno.base.config import LoraConfig
 from areno.base.errors import ArenoError
 from areno.checkpoint.build import load_model
-from areno.checkpoint.chat import customise_chat
+from areno.checkpoint.chat import customise_chat, stop_at_end_of_turn
 from areno.checkpoint.export import export_model
 from areno.checkpoint.lora import attach_lora
 from areno.checkpoint.peft import base_of
@@ -22,6 +22,8 @@ def export_merged(adapter_folder: Path, folder: Path, base: str | None = None) -
         raise ArenoError(f"{folder} is the adapter itself. Write to another folder.")
     source = Source(base or base_of(adapter_folder))
     customise_chat(source, adapter=adapter_folder)
+    if source.has_tokenizer:
+        stop_at_end_of_turn(source)
     model = load_model(source)
     lora = attach_lora(model, source, LoraConfig(adapter_path=adapter_folder), seed=0)
     weights = named_views(model, source.adapter)

@@ -1,6 +1,7 @@
 """This module reads and writes LoRA adapters in `peft`'s format."""
 
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,11 +53,14 @@ class Lora:
 
     @torch.no_grad()
     def load(self, folder: Path, model_name: str) -> None:
-        own = self.parameter_shards()
+        own = {in_any_wrapper(name): shards for name, shards in self.parameter_shards().items()}
         with safe_open(folder / _WEIGHTS_FILE, "pt") as file:
-            for name in sorted({*own, *file.keys()}):
-                is_in_both = name in own.keys() & file.keys()
-                if not (is_in_both and read_into(own[name], file.get_slice(name), Place(name))):
+            names = file.keys()
+            stored = {in_any_wrapper(name): name for name in names}
+            for key in sorted({*own, *stored}):
+                name = stored.get(key, key)
+                is_in_both = key in own and key in stored
+                if not (is_in_both and read_into(own[key], file.get_slice(name), Place(name))):
                     raise ArenoError(
                         f"The adapter {folder} does not fit {model_name}, at {name}. It must be "
                         "made for this model, and adapt only its layers' projections."
@@ -78,6 +82,12 @@ class Lora:
             (stage / "config.json").unlink()  # with it, the folder would pass for a whole model
             save_file(tensors, stage / _WEIGHTS_FILE, {"format": "pt"})
             write_json(stage / ADAPTER_FILE, settings)
+
+
+def in_any_wrapper(name: str) -> str:
+    """Returns a tensor's name without the wrappers that it starts with. They differ with the class
+    that `peft` was given: a model with a vision tower may be loaded with it or without."""
+    return re.sub(r"^((base_model|model|language_model)\.)+", "", name)
 
 
 def base_of(adapter_folder: Path) -> str:

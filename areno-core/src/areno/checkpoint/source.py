@@ -1,6 +1,7 @@
 """This module opens a checkpoint. The weights are fetched last, after the rest is checked."""
 
 import json
+import re
 import zlib
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +30,7 @@ _SIDE_FILES = [
     "merges.txt",
     "LICENSE*",
 ]
+_RELATIVE_IMPORT = re.compile(r"^\s*from \.(?: import )?(\w+)", re.MULTILINE)
 _SCORER = "ForSequenceClassification"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 INDEX_FILE = "model.safetensors.index.json"
@@ -73,11 +75,12 @@ class Source:
             hint = f" Did you mean {local / 'final'}?" if (local / "final").is_dir() else ""
             raise ArenoError(f"{name} has no config.json, so it is not a model folder.{hint}")
         self.config = read_json(self.folder / "config.json")
+        self.has_custom_template = False
         # These are held in memory, so that saving works even if the folder is gone by then.
+        paths = [path for pattern in _SIDE_FILES for path in self.folder.glob(pattern)]
         self.side_files = {
             path.relative_to(self.folder): path.read_bytes()
-            for pattern in _SIDE_FILES
-            for path in self.folder.glob(pattern)
+            for path in (*paths, *self._code_files(paths))
             if path.is_file() and path.name != ADAPTER_FILE
         }
         refuse_newer(read_json(self.folder / STAMP_FILE).get("format_version", 0), name)
@@ -134,6 +137,12 @@ class Source:
         lists = (ids if isinstance(ids, list) else [ids] for ids in stated if ids is not None)
         return frozenset(token for ids in lists for token in ids)
 
+    @property
+    def pad_id(self) -> int | None:
+        """Returns the token that `transformers` takes for padding when the model scores a text."""
+        configs = self.config, self.config.get("text_config") or {}
+        return next((c["pad_token_id"] for c in configs if c.get("pad_token_id") is not None), None)
+
     @cached_property
     def weight_files(self) -> list[Path]:
         if self._on_hub and not (self.folder / "model.safetensors").is_file():
@@ -158,6 +167,20 @@ class Source:
                 file.seek(max(0, path.stat().st_size - (1 << 20)))
                 checksum = zlib.crc32(file.read(), checksum)
         return checksum
+
+    def _code_files(self, side_files: list[Path]) -> list[Path]:
+        """Returns the Python files that the configs name in `auto_map`, and those that they import.
+        They are never run here, but other programs cannot open an export without them."""
+        configs = (read_json(path) for path in side_files if path.name.endswith("config.json"))
+        named = json.dumps([config.get("auto_map") for config in configs])
+        if (modules := re.findall(r'"(\w+)\.\w+"', named)) and self._on_hub:
+            self._download(["*.py"], beside=self.folder)
+        found: list[Path] = []
+        while modules:
+            if (path := self.folder / f"{modules.pop()}.py").is_file() and path not in found:
+                found.append(path)
+                modules += _RELATIVE_IMPORT.findall(path.read_text(errors="replace"))
+        return found
 
     def _download(self, patterns: list[str], beside: Path | None = None) -> Path:
         parts = self.name.split("/")

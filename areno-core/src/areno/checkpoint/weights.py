@@ -119,7 +119,7 @@ def _whole_shape(shard: ParameterShard) -> list[int]:
     return shard.cut.whole_shape(own) if shard.cut else [*own.shape]
 
 
-def _slices(source: Source) -> Iterator[tuple[str, Any]]:
+def stored_slices(source: Source) -> Iterator[tuple[str, Any]]:
     for path in source.weight_files:
         try:
             # A mapped file would count towards this process's memory, beside the model's copy.
@@ -134,7 +134,7 @@ def exact_in_bf16(model: Decoder, source: Source) -> set[Tensor]:
     """Returns the parameters that would lose no bit of the checkpoint's values in bf16."""
     named = named_shards(model, source.adapter)
     exact = {shard.parameter for shards in named.values() for shard in shards}
-    for name, stored in _slices(source):
+    for name, stored in stored_slices(source):
         own = {shard.parameter for shard in named.get(source.adapter.locate(name).name, ())}
         if stored.get_dtype() != "BF16" and own & exact:
             values = stored[...]
@@ -151,7 +151,7 @@ def fill_weights(model: Decoder, source: Source) -> Decoder:
     # Some checkpoints store a tied head a second time. Exports drop it.
     is_tied = model.head is None and model.score is None
     tied_name, tied_copy = checkpoint_name(adapter, "head.weight") if is_tied else None, None
-    for name, stored in _slices(source):
+    for name, stored in stored_slices(source):
         place = adapter.locate(name)
         if place.name == tied_name:
             own = model.vocabulary

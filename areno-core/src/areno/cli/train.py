@@ -9,7 +9,9 @@ import click
 from areno.base.plugins.registry import hints
 from areno.cli.flags import default_note, given, option, required_first
 from areno.run.config import RunConfig
+from areno.run.original_flags import WITHOUT_EFFECT
 from areno.run.recipe import choose_algorithm, config_types
+from areno.run.settings import flag
 
 _OTHER_TOOLS_FLAGS = {
     "--learning-rate": "--lr",
@@ -33,14 +35,31 @@ def _options() -> Iterator[click.Option]:
                 users.setdefault(key, []).append(algo)
 
     for key, field in fields.items():
-        notes = [_scope(users[key], list(types))] if key in users else []
+        notes = (
+            [_scope(users[key], list(types))] if 0 < len(users.get(key, ())) < len(types) else []
+        )
         if key == "algo":
             notes.append(f"default: {hints()['default_algorithm']}")
         elif any(t.model_fields.get(key, field).default != field.default for t in types.values()):
-            notes.append("default: by algorithm")
+            notes.append(_defaults(key, types))
         else:
             notes += default_note(field)
         yield option(key, field, notes)
+    for key, is_switch in WITHOUT_EFFECT.items():
+        yield click.Option([flag(key)], is_flag=is_switch, default=None, hidden=True)
+
+
+def _defaults(key: str, types: dict[str, type[RunConfig]]) -> str:
+    """Returns the setting's usual default, and then each algorithm that has another."""
+    users: dict[str, list[str]] = {}
+    for algo, kind in types.items():
+        if field := kind.model_fields.get(key):
+            users.setdefault("none" if field.default is None else str(field.default), []).append(
+                algo
+            )
+    usual, *others = sorted(users, key=lambda default: -len(users[default]))
+    exceptions = (f"{default} for {', '.join(users[default])}" for default in others)
+    return "; ".join([f"default: {usual}", *exceptions])
 
 
 def _scope(users: list[str], every: list[str]) -> str:

@@ -1,27 +1,36 @@
 """This module recognises common dataset layouts, and adds our keys to a row: `prompt`, `response`,
 `answer`, `messages`, `chosen`, `rejected`, `tools` and `text`. Other keys stay as they are."""
 
-import json
+import ast
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from areno.base.errors import ArenoError, did_you_mean
-from areno.data.rows import Row
+from areno.chat.messages import read_chat, read_tool, unpacked
+from areno.data.rows import CHAT_KEYS, Row
 
 # This table maps each of our keys to the columns that can stand for it, best first.
-_SYNONYMS = {
+_NAMEABLE = {
     "prompt": ("prompt", "question", "problem", "query", "instruction"),
     "response": ("response", "completion", "output"),
-    "answer": ("answer", "ground_truth", "solution"),
-    "messages": ("messages", "conversations", "conversation"),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
+    "answer": ("answer", "ground_truth", "solution", "reward_model.ground_truth"),
+    "messages": ("messages", "conversations", "conversation", "input.messages"),
+    "chosen": ("chosen", "chosen_response", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "rejected_messages", "non_preferred_output"),
     "text": ("text",),
 }
-NAMEABLE_KEYS = tuple(_SYNONYMS)  # each has a flag, such as --prompt-key
-KNOWN_COLUMNS = frozenset(name for names in _SYNONYMS.values() for name in names)
+_SYNONYMS = _NAMEABLE | {
+    "system": ("system", "system_prompt", "system_message"),
+    "tools": ("tools", "functions", "function", "input.tools"),
+}
+NAMEABLE_KEYS = tuple(_NAMEABLE)  # each has a flag, such as --prompt-key
+KNOWN_COLUMNS = frozenset(name for names in _NAMEABLE.values() for name in names)
 _OVERRULES = {"response": ["messages"], "messages": ["prompt"], "text": ["messages", "prompt"]}
-_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function": "tool"}
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+
+# This maps each key of a row to the written columns that its value was made from.
+Origins = dict[str, set[str]]
 
 
 class ColumnMapper:
@@ -31,13 +40,23 @@ class ColumnMapper:
         self.keys = keys or {}
         overruled = {other for key in self.keys for other in _OVERRULES.get(key, ())}
         self._overruled = overruled - {*self.keys}
-        self._copies: dict[tuple[str, ...], dict[str, str]] = {}
+        self._copies: dict[tuple[str, ...], dict[str, tuple[str, ...]]] = {}
 
     def __call__(self, written: Row) -> Row:
+        return self.traced(written)[0]
+
+    def traced(self, written: Row) -> tuple[Row, Origins]:
+        """Returns the row with our keys, and where each key's value came from."""
         columns = tuple(key for key, value in written.items() if value is not None)
         if (copies := self._copies.get(columns)) is None:
             copies = self._copies[columns] = self._plan(columns)
-        row = written | {key: written[column] for key, column in copies.items()}
+        row, origins = dict(written), {column: {column} for column in written}
+        for key, (column, *inner) in copies.items():
+            value = _inner_value(written[column], inner)
+            if value is not None:
+                row[key], origins[key] = value, {column}
+            elif key in self.keys:
+                raise ArenoError(f"no value under '{self.keys[key]}' (--{key}-key).")
 
         # A column that the user named beats a usual one that would be read in its place.
         for key in self._overruled:
@@ -45,123 +64,39 @@ class ColumnMapper:
         if "answer" in self.keys and "solutions" in row:
             row["solutions"] = row["answer"]
 
-        prompt, extra = row.get("prompt"), row.get("input")
-        if isinstance(prompt, str):
-            if extra and prompt is row.get("instruction"):  # Alpaca
-                row["prompt"] = f"{prompt}\n\n{extra}"
-            if row.get("history"):
-                row["prompt"] = [*_history(row["history"]), _turn("user", row["prompt"])]
-        for key in ("prompt", "response", "chosen", "rejected"):
-            if isinstance(row.get(key), list | dict):
-                row[key] = _messages(row[key])
+        _add_alpaca_parts(row, origins)
+        for key in filter(row.__contains__, CHAT_KEYS):
+            row[key] = _chat_in(row[key], key)
         if row.get("messages") is not None:
-            _add_chat_keys(row)
+            _add_chat_keys(row, origins)
         if row.get("system"):
-            _add_system(row)
+            _add_system(row, origins)
         if "tools" in row:
             row["tools"] = _tools(row["tools"])
-        return row
+        return row, origins
 
-    def _plan(self, columns: tuple[str, ...]) -> dict[str, str]:
-        """Returns the keys to add, each with the column that it is a copy of."""
+    def _plan(self, columns: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+        """Returns the keys to add, each with its column and then any keys within that column."""
         plain = {str(column).strip().lower(): column for column in reversed(columns)}
         plain |= {column: column for column in columns}
-        copies = {key: column for key, column in plain.items() if key != column}
+
+        def path(name: str) -> tuple[str, ...] | None:
+            for outer, *inner in ([name], name.split(".")):
+                if (column := plain.get(outer, plain.get(outer.strip().lower()))) is not None:
+                    return column, *inner
+            return None
+
+        copies: dict[str, tuple[str, ...]] = {key: (column,) for key, column in plain.items()}
         named = {column.strip().lower() for column in self.keys.values()}
         for key, names in _SYNONYMS.items():
             if wanted := self.keys.get(key):
-                if not (column := plain.get(wanted, plain.get(wanted.strip().lower()))):
+                if not (found := path(wanted)):
                     hint = did_you_mean(wanted, map(str, columns))
                     raise ArenoError(f"no value under '{wanted}' (--{key}-key).{hint}")
-                copies[key] = column
-            elif found := [name for name in names if name in plain and name not in named]:
-                copies[key] = plain[found[0]]
-        return {key: column for key, column in copies.items() if key != column}
-
-
-def _add_chat_keys(row: Row) -> None:
-    """Derives a missing `prompt` from the chat, and a missing `answer` from its last reply."""
-    chat = row["messages"] = _messages(_unpacked(row["messages"], "messages"))
-    if not (isinstance(chat, list) and chat and all(isinstance(turn, dict) for turn in chat)):
-        return
-    replied = chat[-1].get("role") == "assistant"
-    if row.get("prompt") is None:
-        row["prompt"] = chat[:-1] if replied else chat
-    if replied and row.get("answer") is None:
-        row["answer"] = chat[-1].get("content")
-
-
-def _add_system(row: Row) -> None:
-    for key in ("prompt", "messages"):
-        chat = row.get(key)
-        chat = [_turn("user", chat)] if isinstance(chat, str) and chat.strip() else chat
-        first = chat[0] if isinstance(chat, list) and chat else None
-        if isinstance(first, dict) and first.get("role") != "system":
-            row[key] = [_turn("system", row["system"]), *chat]  # type: ignore[misc]
-
-
-def _turn(role: str, content: Any) -> Row:
-    return {"role": role, "content": content}
-
-
-def _history(pairs: Any) -> list[Row]:
-    pairs = _unpacked(pairs, "history")
-    if not (isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs)):
-        return []  # a column of the user's own, which happens to have this name
-    return [t for user, reply in pairs for t in (_turn("user", user), _turn("assistant", reply))]
-
-
-def _messages(value: Any) -> Any:
-    if isinstance(value, dict):
-        return [_message(value)] if "from" in value or "role" in value else value
-    if not isinstance(value, list):
-        return value
-    return [_message(turn) if isinstance(turn, dict) else turn for turn in value]
-
-
-def _message(written: Row) -> Row:
-    # Arrow gives every message every key, and templates test whether a key is there.
-    message = {key: value for key, value in written.items() if value is not None}
-    if "from" in message and "role" not in message:
-        message |= _turn(message.pop("from"), message.pop("value", None))
-    role = message.get("role")
-    if isinstance(role, str):
-        role = message["role"] = _ROLES.get(role.lower(), role.lower())
-    if role == "function_call":
-        calls = _unpacked(message.get("content"), "function_call")
-        message |= _turn("assistant", "")
-        message["tool_calls"] = calls if isinstance(calls, list) else [calls]
-    if calls := message.get("tool_calls"):
-        message["tool_calls"] = [_call(call) for call in _unpacked(calls, "tool_calls")]
-        message.setdefault("content", "")
-    return message
-
-
-def _call(call: Any) -> Row:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise ArenoError("a tool call needs a 'name' and 'arguments'.")
-    arguments = _unpacked(function.get("arguments") or {}, "arguments")
-    outer = call if "function" in call else {}
-    return {"type": "function"} | outer | {"function": function | {"arguments": arguments}}
-
-
-def _tools(tools: Any) -> Any:
-    if isinstance(tools, str) and tools.lstrip().startswith("["):
-        tools = _unpacked(tools, "tools")
-    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        return tools
-    return [
-        tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
-    ]
-
-
-def _unpacked(value: Any, key: str) -> Any:
-    """Parses `value` if it is a string. Tables and many datasets hold structures as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise ArenoError(f"'{key}' is not valid JSON: {error}") from error
+                copies[key] = found
+            elif found := next(filter(None, (path(n) for n in names if n not in named)), None):
+                copies[key] = found
+        return {key: found for key, found in copies.items() if (key,) != found}
 
 
 def tools_of(row: Row) -> list[Any] | None:
@@ -169,3 +104,136 @@ def tools_of(row: Row) -> list[Any] | None:
     tools = row.get("tools")
     is_schemas = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
     return tools if is_schemas and tools else None
+
+
+def uses_tools(row: Row) -> bool:
+    turns = (turn for key in CHAT_KEYS if is_chat(row.get(key)) for turn in row[key])
+    return bool(tools_of(row)) or any("tool_calls" in t or t["role"] == "tool" for t in turns)
+
+
+def template_options_of(row: Row) -> dict[str, Any]:
+    """Returns the options that the row gives the chat template, as TRL and verl write them."""
+    options = unpacked(row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    if not isinstance(options, dict):
+        raise ArenoError("'chat_template_kwargs' must be an object.")
+    if (thinking := row.get("enable_thinking")) not in (None, ""):
+        options = {"enable_thinking": str(thinking).lower() in ("true", "1"), **options}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def is_chat(value: Any) -> bool:
+    """Returns whether a value of a mapped row is a list of messages."""
+    return isinstance(value, list) and all(isinstance(t, dict) and "role" in t for t in value)
+
+
+def _inner_value(value: Any, keys: list[str]) -> Any:
+    for key in keys:
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            value = _structure_in(value)
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def _structure_in(text: str) -> Any:
+    """Parses JSON, or the Python literal that pandas saves in a table. Returns None for others."""
+    try:
+        return unpacked(text, "")
+    except ArenoError:
+        try:
+            return ast.literal_eval(text.strip())
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return None
+
+
+def _chat_in(value: Any, key: str) -> Any:
+    """Returns `value` as messages if it holds a chat, and otherwise as it is."""
+    if isinstance(value, str) and (key == "messages" or _CHAT_AS_TEXT.match(value)):
+        parsed = _structure_in(value)
+        if parsed is None and key == "messages":
+            unpacked(value, key)  # raises, and says where the text is wrong
+        if parsed is None and key != "response" and value.rstrip().endswith("}]"):
+            raise ArenoError(f"'{key}' looks like a chat, but is not valid JSON. Save it as JSON.")
+        if not _holds_chat(parsed, key):
+            return value
+        value = parsed
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):  # as BFCL has it
+        value = value[0]
+    turns = [value] if isinstance(value, dict) else value
+    return read_chat(turns) if _holds_chat(turns, "") else value
+
+
+def _holds_chat(value: Any, text_key: str) -> bool:
+    """`text_key` names the key whose text `value` was parsed from. A response may be meant as JSON,
+    so there only a reply counts as a chat."""
+    if not isinstance(value, list):
+        return False
+    roles = [t.get("role") or t.get("from") for t in value if isinstance(t, dict)]
+    return roles[:1] == ["assistant"] if text_key == "response" else any(roles)
+
+
+def _add_alpaca_parts(row: Row, origins: Origins) -> None:
+    if not isinstance(prompt := row.get("prompt"), str):
+        return
+    if row.get("input") and prompt is row.get("instruction"):
+        row["prompt"] = f"{prompt}\n\n{row['input']}"
+        origins["prompt"] = origins["prompt"] | origins["input"]
+    pairs = row.get("history")
+    pairs = _structure_in(pairs) if isinstance(pairs, str) else pairs
+    # Anything else is a column of the user's own, which happens to have this name.
+    if pairs and isinstance(pairs, list) and all(_is_pair(pair) for pair in pairs):
+        turns = (t for ask, reply in pairs for t in (_turn("user", ask), _turn("assistant", reply)))
+        row["prompt"] = [*turns, _turn("user", row["prompt"])]
+        origins["prompt"] = origins["prompt"] | origins["history"]
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2
+
+
+def _add_chat_keys(row: Row, origins: Origins) -> None:
+    """Derives a missing `prompt` from the chat, and a missing `answer` from its last reply. That
+    reply is also the `chosen` one, in a row that has only a `rejected` one."""
+    if not (is_chat(chat := row["messages"]) and chat):
+        return
+    derived = {"prompt": chat}
+    if chat[-1]["role"] == "assistant":
+        derived = {"prompt": chat[:-1], "answer": chat[-1]["content"]}
+        if rejected := row.get("rejected"):
+            is_whole = is_chat(rejected) and rejected[0]["role"] != "assistant"
+            derived["chosen"] = chat if is_whole else chat[-1:]
+    for key, value in derived.items():
+        if row.get(key) is None:
+            row[key], origins[key] = value, origins["messages"]
+
+
+def _add_system(row: Row, origins: Origins) -> None:
+    for key in ("prompt", "messages", "chosen", "rejected"):
+        chat = row.get(key)
+        if key == "prompt" and isinstance(chat, str) and chat.strip():
+            chat = [_turn("user", chat)]
+        if not (chat and is_chat(chat)):
+            continue
+        is_reply = key in ("chosen", "rejected") and chat[0]["role"] == "assistant"
+        if chat[0]["role"] != "system" and not is_reply:
+            row[key] = [*read_chat([_turn("system", row["system"])]), *chat]
+            origins[key] = origins[key] | origins["system"]
+
+
+def _turn(role: str, content: Any) -> Row:
+    return {"role": role, "content": content}
+
+
+def _tools(written: Any) -> Any:
+    """Returns the tools' schemas, or `written` if it holds anything else."""
+    tools = written
+    if isinstance(tools, str) and tools.lstrip().startswith(("[", "{")):
+        tools = _structure_in(tools)
+        if tools is None and written.lstrip().startswith("["):
+            unpacked(written, "tools")  # raises, and says where the text is wrong
+    tools = [tools] if isinstance(tools, dict) else tools
+    if not isinstance(tools, list):
+        return written
+    tools = [_structure_in(tool) if isinstance(tool, str) else tool for tool in tools]
+    if not all(isinstance(tool, dict) and {"function", "name"} & tool.keys() for tool in tools):
+        return written
+    return [*map(read_tool, tools)]

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
@@ -30,21 +30,27 @@ _SPLIT_WORDS = {
 
 
 def open_rows(
-    path: str, hub: Hub = "hf", columns: Collection[str] = (), loader: str | None = None
+    path: str,
+    hub: Hub = "hf",
+    columns: Collection[str] = (),
+    loader: str | None = None,
+    splits: Sequence[str] = (),
 ) -> Rows:
     """Opens the dataset at `path`. A table's header may have `columns` besides the usual names.
 
+    If `path` names no split, the first of `splits` that it has is read, or else `train`.
     Rows that a program gave in place of a path do not go through `loader`.
     """
     if (given := given_object(path)) is not None:
-        return as_rows(given, path)
-    read = partial(_read, hub=hub, known={*KNOWN_COLUMNS, *(name.lower() for name in columns)})
-    return as_rows(_call_loader(loader, path, read) if loader else read(path), path)
+        return as_rows(given, path, splits)
+    known = {*KNOWN_COLUMNS, *(name.lower() for name in columns)}
+    read = partial(_read, hub=hub, known=known, splits=splits)
+    return as_rows(_call_loader(loader, path, read) if loader else read(path), path, splits)
 
 
-def as_rows(dataset: Any, name: str) -> Rows:
-    if isinstance(dataset, Mapping) and "train" in dataset:
-        dataset = dataset["train"]
+def as_rows(dataset: Any, name: str, splits: Sequence[str] = ()) -> Rows:
+    if isinstance(dataset, Mapping):
+        dataset = dataset.get(_first_split(splits, dataset, name) or "train", dataset)
     if isinstance(dataset, Rows):
         pass
     elif hasattr(dataset, "iloc"):  # a pandas table is indexed by column
@@ -58,6 +64,14 @@ def as_rows(dataset: Any, name: str) -> Rows:
     if not len(dataset):
         raise ArenoError(f"The dataset {name} has no rows.")
     return dataset if isinstance(dataset, Rows) else Listed(name, dataset)
+
+
+def _first_split(wanted: Sequence[str], present: Iterable[Any], name: object) -> str:
+    """Returns the first of the `wanted` splits that is present, by its own name there, or ""."""
+    own = {_split_of(Path(str(split))): split for split in present}
+    if split := next((own[each] for each in wanted if each in own), ""):
+        print(f"Reading the split '{split}' of {name}.", file=sys.stderr)
+    return split
 
 
 def _plain(value: Any) -> Any:
@@ -90,7 +104,7 @@ def _call_loader(target: str, path: str, read: Any) -> Any:
         ) from error
 
 
-def _read(written: str | Path, hub: Hub, known: Collection[str]) -> Any:
+def _read(written: str | Path, hub: Hub, known: Collection[str], splits: Sequence[str]) -> Any:
     path = Path(written).expanduser()
     if path.is_file():
         return _read_file(path, known)
@@ -101,12 +115,13 @@ def _read(written: str | Path, hub: Hub, known: Collection[str]) -> Any:
         nested = "/" in name and Path(parent).is_dir()
         if nested or path.suffix.lower() in _SUFFIXES or not _HUB_ID.fullmatch(name):
             require_file(folder, "dataset")
-        return _load_dataset(hubs.find_dataset(name, hub), config, split)
+        return _load_dataset(hubs.find_dataset(name, hub), config, split, splits)
     if (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file():
-        return _saved_to_disk(folder, split)
+        return _saved_to_disk(folder, split, splits)
     if config:
-        return _load_dataset(str(folder), config, split)
-    return Joined([as_rows(_read_file(f, known), str(f)) for f in _split_files(folder, split)])
+        return _load_dataset(str(folder), config, split, splits)
+    files = _split_files(folder, split, splits)
+    return Joined([as_rows(_read_file(file, known), str(file)) for file in files])
 
 
 def _parts(written: str) -> list[str]:
@@ -139,7 +154,7 @@ def _read_arrow(path: Path) -> Any:
         )
 
 
-def _split_files(folder: Path, split: str) -> list[Path]:
+def _split_files(folder: Path, split: str, splits: Sequence[str]) -> list[Path]:
     """Returns the data files of one split, so that a test set is never trained on by mistake."""
     inner = (file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file())
     words = {
@@ -149,6 +164,7 @@ def _split_files(folder: Path, split: str) -> list[Path]:
     }
     if not words:
         raise ArenoError(f"The folder {folder} has no {', '.join(_SUFFIXES)} file.")
+    split = split or _first_split(splits, words.values(), folder)
     wanted = _SPLIT_WORDS.get(split or "train", split)
     files = [file for file, own in words.items() if own == wanted or file.stem == split]
     if not split:
@@ -175,25 +191,31 @@ def _split_of(file: Path) -> str | None:
     return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), None)
 
 
-def _saved_to_disk(folder: Path, split: str) -> Any:
+def _saved_to_disk(folder: Path, split: str, splits: Sequence[str]) -> Any:
     load_from_disk = _datasets(folder).load_from_disk
     with _explained(str(folder)):
         saved = load_from_disk(str(folder))
-    splits = saved if isinstance(saved, Mapping) else {"train": saved}
-    if (split := split or "train") not in splits:
-        raise ArenoError(f"{folder} has no split '{split}', only {_listed(splits)}: add ::SPLIT.")
-    return splits[split]
+    parts = saved if isinstance(saved, Mapping) else {"train": saved}
+    if (split := split or _first_split(splits, parts, folder) or "train") not in parts:
+        raise ArenoError(f"{folder} has no split '{split}', only {_listed(parts)}: add ::SPLIT.")
+    return parts[split]
 
 
-def _load_dataset(name: str, config: str, split: str) -> Any:
+def _load_dataset(name: str, config: str, split: str, splits: Sequence[str]) -> Any:
     datasets = _datasets(name)
+
+    def load(config: str | None) -> Any:
+        present = datasets.get_dataset_split_names(name, config) if splits and not split else ()
+        chosen = split or _first_split(splits, present, name) or "train"
+        return datasets.load_dataset(name, config, split=chosen)
+
     with _explained(name):
         try:
-            return datasets.load_dataset(name, config or None, split=split or "train")
+            return load(config or None)
         except ValueError:  # a dataset with several configs and no default, such as GSM8K
             if config or "main" not in datasets.get_dataset_config_names(name):
                 raise
-            return datasets.load_dataset(name, "main", split=split or "train")
+            return load("main")
 
 
 @contextmanager

@@ -13,8 +13,14 @@ from areno.base.errors import ArenoError, import_extra
 
 Row = dict[str, Any]
 
+CHAT_KEYS = ("prompt", "messages", "response", "chosen", "rejected")
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
+
+
+class SkipRow(ArenoError):
+    """An algorithm raises this for a row that is well formed, but is not to be trained on. The run
+    counts such rows, and goes on however many there are."""
 
 
 class Rows(Sequence[Row]):
@@ -33,6 +39,7 @@ class Rows(Sequence[Row]):
         return file if file.is_dir() else file.parent
 
     def __iter__(self) -> Iterator[Row]:
+        """Returns an iterator that goes on to the next row after one has raised."""
         return map(self.row, range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
@@ -62,12 +69,13 @@ class Listed(Rows):
         return len(self._rows)
 
     def __iter__(self) -> Iterator[Row]:
-        if hasattr(self._rows, "iter"):  # in batches, Arrow is many times faster
-            for batch in self._rows.iter(4096):
-                for values in zip(*batch.values(), strict=True):
-                    yield dict(zip(batch, values, strict=True))
-        else:
-            yield from super().__iter__()
+        if not hasattr(self._rows, "iter"):
+            return super().__iter__()
+        return (  # in batches, Arrow is many times faster
+            dict(zip(batch, values, strict=True))
+            for batch in self._rows.iter(4096)
+            for values in zip(*batch.values(), strict=True)
+        )
 
     def row(self, index: int) -> Row:
         row = self._rows[index]
@@ -106,7 +114,8 @@ def errors_at(place: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
-        raise ArenoError(f"{place}: {error}") from error
+        kind = SkipRow if isinstance(error, SkipRow) else ArenoError
+        raise kind(f"{place}: {error}") from error
 
 
 def check_size(row: Row) -> None:
@@ -132,11 +141,9 @@ def check_text_or_chat(row: Row, key: str) -> None:
         found = ", ".join(map(repr, row)) or "none"
         raise ArenoError(f"no '{key}' key. Name one of its keys ({found}) with --{key}-key.")
     value = row[key]
-    if isinstance(value, list):
-        valid = all(map(_is_message, value))
-    else:
-        valid = isinstance(value, str) and not value.isspace()
-    if not (value and valid):
+    if value is None or (isinstance(value, str | list) and not str(value or "").strip()):
+        raise ArenoError(f"'{key}' is empty. It must be non-empty text, or messages.")
+    if not (all(map(_is_message, value)) if isinstance(value, list) else isinstance(value, str)):
         raise ArenoError(f"'{key}' must be non-empty text, or messages with 'role' and 'content'.")
 
 

@@ -3,8 +3,10 @@
 import csv
 import io
 import re
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from areno.data.rows import MAX_ROW_CHARACTERS, Row, Rows
 
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;]*\n', re.IGNORECASE)
+_NAME = re.compile(r"[^\W\d][\w .-]*\w|\w")  # unlike a sentence or a number
 _HEADER_WITHIN = 30  # lines
 
 
@@ -31,6 +34,8 @@ class TableRows(Rows):
         stream = io.StringIO(text)
         top = list(islice(stream, _HEADER_WITHIN))
         number, delimiter = _find_header(top, delimiters, known)
+        if any(line.strip(f"{delimiters} \n") for line in top[:number]):
+            print(f"Reading {path} from its header, line {number + 1}.", file=sys.stderr)
         spaced = bool(top) and f"{delimiter} " in re.sub('"[^"]*"', "x", top[number])
         dialect = {"delimiter": delimiter, "skipinitialspace": spaced, "strict": True}
         try:
@@ -103,21 +108,51 @@ def _swallowed_rows(cells: list[str]) -> bool:
     return False
 
 
-def _find_header(lines: list[str], delimiters: str, known: Collection[str]) -> tuple[int, str]:
+@dataclass(frozen=True)
+class _Line:
+    """A `_Line` is one of a file's first lines, as one delimiter would cut it."""
+
+    number: int
+    delimiter: str
+    cells: list[str]  # those that are not blank, in lower case
+    known: int  # how many of them are usual names of columns
+
+    @property
+    def has_only_names(self) -> bool:
+        return all(map(_NAME.fullmatch, self.cells))
+
+
+def _find_header(texts: list[str], delimiters: str, known: Collection[str]) -> tuple[int, str]:
     """Returns the index of the header's line, and its delimiter."""
-    candidates = []
-    for number, line in enumerate(lines):
+    lines = []
+    for number, text in enumerate(texts):
         for delimiter in delimiters:
-            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+            cells = next(csv.reader([text[:100_000]], delimiter=delimiter, skipinitialspace=True))
             names = [name for cell in cells if (name := cell.strip().lower())]
-            candidates.append((number, delimiter, len(names), sum(n in known for n in names)))
-    widths = Counter((each[1], each[2]) for each in candidates if each[2] > 1)
+            lines.append(_Line(number, delimiter, names, sum(name in known for name in names)))
+    widths = Counter((line.delimiter, len(line.cells)) for line in lines if len(line.cells) > 1)
     usual = max(widths, key=widths.__getitem__, default=None)
-    full = [each for each in candidates if each[1:3] == usual]
+    full = [line for line in lines if (line.delimiter, len(line.cells)) == usual]
     # A known name below three full rows is a cell. Above, the most known names make the header.
-    lowest = full[2][0] if len(full) > 3 else len(lines)
-    if named := [each for each in candidates if each[3] and each[0] <= lowest]:
-        best = max(named, key=lambda each: (each[2] > 1, each[3], -each[0], each[2]))
+    lowest = full[2].number if len(full) > 3 else len(texts)
+    named = [line for line in lines if line.known and line.number <= lowest]
+    if named := [line for line in named if not _is_row(line, full, known)]:
+        best = max(named, key=lambda n: (len(n.cells) > 1, n.known, -n.number, len(n.cells)))
     else:
-        best = next(iter(full), (0, delimiters[0], 0, 0))
-    return best[0], best[1]
+        best = next(iter(full), _Line(0, delimiters[0], [], 0))
+    return best.number, best.delimiter
+
+
+def _is_row(line: _Line, full: list[_Line], known: Collection[str]) -> bool:
+    """Returns whether a line with known names is only a row, under a better header."""
+    recurs = any(
+        cell == own and own in known
+        for other in full
+        if other.number > line.number and other.cells != line.cells
+        for cell, own in zip(other.cells, line.cells, strict=False)
+    )
+    above = [other for other in full if other.number < line.number]
+    if recurs or not line.has_only_names:
+        return any(other.known or other.has_only_names for other in above)
+    is_all_known = line.known == len(line.cells)
+    return not is_all_known and any(other.known and other.has_only_names for other in above)

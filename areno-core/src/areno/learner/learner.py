@@ -15,7 +15,7 @@ from areno.base.device import explain_oom
 from areno.base.errors import ArenoError
 from areno.base.gpu_memory import release_memory
 from areno.base.plugins.usercode import user_traceback
-from areno.batch.sequences import Draw, TrainSequence
+from areno.batch.sequences import TrainSequence
 from areno.distributed.mesh import Mesh
 from areno.learner.data_pack import data_pack
 from areno.learner.limits import MicroBatchLimits, MicroBatchTooLarge, catching_oom
@@ -46,13 +46,13 @@ class Learner:
         self.kept = KeptActivations(model)  # the actor's is the one that its rollouts fill
 
     def update(
-        self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None, default: Draw
+        self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None
     ) -> dict[str, float]:
         scale_before = copy(self.optimizer.loss_scale)
         try:
             while True:
                 with torch.enable_grad():
-                    metrics = self.accumulate(rows, loss_fn, mini_bs, default)
+                    metrics = self.accumulate(rows, loss_fn, mini_bs)
                 try:
                     return metrics | self.optimizer.step()
                 except NonFiniteGradient:
@@ -87,23 +87,21 @@ class Learner:
             release_memory(self.model.placement.device)
 
     def accumulate(
-        self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None, default: Draw
+        self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None
     ) -> dict[str, float]:
-        """Accumulates one update's gradient. A token with no recorded draw uses `default`."""
+        """Accumulates one update's gradient."""
         with self.mesh.dp.sync_errors():
             if loss := declared(loss_fn):
-                totals = self.retry_on_oom(lambda: self._declared(rows, loss, mini_bs, default))
+                totals = self.retry_on_oom(lambda: self._declared(rows, loss, mini_bs))
             else:
                 size = mini_bs or len(rows)
-                totals = self.retry_on_oom(lambda: self._plain(rows, loss_fn, size, default))
+                totals = self.retry_on_oom(lambda: self._plain(rows, loss_fn, size))
         return totals.summary(self.mesh.dp)
 
     def _declared(
-        self, sequences: Sequence[TrainSequence], loss: Loss, mini_bs: int | None, default: Draw
+        self, sequences: Sequence[TrainSequence], loss: Loss, mini_bs: int | None
     ) -> UpdateMetrics:
-        every = (
-            Targets.of(row, row.trained_indices(), default, self._is_actor) for row in sequences
-        )
+        every = (Targets.of(row, row.trained_indices(), self._is_actor) for row in sequences)
         rows = [row for row in every if row.indices]
         if loss.unit_rows > 1 and (len(rows) < len(sequences) or len(rows) % loss.unit_rows):
             raise ArenoError("This loss needs whole pairs of rows, each with a token to train.")
@@ -130,21 +128,19 @@ class Learner:
         return totals
 
     def _plain(
-        self, sequences: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int, default: Draw
+        self, sequences: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int
     ) -> UpdateMetrics:
         """Runs an undeclared loss on every row, `mini_bs` at a time, and averages the results."""
         if self.model.score is not None:
             raise ArenoError("A value head needs a loss declared with areno.plugin.loss.")
         if any(row.restarts for row in sequences):
             raise ArenoError("A row with restarts needs a loss declared with areno.plugin.loss.")
-        rows = [
-            Targets.of(row, range(1, len(row.tokens)), default, self._is_actor) for row in sequences
-        ]
+        rows = [Targets.of(row, range(1, len(row.tokens)), self._is_actor) for row in sequences]
         parts = [rows[start : start + mini_bs] for start in range(0, len(rows), mini_bs)]
         totals = UpdateMetrics()
         own = self.mesh.dp.share(parts, lambda part: sum(len(row.indices) for row in part))
         sampled = [
-            Targets.of(row.sequence, row.sequence.trained_indices(), default, self._is_actor)
+            Targets.of(row.sequence, row.sequence.trained_indices(), self._is_actor)
             for part in own
             for row in part
         ]

@@ -23,11 +23,8 @@ class Targets:
     replays: bool = True  # replay the sampler's expert routes, which suit only its own model
 
     @classmethod
-    def of(
-        cls, sequence: TrainSequence, indices: Sequence[int], default: Draw, replays: bool = True
-    ) -> "Targets":
-        if not (sequence.logprobs or sequence.advantages or sequence.ref_logprobs):
-            default = Draw()  # a supervised row was never sampled
+    def of(cls, sequence: TrainSequence, indices: Sequence[int], replays: bool = True) -> "Targets":
+        default = Draw()
         recorded = dict(zip(sequence.response_indices(), sequence.draws, strict=False))
         return cls(sequence, indices, [recorded.get(index, default) for index in indices], replays)
 

@@ -46,7 +46,17 @@ class RewardRecord(BaseModel):
     loss_mask: list[bool] = []
     source_record: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
+    _prompt_text: str = ""  # as the model saw it
 
     @property
     def response_tokens(self) -> list[int]:
         return [token for token, own in zip(self.tokens, self.loss_mask, strict=True) if own]
+
+
+def with_prompt_text(record: RewardRecord, text: str) -> RewardRecord:
+    record._prompt_text = text
+    return record
+
+
+def prompt_text_of(record: RewardRecord) -> str:
+    return record._prompt_text

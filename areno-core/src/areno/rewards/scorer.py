@@ -3,19 +3,23 @@
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any, TypeVar
 
 import cloudpickle
 
 from areno.base.errors import ArenoError
 from areno.base.process_pool import ProcessDied, ProcessPool
 from areno.base.signals import result_of
-from areno.rewards.calling import Failure, RewardFunctions, TermResult, timed_out
+from areno.rewards.calling import Failure, RewardFunctions, TermKind, TermResult, timed_out
+from areno.rewards.forms import ONE_BY_ONE
 from areno.rewards.record import RewardRecord
 from areno.rewards.spec import RewardSpec
+
+T = TypeVar("T")
 
 # An async function is cancelled at the limit. It is killed this much later, if it blocks its loop.
 _GRACE_S = 1.0
@@ -29,21 +33,25 @@ class Score:
     total: float = math.nan
     terms: Mapping[str, float] = field(default_factory=dict)  # before weighting
     failure: Failure | None = None
+    details: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by term
 
     def plus(self, name: str, outcome: TermResult, weight: float = 1.0) -> "Score":
         if outcome is None:
             return self
         if isinstance(outcome, Failure):
             named = replace(outcome, detail=f"The reward '{name}' failed:\n{outcome.detail}")
-            return Score(math.nan, self.terms, self.failure or named)
+            return replace(self, total=math.nan, failure=self.failure or named)
         so_far = self.total if self.terms or self.failure else 0.0
-        return Score(so_far + weight * outcome, {**self.terms, name: outcome}, self.failure)
+        details = {**self.details, name: outcome.details} if outcome.details else self.details
+        terms = {**self.terms, name: outcome.value}
+        return Score(so_far + weight * outcome.value, terms, self.failure, details)
 
 
 class Scorer:
     def __init__(
         self,
         specs: Sequence[RewardSpec],
+        columns: Collection[str],
         workers: int | None,
         timeout: float | None,
         retries: int = 0,
@@ -57,9 +65,10 @@ class Scorer:
             self.names.append(spec.name + (f"_{seen[spec.name]}" if seen[spec.name] > 1 else ""))
         self._timeout, self._retries, self._closed = timeout, retries, threading.Event()
         self._host: ProcessPool[RewardFunctions] | RewardFunctions
+        self._as_chats: dict[int, bool] = {}  # for the terms that `choose_texts_or_chats` settled
         if not workers:
-            self._host = RewardFunctions(specs, None)
-            self._one_by_one = [False] * len(specs)
+            self._host = RewardFunctions(specs, columns, None)
+            self._kinds = self._host.kinds()
             return
         try:
             cloudpickle.dumps(specs)
@@ -68,11 +77,9 @@ class Scorer:
                 f"A reward cannot be sent to a worker process: {error}. Make what it needs "
                 "inside the function, or set reward_in_process=True."
             ) from error
-        self._host = ProcessPool(workers, partial(RewardFunctions, specs, timeout))
+        self._host = ProcessPool(workers, partial(RewardFunctions, specs, columns, timeout))
         try:
-            self._one_by_one = result_of(
-                self._host.submit(partial(self._host.call, RewardFunctions.one_by_one))
-            )
+            self._kinds = self._ask(RewardFunctions.kinds)
         except BaseException as error:
             self.close()
             if isinstance(error, ProcessDied):
@@ -85,11 +92,34 @@ class Scorer:
         self._closed.set()
         self._host.close()
 
+    def unreadable(self, records: Callable[[], Sequence[RewardRecord]]) -> list[list[str | None]]:
+        """Returns, for each term that checks rows, its objection to each record's row, or None."""
+        return [
+            self._ask(partial(RewardFunctions.check, index=index, records=records()))
+            for index, kind in enumerate(self._kinds)
+            if kind.checks_rows
+        ]
+
+    def choose_texts_or_chats(self, groups: Sequence[Sequence[RewardRecord]]) -> None:
+        """Settles what each TRL function is given. Its signature does not say, so this tries it on
+        made-up `groups`: as their prompts are written, and after a wrong type the other way."""
+        for index in (i for i, kind in enumerate(self._kinds) if kind.form == "trl"):
+            for group in groups if index not in self._as_chats else ():
+                usual = not isinstance(group[0].prompt, str)
+                for as_chats in (usual, not usual):
+                    outcome = self._try(index, group, as_chats)[0]
+                    error = outcome.error_type if isinstance(outcome, Failure) else ""
+                    if error not in ("TypeError", "AttributeError"):
+                        break
+                if not error:
+                    self._as_chats[index] = as_chats
+                    break
+
     def submit(self, group: Sequence[RewardRecord]) -> Callable[[], list[Score]]:
         """Starts scoring one row's samples. The returned function waits for their scores."""
         calls = [
-            [self._start(index, part) for part in ([[r] for r in group] if alone else [group])]
-            for index, alone in enumerate(self._one_by_one)
+            [self._start(i, part) for part in ([[r] for r in group] if _alone(kind) else [group])]
+            for i, kind in enumerate(self._kinds)
         ]
 
         def wait() -> list[Score]:
@@ -111,25 +141,36 @@ class Scorer:
         return done
 
     def _score(self, index: int, records: Sequence[RewardRecord]) -> list[TermResult]:
-        outcomes = self._try(index, records)
+        as_chats = self._as_chats.get(index, not isinstance(records[0].prompt, str))
+        outcomes = self._try(index, records, as_chats)
         for attempt in range(self._retries):
             broken = [isinstance(each, Failure) and each.cause != "no score" for each in outcomes]
             if not any(broken) or self._closed.wait(_FIRST_BACKOFF_S * 2**attempt):
                 break
-            again = self._try(index, records)
+            again = self._try(index, records, as_chats)
             outcomes = [
                 new if bad else old for old, new, bad in zip(outcomes, again, broken, strict=True)
             ]
         return outcomes
 
-    def _try(self, index: int, records: Sequence[RewardRecord]) -> list[TermResult]:
+    def _ask(self, method: Callable[[RewardFunctions], T]) -> T:
         if isinstance(self._host, RewardFunctions):
-            return self._host.score(index, records)
-        limit = self._timeout and self._timeout + _GRACE_S * (not self._one_by_one[index])
+            return method(self._host)
+        return result_of(self._host.submit(partial(self._host.call, method)))
+
+    def _try(self, index: int, records: Sequence[RewardRecord], as_chats: bool) -> list[TermResult]:
+        if isinstance(self._host, RewardFunctions):
+            return self._host.score(index, records, as_chats)
+        limit = self._timeout and self._timeout + _GRACE_S * (not _alone(self._kinds[index]))
         try:
-            score = partial(RewardFunctions.score, index=index, group=records)
+            score = partial(RewardFunctions.score, index=index, group=records, as_chats=as_chats)
             return self._host.call(score, limit)
         except TimeoutError:
             return [timed_out(self._timeout)] * len(records)
         except ProcessDied as error:
             return [Failure("error", f"Its process died. {error}")] * len(records)
+
+
+def _alone(kind: TermKind) -> bool:
+    """Returns whether each sample gets a call to a worker of its own. Async calls run together."""
+    return kind.form in ONE_BY_ONE and not kind.is_async

@@ -1,6 +1,7 @@
 """A reward spec is one parsed `--reward` value, of the form [WEIGHT*]TARGET[=ARGUMENT]."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,11 +11,16 @@ from typing import Any, Self
 from areno.base.errors import ArenoError
 from areno.base.plugins.usercode import GivenObject, find_function, load_function, split_target
 
-_SPEC = re.compile(r"(?:\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*)?([^=]+)(?:=(.*))?", re.S)
+_WEIGHT = r"(?:\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*)?"
+_SPEC = re.compile(_WEIGHT + r"([^=*]+)(?:=(.*))?", re.DOTALL)
+# The path of a file that exists may hold any character.
+_FILE_SPEC = re.compile(_WEIGHT + r"\s*((.+?\.py)(?::\w+)?)(?:=(?P<argument>.*))?", re.DOTALL)
+# A file that names no function offers ours, verl's or OpenRLHF's.
+_USUAL_NAMES = ("reward_fn", "compute_score", "reward_func")
 
 
 def load_reward_fn(path: str | Path) -> Callable[..., Any]:
-    return load_function(path, "reward_fn", "reward file")
+    return load_function(path, _USUAL_NAMES, "reward file")
 
 
 @dataclass(frozen=True)
@@ -25,9 +31,13 @@ class RewardSpec:
     given: Callable[..., Any] | None = None  # a program's own object, which workers get by value
 
     @classmethod
-    def parse(cls, text: str) -> Self:
+    def parse(cls, text: str, folder: Path = Path()) -> Self:
+        """Parses `text`, in which a relative path starts from `folder`."""
+        file = _FILE_SPEC.fullmatch(text)
+        if file and os.path.isfile(folder / os.path.expanduser(file[3])):  # noqa: PTH111, PTH113
+            return cls(file[2], float(file[1] or 1), file["argument"])
         parts = _SPEC.fullmatch(text)
-        if not parts or "*" in parts[2] or not parts[2].strip():
+        if not (parts and parts[2].strip()):
             raise ArenoError(f"The reward '{text}' is not of the form [WEIGHT*]NAME[=ARGUMENT].")
         given = text.value if isinstance(text, GivenObject) else None
         return cls(parts[2].strip(), float(parts[1] or 1), parts[3], given)
@@ -52,7 +62,7 @@ class RewardSpec:
 
     def load(self) -> Callable[..., Any]:
         """Returns the reward function. A target that is a class is built with the argument."""
-        found: Any = self.given or find_function("rewards", self.target)
+        found: Any = self.given or find_function("rewards", self.target, _USUAL_NAMES)
         if not issubclass(type(found), type):
             if self.argument is not None:
                 raise ArenoError(f"The reward {self.target} takes no argument. Drop the '=...'.")

@@ -2,120 +2,67 @@
 
 import itertools
 import random
-import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 from areno.base.errors import ArenoError
-from areno.batch.sequences import TrainSequence
-from areno.chat.chat import Chat
-from areno.data.image_columns import column_images, shows_images, with_images
-from areno.data.layouts import ColumnMapper
-from areno.data.plain_tools import tools_as_text, uses_tools
-from areno.data.rows import Row, Rows, check_size, errors_at
+from areno.run.examples import Encoder, Example
+from areno.run.survey import Fault, Survey, refuse_many
 
 # This many rows, evenly spaced over the dataset, are tokenised before the model loads.
 PROBED_ROWS = 256
-_ADDRESS = re.compile(r" at 0x\w+")  # in the text of an object such as an image
 
 Position = tuple[int, int]  # an epoch, and the rows taken from it
 
 
-@dataclass(frozen=True)
-class Example:
-    row: Row
-    index: int
-    place: str  # its file and line, for messages
-    sequences: list[TrainSequence]  # as the algorithm encoded the row
-    image_folder: Path | None = None  # where its images lie, if the model is shown any
-
-    @property
-    def prompt_tokens(self) -> list[int]:
-        return self.sequences[0].tokens
-
-    @property
-    def length(self) -> int:
-        return max(len(sequence.tokens) for sequence in self.sequences)
-
-
-@dataclass(frozen=True)
-class Encoder:
-    """An encoder turns rows into tokens, and holds the limit on their length."""
-
-    columns: ColumnMapper
-    chat: Chat
-    encode: Callable[[Row, Chat], list[TrainSequence]]
-    limit: int
-    limit_flag: str
-    system_prompt: str | None
-    notice: Callable[[str], None]
-
-    def __call__(self, rows: Rows, index: int) -> Example:
-        written, place = rows[index], rows.place(index)
-        with errors_at(place):
-            shown = row = self.columns(written)
-            if uses_tools(row) and not self.chat.shows_tools:
-                self.notice(
-                    "The chat template has no markup for tools, so they are written as text."
-                )
-                shown = tools_as_text(row, self.system_prompt)
-            image_folder = None
-            if self.chat.image_reader:
-                shown = with_images(shown, folder := rows.folder(index))
-                if shows_images(shown):
-                    image_folder = folder
-                elif row.get("image") or row.get("images"):
-                    self.notice(
-                        "Warning: some rows' `image` is not shown to the model. It must be a file "
-                        "or a data: URL, beside a `prompt` or `messages`."
-                    )
-            elif (row.get("image") or row.get("images")) and column_images(row, rows.folder(index)):
-                self.notice("Warning: the rows have images, and this model takes none.")
-            return Example(row, index, place, self.encode(shown, self.chat), image_folder)
-
-
-def check_rows(rows: Rows, columns: ColumnMapper, check: Callable[[Row], None]) -> int:
-    """Checks every row without a tokenizer, and returns a checksum of all the rows."""
-    checksum = 0
-    for index, row in enumerate(rows):
-        try:
-            check_size(row)
-            check(columns(row))
-        except (ValueError, TypeError) as error:
-            raise ArenoError(f"{rows.place(index)}: {error}") from error
-        text = repr(row)
-        text = _ADDRESS.sub("", text) if " at 0x" in text else text
-        checksum = zlib.crc32(text.encode(), checksum)
-    return checksum
-
-
 class Dataset:
-    """A dataset selects some of `rows` and tokenises them lazily, so a big file starts at once."""
+    """A dataset selects some of a file's rows and tokenises them lazily, so a big file starts at
+    once. It skips a row that is faulty or too long."""
 
-    def __init__(self, name: str, rows: Rows, indices: range, encoder: Encoder) -> None:
+    def __init__(
+        self,
+        name: str,
+        survey: Survey,
+        indices: range,
+        encoder: Encoder,
+        notice: Callable[[str], None],
+    ) -> None:
         self.name, self.encoder = name, encoder
         self.too_long: set[int] = set()
-        self.refused: set[int] = set()
-        self._rows, self._indices = rows, indices
-        self._probed = indices[:: -(-len(indices) // PROBED_ROWS)]
+        self.faults = {index: fault for index, fault in survey.faults.items() if index in indices}
+        self._survey, self._indices, self._notice = survey, indices, notice
+        self._reported: set[str] = set()  # the notes and causes that the user knows of
 
     def __len__(self) -> int:
-        """Counts the rows that are not yet known to be too long or malformed."""
-        return len(self._indices) - len(self.too_long) - len(self.refused)
+        """Counts the rows that are not yet known to be too long or faulty."""
+        return len(self._indices) - len(self.too_long | self.faults.keys())
 
-    def probe(self, every_row: bool = False) -> list[Example]:
-        """Encodes rows from all over the dataset, even long ones. A malformed row raises here."""
-        examples = [
-            self.encoder(self._rows, i) for i in (self._indices if every_row else self._probed)
-        ]
+    @property
+    def questions(self) -> list[int]:
+        """Returns a hash of what each row asks."""
+        return [*filter(None, map(self._survey.questions.__getitem__, self._indices))]
+
+    def probe(
+        self, check: Callable[[list[Example]], list[str | None]], every_row: bool = False
+    ) -> list[Example]:
+        """Encodes rows from all over the dataset, even long ones, and raises if many are faulty.
+        `check` gives any further fault of each."""
+        sound = [index for index in self._indices if index not in self.faults]
+        spaced = sound if every_row else sound[:: -(-len(sound) // PROBED_ROWS)]
+        unusual = (index for index in self._survey.unusual if index in self._indices)
+        examples = [*filter(None, map(self._encoded, sorted({*spaced, *unusual})))]
+        for example, cause in zip(examples, check(examples), strict=True):
+            if cause:
+                self.faults[example.index] = Fault(example.place, cause)
+        refuse_many(self.name, [self.faults[i] for i in spaced if i in self.faults], len(spaced))
+        examples = [example for example in examples if example.index not in self.faults]
         if not self.fitting(examples):
             raise ArenoError(
-                f"Every row {'' if len(examples) == len(self._indices) else 'tried '}of "
+                f"Every row {'' if len(spaced) == len(sound) else 'tried '}of "
                 f"{self.name} is longer than {self.encoder.limit} tokens. Raise "
                 f"{self.encoder.limit_flag}, or shorten them."
             )
+        self._reported |= {note for example in examples for note in example.notes}
+        self._reported |= {fault.cause for fault in self.faults.values()}
         return examples
 
     def fitting(self, examples: Iterable[Example]) -> list[Example]:
@@ -145,16 +92,27 @@ class Dataset:
             self.too_long.add(example.index)
         return example.index not in self.too_long
 
-    def _usable(self, index: int) -> list[Example]:
-        if index in self.too_long or index in self.refused:
-            return []
+    def _encoded(self, index: int) -> Example | None:
         try:
-            return self.fitting([self.encoder(self._rows, index)])
-        except ArenoError as error:  # training has begun, and one bad row should not end it
-            if not self.refused:
-                self.encoder.notice(f"Warning: skipping {error}")
-            self.refused.add(index)
+            return self.encoder(self._survey.rows, index)
+        except ArenoError as error:
+            self.faults[index] = Fault.of(error, self._survey.rows.place(index))
+            return None
+
+    def _usable(self, index: int) -> list[Example]:
+        if index in self.too_long or index in self.faults:
             return []
+        if (example := self._encoded(index)) is None:
+            self._report(self.faults[index].cause, f"Warning: skipping {self.faults[index]}")
+            return []
+        for note in example.notes:
+            self._report(note, f"{note} (first in {example.place}).")
+        return self.fitting([example])
+
+    def _report(self, kind: str, text: str) -> None:
+        if kind not in self._reported:
+            self._reported.add(kind)
+            self._notice(text)
 
 
 class BatchQueue:

@@ -11,7 +11,7 @@ from areno.base.device import Placement
 from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
 from areno.run.config import RolloutConfig, RunConfig
-from areno.run.data import Example
+from areno.run.examples import Example
 from areno.run.preflight import Inputs
 from areno.run.rollout.sampling import MADE_UP_ANSWER
 from areno.trainer.memory_plan import MemoryPlan

@@ -14,12 +14,22 @@ from areno.checkpoint.source import Source
 from areno.data.layouts import ColumnMapper
 from areno.run.algorithm import check_prompt, encode_prompt
 from areno.run.config import EvalConfig
-from areno.run.data import Encoder, Example, check_rows
 from areno.run.display import Display
 from areno.run.estimates import mean_and_interval, pass_at
-from areno.run.inputs import open_chat, open_sampler, open_scorer, read_dataset, reward_roles
+from areno.run.examples import Encoder, Example
+from areno.run.inputs import (
+    open_chat,
+    open_sampler,
+    open_scorer,
+    read_dataset,
+    reward_roles,
+    with_tool_markup,
+)
+from areno.run.notices import unused_parts
+from areno.run.rollout.answers import ANSWER_KEYS
 from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.samples import Sample, sample_metrics
+from areno.run.survey import Survey
 from areno.trainer.serving import inference_driver
 
 # A rollout has this many samples. Each ends with a few stragglers, so it should be long.
@@ -33,11 +43,13 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         raise ArenoError("Greedy samples are all the same. Drop --greedy or --n-samples.")
     if config.output and (config.output.exists() or not config.output.parent.is_dir()):
         raise ArenoError(f"--output {config.output} must be a new file in a folder that exists.")
-    rows = read_dataset(config, config.dataset_path)
-    check_rows(rows, columns, partial(check_prompt, config))
+    rows = read_dataset(config, config.dataset_path, ("test", "validation"))
+    survey = Survey(rows, columns, partial(check_prompt, config))
+    if survey.faults:  # a score must cover every row
+        raise ArenoError(str(survey.faults[min(survey.faults)]))
 
     with ExitStack() as stack:
-        scorer = open_scorer(config, stack)
+        scorer = open_scorer(config, survey.columns, stack)
         driver = inference_driver(
             config.ckpt,
             config.model_hub,
@@ -45,17 +57,12 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
             max_running_prompts=config.max_running_prompts or 64,
         )
         chat, source = open_chat(driver, config), driver.source
-        context = build_skeleton(source).config.context_len
-        limit = min(context, config.max_context_len or context) - 1
-        encoder = Encoder(
-            columns,
-            chat,
-            partial(encode_prompt, config),
-            limit,
-            "",
-            config.system_prompt,
-            display.notice,
-        )
+        if survey.uses_tools:
+            chat = with_tool_markup(driver, config, chat, display.notice)
+        model = build_skeleton(source).config
+        limit = min(model.context_len, config.max_context_len or model.context_len) - 1
+        encode = partial(encode_prompt, config)
+        encoder = Encoder(columns, chat, encode, model.vocab_size, limit, "", ANSWER_KEYS)
         examples = [_whole(encoder(rows, index), limit) for index in range(len(rows))]
 
         roles = reward_roles(config)
@@ -69,7 +76,13 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
             display.notice,
             stack,
         )
+        for example, cause in zip(examples, sampler.unreadable_answers(examples), strict=True):
+            if cause:
+                raise ArenoError(f"{example.place}: {cause}")
         sampler.try_reward(examples, config.n_samples)
+        readers = None if config.agent_fn else "rewards can read them"
+        for remark in (*unused_parts(examples, readers), *sampler.remarks(examples)):
+            display.notice(remark)
         stack.enter_context(display).doing("evaluating", len(examples))
         stack.enter_context(closing(driver)).start()
         for role in roles:

@@ -1,6 +1,6 @@
 """This module opens what the settings name: the rows, the chat, the rewards and the sampler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from areno.base.config import ModelRole
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
-from areno.checkpoint.chat import chat_of, customise_chat
+from areno.checkpoint.chat import add_tool_markup, chat_of, customise_chat
 from areno.data.locate import open_rows
 from areno.data.rows import Rows
 from areno.rewards.scorer import Scorer
@@ -22,20 +22,36 @@ from areno.trainer.driver import Driver
 Notice = Callable[[str], None]
 
 
-def read_dataset(config: InputSettings, path: str) -> Rows:
+def read_dataset(config: InputSettings, path: str, splits: Sequence[str] = ()) -> Rows:
     columns = config.column_keys().values()
-    return open_rows(path, config.model_hub, columns, config.dataset_loader_fn)
+    return open_rows(path, config.model_hub, columns, config.dataset_loader_fn, splits)
 
 
 def open_chat(driver: Driver, config: ModelSettings) -> Chat:
     """Returns the model's chat, with the template and the system prompt that the user has given."""
     adapter = driver.config.lora.adapter_path if driver.config.lora else None
     customise_chat(driver.source, config.chat_template, config.system_prompt, adapter)
+    if config.add_tool_markup:
+        add_tool_markup(driver.source)
     return chat_of(driver.source, **({"enable_thinking": False} if config.disable_thinking else {}))
 
 
+def with_tool_markup(driver: Driver, config: ModelSettings, chat: Chat, notice: Notice) -> Chat:
+    """Returns a chat that can show the tools of a dataset's rows."""
+    if not add_tool_markup(driver.source):
+        return chat
+    notice(
+        "The chat template has no markup for tools, so Hermes's is added. Checkpoints are saved "
+        "with it."
+    )
+    return open_chat(driver, config)
+
+
 def open_scorer(
-    config: InputSettings, stack: ExitStack, given: Callable[..., Any] | None = None
+    config: InputSettings,
+    columns: Collection[str],
+    stack: ExitStack,
+    given: Callable[..., Any] | None = None,
 ) -> Scorer | None:
     if not isinstance(config, RewardSettings):
         return None
@@ -44,7 +60,7 @@ def open_scorer(
         specs = [RewardSpec("reward_fn", given=given), *specs[bool(config.reward_fn_path) :]]
         workers = None
     if specs:
-        return start_scorer(config, specs, workers, stack)
+        return start_scorer(config, specs, columns, workers, stack)
     if not (config.reward_ckpt or config.agent_fn):
         raise ArenoError("A reward is needed: give --reward, --reward-fn-path or --reward-ckpt.")
     if not getattr(config, "eval_reward", None):
@@ -54,9 +70,13 @@ def open_scorer(
 
 
 def start_scorer(
-    config: RewardSettings, specs: list[RewardSpec], workers: int | None, stack: ExitStack
+    config: RewardSettings,
+    specs: list[RewardSpec],
+    columns: Collection[str],
+    workers: int | None,
+    stack: ExitStack,
 ) -> Scorer:
-    scorer = Scorer(specs, workers, config.reward_timeout_s, config.reward_retries)
+    scorer = Scorer(specs, columns, workers, config.reward_timeout_s, config.reward_retries)
     return stack.enter_context(closing(scorer))
 
 
@@ -70,7 +90,7 @@ def open_sampler(
     stack: ExitStack,
 ) -> Sampler:
     if not (isinstance(config, SamplingSettings) and config.agent_fn):
-        return AnswerSampler(driver, chat, sources, eval_sources, notice)
+        return AnswerSampler(config, driver, chat, sources, eval_sources, notice)
     is_scored = isinstance(config, RewardSettings)
     sampler = EpisodeSampler(
         config, driver, chat, replace(sources, agents_own=is_scored), eval_sources, notice

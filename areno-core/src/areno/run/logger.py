@@ -8,6 +8,7 @@ from areno.run.config import RunConfig
 from areno.run.data import Dataset
 from areno.run.display import Display
 from areno.run.folder import BOARD_FOLDER, RunFolder
+from areno.run.notices import skipped_rows
 from areno.run.report.page import write_report
 from areno.run.step import Step
 from areno.run.trackers import TensorBoard, TrackedRun, Tracker
@@ -79,11 +80,12 @@ class RunLogger:
     def count_skipped(self, datasets: Sequence[Dataset]) -> None:
         for dataset in datasets:
             limit = f"{dataset.encoder.limit} tokens ({dataset.encoder.limit_flag})"
-            causes = {f"they are longer than {limit}": dataset.too_long}
-            causes["they cannot be rendered"] = dataset.refused
-            for cause, rows in causes.items():
-                if rows:
-                    self._display.say(f"Skipped {len(rows)} rows of {dataset.name}: {cause}.")
+            if count := len(dataset.too_long):
+                self._display.say(
+                    f"Skipped {count} rows of {dataset.name}: they are longer than {limit}."
+                )
+            for line in skipped_rows(dataset, "Skipped"):
+                self._display.say(line)
 
     @contextmanager
     def _forgiving(self, name: str) -> Iterator[None]:

@@ -23,10 +23,12 @@ from areno.run import dry_run
 from areno.run.algorithm import Algorithm, CustomLoop
 from areno.run.checkpoints import Progress, best_step
 from areno.run.config import RunConfig
-from areno.run.data import BatchQueue, Example, Position
+from areno.run.data import BatchQueue, Position
 from areno.run.display import Display, Evaluation
+from areno.run.examples import Example
 from areno.run.folder import RunFolder
 from areno.run.logger import RunLogger
+from areno.run.notices import unlearnable_stop
 from areno.run.preflight import Inputs, Overrides, open_inputs
 from areno.run.rollout.pipeline import Pipeline
 from areno.run.step import Step
@@ -105,6 +107,10 @@ class Run:
         elif kernels.multiplies_bf16 and self._config.dtype == "auto":
             display.say("This processor has bf16 instructions: --dtype bfloat16 would be faster.")
 
+        if self._driver.config.lora:
+            for warning in unlearnable_stop(self._driver.source, self._inputs.sampler.chat):
+                display.notice(warning)
+
         display.doing("preparing")
         start = time.perf_counter()
         self._seed_everything(0)
@@ -136,7 +142,7 @@ class Run:
             )
         now = {
             "--dataset-path": inputs.fingerprint,
-            "--chat-template": zlib.crc32(inputs.datasets[0].encoder.chat.template.encode()),
+            "--chat-template": zlib.crc32(inputs.template.encode()),
             "--ckpt": self._driver.source.fingerprint(),
         }
         progress = folder.checkpoints.newest(self._display.notice)

@@ -1,8 +1,9 @@
 """This module opens a run's inputs, and runs the checks that need no weights, cheapest first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from areno.base.config import ModelRole
@@ -11,13 +12,14 @@ from areno.chat.chat import Chat
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.data.layouts import ColumnMapper
-from areno.data.rows import Row, Rows
 from areno.learner.learner import LossFn
 from areno.rewards.scorer import Score
 from areno.rewards.spec import RewardSpec
+from areno.run import notices
 from areno.run.algorithm import Algorithm
 from areno.run.config import RewardConfig, RolloutConfig, RunConfig
-from areno.run.data import Dataset, Encoder, Example, check_rows
+from areno.run.data import Dataset
+from areno.run.examples import Encoder, Example
 from areno.run.inputs import (
     Notice,
     open_chat,
@@ -26,9 +28,12 @@ from areno.run.inputs import (
     read_dataset,
     reward_roles,
     start_scorer,
+    with_tool_markup,
 )
+from areno.run.rollout.answers import ANSWER_KEYS, answer_of
 from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.sampling import Sampler
+from areno.run.survey import Survey, refuse_many
 from areno.trainer.driver import Driver
 from areno.trainer.memory_plan import MemoryPlan, bytes_for_a_rank
 from areno.trainer.roles import check_role, plan_worker
@@ -55,6 +60,7 @@ class Inputs:
     memory: MemoryPlan  # with the roles' memory counted
     trial: Score
     fingerprint: int  # a checksum of the training rows
+    template: str  # as the model and the settings give it, before the rows add markup for tools
 
 
 def open_inputs(
@@ -62,86 +68,112 @@ def open_inputs(
 ) -> Inputs:
     config: RunConfig = algorithm.config
     columns = ColumnMapper(config.column_keys())
-    splits = _splits(config)
-    files = {id(rows): rows for _, rows, _ in splits}.values()
-    checksums = [check_rows(rows, columns, algorithm.check) for rows in files]
-    fingerprint = checksums[0] + splits[0][2].start
-    scorer = open_scorer(config, stack, given.reward_fn)
+    splits = _splits(config, partial(Survey, columns=columns, check=algorithm.check))
+    for name, survey, indices in splits:
+        refuse_many(name, [f for i, f in survey.faults.items() if i in indices], len(indices))
+    surveys = [survey for _, survey, _ in splits]
+    scorer = open_scorer(config, surveys[0].columns, stack, given.reward_fn)
 
-    sdk_config = config.sdk_config()
     if given.trainer:
         driver = driver_of(given.trainer)
     else:
-        driver = Driver(Source(config.ckpt, config.model_hub), sdk_config)
+        driver = Driver(Source(config.ckpt, config.model_hub), config.sdk_config())
     source = driver.source
-    context = build_skeleton(source).config.context_len
-    roles = [*algorithm.roles(), *reward_roles(config)]
-    sources = {
-        r.name: source if r.path == config.ckpt else Source(r.path, source.hub) for r in roles
-    }
-    taken = sum(check_role(role, sources[role.name], source, sdk_config) for role in roles)
-    available = bytes_for_a_rank(sdk_config)
-    # A given trainer is loaded already, and a dry run goes on to say that a model does not fit.
-    memory = plan_worker(source, sdk_config, 1 << 60)
-    if not given.trainer and not (config.dry_run and memory.training_bytes + taken > available):
-        memory = plan_worker(source, sdk_config, max(0, available - taken))
-        memory.check_training_fits()
-    memory = replace(
-        memory, training_bytes=memory.training_bytes + taken, available_bytes=available
-    )
-
-    chat = open_chat(driver, config)
-    encoder = Encoder(
-        columns, chat, algorithm.encode, *_limit(config, context), config.system_prompt, notice
-    )
-    datasets = [Dataset(*split, encoder) for split in splits]
-    probed = datasets[0].probe()
-    if scorer and 0 < (bare := sum(not _has_answer(e.row) for e in probed)) < len(probed):
-        notice(f"Warning: {bare} of {len(probed)} rows tried have no answer, and the others do.")
-    held_out = [
-        e for dataset in datasets[1:] for e in dataset.fitting(dataset.probe(every_row=True))
+    model = build_skeleton(source).config
+    roles = [
+        (role, source if role.path == config.ckpt else Source(role.path, source.hub))
+        for role in (*algorithm.roles(), *reward_roles(config))
     ]
+    memory = _plan_memory(config, source, roles, is_loaded=bool(given.trainer))
 
-    reward_chat = Chat(sources["reward"].tokenizer) if "reward" in sources else None
-    if reward_chat and any(example.image_folder for example in probed):
-        notice("Warning: the reward model reads the text alone, and sees no image.")
+    remarks: list[str] = []  # these wait, so that an error is the only thing said
+    chat = open_chat(driver, config)
+    template = chat.template
+    if any(survey.uses_tools for survey in surveys):
+        chat = with_tool_markup(driver, config, chat, remarks.append)
+    reward_chat = next((Chat(s.tokenizer) for role, s in roles if role.name == "reward"), None)
     eval_scorer = None
     if isinstance(config, RewardConfig) and config.eval_reward:
         other = [*map(RewardSpec.parse, config.eval_reward)]
-        eval_scorer = start_scorer(config, other, config.worker_count(), stack)
-    sampler = open_sampler(
-        config,
-        driver,
-        chat,
-        RewardSources(scorer, reward_chat),
-        RewardSources(eval_scorer),
-        notice,
-        stack,
-    )
+        eval_scorer = start_scorer(config, other, surveys[1].columns, config.worker_count(), stack)
+    sources = RewardSources(scorer, reward_chat), RewardSources(eval_scorer)
+    sampler = open_sampler(config, driver, chat, *sources, notice, stack)
+
+    limit, reward_keys = _limit(config, model.context_len), ANSWER_KEYS if scorer else ()
+    encoder = Encoder(columns, chat, algorithm.encode, model.vocab_size, *limit, reward_keys)
+    datasets = [Dataset(*split, encoder, notice) for split in splits]
+    probed = datasets[0].probe(sampler.unreadable_answers)
+    held_out = [
+        example
+        for dataset in datasets[1:]
+        for example in dataset.fitting(
+            dataset.probe(partial(sampler.unreadable_answers, held_out=True), every_row=True)
+        )
+    ]
     trial = Score()
     if isinstance(config, RolloutConfig):
         trial = sampler.try_reward(datasets[0].fitting(probed), config.n_samples)
         if held_out:
             sampler.try_reward(held_out, 1, held_out=True)
-    return Inputs(datasets, probed, held_out, driver, sampler, roles, memory, trial, fingerprint)
+
+    remarks += notices.missing_embeddings(source, model.vocab_size, chat.template)
+    remarks += notices.references_without_adapter(roles, source, driver.config)
+    remarks += _about_rows(config, datasets, [*probed, *held_out], sources[0])
+    remarks += sampler.remarks(probed)
+    for remark in remarks:
+        notice(remark)
+    fingerprint = surveys[0].checksum + splits[0][2].start
+    loaded = [role for role, _ in roles]
+    return Inputs(
+        datasets, probed, held_out, driver, sampler, loaded, memory, trial, fingerprint, template
+    )
 
 
-def _has_answer(row: Row) -> bool:
-    return row.get("solutions", row.get("answer")) not in (None, "")
+def _plan_memory(
+    config: RunConfig, source: Source, roles: list[tuple[ModelRole, Source]], is_loaded: bool
+) -> MemoryPlan:
+    sdk_config = config.sdk_config()
+    taken = sum(check_role(*role, source, sdk_config) for role in roles)
+    available = bytes_for_a_rank(sdk_config)
+    # A dry run goes on to say that a model does not fit.
+    memory = plan_worker(source, sdk_config, 1 << 60)
+    if not is_loaded and not (config.dry_run and memory.training_bytes + taken > available):
+        memory = plan_worker(source, sdk_config, max(0, available - taken))
+        memory.check_training_fits()
+    return replace(memory, training_bytes=memory.training_bytes + taken, available_bytes=available)
 
 
-def _splits(config: RunConfig) -> list[tuple[str, Rows, range]]:
-    """Returns the name, the rows and the indices of the training set and any held-out set."""
+def _about_rows(
+    config: RunConfig, datasets: list[Dataset], examples: list[Example], rewards: RewardSources
+) -> Iterator[str]:
+    for dataset in datasets:
+        yield from notices.skipped_rows(dataset)
+    has_agent = isinstance(config, RolloutConfig) and config.agent_fn
+    readers = None if has_agent else "rewards can read them" if rewards.scorer else ""
+    yield from notices.unused_parts(examples, readers)
+    for held_out in datasets[1:]:
+        yield from notices.overlap(datasets[0], held_out)
+    bare = sum(answer_of(example.row) in (None, "") for example in examples)
+    if rewards.scorer and 0 < bare < len(examples):
+        yield f"Warning: {bare} of {len(examples)} rows tried have no answer, and the others do."
+    if rewards.model_chat and any(example.image_folder for example in examples):
+        yield "Warning: the reward model reads the text alone, and sees no image."
+
+
+def _splits(config: RunConfig, surveyed: Callable[..., Survey]) -> list[tuple[str, Survey, range]]:
+    """Returns the name, the survey and the indices of the training set and any held-out set."""
     name = config.dataset_path
-    rows = read_dataset(config, name)
+    every = range(len(rows := read_dataset(config, name)))
     if other := config.eval_dataset_path:
-        held = read_dataset(config, other)
-        return [(name, rows, range(len(rows))), (other, held, range(len(held))[: config.eval_rows])]
+        held = read_dataset(config, other, ("validation", "test"))
+        first = range(len(held))[: config.eval_rows]
+        return [(name, surveyed(rows), every), (other, surveyed(held), first)]
     if not (count := config.eval_rows):
-        return [(name, rows, range(len(rows)))]
+        return [(name, surveyed(rows), every)]
     if count >= len(rows):
         raise ArenoError(f"--eval-rows {count} leaves none of {len(rows)} rows to train on.")
-    return [(name, rows, range(count, len(rows))), (f"{name} (held out)", rows, range(count))]
+    survey = surveyed(rows)
+    return [(name, survey, every[count:]), (f"{name} (held out)", survey, every[:count])]
 
 
 def _limit(config: RunConfig, context: int) -> tuple[int, str]:

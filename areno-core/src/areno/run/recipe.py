@@ -17,6 +17,7 @@ from areno.base.text import read_text
 from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
 from areno.run.config import RunConfig
+from areno.run.original_flags import ignore_if_original
 from areno.run.plugin_api_1 import is_of_first_api, with_column_settings
 from areno.run.settings import MAYBE_PATH, InputSettings, flag, validated
 
@@ -68,14 +69,15 @@ def choose_algorithm(
     algorithm_type = load_algorithm(name)
     config_type = config_type_of(algorithm_type)
 
-    for key in flags:
-        _check_key(key, label(key), name, config_type)
+    flags = {k: v for k, v in flags.items() if _applies(k, label(k), name, config_type)}
     origins = {key: f"'{key}' in {recipe_path}" for key in recipe}
-    for key, value in recipe.items():
+    for key, value in list(recipe.items()):
         if isinstance(value, dict) and key not in config_type.model_fields:
             raise ArenoError(f"{recipe_path} has a table [{key}]. Put its keys at the top level.")
-        _check_key(key, origins[key], name, config_type)
-        recipe[key] = _recipe_value(config_type, key, value, base, origins[key])
+        if _applies(key, origins[key], name, config_type):
+            recipe[key] = _recipe_value(config_type, key, value, base, origins[key])
+        else:
+            del recipe[key]
     return algorithm_type(settle(config_type, {**flags, "algo": name}, label, recipe, origins))
 
 
@@ -117,9 +119,12 @@ def _check_variables() -> None:
             raise ArenoError(f"Unknown variable {variable}.{suggestion}")
 
 
-def _check_key(key: str, label: str, algo: str, config_type: type[RunConfig]) -> None:
+def _applies(key: str, label: str, algo: str, config_type: type[RunConfig]) -> bool:
+    """Returns whether the algorithm has the setting `key`. Raises, unless it may be ignored."""
     if key in config_type.model_fields:
-        return
+        return True
+    if ignore_if_original(key, label, f"with {algo}"):
+        return False
     if users := [name for name, other in config_types().items() if key in other.model_fields]:
         raise ArenoError(f"{label} does not apply to {algo}. It is for {', '.join(users)}.")
     suggestion = did_you_mean(key, config_type.model_fields)
@@ -136,7 +141,7 @@ def _recipe_value(
         raise ArenoError(f"{origin} cannot be true or false.")
     if key in ("reward", "eval_reward") and isinstance(value, str | list):
         texts = [value] if isinstance(value, str) else value
-        return [str(RewardSpec.parse(str(text)).relative_to(base)) for text in texts]
+        return [str(RewardSpec.parse(str(text), base).relative_to(base)) for text in texts]
     if not isinstance(value, str):
         return value
     marks = [*field.metadata, *(mark for kind in types for mark in get_args(kind))]

@@ -17,6 +17,7 @@ from areno.batch.sequences import SamplingParams
 from areno.data.layouts import NAMEABLE_KEYS
 from areno.distributed.launcher import launched_size
 from areno.rewards.spec import RewardSpec
+from areno.run.original_flags import ignore_if_original
 
 Count = Annotated[int, Field(ge=1)]
 # This marks a string that names a local file or folder if it can, and something else otherwise.
@@ -55,6 +56,8 @@ class ModelSettings(BaseSettings):
     """The system message for chats that have none. A run saves it with the model."""
     chat_template: Path | None = None
     """A Jinja file in place of the model's template. A run saves it with the model."""
+    add_tool_markup: bool = False
+    """Add Hermes's markup for tools to a template that has none. Rows with tools imply it."""
     disable_thinking: bool = False
     """Give the chat template enable_thinking=False."""
     device: Device = "auto"
@@ -82,7 +85,7 @@ class ModelSettings(BaseSettings):
     def refuse_given(self, reason: str, *keys: str) -> None:
         """Raises if the user set any of `keys`, which another setting leaves without effect."""
         for key in keys:
-            if key in self.model_fields_set:
+            if key in self.model_fields_set and not ignore_if_original(key, flag(key), reason):
                 raise ArenoError(f"{flag(key)} has no effect {reason}. Drop it.")
 
 
@@ -101,9 +104,15 @@ class EngineSettings(ModelSettings):
 
 class ParallelSettings(ModelSettings):
     world_size: Count = Field(default_factory=lambda: launched_size() or 1)
-    """Ranks, each a process. Default: 1, which uses every core; under torchrun, all it started."""
+    """Ranks, each a process. Default: --tp-size; under torchrun, all it started."""
     tp_size: Count = 1
-    """Ranks that hold one copy of the model between them."""
+    """Ranks that hold one copy of the model between them. A single rank uses every core."""
+
+    @model_validator(mode="after")
+    def _hold_one_copy_by_default(self) -> Self:
+        if "world_size" not in self.model_fields_set and not launched_size():
+            vars(self)["world_size"] = self.tp_size  # the settings are frozen
+        return self
 
 
 class InputSettings(ModelSettings):
@@ -159,7 +168,7 @@ class SamplingSettings(EngineSettings, InputSettings):
     @model_validator(mode="after")
     def _refuse_idle_sampling_settings(self) -> Self:
         if not self.agent_fn:
-            keys = "max_turns", "max_episodes", "agent_timeout_s", "agent_in_process", "tool_parser"
+            keys = "max_turns", "max_episodes", "agent_timeout_s", "agent_in_process"
             self.refuse_given("without --agent-fn", *keys, "truncated_reward")
         if self.agent_in_process:
             self.refuse_given("with --agent-in-process", "agent_timeout_s")
@@ -185,6 +194,8 @@ class RewardSettings(SamplingSettings):
     """Times to try a call again after an error or a time-out, with growing pauses."""
     truncated_reward: float | None = None
     """For an episode that overruns a limit. Default: 0, or the step's lowest if that is lower."""
+    reward_whole_turn: bool = False
+    """Rewards see a completion with what the prompt wrote of its turn, such as `<think>`."""
     reward_in_process: bool = False
     """Run the rewards in this process, with no time limit, so that a debugger works."""
 
@@ -192,6 +203,8 @@ class RewardSettings(SamplingSettings):
     def _check_rewards(self) -> Self:
         if self.reward_in_process:
             self.refuse_given("with --reward-in-process", "reward_timeout_s", "reward_workers")
+        if self.agent_fn:
+            self.refuse_given("with --agent-fn", "reward_whole_turn")
         self.reward_specs()
         return self
 

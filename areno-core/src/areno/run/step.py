@@ -10,7 +10,8 @@ from areno.batch.sequences import TrainSequence
 from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
 from areno.run.config import RunConfig
-from areno.run.data import BatchQueue, Example
+from areno.run.data import BatchQueue
+from areno.run.examples import Example
 from areno.run.rollout.pipeline import Pipeline
 from areno.run.rollout.samples import Sample, sample_metrics
 from areno.trainer.driver import Driver
@@ -73,7 +74,7 @@ class Step:
     def train(self, rows: Sequence[TrainSequence], loss: LossFn, passes: int = 1) -> None:
         loss = self._loss_override or loss
         rows = [row for row in rows if not row.loss_mask or any(row.loss_mask)]  # drop forced rows
-        self._fit("train", passes * bool(rows), lambda: self.trainer.train(rows, loss, *self._cut))
+        self._fit("train", passes * bool(rows), lambda: self._train_actor(rows, loss))
 
     def train_role(
         self, role: str, rows: Sequence[TrainSequence], loss: LossFn, passes: int = 1
@@ -94,6 +95,10 @@ class Step:
     def _cut(self) -> tuple[int | None, int | None]:
         steps = self._config.gradient_accumulation_steps
         return self._config.mini_bs or (_ACCUMULATION_ROWS if steps else None), steps
+
+    def _train_actor(self, rows: Sequence[TrainSequence], loss: LossFn) -> dict[str, float]:
+        metrics = self._driver.train("actor", rows, loss, *self._cut)
+        return metrics | {"sequence_tokens": sum(len(row.tokens) for row in rows)}
 
     def _fit(self, name: str, passes: int, one_pass: Callable[[], dict[str, float]]) -> None:
         with self._timed(name):

@@ -16,9 +16,9 @@ from areno.base.config import ArenoConfig, ModelRole
 from areno.base.device import Placement, device_warning
 from areno.base.errors import ArenoError
 from areno.base.signals import uninterrupted
-from areno.batch.sequences import Draw, SamplingParams, TrainSequence
+from areno.batch.sequences import RolloutSequence, TrainSequence
 from areno.chat.chat import Chat
-from areno.checkpoint.chat import chat_of
+from areno.checkpoint.chat import chat_of, customise_chat
 from areno.checkpoint.source import Source
 from areno.data.rows import errors_at
 from areno.distributed.group import CollectiveError
@@ -39,7 +39,9 @@ from areno.learner.metrics import combine
 from areno.learner.microbatch import split_updates
 from areno.learner.targets import Targets
 from areno.trainer.memory_plan import bytes_for_a_rank, plan_memory
+from areno.trainer.mismatch import mismatch_warning
 from areno.trainer.roles import check_role, head_of, plan_worker
+from areno.trainer.temperatures import Temperatures, at_temperature
 from areno.trainer.worker import Worker
 
 
@@ -67,8 +69,9 @@ class Driver:
     def __init__(self, model: str | Path | Source, config: ArenoConfig) -> None:
         self.config, self._model = config, model
         self.roles: dict[str, ModelRole] = {}
-        # A sampled row without `draws` is taken to have been sampled with these.
-        self.last_sampling_params = SamplingParams()
+        self.temperatures = Temperatures()
+        self._role_sources: dict[str, Source] = {}
+        self._role_bytes: dict[str, int] = {}
         # Rank 0 calls this again and again while other ranks train.
         self.while_waiting: Callable[[], None] | None = None
         self._running: tuple[WorkerGroup[Worker], EngineService] | None = None
@@ -79,6 +82,9 @@ class Driver:
 
     @cached_property
     def chat(self) -> Chat:
+        customise_chat(
+            self.source, adapter=self.config.lora.adapter_path if self.config.lora else None
+        )
         return chat_of(self.source)
 
     @property
@@ -145,6 +151,7 @@ class Driver:
             self.local.free()
         self._running = self.while_waiting = None
         self.roles.clear()
+        self._role_bytes.clear()
 
     def ensure_role(self, role: ModelRole) -> None:
         """Loads a role, unless it is loaded. The actor is the driver's own model."""
@@ -167,6 +174,7 @@ class Driver:
             del self.roles[name]
             with self.service.lock:
                 self.workers.on_trainers(self.while_waiting, Worker.drop_role, name)
+                self._plan_beside({k: size for k, size in self._role_bytes.items() if k != name})
 
     def gives_logprobs(self, name: str) -> bool:
         """Returns whether a role gives log-probs, and not values or rewards."""
@@ -174,13 +182,29 @@ class Driver:
 
     def score(self, name: str, rows: Sequence[Sequence[int] | TrainSequence]) -> list[list[float]]:
         """Returns a role's output for each token of a list, or each trained token of a row."""
-        return self._score(name, [*map(self._targets, rows)])
+        sequences = [*map(self._with_temperature, rows)]
+        scores = self._score(name, [Targets.of(row, row.trained_indices()) for row in sequences])
+        for row, own in zip(sequences, scores, strict=True) if self.gives_logprobs(name) else ():
+            self.temperatures.note_scores(row, own)
+        return scores
+
+    def note_rollouts(self, prompt: Sequence[int], responses: Sequence[RolloutSequence]) -> None:
+        for response in responses:
+            self.temperatures.note_rollout(prompt, response)
 
     def score_last(self, name: str, rows: Sequence[Sequence[int]]) -> list[float]:
-        """Returns the number that a role gives after the last token of each row."""
+        """Returns the number that a role gives after each row's last token that is not padding.
+
+        `transformers` reads it there, so the model was trained so, even if it pads with its EOS.
+        """
         if not all(map(len, rows)):
             raise ArenoError("A row with no tokens has no reward.")
-        targets = [Targets(TrainSequence(tokens=[*row]), [len(row)], []) for row in rows]
+        pad_id = self._role_sources[self._role(name).name].pad_id
+        ends = [max((i for i, t in enumerate(row) if t != pad_id), default=0) + 1 for row in rows]
+        targets = [
+            Targets(TrainSequence(tokens=[*row[:end]]), [end], [])
+            for row, end in zip(rows, ends, strict=True)
+        ]
         return [scores[-1] for scores in self._score(name, targets)]
 
     def train(
@@ -192,21 +216,21 @@ class Driver:
         accumulation_steps: int | None,
     ) -> dict[str, float]:
         """Updates a role once, or once for every `mini_bs * accumulation_steps` rows."""
-        updates = split_updates(rows, mini_bs, accumulation_steps)
+        split_updates(rows, mini_bs, accumulation_steps)  # this checks the arguments
         if not callable(loss_fn):
             raise ArenoError(f"loss_fn is {loss_fn!r}. Give a function, such as a <name>_loss_fn.")
         if not self._role(name).trainable:
             raise ArenoError(f"The role '{name}' is not trainable. Load it with trainable=True.")
-        lacks_draws = any(row.logprobs and not row.draws for row in rows)
-        if lacks_draws and self.last_sampling_params.truncates and self.gives_logprobs(name):
-            warnings.warn(
-                "The last rollout used top-k or top-p, but these rows do not say which tokens "
-                "were kept, so their importance ratios are off. Pass "
-                "`draws=sequence.draws` to TrainSequence, or use TrainSequence.from_rollout.",
-                stacklevel=3,
-            )
         self._check_rows(rows)
-        return combine([self._update(name, update, loss_fn, mini_bs) for update in updates])
+        version = self.engine.weight_version
+        updates = split_updates([*map(self._with_temperature, rows)], mini_bs, accumulation_steps)
+        metrics = combine([self._update(name, update, loss_fn, mini_bs) for update in updates])
+        if name == "actor":
+            is_exact = self.local.model.placement.activation_dtype == torch.float32
+            gap = metrics.get("logprob_gap_max", 0)
+            if warning := mismatch_warning(rows, self.temperatures, version, gap, is_exact):
+                warnings.warn(warning, stacklevel=3)
+        return metrics
 
     def save(self, folder: Path) -> None:
         with self.service.lock:
@@ -243,24 +267,27 @@ class Driver:
 
     def _load_role(self, role: ModelRole, source: Source) -> None:
         with self.service.lock:
-            # The role's memory comes out of the cache's and the activations'.
-            available = self._available - check_role(role, source, self.source, self.config)
-            self.memory = plan_memory(self.local.model, self.config, available)
-            self._available = available
-            self.engine.drop_cache()
-            for scheduler in self.engine.schedulers:
-                scheduler.pool.capacity = self.memory.cache_pages
+            size = check_role(role, source, self.source, self.config)
+            self._plan_beside(self._role_bytes | {role.name: size})
+            self._role_sources[role.name] = source
             self.workers.on_all(Worker.add_role, role, source, self.memory)
 
-    @property
-    def _default_draw(self) -> Draw:
-        return Draw(temperature=self.last_sampling_params.logprob_temperature)
+    def _plan_beside(self, role_bytes: dict[str, int]) -> None:
+        """Plans the memory anew. The roles' comes out of the cache's and the activations'."""
+        available = self._available - sum(role_bytes.values())
+        self.memory = plan_memory(self.local.model, self.config, available)
+        self._role_bytes = role_bytes
+        self.engine.drop_cache()
+        for scheduler in self.engine.schedulers:
+            scheduler.pool.capacity = self.memory.cache_pages
+        self.workers.on_all(Worker.adopt_plan, self.memory)
 
-    def _targets(self, row: Sequence[int] | TrainSequence) -> Targets:
+    def _with_temperature(self, row: Sequence[int] | TrainSequence) -> TrainSequence:
         if not isinstance(row, TrainSequence):
-            row = TrainSequence(tokens=[*row], draws=[self._default_draw] * (len(row) - 1))
+            row = TrainSequence(tokens=[*row])
+            return at_temperature(row, self.temperatures.of_tokens(row.tokens).temperature)
         row.check_alignment()
-        return Targets.of(row, row.trained_indices(), self._default_draw)
+        return row if row.draws else at_temperature(row, self.temperatures.of_row(row).temperature)
 
     def _score(self, name: str, rows: Sequence[Targets]) -> list[list[float]]:
         self._role(name)
@@ -289,7 +316,6 @@ class Driver:
                     rows,
                     loss_fn,
                     mini_bs,
-                    self._default_draw,
                     seed,
                 )[0]
                 if not is_here:

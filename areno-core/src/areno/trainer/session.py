@@ -16,6 +16,7 @@ from areno.batch.sequences import SamplingParams
 from areno.chat.tool_parsers import choose_parser
 from areno.rewards.record import RewardRecord
 from areno.trainer.driver import Driver
+from areno.trainer.temperatures import Origin
 
 
 class RolloutSession:
@@ -66,6 +67,8 @@ class RolloutSession:
         for place, item in sorted(items.items()):
             metadata = {"prompt_index": place[0], "sample_index": place[1]}
             record = record_of(item.record, owned[place], self._driver.chat, metadata)
+            for turn in owned[place]:
+                self._driver.note_rollouts(turn.prompt_tokens, [turn.response])
             row = as_row(
                 owned[place], self._policy.assistant_text, self._policy.assistant_tool_calls
             )
@@ -91,6 +94,8 @@ class RolloutSession:
             return
         self._open_sessions.remove(self)
         self._stack.close()
+        for turn in self._episode.turns if "_endpoint" in vars(self) else ():
+            self._driver.note_rollouts(turn.prompt_tokens, [turn.response])
         vars(self).pop("_endpoint", None)
         with self._driver.service.lock:
             self._driver.engine.max_running = self._outer_limit
@@ -113,6 +118,10 @@ class RolloutSession:
         """Starts the proxy on first use, as few sessions need it. Returns its URL and key."""
         if not (self._has_proxy and self in self._open_sessions):
             raise ArenoError("Only an open session with proxy=True has an HTTP endpoint.")
+        params = self.sampling_params  # for rows that are trained before the session ends
+        self._driver.temperatures.last_rollout = Origin(
+            params.logprob_temperature, params.truncates
+        )
         service, parser = self._driver.service, choose_parser(self._driver.chat.template)
         proxy = installed().load("proxies", "server")(
             service, self._driver.chat, parser, warnings.warn

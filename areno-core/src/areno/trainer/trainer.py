@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, Self
 
 from areno.agents.types import LossMaskPolicy
@@ -33,6 +34,12 @@ ScoredRow = Sequence[int] | TrainSequence
 
 class Areno:
     """This class names the one backend, for `Trainer(backend_type=Areno)`."""
+
+
+class BackendType:
+    """The original AReno lists its backends here."""
+
+    Areno = Areno
 
 
 class Trainer:
@@ -122,7 +129,6 @@ class Trainer:
         proxy: bool = True,
     ) -> RolloutSession:
         """Returns a scope, for `async with` or `with`, whose rollouts default to these settings."""
-        self._driver.last_sampling_params = sampling_params
         return RolloutSession(
             self._driver,
             self._sessions,
@@ -175,7 +181,8 @@ class Trainer:
                 service.step()
                 groups.update(rollouts.ended())
         self._rollout_seconds += time.perf_counter() - start
-        self._driver.last_sampling_params = params
+        for index, prompt in enumerate(prompts):
+            self._driver.note_rollouts(prompt, groups[index])
         return [RolloutResult(prompt_tokens=p, sequences=groups[i]) for i, p in enumerate(prompts)]
 
     def train(
@@ -190,6 +197,7 @@ class Trainer:
         metrics = self._driver.train("actor", rows, loss_fn, mini_bs, gradient_accumulation_steps)
         train_seconds = time.perf_counter() - start
         rollout_seconds, self._rollout_seconds = self._rollout_seconds, 0.0
+        metrics = _original_metrics(rows, metrics) | metrics
         metrics |= {
             "sequence_tokens": sum(len(row.tokens) for row in rows),
             "step_rollout_time_s": rollout_seconds,
@@ -231,7 +239,7 @@ class Trainer:
         return self._driver.score(role, token_rows)
 
     def score_rewards(self, role: str, token_rows: Sequence[Sequence[int]]) -> list[float]:
-        """Returns the reward model's output at each row's last token."""
+        """Returns the reward model's output at each row's last token that is not padding."""
         self._refuse_language_model(role)
         return self._driver.score_last(role, token_rows)
 
@@ -293,6 +301,16 @@ class Trainer:
     def _refuse_language_model(self, role: str) -> None:
         if self._driver.gives_logprobs(role):
             raise ArenoError(f"The role '{role}' gives log-probs, not values or rewards.")
+
+
+def _original_metrics(rows: list[TrainSequence], metrics: dict[str, float]) -> dict[str, float]:
+    """Returns two metrics that the original AReno gave for rows with advantages."""
+    advantages = [
+        row.advantages[i] for row in rows if row.advantages for i in row.trained_indices()
+    ]
+    return (
+        {"policy_loss": metrics["loss"], "advantage_mean": fmean(advantages)} if advantages else {}
+    )
 
 
 def trainer_for(driver: Driver) -> Trainer:

@@ -11,7 +11,7 @@ from areno.base.config import ArenoConfig, ModelRole, OptimizerConfig
 from areno.base.device import Placement
 from areno.base.gpu_memory import release_memory, use_expandable_segments
 from areno.base.seeding import seed_everything
-from areno.batch.sequences import Draw, TrainSequence
+from areno.batch.sequences import TrainSequence
 from areno.checkpoint.build import load_model
 from areno.checkpoint.export import export_model
 from areno.checkpoint.source import Source
@@ -55,10 +55,12 @@ class Worker:
         self.learners["actor"].kept = self.executor.kept
         self.executor.kept.resize(plan.kept_tokens)
 
-    def add_role(self, role: ModelRole, source: Source, plan: MemoryPlan) -> None:
+    def adopt_plan(self, plan: MemoryPlan) -> None:
         self.executor.drop_cache()
         self.executor.kept.resize(plan.kept_tokens)
         self.learners["actor"].limits = plan.limits
+
+    def add_role(self, role: ModelRole, source: Source, plan: MemoryPlan) -> None:
         if not self.mesh.trains:
             return
         if shares_base(role, source, self._source, self._config):
@@ -101,7 +103,6 @@ class Worker:
         rows: Sequence[TrainSequence],
         loss_fn: LossFn,
         mini_bs: int | None,
-        default: Draw,
         seed: int | None,
     ) -> dict[str, float]:
         self.executor.drop_cache()
@@ -110,7 +111,7 @@ class Worker:
             learner.model.check_row(row)
         if seed is not None:  # a random loss must get the same numbers on a replica's ranks
             seed_everything(seed + self.mesh.dp.rank)
-        return learner.update(rows, loss_fn, mini_bs, default)
+        return learner.update(rows, loss_fn, mini_bs)
 
     @torch.no_grad()
     def relay_weights(self) -> None:

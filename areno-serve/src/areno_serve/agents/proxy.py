@@ -5,22 +5,21 @@ Each API key stands for one episode, and every reply is recorded as a turn of th
 
 import asyncio
 import json
-import re
 import secrets
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
-from areno.internal import EngineService, Episode, Turn, ids_of, images_in
-from areno.plugin import Chat, RolloutSequence, SamplingParams, ToolParser
+from areno.internal import EngineService, Episode, Turn, ids_of, images_in, unquoted
+from areno.plugin import Chat, RolloutSequence, SamplingParams, ToolParser, as_chat
 from areno_serve.app import Api
 from areno_serve.bodies import Body
 from areno_serve.callers import Caller
+from areno_serve.chat import message_of
 from areno_serve.choice import Choice
-from areno_serve.conversation import Conversation, Message, past_call, turn
+from areno_serve.conversation import Conversation, Message, read_messages
 from areno_serve.errors import ApiError
 from areno_serve.listener import HttpThread, bind
 from areno_serve.model import Model, PreparedPrompt
@@ -81,8 +80,6 @@ class _Agent(Caller):
         self._limit = min(model.service.longest_sequence, episode.params.max_context_len or 1 << 62)
         self._turns_requested = 0
         self._lock = threading.Lock()
-        ends = map(model.vocabulary.text_of, model.vocabulary.eos_ids)
-        self._end_marker = re.compile("|".join(map(re.escape, ends)) or "(?!)")
 
     @asynccontextmanager
     async def served(self) -> AsyncIterator[None]:
@@ -122,14 +119,9 @@ class _Agent(Caller):
         same_images = list(images_in(conversation.messages))[: len(seen)] == seen
         if not (text.startswith(past.prompt_text) and same_images):
             return None
-        # A reply may contain an end marker as plain text, and such a marker does not end the turn.
-        spelt = len(self._end_marker.findall(json.dumps(reply, ensure_ascii=False)))
-        ends = self._end_marker.finditer(text, len(past.prompt_text))
-        end = next(islice(ends, spelt, None), None)
-        if (
-            not end
-            or reply.get("reasoning_content", "") not in text[len(past.prompt_text) : end.start()]
-        ):
+        end = self.model.chat.chat_template.stop_marker.search(text, len(past.prompt_text))
+        shown = unquoted(text[len(past.prompt_text) : end.start()]) if end else ""
+        if not end or reply.get("reasoning_content", "") not in shown:
             return None
         rest = self.model.encode(text[end.start() :], "messages")
         rest = self.model.with_images(rest, conversation, len(seen))
@@ -175,11 +167,8 @@ class _Agent(Caller):
             text=chat.decode(tokens, skip_special_tokens=True),
             finish_reason="length" if choice.finish_reason == "length" else "stop",
         )
-        calls = [past_call(call.id, call.name, call.arguments) for call in choice.calls]
-        reply = turn(
-            "assistant", choice.text(), reasoning_content=choice.text("reasoning"), tool_calls=calls
-        )
-        history = prompt.conversation or Conversation([turn("user", chat.decode(prompt.tokens))])
+        (reply,) = read_messages([message_of(choice)], "messages")
+        history = prompt.conversation or Conversation(as_chat(chat.decode(prompt.tokens)))
         record = Turn(
             prompt.tokens, response, choice.in_call, history.messages, reply, history.shown_tools
         )

@@ -10,8 +10,8 @@ import lazy_loader
 
 def lazy_names(
     module: str, stub: str, only: list[str] | None = None
-) -> tuple[Callable[[str], Any], list[str]]:
-    """Returns `__getattr__` and `__all__` for `module`, from a stub in core's top folder."""
+) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
+    """Returns `__getattr__`, `__dir__` and `__all__` for `module`, from one of core's stubs."""
     load, _, names = lazy_loader.attach_stub("areno", str(resources.files("areno") / stub))
     names = only or names
 
@@ -24,4 +24,4 @@ def lazy_names(
         )  # the library keeps it there, where it would look public
         return found
 
-    return get, names
+    return get, names.copy, names

@@ -102,11 +102,11 @@ def _run_file(path: Path) -> ModuleType:
     return module
 
 
-def find_function(kind: str, target: str) -> Any:
+def find_function(kind: str, target: str, usual_names: tuple[str, ...] = ()) -> Any:
     """Loads `target`, which is a registered name or anything that `load_function` takes."""
     if re.fullmatch(r"[\w-]+", target):
         return installed().load(kind, target.lower())
-    return load_function(target, f"{KINDS[kind]}_fn", f"{KINDS[kind]} file")
+    return load_function(target, usual_names or f"{KINDS[kind]}_fn", f"{KINDS[kind]} file")
 
 
 def load_named(kind: str, target: str, parameters: Mapping[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from areno.agents.types import AgentBatch
 from areno.base.plugins.registry import installed
 from areno.batch.sequences import SamplingParams
 from areno.data.image_columns import with_data_urls
-from areno.run.data import Example
+from areno.run.examples import Example
 from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.samples import Sample
 from areno.run.rollout.sampling import RolloutBatch, Sampler
@@ -20,7 +20,7 @@ from areno.run.settings import SamplingSettings
 
 class EpisodeSampler(Sampler):
     def __init__(self, config: SamplingSettings, *arguments: Any) -> None:
-        super().__init__(*arguments)
+        super().__init__(config, *arguments)
         self._truncated_reward: float | None = getattr(config, "truncated_reward", None)
         self._cancels: dict[RolloutBatch, Callable[[], None]] = {}
         new_runner = installed().load("proxies", "runner")
@@ -65,6 +65,8 @@ class EpisodeSampler(Sampler):
         outcomes: Sequence[EpisodeResult],
         sources: RewardSources,
     ) -> Callable[[], list[Sample]]:
+        for turn in (turn for outcome in outcomes for turn in outcome.turns):
+            self._driver.note_rollouts(turn.prompt_tokens, [turn.response])
         samples = [_sample(example, group, outcome) for outcome in outcomes]
         whole = [i for i, each in enumerate(outcomes) if not (each.failure or each.truncated)]
         records = [

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from areno.base.errors import ArenoError
 from areno.run.config import RolloutConfig, RunConfig
-from areno.run.data import BatchQueue, Example
+from areno.run.data import BatchQueue
+from areno.run.examples import Example
 from areno.run.rollout.samples import Sample
 from areno.run.rollout.sampling import RolloutBatch, Sampler
 

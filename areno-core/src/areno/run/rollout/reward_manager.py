@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
-from areno.rewards.calling import Failure
+from areno.rewards.calling import Failure, Scored
 from areno.rewards.record import RewardRecord
 from areno.rewards.scorer import Score, Scorer
 from areno.run.rollout.samples import Sample
@@ -48,7 +48,7 @@ class RewardManager:
                 # As text, since a reward model has its own tokenizer and template.
                 rows = [chat.encode_conversation(record.messages) for record in records]
                 values = self._driver.score_last("reward", rows)
-                scores = [score.plus("model", v) for score, v in zip(scores, values, strict=True)]
+                scores = [s.plus("model", Scored(v)) for s, v in zip(scores, values, strict=True)]
             return [_scored(*pair, sources) for pair in zip(samples, scores, strict=True)]
 
         return finish
@@ -81,8 +81,8 @@ class RewardManager:
 
 
 def _scored(sample: Sample, score: Score, sources: RewardSources) -> Sample:
-    if sources.agents_own:
-        score = score.plus("agent", sample.rewards.get("agent"))
+    if sources.agents_own and "agent" in sample.rewards:
+        score = score.plus("agent", Scored(sample.rewards["agent"]))
     failure = score.failure
     if sources and not (failure or math.isfinite(score.total)):
         failure = Failure(
@@ -94,6 +94,7 @@ def _scored(sample: Sample, score: Score, sources: RewardSources) -> Sample:
         sample,
         reward=math.nan if failure else score.total,
         rewards=dict(score.terms),
+        reward_details=score.details,
         failure=failure,
         turn_rewards=sample.turn_rewards if sources.agents_own else (),
     )

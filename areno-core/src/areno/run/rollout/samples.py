@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, repeat
 from statistics import fmean
@@ -14,7 +14,7 @@ from areno.batch.sequences import RolloutSequence, TrainSequence
 from areno.chat.chat import Chat
 from areno.data.rows import Row
 from areno.rewards.calling import Failure
-from areno.run.data import Example
+from areno.run.examples import Example
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Sample:
     turns: Sequence[Turn] | None = None  # set only for an agent's episode
     turn_rewards: Sequence[float] = ()  # the part of `reward` that each turn earned
     overran: bool = False  # the episode ran into its limit on turns or context
+    # A term may give further fields beside its score.
+    reward_details: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     @property
     def scored(self) -> bool:
@@ -77,6 +79,8 @@ class Sample:
             "rewards": self.rewards,
             "finish_reason": self.response.finish_reason,
         }
+        if self.reward_details:
+            summary["reward_details"] = self.reward_details
         if self.turns is not None:
             summary |= {
                 "messages": messages_of(self.turns),

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from areno.base.errors import ArenoError
 from areno.batch.sequences import RolloutSequence, SamplingParams
@@ -11,10 +11,11 @@ from areno.chat.chat import Chat
 from areno.engine.rollouts import Rollouts, full_collections_deferred
 from areno.rewards.record import RewardRecord
 from areno.rewards.scorer import Score
-from areno.run.data import Example
+from areno.run.examples import Example
 from areno.run.rollout.answers import AnswerRecords
 from areno.run.rollout.reward_manager import RewardManager, RewardSources
 from areno.run.rollout.samples import Sample
+from areno.run.settings import InputSettings
 from areno.trainer.driver import Driver
 
 MADE_UP_ANSWER = "The answer is 1."
@@ -34,6 +35,7 @@ class RolloutBatch:
 class Sampler(ABC):
     def __init__(
         self,
+        config: InputSettings,
         driver: Driver,
         chat: Chat,
         sources: RewardSources,
@@ -43,7 +45,7 @@ class Sampler(ABC):
         self.chat, self.reward_manager = chat, RewardManager(driver, notice)
         self.rewarded = bool(sources)
         self.metadata: dict[str, int] = {}  # added to every reward record
-        self._driver, self._notice = driver, notice
+        self._config, self._driver, self._notice = config, driver, notice
         self._sources = {False: sources, True: eval_sources or sources}  # keyed by `held_out`
 
     def begin(
@@ -82,7 +84,25 @@ class Sampler(ABC):
     def try_reward(
         self, examples: Sequence[Example], n_samples: int, held_out: bool = False
     ) -> Score:
+        """Tries the rewards on a made-up answer, before the model loads."""
+        if scorer := self._sources[held_out].scorer:
+            scorer.choose_texts_or_chats([self._made_up(e, n_samples) for e in _a_few(examples)])
         return Score()
+
+    def unreadable_answers(
+        self, examples: Sequence[Example], held_out: bool = False
+    ) -> list[str | None]:
+        """Returns, for each example, why a reward could score no answer to it, or None."""
+        scorer = self._sources[held_out].scorer
+        records = cache(lambda: [self._made_up(example, 1)[0] for example in examples])
+        by_term = scorer.unreadable(records) if scorer else []
+        return [
+            next(filter(None, (each[i] for each in by_term)), None) for i in range(len(examples))
+        ]
+
+    def remarks(self, examples: Sequence[Example]) -> list[str]:
+        """Returns what the user should know of how these examples will be rewarded."""
+        return []
 
     @abstractmethod
     def drop(self, batch: RolloutBatch) -> None: ...
@@ -97,15 +117,44 @@ class Sampler(ABC):
     def _metadata(self, group: int, index: int) -> dict[str, int]:
         return {"prompt_index": group, "sample_index": index, **self.metadata}
 
+    @cached_property
+    def _answers(self) -> AnswerRecords:
+        whole_turn = getattr(self._config, "reward_whole_turn", False)
+        return AnswerRecords(self.chat, getattr(self._config, "tool_parser", None), whole_turn)
+
+    def _records(
+        self, example: Example, responses: Sequence[RolloutSequence], group: int
+    ) -> list[RewardRecord]:
+        return [*self._answers.of(example, responses, partial(self._metadata, group))]
+
+    def _made_up(self, example: Example, count: int) -> list[RewardRecord]:
+        tokens = self.chat.encode(MADE_UP_ANSWER)
+        response = RolloutSequence(
+            resp_tokens=tokens, resp_logprobs=[0] * len(tokens), text=MADE_UP_ANSWER
+        )
+        return self._records(example, [response] * count, 0)
+
+
+def _a_few(examples: Sequence[Example]) -> Sequence[Example]:
+    return examples[:: -(-len(examples) // 3)]
+
 
 class AnswerSampler(Sampler):
     @cached_property
     def _in_flight(self) -> dict[RolloutBatch, Rollouts]:
         return {}
 
-    @cached_property
-    def _answers(self) -> AnswerRecords:
-        return AnswerRecords(self.chat)
+    def remarks(self, examples: Sequence[Example]) -> list[str]:
+        opener = self._answers.markers[0].strip()
+        is_hidden = self._sources[False].scorer and not getattr(
+            self._config, "reward_whole_turn", True
+        )
+        if not (is_hidden and any(opener in self._answers.opening(each) for each in examples)):
+            return []
+        return [
+            f"The prompt opens the reasoning with {opener!r}, so no completion starts with that. "
+            "If a reward checks the format, add --reward-whole-turn."
+        ]
 
     def try_reward(
         self, examples: Sequence[Example], n_samples: int, held_out: bool = False
@@ -113,14 +162,10 @@ class AnswerSampler(Sampler):
         """Scores a made-up answer, so that a broken reward is found before the model loads."""
         if (scorer := self._sources[held_out].scorer) is None:
             return Score()
-        tokens = self.chat.encode(MADE_UP_ANSWER)
-        made_up = RolloutSequence(
-            resp_tokens=tokens, resp_logprobs=[0] * len(tokens), text=MADE_UP_ANSWER
-        )
+        super().try_reward(examples, n_samples, held_out)
         faults = []
-        for example in examples[:: -(-len(examples) // 3)]:
-            records = self._records(example, [made_up] * n_samples, 0)
-            score = scorer.submit(records)()[0]
+        for example in _a_few(examples):
+            score = scorer.submit(self._made_up(example, n_samples))()[0]
             if not score.failure or score.failure.cause == "no score":
                 return score
             faults.append(
@@ -135,18 +180,13 @@ class AnswerSampler(Sampler):
 
     def _begin(self, batch: RolloutBatch, n_samples: int, params: SamplingParams) -> None:
         prompts = [example.prompt_tokens for example in batch.examples]
-        self._driver.last_sampling_params = params
         self._in_flight[batch] = Rollouts(self._driver.service, prompts, n_samples, params)
 
     def _collect(self) -> None:
         for batch, rollouts in self._in_flight.items():
             for group, responses in rollouts.ended():
                 example = batch.examples[group]
+                self._driver.note_rollouts(example.prompt_tokens, responses)
                 samples = [Sample(example, group, each) for each in responses]
                 records = self._records(example, responses, group)
                 batch.scoring[group] = self.reward_manager.start(samples, records, batch.sources)
-
-    def _records(
-        self, example: Example, responses: Sequence[RolloutSequence], group: int
-    ) -> list[RewardRecord]:
-        return [*self._answers.of(example, responses, partial(self._metadata, group))]

@@ -1,0 +1,128 @@
+"""This module checks that a template shows everything that a chat holds.
+
+Searching the rendered text for a message would find "yes" in any other message too. So the chat is
+rendered once more with a numbered tag around each piece, and the tags are counted.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from areno.base.errors import ArenoError
+from areno.chat.messages import weight_of
+from areno.chat.template import ChatTemplate
+
+Note = Callable[[str], None]
+
+_CHECKED_ELSEWHERE = (
+    "role",
+    "content",
+    "reasoning_content",
+    "tool_calls",
+    "tool_call_id",
+    "weight",
+)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    what: str
+    tags: tuple[str, ...]
+    is_vital: bool  # without it, the row would teach the wrong thing
+    may_repeat: bool
+
+
+class Coverage:
+    """A `Coverage` tags the pieces that it is given, and then looks for them in rendered text."""
+
+    def __init__(self, template: ChatTemplate, note: Note, series: str = "a") -> None:
+        """`series` tells this object's tags from those of another in the same text."""
+        self._template, self._note, self._series = template, note, series
+        self._pieces: list[_Piece] = []
+
+    def message(self, message: Mapping[str, Any], is_trained: bool = False) -> dict[str, Any]:
+        role, tagged = message["role"], dict(message)
+        if role == "assistant":
+            what = "the text of a reply" + " beside its tool calls" * ("tool_calls" in message)
+            is_vital = is_trained and "tool_calls" not in message
+        else:
+            what, is_vital = f"a '{role}' message", role != "system"
+            if weight_of(message):
+                self._note(f"Not used: the weight of {what}. Only replies are trained")
+
+        def text(value: str) -> str:
+            return self._wrapped(value, what, is_vital)
+
+        content = message["content"]
+        tagged["content"] = (
+            text(content)
+            if isinstance(content, str)
+            else [
+                part | {"text": text(part["text"])} if "text" in part else part for part in content
+            ]
+        )
+        if reasoning := message.get("reasoning_content"):
+            whose = "the reasoning of a reply" + " that is not trained" * (not is_trained)
+            tagged["reasoning_content"] = self._wrapped(reasoning, whose, False)
+        if calls := message.get("tool_calls"):
+            tagged["tool_calls"] = [call | {"function": self._call(call)} for call in calls]
+        for key in sorted(
+            message.keys() - _CHECKED_ELSEWHERE - ({"name"} if role == "tool" else set())
+        ):
+            what = f"the field '{key}' of a message"
+            if not self._template.mentions(key):
+                self._note(_not_shown(what))
+            elif key == "name":  # every template for tools has this word
+                tagged[key] = self._named(str(message[key]), what, False)
+        return tagged
+
+    def tools(self, tools: Sequence[Any] | None) -> list[Any]:
+        def tagged(tool: Any) -> Any:
+            function = tool.get("function") if isinstance(tool, Mapping) else None
+            if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+                return tool
+            name = self._named(function["name"], "a tool's schema", False)
+            return {**tool, "function": {**function, "name": name}}
+
+        return [*map(tagged, tools or ())]
+
+    def check(self, text: str) -> None:
+        """Names each piece that `text` does not show once, and raises if a vital one is absent."""
+        text = text.lower()
+        for piece in self._pieces:
+            counts = [text.count(tag) for tag in piece.tags]
+            if not any(counts) and piece.is_vital:
+                raise ArenoError(
+                    f"the chat template does not show {piece.what}. Change the row, or give "
+                    "another --chat-template."
+                )
+            if not all(counts):
+                self._note(_not_shown("part of " * any(counts) + piece.what))
+            elif max(counts) > 1 and not piece.may_repeat:
+                self._note(f"Repeated: {piece.what}, which the chat template shows more than once")
+
+    def _call(self, call: Mapping[str, Any]) -> dict[str, Any]:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        if isinstance(arguments, Mapping):
+            what = "the arguments of its tool calls"
+            arguments = {self._named(str(key), what, True): v for key, v in arguments.items()}
+        return {"name": self._named(name, "all its tool calls", True), "arguments": arguments}
+
+    def _wrapped(self, text: str, what: str, is_vital: bool) -> str:
+        if not text.strip():
+            return text
+        start, end = self._tag("s"), self._tag("e")
+        self._pieces.append(_Piece(what, (start, end), is_vital, may_repeat=False))
+        return start + text + end
+
+    def _named(self, name: str, what: str, is_vital: bool) -> str:
+        self._pieces.append(_Piece(what, (tag := self._tag("e"),), is_vital, may_repeat=True))
+        return name + tag
+
+    def _tag(self, side: str) -> str:
+        """Returns the next piece's tag. No escaping or trimming changes letters and digits."""
+        return f"zqxj{self._series}{len(self._pieces)}{side}"
+
+
+def _not_shown(what: str) -> str:
+    return f"Not used: {what}, which the chat template does not show"

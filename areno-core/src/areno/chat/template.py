@@ -1,0 +1,222 @@
+"""This module renders chats with a tokenizer's template, and learns its ways by trying it.
+
+The code knows no template's markup. Each property renders a small chat, and reads the result.
+"""
+
+import inspect
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
+
+from areno.base.errors import ArenoError
+from areno.chat.images import images_in, is_image
+from areno.chat.quoting import quote_marks, quoted
+from areno.chat.replies import reasoning_markers
+from areno.chat.tool_parsers import Markers, choose_parser
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Messages = Sequence[Mapping[str, Any]]
+
+_THINKING_OPTIONS = ("enable_thinking", "thinking")
+_QUESTION = {"role": "user", "content": "probe question"}
+_REPLY = {"role": "assistant", "content": "probe reply"}
+_FUNCTION = {"name": "probe_tool", "arguments": {"key": "probe value"}}
+_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "id": "probecall", "function": _FUNCTION}],
+}
+_RESULT = {"role": "tool", "tool_call_id": "probecall", "content": "probe result"}
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "probe_tool", "description": "A tool.", "parameters": _SCHEMA},
+    }
+]
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", eos_ids: Iterable[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._eos_ids = frozenset(eos_ids)
+
+    @property
+    def text(self) -> str:
+        """Returns the Jinja source of the template that renders tools, or "" if there is none."""
+        return self._tokenizer.get_chat_template(tools=[]) if self._tokenizer.chat_template else ""
+
+    def mentions(self, name: str) -> bool:
+        return name in self._words
+
+    def render(
+        self,
+        messages: Messages,
+        tools: Sequence[Any] | None,
+        options: Mapping[str, Any],
+        **how: bool,
+    ) -> str:
+        """Renders messages that `read_chat` has read. `how` goes to `apply_chat_template`."""
+        if not self._tokenizer.chat_template:
+            raise ArenoError("The model has no chat template. Give --chat-template, or plain text.")
+        if reserved := self.reserved_options & options.keys():
+            raise ArenoError(f"'{min(reserved)}' cannot be set in chat_template_kwargs.")
+        systems = list(takewhile(lambda message: message["role"] == "system", messages))
+        if len(systems) > 1 and not self._shows_two_systems:
+            joined = "\n\n".join(str(message["content"]) for message in systems)
+            messages = [{"role": "system", "content": joined}, *messages[len(systems) :]]
+        messages, tools = quoted([[*map(dict, messages)], [*(tools or ())]], self._turn_markers)
+        return self._apply(messages, tools, self._needs_parts, **how, **options)
+
+    @cached_property
+    def reserved_options(self) -> set[str]:
+        """Returns the names that would go to `transformers`. One of them replaces the template."""
+        arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        return {*arguments, "messages", "conversations", "self"} - {"documents"}
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return "probe_tool" in self._probe([_QUESTION], _TOOLS)
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        text = self._probe([_QUESTION, _CALL, _RESULT], _TOOLS)
+        return "probe value" in text and "probe result" in text
+
+    @cached_property
+    def thinking(self) -> Markers | None:
+        """Returns the markers around reasoning, if the template knows any."""
+        return reasoning_markers(self.text, choose_parser(self.text))
+
+    @cached_property
+    def thinking_switch(self) -> dict[str, bool]:
+        """Returns the option that lets the model reason, where the default does not."""
+        prompt = self._probe([_QUESTION], add_generation_prompt=True)
+        reasoned = self._probe([_QUESTION, _REPLY | {"reasoning_content": "probe thought"}])
+        if reasoned.startswith(prompt) and "probe thought" in reasoned:
+            return {}
+        for name in _THINKING_OPTIONS:
+            if self._probe([_QUESTION], None, add_generation_prompt=True, **{name: True}) != prompt:
+                return {name: True}
+        return {}
+
+    @cached_property
+    def reply_header(self) -> str:
+        """Returns the text that opens the assistant's turn, without any markers of reasoning."""
+        prompt = self.before_reasoning(self._probe([_QUESTION], add_generation_prompt=True))
+        history = os.path.commonprefix([prompt, self._probe([_QUESTION])])  # noqa: RUF071
+        return prompt[len(history) :] or prompt.rpartition(_QUESTION["content"])[2]
+
+    def before_reasoning(self, prompt: str) -> str:
+        """Returns `prompt` without the open or empty reasoning block that it may end with."""
+        stem = prompt
+        for marker in reversed(self.thinking or ()):
+            if stem.rstrip().endswith(marker.rstrip()):
+                stem = stem.rstrip().removesuffix(marker.rstrip())
+        return stem
+
+    def is_rendered(self, prompt: str) -> bool:
+        """Returns whether a text was rendered by its author, and does not just quote markers."""
+        if not self._turn_markers.search(prompt):
+            return False
+        return (
+            bool(self._turn_markers.match(prompt.lstrip())) or self.reply_header.strip() in prompt
+        )
+
+    @cached_property
+    def stop_marker(self) -> re.Pattern[str]:
+        """Returns a pattern for a stop token in rendered text. It does not match a quoted one."""
+        return re.compile(f"(?<!{quote_marks()[0]})(?:{_any_of(self._stop_texts)})")
+
+    @cached_property
+    def after_reply(self) -> str:
+        """Returns the text after a reply. Where turns have no end, it opens the next user turn."""
+        last = self._probe([_QUESTION, _REPLY]).partition(_REPLY["content"])[2]
+        return last if last.strip() else self._between(_REPLY["content"], _REPLY, _QUESTION)
+
+    def stop_after(self, is_call: bool) -> str:
+        """Returns the stop token that follows a reply or a call, or else the tokenizer's own."""
+        following = self._between("probe value", _CALL, _RESULT) if is_call else ""
+        found = self.stop_marker.search(following + self.after_reply)
+        return found[0] if found else self._tokenizer.eos_token or ""
+
+    @cached_property
+    def _words(self) -> set[str]:
+        return set(re.findall(r"\w+", self.text))
+
+    @cached_property
+    def _stop_texts(self) -> list[str]:
+        added = self._tokenizer.added_tokens_decoder
+        return [added[token].content for token in self._eos_ids if token in added]
+
+    @cached_property
+    def _turn_markers(self) -> re.Pattern[str]:
+        """Returns a pattern for the added tokens that frame a turn or stop generation."""
+        system = {"role": "system", "content": "probe rule"}
+        chats = [_QUESTION, _REPLY, _QUESTION], [system, _QUESTION]
+        frame = "".join(self._probe(chat, add_generation_prompt=True) for chat in chats)
+        markers = [
+            token.content
+            for token in self._tokenizer.added_tokens_decoder.values()
+            if (token.special or token.content[0] in "<[") and token.content in frame
+            if not any(token.content in marker for marker in self.thinking or ())
+            if token.content.strip()
+        ]
+        return re.compile(_any_of([*markers, *self._stop_texts]))
+
+    @cached_property
+    def _shows_two_systems(self) -> bool:
+        systems = [{"role": "system", "content": f"probe rule {number}"} for number in (1, 2)]
+        text = self._probe([*systems, _QUESTION])
+        return all(system["content"] in text for system in systems)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Returns whether the template reads only lists of parts, as some for images do."""
+
+        def shows_text(as_parts: bool) -> bool:
+            try:
+                text = self._apply([_QUESTION, _REPLY], None, as_parts)
+            except ArenoError:
+                return False
+            return _QUESTION["content"] in text and _REPLY["content"] in text
+
+        return not shows_text(False) and shows_text(True)
+
+    def _between(self, text: str, reply: Mapping[str, Any], following: Mapping[str, Any]) -> str:
+        rendered = self._probe([_QUESTION, reply, following], _TOOLS if reply is _CALL else None)
+        return rendered.partition(text)[2].partition(following["content"])[0]
+
+    def _probe(self, messages: Messages, tools: Sequence[Any] | None = None, **options: Any) -> str:
+        try:
+            return self._apply(messages, tools, self._needs_parts, **options)
+        except ArenoError:
+            return ""
+
+    def _apply(
+        self, messages: Messages, tools: Sequence[Any] | None, as_parts: bool, **options: Any
+    ) -> str:
+        shown = [{**each, "content": _content(each["content"], as_parts)} for each in messages]
+        try:
+            text = self._tokenizer.apply_chat_template(
+                shown, tokenize=False, tools=list(tools) if tools else None, **options
+            )
+        except Exception as error:
+            raise ArenoError(f"The chat template refused these messages: {error}") from error
+        return str(text)
+
+
+def _content(content: Any, as_parts: bool) -> Any:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}] if as_parts else content
+    sources = images_in([{"content": content}])
+    return [{"type": "image", "image": next(sources)} if is_image(p) else p for p in content]
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(set(texts), key=len, reverse=True))) or "(?!)"

@@ -1,0 +1,125 @@
+"""An example is a row with its tokens, and with notes on whatever did not reach them."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from areno.base.errors import ArenoError
+from areno.batch.sequences import TrainSequence
+from areno.chat.chat import Chat
+from areno.data.image_columns import column_images, shows_images, with_images
+from areno.data.layouts import ColumnMapper, template_options_of, tools_of
+from areno.data.rows import Row, Rows, errors_at
+
+_OPTION_KEYS = ("chat_template_kwargs", "enable_thinking")
+_IMAGE_KEYS = ("image", "images")
+
+
+@dataclass(frozen=True)
+class Example:
+    row: Row
+    index: int
+    place: str  # its file and line, for messages
+    sequences: list[TrainSequence]  # as the algorithm encoded the row
+    image_folder: Path | None = None  # where its images lie, if the model is shown any
+    notes: Collection[str] = ()
+    unused_columns: Collection[str] = ()
+
+    @property
+    def prompt_tokens(self) -> list[int]:
+        return self.sequences[0].tokens
+
+    @property
+    def length(self) -> int:
+        """Returns the length of its longest context."""
+        return max(end - start for each in self.sequences for start, end in each.spans)
+
+
+class _WatchedRow(dict[str, Any]):
+    """This row records which keys an algorithm reads."""
+
+    def __init__(self, row: Row) -> None:
+        super().__init__(row)
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """An encoder turns rows into tokens, and holds the limit on their length."""
+
+    columns: ColumnMapper
+    chat: Chat
+    encode: Callable[[Row, Chat], list[TrainSequence]]
+    vocab_size: int
+    limit: int
+    limit_flag: str
+    reward_keys: Collection[str] = ()  # these are in use even though they reach no tokens
+
+    def __call__(self, rows: Rows, index: int) -> Example:
+        written, place = rows[index], rows.place(index)
+        notes: list[str] = []
+        with errors_at(place):
+            row, origins = self.columns.traced(written)
+            options = template_options_of(row)
+            shown, image_folder = self._with_images(row, rows.folder(index), notes.append)
+            watched = _WatchedRow(shown)
+            sequences = self.encode(watched, self.chat.with_options(options, notes.append))
+            self._check_ids(sequences)
+        notes += (
+            f"Not used: the option '{name}' of a row, which the chat template does not have"
+            for name in options
+            if not self.chat.chat_template.mentions(name)
+        )
+        keys = {
+            *watched.read,
+            *self.reward_keys,
+            *_OPTION_KEYS,
+            *(_IMAGE_KEYS if image_folder else ()),
+        }
+        keys -= set() if tools_of(row) else {"tools"}
+        used = {column for key in keys for column in origins.get(key, ())}
+        unused = [str(name) for name in written if name not in used and _has_value(written[name])]
+        return Example(row, index, place, sequences, image_folder, dict.fromkeys(notes), unused)
+
+    def _with_images(
+        self, row: Row, folder: Path, note: Callable[[str], None]
+    ) -> tuple[Row, Path | None]:
+        has_column = any(map(row.get, _IMAGE_KEYS))
+        if not self.chat.image_reader:
+            if has_column and column_images(row, folder):
+                note("Warning: the rows have images, and this model takes none")
+            return row, None
+        if shows_images(shown := with_images(row, folder)):
+            return shown, folder
+        if has_column:
+            note(
+                "Warning: some rows' `image` is not shown to the model. It must be a file or a "
+                "data: URL, beside a `prompt` or `messages`"
+            )
+        return shown, None
+
+    def _check_ids(self, sequences: list[TrainSequence]) -> None:
+        highest = max((max(each.tokens, default=0) for each in sequences), default=0)
+        if highest < self.vocab_size:
+            return
+        if added := self.chat.tokenizer.added_tokens_decoder.get(highest):
+            raise ArenoError(
+                f"the token {added.content!r} was added to the tokenizer, and the model has no "
+                "embedding for it. Call the model's resize_token_embeddings, and save it again."
+            )
+        raise ArenoError(
+            f"the token id {highest} is beyond the model's {self.vocab_size} embeddings. Use the "
+            "checkpoint's own tokenizer."
+        )
+
+
+def _has_value(value: Any) -> bool:
+    return len(value) > 0 if isinstance(value, str | list | Mapping) else value is not None

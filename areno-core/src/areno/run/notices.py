@@ -1,0 +1,99 @@
+"""This module words what a run says at its start: what it will not use, and what looks amiss."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from areno.base.config import ArenoConfig, ModelRole
+from areno.chat.chat import Chat
+from areno.checkpoint.embeddings import tokens_without_embedding, untrained_tokens
+from areno.checkpoint.source import Source
+from areno.run.data import Dataset
+from areno.run.examples import Example
+from areno.run.survey import Fault
+from areno.trainer.roles import shares_base
+
+_MOST_CAUSES = 5
+_MOST_NAMES = 12
+
+
+def skipped_rows(dataset: Dataset, verb: str = "Skipping") -> Iterator[str]:
+    by_cause: dict[str, list[Fault]] = defaultdict(list)
+    for _, fault in sorted(dataset.faults.items()):
+        by_cause[fault.cause].append(fault)
+    groups = sorted(by_cause.values(), key=len, reverse=True)
+    for faults in groups[:_MOST_CAUSES]:
+        yield f"{verb} {_rows(len(faults))} of {dataset.name}, such as {faults[0]}"
+    if rest := sum(map(len, groups[_MOST_CAUSES:])):
+        yield f"{verb} {_rows(rest)} more of {dataset.name}, for other causes."
+
+
+def unused_parts(examples: Sequence[Example], columns_go_to: str | None) -> Iterator[str]:
+    """Lists the examples' notes, and the columns that reach no tokens. Those are not listed if
+    `columns_go_to` is None, as where an agent makes its own prompts."""
+    places: dict[str, list[str]] = defaultdict(list)
+    for example in examples:
+        for note in example.notes:
+            places[note].append(example.place)
+    for note, found in places.items():
+        yield f"{note} (in {len(found)} of {_rows(len(examples))} tried, first {found[0]})."
+    columns = [*dict.fromkeys(name for example in examples for name in example.unused_columns)]
+    if columns and columns_go_to is not None:
+        kind = "columns" if len(columns) > 1 else "column"
+        if columns_go_to:
+            yield f"Not shown to the model: the {kind} {_names(columns)}. Only {columns_go_to}."
+        else:
+            yield f"Not used: the {kind} {_names(columns)}."
+
+
+def overlap(training: Dataset, held_out: Dataset) -> Iterator[str]:
+    trained, questions = set(training.questions), held_out.questions
+    if count := sum(question in trained for question in questions):
+        yield (
+            f"Warning: {count} of the {len(questions)} held-out rows of {held_out.name} are also "
+            f"in the training rows of {training.name}, so their score will be too good."
+        )
+
+
+def missing_embeddings(source: Source, vocab_size: int, template: str) -> Iterator[str]:
+    # Some published tokenizers have spare special tokens that nothing writes.
+    spare = {*source.tokenizer.all_special_tokens}
+    missing = tokens_without_embedding(source, vocab_size).values()
+    if names := [name for name in missing if name not in spare or name in template]:
+        yield (
+            f"Warning: {source.name} has no embedding for its added tokens {_names(names)}, so a "
+            "row with one cannot be used. Call its resize_token_embeddings, and save it again."
+        )
+
+
+def references_without_adapter(
+    roles: Sequence[tuple[ModelRole, Source]], actor: Source, config: ArenoConfig
+) -> Iterator[str]:
+    adapter = config.lora.adapter_path if config.lora else None
+    for role, source in roles if adapter else ():
+        if shares_base(role, source, actor, config):
+            yield (
+                f"The model '{role.name}' is the base without the adapter {adapter}, so training "
+                "starts away from it. To start level, merge the adapter with `areno export "
+                "--merge`, and train that with --lora-rank."
+            )
+
+
+def unlearnable_stop(source: Source, chat: Chat) -> Iterator[str]:
+    """Warns, under LoRA, of a stop token that the frozen embeddings cannot tell from others."""
+    stop = chat.chat_template.stop_after(is_call=False)
+    if chat.template and untrained_tokens(source, chat.encode(stop)):
+        yield (
+            f"Warning: the embedding of {stop!r}, which ends a turn, looks untrained. LoRA does "
+            "not train embeddings, so the model may never learn to stop. Train in full, start "
+            "from the instruct model, or give a --chat-template that ends turns with a "
+            "trained token."
+        )
+
+
+def _rows(count: int) -> str:
+    return f"{count} row{'s' * (count != 1)}"
+
+
+def _names(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+    return ", ".join(map(repr, names[:_MOST_NAMES])) + more
