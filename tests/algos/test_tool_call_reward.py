@@ -32,6 +32,7 @@ BFCL = [{"f": {"x": [1, 2], "unit": ["", "New York"]}}]
         ([("f", {"x": 1})], PLAIN, 0),
         ([], PLAIN, 0),
         ([], [], 1),
+        ([("f", {"x": 1})], [{"type": "tool_use", "name": "f", "input": {"x": 1}}], 1),
         ([("f", {"x": 2})], BFCL, 1),
         ([("f", {"x": 1, "unit": "new york"})], BFCL, 1),
         ([("f", {"x": 1, "other": 1})], BFCL, 0),
@@ -47,6 +48,17 @@ def test_a_row_without_calls_is_refused():
     assert score([("f", PLAIN[0]["arguments"])], answers=json.dumps(PLAIN)) == 1
     with pytest.raises(ArenoError, match="no expected tool calls"):
         score([], "Paris")
+
+
+def test_a_reply_with_calls_as_text_never_means_that_none_is_wanted():
+    def row(text):
+        return {"answer": text, "messages": [{"role": "assistant", "content": text}]}
+
+    tagged = row(f"<tool_call>\n{json.dumps(PLAIN[0])}\n</tool_call>")
+    assert (score([("f", PLAIN[0]["arguments"])], **tagged), score([], **tagged)) == (1, 0)
+    assert score([], **row("No tool can do that.")) == 1
+    with pytest.raises(ArenoError):
+        score([], **row("<function=f>"))
 
 
 def drawn(accepted, draw):

@@ -14,6 +14,9 @@ _DELIMITED = re.compile(r"\$[^$]+\$|\\boxed|\\[(\[]")
 # A comma before three digits is taken for a thousands separator, unless it cannot be one.
 _DECIMAL_COMMA = re.compile(r"-?(?:(?:\d{1,3}(?:[. ]\d{3})+|0),\d+|\d+,(?:\d{1,2}|\d{4,}))")
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}")
+# This is a number with a unit, such as "30 apples". Some words are part of the number.
+_COUNTED = re.compile(r"(-?[\d.,]+) (?!pi\b|dozen|hundred|thousand|\w+illion)[a-z]{3,}")
+_FEWEST_WORDS_OF_PROSE = 3  # between a reply's tags
 _MOST_WORDS = 8  # a bare answer with more is prose
 
 
@@ -22,11 +25,11 @@ class MathReward:
         _expected(record)
 
     def __call__(self, record: RewardRecord) -> float:
-        texts = [record.reply]
-        if tagged := _TAGGED.findall(record.reply):
-            is_prose = _WORD.search(tagged[-1])
-            texts = [*_readings(tagged[-1]), *(tagged[-1:] if is_prose else ())]
-        found = [*map(_parsed, texts)]
+        tagged = [*filter(str.strip, _TAGGED.findall(record.reply))]
+        reply = _CURRENCY.sub("", tagged[-1] if tagged else record.reply)
+        words = len(_WORD.findall(reply))
+        is_bare = words < _FEWEST_WORDS_OF_PROSE if tagged else "\\" in reply and not words
+        found = [*map(_parsed, _readings(reply) if is_bare else [reply])]
         verify = _library().verify
         return float(any(verify(one, other) for one in _expected(record) for other in found))
 
@@ -48,7 +51,8 @@ def _readings(answer: str) -> Iterator[str]:
         yield answer
     elif len(_WORD.findall(answer)) <= _MOST_WORDS:
         # A bare answer is LaTeX with no delimiters; parsed as prose, 2\sqrt{3} would be 2.
-        answer = answer.replace("$", "").strip()
+        answer = answer.replace("$", "").strip(" *").removesuffix(".")
+        answer = counted[1] if (counted := _COUNTED.fullmatch(answer)) else answer
         yield rf"\boxed{{{answer}}}"
         if _DECIMAL_COMMA.fullmatch(answer):  # 1,5 may be a pair, or one and a half
             yield rf"\boxed{{{re.sub('[. ]', '', answer).replace(',', '.')}}}"

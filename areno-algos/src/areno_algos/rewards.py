@@ -33,7 +33,19 @@ class ExactMatch:
     areno_check = staticmethod(accepted_answers)
 
     def __call__(self, record: RewardRecord) -> float:
-        return float(record.reply in accepted_answers(record))
+        accepted = accepted_answers(record)
+        if isinstance(text := record.answer, str):
+            accepted += [text.strip(), *_listed_texts(text)]
+        return float(record.reply in accepted)
+
+
+def _listed_texts(cell: str) -> list[str]:
+    """Returns the accepted answers that a table's cell lists as JSON, or none."""
+    try:
+        listed = json.loads(cell)
+    except (ValueError, RecursionError):
+        return []
+    return listed if isinstance(listed, list) and all(isinstance(e, str) for e in listed) else []
 
 
 EXACT_MATCH = ExactMatch()

@@ -38,8 +38,9 @@ def _chat(row: Row) -> tuple[Any, int]:
         if "prompt" in row and isinstance(reply := row.get("response"), list):
             prompt = as_chat(row["prompt"])
             return prompt + reply, len(prompt)
-    elif messages[-1]["role"] != "assistant" and (reply := row.get("response")):
-        turns = reply if isinstance(reply, list) else [{"role": "assistant", "content": str(reply)}]
+    elif messages[-1]["role"] != "assistant" and row.get("response"):
+        check_text_or_chat({"response": (reply := _response(row))}, "response")
+        turns = reply if isinstance(reply, list) else [{"role": "assistant", "content": reply}]
         return messages + turns, 0
     return messages, 0
 
@@ -112,8 +113,14 @@ class SFT(Algorithm[SFTConfig]):
         named = (self.config.response_key or self.config.answer_key or "").lower()
         for key, value in row.items():
             is_flag = key in _LABELS - {named} and str(value).lower() in ("true", "false")
-            if is_flag and str(row[key]).lower() == "false":  # only a flag counts as read
+            # Only a flag counts as read. Beside the response "No", it is the answer and no verdict.
+            if is_flag and str(row[key]).lower() == "false" and not _says_no(row):
                 raise SkipRow(f"its '{key}' is false. To train on it, rename that column.")
+
+
+def _says_no(row: Row) -> bool:
+    replies = dict.get(row, "response"), dict.get(row, "answer")  # without counting them as read
+    return any(str(reply).strip(" .\n").lower() in ("no", "false") for reply in replies)
 
 
 def _lacking(row: Row) -> str:

@@ -10,6 +10,9 @@ from areno.plugin import ArenoError, RewardRecord
 
 # BFCL compares strings without their case, spacing and these marks.
 _IGNORED = re.compile(r"[\s,./\-_*^]")
+_ARGUMENT_KEYS = ("arguments", "input", "parameters", "params", "args")
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_LIKE_A_CALL = re.compile(r"""(?i)tool.?call|<function|["']name["']\s*:|^\s*\[[\w.]+\(""")
 
 
 @dataclass(frozen=True)
@@ -58,14 +61,17 @@ def _candidates(record: RewardRecord) -> Iterator[Any]:
     if record.answer != reply.get("content"):
         yield record.answer
     yield from map(row.get, ("tool_calls", "answers"))
-    if reply:  # a reply without calls says that none is wanted
-        yield reply.get("tool_calls", [])
+    text = str(reply.get("content", record.answer))
+    if calls := reply.get("tool_calls") or _TAGGED_CALL.findall(text):
+        yield calls
+    elif reply and not _LIKE_A_CALL.search(text):  # a plain reply says that no call is wanted
+        yield []
 
 
 def _read_call(call: Any) -> _Expected:
     function = call.get("function") or call if isinstance(call, dict) else {}
     if isinstance(function, dict) and isinstance(function.get("name"), str):
-        arguments = _unpacked(function.get("arguments") or function.get("parameters") or {})
+        arguments = _unpacked(next(filter(None, map(function.get, _ARGUMENT_KEYS)), {}))
         if isinstance(arguments, dict):
             return _Expected(function["name"], _present(arguments))
     # In a Parquet file, each object has every other's keys too.

@@ -157,12 +157,44 @@ def test_a_weight_is_read_under_any_of_its_names(fields, weight):
         (reply("a") | {"train_detail": [{"begin_offset": 0}]}, "only whole ones"),
         (reply([{"text": "a", "train": True}, {"text": "b", "train": False}]), "different weights"),
         (reply("a") | {"weight": -1}, "Give true, false or a number"),
+        (reply({"value": 3, "unit": "kg"}), "must be text or typed parts"),
+        (reply("") | {"tool_calls": [{"name": "f", "kwargs": {"x": 1}}]}, "under 'kwargs'"),
         ({"content": "a"}, "needs a 'role'"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(message, words):
     with pytest.raises(ArenoError, match=words):
         read_chat([message])
+
+
+def test_results_follow_the_order_of_their_calls():
+    calls = reply("") | {"tool_calls": [FUNCTION | {"id": name} for name in "ab"]}
+    results = [
+        {"role": "tool", "tool_call_id": "b", "content": []},
+        {"role": "tool", "tool_call_id": "a", "content": "1"},
+    ]
+    assert [message["content"] for message in read_chat([calls, *results])] == ["", "1", "[]"]
+
+
+def test_cited_parts_are_one_sentence_and_a_thought_is_reasoning():
+    cited = [
+        {"text": "hm", "thought": True},
+        {"text": "It "},
+        {"type": "text", "text": "is", "citations": [{}]},
+    ]
+    assert read_chat([reply(cited)]) == [reply("It is") | {"reasoning_content": "hm"}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": '[{"from": "Alice", "subject": "Hi"}]'},
+        {"response": json.dumps([reply("a"), user("b")])},
+        {"function": "[1, 2].map(f)"},
+    ],
+)
+def test_text_that_only_resembles_a_chat_or_tools_stays_text(row):
+    assert ColumnMapper()(row).items() >= row.items()
 
 
 WORDS = st.sampled_from(

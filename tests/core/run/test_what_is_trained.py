@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import peft
+import pyarrow.parquet
 import pytest
 import torch
 import transformers
@@ -156,6 +157,27 @@ def test_a_row_labelled_false_is_left_out(dry_run):
     output = dry_run("boolean_label.jsonl")
     assert "cold" in output and "hot" not in output and "Not used" not in output
     assert "Skipping 1 row" in output and "line 2: its 'label' is false" in output
+
+
+def test_a_false_label_beside_the_answer_no_is_no_verdict(dry_run):
+    assert trained_in(dry_run([{"prompt": "q", "response": "No", "label": False}])) == [
+        [f"No{END}"]
+    ]
+
+
+def test_parquets_padding_is_not_trained(dry_run, project):
+    calls = [{"name": "f", "arguments": arguments} for arguments in ({"c": "x"}, {"n": 3})]
+    rows = [{"messages": [user("q"), reply("") | {"tool_calls": [call]}]} for call in calls]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "calls.parquet")
+    expected = [[f"<tool_call>\n{json.dumps(call)}\n</tool_call>{END}"] for call in calls]
+    assert trained_in(dry_run([], flags="--algo sft --dataset-path calls.parquet")) == expected
+
+
+def test_a_reply_continues_a_prefill(dry_run):
+    (row,) = shown_by_dry_run(
+        dry_run([{"prompt": [user("q"), reply("Sure,")], "completion": [reply(" yes")]}])
+    )
+    assert row.endswith(f"assistant\nSure,« yes{END}»")
 
 
 def test_words_of_a_header_in_a_row_do_not_make_it_the_header(dry_run):

@@ -7,7 +7,9 @@ axolotl, TRL and verl. Reading a chat that has already been read changes nothing
 
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import Any, NotRequired, TypedDict, cast
 
 from areno.base.errors import ArenoError
@@ -49,8 +51,10 @@ _ROLES = {
     "developer": "system",
     "function_call": "tool_call",
 }
+_ARGUMENT_KEYS = ("arguments", "input", "parameters", "params", "args")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_scale", "train", "training")
+_LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _SPAN_KEYS = ("train_detail", "training_detail")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
 # APIs put these fields on the messages that they return, and none is meant for the model.
@@ -60,6 +64,13 @@ _BOOKKEEPING = ("id", "type", "status", "annotations", "cache_control", "index")
 def weight_of(message: Mapping[str, Any]) -> float:
     """Returns the message's weight in the loss. Only the assistant's messages usually have any."""
     return message.get("weight", float(message["role"] == "assistant"))
+
+
+def is_message(value: Any) -> bool:
+    """Returns whether `value` is plainly a message, and not other data with a key like `from`."""
+    role = str(_first(value, "role", "from")).lower() if isinstance(value, Mapping) else None
+    is_known = role in (*_ROLES, *_ROLES.values())
+    return is_known and not {"content", "value", "tool_calls"}.isdisjoint(value)
 
 
 def read_chat(written: Iterable[Any]) -> list[Message]:
@@ -78,14 +89,18 @@ def read_chat(written: Iterable[Any]) -> list[Message]:
             else:
                 chat.append(message)
         reply_is_open = is_piece and "role" not in item and "from" not in item
-    return cast(list[Message], chat)
+    return cast(list[Message], _with_results_in_order(chat))
 
 
 def read_call(written: Any) -> Call:
     function = written.get("function") or written if isinstance(written, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise ArenoError("a tool call needs a 'name' and 'arguments'.")
-    arguments = _first(function, "arguments", "input", "parameters", "args") or {}
+    arguments = _first(function, *_ARGUMENT_KEYS) or {}
+    if not arguments and (
+        other := next((k for k, v in function.items() if v and isinstance(v, Mapping)), None)
+    ):
+        raise ArenoError(f"a tool call has its arguments under '{other}'. Call that 'arguments'.")
     if isinstance(arguments, str):
         arguments = _json_object(arguments)
     call: Call = {
@@ -137,7 +152,11 @@ def _as_message(item: Fields) -> tuple[Fields, bool]:
             raise ArenoError("a message needs a 'role'.")
     if item["role"] != "tool_call":
         return item, item["role"] == "assistant" and item.get("type") == "message"
-    return item | {"role": "assistant", "tool_calls": item.get("content"), "content": ""}, True
+    calls, thought = item.get("content"), ""
+    if isinstance(calls, str) and (found := _LEADING_THOUGHT.match(calls)):
+        calls, thought = calls[found.end() :], found[1].strip()
+    reasoning = {"reasoning": thought} if thought else {}
+    return item | {"role": "assistant", "tool_calls": calls, "content": ""} | reasoning, True
 
 
 def _read_message(fields: Fields) -> Iterator[Fields]:
@@ -154,7 +173,7 @@ def _read_message(fields: Fields) -> Iterator[Fields]:
     results: list[Fields] = []
     for part in _parts(content or fields.pop("refusal", content), role):
         weights |= _weights(part)
-        match part.get("type"):
+        match "thinking" if part.get("thought") else part.get("type"):
             case "thinking" | "reasoning":
                 reasoning.append(_text(_first(part, "thinking", "reasoning", "text", "value")))
             case "redacted_thinking":
@@ -188,7 +207,9 @@ def _parts(content: Any, role: str) -> list[Fields]:
     if content is None:
         return []
     parts = content if isinstance(content, list | tuple) else [content]
-    if role == "tool" and not (isinstance(content, str) or all(map(_is_typed_part, parts))):
+    if role == "tool" and not (
+        isinstance(content, str) or (parts and all(map(_is_typed_part, parts)))
+    ):
         parts = [json.dumps(content, ensure_ascii=False, default=str)]  # the result is data
     return [_present(p) if isinstance(p, Mapping) else {"type": "text", "text": p} for p in parts]
 
@@ -207,15 +228,20 @@ def _shown_part(part: Fields) -> Fields:
     text = _first(part, "text", "value", "refusal", "content")
     if part.get("type", "text") not in _TEXT_PARTS:
         raise ArenoError(f"a part of type '{part['type']}' is not supported, only text and images.")
-    if not isinstance(text, str | int | float):
+    is_data = "type" not in part and part.keys() != {"text"}
+    if is_data or not isinstance(text, str | int | float):
         raise ArenoError(
             f"a message's content must be text or typed parts, and one is {part!r:.60}."
         )
-    return {"type": "text", "text": str(text)}
+    return {"type": "text", "text": str(text)} | (
+        {"is_cited": True} if part.get("citations") else {}
+    )
 
 
 def _joined(parts: list[Fields]) -> str | list[Fields]:
-    return parts if any(map(is_image, parts)) else "\n".join(part["text"] for part in parts)
+    # Anthropic cuts a sentence into parts where a citation starts and ends.
+    separator = "" if any([part.pop("is_cited", False) for part in parts]) else "\n"  # noqa: C419
+    return parts if any(map(is_image, parts)) else separator.join(part["text"] for part in parts)
 
 
 def _text(content: Any) -> str:
@@ -246,6 +272,18 @@ def _extend(reply: Fields, piece: Fields) -> None:
     for key, value in piece.items():
         adds_up = key in ("content", "reasoning_content", "tool_calls") and reply.get(key)
         reply[key] = reply[key] + value if adds_up else value
+
+
+def _with_results_in_order(chat: list[Fields]) -> list[Fields]:
+    """Sorts each run of results as their calls were made. Most templates show no ids."""
+    ordered: list[Fields] = []
+    for are_results, run in groupby(chat, lambda message: message["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", ()) if ordered and are_results else ()
+        ids, messages = [call.get("id") for call in calls], list(run)
+        if all(message.get("tool_call_id", "") in ids for message in messages):
+            messages.sort(key=lambda message: ids.index(message["tool_call_id"]))
+        ordered += messages
+    return ordered
 
 
 def _json_object(text: str) -> dict[str, Any] | str:

@@ -7,14 +7,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from areno.base.errors import ArenoError, did_you_mean
-from areno.chat.messages import read_chat, read_tool, unpacked
+from areno.chat.chat import prefill_of
+from areno.chat.messages import is_message, read_chat, read_tool, unpacked
 from areno.data.rows import CHAT_KEYS, Row
 
 # This table maps each of our keys to the columns that can stand for it, best first.
 _NAMEABLE = {
     "prompt": ("prompt", "question", "problem", "query", "instruction"),
     "response": ("response", "completion", "output"),
-    "answer": ("answer", "ground_truth", "solution", "reward_model.ground_truth"),
+    "answer": ("answer", "ground_truth", "reward_model.ground_truth", "solution"),
     "messages": ("messages", "conversations", "conversation", "input.messages"),
     "chosen": ("chosen", "chosen_response", "preferred_output"),
     "rejected": ("rejected", "rejected_response", "rejected_messages", "non_preferred_output"),
@@ -72,7 +73,8 @@ class ColumnMapper:
         if row.get("system"):
             _add_system(row, origins)
         if "tools" in row:
-            row["tools"] = _tools(row["tools"])
+            row["tools"] = _tools(row["tools"], is_meant="tools" in written)
+        _continue_prefill(row)
         return row, origins
 
     def _plan(self, columns: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
@@ -147,28 +149,33 @@ def _structure_in(text: str) -> Any:
 
 def _chat_in(value: Any, key: str) -> Any:
     """Returns `value` as messages if it holds a chat, and otherwise as it is."""
+    if key == "messages" and value == "":
+        return None
     if isinstance(value, str) and (key == "messages" or _CHAT_AS_TEXT.match(value)):
         parsed = _structure_in(value)
         if parsed is None and key == "messages":
             unpacked(value, key)  # raises, and says where the text is wrong
         if parsed is None and key != "response" and value.rstrip().endswith("}]"):
             raise ArenoError(f"'{key}' looks like a chat, but is not valid JSON. Save it as JSON.")
-        if not _holds_chat(parsed, key):
+        if not (key == "messages" or _is_chat_text(parsed, key)):
             return value
         value = parsed
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):  # as BFCL has it
         value = value[0]
     turns = [value] if isinstance(value, dict) else value
-    return read_chat(turns) if _holds_chat(turns, "") else value
+    has_roles = isinstance(turns, list) and any(
+        isinstance(turn, dict) and (turn.get("role") or turn.get("from")) for turn in turns
+    )
+    return read_chat(turns) if has_roles else value
 
 
-def _holds_chat(value: Any, text_key: str) -> bool:
-    """`text_key` names the key whose text `value` was parsed from. A response may be meant as JSON,
-    so there only a reply counts as a chat."""
-    if not isinstance(value, list):
+def _is_chat_text(parsed: Any, key: str) -> bool:
+    """Returns whether a text was meant as a chat. A response may be meant as the JSON that it is,
+    so there only a reply counts."""
+    if not (isinstance(parsed, list) and all(map(is_message, parsed))):
         return False
-    roles = [t.get("role") or t.get("from") for t in value if isinstance(t, dict)]
-    return roles[:1] == ["assistant"] if text_key == "response" else any(roles)
+    roles = {turn.get("role") for turn in parsed}
+    return key != "response" or ("assistant" in roles and roles <= {"assistant", "tool"})
 
 
 def _add_alpaca_parts(row: Row, origins: Origins) -> None:
@@ -203,7 +210,8 @@ def _add_chat_keys(row: Row, origins: Origins) -> None:
             derived["chosen"] = chat if is_whole else chat[-1:]
     for key, value in derived.items():
         if row.get(key) is None:
-            row[key], origins[key] = value, origins["messages"]
+            # A row that gives only its answer this way has the rest of its chat unused.
+            row[key], origins[key] = value, set() if key == "answer" else origins["messages"]
 
 
 def _add_system(row: Row, origins: Origins) -> None:
@@ -219,16 +227,40 @@ def _add_system(row: Row, origins: Origins) -> None:
             origins[key] = origins[key] | origins["system"]
 
 
+def _continue_prefill(row: Row) -> None:
+    """Turns a reply that continues the prompt's last message into the text that it adds."""
+    prompt = row.get("prompt")
+    if not (prompt and is_chat(prompt) and prefill_of(prompt)):
+        return
+    for key in ("response", "chosen", "rejected"):
+        match row.get(key):
+            case [{"role": "assistant", "content": str(text), **others}] if not others:
+                row[key] = text
+
+
+def without_padding(row: Row) -> Row:
+    """Drops the null fields of tools and calls. Arrow gives each object every other one's keys."""
+
+    def present(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: present(inner) for key, inner in value.items() if inner is not None}
+        return [*map(present, value)] if isinstance(value, list) else value
+
+    keys = (key for key in (*CHAT_KEYS, "tools") if isinstance(row.get(key), list))
+    return row | {key: present(row[key]) for key in keys}
+
+
 def _turn(role: str, content: Any) -> Row:
     return {"role": role, "content": content}
 
 
-def _tools(written: Any) -> Any:
-    """Returns the tools' schemas, or `written` if it holds anything else."""
+def _tools(written: Any, is_meant: bool) -> Any:
+    """Returns the tools' schemas, or `written` if it holds anything else. Broken JSON is an error
+    if the column `is_meant` for tools, as one called `function` may not be."""
     tools = written
     if isinstance(tools, str) and tools.lstrip().startswith(("[", "{")):
         tools = _structure_in(tools)
-        if tools is None and written.lstrip().startswith("["):
+        if tools is None and is_meant and written.lstrip().startswith("["):
             unpacked(written, "tools")  # raises, and says where the text is wrong
     tools = [tools] if isinstance(tools, dict) else tools
     if not isinstance(tools, list):

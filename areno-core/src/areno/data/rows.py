@@ -38,6 +38,10 @@ class Rows(Sequence[Row]):
         file = Path(self.place(index).rpartition(", ")[0])
         return file if file.is_dir() else file.parent
 
+    def is_padded(self, index: int) -> bool:
+        """Returns whether the row's objects may have null fields that nobody wrote."""
+        return False
+
     def __iter__(self) -> Iterator[Row]:
         """Returns an iterator that goes on to the next row after one has raised."""
         return map(self.row, range(len(self)))
@@ -88,6 +92,9 @@ class Listed(Rows):
     def place(self, index: int) -> str:
         return f"{self._name}, row {index + 1}"
 
+    def is_padded(self, index: int) -> bool:
+        return hasattr(self._rows, "iter")
+
 
 class Joined(Rows):
     def __init__(self, parts: Sequence[Rows]) -> None:
@@ -101,12 +108,20 @@ class Joined(Rows):
         return chain.from_iterable(self._parts)
 
     def row(self, index: int) -> Row:
-        part = bisect_right(self._starts, index) - 1
-        return self._parts[part].row(index - self._starts[part])
+        part, within = self._locate(index)
+        return part.row(within)
 
     def place(self, index: int) -> str:
-        part = bisect_right(self._starts, index) - 1
-        return self._parts[part].place(index - self._starts[part])
+        part, within = self._locate(index)
+        return part.place(within)
+
+    def is_padded(self, index: int) -> bool:
+        part, within = self._locate(index)
+        return part.is_padded(within)
+
+    def _locate(self, index: int) -> tuple[Rows, int]:
+        number = bisect_right(self._starts, index) - 1
+        return self._parts[number], index - self._starts[number]
 
 
 @contextmanager

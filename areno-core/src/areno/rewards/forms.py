@@ -54,7 +54,7 @@ def call_on_sample(function: Callable[..., Any], form: Form, record: RewardRecor
         return function(record)
     row = record.source_record
     keywords = {"data_source": row.get("data_source"), "extra_info": row.get("extra_info") or {}}
-    keywords["ground_truth"] = record.answer
+    keywords["ground_truth"] = row.get("answer", record.answer)  # before any `solutions`
     if "solution_str" in inspect.signature(function).parameters:
         return function(solution_str=record.final_answer, **_accepted(function, keywords))
     return function(record.final_answer, **_accepted(function, keywords))

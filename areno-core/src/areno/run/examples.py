@@ -9,7 +9,7 @@ from areno.base.errors import ArenoError
 from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
 from areno.data.image_columns import column_images, shows_images, with_images
-from areno.data.layouts import ColumnMapper, template_options_of, tools_of
+from areno.data.layouts import ColumnMapper, template_options_of, tools_of, without_padding
 from areno.data.rows import Row, Rows, errors_at
 
 _OPTION_KEYS = ("chat_template_kwargs", "enable_thinking")
@@ -68,6 +68,7 @@ class Encoder:
         notes: list[str] = []
         with errors_at(place):
             row, origins = self.columns.traced(written)
+            row = without_padding(row) if rows.is_padded(index) else row
             options = template_options_of(row)
             shown, image_folder = self._with_images(row, rows.folder(index), notes.append)
             watched = _WatchedRow(shown)

@@ -103,7 +103,7 @@ class EngineSettings(ModelSettings):
 
 
 class ParallelSettings(ModelSettings):
-    world_size: Count = Field(default_factory=lambda: launched_size() or 1)
+    world_size: int = Field(default_factory=lambda: launched_size() or 1, ge=1)
     """Ranks, each a process. Default: --tp-size; under torchrun, all it started."""
     tp_size: Count = 1
     """Ranks that hold one copy of the model between them. A single rank uses every core."""

@@ -19,7 +19,7 @@ _MARKER_TOKENS = 32  # more than any marker takes
 
 
 def answer_of(row: Row) -> Any:
-    return row.get("solutions", row.get("answer"))
+    return row.get("answer") if row.get("solutions") is None else row["solutions"]
 
 
 class AnswerRecords:
