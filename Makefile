@@ -16,8 +16,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Tests start hundreds of processes, and each would compile the editable sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint docs dist-check gpu-check gpu-dry-check install dev browser toolchains
-.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-result bench-serve bench-agents bench-scale bench-host
+.PHONY: demo test test-slow lint docs fuzz dist-check gpu-check gpu-dry-check install dev browser toolchains
+.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-result bench-serve bench-fairness bench-agents bench-scale bench-host
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
@@ -39,6 +39,11 @@ docs: .venv/.dev
 	$(SCRIPT)/write_surface.py
 	$(BIN)/python docs/generate.py
 	$(BIN)/python docs/chart.py
+
+# Fuzzes each of our parsers for three minutes. It needs `pip install atheris`.
+fuzz: .venv/.dev
+	for target in tool_calls replies tables reward_specs request_bodies; do \
+		$(SCRIPT)/fuzz.py $$target $(ARGS) || exit 1; done
 
 # Installs the last commit in new environments, in each way that a user may.
 dist-check: .venv/.dev
@@ -78,6 +83,9 @@ bench-result: .venv/.dev
 
 bench-serve: .venv/.dev
 	$(BIN)/python benchmarks/serve.py $(ARGS)
+
+bench-fairness: .venv/.dev
+	$(BIN)/python benchmarks/fairness.py
 
 bench-agents: .venv/.dev
 	$(BIN)/python benchmarks/agents.py

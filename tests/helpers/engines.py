@@ -10,7 +10,8 @@ from areno.engine.engine import Engine
 from areno.engine.executor import Executor
 from areno.engine.pages import PagePool
 from areno.engine.request import Request, sampling_metadata
-from areno.engine.scheduler import Scheduler, SequenceState
+from areno.engine.scheduler import Scheduler
+from areno.engine.sequence import SequenceState
 
 PROMPT = list(range(3, 40))
 

@@ -28,7 +28,7 @@ def post(client, path, body, **headers):
     ("path", "fields", "param"),
     [
         ("chat/completions", {"messages": None}, "messages"),
-        ("chat/completions", {"reasoning_effort": "low"}, "reasoning_effort"),
+        ("chat/completions", {"prediction": "low"}, "prediction"),
         ("chat/completions", {"functions": [{"name": "f"}]}, "functions"),
         ("chat/completions", {"n": 129}, "n"),
         ("chat/completions", {"n": 65}, "n"),
@@ -117,7 +117,7 @@ def test_http_answers_while_the_model_is_busy_and_a_fault_costs_only_its_batch(
             patch.setattr(Executor, "run", lambda *_: released.wait(30) / 0)
             stream = client.completions.create(model="m", prompt="x", n=2, stream=True)
             with pytest.raises(openai.RateLimitError):
-                client.completions.create(model="m", prompt="x")
+                client.completions.create(model="m", prompt="x", n=2)
             assert (
                 metrics(str(client.base_url)[:-1])["areno_requests_total", "/v1/completions", "429"]
                 == 1

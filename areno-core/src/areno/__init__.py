@@ -4,17 +4,21 @@ This module, `areno.api`, `areno.models`, `areno.plugin` and `areno.testing` are
 Every other module is internal, and may change in any release.
 """
 
-from importlib import import_module
-from typing import Any
-
-import lazy_loader
-
-_export, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# Nothing is imported here, so that the command can catch Ctrl-C from its first moment.
+__all__ = ["OptimizerConfig", "RuntimeConfig", "Trainer", "train"]
 _MODULES = ("api", "models", "plugin", "testing")
 
 
-def __getattr__(name: str) -> Any:
-    return import_module(f"{__name__}.{name}") if name in _MODULES else _export(name)
+def __getattr__(name: str) -> object:
+    import importlib
+
+    import lazy_loader
+
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return lazy_loader.attach_stub(__name__, __file__)[0](name)
 
 
 def __dir__() -> list[str]:

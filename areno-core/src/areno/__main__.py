@@ -1,3 +1,23 @@
-from areno.cli.main import main
+"""The `areno` command starts here. It imports the rest only once Ctrl-C can be caught."""
 
-main(prog_name="areno")
+import os
+import sys
+
+
+def main() -> None:
+    try:
+        # A file that took the number of a closed stdout would get everything that is printed.
+        while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+            os.set_inheritable(descriptor, True)
+        os.close(descriptor)
+        sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
+        sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)
+        from areno.cli.main import main
+
+        main(prog_name="areno")
+    except KeyboardInterrupt:
+        sys.exit("\nAborted!")
+
+
+if __name__ == "__main__":
+    main()

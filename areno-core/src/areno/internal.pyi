@@ -7,9 +7,13 @@ from .agents.types import AgentContext as AgentContext
 from .agents.types import claims_in as claims_in
 from .base.device import upload as upload
 from .base.errors import import_extra as import_extra
+from .base.orphans import end_marked as end_marked
+from .base.orphans import new_mark as new_mark
 from .base.plugins.usercode import given_object as given_object
 from .base.plugins.usercode import load_function as load_function
 from .base.plugins.usercode import user_traceback as user_traceback
+from .base.process_pool import ProcessDied as ProcessDied
+from .base.process_pool import ProcessPool as ProcessPool
 from .batch.forest import PageTable as PageTable
 from .batch.forest import Visibility as Visibility
 from .batch.tokens import ids_of as ids_of
@@ -28,6 +32,7 @@ from .cli.flags import standalone_options as standalone_options
 from .data.rows import check_size as check_size
 from .distributed.worker_loop import run_worker_if_launched as run_worker_if_launched
 from .engine.request import RequestOutput as RequestOutput
+from .engine.request import ServedParams as ServedParams
 from .engine.sampler import TopLogprobs as TopLogprobs
 from .engine.service import EngineService as EngineService
 from .engine.service import EngineStopped as EngineStopped
@@ -41,6 +46,7 @@ from .run.original_flags import ignore_if_original as ignore_if_original
 from .run.settings import Count as Count
 from .run.settings import EngineSettings as EngineSettings
 from .run.settings import ParallelSettings as ParallelSettings
+from .run.settings import Repeated as Repeated
 from .run.settings import SamplingSettings as SamplingSettings
 from .run.settings import validated as validated
 from .trainer.serving import inference_driver as inference_driver

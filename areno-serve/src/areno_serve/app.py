@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import socket
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from areno_serve.errors import ApiError
 from areno_serve.exchange import Exchange, Json
 from areno_serve.metrics import Metrics
 from areno_serve.model import Model
+from areno_serve.origins import Origins
 from areno_serve.responses import Response
 
 Route = Callable[[bytes, Caller], Exchange]
@@ -32,20 +34,26 @@ _ROUTES: dict[str, Route] = {
     "/v1/responses": Response,
 }
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-_UPLOAD_TIMEOUT_S = 30
+_UPLOAD_TIMEOUT_S, _SEND_TIMEOUT_S = 30, 60
+_SEND_BUFFER_BYTES = 64 << 10
+_PREPARING_THREADS = 16  # so that a few slow schemas or long texts hold up nobody else
 _log = logging.getLogger("areno.serve")
 
 
 class Api:
     """`Api` holds the HTTP routes of one model, and counts the sequences in flight."""
 
-    def __init__(self, model: Model, authority: Authority, max_queue: int) -> None:
+    def __init__(
+        self, model: Model, authority: Authority, max_queue: int, origins: Origins | None = None
+    ) -> None:
         self.draining = False
         self.in_flight = 0  # sequences
+        self._requests = 0
+        self._origins = origins or Origins()
         self._model, self._authority, self._max_queue = model, authority, max_queue
         self._metrics = Metrics(model.service)
         self._started = int(time.time())
-        self._preparing = ThreadPoolExecutor(2, "prepare")
+        self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
 
     def application(self) -> web.Application:
         application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._guard])
@@ -55,13 +63,24 @@ class Api:
         application.router.add_get("/v1/models/{name:.+}", self._models)
         application.router.add_get("/health", self._health)
         application.router.add_get("/metrics", self._show_metrics)
+        application.on_response_prepare.append(self._add_cors_headers)
+        application.on_cleanup.append(self._close)
         return application
+
+    async def _add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(self._origins.cors_headers(request))
+
+    async def _close(self, _: web.Application) -> None:
+        self._model.grammar_trials.close()
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         status = 499
         try:
             try:
+                self._origins.check(request)
+                if request.method == "OPTIONS" and self._origins.cors_headers(request):
+                    return web.Response(status=(status := 204))  # a browser's preflight has no key
                 if request.path != "/health":
                     self._caller(request)
                 response = await handler(request)
@@ -95,24 +114,34 @@ class Api:
             raise ApiError("The server is shutting down.", status=503)
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-        start, reserved = time.perf_counter(), self._reserve(1)
+        start, reserved = time.perf_counter(), self._reserve(1, 0)
+        self._requests += 1
         try:
             raw, loop = await _read(request), asyncio.get_running_loop()
             exchange = await loop.run_in_executor(self._preparing, route, raw, caller)
             if (wanted := len(exchange.generation.choices)) > self._max_queue:
                 raise ApiError(f"This server takes {self._max_queue} choices at once.", "n")
-            reserved += self._reserve(wanted - 1)
+            reserved += self._reserve(wanted, reserved)
             async with aclosing(self._events(exchange, start)) as events:
                 if exchange.body.stream:
                     return await _stream(request, exchange, events)
                 async for _ in events:
                     pass
-            return web.json_response(exchange.whole())
+            response = web.json_response(exchange.whole())
+            await response.prepare(request)
+            await _in_time(request, response.write_eof())
+            return response
         finally:
             self.in_flight -= reserved
+            self._requests -= 1
 
-    def _reserve(self, count: int) -> int:
-        if self.in_flight + count > self._max_queue:
+    def _reserve(self, wanted: int, held: int) -> int:
+        """Raises a request's sequences from `held` to `wanted`, and returns the difference.
+
+        A few large requests must not shut out the rest, so an equal share always has room.
+        """
+        count, requests = wanted - held, self._requests + (not held)
+        if min(self.in_flight + count, wanted * requests) > self._max_queue:
             raise ApiError(
                 "The queue is full. Try again soon.", code="rate_limit_exceeded", status=429
             )
@@ -152,8 +181,8 @@ class Api:
         return web.json_response(card if name else {"object": "list", "data": [card]})
 
     async def _health(self, _: web.Request) -> web.Response:
-        state, status = ("draining", 503) if self.draining else ("ok", 200)
-        return web.json_response({"status": state}, status=status)
+        state = "draining" if self.draining else "failing" if self._model.service.fault else "ok"
+        return web.json_response({"status": state}, status=200 if state == "ok" else 503)
 
     async def _show_metrics(self, _: web.Request) -> web.Response:
         text = generate_latest(self._metrics.registry)
@@ -169,15 +198,29 @@ async def _read(request: web.Request) -> bytes:
         ) from error
 
 
+async def _in_time(request: web.Request, write: Awaitable[None]) -> None:
+    """Awaits `write`, and drops a client that has stopped reading."""
+    try:
+        async with asyncio.timeout(_SEND_TIMEOUT_S):
+            await write
+    except TimeoutError as error:
+        if request.transport:
+            request.transport.abort()
+        raise ConnectionError("The client stopped reading.") from error
+
+
 async def _stream(
     request: web.Request, exchange: Exchange, events: AsyncGenerator[Json, None]
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers=_STREAM_HEADERS)
     await response.prepare(request)
+    # The system would otherwise take megabytes for a client that does not read.
+    if request.transport and (connection := request.transport.get_extra_info("socket")):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
 
     async def send(event: Json) -> None:
         name = f"event: {event['type']}\n" if "type" in event else ""
-        await response.write(f"{name}data: {json.dumps(event)}\n\n".encode())
+        await _in_time(request, response.write(f"{name}data: {json.dumps(event)}\n\n".encode()))
 
     try:
         async for event in events:
@@ -186,7 +229,8 @@ async def _stream(
         raise
     except Exception as error:  # the status has gone out, so the error is an event
         await send(exchange.failure(_as_api_error(error, request)))
-    await response.write_eof(b"data: [DONE]\n\n" if exchange.ends_with_done else b"")
+    ending = b"data: [DONE]\n\n" if exchange.ends_with_done else b""
+    await _in_time(request, response.write_eof(ending))
     return response
 
 

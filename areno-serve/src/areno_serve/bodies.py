@@ -47,8 +47,15 @@ class StreamOptions(Fields):
 class Body(Fields):
     ignored = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "request_id"}
     )
+    neutral: ClassVar = {
+        **dict.fromkeys(("use_beam_search", "early_stopping"), (False,)),
+        **dict.fromkeys(("best_of", "length_penalty"), (1,)),
+        "spaces_between_special_tokens": (True, False),
+        "bad_words": ([],),
+        "priority": (0,),
+    }
 
     model: str | None = None
     stream: bool = False
@@ -66,6 +73,13 @@ class Body(Fields):
     frequency_penalty: Penalty = 0
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     ignore_eos: bool = False
+    # These are vLLM's.
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    min_tokens: int = Field(0, ge=0)
+    stop_token_ids: list[int] = Field([], max_length=256)
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
 
     @classmethod
     def read(cls, raw: bytes, dropped: Collection[str]) -> Self:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
+from areno.internal import ServedParams
 from areno.plugin import SamplingParams
 from areno_serve.bodies import Body
 from areno_serve.choice import Choice
@@ -16,6 +17,8 @@ class Caller:
     """The default caller's requests are served with the sampling settings that they give."""
 
     overridden: frozenset[str] = frozenset()  # unsupported fields that are accepted and ignored
+    # Whether each request is a client of its own, which gets a fair share of the engine.
+    competes = True
 
     def __init__(self, model: Model, default_max_tokens: int) -> None:
         self.model = model
@@ -38,7 +41,10 @@ class Caller:
         if room < 1:
             param = "messages" if prompt.conversation else "prompt"
             raise self.model.too_long(f"{len(prompt.tokens)} tokens", param)
-        return body, SamplingParams(
+        return body, ServedParams(
+            min_p=body.min_p,
+            repetition_penalty=body.repetition_penalty,
+            stop_token_ids=body.stop_token_ids or None,
             greedy=body.top_p == 0,
             temperature=body.temperature,
             top_p=body.top_p or 1,

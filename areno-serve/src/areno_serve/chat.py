@@ -10,7 +10,15 @@ from areno.internal import RequestOutput, Text
 from areno_serve.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body, Fields
 from areno_serve.callers import Caller
 from areno_serve.choice import Call, Choice, Delta
-from areno_serve.conversation import Conversation, Format, Function, NamedTool, read_messages
+from areno_serve.conversation import (
+    Conversation,
+    Ending,
+    Format,
+    Function,
+    NamedTool,
+    effort_options,
+    read_messages,
+)
 from areno_serve.errors import ApiError
 from areno_serve.exchange import Exchange, Json
 from areno_serve.generation import Generation
@@ -24,7 +32,15 @@ class ChatTool(Fields):
 
 
 class ChatBody(Body):
-    neutral: ClassVar = {"modalities": (["text"],), "verbosity": ("medium",)}
+    neutral: ClassVar = Body.neutral | {
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "add_special_tokens": (False,),
+        "echo": (False,),
+        "include_reasoning": (True,),
+    }
 
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=1)
@@ -37,6 +53,9 @@ class ChatBody(Body):
     parallel_tool_calls: bool = True
     response_format: dict[str, Any] = {"type": "text"}
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     def conversation(self) -> Conversation:
         inner = self.response_format.get("json_schema")
@@ -54,8 +73,19 @@ class ChatBody(Body):
             NamedTool(choice.function.name) if isinstance(choice, ChatTool) else choice,
             self.parallel_tool_calls,
             schema,
-            self.chat_template_kwargs,
+            effort_options(self.reasoning_effort) | self.chat_template_kwargs,
+            self._ending(),
         )
+
+    def _ending(self) -> Ending:
+        if not self.continue_final_message:
+            return "nothing" if self.add_generation_prompt is False else "new reply"
+        if self.add_generation_prompt:
+            raise ApiError(
+                "'continue_final_message' and 'add_generation_prompt' cannot both be true.",
+                "continue_final_message",
+            )
+        return "open message"
 
 
 class ChatCompletion(Exchange):
@@ -88,8 +118,10 @@ class ChatCompletion(Exchange):
             else:
                 change.setdefault("tool_calls", []).append({"index": part.index} | _call(part))
         # A token's log-prob goes out at once, even while its text is held back.
-        entries = [self._entry(delta.event)] if self.body.logprobs and delta.event else []
-        self._logprobs[delta.choice.index] += entries
+        entries = (
+            [self._entry(delta.event)] if self.body.logprobs and not delta.is_end_token else []
+        )
+        self._logprobs[delta.choice.index] += () if self.body.stream else entries
         if change or entries:
             yield self._chunk(delta.choice, change, entries)
         if delta.finish_reason:

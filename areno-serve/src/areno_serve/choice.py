@@ -31,8 +31,12 @@ class Delta:
 
     choice: "Choice"
     parts: list[Text | Call]
-    event: RequestOutput | None  # None for an end token, which is no part of the reply
+    event: RequestOutput
     finish_reason: str | None
+
+    @property
+    def is_end_token(self) -> bool:
+        return self.event.result is not None and self.event.result.finish_reason == "stop"
 
 
 class Choice:
@@ -87,11 +91,11 @@ class Choice:
         parts = [part for part in parts if isinstance(part, Call) or part.text]
         self.parts += parts
         self.finish_reason = "tool_calls" if reason == "stop" and self.calls else reason
-        ended = event.result is not None and event.result.finish_reason == "stop"
-        return Delta(self, parts, None if ended else event, self.finish_reason)
+        return Delta(self, parts, event, self.finish_reason)
 
     def _decode(self, token: int, reason: str | None) -> str:
-        is_hidden = token in self._vocabulary.special and token not in self.prompt.markers
+        is_special = token in self._vocabulary.special and token not in self.prompt.markers
+        is_hidden = is_special and self._body.skip_special_tokens
         text = "" if is_hidden or reason == "stop" else self._detokenizer.add(token)
         return text + self._detokenizer.flush() if reason else text
 
@@ -101,7 +105,9 @@ class Choice:
         Stop strings apply only to the content, and not to the reasoning or to a tool call.
         """
         text, stops = self._held + part.text, self._body.stop
-        found = [text.index(stop) for stop in stops if stop in text]
+        kept = self._body.include_stop_str_in_output
+        stops = stops if len(self.events) > self._body.min_tokens else []
+        found = [text.index(stop) + kept * len(stop) for stop in stops if stop in text]
         end = min(found, default=unfinished_marker(text, stops))
         self.is_cut_short, self._held = bool(found), "" if found else text[end:]
         return Text("content", text[:end])

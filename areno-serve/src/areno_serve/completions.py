@@ -22,7 +22,7 @@ _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 class CompletionBody(Body):
-    neutral: ClassVar = {"best_of": (1,), "suffix": ("",)}
+    neutral: ClassVar = Body.neutral | {"suffix": ("",)}
 
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     max_tokens: int | None = Field(None, ge=0)
@@ -30,6 +30,7 @@ class CompletionBody(Body):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
+    add_special_tokens: bool = True
 
 
 class Completion(Exchange):
@@ -45,7 +46,9 @@ class Completion(Exchange):
         if len(written) * body.n > MAX_CHOICES:
             raise ApiError(f"A request may have {MAX_CHOICES} choices in all.", "n")
         self._model = model = caller.model
-        prompts = [PreparedPrompt(_tokens(model, each)) for each in written]
+        prompts = [
+            PreparedPrompt(_tokens(model, each, body.add_special_tokens)) for each in written
+        ]
         if body.echo and body.logprobs is not None:
             entries = sum(len(prompt.tokens) for prompt in prompts) * body.n * (body.logprobs + 1)
             if entries > _MAX_ECHOED_LOGPROBS:
@@ -76,9 +79,7 @@ class Completion(Exchange):
         for number, prompt in enumerate(self.generation.prompts if body.echo or reason else ()):
             scored: list[tuple[int, TopLogprobs | None]] = []
             if body.echo and body.logprobs is not None:
-                logprobs = await asyncio.wrap_future(
-                    self._model.service.prompt_logprobs(prompt.tokens, body.logprobs)
-                )
+                logprobs = await self.generation.prompt_logprobs(prompt.tokens, body.logprobs)
                 scored = list(zip(prompt.tokens, [None, *logprobs], strict=True))
             for index in range(number * body.n, (number + 1) * body.n):
                 await asyncio.sleep(0)  # other requests get their turn
@@ -87,8 +88,9 @@ class Completion(Exchange):
 
     def events(self, delta: Delta) -> Iterator[Json]:
         text = "".join(part.text for part in delta.parts if isinstance(part, Text))
+        # The end token has an entry too: evaluation harnesses drop the last one, whatever it is.
         event = delta.event
-        scored = [(event.token, event.top_logprobs)] if event and event.top_logprobs else []
+        scored = [(event.token, event.top_logprobs)] if event.top_logprobs else []
         if text or scored or delta.finish_reason:
             yield self._add(delta.choice.index, text, scored, delta.finish_reason)
 
@@ -131,15 +133,14 @@ class Completion(Exchange):
         return self.envelope(_KIND, [chunk])
 
 
-def _tokens(model: Model, prompt: str | list[int]) -> list[int]:
+def _tokens(model: Model, prompt: str | list[int], adds_start: bool) -> list[int]:
     tokens = prompt
     if isinstance(tokens, str):
         # Some tokenizers start a text with a token, which a rendered prompt already has.
         start, tokens = model.chat.tokenizer.encode(""), model.encode(tokens, "prompt")
         bos = model.chat.tokenizer.bos_token_id
-        tokens = [bos, *tokens] if start[:1] == [bos] != tokens[:1] else tokens
+        tokens = [bos, *tokens] if adds_start and start[:1] == [bos] != tokens[:1] else tokens
     if not tokens:
         raise ApiError("A prompt is empty.", "prompt")
-    if strange := [token for token in tokens if not 0 <= token < model.vocabulary.size]:
-        raise ApiError(f"Token {strange[0]} is not in the vocabulary.", "prompt")
+    model.vocabulary.check(tokens, "prompt")
     return tokens

@@ -12,6 +12,7 @@ from areno_serve.bodies import Fields
 from areno_serve.errors import ApiError
 
 Message = dict[str, Any]
+Ending = Literal["new reply", "open message", "nothing"]  # what a prompt ends with
 _ROLES = ("system", "user", "assistant", "tool")
 # Clients send replies back with additions of their own, which no template is meant to see.
 _FIELDS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name")
@@ -26,6 +27,13 @@ def read_messages(items: list[Any], param: str) -> list[Message]:
             place = f"{param}.{index}" + ".content" * ("part" in str(error))
             raise ApiError(f"Invalid '{place}': {error}", place, "invalid_value") from error
     return [{k: v for k, v in message.items() if k in _FIELDS} for message in read_chat(items)]
+
+
+def effort_options(effort: str | None) -> dict[str, Any]:
+    """Returns the template options for a reasoning effort. Most templates have only a switch."""
+    if effort in (None, "none"):
+        return {"enable_thinking": False} if effort else {}
+    return {"reasoning_effort": effort, "enable_thinking": True}
 
 
 def _check(messages: Iterable[Any]) -> None:
@@ -43,9 +51,13 @@ class Function(Fields):
     description: str | None = None
     parameters: dict[str, Any] = {}
     strict: bool = False
+    # `transformers` and BFCL describe a tool's result under these keys, and templates show them.
+    returns: Any = Field(None, alias="return")
+    response: Any = None
 
     def for_template(self) -> dict[str, Any]:
-        shown = self.model_dump(include={"name", "description", "parameters"}, exclude_none=True)
+        keys = {"name", "description", "parameters", "returns", "response"}
+        shown = self.model_dump(include=keys, exclude_none=True, by_alias=True)
         return {"type": "function", "function": shown}
 
 
@@ -75,6 +87,7 @@ class Conversation:
     parallel_tool_calls: bool = True
     reply_schema: dict[str, Any] | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
+    ending: Ending = "new reply"
 
     def __post_init__(self) -> None:
         if len({tool.name for tool in self.tools}) < len(self.tools):

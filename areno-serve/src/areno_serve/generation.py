@@ -3,13 +3,14 @@
 import asyncio
 import random
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
 from torch import Tensor
 
-from areno.internal import RequestOutput
+from areno.internal import RequestOutput, TopLogprobs
 from areno.plugin import ArenoError, SamplingParams
 from areno_serve.bodies import Body
 from areno_serve.callers import Caller
@@ -18,11 +19,15 @@ from areno_serve.errors import ApiError
 from areno_serve.grammars import Constraint
 from areno_serve.model import PreparedPrompt
 
+# A request is paused once this many tokens wait for its client, beyond a few for each choice.
+_BACKLOG, _BACKLOG_PER_CHOICE = 256, 4
+
 
 class _RequestLogitsProcessor:
-    def __init__(self, body: Body, constraint: Constraint | None) -> None:
-        self._body, self._constraint = body, constraint
+    def __init__(self, body: Body, constraint: Constraint | None, stop_ids: Iterable[int]) -> None:
+        self._body, self._constraint, self._stop_ids = body, constraint, stop_ids
         self._counts: Counter[int] = Counter()
+        self._length = 0
 
     def adjust(self, logits: Tensor) -> bool:
         body = self._body
@@ -30,12 +35,16 @@ class _RequestLogitsProcessor:
         if body.presence_penalty or body.frequency_penalty:
             for token, count in self._counts.items():
                 shifts[token] -= body.presence_penalty + count * body.frequency_penalty
+        if self._length < body.min_tokens:
+            # The shift is finite, because a grammar may leave no other choice than to stop.
+            shifts |= dict.fromkeys(self._stop_ids, -1e9)
         if shifts:
             logits[list(shifts)] += logits.new_tensor(list(shifts.values()))
         return bool(self._constraint and self._constraint.adjust(logits))
 
     def accept(self, token: int) -> None:
         self._counts[token] += 1
+        self._length += 1
         if self._constraint:
             self._constraint.accept(token)
 
@@ -59,8 +68,10 @@ class Generation:
         self.choices: list[Choice] = []
         self._requests: list[tuple[SamplingParams, _RequestLogitsProcessor | None]] = []
         vocabulary = caller.model.vocabulary
-        if strange := [token for token in body.logit_bias if not 0 <= token < vocabulary.size]:
-            raise ApiError(f"Token {strange[0]} is not in the vocabulary.", "logit_bias")
+        vocabulary.check(body.logit_bias, "logit_bias")
+        vocabulary.check(body.stop_token_ids, "stop_token_ids")
+        stop_ids = {*body.stop_token_ids, *vocabulary.eos_ids}
+        self._client = object() if caller.competes else None
         for prompt in prompts:
             honoured, params = caller.sampling(body, max_tokens, prompt)
             if prompt.constraint and params.ignore_eos:
@@ -71,10 +82,13 @@ class Generation:
                     choice := Choice(len(self.choices), prompt, honoured, vocabulary)
                 )
                 shifted = (
-                    honoured.logit_bias or honoured.presence_penalty or honoured.frequency_penalty
+                    honoured.logit_bias
+                    or honoured.presence_penalty
+                    or honoured.frequency_penalty
+                    or honoured.min_tokens
                 )
                 logits_processor = (
-                    _RequestLogitsProcessor(honoured, choice.constraint)
+                    _RequestLogitsProcessor(honoured, choice.constraint, stop_ids)
                     if shifted or choice.constraint
                     else None
                 )
@@ -83,14 +97,25 @@ class Generation:
                 )
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
+        """Yields the choices' deltas. Generation pauses while the caller falls behind in taking
+        them, so a client that does not read holds no seat, and no more memory."""
         loop, service = asyncio.get_running_loop(), self.caller.model.service
         arrived: asyncio.Queue[tuple[Choice, RequestOutput | Exception]] = asyncio.Queue()
+        backlog, is_paused = _BACKLOG + _BACKLOG_PER_CHOICE * len(self.choices), False
+
+        def arrive(choice: Choice, event: RequestOutput | Exception) -> None:
+            nonlocal is_paused
+            arrived.put_nowait((choice, event))
+            if not is_paused and arrived.qsize() > backlog:
+                is_paused = True
+                for request in unfinished.values():
+                    request.pause()
 
         def listener(choice: Choice, event: RequestOutput | Exception) -> None:
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(arrived.put_nowait, (choice, event))
+                loop.call_soon_threadsafe(arrive, choice, event)
 
-        aborts = {
+        unfinished = {
             choice: service.submit(
                 choice.prompt.tokens,
                 params,
@@ -98,24 +123,44 @@ class Generation:
                 logits_processor,
                 self._top_logprobs,
                 choice.prompt.affinity_key,
+                client=self._client,
             )
             for choice, (params, logits_processor) in zip(self.choices, self._requests, strict=True)
         }
         try:
-            while aborts:
+            while unfinished:
+                if is_paused and arrived.empty():
+                    is_paused = False
+                    for request in unfinished.values():
+                        request.resume()
                 choice, event = await arrived.get()
-                if choice not in aborts:
+                if choice not in unfinished:
                     continue  # this token was sampled before the abort reached the engine
                 if isinstance(event, Exception):
-                    status = 400 if isinstance(event, ArenoError) and not choice.events else 500
-                    raise ApiError(str(event), status=status) from event
+                    raise _as_api_error(event, has_begun=bool(choice.events)) from event
                 if (delta := choice.take(event)).finish_reason:
-                    aborts.pop(choice)()
+                    unfinished.pop(choice).abort()
                     self.caller.finished(choice)
                 yield delta
         finally:
-            for abort in aborts.values():
-                abort()
+            for request in unfinished.values():
+                request.abort()
+
+    async def prompt_logprobs(self, tokens: list[int], count: int) -> Sequence[TopLogprobs]:
+        """Scores a prompt. It is prefilled in chunks, as any other is, and stays in the cache."""
+        done: Future[RequestOutput | Exception] = Future()
+        done.set_running_or_notify_cancel()  # so that the engine may set it after a disconnect
+        service, params = self.caller.model.service, SamplingParams(max_new_tokens=1)
+        request = service.submit(
+            tokens, params, done.set_result, client=self._client, scores_top=count
+        )
+        try:
+            event = await asyncio.wrap_future(done)
+        finally:
+            request.abort()
+        if isinstance(event, Exception):
+            raise _as_api_error(event, has_begun=False) from event
+        return event.prompt_logprobs
 
     def token_counts(self) -> tuple[int, int, int, int]:
         """Counts the prompt, cached, generated and reasoning tokens, in that order.
@@ -139,3 +184,8 @@ class Generation:
             "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
+
+
+def _as_api_error(error: Exception, has_begun: bool) -> ApiError:
+    is_refusal = isinstance(error, ArenoError) and not has_begun
+    return ApiError(str(error), status=400 if is_refusal else 500)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +13,11 @@ from torch import Tensor
 from areno.plugin import ToolParser
 from areno_serve.conversation import Conversation, Function
 from areno_serve.errors import ApiError
+from areno_serve.grammar_limits import GrammarTrials, check_schemas
 from areno_serve.vocabulary import Vocabulary
 
 # JSON is spaced as chat templates write it. With free spacing, a model can pad for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-MAX_SCHEMA_OBJECTS = 1000
 _ANY_OBJECT = {"type": "object"}
 
 
@@ -77,6 +77,7 @@ def constraint_for(
     conversation: Conversation,
     parser: ToolParser | None,
     vocabulary: Vocabulary,
+    trials: GrammarTrials,
     thinking: tuple[str, str] | None,
     is_thinking: bool,
 ) -> Constraint | None:
@@ -96,7 +97,10 @@ def constraint_for(
     if not vocabulary.eos_ids:
         raise ApiError("This model has no end token, so its replies cannot be constrained.")
 
-    writer = _Writer(vocabulary)
+    check_schemas(
+        {"response_format": [] if forced else [schema], "tools": [t.parameters for t in tools]}
+    )
+    writer = _Writer(vocabulary, trials.for_one_request())
     choices = [] if forced or schema is None else [writer.value(schema, "response_format")]
     if parser and tools:
         call = writer.rule(" | ".join(writer.call(parser, tool) for tool in tools))
@@ -111,15 +115,9 @@ def constraint_for(
     )
 
 
-def _objects_in(value: Any) -> int:
-    if isinstance(value, Mapping):
-        return 1 + sum(map(_objects_in, value.values()))
-    return sum(map(_objects_in, value)) if isinstance(value, list) else 0
-
-
 class _Writer:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, fault_of: Callable[[str], str]) -> None:
+        self._vocabulary, self._fault_of = vocabulary, fault_of
         self._rules: list[str] = []
         names = sorted(vocabulary.added, key=len, reverse=True)
         self._added = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
@@ -140,11 +138,8 @@ class _Writer:
         return self._vocabulary.added[found[0]] if found else None
 
     def value(self, schema: Mapping[str, Any], param: str = "tools") -> str:
-        # Compiling follows references by recursion, on a stack that a long chain would overflow.
-        if _objects_in(schema) > MAX_SCHEMA_OBJECTS:
-            raise ApiError(f"A schema in '{param}' has over {MAX_SCHEMA_OBJECTS} objects.", param)
         expression = f"%json {json.dumps({**schema, 'x-guidance': _SPACING})}"
-        if fault := LLMatcher.validate_grammar(f"start: {expression}"):
+        if fault := self._fault_of(f"start: {expression}"):
             cause = fault.partition("\n")[0]
             raise ApiError(
                 f"A schema in '{param}' cannot be enforced: {cause}", param, "invalid_value"
@@ -158,15 +153,15 @@ class _Writer:
         def lenient(schema: Mapping[str, Any]) -> str:
             try:
                 return self.value(schema)
-            except ApiError:
+            except ApiError as error:
+                if error.code != "invalid_value":  # it is too costly, and so would the next try be
+                    raise
                 return self.value(_ANY_OBJECT if schema.get("type") in ("object", "dict") else {})
 
         schema, value = _ANY_OBJECT | tool.parameters, self.value if tool.strict else lenient
-        if _objects_in(schema) > MAX_SCHEMA_OBJECTS:
-            raise ApiError(f"A schema in 'tools' has over {MAX_SCHEMA_OBJECTS} objects.", "tools")
-        if tool.strict and (loose := parser.unenforced(schema)):
-            raise ApiError(f"This model's call format cannot enforce '{loose}'.", "tools")
         try:
+            if tool.strict and (loose := parser.unenforced(schema)):
+                raise ApiError(f"This model's call format cannot enforce '{loose}'.", "tools")
             return f"({parser.call_grammar(tool.name, schema | _ANY_OBJECT, self.literal, value)})"
         except (TypeError, AttributeError, KeyError) as error:
             raise ApiError(f"The parameters of '{tool.name}' are not a schema.", "tools") from error
@@ -176,7 +171,9 @@ class _Writer:
             tokenizer = self._vocabulary.for_grammars
         except ValueError as error:
             raise ApiError(f"This model's tokenizer cannot be constrained: {error}") from error
-        matcher = LLMatcher(tokenizer, "\n".join([f"start: {start}", *self._rules]), log_level=0)
+        grammar = "\n".join([f"start: {start}", *self._rules])
+        self._fault_of(grammar)  # the trial has no tokenizer, so only a crash or a time-out counts
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
         if matcher.is_error():
             raise ApiError(f"These schemas cannot be enforced: {matcher.get_error()[:300]}")
         return matcher

@@ -1,7 +1,6 @@
 """The HTTP server runs on a thread of its own, so that it never waits for the model."""
 
 import asyncio
-import ipaddress
 import socket
 import threading
 from typing import Self
@@ -25,7 +24,6 @@ class HttpThread:
     def __init__(self, application: web.Application, bound: socket.socket) -> None:
         host, port = bound.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        self.is_local = ipaddress.ip_address(host).is_loopback
         self.loop = asyncio.new_event_loop()
         self._application, self._socket = application, bound
         self._thread = threading.Thread(target=self.loop.run_forever, name="http", daemon=True)

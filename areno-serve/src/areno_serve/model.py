@@ -9,6 +9,7 @@ from areno.internal import EngineService, ReplyReader, images_in, opens_reasonin
 from areno.plugin import ArenoError, Chat, ToolParser
 from areno_serve.conversation import Conversation
 from areno_serve.errors import ApiError
+from areno_serve.grammar_limits import GrammarTrials
 from areno_serve.grammars import Constraint, constraint_for
 from areno_serve.images import MAX_IMAGES, image_data
 from areno_serve.vocabulary import Vocabulary
@@ -44,9 +45,10 @@ class Model:
         self._fetch_images = fetch_images
         self.name, self.service, self.chat, self.parser = name, service, chat, parser
         self.vocabulary = Vocabulary(chat, service.vocab_size)
+        self.grammar_trials = GrammarTrials()
         self.thinking = reasoning_markers(chat.template, parser)
 
-    def render(self, conversation: Conversation, add_generation_prompt: bool = True) -> str:
+    def render(self, conversation: Conversation) -> str:
         if (
             reserved := self.chat.chat_template.reserved_options
             & conversation.template_options.keys()
@@ -66,7 +68,9 @@ class Model:
             raise ApiError("No tool parser suits this chat template. Give --tool-parser.", "tools")
         try:
             chat = self.chat.with_options(conversation.template_options)
-            return chat.render(conversation.messages, tools, add_generation_prompt)
+            if conversation.ending == "open message":
+                return chat.continued(conversation.messages, tools)
+            return chat.render(conversation.messages, tools, conversation.ending == "new reply")
         except ArenoError as error:
             raise ApiError(str(error), "messages") from error
 
@@ -113,6 +117,9 @@ class Model:
         if thinking and text.rstrip().endswith(thinking[1]):  # the template has closed it
             thinking = None
         is_thinking = thinking is not None and opens_reasoning(text, thinking)
+        if thinking and conversation.ending == "open message":
+            begun = str(conversation.messages[-1]["content"])
+            is_thinking |= thinking[0].strip() in begun and thinking[1] not in begun
         schemas = {tool.name: tool.parameters for tool in conversation.callable_tools}
         markers = [*(thinking or ())]
         if self.parser and schemas:
@@ -123,7 +130,14 @@ class Model:
             conversation,
             text,
             partial(ReplyReader, self.parser, schemas, thinking, is_thinking),
-            constraint_for(conversation, self.parser, self.vocabulary, thinking, is_thinking),
+            constraint_for(
+                conversation,
+                self.parser,
+                self.vocabulary,
+                self.grammar_trials,
+                thinking,
+                is_thinking,
+            ),
             frozenset(token for name, token in added if any(name in each for each in markers)),
             # A template that shows one call a turn could not take a second back as history.
             not (

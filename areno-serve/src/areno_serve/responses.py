@@ -10,7 +10,14 @@ from areno.internal import Text
 from areno_serve.bodies import Body, Fields
 from areno_serve.callers import Caller
 from areno_serve.choice import Call, Delta, new_id
-from areno_serve.conversation import Conversation, Format, Function, NamedTool, read_messages
+from areno_serve.conversation import (
+    Conversation,
+    Format,
+    Function,
+    NamedTool,
+    effort_options,
+    read_messages,
+)
 from areno_serve.errors import ApiError
 from areno_serve.exchange import Exchange, Json
 from areno_serve.generation import Generation
@@ -26,12 +33,16 @@ class TextOptions(Fields):
     format: Format = Format.model_validate({"type": "text"})
 
 
+class ReasoningOptions(Fields):
+    neutral: ClassVar = {"summary": ("auto",)}
+    effort: str | None = None
+
+
 class ResponseBody(Body):
-    neutral: ClassVar = {
+    neutral: ClassVar = Body.neutral | {
         "include": ([], ["reasoning.encrypted_content"]),
         "background": (False,),
         "truncation": ("disabled",),
-        "reasoning": ({}, {"effort": None}, {"effort": None, "summary": None}),
         "top_logprobs": (0,),
     }
 
@@ -43,6 +54,7 @@ class ResponseBody(Body):
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning: ReasoningOptions = ReasoningOptions()
 
     def conversation(self) -> Conversation:
         items = (
@@ -57,7 +69,7 @@ class ResponseBody(Body):
             NamedTool(choice.name) if isinstance(choice, ResponseTool) else choice,
             self.parallel_tool_calls,
             self.text.format.reply_schema("text.format"),
-            self.chat_template_kwargs,
+            effort_options(self.reasoning.effort) | self.chat_template_kwargs,
         )
 
 

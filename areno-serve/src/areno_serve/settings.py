@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 from pydantic_settings import PydanticBaseSettingsSource
 
-from areno.internal import Count, EngineSettings, ParallelSettings
+from areno.internal import Count, EngineSettings, ParallelSettings, Repeated
 
 
 class ServeConfig(ParallelSettings, EngineSettings):
@@ -22,6 +22,10 @@ class ServeConfig(ParallelSettings, EngineSettings):
     """The port to listen on; 0 takes a free one."""
     api_key: str | None = None
     """Require this bearer token."""
+    allow_origin: Repeated = ()
+    """Let web pages of this origin call the server; * is any. Repeatable."""
+    allow_host: Repeated = ()
+    """With no key on loopback, also answer under this host name; * is any. Repeatable."""
     fetch_images: bool = False
     """Fetch the image URLs that clients send."""
     default_max_tokens: Count = 1024
@@ -29,7 +33,7 @@ class ServeConfig(ParallelSettings, EngineSettings):
     max_running_prompts: Count = 128
     """Sequences generated at once."""
     max_queue: Count = 1024
-    """Sequences taken at once; more get a 429."""
+    """Sequences taken at once; more get a 429, unless they are a request's equal share."""
     drain_timeout_s: float = Field(60.0, ge=0, allow_inf_nan=True)
     """How long a stop waits for requests."""
 

@@ -1,5 +1,6 @@
 """This module runs the server as a program: it loads, listens, and drains on a stop signal."""
 
+import ipaddress
 import signal
 import time
 from contextlib import ExitStack, closing
@@ -17,6 +18,7 @@ from areno_serve.app import Api
 from areno_serve.callers import one_key
 from areno_serve.listener import HttpThread, bind
 from areno_serve.model import Model
+from areno_serve.origins import Origins
 from areno_serve.settings import ServeConfig
 
 
@@ -38,10 +40,12 @@ def run_server(config: ServeConfig) -> None:
         parser = choose_parser(chat.template, config.tool_parser)
         stack.enter_context(closing(driver)).start()
         name, service = config.served_model_name or config.model_path, driver.service
+        service.probe()  # a server that cannot generate should not start
         model = Model(name, service, chat, parser, config.fetch_images)
-        api = Api(
-            model, one_key(config.api_key, model, config.default_max_tokens), config.max_queue
-        )
+        is_local = ipaddress.ip_address(socket.getsockname()[0]).is_loopback
+        origins = Origins(config.allow_origin, config.allow_host, is_local and not config.api_key)
+        authority = one_key(config.api_key, model, config.default_max_tokens)
+        api = Api(model, authority, config.max_queue, origins)
         deadline = float("inf")
 
         def stop(*_: object) -> None:
@@ -52,7 +56,7 @@ def run_server(config: ServeConfig) -> None:
         signal.signal(signal.SIGTERM, stop)
         signal.signal(signal.SIGINT, stop)
         with HttpThread(api.application(), socket) as listener:
-            if not (config.api_key or listener.is_local):
+            if not (config.api_key or is_local):
                 click.echo(
                     "Warning: others on the network can use this server. Set --api-key.", err=True
                 )

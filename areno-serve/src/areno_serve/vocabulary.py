@@ -1,10 +1,12 @@
 """This module knows the bytes of each token, for log-probs and for grammars."""
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 from areno.plugin import Chat
+from areno_serve.errors import ApiError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level BPE writes a printable byte as itself, and the others from U+0100 on.
@@ -24,6 +26,11 @@ class Vocabulary:
         self.backend = self._tokenizer.backend_tokenizer
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
         self.plain_letter = chat.encode("a")  # stands in for the text before a completion
+
+    def check(self, tokens: Iterable[int], param: str) -> None:
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise ApiError(f"Token {token} is not in the vocabulary.", param)
 
     def bytes_of(self, token: int) -> bytes:
         name: str = self._tokenizer.convert_ids_to_tokens(token) or ""  # padded ids have no name

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from areno.batch.tokens import shared_length
 from areno.engine import pages
 from areno.engine.pages import PagePool
-from areno.engine.scheduler import Scheduler, SequenceState
+from areno.engine.scheduler import Scheduler
+from areno.engine.sequence import SequenceState
 from areno.engine.states import StatePool
 from areno.engine.windows import WindowPool
 
@@ -22,8 +23,8 @@ class Simulation:
         self.slots, self.live, self.ids = {}, {}, 0
         self.version = self.computed = 0
 
-    def add(self, prompt, new_tokens):
-        sequence = SequenceState(self.ids, list(prompt))
+    def add(self, prompt, new_tokens, client=None):
+        sequence = SequenceState(self.ids, list(prompt), client)
         self.live[sequence.id] = sequence, len(prompt) + new_tokens
         self.ids += 1
         self.scheduler.add(sequence)
@@ -126,14 +127,15 @@ def test_every_token_reads_its_own_prefix_and_no_page_leaks(seed):
         stores["states"] = StatePool(2 * max_running + rng.choice([0, 1, 20]))
     world = Simulation(pages, page_size, max_running, rng.randint(1, 30), **stores)
     stems = [rng.choices([0, 1], k=12) for _ in range(2)]
+    clients = rng.choice([[None], range(2), range(9)])
     for _ in range(60):
-        action = rng.random()
+        action, client = rng.random(), rng.choice(clients)
         if action < 0.3:
             prompt = rng.choice(stems)[: rng.randint(1, 12)] + rng.choices(
                 [0, 1], k=rng.randint(0, 3)
             )
             for _ in range(rng.randint(1, 4)):
-                world.add(prompt, rng.randint(1, 10))
+                world.add(prompt, rng.randint(1, 10), client)
         elif action < 0.37 and world.live:
             world.drop(rng.choice(list(world.live)))
         elif action < 0.41:
@@ -143,6 +145,32 @@ def test_every_token_reads_its_own_prefix_and_no_page_leaks(seed):
             world.step(rng)
     world.drain(rng)
     assert world.pool.available == pages
+
+
+@given(st.integers(0, 10**9))
+def test_a_short_request_takes_at_most_twice_its_passes_beside_any_few_clients(seed):
+    rng = random.Random(seed)
+    world = Simulation(rng.choice([60, 2000]), page_size=4, max_running=8, max_batch_tokens=64)
+    for client in range(rng.randint(1, 4)):
+        prompt = rng.choices(range(9), k=rng.choice([3, 40, 150]))
+        for _ in range(rng.choice([1, 20])):
+            world.add(prompt, 30, client)
+    for _ in range(rng.randint(0, 20)):
+        world.step(rng)
+    world.add(rng.choices(range(9), k=8), 10, "short")
+    short = world.ids - 1
+    for _ in range(20):
+        world.step(rng)
+    assert short not in world.live or world.pool.capacity < 2000
+    world.drain(rng)
+
+
+def test_clients_with_one_long_prefix_compute_it_once():
+    world = Simulation(pages=500, page_size=4, max_batch_tokens=32)
+    for client in range(4):
+        world.add([*range(200), client], 1, client)
+    world.drain(random.Random(0))
+    assert world.computed == 200 + 4
 
 
 def test_a_group_computes_its_prompt_once():

@@ -1,6 +1,5 @@
 """A run that is signalled, killed or starved of disk ends with the bits of one that was not."""
 
-import itertools
 import os
 import random
 import resource
@@ -117,32 +116,35 @@ def test_each_prompt_is_trained_once_across_a_stop(project, monkeypatch):
 
 
 @pytest.fixture
-def full_disk(monkeypatch):
-    """The system itself refuses the writes of the saves that are listed."""
-    failing, calls, save = set(), itertools.count(1), driver.Driver.save_state
+def full_disk(monkeypatch, tmp_path):
+    """The system itself refuses the saves of the steps that are listed, in every folder."""
+    failing, save = set(), driver.Driver.save_state
 
     def cramped(*arguments):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-        if next(calls) in failing:
+        if arguments[0].engine.weight_version in failing:
             resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
         try:
             save(*arguments)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(driver.Driver, "save_state", cramped)
     return failing
 
 
 def test_a_full_disk_leaves_whole_checkpoints(project, full_disk):
     command = f"{RUN} --max-steps 5 --save-interval 2 --keep-checkpoints 1"
-    full_disk.update({2, 3})
+    full_disk.update({4, 5})
     result = areno(command)
     assert "step 4 was not saved" in result.output and "Step 5 could not be saved" in result.output
     assert result.exit_code == 1
     assert [
         path.name for path in Path("out").iterdir() if "s" in path.name[:2] and path.is_dir()
     ] == ["step_000002"]
+    assert "File too large" in result.output and not [*Path().glob("*rescued*")]
+    full_disk.clear()
     succeeds(f"{command} --resume")
     succeeds(f"{command} --save-path unbroken")
     assert (tensors("out"), logs("out")) == (tensors("unbroken"), logs("unbroken"))

@@ -1,18 +1,44 @@
 """This module works out how much host memory this process may still allocate."""
 
+import resource
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+# Threads that start later take address space for their stacks and their allocators' arenas.
+_RESERVE_BYTES, _RESERVE_PER_CORE = 1 << 30, 160 << 20
 # Each names a cgroup version's mount, limit file, usage file and statistic of reclaimable usage.
 _CGROUP_V2 = "", "memory.max", "memory.current", "inactive_file"
 _CGROUP_V1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """Returns the machine's available memory, or less where a cgroup sets a limit."""
-    return min([psutil.virtual_memory().available, *_cgroup_headroom(root)])
+    """Returns the machine's available memory, or less where any kind of limit applies."""
+    limited = *_cgroup_headroom(root), *_address_space_headroom(), *_commit_headroom(root)
+    return max(0, min([psutil.virtual_memory().available, *limited]))
+
+
+def _address_space_headroom() -> Iterator[int]:
+    """Yields what `ulimit -v` and `ulimit -d` leave. They count memory that is never written."""
+    used = psutil.Process().memory_info()
+    reserve = _RESERVE_BYTES + _RESERVE_PER_CORE * (psutil.cpu_count() or 1)
+    for kind, size in (
+        (resource.RLIMIT_AS, used.vms),
+        (resource.RLIMIT_DATA, getattr(used, "data", 0)),
+    ):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield limit - size - min(reserve, (limit - size) // 2)
+
+
+def _commit_headroom(root: Path) -> Iterator[int]:
+    """Yields what Linux will still promise, if it is set never to overcommit."""
+    with suppress(OSError):
+        if (root / "proc/sys/vm/overcommit_memory").read_text().strip() == "2":
+            lines = map(str.split, (root / "proc/meminfo").read_text().splitlines())
+            kibibytes = {name: int(size) for name, size, *_ in lines}
+            yield 1024 * (kibibytes["CommitLimit:"] - kibibytes["Committed_AS:"])
 
 
 def _cgroup_headroom(root: Path) -> Iterator[int]:

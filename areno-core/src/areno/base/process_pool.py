@@ -2,14 +2,18 @@
 
 import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TextIO, TypeVar, cast
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
+
+from areno.base.orphans import end_marked, new_mark
+from areno.base.streams import ForgivingStream
 
 T = TypeVar("T")
 H = TypeVar("H")  # the object that each process holds
@@ -30,7 +34,7 @@ class ProcessPool(Generic[H]):
         self._build = build
         self._threads = ThreadPoolExecutor(size, "areno-worker")
         self._idle: queue.LifoQueue[ProcessPoolExecutor] = queue.LifoQueue()
-        self._alive: set[ProcessPoolExecutor] = set()
+        self._alive: dict[ProcessPoolExecutor, dict[str, str]] = {}  # each has its mark
         self._lock = threading.Lock()
         self._closed = False
 
@@ -70,16 +74,18 @@ class ProcessPool(Generic[H]):
                 raise ProcessDied("The workers were closed.")
             # A worker gets one thread, to leave the cores to the model.
             environment = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+            mark = new_mark()
             process = ProcessPoolExecutor(
-                1, initializer=detach, initargs=(os.getpid(),), env=environment
+                1, initializer=detach, initargs=(os.getpid(),), env=environment | mark
             )
-            self._alive.add(process)
+            self._alive[process] = mark
             return process
 
     def _kill(self, process: ProcessPoolExecutor) -> None:
         with suppress(KeyError):  # `close` and a failing `call` may both get here
-            self._alive.remove(process)
+            mark = self._alive.pop(process)
             process.shutdown(kill_workers=True)
+            end_marked(mark)
 
 
 def detach(parent: int) -> None:
@@ -87,10 +93,12 @@ def detach(parent: int) -> None:
     ends, even if `parent` is killed outright."""
     os.setsid()
     os.dup2(2, 1)  # what user code prints must not mix with results
+    sys.stdout = sys.stderr = cast(TextIO, ForgivingStream(sys.stderr))
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
+        end_marked()
         os.killpg(0, 9)
 
     threading.Thread(target=watch, daemon=True).start()

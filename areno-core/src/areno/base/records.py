@@ -1,6 +1,7 @@
 """This module defines the formats of a run's settings and logs, and reads them back."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypedDict
@@ -11,6 +12,9 @@ FORMAT_VERSION = 1
 SETTINGS_FILE = "config.json"
 METRICS_FILE = "metrics.jsonl"
 SAMPLES_FILE = "samples.jsonl"
+LOCK_FILE = ".lock"
+PROGRESS_FILE = "resume/progress.json"  # in a checkpoint
+_CHECKPOINT_NAME = re.compile(r"final|best|step_\d{6,}")
 
 Line = dict[str, Any]
 
@@ -35,6 +39,17 @@ def read_settings(path: Path) -> dict[str, Any]:
         ) from error
     refuse_newer(version, path.parent)
     return dict(settings)
+
+
+def refuse_inside_run(path: Path) -> None:
+    """Raises if `path` is a run's checkpoint or lies in one. Only the run itself writes there."""
+    for place in (
+        own for each in (path.absolute(), path.resolve()) for own in (each, *each.parents)
+    ):
+        is_run = (place.parent / METRICS_FILE).exists() or (place.parent / LOCK_FILE).exists()
+        is_checkpoint = is_run and _CHECKPOINT_NAME.fullmatch(place.name)
+        if is_checkpoint or (place / PROGRESS_FILE).exists():
+            raise ArenoError(f"{path} belongs to the run {place.parent}. Choose another folder.")
 
 
 def refuse_newer(version: int, what: object) -> None:

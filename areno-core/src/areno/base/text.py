@@ -1,9 +1,17 @@
 """This module reads text files in the encodings that editors and spreadsheets save."""
 
 import json
+import re
 from pathlib import Path
 
 from areno.base.errors import ArenoError, did_you_mean
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Drops control characters. A row may hold escape codes, which a terminal would obey."""
+    return _CONTROL.sub("", text)
 
 
 def require_file(path: Path, what: str) -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Prompt = str | Messages
 
 _KEPT_IMAGES = 16
+_HUGE_CHARACTERS = 1 << 20
 
 
 def as_chat(prompt: Prompt) -> list[Any]:
@@ -31,6 +32,10 @@ def prefill_of(messages: Messages) -> str | None:
     last = messages[-1]
     is_prefill = len(messages) > 1 and last["role"] == "assistant" and "tool_calls" not in last
     return last["content"] if is_prefill and isinstance(last["content"], str) else None
+
+
+class TooLong(ArenoError):
+    """A text is so far over the limit that tokenising all of it would waste time and memory."""
 
 
 class Chat:
@@ -45,6 +50,7 @@ class Chat:
         self.chat_template = ChatTemplate(tokenizer, eos_ids)
         # This is told of whatever a chat holds that does not reach the tokens as it was written.
         self.note: Note = warnings.warn
+        self.token_limit: int | None = None  # a huge text that is over it raises `TooLong`
         self._options: Mapping[str, Any] = template_options
         self._prepared: dict[tuple[int, int], list[int]] = {}
 
@@ -80,6 +86,7 @@ class Chat:
             if tools:
                 self.note("Not used: the tools beside a prompt that no template renders")
             # Rendered text already has its start token. A base model's prompt needs one added.
+            self.refuse_huge(str(prompt))
             return self.encode(str(prompt)) if self.template else self.encode_whole(str(prompt))
         if not messages:
             raise ArenoError("A chat must have a message.")
@@ -153,12 +160,23 @@ class Chat:
 
     def encode_rendered(self, text: str) -> list[int]:
         """Encodes what `render` gave, in which a marker that a message quotes is plain text."""
+        self.refuse_huge(text)
         return encode_quoted(self.tokenizer, text)
 
     def encode_whole(self, text: str) -> list[int]:
         """Encodes a text of its own, with the tokenizer's start token unless it has one."""
+        self.refuse_huge(text)
         tokens, start = self.tokenizer.encode(text), self.tokenizer.bos_token_id
         return tokens[1:] if tokens[:2] == [start, start] else tokens
+
+    def refuse_huge(self, text: str) -> None:
+        """Raises if the start of a huge text is already over the limit."""
+        if self.token_limit and len(text) > _HUGE_CHARACTERS:
+            size = 8 * self.token_limit
+            while size < len(text):
+                if len(self.encode(text[:size])) > self.token_limit + 8:  # a cut may add a few
+                    raise TooLong(f"the text has over {self.token_limit} tokens.")
+                size *= 4
 
     def render(
         self,

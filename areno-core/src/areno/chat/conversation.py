@@ -72,6 +72,7 @@ def encode_response(
         turn = {"role": "assistant", "content": response}
         return encode_turns(chat, [*messages, turn], tools, first=len(messages))[0]
     head = chat.encode_prompt(prompt, tools)
+    chat.refuse_huge(response)
     stop = chat.encode(chat.chat_template.stop_after(is_call=False))
     return TrainSequence(
         tokens=head + _ended(chat, chat.encode(response), stop), prompt_len=len(head)

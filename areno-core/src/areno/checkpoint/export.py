@@ -1,27 +1,33 @@
 """This module exports a model to a folder that `transformers` loads as it is."""
 
 import json
+import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch import Tensor
 
 from areno.base.errors import ArenoError
-from areno.base.records import FORMAT_VERSION
-from areno.checkpoint.source import ADAPTER_FILE, INDEX_FILE, STAMP_FILE, Source
+from areno.base.records import FORMAT_VERSION, refuse_inside_run
+from areno.checkpoint.source import ADAPTER_FILE, INDEX_FILE, STAMP_FILE, Source, read_json
 from areno.checkpoint.weights import stored_tensors
 from areno.nn.decoder import Decoder
 
 
-def export_model(model: Decoder, source: Source, folder: Path, shard_size: str = "5GB") -> None:
+def export_model(
+    model: Decoder, source: Source, folder: Path, shard_size: str = "5GB", is_merge: bool = False
+) -> None:
     tensors = stored_tensors(model, source.adapter)
     if model.tp.rank:
         return
+    refuse_non_finite(t for name, t in tensors.items() if name not in model.unused_tensors)
     split = split_torch_state_dict_into_shards(
         # The library counts views of one storage as one tensor, so it is given shapes alone.
         {name: tensor.to("meta") for name, tensor in tensors.items()},
@@ -38,7 +44,7 @@ def export_model(model: Decoder, source: Source, folder: Path, shard_size: str =
     }
     config = source.config | parts | kept
 
-    with staged(folder, source) as stage:
+    with staged(folder, source, is_merge) as stage:
         for name, keys in split.filename_to_tensors.items():
             save_file({key: tensors[key] for key in keys}, stage / name, {"format": "pt"})
         if split.is_sharded:
@@ -47,20 +53,44 @@ def export_model(model: Decoder, source: Source, folder: Path, shard_size: str =
         write_json(stage / "config.json", config)
 
 
+def are_finite(tensors: Iterable[Tensor]) -> bool:
+    """Leaves single numbers out, since a model may keep an infinite bound for clipping as one."""
+    extremes = (torch.stack(each.detach().aminmax()) for each in tensors if each.numel() > 1)
+    return all(pair.isfinite().all() for pair in extremes)
+
+
+def refuse_non_finite(tensors: Iterable[Tensor]) -> None:
+    if not are_finite(tensors):
+        raise ArenoError(
+            "The weights are not finite, so nothing was saved. Lower the learning rate."
+        )
+
+
+def check_target(folder: Path, source: Source, is_merge: bool) -> bool:
+    """Raises unless a model may be saved as `folder`, and returns whether one is there already."""
+    refuse_inside_run(folder)
+    if (folder := folder.resolve()) == source.folder:
+        raise ArenoError(f"{folder} is the checkpoint being trained. Save to another folder.")
+    occupied = folder.exists() and (folder.is_file() or any(folder.iterdir()))
+    if occupied and not (folder / STAMP_FILE).is_file():
+        raise ArenoError(f"{folder} holds files that AReno did not save. Choose another folder.")
+    # A merge can be made again, and trained weights cannot. Older stamps do not say which they are.
+    if is_merge and occupied:
+        is_trained = read_json(folder / STAMP_FILE).get("is_merge") is False
+        if is_trained or (folder / ADAPTER_FILE).exists():
+            raise ArenoError(f"{folder} holds trained weights. Choose another folder.")
+    return occupied
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 @contextmanager
-def staged(folder: Path, source: Source) -> Iterator[Path]:
+def staged(folder: Path, source: Source, is_merge: bool = False) -> Iterator[Path]:
     """Yields a scratch folder that starts with the side files of `source`. Its contents move to
     `folder` only once they are all written."""
-    folder = folder.resolve()
-    if folder == source.folder:
-        raise ArenoError(f"{folder} is the checkpoint being trained. Save to another folder.")
-    occupied = folder.exists() and (folder.is_file() or any(folder.iterdir()))
-    if occupied and not (folder / STAMP_FILE).is_file():
-        raise ArenoError(f"{folder} holds files that AReno did not save. Choose another folder.")
+    occupied, folder = check_target(folder, source, is_merge), folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
         stage = Path(scratch, "checkpoint")
@@ -68,11 +98,14 @@ def staged(folder: Path, source: Source) -> Iterator[Path]:
         for path, content in source.side_files.items():
             (stage / path).parent.mkdir(exist_ok=True)
             (stage / path).write_bytes(content)
-        write_json(stage / STAMP_FILE, {"format_version": FORMAT_VERSION})
+        write_json(stage / STAMP_FILE, {"format_version": FORMAT_VERSION, "is_merge": is_merge})
         try:
             yield stage
         except SafetensorError as error:  # safetensors wraps I/O errors
             raise OSError(f"Cannot write {folder}: {error}") from error
+        for path in stage.glob("*.safetensors"):  # the library ignores the umask
+            with suppress(OSError):  # some file systems have no modes
+                shutil.copymode(stage / STAMP_FILE, path)
         if not occupied:
             stage.replace(folder)
             return

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from areno.base.errors import ArenoError
-from areno.checkpoint.export import staged, write_json
+from areno.checkpoint.export import refuse_non_finite, staged, write_json
 from areno.checkpoint.source import ADAPTER_FILE, Source, read_json
 from areno.checkpoint.weights import NamedShards, read_into, whole_tensors
 from areno.distributed.group import Group
@@ -70,6 +70,7 @@ class Lora:
         tensors = whole_tensors(self.parameter_shards(), self.tp)
         if self.tp.rank:
             return
+        refuse_non_finite(tensors.values())
         settings = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",

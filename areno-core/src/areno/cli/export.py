@@ -1,8 +1,11 @@
 """This module defines `areno export`."""
 
+import signal
 from pathlib import Path
 
 import click
+
+from areno.base.signals import stops_handled_by
 
 
 @click.command()
@@ -16,5 +19,6 @@ def export(adapter: Path, output: Path, merge: bool, ckpt: str | None) -> None:
         raise click.UsageError("Give --merge. Unmerged, the adapter already loads in peft.")
     from areno.checkpoint.merge import export_merged
 
-    export_merged(adapter.expanduser(), output.expanduser(), ckpt)
+    with stops_handled_by(signal.default_int_handler):  # so that the scratch folder is removed
+        export_merged(adapter.expanduser(), output.expanduser(), ckpt)
     click.echo(f"Saved {output}")

@@ -49,6 +49,8 @@ def standalone_options(config_type: type[BaseModel], variables: set[str]) -> Ite
             "required": field.is_required(),
             "is_flag": field.annotation is bool,
         }
+        if get_origin(field.annotation) is tuple:
+            form["multiple"] = True
         if isinstance(field.default, int | float | str):
             form |= {"default": field.default, "show_default": True}
         if get_origin(field.annotation) is Literal:

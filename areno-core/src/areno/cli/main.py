@@ -10,6 +10,7 @@ import click
 
 from areno.base.errors import ArenoError
 from areno.base.plugins.registry import hints, installed
+from areno.base.text import printable
 
 _COMMANDS = {
     "run": ("areno.cli.train:run", "Train a model from a recipe file."),
@@ -51,7 +52,10 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly when a pager closes
         except (ArenoError, OSError) as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(printable(str(error))) from error
+        except MemoryError as error:
+            advice = "Lower --max-cache-tokens or --micro-batch-tokens, or free some."
+            raise click.ClickException(f"Memory ran out. {advice} {error}") from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -71,7 +71,7 @@ def _start(recipe: Path | None = None, **flags: Any) -> None:
     algorithm = choose_algorithm(recipe, given(flags))
     from areno.run.loop import execute  # after the settings are checked: this imports torch
 
-    execute(algorithm)
+    execute(algorithm, may_be_killed=True)
 
 
 class _Command(click.Command):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from areno.base.errors import ArenoError, import_extra
+from areno.chat.chat import TooLong
 
 Row = dict[str, Any]
 
@@ -129,7 +130,7 @@ def errors_at(place: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
-        kind = SkipRow if isinstance(error, SkipRow) else ArenoError
+        kind = type(error) if isinstance(error, SkipRow | TooLong) else ArenoError
         raise kind(f"{place}: {error}") from error
 
 

@@ -11,8 +11,9 @@ from areno.batch.sequences import SamplingParams
 from areno.engine.executor import CacheTooLarge, ForwardPass, PassTooLarge, ReplicaBatch
 from areno.engine.plan import Plan
 from areno.engine.request import Decode, LogitsProcessor, Request, RequestOutput, sampling_metadata
-from areno.engine.sampler import SamplerOutput, TopLogprobs
-from areno.engine.scheduler import Scheduler, SequenceState
+from areno.engine.sampler import SamplerOutput
+from areno.engine.scheduler import Scheduler
+from areno.engine.sequence import SequenceState
 from areno.nn.cache import CacheSize, Kind
 from areno.nn.decoder import Decoder
 
@@ -27,8 +28,6 @@ class Executors(Protocol):
 
     def run(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
         """Starts `passes`, and returns each replica's output of the pass `wanted`."""
-
-    def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]: ...
 
     def drop_cache(self) -> None: ...
 
@@ -48,6 +47,7 @@ class Engine:
         self._executors, self._eos_ids, self._decode = executors, eos_ids, decode
         self._requests: dict[int, Request] = {}
         self._homes: dict[int, Scheduler] = {}  # each request's scheduler
+        self._paused: set[int] = set()
         self._affinities: dict[Hashable, Scheduler] = {}
         self.records_routes = bool(model.experts)
         # Turn this off while sampling what will not be trained on.
@@ -61,7 +61,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests)
+        return len(self._requests) > len(self._paused)
 
     @property
     def longest_sequence(self) -> int:
@@ -98,14 +98,20 @@ class Engine:
         top_logprobs: int | None = None,
         affinity_key: Hashable = None,
         streams: bool = True,
+        client: Hashable = None,
+        scores_top: int | None = None,
     ) -> int:
         """Queues a request and returns its id. Requests with the same `affinity_key`, or else the
-        same prompt, go to the same replica. Unless it `streams`, a request has only one output."""
+        same prompt, go to the same replica. Unless it `streams`, a request has only one output.
+
+        Requests of different `client`s share the engine fairly. With `scores_top`, the prompt's
+        log-probs are reported too, each with that many top tokens.
+        """
         max_length = self._max_length(prompt, params)
         self.model.check_tokens(prompt)
         if params.stop and self._decode is None:
             raise ArenoError("Stop strings need a tokenizer, and this checkpoint has none.")
-        sequence = SequenceState(next(self._ids), list(prompt))
+        sequence = SequenceState(next(self._ids), list(prompt), client, scores_top=scores_top)
         scheduler = self._scheduler_for(affinity_key or hash(tuple(prompt)))
         request = Request(
             sequence,
@@ -123,8 +129,21 @@ class Engine:
 
     def abort(self, request_id: int) -> None:
         """Frees a request's pages. A request that has already ended is ignored."""
-        if request := self._requests.pop(request_id, None):
-            self._homes.pop(request_id).remove(request.sequence)
+        self.pause(request_id)
+        self._paused.discard(request_id)
+        if self._requests.pop(request_id, None):
+            del self._homes[request_id]
+
+    def pause(self, request_id: int) -> None:
+        """Takes a request out of its scheduler. Its pages stay cached until others need them."""
+        if request_id in self._requests and request_id not in self._paused:
+            self._homes[request_id].remove(self._requests[request_id].sequence)
+            self._paused.add(request_id)
+
+    def resume(self, request_id: int) -> None:
+        if request_id in self._paused:
+            self._paused.remove(request_id)
+            self._homes[request_id].add(self._requests[request_id].sequence)
 
     def drop_cache(self) -> None:
         """Frees the cache's memory. Running requests will prefill again."""
@@ -140,10 +159,6 @@ class Engine:
         """Starts a new weight version, and drops the cache, which the old weights computed."""
         self.drop_cache()
         self.weight_version += 1
-
-    def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]:
-        self.model.check_tokens(prompt)
-        return self._executors.prompt_logprobs(prompt, count)
 
     def step(self) -> list[RequestOutput]:
         """Runs one forward pass on each replica, and returns the requests' outputs."""
@@ -209,11 +224,14 @@ class Engine:
         if not (self.runs_ahead and all(each.can_plan_ahead for each in self.schedulers)):
             return False
         running = [self._requests[s.id] for each in self.schedulers for s in each.running]
-        must_wait = (r.logits_processor or r.sequence.computed + 1 >= r.max_length for r in running)
+        must_wait = (r.needs_last_token or r.sequence.computed + 1 >= r.max_length for r in running)
         return bool(running) and not any(must_wait)
 
     def _append(self, plan: Plan, sampled: SamplerOutput) -> list[RequestOutput]:
         outputs, version = [], self.weight_version
+        for chunk in plan.chunks if sampled.prompt_logprobs else ():
+            if scores := sampled.prompt_logprobs.get(chunk.request_id):
+                self._requests[chunk.request_id].add_prompt_logprobs(chunk.position, scores)
         for row, request in enumerate(map(self._requests.get, plan.sampling_ids)):
             if request is None:  # it has ended since the pass was planned
                 continue

@@ -10,7 +10,6 @@ from torch import Tensor
 from areno.base.device import upload
 from areno.base.errors import ArenoError
 from areno.base.gpu_memory import FixedAddress, release_memory
-from areno.batch.forest import merge
 from areno.batch.tokens import ids_of
 from areno.engine.batches import DecodeSteps, forest_of
 from areno.engine.keeper import Keeper
@@ -57,9 +56,11 @@ class Executor:
         self._keeper = Keeper(self.kept)
         self._steps = DecodeSteps(model, eager, self.kept) if model.can_replay else None
         self._started: dict[int, PendingOutput] = {}
+        self._scored: dict[int, dict[int, list[TopLogprobs]]] = {}  # by pass, and then by request
 
     def drop_cache(self) -> None:
         self._started.clear()
+        self._scored.clear()
         self._keeper.forget_slots()
         if self._cache:
             self._cache = None
@@ -85,22 +86,8 @@ class Executor:
             ) from error
         pending = self._started.get(wanted)
         self._started = {number: each for number, each in self._started.items() if number > wanted}
-        return [pending.wait() if pending else SamplerOutput([], [], {}, {})]
-
-    @torch.inference_mode()
-    def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]:
-        """Returns the top log-probs at each token of `prompt` after the first. The pass bypasses
-        the cache, whose pages hold no logits."""
-        model = self._model
-        if self._replica:
-            return []
-        hidden = model(merge([list(prompt)])[0])[:-1]
-        parts = (model.whole_logits(model.logits(part)).log_softmax(1) for part in hidden.split(64))
-        rows = (row for part in parts for row in part)
-        return [
-            TopLogprobs.of(row, token, count)
-            for row, token in zip(rows, ids_of(prompt[1:]), strict=True)
-        ]
+        output = pending.wait() if pending else SamplerOutput([], [], {}, {})
+        return [replace(output, prompt_logprobs=self._scored.pop(wanted, {}))]
 
     def _start(self, batch: ForwardPass) -> None:
         model, replica = self._model, batch.replicas[self._replica]
@@ -134,10 +121,24 @@ class Executor:
             forest = forest_of(chunks, cache.size.page_size)
             products = self.kept.writer(torch.tensor(rows))
             hidden = self._model(replace(forest, products=products), cache)
-            ends = zip(accumulate(len(chunk.tokens) for chunk in chunks), chunks, strict=True)
+            ends = [*zip(accumulate(len(chunk.tokens) for chunk in chunks), chunks, strict=True)]
+            for end, chunk in ends:
+                if chunk.scores:
+                    scores = self._scores(hidden[end - len(chunk.tokens) : end], *chunk.scores)
+                    self._scored.setdefault(batch.number, {})[chunk.request_id] = scores
             wanted = [end - 1 for end, chunk in ends if chunk.samples]
             parts.append(hidden.index_select(0, upload(wanted, hidden.device, torch.int64)))
         return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def _scores(self, hidden: Tensor, following: list[int], count: int) -> list[TopLogprobs]:
+        model, parts = self._model, hidden[: len(following)].split(64) if following else ()
+        rows = (
+            row for part in parts for row in model.whole_logits(model.logits(part)).log_softmax(1)
+        )
+        return [
+            TopLogprobs.of(row, token, count)
+            for row, token in zip(rows, ids_of(following), strict=True)
+        ]
 
     def _cache_of(self, size: CacheSize) -> PagedCache:
         if self._cache is None or self._cache.size != size:

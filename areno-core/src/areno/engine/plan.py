@@ -37,6 +37,8 @@ class Chunk:
     coordinates: list[Coordinates] | None = None
     window: Context | None = None
     states: StateSlots | None = None
+    # If the prompt is being scored, these are the tokens that follow, and a number of top tokens.
+    scores: tuple[list[int], int] | None = None
 
 
 @dataclass

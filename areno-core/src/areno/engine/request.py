@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from areno.batch.sequences import Draw, FinishReason, RolloutSequence, SamplingParams
+from areno.batch.tokens import ids_of
 from areno.engine.sampler import SamplingMetadata, TopLogprobs
-from areno.engine.scheduler import SequenceState
+from areno.engine.sequence import SequenceState
 
 # (tokens, skip special tokens) -> text
 Decode = Callable[[Sequence[int], bool], str]
@@ -26,6 +27,16 @@ class LogitsProcessor(Protocol):
     def accept(self, token: int) -> None: ...
 
 
+class ServedParams(SamplingParams):
+    """Only the server takes these settings. Training could not score a token drawn under them."""
+
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+_PLAIN = ServedParams()
+
+
 @dataclass(slots=True)
 class RequestOutput:
     """A request gives one of these with its last token, and with every token if it streams."""
@@ -37,6 +48,8 @@ class RequestOutput:
     top_logprobs: TopLogprobs | None
     cached_tokens: int  # of the request's prompt
     result: RolloutSequence | None  # the whole response, set only with its last token
+    # For a request that scores its prompt, these are the log-probs of each token after the first.
+    prompt_logprobs: Sequence[TopLogprobs] = ()
 
 
 class Request:
@@ -64,6 +77,16 @@ class Request:
         self._stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
         self._decode, self._streams = decode, streams
         self._prompt_length = len(sequence.tokens)
+        self._prompt_logprobs: list[TopLogprobs] = []
+        served = params if isinstance(params, ServedParams) else _PLAIN
+        self.min_p, self.repetition_penalty = served.min_p, served.repetition_penalty
+        # The next token's settings depend on the last token, so no pass can be planned ahead.
+        self.needs_last_token = bool(logits_processor) or self.repetition_penalty != 1
+
+    def add_prompt_logprobs(self, position: int, logprobs: list[TopLogprobs]) -> None:
+        """Adds the log-probs of the tokens after `position`. A retried pass may repeat some."""
+        self._prompt_logprobs[position:] = logprobs
+        self.sequence.scored = len(self._prompt_logprobs)
 
     def append(
         self, token: int, logprob: float, version: int, draw: Draw | None, top: TopLogprobs | None
@@ -86,8 +109,8 @@ class Request:
             result = None
         else:
             return None
-        cached = self.sequence.cached or 0
-        return RequestOutput(self.sequence.id, token, logprob, draw, top, cached, result)
+        cached, scores = self.sequence.cached or 0, self._prompt_logprobs
+        return RequestOutput(self.sequence.id, token, logprob, draw, top, cached, result, scores)
 
     def _ends_in(self, stops: Sequence[str]) -> bool:
         assert self._decode
@@ -131,6 +154,13 @@ def sampling_metadata(
             metadata.greedy.append(row)
         elif request.truncates:
             metadata.truncated[row] = request.params
+        if request.min_p:
+            metadata.min_p[row] = request.min_p
+        if request.repetition_penalty != 1:
+            metadata.repeated[row] = (
+                request.repetition_penalty,
+                [*set(ids_of(request.sequence.tokens))],
+            )
         if request.top_logprobs is not None:
             metadata.top_logprobs[row] = request.top_logprobs
         if processor := request.logits_processor:

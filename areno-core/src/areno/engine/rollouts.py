@@ -47,7 +47,7 @@ class Rollouts:
                 drawn[prompt] += 1
                 own = params.model_copy(update={"seed": seed})
                 callback = partial(self._on_output, group, index)
-                self._aborts.append(service.submit(prompt, own, callback, streams=False))
+                self._aborts.append(service.submit(prompt, own, callback, streams=False).abort)
 
     def ended(self) -> Iterator[tuple[int, list[RolloutSequence]]]:
         """Yields the index and samples of each prompt that has finished since the last call."""

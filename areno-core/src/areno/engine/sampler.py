@@ -1,5 +1,6 @@
 """The sampler draws a token for each row under its own settings. The host waits only once."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -42,12 +43,15 @@ class SamplingMetadata:
     biases: dict[int, Tensor] = field(default_factory=dict)  # each is [vocab], added to the logits
     masked: list[int] = field(default_factory=list)  # the rows whose bias rules tokens out
     top_logprobs: dict[int, int] = field(default_factory=dict)
+    min_p: dict[int, float] = field(default_factory=dict)
+    repeated: dict[int, tuple[float, list[int]]] = field(default_factory=dict)  # a penalty, and ids
     # If experts' routes are wanted, this has each row's number of latest tokens to report.
     routes: list[int] = field(default_factory=list)
 
     @property
     def is_plain(self) -> bool:
-        return not (self.greedy or self.truncated or self.biases or self.top_logprobs)
+        reshaped = self.truncated or self.biases or self.min_p or self.repeated
+        return not (self.greedy or reshaped or self.top_logprobs)
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class SamplerOutput:
     logprobs: list[float]
     draws: dict[int, Draw]  # for the rows that have more to record than their temperature
     top_logprobs: dict[int, TopLogprobs]
+    prompt_logprobs: dict[int, list[TopLogprobs]] = field(default_factory=dict)  # by request id
 
 
 class PendingOutput:
@@ -86,8 +91,14 @@ def sample(logits: Tensor, metadata: SamplingMetadata) -> dict[str, Tensor]:
     found, device = {}, logits.device
     reported = upload([*metadata.top_logprobs], device) if metadata.top_logprobs else None
     unbiased = None if reported is None else logits[reported].log_softmax(1)
+    for row, (penalty, ids) in metadata.repeated.items():
+        seen = logits[row, places := upload(ids, device)]
+        logits[row, places] = torch.where(seen > 0, seen / penalty, seen * penalty)
     for row, bias in metadata.biases.items():
         logits[row] += upload(bias, device)
+    for row, share in metadata.min_p.items():
+        least = logits[row].max() + metadata.temperatures[row] * math.log(share)
+        logits[row].masked_fill_(logits[row] < least, -torch.inf)
     if metadata.truncated:
         found["best"], found["counts"] = truncate(logits, metadata.truncated)
     found["tokens"], found["logprobs"] = _draw(logits, metadata)

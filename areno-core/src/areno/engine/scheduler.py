@@ -1,50 +1,23 @@
 """The scheduler decides which tokens the next forward pass computes. It holds no tensors."""
 
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Hashable, Sequence
 
-from areno.batch.tokens import Coordinates, coordinates_of, image_left
+from areno.batch.tokens import image_left
+from areno.engine import fair_share
 from areno.engine.pages import Match, Page, PagePool
 from areno.engine.plan import Chunk, Context, Contexts, Decodes, Plan
+from areno.engine.sequence import SequenceState
 from areno.engine.states import StatePool
 from areno.engine.windows import WindowPool
 
 
-@dataclass(eq=False)
-class SequenceState:
-    """A `SequenceState` is a request as the scheduler sees it."""
-
-    id: int
-    tokens: list[int]
-    computed: int = 0
-    is_decoding: bool = False  # all but its latest token is in the cache
-    cached: int | None = None  # prompt tokens that were found in the cache
-    pages: list[Page] = field(default_factory=list)
-    table: "array[int]" = field(default_factory=lambda: array("q"))  # the indices of `pages`
-    first_in_window: int = 0  # the first of `pages` that the sliding window covers
-    window_table: "array[int]" = field(default_factory=lambda: array("q"))  # those pages' places
-    state: int = -1  # the slot of this sequence's recurrent state
-    # The recurrent state is saved at these lengths, because other requests will start there.
-    stops: list[int] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        known = self._coordinates = coordinates_of([*self.tokens, 0])
-        # After the prompt, a token's coordinate on every axis is its position plus this.
-        self.shift = known[-1][0] - len(self.tokens) if known else 0
-
-    def upcoming(self, count: int) -> list[int]:
-        return self.tokens[self.computed : self.computed + count]
-
-    def coordinates(self, start: int, end: int) -> list[Coordinates] | None:
-        if (known := self._coordinates) is None:
-            return None
-        later = range(max(start, len(known)) + self.shift, end + self.shift)
-        return known[start:end] + [(each, each, each) for each in later]
-
-
 class Scheduler:
-    """The scheduler is first come, first served. Out of pages, it preempts the newest request."""
+    """The scheduler is first come, first served. Out of pages, it preempts the newest request.
+
+    Where several clients are at hand, they share its seats and its prefill: see `fair_share`.
+    """
 
     def __init__(
         self,
@@ -60,7 +33,8 @@ class Scheduler:
         self.max_prefill_tokens: int | None = None  # set where memory allows fewer than a batch
         self.waiting: list[SequenceState] = []
         self.running: list[SequenceState] = []
-        self.preemptions = 0
+        self.preemptions = self._plans = 0
+        self._clients: Counter[Hashable] = Counter()  # each one's sequences, running or waiting
         self._is_short_of_pages = False  # the next waiting request did not fit
         self._saving: list[tuple[list[int], int]] = []  # prefixes and slots, in the current plan
 
@@ -69,9 +43,17 @@ class Scheduler:
         return sum(len(sequence.tokens) for sequence in (*self.waiting, *self.running))
 
     def add(self, sequence: SequenceState) -> None:
+        sequence.arrival = self._plans
         self.waiting.append(sequence)
+        self._clients[sequence.client] += 1
 
     def remove(self, sequence: SequenceState) -> None:
+        self._release(sequence)
+        self._clients[sequence.client] -= 1
+        if not self._clients[sequence.client]:
+            del self._clients[sequence.client]
+
+    def _release(self, sequence: SequenceState) -> None:
         (self.running if sequence.pages else self.waiting).remove(sequence)
         if self.windows:
             self.windows.release(sequence.pages[sequence.first_in_window :])
@@ -86,7 +68,7 @@ class Scheduler:
     def restart(self) -> None:
         """Forgets all cached state. Running requests keep their tokens and prefill them again."""
         while self.running:
-            self._requeue_newest()
+            self._requeue(self.running[-1])
         self._saving.clear()
         for store in (self.pool, self.windows, self.states):
             if store:
@@ -94,10 +76,13 @@ class Scheduler:
 
     def plan(self) -> Plan:
         """Plans the next batch. Call `commit` before planning again, or `restart` if it fails."""
+        self._plans += 1
+        if self._is_shared and self.waiting:
+            self._take_turns()
         preemptions, self._is_short_of_pages = self.preemptions, False
         decoding, counts = self._share_budget()
         while self._new_pages(decoding, counts) > self.pool.available:
-            self._requeue_newest()
+            self._requeue(fair_share.victim(self.running) if self._is_shared else self.running[-1])
             self.preemptions += 1
             decoding, counts = self._share_budget()
         plan = Plan(self._decode(decoding, [sequence.tokens[-1] for sequence in decoding]))
@@ -112,6 +97,8 @@ class Scheduler:
         """Returns whether the next plan would only decode one token for each running request."""
         running = self.running
         if self.waiting and len(running) < self.max_running and not self._is_short_of_pages:
+            return False
+        if self._is_shared and self.waiting and fair_share.is_unfair(self.running, self.waiting):
             return False
         fits = self._new_pages(running, {}) <= self.pool.available
         is_behind = any(each.computed != len(each.tokens) for each in running)
@@ -142,11 +129,34 @@ class Scheduler:
         """Returns the running requests that decode, and how many tokens the others prefill."""
         decoding = [each for each in self.running if each.is_decoding][: self.max_batch_tokens]
         budget, counts = self._prefill_budget(len(decoding)), {}
-        for sequence in self.running:
-            if budget > 0 and not sequence.is_decoding:
+        prefilling = [each for each in self.running if not each.is_decoding]
+        if self._is_shared:
+            newcomers = self.waiting[: max(self.max_running - len(self.running), 0)]
+            shares = fair_share.prefill_shares(prefilling, newcomers, budget, self.max_batch_tokens)
+            return decoding, {each: _next_count(each, share) for each, share in shares.items()}
+        for sequence in prefilling:
+            if budget > 0:
                 counts[sequence] = _next_count(sequence, budget)
                 budget -= counts[sequence]
         return decoding, counts
+
+    @property
+    def _is_shared(self) -> bool:
+        return len(self._clients) > 1
+
+    def _take_turns(self) -> None:
+        """Orders the waiting sequences fairly, and unseats those of a client that has too many."""
+        self.waiting = fair_share.in_turn(self.running, self.waiting, self.max_batch_tokens)
+        seats = self.max_running - len(self.running)
+        needs_pages = self._is_short_of_pages and seats > 0
+        for sequence in fair_share.to_unseat(
+            self.running, self.waiting, 0 if needs_pages else seats
+        ):
+            self._release(sequence)
+            self.waiting.append(sequence)
+            self.preemptions += 1
+            if needs_pages and self._pages_for(len(self.waiting[0].tokens)) <= self.pool.available:
+                break
 
     def _prefill_budget(self, decodes: int) -> int:
         room = self.max_batch_tokens - decodes
@@ -183,20 +193,36 @@ class Scheduler:
             if not (found := self._find(sequence)):
                 continue  # its prefix is still being computed, and a later plan can reuse it
             match, saved_state = found
+            if self._is_shared and self._is_being_prefilled(sequence, match.length):
+                continue
             already_held = sum(page.holders > 0 for page in match.pages)
             if self._pages_for(len(sequence.tokens)) - already_held > self.pool.available:
                 self._is_short_of_pages = True
                 break
             self._admit(sequence, match, plan)
-            count = _next_count(sequence, budget)
+            most = (
+                fair_share.most_tokens(sequence, self.max_batch_tokens)
+                if self._is_shared
+                else budget
+            )
+            count = _next_count(sequence, min(budget, most))
             plan.chunks.append(self._advance(sequence, count, saved_state))
             budget -= count
+
+    def _is_being_prefilled(self, sequence: SequenceState, cached: int) -> bool:
+        """Returns whether a running sequence will compute the next page that `sequence` needs."""
+        end = cached + self.pool.page_size
+        others = (each for each in self.running if not each.is_decoding and each.computed < end)
+        wants = sequence.scores_top is None and end < len(sequence.tokens)
+        return wants and any(each.tokens[:end] == sequence.tokens[:end] for each in others)
 
     def _find(self, sequence: SequenceState) -> tuple[Match, int | None] | None:
         """Returns the longest prefix that every kind of layer has cached, and the slot of its saved
         state. Returns None if `sequence` should wait for a prefix that is still being computed."""
         # The last token is always computed: its logits are not cached.
         tokens, saved_state = sequence.tokens[:-1], None
+        if sequence.scores_top is not None:  # nor are those of a token that is still to be scored
+            tokens = tokens[: sequence.scored]
         match = self.pool.match(tokens)
         shared = length = match.length
         while True:
@@ -265,7 +291,10 @@ class Scheduler:
             states = from_state, (sequence.state, *copies)
         samples = sequence.is_decoding = end == len(sequence.tokens)
         whole, coordinates = context(sequence.table, end), sequence.coordinates(start, end)
-        return Chunk(sequence.id, tokens, start, whole, samples, coordinates, window, states)
+        chunk = Chunk(sequence.id, tokens, start, whole, samples, coordinates, window, states)
+        if sequence.scores_top is not None:
+            chunk.scores = sequence.tokens[start + 1 : end + 1], sequence.scores_top
+        return chunk
 
     def _extend(self, sequence: SequenceState) -> Page:
         page = self.pool.extend(sequence.pages)
@@ -279,9 +308,8 @@ class Scheduler:
         start = (len(sequence.pages) - 1) * self.pool.page_size
         self.pool.fill(sequence.pages[-1], sequence.tokens[start : sequence.computed], is_written)
 
-    def _requeue_newest(self) -> None:
-        sequence = self.running[-1]
-        self.remove(sequence)
+    def _requeue(self, sequence: SequenceState) -> None:
+        self._release(sequence)
         self.waiting.insert(0, sequence)
 
     def _pages_for(self, tokens: int) -> int:

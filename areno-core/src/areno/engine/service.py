@@ -1,9 +1,9 @@
 """The engine service lets other threads use the engine while one thread runs it."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +11,12 @@ from areno.batch.sequences import SamplingParams
 from areno.distributed.heartbeat import RankLost
 from areno.engine.engine import Engine
 from areno.engine.request import LogitsProcessor, RequestOutput
-from areno.engine.sampler import TopLogprobs
 
 OutputCallback = Callable[[RequestOutput | Exception], None]
 
 _IDLE_WAIT_S = 0.05
+_PROBE_INTERVAL_S = 1
+_STUCK_AFTER_S = 300
 
 
 class EngineStopped(Exception):
@@ -31,8 +32,17 @@ class EngineLoad:
     preemptions: int
 
 
+@dataclass(frozen=True)
+class Submitted:
+    """These functions control a request, from any thread."""
+
+    abort: Callable[[], None]
+    pause: Callable[[], None]
+    resume: Callable[[], None]
+
+
 class EngineService:
-    """`submit`, `prompt_logprobs` and `load` may be called from any thread, and never wait."""
+    """`submit`, `fault` and `load` may be called from any thread, and never wait."""
 
     def __init__(self, engine: Engine, lost: Callable[[], str | None] = lambda: None) -> None:
         """Wraps `engine`. `lost` returns why its ranks have failed, or None if they have not."""
@@ -43,6 +53,8 @@ class EngineService:
         self._inbox: deque[Callable[[], Any]] = deque()
         self._has_work = threading.Event()
         self._callbacks: dict[int, OutputCallback] = {}
+        self._step_began: float | None = None
+        self._last_error: str | None = None  # until a pass gives a token again
 
     @property
     def longest_sequence(self) -> int:
@@ -64,10 +76,12 @@ class EngineService:
         top_logprobs: int | None = None,
         affinity_key: Hashable = None,
         streams: bool = True,
-    ) -> Callable[[], None]:
-        """Queues a request and returns its abort function. `callback` runs on the engine thread."""
+        client: Hashable = None,
+        scores_top: int | None = None,
+    ) -> Submitted:
+        """Queues a request, as `Engine.submit` takes it. `callback` runs on the engine's thread."""
         ids: list[int] = []
-        options = logits_processor, top_logprobs, affinity_key, streams
+        options = logits_processor, top_logprobs, affinity_key, streams, client, scores_top
 
         def start() -> None:
             try:
@@ -76,21 +90,24 @@ class EngineService:
             except Exception as error:
                 callback(error)
 
+        def later(action: Callable[[int], Any]) -> Callable[[], None]:
+            return lambda: self._enqueue(lambda: [*map(action, ids)])
+
         self._enqueue(start)
-        return lambda: self._enqueue(lambda: [*map(self._drop, ids)])
+        return Submitted(later(self._drop), later(self.engine.pause), later(self.engine.resume))
 
-    def prompt_logprobs(self, prompt: Sequence[int], count: int) -> Future[list[TopLogprobs]]:
-        future: Future[list[TopLogprobs]] = Future()
+    @property
+    def fault(self) -> str | None:
+        """Returns why the engine cannot serve now, or None if it can."""
+        began = self._step_began
+        if began is not None and time.monotonic() - began > _STUCK_AFTER_S:
+            return f"A forward pass has run for over {_STUCK_AFTER_S} s."
+        return self._lost() or self._last_error
 
-        def compute() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(self.engine.prompt_logprobs(prompt, count))
-                except Exception as error:
-                    future.set_exception(error)
-
-        self._enqueue(compute)
-        return future
+    def probe(self) -> None:
+        """Generates one token, and raises if that fails. Call this on the engine's thread."""
+        self.submit([0], SamplingParams(max_new_tokens=1), lambda _: None)
+        self.step()
 
     def step(self) -> None:
         """Runs the queued calls, then one forward pass. An idle engine first waits briefly."""
@@ -100,7 +117,13 @@ class EngineService:
                 raise RankLost(failure)
         with self.lock:
             self.drain_inbox()
-            self._deliver(self.engine.step())
+            self._step_began = time.monotonic()
+            try:
+                outputs = self.engine.step()
+            finally:
+                self._step_began = None
+            self._last_error = None if outputs else self._last_error
+            self._deliver(outputs)
 
     def drain_inbox(self) -> None:
         with self.lock:
@@ -114,6 +137,9 @@ class EngineService:
         try:
             while not until():
                 try:
+                    if self._last_error and not self.engine.busy:
+                        self._has_work.wait(_PROBE_INTERVAL_S)
+                        self.probe()  # nobody would send a request to a server that is unhealthy
                     self.step()
                 except Exception as error:
                     if not survive_errors or isinstance(error, RankLost):
@@ -141,6 +167,7 @@ class EngineService:
         return self._callbacks.pop(request_id, None)
 
     def _fail_all(self, error: Exception) -> None:
+        self._last_error = str(error) or repr(error)
         with self.lock:
             self.drain_inbox()
             for request_id, callback in list(self._callbacks.items()):

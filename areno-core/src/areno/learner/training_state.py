@@ -4,6 +4,8 @@ Each rank writes its own chunks of whole tensors, so any other parallel layout c
 """
 
 import json
+import pathlib
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +19,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     MetadataIndex,
+    StorageMeta,
     TensorProperties,
     TensorStorageMetadata,
 )
@@ -50,7 +53,8 @@ def save_state(learners: Mapping[str, Learner], process_group: Group, folder: Pa
     with _plain_errors(OSError, f"Cannot write {folder}"):
         dcp.save(
             {},
-            checkpoint_id=folder,
+            # The run flushes its checkpoint itself, but cannot flush another rank's writes.
+            storage_writer=_Writer(folder, sync_files=process_group.size > 1),
             planner=_Saver(_chunks(learners, saving=True)),
             **_among(process_group),
         )
@@ -68,6 +72,8 @@ def save_state(learners: Mapping[str, Learner], process_group: Group, folder: Pa
 def load_state(learners: Mapping[str, Learner], process_group: Group, folder: Path) -> None:
     for learner in learners.values():
         learner.optimizer.forget_state()
+    # An index of the first release may name this module, which only Python 3.13 has.
+    sys.modules.setdefault("pathlib._local", pathlib)
     with _plain_errors(ArenoError, f"{folder} does not fit these settings"):
         dcp.load(
             {},
@@ -122,6 +128,12 @@ def _chunk(shard: ParameterShard, held: Tensor, first_row: int) -> _StateShard:
     return _StateShard(
         tensor, torch.Size(offsets), torch.Size(cut.whole_shape(own) if cut else own.shape)
     )
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> StorageMeta:
+        """Leaves the folder out of the index. A pickled `Path` may not load in another Python."""
+        return StorageMeta(save_id=self.save_id)
 
 
 class _Saver(dcp.DefaultSavePlanner):

@@ -54,6 +54,7 @@ class TermKind:
     form: Form
     is_async: bool
     checks_rows: bool  # the function has `areno_check`
+    parameter: str  # the name under which its class took the argument, or ""
 
 
 class RewardFunctions:
@@ -66,6 +67,9 @@ class RewardFunctions:
                 form_of(function, spec.target, columns),
                 any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
                 hasattr(function, "areno_check"),
+                ""
+                if spec.argument is None
+                else next(iter(inspect.signature(type(function)).parameters)),
             )
             for function, spec in zip(self._functions, specs, strict=True)
         ]

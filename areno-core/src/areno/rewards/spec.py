@@ -55,8 +55,8 @@ class RewardSpec:
     def relative_to(self, folder: Path) -> Self:
         target, argument = self.target, self.argument
         if split_target(target)[0].endswith(".py"):
-            target = str(folder / Path(target).expanduser())
-        if argument and argument.endswith(".json") and (folder / argument).is_file():
+            target = str(folder / os.path.expanduser(target))  # noqa: PTH111 (Path raises)
+        if argument and argument.endswith(".json") and os.path.isfile(folder / argument):  # noqa: PTH113
             argument = str(folder / argument)
         return replace(self, target=target, argument=argument)
 

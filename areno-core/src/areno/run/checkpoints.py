@@ -1,5 +1,6 @@
 """This module writes a run's checkpoints atomically, and verifies each before resuming from it."""
 
+import errno
 import json
 import math
 import os
@@ -8,19 +9,20 @@ import shutil
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from areno.base.errors import ArenoError
-from areno.base.records import Line, refuse_newer
+from areno.base.records import PROGRESS_FILE, Line, refuse_newer
 from areno.base.signals import uninterrupted
 from areno.checkpoint.source import STAMP_FILE
 from areno.trainer.driver import Driver
 from areno.trainer.worker import STATE_FOLDER
 
-_PROGRESS_FILE = f"{STATE_FOLDER}/progress.json"
+_COPY_FILE = ".copy_of"  # names the step, in a folder that stands in for a link
 _SCRATCH = ".scratch"
 
 
@@ -49,8 +51,21 @@ class Checkpoints:
 
     @uninterrupted()
     def save(self, driver: Driver, progress: Progress) -> None:
-        if self.path(progress.step).exists():
-            return
+        if not self.path(progress.step).exists():
+            self._write(driver, progress)
+        self._link("final", progress.step)
+
+    def prove_writable(self) -> None:
+        """Does what a save does to the file system, so that one that refuses is found at once."""
+        try:
+            (stage := self._empty_scratch() / "checkpoint").mkdir()
+            (stage / "file").write_bytes(b"probe")
+            _flush(stage / "file")
+            stage.rename(stage.with_name("renamed"))
+        finally:
+            shutil.rmtree(self._folder / _SCRATCH, ignore_errors=True)
+
+    def _write(self, driver: Driver, progress: Progress) -> None:
         scratch = self._empty_scratch()
         try:
             driver.save(stage := scratch / "checkpoint")
@@ -58,14 +73,13 @@ class Checkpoints:
             files = [*stage.glob("*.safetensors"), *(stage / STATE_FOLDER).iterdir()]
             checksums = {str(file.relative_to(stage)): _crc(file) for file in files}
             saved = progress.model_copy(update={"checksums": checksums})
-            (stage / _PROGRESS_FILE).write_text(json.dumps(saved.model_dump(), indent=2))
+            (stage / PROGRESS_FILE).write_text(json.dumps(saved.model_dump(), indent=2))
             for path in (*stage.rglob("*"), stage):
                 _flush(path)
             stage.rename(self.path(progress.step))
             _flush(self._folder)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-        self._link("final", progress.step)
 
     def newest(self, warn: Callable[[str], None]) -> Progress | None:
         """Returns the last intact checkpoint's progress, and sets later, damaged ones aside."""
@@ -110,7 +124,7 @@ class Checkpoints:
             )
         for path in folder.glob("*.json"):
             json.loads(path.read_bytes())
-        progress = Progress(**json.loads((folder / _PROGRESS_FILE).read_bytes()))
+        progress = Progress(**json.loads((folder / PROGRESS_FILE).read_bytes()))
         for name, checksum in progress.checksums.items():
             if _crc(folder / name) != checksum:
                 raise ValueError(f"{name} is not as it was saved")
@@ -122,24 +136,49 @@ class Checkpoints:
         return scratch
 
     def _link(self, name: str, step: int) -> None:
-        draft, link = self._folder / f".{name}", self._folder / name
-        if link.is_dir() and not link.is_symlink():  # the run was copied with its links followed
+        """Points `name` at a step. Where there are no links, it is a copy of the step's model."""
+        draft, link, target = self._folder / f".{name}", self._folder / name, self.path(step)
+        is_folder = link.is_dir() and not link.is_symlink()
+        if is_folder and not (link / _COPY_FILE).exists():  # the run was copied, links followed
             link.rename(self._folder / f"{name}_copy_{time.time_ns()}")
+        elif is_folder and (link / _COPY_FILE).read_text() == _identity(target):
+            return
+        shutil.rmtree(draft, ignore_errors=True)
         draft.unlink(missing_ok=True)
-        draft.symlink_to(self.path(step).name, target_is_directory=True)
+        try:
+            draft.symlink_to(target.name, target_is_directory=True)
+        except OSError:
+            _copy_model(target, draft)
+        if link.is_symlink() != draft.is_symlink() or not draft.is_symlink():
+            with suppress(FileNotFoundError):  # only one link replaces another in a single move
+                link.rename(self._empty_scratch() / "old")
         draft.replace(link)
+        shutil.rmtree(self._folder / _SCRATCH, ignore_errors=True)
 
 
-def best_step(metrics: Sequence[Line]) -> int | None:
+def _identity(checkpoint: Path) -> str:
+    """Tells a checkpoint from another of the same step, as a resume after damage makes."""
+    return f"{checkpoint.name} {_crc(checkpoint / PROGRESS_FILE)}"
+
+
+def _copy_model(checkpoint: Path, copy: Path) -> None:
+    copy.mkdir()
+    for path in sorted(checkpoint.rglob("*")):
+        if (inner := path.relative_to(checkpoint)).parts[0] != STATE_FOLDER:
+            (copy / inner).mkdir() if path.is_dir() else shutil.copyfile(path, copy / inner)
+    (copy / _COPY_FILE).write_text(_identity(checkpoint))
+
+
+def best_step(metrics: Sequence[Line], with_start: bool = False) -> int | None:
     """Returns the step with the highest held-out reward, or with no reward, the lowest first
-    evaluation metric. The latest step wins a tie."""
+    evaluation metric. The latest step wins a tie. Step 0 is the model that the run started from."""
 
     def standing(line: Line) -> float | None:
         if "eval/reward_failures" in line:
             return line.get("eval/rewards_mean")
         return next((-value for key, value in line.items() if key.startswith("eval/")), None)
 
-    ranked = [(standing(line), line["step"]) for line in metrics if line["step"]]
+    ranked = [(standing(line), line["step"]) for line in metrics if line["step"] or with_start]
     finite = [(value, step) for value, step in ranked if value is not None and math.isfinite(value)]
     return max(finite)[1] if finite else None
 
@@ -156,5 +195,8 @@ def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # as on some mounts
+            raise
     finally:
         os.close(descriptor)

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 
 from areno.base.errors import ArenoError
+from areno.chat.chat import TooLong
 from areno.run.examples import Encoder, Example
 from areno.run.survey import Fault, Survey, refuse_many
 
@@ -95,6 +96,9 @@ class Dataset:
     def _encoded(self, index: int) -> Example | None:
         try:
             return self.encoder(self._survey.rows, index)
+        except TooLong:
+            self.too_long.add(index)
+            return None
         except ArenoError as error:
             self.faults[index] = Fault.of(error, self._survey.rows.place(index))
             return None
@@ -103,7 +107,8 @@ class Dataset:
         if index in self.too_long or index in self.faults:
             return []
         if (example := self._encoded(index)) is None:
-            self._report(self.faults[index].cause, f"Warning: skipping {self.faults[index]}")
+            if fault := self.faults.get(index):
+                self._report(fault.cause, f"Warning: skipping {fault}")
             return []
         for note in example.notes:
             self._report(note, f"{note} (first in {example.place}).")

@@ -1,19 +1,20 @@
 """The display shows a run's progress as a live bar on a terminal, and as plain lines elsewhere."""
 
-import re
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from statistics import fmean
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
+from areno.base.streams import ForgivingStream
+from areno.base.text import printable
 from areno.run.rollout.samples import Sample, mean_reward
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _FAILURES = ("reward_failures", "agent_errors", "agent_crashes", "agent_timeouts")
 _SHOWN_SAMPLES = 3
 _SHOWN_CHARACTERS = 160
@@ -30,8 +31,10 @@ class Evaluation:
 class Display:
     def __init__(self, stderr: bool = False) -> None:
         # Markup is off, because prompts and answers may hold any brackets.
+        stream = sys.stderr if stderr else sys.stdout
+        file: Any = stream and ForgivingStream(stream)
         self._console = Console(
-            markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr
+            file=file, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
         self._bar = Progress(
             SpinnerColumn(),
@@ -62,8 +65,7 @@ class Display:
         return _clock(time.perf_counter() - self._start)
 
     def say(self, text: str) -> None:
-        # Rows, answers and tracebacks may hold escape codes, which are not for the terminal.
-        self._console.print(_CONTROL.sub("", text))
+        self._console.print(printable(text))
 
     def notice(self, text: str) -> None:
         """Prints `text`, unless the same notice was printed before."""
@@ -133,8 +135,8 @@ def _score(samples: Sequence[Sample], among: Sequence[Sample]) -> str:
 
 
 def _one_line(text: str) -> str:
-    printable = "".join(filter(str.isprintable, " ".join(text.split())))
-    return printable[:_SHOWN_CHARACTERS] + ("..." if len(printable) > _SHOWN_CHARACTERS else "")
+    line = "".join(filter(str.isprintable, " ".join(text.split())))
+    return line[:_SHOWN_CHARACTERS] + ("..." if len(line) > _SHOWN_CHARACTERS else "")
 
 
 def _clock(seconds: float) -> str:

@@ -25,10 +25,11 @@ from areno.run.inputs import (
     reward_roles,
     with_tool_markup,
 )
-from areno.run.notices import unused_parts
+from areno.run.notices import context_limit, unused_parts
 from areno.run.rollout.answers import ANSWER_KEYS
 from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.samples import Sample, sample_metrics
+from areno.run.secrets import Secrets
 from areno.run.survey import Survey
 from areno.trainer.serving import inference_driver
 
@@ -61,6 +62,8 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
             chat = with_tool_markup(driver, config, chat, display.notice)
         model = build_skeleton(source).config
         limit = min(model.context_len, config.max_context_len or model.context_len) - 1
+        for remark in context_limit(config.max_context_len, model.context_len):
+            display.notice(remark)
         encode = partial(encode_prompt, config)
         encoder = Encoder(columns, chat, encode, model.vocab_size, limit, "", ANSWER_KEYS)
         examples = [_whole(encoder(rows, index), limit) for index in range(len(rows))]
@@ -88,11 +91,14 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         for role in roles:
             driver.ensure_role(role)
         output = (
-            stack.enter_context(config.output.open("x", encoding="utf-8"))
+            stack.enter_context(
+                config.output.open("x", encoding="utf-8", errors="backslashreplace")
+            )
             if config.output
             else None
         )
 
+        secrets = Secrets(config.model_dump(mode="json"), sampler.secret_arguments())
         samples: list[Sample] = []
         size = max(1, _SAMPLES_AT_ONCE // config.n_samples)
         for start in range(0, len(examples), size):
@@ -104,7 +110,8 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
             ]
             for sample in fresh if output else ():
                 print(
-                    json.dumps(sample.summary(chat), ensure_ascii=False, default=str), file=output
+                    json.dumps(secrets.hide(sample.summary(chat)), ensure_ascii=False, default=str),
+                    file=output,
                 )
             sampler.reward_manager.check_mostly_scored(at_end=start + size >= len(examples))
             samples += fresh

@@ -72,7 +72,9 @@ class Encoder:
             options = template_options_of(row)
             shown, image_folder = self._with_images(row, rows.folder(index), notes.append)
             watched = _WatchedRow(shown)
-            sequences = self.encode(watched, self.chat.with_options(options, notes.append))
+            chat = self.chat.with_options(options, notes.append)
+            chat.token_limit = self.limit
+            sequences = self.encode(watched, chat)
             self._check_ids(sequences)
         notes += (
             f"Not used: the option '{name}' of a row, which the chat template does not have"

@@ -1,5 +1,6 @@
 """This module locks a run's folder, and writes the settings and the logs in it."""
 
+import errno
 import itertools
 import json
 import os
@@ -7,7 +8,7 @@ import shutil
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +18,7 @@ from filelock import FileLock, Timeout
 from areno.base.errors import ArenoError
 from areno.base.records import (
     FORMAT_VERSION,
+    LOCK_FILE,
     METRICS_FILE,
     SAMPLES_FILE,
     SETTINGS_FILE,
@@ -24,13 +26,17 @@ from areno.base.records import (
     SettingsHeader,
     read_lines,
     read_settings,
+    refuse_inside_run,
 )
 from areno.run.checkpoints import Checkpoints
 from areno.run.config import RunConfig
+from areno.run.large_values import VALUES_FOLDER, stored_apart
+from areno.run.secrets import Secrets
 from areno.run.settings import flag
 
-_LOCK_FILE, _DRAFT_FILE = ".lock", ".config.json"
+_DRAFT_FILE = ".config.json"
 BOARD_FOLDER = "tensorboard"
+_MOST_UNWRITTEN_BYTES = 256 << 20
 # A resumed run cannot change these settings, because the saved state depends on them.
 _FIXED = (
     *("algo", "seed", "shuffle", "adam_8bit", "system_prompt"),
@@ -44,45 +50,88 @@ class RunFolder:
     def __init__(self, config: RunConfig, notice: Callable[[str], None]) -> None:
         self._notice = notice
         self._unwritten: dict[str, bytearray] = defaultdict(bytearray)
-        self._settings = config.model_dump(mode="json", exclude={"resume", "dry_run"})
         self._config = config
+        self.hide_secrets()
         self.path = (config.save_path or _claim_new_path(config.algo)).expanduser()
+        self.absolute = self.path.absolute()
+        self._head: SettingsHeader | None = None  # set once the run has begun
         self.checkpoints = Checkpoints(self.path, config.keep_checkpoints)
         self.metrics: list[Line] = []
         self._earlier: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
+        refuse_inside_run(self.path)
         nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise ArenoError(f"Cannot write inside {nearest}. Choose another --save-path.")
         self._existed = nearest == self.path and bool(self._config.save_path)
-        if not (self.path / _LOCK_FILE).exists():
+        if not (self.path / LOCK_FILE).exists():
             self._look()  # check first, so that no lock is left in someone else's folder
         self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = FileLock(self.path / _LOCK_FILE, blocking=False)
         try:
-            self._lock.acquire()
+            self._take_lock()
             self._look()
+            self.checkpoints.prove_writable()
         except Timeout as error:
             raise ArenoError(
                 f"Another run is using {self.path}. Stop it, or choose another --save-path."
             ) from error
-        except BaseException:
+        except BaseException as error:
             self._lock.release()
+            if isinstance(error, OSError):
+                advice = "Choose another --save-path."
+                raise ArenoError(
+                    f"Cannot save in {self.path}. {cause_of(error)} {advice}"
+                ) from error
             raise
         self.id = self._earlier.get("id") or uuid.uuid4().hex[:12]
         return self
 
     def __exit__(self, *_: object) -> None:
         trained = any(self.path.glob("step_*")) or any(line["step"] for line in self.metrics)
-        if not (trained or self._earlier):
-            for name in (SETTINGS_FILE, METRICS_FILE, SAMPLES_FILE, _DRAFT_FILE, _LOCK_FILE):
-                (self.path / name).unlink(missing_ok=True)
-            shutil.rmtree(self.path / BOARD_FOLDER, ignore_errors=True)
-            with suppress(OSError):
+        with suppress(OSError):
+            if not (trained or self._earlier or self._is_foreign()):
+                for name in (SETTINGS_FILE, METRICS_FILE, SAMPLES_FILE, _DRAFT_FILE, LOCK_FILE):
+                    (self.path / name).unlink(missing_ok=True)
+                for name in (BOARD_FOLDER, VALUES_FOLDER):
+                    shutil.rmtree(self.path / name, ignore_errors=True)
                 if not self._existed:
                     self.path.rmdir()
         self._lock.release()
+
+    def hide_secrets(self, named: Collection[str] = ()) -> None:
+        """Sets the settings that are written down. `named` holds arguments known to be secret."""
+        settings = self._config.model_dump(mode="json")
+        self._secrets = Secrets(settings, named)
+        self.shared_settings = self._secrets.hide_settings(settings)
+        self._settings = {
+            key: value
+            for key, value in self.shared_settings.items()
+            if key not in ("resume", "dry_run")
+        }
+
+    def reclaim(self) -> None:
+        """Makes the folder again if it was deleted. Raises if another run has taken its place."""
+        if self._is_foreign():
+            raise FileExistsError(f"Another run is now in {self.path}")
+        if self._head and not (self.path / SETTINGS_FILE).exists():
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.release()
+            self._take_lock()
+            self.copy_records(self.path)
+            self._unwritten[METRICS_FILE].clear()  # those lines are in the new file
+            self._notice(f"Warning: {self.path} was deleted, and has been made again.")
+
+    def copy_records(self, folder: Path) -> None:
+        """Writes the settings and the metrics so far to `folder`, which can then be resumed."""
+        (folder / METRICS_FILE).write_bytes(_as_lines(self.metrics))
+        _write_settings(folder, {**(self._head or {}), **self._settings})
+
+    def restore_settings(self) -> None:
+        """Puts back the settings that a resume found, since the new ones led to nothing."""
+        with suppress(OSError):
+            if self._earlier and not self._is_foreign():
+                _write_settings(self.path, self._earlier)
 
     def changes(self) -> list[str]:
         """Lists the settings that differ from the resumed run's, and refuses any in `_FIXED`."""
@@ -106,18 +155,14 @@ class RunFolder:
 
     def begin(self, step: int, inputs: Mapping[str, int]) -> None:
         """Writes the settings, and cuts the logs back to the checkpoint of `step`."""
-        head = SettingsHeader(
+        self._head = SettingsHeader(
             format_version=FORMAT_VERSION,
             id=self.id,
             directory=str(Path.cwd()),
             given=sorted(self._config.model_fields_set & self._settings.keys()),
             inputs=inputs,
         )
-        text = json.dumps({**head, **self._settings}, indent=2)
-        with (self.path / _DRAFT_FILE).open("w", encoding="utf-8") as file:
-            print(text, file=file, flush=True)
-            os.fsync(file.fileno())
-        (self.path / _DRAFT_FILE).replace(self.path / SETTINGS_FILE)
+        _write_settings(self.path, {**self._head, **self._settings})
 
         self._cut(METRICS_FILE, lambda line: bool(step) and line["step"] <= step)
         self.metrics = [line for line, _ in read_lines(self.path / METRICS_FILE)]
@@ -134,13 +179,32 @@ class RunFolder:
 
     def log_samples(self, step: int, split: str, samples: Iterable[Line]) -> None:
         if lines := [{"step": step, "split": split} | sample for sample in samples]:
+            lines = self._secrets.hide(lines)
+            with suppress(OSError):  # `_append` says why
+                self.reclaim()
+                lines = stored_apart(lines, self.path)
             self._append(SAMPLES_FILE, lines)
 
+    def _take_lock(self) -> None:
+        self._lock = FileLock(self.absolute / LOCK_FILE, blocking=False)
+        try:
+            self._lock.acquire()
+        except (NotImplementedError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.ENOTSUP):
+                raise
+            self._notice(f"Warning: {self.path} cannot be locked. Start no second run in it.")
+
+    def _is_foreign(self) -> bool:
+        try:
+            return read_settings(self.path / SETTINGS_FILE).get("id") != self.id
+        except ArenoError:
+            return False
+
     def _look(self) -> None:
-        if not {path.name for path in self.path.glob("*")} - {_LOCK_FILE, _DRAFT_FILE}:
+        if not {path.name for path in self.path.glob("*")} - {LOCK_FILE, _DRAFT_FILE}:
             return
         if not self._config.resume:
-            is_run = (self.path / _LOCK_FILE).exists() or (self.path / METRICS_FILE).exists()
+            is_run = (self.path / LOCK_FILE).exists() or (self.path / METRICS_FILE).exists()
             raise ArenoError(
                 f"{self.path} is not an empty folder, and a run overwrites nothing. Choose "
                 f"another --save-path{', or continue that run with --resume' * is_run}."
@@ -153,16 +217,37 @@ class RunFolder:
             os.truncate(path, sum(size for _, size in kept))
 
     def _append(self, name: str, lines: Iterable[Line]) -> None:
-        """Appends `lines` to a log. If the disk is full, they wait in memory for the next write."""
-        text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+        """Appends `lines` to a log. If that fails, they wait in memory for the next try."""
         unwritten = self._unwritten[name]
-        unwritten += text.encode()
+        if len(unwritten) < _MOST_UNWRITTEN_BYTES:
+            unwritten += _as_lines(lines)
         try:
+            self.reclaim()
             with (self.path / name).open("ab", buffering=0) as file:
                 while unwritten:
                     del unwritten[: file.write(unwritten)]
         except OSError as error:
-            self._notice(f"Warning: {name} is behind ({error.strerror}). Free some disk space.")
+            self._notice(f"Warning: {name} is behind. {cause_of(error)}")
+
+
+def cause_of(error: OSError) -> str:
+    """Returns the system's own words for a failed write, with advice if the disk is full."""
+    text = (error.strerror or str(error)).rstrip(".")
+    is_full = any(os.strerror(number) in text for number in (errno.ENOSPC, errno.EDQUOT))
+    return f"{text}.{' Free some disk space.' * is_full}"
+
+
+def _as_lines(lines: Iterable[Line]) -> bytes:
+    text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+    return text.encode(errors="backslashreplace")  # half a character becomes JSON's escape for it
+
+
+def _write_settings(folder: Path, settings: Mapping[str, Any]) -> None:
+    with (folder / _DRAFT_FILE).open("w", encoding="utf-8") as file:
+        print(json.dumps(settings, indent=2), file=file, flush=True)
+        with suppress(OSError):  # some mounts cannot
+            os.fsync(file.fileno())
+    (folder / _DRAFT_FILE).replace(folder / SETTINGS_FILE)
 
 
 def _claim_new_path(algo: str) -> Path:

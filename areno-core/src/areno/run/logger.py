@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from areno.base.plugins.registry import installed
+from areno.run.checkpoints import best_step
 from areno.run.config import RunConfig
 from areno.run.data import Dataset
 from areno.run.display import Display
@@ -18,7 +19,7 @@ _IDLE_STEPS_TO_WARN = 5
 
 class RunLogger:
     def __init__(self, config: RunConfig, folder: RunFolder, display: Display) -> None:
-        self._config, self._folder, self._display = config, folder, display
+        self._folder, self._display = folder, display
         board = TensorBoard(config.metrics_log_dir or folder.path / BOARD_FOLDER)
         others = {name: installed().load("trackers", name)() for name in config.tracker}
         self._waiting: dict[str, Tracker] = {"tensorboard": board, **others}
@@ -29,7 +30,7 @@ class RunLogger:
         folder = self._folder
         folder.begin(steps_done, inputs)
         next_step = folder.metrics[-1]["step"] + 1 if folder.metrics else 0
-        run = TrackedRun(folder.id, folder.path, self._config.model_dump(mode="json"), next_step)
+        run = TrackedRun(folder.id, folder.path, folder.shared_settings, next_step)
         for name, tracker in self._waiting.items():
             self._trackers[name] = tracker
             with self._forgiving(name):
@@ -71,6 +72,13 @@ class RunLogger:
         with self._forgiving("report"):
             write_report([path], path / "report.html")
         say(f"Saved step {step} as {path / 'final'} after {self._display.elapsed}")
+        if best_step(self._folder.metrics, with_start=True) == 0 and best_step(
+            self._folder.metrics
+        ):
+            say(
+                "Warning: on the held-out rows, every checkpoint is worse than the model that the "
+                "run started from, `best` included."
+            )
         say(
             f"Add --resume --save-path {path} to go on."
             if stopped

@@ -6,9 +6,10 @@ import math
 import random
 import shutil
 import signal
+import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 from areno.base.errors import ArenoError
 from areno.base.seeding import seed_everything
 from areno.base.signals import stops_handled_by, uninterrupted
+from areno.base.watchdog import watched
 from areno.distributed.worker_loop import run_worker_if_launched
 from areno.learner.learner import LossFn
 from areno.ops.dispatch import kernels_for
@@ -31,13 +33,19 @@ from areno.run.logger import RunLogger
 from areno.run.notices import unlearnable_stop
 from areno.run.preflight import Inputs, Overrides, open_inputs
 from areno.run.rollout.pipeline import Pipeline
+from areno.run.saving import Diverged, Saver
 from areno.run.step import Step
+from areno.run.stopping import StopRequests
 from areno.trainer.trainer import Trainer, trainer_for
 
 _DEFAULT_EPOCHS = 10
 
 
-def execute(algorithm: Algorithm[Any], given: Overrides | None = None) -> Path | None:
+def execute(
+    algorithm: Algorithm[Any], given: Overrides | None = None, may_be_killed: bool = False
+) -> Path | None:
+    """Carries a run out. If it `may_be_killed`, as a command may and a notebook may not, a second
+    stop signal ends the process even if it is stuck."""
     if isinstance(algorithm, CustomLoop):
         algorithm.run()
         return None
@@ -47,17 +55,21 @@ def execute(algorithm: Algorithm[Any], given: Overrides | None = None) -> Path |
     with ExitStack() as stack:
         stack.enter_context(stops_handled_by(signal.default_int_handler))
         folder = None if config.dry_run else stack.enter_context(RunFolder(config, display.notice))
+        answer_signals = None
+        if folder and may_be_killed and threading.current_thread() is threading.main_thread():
+            answer_signals = stack.enter_context(watched(folder.path))
         inputs = open_inputs(algorithm, given, display.notice, stack)
         algorithm.check_length(_total_steps(config, inputs))
         if folder is None:
             display.say("\n".join(dry_run.describe(config, inputs)))
             return None
         trainer = given.trainer or trainer_for(inputs.driver)
+        folder.hide_secrets(inputs.sampler.secret_arguments())
         run = Run(algorithm, inputs, folder, display, trainer, given.loss_fn)
         stack.enter_context(display)
         if not given.trainer:
             stack.callback(trainer.close)
-        run.execute()
+        run.execute(answer_signals)
         return folder.path
 
 
@@ -89,9 +101,11 @@ class Run:
         self._logger = RunLogger(config, folder, display)
         self._progress = self._starting_point()
         self._pipeline = Pipeline(inputs.sampler, config, self._progress.rollouts)
-        self._stop_requested = False
+        self._stops = StopRequests(lambda: self._driver.updates.total() > self._settled_updates)
+        self._saver = Saver(folder, self._driver, display.say)
+        self._saver.last_saved = self._resumed_step = self._progress.step
 
-    def execute(self) -> None:
+    def execute(self, answer_signals: Callable[[], None] | None) -> None:
         display = self._display
         display.doing("loading")
         self._driver.start()
@@ -123,14 +137,16 @@ class Run:
             display.say(f"Resumed after step {step}")
         self._settled_updates = self._driver.updates.total()
 
-        with closing(self._logger), stops_handled_by(self._on_stop):
+        with closing(self._logger), stops_handled_by(self._stops.on_signal):
             self._logger.open(step, self._progress.inputs)
             try:
                 self._train(metrics)
-            except BaseException:  # the steps so far are not lost
-                self._finish(stopped=True)
+            except BaseException as error:  # the steps so far are not lost
+                if answer_signals:
+                    answer_signals()
+                self._finish(error)
                 raise
-            self._finish(stopped=False)
+            self._finish(None)
 
     def _starting_point(self) -> Progress:
         folder, inputs = self._folder, self._inputs
@@ -202,8 +218,7 @@ class Run:
             if whole or self._driver.updates.total() > self._settled_updates:
                 metrics = metrics | step.metrics | {"time/step_s": time.perf_counter() - start}
                 self._settle(step, queue.position, metrics)
-        if self._stop_requested:
-            raise KeyboardInterrupt
+        self._stops.raise_if_any()
         return step
 
     @uninterrupted()
@@ -223,13 +238,6 @@ class Run:
         summaries = (sample.summary(self._inputs.sampler.chat) for sample in step.samples)
         self._folder.log_samples(self._progress.step, split, summaries)
 
-    def _on_stop(self, *_: object) -> None:
-        """Handles a stop signal. A run can resume only between steps, so a step that has changed
-        no weight is dropped, and a step that has changed one is finished first."""
-        if self._driver.updates.total() == self._settled_updates:
-            raise KeyboardInterrupt
-        self._stop_requested = True
-
     def _close_step(self, last: bool) -> Evaluation | None:
         config, step, metrics = self._config, self._progress.step, self._progress.metrics
         if step % config.save_interval == 0:
@@ -240,18 +248,14 @@ class Run:
             if best_step([*self._folder.metrics, {"step": step, **metrics}]) == step:
                 self._try_to_save()
         self._logger.log_metrics(step, metrics)
-        if self._folder.checkpoints.path(step).exists():
-            self._folder.checkpoints.tidy(self._folder.metrics)
+        if self._saver.last_saved == step:
+            self._saver.tidy()
         return evaluation
 
     def _try_to_save(self) -> None:
-        try:
-            self._folder.checkpoints.save(self._driver, self._progress)
-        except OSError as error:  # stopping here would lose the very steps that it could not save
-            self._display.say(
-                f"Warning: step {self._progress.step} was not saved ({error}). Free some disk "
-                "space; the run goes on."
-            )
+        if fault := self._saver.save(self._progress):  # stopping would not save the step either
+            where = f"step {self._progress.step} was not saved in {self._folder.path}"
+            self._display.say(f"Warning: {where}. {fault} The run goes on.")
 
     def _step(
         self, examples: list[Example], number: int = 0, queue: BatchQueue | None = None
@@ -300,20 +304,25 @@ class Run:
         return result
 
     @uninterrupted()
-    def _finish(self, stopped: bool) -> None:
-        # Saving comes before any output: after a hang-up, the terminal is gone.
+    def _finish(self, error: BaseException | None) -> None:
+        """Saves and sums up, after the `error` that stopped the run if there was one."""
+        step, saver = self._progress.step, self._saver
         if self._driver.workers.lost:  # a lost rank took its shard of the state with it
-            last = self._folder.checkpoints.steps()[-1:]
-            self._display.say(f"Add --resume to go on from step {last[0] if last else 0}.")
-        elif step := self._progress.step:
+            self._display.say(f"Add --resume to go on from step {saver.last_saved}.")
+        elif step:
             self._display.doing("saving")
             try:
-                self._folder.checkpoints.save(self._driver, self._progress)
-            except OSError as error:
-                raise ArenoError(
-                    f"Step {step} could not be saved: {error}. Any earlier checkpoint is whole: "
-                    "free some disk space, and add --resume."
-                ) from error
-            self._folder.checkpoints.tidy(self._folder.metrics)
-            self._logger.sum_up(step, stopped)
+                fault = saver.save(self._progress)
+            except Diverged:
+                if saver.last_saved == self._resumed_step:
+                    self._folder.restore_settings()
+                raise
+            if fault:
+                raise ArenoError(f"Step {step} could not be saved in {self._folder.path}. {fault}")
+            # What follows an error may be worse than it looks, so it displaces no checkpoint.
+            if error is None or isinstance(error, KeyboardInterrupt):
+                saver.tidy()
+            self._logger.sum_up(step, stopped=error is not None)
+        elif isinstance(error, KeyboardInterrupt):
+            self._display.say("No step had finished, so nothing was saved.")
         self._logger.count_skipped(self._inputs.datasets)

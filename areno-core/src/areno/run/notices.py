@@ -54,6 +54,11 @@ def overlap(training: Dataset, held_out: Dataset) -> Iterator[str]:
         )
 
 
+def context_limit(wanted: int | None, context: int) -> Iterator[str]:
+    if wanted and wanted > context:
+        yield f"Warning: --max-context-len is {wanted}, over the model's {context}, which holds."
+
+
 def missing_embeddings(source: Source, vocab_size: int, template: str) -> Iterator[str]:
     # Some published tokenizers have spare special tokens that nothing writes.
     spare = {*source.tokenizer.all_special_tokens}

@@ -116,6 +116,7 @@ def open_inputs(
         if held_out:
             sampler.try_reward(held_out, 1, held_out=True)
 
+    remarks += notices.context_limit(config.max_context_len, model.context_len)
     remarks += notices.missing_embeddings(source, model.vocab_size, chat.template)
     remarks += notices.references_without_adapter(roles, source, driver.config)
     remarks += _about_rows(config, datasets, [*probed, *held_out], sources[0])

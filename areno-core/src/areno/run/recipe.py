@@ -19,6 +19,7 @@ from areno.run.algorithm import Algorithm
 from areno.run.config import RunConfig
 from areno.run.original_flags import ignore_if_original
 from areno.run.plugin_api_1 import is_of_first_api, with_column_settings
+from areno.run.secrets import HIDDEN
 from areno.run.settings import MAYBE_PATH, InputSettings, flag, validated
 
 S = TypeVar("S", bound=InputSettings)
@@ -64,6 +65,10 @@ def choose_algorithm(
     if not recipe_path and flags.get("resume") and "ckpt" not in flags and flags.get("save_path"):
         recipe_path = Path(flags["save_path"]).expanduser() / SETTINGS_FILE
         recipe, base = given_settings(recipe_path)
+        if hidden := [key for key in recipe.keys() - flags if HIDDEN in str(recipe[key])]:
+            raise ArenoError(
+                f"{label(min(hidden))} held a secret, which was not saved. Give it again."
+            )
     named = flags.get("algo", os.environ.get("ARENO_ALGO") or recipe.get("algo"))
     name = str(hints()["default_algorithm"] if named is None else named).lower()
     algorithm_type = load_algorithm(name)

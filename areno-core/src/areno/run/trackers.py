@@ -9,6 +9,7 @@ from typing import Any
 
 from areno.base.errors import import_extra
 from areno.base.plugins.hookspecs import Loaders, hookimpl
+from areno.base.tensorboard import ScalarLog
 
 
 @dataclass(frozen=True)
@@ -34,18 +35,13 @@ class Tracker(ABC):
 
 class TensorBoard(Tracker):
     def __init__(self, folder: Path) -> None:
-        self._folder = folder.expanduser()
+        self._folder = folder
 
     def open(self, run: TrackedRun) -> None:
-        from tensorboardX import SummaryWriter
-
-        self._writer = SummaryWriter(
-            str(self._folder), purge_step=run.next_step or None, flush_secs=10
-        )
+        self._writer = ScalarLog(self._folder, run.next_step)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items():
-            self._writer.add_scalar(name, value, step)
+        self._writer.log(step, metrics)
 
     def close(self) -> None:
         self._writer.close()

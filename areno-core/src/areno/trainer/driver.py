@@ -29,7 +29,7 @@ from areno.distributed.worker_loop import run_worker_if_launched
 from areno.engine.engine import Engine
 from areno.engine.executor import ForwardPass
 from areno.engine.pages import PagePool
-from areno.engine.sampler import SamplerOutput, TopLogprobs
+from areno.engine.sampler import SamplerOutput
 from areno.engine.scheduler import Scheduler
 from areno.engine.service import EngineService
 from areno.engine.states import StatePool
@@ -54,9 +54,6 @@ class _WorkerExecutors:
     def run(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
         by_rank = self._workers.on_samplers(Worker.generate, passes, wanted)
         return [output for outputs in by_rank for output in outputs]
-
-    def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]:
-        return self._workers.on_samplers(Worker.prompt_logprobs, prompt, count)[0]
 
     def drop_cache(self) -> None:
         """Drops rank 0's cache. The other ranks drop theirs when they next train."""
@@ -235,6 +232,12 @@ class Driver:
     def save(self, folder: Path) -> None:
         with self.service.lock:
             self.workers.on_samplers(Worker.save, folder)
+
+    def divergence(self) -> str | None:
+        with self.service.lock:
+            if self.local.mesh.trains and self.local.model.placement.on_gpu:
+                self.engine.drop_cache()
+            return self.workers.on_trainers(None, Worker.divergence)[0]
 
     def save_state(self, folder: Path) -> None:
         folder = folder.resolve() if self.config.world_size > 1 else folder

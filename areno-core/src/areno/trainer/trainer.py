@@ -9,13 +9,14 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from areno.agents.types import LossMaskPolicy
 from areno.base.config import ArenoConfig, ModelRole
 from areno.base.errors import ArenoError
 from areno.base.plugins.registry import installed
 from areno.base.signals import uninterrupted
+from areno.base.tensorboard import ScalarLog
 from areno.batch.sequences import RolloutResult, RolloutSequence, SamplingParams, TrainSequence
 from areno.chat.chat import Prompt
 from areno.checkpoint.build import build_skeleton
@@ -65,11 +66,7 @@ class Trainer:
         self._sessions: list[RolloutSession] = []
         self._rollout_seconds = 0.0
         self._one_rollout = threading.Lock()
-        self._board: Any = None
-        if metrics_log_dir:
-            from tensorboardX import SummaryWriter
-
-            self._board = SummaryWriter(str(Path(metrics_log_dir).expanduser()))
+        self._board = ScalarLog(Path(metrics_log_dir)) if metrics_log_dir else None
 
     def init(self) -> None:
         """Loads the model. A second call does nothing."""
@@ -80,8 +77,6 @@ class Trainer:
         while self._sessions:
             self._sessions[-1].__exit__()
         self._driver.close()
-        if self._board:
-            self._board.close()
 
     def __enter__(self) -> Self:
         self.init()
@@ -204,9 +199,11 @@ class Trainer:
             "step_train_time_s": train_seconds,
             "step_e2e_time_s": rollout_seconds + train_seconds,
         }
-        for name, value in metrics.items() if self._board is not None else ():
-            group = "time" if name.endswith("_time_s") else "train"
-            self._board.add_scalar(f"{group}/{name}", value, self.weight_version)
+        if self._board:
+            named = {
+                f"{'time' if n.endswith('_time_s') else 'train'}/{n}": v for n, v in metrics.items()
+            }
+            self._board.log(self.weight_version, named)
         return metrics
 
     def finish_step(self) -> None:

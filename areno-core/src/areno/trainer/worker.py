@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import torch
 import torch.distributed as dist
@@ -13,13 +14,13 @@ from areno.base.gpu_memory import release_memory, use_expandable_segments
 from areno.base.seeding import seed_everything
 from areno.batch.sequences import TrainSequence
 from areno.checkpoint.build import load_model
-from areno.checkpoint.export import export_model
+from areno.checkpoint.export import are_finite, export_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
 from areno.distributed.group import collective
 from areno.distributed.mesh import Mesh
 from areno.engine.executor import Executor, ForwardPass
-from areno.engine.sampler import SamplerOutput, TopLogprobs
+from areno.engine.sampler import SamplerOutput
 from areno.learner.learner import Learner, LossFn
 from areno.learner.optimizer import AdamW
 from areno.learner.scoring import score
@@ -31,6 +32,8 @@ from areno.trainer.roles import LoadedRole, build_role, choose_trained, role_opt
 
 STATE_FOLDER = "resume"
 _BUCKET_FLOATS = 16 << 20
+_PROBE_TOKENS = 8
+_HOPELESS_LOSS = 200  # nats a token. A uniform guess has about 12
 
 
 class Worker:
@@ -83,9 +86,6 @@ class Worker:
         outputs = self.executor.run(passes, wanted)
         return [] if self.mesh.tp.rank else outputs
 
-    def prompt_logprobs(self, prompt: Sequence[int], count: int) -> list[TopLogprobs]:
-        return self.executor.prompt_logprobs(prompt, count)
-
     def score(self, name: str, rows: Sequence[Targets]) -> list[list[float]]:
         role = self.roles[name]
         for row in rows:
@@ -137,6 +137,22 @@ class Worker:
             self._lora.save(self._source, folder)
         else:
             export_model(self.model, self._source, folder)
+
+    def divergence(self) -> str | None:
+        """Returns why the trained weights are of no use, or None if they are sound."""
+        trained = (p for learner in self.learners.values() for p in learner.optimizer.parameters)
+        if not all(self.mesh.process_group.objects(are_finite(trained))):
+            return "its weights are not finite"
+        # Weights can blow up and stay finite. No working model is this sure against any token.
+        probe = TrainSequence(tokens=[*range(min(_PROBE_TOKENS, self.model.config.vocab_size))])
+        if self.model.placement.on_gpu:
+            self.executor.drop_cache()
+        (scores,) = score(
+            self.model, [Targets.of(probe, probe.trained_indices())], self.learners["actor"]
+        )
+        has_overflowed = len({*scores[1:]}) == 1  # a norm then gives zeros, and so does the head
+        is_sound = fmean(scores) > -_HOPELESS_LOSS and not has_overflowed
+        return None if is_sound else "its outputs have blown up"
 
     def save_state(self, folder: Path) -> None:
         # This import is late, because torch.distributed.checkpoint takes a second to import.

@@ -18,7 +18,7 @@ import cloudpickle
 import psutil
 from loky.backend import get_context
 
-from areno.internal import Failure, given_object
+from areno.internal import Failure, end_marked, given_object, new_mark
 from areno.plugin import ArenoError
 from areno_serve.agents.function import AgentFunction, AgentTask
 
@@ -65,7 +65,7 @@ class ProcessHost:
             ) from error
         context = get_context("loky")  # loky does not run the user's main script again
         self._pipe, theirs = multiprocessing.Pipe()
-        environment = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        environment = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"} | new_mark()
         self._fork_server = context.Process(
             target=_run_fork_server, args=(theirs, agent), env=environment
         )
@@ -157,6 +157,7 @@ def _run_fork_server(pipe: Connection, pickled_agent: bytes) -> None:
         _kill_descendants(os.getpid())  # including any that the agent's file started on import
         for results in list(children):
             end(results)
+        end_marked()
 
 
 def _kill_descendants(pid: int) -> None:

@@ -32,6 +32,7 @@ _OVERRIDDEN = (
     "presence_penalty",
     "frequency_penalty",
     "logit_bias",
+    "min_tokens",
 )
 _NOTICE = "The agent's own sampling settings, such as its temperature, give way to the run's."
 
@@ -71,6 +72,7 @@ class _Agent(Caller):
     """This caller samples with the run's settings, and records each reply in its episode."""
 
     overridden = frozenset({"min_p", "repetition_penalty", "reasoning_effort", "reasoning"})
+    competes = False  # a step needs all its episodes, so they are served in their order
 
     def __init__(self, model: Model, episode: Episode, notice: Callable[[str], None]) -> None:
         super().__init__(model, episode.params.max_new_tokens)
@@ -150,6 +152,7 @@ class _Agent(Caller):
         changes = {
             "seed": seed,
             "stop": None,
+            "stop_token_ids": [*body.stop_token_ids, *(own.stop_token_ids or ())],
             "ignore_eos": own.ignore_eos or body.ignore_eos,
             "max_new_tokens": min(room, own.max_new_tokens, max_tokens or room),
         }

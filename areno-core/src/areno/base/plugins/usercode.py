@@ -18,6 +18,8 @@ from areno.base.errors import ArenoError, did_you_mean
 from areno.base.plugins.registry import KINDS, installed
 from areno.base.text import require_file
 
+_LONGEST_MESSAGE = 4000
+
 
 class GivenObject(str):
     """A setting holds a Python object, such as a function or a list of rows, as one of these.
@@ -129,4 +131,6 @@ def user_traceback(error: BaseException, *our_files: str) -> str:
     frames = [
         f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)
     ]
-    return "".join(traceback.format_list(frames) + traceback.format_exception_only(error)).rstrip()
+    message = "".join(traceback.format_exception_only(error)).rstrip()
+    cut = " [...]" * (len(message) > _LONGEST_MESSAGE)
+    return "".join(traceback.format_list(frames)) + message[:_LONGEST_MESSAGE] + cut

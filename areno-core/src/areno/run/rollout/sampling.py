@@ -15,6 +15,7 @@ from areno.run.examples import Example
 from areno.run.rollout.answers import AnswerRecords
 from areno.run.rollout.reward_manager import RewardManager, RewardSources
 from areno.run.rollout.samples import Sample
+from areno.run.secrets import is_secret_name
 from areno.run.settings import InputSettings
 from areno.trainer.driver import Driver
 
@@ -99,6 +100,11 @@ class Sampler(ABC):
         return [
             next(filter(None, (each[i] for each in by_term)), None) for i in range(len(examples))
         ]
+
+    def secret_arguments(self) -> list[str]:
+        """Returns the arguments that rewards take under a name such as `api_key`."""
+        scorers = filter(None, (sources.scorer for sources in self._sources.values()))
+        return [value for each in scorers for name, value in each.arguments if is_secret_name(name)]
 
     def remarks(self, examples: Sequence[Example]) -> list[str]:
         """Returns what the user should know of how these examples will be rewarded."""
