@@ -163,7 +163,9 @@ TARGETS = {
         [*JSON_WORDS, *";\t|\r\0\ufeff", "prompt", "tools", "system"],
     ),
     "reward_specs": Target(
-        reward_specs, ["-0.5*a/b.py:f=x", "regex=a*b"], [*"*=:./~-e1 \n\0", ".py", "1e999"]
+        reward_specs,
+        ["-0.5*a/b.py:f=x", "regex=a*b", "~\0.py"],
+        [*"*=:./~-e1 \n\0", ".py", "1e999"],
     ),
     "request_bodies": Target(request_bodies, [*map(json.dumps, BODIES)], JSON_WORDS),
 }

@@ -106,6 +106,15 @@ def test_a_short_request_takes_at_most_twice_its_own_passes(long_ckpt, passes, o
         assert gauge(client, "sequences_running"), "The others had ended, so nothing was tested."
 
 
+def test_a_newcomer_takes_the_next_seat_where_each_client_has_one(long_ckpt, passes):
+    with serving(long_ckpt, max_queue=1024) as client, ExitStack() as stack:
+        for _ in range(16):
+            stack.enter_context(unread(client, ENDLESS | {"max_tokens": 200, "n": 32}))
+        wait_until(lambda: gauge(client, "sequences_waiting") > 15 * 32 - 16)
+        client.completions.create(**SHORT)
+        assert passes["short"] <= 2 * 200 + 12
+
+
 def test_streams_that_are_not_read_stop_growing_and_then_time_out(long_ckpt, passes, monkeypatch):
     def is_idle():
         before = passes["all"]
@@ -239,6 +248,7 @@ def test_a_keyless_server_refuses_foreign_origins_and_hosts(byte_ckpt):
             ({"Host": "other.example:8000"}, 403),
             ({"Host": "localhost:8000", "Origin": "http://localhost:3000"}, 200),
             ({"Host": "[::1]:8000"}, 200),
+            ({"Host": "0.0.0.0:8000"}, 200),
             ({"Host": "proxy.example:443"}, 200),
             ({"Origin": "https://app.example"}, 200),
         ]:

@@ -87,3 +87,4 @@ def test_an_agent_can_forward_its_rows_images(project, with_template):
         "--save-path out --batch-size 1 --n-samples 2 --max-new-tokens 3 --max-steps 1"
     )
     assert "<|image_pad|>" * 15 in lines("out/samples.jsonl")[0]["contexts"][0][0][0]
+    assert "base64" not in Path("out/samples.jsonl").read_text()

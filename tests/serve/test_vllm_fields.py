@@ -49,6 +49,8 @@ def test_the_ways_to_stop(client, say):
     say("a<|im_start|>bcd")
     assert complete(client, stop_token_ids=TOKENIZER.encode("c"))[0].text == "ab"
     assert complete(client, stop="c", include_stop_str_in_output=True)[0].text == "abc"
+    kept = {"stop_token_ids": TOKENIZER.encode("c"), "include_stop_str_in_output": True}
+    assert complete(client, **kept)[0].text == "abc"
     assert complete(client, skip_special_tokens=False)[0].text == "a<|im_start|>bcd"
 
 

@@ -40,7 +40,7 @@ class Fields(BaseModel):
 
 
 class StreamOptions(Fields):
-    ignored = frozenset({"include_obfuscation"})
+    ignored = frozenset({"include_obfuscation", "continuous_usage_stats"})
     include_usage: bool = False
 
 

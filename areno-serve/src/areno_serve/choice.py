@@ -96,7 +96,8 @@ class Choice:
     def _decode(self, token: int, reason: str | None) -> str:
         is_special = token in self._vocabulary.special and token not in self.prompt.markers
         is_hidden = is_special and self._body.skip_special_tokens
-        text = "" if is_hidden or reason == "stop" else self._detokenizer.add(token)
+        is_hidden |= reason == "stop" and not self._body.include_stop_str_in_output
+        text = "" if is_hidden else self._detokenizer.add(token)
         return text + self._detokenizer.flush() if reason else text
 
     def _before_stop(self, part: Text) -> Text:

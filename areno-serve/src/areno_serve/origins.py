@@ -28,6 +28,7 @@ class Origins:
         host = _host_of(f"//{request.headers.get('Host', 'localhost')}")
         if not (
             _is_loopback(host)
+            or host == "0.0.0.0"  # a local client reaches loopback by this address too
             or "*" in self.hosts
             or host in (_host_of(f"//{h}") for h in self.hosts)
         ):

@@ -23,6 +23,7 @@ from areno.api import ArenoError
 from areno.checkpoint import export
 from areno.learner.optimizer import AdamW
 from areno.run import checkpoints
+from areno.run.loop import Run
 from areno.trainer import driver
 from areno.trainer.trainer import driver_of
 from helpers import forked, tiny
@@ -140,6 +141,59 @@ def test_a_run_that_loses_its_folder_says_why_and_saves_elsewhere(sft, monkeypat
     assert str(rescued) in result.output and (steps_in("out"), steps_in(rescued)) == ([], [5])
     succeeds(f"train --resume --save-path {rescued} --max-steps 6")
     assert (tensors(rescued), logs(rescued)) == (tensors("unbroken"), logs("unbroken"))
+
+
+def block_saves():
+    Path("out/.scratch").touch()
+
+
+def test_a_rescue_copy_is_locked_until_its_run_has_removed_it(sft, monkeypatch):
+    def repair():
+        (rescued,) = Path().glob("out-rescued-*")
+        attempts.append(areno(f"train --resume --save-path {rescued} --max-steps 6").output)
+        Path("out/.scratch").unlink()
+
+    attempts = []
+    at_call(monkeypatch, driver.Driver, "train", 2, block_saves)
+    at_call(monkeypatch, driver.Driver, "train", 3, repair)
+    succeeds(f"{sft} --max-steps 3 --save-interval 1")
+    assert "Another run is using" in attempts[0]
+    assert steps_in("out")[-1] == 3 and not [*Path().glob("out-rescued-*")]
+
+
+@pytest.mark.parametrize("is_repaired", [False, True])
+def test_a_save_after_an_error_displaces_no_rescued_step(sft, monkeypatch, is_repaired):
+    def fail():
+        if is_repaired:
+            Path("out/.scratch").unlink()
+        raise ArenoError("the judge is gone")
+
+    at_call(monkeypatch, driver.Driver, "train", 2, block_saves)
+    at_call(monkeypatch, Run, "_close_step", 3, fail)
+    result = areno(f"{sft} --max-steps 5 --save-interval 1")
+    (rescued,) = Path().glob("out-rescued-*")
+    assert "the judge is gone" in result.output
+    assert steps_in(rescued) == ([2] if is_repaired else [2, 3])
+
+
+def test_a_run_stays_in_its_folder_when_the_working_folder_changes(sft, monkeypatch, project):
+    Path("elsewhere").mkdir()
+    at_call(monkeypatch, driver.Driver, "train", 2, lambda: os.chdir("elsewhere"))
+    assert "deleted" not in succeeds(f"{sft} --max-steps 3 --save-interval 1")
+    assert steps_in(project / "out")[-1] == 3 and not [*Path().iterdir()]
+
+
+@pytest.mark.parametrize("names", [["config.json", "metrics.jsonl"], ["metrics.jsonl"]])
+def test_a_run_writes_into_no_other_folder_that_takes_its_place(sft, monkeypatch, names):
+    def swap():
+        Path("out").rename("moved")
+        Path("out").mkdir()
+        for name in names:
+            Path("out", name).write_text("{}")
+
+    at_call(monkeypatch, driver.Driver, "train", 2, swap)
+    assert "It is saved in" in areno(f"{sft} --max-steps 3").output
+    assert {p.name: p.read_text() for p in Path("out").iterdir()} == dict.fromkeys(names, "{}")
 
 
 def refuse(number):

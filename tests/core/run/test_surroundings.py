@@ -246,3 +246,17 @@ def test_a_secret_reaches_no_file_of_the_run(project, monkeypatch, parameter, ar
         assert "--reward held a secret" in areno(resume).output
     assert "Resumed after step 1" in succeeds(f"{resume} {reward * (secret in argument)}")
     assert secret.encode() not in everything_in("out")
+
+
+def test_a_models_name_is_no_secret_and_a_cut_error_shows_no_part_of_one(project, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "sk-Abc123456789xyzQWERTYUIOP")
+    Path("judge.py").write_text(
+        "import os\nclass Judge:\n    def __init__(self, model): pass\n"
+        "    def __call__(self, record):\n"
+        "        if record.metadata['sample_index'] == 1:\n"
+        "            raise OSError(' '.join([os.environ['JUDGE_API_KEY']] * 20))\n"
+        "        return 1"
+    )
+    succeeds(f"{RUN} --max-steps 1 --reward judge.py:Judge=some-model-3-5-20241022")
+    assert b"<hidden>" in everything_in("out") and b"sk-A" not in everything_in("out")
+    assert "Resumed after step 1" in succeeds("train --resume --save-path out --max-steps 2")

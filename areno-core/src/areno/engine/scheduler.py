@@ -249,6 +249,10 @@ class Scheduler:
         """Starts `sequence` on the pages of `match`, and copies the page that it will write to."""
         self.waiting.remove(sequence)
         self.running.append(sequence)
+        if sequence.client is not None:  # its other sequences now wait behind all that have come
+            for other in self.waiting:
+                if other.client == sequence.client:
+                    other.arrival = self._plans
         self.pool.hold(match.pages)
         sequence.pages, sequence.computed = list(match.pages), match.length
         sequence.table = array("q", (page.index for page in match.pages))

@@ -14,7 +14,7 @@ class SequenceState:
     tokens: list[int]
     # Clients share the engine fairly. Sequences with no client are served in their order.
     client: Hashable = None
-    arrival: int = 0  # the number of plans made before it came
+    arrival: int = 0  # the plans made before it came, or before its client last took a seat
     # If set, the prompt's log-probs are wanted with this many top tokens. `scored` counts them.
     scores_top: int | None = None
     scored: int = 0

@@ -5,6 +5,7 @@ import copy
 import inspect
 import json
 import math
+import re
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -35,8 +36,10 @@ class Failure:
 
     @property
     def gist(self) -> str:
-        """Returns the last line of `detail`, which in a traceback is the exception."""
-        return self.detail.splitlines()[-1][:300]
+        """Returns the last line of `detail`, which in a traceback is the exception. A long one
+        is cut between words, since a part of a secret could no longer be found and hidden."""
+        line = self.detail.splitlines()[-1]
+        return line if len(line) <= 300 else re.sub(r"[!-~]*$", "...", line[:297], count=1)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ class RewardSpec:
     @classmethod
     def parse(cls, text: str, folder: Path = Path()) -> Self:
         """Parses `text`, in which a relative path starts from `folder`."""
+        if "\0" in text:
+            raise ArenoError(f"The reward {text!r} holds a NUL character. Remove it.")
         file = _FILE_SPEC.fullmatch(text)
         if file and os.path.isfile(folder / os.path.expanduser(file[3])):  # noqa: PTH111, PTH113
             return cls(file[2], float(file[1] or 1), file["argument"])

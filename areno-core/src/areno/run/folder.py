@@ -52,12 +52,23 @@ class RunFolder:
         self._unwritten: dict[str, bytearray] = defaultdict(bytearray)
         self._config = config
         self.hide_secrets()
-        self.path = (config.save_path or _claim_new_path(config.algo)).expanduser()
-        self.absolute = self.path.absolute()
+        self._given = (config.save_path or _claim_new_path(config.algo)).expanduser()
+        self.absolute = self._given.absolute()
         self._head: SettingsHeader | None = None  # set once the run has begun
-        self.checkpoints = Checkpoints(self.path, config.keep_checkpoints)
         self.metrics: list[Line] = []
         self._earlier: dict[str, Any] = {}
+
+    @property
+    def path(self) -> Path:
+        """Returns the path as it was given, unless users' code has changed the working folder."""
+        with suppress(OSError):
+            if self._given.absolute() == self.absolute:
+                return self._given
+        return self.absolute
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path, self._config.keep_checkpoints)
 
     def __enter__(self) -> Self:
         refuse_inside_run(self.path)
@@ -111,9 +122,9 @@ class RunFolder:
         }
 
     def reclaim(self) -> None:
-        """Makes the folder again if it was deleted. Raises if another run has taken its place."""
+        """Makes the folder again if it was deleted. Raises if something else is in its place."""
         if self._is_foreign():
-            raise FileExistsError(f"Another run is now in {self.path}")
+            raise FileExistsError(f"Another run or folder is now in {self.path}")
         if self._head and not (self.path / SETTINGS_FILE).exists():
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.release()
@@ -198,7 +209,8 @@ class RunFolder:
         try:
             return read_settings(self.path / SETTINGS_FILE).get("id") != self.id
         except ArenoError:
-            return False
+            names = {path.name for path in self.path.glob("*")}
+            return SETTINGS_FILE in names or (bool(names) and LOCK_FILE not in names)
 
     def _look(self) -> None:
         if not {path.name for path in self.path.glob("*")} - {LOCK_FILE, _DRAFT_FILE}:

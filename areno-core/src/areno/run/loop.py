@@ -69,6 +69,7 @@ def execute(
         stack.enter_context(display)
         if not given.trainer:
             stack.callback(trainer.close)
+        stack.callback(run.close)
         run.execute(answer_signals)
         return folder.path
 
@@ -104,6 +105,9 @@ class Run:
         self._stops = StopRequests(lambda: self._driver.updates.total() > self._settled_updates)
         self._saver = Saver(folder, self._driver, display.say)
         self._saver.last_saved = self._resumed_step = self._progress.step
+
+    def close(self) -> None:
+        self._saver.close()
 
     def execute(self, answer_signals: Callable[[], None] | None) -> None:
         display = self._display
@@ -248,8 +252,7 @@ class Run:
             if best_step([*self._folder.metrics, {"step": step, **metrics}]) == step:
                 self._try_to_save()
         self._logger.log_metrics(step, metrics)
-        if self._saver.last_saved == step:
-            self._saver.tidy()
+        self._saver.tidy(step)
         return evaluation
 
     def _try_to_save(self) -> None:
@@ -317,11 +320,15 @@ class Run:
                 if saver.last_saved == self._resumed_step:
                     self._folder.restore_settings()
                 raise
-            if fault:
-                raise ArenoError(f"Step {step} could not be saved in {self._folder.path}. {fault}")
             # What follows an error may be worse than it looks, so it displaces no checkpoint.
             if error is None or isinstance(error, KeyboardInterrupt):
-                saver.tidy()
+                saver.tidy(step)
+            if fault:
+                why = f" The run had stopped on this error: {error!r}" * isinstance(
+                    error, Exception
+                )
+                where = self._folder.path
+                raise ArenoError(f"Step {step} could not be saved in {where}. {fault}{why}")
             self._logger.sum_up(step, stopped=error is not None)
         elif isinstance(error, KeyboardInterrupt):
             self._display.say("No step had finished, so nothing was saved.")

@@ -1,16 +1,13 @@
 """This module saves a run's progress: only if it is sound, and elsewhere if its folder fails."""
 
-import shutil
-import tempfile
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from areno.base.errors import ArenoError
 from areno.distributed.launcher import ranks_on_this_machine
-from areno.run.checkpoints import Checkpoints, Progress
+from areno.run.checkpoints import Progress, best_step
 from areno.run.folder import RunFolder, cause_of
+from areno.run.rescue import RescueCopy, new_copies
 from areno.trainer.driver import Driver
 
 
@@ -19,9 +16,11 @@ class Diverged(ArenoError):
 
 
 class Saver:
+    """A save removes nothing. Only `tidy` does, and it is not called after an error."""
+
     def __init__(self, folder: RunFolder, driver: Driver, say: Callable[[str], None]) -> None:
         self._folder, self._driver, self._say = folder, driver, say
-        self._rescue: Path | None = None  # a copy of the run, with a step that it lacks
+        self._copies: list[RescueCopy] = []  # the last one has the newest step
         self.last_saved = 0  # the newest step in the run's own folder that this process knows of
 
     def save(self, progress: Progress) -> str | None:
@@ -37,21 +36,36 @@ class Saver:
         except OSError as error:
             return f"{cause_of(error)} {self._save_elsewhere(progress)}"
         self.last_saved = progress.step
-        if self._rescue:
-            shutil.rmtree(self._rescue, ignore_errors=True)
-            self._rescue = None
         return None
 
-    def tidy(self) -> None:
-        try:
-            self._folder.reclaim()
-            self._folder.checkpoints.tidy(self._folder.metrics)
-        except OSError as error:
-            self._say(f"Warning: old checkpoints were not tidied. {cause_of(error)}")
+    def tidy(self, step: int) -> None:
+        """Removes the checkpoints that a save of `step` has made needless, if there was one."""
+        if step == self.last_saved:
+            try:
+                self._folder.reclaim()
+                self._folder.checkpoints.tidy(self._folder.metrics)
+            except OSError as error:
+                self._say(f"Warning: old checkpoints were not tidied. {cause_of(error)}")
+        elif not (self._copies and step in self._copies[-1].steps):
+            return
+        wanted = {step, best_step(self._folder.metrics)} - {self.last_saved}
+        for copy in [*self._copies]:
+            if wanted.intersection(copy.steps):
+                copy.tidy(self._folder)
+            else:
+                copy.remove()
+                self._copies.remove(copy)
+
+    def close(self) -> None:
+        for copy in self._copies:
+            copy.release()
+
+    def _newer_copy(self) -> RescueCopy | None:
+        return next((c for c in self._copies[-1:] if c.steps[-1] > self.last_saved), None)
 
     def _after_divergence(self, step: int, fault: str) -> str:
-        if self._rescue:
-            kept = f"An earlier step is in {self._rescue}."
+        if copy := self._newer_copy():
+            kept = f"An earlier step is in {copy.path}."
         elif self.last_saved:
             kept = (
                 f"Step {self.last_saved} is kept: add --resume with a lower --lr to go on from it."
@@ -61,39 +75,18 @@ class Saver:
         return f"Training has diverged by step {step}, which was not saved: {fault}. {kept}"
 
     def _save_elsewhere(self, progress: Progress) -> str:
-        for place in self._other_places():
-            try:
-                place.mkdir(exist_ok=place == self._rescue)
-                checkpoints = Checkpoints(place, keep=1)
-                checkpoints.save(self._driver, progress)
-                self._folder.copy_records(place)
-                checkpoints.tidy([])
-            except FileExistsError:
-                continue
-            except OSError:
-                if place != self._rescue:
-                    shutil.rmtree(place, ignore_errors=True)
-                continue
-            if self._rescue not in (None, place):
-                shutil.rmtree(str(self._rescue), ignore_errors=True)
-            self._rescue = place
-            return f"It is saved in {place} instead, which --resume --save-path takes."
-        earlier = self._rescue or (
-            self.last_saved and self._folder.checkpoints.path(self.last_saved)
-        )
-        whole = f" {earlier} is whole." if earlier and Path(str(earlier)).exists() else ""
-        return f"No other folder took it either.{whole}"
+        for copy in self._places():
+            with suppress(OSError):
+                copy.save(self._folder, self._driver, progress)
+                self._copies += [copy] * (copy not in self._copies)
+                return f"It is saved in {copy.path} instead, which --resume --save-path takes."
+        newer = self._newer_copy()
+        earlier = newer.path if newer else self._folder.checkpoints.path(self.last_saved)
+        return f"No other folder took it either.{f' {earlier} is whole.' * earlier.exists()}"
 
-    def _other_places(self) -> Iterator[Path]:
+    def _places(self) -> Iterator[RescueCopy]:
         world_size = self._driver.config.world_size
-        if ranks_on_this_machine(world_size) < world_size:
-            return  # only the run's own folder is known to be shared by the machines
-        yield from filter(None, [self._rescue])
-        run = self._folder.absolute
-        name = f"{run.name}-rescued-{uuid.uuid4().hex[:6]}"
-        for written in (run.parent, ".", "~", tempfile.gettempdir()):
-            with suppress(OSError, RuntimeError):
-                parent = Path(written).expanduser().absolute()
-                has_room = shutil.disk_usage(parent).free > self._driver.memory.checkpoint_bytes
-                if has_room and not parent.is_relative_to(run):
-                    yield parent / name
+        # Of several machines, only the run's own folder is known to be shared.
+        if ranks_on_this_machine(world_size) == world_size:
+            yield from self._copies[-1:]
+            yield from new_copies(self._folder.absolute, self._driver.memory.checkpoint_bytes)

@@ -16,7 +16,9 @@ _SECRET = re.compile(
     r"|\bBearer ([\w.~+/=-]+)"
     rf"""|(?i:(?<![a-z]){_NAME})["']?\s*[=:]\s*["']?([^\s"'&,;}}]{{{_SHORTEST},}})"""
 )
-_RANDOM = re.compile(r"(?<![\w./-])(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[A-Za-z\d][\w-]{19,}(?![\w./-])")
+# A key has a long, unbroken run of letters and digits. A model's name is made of short words.
+_LONG_WORD = re.compile(r"(?<![\w./-])[A-Za-z\d][\w-]{19,}(?![\w./-])")
+_RANDOM_RUN = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{12}|^[\da-f-]{36}$")
 # Other settings hold text for the model or paths, which a resume needs as they are.
 _REWARD_KEYS = ("reward", "eval_reward")
 
@@ -69,7 +71,7 @@ class Secrets:
 
 def _in_text(text: str) -> Iterator[str]:
     yield from (secret for groups in _SECRET.findall(text) for secret in groups if secret)
-    yield from _RANDOM.findall(text)
+    yield from filter(_RANDOM_RUN.search, _LONG_WORD.findall(text))
 
 
 def _in_table(table: Mapping[str, Any]) -> Iterator[str]:
