@@ -17,7 +17,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint docs fuzz dist-check gpu-check gpu-dry-check install dev browser toolchains
-.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-result bench-serve bench-fairness bench-agents bench-scale bench-host
+.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-result bench-serve bench-quantized bench-fairness bench-agents bench-scale bench-host
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
@@ -83,6 +83,9 @@ bench-result: .venv/.dev
 
 bench-serve: .venv/.dev
 	$(BIN)/python benchmarks/serve.py $(ARGS)
+
+bench-quantized: .venv/.dev
+	$(BIN)/python benchmarks/quantized.py --loss $(DATA)/gsm8k/test.jsonl --shape $(DATA)/configs/Meta-Llama-3.1-8B.json
 
 bench-fairness: .venv/.dev
 	$(BIN)/python benchmarks/fairness.py

@@ -71,7 +71,7 @@ class Floor:
         """Returns the seconds for `tokens` to pass the layers, and `targets` the head."""
         return 2 * (tokens * self.layer_weights + targets * self.head_weights) / self.flops
 
-    def decode(self, sequences: int, steps: int, weight_bytes: int) -> float:
+    def decode(self, sequences: int, steps: int, weight_bytes: float) -> float:
         """Returns the seconds for `steps` decode steps, each of which reads every weight."""
         reading = weight_bytes * (self.layer_weights + self.head_weights) / self.bandwidth
         return steps * max(reading, self.forward(sequences, sequences))

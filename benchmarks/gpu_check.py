@@ -17,7 +17,7 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[1]
 TESTS = {"kernels": ["test_triton.py", "test_libraries.py"], "runs": ["whole_runs.py"]}
-MEASURES = ["machine", "exactness", "learning", "decoding", "stepping", "capped"]
+MEASURES = ["machine", "exactness", "learning", "decoding", "stepping", "capped", "qlora"]
 # Without USE_HUB_KERNELS=0, `transformers` looks for kernels on the hub.
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "USE_HUB_KERNELS": "0"}
 

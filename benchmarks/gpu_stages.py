@@ -15,7 +15,17 @@ from areno.base.config import InferenceConfig
 from areno.checkpoint.weights import stored_tensors
 from areno.plugin import Loss
 from areno.trainer.driver import Driver
-from gpu_work import QWEN3_0_6B, QWEN3_4B, TINY, Bench, Work, our_step, their_rollout, their_step
+from gpu_work import (
+    LLAMA_8B,
+    QWEN3_0_6B,
+    QWEN3_4B,
+    TINY,
+    Bench,
+    Work,
+    our_step,
+    their_rollout,
+    their_step,
+)
 
 Figures = dict[str, Any]
 MEMORY_CAP = 24e9
@@ -157,9 +167,19 @@ def stepping(bench: Bench) -> Figures:
 
 def capped(bench: Bench) -> Figures:
     """Takes LoRA GRPO steps on long rows, within the memory of a consumer's card."""
+    work = Work(QWEN3_4B, 2, 4, 3584, 512) if bench.device == "cuda" else Work(TINY, 2, 4, 48, 16)
+    return steps_within_the_cap(bench, work)
+
+
+def qlora(bench: Bench) -> Figures:
+    """Does the same for an 8B model in NF4, on rows of 32K tokens."""
     on_gpu = bench.device == "cuda"
-    work = Work(QWEN3_4B, 2, 4, 3584, 512) if on_gpu else Work(TINY, 2, 4, 48, 16)
-    trainer = bench.ours(work, lora={"rank": 16})
+    work = Work(LLAMA_8B, 1, 4, 32_512, 256) if on_gpu else Work(TINY, 1, 4, 48, 16)
+    return steps_within_the_cap(bench, work, "nf4")
+
+
+def steps_within_the_cap(bench: Bench, work: Work, quantize: str | None = None) -> Figures:
+    on_gpu, trainer = bench.device == "cuda", bench.ours(work, quantize=quantize, lora={"rank": 16})
     if on_gpu:
         torch.cuda.empty_cache()
         share = min(1.0, MEMORY_CAP / torch.cuda.mem_get_info()[1])

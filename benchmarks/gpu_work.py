@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import floors
+import random_checkpoint
 from areno import Trainer
 from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.api.rewards import compute_group_advantages
@@ -23,6 +24,7 @@ SHAPE_KEYS = (
 )
 TINY = 64, 64, 128, 2, 4, 2, 16
 QWEN3_0_6B, QWEN3_4B = (151936, 1024, 3072, 28, 16, 8, 128), (151936, 2560, 9728, 36, 32, 8, 128)
+LLAMA_8B = 128256, 4096, 14336, 32, 32, 8, 128
 
 
 @dataclass(frozen=True)
@@ -61,15 +63,17 @@ class Bench:
         if not (folder := self._scratch / "-".join(map(str, shape))).exists():
             sizes = dict(zip(SHAPE_KEYS, shape, strict=True))
             config = transformers.Qwen3Config(**sizes, tie_word_embeddings=True)
-            with torch.device(self.device):
-                model = transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype)
-            model.save_pretrained(folder)
+            if shape == LLAMA_8B:
+                config = transformers.LlamaConfig(**sizes, max_position_embeddings=1 << 17)
+            random_checkpoint.write(config, folder, self.dtype)
         return folder
 
-    def ours(self, work: Work, dtype: str = "auto", **settings: object) -> Trainer:
+    def ours(
+        self, work: Work, dtype: str = "auto", quantize: str | None = None, **settings: object
+    ) -> Trainer:
         folder, running = self.checkpoint(work.shape), work.prompts * work.samples
         gc.collect()
-        runtime = {"device": self.device, "dtype": dtype}
+        runtime = {"device": self.device, "dtype": dtype, "quantize": quantize}
         config = ArenoConfig(runtime=runtime, max_running_prompts=running, seed=0, **settings)
         return Trainer(1, folder, custom_config=config)
 

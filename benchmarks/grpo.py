@@ -11,6 +11,8 @@ from unittest.mock import patch
 import grpo_work
 import harness
 
+NF4_BYTES = 4.5 / 8
+
 
 def areno_side(
     work: grpo_work.Work, rows: list[dict[str, str]], flags: dict[str, Any]
@@ -47,22 +49,30 @@ def main() -> None:
         "lr": grpo_work.LR,
     } | ({"lora-rank": work.lora_rank} if work.lora_rank else {})
     our_precisions, their_precisions = harness.precisions(trains_weights=not work.lora_rank)
-    ours, theirs = defaultdict(list), defaultdict(list)
+    ours, unquantized, theirs = defaultdict(list), defaultdict(list), defaultdict(list)
     for _ in range(args.rounds):
         for dtype in args.areno or our_precisions:
-            inputs = work, rows, flags | {"dtype": dtype}
-            ours[f"AReno, {dtype}"].append(harness.in_new_process("grpo:areno_side", *inputs))
+            side = partial(harness.in_new_process, "grpo:areno_side", work, rows)
+            own = flags | {"dtype": dtype}
+            if work.is_quantized:
+                unquantized[f"AReno, {dtype}, 16-bit weights"].append(side(own))
+                own |= {"quantize": "nf4"}
+            ours[f"AReno, {dtype}"].append(side(own))
         for precision, attention in product(args.trl or their_precisions, args.attention):
             settings = harness.TrlSettings(
                 precision, attention, args.micro_batch, continuous=args.continuous
             )
             result = harness.in_new_process("trl_side:grpo", work, questions, settings)
             theirs[str(settings)].append(result)
-    harness.report(ours, theirs)
+    our_seconds = harness.report(ours, theirs)
+    if unquantized:
+        seconds, _ = min(harness.summarise(*each) for each in unquantized.items())
+        print(f"NF4 takes {our_seconds / seconds:.2f}x the time of 16-bit weights")
     computed, sampled = (harness.mean_of(ours, key) for key in ("computed", "tokens"))
 
     def least_seconds(floor: Any) -> float:
-        decoding = floor.decode(work.prompts * work.samples, work.new_tokens, weight_bytes=2)
+        weight_bytes = NF4_BYTES if work.is_quantized else 2
+        decoding = floor.decode(work.prompts * work.samples, work.new_tokens, weight_bytes)
         backward = (1 if work.lora_rank else 2) * floor.forward(computed, sampled)
         return floor.forward(computed - sampled) + decoding + backward
 

@@ -21,12 +21,14 @@ class Work:
     new_tokens: int = 64
     lora_rank: int | None = None
     is_full_length: bool = False  # no response may end early
+    is_quantized: bool = False
 
 
 WORKS = {
     "small": Work(),
     "long": Work(prompts=1, new_tokens=512, is_full_length=True),
     "lora": Work(LARGE_MODEL, prompts=2, new_tokens=48, lora_rank=16),
+    "qlora": Work(LARGE_MODEL, 1, 4, 32, lora_rank=16, is_full_length=True, is_quantized=True),
 }
 
 

@@ -142,16 +142,17 @@ def _product_rates() -> Result:
     }
 
 
-def report(ours: dict[str, list[Result]], theirs: dict[str, list[Result]]) -> None:
-    """Prints each side's settings, and then our fastest against the peer's fastest."""
-    (our_seconds, our_peak), fastest = min((_summarise(*each), each[0]) for each in ours.items())
-    seconds, peak = min(_summarise(name, runs) for name, runs in theirs.items())
+def report(ours: dict[str, list[Result]], theirs: dict[str, list[Result]]) -> float:
+    """Prints each side's settings and our fastest against the peer's, and returns our time."""
+    (our_seconds, our_peak), fastest = min((summarise(*each), each[0]) for each in ours.items())
+    seconds, peak = min(summarise(name, runs) for name, runs in theirs.items())
     print(f"{seconds / our_seconds:.2f}x as fast, in {our_peak / peak:.0%} of the memory")
     if gaps := [gap for run in ours[fastest] for gap in run["gap"]]:
         print(f"AReno's sampler and trainer differ by at most {max(gaps)}")
+    return our_seconds
 
 
-def _summarise(name: str, runs: list[Result]) -> tuple[float, float]:
+def summarise(name: str, runs: list[Result]) -> tuple[float, float]:
     seconds = [step for run in runs for step in run["seconds"]]
     tokens = statistics.mean(count for run in runs for count in run["tokens"])
     median, peak = statistics.median(seconds), max(run["peak_gb"] for run in runs)

@@ -50,9 +50,9 @@ def over_http(url: str) -> Side:
 
 
 @contextmanager
-def areno(model: str) -> Iterator[Side]:
+def areno(model: str, *flags: str) -> Iterator[Side]:
     command = [sys.executable, "-m", "areno", "serve", "--model-path", model, "--port", "0"]
-    command += ["--device", "cpu", "--dtype", "bfloat16"]
+    command += ["--device", "cpu", "--dtype", "bfloat16", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield over_http(server.stdout.readline().split()[-1])
@@ -116,6 +116,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes")
+    parser.add_argument("--clients", type=int, nargs="+", choices=CLIENTS, default=CLIENTS)
+    parser.add_argument("--nf4", action="store_true", help="also serve with --quantize nf4")
     parser.add_argument(
         "--llama-cpp",
         action="append",
@@ -130,12 +132,13 @@ def main() -> None:
         peers = {f"llama.cpp {n}": llama_cpp(c) for n, c in enumerate(args.llama_cpp or (), 1)}
         sides = {
             "AReno": areno(args.model),
+            **({"AReno, nf4": areno(args.model, "--quantize", "nf4")} if args.nf4 else {}),
             **(peers or {"transformers": transformers_batching(args.model)}),
         }
         sides = {name: stack.enter_context(side) for name, side in sides.items()}
         for side in sides.values():
             side([[100] * PROMPT_TOKENS])  # to warm up
-        for clients in CLIENTS:
+        for clients in args.clients:
             turns = {name: [] for name in sides}
             for _ in range(args.rounds):
                 # Random, so that no prefix is shared or cached.

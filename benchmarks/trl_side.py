@@ -9,7 +9,7 @@ from typing import Any
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoTokenizer, TrainerCallback
+from transformers import AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 
 from grpo_work import LR, Work, score
 from harness import Result, TrlSettings
@@ -83,6 +83,12 @@ def grpo(work: Work, questions: list[str], settings: TrlSettings) -> Result:
     chats = [{"prompt": [{"role": "user", "content": text}]} for text in questions]
 
     def build(common: dict[str, Any]) -> Any:
+        if work.is_quantized:
+            products = "float32" if settings.precision == "float32" else "bfloat16"
+            nf4 = BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=products
+            )
+            common["model_init_kwargs"] |= {"quantization_config": nf4, "device_map": "cpu"}
         config = trl.GRPOConfig(
             use_transformers_continuous_batching=settings.continuous,
             transformers_continuous_batching_config=cache if settings.continuous else None,

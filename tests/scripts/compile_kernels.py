@@ -16,6 +16,7 @@ from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from pkgutil import resolve_name
@@ -32,6 +33,7 @@ from areno.batch.tokens import Image, Marked
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.nn.cache import CacheSize, PagedCache, mixers
+from areno.ops.quantized import QuantizedMatrix
 from helpers.triton_sources import every_kernel
 
 # The shared memory that one block may have, from NVIDIA's table of compute capabilities.
@@ -77,6 +79,12 @@ def exercise_the_rest(dtype):
             for first, width in spans
         ]
         ops.add_low_rank(y, x, terms)
+    for (bits, block), tokens, experts in product([(4, 64), (8, 128)], (16, 8192), ([], [128])):
+        with META:
+            weight = QuantizedMatrix([*experts, 1536, 2048], bits, block, dtype)
+            x = torch.empty(tokens, 2048, dtype=dtype, requires_grad=True)
+            ends = torch.empty(experts, dtype=torch.int64)
+        (ops.grouped_linear(x, weight, ends) if experts else ops.linear(x, weight)).sum().backward()
     for count in (1 << 12, 1 << 31):
         state = torch.empty(count, device=META)
         numbers = dict.fromkeys(("lr", "eps", "weight_decay", "grad_scale"), 0.1)

@@ -1,4 +1,4 @@
-"""areno-kernels and areno-serve need the names in internal.pyi beyond the plugin API.
+"""areno-kernels, areno-quant and areno-serve need the names in internal.pyi beyond the plugin API.
 
 Any of them may change in any release. Our own distributions require core's exact version.
 """

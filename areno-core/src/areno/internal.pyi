@@ -27,6 +27,9 @@ from .chat.replies import opens_reasoning as opens_reasoning
 from .chat.replies import reasoning_markers as reasoning_markers
 from .chat.replies import unfinished_marker as unfinished_marker
 from .chat.tool_parsers import choose_parser as choose_parser
+from .checkpoint.formats import QuantizedTensor as QuantizedTensor
+from .checkpoint.formats import Quantizer as Quantizer
+from .checkpoint.formats import WeightFormat as WeightFormat
 from .cli.flags import given as given
 from .cli.flags import standalone_options as standalone_options
 from .data.rows import check_size as check_size
@@ -40,6 +43,8 @@ from .ops import LowRankTerm as LowRankTerm
 from .ops import attention as attention
 from .ops import delta_rule as delta_rule
 from .ops.dispatch import Kernels as Kernels
+from .ops.quantized import Matrix as Matrix
+from .ops.quantized import QuantizedMatrix as QuantizedMatrix
 from .rewards.calling import Failure as Failure
 from .run.inputs import open_chat as open_chat
 from .run.original_flags import ignore_if_original as ignore_if_original

@@ -127,7 +127,10 @@ class GemmaDecoder(Decoder):
         if hf.hidden_activation != "gelu_pytorch_tanh" or hf.use_bidirectional_attention == "all":
             raise ArenoError("Only causal Gemma 4 models with tanh GELU are supported.")
         if hf.hidden_size_per_layer_input and hf.vocab_size_per_layer_input < hf.vocab_size:
-            raise ArenoError("vocab_size_per_layer_input must cover the vocabulary.")
+            raise ArenoError(
+                "vocab_size_per_layer_input must cover the vocabulary, so no token can be added. "
+                "Train one of the tokenizer's unused tokens instead."
+            )
         sizes = hf.vocab_size, hf.hidden_size, hf.rms_norm_eps, hf.max_position_embeddings
         config = DecoderConfig(*sizes, tied_head, logit_cap=hf.final_logit_softcapping)
         rotaries = {

@@ -48,3 +48,10 @@ def test_micro_batches_break_between_groups_when_they_can():
 def test_a_prefix_too_short_to_repay_a_pass_is_repeated():
     units = [[[0, 0] + [sample] * 500] for sample in range(1, 5)]
     assert split(units, lambda _: 640) == [[0], [1], [2], [3]]
+
+
+def test_rows_whose_prefix_is_too_long_for_a_trunk_share_one_pass():
+    units = [[[0] * 900 + [sample] * 20] for sample in range(1, 5)]
+    assert isinstance(split(units, lambda _: 50)[0], Trunk)
+    assert split(units, lambda _: 50, None, 800, 1000) == [[0, 1, 2, 3]]
+    assert split(units, lambda _: 50, None, 800, 940) == [[0, 1], [2, 3]]

@@ -19,6 +19,7 @@ from areno_kernels.cpu import native
 from areno_kernels.cpu.table import KERNELS
 from helpers import toolchains
 from helpers.marks import slow
+from helpers.quantized import random_matrix
 from helpers.threads import threads
 
 
@@ -336,3 +337,43 @@ def test_a_rows_bits_depend_on_neither_its_batch_nor_the_threads():
             rows = slice(count // 2, count // 2 + count)
             with threads(1 + count % 3):
                 assert torch.equal(compute(rows), whole[rows])
+
+
+def assert_bits_of_the_dequantized(op, rows, shape, form, dtype, *others, rounds_inputs=False):
+    x, direction = torch.randn(rows, shape[-1], requires_grad=True), torch.randn(rows, shape[-2])
+    results = []
+    for weight in random_matrix(shape, *form, dtype):
+        weight.rounds_inputs = rounds_inputs
+        y = op(x, weight, *others)
+        results.append((y, *torch.autograd.grad(y, x, direction)))
+    assert all(map(torch.equal, *results))
+
+
+# Each is the bits of a code and the size of a block. The last two are too small for the kernel.
+FORMS = st.sampled_from([(4, 64), (4, 32), (4, 16), (8, 128), (8, 16), (4, 8), (8, 3)])
+FEW_OR_MANY = st.integers(1, 9) | st.integers(10, 60)
+
+
+@given(FEW_OR_MANY, st.integers(1, 170), st.integers(1, 12), FORMS, st.booleans())
+def test_a_quantized_weight_gives_the_bits_of_its_values(rows, out_size, blocks, form, is_bf16):
+    shape, dtype = (out_size, blocks * form[1]), torch.bfloat16 if is_bf16 else torch.float32
+    with threads(1 + rows % 3):
+        assert_bits_of_the_dequantized(ops.linear, rows, shape, form, dtype)
+
+
+@pytest.mark.parametrize("form", [(4, 64), (8, 16)])
+@pytest.mark.parametrize(
+    ("rows", "out_size", "in_size"), [(1, 2, 64), (7, 70, 192), (33, 1400, 1408)]
+)
+def test_so_does_one_whose_products_are_in_bf16(in_pairs, form, rows, out_size, in_size):
+    shape = out_size, in_size
+    assert_bits_of_the_dequantized(
+        ops.linear, rows, shape, form, torch.bfloat16, rounds_inputs=True
+    )
+
+
+@given(st.lists(st.integers(0, 20), min_size=1, max_size=5), st.integers(1, 3), FORMS)
+def test_so_do_quantized_experts(counts, rest, form):
+    shape, ends = (len(counts), 37, 2 * form[1]), torch.tensor(counts).cumsum(0)
+    rows = sum(counts) + rest
+    assert_bits_of_the_dequantized(ops.grouped_linear, rows, shape, form, torch.float32, ends)

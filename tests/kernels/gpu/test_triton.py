@@ -15,6 +15,7 @@ from helpers.gpu_kernels import (
     paged,
     ragged_forest,
 )
+from helpers.quantized import random_matrix
 
 
 @pytest.fixture(autouse=True)
@@ -178,6 +179,21 @@ def test_sampling_picks_no_impossible_token_and_shows_broken_logits():
 def test_grouped_linear_matches_the_reference(dtype, counts, rest, outputs, inputs):
     x, weight = torch.randn(sum(counts) + rest, inputs), torch.randn(len(counts), outputs, inputs)
     agree(ops.grouped_linear, dtype, x, weight, torch.tensor(counts).cumsum(0))
+
+
+@each_dtype
+@pytest.mark.parametrize(("bits", "block"), [(4, 64), (4, 2), (8, 3)])
+@pytest.mark.parametrize(("rows", "counts"), [(1, None), (140, None), (25, [0, 3, 17, 1])])
+def test_a_quantized_product_matches_that_of_its_values(dtype, bits, block, rows, counts):
+    matrix, values = random_matrix([*[4] * bool(counts), 45, 192], bits, block, dtype)
+    op, ends = (
+        (ops.grouped_linear, [torch.tensor(counts).cumsum(0)]) if counts else (ops.linear, [])
+    )
+    agree(
+        *(op, dtype, torch.randn(rows, 192), *ends),
+        kernel=lambda x, *ends: KERNELS.ops[op.name](x, matrix.to(DEVICE), *ends),
+        reference=lambda x, *ends: op.reference(x, values.double(), *ends),
+    )
 
 
 @each_dtype

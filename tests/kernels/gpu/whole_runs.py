@@ -7,6 +7,7 @@ import math
 import os
 import warnings
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -26,6 +27,8 @@ from areno.api.roles import ModelRole
 from areno.engine import sampler
 from areno.learner.loss import Loss
 from areno.learner.passes import Passes
+from areno.nn import decoder
+from areno.trainer import roles
 from areno_kernels.gpu.graphs import CudaGraphs
 from helpers.engines import captured_sizes
 from helpers.triton_sources import every_kernel
@@ -37,6 +40,12 @@ if not IS_REAL:
     pytestmark = pytest.mark.must_run  # the simulation needs no hardware, so a skip is a fault
 
 PROMPTS = [[*range(20, 31)], [*range(20, 26), 9]]
+EVERY_KIND_OF_ADAPTER = {
+    "rank": 2,
+    "target_modules": ["all-linear", "gate"],
+    "modules_to_save": ["input_layernorm"],
+    "trainable_tokens": ["a"],
+}
 
 
 @pytest.fixture
@@ -93,6 +102,8 @@ def grpo_step(folder, device, params, **settings):
     [
         ("qwen3", {"temperature": 0.8}, {}),
         ("qwen3", {"top_k": 20, "top_p": 0.9}, {"lora": {"rank": 2}}),
+        ("qwen3", {}, {"lora": {"rank": 2}, "runtime": {"quantize": "nf4"}}),
+        ("qwen3-moe", {}, {"lora": EVERY_KIND_OF_ADAPTER, "runtime": {"quantize": "nf4"}}),
         ("qwen3.5-moe-text", {}, {"optimizer": {"state_offload": "cpu"}}),
         ("gemma4-text", {}, {"runtime": {"activation_checkpointing": True}}),
         ("ling3", {"top_p": 0.95}, {"runtime": {"eager_decode": True}}),
@@ -109,6 +120,21 @@ def test_a_grpo_step_is_the_cpus(gpu, ckpt, family, name, sampling, settings):
         assert row.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
     assert metrics["logprob_gap_max"] < 1e-4
     assert (gradient - expected).norm() < 1e-4 * expected.norm() > 0
+
+
+def test_offloading_the_layers_inputs_changes_no_gradient(gpu, ckpt, monkeypatch):
+    params, offloaded = SamplingParams(max_new_tokens=4, ignore_eos=True, seed=0), []
+    *_, expected = grpo_step(ckpt, "cuda", params)
+    plan, offload = roles.plan_memory, decoder.save_on_cpu
+
+    def cramped(*arguments):
+        roomy = plan(*arguments)
+        return replace(roomy, limits=replace(roomy.limits, recompute_above=0, offload_above=0))
+
+    monkeypatch.setattr(roles, "plan_memory", cramped)
+    monkeypatch.setattr(decoder, "save_on_cpu", lambda: offloaded.append(1) or offload())
+    *_, gradient = grpo_step(ckpt, "cuda", params)
+    assert offloaded and (gradient - expected).norm() < 1e-5 * expected.norm()
 
 
 @pytest.mark.parametrize(
@@ -155,8 +181,8 @@ def test_the_other_roles_losses_and_checkpoints_match_the_cpus(gpu, ckpt, tmp_pa
         with opened(
             ckpt, device, optimizer={"lr": 1e-3, "adam_8bit": True, "state_offload": "cpu"}
         ) as trainer:
-            roles = ModelRole("ref", str(ckpt)), ModelRole("critic", str(ckpt), trainable=True)
-            trainer.ensure_roles({role.name: role for role in roles})
+            others = ModelRole("ref", str(ckpt)), ModelRole("critic", str(ckpt), trainable=True)
+            trainer.ensure_roles({role.name: role for role in others})
             plain = trainer.train(
                 [row], lambda pack, logprobs: (logprobs * pack["packed_advantages"]).sum()
             )

@@ -12,6 +12,7 @@ from areno.base.choices import AttnBackend, Device, Precision
 from areno.base.errors import ArenoError, did_you_mean
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Token = Annotated[str, Field(min_length=1)]
 Offload = Literal["none", "cpu"]
 Head = Literal["lm", "value", "reward"]
 DecayStyle = Literal["constant", "linear", "cosine"]
@@ -65,6 +66,7 @@ class RuntimeConfig(FrozenConfig):
 
     device: Device = "auto"
     dtype: Precision = "auto"
+    quantize: str | None = None
     attn_backend: AttnBackend = "auto"
     eager_decode: bool = False
     kv_block_size: int = Field(16, ge=1)
@@ -79,11 +81,13 @@ class LoraConfig(FrozenConfig):
     rank: int | None = Field(None, ge=1)
     alpha: float = Field(16.0, gt=0)
     target_modules: tuple[str, ...] | None = Field(None, min_length=1)
+    modules_to_save: tuple[str, ...] = ()
+    trainable_tokens: tuple[Token, ...] = ()
     adapter_path: Path | None = None
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
-        if self.adapter_path and self.model_fields_set & {"rank", "alpha", "target_modules"}:
+        if self.adapter_path and self.model_fields_set - {"adapter_path"}:
             raise ValueError("A saved LoRA adapter has its own rank, alpha and targets. Drop them.")
         if not (self.adapter_path or self.rank):
             raise ValueError("LoRA needs a rank (--lora-rank) or a saved adapter's path.")
@@ -147,6 +151,7 @@ class ArenoConfig(ParallelConfig):
     optimizer: OptimizerConfig = OptimizerConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     lora: LoraConfig | None = None
+    add_tokens: tuple[Token, ...] = ()
     unfreeze_mm_tower: bool = False
     max_running_prompts: int = Field(64, ge=1)
     seed: int | None = None
@@ -167,6 +172,14 @@ class ArenoConfig(ParallelConfig):
                 if table.pop(key, None) is not None:
                     warnings.warn(f"ArenoConfig: '{key}' has no effect here.", stacklevel=3)
         return values
+
+    @model_validator(mode="after")
+    def _check_tokens(self) -> Self:
+        if self.add_tokens and self.lora and self.lora.adapter_path:
+            raise ValueError(
+                "A saved LoRA adapter brings its own tokens. Drop --add-tokens, or merge it first."
+            )
+        return self
 
 
 class InferenceConfig(ArenoConfig):

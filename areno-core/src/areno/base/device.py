@@ -24,11 +24,13 @@ class Placement:
     dtype: torch.dtype = torch.float32  # of matrices; vectors stay fp32
     attn_backend: AttnBackend = "auto"
     widens: bool = False  # the device's kernels multiply bf16 matrices by fp32 activations
+    quantize: str | None = None  # the format that a frozen model's matrices are kept in
 
     @classmethod
     def of(cls, runtime: RuntimeConfig) -> "Placement":
         device = choose_device(runtime.device)
-        return cls(device, _choose_dtype(runtime.dtype, device), runtime.attn_backend)
+        dtype = _choose_dtype(runtime.dtype, device)
+        return cls(device, dtype, runtime.attn_backend, quantize=runtime.quantize)
 
     @property
     def activation_dtype(self) -> torch.dtype:

@@ -3,21 +3,24 @@
 import json
 
 import torch
+from torch import Tensor
 
 from areno.base.device import HOST, ON_HOST, Placement
 from areno.base.errors import ArenoError
+from areno.checkpoint.formats import chosen_format
 from areno.checkpoint.source import Source
-from areno.checkpoint.weights import exact_in_bf16, fill_weights
+from areno.checkpoint.stored import QuantizedSlice, stored_slices
+from areno.checkpoint.weights import exact_in_bf16, fill_weights, named_shards
 from areno.distributed.group import ALONE, Group
 from areno.nn.decoder import Decoder
+from areno.nn.quantized import make_quantized, quantizable
 from areno.nn.storage import lay_out
 
 
 def build_skeleton(source: Source, tp: Group = ALONE, placement: Placement = ON_HOST) -> Decoder:
     """Builds the model on the meta device, where it has all its shapes but takes no memory."""
     adapter = source.adapter
-    if source.config.get("quantization_config"):
-        raise ArenoError(f"{source.name} is quantized. Use the unquantized checkpoint.")
+    chosen_format(source, placement.quantize)  # it refuses a format that cannot be read
     try:
         with torch.device("meta"):
             model = adapter.build(json.loads(json.dumps(source.config)))
@@ -31,11 +34,32 @@ def build_skeleton(source: Source, tp: Group = ALONE, placement: Placement = ON_
     return model.place(placement)
 
 
+def quantize_skeleton(model: Decoder, source: Source) -> Decoder:
+    """Makes the matrices of a model that will stay frozen quantized, if its checkpoint or its
+    placement says so. A matrix that a quantized checkpoint stores whole, even in part, stays so."""
+    if not (weight_format := chosen_format(source, model.placement.quantize)):
+        return model
+    whole: set[Tensor] = set()
+    if weight_format.settings:
+        named = named_shards(model, source.adapter)
+        plain = (name for name, each in stored_slices(source) if type(each) is not QuantizedSlice)
+        places = map(source.adapter.locate, plain)
+        whole = {shard.parameter for place in places for shard in named.get(place.name, ())}
+    for owner, leaf in [*quantizable(model)]:
+        if owner.get_parameter(leaf) not in whole:
+            make_quantized(owner, leaf, len(weight_format.table), weight_format.block)
+    model.weight_format = weight_format
+    return model
+
+
 def load_weights(model: Decoder, source: Source, is_frozen: bool = False) -> Decoder:
     """Reads the weights of a skeleton straight into the memory that they will stay in.
 
-    On a CPU, the matrices of a frozen model are stored in bf16 wherever that loses no bit.
+    A frozen model may be quantized. On a CPU, its other matrices are stored in bf16 wherever that
+    loses no bit.
     """
+    if is_frozen:
+        quantize_skeleton(model, source)
     model.allocate()
     if (placement := model.placement).device == HOST:
         can_narrow = is_frozen and placement.widens and placement.dtype == torch.float32

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from areno.checkpoint.source import Source
-from areno.checkpoint.weights import checkpoint_name, stored_slices
+from areno.checkpoint.stored import stored_slices
+from areno.checkpoint.weights import checkpoint_name
 
 # A row is compared with this many stretches of other rows, spread over the vocabulary.
 _STRETCHES, _ROWS = 16, 128

@@ -43,6 +43,8 @@ def export_model(
         if isinstance(v, dict) and kept.keys() & v.keys()
     }
     config = source.config | parts | kept
+    for each in (config, *parts.values()):  # a quantized checkpoint has been dequantized
+        each.pop("quantization_config", None)
 
     with staged(folder, source, is_merge) as stage:
         for name, keys in split.filename_to_tensors.items():

@@ -1,79 +1,161 @@
-"""This module puts LoRA adapters on a model's projections."""
+"""This module puts a LoRA adapter's parts on a model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from areno.base.config import LoraConfig
-from areno.base.errors import ArenoError, did_you_mean
-from areno.checkpoint.peft import Lora, in_any_wrapper, read_adapter
-from areno.checkpoint.source import Source
-from areno.checkpoint.weights import checkpoint_name
+from areno.base.errors import ArenoError
+from areno.checkpoint.adapter_plan import AdapterPlan, Rank, read_plan
+from areno.checkpoint.lora_targets import Target, new_plan, targets_of
+from areno.checkpoint.peft import Lora
+from areno.checkpoint.source import Source, in_any_wrapper
+from areno.checkpoint.weights import checkpoint_name, named_shards
+from areno.distributed.group import Cut
 from areno.nn.decoder import Decoder
+from areno.nn.experts import Experts
 from areno.nn.layers import Linear
-from areno.nn.lora import Adapters, LowRank
+from areno.nn.lora import Adapters, LowRank, Original, TokenRows
 from areno.nn.sharding import shrink
+from areno.ops.quantized import QuantizedMatrix
 
 
 def attach_lora(model: Decoder, source: Source, config: LoraConfig, seed: int | None) -> Lora:
     """Freezes `model` and adds new or saved adapters to it, on its device."""
-    parts = {name: (linear, index) for name, linear, index in _projections(model, source)}
-    if config.adapter_path:
-        rank, scale, stored = read_adapter(config.adapter_path.expanduser())
-        adapted = set(map(in_any_wrapper, stored))
-        names = [name for name in parts if f"{in_any_wrapper(name)}.lora_A.weight" in adapted]
-    else:
-        assert config.rank is not None
-        rank, scale = config.rank, config.alpha / config.rank
-        names = _targets(list(parts), config.target_modules)
-
+    folder = config.adapter_path and config.adapter_path.expanduser()
+    targets, head = targets_of(model, source), checkpoint_name(source.adapter, "head")
+    plan = (
+        _saved_plan(read_plan(folder), model, source) if folder else new_plan(model, source, config)
+    )
     model.requires_grad_(False)
-    lora = Lora({}, rank, scale, model.tp)
+    lora, is_tied = Lora(model, source, plan), model.head is None and model.score is None
+    _copy_tensors(model, source, plan)
+
     generator = None if seed is None else torch.Generator().manual_seed(seed % 2**63)
-    for name in names:
-        linear, index = parts[name]
-        linear.adapters = linear.adapters or Adapters()
-        adapter = _new_adapter(linear, index, rank, scale, generator)
-        adapter.to(linear.weight.device, model.placement.activation_dtype)
-        linear.adapters[str(index.start)] = lora.adapters[name] = adapter
-    if config.adapter_path:
-        lora.load(config.adapter_path.expanduser(), source.name)
+    for name, rank in plan.ranks.items():
+        target = targets[name]
+        lora.adapters[name] = _place(model, target, _new_low_rank(model, target, rank, generator))
+        if target.kind in ("experts", "router"):
+            lora.parameters[name] = name + ".weight" * (target.kind == "router")
+    for name, tokens in plan.tokens.items():
+        rows = _place(model, targets[name], _token_rows(model, targets[name], tokens))
+        lora.token_rows[name] = rows
+        if is_tied and head not in (*plan.ranks, *plan.tokens) and model.head is None:
+            _place(model, targets[head], rows)
+    if folder:
+        lora.load(folder)
     return lora
 
 
-def _new_adapter(
-    linear: Linear, parts: slice, rank: int, scale: float, generator: torch.Generator | None
-) -> LowRank:
-    """Builds the adapter for `parts` of `linear`. Under tensor parallelism, the matrix on the
-    projection's sharded side is sharded with it, and the other matrix is replicated."""
-    cuts = linear.cuts.get("weight", ())[parts]
-    cut = cuts[0] if cuts else None
-    in_size = cut.whole if cut and cut.dim else linear.weight.shape[1]
-    # The matrix is drawn whole, so that it starts the same however the model is sharded.
-    down = torch.empty(rank, in_size).uniform_(-(in_size**-0.5), in_size**-0.5, generator=generator)
-    adapter = LowRank(in_size, linear.out_sizes[parts], rank, scale)
-    if cut:
-        shrink(adapter, "down", cut if cut.dim else linear.tp.everywhere(rank))
-        shrink(adapter, "up", *([linear.tp.everywhere(len(adapter.up))] if cut.dim else cuts))
-    adapter.down.data.copy_(cut.of(down) if cut and cut.dim else down)
+def _saved_plan(stored: AdapterPlan, model: Decoder, source: Source) -> AdapterPlan:
+    """Gives the plan this model's names and order. Loading refuses whatever it has no name for."""
+
+    def renamed(names: Iterable[str], own: Iterable[str]) -> dict[str, str]:
+        by_key = {in_any_wrapper(name): name for name in names}
+        return {name: by_key[key] for name in own if (key := in_any_wrapper(name)) in by_key}
+
+    targets, tensors = targets_of(model, source), [*named_shards(model, source.adapter)]
+    head = f"{checkpoint_name(source.adapter, 'head')}.weight"
+    vocabulary = [name for name, target in targets.items() if target.owner is model]
+    copied = [*renamed(stored.copied, dict.fromkeys([*tensors, head]))]
+    is_untied = model.head is not None or _copies_vocabulary(copied, source)
+    return AdapterPlan(
+        {name: stored.ranks[key] for name, key in renamed(stored.ranks, targets).items()},
+        {name: stored.tokens[key] for name, key in renamed(stored.tokens, vocabulary).items()},
+        copied,
+        [*renamed(stored.replaced, dict.fromkeys([*tensors, *[head] * is_untied]))],
+    )
+
+
+def _copies_vocabulary(copied: list[str], source: Source) -> bool:
+    paths = "embedding.weight", "head.weight"
+    return any(checkpoint_name(source.adapter, path) in copied for path in paths)
+
+
+def _copy_tensors(model: Decoder, source: Source, plan: AdapterPlan) -> None:
+    """Makes the plan's copied tensors trainable. As in `peft`, a copy ends the head's tie."""
+    if model.score is None and _copies_vocabulary(plan.copied, source):
+        model.untie_head()
+    named = named_shards(model, source.adapter)
+    plan.replaced = [name for name in plan.replaced if name in named]
+    places = {(shard.path, shard.leaf): name for name in plan.copied for shard in named[name]}
+    for name, shards in named.items():
+        if name not in plan.copied and (fused := places.get((shards[0].path, shards[0].leaf))):
+            raise ArenoError(f"{fused} is one matrix with {name} here. Save both or neither.")
+    for (path, leaf), name in places.items():
+        owner = model.get_submodule(path)
+        if isinstance(owner, QuantizedMatrix):
+            module = name.rpartition(".")[0]
+            raise ArenoError(f"{module} is quantized, so it can be a LoRA target but not be saved.")
+        if (old := dict(owner.named_parameters(recurse=False)).get(leaf)) is not None:
+            is_matrix = old.ndim > 1 and not path.startswith("vision")
+            model.originals.append(
+                Original(owner, leaf, model.placement.dtype if is_matrix else old.dtype)
+            )
+
+
+def _place(model: Decoder, target: Target, adapter: Any) -> Any:
+    owner = target.owner
+    assert isinstance(owner, Linear | Experts | Decoder)
+    owner.adapters = owner.adapters or Adapters()
+    device = model.embedding.weight.device
+    owner.adapters[target.key] = adapter.to(device, model.placement.activation_dtype)
     return adapter
 
 
-def _projections(model: Decoder, source: Source) -> Iterator[tuple[str, Linear, slice]]:
-    """Yields each projection's checkpoint name, its `Linear`, and the fused parts that it spans."""
-    for path, module in model.layers.named_modules(prefix="layers"):
-        if isinstance(module, Linear):
-            names = [checkpoint_name(source.adapter, path, i) for i in range(len(module.out_sizes))]
-            for name in dict.fromkeys(names):
-                yield name, module, slice(names.index(name), names.index(name) + names.count(name))
+def _new_low_rank(
+    model: Decoder, target: Target, rank: Rank, generator: torch.Generator | None
+) -> LowRank:
+    """Builds an adapter that changes nothing yet. Its random matrix is drawn whole, so that it
+    starts the same however the model is sharded."""
+    shape, down_cuts, up_cuts = _layout(model, target, rank.size)
+    with torch.device("meta" if model.embedding.weight.is_meta else "cpu"):
+        adapter = LowRank(shape, *rank)
+    if target.kind == "embedding":  # a token's own column starts at zero, as in the LoRA paper
+        nn.init.normal_(adapter.up, generator=generator)
+    else:
+        nn.init.uniform_(adapter.down, -(shape[-1] ** -0.5), shape[-1] ** -0.5, generator)
+    if down_cuts:
+        whole = adapter.down.detach()
+        shrink(adapter, "down", *down_cuts)
+        shrink(adapter, "up", *up_cuts)
+        adapter.down.data.copy_(down_cuts[0].of(whole))
+    return adapter
 
 
-def _targets(names: list[str], wanted: tuple[str, ...] | None) -> list[str]:
-    known = sorted({name.rpartition(".")[2] for name in names})
-    for target in wanted or ():
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            raise ArenoError(
-                f"LoRA cannot target '{target}'.{did_you_mean(target, known)} "
-                f"This model has: {', '.join(known)}."
-            )
-    return [name for name in names if f".{name}".endswith(tuple(f".{t}" for t in wanted or known))]
+def _layout(model: Decoder, target: Target, rank: int) -> tuple[list[int], list[Cut], list[Cut]]:
+    """Returns the shape to build an adapter for, and the cuts of its `down` and of its `up`.
+
+    A projection's adapter has one matrix sharded with it, and the experts' both. Every rank has
+    the whole of any other adapter.
+    """
+    owner, sizes = target.owner, [model.config.vocab_size, model.config.hidden_size]
+    if isinstance(owner, Experts):
+        if target.kind == "router":
+            return [*owner.router.weight.shape], [], []
+        _, *shape = getattr(owner, target.key).shape
+        own = [*vars(owner).get("cuts", {}).get(target.key, ())]
+        return [len(owner.router.weight), *shape], own, own
+    if not isinstance(owner, Linear):
+        return sizes if target.kind == "head" else sizes[::-1], [], []
+    assert target.parts is not None
+    out_size, cuts = sum(owner.out_sizes[target.parts]), owner.cuts.get("weight", ())[target.parts]
+    if cuts and cuts[0].dim:
+        return [out_size, cuts[0].whole], [*cuts], [owner.tp.everywhere(out_size)]
+    return [out_size, owner.weight.shape[1]], [owner.tp.everywhere(rank)] * bool(cuts), [*cuts]
+
+
+def _token_rows(model: Decoder, target: Target, tokens: list[int]) -> TokenRows:
+    size, own = model.config.vocab_size, model.vocabulary
+    if not tokens or not all(0 <= token < size for token in tokens):
+        raise ArenoError(f"The tokens to train must be some of the model's {size}, not {tokens}.")
+    weight: Tensor = model.head_weight if target.kind == "head" else model.embedding.weight
+    rows = weight.new_zeros(len(tokens), weight.shape[1], dtype=torch.float32)
+    if not weight.is_meta:
+        for row, token in zip(rows, tokens, strict=True):
+            if own.start <= token < own.start + own.size:
+                row.copy_(weight[token - own.start])
+        model.tp.sum_(rows)
+    return TokenRows(tokens, rows, size)

@@ -1,125 +1,127 @@
-"""This module reads and writes LoRA adapters in `peft`'s format."""
+"""This module reads and writes an adapter's tensors in `peft`'s format."""
 
-import math
-import re
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from areno.base.errors import ArenoError
-from areno.checkpoint.export import refuse_non_finite, staged, write_json
-from areno.checkpoint.source import ADAPTER_FILE, Source, read_json
-from areno.checkpoint.weights import NamedShards, read_into, whole_tensors
-from areno.distributed.group import Group
-from areno.nn.adapter import Place
-from areno.nn.lora import LowRank
-from areno.nn.sharding import parameter_shards
-
-_WEIGHTS_FILE = "adapter_model.safetensors"
-_LETTERS = {"down": "A", "up": "B"}
-# These peft settings would change what the adapter computes.
-_UNSUPPORTED = (
-    "use_dora",
-    "rank_pattern",
-    "alpha_pattern",
-    "modules_to_save",
-    "lora_bias",
-    "layer_replication",
-    "alora_invocation_tokens",
-    "fan_in_fan_out",
+from areno.checkpoint.adapter_plan import (
+    ROWS_SUFFIX,
+    WEIGHTS_FILE,
+    AdapterPlan,
+    key_of,
+    name_of,
+    read_settings,
 )
+from areno.checkpoint.export import refuse_non_finite, staged, write_json
+from areno.checkpoint.source import ADAPTER_FILE, STAMP_FILE, Source, in_any_wrapper, read_json
+from areno.checkpoint.stored import TensorSlice
+from areno.checkpoint.weights import checkpoint_name, named_shards, read_into, whole_tensors
+from areno.nn.adapter import Place
+from areno.nn.decoder import Decoder
+from areno.nn.lora import LowRank, TokenRows
+from areno.nn.sharding import ParameterShard, parameter_shards
 
 
 @dataclass(frozen=True)
 class Lora:
-    """A `Lora` holds a model's adapters, keyed by the checkpoint's name of each projection."""
+    """A `Lora` holds a model's adapters, keyed by the checkpoint's name of each matrix."""
 
-    adapters: dict[str, LowRank]
-    rank: int
-    scale: float
-    tp: Group
-
-    def parameter_shards(self) -> NamedShards:
-        named = defaultdict(list)
-        for name, adapter in self.adapters.items():
-            for shard in parameter_shards(adapter):
-                named[f"base_model.model.{name}.lora_{_LETTERS[shard.leaf]}.weight"].append(shard)
-        return named
+    model: Decoder
+    source: Source
+    plan: AdapterPlan
+    adapters: dict[str, LowRank] = field(default_factory=dict)
+    token_rows: dict[str, TokenRows] = field(default_factory=dict)
+    parameters: dict[str, str] = field(default_factory=dict)  # see `AdapterPlan.settings`
 
     @torch.no_grad()
-    def load(self, folder: Path, model_name: str) -> None:
-        own = {in_any_wrapper(name): shards for name, shards in self.parameter_shards().items()}
-        with safe_open(folder / _WEIGHTS_FILE, "pt") as file:
-            names = file.keys()
-            stored = {in_any_wrapper(name): name for name in names}
-            for key in sorted({*own, *stored}):
-                name = stored.get(key, key)
-                is_in_both = key in own and key in stored
-                if not (is_in_both and read_into(own[key], file.get_slice(name), Place(name))):
+    def load(self, folder: Path) -> None:
+        own = {in_any_wrapper(name_of(key)): shards for key, shards in self._shards()}
+        with safe_open(folder / WEIGHTS_FILE, "pt") as file:
+            keys = file.keys()
+            stored = {in_any_wrapper(name_of(key)): key for key in keys}
+            if self.model.head is None and f"{self._name('head')}.weight" not in own:
+                stored.pop(f"{self._name('head')}.weight", None)  # it repeats the embeddings
+            for name in sorted({*own, *stored}):
+                key = stored.get(name, name)
+                is_in_both = name in own and name in stored
+                if not (is_in_both and _read(own[name], file.get_slice(key), key)):
                     raise ArenoError(
-                        f"The adapter {folder} does not fit {model_name}, at {name}. It must be "
-                        "made for this model, and adapt only its layers' projections."
+                        f"The adapter {folder} does not fit {self.source.name}, at {key}. It must "
+                        "be made for this model, and leave any vision tower alone."
                     )
 
-    def save(self, source: Source, folder: Path) -> None:
-        tensors = whole_tensors(self.parameter_shards(), self.tp)
-        if self.tp.rank:
+    def save(self, folder: Path) -> None:
+        tensors = whole_tensors(dict(self._shards()), self.model.tp)
+        if self.model.tp.rank:
             return
         refuse_non_finite(tensors.values())
-        settings = {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": source.location,
-            "r": self.rank,
-            "lora_alpha": self.scale * self.rank,
-            "target_modules": sorted(self.adapters),
-        }
-        with staged(folder, source) as stage:
+        for key, tensor in tensors.items():
+            is_stacked = tensor.ndim == 3 and ".lora_" in key
+            tensors[key] = _side_by_side(tensor, key) if is_stacked else tensor.clone()
+        settings = self.plan.settings(self.parameters)
+        settings["base_model_name_or_path"] = self.source.location
+        with staged(folder, self.source) as stage:
             (stage / "config.json").unlink()  # with it, the folder would pass for a whole model
-            save_file(tensors, stage / _WEIGHTS_FILE, {"format": "pt"})
+            save_file(tensors, stage / WEIGHTS_FILE, {"format": "pt"})
             write_json(stage / ADAPTER_FILE, settings)
+            if (kept_in := self.model.weight_format) and not kept_in.settings:
+                stamp = read_json(stage / STAMP_FILE) | {"quantize": kept_in.name}
+                write_json(stage / STAMP_FILE, stamp)
+
+    def _name(self, path: str) -> str:
+        return checkpoint_name(self.source.adapter, path)
+
+    def _shards(self) -> Iterator[tuple[str, list[ParameterShard]]]:
+        for name, adapter in self.adapters.items():
+            for leaf, letter in (("down", "A"), ("up", "B")):
+                own = [shard for shard in parameter_shards(adapter) if shard.leaf == leaf]
+                yield key_of(self._low_rank_key(name, letter)), own
+        for name, rows in self.token_rows.items():
+            yield key_of(name + ROWS_SUFFIX), [*parameter_shards(rows)]
+        named = named_shards(self.model, self.source.adapter)
+        for name in (*self.plan.copied, *self.plan.replaced):
+            module, _, leaf = name.rpartition(".")
+            wrapper = ".token_adapter" * (module in self.token_rows)
+            wrapper += ".base_layer" * (module in self.token_rows or module in self.adapters)
+            yield key_of(f"{module}{wrapper}.{leaf}"), named[name]
+
+    def _low_rank_key(self, name: str, letter: str) -> str:
+        if name == self._name("embedding"):
+            return f"{name}.lora_embedding_{letter}"
+        if self.adapters[name].down.ndim == 3:
+            name, _, matrix = name.rpartition(".")
+            name += ".base_layer" * (matrix != "down_proj" and f"{name}.down_proj" in self.adapters)
+        return f"{name}.lora_{letter}.weight"
 
 
-def in_any_wrapper(name: str) -> str:
-    """Returns a tensor's name without the wrappers that it starts with. They differ with the class
-    that `peft` was given: a model with a vision tower may be loaded with it or without."""
-    return re.sub(r"^((base_model|model|language_model)\.)+", "", name)
+def _side_by_side(experts: Tensor, key: str) -> Tensor:
+    """`peft` stores the experts' A as [experts * rank, in], and B as [out, rank * experts]."""
+    return (
+        experts.flatten(0, 1)
+        if ".lora_A" in key
+        else experts.permute(1, 2, 0).flatten(1).contiguous()
+    )
+
+
+def _read(shards: list[ParameterShard], stored: Any, key: str) -> bool:
+    if ".lora_" in key and (own := shards[0].parameter).ndim == 3:
+        flat, is_down = stored[...], ".lora_A" in key
+        rank = own.shape[1 if is_down else 2]
+        if flat.ndim != 2 or flat.shape[not is_down] % rank:
+            return False
+        stacked = flat.unflatten(0, (-1, rank)) if is_down else flat.unflatten(1, (rank, -1))
+        stored = TensorSlice(stacked if is_down else stacked.permute(2, 0, 1))
+    return bool(read_into(shards, stored, Place(key)))
 
 
 def base_of(adapter_folder: Path) -> str:
-    if not (base := _settings(adapter_folder).get("base_model_name_or_path")):
+    if not (base := read_settings(adapter_folder).get("base_model_name_or_path")):
         raise ArenoError(f"{adapter_folder} does not name its base model. Give it with --ckpt.")
     return str(base)
-
-
-def _settings(folder: Path) -> dict[str, Any]:
-    if not (folder / ADAPTER_FILE).is_file():
-        hint = f" Did you mean {folder / 'final'}?" if (folder / "final").is_dir() else ""
-        raise ArenoError(f"{folder} is not a LoRA adapter's folder: no {ADAPTER_FILE}.{hint}")
-    return read_json(folder / ADAPTER_FILE)
-
-
-def read_adapter(folder: Path) -> tuple[int, float, list[str]]:
-    settings = _settings(folder)
-    used = [key for key in _UNSUPPORTED if settings.get(key)]
-    # Other initialisations alter the base model too.
-    if settings.get("init_lora_weights", True) not in (True, False, "gaussian"):
-        used.append("init_lora_weights")
-    if settings.get("peft_type") != "LORA":
-        used.append("peft_type")
-    if used:
-        raise ArenoError(f"{folder} is not plain LoRA (see its {used[0]}). Merge it with peft.")
-    rank = settings.get("r", 8)
-    scale = settings.get("lora_alpha", 8) / (
-        math.sqrt(rank) if settings.get("use_rslora") else rank
-    )
-    try:
-        with safe_open(folder / _WEIGHTS_FILE, "pt") as file:
-            return rank, scale, file.keys()
-    except (SafetensorError, OSError) as error:
-        raise ArenoError(f"Cannot read {folder / _WEIGHTS_FILE}: {error}") from error

@@ -33,6 +33,7 @@ _SIDE_FILES = [
 _RELATIVE_IMPORT = re.compile(r"^\s*from \.(?: import )?(\w+)", re.MULTILINE)
 _SCORER = "ForSequenceClassification"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_CHANGES = "config", "quantize", "replaced", "added_tokens", "new_rows", "stored_vocab_size"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_config.json"
 GENERATION_FILE = "generation_config.json"
@@ -52,6 +53,12 @@ def _parse_json(data: bytes, path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ArenoError(f"{path} must hold a JSON object.")
     return content
+
+
+def in_any_wrapper(name: str) -> str:
+    """Returns a tensor's name without the wrappers that it starts with. They differ with the class
+    that `peft` was given: a model with a vision tower may be loaded with it or without."""
+    return re.sub(r"^((base_model|model|language_model)\.)+", "", name)
 
 
 class Source:
@@ -76,6 +83,12 @@ class Source:
             raise ArenoError(f"{name} has no config.json, so it is not a model folder.{hint}")
         self.config = read_json(self.folder / "config.json")
         self.has_custom_template = False
+        # A saved adapter and added tokens change the model from what its files hold.
+        self.quantize: str | None = None  # the format to keep it in, unless the user names one
+        self.replaced: dict[str, tuple[Path, str]] = {}  # the file and key that a tensor comes from
+        self.added_tokens: list[int] = []  # the ids of those that the user has asked for
+        self.new_rows: dict[int, list[int]] = {}  # the tokens that each new token was spelt with
+        self.stored_vocab_size: int | None = None  # set once `config` has another
         # These are held in memory, so that saving works even if the folder is gone by then.
         paths = [path for pattern in _SIDE_FILES for path in self.folder.glob(pattern)]
         self.side_files = {
@@ -107,8 +120,9 @@ class Source:
         return self.name if self._on_hub and self.hub == "hf" else str(self.folder)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles only the name and hub, so that another rank opens the checkpoint for itself."""
-        return Source, (self.name if self._on_hub else self.folder, self.hub)
+        """Pickles only the name and the changes, so that another rank opens the files itself."""
+        changes = {name: vars(self)[name] for name in _CHANGES}
+        return Source, (self.name if self._on_hub else self.folder, self.hub), changes
 
     @property
     def has_tokenizer(self) -> bool:

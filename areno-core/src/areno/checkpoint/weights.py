@@ -4,19 +4,23 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from areno.base.errors import ArenoError
+from areno.checkpoint.formats import Quantizer
 from areno.checkpoint.source import Source
+from areno.checkpoint.stored import QuantizedSlice, TensorSlice, stored_slices
+from areno.checkpoint.vocabulary import with_new_rows
 from areno.distributed.group import Group
 from areno.nn.adapter import ModelAdapter, Place
 from areno.nn.decoder import Decoder
-from areno.nn.lora import LowRank
+from areno.nn.lora import Adapter
 from areno.nn.sharding import ParameterShard, parameter_shards
+from areno.ops.quantized import QuantizedMatrix
 
 _LAYER = re.compile(r"(?<=^layers\.)\d+")
 
@@ -39,7 +43,7 @@ def checkpoint_name(adapter: ModelAdapter, path: str, part: int = 0) -> str:
 def named_shards(model: nn.Module, adapter: ModelAdapter) -> dict[str, list[ParameterShard]]:
     named = defaultdict(list)
     for shard in parameter_shards(model):
-        if not isinstance(model.get_submodule(shard.path), LowRank):
+        if not isinstance(model.get_submodule(shard.path), Adapter):
             named[checkpoint_name(adapter, f"{shard.path}.{shard.leaf}", shard.part)].append(shard)
     return dict(named)
 
@@ -119,17 +123,6 @@ def _whole_shape(shard: ParameterShard) -> list[int]:
     return shard.cut.whole_shape(own) if shard.cut else [*own.shape]
 
 
-def stored_slices(source: Source) -> Iterator[tuple[str, Any]]:
-    for path in source.weight_files:
-        try:
-            # A mapped file would count towards this process's memory, beside the model's copy.
-            with safe_open(path, "pt", backend="pread") as file:
-                names = file.keys()
-                yield from ((name, file.get_slice(name)) for name in names)
-        except (SafetensorError, OSError) as error:
-            raise ArenoError(f"Cannot read {path}: {error}. Download it again.") from error
-
-
 def exact_in_bf16(model: Decoder, source: Source) -> set[Tensor]:
     """Returns the parameters that would lose no bit of the checkpoint's values in bf16."""
     named = named_shards(model, source.adapter)
@@ -142,6 +135,38 @@ def exact_in_bf16(model: Decoder, source: Source) -> set[Tensor]:
     return exact
 
 
+def _implied_shape(model: Decoder, shard: ParameterShard) -> list[int]:
+    *rows, width = _whole_shape(shard)
+    owner = model.get_submodule(shard.path)
+    return [*rows, width * 8 // owner.bits if isinstance(owner, QuantizedMatrix) else width]
+
+
+def _as_kept(
+    model: Decoder, named: NamedShards, place: Place, stored: Any
+) -> Iterator[tuple[Place, Any]]:
+    """Yields a stored tensor as it is, or its codes and its scales if its matrix is quantized."""
+    if place.name in named:
+        yield place, stored
+        return
+    matrix = model.get_submodule(named[f"{place.name}.codes"][0].path)
+    assert isinstance(matrix, QuantizedMatrix)
+    if isinstance(stored, QuantizedSlice):
+        tensor = stored.quantized
+    else:
+        assert isinstance(model.weight_format, Quantizer)
+        # A model is rounded to its dtype first, as it would be if it were not quantized.
+        weight = stored[...]
+        is_wider = weight.itemsize > matrix.dtype.itemsize
+        tensor = model.weight_format.quantize(weight.to(matrix.dtype) if is_wider else weight)
+    matrix.table[: len(tensor.table)] = tensor.table
+    yield replace(place, name=f"{place.name}.codes"), TensorSlice(matrix.packed(tensor.codes))
+    repeats, rest = divmod(tensor.codes.shape[-1] // tensor.scales.shape[-1], matrix.block)
+    if rest:
+        raise ArenoError(f"{place.name} has blocks that are no multiple of {matrix.block} values.")
+    scales = tensor.scales.repeat_interleave(repeats, dim=-1)
+    yield replace(place, name=f"{place.name}.scales"), TensorSlice(scales)
+
+
 def fill_weights(model: Decoder, source: Source) -> Decoder:
     adapter, filled = source.adapter, Counter[str]()
     named, model.places = named_shards(model, adapter), {}
@@ -151,19 +176,23 @@ def fill_weights(model: Decoder, source: Source) -> Decoder:
     # Some checkpoints store a tied head a second time. Exports drop it.
     is_tied = model.head is None and model.score is None
     tied_name, tied_copy = checkpoint_name(adapter, "head.weight") if is_tied else None, None
+    vocabulary = [checkpoint_name(adapter, f"{path}.weight") for path in ("embedding", "head")]
     for name, stored in stored_slices(source):
         place = adapter.locate(name)
+        if place.name in vocabulary:
+            stored = with_new_rows(source, stored)
         if place.name == tied_name:
             own = model.vocabulary
             tied_copy = stored[own.start : own.start + own.size]
-        elif place.name in named:
-            if (count := read_into(named[place.name], stored, place)) is None:
-                raise ArenoError(
-                    f"{name} in {source.name} has shape {stored.get_shape()}, but its config.json "
-                    f"implies {_whole_shape(named[place.name][0])}. The two files are of "
-                    "different models."
-                )
-            filled[place.name] += count
+        elif place.name in named or f"{place.name}.codes" in named:
+            for own_place, values in _as_kept(model, named, place, stored):
+                if (count := read_into(named[own_place.name], values, own_place)) is None:
+                    raise ArenoError(
+                        f"{name} in {source.name} has shape {stored.get_shape()}, but its "
+                        f"config.json implies {_implied_shape(model, named[own_place.name][0])}. "
+                        "The two files are of different models."
+                    )
+                filled[own_place.name] += count
             model.places[name] = place, stored.get_shape()
         elif not model.tp.rank:
             model.unused_tensors[name] = stored[...].clone()
@@ -171,7 +200,7 @@ def fill_weights(model: Decoder, source: Source) -> Decoder:
     if empty := [name for name, size in sizes.items() if filled[name] != size]:
         raise ArenoError(
             f"{source.name} lacks {len(empty)} tensors that its config.json implies, such as "
-            f"{empty[0]}."
+            f"{empty[0].removesuffix('.codes')}."
         )
     embeddings = model.embedding.weight
     if tied_copy is not None and not torch.equal(tied_copy.to(embeddings), embeddings):

@@ -23,12 +23,18 @@ def saved_bytes_per_token(model: Decoder, recompute: bool) -> int:
     return working + (len(layers) * hidden + max(layers) if recompute else sum(layers))
 
 
+def offloaded_bytes_per_token(model: Decoder) -> int:
+    """Returns what stays on the device once the recomputed layers' inputs are on the host."""
+    hidden = model.config.hidden_size * model.placement.activation_dtype.itemsize
+    return saved_bytes_per_token(model, recompute=True) - (len(model.layers) - 1) * hidden
+
+
 def _saved_bytes(layer: nn.Module, dtype: torch.dtype, rebuilds_inputs: bool) -> int:
     modules = [*layer.modules()]
     outputs, inputs = (
         sum(m.weight.shape[side] for m in modules if isinstance(m, Linear)) for side in (0, 1)
     )
-    ranks = sum(len(module.down) for module in modules if isinstance(module, LowRank))
+    ranks = sum(module.rank for module in modules if isinstance(module, LowRank))
     if type(layer) is Block and (type(layer.mixer), type(layer.mlp)) == (Attention, GatedMLP):
         mixer = cast(Attention, layer.mixer)
         # The CPU kernels rebuild every projection's input but the one that attention made.

@@ -13,6 +13,7 @@ from areno.batch.tokens import ids_of
 from areno.learner.loss import LossBatch
 from areno.learner.targets import Targets, column, sequence_ids
 from areno.nn.decoder import Decoder, recomputed
+from areno.nn.lora import active
 
 # Logits exist for this many (row, token) pairs at a time: 128 MiB.
 LOGITS_PER_CHUNK = 1 << 25
@@ -47,7 +48,7 @@ def _logprobs(
     targets = upload(ids_of([row.sequence.tokens[i] for row in rows for i in row.indices]), device)
     draws = [draw for row in rows for draw in row.draws]
     is_whole = model.tp.size == 1 and all(draw.kept is None for draw in draws)
-    if is_whole and ops.head_logprobs.kernel_for(hidden):
+    if is_whole and not active(model.adapters, "head") and ops.head_logprobs.kernel_for(hidden):
         settings = model.config.logit_cap, _temperatures(draws, device), targets
         return ops.head_logprobs(hidden, model.head_weight, *settings)[: 1 + entropy]
     # Only the last chunk's logits wait for the backward pass; the others are computed again.

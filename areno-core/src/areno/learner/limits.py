@@ -24,6 +24,12 @@ class MicroBatchLimits:
     efficient_tokens: int = CPU_TOKENS
     # Recomputing costs little where every product is kept, so it then starts at fewer tokens.
     recompute_kept_above: float = math.inf
+    # Only a GPU has these three. A row that is longer than the first sends its layers' inputs to
+    # the host. A prefix that is longer than the second has no room for its states' gradients, so
+    # its rows share one pass, up to the third.
+    offload_above: float = math.inf
+    longest_trunk: float = math.inf
+    longest_pass: float = math.inf
 
     def recomputes(self, tokens: int, is_kept: bool) -> bool:
         return tokens > self.recompute_above or (is_kept and tokens > self.recompute_kept_above)
@@ -48,9 +54,13 @@ class MicroBatchTooLarge(Exception):
 
     def remedy(self, limits: MicroBatchLimits) -> MicroBatchLimits | None:
         if self.is_divisible:
+            if self.tokens > limits.longest_trunk:
+                limits = replace(limits, longest_pass=self.tokens - 1)
             return replace(limits, max_tokens=min(limits.max_tokens, self.tokens) // 2)
         if self.tokens <= limits.recompute_above < math.inf:
             return replace(limits, recompute_above=self.tokens - 1)
+        if limits.recompute_above < self.tokens <= limits.offload_above < math.inf:
+            return replace(limits, offload_above=self.tokens - 1)
         return None
 
     def advice(self, limits: MicroBatchLimits) -> str:

@@ -1,5 +1,6 @@
 """This module splits an update into micro-batches that fit a budget and repeat no long prefix."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -26,22 +27,34 @@ Part = Trunk | list[int]
 
 
 def split(
-    units: Sequence[Sequence[list[int]]], budget: Callable[[int], int], max_units: int | None = None
+    units: Sequence[Sequence[list[int]]],
+    budget: Callable[[int], int],
+    max_units: int | None = None,
+    longest_trunk: float = math.inf,
+    longest_pass: float = math.inf,
 ) -> list[Part]:
     """Arranges `units` into micro-batches and trunks. A unit's sequences stay together.
 
     `budget(length)` is how many tokens a micro-batch may add to a trunk of that length. A unit that
-    is larger than that is a micro-batch by itself.
+    is larger than that is a micro-batch by itself. Units that share more than `longest_trunk`
+    tokens get no trunk, and fill micro-batches of `longest_pass`.
     """
-    return _Splitter(units, budget, max_units or len(units)).parts(range(len(units)), 0)
+    splitter = _Splitter(units, budget, max_units or len(units), longest_trunk, longest_pass)
+    return splitter.parts(range(len(units)), 0)
 
 
 class _Splitter:
     """The splitter sorts the units, so that those with a common prefix form a range."""
 
     def __init__(
-        self, units: Sequence[Sequence[list[int]]], budget: Callable[[int], int], max_units: int
+        self,
+        units: Sequence[Sequence[list[int]]],
+        budget: Callable[[int], int],
+        max_units: int,
+        longest_trunk: float,
+        longest_pass: float,
     ) -> None:
+        self._longest_trunk, self._longest_pass = longest_trunk, longest_pass
         self._budget, self._max_units = budget, max_units
         self._order = sorted(range(len(units)), key=lambda index: min(units[index]))
         self._units = ranked = [sorted(units[index]) for index in self._order]
@@ -89,7 +102,7 @@ class _Splitter:
             end -= 1
         budget = self._budget(start)
         repeats = max((self._size(span) - end) // budget, len(span) // self._max_units - 1, 1)
-        if (end - start) * repeats <= _LEAST_SAVING * budget:
+        if end > self._longest_trunk or (end - start) * repeats <= _LEAST_SAVING * budget:
             return None
         longest = self._order[max(span, key=self._sizes.__getitem__)]
         return Trunk(first[:end], longest, self.parts(span, end))
@@ -99,7 +112,9 @@ class _Splitter:
         return own - sum(self._shared[span.start + 1 : span.stop])
 
     def _fits(self, span: range, start: int) -> bool:
-        return len(span) <= self._max_units and self._size(span) - start <= self._budget(start)
+        size, shared = self._size(span), min(self._shared[span.start + 1 : span.stop], default=0)
+        is_one_pass = shared > self._longest_trunk and size <= self._longest_pass
+        return len(span) <= self._max_units and (is_one_pass or size - start <= self._budget(start))
 
 
 def split_updates(

@@ -108,8 +108,10 @@ class Passes:
                 with catching_oom(units[part.longest_unit], is_divisible=False):
                     prefix.backward()
 
+        limits = self.limits
+        longest = limits.longest_trunk, limits.longest_pass
         max_units = max_rows and -(-max_rows // unit_rows)
-        return walk(microbatch.split(contexts, self.limits.budget, max_units), None)
+        return walk(microbatch.split(contexts, limits.budget, max_units, *longest), None)
 
     def forward(
         self, rows: Sequence[Targets], prefix: SharedPrefix | None = None, entropy: bool = False
@@ -138,8 +140,10 @@ class Passes:
             forest = replace(forest, products=self._kept.reader(kept_rows))
             reused = int((kept_rows != NOWHERE).sum())
         self.reused_tokens += reused
-        recompute = self.limits.recomputes(max(held_tokens, len(whole)), reused == len(forest))
-        hidden = self.model(forest, cache, recompute=recompute and torch.is_grad_enabled())
+        held = max(held_tokens, len(whole))
+        recompute = self.limits.recomputes(held, reused == len(forest)) and torch.is_grad_enabled()
+        offload = held > self.limits.offload_above
+        hidden = self.model(forest, cache, recompute=recompute, offload=offload)
         return torch.cat([prefix.hidden, hidden]) if prefix else hidden, paths
 
     def _outputs(

@@ -1,11 +1,14 @@
 """This module defines the decoder-only model. One forward serves prefill, decode and training."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, repeat
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 from areno import ops
@@ -18,6 +21,7 @@ from areno.distributed.group import ALONE, Cut, Group
 from areno.nn.cache import Cache, Mixer, mixers
 from areno.nn.experts import Experts
 from areno.nn.layers import Embedding, Linear, RMSNorm, using_products
+from areno.nn.lora import Adapters, active
 from areno.nn.sharding import split_layers
 from areno.nn.vision import Vision
 from areno.ops import dispatch
@@ -79,6 +83,9 @@ class Decoder(nn.Module):
         self.score: Linear | None = None
         self.vision = vision
         self.places: dict[str, Any] = {}  # the checkpoint's tensor layout, which exports restore
+        self.weight_format: Any = None  # the `WeightFormat` of its quantized matrices, if any
+        self.adapters: Adapters | None = None  # those of the embeddings and of the head
+        self.originals = nn.ModuleList()  # of the tensors that an adapter trains copies of
         self.experts = [module for module in self.modules() if isinstance(module, Experts)]
         columns = pairwise([0, *accumulate(layer.router.top_k for layer in self.experts)])
         for layer, (first, end) in zip(self.experts, columns, strict=True):
@@ -124,21 +131,39 @@ class Decoder(nn.Module):
         self.head = None
         self.score = Linear(self.config.hidden_size, 1).to(self.embedding.weight.device)
 
+    def untie_head(self) -> None:
+        """Gives a tied model a head of its own, whose weight is still the embeddings'."""
+        if self.head is None:
+            with torch.device("meta"):
+                self.head = Linear(self.config.hidden_size, self.config.vocab_size)
+            if self.tp.size > 1:
+                self.head.split_outputs(self.tp, replace(self.vocabulary, dim=0))
+            self.head.weight = self.embedding.weight
+
     def forward(
-        self, forest: Forest, cache: Cache | None = None, *, recompute: bool = False
+        self,
+        forest: Forest,
+        cache: Cache | None = None,
+        *,
+        recompute: bool = False,
+        offload: bool = False,
     ) -> Tensor:
-        """Returns hidden states [tokens, hidden]. `recompute` checkpoints each layer."""
+        """Returns hidden states [tokens, hidden]. `recompute` checkpoints each layer, and with
+        `offload` each layer's input then waits for the backward pass in the host's memory."""
         forest = forest.on(self.placement)
         x = self.embed(forest)
         for layer, extras in zip(self.layers, self.layer_inputs(x, forest), strict=False):
             if recompute:
-                x = recomputed(_run_layer, layer, x, forest, cache, *extras)
+                with save_on_cpu() if offload else nullcontext():
+                    x = recomputed(_run_layer, layer, x, forest, cache, *extras)
             else:
                 x = _run_layer(layer, x, forest, cache, *extras)
         return self.norm(x)
 
     def embed(self, forest: Forest, scale: float | None = None) -> Tensor:
         x = self.embedding(forest.tokens).to(self.placement.activation_dtype)
+        if adapter := active(self.adapters, "embedding"):
+            x = adapter.adapt_embeddings(x, forest.tokens)
         x = x if scale is None else x * scale
         return self.vision.fill_in(x, forest) if self.vision else x
 
@@ -149,7 +174,12 @@ class Decoder(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """Projects `hidden` [rows, hidden] to logits [rows, this rank's share of the vocabulary].
         Callers pass only the rows whose logits they read."""
-        return ops.head_logits(self.tp.fan_out(hidden), self.head_weight, self.config.logit_cap)
+        x, cap = self.tp.fan_out(hidden), self.config.logit_cap
+        if not (adapter := active(self.adapters, "head")):
+            return ops.head_logits(x, self.head_weight, cap)
+        logits = ops.head_logits(x, self.head_weight, None)
+        logits = adapter.adapt_logits(logits, x, self.tp, self.vocabulary)
+        return logits if cap is None else (logits / cap).tanh() * cap
 
     @property
     def head_weight(self) -> Tensor:

@@ -2,12 +2,14 @@
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from areno import ops
 from areno.batch.forest import Forest
 from areno.distributed.group import ALONE, Group
 from areno.nn.cache import Cache, Mixer
 from areno.nn.layers import Gate
+from areno.nn.lora import Adapters, active
 from areno.nn.sharding import shrink
 
 
@@ -24,6 +26,9 @@ class Router(nn.Module):
     def scores(self, x: Tensor) -> Tensor:
         """Returns every expert's score for each token of `x`, as [tokens, experts]."""
         return ops.linear(x, self.weight).float().softmax(-1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.scores(x)
 
     def choose(self, scores: Tensor) -> Tensor:
         """Returns the indices of the experts that each token goes to, as [tokens, top_k]."""
@@ -48,6 +53,7 @@ class Experts(Mixer):
         self.down_proj = nn.Parameter(torch.empty(count, hidden_size, inner_size))
         self.cached_shapes = ((router.top_k,),)
         self.columns = slice(0)  # this layer's columns of a token's route; `Decoder` sets them
+        self.adapters: Adapters | None = None
         self._tp, self._first = ALONE, 0
 
     def can_split(self, ranks: int) -> bool:
@@ -63,7 +69,7 @@ class Experts(Mixer):
     def forward(
         self, x: Tensor, forest: Forest, cache: Cache | None, routed_by: Tensor | None = None
     ) -> Tensor:
-        scores = self.router.scores(x if routed_by is None else routed_by)
+        scores = self._scores(x if routed_by is None else routed_by)
         chosen = self.router.choose(scores.detach())
         if forest.routes:
             places, routes = forest.routes
@@ -77,12 +83,25 @@ class Experts(Mixer):
         experts, pairs = own.masked_fill(own < 0, count).sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(count, device=x.device), right=True)
         inputs = x.index_select(0, pairs // chosen.shape[1])
-        inner = ops.grouped_linear(inputs, self.gate_up_proj, ends)
-        outputs = ops.grouped_linear(self._gate(inner), self.down_proj, ends)
+        inner = self._project(inputs, "gate_up_proj", ends)
+        outputs = self._project(self._gate(inner), "down_proj", ends)
         # Sum choice by choice, so that a token's result is bitwise independent of its batch.
         each = torch.empty_like(outputs).index_copy_(0, pairs, outputs)
         first, *others = (each.view(*chosen.shape, -1) * weights[..., None]).unbind(1)
         return self._tp.fan_in(sum(others, first).to(x.dtype))
+
+    def _scores(self, x: Tensor) -> Tensor:
+        if not (adapter := active(self.adapters, "router")):
+            return self.router.scores(x)
+        # A family's router reads its weight in its own way, so the sum stands in for the weight.
+        return functional_call(self.router, {"weight": adapter.added_to(self.router.weight)}, x)
+
+    def _project(self, x: Tensor, matrix: str, ends: Tensor) -> Tensor:
+        y, adapter = (
+            ops.grouped_linear(x, getattr(self, matrix), ends),
+            active(self.adapters, matrix),
+        )
+        return adapter.add_by_expert(y, x, ends) if adapter else y
 
 
 class SparseMLP(Mixer):

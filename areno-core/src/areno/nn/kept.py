@@ -22,13 +22,14 @@ from areno.nn.experts import Experts, Router, SparseMLP
 from areno.nn.layers import GatedMLP, Linear, RMSNorm
 from areno.nn.lora import Adapters, LowRank
 from areno.nn.storage import product_dtype, projections_of
+from areno.ops.quantized import QuantizedMatrix
 
 # A token that is not kept has this row, which anything may overwrite.
 NOWHERE = 0
 _KEY_BYTES = 128
 # These modules leave their arithmetic to the kernels, and project one row for each token.
 _INVARIANT = {Block, Attention, GatedMLP, SparseMLP, Experts, Router, Linear, RMSNorm, nn.Identity}
-_INVARIANT |= {Adapters, LowRank}
+_INVARIANT |= {Adapters, LowRank, QuantizedMatrix}
 _LOG = logging.getLogger("areno")
 
 

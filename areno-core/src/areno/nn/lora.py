@@ -1,25 +1,74 @@
 """This module implements LoRA adapters. Training never merges them, so the base weights never
 change and the sampler sees each update as soon as it is made."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from areno import ops
+from areno.distributed.group import Cut, Group
 
 
-class LowRank(nn.Module):
-    def __init__(self, in_size: int, out_sizes: tuple[int, ...], rank: int, scale: float) -> None:
+class Adapter(nn.Module):
+    """An `Adapter` holds tensors that the base model's checkpoint has no name for."""
+
+
+class LowRank(Adapter):
+    """A `LowRank` adds `scale * up @ down` to a matrix, or to each of a stack of experts."""
+
+    def __init__(self, shape: Sequence[int], rank: int, scale: float) -> None:
         super().__init__()
-        self.scale = scale
-        self.down = nn.Parameter(torch.zeros(rank, in_size))
-        self.up = nn.Parameter(torch.zeros(sum(out_sizes), rank))
+        *experts, out_size, in_size = shape
+        self.rank, self.scale = rank, scale
+        self.down = nn.Parameter(torch.zeros(*experts, rank, in_size))
+        self.up = nn.Parameter(torch.zeros(*experts, out_size, rank))
+
+    def added_to(self, weight: Tensor) -> Tensor:
+        return (weight + self.scale * self.up @ self.down).to(self.up.dtype)
+
+    def add_by_expert(self, y: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+        inner = ops.grouped_linear(x, self.down, ends) * self.scale
+        return y + ops.grouped_linear(inner, self.up, ends)
+
+    def adapt_embeddings(self, x: Tensor, tokens: Tensor) -> Tensor:
+        return x + ops.linear(self.down.index_select(1, tokens).T * self.scale, self.up)
+
+    def adapt_logits(self, logits: Tensor, x: Tensor, tp: Group, own: Cut) -> Tensor:
+        up = tp.fan_out(self.up)[own.start : own.start + own.size]
+        return logits + ops.head_logits(ops.linear(x, tp.fan_out(self.down)) * self.scale, up, None)
+
+
+class TokenRows(Adapter):
+    """`TokenRows` stand in for some tokens' rows of the embeddings, of the head, or of both."""
+
+    slots: Tensor
+
+    def __init__(self, tokens: Sequence[int], rows: Tensor, vocab_size: int) -> None:
+        super().__init__()
+        self.tokens, self.rows = [*tokens], nn.Parameter(rows)
+        slots = torch.full([vocab_size], -1)
+        slots[self.tokens] = torch.arange(len(tokens))
+        self.register_buffer("slots", slots, persistent=False)
+
+    def added_to(self, weight: Tensor) -> Tensor:
+        return weight.index_copy(0, torch.tensor(self.tokens), self.rows.to(weight.dtype))
+
+    def adapt_embeddings(self, x: Tensor, tokens: Tensor) -> Tensor:
+        slots = self.slots.index_select(0, tokens)
+        return torch.where(slots[:, None] < 0, x, ops.embedding(self.rows, slots.clamp(min=0)))
+
+    def adapt_logits(self, logits: Tensor, x: Tensor, tp: Group, own: Cut) -> Tensor:
+        slots = self.slots[own.start : own.start + own.size]
+        trained = ops.head_logits(x, tp.fan_out(self.rows), None)
+        return torch.where(slots < 0, logits, trained.index_select(1, slots.clamp(min=0)))
 
 
 class Adapters(nn.ModuleDict):
-    """`Adapters` holds a `Linear`'s adapters, keyed by the first fused part that each covers."""
+    """`Adapters` holds one module's adapters. A `Linear`'s are keyed by the first fused part that
+    each covers, and any other module's by the name of the matrix."""
 
     enabled = True
 
@@ -34,13 +83,38 @@ class Adapters(nn.ModuleDict):
         return ops.add_low_rank(y, x, sorted(terms, key=lambda term: term.first))
 
 
+def active(adapters: Adapters | None, key: str) -> Any:
+    """Returns the adapter under `key`, or None if there is none or the adapters are off."""
+    return adapters[key] if adapters and adapters.enabled and key in adapters else None
+
+
+class Original(Adapter):
+    """An `Original` puts a trainable copy in a parameter's place, and keeps the base's values."""
+
+    def __init__(self, owner: nn.Module, leaf: str, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._place, self.aside = (owner, leaf), owner.get_parameter(leaf)
+        copy = nn.Parameter(self.aside.detach().to(dtype, copy=True))
+        vars(copy).update(vars(self.aside))
+        setattr(owner, leaf, copy)
+
+    def swap(self) -> None:
+        owner, leaf = self._place
+        aside, self.aside = self.aside, owner.get_parameter(leaf)
+        setattr(owner, leaf, aside)
+
+
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
-    every = [module for module in model.modules() if isinstance(module, Adapters)]
+    def switch(enabled: bool) -> None:
+        for module in model.modules():
+            if isinstance(module, Adapters):
+                module.enabled = enabled
+            elif isinstance(module, Original):
+                module.swap()
+
+    switch(False)
     try:
-        for adapters in every:
-            adapters.enabled = False
         yield
     finally:
-        for adapters in every:
-            adapters.enabled = True
+        switch(True)

@@ -10,10 +10,12 @@ from areno.base.device import ALIGNMENT, HOST, large_block
 from areno.nn.decoder import Decoder
 from areno.nn.experts import Experts
 from areno.nn.layers import Embedding, Linear
+from areno.ops.quantized import Matrix, QuantizedMatrix
 
 
-def matrices_of(model: Decoder) -> list[nn.Parameter]:
-    owners = (m for m in model.modules() if isinstance(m, Embedding | Linear | Experts))
+def matrices_of(model: Decoder, *more_owners: type[nn.Module]) -> list[nn.Parameter]:
+    kinds = Embedding, Linear, Experts, *more_owners
+    owners = (module for module in model.modules() if isinstance(module, kinds))
     return [p for owner in owners for p in owner.parameters(recurse=False) if p.ndim > 1]
 
 
@@ -21,7 +23,7 @@ def projections_of(model: Decoder) -> list[Linear]:
     return [module for module in model.layers.modules() if isinstance(module, Linear)]
 
 
-def product_dtype(model: Decoder, matrix: Tensor) -> torch.dtype:
+def product_dtype(model: Decoder, matrix: Matrix) -> torch.dtype:
     """Returns the precision of products with `matrix`. In a model that computes in fp32, narrow
     storage must change no result."""
     return torch.promote_types(model.placement.dtype, matrix.dtype)
@@ -29,8 +31,8 @@ def product_dtype(model: Decoder, matrix: Tensor) -> torch.dtype:
 
 def lay_out(model: Decoder, narrow: Container[Tensor]) -> None:
     """Gives the matrices empty places in one block, in order of use. The `narrow` ones are bf16."""
-    matrices = matrices_of(model)
-    dtypes = [torch.bfloat16 if matrix in narrow else matrix.dtype for matrix in matrices]
+    matrices, plain = matrices_of(model, QuantizedMatrix), {*matrices_of(model)}
+    dtypes = [torch.bfloat16 if m in narrow and m in plain else m.dtype for m in matrices]
     sizes = [m.numel() * dtype.itemsize for m, dtype in zip(matrices, dtypes, strict=True)]
     *starts, total = accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0)
     block = large_block(total, HOST)
@@ -39,6 +41,8 @@ def lay_out(model: Decoder, narrow: Container[Tensor]) -> None:
         matrix.data = (
             torch.from_numpy(block.numpy()[start : start + size]).view(dtype).view_as(matrix)
         )
-        vars(matrix)["rounds_inputs"] = product_dtype(model, matrix) == torch.bfloat16
+    every: list[Matrix] = [*plain, *(m for m in model.modules() if isinstance(m, QuantizedMatrix))]
+    for each in every:
+        vars(each)["rounds_inputs"] = product_dtype(model, each) == torch.bfloat16
     for layer in projections_of(model):
         vars(layer.weight)["rounds_outputs"] = product_dtype(model, layer.weight) == torch.bfloat16

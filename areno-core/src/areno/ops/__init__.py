@@ -18,6 +18,7 @@ from areno.batch.forest import PageTable, Visibility
 from areno.ops.delta import delta_rule as delta_rule
 from areno.ops.delta import delta_step as delta_step
 from areno.ops.dispatch import Fused, Lookup, Op
+from areno.ops.quantized import Matrix, dequantizing_linear
 from areno.ops.ranking import top_mask as top_mask
 
 # The reference attention holds scores of [heads, _QUERY_CHUNK, context] at a time.
@@ -32,14 +33,17 @@ def embedding(weight: Tensor, tokens: Tensor) -> Tensor:
 
 
 @Op
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     """Projects `x` [tokens, in] by `weight` [out, in] to [tokens, out]. A kernel may add to
     `weight.grad` in place."""
+    if not isinstance(weight, Tensor):
+        y = dequantizing_linear(x, weight)
+        return y if bias is None else y + bias.to(y.dtype)
     return F.linear(x, weight, None if bias is None else bias.to(x.dtype))
 
 
 @Fused
-def kept_linear(x: Tensor, weight: Tensor, store: Tensor, rows: Tensor, missing: Tensor) -> Tensor:
+def kept_linear(x: Tensor, weight: Matrix, store: Tensor, rows: Tensor, missing: Tensor) -> Tensor:
     """Returns `linear(x, weight)`, which `store` [slots, out] already holds at `rows` [tokens],
     except for the tokens at the indices `missing`. A kernel computes only those."""
     return linear(x, weight)
@@ -65,13 +69,16 @@ def add_low_rank(y: Tensor, x: Tensor, terms: Sequence[LowRankTerm]) -> Tensor:
 
 
 @Op
-def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def grouped_linear(x: Tensor, weight: Matrix, ends: Tensor) -> Tensor:
     """Projects `x` [tokens, in] to [tokens, out], each group by its `weight` [groups, out, in].
 
     Rows are sorted by group, and the groups end at `ends` [groups]. Any later rows give zeros.
     """
     *groups, rest = x.tensor_split(ends.tolist())
-    products = [F.linear(*pair) for pair in zip(groups, weight, strict=True)]
+    if isinstance(weight, Tensor):
+        products = [F.linear(*pair) for pair in zip(groups, weight, strict=True)]
+    else:
+        products = [dequantizing_linear(rows, weight, expert) for expert, rows in enumerate(groups)]
     return torch.cat([*products, x.new_zeros(len(rest), weight.shape[1])])
 
 

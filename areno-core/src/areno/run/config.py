@@ -27,6 +27,10 @@ from areno.run.settings import (
 )
 
 
+def _at_commas(*texts: str) -> tuple[str, ...]:
+    return tuple(token.strip() for text in texts for token in text.split(",") if token.strip())
+
+
 class RunConfig(ParallelSettings, InputSettings):
     """An algorithm subclasses this config to add fields. A field's docstring is its help text."""
 
@@ -90,10 +94,16 @@ class RunConfig(ParallelSettings, InputSettings):
     lora_alpha: float | None = Field(None, gt=0)
     """The adapters' output is scaled by this over the rank. Default: 16."""
     lora_target_modules: str | list[str] | None = None
-    """Projections to adapt, separated by commas. Default: all of them."""
+    """Modules to adapt, separated by commas, or all-linear. Default: the dense projections."""
+    lora_modules_to_save: str | list[str] | None = None
+    """Modules to train in full beside the adapters, such as embed_tokens,lm_head."""
+    lora_trainable_tokens: str | list[str] | None = None
+    """Tokens whose rows of the embeddings and the head are trained, separated by commas."""
     lora_adapter_path: Path | None = None
     """Go on training this saved adapter."""
 
+    add_tokens: Repeated = ()
+    """New tokens, separated by commas. The model gets a row for each, and trains it."""
     unfreeze_mm_tower: bool = False
     """Train the vision tower and its projector too."""
 
@@ -137,6 +147,7 @@ class RunConfig(ParallelSettings, InputSettings):
             ),
             runtime=self.runtime_config(),
             lora=self._lora(),
+            add_tokens=_at_commas(*self.add_tokens),
             seed=self.seed,
             unfreeze_mm_tower=self.unfreeze_mm_tower,
             **self.model_dump(include={*ParallelConfig.model_fields}),
@@ -148,8 +159,11 @@ class RunConfig(ParallelSettings, InputSettings):
             for name in LoraConfig.model_fields
             if (value := getattr(self, f"lora_{name}")) is not None
         }
-        if isinstance(targets := given.get("target_modules"), str):
-            given["target_modules"] = targets.replace(",", " ").split()
+        for name in ("target_modules", "modules_to_save"):
+            if isinstance(names := given.get(name), str):
+                given[name] = names.replace(",", " ").split()
+        if isinstance(tokens := given.get("trainable_tokens"), str):
+            given["trainable_tokens"] = _at_commas(tokens)
         return LoraConfig(**given) if given else None
 
 

@@ -49,19 +49,19 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     )
     each_rank = " on each rank" * (config.world_size > 1)
     verdict = (
-        ""
-        if memory.training_bytes <= memory.available_bytes
-        else " It does not fit: try --lora-rank."
+        f"It does not fit. {inputs.remedies}"
+        if inputs.remedies
+        else f"Activations adapt to the rest, which holds a row of {memory.longest_row:,} tokens."
     )
     yield (
         f"Memory: {_gb(memory.training_bytes)} for weights, gradients and AdamW{each_rank}, of "
-        f"{_gb(memory.available_bytes)} available. Activations adapt to the rest.{verdict}"
+        f"{_gb(memory.available_bytes)} available. {verdict}"
     )
     if isinstance(config, RolloutConfig):
         tokens = config.batch_size * (median(lengths) + config.n_samples * config.max_new_tokens)
         cache = _gb(tokens * memory.cache_bytes_per_token)
         yield f"Cache: up to {cache} a step. With less memory, samples take turns."
-    if not verdict and fitting:
+    if not inputs.remedies and fitting:
         unless = ", if every response runs to --max-new-tokens" * samples
         yield f"Peak: about {_gb(_peak_bytes(config, memory, fitting))}{each_rank}{unless}."
     yield f"Disk: {_gb(memory.checkpoint_bytes)} a checkpoint."

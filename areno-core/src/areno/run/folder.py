@@ -40,7 +40,8 @@ _MOST_UNWRITTEN_BYTES = 256 << 20
 # A resumed run cannot change these settings, because the saved state depends on them.
 _FIXED = (
     *("algo", "seed", "shuffle", "adam_8bit", "system_prompt"),
-    *("lora_rank", "lora_alpha", "lora_target_modules", "unfreeze_mm_tower"),
+    *("lora_rank", "lora_alpha", "lora_target_modules", "lora_modules_to_save"),
+    *("lora_trainable_tokens", "add_tokens", "quantize", "unfreeze_mm_tower"),
 )
 
 

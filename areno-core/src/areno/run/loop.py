@@ -116,8 +116,10 @@ class Run:
         for role in self._inputs.roles:
             self._driver.ensure_role(role)
         self._driver.while_waiting = self._inputs.sampler.advance
-        placement = self._driver.local.model.placement
-        display.say(f"Training {self._config.ckpt} with {self._config.algo}, {placement}")
+        model = self._driver.local.model
+        placement = model.placement
+        base = f", over {model.weight_format.name} weights" if model.weight_format else ""
+        display.say(f"Training {self._config.ckpt} with {self._config.algo}, {placement}{base}")
         kernels = kernels_for(placement.device.type)
         if not (kernels.ops and placement.activation_dtype in kernels.dtypes):
             remedy = "its kernels take another --dtype" if kernels.ops else "see `areno check`"
@@ -126,7 +128,7 @@ class Run:
             display.say("This processor has bf16 instructions: --dtype bfloat16 would be faster.")
 
         if self._driver.config.lora:
-            for warning in unlearnable_stop(self._driver.source, self._inputs.sampler.chat):
+            for warning in unlearnable_stop(self._driver.source, self._inputs.sampler.chat, model):
                 display.notice(warning)
 
         display.doing("preparing")

@@ -1,12 +1,17 @@
 """This module words what a run says at its start: what it will not use, and what looks amiss."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from areno.base.config import ArenoConfig, ModelRole
+from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
 from areno.checkpoint.embeddings import tokens_without_embedding, untrained_tokens
+from areno.checkpoint.formats import stored_format
 from areno.checkpoint.source import Source
+from areno.nn.decoder import Decoder
+from areno.nn.lora import LowRank, active
 from areno.run.data import Dataset
 from areno.run.examples import Example
 from areno.run.survey import Fault
@@ -66,7 +71,7 @@ def missing_embeddings(source: Source, vocab_size: int, template: str) -> Iterat
     if names := [name for name in missing if name not in spare or name in template]:
         yield (
             f"Warning: {source.name} has no embedding for its added tokens {_names(names)}, so a "
-            "row with one cannot be used. Call its resize_token_embeddings, and save it again."
+            "row with one cannot be used. Give them to --add-tokens."
         )
 
 
@@ -83,15 +88,35 @@ def references_without_adapter(
             )
 
 
-def unlearnable_stop(source: Source, chat: Chat) -> Iterator[str]:
-    """Warns, under LoRA, of a stop token that the frozen embeddings cannot tell from others."""
-    stop = chat.chat_template.stop_after(is_call=False)
-    if chat.template and untrained_tokens(source, chat.encode(stop)):
+def quantization(
+    roles: Sequence[tuple[ModelRole, Source]], actor: Source, config: ArenoConfig
+) -> Iterator[str]:
+    """Says what is not quantized as the user may think, and refuses a flag that does nothing."""
+    if config.lora:
+        return
+    if stored := stored_format(actor):
+        yield (
+            f"{actor.name} is dequantized from {stored.name}, to be trained in full. With "
+            "--lora-rank it stays quantized."
+        )
+    if (name := config.runtime.quantize) not in (None, "none"):
+        if not (frozen := [role.name for role, _ in roles if not role.trainable]):
+            raise ArenoError(
+                "--quantize is for frozen models, and this run has none. Add --lora-rank."
+            )
+        yield f"Only the frozen {_names(frozen)} will be in {name}, and not the model that trains."
+
+
+def unlearnable_stop(source: Source, chat: Chat, model: Decoder) -> Iterator[str]:
+    """Warns of a stop token that a frozen head cannot tell from others."""
+    stop, adapter = chat.chat_template.stop_after(is_call=False), active(model.adapters, "head")
+    if model.head_weight.requires_grad or isinstance(adapter, LowRank) or not chat.template:
+        return
+    if untrained_tokens(source, {*chat.encode(stop)} - {*(adapter.tokens if adapter else ())}):
         yield (
             f"Warning: the embedding of {stop!r}, which ends a turn, looks untrained. LoRA does "
-            "not train embeddings, so the model may never learn to stop. Train in full, start "
-            "from the instruct model, or give a --chat-template that ends turns with a "
-            "trained token."
+            "not train it, so the model may never learn to stop. Add --lora-trainable-tokens "
+            f"{shlex.quote(stop)}, or start from the instruct model."
         )
 
 

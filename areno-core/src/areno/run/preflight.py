@@ -35,8 +35,9 @@ from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.sampling import Sampler
 from areno.run.survey import Survey, refuse_many
 from areno.trainer.driver import Driver
+from areno.trainer.fitting import UNLIMITED, remedies, with_remedies
 from areno.trainer.memory_plan import MemoryPlan, bytes_for_a_rank
-from areno.trainer.roles import check_role, plan_worker
+from areno.trainer.roles import check_role, plan_worker, role_source
 from areno.trainer.trainer import Trainer, driver_of
 
 
@@ -58,6 +59,7 @@ class Inputs:
     sampler: Sampler
     roles: list[ModelRole]
     memory: MemoryPlan  # with the roles' memory counted
+    remedies: str  # in a dry run whose model does not fit, the settings that would
     trial: Score
     fingerprint: int  # a checksum of the training rows
     template: str  # as the model and the settings give it, before the rows add markup for tools
@@ -81,12 +83,12 @@ def open_inputs(
     source = driver.source
     model = build_skeleton(source).config
     roles = [
-        (role, source if role.path == config.ckpt else Source(role.path, source.hub))
+        (role, source if role.path == config.ckpt else role_source(role, source))
         for role in (*algorithm.roles(), *reward_roles(config))
     ]
-    memory = _plan_memory(config, source, roles, is_loaded=bool(given.trainer))
-
-    remarks: list[str] = []  # these wait, so that an error is the only thing said
+    # These wait, so that an error is the only thing said.
+    remarks = [*notices.quantization(roles, source, driver.config)]
+    memory, advice = _plan_memory(config, source, roles, is_loaded=bool(given.trainer))
     chat = open_chat(driver, config)
     template = chat.template
     if any(survey.uses_tools for survey in surveys):
@@ -126,22 +128,26 @@ def open_inputs(
     fingerprint = surveys[0].checksum + splits[0][2].start
     loaded = [role for role, _ in roles]
     return Inputs(
-        datasets, probed, held_out, driver, sampler, loaded, memory, trial, fingerprint, template
+        *(datasets, probed, held_out, driver, sampler, loaded, memory, advice),
+        *(trial, fingerprint, template),
     )
 
 
 def _plan_memory(
     config: RunConfig, source: Source, roles: list[tuple[ModelRole, Source]], is_loaded: bool
-) -> MemoryPlan:
+) -> tuple[MemoryPlan, str]:
     sdk_config = config.sdk_config()
     taken = sum(check_role(*role, source, sdk_config) for role in roles)
     available = bytes_for_a_rank(sdk_config)
-    # A dry run goes on to say that a model does not fit.
-    memory = plan_worker(source, sdk_config, 1 << 60)
-    if not is_loaded and not (config.dry_run and memory.training_bytes + taken > available):
-        memory = plan_worker(source, sdk_config, max(0, available - taken))
-        memory.check_training_fits()
-    return replace(memory, training_bytes=memory.training_bytes + taken, available_bytes=available)
+    memory, advice = plan_worker(source, sdk_config, UNLIMITED), ""
+    if config.dry_run and memory.training_bytes + taken > available:
+        advice = remedies(source, sdk_config, roles, available)
+    elif not is_loaded:
+        with with_remedies(source, sdk_config, roles, available):
+            memory = plan_worker(source, sdk_config, max(0, available - taken))
+            memory.check_training_fits()
+    total = memory.training_bytes + taken
+    return replace(memory, training_bytes=total, available_bytes=available), advice
 
 
 def _about_rows(

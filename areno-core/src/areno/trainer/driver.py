@@ -6,11 +6,12 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 
 import torch
+from tokenizers import AddedToken
 
 from areno.base.config import ArenoConfig, ModelRole
 from areno.base.device import Placement, device_warning
@@ -18,8 +19,10 @@ from areno.base.errors import ArenoError
 from areno.base.signals import uninterrupted
 from areno.batch.sequences import RolloutSequence, TrainSequence
 from areno.chat.chat import Chat
+from areno.checkpoint.adapted import adopt_adapter
 from areno.checkpoint.chat import chat_of, customise_chat
 from areno.checkpoint.source import Source
+from areno.checkpoint.vocabulary import add_tokens
 from areno.data.rows import errors_at
 from areno.distributed.group import CollectiveError
 from areno.distributed.heartbeat import RankLost
@@ -38,9 +41,10 @@ from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
 from areno.learner.microbatch import split_updates
 from areno.learner.targets import Targets
+from areno.trainer.fitting import with_remedies
 from areno.trainer.memory_plan import bytes_for_a_rank, plan_memory
 from areno.trainer.mismatch import mismatch_warning
-from areno.trainer.roles import check_role, head_of, plan_worker
+from areno.trainer.roles import check_role, head_of, plan_worker, role_source
 from areno.trainer.temperatures import Temperatures, at_temperature
 from areno.trainer.worker import Worker
 
@@ -75,7 +79,13 @@ class Driver:
 
     @cached_property
     def source(self) -> Source:
-        return self._model if isinstance(self._model, Source) else Source(self._model)
+        source = self._model if isinstance(self._model, Source) else Source(self._model)
+        if self.config.lora and self.config.lora.adapter_path:
+            adopt_adapter(source, self.config.lora.adapter_path.expanduser())
+        if texts := self.config.add_tokens:
+            tokens = [AddedToken(text, normalized=False) for text in dict.fromkeys(texts)]
+            source.added_tokens = add_tokens(source, tokens)
+        return source
 
     @cached_property
     def chat(self) -> Chat:
@@ -120,7 +130,8 @@ class Driver:
         if config.runtime.attn_backend == "flash" and not Placement.of(config.runtime).on_gpu:
             logging.getLogger("areno").warning("Attention runs without flash-attn: it needs a GPU.")
         self._available = bytes_for_a_rank(config)
-        self.memory = plan_worker(source, config, self._available)
+        with self._remedies():
+            self.memory = plan_worker(source, config, self._available)
         workers = WorkerGroup(Worker) if alone else DistributedWorkerGroup(config, Worker)
         try:
             workers.on_all(Worker.load, source, config, self.memory)
@@ -157,7 +168,7 @@ class Driver:
         if role.name in self.roles:
             return
         actor = self.source
-        source = actor if role.path == actor.name else Source(role.path, actor.hub)
+        source = role_source(role, actor)
         if role.name != "actor":
             self._load_role(role, source)
         elif source.folder != actor.folder or head_of(role) != "lm":
@@ -271,7 +282,8 @@ class Driver:
     def _load_role(self, role: ModelRole, source: Source) -> None:
         with self.service.lock:
             size = check_role(role, source, self.source, self.config)
-            self._plan_beside(self._role_bytes | {role.name: size})
+            with self._remedies((role, source)):
+                self._plan_beside(self._role_bytes | {role.name: size})
             self._role_sources[role.name] = source
             self.workers.on_all(Worker.add_role, role, source, self.memory)
 
@@ -284,6 +296,10 @@ class Driver:
         for scheduler in self.engine.schedulers:
             scheduler.pool.capacity = self.memory.cache_pages
         self.workers.on_all(Worker.adopt_plan, self.memory)
+
+    def _remedies(self, *new: tuple[ModelRole, Source]) -> AbstractContextManager[None]:
+        roles = [(self.roles[name], self._role_sources[name]) for name in self._role_bytes]
+        return with_remedies(self.source, self.config, [*roles, *new], self._available)
 
     def _with_temperature(self, row: Sequence[int] | TrainSequence) -> TrainSequence:
         if not isinstance(row, TrainSequence):
@@ -350,7 +366,8 @@ class Driver:
 
     def _check_rows(self, rows: Sequence[TrainSequence]) -> None:
         model = self.local.model
-        self.memory.check_training_fits()
+        with self._remedies():
+            self.memory.check_training_fits()
         for number, row in enumerate(rows):
             with errors_at(f"Cannot train on row {number}"):
                 row.check_alignment()  # its lists may have been edited

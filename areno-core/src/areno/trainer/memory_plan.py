@@ -1,7 +1,7 @@
 """This module divides a rank's memory between the model, the cache and the activations."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import torch
@@ -13,7 +13,7 @@ from areno.base.errors import ArenoError
 from areno.base.gpu_memory import free_bytes
 from areno.base.memory import available_bytes
 from areno.distributed.launcher import ranks_on_this_machine
-from areno.learner.activations import saved_bytes_per_token
+from areno.learner.activations import offloaded_bytes_per_token, saved_bytes_per_token
 from areno.learner.forward import LOGITS_PER_CHUNK
 from areno.learner.limits import CPU_TOKENS, GPU_TOKENS, MicroBatchLimits
 from areno.nn.cache import Kind, bytes_in_a_slot, mixers
@@ -27,12 +27,17 @@ _LOGITS_BYTES = 2 * _FLOAT * LOGITS_PER_CHUNK
 _SMALLEST_BUDGET = 256
 # A micro-batch whose products are all kept saves no more than this beside them.
 _MOST_BYTES_BESIDE_KEPT = 1 << 29
+_SHORT_ROW = 1024
 _STATES_PER_SEQUENCE = 3
 # Long prompts are prefilled in chunks, so that running requests keep moving.
 _CPU_PASS, _GPU_PASS = 512, 8192
 _LARGEST_IMAGE = 4096  # tokens; an image is never split, so a pass may overrun by this much
 # A GPU keeps this many bytes for a pass's activations, the sampler and CUDA graphs.
 _GPU_WORKSPACE = 4 << 30
+
+
+class DoesNotFit(ArenoError):
+    """A model needs more memory than there is. `fitting.with_remedies` adds what to do."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +56,22 @@ class MemoryPlan:
     window_pages: int
     state_slots: int
     kept_tokens: int  # how many of a rollout's tokens keep their activations for the update
-    saved_bytes_per_token: tuple[int, int]  # in a micro-batch, without and with recomputation
+    saved_bytes_per_token: tuple[int, int, int]  # when plain, recomputed, and also offloaded
     kept_bytes_per_token: int
+    longest_row: int  # in tokens, with every saving that the settings allow
+
+    @property
+    def least_bytes(self) -> int:
+        """Returns the memory with which short rows can be sampled and trained."""
+        each = self.saved_bytes_per_token[2] + self.cache_bytes_per_token
+        return self.training_bytes + _LOGITS_BYTES + _SHORT_ROW * each
 
     def working_bytes(self, sampled_tokens: int, trained_tokens: int, longest_row: int) -> int:
         """Predicts a step's peak memory beyond the models', from its counts of forest tokens."""
         held = min(trained_tokens, max(self.limits.budget(), longest_row))
         is_kept = 0 < sampled_tokens <= self.kept_tokens
-        activations = held * self.saved_bytes_per_token[self.limits.recomputes(held, is_kept)]
+        savings = self.limits.recomputes(held, is_kept) * (1 + (held > self.limits.offload_above))
+        activations = held * self.saved_bytes_per_token[savings]
         cache = min(sampled_tokens, self.cache_tokens) * self.cache_bytes_per_token
         kept = min(sampled_tokens, self.kept_tokens) * self.kept_bytes_per_token
         return kept + cache + activations + _LOGITS_BYTES // 2
@@ -69,10 +82,9 @@ class MemoryPlan:
 
     def check_training_fits(self) -> None:
         if not self.training_fits:
-            raise ArenoError(
+            raise DoesNotFit(
                 f"Training this model takes {self.training_bytes / 1e9:.1f} GB for weights, "
-                f"gradients and AdamW, and {self.available_bytes / 1e9:.1f} GB is available. "
-                "Use --lora-rank or --adam-8bit, free some memory, or choose a smaller model."
+                f"gradients and AdamW, and {self.available_bytes / 1e9:.1f} GB is available."
             )
 
 
@@ -125,10 +137,9 @@ def plan_memory(model: Decoder, config: ArenoConfig, available_bytes: int) -> Me
     weights = sum(parameter.nbytes for parameter in model.parameters())
     dtype, on_gpu = model.placement.activation_dtype, model.placement.on_gpu
     if weights > available_bytes:
-        raise ArenoError(
+        raise DoesNotFit(
             f"This model's weights take {weights / 1e9:.1f} GB, and {available_bytes / 1e9:.1f} GB "
-            f"is available. {'Raise --tp-size, free' if on_gpu else 'Free'} some memory, or choose "
-            "a smaller model."
+            "is available."
         )
     runtime, training = config.runtime, resident_bytes(model, config)
     resident = training if training <= available_bytes else weights
@@ -163,6 +174,17 @@ def plan_memory(model: Decoder, config: ArenoConfig, available_bytes: int) -> Me
     fill, efficient = runtime.micro_batch_tokens is not None, GPU_TOKENS if on_gpu else CPU_TOKENS
     kept_above = _MOST_BYTES_BESIDE_KEPT // plain if checkpointing is None else math.inf
     limits = MicroBatchLimits(max_tokens, recompute_above, fill, efficient, kept_above)
+    offloaded = offloaded_bytes_per_token(model) if on_gpu else recomputed
+    longest_row = room // (plain if checkpointing is False else offloaded)
+    if on_gpu and checkpointing is not False:
+        # A trunk holds its keys and values, and their gradients in fp32.
+        states = (per_cached + per_recent) * (1 + _FLOAT // dtype.itemsize)
+        limits = replace(
+            limits,
+            offload_above=room // (recomputed + states),
+            longest_trunk=room // (offloaded + states),
+            longest_pass=longest_row,
+        )
     # What a micro-batch leaves of the activations' share is for keeping the rollout's.
     per_kept = kept_bytes_per_token(model)
     spare = max(0, room - 2 * limits.budget() * plain) if _can_keep(model, config) else 0
@@ -182,6 +204,7 @@ def plan_memory(model: Decoder, config: ArenoConfig, available_bytes: int) -> Me
         window_pages=window_pages,
         state_slots=_STATES_PER_SEQUENCE * (max_running_seqs or 0) * bool(per_state),
         kept_tokens=min(cache_tokens, spare // per_kept),
-        saved_bytes_per_token=(plain, recomputed),
+        saved_bytes_per_token=(plain, recomputed, offloaded),
         kept_bytes_per_token=per_kept,
+        longest_row=longest_row,
     )

@@ -7,7 +7,7 @@ from typing import get_args
 from areno.base.config import ArenoConfig, Head, ModelRole, OptimizerConfig
 from areno.base.device import Placement
 from areno.base.errors import ArenoError
-from areno.checkpoint.build import build_skeleton, load_weights
+from areno.checkpoint.build import build_skeleton, load_weights, quantize_skeleton
 from areno.checkpoint.lora import attach_lora
 from areno.checkpoint.peft import Lora
 from areno.checkpoint.source import Source
@@ -35,6 +35,12 @@ def head_of(role: ModelRole) -> Head:
     if role.head not in (None, *get_args(Head)):
         raise ArenoError(f"The head of '{role.name}' must be one of {get_args(Head)}.")
     return role.head or _IMPLIED_HEADS.get(role.name, "lm")
+
+
+def role_source(role: ModelRole, actor: Source) -> Source:
+    """Opens the role's checkpoint. The actor's own comes with the changes made to it."""
+    source = actor if role.path == actor.name else Source(role.path, actor.hub)
+    return actor if source.folder == actor.folder else source
 
 
 def shares_base(role: ModelRole, source: Source, actor: Source, config: ArenoConfig) -> bool:
@@ -73,6 +79,7 @@ def build_role(
 
 def _plan_narrow_storage(skeleton: Decoder, source: Source) -> None:
     """Gives a frozen skeleton's matrices the size that they will have, judging by the config."""
+    quantize_skeleton(skeleton, source)
     stored = source.config.get("dtype") or source.config.get("torch_dtype")
     if skeleton.placement.widens and stored == "bfloat16":
         for matrix in matrices_of(skeleton):

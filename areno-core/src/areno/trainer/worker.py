@@ -134,7 +134,7 @@ class Worker:
         if self.mesh.dp.rank:
             return
         if self._lora:
-            self._lora.save(self._source, folder)
+            self._lora.save(folder)
         else:
             export_model(self.model, self._source, folder)
 
@@ -167,7 +167,7 @@ class Worker:
         self.executor.kept.clear()
         with self.mesh.process_group.sync_errors():
             if self._lora:
-                self._lora.load(folder, self._source.name)
+                self._lora.load(folder)
             else:
                 fill_weights(self.model, Source(folder))
         if self.mesh.trains:

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from areno_kernels.cpu import native
+from areno.internal import Matrix
+from areno_kernels.cpu import native, quantized
 from areno_kernels.cpu.buffers import empty
 from areno_kernels.cpu.native import call
 from areno_kernels.cpu.recompute import recipe_of
 from areno_kernels.gradients import gradient_buffer
 
 
-def _in_pairs(weight: Tensor) -> bool:
+def _in_pairs(weight: Matrix) -> bool:
     """Returns whether products with `weight` round their other operand, and multiply in bf16."""
     assert native.library is not None
     rows, columns = weight.shape[-2:]
@@ -36,14 +37,30 @@ def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None, in_pairs: bool = 
     return out
 
 
-def _project(x: Tensor, weight: Tensor) -> Tensor:
-    y = matmul(x, weight.T, in_pairs=_in_pairs(weight))
+def _multiply(a: Tensor, weight: Matrix, ends: Tensor | None, is_projection: bool) -> Tensor:
+    """Returns `a @ weight.T` for a projection, or else `a @ weight`. `ends` divides the rows of
+    `a` among experts."""
+    in_pairs = _in_pairs(weight)
+    if not isinstance(weight, Tensor):
+        if quantized.is_supported(weight):
+            return quantized.multiply(a, weight, ends, in_pairs, is_projection)
+        weight = weight.dequantized()
+    right = weight.mT if is_projection else weight
+    return matmul(a, right, None, in_pairs) if ends is None else _grouped(a, right, ends, in_pairs)
+
+
+def _contiguous(weight: Matrix) -> Matrix:
+    return weight.contiguous() if isinstance(weight, Tensor) else weight
+
+
+def _project(x: Tensor, weight: Matrix) -> Tensor:
+    y = _multiply(x, weight, None, is_projection=True)
     if vars(weight).get("rounds_outputs"):
         call("round_to_bf16", *y.shape, y)
     return y
 
 
-def _read_kept(store: Tensor, rows: Tensor, missing: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def _read_kept(store: Tensor, rows: Tensor, missing: Tensor, x: Tensor, weight: Matrix) -> Tensor:
     y = empty(len(x), len(weight))
     assert store.is_contiguous() and store.shape[1] == len(weight) and len(rows) == len(x)
     call("read_rows", *y.shape, rows.contiguous(), store, store.itemsize, y)
@@ -53,7 +70,7 @@ def _read_kept(store: Tensor, rows: Tensor, missing: Tensor, x: Tensor, weight: 
 class _CpuLinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, project: Callable[[Tensor, Tensor], Tensor]
+        ctx: Any, x: Tensor, weight: Matrix, project: Callable[[Tensor, Matrix], Tensor]
     ) -> Tensor:
         ctx.weight = weight
         ctx.rebuild, inputs = recipe_of(x)
@@ -66,7 +83,7 @@ class _CpuLinearFunction(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             buffer, dweight = gradient_buffer(ctx.weight)
             matmul(grad.T, ctx.rebuild(*ctx.saved_tensors), buffer, in_pairs)
-        dx = matmul(grad, ctx.weight, in_pairs=in_pairs) if ctx.needs_input_grad[0] else None
+        dx = _multiply(grad, ctx.weight, None, False) if ctx.needs_input_grad[0] else None
         return dx, dweight, None
 
 
@@ -80,10 +97,10 @@ def _grouped(x: Tensor, matrices: Tensor, ends: Tensor, in_pairs: bool) -> Tenso
 
 class _CpuGroupedLinearFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Matrix, ends: Tensor) -> Tensor:
         ctx.weight, ctx.ends = weight, ends
         ctx.save_for_backward(x)
-        return _grouped(x, weight.mT, ends, _in_pairs(weight))
+        return _multiply(x, weight, ends, is_projection=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -94,20 +111,20 @@ class _CpuGroupedLinearFunction(torch.autograd.Function):
             for group, (first, end) in enumerate(pairwise([0, *ctx.ends.tolist()])):
                 if first < end:
                     matmul(grad[first:end].T, x[first:end], buffer[group], in_pairs)
-        return _grouped(grad, ctx.weight, ctx.ends, in_pairs), dweight, None
+        return _multiply(grad, ctx.weight, ctx.ends, is_projection=False), dweight, None
 
 
-def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    return _CpuGroupedLinearFunction.apply(x.contiguous(), weight.contiguous(), ends.contiguous())
+def grouped_linear(x: Tensor, weight: Matrix, ends: Tensor) -> Tensor:
+    return _CpuGroupedLinearFunction.apply(x.contiguous(), _contiguous(weight), ends.contiguous())
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    x, weight = x.contiguous(), weight.contiguous()
+def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+    x, weight = x.contiguous(), _contiguous(weight)
     is_tracked = torch.is_grad_enabled()
     y = _CpuLinearFunction.apply(x, weight, _project) if is_tracked else _project(x, weight)
     return y if bias is None else y + bias
 
 
-def kept_linear(x: Tensor, weight: Tensor, store: Tensor, rows: Tensor, missing: Tensor) -> Tensor:
+def kept_linear(x: Tensor, weight: Matrix, store: Tensor, rows: Tensor, missing: Tensor) -> Tensor:
     project = partial(_read_kept, store, rows, missing)
-    return _CpuLinearFunction.apply(x.contiguous(), weight.contiguous(), project)
+    return _CpuLinearFunction.apply(x.contiguous(), _contiguous(weight), project)

@@ -7,8 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from areno.internal import Matrix
 from areno_kernels.gpu.launch import blocks, launch, padded
-from areno_kernels.gpu.tiles import matrix_tile, product
+from areno_kernels.gpu.quantized import quantized_linear
+from areno_kernels.gpu.tiles import group_of_tile, matrix_tile, product
 from areno_kernels.gradients import gradient_buffer
 
 
@@ -17,22 +19,11 @@ def _grouped(
     x, matrices, out, ends, groups, width, depth, col_stride, depth_stride,
     GROUPS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Computes one tile of the grouped product.
-
-    The grid has enough tiles for any group sizes, so each tile first finds its group, and does
-    nothing if it has none.
-    """
-    own, tile = tl.arange(0, GROUPS), tl.program_id(0)
-    stops = tl.load(ends + own, own < groups, 0).to(tl.int32)
-    starts = tl.load(ends + own - 1, (own > 0) & (own < groups), 0).to(tl.int32)
-    tiles = (stops - starts + ROWS - 1) // ROWS
-    group = tl.sum((tl.cumsum(tiles, 0) <= tile).to(tl.int32), 0)
-    if group < groups:
-        skipped = tl.sum(tl.where(own < group, tiles, 0), 0)
-        start = tl.sum(tl.where(own == group, starts, 0), 0)
-        rows = start + (tile - skipped) * ROWS + tl.arange(0, ROWS)
+    group, first, end = group_of_tile(ends, groups, tl.program_id(0), GROUPS, ROWS)
+    if first < end:
+        rows = first + tl.arange(0, ROWS)
         cols = tl.program_id(1) * COLS + tl.arange(0, COLS)
-        is_row, is_col = rows < tl.load(ends + group), cols < width
+        is_row, is_col = rows < end, cols < width
         matrix = matrices + group.to(tl.int64) * width * depth
         total = matrix_tile(
             x, rows, is_row, matrix, cols, is_col, depth, col_stride, depth_stride, DEPTH
@@ -94,7 +85,9 @@ class _TritonGroupedLinearFunction(torch.autograd.Function):
         return _multiply(grad, ctx.weight, ctx.ends), d_weight, None
 
 
-def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def grouped_linear(x: Tensor, weight: Matrix, ends: Tensor) -> Tensor:
+    if not isinstance(weight, Tensor):
+        return quantized_linear(x, weight, ends.contiguous())
     return _TritonGroupedLinearFunction.apply(
         x.contiguous(), weight.contiguous(), ends.contiguous()
     )

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from areno.internal import Matrix
 from areno.plugin import linear as op
+from areno_kernels.gpu.quantized import quantized_linear
 from areno_kernels.gradients import gradient_buffer
 
 
@@ -35,6 +37,9 @@ class _GpuLinearFunction(torch.autograd.Function):
         return dx, d_weight, grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+    if not isinstance(weight, Tensor):
+        y = quantized_linear(x, weight)
+        return y if bias is None else y + bias.to(y.dtype)
     is_trained = weight.requires_grad and torch.is_grad_enabled()
     return (_GpuLinearFunction.apply if is_trained else op.reference)(x, weight, bias)

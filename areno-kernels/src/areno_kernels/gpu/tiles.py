@@ -66,6 +66,20 @@ def absorb(q, k, v, is_seen, scale, top, mass, mixed):
 
 
 @triton.jit
+def group_of_tile(ends, groups, tile, GROUPS: tl.constexpr, ROWS: tl.constexpr):
+    """Returns a tile's group, its first row and the group's end, where each group of rows has its
+    own tiles. A grid has enough tiles for any group sizes, and a spare one gets no rows."""
+    own = tl.arange(0, GROUPS)
+    stops = tl.load(ends + own, own < groups, 0).to(tl.int32)
+    starts = tl.load(ends + own - 1, (own > 0) & (own < groups), 0).to(tl.int32)
+    tiles = (stops - starts + ROWS - 1) // ROWS
+    group = tl.sum((tl.cumsum(tiles, 0) <= tile).to(tl.int32), 0)
+    skipped = tl.sum(tl.where(own < group, tiles, 0), 0)
+    first = tl.sum(tl.where(own == group, starts, 0), 0) + (tile - skipped) * ROWS
+    return group, first, tl.sum(tl.where(own == group, stops, 0), 0)
+
+
+@triton.jit
 def matrix_tile(
     a, rows, is_row, b, cols, is_col, depth, col_stride, depth_stride, DEPTH: tl.constexpr
 ):  # fmt: skip

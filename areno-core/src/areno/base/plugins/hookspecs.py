@@ -69,3 +69,13 @@ def areno_proxies() -> Loaders | None:
 @hookspec
 def areno_kernels() -> Loaders | None:
     """Returns loaders of `Kernels` objects, by device type. This hook is internal."""
+
+
+@hookspec
+def areno_weight_formats() -> Loaders | None:
+    """Returns loaders of `WeightFormat` subclasses, by `quant_method`. This hook is internal."""
+
+
+@hookspec
+def areno_quantizers() -> Loaders | None:
+    """Returns loaders of `Quantizer` subclasses, by `--quantize` name. This hook is internal."""

@@ -24,6 +24,8 @@ KINDS = {
     "commands": "command",
     "proxies": "agent proxy",
     "kernels": "kernels",
+    "weight_formats": "weight format",
+    "quantizers": "quantizer",
 }
 _BY_HAND = "this program"
 

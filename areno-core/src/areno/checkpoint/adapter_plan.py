@@ -1,0 +1,154 @@
+"""This module says what an adapter trains, by the checkpoint's names, and converts that to and
+from the settings and the tensors' names of `peft`'s files."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from areno.base.errors import ArenoError
+from areno.checkpoint.source import ADAPTER_FILE, read_json
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
+_PREFIX = "base_model.model."
+_DOWN = re.compile(r"(.*?)(\.base_layer)?\.lora_(A\.weight|embedding_A)")
+_UP = re.compile(r".*\.lora_(B\.weight|embedding_B)")
+_WRAPPED = re.compile(r"(\.token_adapter)?(\.base_layer)+(?=\.(weight|bias)$)")
+# These peft settings would change what the adapter computes.
+_UNSUPPORTED = (
+    "use_dora",
+    "lora_bias",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "fan_in_fan_out",
+)
+
+
+class Rank(NamedTuple):
+    size: int
+    scale: float
+
+
+@dataclass
+class AdapterPlan:
+    """A matrix is named without `.weight`. `copied` and `replaced` name whole tensors."""
+
+    ranks: dict[str, Rank] = field(default_factory=dict)
+    tokens: dict[str, list[int]] = field(default_factory=dict)  # whose rows are trained
+    copied: list[str] = field(default_factory=list)  # trained in full
+    replaced: list[str] = field(default_factory=list)  # frozen, and not as the base stores them
+
+    def settings(self, parameters: Mapping[str, str]) -> dict[str, Any]:
+        """Returns `peft`'s settings. `parameters` maps each matrix that is no module of its own in
+        `transformers` to its name there."""
+        ((usual, _),) = Counter(self.ranks.values()).most_common(1)
+        named = {parameters.get(name, name): rank for name, rank in self.ranks.items()}
+        unusual = {re.escape(name): rank for name, rank in named.items() if rank != usual}
+        optional = {
+            "target_parameters": sorted(parameters.values()),
+            "rank_pattern": {name: rank.size for name, rank in unusual.items()},
+            "alpha_pattern": {name: rank.scale * rank.size for name, rank in unusual.items()},
+            "modules_to_save": sorted({name.rpartition(".")[0] for name in self.copied}),
+            "trainable_token_indices": self.tokens,
+        }
+        return {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "r": usual.size,
+            "lora_alpha": usual.scale * usual.size,
+            "target_modules": sorted(self.ranks.keys() - parameters.keys()),
+        } | {key: value for key, value in optional.items() if value}
+
+
+def key_of(name: str) -> str:
+    return _PREFIX + name
+
+
+def name_of(key: str) -> str:
+    """Returns the name of a whole tensor, whichever of `peft`'s layers wrapped its module."""
+    return _WRAPPED.sub("", key.removeprefix(_PREFIX))
+
+
+def is_under(name: str, modules: Collection[str]) -> bool:
+    return any(f".{module}." in f".{name}." for module in modules)
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    if not (folder / ADAPTER_FILE).is_file():
+        hint = f" Did you mean {folder / 'final'}?" if (folder / "final").is_dir() else ""
+        raise ArenoError(f"{folder} is not a LoRA adapter's folder: no {ADAPTER_FILE}.{hint}")
+    return read_json(folder / ADAPTER_FILE)
+
+
+def stored_shapes(folder: Path) -> dict[str, list[int]]:
+    try:
+        with safe_open(folder / WEIGHTS_FILE, "pt") as file:
+            keys = file.keys()
+            return {key: file.get_slice(key).get_shape() for key in keys}
+    except (SafetensorError, OSError) as error:
+        raise ArenoError(f"Cannot read {folder / WEIGHTS_FILE}: {error}") from error
+
+
+def read_plan(folder: Path) -> AdapterPlan:
+    settings, plan = _supported_settings(folder), AdapterPlan()
+    keys = [key.removeprefix(_PREFIX) for key in stored_shapes(folder)]
+    for key in keys:
+        if found := _DOWN.fullmatch(key):
+            name = found[1]
+            if name.endswith(".experts"):
+                name += _expert_matrix(name, bool(found[2]), keys, settings)
+            plan.ranks[name] = _rank_of(name, settings)
+        elif key.endswith(ROWS_SUFFIX):
+            name = key.removesuffix(ROWS_SUFFIX)
+            plan.tokens[name] = _tokens_of(name, settings)
+        elif not _UP.fullmatch(key):
+            is_copied = is_under(key, settings.get("modules_to_save") or ())
+            (plan.copied if is_copied else plan.replaced).append(name_of(key))
+    return plan
+
+
+def _supported_settings(folder: Path) -> dict[str, Any]:
+    settings = read_settings(folder)
+    used = [key for key in _UNSUPPORTED if settings.get(key)]
+    # Other initialisations alter the base model too.
+    if settings.get("init_lora_weights", True) not in (True, False, "gaussian"):
+        used.append("init_lora_weights")
+    if settings.get("peft_type") != "LORA":
+        used.append("peft_type")
+    if used:
+        raise ArenoError(f"{folder} is not plain LoRA (see its {used[0]}). Merge it with peft.")
+    return settings
+
+
+def _expert_matrix(
+    module: str, is_inner: bool, keys: Collection[str], settings: Mapping[str, Any]
+) -> str:
+    """`peft` wraps the experts once for each matrix, and its keys only say which is inside."""
+    if f"{module}.base_layer.lora_A.weight" in keys:
+        return ".gate_up_proj" if is_inner else ".down_proj"
+    targets = settings.get("target_parameters") or ()
+    return ".gate_up_proj" if is_under(f"{module}.gate_up_proj", targets) else ".down_proj"
+
+
+def _rank_of(name: str, settings: Mapping[str, Any]) -> Rank:
+    def setting(patterns: str, default: str) -> Any:
+        for pattern, value in (settings.get(patterns) or {}).items():
+            if any(re.fullmatch(rf"(.*\.)?({pattern})", n) for n in (name, f"{name}.weight")):
+                return value
+        return settings.get(default, 8)
+
+    size, alpha = setting("rank_pattern", "r"), setting("alpha_pattern", "lora_alpha")
+    return Rank(size, alpha / (math.sqrt(size) if settings.get("use_rslora") else size))
+
+
+def _tokens_of(name: str, settings: Mapping[str, Any]) -> list[int]:
+    listed = settings.get("trainable_token_indices") or []
+    if isinstance(listed, dict):
+        return next((ids for module, ids in listed.items() if is_under(name, [module])), [])
+    return listed

@@ -1,0 +1,78 @@
+"""This module defines what a plugin gives for a format of quantized weights, and finds it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from areno.base.errors import ArenoError
+from areno.base.plugins.registry import installed
+from areno.checkpoint.source import Source
+from areno.ops.quantized import dequantize
+
+
+@dataclass(frozen=True)
+class QuantizedTensor:
+    """A `QuantizedTensor` is one whole tensor of a checkpoint, on its way into a model."""
+
+    codes: Tensor  # uint8 [..., out, in], one to a byte
+    scales: Tensor  # fp32 [..., out, in / block]
+    table: Tensor  # fp32, with the value of each code
+
+    def dequantized(self) -> Tensor:
+        return dequantize(self.codes, self.scales, self.table)
+
+
+class WeightFormat(ABC):
+    """A `WeightFormat` reads checkpoints whose `quantization_config` is `settings`."""
+
+    name: str
+    table: Tensor  # 16 or 256 values
+    block: int  # at least this many neighbours share a scale, where a row's length allows
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def groups(self, names: Collection[str]) -> dict[str, list[str]]:
+        """Maps the plain name of each quantized tensor to those of `names` that store it. Each of
+        these is the plain name followed by a suffix, which may be empty."""
+
+    @abstractmethod
+    def read(self, parts: Mapping[str, Tensor]) -> QuantizedTensor:
+        """Reads the stored tensors of one group, which are keyed by their suffix."""
+
+
+class Quantizer(WeightFormat):
+    """A `Quantizer` is a format that `--quantize` can also make. Its `settings` are then empty."""
+
+    @abstractmethod
+    def quantize(self, weight: Tensor) -> QuantizedTensor: ...
+
+
+def stored_format(source: Source) -> WeightFormat | None:
+    configs = source.config, source.config.get("text_config") or {}
+    if not (settings := next(filter(None, (c.get("quantization_config") for c in configs)), None)):
+        return None
+    method = settings.get("quant_method") if isinstance(settings, Mapping) else settings
+    try:
+        return installed().load("weight_formats", str(method))(settings)
+    except ArenoError as error:
+        raise ArenoError(
+            f"{source.name} is quantized with {method}. {error} The unquantized checkpoint works "
+            "too, with --quantize."
+        ) from error
+
+
+def chosen_format(source: Source, quantize: str | None) -> WeightFormat | None:
+    """Returns the format that a frozen model's matrices are kept in, if they are quantized."""
+    name = quantize or source.quantize or "none"
+    wanted = None if name == "none" else installed().load("quantizers", name)({})
+    if (stored := stored_format(source)) and wanted and stored.name != wanted.name:
+        raise ArenoError(
+            f"{source.name} is already quantized, to {stored.name}. Drop --quantize, or use the "
+            "unquantized checkpoint."
+        )
+    return stored or wanted

@@ -1,0 +1,89 @@
+"""This module adds tokens to a checkpoint, for this process and all that it saves."""
+
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from tokenizers import AddedToken
+
+from areno.base.errors import ArenoError
+from areno.checkpoint.source import Source
+from areno.checkpoint.stored import TensorSlice
+
+
+def token_ids(source: Source, texts: Iterable[str]) -> list[int]:
+    ids = []
+    for text in texts:
+        if len(pieces := source.tokenizer.encode(text, add_special_tokens=False)) != 1:
+            raise ArenoError(
+                f"{text!r} is {len(pieces)} tokens of {source.name}, not one. Give it to "
+                "--add-tokens to make it one."
+            )
+        ids += pieces
+    return ids
+
+
+def add_tokens(source: Source, tokens: Sequence[AddedToken]) -> list[int]:
+    """Gives each token an id and a row unless it has both, and returns the ids."""
+    tokenizer = source.tokenizer
+    known, ids = tokenizer.get_vocab(), []
+    spellings = [tokenizer.encode(token.content, add_special_tokens=False) for token in tokens]
+    size = vocab_size(source)
+    for token, pieces in zip(tokens, spellings, strict=True):
+        if (
+            token.content not in known
+            and len(pieces) == 1
+            and tokenizer.decode(pieces) == token.content
+        ):
+            ids += pieces  # the vocabulary spells it in other characters, as it does a space
+            continue
+        if token.content not in known:
+            tokenizer.add_tokens([token], special_tokens=token.special)
+        ids.append(new := cast(int, tokenizer.convert_tokens_to_ids(token.content)))
+        if token.content not in known or new >= size:
+            source.new_rows[new] = [piece for piece in pieces if piece < size]
+    if len(tokenizer) > len(known):
+        with tempfile.TemporaryDirectory() as scratch:
+            tokenizer.save_pretrained(scratch)
+            written = Path(scratch).glob("tokenizer*.json")
+            source.side_files |= {Path(path.name): path.read_bytes() for path in written}
+    if max(ids, default=0) >= size:
+        resize(source, max(ids) + 1)
+    return ids
+
+
+def _sized(source: Source) -> dict[str, Any]:
+    text = source.config.get("text_config") or {}
+    return text if "vocab_size" in text else source.config
+
+
+def vocab_size(source: Source) -> int:
+    if not isinstance(size := _sized(source).get("vocab_size"), int):
+        raise ArenoError(f"The config.json of {source.name} has no vocab_size. Add it.")
+    return size
+
+
+def resize(source: Source, size: int) -> None:
+    source.stored_vocab_size = source.stored_vocab_size or vocab_size(source)
+    for part in (_sized(source), source.config):
+        if "vocab_size" in part:
+            part["vocab_size"] = size
+
+
+def with_new_rows(source: Source, stored: Any) -> Any:
+    """Returns the stored embeddings or head with a row for every token.
+
+    A new token starts as the mean of the tokens that spelt it, and so means much the same. Any
+    other new row is the mean of all.
+    """
+    is_unchanged = not (source.new_rows or source.stored_vocab_size)
+    if is_unchanged or stored.get_shape()[0] != (source.stored_vocab_size or vocab_size(source)):
+        return stored
+    old, size = stored[...], vocab_size(source)
+    mean = old.mean(0, keepdim=True)
+    new = torch.cat([old[:size], mean.expand(max(0, size - len(old)), -1)])
+    for token, pieces in source.new_rows.items():
+        new[token] = old[pieces].mean(0) if pieces else mean[0]
+    return TensorSlice(new)

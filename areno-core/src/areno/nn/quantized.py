@@ -1,0 +1,57 @@
+"""This module swaps a model's matrices for quantized ones, and back."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from areno.distributed.group import Cut
+from areno.nn.decoder import Decoder
+from areno.nn.experts import Experts
+from areno.nn.layers import Linear
+from areno.nn.storage import matrices_of
+from areno.ops.quantized import QuantizedMatrix
+
+
+def quantizable(model: Decoder) -> Iterator[tuple[nn.Module, str]]:
+    """Yields the owner and the name of each projection's and each layer of experts' matrix. As in
+    bitsandbytes, the embeddings, the head and the routers stay whole."""
+    for module in model.layers.modules():
+        if isinstance(module, Linear) and len(module.weight.shape) == 2:
+            yield module, "weight"
+        elif isinstance(module, Experts):
+            yield from ((module, "gate_up_proj"), (module, "down_proj"))
+
+
+def make_quantized(owner: nn.Module, leaf: str, table_size: int, block: int) -> None:
+    """Puts an empty `QuantizedMatrix` in place of a skeleton's parameter, sharded as that is."""
+    plain, cuts = owner.get_parameter(leaf), vars(owner).get("cuts", {}).get(leaf, ())
+    last = plain.ndim - 1
+    # Where a row or a shard ends inside a block, the blocks get smaller and repeat their scale.
+    edges = (edge for cut in cuts if cut.dim == last for edge in (cut.start, cut.whole))
+    block = math.gcd(block, plain.shape[last], *edges)
+    bits = 4 if table_size <= 16 and not block % 2 else 8
+    with torch.device("meta"):
+        matrix = QuantizedMatrix(plain.shape, bits, block, plain.dtype)
+
+    def in_units(cut: Cut, size: int) -> Cut:
+        sizes = {name: getattr(cut, name) // size for name in ("start", "size", "whole")}
+        return replace(cut, **sizes) if cut.dim == last else cut
+
+    units = {"codes": 8 // bits, "scales": block} if cuts else {}
+    vars(matrix)["cuts"] = {k: tuple(in_units(c, size) for c in cuts) for k, size in units.items()}
+    vars(matrix)["out_sizes"] = vars(owner).get("out_sizes", [len(plain)])
+    delattr(owner, leaf)
+    setattr(owner, leaf, matrix)
+
+
+def dequantize_model(model: Decoder) -> None:
+    """Gives every matrix of a frozen model the model's own dtype."""
+    for owner, leaf in [*quantizable(model)]:
+        if isinstance(matrix := getattr(owner, leaf), QuantizedMatrix):
+            setattr(owner, leaf, nn.Parameter(matrix.dequantized(), requires_grad=False))
+    for matrix in matrices_of(model):
+        matrix.data = matrix.data.to(model.placement.dtype)
+    model.weight_format = None

@@ -1,0 +1,72 @@
+"""This module defines the one layout in which kernels take a quantized matrix, of any format."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def dequantize(codes: Tensor, scales: Tensor, table: Tensor) -> Tensor:
+    """Returns `table[codes]` in fp32, with each block of a row multiplied by its scale."""
+    values = table.index_select(0, codes.flatten().int()).view(*scales.shape, -1)
+    return values.mul_(scales[..., None]).flatten(-2)
+
+
+class QuantizedMatrix(nn.Module):
+    """A `QuantizedMatrix` stands for a frozen weight [out, in], or [experts, out, in].
+
+    A value is `table[code] * scale`, rounded to `dtype`. `block` neighbours in a row share a scale.
+    Codes of 4 bits lie two to a byte, with the first in the low half.
+    """
+
+    requires_grad = False
+    table: Tensor
+
+    def __init__(self, shape: Sequence[int], bits: int, block: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.shape, self.bits, self.block, self.dtype = torch.Size(shape), bits, block, dtype
+        *rows, width = shape
+        self.codes = nn.Parameter(torch.empty(*rows, width * bits // 8, dtype=torch.uint8), False)
+        self.scales = nn.Parameter(torch.empty(*rows, width // block), False)
+        self.register_buffer("table", torch.empty(1 << bits), persistent=False)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    def packed(self, codes: Tensor) -> Tensor:
+        """Returns `codes`, which are one to a byte, as this matrix stores them."""
+        return codes if self.bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
+
+    def dequantized(self, expert: int | None = None) -> Tensor:
+        codes, scales = (each[... if expert is None else expert] for each in self.parameters())
+        if self.bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4], dim=-1)
+        return dequantize(codes, scales, self.table).to(self.dtype)
+
+
+Matrix = Tensor | QuantizedMatrix
+
+
+class _DequantizingLinearFunction(torch.autograd.Function):
+    """The backward pass dequantizes again, or autograd would keep every layer's whole matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: QuantizedMatrix, expert: int | None) -> Tensor:
+        ctx.weight, ctx.expert = weight, expert
+        return F.linear(x, weight.dequantized(expert).to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad @ ctx.weight.dequantized(ctx.expert).to(grad.dtype), None, None
+
+
+def dequantizing_linear(x: Tensor, weight: QuantizedMatrix, expert: int | None = None) -> Tensor:
+    if not len(x):  # most experts get no token of a decode step
+        return x[:, :1].expand(0, weight.shape[-2])
+    return _DequantizingLinearFunction.apply(x, weight, expert)
