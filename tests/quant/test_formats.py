@@ -85,7 +85,9 @@ def test_any_matrix_is_quantized_as_bitsandbytes_does(rows, pairs, size, is_bf16
     expected = bnb.functional.dequantize_4bit(
         *bnb.functional.quantize_4bit(weight, quant_type="nf4")
     )
-    assert torch.equal(NF4({}).quantize(weight).dequantized().to(weight.dtype), expected)
+    assert torch.equal(
+        NF4({}).quantize(weight).dequantized().to(weight.dtype), expected.view_as(weight)
+    )
 
 
 @pytest.mark.parametrize("name", ["dense", "qwen3-moe"])
