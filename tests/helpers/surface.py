@@ -32,7 +32,7 @@ PARTLY_PUBLIC = {
     "Block": "() mixer mlp mixer_norm mlp_norm forward",
     "Cache": "write",
     "Chat": "tokenizer encode decode encode_prompt",
-    "Decoder": "() config layers embed layer_inputs split",
+    "Decoder": "() config layers vision embed look_up layer_inputs split",
     "Embedding": "() weight split forward",
     "DeltaMixer": "() sizes key_dim value_dim mix split",
     "Example": "row sequences prompt_tokens index place",
@@ -41,9 +41,9 @@ PARTLY_PUBLIC = {
     "RMSNorm": "() forward share_among",
     "Rotary": "() __call__",
     "SparseMLP": "()",
-    "Forest": "tokens positions image_places upload",
+    "Forest": "tokens positions image_places is_generating upload",
     "Group": "size rank cut fan_in fan_out",
-    "Linear": "() weight out_sizes tp split_inputs split_outputs forward",
+    "Linear": "() weight out_sizes tp split_inputs split_outputs matrix forward",
     "Loss": "bind __call__ evaluate divisor skip_zero_advantages needs_entropy needs_ref",
     "LossBatch": "logprobs rollout_logprobs advantages sequence_ids lengths ref_logprobs "
     "entropy proximal_logprobs sequence_sums sequence_mean with_rollout_logprobs "
@@ -63,7 +63,9 @@ PARTLY_PUBLIC = {
     "Step": "examples number trainer metrics samples more_examples sample score train "
     "train_role train_critic",
     "TrainSequence": "() from_rollout response_indices trained_indices",
-    "Vision": "()",
+    "Vision": "() fill_in",
+    "CausalConvolution": "() forward",
+    "LinearAttention": "() mix can_split split",
 }
 
 

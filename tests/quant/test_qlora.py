@@ -57,6 +57,11 @@ def test_our_adapter_loads_in_peft_and_remembers_its_base(aligned, tmp_path):
         trained = scores(trainer)
     with opened(aligned, lora={"adapter_path": tmp_path}) as trainer:
         assert torch.equal(scores(trainer), trained)
+        teacher = shutil.copytree(aligned, tmp_path / "teacher")
+        trainer.ensure_roles(
+            {"ref": ModelRole("ref", str(aligned)), "t": ModelRole("t", str(teacher))}
+        )
+        assert torch.equal(scores(trainer, "t"), scores(trainer, "ref"))
     with opened(aligned, lora={"adapter_path": tmp_path}, runtime={"quantize": "none"}) as trainer:
         assert_same_scores(trainer, peft.PeftModel.from_pretrained(tiny.oracle(aligned), tmp_path))
 
@@ -152,7 +157,7 @@ def test_a_merge_says_which_base_it_used(project, ckpt):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--quantize nf4", "this run has none. Add --lora-rank"),
+        ("--quantize nf4", "this run loads none. Add --lora-rank"),
         ("--quantize int4 --lora-rank 2", "nf4"),
         ("--quantize nf4 --lora-rank 2 --lora-modules-to-save down_proj", "is quantized"),
     ],

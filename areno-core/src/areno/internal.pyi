@@ -16,6 +16,7 @@ from .base.process_pool import ProcessDied as ProcessDied
 from .base.process_pool import ProcessPool as ProcessPool
 from .batch.forest import PageTable as PageTable
 from .batch.forest import Visibility as Visibility
+from .batch.forest import merge as merge
 from .batch.tokens import ids_of as ids_of
 from .chat.images import images_in as images_in
 from .chat.images import is_image as is_image
@@ -39,6 +40,12 @@ from .engine.request import ServedParams as ServedParams
 from .engine.sampler import TopLogprobs as TopLogprobs
 from .engine.service import EngineService as EngineService
 from .engine.service import EngineStopped as EngineStopped
+from .nn.experts import ExpertBank as ExpertBank
+from .nn.layers import using_products as using_products
+from .nn.model import Model as Model
+from .nn.model import recomputed as recomputed
+from .nn.prefix import PrefixCache as PrefixCache
+from .nn.storage import matrices_of as matrices_of
 from .ops import LowRankTerm as LowRankTerm
 from .ops import attention as attention
 from .ops import delta_rule as delta_rule

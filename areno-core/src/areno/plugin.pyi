@@ -43,7 +43,6 @@ from .nn.cache import Cache as Cache
 from .nn.cache import Mixer as Mixer
 from .nn.decoder import Block as Block
 from .nn.decoder import Decoder as Decoder
-from .nn.decoder import DecoderConfig as DecoderConfig
 from .nn.dense import DENSE_WEIGHT_NAMES as DENSE_WEIGHT_NAMES
 from .nn.dense import SPARSE_WEIGHT_NAMES as SPARSE_WEIGHT_NAMES
 from .nn.dense import dense_decoder as dense_decoder
@@ -56,6 +55,9 @@ from .nn.layers import Embedding as Embedding
 from .nn.layers import GatedMLP as GatedMLP
 from .nn.layers import Linear as Linear
 from .nn.layers import RMSNorm as RMSNorm
+from .nn.linear_attention import CausalConvolution as CausalConvolution
+from .nn.linear_attention import LinearAttention as LinearAttention
+from .nn.model import DecoderConfig as DecoderConfig
 from .nn.recurrent import DeltaMixer as DeltaMixer
 from .nn.rope import Rotary as Rotary
 from .nn.sharding import Splittable as Splittable

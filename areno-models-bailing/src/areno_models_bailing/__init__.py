@@ -5,14 +5,14 @@ Ling's generations share a `model_type`, so only the architecture's name tells t
 
 from areno.plugin import Loaders, hookimpl, lazy
 
-ARENO_API_VERSION = 2
+ARENO_API_VERSION = 3
 
 _MODELS = {
     "BailingHybridForCausalLM": "ling3:LING3",
     "BailingMoeV3ForCausalLM": "ling3:LING3",
     "BailingMoeV2ForCausalLM": "ling2:LING2",
-    "BailingMoeV2_5ForCausalLM": "ling2:LIGHTNING",
-    "BailingMoeLinearV2ForCausalLM": "ling2:LIGHTNING",
+    "BailingMoeV2_5ForCausalLM": "lightning:LING2_5",
+    "BailingMoeLinearV2ForCausalLM": "lightning:RING_LINEAR",
 }
 
 

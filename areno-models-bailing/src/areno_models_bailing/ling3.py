@@ -1,7 +1,8 @@
 """Ling 3.0 puts Kimi delta attention layers between multi-head latent attention layers."""
 
-import math
 import re
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 from transformers import BailingHybridConfig
 
 from areno.plugin import (
-    ArenoError,
     Block,
     Cache,
     Decoder,
@@ -21,21 +21,19 @@ from areno.plugin import (
     GatedMLP,
     Group,
     Linear,
-    Mixer,
     ModelAdapter,
     Place,
     RMSNorm,
     Rotary,
     SparseMLP,
-    attend,
     require_silu,
     shrink,
     stretched,
 )
-from areno_models_bailing.experts import WEIGHT_NAMES, GroupedRouter, gate_with
+from areno_models_deepseek.attention import LatentAttention
+from areno_models_deepseek.experts import ROUTER_BIAS_NAME, WEIGHT_NAMES, GroupedRouter
 
 _MIXER = "model.layers.{}.self_attn"
-_LATENT_EPS = 1e-6  # the latent norms use this epsilon, whatever the config says
 # This table maps the published checkpoints' names to the names of `transformers`' modules.
 _SPELLINGS = {
     r"\.word_embeddings\.": ".embed_tokens.",
@@ -84,72 +82,32 @@ class KimiDelta(DeltaMixer):
         return self.o_proj(self.o_norm(mixed).flatten(1) * gate.sigmoid())
 
 
-class LatentAttention(Mixer):
-    """`LatentAttention` is multi-head latent attention (MLA).
+class GatedLatentAttention(LatentAttention):
+    """Ling 3.0 gives each head's output a sigmoid gate."""
 
-    The cache holds each head's keys and values, expanded from the latent.
-    """
-
-    can_replay = True
-
-    def __init__(self, hf: Any, rotary: Rotary, scale: float) -> None:
-        super().__init__()
-        size, heads, bias = hf.hidden_size, hf.num_attention_heads, hf.attention_bias
-        self._plain = hf.qk_nope_head_dim
-        self._turned = hf.qk_rope_head_dim
-        self._value = hf.v_head_dim
-        self._key, self._rotary, self._scale = self._plain + self._turned, rotary, scale
-        if self._value > self._key:
-            raise ArenoError("v_head_dim cannot be more than the keys' size.")
-        self._is_low_rank = hf.q_lora_rank is not None
-        if self._is_low_rank:
-            self.q_a_proj = Linear(size, hf.q_lora_rank, bias=bias)
-            self.q_a_layernorm = RMSNorm(hf.q_lora_rank, _LATENT_EPS)
-        self.add_module(self._query_name, Linear(hf.q_lora_rank or size, heads * self._key))
-        self.kv_a_proj_with_mqa = Linear(size, hf.kv_lora_rank + self._turned, bias=bias)
-        self.kv_a_layernorm = RMSNorm(hf.kv_lora_rank, _LATENT_EPS)
-        self.kv_b_proj = Linear(hf.kv_lora_rank, heads * (self._plain + self._value))
-        self.g_proj, self.o_proj = Linear(size, heads), Linear(heads * self._value, size, bias=bias)
-        self.cached_shapes = ((heads, self._key),) * 2
-
-    @property
-    def _query_name(self) -> str:
-        return "q_b_proj" if self._is_low_rank else "q_proj"
-
-    def can_split(self, ranks: int) -> bool:
-        return not len(self.g_proj.weight) % ranks
+    def __init__(self, hf: Any, rotary: Rotary, rope: Mapping[str, Any]) -> None:
+        super().__init__(hf, rotary, rope)
+        self.g_proj = Linear(hf.hidden_size, hf.num_attention_heads)
 
     def split(self, tp: Group) -> None:
-        for projection in (getattr(self, self._query_name), self.kv_b_proj, self.g_proj):
-            projection.split_outputs(tp, tp.cut(len(projection.weight)))
-        self.o_proj.split_inputs(tp)
-        self.cached_shapes = ((len(self.g_proj.weight), self._key),) * 2
+        super().split(tp)
+        self.g_proj.split_outputs(tp, tp.cut(len(self.g_proj.weight)))
 
-    def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
-        q = getattr(self, self._query_name)(
-            self.q_a_layernorm(self.q_a_proj(x)) if self._is_low_rank else x
-        )
-        q_plain, q_turned = q.unflatten(1, (-1, self._key)).split([self._plain, self._turned], 2)
-        latent, k_turned = self.kv_a_proj_with_mqa(x).tensor_split([-self._turned], 1)
-        expanded = self.kv_b_proj(self.kv_a_layernorm(latent)).view(*q_plain.shape[:2], -1)
-        k_plain, v = expanded.split([self._plain, self._value], 2)
-        k_turned = self._turn(self.kv_b_proj.tp.fan_out(k_turned)[:, None], forest)
+    def heads(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
+        return super().heads(x, forest, cache) * self.g_proj(x).sigmoid()[..., None]
 
-        q = torch.cat([q_plain, self._turn(q_turned, forest)], 2)
-        k = torch.cat([k_plain, k_turned.expand_as(q_turned)], 2)
-        v = F.pad(v, (0, self._key - self._value))  # the op needs values as wide as the keys
-        if cache is not None:
-            k, v = cache.write(self, forest, k, v)
-        mixed = attend(q, k, v, forest, self._scale)[..., : self._value]
-        return self.o_proj((mixed * self.g_proj(x).sigmoid()[..., None]).flatten(1))
 
-    def _turn(self, x: Tensor, forest: Forest) -> Tensor:
-        """Applies RoPE to `x`, whose rotary pairs are neighbouring channels.
+def _clamped_swiglu(limit: float, x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, dim=-1)
+    return F.silu(gate).clamp(max=limit) * value.clamp(-limit, limit)
 
-        The channels are first reordered into two halves, as `Rotary` expects. Reordering queries
-        and keys alike changes no score.
-        """
-        return self._rotary(torch.cat([x[..., ::2], x[..., 1::2]], 2), forest)
+
+def _gate_with(limit: float) -> dict[str, Any]:
+    """Returns the keyword arguments that make a `GatedMLP` or `Experts` clamp SwiGLU at `limit`.
+
+    A limit of 0 means no clamp.
+    """
+    return {"gate": partial(_clamped_swiglu, limit)} if limit else {}
 
 
 class Ling3(ModelAdapter):
@@ -162,9 +120,7 @@ class Ling3(ModelAdapter):
         "layers.{}.mixer.conv": f"{_MIXER}.conv1d",
         "layers.{}.mixer.A_log": f"{_MIXER}.forget_gate.A_log",
         "layers.{}.mixer.dt_bias": f"{_MIXER}.forget_gate.dt_bias",
-        "layers.{}.mlp.routed.router.expert_bias": (
-            "model.layers.{}.mlp.gate.e_score_correction_bias"
-        ),
+        **ROUTER_BIAS_NAME,
     }
 
     def build(self, config: dict[str, Any]) -> Decoder:
@@ -172,10 +128,6 @@ class Ling3(ModelAdapter):
         require_silu(hf.hidden_act)
         rope, context_len = stretched(hf.rope_parameters, hf.max_position_embeddings)
         rotary = Rotary(hf.qk_rope_head_dim, rope | {"partial_rotary_factor": 1})
-        sharpening = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(
-            max(rope.get("factor", 1), 1)
-        )
-        scale = sharpening**2 * (hf.qk_nope_head_dim + hf.qk_rope_head_dim) ** -0.5
         size = hf.hidden_size
         shape = DecoderConfig(
             hf.vocab_size, size, hf.rms_norm_eps, context_len, hf.tie_word_embeddings
@@ -187,12 +139,14 @@ class Ling3(ModelAdapter):
             counts = hf.num_local_experts, hf.num_experts_per_tok, hf.n_group, hf.topk_group
             router = GroupedRouter(size, *counts, hf.norm_topk_prob, hf.routed_scaling_factor)
             inner, limit = hf.moe_intermediate_size, hf.swiglu_limits_shared[layer]
-            shared = GatedMLP(size, inner * hf.n_shared_experts, **gate_with(limit))
-            return SparseMLP(Experts(router, inner, **gate_with(hf.swiglu_limits[layer])), shared)
+            shared = GatedMLP(size, inner * hf.n_shared_experts, **_gate_with(limit))
+            return SparseMLP(Experts(router, inner, **_gate_with(hf.swiglu_limits[layer])), shared)
 
         def block(layer: int, kind: str) -> Block:
             mixer = (
-                LatentAttention(hf, rotary, scale) if kind == "full_attention" else KimiDelta(hf)
+                GatedLatentAttention(hf, rotary, rope)
+                if kind == "full_attention"
+                else KimiDelta(hf)
             )
             return Block(shape, mixer, mlp(layer))
 

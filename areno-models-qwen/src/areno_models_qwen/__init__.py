@@ -2,10 +2,14 @@
 
 from areno.plugin import Loaders, hookimpl, lazy
 
+ARENO_API_VERSION = 3
+
 _MODELS = {
     "Qwen2ForCausalLM": "dense:QWEN2",
     "Qwen3ForCausalLM": "dense:QWEN3",
     "Qwen3MoeForCausalLM": "sparse:QWEN3_MOE",
+    "Qwen2_5_VLForConditionalGeneration": "dense_vision:QWEN2_5_VL",
+    "Qwen3VLForConditionalGeneration": "dense_vision:QWEN3_VL",
     "Qwen3_5ForCausalLM": "hybrid:QWEN3_5",
     "Qwen3_5TextForCausalLM": "hybrid:QWEN3_5",  # text-only reward models resolve to this name
     "Qwen3_5MoeForCausalLM": "hybrid:QWEN3_5",

@@ -6,7 +6,6 @@ from transformers import Qwen3MoeConfig
 
 from areno.plugin import (
     SPARSE_WEIGHT_NAMES,
-    ArenoError,
     Decoder,
     Experts,
     ModelAdapter,
@@ -20,9 +19,9 @@ class Qwen3Moe(ModelAdapter):
     weight_names = SPARSE_WEIGHT_NAMES
 
     def build(self, config: dict[str, Any]) -> Decoder:
-        hf = Qwen3MoeConfig.from_dict(config)
+        hf: Any = Qwen3MoeConfig.from_dict(config)
         if hf.use_sliding_window:
-            raise ArenoError("use_sliding_window is not supported.")
+            hf.layer_types = ["sliding_attention"] * hf.num_hidden_layers
 
         def experts(layer: int) -> SparseMLP | None:
             if layer in (hf.mlp_only_layers or ()) or (layer + 1) % hf.decoder_sparse_step:

@@ -30,7 +30,7 @@ class QwenImageReader(ImageReader):
         return Prepared([self.placeholder] * len(grid), inputs, grid)
 
 
-def _encode(modules: Any, inputs: Any) -> Tensor:
+def encode_image(modules: Any, inputs: Any) -> Tensor:
     return modules.visual(inputs["pixel_values"], grid_thw=inputs["image_grid_thw"]).pooler_output
 
 
@@ -39,7 +39,7 @@ class Qwen3_5WithVision(ModelAdapter):
 
     def build(self, config: dict[str, Any]) -> Decoder:
         hf = AutoConfig.for_model(**config)
-        vision = Vision(lambda: {"visual": AutoModel.from_config(hf.vision_config)}, _encode)
+        vision = Vision(lambda: {"visual": AutoModel.from_config(hf.vision_config)}, encode_image)
         return hybrid_decoder(hf.text_config, hf.tie_word_embeddings, vision)
 
     def image_reader(self, config: dict[str, Any], folder: Path) -> ImageReader:

@@ -7,8 +7,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from areno.api import ArenoError
+from areno.api.roles import ModelRole
 from helpers import tiny
-from helpers.adapters import assert_same_scores, learn, opened, scores
+from helpers.adapters import assert_same_scores, learn, opened, peft_adapter, scores
 from helpers.commands import succeeds, write_rows
 from helpers.runs import logs, tensors
 
@@ -76,3 +78,32 @@ def test_a_run_learns_to_write_a_new_token_and_resumes(project, ckpt, flags):
         chat, add_generation_prompt=True, return_dict=False
     )
     assert tiny.oracle_greedy(load("out/final"), prompt, 1) == [tiny.VOCAB]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {"modules_to_save": VOCABULARY}),
+        ("llama3", {"modules_to_save": VOCABULARY}),
+        ("llama3", {"modules_to_save": ["lm_head"]}),
+        ("llama", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    ],
+)
+def test_pefts_own_recipe_for_new_tokens_loads(checkpoints, tmp_path, name, options):
+    tiny.oracle(checkpoints(name)).bfloat16().save_pretrained(base := tmp_path / "base")
+    (model := tiny.oracle(base)).resize_token_embeddings(tiny.VOCAB + 2)
+    theirs = peft_adapter(model, tmp_path / "adapter", target_modules=["q_proj"], **options)
+    with opened(base, lora={"adapter_path": tmp_path / "adapter"}) as trainer:
+        assert_same_scores(trainer, theirs, TOKENS)
+
+
+@pytest.mark.parametrize("token", ["café", "é"])
+def test_a_token_that_would_be_decoded_wrongly_is_refused(byte_ckpt, token):
+    with pytest.raises(ArenoError, match="without accented letters"):
+        opened(byte_ckpt, add_tokens=[token]).init()
+
+
+def test_a_reference_from_another_folder_gets_the_tokens_too(ckpt, own_ckpt):
+    with opened(ckpt, add_tokens=NEW) as trainer:
+        trainer.ensure_roles({"ref": ModelRole("ref", str(own_ckpt))})
+        assert torch.equal(scores(trainer, "ref", TOKENS), scores(trainer, tokens=TOKENS))

@@ -47,6 +47,7 @@ def base(checkpoints, family):
         (TIED, {"modules_to_save": VOCABULARY}),
         (TIED, {"modules_to_save": ["embed_tokens", "norm"]}),
         (TIED, {"trainable_token_indices": [7, 4]}),
+        (TIED, {"trainable_token_indices": {"embed_tokens": [7, 4]}}),
         (UNTIED, {"target_modules": VOCABULARY}),
         (UNTIED, {"modules_to_save": ["lm_head", "o_proj"]}),
         (UNTIED, {"trainable_token_indices": [7, 4]}),

@@ -309,7 +309,7 @@ def test_lora_warns_of_an_end_of_turn_that_was_never_trained(project, own_ckpt, 
         f"train --algo sft --ckpt {own_ckpt} --dataset-path rows.jsonl --lora-rank 2 --max-steps 1"
     )
     assert ("'<|end|>', which ends a turn, looks untrained" in output) == bool(row)
-    assert ("Train in full" in output) == bool(row)
+    assert ("--lora-trainable-tokens" in output) == bool(row)
 
 
 def test_a_real_instruct_models_end_of_turn_counts_as_trained(smollm):

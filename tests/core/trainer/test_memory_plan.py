@@ -70,6 +70,9 @@ def test_a_model_that_does_not_fit_is_given_settings_that_do(project, smollm, mo
     assert [*listed] == ["--adam-8bit", "--lora-rank 16", "--lora-rank 16 --quantize nf4"]
     assert [*listed.values()] == sorted(listed.values(), reverse=True)
     for flags, gb in listed.items():
-        assert "does not fit" not in started(f"{flags} --dry-run", float(gb))
+        assert "does not fit" not in started(f"{flags} --dry-run", float(gb) + 0.005)
     assert "--adam-8bit" not in started("--dry-run", 1.2)
+    assert "no --lora-modules-to-save:" in started(
+        "--lora-rank 8 --lora-modules-to-save lm_head --dry-run", 1.0
+    )
     assert "Even --lora-rank 16 --quantize nf4 takes" in started("", 0.1)

@@ -67,6 +67,7 @@ class RuntimeConfig(FrozenConfig):
     device: Device = "auto"
     dtype: Precision = "auto"
     quantize: str | None = None
+    model_impl: str = "auto"
     attn_backend: AttnBackend = "auto"
     eager_decode: bool = False
     kv_block_size: int = Field(16, ge=1)
@@ -88,7 +89,9 @@ class LoraConfig(FrozenConfig):
     @model_validator(mode="after")
     def _check_source(self) -> Self:
         if self.adapter_path and self.model_fields_set - {"adapter_path"}:
-            raise ValueError("A saved LoRA adapter has its own rank, alpha and targets. Drop them.")
+            raise ValueError(
+                "A saved LoRA adapter has its own rank and targets. Drop the other LoRA settings."
+            )
         if not (self.adapter_path or self.rank):
             raise ValueError("LoRA needs a rank (--lora-rank) or a saved adapter's path.")
         return self
@@ -153,6 +156,7 @@ class ArenoConfig(ParallelConfig):
     lora: LoraConfig | None = None
     add_tokens: tuple[Token, ...] = ()
     unfreeze_mm_tower: bool = False
+    router_aux_loss_coef: float = Field(0.0, ge=0, allow_inf_nan=False)
     max_running_prompts: int = Field(64, ge=1)
     seed: int | None = None
     # The original AReno has these too. `Trainer` checks them against its own arguments.

@@ -96,6 +96,8 @@ class Forest:
     coordinates: Tensor | None = None
     state_slots: Tensor | None = None  # [tokens]: replaces `states` in a decode step
     products: Products | None = None  # set where the layers' products are kept, or were
+    # In training, each layer of experts leaves here its router's scores and its choices.
+    routing: dict[nn.Module, tuple[Tensor, Tensor]] | None = None
     # A layer stores here what it computes once for the other layers to reuse.
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
@@ -146,8 +148,17 @@ class Forest:
             coordinates=None if self.coordinates is None else self.coordinates[start:],
         )
 
+    def note_routing(self, layer: nn.Module, scores: Tensor, chosen: Tensor) -> None:
+        if self.routing is not None:
+            self.routing.setdefault(layer, (scores, chosen))  # a recomputed layer changes nothing
+
     def upload(self, values: Any) -> Tensor:
         return upload(values, self.tokens.device)
+
+    @property
+    def is_generating(self) -> bool:
+        """Returns whether `Cache.write` will give the whole paged cache, and no gradient."""
+        return self.cache_slots is not None
 
     @property
     def image_places(self) -> list[int]:

@@ -144,7 +144,8 @@ class Chat:
                 prepared = reader.prepare(picture, number, self.tokenizer)
             except (ValueError, OSError) as error:
                 raise ArenoError(f"An image cannot be prepared: {error}") from error
-            size = prepared.tokens.count(mark := reader.placeholder)
+            mark = reader.placeholder if prepared.repeated is None else prepared.repeated
+            size = prepared.tokens.count(mark)
             image, offsets = Image(digest, prepared.inputs, size, prepared.grid), iter(range(size))
             tokens = [
                 Marked(t, image, next(offsets), None) if t == mark else t for t in prepared.tokens

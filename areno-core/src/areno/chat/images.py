@@ -24,6 +24,7 @@ class Prepared:
     tokens: list[int]  # the expansion of the placeholder: its repeats, and any marker tokens
     inputs: Any  # the inputs of the vision tower
     grid: Sequence[Coordinates] | None = None
+    repeated: int | None = None  # the token that takes the embeddings, if not the placeholder
 
 
 class ImageReader(ABC):

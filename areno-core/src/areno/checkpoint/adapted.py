@@ -18,7 +18,7 @@ def adopt_adapter(source: Source, folder: Path) -> None:
     """Takes over the adapter's quantization, its added tokens, and the base's tensors in it."""
     plan, shapes = read_plan(folder), stored_shapes(folder)
     source.quantize = read_json(folder / STAMP_FILE).get("quantize")
-    keys = {name_of(key): key for key in shapes}
+    keys = {name_of(key): key for key in shapes if key not in plan.redundant}
     source.replaced = {in_any_wrapper(n): (folder / WEIGHTS_FILE, keys[n]) for n in plan.replaced}
     _add_its_tokens(source, folder, {token for each in plan.tokens.values() for token in each})
     paths = "embedding.weight", "head.weight"

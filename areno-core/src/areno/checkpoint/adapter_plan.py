@@ -19,14 +19,13 @@ ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
 _PREFIX = "base_model.model."
 _DOWN = re.compile(r"(.*?)(\.base_layer)?\.lora_(A\.weight|embedding_A)")
 _UP = re.compile(r".*\.lora_(B\.weight|embedding_B)")
-_WRAPPED = re.compile(r"(\.token_adapter)?(\.base_layer)+(?=\.(weight|bias)$)")
+_WRAPPED = re.compile(r"(\.(token_adapter|base_layer|modules_to_save))+(?=\.(weight|bias)$)")
 # These peft settings would change what the adapter computes.
 _UNSUPPORTED = (
     "use_dora",
     "lora_bias",
     "layer_replication",
     "alora_invocation_tokens",
-    "fan_in_fan_out",
 )
 
 
@@ -43,6 +42,7 @@ class AdapterPlan:
     tokens: dict[str, list[int]] = field(default_factory=dict)  # whose rows are trained
     copied: list[str] = field(default_factory=list)  # trained in full
     replaced: list[str] = field(default_factory=list)  # frozen, and not as the base stores them
+    redundant: list[str] = field(default_factory=list)  # keys in a file that change nothing
 
     def settings(self, parameters: Mapping[str, str]) -> dict[str, Any]:
         """Returns `peft`'s settings. `parameters` maps each matrix that is no module of its own in
@@ -106,9 +106,16 @@ def read_plan(folder: Path) -> AdapterPlan:
             plan.ranks[name] = _rank_of(name, settings)
         elif key.endswith(ROWS_SUFFIX):
             name = key.removesuffix(ROWS_SUFFIX)
-            plan.tokens[name] = _tokens_of(name, settings)
+            if tokens := _tokens_of(name, settings):
+                plan.tokens[name] = tokens
+            else:  # a tied head repeats the embeddings' rows
+                plan.redundant.append(key_of(key))
+        elif ".original_module." in key:
+            plan.redundant.append(key_of(key))
         elif not _UP.fullmatch(key):
-            is_copied = is_under(key, settings.get("modules_to_save") or ())
+            saved = settings.get("modules_to_save") or ()
+            is_tied_to_saved = saved and settings.get("ensure_weight_tying") and name_of(key) == key
+            is_copied = is_tied_to_saved or is_under(key, saved)
             (plan.copied if is_copied else plan.replaced).append(name_of(key))
     return plan
 
@@ -130,10 +137,10 @@ def _expert_matrix(
     module: str, is_inner: bool, keys: Collection[str], settings: Mapping[str, Any]
 ) -> str:
     """`peft` wraps the experts once for each matrix, and its keys only say which is inside."""
-    if f"{module}.base_layer.lora_A.weight" in keys:
-        return ".gate_up_proj" if is_inner else ".down_proj"
     targets = settings.get("target_parameters") or ()
-    return ".gate_up_proj" if is_under(f"{module}.gate_up_proj", targets) else ".down_proj"
+    first = (each for each in (".gate_up_proj", ".up_proj") if is_under(module + each, targets))
+    is_outer = not is_inner and f"{module}.base_layer.lora_A.weight" in keys
+    return ".down_proj" if is_outer else next(first, ".down_proj")
 
 
 def _rank_of(name: str, settings: Mapping[str, Any]) -> Rank:

@@ -1,6 +1,7 @@
 """This module builds the model that a checkpoint describes, with its weights or without."""
 
-import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -12,29 +13,35 @@ from areno.checkpoint.source import Source
 from areno.checkpoint.stored import QuantizedSlice, stored_slices
 from areno.checkpoint.weights import exact_in_bf16, fill_weights, named_shards
 from areno.distributed.group import ALONE, Group
-from areno.nn.decoder import Decoder
+from areno.nn.model import Model
 from areno.nn.quantized import make_quantized, quantizable
 from areno.nn.storage import lay_out
 
 
-def build_skeleton(source: Source, tp: Group = ALONE, placement: Placement = ON_HOST) -> Decoder:
+@contextmanager
+def errors_about(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except ArenoError as error:
+        raise ArenoError(f"{source.name}: {error}") from error
+
+
+def build_skeleton(source: Source, tp: Group = ALONE, placement: Placement = ON_HOST) -> Model:
     """Builds the model on the meta device, where it has all its shapes but takes no memory."""
     adapter = source.adapter
     chosen_format(source, placement.quantize)  # it refuses a format that cannot be read
     try:
         with torch.device("meta"):
-            model = adapter.build(json.loads(json.dumps(source.config)))
+            model = adapter.build(source.config_copy())
     except Exception as error:
         raise ArenoError(f"Cannot use the config.json of {source.name}: {error}") from error
     if tp.size > 1:
-        try:
+        with errors_about(source):
             model.split(tp)
-        except ArenoError as error:
-            raise ArenoError(f"{source.name}: {error}") from error
     return model.place(placement)
 
 
-def quantize_skeleton(model: Decoder, source: Source) -> Decoder:
+def quantize_skeleton(model: Model, source: Source) -> Model:
     """Makes the matrices of a model that will stay frozen quantized, if its checkpoint or its
     placement says so. A matrix that a quantized checkpoint stores whole, even in part, stays so."""
     if not (weight_format := chosen_format(source, model.placement.quantize)):
@@ -52,7 +59,7 @@ def quantize_skeleton(model: Decoder, source: Source) -> Decoder:
     return model
 
 
-def load_weights(model: Decoder, source: Source, is_frozen: bool = False) -> Decoder:
+def load_weights(model: Model, source: Source, is_frozen: bool = False) -> Model:
     """Reads the weights of a skeleton straight into the memory that they will stay in.
 
     A frozen model may be quantized. On a CPU, its other matrices are stored in bf16 wherever that
@@ -65,12 +72,15 @@ def load_weights(model: Decoder, source: Source, is_frozen: bool = False) -> Dec
         can_narrow = is_frozen and placement.widens and placement.dtype == torch.float32
         narrow = exact_in_bf16(model, source) if can_narrow else set()
         lay_out(model, narrow - {model.score.weight} if model.score else narrow)  # it may train
-    return fill_weights(model, source)
+    fill_weights(model, source)
+    with errors_about(source):
+        model.verify()
+    return model
 
 
 def load_model(
     source: Source, tp: Group = ALONE, placement: Placement = ON_HOST, is_frozen: bool = False
-) -> Decoder:
+) -> Model:
     if source.is_scorer:
         raise ArenoError(f"{source.name} is a reward model, and cannot generate text.")
     return load_weights(build_skeleton(source, tp, placement), source, is_frozen)

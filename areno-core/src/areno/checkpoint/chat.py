@@ -19,7 +19,7 @@ _PROCESSOR_FILE = "chat_template.json"
 
 def chat_of(source: Source, **template_options: Any) -> Chat:
     stop_at_end_of_turn(source)
-    reader = source.adapter.image_reader(json.loads(json.dumps(source.config)), source.folder)
+    reader = source.adapter.image_reader(source.config_copy(), source.folder)
     return Chat(source.tokenizer, source.eos_ids, reader, **template_options)
 
 

@@ -18,11 +18,11 @@ from areno.base.errors import ArenoError
 from areno.base.records import FORMAT_VERSION, refuse_inside_run
 from areno.checkpoint.source import ADAPTER_FILE, INDEX_FILE, STAMP_FILE, Source, read_json
 from areno.checkpoint.weights import stored_tensors
-from areno.nn.decoder import Decoder
+from areno.nn.model import Model
 
 
 def export_model(
-    model: Decoder, source: Source, folder: Path, shard_size: str = "5GB", is_merge: bool = False
+    model: Model, source: Source, folder: Path, shard_size: str = "5GB", is_merge: bool = False
 ) -> None:
     tensors = stored_tensors(model, source.adapter)
     if model.tp.rank:

@@ -14,15 +14,15 @@ from areno.checkpoint.peft import Lora
 from areno.checkpoint.source import Source, in_any_wrapper
 from areno.checkpoint.weights import checkpoint_name, named_shards
 from areno.distributed.group import Cut
-from areno.nn.decoder import Decoder
-from areno.nn.experts import Experts
+from areno.nn.experts import ExpertBank
 from areno.nn.layers import Linear
 from areno.nn.lora import Adapters, LowRank, Original, TokenRows
+from areno.nn.model import Model
 from areno.nn.sharding import shrink
 from areno.ops.quantized import QuantizedMatrix
 
 
-def attach_lora(model: Decoder, source: Source, config: LoraConfig, seed: int | None) -> Lora:
+def attach_lora(model: Model, source: Source, config: LoraConfig, seed: int | None) -> Lora:
     """Freezes `model` and adds new or saved adapters to it, on its device."""
     folder = config.adapter_path and config.adapter_path.expanduser()
     targets, head = targets_of(model, source), checkpoint_name(source.adapter, "head")
@@ -49,7 +49,7 @@ def attach_lora(model: Decoder, source: Source, config: LoraConfig, seed: int | 
     return lora
 
 
-def _saved_plan(stored: AdapterPlan, model: Decoder, source: Source) -> AdapterPlan:
+def _saved_plan(stored: AdapterPlan, model: Model, source: Source) -> AdapterPlan:
     """Gives the plan this model's names and order. Loading refuses whatever it has no name for."""
 
     def renamed(names: Iterable[str], own: Iterable[str]) -> dict[str, str]:
@@ -74,7 +74,7 @@ def _copies_vocabulary(copied: list[str], source: Source) -> bool:
     return any(checkpoint_name(source.adapter, path) in copied for path in paths)
 
 
-def _copy_tensors(model: Decoder, source: Source, plan: AdapterPlan) -> None:
+def _copy_tensors(model: Model, source: Source, plan: AdapterPlan) -> None:
     """Makes the plan's copied tensors trainable. As in `peft`, a copy ends the head's tie."""
     if model.score is None and _copies_vocabulary(plan.copied, source):
         model.untie_head()
@@ -87,18 +87,18 @@ def _copy_tensors(model: Decoder, source: Source, plan: AdapterPlan) -> None:
     for (path, leaf), name in places.items():
         owner = model.get_submodule(path)
         if isinstance(owner, QuantizedMatrix):
-            module = name.rpartition(".")[0]
+            module = name.partition(".weight")[0]
             raise ArenoError(f"{module} is quantized, so it can be a LoRA target but not be saved.")
         if (old := dict(owner.named_parameters(recurse=False)).get(leaf)) is not None:
-            is_matrix = old.ndim > 1 and not path.startswith("vision")
+            is_matrix = old in {*model.matrices()}
             model.originals.append(
                 Original(owner, leaf, model.placement.dtype if is_matrix else old.dtype)
             )
 
 
-def _place(model: Decoder, target: Target, adapter: Any) -> Any:
+def _place(model: Model, target: Target, adapter: Any) -> Any:
     owner = target.owner
-    assert isinstance(owner, Linear | Experts | Decoder)
+    assert isinstance(owner, Linear | ExpertBank | Model)
     owner.adapters = owner.adapters or Adapters()
     device = model.embedding.weight.device
     owner.adapters[target.key] = adapter.to(device, model.placement.activation_dtype)
@@ -106,7 +106,7 @@ def _place(model: Decoder, target: Target, adapter: Any) -> Any:
 
 
 def _new_low_rank(
-    model: Decoder, target: Target, rank: Rank, generator: torch.Generator | None
+    model: Model, target: Target, rank: Rank, generator: torch.Generator | None
 ) -> LowRank:
     """Builds an adapter that changes nothing yet. Its random matrix is drawn whole, so that it
     starts the same however the model is sharded."""
@@ -125,19 +125,19 @@ def _new_low_rank(
     return adapter
 
 
-def _layout(model: Decoder, target: Target, rank: int) -> tuple[list[int], list[Cut], list[Cut]]:
+def _layout(model: Model, target: Target, rank: int) -> tuple[list[int], list[Cut], list[Cut]]:
     """Returns the shape to build an adapter for, and the cuts of its `down` and of its `up`.
 
     A projection's adapter has one matrix sharded with it, and the experts' both. Every rank has
     the whole of any other adapter.
     """
     owner, sizes = target.owner, [model.config.vocab_size, model.config.hidden_size]
-    if isinstance(owner, Experts):
+    if isinstance(owner, ExpertBank):
         if target.kind == "router":
-            return [*owner.router.weight.shape], [], []
+            return [*owner.get_parameter("router.weight").shape], [], []
         _, *shape = getattr(owner, target.key).shape
         own = [*vars(owner).get("cuts", {}).get(target.key, ())]
-        return [len(owner.router.weight), *shape], own, own
+        return [owner.count, *shape], own, own
     if not isinstance(owner, Linear):
         return sizes if target.kind == "head" else sizes[::-1], [], []
     assert target.parts is not None
@@ -147,7 +147,7 @@ def _layout(model: Decoder, target: Target, rank: int) -> tuple[list[int], list[
     return [out_size, owner.weight.shape[1]], [owner.tp.everywhere(rank)] * bool(cuts), [*cuts]
 
 
-def _token_rows(model: Decoder, target: Target, tokens: list[int]) -> TokenRows:
+def _token_rows(model: Model, target: Target, tokens: list[int]) -> TokenRows:
     size, own = model.config.vocab_size, model.vocabulary
     if not tokens or not all(0 <= token < size for token in tokens):
         raise ArenoError(f"The tokens to train must be some of the model's {size}, not {tokens}.")

@@ -12,9 +12,9 @@ from areno.checkpoint.adapter_plan import AdapterPlan, Rank, is_under
 from areno.checkpoint.source import Source
 from areno.checkpoint.vocabulary import token_ids
 from areno.checkpoint.weights import checkpoint_name, named_shards
-from areno.nn.decoder import Decoder
-from areno.nn.experts import Experts
+from areno.nn.experts import ExpertBank, Experts
 from areno.nn.layers import Linear
+from areno.nn.model import Model
 
 _ALL_LINEAR = "all-linear"
 _EXPERTS = "experts"
@@ -28,24 +28,25 @@ class Target:
     parts: slice | None = None  # of a fused projection
 
 
-def targets_of(model: Decoder, source: Source) -> dict[str, Target]:
+def targets_of(model: Model, source: Source) -> dict[str, Target]:
     """Returns every matrix that can have an adapter, by the checkpoint's name."""
     return dict(_targets(model, source))
 
 
-def _targets(model: Decoder, source: Source) -> Iterator[tuple[str, Target]]:
+def _targets(model: Model, source: Source) -> Iterator[tuple[str, Target]]:
     for path, module in model.layers.named_modules(prefix="layers"):
         if isinstance(module, Linear):
             names = [checkpoint_name(source.adapter, path, i) for i in range(len(module.out_sizes))]
             for name in dict.fromkeys(names):
                 parts = slice(first := names.index(name), first + names.count(name))
                 yield name, Target("projection", module, str(first), parts)
-        elif isinstance(module, Experts):
-            for leaf in ("gate_up_proj", "down_proj"):
+        elif isinstance(module, ExpertBank):
+            for leaf in module.matrix_names:
                 yield (
                     checkpoint_name(source.adapter, f"{path}.{leaf}"),
                     Target("experts", module, leaf),
                 )
+        if isinstance(module, Experts):
             router = checkpoint_name(source.adapter, f"{path}.router.weight")
             yield router.removesuffix(".weight"), Target("router", module, "router")
     yield checkpoint_name(source.adapter, "embedding"), Target("embedding", model, "embedding")
@@ -53,7 +54,7 @@ def _targets(model: Decoder, source: Source) -> Iterator[tuple[str, Target]]:
         yield checkpoint_name(source.adapter, "head"), Target("head", model, "head")
 
 
-def new_plan(model: Decoder, source: Source, config: LoraConfig) -> AdapterPlan:
+def new_plan(model: Model, source: Source, config: LoraConfig) -> AdapterPlan:
     assert config.rank is not None
     targets, head = targets_of(model, source), checkpoint_name(source.adapter, "head")
     embedding = checkpoint_name(source.adapter, "embedding")

@@ -17,6 +17,7 @@ from areno.checkpoint.adapter_plan import (
     AdapterPlan,
     key_of,
     name_of,
+    read_plan,
     read_settings,
 )
 from areno.checkpoint.export import refuse_non_finite, staged, write_json
@@ -24,8 +25,8 @@ from areno.checkpoint.source import ADAPTER_FILE, STAMP_FILE, Source, in_any_wra
 from areno.checkpoint.stored import TensorSlice
 from areno.checkpoint.weights import checkpoint_name, named_shards, read_into, whole_tensors
 from areno.nn.adapter import Place
-from areno.nn.decoder import Decoder
 from areno.nn.lora import LowRank, TokenRows
+from areno.nn.model import Model
 from areno.nn.sharding import ParameterShard, parameter_shards
 
 
@@ -33,7 +34,7 @@ from areno.nn.sharding import ParameterShard, parameter_shards
 class Lora:
     """A `Lora` holds a model's adapters, keyed by the checkpoint's name of each matrix."""
 
-    model: Decoder
+    model: Model
     source: Source
     plan: AdapterPlan
     adapters: dict[str, LowRank] = field(default_factory=dict)
@@ -44,7 +45,7 @@ class Lora:
     def load(self, folder: Path) -> None:
         own = {in_any_wrapper(name_of(key)): shards for key, shards in self._shards()}
         with safe_open(folder / WEIGHTS_FILE, "pt") as file:
-            keys = file.keys()
+            keys = sorted({*file.keys()} - {*read_plan(folder).redundant})
             stored = {in_any_wrapper(name_of(key)): key for key in keys}
             if self.model.head is None and f"{self._name('head')}.weight" not in own:
                 stored.pop(f"{self._name('head')}.weight", None)  # it repeats the embeddings

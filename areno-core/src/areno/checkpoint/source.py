@@ -64,8 +64,8 @@ def in_any_wrapper(name: str) -> str:
 class Source:
     """A `Source` is a checkpoint to start from, named by a folder or a hub id."""
 
-    def __init__(self, name: str | Path, hub: Hub = "hf") -> None:
-        self.name, self.hub = str(name), hub
+    def __init__(self, name: str | Path, hub: Hub = "hf", model_impl: str = "auto") -> None:
+        self.name, self.hub, self.model_impl = str(name), hub, model_impl
         local = Path(name).expanduser()
         self._on_hub = not local.exists()
         if local.is_file():
@@ -101,14 +101,41 @@ class Source:
     def side_json(self, name: str) -> dict[str, Any]:
         return _parse_json(self.side_files.get(Path(name), b"{}"), self.folder / name)
 
-    @cached_property
-    def adapter(self) -> ModelAdapter:
+    def config_copy(self) -> dict[str, Any]:
+        """Returns a copy for an adapter, with the infinities that `transformers` spells out."""
+        return json.loads(
+            json.dumps(self.config),
+            object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each,
+        )
+
+    @property
+    def architecture(self) -> str:
         if not self.config.get("architectures"):
             hint = " If it is a run, use its `final`." if (self.folder / "final").is_dir() else ""
             raise ArenoError(f"The config.json of {self.name} lists no 'architectures'.{hint}")
-        name = self.config["architectures"][0].replace(_SCORER, "ForCausalLM")
-        adapter: ModelAdapter = installed().load("model_adapters", name)
-        return adapter
+        return self.config["architectures"][0].replace(_SCORER, "ForCausalLM")
+
+    @property
+    def fallback(self) -> str | None:
+        """Returns the name of the fallback that runs the model, or None for a native adapter."""
+        if self.model_impl != "auto":
+            return None if self.model_impl == "native" else self.model_impl
+        is_native = self.architecture in installed().names("model_adapters")
+        return None if is_native else next(iter(installed().names("model_fallbacks")), None)
+
+    @cached_property
+    def adapter(self) -> ModelAdapter:
+        if not (name := self.fallback):
+            return installed().load("model_adapters", self.architecture)
+        adapter_for = installed().load("model_fallbacks", name)
+        try:
+            return adapter_for(self.config_copy())
+        except ArenoError as error:
+            missing = installed().explain_missing("model_adapters", self.architecture)
+            raise ArenoError(
+                f"The {name} fallback cannot run {self.name}. {error}"
+                + f" {missing}" * (self.model_impl == "auto")
+            ) from error
 
     @property
     def is_scorer(self) -> bool:
@@ -122,7 +149,11 @@ class Source:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles only the name and the changes, so that another rank opens the files itself."""
         changes = {name: vars(self)[name] for name in _CHANGES}
-        return Source, (self.name if self._on_hub else self.folder, self.hub), changes
+        return (
+            Source,
+            (self.name if self._on_hub else self.folder, self.hub, self.model_impl),
+            changes,
+        )
 
     @property
     def has_tokenizer(self) -> bool:

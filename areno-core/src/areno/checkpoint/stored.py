@@ -84,6 +84,6 @@ def _opened(source: Source) -> Iterator[dict[str, Any]]:
             names = file.keys()
             slices |= {name: file.get_slice(name) for name in names}
         for name in slices:
-            if place := source.replaced.get(in_any_wrapper(name)):
+            if place := source.replaced.get(in_any_wrapper(source.adapter.locate(name).name)):
                 slices[name] = opened(place[0]).get_slice(place[1])
         yield slices

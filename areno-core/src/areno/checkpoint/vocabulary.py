@@ -32,12 +32,8 @@ def add_tokens(source: Source, tokens: Sequence[AddedToken]) -> list[int]:
     spellings = [tokenizer.encode(token.content, add_special_tokens=False) for token in tokens]
     size = vocab_size(source)
     for token, pieces in zip(tokens, spellings, strict=True):
-        if (
-            token.content not in known
-            and len(pieces) == 1
-            and tokenizer.decode(pieces) == token.content
-        ):
-            ids += pieces  # the vocabulary spells it in other characters, as it does a space
+        if len(pieces) == 1 and pieces[0] < size and tokenizer.decode(pieces) == token.content:
+            ids += pieces  # the vocabulary may spell it in other characters, as it does a space
             continue
         if token.content not in known:
             tokenizer.add_tokens([token], special_tokens=token.special)
@@ -52,6 +48,21 @@ def add_tokens(source: Source, tokens: Sequence[AddedToken]) -> list[int]:
     if max(ids, default=0) >= size:
         resize(source, max(ids) + 1)
     return ids
+
+
+def add_new_tokens(source: Source, texts: Iterable[str]) -> None:
+    """Adds the tokens that the user has asked for, and marks them to be trained."""
+    unique = [*dict.fromkeys(texts)]
+    source.added_tokens = add_tokens(
+        source, [AddedToken(text, normalized=False) for text in unique]
+    )
+    for text, token in zip(unique, source.added_tokens, strict=True):
+        # A byte-level tokenizer takes an added token's letters from U+00A1 to U+0143 for bytes.
+        if (decoded := source.tokenizer.decode([token])).strip() != text.strip():
+            raise ArenoError(
+                f"The tokenizer of {source.name} would decode the token {text!r} as {decoded!r}. "
+                "Spell it without accented letters."
+            )
 
 
 def _sized(source: Source) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from areno.checkpoint.stored import QuantizedSlice, TensorSlice, stored_slices
 from areno.checkpoint.vocabulary import with_new_rows
 from areno.distributed.group import Group
 from areno.nn.adapter import ModelAdapter, Place
-from areno.nn.decoder import Decoder
 from areno.nn.lora import Adapter
+from areno.nn.model import Model
 from areno.nn.sharding import ParameterShard, parameter_shards
 from areno.ops.quantized import QuantizedMatrix
 
@@ -69,7 +69,7 @@ def whole_tensors(named: NamedShards, tp: Group) -> dict[str, Tensor]:
     return tensors
 
 
-def stored_tensors(model: Decoder, adapter: ModelAdapter) -> dict[str, Tensor]:
+def stored_tensors(model: Model, adapter: ModelAdapter) -> dict[str, Tensor]:
     """Returns the whole model's tensors, laid out as in the checkpoint that it came from."""
     whole = whole_tensors(named_shards(model, adapter), model.tp)
     if not (model.places and whole):
@@ -82,7 +82,8 @@ def stored_tensors(model: Decoder, adapter: ModelAdapter) -> dict[str, Tensor]:
             if place.part is None
             else slice(place.part * shape[0], (place.part + 1) * shape[0])
         )
-        stored[name] = tensor[rows].view(shape)
+        own = tensor[rows].view(shape)
+        stored[name] = own.mT.contiguous() if place.is_transposed else own
     return stored | model.unused_tensors
 
 
@@ -123,7 +124,7 @@ def _whole_shape(shard: ParameterShard) -> list[int]:
     return shard.cut.whole_shape(own) if shard.cut else [*own.shape]
 
 
-def exact_in_bf16(model: Decoder, source: Source) -> set[Tensor]:
+def exact_in_bf16(model: Model, source: Source) -> set[Tensor]:
     """Returns the parameters that would lose no bit of the checkpoint's values in bf16."""
     named = named_shards(model, source.adapter)
     exact = {shard.parameter for shards in named.values() for shard in shards}
@@ -135,14 +136,14 @@ def exact_in_bf16(model: Decoder, source: Source) -> set[Tensor]:
     return exact
 
 
-def _implied_shape(model: Decoder, shard: ParameterShard) -> list[int]:
+def _implied_shape(model: Model, shard: ParameterShard) -> list[int]:
     *rows, width = _whole_shape(shard)
     owner = model.get_submodule(shard.path)
     return [*rows, width * 8 // owner.bits if isinstance(owner, QuantizedMatrix) else width]
 
 
 def _as_kept(
-    model: Decoder, named: NamedShards, place: Place, stored: Any
+    model: Model, named: NamedShards, place: Place, stored: Any
 ) -> Iterator[tuple[Place, Any]]:
     """Yields a stored tensor as it is, or its codes and its scales if its matrix is quantized."""
     if place.name in named:
@@ -167,7 +168,7 @@ def _as_kept(
     yield replace(place, name=f"{place.name}.scales"), TensorSlice(scales)
 
 
-def fill_weights(model: Decoder, source: Source) -> Decoder:
+def fill_weights(model: Model, source: Source) -> Model:
     adapter, filled = source.adapter, Counter[str]()
     named, model.places = named_shards(model, adapter), {}
     if model.score is not None and not source.is_scorer:
@@ -179,6 +180,8 @@ def fill_weights(model: Decoder, source: Source) -> Decoder:
     vocabulary = [checkpoint_name(adapter, f"{path}.weight") for path in ("embedding", "head")]
     for name, stored in stored_slices(source):
         place = adapter.locate(name)
+        if place.is_transposed and not isinstance(stored, QuantizedSlice):
+            stored = TensorSlice(stored[...].mT)
         if place.name in vocabulary:
             stored = with_new_rows(source, stored)
         if place.name == tied_name:

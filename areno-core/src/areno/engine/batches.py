@@ -11,8 +11,8 @@ from areno.base.device import upload
 from areno.batch.forest import Forest, PageTable, Visibility, Window, placed, split_marks
 from areno.engine.plan import Chunk, Context, Contexts, Decodes, Ints
 from areno.nn.cache import PagedCache
-from areno.nn.decoder import Decoder
 from areno.nn.kept import NOWHERE, KeptActivations
+from areno.nn.model import Model
 from areno.ops.dispatch import Graphs, graphs_for
 
 _FIRST_CAPACITY = 1 << 20
@@ -59,7 +59,7 @@ class DecodeSteps:
     """This class captures a graph of the decode step for each batch size. All that varies between
     steps is in one buffer, and weights change in place, so a graph stays valid."""
 
-    def __init__(self, model: Decoder, eager: bool, kept: KeptActivations) -> None:
+    def __init__(self, model: Model, eager: bool, kept: KeptActivations) -> None:
         self._model, self._eager, self._kept = model, eager, kept
         self._buffer = torch.empty(0)
         self._recorded_for: object = None

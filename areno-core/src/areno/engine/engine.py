@@ -15,7 +15,7 @@ from areno.engine.sampler import SamplerOutput
 from areno.engine.scheduler import Scheduler
 from areno.engine.sequence import SequenceState
 from areno.nn.cache import CacheSize, Kind
-from areno.nn.decoder import Decoder
+from areno.nn.model import Model
 
 _MOST_AFFINITY_KEYS = 100_000
 # Below this many tokens, a prefill is too small to be why its pass does not fit.
@@ -35,7 +35,7 @@ class Executors(Protocol):
 class Engine:
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         executors: Executors,
         schedulers: Sequence[Scheduler],
         eos_ids: frozenset[int] = frozenset(),

@@ -16,8 +16,8 @@ from areno.engine.keeper import Keeper
 from areno.engine.plan import Plan
 from areno.engine.sampler import PendingOutput, SamplerOutput, SamplingMetadata, TopLogprobs
 from areno.nn.cache import CacheSize, PagedCache
-from areno.nn.decoder import Decoder
 from areno.nn.kept import KeptActivations
+from areno.nn.model import Model
 
 
 class CacheTooLarge(ArenoError):
@@ -46,7 +46,7 @@ class ForwardPass:
 
 
 class Executor:
-    def __init__(self, model: Decoder, replica: int = 0, eager_decode: bool = False) -> None:
+    def __init__(self, model: Model, replica: int = 0, eager_decode: bool = False) -> None:
         self._model, self._replica = model, replica
         self._cache: PagedCache | None = None
         self._memory, self._restarts = FixedAddress(model.placement.device), -1

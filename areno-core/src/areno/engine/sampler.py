@@ -15,7 +15,7 @@ from areno.base.device import download, upload
 from areno.base.errors import ArenoError
 from areno.batch.sequences import Draw, Kept, SamplingParams
 from areno.engine.truncation import MAX_KEPT_IDS, truncate
-from areno.nn.decoder import Decoder
+from areno.nn.model import Model
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class PendingOutput:
 
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         logits: Tensor,
         metadata: SamplingMetadata,
         routes: Tensor | None = None,
@@ -130,7 +130,7 @@ def _columns(metadata: SamplingMetadata, device: torch.device) -> tuple[Tensor, 
     return upload(temperature, device), upload(numpy.array(metadata.uniforms), device)
 
 
-def _across_ranks(model: Decoder, logits: Tensor, metadata: SamplingMetadata) -> dict[str, Tensor]:
+def _across_ranks(model: Model, logits: Tensor, metadata: SamplingMetadata) -> dict[str, Tensor]:
     """Samples from logits that are sharded by vocabulary. Each row's random number selects a rank
     by its probability mass, and then a token within that rank's shard."""
     tp, (temperature, uniform) = model.tp, _columns(metadata, logits.device)

@@ -7,13 +7,14 @@ from torch import nn
 
 from areno.nn.attention import Attention
 from areno.nn.cache import bytes_in_a_slot
-from areno.nn.decoder import Block, Decoder
-from areno.nn.experts import Experts
+from areno.nn.decoder import Block
+from areno.nn.experts import ExpertBank
 from areno.nn.layers import GatedMLP, Linear
 from areno.nn.lora import LowRank
+from areno.nn.model import Model
 
 
-def saved_bytes_per_token(model: Decoder, recompute: bool) -> int:
+def saved_bytes_per_token(model: Model, recompute: bool) -> int:
     """With `recompute`, each layer keeps its input, and one layer at a time keeps the rest."""
     dtype = model.placement.activation_dtype
     layers = [_saved_bytes(layer, dtype, model.placement.widens) for layer in model.layers]
@@ -23,7 +24,7 @@ def saved_bytes_per_token(model: Decoder, recompute: bool) -> int:
     return working + (len(layers) * hidden + max(layers) if recompute else sum(layers))
 
 
-def offloaded_bytes_per_token(model: Decoder) -> int:
+def offloaded_bytes_per_token(model: Model) -> int:
     """Returns what stays on the device once the recomputed layers' inputs are on the host."""
     hidden = model.config.hidden_size * model.placement.activation_dtype.itemsize
     return saved_bytes_per_token(model, recompute=True) - (len(model.layers) - 1) * hidden
@@ -43,8 +44,8 @@ def _saved_bytes(layer: nn.Module, dtype: torch.dtype, rebuilds_inputs: bool) ->
         gates = 2 * (mixer.qkv.out_sizes[0] - mixer.out.weight.shape[1])
         return dtype.itemsize * (outputs + inputs + normed + gates + ranks)
     # Any other layer is taken to keep as much again between its projections.
-    experts = (module for module in modules if isinstance(module, Experts))
-    routed = sum(3 * each.router.top_k * sum(each.down_proj.shape[1:]) for each in experts)
+    experts = (module for module in modules if isinstance(module, ExpertBank))
+    routed = sum(3 * each.top_k * sum(each.down_proj.shape[1:]) for each in experts)
     # A chunk of a recurrent layer keeps its state and its decays.
     states = bytes_in_a_slot(layer, "states", dtype) // 2
     return 2 * dtype.itemsize * (outputs + inputs + routed + ranks) + states

@@ -12,14 +12,13 @@ from areno.batch.sequences import Draw
 from areno.batch.tokens import ids_of
 from areno.learner.loss import LossBatch
 from areno.learner.targets import Targets, column, sequence_ids
-from areno.nn.decoder import Decoder, recomputed
-from areno.nn.lora import active
+from areno.nn.model import Model, recomputed
 
 # Logits exist for this many (row, token) pairs at a time: 128 MiB.
 LOGITS_PER_CHUNK = 1 << 25
 
 
-def outputs_at(model: Decoder, rows: Sequence[Targets], hidden: Tensor, entropy: bool) -> LossBatch:
+def outputs_at(model: Model, rows: Sequence[Targets], hidden: Tensor, entropy: bool) -> LossBatch:
     """Returns the outputs for the targets' `hidden` states, beside the rows' own numbers."""
     device = model.placement.device
     optional = {
@@ -41,14 +40,14 @@ def outputs_at(model: Decoder, rows: Sequence[Targets], hidden: Tensor, entropy:
 
 
 def _logprobs(
-    model: Decoder, hidden: Tensor, rows: Sequence[Targets], entropy: bool
+    model: Model, hidden: Tensor, rows: Sequence[Targets], entropy: bool
 ) -> Sequence[Tensor]:
     """Returns the targets' log-probs, followed by their entropies if `entropy` is set."""
     device = hidden.device
     targets = upload(ids_of([row.sequence.tokens[i] for row in rows for i in row.indices]), device)
     draws = [draw for row in rows for draw in row.draws]
     is_whole = model.tp.size == 1 and all(draw.kept is None for draw in draws)
-    if is_whole and not active(model.adapters, "head") and ops.head_logprobs.kernel_for(hidden):
+    if is_whole and model.has_plain_head and ops.head_logprobs.kernel_for(hidden):
         settings = model.config.logit_cap, _temperatures(draws, device), targets
         return ops.head_logprobs(hidden, model.head_weight, *settings)[: 1 + entropy]
     # Only the last chunk's logits wait for the backward pass; the others are computed again.
@@ -68,7 +67,7 @@ def _temperatures(draws: Sequence[Draw], device: torch.device) -> Tensor:
 
 
 def _score(
-    model: Decoder, hidden: Tensor, targets: Tensor, draws: Sequence[Draw], entropy: bool
+    model: Model, hidden: Tensor, targets: Tensor, draws: Sequence[Draw], entropy: bool
 ) -> Tensor:
     """Returns log-probs as [1, rows]. With `entropy`, it returns [2, rows], entropies second."""
     logits = model.logits(hidden)
@@ -85,7 +84,7 @@ def _score(
     return torch.stack(lines)
 
 
-def _across_ranks(model: Decoder, logits: Tensor, targets: Tensor) -> Tensor:
+def _across_ranks(model: Model, logits: Tensor, targets: Tensor) -> Tensor:
     """Returns log-probs and entropies, [2, rows]. Ranks exchange three sums a row, not logits."""
     own = model.vocabulary
     top = model.tp.stack(logits.detach().amax(1)).amax(0)

@@ -17,6 +17,7 @@ from areno.base.gpu_memory import release_memory
 from areno.base.plugins.usercode import user_traceback
 from areno.batch.sequences import TrainSequence
 from areno.distributed.mesh import Mesh
+from areno.learner.balance import ExpertLoad
 from areno.learner.data_pack import data_pack
 from areno.learner.limits import MicroBatchLimits, MicroBatchTooLarge, catching_oom
 from areno.learner.loss import Loss, declared
@@ -25,8 +26,9 @@ from areno.learner.optimizer import AdamW, NonFiniteGradient
 from areno.learner.passes import Passes
 from areno.learner.targets import Targets
 from areno.learner.zero import own_rows
-from areno.nn.decoder import Decoder
+from areno.nn.experts import routed_layers
 from areno.nn.kept import KeptActivations
+from areno.nn.model import Model
 
 LossFn = Callable[..., Any]
 
@@ -36,7 +38,7 @@ _LOG = logging.getLogger("areno")
 
 class Learner:
     def __init__(
-        self, model: Decoder, optimizer: AdamW, limits: MicroBatchLimits, is_actor: bool = True
+        self, model: Model, optimizer: AdamW, limits: MicroBatchLimits, is_actor: bool = True
     ) -> None:
         self.model = model
         self._is_actor = is_actor  # only the actor has sampled the rows
@@ -44,6 +46,8 @@ class Learner:
         self.limits = limits
         self.mesh = optimizer.zero.mesh
         self.kept = KeptActivations(model)  # the actor's is the one that its rollouts fill
+        self.router_aux_loss_coef = 0.0
+        self._load: ExpertLoad | None = None
 
     def update(
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None
@@ -90,13 +94,36 @@ class Learner:
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None
     ) -> dict[str, float]:
         """Accumulates one update's gradient."""
-        with self.mesh.dp.sync_errors():
+        dp, has_experts = self.mesh.dp, self._is_actor and routed_layers(self.model)
+        self._load = load = ExpertLoad(self.model) if has_experts else None
+        if load and self.router_aux_loss_coef:
+            with dp.sync_errors():
+                self.retry_on_oom(lambda: self._count_experts(rows, load, bool(declared(loss_fn))))
+            load.fix_shares(dp)
+        with dp.sync_errors():
             if loss := declared(loss_fn):
                 totals = self.retry_on_oom(lambda: self._declared(rows, loss, mini_bs))
             else:
                 size = mini_bs or len(rows)
                 totals = self.retry_on_oom(lambda: self._plain(rows, loss_fn, size))
-        return totals.summary(self.mesh.dp)
+        return totals.summary(dp) | (load.summary(dp) if load else {})
+
+    @torch.no_grad()
+    def _count_experts(
+        self, sequences: Sequence[TrainSequence], load: ExpertLoad, is_declared: bool
+    ) -> None:
+        every = (
+            Targets.of(
+                row, row.trained_indices() if is_declared else range(1, len(row.tokens)), True
+            )
+            for row in sequences
+        )
+        rows = own_rows([row for row in every if row.indices], self.mesh.dp)
+        load.restart()
+        passes = Passes(self.model, self.limits, load)
+        for part, prefix in passes.micro_batches(rows):
+            with catching_oom(part, len(part) > 1):
+                passes.hidden_at(part, prefix)
 
     def _declared(
         self, sequences: Sequence[TrainSequence], loss: Loss, mini_bs: int | None
@@ -109,7 +136,8 @@ class Learner:
         if loss.skip_zero_advantages and loss.unit_rows == 1:
             if not all(row.sequence.advantages for row in rows):
                 raise ArenoError("This loss needs `advantages` on every TrainSequence.")
-            rows = [row for row in rows if any(row.sequence.advantages[i] for i in row.indices)]
+            if not self.router_aux_loss_coef:  # that loss reads every row
+                rows = [row for row in rows if any(row.sequence.advantages[i] for i in row.indices)]
 
         rows, totals = own_rows(rows, self.mesh.dp, loss.unit_rows), UpdateMetrics()
         with self._passes(rows, totals) as passes:
@@ -124,7 +152,7 @@ class Learner:
                         raise ArenoError(
                             f"The loss has no gradient. Compute it from `batch.{output}`."
                         )
-                    self._backward(terms.sum() / divisor, metrics, totals)
+                    self._backward(terms.sum() / divisor, passes, metrics, totals)
         return totals
 
     def _plain(
@@ -148,7 +176,7 @@ class Learner:
             for part in own:
                 with catching_oom(part, is_divisible=False):  # a split would change a plain loss
                     value, metrics = self._plain_value(passes, part, loss_fn, totals)
-                    self._backward(value / len(parts), metrics, totals)
+                    self._backward(value / len(parts), passes, metrics, totals)
         return totals
 
     def _plain_value(
@@ -167,14 +195,19 @@ class Learner:
             )
         return value, metrics
 
-    def _backward(self, loss: Tensor, metrics: Mapping[str, Any], totals: UpdateMetrics) -> None:
-        scale = self.optimizer.loss_scale
-        (loss * scale.value if scale else loss).backward()
+    def _backward(
+        self, loss: Tensor, passes: Passes, metrics: Mapping[str, Any], totals: UpdateMetrics
+    ) -> None:
+        scale, coef = self.optimizer.loss_scale, self.router_aux_loss_coef
+        whole = loss + coef * passes.balancing_loss if coef else loss
+        (whole * scale.value if scale else whole).backward()
         totals.add(loss, metrics)
 
     @contextmanager
     def _passes(self, rows: Sequence[Targets], totals: UpdateMetrics) -> Iterator[Passes]:
-        passes = Passes(self.model, self.limits)
+        passes = Passes(self.model, self.limits, self._load)
+        if self._load:
+            self._load.restart()
         # An older row replays experts that the current weights may not choose, and those made the
         # kept activations.
         draws = (draw for row in rows for draw in row.sequence.draws)

@@ -13,12 +13,13 @@ from torch import Tensor
 from areno.base.device import upload
 from areno.batch.forest import merge
 from areno.learner import microbatch
+from areno.learner.balance import ExpertLoad
 from areno.learner.forward import outputs_at
 from areno.learner.limits import MicroBatchLimits, catching_oom
 from areno.learner.loss import LossBatch
 from areno.learner.targets import Targets
-from areno.nn.decoder import Decoder
 from areno.nn.kept import NOWHERE, KeptActivations
+from areno.nn.model import Model
 from areno.nn.prefix import PrefixCache
 
 # One row in this many is computed afresh, to check the kept activations and the sampler.
@@ -30,9 +31,9 @@ _LEAST_RETURN = 2
 class SharedPrefix:
     """A `SharedPrefix` holds a prefix's outputs as leaves, in which later passes' gradients sum."""
 
-    def __init__(self, hidden: Tensor, cache: PrefixCache) -> None:
+    def __init__(self, by_token: Sequence[Tensor], cache: PrefixCache) -> None:
         self._outputs: list[tuple[Tensor, Tensor]] = []
-        self.hidden = self._leaf(hidden)
+        self.by_token = [*map(self._leaf, by_token)]
         self.states = {mixer: [*map(self._leaf, own)] for mixer, own in cache.results.items()}
 
     def backward(self) -> None:
@@ -54,8 +55,10 @@ class SharedPrefix:
 
 @dataclass
 class Passes:
-    model: Decoder
+    model: Model
     limits: MicroBatchLimits
+    load: ExpertLoad | None = None
+    balancing_loss: Tensor | float = 0.0  # the latest micro-batch's part
     computed_tokens: int = 0
     reused_tokens: int = 0  # those of `computed_tokens` whose products the rollout had made
     _kept: KeptActivations | None = None
@@ -82,7 +85,7 @@ class Passes:
             with kept.checker(_kept_rows(kept, sequences, paths)) as products:
                 hidden = self.model(replace(forest, products=products))
             self._kept = kept if kept.capacity else None
-            return self._outputs(sample, hidden, paths, entropy=False)
+            return outputs_at(self.model, sample, _at_targets(sample, hidden, paths), False)
 
     def micro_batches(
         self, rows: Sequence[Targets], max_rows: int | None = None, unit_rows: int = 1
@@ -117,10 +120,17 @@ class Passes:
         self, rows: Sequence[Targets], prefix: SharedPrefix | None = None, entropy: bool = False
     ) -> LossBatch:
         """Runs the rows as one forest, and returns the outputs beside the rows' own numbers."""
+        return outputs_at(self.model, rows, self.hidden_at(rows, prefix), entropy)
+
+    def hidden_at(self, rows: Sequence[Targets], prefix: SharedPrefix | None) -> Tensor:
+        """Returns the hidden states at the rows' targets, and counts the experts chosen there."""
         sequences = [tokens for row in rows for tokens, _ in row.contexts]
         cache = PrefixCache(prefix.states) if prefix else None
-        hidden, paths = self._hidden(sequences, prefix, cache)
-        return self._outputs(rows, hidden, paths, entropy)
+        by_token, paths = self._hidden(sequences, prefix, cache)
+        hidden, *routing = (_at_targets(rows, each, paths) for each in by_token)
+        if self.load:
+            self.balancing_loss = self.load.count(*routing)
+        return hidden
 
     def _hidden(
         self,
@@ -128,11 +138,12 @@ class Passes:
         prefix: SharedPrefix | None,
         cache: PrefixCache | None,
         held_tokens: int = 0,
-    ) -> tuple[Tensor, list[Tensor]]:
-        """Returns the hidden states of the merged `sequences`, and each one's indices into them."""
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns the merged `sequences`' hidden states, followed by any `ExpertLoad.columns`, and
+        each sequence's indices into them."""
         whole, paths = merge(sequences)
-        start = len(prefix.hidden) if prefix else 0
-        forest = whole.after(start)
+        start = len(prefix.by_token[0]) if prefix else 0
+        forest = replace(whole.after(start), routing={} if self.load else None)
         self.computed_tokens += len(forest)
         reused = 0
         if self._kept:
@@ -143,16 +154,18 @@ class Passes:
         held = max(held_tokens, len(whole))
         recompute = self.limits.recomputes(held, reused == len(forest)) and torch.is_grad_enabled()
         offload = held > self.limits.offload_above
-        hidden = self.model(forest, cache, recompute=recompute, offload=offload)
-        return torch.cat([prefix.hidden, hidden]) if prefix else hidden, paths
+        by_token = [self.model(forest, cache, recompute=recompute, offload=offload)]
+        if self.load and forest.routing:
+            by_token.append(self.load.columns(forest.routing))
+        if prefix:
+            by_token = [torch.cat(pair) for pair in zip(prefix.by_token, by_token, strict=True)]
+        return by_token, paths
 
-    def _outputs(
-        self, rows: Sequence[Targets], hidden: Tensor, paths: Sequence[Tensor], entropy: bool
-    ) -> LossBatch:
-        wanted = (own for row in rows for _, own in row.contexts)
-        places = torch.cat([path[own] for own, path in zip(wanted, paths, strict=True)])
-        at_targets = hidden.index_select(0, upload(places, hidden.device))
-        return outputs_at(self.model, rows, at_targets, entropy)
+
+def _at_targets(rows: Sequence[Targets], by_token: Tensor, paths: Sequence[Tensor]) -> Tensor:
+    wanted = (own for row in rows for _, own in row.contexts)
+    places = torch.cat([path[own] for own, path in zip(wanted, paths, strict=True)])
+    return by_token.index_select(0, upload(places, by_token.device))
 
 
 def _kept_rows(

@@ -9,11 +9,11 @@ from areno.learner.limits import catching_oom
 from areno.learner.passes import Passes
 from areno.learner.targets import Targets
 from areno.learner.zero import own_rows
-from areno.nn.decoder import Decoder
+from areno.nn.model import Model
 
 
 @torch.inference_mode()
-def score(model: Decoder, rows: Sequence[Targets], actor: Learner) -> list[list[float]]:
+def score(model: Model, rows: Sequence[Targets], actor: Learner) -> list[list[float]]:
     """Returns a list for each row, with the model's output at each target and 0 elsewhere."""
     places = {id(row): place for place, row in enumerate(rows)}
     dp = actor.mesh.dp

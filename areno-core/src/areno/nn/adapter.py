@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from areno.chat.images import ImageReader
-from areno.nn.decoder import Decoder
+from areno.nn.model import Model
 
 WeightNames = Mapping[str, str | tuple[str, ...]]
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
@@ -17,11 +17,13 @@ _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 @dataclass(frozen=True)
 class Place:
     """A `Place` puts a checkpoint tensor at a `name` of `weight_names`: as the whole tensor, as its
-    entry `index` (such as one expert), or as one equal `part` of either."""
+    entry `index` (such as one expert), or as one equal `part` of either. A matrix that
+    `is_transposed` is stored as [in, out], unless it is quantized."""
 
     name: str
     index: int | None = None
     part: int | None = None
+    is_transposed: bool = False
 
 
 class ModelAdapter(ABC):
@@ -34,7 +36,7 @@ class ModelAdapter(ABC):
     architectures: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
-    def build(self, config: dict[str, Any]) -> Decoder:
+    def build(self, config: dict[str, Any]) -> Model:
         """Builds the model that a checkpoint's `config.json` describes, with empty weights."""
 
     def locate(self, stored_name: str) -> Place:

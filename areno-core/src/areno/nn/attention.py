@@ -20,14 +20,18 @@ def attend(
     scale: float,
     window: int | None = None,
     whole_images: bool = False,
+    *,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attends from `q` to `k` and `v`, which are the forest's own or what `Cache.write` returned.
-    With `whole_images`, attention among the tokens of one image is bidirectional."""
+    With `whole_images`, attention among the tokens of one image is bidirectional. `cap`
+    soft-caps the scores, and `sinks` [heads] are scores that join the softmax and have no value."""
     visibility = forest.window.visibility if window and forest.window else forest.visibility
     if isinstance(visibility, PageTable):
-        return ops.paged_attention(q, k, v, visibility, scale, window)
+        return ops.paged_attention(q, k, v, visibility, scale, window, cap, sinks)
     ahead = forest.image_left if whole_images else None
-    return ops.attention(q, k, v, visibility, scale, window, ahead)
+    return ops.attention(q, k, v, visibility, scale, window, ahead, cap, sinks)
 
 
 def heads_divide(heads: int, kv_heads: int, ranks: int) -> bool:
@@ -43,16 +47,17 @@ class Attention(Mixer):
         heads: int,
         kv_heads: int,
         head_dim: int,
-        rotary: Rotary,
+        rotary: Rotary | None,
         *,
         qkv_bias: bool = False,
         out_bias: bool = False,
         qk_norm: Callable[[int], nn.Module] = nn.Identity,
         gated: bool = False,
+        window: int | None = None,
     ) -> None:
         """Builds the layer. If `gated`, each query head is followed by a sigmoid output gate."""
         super().__init__()
-        self.rotary, self.head_dim = rotary, head_dim
+        self.rotary, self.head_dim, self.window = rotary, head_dim, window
         self._widths = head_dim * (1 + gated), head_dim, head_dim
         self.cached_shapes = ((kv_heads, head_dim),) * 2
         sizes = (
@@ -79,8 +84,10 @@ class Attention(Mixer):
         heads = self.qkv(x).view(x.shape[0], -1, self.head_dim)  # [tokens, all heads, head_dim]
         q, k, v = heads.split_with_sizes([size // self.head_dim for size in self.qkv.out_sizes], 1)
         q, gate = (q[:, ::2], q[:, 1::2]) if self._widths[0] > self.head_dim else (q, None)
-        q, k = self.rotary(self.q_norm(q), forest), self.rotary(self.k_norm(k), forest)
+        q, k = self.q_norm(q), self.k_norm(k)
+        if self.rotary:
+            q, k = self.rotary(q, forest), self.rotary(k, forest)
         if cache is not None:
             k, v = cache.write(self, forest, k, v)
-        mixed = attend(q, k, v, forest, self.head_dim**-0.5)
+        mixed = attend(q, k, v, forest, self.head_dim**-0.5, self.window)
         return self.out((mixed if gate is None else mixed * gate.sigmoid()).flatten(1))

@@ -1,6 +1,6 @@
 """This module builds the usual dense decoder, from which most families differ in a few places."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -8,8 +8,9 @@ from torch import nn
 from areno.base.errors import ArenoError
 from areno.nn.adapter import WeightNames
 from areno.nn.attention import Attention
-from areno.nn.decoder import Block, Decoder, DecoderConfig
+from areno.nn.decoder import Block, Decoder
 from areno.nn.layers import GatedMLP
+from areno.nn.model import DecoderConfig
 from areno.nn.rope import Rotary
 
 DENSE_WEIGHT_NAMES: WeightNames = {
@@ -59,11 +60,16 @@ def dense_decoder(
     mlp_bias: bool = False,
     qk_norm: bool = False,
     other_mlp: Callable[[int], nn.Module | None] = lambda layer: None,
+    assemble: Callable[[DecoderConfig, Iterable[Block]], Decoder] = Decoder,
 ) -> Decoder:
-    """Builds a decoder with full attention in every layer from the `transformers` config `hf`. A
-    layer's MLP is SwiGLU, unless `other_mlp(layer)` returns another."""
+    """Builds a decoder from the `transformers` config `hf`, whose `layer_types` say which layers
+    have a sliding window. A layer's MLP is SwiGLU, unless `other_mlp(layer)` returns another."""
     require_silu(hf.hidden_act)
-    if others := set(getattr(hf, "layer_types", None) or ()) - {"full_attention"}:
+    kinds = getattr(hf, "layer_types", None) or ["full_attention"] * hf.num_hidden_layers
+    windows = {"full_attention": None, "sliding_attention": getattr(hf, "sliding_window", None)}
+    if "sliding_attention" in kinds and not windows["sliding_attention"]:
+        raise ArenoError("It has sliding_attention layers, and no sliding_window in use.")
+    if others := set(kinds) - set(windows):
         raise ArenoError(f"Layers of type {', '.join(sorted(others))} are not supported.")
 
     heads, head_dim = hf.num_attention_heads, getattr(hf, "head_dim", None)
@@ -88,8 +94,9 @@ def dense_decoder(
             qkv_bias=qkv_bias,
             out_bias=out_bias,
             qk_norm=config.norm if qk_norm else nn.Identity,
+            window=windows[kinds[layer]],
         )
         mlp = other_mlp(layer) or GatedMLP(hf.hidden_size, hf.intermediate_size, mlp_bias)
         return Block(config, attention, mlp)
 
-    return Decoder(config, map(block, range(hf.num_hidden_layers)))
+    return assemble(config, map(block, range(hf.num_hidden_layers)))

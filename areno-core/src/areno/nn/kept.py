@@ -17,10 +17,11 @@ from areno.base.device import HOST, large_block
 from areno.batch.forest import Products
 from areno.batch.tokens import without_route
 from areno.nn.attention import Attention
-from areno.nn.decoder import Block, Decoder
+from areno.nn.decoder import Block
 from areno.nn.experts import Experts, Router, SparseMLP
 from areno.nn.layers import GatedMLP, Linear, RMSNorm
 from areno.nn.lora import Adapters, LowRank
+from areno.nn.model import Model
 from areno.nn.storage import product_dtype, projections_of
 from areno.ops.quantized import QuantizedMatrix
 
@@ -33,7 +34,7 @@ _INVARIANT |= {Adapters, LowRank, QuantizedMatrix}
 _LOG = logging.getLogger("areno")
 
 
-def has_invariant_layers(model: Decoder) -> bool:
+def has_invariant_layers(model: Model) -> bool:
     """Returns whether batch-invariant kernels make every layer of `model` batch-invariant."""
     return all(type(module) in _INVARIANT for layer in model.layers for module in layer.modules())
 
@@ -43,15 +44,15 @@ def prefix_key(key_before: int, token: int) -> int:
     return hash((key_before, without_route(token)))
 
 
-def _row_bytes(model: Decoder, weight: Tensor) -> int:
+def _row_bytes(model: Model, weight: Tensor) -> int:
     return len(weight) * product_dtype(model, weight).itemsize
 
 
-def kept_bytes_per_token(model: Decoder) -> int:
+def kept_bytes_per_token(model: Model) -> int:
     return _KEY_BYTES + sum(_row_bytes(model, layer.weight) for layer in projections_of(model))
 
 
-def _new_store(model: Decoder, weight: Tensor, rows: int) -> Tensor:
+def _new_store(model: Model, weight: Tensor, rows: int) -> Tensor:
     block = large_block(rows * _row_bytes(model, weight), HOST)
     return block.view(product_dtype(model, weight)).view(rows, len(weight))
 
@@ -59,7 +60,7 @@ def _new_store(model: Decoder, weight: Tensor, rows: int) -> Tensor:
 class KeptActivations:
     """This store has a row for each of the first `capacity` tokens of one weight version."""
 
-    def __init__(self, model: Decoder, capacity: int = 0) -> None:
+    def __init__(self, model: Model, capacity: int = 0) -> None:
         self._model = model
         self.resize(capacity)
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from areno import ops
 from areno.batch.forest import Products
 from areno.distributed.group import ALONE, Cut, Group
-from areno.nn.lora import Adapters
+from areno.nn.lora import Adapters, active
 from areno.nn.sharding import Splittable, shrink
+from areno.ops.quantized import Matrix
 
 _PRODUCTS: ContextVar[Products | None] = ContextVar("products", default=None)
 
@@ -73,6 +74,14 @@ class Linear(nn.Module):
             return self._product(self.tp.fan_out(x), self.bias)
         y = self.tp.fan_in(self._product(x, None))
         return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    def matrix(self, dtype: torch.dtype) -> Tensor:
+        """Returns an unfused layer's weight in `dtype`, dequantized and with any adapter added."""
+        stored: Matrix = self.weight
+        weight = (stored if isinstance(stored, Tensor) else stored.dequantized()).to(dtype)
+        (_,) = self.out_sizes  # a fused projection may have several adapters
+        adapter = active(self.adapters, "0")
+        return adapter.added_to(weight).to(dtype) if adapter else weight
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if products := _PRODUCTS.get():

@@ -8,21 +8,21 @@ import torch
 from torch import nn
 
 from areno.distributed.group import Cut
-from areno.nn.decoder import Decoder
-from areno.nn.experts import Experts
+from areno.nn.experts import ExpertBank
 from areno.nn.layers import Linear
+from areno.nn.model import Model
 from areno.nn.storage import matrices_of
 from areno.ops.quantized import QuantizedMatrix
 
 
-def quantizable(model: Decoder) -> Iterator[tuple[nn.Module, str]]:
+def quantizable(model: Model) -> Iterator[tuple[nn.Module, str]]:
     """Yields the owner and the name of each projection's and each layer of experts' matrix. As in
     bitsandbytes, the embeddings, the head and the routers stay whole."""
     for module in model.layers.modules():
         if isinstance(module, Linear) and len(module.weight.shape) == 2:
             yield module, "weight"
-        elif isinstance(module, Experts):
-            yield from ((module, "gate_up_proj"), (module, "down_proj"))
+        elif isinstance(module, ExpertBank):
+            yield from ((module, name) for name in module.matrix_names)
 
 
 def make_quantized(owner: nn.Module, leaf: str, table_size: int, block: int) -> None:
@@ -47,7 +47,7 @@ def make_quantized(owner: nn.Module, leaf: str, table_size: int, block: int) -> 
     setattr(owner, leaf, matrix)
 
 
-def dequantize_model(model: Decoder) -> None:
+def dequantize_model(model: Model) -> None:
     """Gives every matrix of a frozen model the model's own dtype."""
     for owner, leaf in [*quantizable(model)]:
         if isinstance(matrix := getattr(owner, leaf), QuantizedMatrix):

@@ -36,10 +36,11 @@ class Rotary:
             plain = 1.0 / settings["rope_theta"] ** exponents
             plain[size // 2 :] = 0
             self._frequencies, self._gain = _SCALINGS[kind](plain, settings)
-            # In M-RoPE each pair rotates by one coordinate: time, row and column alternate.
-            self._axes = torch.zeros(len(plain), dtype=torch.long)
+            # In M-RoPE each pair rotates by one coordinate: time, row or column.
+            self._axes, first = torch.zeros(len(plain), dtype=torch.long), 0
             for axis, pairs in enumerate(settings.get("mrope_section", ())):
-                self._axes[axis : 3 * pairs : 3] = axis
+                in_turn, together = slice(axis, 3 * pairs, 3), slice(first, first := first + pairs)
+                self._axes[together if settings.get("mrope_in_blocks") else in_turn] = axis
 
     def __call__(self, x: Tensor, forest: Forest) -> Tensor:
         """Rotates the first `size` channels of each head of `x` [tokens, heads, dim]."""

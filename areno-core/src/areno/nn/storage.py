@@ -7,29 +7,29 @@ import torch
 from torch import Tensor, nn
 
 from areno.base.device import ALIGNMENT, HOST, large_block
-from areno.nn.decoder import Decoder
-from areno.nn.experts import Experts
+from areno.nn.experts import ExpertBank
 from areno.nn.layers import Embedding, Linear
+from areno.nn.model import Model
 from areno.ops.quantized import Matrix, QuantizedMatrix
 
 
-def matrices_of(model: Decoder, *more_owners: type[nn.Module]) -> list[nn.Parameter]:
-    kinds = Embedding, Linear, Experts, *more_owners
+def matrices_of(model: Model, *more_owners: type[nn.Module]) -> list[nn.Parameter]:
+    kinds = Embedding, Linear, ExpertBank, *more_owners
     owners = (module for module in model.modules() if isinstance(module, kinds))
     return [p for owner in owners for p in owner.parameters(recurse=False) if p.ndim > 1]
 
 
-def projections_of(model: Decoder) -> list[Linear]:
+def projections_of(model: Model) -> list[Linear]:
     return [module for module in model.layers.modules() if isinstance(module, Linear)]
 
 
-def product_dtype(model: Decoder, matrix: Matrix) -> torch.dtype:
+def product_dtype(model: Model, matrix: Matrix) -> torch.dtype:
     """Returns the precision of products with `matrix`. In a model that computes in fp32, narrow
     storage must change no result."""
     return torch.promote_types(model.placement.dtype, matrix.dtype)
 
 
-def lay_out(model: Decoder, narrow: Container[Tensor]) -> None:
+def lay_out(model: Model, narrow: Container[Tensor]) -> None:
     """Gives the matrices empty places in one block, in order of use. The `narrow` ones are bf16."""
     matrices, plain = matrices_of(model, QuantizedMatrix), {*matrices_of(model)}
     dtypes = [torch.bfloat16 if m in narrow and m in plain else m.dtype for m in matrices]

@@ -133,11 +133,14 @@ def attention(
     scale: float,
     window: int | None = None,
     ahead: Tensor | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Computes causal attention of `q` [tokens, heads, dim] over `k`, `v` [slots, kv_heads, dim].
 
     A token sees the last `window` tokens, itself included. `ahead` [tokens] gives how many later
-    tokens each one also sees.
+    tokens each one also sees. A `cap` soft-caps the scores with tanh. `sinks` [heads] are one more
+    score for each head, which joins the softmax and has no value.
     """
     runs = visibility.runs.tolist()
     segments = pairwise(visibility.token_offsets.tolist())
@@ -153,24 +156,46 @@ def attention(
             queries = q[own]
             back = depths[first - end :][: len(queries), None] - depths  # [queries, keys]
             seen = back >= (0 if ahead is None else -ahead[own, None])
-            mixed = F.scaled_dot_product_attention(
-                queries.transpose(0, 1)[None],
-                keys[None],
-                values[None],
-                attn_mask=seen & (back < window) if window else seen,
-                scale=scale,
-                enable_gqa=True,
-            )
+            seen = seen & (back < window) if window else seen
+            inputs = queries.transpose(0, 1)[None], keys[None], values[None], seen
+            if cap or sinks is not None:
+                mixed = _attend_by_scores(*inputs, scale, cap, sinks)
+            else:
+                mixed = F.scaled_dot_product_attention(*inputs, scale=scale, enable_gqa=True)
             outputs.append(mixed[0].transpose(0, 1))
     return torch.cat(outputs)
 
 
+def _attend_by_scores(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seen: Tensor,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) * scale
+    scores = ((scores / cap).tanh() * cap if cap else scores).masked_fill(~seen, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    total = total if sinks is None else total.logaddexp(sinks[:, None, None])
+    return (scores - total).exp().to(v.dtype) @ v
+
+
 @Fused
 def paged_attention(
-    q: Tensor, k: Tensor, v: Tensor, table: PageTable, scale: float, window: int | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: PageTable,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Computes `attention` for a decode step, through a page table. The op has no gradient."""
-    return attention(q, k, v, table.on_host(), scale, window)
+    return attention(q, k, v, table.on_host(), scale, window, None, cap, sinks)
 
 
 @Fused

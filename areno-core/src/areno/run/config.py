@@ -106,6 +106,8 @@ class RunConfig(ParallelSettings, InputSettings):
     """New tokens, separated by commas. The model gets a row for each, and trains it."""
     unfreeze_mm_tower: bool = False
     """Train the vision tower and its projector too."""
+    router_aux_loss_coef: float = Field(0.0, ge=0)
+    """The weight of the experts' load-balancing loss. It costs one more forward pass."""
 
     mini_bs: Count | None = None
     """The most rows in a micro-batch. Default: as many as fit its tokens."""
@@ -150,6 +152,7 @@ class RunConfig(ParallelSettings, InputSettings):
             add_tokens=_at_commas(*self.add_tokens),
             seed=self.seed,
             unfreeze_mm_tower=self.unfreeze_mm_tower,
+            router_aux_loss_coef=self.router_aux_loss_coef,
             **self.model_dump(include={*ParallelConfig.model_fields}),
         )
 

@@ -12,6 +12,7 @@ from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
 from areno.run.config import RolloutConfig, RunConfig
 from areno.run.examples import Example
+from areno.run.notices import implementation
 from areno.run.preflight import Inputs
 from areno.run.rollout.sampling import MADE_UP_ANSWER
 from areno.trainer.memory_plan import MemoryPlan
@@ -25,6 +26,7 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     encoder, fitting = dataset.encoder, dataset.fitting(inputs.probed)
     samples = isinstance(config, RolloutConfig)
     yield "Trained tokens are between « and ». No weights were loaded, and nothing was written."
+    yield implementation(inputs.driver.source)
     has_agent = isinstance(config, RolloutConfig) and config.agent_fn
     if has_agent:
         yield "The agent loads. It makes its own prompts, so none can be shown."

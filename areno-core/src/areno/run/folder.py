@@ -41,7 +41,7 @@ _MOST_UNWRITTEN_BYTES = 256 << 20
 _FIXED = (
     *("algo", "seed", "shuffle", "adam_8bit", "system_prompt"),
     *("lora_rank", "lora_alpha", "lora_target_modules", "lora_modules_to_save"),
-    *("lora_trainable_tokens", "add_tokens", "quantize", "unfreeze_mm_tower"),
+    *("lora_trainable_tokens", "add_tokens", "quantize", "model_impl", "unfreeze_mm_tower"),
 )
 
 

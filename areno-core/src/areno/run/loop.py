@@ -30,7 +30,7 @@ from areno.run.display import Display, Evaluation
 from areno.run.examples import Example
 from areno.run.folder import RunFolder
 from areno.run.logger import RunLogger
-from areno.run.notices import unlearnable_stop
+from areno.run.notices import implementation, unlearnable_stop
 from areno.run.preflight import Inputs, Overrides, open_inputs
 from areno.run.rollout.pipeline import Pipeline
 from areno.run.saving import Diverged, Saver
@@ -120,6 +120,7 @@ class Run:
         placement = model.placement
         base = f", over {model.weight_format.name} weights" if model.weight_format else ""
         display.say(f"Training {self._config.ckpt} with {self._config.algo}, {placement}{base}")
+        display.say(implementation(self._driver.source))
         kernels = kernels_for(placement.device.type)
         if not (kernels.ops and placement.activation_dtype in kernels.dtypes):
             remedy = "its kernels take another --dtype" if kernels.ops else "see `areno check`"

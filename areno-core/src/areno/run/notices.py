@@ -10,8 +10,8 @@ from areno.chat.chat import Chat
 from areno.checkpoint.embeddings import tokens_without_embedding, untrained_tokens
 from areno.checkpoint.formats import stored_format
 from areno.checkpoint.source import Source
-from areno.nn.decoder import Decoder
 from areno.nn.lora import LowRank, active
+from areno.nn.model import Model
 from areno.run.data import Dataset
 from areno.run.examples import Example
 from areno.run.survey import Fault
@@ -88,6 +88,11 @@ def references_without_adapter(
             )
 
 
+def implementation(source: Source) -> str:
+    own = f"the {source.fallback} fallback" if source.fallback else "its native adapter"
+    return f"{source.architecture} runs on {own}."
+
+
 def quantization(
     roles: Sequence[tuple[ModelRole, Source]], actor: Source, config: ArenoConfig
 ) -> Iterator[str]:
@@ -102,12 +107,13 @@ def quantization(
     if (name := config.runtime.quantize) not in (None, "none"):
         if not (frozen := [role.name for role, _ in roles if not role.trainable]):
             raise ArenoError(
-                "--quantize is for frozen models, and this run has none. Add --lora-rank."
+                "--quantize is for frozen models, and this run loads none. Add --lora-rank, or "
+                "give the reference as --ref-ckpt."
             )
         yield f"Only the frozen {_names(frozen)} will be in {name}, and not the model that trains."
 
 
-def unlearnable_stop(source: Source, chat: Chat, model: Decoder) -> Iterator[str]:
+def unlearnable_stop(source: Source, chat: Chat, model: Model) -> Iterator[str]:
     """Warns of a stop token that a frozen head cannot tell from others."""
     stop, adapter = chat.chat_template.stop_after(is_call=False), active(model.adapters, "head")
     if model.head_weight.requires_grad or isinstance(adapter, LowRank) or not chat.template:

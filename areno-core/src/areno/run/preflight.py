@@ -79,7 +79,9 @@ def open_inputs(
     if given.trainer:
         driver = driver_of(given.trainer)
     else:
-        driver = Driver(Source(config.ckpt, config.model_hub), config.sdk_config())
+        driver = Driver(
+            Source(config.ckpt, config.model_hub, config.model_impl), config.sdk_config()
+        )
     source = driver.source
     model = build_skeleton(source).config
     roles = [
@@ -140,7 +142,7 @@ def _plan_memory(
     taken = sum(check_role(*role, source, sdk_config) for role in roles)
     available = bytes_for_a_rank(sdk_config)
     memory, advice = plan_worker(source, sdk_config, UNLIMITED), ""
-    if config.dry_run and memory.training_bytes + taken > available:
+    if config.dry_run and memory.least_bytes + taken > available:
         advice = remedies(source, sdk_config, roles, available)
     elif not is_loaded:
         with with_remedies(source, sdk_config, roles, available):

@@ -66,6 +66,8 @@ class ModelSettings(BaseSettings):
     """What it computes in. `auto` is bfloat16 on a GPU (float16 on a T4), and float32 on a CPU."""
     quantize: str | None = None
     """Keep every frozen model's matrices in nf4, or none. Default: as an adapter was trained."""
+    model_impl: str = "auto"
+    """What runs the model: native, or transformers. `auto` is native wherever that exists."""
     attn_backend: AttnBackend = "auto"
     """On a GPU: flash-attn where it can serve, or our own kernels. `auto` takes it if installed."""
 

@@ -183,13 +183,19 @@ def _transformers_model(folder: Path) -> nn.Module:
     if getattr(kind, "config_class", None) is not type(config):
         kind = transformers.AutoModelForCausalLM
     # In fp32, the reference's own rounding can exceed the tolerance where attention is sharp.
-    return kind.from_pretrained(folder, dtype=torch.float64, experts_implementation="eager")
+    # Only eager attention has every model's soft cap and sinks.
+    eager = dict.fromkeys(("attn_implementation", "experts_implementation"), "eager")
+    return kind.from_pretrained(folder, dtype=torch.float64, **eager)
 
 
 def _gradients(model: nn.Module, source: Source) -> dict[str, Tensor]:
     named = named_shards(model, source.adapter)
     views = named_views(model, source.adapter, lambda p: p.detach() if p.grad is None else p.grad)
-    return {name: view for name, view in views.items() if named[name][0].parameter.grad is not None}
+    return {
+        name: view.mT if source.adapter.locate(name).is_transposed else view
+        for name, view in views.items()
+        if named[name][0].parameter.grad is not None
+    }
 
 
 def _logprobs(logits: Tensor, tokens: list[int]) -> Tensor:

@@ -11,7 +11,6 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from tokenizers import AddedToken
 
 from areno.base.config import ArenoConfig, ModelRole
 from areno.base.device import Placement, device_warning
@@ -22,7 +21,7 @@ from areno.chat.chat import Chat
 from areno.checkpoint.adapted import adopt_adapter
 from areno.checkpoint.chat import chat_of, customise_chat
 from areno.checkpoint.source import Source
-from areno.checkpoint.vocabulary import add_tokens
+from areno.checkpoint.vocabulary import add_new_tokens
 from areno.data.rows import errors_at
 from areno.distributed.group import CollectiveError
 from areno.distributed.heartbeat import RankLost
@@ -79,12 +78,13 @@ class Driver:
 
     @cached_property
     def source(self) -> Source:
-        source = self._model if isinstance(self._model, Source) else Source(self._model)
+        source = self._model
+        if not isinstance(source, Source):
+            source = Source(source, model_impl=self.config.runtime.model_impl)
         if self.config.lora and self.config.lora.adapter_path:
             adopt_adapter(source, self.config.lora.adapter_path.expanduser())
-        if texts := self.config.add_tokens:
-            tokens = [AddedToken(text, normalized=False) for text in dict.fromkeys(texts)]
-            source.added_tokens = add_tokens(source, tokens)
+        if self.config.add_tokens:
+            add_new_tokens(source, self.config.add_tokens)
         return source
 
     @cached_property

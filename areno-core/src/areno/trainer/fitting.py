@@ -29,12 +29,13 @@ def with_remedies(
 
 def remedies(source: Source, config: ArenoConfig, roles: Roles, available: int) -> str:
     sizes: dict[str, int] = {}
-    for flags, changed in _candidates(config):
+    for flags, changed in (("", config), *_candidates(config)):
         with suppress(ArenoError):  # such as a quantizer on a checkpoint in another format
             plan = plan_worker(source, changed, UNLIMITED)
             size = plan.least_bytes + sum(check_role(*role, source, changed) for role in roles)
             if size not in sizes.values():
                 sizes[flags] = size
+    sizes.pop("", None)  # it only shows which changes save nothing
     lines = [
         f"\n  {flags}: {size / 1e9:.2f} GB" for flags, size in sizes.items() if size <= available
     ]
@@ -62,6 +63,9 @@ def _candidates(config: ArenoConfig) -> Iterator[tuple[str, ArenoConfig]]:
             f"--lora-rank {_USUAL_RANK} ",
             config.model_copy(update={"lora": LoraConfig(rank=_USUAL_RANK)}),
         )
+        yield flags.strip(), config
+    if config.lora and config.lora.modules_to_save:
+        flags, config = "no --lora-modules-to-save ", changed(config, "lora", modules_to_save=())
         yield flags.strip(), config
     if placement.dtype.itemsize > 2:
         yield f"{flags}--dtype bfloat16", changed(config, "runtime", dtype="bfloat16")

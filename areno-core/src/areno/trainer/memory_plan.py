@@ -17,8 +17,8 @@ from areno.learner.activations import offloaded_bytes_per_token, saved_bytes_per
 from areno.learner.forward import LOGITS_PER_CHUNK
 from areno.learner.limits import CPU_TOKENS, GPU_TOKENS, MicroBatchLimits
 from areno.nn.cache import Kind, bytes_in_a_slot, mixers
-from areno.nn.decoder import Decoder
 from areno.nn.kept import has_invariant_layers, kept_bytes_per_token
+from areno.nn.model import Model
 from areno.ops import dispatch
 
 _FLOAT = 4
@@ -106,7 +106,7 @@ def _state_bytes(parameter: Tensor, config: ArenoConfig) -> int:
     return master + 2 * (1 if config.optimizer.adam_8bit else _FLOAT)
 
 
-def resident_bytes(model: Decoder, config: ArenoConfig) -> int:
+def resident_bytes(model: Model, config: ArenoConfig) -> int:
     """Returns the bytes of a rank's weights, its gradients and its shard of AdamW's state."""
     is_away = model.placement.on_gpu and config.optimizer.state_offload == "cpu"
     share = 0 if is_away else 1 / config.replicas
@@ -124,7 +124,7 @@ def _shares(spare: int, on_gpu: bool) -> tuple[int, int]:
     return spare // 2, spare // 2
 
 
-def _can_keep(model: Decoder, config: ArenoConfig) -> bool:
+def _can_keep(model: Model, config: ArenoConfig) -> bool:
     """Returns whether a rank trains on what it samples, with the same bits in both."""
     kernels = dispatch.kernels_for(model.placement.device.type)
     is_exact = kernels.is_batch_invariant and has_invariant_layers(model) and config.tp_size == 1
@@ -132,7 +132,7 @@ def _can_keep(model: Decoder, config: ArenoConfig) -> bool:
     return is_exact and config.trains and not config.rollout_devices and not saves_memory
 
 
-def plan_memory(model: Decoder, config: ArenoConfig, available_bytes: int) -> MemoryPlan:
+def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> MemoryPlan:
     """Divides `available_bytes`, measured before loading. `model` may be on the meta device."""
     weights = sum(parameter.nbytes for parameter in model.parameters())
     dtype, on_gpu = model.placement.activation_dtype, model.placement.on_gpu

@@ -8,13 +8,16 @@ from areno.base.config import ArenoConfig, Head, ModelRole, OptimizerConfig
 from areno.base.device import Placement
 from areno.base.errors import ArenoError
 from areno.checkpoint.build import build_skeleton, load_weights, quantize_skeleton
+from areno.checkpoint.formats import stored_format
 from areno.checkpoint.lora import attach_lora
 from areno.checkpoint.peft import Lora
 from areno.checkpoint.source import Source
+from areno.checkpoint.vocabulary import add_tokens
 from areno.distributed.group import Group
 from areno.distributed.mesh import Mesh
-from areno.nn.decoder import Decoder
+from areno.nn.experts import routed_layers
 from areno.nn.lora import adapters_off
+from areno.nn.model import Model
 from areno.nn.storage import matrices_of
 from areno.trainer.memory_plan import MemoryPlan, plan_memory, resident_bytes
 
@@ -24,7 +27,7 @@ _IMPLIED_HEADS: dict[str, Head] = {"critic": "value", "reward": "reward"}
 
 @dataclass(frozen=True)
 class LoadedRole:
-    model: Decoder
+    model: Model
     is_base_of_actor: bool = False
 
     def active(self) -> AbstractContextManager[None]:
@@ -38,9 +41,15 @@ def head_of(role: ModelRole) -> Head:
 
 
 def role_source(role: ModelRole, actor: Source) -> Source:
-    """Opens the role's checkpoint. The actor's own comes with the changes made to it."""
-    source = actor if role.path == actor.name else Source(role.path, actor.hub)
-    return actor if source.folder == actor.folder else source
+    """Opens the role's checkpoint. It follows the actor's added tokens and quantization."""
+    source = actor if role.path == actor.name else Source(role.path, actor.hub, actor.model_impl)
+    if source.folder == actor.folder:
+        return actor
+    source.quantize = None if stored_format(source) else actor.quantize
+    if actor.new_rows and source.has_tokenizer and head_of(role) != "reward":
+        added = actor.tokenizer.added_tokens_decoder
+        add_tokens(source, [added[token] for token in sorted(actor.new_rows)])
+    return source
 
 
 def shares_base(role: ModelRole, source: Source, actor: Source, config: ArenoConfig) -> bool:
@@ -51,7 +60,7 @@ def shares_base(role: ModelRole, source: Source, actor: Source, config: ArenoCon
 
 def build_role(
     role: ModelRole, source: Source, config: ArenoConfig, tp: Group, load: bool
-) -> Decoder:
+) -> Model:
     """Builds the role's model. Unless `load` is set, the model stays on the meta device."""
     head = head_of(role)
     if role.trainable and not role.head and head != "value":
@@ -77,7 +86,7 @@ def build_role(
     return model if role.trainable else model.requires_grad_(False)
 
 
-def _plan_narrow_storage(skeleton: Decoder, source: Source) -> None:
+def _plan_narrow_storage(skeleton: Model, source: Source) -> None:
     """Gives a frozen skeleton's matrices the size that they will have, judging by the config."""
     quantize_skeleton(skeleton, source)
     stored = source.config.get("dtype") or source.config.get("torch_dtype")
@@ -86,12 +95,14 @@ def _plan_narrow_storage(skeleton: Decoder, source: Source) -> None:
             matrix.data = matrix.data.bfloat16()
 
 
-def choose_trained(model: Decoder, source: Source, config: ArenoConfig) -> Lora | None:
+def choose_trained(model: Model, source: Source, config: ArenoConfig) -> Lora | None:
     """Sets which of the actor's parameters train, adding any adapters."""
     if config.unfreeze_mm_tower:
         if config.lora or not model.vision:
             raise ArenoError("--unfreeze-mm-tower needs a model with a vision tower, and no LoRA.")
         model.vision.requires_grad_(True)
+    if config.router_aux_loss_coef and not routed_layers(model):
+        raise ArenoError(f"{source.name} has no router to balance. Drop --router-aux-loss-coef.")
     lora = attach_lora(model, source, config.lora, config.seed) if config.lora else None
     if not config.trains:
         model.requires_grad_(False)

@@ -20,8 +20,8 @@ def inference_driver(path: str, hub: Hub, adapter: Path | None = None, **setting
     name, found = find_model(path)
     if adapter and found:
         raise ArenoError(f"{path} has an adapter of its own. Drop --lora-adapter-path.")
-    build_skeleton(source := Source(name, hub))
     lora = LoraConfig(adapter_path=adapter or found) if adapter or found else None
     config = InferenceConfig(lora=lora, **settings)
+    build_skeleton(source := Source(name, hub, config.runtime.model_impl))
     config.check_sizes()
     return Driver(source, config)

@@ -26,7 +26,7 @@ from areno.learner.optimizer import AdamW
 from areno.learner.scoring import score
 from areno.learner.targets import Targets
 from areno.learner.zero import Zero1
-from areno.nn.decoder import Decoder
+from areno.nn.model import Model
 from areno.trainer.memory_plan import MemoryPlan
 from areno.trainer.roles import LoadedRole, build_role, choose_trained, role_optimizer, shares_base
 
@@ -56,6 +56,7 @@ class Worker:
         self.roles["actor"] = LoadedRole(self.model)
         self.learners["actor"] = self._learner(self.model, config.optimizer, plan)
         self.learners["actor"].kept = self.executor.kept
+        self.learners["actor"].router_aux_loss_coef = config.router_aux_loss_coef
         self.executor.kept.resize(plan.kept_tokens)
 
     def adopt_plan(self, plan: MemoryPlan) -> None:
@@ -169,7 +170,7 @@ class Worker:
             if self._lora:
                 self._lora.load(folder)
             else:
-                fill_weights(self.model, Source(folder))
+                fill_weights(self.model, Source(folder, model_impl=self._source.model_impl))
         if self.mesh.trains:
             load_state(self.learners, self.mesh.process_group, folder / STATE_FOLDER)
         return self.updates
@@ -193,7 +194,7 @@ class Worker:
                 parameter.data = parameter.new_empty(0)
         release_memory(self.model.placement.device)
 
-    def _learner(self, model: Decoder, config: OptimizerConfig, plan: MemoryPlan) -> Learner:
+    def _learner(self, model: Model, config: OptimizerConfig, plan: MemoryPlan) -> Learner:
         optimizer = AdamW(model.parameters(), config, Zero1(model, self.mesh))
         will_train = self._config.trains and self.mesh.trains and plan.training_fits
         if will_train and model.placement.on_gpu:  # later, it would land among freed activations

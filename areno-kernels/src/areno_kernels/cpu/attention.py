@@ -19,38 +19,51 @@ def _layout(
     k: Tensor,
     visibility: Visibility,
     scale: float,
-    window: int | None = None,
-    ahead: Tensor | None = None,
+    window: int | None,
+    ahead: Tensor | None,
+    cap: float | None,
 ) -> list[Tensor | float]:
     offsets = visibility.token_offsets
     sizes = q.shape[1], k.shape[1], q.shape[2], window or 0, 0 if ahead is None else ahead
-    return [offsets.numel() - 1, offsets, visibility.run_offsets, visibility.runs, *sizes, scale]
+    runs = visibility.run_offsets, visibility.runs
+    return [offsets.numel() - 1, offsets, *runs, *sizes, scale, cap or 0.0]
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, layout: list[Tensor | float]) -> tuple[Tensor, Tensor]:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, layout: list[Tensor | float]
+) -> tuple[Tensor, Tensor]:
     out, lse = empty(*q.shape), q.new_empty(q.shape[:2])
-    call("attention", *layout, q, k, v, out, lse)
+    call("attention", *layout, 0 if sinks is None else sinks, q, k, v, out, lse)
     return out, lse
 
 
 class _CpuAttentionFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: list[Tensor | float]) -> Tensor:
-        out, lse = _attend(q, k, v, layout)
-        ctx.save_for_backward(q, k, v, out, lse)
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        layout: list[Tensor | float],
+    ) -> Tensor:
+        out, lse = _attend(q, k, v, sinks, layout)
+        ctx.save_for_backward(q, k, v, out, lse, sinks)
         ctx.layout = layout
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        q, k, *_ = saved = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *saved, sinks = ctx.saved_tensors
+        q, k, _, out, lse = saved
         # Use enough parts that the (part, head) tasks divide evenly among the threads.
         threads = torch.get_num_threads()
         parts = min(_MAX_PARTS, threads // math.gcd(threads, k.shape[1]))
         dq, (dk, dv) = empty(*q.shape), k.new_zeros(2, parts, *k.shape)
         grad = grad.contiguous()
         call("attention_backward", *ctx.layout, *saved, grad, parts, len(k), dq, dk, dv)
-        return dq, dk.sum(0), dv.sum(0), None
+        dsinks = None if sinks is None else -((sinks - lse).exp() * (grad * out).sum(2)).sum(0)
+        return dq, dk.sum(0), dv.sum(0), dsinks, None
 
 
 def attention(
@@ -61,23 +74,34 @@ def attention(
     scale: float,
     window: int | None = None,
     ahead: Tensor | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     assert k.shape == v.shape and k.shape[2] == q.shape[2] and q.shape[1] % k.shape[1] == 0
     inputs = (
         q.contiguous(),
         k.contiguous(),
         v.contiguous(),
-        _layout(q, k, visibility, scale, window, ahead),
+        sinks,
+        _layout(q, k, visibility, scale, window, ahead, cap),
     )
     return _CpuAttentionFunction.apply(*inputs) if torch.is_grad_enabled() else _attend(*inputs)[0]
 
 
 def paged_attention(
-    q: Tensor, k: Tensor, v: Tensor, table: PageTable, scale: float, window: int | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: PageTable,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     assert k.is_contiguous() and v.is_contiguous()
     out, (tokens, heads, dim) = empty(*q.shape), q.shape
     pages = table.lengths, table.starts, table.pages, table.page_size
     sizes = heads, k.shape[1], dim, window or 0
-    call("paged_attention", tokens, *pages, *sizes, scale, q.contiguous(), k, v, out)
+    scores: list[Tensor | float] = [scale, cap or 0.0, 0 if sinks is None else sinks]
+    call("paged_attention", tokens, *pages, *sizes, *scores, q.contiguous(), k, v, out)
     return out

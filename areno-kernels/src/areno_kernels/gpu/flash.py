@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from areno.internal import PageTable, Visibility
+from areno.internal import attention as plain
 from areno_kernels.gpu import attention as native
 from areno_kernels.gpu import decode, optional
 from areno_kernels.gpu.tables import Tables
@@ -48,7 +49,14 @@ def attention(
     scale: float,
     window: int | None = None,
     ahead: Tensor | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
+    if cap or sinks is not None:
+        optional.fall_back(
+            "Attention", "our kernel", "it has no soft cap or sinks", "plain PyTorch"
+        )
+        return plain.reference(q, k, v, visibility, scale, window, ahead, cap, sinks)
     op, obstacle = "Training's attention", None if ahead is None else "an image sees both ways"
     if visibility.reads_cache:
         op, obstacle = "Prefill's attention", "it would need a copy of the cache"
@@ -66,8 +74,17 @@ def attention(
 
 
 def paged_attention(
-    q: Tensor, k: Tensor, v: Tensor, table: PageTable, scale: float, window: int | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: PageTable,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
+    if cap or sinks is not None:
+        return attention(q, k, v, table.on_host(), scale, window, None, cap, sinks)
     size = table.page_size
     obstacle = f"it needs --kv-block-size {_PAGE_UNIT}" if size % _PAGE_UNIT else None
     paged = _chosen("Decode attention", "flash_attn_with_kvcache", table.attn_backend, q, obstacle)

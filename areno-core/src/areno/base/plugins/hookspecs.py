@@ -11,7 +11,7 @@ hookspec = pluggy.HookspecMarker("areno")
 hookimpl = pluggy.HookimplMarker("areno")
 
 # This number goes up when the plugin API gains something. A plugin states the version it needs.
-API_VERSION = 2
+API_VERSION = 3
 
 Loaders = Mapping[str, Callable[[], Any]]
 
@@ -39,6 +39,12 @@ def areno_advantages() -> Loaders | None:
 @hookspec
 def areno_model_adapters() -> Loaders | None:
     """Returns loaders of `ModelAdapter` objects, by the name in a checkpoint's `architectures`."""
+
+
+@hookspec
+def areno_model_fallbacks() -> Loaders | None:
+    """Returns loaders of functions from a checkpoint's config to a `ModelAdapter`, by the name that
+    `--model-impl` takes. They serve architectures that have no adapter. This hook is internal."""
 
 
 @hookspec

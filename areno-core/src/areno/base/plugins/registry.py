@@ -18,6 +18,7 @@ KINDS = {
     "losses": "loss",
     "advantages": "advantage",
     "model_adapters": "model",
+    "model_fallbacks": "model implementation",
     "tool_parsers": "tool parser",
     "rewards": "reward",
     "trackers": "tracker",
@@ -110,7 +111,13 @@ class Registry:
         else:
             names = self.names(kind)
             message += did_you_mean(name, names, 0.9 if kind == "model_adapters" else 0.6)
-            message += f" Installed: {', '.join(names) or 'none'}. Others need a plugin."
+            if kind != "model_adapters":
+                message += f" Installed: {', '.join(names) or 'none'}. Others need a plugin."
+            elif self.names("model_fallbacks"):
+                message += " It needs a plugin."
+            else:
+                fallback = next(iter(hints()["model_fallbacks"]))
+                message += f" It needs a plugin: {fallback} runs most architectures."
         for plugin in self.plugins:
             if plugin.error:
                 message += f"\nThe plugin {plugin.distribution} failed to load: {plugin.error}"

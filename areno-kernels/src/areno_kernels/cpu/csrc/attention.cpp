@@ -106,6 +106,11 @@ class Window {
     });
   }
 
+  void soft_cap(float* scores, float scale, float cap) const {
+    for (i64 at = 0; cap && at < keys * width; at += kLanes)
+      store(scores + at, soft_capped(load(scores + at), scale, cap));
+  }
+
   void hide_unseen(float* scores) const {
     for (i64 i = 0; i < count; ++i) {
       for (i64 key = 0; key < first_[i]; ++key) scores[key * width + i] = -INFINITY;
@@ -133,11 +138,12 @@ class Window {
 
 }  // namespace
 
-// Writes out [tokens, heads, dim] and each softmax's log-sum-exp, lse [tokens, heads].
+// Writes out [tokens, heads, dim] and each softmax's log-sum-exp, lse [tokens, heads]. A `cap`
+// of 0 means none, and `sinks` [heads] may be null.
 static void attention(i64 threads, i64 segments, const i64* token_offsets, const i64* run_offsets,
                       const i64* runs, i64 heads, i64 kv_heads, i64 dim, i64 window,
-                      const i64* ahead, float scale, const float* q, const float* k, const float* v,
-                      float* out, float* lse) {
+                      const i64* ahead, float scale, float cap, const float* sinks, const float* q,
+                      const float* k, const float* v, float* out, float* lse) {
   const Layout layout{segments, token_offsets, run_offsets, runs, heads, kv_heads, dim, window, ahead};
   const std::vector<Block> blocks = layout.blocks();
   parallel_for<Schedule::kDynamic>(threads, blocks.size(), [&](i64 b) {
@@ -145,6 +151,7 @@ static void attention(i64 threads, i64 segments, const i64* token_offsets, const
     float* rows = scratch.floats(kTileCols * (dim + w.keys));
     float* scores = rows + kTileCols * dim;
     w.project(k, q, rows, scores);
+    w.soft_cap(scores, scale, cap);
     w.hide_unseen(scores);
     float inverse[kTileCols];
     for (i64 lane = 0; lane < w.width; lane += kLanes) {
@@ -156,6 +163,8 @@ static void attention(i64 threads, i64 segments, const i64* token_offsets, const
         store(at, weight);
         total += weight;
       }
+      for (i64 i = 0; sinks && i < kLanes && lane + i < w.count; ++i)
+        total[i] += sink_weight(sinks[w.row(lane + i) % heads], top[i], scale);
       store(inverse + lane, 1.f / total);
       for (i64 i = 0; i < kLanes && lane + i < w.count; ++i)
         lse[w.row(lane + i)] = top[i] * scale + std::log(total[i]);
@@ -170,7 +179,7 @@ KERNEL(attention);
 // Segments share ancestors, so only one thread may write a given head of a given part.
 static void attention_backward(i64 threads, i64 segments, const i64* token_offsets,
                                const i64* run_offsets, const i64* runs, i64 heads, i64 kv_heads,
-                               i64 dim, i64 window, const i64* ahead, float scale,
+                               i64 dim, i64 window, const i64* ahead, float scale, float cap,
                                const float* q, const float* k, const float* v,
                                const float* out, const float* lse, const float* dout, i64 parts,
                                i64 slots, float* dq, float* dk, float* dv) {
@@ -186,6 +195,7 @@ static void attention_backward(i64 threads, i64 segments, const i64* token_offse
       float* probs = rows + kTileCols * dim;
       float* dscores = probs + kTileCols * w.keys;
       w.project(k, q, rows, probs);
+      w.soft_cap(probs, scale, cap);
       w.hide_unseen(probs);
       w.project(v, dout, rows, dscores);
       float norm[kTileCols] = {}, mean[kTileCols] = {}, ones[kTileCols];
@@ -197,9 +207,11 @@ static void attention_backward(i64 threads, i64 segments, const i64* token_offse
       for (i64 key = 0; key < w.keys; ++key)
         for (i64 lane = 0; lane < w.width; lane += kLanes) {
           const i64 at = key * w.width + lane;
-          const Vec p = vexp(load(probs + at) * scale - load(norm + lane));
+          const Vec scores = load(probs + at), p = vexp(scores * scale - load(norm + lane));
+          Vec slope = splat(scale);
+          if (cap) slope *= vmax(1.f - scores * scores * (scale * scale / cap / cap), Vec{});
           store(probs + at, p);
-          store(dscores + at, p * (load(dscores + at) - load(mean + lane)) * scale);
+          store(dscores + at, p * (load(dscores + at) - load(mean + lane)) * slope);
         }
       w.gather(dout, rows);
       w.spread(probs, rows, dv + part_offset);

@@ -23,7 +23,9 @@ struct Context {
 };
 
 // Turns `keys` scores, padded with copies of the last, into weights. Returns their sum.
-float weigh(float* scores, i64 keys, float scale) {
+float weigh(float* scores, i64 keys, float scale, float cap, const float* sink) {
+  for (i64 key = 0; cap && key < keys; key += kLanes)
+    store(scores + key, soft_capped(load(scores + key), scale, cap));
   Vec tops = load(scores);
   for (i64 key = 0; key < keys; key += kLanes) tops = vmax(tops, load(scores + key));
   const float top = lane_max(tops);
@@ -31,13 +33,13 @@ float weigh(float* scores, i64 keys, float scale) {
     store(scores + key, vexp((load(scores + key) - top) * scale));
   float total = 0;
   for (i64 key = 0; key < keys; ++key) total += scores[key];
-  return total;
+  return sink ? total + sink_weight(*sink, top, scale) : total;
 }
 
 // Attends for `heads` neighbouring key/value heads, each with `group` queries. A page is read once
 // for all the heads, while the next page is prefetched.
-void attend(const Context& context, i64 heads, i64 group, i64 dim, float scale, const float* q,
-            const float* k, const float* v, float* out) {
+void attend(const Context& context, i64 heads, i64 group, i64 dim, float scale, float cap,
+            const float* sinks, const float* q, const float* k, const float* v, float* out) {
   const i64 keys = context.keys, width = ceil_div(keys, kLanes) * kLanes, rows = heads * group;
   float* scores = scratch.floats(rows * width + 2 * (width + kLanes) + rows);
   i64* offsets = reinterpret_cast<i64*>(scores + rows * width);
@@ -57,7 +59,8 @@ void attend(const Context& context, i64 heads, i64 group, i64 dim, float scale, 
                {scores + row * width + key, width}, next + head * kLanes * dim);
     }
   }
-  for (i64 row = 0; row < rows; ++row) totals[row] = weigh(scores + row * width, keys, scale);
+  for (i64 row = 0; row < rows; ++row)
+    totals[row] = weigh(scores + row * width, keys, scale, cap, sinks ? sinks + row : nullptr);
   context.each_page([&](i64 key, i64 offset, i64 length) {
     for (i64 head = 0, row = 0; head < heads; ++head, row += group) {
       const float* next = v + offsets[key + length] + head * length * dim;
@@ -78,8 +81,8 @@ void attend(const Context& context, i64 heads, i64 group, i64 dim, float scale, 
 // sliding window.
 static void paged_attention(i64 threads, i64 tokens, const i64* lengths, const i64* starts,
                             const i64* pages, i64 page_size, i64 heads, i64 kv_heads, i64 dim,
-                            i64 window, float scale, const float* q, const float* k,
-                            const float* v, float* out) {
+                            i64 window, float scale, float cap, const float* sinks, const float* q,
+                            const float* k, const float* v, float* out) {
   // A token's heads are split among threads only if there are fewer tokens than threads.
   const i64 group = heads / kv_heads, parts = std::min(kv_heads, ceil_div(threads, tokens));
   parallel_for<Schedule::kDynamic>(threads, tokens * parts, [=](i64 task) {
@@ -88,7 +91,8 @@ static void paged_attention(i64 threads, i64 tokens, const i64* lengths, const i
     const i64 keys = window ? std::min(window, lengths[token]) : lengths[token];
     const i64 skipped = lengths[token] - keys, at = (token * heads + first * group) * dim;
     attend({pages + starts[token], page_size, skipped, keys, kv_heads * dim}, end - first, group,
-           dim, scale, q + at, k + first * dim, v + first * dim, out + at);
+           dim, scale, cap, sinks ? sinks + first * group : nullptr, q + at, k + first * dim,
+           v + first * dim, out + at);
   });
 }
 KERNEL(paged_attention);

@@ -137,6 +137,20 @@ INLINE Vec vexp(Vec x) {
   return x < -87.f ? Vec{} : series * power;
 }
 
+// Soft-caps scores that will be multiplied by `scale`, so that the product is cap * tanh(x / cap).
+INLINE Vec soft_capped(Vec scores, float scale, float cap) {
+  const Vec x = scores * (scale / cap), size = x < 0.f ? -x : x, square = x * x;
+  const Vec decay = vexp(size * -2.f), large = (1.f - decay) / (1.f + decay);
+  Vec series = splat(62.f / 2835);  // near zero, 1 - decay would lose digits
+  for (float term : {-17.f / 315, 2.f / 15, -1.f / 3, 1.f}) series = madd(series, square, splat(term));
+  return (size < 0.25f ? x * series : x < 0.f ? -large : large) * (cap / scale);
+}
+
+// Returns a sink's weight in a softmax whose greatest score is `top`, before `scale`.
+INLINE float sink_weight(float sink, float top, float scale) {
+  return vexp(madd(splat(top), splat(-scale), splat(sink)))[0];
+}
+
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
 // Waking the other threads costs about as much as processing 8,192 elements.

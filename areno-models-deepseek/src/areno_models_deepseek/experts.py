@@ -1,10 +1,6 @@
-"""Every Ling model has these MoE parts: a grouped sigmoid router, and a shared expert."""
-
-from functools import partial
-from typing import Any
+"""DeepSeek-V3's MoE has a grouped sigmoid router and a shared expert. Other families use both."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from areno.plugin import SPARSE_WEIGHT_NAMES, Router, linear
@@ -14,6 +10,9 @@ WEIGHT_NAMES = {
     **SPARSE_WEIGHT_NAMES,
     "layers.{}.mlp.shared.gate_up": (f"{_SHARED}.gate_proj", f"{_SHARED}.up_proj"),
     "layers.{}.mlp.shared.down": f"{_SHARED}.down_proj",
+}
+ROUTER_BIAS_NAME = {
+    "layers.{}.mlp.routed.router.expert_bias": "model.layers.{}.mlp.gate.e_score_correction_bias"
 }
 
 
@@ -52,16 +51,3 @@ class GroupedRouter(Router):
 
     def weigh(self, scores: Tensor, chosen: Tensor) -> Tensor:
         return super().weigh(scores, chosen) * self._gain
-
-
-def _clamped_swiglu(limit: float, x: Tensor) -> Tensor:
-    gate, value = x.chunk(2, dim=-1)
-    return F.silu(gate).clamp(max=limit) * value.clamp(-limit, limit)
-
-
-def gate_with(limit: float) -> dict[str, Any]:
-    """Returns the keyword arguments that make a `GatedMLP` or `Experts` clamp SwiGLU at `limit`.
-
-    A limit of 0 means no clamp.
-    """
-    return {"gate": partial(_clamped_swiglu, limit)} if limit else {}

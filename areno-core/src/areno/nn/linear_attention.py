@@ -1,0 +1,114 @@
+"""This module has the two recurrent parts of state-space and linear-attention layers.
+
+Each token does: S <- exp(g) * S + outer(k, v);  out = q S.  That is both lightning attention (Qin
+et al., 2024) and Mamba-2's scan (Dao and Gu, 2024).
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from areno.batch.forest import Forest
+from areno.distributed.group import Group
+from areno.nn.cache import Cache, Mixer, PagedCache
+from areno.nn.recurrent import scan_forest
+from areno.nn.sharding import shrink
+
+_CHUNK = 64
+
+
+class _Scanner(Mixer):
+    is_recurrent = can_replay = True
+    cached_dtype = torch.float32
+
+    def scan(
+        self, inputs: Sequence[Tensor], lengths: Tensor, states: Sequence[Tensor]
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        raise NotImplementedError
+
+    def over(self, inputs: Sequence[Tensor], forest: Forest, cache: Cache | None) -> Tensor:
+        """Scans `inputs` [tokens, ...] in fp32. In a decode step, each token is a segment."""
+        wide = [x.float() for x in inputs]
+        if not isinstance(cache, PagedCache) or (slots := forest.state_slots) is None:
+            return scan_forest(self, self.scan, wide, forest, cache).to(inputs[0].dtype)
+        (store,) = cache.stores[self]
+        before = [store.index_select(0, slots)]
+        output, (after,) = self.scan([x[:, None] for x in wide], torch.ones_like(slots), before)
+        store.index_copy_(0, slots, after)
+        return output[:, 0].to(inputs[0].dtype)
+
+
+class CausalConvolution(_Scanner):
+    """A `CausalConvolution` mixes each channel over the last `kernel` tokens. Each of `sizes` is a
+    group of channels that tensor parallelism divides evenly."""
+
+    def __init__(self, sizes: Sequence[int], kernel: int, bias: bool) -> None:
+        super().__init__()
+        self.out_sizes = tuple(sizes)
+        self.weight = nn.Parameter(torch.empty(sum(sizes), 1, kernel))
+        self.bias = nn.Parameter(torch.empty(sum(sizes))) if bias else None
+        self.cached_shapes = ((kernel - 1, sum(sizes)),)
+
+    def can_split(self, ranks: int) -> bool:
+        return not any(size % ranks for size in self.out_sizes)
+
+    def split(self, tp: Group) -> None:
+        cuts = [*map(tp.cut, self.out_sizes)]
+        for leaf in dict(self.named_parameters()):
+            shrink(self, leaf, *cuts)
+        self.out_sizes = tuple(cut.size for cut in cuts)
+        self.cached_shapes = ((self.weight.shape[2] - 1, len(self.weight)),)
+
+    def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
+        return self.over([x], forest, cache)
+
+    def scan(
+        self, inputs: Sequence[Tensor], lengths: Tensor, states: Sequence[Tensor]
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        (x,), (tail,) = inputs, states
+        seen, taps = torch.cat([tail, x], dim=1), self.weight[:, 0].T
+        first, *others = (seen[:, lag : lag + x.shape[1]] * tap for lag, tap in enumerate(taps))
+        latest = lengths[:, None] + torch.arange(tail.shape[1], device=x.device)
+        output = sum(others, first if self.bias is None else first + self.bias)
+        return output, [seen.gather(1, latest[..., None].expand_as(tail))]
+
+
+class LinearAttention(_Scanner):
+    def __init__(self, heads: int, key_dim: int, value_dim: int) -> None:
+        super().__init__()
+        self.cached_shapes = ((heads, key_dim, value_dim),)
+
+    def can_split(self, ranks: int) -> bool:
+        return not self.cached_shapes[0][0] % ranks
+
+    def split(self, tp: Group) -> None:
+        ((heads, *dims),) = self.cached_shapes
+        self.cached_shapes = ((heads // tp.size, *dims),)
+
+    def mix(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        forest: Forest,
+        cache: Cache | None,
+    ) -> Tensor:
+        """Returns [tokens, heads, value] for `q` and `k` [tokens, heads, key], `v` [tokens, heads,
+        value] and `log_decay` [tokens, heads]."""
+        return self.over([q, k, v, log_decay[..., None]], forest, cache)
+
+    def scan(
+        self, inputs: Sequence[Tensor], lengths: Tensor, states: Sequence[Tensor]
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """Padding is all zeros, so it neither decays the state nor adds to it."""
+        (state,), outputs = states, []
+        chunks = (x.transpose(1, 2).split(_CHUNK, dim=2) for x in inputs)
+        for q, k, v, log_decay in zip(*chunks, strict=True):
+            # The log decay from token j to i is summed afresh: a difference of sums loses digits.
+            between = log_decay.expand(-1, -1, -1, q.shape[2]).tril(-1).cumsum(2)
+            decay, kept = between.exp().tril(), log_decay.cumsum(2).exp()
+            outputs.append((q * kept) @ state + (q @ k.mT * decay) @ v)
+            state = kept[:, :, -1:] * state + (k * decay[:, :, -1, :, None]).mT @ v
+        return torch.cat(outputs, dim=2).transpose(1, 2), [state]

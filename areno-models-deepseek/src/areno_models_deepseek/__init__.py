@@ -1,0 +1,10 @@
+"""This plugin adds DeepSeek-V3, and the models that share its architecture."""
+
+from areno.plugin import Loaders, hookimpl, lazy
+
+ARENO_API_VERSION = 3
+
+
+@hookimpl
+def areno_model_adapters() -> Loaders:
+    return {"DeepseekV3ForCausalLM": lazy("areno_models_deepseek.model:DEEPSEEK_V3")}

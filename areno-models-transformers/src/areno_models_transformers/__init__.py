@@ -1,0 +1,10 @@
+"""This plugin runs the architectures of `transformers` that have no adapter of their own."""
+
+from areno.plugin import Loaders, hookimpl, lazy
+
+ARENO_API_VERSION = 3
+
+
+@hookimpl
+def areno_model_fallbacks() -> Loaders:
+    return {"transformers": lazy("areno_models_transformers.adapter:adapter_for")}

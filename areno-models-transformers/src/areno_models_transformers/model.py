@@ -1,0 +1,161 @@
+"""This module puts AReno's layers into a model of `transformers`, and runs it on a forest."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
+
+from areno.internal import ExpertBank, Model, matrices_of, recomputed
+from areno.plugin import ArenoError, Cache, DecoderConfig, Forest, Group, Linear, linear
+from areno_models_transformers.layers import (
+    CURRENT,
+    HostedAttention,
+    HostedExperts,
+    HostedLinear,
+    Pass,
+    reroute_embedding,
+    same_norm,
+    unrounded,
+)
+from areno_models_transformers.parallel import ShardedProjections, follow_plan
+from areno_models_transformers.self_check import check_against_transformers
+from areno_models_transformers.skeleton import UNMASKED, attending, instantiate, use_attention
+from areno_models_transformers.survey import Survey, fix_rotary_angles
+from areno_models_transformers.vision import HostedVision, has_towers
+
+
+class HostedModel(Model):
+    def __init__(self, config: dict[str, Any], survey: Survey) -> None:
+        hf = instantiate(config)
+        trunk, embedding, head = map(
+            hf.get_submodule, (survey.trunk, survey.embedding, survey.head)
+        )
+        is_tied = head.weight is embedding.weight
+        if head.weight.shape != embedding.weight.shape or (is_tied and head.bias is not None):
+            raise ArenoError("Its head does not match its embeddings.")
+        sizes = DecoderConfig(
+            *head.weight.shape, 0, survey.context_len, is_tied, 0, survey.logit_cap
+        )
+        _swap_layers(hf, survey)
+        super().__init__(sizes, hf.get_submodule(survey.layers))
+        if head.bias is not None:
+            self.head = Linear(sizes.hidden_size, sizes.vocab_size, bias=True)
+        self.logit_scale, self._config, self._survey = survey.logit_scale, config, survey
+        reroute_embedding(embedding, self.look_up)
+        self._host_attention(hf, trunk)
+        self.vision = HostedVision(hf, survey) if has_towers(hf, survey) else None
+        self.trunk = trunk
+        embedding.register_forward_hook(self._add_images)
+
+    def _host_attention(self, hf: Any, trunk: Any) -> None:
+        fix_rotary_angles(trunk)
+        use_attention(trunk, UNMASKED)
+        by_owner = defaultdict(list)
+        for index, layer in enumerate(self.layers):
+            own = [
+                c
+                for c in self._survey.calls
+                if f"{c.owner}.".startswith(f"{self._survey.layers}.{index}.")
+            ]
+            layer.add_module("mixers", mixers := nn.ModuleList(map(HostedAttention, own)))
+            vars(layer)["forward"] = partial(self._run_layer, layer.forward, mixers)
+            for call, mixer in zip(own, mixers, strict=True):
+                by_owner[hf.get_submodule(call.owner)].append(mixer)
+        follow_plan(trunk, trunk.config.base_model_tp_plan or {}, by_owner)
+
+    def split(self, tp: Group) -> None:
+        if not any(
+            isinstance(each, ShardedProjections | ExpertBank) for each in self.layers.modules()
+        ):
+            raise ArenoError("Its config has no plan for tensor parallelism. Drop --tp-size.")
+        super().split(tp)
+
+    def matrices(self) -> list[nn.Parameter]:
+        return matrices_of(self)
+
+    @property
+    def can_replay(self) -> bool:
+        reads_on_host = self.placement.on_gpu and any(
+            c.has_cap_or_sinks for c in self._survey.calls
+        )
+        return self._survey.can_replay and not reads_on_host
+
+    def allocate(self) -> Self:
+        constants = [
+            (module, name, buffer)
+            for module in self.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if not buffer.is_meta
+        ]
+        self.to_empty(device=self.placement.device)
+        for module, name, buffer in constants:
+            module.get_buffer(name).copy_(buffer)
+        return self
+
+    def verify(self) -> None:
+        check_against_transformers(self, self._exactly, self._config, self._survey)
+
+    def forward(
+        self,
+        forest: Forest,
+        cache: Cache | None = None,
+        *,
+        recompute: bool = False,
+        offload: bool = False,
+    ) -> Tensor:
+        dtype = self.placement.activation_dtype
+        return self._run(Pass(forest.on(self.placement), cache, dtype, recompute, offload))
+
+    def _exactly(self, forest: Forest, cache: Cache | None) -> Tensor:
+        """Runs the model in fp32, however its matrices are stored."""
+        forest = replace(forest, products=lambda _, x, weight: linear(x, unrounded(weight)))
+        return self._run(Pass(forest.on(self.placement), cache, torch.float32, is_exact=True))
+
+    def _run(self, current: Pass) -> Tensor:
+        ids, positions = current.forest.tokens[None], current.forest.positions[None]
+        with current.entered():
+            hidden = self.trunk(input_ids=ids, position_ids=positions, use_cache=False)[0]
+        return hidden[0].to(current.dtype)
+
+    def _run_layer(
+        self, forward: Callable[..., Any], mixers: Any, *inputs: Any, **options: Any
+    ) -> Any:
+        current, whole_images = CURRENT.get(), bool(getattr(self.vision, "is_bidirectional", False))
+
+        def run(*inputs: Any) -> Any:
+            waiting = iter(mixers)
+
+            def attend(_: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **given: Any) -> Tensor:
+                return next(waiting).mix(q, k, v, whole_images, **given)
+
+            with current.entered(), attending(attend):
+                return forward(*inputs, **options)
+
+        if not current.recompute:
+            return run(*inputs)
+        with save_on_cpu() if current.offload else nullcontext():
+            return recomputed(run, *inputs)
+
+    def _add_images(self, embedding: nn.Module, inputs: Any, x: Tensor) -> Tensor:
+        if not isinstance(self.vision, HostedVision) or self.vision.is_encoding:
+            return x
+        return self.vision.fill_in(x[0], CURRENT.get().forest)[None]
+
+
+def _swap_layers(hf: nn.Module, survey: Survey) -> None:
+    for path, is_transposed in survey.projections.items():
+        hf.set_submodule(path, HostedLinear(hf.get_submodule(path), is_transposed))
+    for path, top_k in survey.experts.items():
+        beside = dict(hf.get_submodule(path.rpartition(".")[0]).named_children())
+        router = beside.get("router", beside.get("gate"))
+        hf.set_submodule(path, HostedExperts(hf.get_submodule(path), top_k, router))
+    trunk = hf.get_submodule(survey.trunk)
+    for path, module in [*trunk.named_modules()]:
+        if norm := same_norm(module):
+            trunk.set_submodule(path, norm)
