@@ -16,8 +16,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Tests start hundreds of processes, and each would compile the editable sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint docs fuzz dist-check gpu-check gpu-dry-check install dev browser toolchains
-.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-result bench-serve bench-quantized bench-fairness bench-agents bench-scale bench-host
+.PHONY: demo test test-slow lint docs fuzz sweep dist-check gpu-check gpu-dry-check install dev browser toolchains
+.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-result bench-serve bench-quantized bench-fallback bench-fairness bench-agents bench-scale bench-host
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
@@ -44,6 +44,10 @@ docs: .venv/.dev
 fuzz: .venv/.dev
 	for target in tool_calls replies tables reward_specs request_bodies; do \
 		$(SCRIPT)/fuzz.py $$target $(ARGS) || exit 1; done
+
+# Tries every architecture of transformers at a tiny size, and rewrites the table in docs/models.md.
+sweep: .venv/.dev
+	$(SCRIPT)/sweep_models.py $(ARGS)
 
 # Installs the last commit in new environments, in each way that a user may.
 dist-check: .venv/.dev
@@ -86,6 +90,9 @@ bench-serve: .venv/.dev
 
 bench-quantized: .venv/.dev
 	$(BIN)/python benchmarks/quantized.py --loss $(DATA)/gsm8k/test.jsonl --shape $(DATA)/configs/Meta-Llama-3.1-8B.json
+
+bench-fallback: .venv/.dev
+	$(BIN)/python benchmarks/fallback.py --gsm8k $(DATA)/gsm8k/train.jsonl --pictures $(ARGS)
 
 bench-fairness: .venv/.dev
 	$(BIN)/python benchmarks/fairness.py

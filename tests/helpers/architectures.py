@@ -35,13 +35,20 @@ _SIZES = {
     ".*(intermediate_size|ffn_dim|ffn_hidden_size|n_inner|dff).*": 48,
     "num_experts_per_tok|moe_(top_?)?k|top_k_experts": 2,
     "(moe_)?num_(local_)?experts|n_routed_experts": 6,
-    "n_group|topk_group|first_k_dense_replace|num_dense_layers": 1,
+    "n_group|num_expert_group|topk_group|first_k_dense_replace|num_dense_layers": 1,
     "num_kv_shared_layers|num_nextn_predict_layers": 0,
     "sliding_window": 9,
     "attention_chunk_size": 16,
     "(original_)?max_position_embeddings|n_positions": 512,
     "initializer_range|init_std": 0.1,
     "attn_logit_softcapping|final_logit_softcapping": 2.0,
+}
+_NEEDED = {
+    "head_dim": 16,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 6,
+    "n_shared_experts": 1,
 }
 _MOST_PARAMETERS = 20e6
 
@@ -51,6 +58,8 @@ def _shrunk(settings, ids):
     found = {}
     for key, value in settings.items():
         size = next((v for pattern, v in _SIZES.items() if re.fullmatch(pattern, str(key))), None)
+        if key == "per_layer_config":
+            continue
         if isinstance(value, dict):
             value = _shrunk(value, ids)
         elif re.search("token_(id|index)$", str(key)) and value is not None:
@@ -59,6 +68,8 @@ def _shrunk(settings, ids):
             value = [value[0], next((each for each in value if each != value[0]), value[0])]
         elif size is not None and type(value) in (int, float) and value:
             value = size
+        elif value is None and key in _NEEDED:
+            value = _NEEDED[key]
         elif key == "is_decoder":
             value = True
         found[key] = value

@@ -3,15 +3,14 @@
 import copy
 import json
 import shutil
-from types import SimpleNamespace
 
 import torch
-import torch.nn.functional as F
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from areno.testing import perturb
 from helpers import tiny
+from helpers.naive_ling import NAIVE
 
 SPECIALS = [
     *(
@@ -169,6 +168,65 @@ MINICPM = {
         "image_size": 32,
     },
 }
+LATENT = {"kv_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6}
+GROUPED = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 12,
+    "routed_scaling_factor": 2.5,
+}
+DEEPSEEK = (
+    BASE
+    | LATENT
+    | GROUPED
+    | {
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 10,
+        "rope_parameters": tiny.YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    }
+)
+NEMOTRON = (
+    BASE
+    | GROUPED
+    | {
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 6,
+        "ssm_state_size": 5,
+        "n_groups": 2,
+        "chunk_size": 16,
+        "moe_shared_expert_intermediate_size": 20,
+    }
+)
+NEMOTRON_OTHER = NEMOTRON | {
+    "moe_latent_size": 14,
+    "mlp_bias": True,
+    "use_bias": True,
+    "use_conv_bias": False,
+    "time_step_limit": [0.1, 1.2],
+}
+QWEN_VL = BASE | {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [2, 1, 1]},
+}
+SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+
+
+def qwen_vl(text, **tower):
+    return QWEN_VISION | {
+        "text_config": text,
+        "vision_config": QWEN_VISION["vision_config"] | tower,
+    }
+
+
 # The class, its settings, and its real template.
 FAMILIES = {
     "qwen3-moe": (
@@ -211,6 +269,32 @@ FAMILIES = {
     "ling3": ("BailingHybridForCausalLM", LING3, "ling3"),
     "ling3-other": ("BailingHybridForCausalLM", LING3_OTHER, "ling3"),
     "ling2": (None, None, "ling2"),
+    "ling2.5": (None, None, "ling2"),
+    "ring-linear": (None, None, "ling2"),
+    "deepseek": ("DeepseekV3ForCausalLM", DEEPSEEK, None),
+    "deepseek-other": (
+        "DeepseekV3ForCausalLM",
+        DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+        None,
+    ),
+    "nemotron": ("NemotronHForCausalLM", NEMOTRON, None),
+    "nemotron-other": ("NemotronHForCausalLM", NEMOTRON_OTHER, None),
+    "qwen3-sliding": ("Qwen3ForCausalLM", QWEN_VL | SLIDING | {"rope_parameters": None}, "qwen3"),
+    "qwen3-moe-sliding": (
+        "Qwen3MoeForCausalLM",
+        QWEN_VL | SLIDING | EXPERTS | {"rope_parameters": None},
+        "qwen3",
+    ),
+    "qwen2.5-vl": (
+        "Qwen2_5_VLForConditionalGeneration",
+        qwen_vl(QWEN_VL | SLIDING, depth=2, window_size=16, fullatt_block_indexes=[1]),
+        "qwen3_5_nothink",
+    ),
+    "qwen3-vl": (
+        "Qwen3VLForConditionalGeneration",
+        qwen_vl(QWEN_VL, depth=2, deepstack_visual_indexes=[0, 1]),
+        "qwen3_5_nothink",
+    ),
     "minicpm": ("MiniCPMV4_6ForConditionalGeneration", MINICPM, "minicpmv4_6"),
 }
 PROCESSORS = {
@@ -220,13 +304,14 @@ PROCESSORS = {
     "gemma4": lambda: hf.Gemma4ImageProcessorPil(patch_size=2, max_soft_tokens=70),
     "minicpm": lambda: hf.MiniCPMV4_6ImageProcessorPil(patch_size=2, scale_resolution=16),
 }
+PROCESSORS["qwen2.5"] = PROCESSORS["qwen3"] = PROCESSORS["qwen3.5"]
 
 
 def save(folder, name, published=True):
     kind, settings, _ = FAMILIES[name]
     torch.manual_seed(0)
     if kind is None:
-        NaiveLing2().save(folder)
+        NAIVE[name](BASE).save(folder)
     else:
         kind = getattr(hf, kind)
         model = perturb(kind(kind.config_class(**copy.deepcopy(settings))))
@@ -258,137 +343,3 @@ def with_real_template(source, folder, name, shared):
         json.dumps({"eos_token_id": ID(ends.get(name.split("-")[0], ["<|im_end|>"]))})
     )
     return folder
-
-
-class NaiveLing2:
-    """Ling 2.0 a token and an expert at a time, sharing no code with ours."""
-
-    config = BASE | {
-        "architectures": ["BailingMoeV2ForCausalLM"],
-        "model_type": "bailing_moe",
-        "hidden_act": "silu",
-        "rms_norm_eps": 1e-6,
-        "num_hidden_layers": 2,
-        "num_key_value_heads": 2,
-        "head_dim": 8,
-        "partial_rotary_factor": 0.5,
-        "rope_theta": 50.0,
-        "use_qkv_bias": False,
-        "use_bias": False,
-        "use_qk_norm": True,
-        "tie_word_embeddings": False,
-        "first_k_dense_replace": 1,
-        "num_experts": 8,
-        "num_experts_per_tok": 3,
-        "n_group": 4,
-        "topk_group": 2,
-        "num_shared_experts": 1,
-        "moe_intermediate_size": 12,
-        "routed_scaling_factor": 2.5,
-    }
-
-    def __init__(self):
-        shapes = {
-            "model.word_embeddings.weight": (600, 32),
-            "lm_head.weight": (600, 32),
-            "model.norm.weight": (32,),
-        }
-        for layer, (mlp, inner) in enumerate([("mlp", 48), ("mlp.shared_experts", 12)]):
-            own = {
-                "input_layernorm": (32,),
-                "post_attention_layernorm": (32,),
-                "attention.query_key_value": (64, 32),
-                "attention.dense": (32, 32),
-            }
-            own |= {
-                "attention.query_layernorm": (8,),
-                "attention.key_layernorm": (8,),
-                f"{mlp}.gate_proj": (inner, 32),
-                f"{mlp}.up_proj": (inner, 32),
-                f"{mlp}.down_proj": (32, inner),
-            }
-            shapes |= {f"model.layers.{layer}.{name}.weight": shape for name, shape in own.items()}
-        sparse = {
-            "gate.weight": (8, 32),
-            "gate.expert_bias": (8,),
-            "experts.gate_up_proj": (8, 24, 32),
-            "experts.down_proj": (8, 32, 12),
-        }
-        shapes |= {f"model.layers.1.mlp.{name}": shape for name, shape in sparse.items()}
-        draw = torch.Generator().manual_seed(0)
-        self.w = {
-            n: (0.2 * torch.randn(s, generator=draw) + ("norm" in n)).requires_grad_()
-            for n, s in shapes.items()
-        }
-
-    def named_parameters(self):
-        return self.w.items()
-
-    def save(self, folder):
-        tensors = {name: tensor.detach() for name, tensor in self.w.items()}
-        stem = "model.layers.1.mlp.experts"
-        for e, (both, down) in enumerate(
-            zip(tensors.pop(f"{stem}.gate_up_proj"), tensors.pop(f"{stem}.down_proj"), strict=True)
-        ):
-            tensors |= {
-                f"{stem}.{e}.{k}_proj.weight": t.clone()
-                for k, t in zip(("gate", "up", "down"), (*both.chunk(2), down), strict=True)
-            }
-        save_file(tensors, folder / "model.safetensors")
-        (folder / "config.json").write_text(json.dumps(self.config))
-
-    def __call__(self, ids):
-        x = self.w["model.word_embeddings.weight"][ids[0]]
-        for layer in range(2):
-            w = {
-                n.removeprefix(f"model.layers.{layer}.").removesuffix(".weight"): t
-                for n, t in self.w.items()
-            }
-            q, k, v = (
-                (self.norm(x, w["input_layernorm"]) @ w["attention.query_key_value"].T)
-                .view(-1, 8, 8)
-                .split([4, 2, 2], 1)
-            )
-            q = self.turn(self.norm(q, w["attention.query_layernorm"]))
-            k = self.turn(self.norm(k, w["attention.key_layernorm"]))
-            future = torch.full((len(x), len(x)), -torch.inf).triu(1)
-            heads = [
-                (q[:, h] @ k[:, h // 2].T / 8**0.5 + future).softmax(1) @ v[:, h // 2]
-                for h in range(4)
-            ]
-            x = x + torch.cat(heads, 1) @ w["attention.dense"].T
-            y = self.norm(x, w["post_attention_layernorm"])
-            mlp = ["mlp", "mlp.shared_experts"][layer]
-            x = x + self.mlp(y, *(w[f"{mlp}.{name}_proj"] for name in ("gate", "up", "down")))
-            x = x + torch.stack([self.routed(token, w) for token in y]) if layer else x
-        return SimpleNamespace(
-            logits=(self.norm(x, self.w["model.norm.weight"]) @ self.w["lm_head.weight"].T)[None]
-        )
-
-    def routed(self, x, w):
-        scores = (w["mlp.gate"] @ x).sigmoid()
-        biased = (scores + w["mlp.gate.expert_bias"]).tolist()
-        groups = sorted(range(4), key=lambda g: biased[2 * g] + biased[2 * g + 1])[-2:]
-        chosen = sorted((e for e in range(8) if e // 2 in groups), key=biased.__getitem__)[-3:]
-        outputs = (
-            scores[e]
-            * self.mlp(x, *w["mlp.experts.gate_up_proj"][e].chunk(2), w["mlp.experts.down_proj"][e])
-            for e in chosen
-        )
-        return 2.5 * sum(outputs) / scores[chosen].sum()
-
-    @staticmethod
-    def mlp(x, gate, up, down):
-        return (F.silu(x @ gate.T) * (x @ up.T)) @ down.T
-
-    @staticmethod
-    def norm(x, weight):
-        return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * weight
-
-    @staticmethod
-    def turn(x):
-        angles = torch.arange(len(x))[:, None, None] * 50.0 ** -torch.tensor([0, 0.5])
-        turned = torch.complex(x[..., :2], x[..., 2:4]) * torch.polar(
-            torch.ones_like(angles), angles
-        )
-        return torch.cat([turned.real, turned.imag, x[..., 4:]], -1)

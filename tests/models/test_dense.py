@@ -54,7 +54,7 @@ def test_published_configs_give_the_parameter_count(shared, tmp_path, name):
     [
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ({"layer_types": ["sliding_attention"] * 2, "use_sliding_window": True}, "sliding"),
+        ({"layer_types": ["sliding_attention"] * 2}, "no sliding_window"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
     ],
 )

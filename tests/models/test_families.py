@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 import areno
 from areno import testing
@@ -13,9 +14,11 @@ from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.nn.experts import Router
+from areno_models_bailing.lightning import alibi_slopes
+from areno_models_deepseek.attention import LatentAttention
 from helpers import families, tiny
-from helpers.commands import areno as command
 from helpers.marks import slow, spawned
+from helpers.naive_ling import NAIVE
 
 NAMES = list(families.FAMILIES)
 VARIED = ["qwen3.5-moe", "gemma4-text", "ling3"]  # between them, most kinds of layer
@@ -25,7 +28,7 @@ VARIED = ["qwen3.5-moe", "gemma4-text", "ling3"]  # between them, most kinds of 
 @pytest.mark.parametrize("name", NAMES)
 def test_both_layouts_match_the_reference_and_export_whole(family, name, published):
     folder = family(name, published)
-    testing.check_reference(folder, families.NaiveLing2() if name == "ling2" else None)
+    testing.check_reference(folder, NAIVE[name](families.BASE) if name in NAIVE else None)
     testing.check_export(folder)
 
 
@@ -72,7 +75,9 @@ def test_every_published_config_has_transformers_parameter_count(shared, tmp_pat
         )
 
 
-@pytest.mark.parametrize("name", [spawned("qwen3.5"), "gemma4-e2b", slow("ling3")])
+@pytest.mark.parametrize(
+    "name", [spawned("qwen3.5"), "gemma4-e2b", slow("ling3"), slow("nemotron"), slow("deepseek")]
+)
 def test_peft_loads_an_adapter_trained_on_two_ranks(family, tmp_path, name):
     folder, tokens = family(name, True), list(range(300, 330))
     config = ArenoConfig(lora={"rank": 2}, optimizer={"lr": 0.02}, tp_size=2)
@@ -104,7 +109,7 @@ def test_training_replays_the_samplers_routes(family, monkeypatch):
         assert trainer.train(rows, grpo_loss_fn)["logprob_gap_max"] > 0.01
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-text", "gemma4-text"])
+@pytest.mark.parametrize("name", ["qwen3.5-text", "gemma4-text", "nemotron", "deepseek"])
 def test_a_group_a_next_turn_and_a_common_start_are_computed_once(family, name):
     system, params = list(range(300, 500)), SamplingParams(max_new_tokens=4, ignore_eos=True)
     with areno.Trainer(1, family(name, True)) as trainer:
@@ -122,9 +127,33 @@ def test_a_group_a_next_turn_and_a_common_start_are_computed_once(family, name):
         assert cost([*system, 11, 11])[0] == 2 + 3
 
 
-def test_ling_2_5_is_refused_by_name(project, own_ckpt, no_weights):
-    tiny.edit_json(own_ckpt / "config.json", architectures=["BailingMoeV2_5ForCausalLM"])
-    assert (
-        "BailingMoeV2_5ForCausalLM (lightning"
-        in command(f"run recipe.toml --ckpt {own_ckpt}").output
-    )
+@pytest.mark.parametrize("heads", [1, 4, 6, 12, 32, 40])
+def test_lightning_attentions_slopes_are_blooms(heads):
+    expected = build_alibi_tensor(torch.ones(1, 2), heads, torch.float64)[:, 0, 1]
+    assert alibi_slopes(heads) == pytest.approx(expected.tolist(), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["deepseek", "ling3", "ling2.5"])
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_latent_attention_caches_latents_and_decodes_with_its_adapter(family, name, quantize):
+    config = ArenoConfig(lora={"rank": 2}, optimizer={"lr": 0.02}, runtime={"quantize": quantize})
+    with areno.Trainer(1, family(name, True), custom_config=config) as trainer:
+        latent = [
+            m for m in trainer._driver.local.model.modules() if isinstance(m, LatentAttention)
+        ]
+        assert {mixer.cached_shapes for mixer in latent} == {((1, 12 + 4),)}
+        for _ in range(3):
+            (result,) = trainer.rollout_token_batch([[*range(300, 320)]], 2)
+            rows = [
+                TrainSequence.from_rollout(result.prompt_tokens, s, 1) for s in result.sequences
+            ]
+            assert trainer.train(rows, grpo_loss_fn)["logprob_gap_max"] < 1e-4
+
+
+def test_a_llama_with_sliding_layers_is_ministral(tmp_path):
+    sliding = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 5}
+    folder = testing.tiny_checkpoint(tmp_path, "ministral", head_dim=8, **sliding)
+    theirs = tiny.oracle(folder)
+    tiny.edit_json(folder / "config.json", architectures=["LlamaForCausalLM"], model_type="llama")
+    testing.check_reference(folder, theirs)
+    testing.check_decoding(folder)

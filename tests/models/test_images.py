@@ -18,7 +18,7 @@ from helpers.commands import lines, succeeds, write_rows
 from helpers.marks import slow
 from helpers.pictures import asking, noise
 
-SEEING = ["qwen3.5", "qwen3.5-moe", "gemma4-e2b", "gemma4-26b", "minicpm"]
+SEEING = ["qwen3.5", "qwen3.5-moe", "gemma4-e2b", "gemma4-26b", "minicpm", "qwen2.5-vl", "qwen3-vl"]
 
 
 def transformers_logprobs(folder, name, tokens, pictures):

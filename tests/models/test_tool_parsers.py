@@ -1,5 +1,9 @@
 """Each family's tool parser reads back the calls that its chat template writes."""
 
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
 import pytest
 
 from areno.batch.tokens import shared_length
@@ -27,6 +31,45 @@ def test_llama_calls_open_the_reply(text, expected):
         assert read(pieces, "llama")[1:] == (expected or (text, []))
 
 
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("parser", "text", "expected"),
+    [
+        ("gpt_oss", f"{ANALYSIS}<|channel|>final<|message|>Yes.", ("Hm.", "Yes.", [])),
+        ("gpt_oss", "<|channel|>final<|message|>Yes.", ("", "Yes.", [])),
+        (
+            "gpt_oss",
+            f"{ANALYSIS}<|channel|>commentary to=functions.f "
+            '<|constrain|>json<|message|>{"a": 1}',
+            ("Hm.", "", [("f", {"a": 1})]),
+        ),
+        (
+            "gpt_oss",
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant "
+            "to=functions.f<|channel|>commentary json<|message|>{}",
+            ("", "Wait.", [("f", {})]),
+        ),
+        (
+            "mistral",
+            "[THINK]Hm.[/THINK]So[TOOL_CALLS]f[CALL_ID]a1[ARGS]{}",
+            ("Hm.", "So", [("f", {})]),
+        ),
+        (
+            "mistral_list",
+            '[TOOL_CALLS] [{"name": "f", "arguments": {"a": "]"}, "id": "x"}, '
+            '{"name": "g", "arguments": {}}]',
+            ("", "", [("f", {"a": "]"}), ("g", {})]),
+        ),
+        ("mistral_list", "One, [two]", ("", "One, [two]", [])),
+    ],
+)
+def test_replies_as_the_models_write_them(parser, text, expected):
+    for pieces in splits(text):
+        assert read(pieces, parser) == expected
+
+
 def bfcl_value(value):
     """An answer lists the accepted values of each argument, with "" for leaving it out."""
     if isinstance(value, dict):
@@ -48,7 +91,23 @@ PARSERS = {
     "ling3": "Ling3Calls",
     "gemma4_e2b": "Gemma4Calls",
 }
+# TRL ships these published templates.
+IN_TRL = {
+    "mistral_large_4": "MistralCalls",
+    "mistral_medium_3_5": "MistralCalls",
+    "deepseekv3_v4": "DeepseekCalls",
+    "deepseekv3_v5": "DeepseekCalls",
+    "glm4moe": "GlmCalls",
+    "glm4_7": "GlmCalls",
+    "gptoss": "Harmony",
+}
+PARSERS |= IN_TRL
 ONE_FOR_EACH_PARSER = ["qwen3", "llama3_1", "qwen3_5_nothink", "ling3", "gemma4_e2b"]
+ONE_FOR_EACH_PARSER += ["mistral_large_4", "deepseekv3_v4", "gptoss"]
+TRL_TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
+END_OF_TURN = re.compile(
+    r"(<\|(\w+_end|eot_id|call|tool_response)\|?>|<\|im_end\|>|<.end.of.sentence.>)\s*$"
+)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +117,11 @@ ONE_FOR_EACH_PARSER = ["qwen3", "llama3_1", "qwen3_5_nothink", "ling3", "gemma4_
 def test_every_bfcl_answer_parses_back(shared, template, stride):
     """Each reply is read whole, by characters, and cut in two at every `stride`-th point."""
     tokenizer = tiny.byte_tokenizer()
-    tokenizer.chat_template = (shared / f"chat_templates/{template}.jinja").read_text()
+    folder = TRL_TEMPLATES if template in IN_TRL else shared / "chat_templates"
+    tokenizer.chat_template, tokenizer.bos_token = (
+        (folder / f"{template}.jinja").read_text(),
+        "<|im_start|>",
+    )
     chat, found = Chat(tokenizer), choose_parser(tokenizer.chat_template)
     assert type(found).__name__ == PARSERS[template]
     checked = 0
@@ -79,8 +142,12 @@ def test_every_bfcl_answer_parses_back(shared, template, stride):
                     tools,
                     add_generation_prompt=False,
                 )
-                reply = whole[shared_length(prompt, whole) :].rpartition("<|")[0]
+                reply = END_OF_TURN.sub("", whole[shared_length(prompt, whole) :])
                 is_thinking = prompt.rstrip().endswith("<think>")
+                if (
+                    template == "glm4_7"
+                ):  # with no reasoning, it drops the marker that the prompt wrote
+                    reply = f"<{reply}"
                 for pieces in splits(reply, 1 + checked % stride, stride):
                     assert read(pieces, found, schemas, is_thinking) == ("", "", turn)
             checked += 1

@@ -16,7 +16,7 @@ from helpers import families, tiny
 
 ROOT = Path(__file__).parents[2]
 FAMILIES = {"llama": "llama", "qwen": "qwen3-moe", "gemma": "gemma4-text", "bailing": "ling3"}
-FAMILIES["minicpm"] = "minicpm"
+FAMILIES |= {name: name for name in ("minicpm", "deepseek", "nemotron")}
 SDK_JOB = """
 import sys
 from areno import Trainer
@@ -113,6 +113,7 @@ def from_wheels():
     place.install(built("core", ".whl"))
     for family, checkpoint in FAMILIES.items():
         needed = [f"models-{family}", *["models-qwen"] * (family in ("bailing", "minicpm"))]
+        needed += ["models-deepseek"] * (family in ("bailing", "nemotron"))
         assert f"Install areno-models-{family}" in run(
             place.python, "-c", SDK_JOB, checkpoint, fails=True
         )

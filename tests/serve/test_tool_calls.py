@@ -74,7 +74,10 @@ def test_a_bad_call_and_its_history_are_no_error(client, say):
     )
 
 
-@pytest.mark.parametrize("parser", ["hermes", "llama"])
+@pytest.mark.parametrize(
+    "parser",
+    ["hermes", "llama", "mistral", "mistral_list", "deepseek_v3", "deepseek_v31", "gpt_oss"],
+)
 def test_a_random_model_makes_valid_calls_when_it_must(byte_ckpt, parser):
     with serving(byte_ckpt, parser, disable_thinking=True) as client:
         for asked, names in (("required", {"f", "a.g"}), (TOOLS[1], {"a.g"})):

@@ -23,4 +23,5 @@ def areno_model_adapters() -> Loaders:
 
 @hookimpl
 def areno_tool_parsers() -> Loaders:
-    return {"ling3": lazy("areno_models_bailing.calls:LING3_CALLS")}
+    parsers = {"ling3": "LING3", "glm45": "GLM_4_5", "glm47": "GLM_4_7"}
+    return {name: lazy(f"areno_models_bailing.calls:{own}_CALLS") for name, own in parsers.items()}

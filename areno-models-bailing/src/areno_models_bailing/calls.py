@@ -1,4 +1,4 @@
-"""This module parses Ling 3.0's tool calls.
+"""This module parses the tool calls of Ling 3.0 and GLM, which differ only in their line breaks.
 
 Ling 2.0 uses the Hermes format, which areno-models-qwen parses.
 """
@@ -19,6 +19,8 @@ _ARGUMENT = re.compile(
 class Ling3Calls(TaggedParser):
     call_starts, call_end = ("<tool_call>",), "</tool_call>"
     inner_markers = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+    # These follow the name, each key, each value, and the last argument.
+    breaks = "\n", "\n", "", "\n"
 
     def suits(self, template: str) -> bool:
         return "<arg_key>" in template
@@ -41,13 +43,29 @@ class Ling3Calls(TaggedParser):
         literal: Callable[[str], str],
         value: Callable[[Mapping[str, Any]], str],
     ) -> str:
+        after_name, after_key, after_value, after_all = self.breaks
         arguments = self.arguments_grammar(
             schema,
-            lambda key: (f"<arg_key>{key}</arg_key>\n<arg_value>", "</arg_value>"),
+            lambda key: (
+                f"<arg_key>{key}</arg_key>{after_key}<arg_value>",
+                f"</arg_value>{after_value}",
+            ),
             literal,
             value,
         )
-        return " ".join([literal(f"<tool_call>{name}\n"), arguments, literal("\n</tool_call>")])
+        head, tail = f"<tool_call>{name}{after_name}", f"{after_all}</tool_call>"
+        return " ".join([literal(head), arguments, literal(tail)])
 
 
-LING3_CALLS = Ling3Calls()
+class GlmCalls(Ling3Calls):
+    """GLM-4.5 and 4.6 put each tag on a line. From GLM-4.7 on, there are no line breaks."""
+
+    def __init__(self, gap: str) -> None:
+        self.breaks, self.call_separator = (gap, gap, gap, ""), gap
+
+    def suits(self, template: str) -> bool:
+        is_glm = "[gMASK]" in template and "<arg_key>" in template
+        return is_glm and ("</arg_key>\n" in template) == bool(self.call_separator)
+
+
+LING3_CALLS, GLM_4_5_CALLS, GLM_4_7_CALLS = Ling3Calls(), GlmCalls("\n"), GlmCalls("")

@@ -69,9 +69,10 @@ class TransformersAdapter(ModelAdapter):
         converter = next(each for each in converters if pattern in each.source_patterns)
         steps = [(type(each).__name__, getattr(each, "dim", None)) for each in converter.operations]
         if steps not in (*_STACKINGS, _JOINING) or name in self._transposed:
+            remedy = " Load it there, and call save_pretrained(save_original_format=False)."
             raise ArenoError(
-                f"transformers rearranges {stored_name} as it loads, and the fallback cannot. Load "
-                "the model there, and save it with save_pretrained(save_original_format=False)."
+                f"transformers rearranges {stored_name} as it loads, and the fallback cannot."
+                + remedy * (name != stored_name)
             )
         numbers = [word for word in stored_name.split(".") if word.isdigit()]
         sources = converter.source_patterns

@@ -106,7 +106,9 @@ def constraint_for(
         call = writer.rule(" | ".join(writer.call(parser, tool) for tool in tools))
         several = conversation.parallel_tool_calls and isinstance(conversation.tool_choice, str)
         between = parser.call_separator if several else None
-        choices.append(call if between is None else f"{call} ({writer.literal(between)} {call})*")
+        more = "" if between is None else f"({writer.literal(between)} {call})*"
+        before, after = map(writer.literal, parser.around_calls)
+        choices.append(f"{before} {call} {more} {after}")
     start, end = (writer.first_token(marker) for marker in thinking or ("", ""))
     matcher = writer.matcher(" | ".join(choices))
     may_think = end is not None

@@ -121,9 +121,10 @@ class Model:
             begun = str(conversation.messages[-1]["content"])
             is_thinking |= thinking[0].strip() in begun and thinking[1] not in begun
         schemas = {tool.name: tool.parameters for tool in conversation.callable_tools}
-        markers = [*(thinking or ())]
+        markers = [*(thinking or ()), *(self.parser.hidden_markers if self.parser else ())]
         if self.parser and schemas:
             markers += [*self.parser.call_starts, self.parser.call_end, *self.parser.inner_markers]
+            markers += self.parser.around_calls
         added = self.vocabulary.added.items()
         return PreparedPrompt(
             tokens,

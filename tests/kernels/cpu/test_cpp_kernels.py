@@ -377,3 +377,19 @@ def test_so_do_quantized_experts(counts, rest, form):
     shape, ends = (len(counts), 37, 2 * form[1]), torch.tensor(counts).cumsum(0)
     rows = sum(counts) + rest
     assert_bits_of_the_dequantized(ops.grouped_linear, rows, shape, form, torch.float32, ends)
+
+
+@pytest.mark.parametrize(("cap", "has_sinks"), [(1.5, False), (None, True), (50.0, True)])
+@pytest.mark.parametrize("window", [None, 7])
+def test_attention_with_a_soft_cap_or_sinks_matches_the_reference_and_decoding(
+    cap, has_sinks, window
+):
+    forest, _ = merge([[0] * 30 + [1] * 9, [0] * 30 + [2] * 4])
+    q, (k, v) = 2 * torch.randn(len(forest), 6, 10), torch.randn(2, len(forest), 2, 10)
+    sinks = 3 * torch.randn(6) if has_sinks else None
+    agree(ops.attention, q, k, v, forest.visibility, 0.4, window, None, cap, sinks)
+    whole = ops.attention(q, k, v, forest.visibility, 0.4, window, None, cap, sinks)
+    table = PageTable(torch.tensor([39]), torch.tensor([0]), torch.arange(10), 4, 10)
+    with threads(2):
+        step = ops.paged_attention(q[38:39], k, v, table, 0.4, window, cap, sinks)
+    assert torch.equal(step, whole[38:39])

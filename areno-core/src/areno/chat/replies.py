@@ -40,6 +40,7 @@ class ReplyReader:
     ) -> None:
         self._parser, self._schemas, self._any_tool = parser, schemas or {}, any_tool
         self._starts = parser.call_starts if parser and (schemas or any_tool) else ()
+        self._hidden = parser.hidden_markers if parser else ()
         self._think_start, self._think_end = thinking or ("", "")
         self._state = (
             self._reasoning if is_thinking else self._opening if thinking else self._content
@@ -79,11 +80,28 @@ class ReplyReader:
 
     def _content(self, last: bool) -> Iterator[Part]:
         first_only = self._parser is not None and self._parser.calls_come_first
-        text, found = self._up_to(() if first_only and self._said_something else self._starts, last)
+        starts = () if first_only and self._said_something else self._starts
+        text, found = self._up_to((*starts, *self._hidden), last)
         self._said_something |= bool(text.strip())
         yield Text("content", text.rstrip() if last and self.call_spans else text)
-        if found and not (first_only and self._said_something):
+        bare = self._held.lstrip()
+        if hidden := found and next(filter(bare.startswith, self._hidden), ""):
+            self._held = self._held.replace(hidden, "", 1)
+        elif found and not (first_only and self._said_something):
             self._state, self._tried = self._call, 0
+
+    def _after_call(self, last: bool) -> Iterator[Part]:
+        """Takes the markup that goes on with a list of calls, or that closes it."""
+        assert self._parser is not None
+        bare, closing = self._held.lstrip(), self._parser.around_calls[1]
+        separator = (self._parser.call_separator or "").strip()
+        if separator and bare.startswith(separator):
+            self._state, self._tried = self._call, 0
+        elif closing and bare.startswith(closing):
+            self._held, self._state = bare.removeprefix(closing), self._content
+        elif last or not closing.startswith(bare):
+            self._state = self._content
+        return iter(())
 
     def _call(self, last: bool) -> Iterator[Part]:
         assert self._parser is not None
@@ -102,7 +120,7 @@ class ReplyReader:
                 self.call_spans.append((start := self.length - len(bare), start + length))
                 self._pass_markup(bare, length)
                 self._after_markup = not self._said_something  # or the texts around it would join
-                self._state = self._content
+                self._state = self._after_call
                 yield call
                 return
         cut = len(self._held) - len(bare) + length

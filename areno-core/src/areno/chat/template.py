@@ -4,9 +4,11 @@ The code knows no template's markup. Each property renders a small chat, and rea
 """
 
 import inspect
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
@@ -90,8 +92,11 @@ class ChatTemplate:
 
     @cached_property
     def thinking(self) -> Markers | None:
-        """Returns the markers around reasoning, if the template knows any."""
-        return reasoning_markers(self.text, choose_parser(self.text))
+        """Returns the markers around reasoning, unless there are none, or reasoning is a message
+        of its own that ends as any other does."""
+        markers = reasoning_markers(self.text, choose_parser(self.text))
+        after_question = self._probe([_QUESTION]).partition(_QUESTION["content"])[2]
+        return None if markers and after_question.startswith(markers[1]) else markers
 
     @cached_property
     def thinking_switch(self) -> dict[str, bool]:
@@ -188,6 +193,20 @@ class ChatTemplate:
 
         return not shows_text(False) and shows_text(True)
 
+    @cached_property
+    def _needs_arguments_as_text(self) -> bool:
+        """Returns whether the template can show a call's arguments only if they are JSON text."""
+
+        def shows(call: Mapping[str, Any]) -> bool:
+            with suppress(Exception):  # a template may raise anything
+                chat: Any = [_QUESTION, call]
+                return "probe value" in self._tokenizer.apply_chat_template(
+                    chat, _TOOLS, tokenize=False
+                )  # type: ignore[arg-type]
+            return False
+
+        return not shows(_CALL) and shows(_with_arguments_as_text(_CALL))
+
     def _between(self, text: str, reply: Mapping[str, Any], following: Mapping[str, Any]) -> str:
         rendered = self._probe([_QUESTION, reply, following], _TOOLS if reply is _CALL else None)
         return rendered.partition(text)[2].partition(following["content"])[0]
@@ -202,6 +221,8 @@ class ChatTemplate:
         self, messages: Messages, tools: Sequence[Any] | None, as_parts: bool, **options: Any
     ) -> str:
         shown = [{**each, "content": _content(each["content"], as_parts)} for each in messages]
+        if any(each.get("tool_calls") for each in shown) and self._needs_arguments_as_text:
+            shown = [*map(_with_arguments_as_text, shown)]
         try:
             text = self._tokenizer.apply_chat_template(
                 shown, tokenize=False, tools=list(tools) if tools else None, **options
@@ -216,6 +237,16 @@ def _content(content: Any, as_parts: bool) -> Any:
         return [{"type": "text", "text": content}] if as_parts else content
     sources = images_in([{"content": content}])
     return [{"type": "image", "image": next(sources)} if is_image(p) else p for p in content]
+
+
+def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    def as_text(function: Mapping[str, Any]) -> dict[str, Any]:
+        return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [
+        {**call, "function": as_text(call["function"])} for call in message.get("tool_calls") or ()
+    ]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _any_of(texts: Iterable[str]) -> str:

@@ -35,6 +35,10 @@ class ToolParser(ABC):
     call_separator: str | None = "\n"
     # These special tokens occur within a call, so detokenizing must keep them.
     inner_markers: tuple[str, ...] = ()
+    # The template writes these before a turn's first call, and after its last.
+    around_calls: Markers = ("", "")
+    # This markup frames a reply's text, and is left out of it.
+    hidden_markers: tuple[str, ...] = ()
 
     @abstractmethod
     def suits(self, template: str) -> bool:

@@ -77,7 +77,10 @@ class AnswerRecords:
     def _reply(self, completion: str, text: str, is_open: bool) -> str:
         """Returns the reply without reasoning. `text` lacks markers that are special tokens."""
         reply, end = reply_in(completion, self.markers, is_open), self.markers[1]
-        if end in completion and end not in text:
+        hidden = self._parser.hidden_markers if self._parser else ()
+        for marker in hidden:
+            reply = reply.replace(marker, "")
+        if hidden or (end in completion and end not in text):
             return self._chat.decode(self._chat.encode(reply), skip_special_tokens=True).strip()
         return reply and reply_in(text, self.markers)
 
