@@ -76,9 +76,7 @@ def learn_from_pictures() -> None:
                 rows.append(TrainSequence(tokens=tokens, prompt_len=len(result.prompt_tokens)))
             for start in [*range(0, TRAINED, BATCH)] * EPOCHS:
                 trainer.train(rows[start : start + BATCH], sft_loss_fn, None)
-            print(
-                f"Of {HELD_OUT} held-out pictures, {before:.0%} were right, and now {accuracy():.0%}"
-            )
+            print(f"Of {HELD_OUT} new pictures, {before:.0%} were right, and now {accuracy():.0%}")
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """This module works out how much host memory this process may still allocate."""
 
+import ctypes
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
@@ -58,3 +59,9 @@ def _cgroup_headroom(root: Path) -> Iterator[int]:
             except (OSError, ValueError):  # no such level here, or its limit is "max"
                 continue
             yield max(0, room + int(stats.get(reclaimable, 0)))
+
+
+def trim_heap() -> None:
+    """Gives the system back the freed memory that glibc is keeping."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

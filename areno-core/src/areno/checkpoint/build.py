@@ -8,6 +8,7 @@ from torch import Tensor
 
 from areno.base.device import HOST, ON_HOST, Placement
 from areno.base.errors import ArenoError
+from areno.base.memory import trim_heap
 from areno.checkpoint.formats import chosen_format
 from areno.checkpoint.source import Source
 from areno.checkpoint.stored import QuantizedSlice, stored_slices
@@ -75,6 +76,7 @@ def load_weights(model: Model, source: Source, is_frozen: bool = False) -> Model
     fill_weights(model, source)
     with errors_about(source):
         model.verify()
+    trim_heap()
     return model
 
 

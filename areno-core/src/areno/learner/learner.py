@@ -83,7 +83,7 @@ class Learner:
                 if is_shared or not (smaller := fault.remedy(self.limits)):
                     with explain_oom(fault.advice(self.limits), is_shared):
                         raise torch.OutOfMemoryError from fault
-                change = "halving it" if fault.is_divisible else "recomputing its activations"
+                change = "halving it" if fault.is_divisible else "keeping fewer activations"
                 _LOG.warning("A micro-batch of %d tokens did not fit: %s.", fault.tokens, change)
             self.limits = smaller
             self.optimizer.zero_gradients()

@@ -25,7 +25,7 @@ from areno.nn.prefix import PrefixCache
 # One row in this many is computed afresh, to check the kept activations and the sampler.
 _CHECKED_EVERY = 64
 # Reuse repays that check only if it spares this many times the check's tokens.
-_LEAST_RETURN = 2
+_LEAST_RETURN = 1.5
 
 
 class SharedPrefix:

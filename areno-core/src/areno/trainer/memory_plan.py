@@ -25,8 +25,9 @@ _FLOAT = 4
 _LOGITS_BYTES = 2 * _FLOAT * LOGITS_PER_CHUNK
 # Below this many tokens a micro-batch, reading the weights costs more than recomputing activations.
 _SMALLEST_BUDGET = 256
-# A micro-batch whose products are all kept saves no more than this beside them.
-_MOST_BYTES_BESIDE_KEPT = 1 << 29
+# A micro-batch whose products are all kept saves no more than this beside them. Whoever
+# quantizes a model cares more for memory.
+_MOST_BYTES_BESIDE_KEPT, _MOST_BESIDE_QUANTIZED = 1 << 29, 1 << 27
 _SHORT_ROW = 1024
 _STATES_PER_SEQUENCE = 3
 # Long prompts are prefilled in chunks, so that running requests keep moving.
@@ -172,7 +173,8 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
     fitting = room // (recomputed if recomputes else plain)
     max_tokens = runtime.micro_batch_tokens or max(fitting, _SMALLEST_BUDGET // 4)
     fill, efficient = runtime.micro_batch_tokens is not None, GPU_TOKENS if on_gpu else CPU_TOKENS
-    kept_above = _MOST_BYTES_BESIDE_KEPT // plain if checkpointing is None else math.inf
+    beside_kept = _MOST_BESIDE_QUANTIZED if model.weight_format else _MOST_BYTES_BESIDE_KEPT
+    kept_above = beside_kept // plain if checkpointing is None else math.inf
     limits = MicroBatchLimits(max_tokens, recompute_above, fill, efficient, kept_above)
     offloaded = offloaded_bytes_per_token(model) if on_gpu else recomputed
     longest_row = room // (plain if checkpointing is False else offloaded)

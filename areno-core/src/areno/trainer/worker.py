@@ -11,6 +11,7 @@ import torch.distributed as dist
 from areno.base.config import ArenoConfig, ModelRole, OptimizerConfig
 from areno.base.device import Placement
 from areno.base.gpu_memory import release_memory, use_expandable_segments
+from areno.base.memory import trim_heap
 from areno.base.seeding import seed_everything
 from areno.batch.sequences import TrainSequence
 from areno.checkpoint.build import load_model
@@ -84,6 +85,8 @@ class Worker:
         if self._has_trained:  # a step that trained only a critic has left its activations unused
             self.executor.kept.clear()
             self._has_trained = False
+            if self.model.weight_format:  # memory then matters more than the page faults
+                trim_heap()
         outputs = self.executor.run(passes, wanted)
         return [] if self.mesh.tp.rank else outputs
 
