@@ -94,7 +94,7 @@ def save(folder, name, **changes):
     model = testing.perturb(kind(kind.config_class.from_dict(settings))).eval()
     if not model.config.is_encoder_decoder:
         assert (
-            model(input_ids=torch.arange(300, 320)[None], use_cache=False).logits.isfinite().all()
+            model(input_ids=torch.arange(200, 220)[None], use_cache=False).logits.isfinite().all()
         )
     model.save_pretrained(folder)
     families.tokenizer().save_pretrained(folder)

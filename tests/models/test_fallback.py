@@ -15,7 +15,7 @@ from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.nn.cache import mixers
 from areno_models_transformers.layers import HostedAttention
-from helpers import architectures, tiny
+from helpers import architectures, families, tiny
 from helpers.adapters import (
     assert_same_scores,
     assert_same_scores_and_gradients,
@@ -227,3 +227,36 @@ def test_gpt2_gives_the_greedy_text_of_transformers():
         (result,) = trainer.rollout_token_batch([prompt], 1, params)
     expected = tiny.oracle(name).generate(torch.tensor([prompt]), max_new_tokens=24)
     assert prompt + result.sequences[0].resp_tokens == expected[0].tolist()
+
+
+def test_a_model_that_counts_positions_for_itself_is_refused(tmp_path):
+    """Llama 4 scales its queries by their index, but only from the 8,192nd on."""
+    folder = architectures.save(
+        tmp_path, "Llama4ForCausalLM", attention_chunk_size=512, no_rope_layers=[1, 0]
+    )
+    assert "count positions in their own way" in architectures.refusal(folder)
+
+
+def test_a_linear_layer_of_the_models_own_takes_lora(saved):
+    testing.check_lora(saved("FalconForCausalLM"))
+
+
+def test_added_tokens_grow_a_heads_bias(saved, tmp_path):
+    folder = architectures.save(
+        tmp_path / "base", "PhiForCausalLM", vocab_size=len(families.tokenizer())
+    )
+    with opened(folder, add_tokens=["<plan>"]) as trainer:
+        learn(trainer)
+        trainer.save_checkpoint(tmp_path / "trained")
+        assert_same_scores(trainer, tiny.oracle(tmp_path / "trained"))
+
+
+def test_a_sigmoid_router_is_balanced_as_it_is_natively(family):
+    found = []
+    for impl in ("native", "transformers"):
+        with opened(
+            family("deepseek"), router_aux_loss_coef=1, runtime={"model_impl": impl}
+        ) as trainer:
+            metrics = learn(trainer, steps=1)
+        found.append([metrics["router_aux_loss"], metrics["grad_norm"]])
+    assert found[1] == pytest.approx(found[0], rel=1e-4)

@@ -1,9 +1,12 @@
 """The fallback shows a model images through its own processor and tower, or refuses them."""
 
+import json
+
 import pytest
 import torch
 import transformers as hf
 from PIL import Image, ImageDraw
+from tokenizers import Tokenizer
 
 import areno
 from areno.api import ArenoConfig, ArenoError, SamplingParams, TrainSequence, grpo_loss_fn
@@ -38,9 +41,17 @@ def template(marker):
 
 
 def words(marker, **named):
-    tokenizer = families.tokenizer()
+    """Like Gemma's, it has a token for each short run of line breaks."""
+    settings = json.loads(families.tokenizer().backend_tokenizer.to_str())
+    last = max(token["id"] for token in settings["added_tokens"])
+    settings["model"]["vocab"] |= {
+        token["content"]: token["id"] for token in settings["added_tokens"]
+    }
+    settings["model"]["vocab"] |= {"Ċ" * n: last + n - 1 for n in (2, 3, 4)}
+    settings["model"]["merges"] += [["Ċ", "Ċ"], ["ĊĊ", "ĊĊ"], ["ĊĊ", "Ċ"]]
+    settings["pre_tokenizer"]["use_regex"] = False
     return hf.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer.backend_tokenizer,
+        tokenizer_object=Tokenizer.from_str(json.dumps(settings)),
         eos_token="<|im_end|>",
         bos_token="<|im_start|>",
         chat_template=template(marker),

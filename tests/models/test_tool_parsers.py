@@ -41,6 +41,12 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
         ("gpt_oss", "<|channel|>final<|message|>Yes.", ("", "Yes.", [])),
         (
             "gpt_oss",
+            f"{ANALYSIS * 2}<|channel|>final <|constrain|>json<|message|>1",
+            ("Hm.Hm.", "1", []),
+        ),
+        ("gpt_oss", "<|channel|>analysis to=functions.f<|message|>{}", ("", "", [("f", {})])),
+        (
+            "gpt_oss",
             f"{ANALYSIS}<|channel|>commentary to=functions.f "
             '<|constrain|>json<|message|>{"a": 1}',
             ("Hm.", "", [("f", {"a": 1})]),

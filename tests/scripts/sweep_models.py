@@ -33,7 +33,7 @@ REASONS = {
     "no attention that can be replaced": "its attention cannot be replaced",
     "encoder-decoder": "it is an encoder-decoder model",
     "would be wrong": "the check at load found a difference",
-    "own attention mask|not causal|in chunks|attention also takes|one key for each": (
+    "own attention mask|not causal|in chunks|attention also takes|one key for each|own way": (
         "its attention is of another kind"
     ),
     "rearranges": "`transformers` rearranges its stored tensors",

@@ -5,6 +5,7 @@ import json
 import jsonschema
 import pytest
 
+from helpers import templates, tiny
 from helpers.servers import CALL, CITY, HELLO, TOKENIZER, TOOLS, both_ways, serving
 
 
@@ -117,3 +118,26 @@ def test_json_follows_any_reasoning(client):
         client, response_format={"type": "json_object"}, logit_bias=brief, max_tokens=2000, n=4
     ).choices:
         assert isinstance(json.loads(choice.message.content), dict)
+
+
+@pytest.mark.parametrize("opening", ["<|channel|>", "<|start|>"])
+def test_no_channel_of_gpt_oss_escapes_a_schema(tmp_path, opening):
+    words = templates.tokenizer_for("gptoss", eos="<|return|>")
+    words.save_pretrained(
+        folder := tiny.save(
+            tmp_path,
+            "qwen3",
+            vocab_size=len(words),
+            eos_token_id=words.eos_token_id,
+            max_position_embeddings=4096,
+        )
+    )
+    bias = dict(
+        zip(words.convert_tokens_to_ids([opening, "<|end|>", '"', "}"]), (8, 6, 6, 6), strict=True)
+    )
+    schema = {"type": "json_schema", "json_schema": {"name": "c", "schema": CITY, "strict": True}}
+    with serving(folder) as client:
+        reply = both_ways(client, response_format=schema, logit_bias=bias, n=4, max_tokens=900)
+    for choice in reply.choices:
+        assert choice.finish_reason == "stop"
+        jsonschema.validate(json.loads(choice.message.content), CITY)

@@ -1,6 +1,7 @@
 """Each layer of Nemotron-H has one part: Mamba-2, attention with no RoPE, an MLP or experts."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -105,7 +106,7 @@ class NemotronH(ModelAdapter):
         sizes = hf.vocab_size, hf.hidden_size, hf.layer_norm_epsilon, hf.max_position_embeddings
         shape = DecoderConfig(*sizes, hf.tie_word_embeddings)
         heads = hf.num_attention_heads, hf.num_key_value_heads, hf.head_dim
-        parts = {
+        parts: dict[str, Callable[[], nn.Module]] = {
             "linear_attention": lambda: Mamba2(hf),
             "full_attention": lambda: Attention(hf.hidden_size, *heads, rotary=None),
             "mlp": lambda: MLP(hf, hf.intermediate_size),

@@ -49,7 +49,7 @@ class Qwen2_5VL(ModelAdapter):
 
     def build(self, config: dict[str, Any]) -> Decoder:
         text, tower = _configs(config, mrope_section=(16, 24, 24), mrope_in_blocks=True)
-        build = Qwen2_5_VisionTransformerPretrainedModel._from_config
+        build: Any = Qwen2_5_VisionTransformerPretrainedModel._from_config
         vision = Vision(lambda: {"visual": build(tower)}, encode_image)
         return dense_decoder(text, qkv_bias=True, assemble=partial(Decoder, vision=vision))
 

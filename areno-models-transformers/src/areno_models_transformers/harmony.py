@@ -8,16 +8,20 @@ from areno.plugin import Schemas, ToolCall, ToolParser, json_call, read_json
 
 _NEXT, _TO = "<|start|>assistant", "to=functions."
 # The template names the function before the channel, and the model usually names it after.
-_HEAD = re.compile(r"(?:<\|channel\|>commentary )?to=functions\.([^\s<]+)[^{\n]*?<\|message\|>")
+_HEAD = re.compile(r"(?:<\|channel\|>\w+ )?to=functions\.([^\s<]+)[^{\n]*?<\|message\|>")
 
 
 class Harmony(ToolParser):
-    call_starts, call_end = (_TO, f"<|channel|>commentary {_TO}"), "}"
+    call_starts, call_end = (
+        (_TO, *(f"<|channel|>{c} {_TO}" for c in ("commentary", "analysis"))),
+        "}",
+    )
     thinking, call_separator = ("<|channel|>analysis<|message|>", "<|end|>"), None
     inner_markers = ("<|constrain|>",)
     hidden_markers = (
         *(_NEXT, "<|end|>"),
         *("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+        "<|channel|>final <|constrain|>json<|message|>",
     )
 
     def suits(self, template: str) -> bool:

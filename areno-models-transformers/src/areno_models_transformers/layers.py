@@ -88,6 +88,8 @@ class HostedExperts(ExpertBank):
         )
         self.num_experts, self.top_k, self.reports_routing = count, top_k, router is not None
         self._logits: list[Tensor] = []
+        # A router that is balanced by a bias, as DeepSeek-V3's is, scores with a sigmoid.
+        self._is_sigmoid = hasattr(router, "e_score_correction_bias")
         if router is not None:
             router.register_forward_hook(self._note_logits)
 
@@ -98,9 +100,9 @@ class HostedExperts(ExpertBank):
     def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
         (x, chosen, weights), current = (*inputs, *named.values()), CURRENT.get()
         if current.forest.routing is not None and self.reports_routing:
-            current.forest.note_routing(
-                self, self._logits.pop().view(-1, self.count).softmax(1), chosen
-            )
+            logits = self._logits.pop().view(-1, self.count)
+            scores = logits.sigmoid() if self._is_sigmoid else logits.softmax(1)
+            current.forest.note_routing(self, scores, chosen)
         return self.mix(x.to(current.dtype), chosen.long(), weights).float()
 
     def matrix(self, name: str) -> Matrix:

@@ -39,9 +39,8 @@ class HostedModel(Model):
         is_tied = head.weight is embedding.weight
         if head.weight.shape != embedding.weight.shape or (is_tied and head.bias is not None):
             raise ArenoError("Its head does not match its embeddings.")
-        sizes = DecoderConfig(
-            *head.weight.shape, 0, survey.context_len, is_tied, 0, survey.logit_cap
-        )
+        (vocab_size, size), cap = head.weight.shape, survey.logit_cap
+        sizes = DecoderConfig(vocab_size, size, 0, survey.context_len, is_tied, logit_cap=cap)
         _swap_layers(hf, survey)
         super().__init__(sizes, hf.get_submodule(survey.layers))
         if head.bias is not None:
@@ -63,7 +62,8 @@ class HostedModel(Model):
                 for c in self._survey.calls
                 if f"{c.owner}.".startswith(f"{self._survey.layers}.{index}.")
             ]
-            layer.add_module("mixers", mixers := nn.ModuleList(map(HostedAttention, own)))
+            mixers = [*map(HostedAttention, own)]
+            layer.add_module("mixers", nn.ModuleList(mixers))
             vars(layer)["forward"] = partial(self._run_layer, layer.forward, mixers)
             for call, mixer in zip(own, mixers, strict=True):
                 by_owner[hf.get_submodule(call.owner)].append(mixer)
@@ -115,7 +115,8 @@ class HostedModel(Model):
     def _exactly(self, forest: Forest, cache: Cache | None) -> Tensor:
         """Runs the model in fp32, however its matrices are stored."""
         forest = replace(forest, products=lambda _, x, weight: linear(x, unrounded(weight)))
-        return self._run(Pass(forest.on(self.placement), cache, torch.float32, is_exact=True))
+        placed = forest.on(replace(self.placement, attn_backend="native"))  # flash has no fp32
+        return self._run(Pass(placed, cache, torch.float32, is_exact=True))
 
     def _run(self, current: Pass) -> Tensor:
         ids, positions = current.forest.tokens[None], current.forest.positions[None]

@@ -44,7 +44,7 @@ def check_against_transformers(
         rows = [first, first[:_SHARED] + draw(k=_LENGTH - _SHARED), draw(k=_LENGTH)]
         try:
             expected = theirs(
-                input_ids=torch.tensor(rows, device=weight.device), use_cache=False
+                input_ids=torch.tensor(rows).to(weight.device), use_cache=False
             ).logits
             hidden = _our_passes(run, rows)
         except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
@@ -101,10 +101,10 @@ def _borrowing(
     trunk, layers = theirs.get_submodule(survey.trunk), theirs.get_submodule(survey.layers)
     use_attention(trunk, "eager")
     ours = {
-        module: model.trunk.get_submodule(path)
-        for path, module in trunk.named_modules()
+        module: model.get_submodule(path)
+        for path, module in trunk.named_modules(prefix="trunk")
         if stored_leaves(module)
-    }  # type: ignore[union-attr]
+    }
 
     def borrow(*modules: nn.Module) -> None:
         for module in modules:

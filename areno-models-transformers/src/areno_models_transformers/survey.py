@@ -56,6 +56,14 @@ class Survey:
     can_replay: bool
 
 
+def is_projection(module: nn.Module) -> bool:
+    """A subclass that is not called a linear layer, such as a router, does more than project."""
+    is_linear = isinstance(module, nn.Linear) and type(module).__name__.endswith("Linear")
+    return isinstance(module, Conv1D) or (
+        is_linear and {*module.state_dict()} <= {"weight", "bias"}
+    )
+
+
 def is_experts(module: nn.Module) -> bool:
     """Returns whether the module takes tokens, experts and weights, and adds nothing of its own."""
     names = {name.removesuffix("_bias") for name in module.state_dict()}
@@ -68,7 +76,7 @@ def without_products(config: dict[str, Any]) -> Any:
     model = instantiate(config)
     hollow_out(model, torch.device("cpu"))
     for module in model.modules():
-        if type(module) in (nn.Linear, Conv1D):
+        if is_projection(module):
             vars(module)["forward"] = partial(_zeros, len(_as_stored(module)))
         elif hasattr(module, "has_gate") and is_experts(module):
             vars(module)["forward"] = lambda *inputs, **named: 0 * [*inputs, *named.values()][0]
@@ -130,16 +138,15 @@ def survey(config: dict[str, Any]) -> Survey:
         logits = model(input_ids=torch.ones(1, _TOKENS, dtype=torch.int64), use_cache=False).logits
     trunk, layers = _trunk_and_layers(model, calls)
     _refuse_other_mixing(model.get_submodule(layers), runs)
-    return Survey(
-        *(trunk, layers, path_of(model, model.get_input_embeddings()), path_of(model, head)),
-        {
-            path: isinstance(module, Conv1D)
-            for path, module in model.get_submodule(trunk).named_modules(prefix=trunk)
-            if type(module) in (nn.Linear, Conv1D) and runs[module]
-        },
-        *(top_ks, calls, context_len, *_scale_and_cap(logits, head.out_features)),
-        _can_replay(model.get_submodule(trunk)),
-    )
+    projections = {
+        path: isinstance(module, Conv1D)
+        for path, module in model.get_submodule(trunk).named_modules(prefix=trunk)
+        if is_projection(module) and runs[module]
+    }
+    paths = trunk, layers, path_of(model, model.get_input_embeddings()), path_of(model, head)
+    scale, cap = _scale_and_cap(logits, head.out_features)
+    can_replay = _can_replay(model.get_submodule(trunk), model.get_submodule(layers))
+    return Survey(*paths, projections, top_ks, calls, context_len, scale, cap, can_replay)
 
 
 def _context_len(text: Any) -> int:
@@ -194,30 +201,36 @@ def _scale_and_cap(logits: Tensor, vocab_size: int) -> tuple[float, float | None
     return scale, huge if huge < scale * _HUGE / 2 else None
 
 
-class _HostReads(TorchDispatchMode):
-    """A `_HostReads` notes whether the host reads or writes a tensor, which no graph can hold."""
+class _Watch(TorchDispatchMode):
+    """A `_Watch` notes the calls that a few tokens' results would not give away."""
 
-    found = False
+    uses_host = False  # no graph can hold a read or a write by the host
+    counts_tokens = False  # a token's place in the forest is not its position
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         by_value = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}
-        name = op.overloadpacket.__name__
-        self.found |= name == "lift_fresh" or (bool(by_value) and name != "index")
-        return op(*args, **(kwargs or {}))
+        name, result = op.overloadpacket.__name__, op(*args, **(kwargs or {}))
+        self.uses_host |= name == "lift_fresh" or (bool(by_value) and name != "index")
+        self.counts_tokens |= name == "arange" and len(result) == _TOKENS
+        return result
 
 
-def _can_replay(trunk: nn.Module) -> bool:
+def _can_replay(trunk: nn.Module, layers: nn.Module) -> bool:
     def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **_: Any) -> Tensor:
         if mask is not None:
             raise ArenoError("It makes its own attention mask.")
+        if watch.counts_tokens:
+            raise ArenoError("Its layers count positions in their own way.")
         return no_attention(module, q, k, v)
 
     fix_rotary_angles(trunk)
     use_attention(trunk, UNMASKED)
-    ids = torch.ones(1, 1, dtype=torch.int64)
-    with attending(attend), _HostReads() as reads:
+    for layer in layers.children():
+        layer.register_forward_pre_hook(lambda *_: setattr(watch, "counts_tokens", False))
+    ids = torch.ones(1, _TOKENS, dtype=torch.int64)
+    with attending(attend), _Watch() as watch:  # type: ignore[no-untyped-call]
         trunk(input_ids=ids, position_ids=ids, use_cache=False)
-    return not reads.found
+    return not watch.uses_host
 
 
 def fix_rotary_angles(trunk: nn.Module) -> None:

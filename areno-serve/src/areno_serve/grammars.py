@@ -34,6 +34,8 @@ class Constraint:
     think_end: int | None
     is_thinking: bool
     trigger: int | None
+    # These must follow `think_start`, where that token alone could also open a reply.
+    rest_of_start: tuple[int, ...] = ()
     breaks_allowed: int = 0  # the line breaks that follow the reasoning
 
     def fresh(self) -> "Constraint":
@@ -42,6 +44,11 @@ class Constraint:
     def adjust(self, logits: Tensor) -> bool:
         if self.trigger is not None:
             return False
+        if self.is_thinking and self.rest_of_start:
+            logits.masked_fill_(
+                torch.arange(len(logits), device=logits.device) != self.rest_of_start[0], -torch.inf
+            )
+            return True
         if self.is_thinking:  # the model must not stop before it has answered
             logits[sorted(self.vocabulary.eos_ids)] = -torch.inf
             return True
@@ -57,7 +64,9 @@ class Constraint:
         return True
 
     def accept(self, token: int) -> None:
-        if self.is_thinking:
+        if self.is_thinking and self.rest_of_start:
+            self.rest_of_start = self.rest_of_start[1:]
+        elif self.is_thinking:
             self.is_thinking, self.breaks_allowed = token != self.think_end, 2
         elif self.breaks_allowed and token in self.vocabulary.line_breaks:
             self.breaks_allowed -= 1
@@ -101,7 +110,11 @@ def constraint_for(
         {"response_format": [] if forced else [schema], "tools": [t.parameters for t in tools]}
     )
     writer = _Writer(vocabulary, trials.for_one_request())
-    choices = [] if forced or schema is None else [writer.value(schema, "response_format")]
+    hidden = parser.hidden_markers if parser else ()
+    frame = " ".join(f"({writer.literal(marker)})?" for marker in hidden)
+    choices = (
+        [] if forced or schema is None else [f"{frame} {writer.value(schema, 'response_format')}"]
+    )
     if parser and tools:
         call = writer.rule(" | ".join(writer.call(parser, tool) for tool in tools))
         several = conversation.parallel_tool_calls and isinstance(conversation.tool_choice, str)
@@ -111,10 +124,10 @@ def constraint_for(
         choices.append(f"{before} {call} {more} {after}")
     start, end = (writer.first_token(marker) for marker in thinking or ("", ""))
     matcher = writer.matcher(" | ".join(choices))
-    may_think = end is not None
-    return Constraint(
-        matcher, vocabulary, start if may_think else None, end, is_thinking and may_think, trigger
-    )
+    if end is None or not thinking:
+        return Constraint(matcher, vocabulary, None, None, False, trigger)
+    rest = vocabulary.encode(thinking[0])[1:] if hidden and not is_thinking and not trigger else []
+    return Constraint(matcher, vocabulary, start, end, is_thinking, trigger, tuple(rest))
 
 
 class _Writer:

@@ -25,6 +25,7 @@ class Vocabulary:
         self.special = {index for index, token in added.items() if token.special}
         self.backend = self._tokenizer.backend_tokenizer
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
+        self.encode = chat.encode
         self.plain_letter = chat.encode("a")  # stands in for the text before a completion
 
     def check(self, tokens: Iterable[int], param: str) -> None:

@@ -102,10 +102,11 @@ def grpo_step(folder, device, params, **settings):
     [
         ("qwen3", {"temperature": 0.8}, {}),
         ("qwen3", {"top_k": 20, "top_p": 0.9}, {"lora": {"rank": 2}}),
-        ("qwen3", {}, {"lora": {"rank": 2}, "runtime": {"quantize": "nf4"}}),
         ("qwen3-moe", {}, {"lora": EVERY_KIND_OF_ADAPTER, "runtime": {"quantize": "nf4"}}),
         ("qwen3.5-moe-text", {}, {"optimizer": {"state_offload": "cpu"}}),
         ("gemma4-text", {}, {"runtime": {"activation_checkpointing": True}}),
+        ("nemotron", {}, {}),
+        ("qwen3-moe", {}, {"runtime": {"model_impl": "transformers"}, "router_aux_loss_coef": 1}),
         ("ling3", {"top_p": 0.95}, {"runtime": {"eager_decode": True}}),
     ],
 )

@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby, takewhile
 from typing import TYPE_CHECKING, Any, Self
 
 from areno.base.errors import ArenoError
@@ -133,9 +134,23 @@ class Chat:
                 f"write {self.tokenizer.decode([reader.placeholder])} in its text."
             )
         images = (self._image_tokens(reader, *each) for each in enumerate(sources, first))
-        return [
-            new for old in tokens for new in (next(images) if old == reader.placeholder else [old])
-        ]
+        expanded: list[int] = []
+        for is_image, run in groupby(tokens, lambda token: token == reader.placeholder):
+            for part in (next(images) for _ in run) if is_image else [[*run]]:
+                expanded = self._joined(expanded, part)
+        return expanded
+
+    def _joined(self, left: list[int], right: list[int]) -> list[int]:
+        """Joins two runs of tokens. As in a processor, spacing that meets is encoded together."""
+
+        def spacing(tokens: Iterable[int]) -> list[int]:
+            return [*takewhile(lambda token: token >= 0 and self.decode([token]).isspace(), tokens)]
+
+        if (before := spacing(reversed(left))[::-1]) and (after := spacing(right)):
+            merged = self.encode(text := self.decode(before + after))
+            if self.decode(merged) == text:
+                return left[: -len(before)] + merged + right[len(after) :]
+        return left + right
 
     def _image_tokens(self, reader: ImageReader, number: int, source: Any) -> list[int]:
         picture, digest = read_picture(source)

@@ -81,12 +81,16 @@ class ReplyReader:
     def _content(self, last: bool) -> Iterator[Part]:
         first_only = self._parser is not None and self._parser.calls_come_first
         starts = () if first_only and self._said_something else self._starts
-        text, found = self._up_to((*starts, *self._hidden), last)
+        # Where markup frames the text, reasoning is a message too, and may come again.
+        again = [self._think_start] if self._hidden and self._think_start else []
+        text, found = self._up_to((*starts, *self._hidden, *again), last)
         self._said_something |= bool(text.strip())
         yield Text("content", text.rstrip() if last and self.call_spans else text)
         bare = self._held.lstrip()
         if hidden := found and next(filter(bare.startswith, self._hidden), ""):
             self._held = self._held.replace(hidden, "", 1)
+        elif found and again and bare.startswith(self._think_start):
+            self._state = self._opening
         elif found and not (first_only and self._said_something):
             self._state, self._tried = self._call, 0
 

@@ -198,11 +198,9 @@ class ChatTemplate:
         """Returns whether the template can show a call's arguments only if they are JSON text."""
 
         def shows(call: Mapping[str, Any]) -> bool:
+            inputs: Any = [_QUESTION, call], _TOOLS
             with suppress(Exception):  # a template may raise anything
-                chat: Any = [_QUESTION, call]
-                return "probe value" in self._tokenizer.apply_chat_template(
-                    chat, _TOOLS, tokenize=False
-                )  # type: ignore[arg-type]
+                return "probe value" in self._tokenizer.apply_chat_template(*inputs, tokenize=False)
             return False
 
         return not shows(_CALL) and shows(_with_arguments_as_text(_CALL))

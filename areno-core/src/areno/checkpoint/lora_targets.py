@@ -68,7 +68,7 @@ def new_plan(model: Model, source: Source, config: LoraConfig) -> AdapterPlan:
     rank = Rank(config.rank, config.alpha / config.rank)
     plan.ranks = {name: rank for name in _chosen(targets, wanted) if name not in modules}
     if not plan.ranks:
-        raise ArenoError("Every LoRA target is among the modules to save. Train without LoRA.")
+        raise ArenoError("LoRA has no matrix left to adapt in this model. Train without LoRA.")
 
     vocabulary = [name for name in (embedding, head) if name in targets]
     whole = [name for name in vocabulary if name in plan.ranks or name in modules]

@@ -58,7 +58,7 @@ def add_new_tokens(source: Source, texts: Iterable[str]) -> None:
     )
     for text, token in zip(unique, source.added_tokens, strict=True):
         # A byte-level tokenizer takes an added token's letters from U+00A1 to U+0143 for bytes.
-        if (decoded := source.tokenizer.decode([token])).strip() != text.strip():
+        if (decoded := str(source.tokenizer.decode([token]))).strip() != text.strip():
             raise ArenoError(
                 f"The tokenizer of {source.name} would decode the token {text!r} as {decoded!r}. "
                 "Spell it without accented letters."
@@ -94,7 +94,7 @@ def with_new_rows(source: Source, stored: Any) -> Any:
         return stored
     old, size = stored[...], vocab_size(source)
     mean = old.mean(0, keepdim=True)
-    new = torch.cat([old[:size], mean.expand(max(0, size - len(old)), -1)])
+    new = torch.cat([old[:size], mean.expand(max(0, size - len(old)), *old.shape[1:])])
     for token, pieces in source.new_rows.items():
         new[token] = old[pieces].mean(0) if pieces else mean[0]
     return TensorSlice(new)

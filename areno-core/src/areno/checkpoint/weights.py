@@ -177,7 +177,9 @@ def fill_weights(model: Model, source: Source) -> Model:
     # Some checkpoints store a tied head a second time. Exports drop it.
     is_tied = model.head is None and model.score is None
     tied_name, tied_copy = checkpoint_name(adapter, "head.weight") if is_tied else None, None
-    vocabulary = [checkpoint_name(adapter, f"{path}.weight") for path in ("embedding", "head")]
+    vocabulary = [
+        checkpoint_name(adapter, p) for p in ("embedding.weight", "head.weight", "head.bias")
+    ]
     for name, stored in stored_slices(source):
         place = adapter.locate(name)
         if place.is_transposed and not isinstance(stored, QuantizedSlice):
