@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make dist-check]
+        command: [.ci/run, make toolchains test-slow, make gpu-dry-check, make dist-check]
     steps:
       - uses: actions/checkout@v4
         with:

@@ -24,18 +24,17 @@ from helpers.adapters import (
     peft_adapter,
 )
 from helpers.commands import areno, lines, succeeds
-from helpers.marks import slow
 from helpers.quantized import in_bitsandbytes, rewritten, save_bitsandbytes
 from helpers.runs import RUN
 from helpers.servers import serving
 
 MISTRAL, GPT2, GPT_OSS = "MistralForCausalLM", "GPT2LMHeadModel", "GptOssForCausalLM"
-QUICK = [MISTRAL, GPT2, GPT_OSS, "Gemma2ForCausalLM"]
-OTHERS = [
+NAMES = [MISTRAL, GPT2, GPT_OSS, "Gemma2ForCausalLM"]
+NAMES += [
     f"{name}ForCausalLM"
     for name in ("Mixtral", "Gemma3", "Phi3", "Olmo3", "Granite", "Glm4", "Phi")
 ]
-OTHERS.append("InternVLForConditionalGeneration")
+NAMES.append("InternVLForConditionalGeneration")
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +42,7 @@ def saved(tmp_path_factory):
     return cache(lambda name: architectures.save(tmp_path_factory.mktemp(name), name))
 
 
-@pytest.mark.parametrize("name", [*QUICK, *map(slow, OTHERS)])
+@pytest.mark.parametrize("name", NAMES)
 def test_an_architecture_passes_the_conformance_kit(saved, name):
     folder = saved(name)
     assert Source(folder).fallback == "transformers"

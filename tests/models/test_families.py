@@ -80,7 +80,9 @@ def test_every_published_config_has_transformers_parameter_count(shared, tmp_pat
 )
 def test_peft_loads_an_adapter_trained_on_two_ranks(family, tmp_path, name):
     folder, tokens = family(name, True), list(range(300, 330))
-    config = ArenoConfig(lora={"rank": 2}, optimizer={"lr": 0.02}, tp_size=2)
+    targets = ["in_proj", "q_proj", "up_proj"] if name == "nemotron" else None
+    lora = {"rank": 2, "target_modules": targets}
+    config = ArenoConfig(lora=lora, optimizer={"lr": 0.02}, tp_size=2)
     with areno.Trainer(2, folder, custom_config=config) as trainer:
         for _ in range(2):
             trainer.train([TrainSequence(tokens=tokens, scalar_advantage=1)], grpo_loss_fn)
