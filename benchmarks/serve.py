@@ -117,7 +117,9 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes")
     parser.add_argument("--clients", type=int, nargs="+", choices=CLIENTS, default=CLIENTS)
-    parser.add_argument("--nf4", action="store_true", help="also serve with --quantize nf4")
+    parser.add_argument(
+        "--nf4", metavar="DTYPE", help="also serve with --quantize nf4, in this dtype"
+    )
     parser.add_argument(
         "--llama-cpp",
         action="append",
@@ -132,7 +134,11 @@ def main() -> None:
         peers = {f"llama.cpp {n}": llama_cpp(c) for n, c in enumerate(args.llama_cpp or (), 1)}
         sides = {
             "AReno": areno(args.model),
-            **({"AReno, nf4": areno(args.model, "--quantize", "nf4")} if args.nf4 else {}),
+            **(
+                {"AReno, nf4": areno(args.model, "--quantize=nf4", f"--dtype={args.nf4}")}
+                if args.nf4
+                else {}
+            ),
             **(peers or {"transformers": transformers_batching(args.model)}),
         }
         sides = {name: stack.enter_context(side) for name, side in sides.items()}
