@@ -106,6 +106,8 @@ bench-host: .venv/.dev
 bench-scale: .venv/.dev
 	$(BIN)/python benchmarks/staleness.py $(ARGS)
 	$(BIN)/python benchmarks/rank_memory.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/replicas.py
+	$(BIN)/python benchmarks/layouts.py
 
 install: .venv/.installed
 dev: .venv/.dev
@@ -115,11 +117,12 @@ browser:
 	@command -v chromium >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null \
 		|| { apt-get update -qq && apt-get install -y -qq chromium >/dev/null; }
 
-# The slow suite builds the kernels with clang and for Arm. Where these cannot be installed, it skips.
+# The slow suite builds the kernels with clang and for Arm, and makes network namespaces. Where the
+# tools cannot be installed, it skips.
 toolchains:
 	@[ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null || [ "$$(uname -m)" != x86_64 ] \
 		|| { apt-get update -qq \
-			&& apt-get install -y -qq clang libomp-dev g++-aarch64-linux-gnu qemu-user >/dev/null; }
+			&& apt-get install -y -qq clang libomp-dev g++-aarch64-linux-gnu qemu-user iproute2 >/dev/null; }
 
 # Dependency groups need pip 25.1.
 .venv/.pip:

@@ -54,7 +54,7 @@ def one_step(name: str, shared: bool) -> tuple[float, torch.Tensor]:
         return update(optimizer)
 
     def counting(executor, passes, wanted):
-        sampled.extend(each.replicas[0].plan.token_count for each in passes)
+        sampled.extend(each.plan.token_count for each in passes)
         return execute(executor, passes, wanted)
 
     with ExitStack() as stack:

@@ -62,7 +62,9 @@ def exactness(bench: Bench) -> Figures:
         driver = trainer._driver
         for parameter, moments in driver.local.learners["actor"].optimizer.moments.items():
             parameter.data = moments.tensors()["mean"].view_as(parameter).clone()
-        gradients = stored_tensors(driver.local.model, driver.source.adapter)
+        gradients = {
+            n: t.cpu() for n, t in stored_tensors(driver.local.model, driver.source.adapter)
+        }
     sampled = torch.tensor([row.logprobs[work.prompt_tokens :] for row in rows])
 
     def theirs(dtype: torch.dtype) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
@@ -118,7 +120,7 @@ def decoding(bench: Bench) -> Figures:
         engine, params = driver.engine, work.params.model_copy(update={"max_new_tokens": 200})
         for prompt in work.draw_prompts(0):
             engine.submit(prompt, params, streams=False)
-        while sum(each.is_decoding for each in engine.schedulers[0].running) < work.prompts:
+        while sum(each.is_decoding for each in engine.scheduler.running) < work.prompts:
             engine.step()
             if not engine.busy:
                 return {"failure": "the cache never held the whole batch"}

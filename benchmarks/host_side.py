@@ -44,7 +44,8 @@ def decode_steps(requests: int) -> list[float]:
     seconds, step, draw = [], Engine.step, random.Random(0)
 
     def timed(engine: Engine) -> Any:
-        engine.runs_ahead, engine.schedulers[0].max_batch_tokens = True, 8192  # as on a GPU
+        scheduler = getattr(engine, "scheduler", None) or engine.schedulers[0]
+        engine.runs_ahead, scheduler.max_batch_tokens = True, 8192  # as on a GPU
         before, start = engine.computed_tokens, time.perf_counter()
         outputs = step(engine)
         if engine.computed_tokens - before == requests:

@@ -1,29 +1,55 @@
-"""Each rank's peak resident memory over two updates on 4 rows of 128 tokens. Linux only."""
+"""Rank 0's resident memory in one update of SmolLM2-360M in fp32, under each layout. Linux only."""
 
+import argparse
 import random
 import re
 from pathlib import Path
 
 import harness
-from grpo_work import MODEL
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def peaks(world_size: int, tp_size: int) -> harness.Result:
-    import areno
-    from areno.api import ArenoConfig, TrainSequence, sft_loss_fn
+def resident(kind: str) -> float:
+    return (
+        int(re.search(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+    )
 
-    rows = [TrainSequence(tokens=random.Random(n).choices(range(40_000), k=128)) for n in range(4)]
-    with areno.Trainer(world_size, MODEL, custom_config=ArenoConfig(tp_size=tp_size)) as trainer:
-        for _ in range(2):
-            trainer.train(rows, sft_loss_fn)
-        others = getattr(trainer._driver.workers, "_processes", {}).values()
-        texts = [
-            Path(f"/proc/{pid}/status").read_text() for pid in ("self", *(p.pid for p in others))
-        ]
-    return {"ranks": [int(re.search(r"VmHWM:\s*(\d+)", text)[1]) * 1024 / 1e9 for text in texts]}
+
+def measure(world_size: int, sizes: dict, long_row: int) -> harness.Result:
+    """The state is what stays after an update on short rows. The activations are what a long row
+    adds to that, at its peak."""
+    import areno.nn.fsdp  # noqa: F401 (libraries are not part of the state)
+    from areno.api import ArenoConfig, Trainer, TrainSequence, sft_loss_fn
+    from areno.base.memory import trim_heap
+
+    def rows(count: int, length: int) -> list[TrainSequence]:
+        tokens = (random.Random(n).choices(range(40_000), k=length) for n in range(count))
+        return [TrainSequence(tokens=each) for each in tokens]
+
+    config = ArenoConfig(runtime={"activation_checkpointing": False}, **sizes)
+    trainer = Trainer(world_size, MODEL, custom_config=config)
+    trainer.model_context_len(), trainer.get_tokenizer()
+    before = resident("RssAnon")
+    with trainer:
+        trainer.train(rows(4, 8), sft_loss_fn)
+        trim_heap()
+        found = {"state": resident("RssAnon") - before, "peak": resident("VmHWM")}
+        if long_row:
+            Path("/proc/self/clear_refs").write_text("5")  # the peak starts afresh
+            before = resident("VmRSS")
+            trainer.train(rows(1, long_row), sft_loss_fn)
+            found["activations"] = resident("VmHWM") - before
+    return found
 
 
 if __name__ == "__main__":
-    for layout in ((1, 1), (2, 1), (3, 3)):
-        each = harness.in_new_process("rank_memory:peaks", *layout)["ranks"]
-        print("World {}, TP {}:".format(*layout), ", ".join(f"{peak:.2f}" for peak in each), "GB")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=3072, help="the length of the long row")
+    tokens = parser.parse_args().tokens
+    for layout in ((1, {}, tokens), (4, {"fsdp": True}, 0), (2, {"cp_size": 2}, tokens)):
+        found = harness.in_new_process("rank_memory:measure", *layout)
+        sizes = (
+            f"{key} {found[key]:.2f} GB" for key in ("state", "peak", "activations") if key in found
+        )
+        print(f"World {layout[0]} {layout[1]}:", ", ".join(sizes), flush=True)

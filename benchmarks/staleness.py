@@ -20,11 +20,7 @@ TASK = Path(__file__).parents[1] / "examples/word_problems"
 LOOPS = {
     "Synchronous": {},
     "One step ahead": {"max_staleness": 1},
-    "One step ahead, on a rank of its own": {
-        "max_staleness": 1,
-        "world_size": 2,
-        "rollout_devices": 1,
-    },
+    "Up to three steps ahead": {"max_staleness": 3},
 }
 
 
@@ -65,7 +61,7 @@ def train(steps: int, settings: dict) -> list[dict]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=12)
     steps = parser.parse_args().steps
     results = {name: train(steps, settings) for name, settings in LOOPS.items()}
     for name, (before, *lines) in results.items():

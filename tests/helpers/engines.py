@@ -20,7 +20,7 @@ def make_engine(model, pages=200, page_size=4, max_running=16, max_batch_tokens=
     return Engine(
         model,
         Executor(model),
-        [Scheduler(PagePool(pages, page_size), max_running, max_batch_tokens)],
+        Scheduler(PagePool(pages, page_size), max_running, max_batch_tokens),
         **options,
     )
 

@@ -29,7 +29,7 @@ def our_values(folder, quantize=None):
     model = load_model(source, placement=Placement(HOST, quantize=quantize), is_frozen=True)
     count = sum(isinstance(module, QuantizedMatrix) for module in model.modules())
     dequantize_model(model)
-    return stored_tensors(model, source.adapter), count
+    return dict(stored_tensors(model, source.adapter)), count
 
 
 def bitsandbytes_values(model):

@@ -18,7 +18,7 @@ LATENT_EPS = 1e-6  # transformers gives the latent norms this epsilon, whatever 
 
 
 class LatentAttention(Mixer):
-    can_replay = True
+    can_replay = shares_tokens = True
 
     def __init__(
         self, hf: Any, rotary: Rotary, rope: Mapping[str, Any], eps: float = LATENT_EPS

@@ -110,6 +110,7 @@ class HostedExperts(ExpertBank):
 
 
 class HostedAttention(Mixer):
+    shares_tokens = True
     can_replay = True
 
     def __init__(self, call: AttentionCall) -> None:

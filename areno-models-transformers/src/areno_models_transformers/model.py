@@ -99,7 +99,9 @@ class HostedModel(Model):
         return self
 
     def verify(self) -> None:
+        self.residency.gather()
         check_against_transformers(self, self._exactly, self._config, self._survey)
+        self.residency.release()
 
     def forward(
         self,

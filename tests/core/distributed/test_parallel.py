@@ -1,7 +1,8 @@
 """Several ranks, as real processes on Gloo, compute what one worker does."""
 
 import random
-from itertools import chain
+from functools import cache
+from itertools import chain, product
 from pathlib import Path
 
 import pytest
@@ -14,13 +15,28 @@ from areno.api import ArenoConfig, ArenoError, SamplingParams, TrainSequence
 from areno.api.roles import ModelRole
 from areno.base.plugins.registry import installed
 from areno.models.registry import register_adapter
+from areno.nn.attention import Attention
 from areno.plugin import loss
 from helpers import tiny
-from helpers.commands import saved_state
+from helpers.commands import areno as command
+from helpers.commands import saved_state, succeeds
 from helpers.marks import also_spawned, slow, spawned
 
-LAYOUTS = {"tp2": (2, 2), "tp4": (4, 4), "dp2": (2, 1), "tp2xdp2": (4, 2)}
-PROMPTS = [[3, 4, 5, 6, 7], [3, 4, 9], [20] * 12]
+LAYOUTS = {
+    "one": (1, {}),
+    "tp2": (2, {"tp_size": 2}),
+    "tp4": (4, {"tp_size": 4}),
+    "dp2": (2, {}),
+    "tp2xdp2": (4, {"tp_size": 2}),
+    "fsdp2": (2, {"fsdp": True}),
+    "fsdp4": (4, {"fsdp": True}),
+    "fsdp2xtp2": (4, {"fsdp": True, "tp_size": 2}),
+    "cp2": (2, {"cp_size": 2}),
+    "cp3": (3, {"cp_size": 3}),
+    "cp2xtp2": (4, {"cp_size": 2, "tp_size": 2}),
+    "cp2xfsdp": (4, {"fsdp": True, "cp_size": 2}),
+}
+PROMPTS = [[3, 4, 5, 6, 7], [3, 4, 9], [20] * 12, [*range(3, 48)]]
 SAMPLINGS = [{"temperature": 0.8}, {"top_p": 0.9}, {"greedy": True}]
 
 
@@ -37,15 +53,15 @@ def broken(data_pack, logprobs):
     return logprobs.sum() * (1 // (len(logprobs) - 3))
 
 
-def exercise(ckpt, folder, world, width, lora):
-    """Everything that a layout must agree on. At a rate of 0, the model never changes."""
-    options = {
-        "optimizer": {"lr": 0, "betas": (0, 0)},
-        "lora": lora,
-        "runtime": {"micro_batch_tokens": 40},
-    }
-    found, draw = {}, random.Random(0)
-    with areno.Trainer(world, ckpt, custom_config=ArenoConfig(tp_size=width, **options)) as trainer:
+def exercise(ckpt, folder, layout, runtime=None, **options):
+    """Everything that a layout must agree on. At a rate of 0, the model never changes. The last
+    prompt is longer than a micro-batch, so it gets a pass of its own."""
+    (world, sizes), found, draw = LAYOUTS[layout], {}, random.Random(0)
+    runtime = {"micro_batch_tokens": 40, **(runtime or {})}
+    config = ArenoConfig(
+        optimizer={"lr": 0, "betas": (0, 0)}, runtime=runtime, seed=0, **sizes, **options
+    )
+    with areno.Trainer(world, ckpt, custom_config=config) as trainer:
         rows = []
         for settings in SAMPLINGS:
             for result in trainer.rollout_token_batch(
@@ -85,41 +101,66 @@ def exercise(ckpt, folder, world, width, lora):
 
 
 @pytest.fixture(scope="module")
-def cases(checkpoints, tmp_path_factory):
+def cases(checkpoints, family, tmp_path_factory):
     """Biases, an untied head, a tied one, QK norms, and an adapter that is not zero."""
     folder = tmp_path_factory.mktemp("one")
     config = ArenoConfig(lora={"rank": 3}, optimizer={"lr": 0.05}, seed=0)
     with areno.Trainer(1, checkpoints("qwen3"), custom_config=config) as trainer:
         trainer.train([TrainSequence(tokens=PROMPTS[0])], plain)
         adapter = {"adapter_path": trainer.save_checkpoint(folder / "adapter")}
+    whole_rows = {"rank": 2, "modules_to_save": ("o_proj",), "trainable_tokens": ("a",)}
     models = {
-        "llama3": (checkpoints("llama3"), None),
-        "qwen3": (checkpoints("qwen3"), None),
-        "lora": (checkpoints("qwen3"), adapter),
+        "llama3": lambda: (checkpoints("llama3"), {}),
+        "qwen3": lambda: (checkpoints("qwen3"), {}),
+        "lora": lambda: (checkpoints("qwen3"), {"lora": adapter}),
+        "copies": lambda: (
+            checkpoints("qwen3"),
+            {"lora": whole_rows | {"target_modules": ("q_proj",)}},
+        ),
+        "qlora": lambda: (checkpoints("qwen3"), {"lora": adapter, "runtime": {"quantize": "nf4"}}),
+        "recomputed": lambda: (
+            checkpoints("qwen3"),
+            {"runtime": {"activation_checkpointing": True}},
+        ),
+        "fallback": lambda: (checkpoints("qwen3"), {"runtime": {"model_impl": "transformers"}}),
+        "moe": lambda: (family("qwen3-moe"), {"router_aux_loss_coef": 0.1}),
+        "recurrent": lambda: (family("qwen3.5-text"), {}),
     }
-    return {
-        name: (ckpt, lora, exercise(ckpt, folder / name, 1, 1, lora))
-        for name, (ckpt, lora) in models.items()
-    }
+
+    @cache
+    def case(name):
+        ckpt, options = models[name]() if name in models else (family(name), {})
+        return ckpt, options, exercise(ckpt, folder / name, "one", **options)
+
+    return case
+
+
+QUICK = [
+    ("tp2", "llama3"),
+    ("tp2", "lora"),
+    ("dp2", "llama3"),
+    ("fsdp2", "qwen3"),
+    ("fsdp2", "lora"),
+    ("cp2", "recurrent"),
+    ("cp2xfsdp", "moe"),
+]
+SLOW = [
+    *(("tp4", case) for case in ("qwen3", "llama3", "lora")),
+    *product(("fsdp2", "fsdp4", "fsdp2xtp2", "cp2", "cp2xfsdp"), ("llama3", "moe", "recurrent")),
+    *product(["cp2xfsdp"], ("copies", "qlora", "recomputed", "fallback")),
+    *product(["cp2xfsdp"], ("gemma4-e2b", "deepseek", "nemotron", "ling2.5")),
+    *(("tp2xdp2", "lora"), ("fsdp2xtp2", "lora"), ("cp2xtp2", "qwen3"), ("cp3", "recurrent")),
+]
 
 
 @pytest.mark.parametrize(
     ("layout", "case"),
-    [
-        ("tp2", "llama3"),
-        ("tp2", "lora"),
-        slow("tp4", "qwen3"),
-        slow("tp4", "llama3"),
-        slow("tp4", "lora"),
-        ("dp2", "llama3"),
-        spawned("tp2xdp2", "qwen3"),
-        slow("tp2xdp2", "lora"),
-    ],
+    [*QUICK, *(slow(*each) for each in SLOW if each not in QUICK), spawned("tp2xdp2", "qwen3")],
 )
 def test_a_layout_gives_one_workers_logprobs_and_gradients(cases, tmp_path, layout, case):
-    ckpt, lora, expected = cases[case]
-    found = exercise(ckpt, tmp_path, *LAYOUTS[layout], lora)
-    assert found.keys() == expected.keys() and len(expected) > 200
+    ckpt, options, expected = cases(case)
+    found = exercise(ckpt, tmp_path, layout, **options)
+    assert found.keys() == expected.keys() and len(expected) > 100
     assert expected["grpo"][1] > 0.01
     for name, tensor in expected.items():
         # A key's bias has no true gradient, only rounding.
@@ -139,10 +180,8 @@ def test_a_group_stays_on_one_replica_and_a_registered_model_reaches_every_rank(
     with areno.Trainer(2, own_ckpt) as trainer:
         prompts, params = [[5] * 64, [6] * 64], SamplingParams(max_new_tokens=2, ignore_eos=True)
         results = trainer.rollout_token_batch(prompts, 4, params)
-        assert [scheduler.pool._used > 0 for scheduler in trainer._driver.engine.schedulers] == [
-            True
-        ] * 2
-        assert trainer._driver.engine.computed_tokens < 2 * 64 + 8 * 17
+        assert 0 < trainer._driver.engine.scheduler.pool._used < 64 / 16 + 8
+        assert 2 * 64 < trainer._driver.engine.computed_tokens < 2 * 64 + 8 * 17
         rows = [
             TrainSequence.from_rollout(r.prompt_tokens, s, 1) for r in results for s in r.sequences
         ]
@@ -166,3 +205,33 @@ def test_ranks_that_only_sample_get_each_update_and_keep_no_old_cache(ckpt, tmp_
         [r.sequences[0].resp_logprobs for r in each] for each in (before, after, expected)
     )
     assert before != after == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--world-size 4 --cp-size 3", "It can be 1, 2, 4"),
+        ("--world-size 4 --tp-size 2 --cp-size 4", "It can be 1, 2."),
+        ("--world-size 3 --rollout-devices 2 --cp-size 2", "It can be 1."),
+        ("--cp-size 2", "Attention cannot share tokens"),
+        ("--plan-gpu-gb 80", "needs --dry-run"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_before_loading(
+    project, no_weights, monkeypatch, flags, words
+):
+    monkeypatch.setattr(Attention, "shares_tokens", False)
+    assert words in command(f"run recipe.toml --reward-in-process {flags}").output
+
+
+def test_a_dry_run_plans_gpus_that_are_not_at_hand(project, no_weights):
+    def sent(flags):
+        plan = succeeds(f"run recipe.toml --reward-in-process --dry-run --plan-gpu-gb 80 {flags}")
+        assert "of 80.00 GB available" in plan
+        return plan.partition("Sent by")[2].splitlines()[0]
+
+    assert "tensor" not in sent("--world-size 64 --fsdp")
+    assert all(
+        word in sent("--world-size 64 --tp-size 2 --cp-size 2")
+        for word in ("weights", "tensor", "context")
+    )

@@ -53,6 +53,8 @@ def is_gone(process):
     [
         ("2 --tp-size 2", "generate", signal.SIGKILL, "Rank 1 died, with status -9"),
         spawned("3", "train", signal.SIGKILL, "Rank 2 died"),
+        ("2 --fsdp", "gather_weights", signal.SIGKILL, "Rank 1 died"),
+        ("2", "post", signal.SIGKILL, "Rank 1 died"),
         ("2", "train", signal.SIGSTOP, "Rank 1 has not answered"),
         ("2 --rollout-devices 1", "relay_weights", signal.SIGKILL, "Rank 1 died"),
         slow(
@@ -66,16 +68,18 @@ def is_gone(process):
 def test_a_lost_rank_is_named_soon_and_the_run_resumes(
     project, monkeypatch, layout, method_name, signal_number, words
 ):
-    ranks, struck, samplers = [], [], DistributedWorkerGroup.on_samplers
+    route = {"generate": "on_own_replica", "post": "post"}.get(method_name, "on_samplers")
+    ranks, struck, samplers = [], [], getattr(DistributedWorkerGroup, route)
 
     def striking(workers, method, *arguments):
-        if method.__name__ == method_name and Path("out/step_000002").exists() and not struck:
+        is_it = route == "post" or method.__name__ == method_name
+        if is_it and Path("out/step_000002").exists() and not struck:
             ranks.extend(own_process(process.pid) for process in workers._processes.values())
             ranks[-1].send_signal(signal_number)
             struck.append(time.monotonic())
         return samplers(workers, method, *arguments)
 
-    monkeypatch.setattr(DistributedWorkerGroup, "on_samplers", striking)
+    monkeypatch.setattr(DistributedWorkerGroup, route, striking)
     result = areno(f"{RUN} --max-steps 4 --worker-timeout-s 3 --world-size {layout}")
     assert result.exit_code == 1 and f"Error: {words}" in result.output
     assert "go on from step 2" in result.output

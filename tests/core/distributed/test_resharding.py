@@ -2,13 +2,17 @@
 
 import shutil
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
+from areno import Trainer
+from areno.api import ArenoConfig, TrainSequence, sft_loss_fn
+from areno.checkpoint import export
+from areno.nn.residency import held_rows
 from helpers import tiny
-from helpers.commands import areno as command
 from helpers.commands import saved_state, succeeds
-from helpers.marks import also_spawned
+from helpers.marks import also_spawned, slow
 
 
 def weights_of(run):
@@ -17,11 +21,26 @@ def weights_of(run):
     )
 
 
-def test_a_run_resumes_under_other_layouts(project, ckpt):
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        ["4 --tp-size 2", "2 --fsdp", "1", "3 --rollout-devices 1 --fsdp"],
+        slow(
+            [
+                "3 --fsdp",
+                "2",
+                "4 --fsdp --cp-size 2",
+                "4 --fsdp --tp-size 2",
+                "3 --rollout-devices 1",
+            ]
+        ),
+    ],
+)
+def test_a_run_resumes_under_other_layouts(project, ckpt, layouts):
     run = "run recipe.toml --reward-in-process --algo ppo --critic-warmup-steps 0"
     run += " --critic-lr 1e-3 --lr 1e-3 --resume"
-    succeeds(f"{run} --max-steps 4 --save-path unbroken")
-    for steps, layout in enumerate(["4 --tp-size 2", "1", "2", "3 --rollout-devices 1"], 1):
+    succeeds(f"{run} --max-steps {len(layouts)} --save-path unbroken")
+    for steps, layout in enumerate(layouts, 1):
         succeeds(f"{run} --max-steps {steps} --world-size {layout}")
     start = torch.cat(
         [tensor.flatten() for tensor in load_file(ckpt / "model.safetensors").values()]
@@ -33,13 +52,59 @@ def test_a_run_resumes_under_other_layouts(project, ckpt):
 
 
 @also_spawned
-def test_the_same_layout_resumes_to_the_bit_and_8_bit_moments_need_it(project):
-    run = (
-        "run recipe.toml --reward-in-process --world-size 2 --adam-8bit --save-interval 2 --resume"
-    )
+@pytest.mark.parametrize("flags", ["--adam-8bit", "--fsdp --dtype bfloat16"])
+def test_the_same_layout_resumes_to_the_bit(project, flags):
+    run = f"run recipe.toml --reward-in-process --world-size 2 {flags} --save-interval 2 --resume"
     succeeds(f"{run} --max-steps 4")
     unbroken = weights_of("out").clone()
     shutil.rmtree("out/step_000004")
-    assert "needs the layout that saved it" in command(f"{run} --max-steps 4 --world-size 1").output
     succeeds(f"{run} --max-steps 4")
     assert torch.equal(weights_of("out"), unbroken)
+
+
+def test_8_bit_moments_resume_under_other_layouts(ckpt, tmp_path):
+    rows = [TrainSequence(tokens=[*range(3 + n, 30)]) for n in range(4)]
+
+    def moments(trainer):
+        optimizer = trainer._driver.local.learners["actor"].optimizer
+        return [each.decoded() for p, each in optimizer.moments.items() if p.ndim > 1]
+
+    def opened(world, **sizes):
+        return Trainer(
+            world, ckpt, custom_config=ArenoConfig(optimizer={"adam_8bit": True}, **sizes)
+        )
+
+    def saved(trainer, number):
+        trainer.save_checkpoint(tmp_path / str(number))
+        trainer._driver.save_state(tmp_path / str(number))
+
+    with opened(1) as trainer:
+        trainer.train(rows, sft_loss_fn)
+        saved(trainer, 0)
+        expected = moments(trainer)
+    for number, (world, sizes) in enumerate([(4, {"tp_size": 2}), (3, {"fsdp": True})]):
+        with opened(world, **sizes) as trainer:
+            trainer._driver.restore(tmp_path / str(number))
+            saved(trainer, number + 1)
+    with opened(1) as trainer:
+        trainer._driver.restore(tmp_path / "2")
+        # Each of three roundings moves a value by under one level, which is at most 4 / 127 of it.
+        for ours, theirs in zip(moments(trainer), expected, strict=True):
+            assert max(map(tiny.relative_error, ours, theirs)) < 0.05
+
+
+def test_fsdp_holds_a_share_and_saves_a_file_at_a_time(ckpt, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "_SMALLEST_FILE", 0)
+    with Trainer(4, ckpt, custom_config=ArenoConfig(fsdp=True, optimizer={"lr": 0})) as trainer:
+        trainer.rollout_token_batch([[3, 4]])
+        trainer.train([TrainSequence(tokens=[3, 4, 5])], sft_loss_fn)
+        matrices = trainer._driver.local.model.matrices()
+        assert not any(p.untyped_storage().size() or p.grad is not None for p in matrices)
+        assert all(len(held_rows(p)[0]) == -(-len(p) // 4) for p in matrices)
+        (tmp_path / "taken").write_text("")
+        with pytest.raises(ValueError, match="Choose another folder"):
+            trainer.save_checkpoint(tmp_path / "taken")
+        trainer.save_checkpoint(tmp_path / "saved")
+    assert len([*tmp_path.glob("saved/*.safetensors")]) >= 4
+    ours, theirs = (tiny.oracle(folder).state_dict() for folder in (tmp_path / "saved", ckpt))
+    assert all(torch.equal(ours[name], tensor) for name, tensor in theirs.items())

@@ -22,7 +22,7 @@ from helpers.engines import PROMPT, captured_sizes, generate, make_engine, mixed
 
 
 def eager_engine(model):
-    return Engine(model, Executor(model, eager_decode=True), [Scheduler(PagePool(200, 4), 16, 512)])
+    return Engine(model, Executor(model, eager_decode=True), Scheduler(PagePool(200, 4), 16, 512))
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def test_a_recording_outlives_an_update_but_not_a_move_of_the_cache(ckpt, captur
     engine = make_engine(model)
     before = generate(engine, request)
     model.layers[0].mixer.qkv.weight.data.mul_(-1.5)
-    engine.schedulers[0].restart()  # the cache's memory stays where it is
+    engine.scheduler.restart()  # the cache's memory stays where it is
     after = generate(engine, request)
     assert captures == [1] and before != after == generate(eager_engine(model), request)
 
@@ -120,7 +120,7 @@ def test_running_ahead_changes_no_reply(ckpt, seed):
             results |= {event.request_id: event.result for event in engine.step() if event.result}
             was_ahead |= engine._ahead is not None
     assert was_ahead and results and results == {index: expected[index] for index in results}
-    assert engine.schedulers[0].pool.held == 0
+    assert engine.scheduler.pool.held == 0
     # The cache has each token that was planned before it was known.
     for index, result in results.items():
         turn = [

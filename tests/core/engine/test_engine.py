@@ -24,8 +24,8 @@ def test_log_probs_match_transformers_under_chunking_sharing_and_preemption(ckpt
     for (prompt, params), output in zip(requests, generate(engine, requests), strict=True):
         expected = tiny.oracle_logprobs(reference, prompt + output.resp_tokens, params.temperature)
         assert output.resp_logprobs == pytest.approx(expected[len(prompt) - 1 :].tolist(), abs=1e-4)
-    assert engine.schedulers[0].preemptions > 0
-    assert engine.schedulers[0].pool.available == 18
+    assert engine.scheduler.preemptions > 0
+    assert engine.scheduler.pool.available == 18
 
 
 def test_a_seeded_request_gets_the_same_bits_under_any_load(ckpt):
@@ -73,10 +73,10 @@ def test_abort_frees_running_and_waiting_requests(ckpt):
     engine = make_engine(tiny.ours(ckpt), max_running=1)
     ids = [engine.submit(PROMPT, SamplingParams()) for _ in range(2)]
     engine.step()
-    assert engine.schedulers[0].pool.available < 200
+    assert engine.scheduler.pool.available < 200
     for request_id in ids:
         engine.abort(request_id)
-    assert (engine.busy, engine.step(), engine.schedulers[0].pool.available) == (False, [], 200)
+    assert (engine.busy, engine.step(), engine.scheduler.pool.available) == (False, [], 200)
 
 
 def test_generation_stops_at_a_length_a_string_or_a_token(own_ckpt):

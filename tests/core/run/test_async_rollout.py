@@ -1,5 +1,6 @@
 """Rollout runs ahead of training, within the limit on staleness."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -51,3 +52,35 @@ def run_episode(example, client):
         "--max-steps 2 --save-interval 1 --max-staleness 1"
     )
     assert [line["rollout/stale_updates_max"] for line in lines("out/metrics.jsonl")] == [0, 1]
+
+
+@pytest.mark.parametrize("resumed_batch_size", [2, 3])
+def test_a_slow_group_is_overtaken_and_trained_once_across_a_resume(
+    project, byte_ckpt, resumed_batch_size
+):
+    Path("agent.py").write_text(
+        """
+import os, random, time
+def run_episode(example, client):
+    client.chat.completions.create(model="m", messages=[{"role": "user", "content": "q"}])
+    while example["prompt"] == "question 0" and not os.path.exists("out/step_000001"):
+        time.sleep(0.01)
+    return random.random()
+"""
+    )
+    run = (
+        f"train --ckpt {byte_ckpt} --dataset-path rows.jsonl --agent-fn agent.py --save-path out "
+        "--no-shuffle --n-samples 2 --max-new-tokens 2 --epochs 1 --save-interval 1 "
+        "--max-staleness 1 --resume --batch-size"
+    )
+
+    def rows_by_step():
+        return [(line["step"], line["row"]) for line in lines("out/samples.jsonl")][::2]
+
+    succeeds(f"{run} 2")
+    assert (2, 0) in rows_by_step() and sorted(row for _, row in rows_by_step()) == [*range(10)]
+    assert max(line["rollout/stale_updates_max"] for line in lines("out/metrics.jsonl")) == 1
+    for step in range(2, 6):
+        shutil.rmtree(f"out/step_00000{step}")
+    succeeds(f"{run} {resumed_batch_size}")
+    assert (1, 0) not in rows_by_step() and sorted(row for _, row in rows_by_step()) == [*range(10)]

@@ -76,6 +76,12 @@ class RuntimeConfig(FrozenConfig):
     activation_checkpointing: bool | None = None
 
 
+class PlannedGpus(RuntimeConfig):
+    """This runtime stands for GPUs that are not at hand. It serves only to plan memory."""
+
+    gpu_bytes: int
+
+
 class LoraConfig(FrozenConfig):
     """A `LoraConfig` describes new adapters of `rank`, or the saved ones at `adapter_path`."""
 
@@ -117,6 +123,8 @@ class ParallelConfig(FrozenConfig):
 
     world_size: int = Field(1, ge=1)
     tp_size: int = Field(1, ge=1)
+    cp_size: int = Field(1, ge=1)
+    fsdp: bool = False
     rollout_devices: int = Field(0, ge=0)
     worker_timeout_s: float = Field(120.0, gt=0)
 
@@ -129,6 +137,11 @@ class ParallelConfig(FrozenConfig):
             sizes = ", ".join(str(size) for size in range(1, common + 1) if not common % size)
             others = " and --rollout-devices" * bool(self.rollout_devices)
             raise ArenoError(f"--tp-size must divide --world-size{others}. It can be {sizes}.")
+        if self.copies % self.cp_size:
+            sizes = ", ".join(str(n) for n in range(1, self.copies + 1) if not self.copies % n)
+            raise ArenoError(
+                f"--cp-size must divide the ranks that train, over --tp-size. It can be {sizes}."
+            )
 
     @property
     def samplers(self) -> range:
@@ -143,9 +156,18 @@ class ParallelConfig(FrozenConfig):
         return [self.samplers, self.trainers] if self.rollout_devices else [self.samplers]
 
     @property
-    def replicas(self) -> int:
-        """Returns the number of data-parallel replicas that train."""
+    def copies(self) -> int:
+        """Returns how many of the ranks that train have each tensor-parallel shard."""
         return len(self.trainers) // self.tp_size
+
+    @property
+    def replicas(self) -> int:
+        """Returns the number of data-parallel replicas, which divide an update's rows."""
+        return self.copies // self.cp_size
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.fsdp and self.copies > 1
 
 
 class ArenoConfig(ParallelConfig):

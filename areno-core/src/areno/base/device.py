@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from areno.base.choices import AttnBackend, Precision
-from areno.base.config import RuntimeConfig
+from areno.base.config import PlannedGpus, RuntimeConfig
 from areno.base.errors import ArenoError
 
 HOST = torch.device("cpu")
@@ -28,7 +28,8 @@ class Placement:
 
     @classmethod
     def of(cls, runtime: RuntimeConfig) -> "Placement":
-        device = choose_device(runtime.device)
+        is_planned = isinstance(runtime, PlannedGpus)
+        device = torch.device("meta") if is_planned else choose_device(runtime.device)
         dtype = _choose_dtype(runtime.dtype, device)
         return cls(device, dtype, runtime.attn_backend, quantize=runtime.quantize)
 

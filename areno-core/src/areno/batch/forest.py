@@ -98,6 +98,7 @@ class Forest:
     products: Products | None = None  # set where the layers' products are kept, or were
     # In training, each layer of experts leaves here its router's scores and its choices.
     routing: dict[nn.Module, tuple[Tensor, Tensor]] | None = None
+    share: Any = None  # a `TokenShare`, if this forest is one rank's stretch of a whole one
     # A layer stores here what it computes once for the other layers to reuse.
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 

@@ -206,4 +206,8 @@ class Chat:
         )
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return str(self.tokenizer.decode(ids_of(tokens), skip_special_tokens=skip_special_tokens))
+        return decode_with(self.tokenizer, tokens, skip_special_tokens)
+
+
+def decode_with(tokenizer: Any, tokens: Sequence[int], skip_special_tokens: bool) -> str:
+    return str(tokenizer.decode(ids_of(tokens), skip_special_tokens=skip_special_tokens))

@@ -1,12 +1,12 @@
 """This module builds the model that a checkpoint describes, with its weights or without."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
-from areno.base.device import HOST, ON_HOST, Placement
+from areno.base.device import ON_HOST, Placement
 from areno.base.errors import ArenoError
 from areno.base.memory import trim_heap
 from areno.checkpoint.formats import chosen_format
@@ -14,9 +14,10 @@ from areno.checkpoint.source import Source
 from areno.checkpoint.stored import QuantizedSlice, stored_slices
 from areno.checkpoint.weights import exact_in_bf16, fill_weights, named_shards
 from areno.distributed.group import ALONE, Group
+from areno.distributed.mesh import Mesh
 from areno.nn.model import Model
 from areno.nn.quantized import make_quantized, quantizable
-from areno.nn.storage import lay_out
+from areno.nn.storage import lay_out, mark_rounding, matrices_of
 
 
 @contextmanager
@@ -60,29 +61,47 @@ def quantize_skeleton(model: Model, source: Source) -> Model:
     return model
 
 
-def load_weights(model: Model, source: Source, is_frozen: bool = False) -> Model:
+def load_weights(
+    model: Model, source: Source, is_frozen: bool = False, mesh: Mesh | None = None
+) -> Model:
     """Reads the weights of a skeleton straight into the memory that they will stay in.
 
     A frozen model may be quantized. On a CPU, its other matrices are stored in bf16 wherever that
-    loses no bit.
+    loses no bit. If `mesh` shards the weights, a rank reads only its own rows.
     """
     if is_frozen:
         quantize_skeleton(model, source)
-    model.allocate()
-    if (placement := model.placement).device == HOST:
-        can_narrow = is_frozen and placement.widens and placement.dtype == torch.float32
-        narrow = exact_in_bf16(model, source) if can_narrow else set()
-        lay_out(model, narrow - {model.score.weight} if model.score else narrow)  # it may train
-    fill_weights(model, source)
+    if mesh and mesh.fsdp:
+        from areno.nn.fsdp import FullySharded  # torch's FSDP takes a second to import
+
+        for matrix in _narrow(model, source, is_frozen) & {*matrices_of(model)}:
+            matrix.data = matrix.data.bfloat16()
+        model.residency = FullySharded(model, mesh, trains=not is_frozen)
+    elif not model.allocate().placement.on_gpu:
+        lay_out(model, _narrow(model, source, is_frozen))
+    if not model.placement.on_gpu:
+        mark_rounding(model)
+    with mesh.process_group.sync_errors() if mesh and mesh.fsdp else nullcontext():
+        fill_weights(model, source)
     with errors_about(source):
         model.verify()
     trim_heap()
     return model
 
 
+def _narrow(model: Model, source: Source, is_frozen: bool) -> set[Tensor]:
+    if not (is_frozen and model.placement.widens and model.placement.dtype == torch.float32):
+        return set()
+    return exact_in_bf16(model, source) - ({model.score.weight} if model.score else set())
+
+
 def load_model(
-    source: Source, tp: Group = ALONE, placement: Placement = ON_HOST, is_frozen: bool = False
+    source: Source,
+    tp: Group = ALONE,
+    placement: Placement = ON_HOST,
+    is_frozen: bool = False,
+    mesh: Mesh | None = None,
 ) -> Model:
     if source.is_scorer:
         raise ArenoError(f"{source.name} is a reward model, and cannot generate text.")
-    return load_weights(build_skeleton(source, tp, placement), source, is_frozen)
+    return load_weights(build_skeleton(source, tp, placement), source, is_frozen, mesh)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,19 +21,47 @@ from areno.checkpoint.source import ADAPTER_FILE, INDEX_FILE, STAMP_FILE, Source
 from areno.checkpoint.weights import stored_tensors
 from areno.nn.model import Model
 
+_LARGEST_FILE, _SMALLEST_FILE = 5 * 10**9, 1 << 28
+
+
+def is_writer(model: Model) -> bool:
+    """Returns whether this rank writes the files, of the ranks that hold one copy of `model`."""
+    return not (model.tp.rank or model.residency.group.rank)
+
 
 def export_model(
-    model: Model, source: Source, folder: Path, shard_size: str = "5GB", is_merge: bool = False
+    model: Model,
+    source: Source,
+    folder: Path,
+    shard_size: str | None = None,
+    is_merge: bool = False,
 ) -> None:
+    """Writes one file at a time, so that no rank holds more than its own share and one file."""
     tensors = stored_tensors(model, source.adapter)
-    if model.tp.rank:
-        return
-    refuse_non_finite(t for name, t in tensors.items() if name not in model.unused_tensors)
-    split = split_torch_state_dict_into_shards(
-        # The library counts views of one storage as one tensor, so it is given shapes alone.
-        {name: tensor.to("meta") for name, tensor in tensors.items()},
-        max_shard_size=shard_size,
-    )
+    try:
+        if is_writer(model):
+            _write_model(model, source, tensors, folder, shard_size, is_merge)
+    except (ArenoError, OSError):
+        deque(tensors, maxlen=0)  # the other ranks are still gathering
+        raise
+    deque(tensors, maxlen=0)
+
+
+def _write_model(
+    model: Model,
+    source: Source,
+    tensors: Iterator[tuple[str, Tensor]],
+    folder: Path,
+    shard_size: str | None,
+    is_merge: bool,
+) -> None:
+    # The library counts views of one storage as one tensor, so it is given new, empty ones.
+    shapes = stored_tensors(model, source.adapter, shapes_only=True)
+    blanks = {name: torch.empty_like(tensor, device="meta") for name, tensor in shapes}
+    ranks = model.tp.size * model.residency.group.size
+    share = max(_SMALLEST_FILE, sum(each.nbytes for each in blanks.values()) // ranks)
+    most = min(_LARGEST_FILE, share) if ranks > 1 else _LARGEST_FILE
+    split = split_torch_state_dict_into_shards(blanks, max_shard_size=shard_size or most)
     # The weights keep their compute dtype, because rounding them would undo small updates.
     kept = dict.fromkeys(
         ("dtype", "torch_dtype"), str(model.placement.dtype).removeprefix("torch.")
@@ -47,8 +76,12 @@ def export_model(
         each.pop("quantization_config", None)
 
     with staged(folder, source, is_merge) as stage:
-        for name, keys in split.filename_to_tensors.items():
-            save_file({key: tensors[key] for key in keys}, stage / name, {"format": "pt"})
+        waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in tensors:
+            refuse_non_finite([] if key in model.unused_tensors else [tensor])
+            waiting[name := split.tensor_to_filename[key]][key] = tensor.cpu()
+            if len(waiting[name]) == len(split.filename_to_tensors[name]):
+                save_file(waiting.pop(name), stage / name, {"format": "pt"})
         if split.is_sharded:
             index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
             write_json(stage / INDEX_FILE, index)

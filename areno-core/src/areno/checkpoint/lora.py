@@ -18,6 +18,7 @@ from areno.nn.experts import ExpertBank
 from areno.nn.layers import Linear
 from areno.nn.lora import Adapters, LowRank, Original, TokenRows
 from areno.nn.model import Model
+from areno.nn.residency import all_rows
 from areno.nn.sharding import shrink
 from areno.ops.quantized import QuantizedMatrix
 
@@ -154,6 +155,7 @@ def _token_rows(model: Model, target: Target, tokens: list[int]) -> TokenRows:
     weight: Tensor = model.head_weight if target.kind == "head" else model.embedding.weight
     rows = weight.new_zeros(len(tokens), weight.shape[1], dtype=torch.float32)
     if not weight.is_meta:
+        weight = all_rows(weight)
         for row, token in zip(rows, tokens, strict=True):
             if own.start <= token < own.start + own.size:
                 row.copy_(weight[token - own.start])

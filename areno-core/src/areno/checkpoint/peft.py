@@ -20,10 +20,10 @@ from areno.checkpoint.adapter_plan import (
     read_plan,
     read_settings,
 )
-from areno.checkpoint.export import refuse_non_finite, staged, write_json
+from areno.checkpoint.export import is_writer, refuse_non_finite, staged, write_json
 from areno.checkpoint.source import ADAPTER_FILE, STAMP_FILE, Source, in_any_wrapper, read_json
 from areno.checkpoint.stored import TensorSlice
-from areno.checkpoint.weights import checkpoint_name, named_shards, read_into, whole_tensors
+from areno.checkpoint.weights import checkpoint_name, named_shards, read_into, whole_tensor
 from areno.nn.adapter import Place
 from areno.nn.lora import LowRank, TokenRows
 from areno.nn.model import Model
@@ -59,8 +59,8 @@ class Lora:
                     )
 
     def save(self, folder: Path) -> None:
-        tensors = whole_tensors(dict(self._shards()), self.model.tp)
-        if self.model.tp.rank:
+        tensors = {key: whole_tensor(own, self.model.tp).cpu() for key, own in self._shards()}
+        if not is_writer(self.model):
             return
         refuse_non_finite(tensors.values())
         for key, tensor in tensors.items():

@@ -19,6 +19,7 @@ from areno.distributed.group import Group
 from areno.nn.adapter import ModelAdapter, Place
 from areno.nn.lora import Adapter
 from areno.nn.model import Model
+from areno.nn.residency import all_rows, held_rows
 from areno.nn.sharding import ParameterShard, parameter_shards
 from areno.ops.quantized import QuantizedMatrix
 
@@ -58,39 +59,41 @@ def named_views(
     }
 
 
-def whole_tensors(named: NamedShards, tp: Group) -> dict[str, Tensor]:
-    """Gathers whole tensors from their shards. Every rank of `tp` must call this, and only the
-    first rank gets the tensors."""
-    tensors = {}
-    for name, parts in named.items():
-        joined = [tp.joined(shard.of(shard.parameter.detach()), shard.cut) for shard in parts]
-        if not tp.rank:
-            tensors[name] = (joined[0] if len(joined) == 1 else torch.cat(joined)).cpu()
-    return tensors
+def whole_tensor(parts: Sequence[ParameterShard], tp: Group) -> Tensor:
+    """Gathers a whole tensor from its shards. Every rank that has one must call this."""
+    joined = [tp.joined(shard.of(all_rows(shard.parameter)), shard.cut) for shard in parts]
+    return joined[0] if len(joined) == 1 else torch.cat(joined)
 
 
-def stored_tensors(model: Model, adapter: ModelAdapter) -> dict[str, Tensor]:
-    """Returns the whole model's tensors, laid out as in the checkpoint that it came from."""
-    whole = whole_tensors(named_shards(model, adapter), model.tp)
-    if not (model.places and whole):
-        return whole
-    stored = {}
+def stored_tensors(
+    model: Model, adapter: ModelAdapter, shapes_only: bool = False
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields the whole model's tensors, laid out as in the checkpoint that it came from. Each is
+    gathered only when it is asked for."""
+    by_place = defaultdict(list)
     for name, (place, shape) in model.places.items():
-        tensor = whole[place.name] if place.index is None else whole[place.name][place.index]
-        rows = (
-            slice(None)
-            if place.part is None
-            else slice(place.part * shape[0], (place.part + 1) * shape[0])
-        )
-        own = tensor[rows].view(shape)
-        stored[name] = own.mT.contiguous() if place.is_transposed else own
-    return stored | model.unused_tensors
+        by_place[place.name].append((name, place, shape))
+    for own_name, parts in named_shards(model, adapter).items():
+        if shapes_only:
+            sizes = sum(shard.whole_shape[0] for shard in parts), *parts[0].whole_shape[1:]
+            whole = torch.empty(sizes, dtype=parts[0].parameter.dtype, device="meta")
+        else:
+            whole = whole_tensor(parts, model.tp)
+        if not model.places:
+            yield own_name, whole
+        for name, place, shape in by_place[own_name]:
+            tensor = whole if place.index is None else whole[place.index]
+            if place.part is not None:
+                tensor = tensor[place.part * shape[0] : (place.part + 1) * shape[0]]
+            own = tensor.view(shape)
+            yield name, own.mT.contiguous() if place.is_transposed else own
+    yield from model.unused_tensors.items()
 
 
 def read_into(parts: Sequence[ParameterShard], stored: Any, place: Place) -> int | None:
     """Reads into `parts` only their share of the safetensors slice `stored`. Returns the number of
     values in the slice, or None if its shape does not fit."""
-    shapes = [_whole_shape(shard) for shard in parts]
+    shapes = [shard.whole_shape for shard in parts]
     whole, shape = [sum(each[0] for each in shapes), *shapes[0][1:]], stored.get_shape() or [1]
     lead = [] if place.index is None else [place.index]
     box = [1] * len(lead) + shape
@@ -102,9 +105,8 @@ def read_into(parts: Sequence[ParameterShard], stored: Any, place: Place) -> int
         return None
     first_row = 0
     for shard, shard_shape in zip(parts, shapes, strict=True):
-        own, origin = shard.of(shard.parameter.detach()), [first_row] + [0] * len(whole[1:])
-        if shard.cut:
-            origin[shard.cut.dim] += shard.cut.start
+        own, origin = shard.within(*held_rows(shard.parameter))
+        origin[0] += first_row
         first_row += shard_shape[0]
         spans = [
             (max(a, b), min(a + m, b + n))
@@ -117,11 +119,6 @@ def read_into(parts: Sequence[ParameterShard], stored: Any, place: Place) -> int
             )
             own[tuple(here)].copy_(stored[tuple(there[len(lead) :]) if stored.get_shape() else ...])
     return math.prod(shape)
-
-
-def _whole_shape(shard: ParameterShard) -> list[int]:
-    own = shard.of(shard.parameter)
-    return shard.cut.whole_shape(own) if shard.cut else [*own.shape]
 
 
 def exact_in_bf16(model: Model, source: Source) -> set[Tensor]:
@@ -137,7 +134,7 @@ def exact_in_bf16(model: Model, source: Source) -> set[Tensor]:
 
 
 def _implied_shape(model: Model, shard: ParameterShard) -> list[int]:
-    *rows, width = _whole_shape(shard)
+    *rows, width = shard.whole_shape
     owner = model.get_submodule(shard.path)
     return [*rows, width * 8 // owner.bits if isinstance(owner, QuantizedMatrix) else width]
 
@@ -187,8 +184,9 @@ def fill_weights(model: Model, source: Source) -> Model:
         if place.name in vocabulary:
             stored = with_new_rows(source, stored)
         if place.name == tied_name:
-            own = model.vocabulary
-            tied_copy = stored[own.start : own.start + own.size]
+            held, first = held_rows(model.embedding.weight)
+            start = model.vocabulary.start + first
+            tied_copy = stored[start : start + len(held)]
         elif place.name in named or f"{place.name}.codes" in named:
             for own_place, values in _as_kept(model, named, place, stored):
                 if (count := read_into(named[own_place.name], values, own_place)) is None:
@@ -201,13 +199,13 @@ def fill_weights(model: Model, source: Source) -> Model:
             model.places[name] = place, stored.get_shape()
         elif not model.tp.rank:
             model.unused_tensors[name] = stored[...].clone()
-    sizes = {name: sum(math.prod(_whole_shape(p)) for p in parts) for name, parts in named.items()}
+    sizes = {name: sum(math.prod(p.whole_shape) for p in parts) for name, parts in named.items()}
     if empty := [name for name, size in sizes.items() if filled[name] != size]:
         raise ArenoError(
             f"{source.name} lacks {len(empty)} tensors that its config.json implies, such as "
             f"{empty[0].removesuffix('.codes')}."
         )
-    embeddings = model.embedding.weight
+    embeddings = held_rows(model.embedding.weight)[0]
     if tied_copy is not None and not torch.equal(tied_copy.to(embeddings), embeddings):
         raise ArenoError(
             f"{source.name} says that its head is tied, but {tied_name} differs from the "

@@ -25,28 +25,36 @@ def exit_with_error(reason: str) -> NoReturn:
     os._exit(1)
 
 
-def start_heartbeat(store: Any, rank: int, timeout_s: float, parent: int | None) -> None:
-    """Sends heartbeats from a rank other than 0, and ends the process if rank 0 is lost."""
-    silence = 0
+def start_heartbeat(
+    store: Any, rank: int, timeout_s: float, parent: int | None
+) -> Callable[[], None]:
+    """Sends heartbeats from a rank other than 0, and ends the process if rank 0 is lost. Returns a
+    function that stops both."""
+    silence, stopped = 0, threading.Event()
+
+    def give_up(reason: str) -> None:
+        if not stopped.is_set():
+            exit_with_error(f"Rank 0 {reason}, so rank {rank} stops.")
 
     def send() -> None:
         nonlocal silence
         try:
-            while True:
+            while not stopped.is_set():
                 store.add(f"beats/{rank}", 1)
                 silence = 0
                 time.sleep(_BEAT_S)
         except RuntimeError:
-            exit_with_error(f"Rank 0 died, so rank {rank} stops.")
+            give_up("died")
 
     def watch() -> None:
         nonlocal silence
         while (silence := silence + 1) * _BEAT_S < timeout_s and parent in (None, os.getppid()):
             time.sleep(_BEAT_S)
-        exit_with_error(f"Rank 0 stopped answering, so rank {rank} stops.")
+        give_up("stopped answering")
 
     for loop in (send, watch):
         threading.Thread(target=loop, daemon=True).start()
+    return stopped.set
 
 
 class HeartbeatMonitor:

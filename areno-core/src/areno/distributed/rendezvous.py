@@ -7,17 +7,24 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _get_default_store
 
 from areno.base.config import ArenoConfig
 from areno.base.device import Placement
 from areno.distributed.group import Group, collective
-from areno.distributed.launcher import launched_size, ranks_on_this_machine
-from areno.distributed.mesh import COLLECTIVE_TIMEOUT, Mesh, own_group
+from areno.distributed.launcher import (
+    is_hosted,
+    launched_size,
+    note_own_process_group,
+    ranks_on_this_machine,
+)
+from areno.distributed.mesh import BACKENDS, COLLECTIVE_TIMEOUT, Mesh, own_group
 
 _RENDEZVOUS_TIMEOUT = timedelta(hours=1)  # rank 0 may first have a dataset and a model to fetch
 
@@ -42,6 +49,8 @@ def connect_to_store(host: str, port: int) -> Any:
 
 
 def _launchers_store() -> Any:
+    if is_hosted():
+        return _get_default_store()
     store, _, _ = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
     return store
 
@@ -61,8 +70,13 @@ def announce_port(port: int, world_size: int, have_all_joined: Callable[[], bool
         time.sleep(0.05)
 
 
-def join_process_groups(store: Any, rank: int, parallel: ArenoConfig) -> tuple[Mesh, list[Group]]:
-    """Returns the rank's mesh, and a group for rank 0's commands to each process group."""
+@dataclass(frozen=True)
+class Channels:
+    commands: list[Group]  # for rank 0's commands to each process group
+    leaders: Group  # the first rank of each replica that samples
+
+
+def join_process_groups(store: Any, rank: int, parallel: ArenoConfig) -> tuple[Mesh, Channels]:
     if "OMP_NUM_THREADS" not in os.environ:
         local_ranks = ranks_on_this_machine(parallel.world_size)
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
@@ -70,17 +84,20 @@ def join_process_groups(store: Any, rank: int, parallel: ArenoConfig) -> tuple[M
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if launched_size() else rank)
         if not launched_size():  # read when a group is first used, so it has to stay set
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    device_type = "cuda" if on_gpu else "cpu"
     with _new_threads_never_preempt(), collective():
-        dist.init_process_group(
-            # Commands and other objects stay on Gloo, where waiting for them keeps no GPU busy.
-            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
-            store=dist.PrefixStore("torch", store),
-            rank=rank,
-            world_size=parallel.world_size,
-            timeout=COLLECTIVE_TIMEOUT,
-        )
-        mesh = Mesh.join(parallel)
-        return mesh, [own_group([sorted({0, *ranks})]) for ranks in parallel.process_groups]
+        if not is_hosted():
+            note_own_process_group(True)
+            dist.init_process_group(
+                BACKENDS[device_type],
+                store=dist.PrefixStore("torch", store),
+                rank=rank,
+                world_size=parallel.world_size,
+                timeout=COLLECTIVE_TIMEOUT,
+            )
+        mesh = Mesh.join(parallel, device_type)
+        commands = [own_group([sorted({0, *ranks})]) for ranks in parallel.process_groups]
+        return mesh, Channels(commands, own_group([parallel.samplers[:: parallel.tp_size]]))
 
 
 @contextmanager

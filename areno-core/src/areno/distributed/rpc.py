@@ -32,11 +32,11 @@ def result_or_error(work: Callable[[], Any]) -> Any:
 
 
 def broadcast_command(group: Group, command: bytes | None) -> bytes | None:
-    """Returns rank 0's `command` on every rank of `group`. None makes the workers exit."""
+    """Returns the first rank's `command` on every rank of `group`."""
     box = [command]
     if group.size > 1:
         with collective():
-            dist.broadcast_object_list(box, 0, group.handle)
+            dist.broadcast_object_list(box, group=group.handle, group_src=0)
     return box[0]
 
 

@@ -5,9 +5,11 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import torch
@@ -22,7 +24,8 @@ from areno.base.plugins.registry import installed
 from areno.base.signals import uninterrupted
 from areno.distributed.group import CollectiveError
 from areno.distributed.heartbeat import HeartbeatMonitor, RankLost, exit_with_error
-from areno.distributed.launcher import launched_size
+from areno.distributed.launcher import is_hosted, launched_size, note_own_process_group
+from areno.distributed.link import Link
 from areno.distributed.mesh import Mesh
 from areno.distributed.rendezvous import announce_port, host_store, join_process_groups
 from areno.distributed.rpc import broadcast_command, gather_results, pickled, result_or_error
@@ -61,19 +64,27 @@ class WorkerGroup(Generic[W]):
     def on_all(self, method: Method[W, P, R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
         return self.on_samplers(method, *args, **kwargs)
 
+    def on_own_replica(self, method: Method[W, P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Calls `method` on the ranks that share rank 0's copy, and returns rank 0's result."""
+        return method(self.local, *args, **kwargs)
+
     def close(self) -> None:
         """Ends the other ranks, if there are any."""
 
 
 class DistributedWorkerGroup(WorkerGroup[W]):
-    """This group starts a worker on each rank, or joins those that torchrun has started."""
+    """This group starts a worker on each rank, or joins those that a launcher has started."""
 
     def __init__(self, config: ArenoConfig, build: Callable[[Mesh], W]) -> None:
         if launched_size() not in (None, config.world_size):
-            raise ArenoError(f"--world-size must be {launched_size()}, as torchrun started.")
+            raise ArenoError(f"--world-size must be {launched_size()}, as the launcher started.")
         run_worker_if_launched()
-        if dist.is_initialized():
+        if dist.is_initialized() and not is_hosted():
             raise ArenoError("torch.distributed is in use here already. Close the other Trainer.")
+        self.commands_sent = 0
+        self.arrived: deque[tuple[int, Any]] = deque()  # the replicas' messages, with their numbers
+        self.on_arrival: Callable[[], None] = lambda: None
+        self._links: dict[int, Link] = {}
         self._config, self._threads = config, torch.get_num_threads()
         self._on_gpu = Placement.of(config.runtime).on_gpu
         self._exit_timer: threading.Timer | None = None
@@ -87,8 +98,12 @@ class DistributedWorkerGroup(WorkerGroup[W]):
         try:
             with self._guarded(), _on_loopback(not launched_size()):
                 self._start_workers(port)
-                mesh, self._command_groups = join_process_groups(self._store, 0, config)
-            self.local = build(mesh)
+                self._mesh, channels = join_process_groups(self._store, 0, config)
+            self._command_groups = channels.commands
+            for replica in range(1, channels.leaders.size):
+                deliver = partial(self._deliver, replica)
+                self._links[replica] = Link(channels.leaders, replica, deliver)
+            self.local = build(self._mesh)
         except BaseException:
             self.lost = self.lost or "The ranks did not start."
             self.close()
@@ -98,10 +113,25 @@ class DistributedWorkerGroup(WorkerGroup[W]):
         group, command = self._command_groups[0], pickled((method, args, kwargs))
         with uninterrupted():
             with self._guarded():
+                self._announce_command()
                 broadcast_command(group, command)
                 own = result_or_error(lambda: method(self.local, *args, **kwargs))
                 results = gather_results(group, own)
             return _unless_failed(results)
+
+    def on_own_replica(self, method: Method[W, P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._mesh.tp.size == 1:
+            return method(self.local, *args, **kwargs)
+        with uninterrupted():
+            with self._guarded():
+                broadcast_command(self._mesh.tp, pickled((method, args, kwargs)))
+                own = result_or_error(lambda: method(self.local, *args, **kwargs))
+            return _unless_failed([own])[0]
+
+    def post(self, replica: int, message: Any) -> None:
+        """Sends `message` to the leader of `replica`. Its messages appear in `arrived`."""
+        with uninterrupted(), self._guarded():
+            self._links[replica].send(message)
 
     def on_trainers(
         self,
@@ -137,18 +167,40 @@ class DistributedWorkerGroup(WorkerGroup[W]):
         self._monitor.close()
         if self._exit_timer and not launched_size():
             self._exit_timer.cancel()
-        with suppress(RuntimeError):
-            for group in () if self.lost else self._command_groups:
-                gather_results(group, broadcast_command(group, None))
-        if dist.is_initialized() and self._on_gpu:
+        if not self.lost:
+            with suppress(RuntimeError):
+                self._dismiss()
+        is_ours = dist.is_initialized() and not is_hosted()
+        if is_ours and self._on_gpu:
             # NCCL shuts down cleanly only while the other ranks are alive to shut down too.
             (_abort_process_group if self.lost else dist.destroy_process_group)()
         self.lost = self.lost or "The ranks have been dismissed."
         self._kill()
         self._helper.shutdown()
-        if dist.is_initialized():
+        for link in self._links.values():
+            link.wait_until_closed()
+        if is_ours and dist.is_initialized():
             dist.destroy_process_group()
+        note_own_process_group(False)
         torch.set_num_threads(self._threads)
+
+    def _announce_command(self) -> None:
+        """Tells every rank that samples to leave off generating, and to wait for a command."""
+        self.commands_sent += 1
+        for link in self._links.values():
+            link.send(None)
+        broadcast_command(self._mesh.tp, None)
+
+    def _dismiss(self) -> None:
+        self._announce_command()
+        for link in self._links.values():
+            link.hang_up()
+        for group in self._command_groups:
+            gather_results(group, broadcast_command(group, None))
+
+    def _deliver(self, replica: int, message: Any) -> None:
+        self.arrived.append((replica, message))
+        self.on_arrival()
 
     def _start_workers(self, port: int) -> None:
         if launched_size():

@@ -1,35 +1,50 @@
-"""The engine schedules requests over the replicas. Callers submit, step and read the outputs."""
+"""The engine generates for one replica. Callers submit, step and read the outputs."""
 
 import gc
 import itertools
 import logging
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from areno.base.errors import ArenoError
 from areno.batch.sequences import SamplingParams
-from areno.engine.executor import CacheTooLarge, ForwardPass, PassTooLarge, ReplicaBatch
+from areno.engine.executor import CacheTooLarge, ForwardPass, PassTooLarge
 from areno.engine.plan import Plan
-from areno.engine.request import Decode, LogitsProcessor, Request, RequestOutput, sampling_metadata
+from areno.engine.request import (
+    Decode,
+    LogitsProcessor,
+    NewRequest,
+    Request,
+    RequestOutput,
+    sampling_metadata,
+)
 from areno.engine.sampler import SamplerOutput
 from areno.engine.scheduler import Scheduler
-from areno.engine.sequence import SequenceState
 from areno.nn.cache import CacheSize, Kind
 from areno.nn.model import Model
 
-_MOST_AFFINITY_KEYS = 100_000
 # Below this many tokens, a prefill is too small to be why its pass does not fit.
 _SMALLEST_PREFILL = 256
 _LOG = logging.getLogger("areno")
 
 
 class Executors(Protocol):
-    """The engine runs its passes on one `Executor`, or on an executor on each of many ranks."""
+    """The engine runs its passes on one `Executor`, or on one on each of its replica's ranks."""
 
-    def run(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
-        """Starts `passes`, and returns each replica's output of the pass `wanted`."""
+    def run(self, passes: Sequence[ForwardPass], wanted: int) -> SamplerOutput:
+        """Starts `passes`, and returns the output of the pass `wanted`."""
 
     def drop_cache(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class EngineLoad:
+    running: int
+    waiting: int
+    pages_held: int
+    pages: int
+    preemptions: int
 
 
 class Engine:
@@ -37,22 +52,19 @@ class Engine:
         self,
         model: Model,
         executors: Executors,
-        schedulers: Sequence[Scheduler],
+        scheduler: Scheduler,
         eos_ids: frozenset[int] = frozenset(),
         decode: Decode | None = None,
     ) -> None:
-        """Builds an engine with one of `schedulers` for each replica, which has its own cache."""
-        self.model, self.schedulers = model, schedulers
-        self.weight_version = self.computed_tokens = self._restarts = 0
+        self.model, self.scheduler = model, scheduler
+        self.weight_version = self.computed_tokens = self.restarts = 0
         self._executors, self._eos_ids, self._decode = executors, eos_ids, decode
         self._requests: dict[int, Request] = {}
-        self._homes: dict[int, Scheduler] = {}  # each request's scheduler
         self._paused: set[int] = set()
-        self._affinities: dict[Hashable, Scheduler] = {}
         self.records_routes = bool(model.experts)
         # Turn this off while sampling what will not be trained on.
         self.keeps_activations = True
-        # A replica has sliding windows and recurrent states for this many requests.
+        # The cache has sliding windows and recurrent states for this many requests.
         self.max_running_seqs: int | None = None
         # Each decode step is planned and queued while the one before it computes.
         self.runs_ahead = model.placement.on_gpu and model.can_replay
@@ -64,31 +76,38 @@ class Engine:
         return len(self._requests) > len(self._paused)
 
     @property
+    def can_step(self) -> bool:
+        """Returns whether `step` has anything to do now."""
+        return self.busy
+
+    @property
     def longest_sequence(self) -> int:
         return min(self.model.config.context_len, self._slots + 1)
 
     @property
     def max_running(self) -> int:
-        return sum(scheduler.max_running for scheduler in self.schedulers)
+        return self.scheduler.max_running
 
     @max_running.setter
     def max_running(self, count: int) -> None:
-        for scheduler in self.schedulers:
-            scheduler.max_running = min(
-                -(-count // len(self.schedulers)), self.max_running_seqs or count
-            )
+        self.scheduler.max_running = min(count, self.max_running_seqs or count)
+
+    def load(self) -> EngineLoad:
+        own, pool = self.scheduler, self.scheduler.pool
+        counts = len(own.running), len(own.waiting)
+        return EngineLoad(*counts, pool.held, pool.capacity, own.preemptions)
 
     @property
     def _slots(self) -> int:
-        return self.schedulers[0].pool.capacity * self.schedulers[0].pool.page_size
+        return self.scheduler.pool.capacity * self.scheduler.pool.page_size
 
     @property
     def _cache_size(self) -> CacheSize:
-        first = self.schedulers[0]
-        window = first.windows.capacity * first.pool.page_size if first.windows else 0
-        states = first.states.capacity if first.states else 0
+        own = self.scheduler
+        window = own.windows.capacity * own.pool.page_size if own.windows else 0
+        states = own.states.capacity if own.states else 0
         slots: dict[Kind, int] = {"tokens": self._slots, "window": window, "states": states}
-        return CacheSize(slots, first.pool.page_size)
+        return CacheSize(slots, own.pool.page_size)
 
     def submit(
         self,
@@ -111,49 +130,39 @@ class Engine:
         self.model.check_tokens(prompt)
         if params.stop and self._decode is None:
             raise ArenoError("Stop strings need a tokenizer, and this checkpoint has none.")
-        sequence = SequenceState(next(self._ids), list(prompt), client, scores_top=scores_top)
-        scheduler = self._scheduler_for(affinity_key or hash(tuple(prompt)))
-        request = Request(
-            sequence,
-            params,
-            max_length,
-            self._eos_ids,
-            self._decode,
-            logits_processor,
-            top_logprobs,
-            streams,
+        options = logits_processor, top_logprobs, streams, client, scores_top
+        self.add(
+            new := NewRequest(next(self._ids), prompt, params, max_length, *options), affinity_key
         )
-        self._requests[sequence.id], self._homes[sequence.id] = request, scheduler
-        scheduler.add(sequence)
-        return sequence.id
+        return new.id
+
+    def add(self, new: NewRequest, affinity_key: Hashable = None) -> None:
+        self._requests[new.id] = request = new.start(self._eos_ids, self._decode)
+        self.scheduler.add(request.sequence)
 
     def abort(self, request_id: int) -> None:
         """Frees a request's pages. A request that has already ended is ignored."""
         self.pause(request_id)
         self._paused.discard(request_id)
-        if self._requests.pop(request_id, None):
-            del self._homes[request_id]
+        self._requests.pop(request_id, None)
 
     def pause(self, request_id: int) -> None:
         """Takes a request out of its scheduler. Its pages stay cached until others need them."""
         if request_id in self._requests and request_id not in self._paused:
-            self._homes[request_id].remove(self._requests[request_id].sequence)
+            self.scheduler.remove(self._requests[request_id].sequence)
             self._paused.add(request_id)
 
     def resume(self, request_id: int) -> None:
         if request_id in self._paused:
             self._paused.remove(request_id)
-            self._homes[request_id].add(self._requests[request_id].sequence)
+            self.scheduler.add(self._requests[request_id].sequence)
 
     def drop_cache(self) -> None:
         """Frees the cache's memory. Running requests will prefill again."""
-        for scheduler in self.schedulers:
-            scheduler.restart()
+        self.scheduler.restart()
         self._ahead = None
-        self._restarts += 1
+        self.restarts += 1
         self._executors.drop_cache()
-        if not self.busy:
-            self._affinities.clear()
 
     def publish(self) -> None:
         """Starts a new weight version, and drops the cache, which the old weights computed."""
@@ -161,69 +170,63 @@ class Engine:
         self.weight_version += 1
 
     def step(self) -> list[RequestOutput]:
-        """Runs one forward pass on each replica, and returns the requests' outputs."""
+        """Runs one forward pass, and returns the requests' outputs."""
         try:
             started, self._ahead = self._ahead, None
-            pending = started or self._prepare([each.plan() for each in self.schedulers])
-            passes, plans = [] if started else [pending], [r.plan for r in pending.replicas]
-            if not any(plan.token_count for plan in plans):
+            pending = started or self._prepare(self.scheduler.plan())
+            passes, plan = [] if started else [pending], pending.plan
+            if not plan.token_count:
                 return []
             if self._can_run_ahead():
-                later = [*map(Scheduler.plan_ahead, self.schedulers, plans)]
-                self._ahead = self._prepare(later, is_ahead=True)
+                self._ahead = self._prepare(self.scheduler.plan_ahead(plan), is_ahead=True)
                 passes.append(self._ahead)
-            sampled = zip(plans, self._executors.run(passes, pending.number), strict=True)
-            return [output for plan, own in sampled for output in self._append(plan, own)]
+            return self._append(plan, self._executors.run(passes, pending.number))
         except (CacheTooLarge, PassTooLarge) as error:
             self.drop_cache()
             is_in_pass = isinstance(error, PassTooLarge)
-            if not ((is_in_pass and self._shrink_prefills(plans)) or self._shrink_cache()):
+            if not ((is_in_pass and self._shrink_prefills(plan)) or self._shrink_cache()):
                 raise
         except BaseException:
-            self.drop_cache()  # the plans' pages are marked as written, but were not
+            self.drop_cache()  # the plan's pages are marked as written, but were not
             raise
         gc.collect()  # the error's frames hold the cache and the activations, in a cycle
         return []
 
-    def _shrink_prefills(self, plans: Sequence[Plan]) -> bool:
+    def _shrink_prefills(self, plan: Plan) -> bool:
         """Halves the tokens that a pass prefills, if they are many, and returns whether it did."""
-        largest = max(plan.prefilled_tokens for plan in plans)  # an image may overrun the limit
-        tokens = min(largest, self.schedulers[0].max_prefill_tokens or largest) // 2
+        largest = plan.prefilled_tokens  # an image may overrun the limit
+        tokens = min(largest, self.scheduler.max_prefill_tokens or largest) // 2
         if tokens < _SMALLEST_PREFILL:
             return False
-        for scheduler in self.schedulers:
-            scheduler.max_prefill_tokens = tokens
+        self.scheduler.max_prefill_tokens = tokens
         _LOG.warning("Memory is short: a pass now prefills at most %d tokens.", tokens)
         return True
 
     def _shrink_cache(self) -> bool:
         """Shrinks the cache by a quarter if all requests still fit, and returns whether it did."""
-        pool = self.schedulers[0].pool
+        pool = self.scheduler.pool
         pages = pool.capacity * 3 // 4
         if pages * pool.page_size < max(each.max_length for each in self._requests.values()):
             return False
-        for scheduler in self.schedulers:
-            scheduler.pool.capacity = pages
+        pool.capacity = pages
         _LOG.warning("Memory is short: the cache is now %d tokens.", self._slots)
         return True
 
-    def _prepare(self, plans: Sequence[Plan], is_ahead: bool = False) -> ForwardPass:
-        replicas: list[ReplicaBatch] = []
-        shared = self.model.config.vocab_size, self.weight_version, self.records_routes, is_ahead
-        for plan, scheduler in zip(plans, self.schedulers, strict=True):
-            scheduler.commit()
-            requests = [self._requests[request_id] for request_id in plan.sampling_ids]
-            replicas.append(ReplicaBatch(plan, sampling_metadata(requests, *shared)))
-            self.computed_tokens += plan.token_count
+    def _prepare(self, plan: Plan, is_ahead: bool = False) -> ForwardPass:
+        self.scheduler.commit()
+        self.computed_tokens += plan.token_count
+        requests = [self._requests[request_id] for request_id in plan.sampling_ids]
+        settings = self.model.config.vocab_size, self.weight_version, self.records_routes, is_ahead
+        metadata = sampling_metadata(requests, *settings)
         keeps = self.keeps_activations and not self.runs_ahead  # a token must be known to be kept
-        cache = self._cache_size, self._restarts
-        return ForwardPass(next(self._passes), replicas, *cache, is_ahead, keeps)
+        cache = self._cache_size, self.restarts
+        return ForwardPass(next(self._passes), plan, metadata, *cache, is_ahead, keeps)
 
     def _can_run_ahead(self) -> bool:
         """Returns whether every running request's token after the next can be planned now."""
-        if not (self.runs_ahead and all(each.can_plan_ahead for each in self.schedulers)):
+        if not (self.runs_ahead and self.scheduler.can_plan_ahead):
             return False
-        running = [self._requests[s.id] for each in self.schedulers for s in each.running]
+        running = [self._requests[each.id] for each in self.scheduler.running]
         must_wait = (r.needs_last_token or r.sequence.computed + 1 >= r.max_length for r in running)
         return bool(running) and not any(must_wait)
 
@@ -242,15 +245,6 @@ class Engine:
                 if output.result:
                     self.abort(output.request_id)
         return outputs
-
-    def _scheduler_for(self, key: Hashable) -> Scheduler:
-        if len(self.schedulers) == 1:
-            return self.schedulers[0]
-        if len(self._affinities) >= _MOST_AFFINITY_KEYS:
-            self._affinities.clear()
-        if key not in self._affinities:
-            self._affinities[key] = min(self.schedulers, key=lambda each: each.tokens_in_hand)
-        return self._affinities[key]
 
     def _max_length(self, prompt: Sequence[int], params: SamplingParams) -> int:
         context = min(self.model.config.context_len, params.max_context_len or 1 << 62)

@@ -29,15 +29,10 @@ class PassTooLarge(ArenoError):
 
 
 @dataclass(frozen=True)
-class ReplicaBatch:
-    plan: Plan
-    metadata: SamplingMetadata  # for the rows that sample
-
-
-@dataclass(frozen=True)
 class ForwardPass:
     number: int
-    replicas: Sequence[ReplicaBatch]  # one for each replica
+    plan: Plan
+    metadata: SamplingMetadata  # for the rows that sample
     cache_size: CacheSize
     restarts: int  # how many times the engine has dropped the cache
     # If set, the input tokens are not known yet. Each is an index into the previous pass's output.
@@ -46,8 +41,8 @@ class ForwardPass:
 
 
 class Executor:
-    def __init__(self, model: Model, replica: int = 0, eager_decode: bool = False) -> None:
-        self._model, self._replica = model, replica
+    def __init__(self, model: Model, eager_decode: bool = False) -> None:
+        self._model = model
         self._cache: PagedCache | None = None
         self._memory, self._restarts = FixedAddress(model.placement.device), -1
         # A CUDA graph can hold NCCL's collectives, but a CPU's recording cannot hold Gloo's.
@@ -66,6 +61,11 @@ class Executor:
             self._cache = None
             release_memory(self._model.placement.device)
 
+    def forget_graphs(self) -> None:
+        """Forgets the recorded decode steps, which hold the addresses of the weights."""
+        if self._steps:
+            self._steps.forget()
+
     def close(self) -> None:
         self._steps = None
         self.kept.resize(0)
@@ -73,7 +73,7 @@ class Executor:
         self._memory.release()
 
     @torch.inference_mode()
-    def run(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
+    def run(self, passes: Sequence[ForwardPass], wanted: int) -> SamplerOutput:
         """Starts each of `passes`, and then waits for the one whose number is `wanted`."""
         try:
             for each in passes:
@@ -87,12 +87,10 @@ class Executor:
         pending = self._started.get(wanted)
         self._started = {number: each for number, each in self._started.items() if number > wanted}
         output = pending.wait() if pending else SamplerOutput([], [], {}, {})
-        return [replace(output, prompt_logprobs=self._scored.pop(wanted, {}))]
+        return replace(output, prompt_logprobs=self._scored.pop(wanted, {}))
 
     def _start(self, batch: ForwardPass) -> None:
-        model, replica = self._model, batch.replicas[self._replica]
-        if not (plan := replica.plan).token_count:
-            return
+        model, plan = self._model, batch.plan
         cache = self._cache_of(batch.cache_size)
         if self._steps and batch.restarts != self._restarts:
             self._steps.follow(cache)
@@ -101,9 +99,9 @@ class Executor:
         cache.copy("window", plan.window_copies)
         hidden = self._forward(batch, plan, cache)
         if len(hidden):
-            routes = self._routes(plan, replica.metadata.routes, cache)
+            routes = self._routes(plan, batch.metadata.routes, cache)
             logits = model.logits(hidden)
-            self._started[batch.number] = PendingOutput(model, logits, replica.metadata, routes)
+            self._started[batch.number] = PendingOutput(model, logits, batch.metadata, routes)
 
     def _forward(self, batch: ForwardPass, plan: Plan, cache: PagedCache) -> Tensor:
         """Runs `plan`, and returns the hidden states of the rows that sample."""

@@ -2,7 +2,7 @@
 
 import random
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -50,6 +50,26 @@ class RequestOutput:
     result: RolloutSequence | None  # the whole response, set only with its last token
     # For a request that scores its prompt, these are the log-probs of each token after the first.
     prompt_logprobs: Sequence[TopLogprobs] = ()
+
+
+@dataclass(frozen=True)
+class NewRequest:
+    """A `NewRequest` has been checked and numbered, and may go to any replica."""
+
+    id: int
+    prompt: Sequence[int]
+    params: SamplingParams
+    max_length: int
+    logits_processor: LogitsProcessor | None
+    top_logprobs: int | None
+    streams: bool
+    client: Hashable
+    scores_top: int | None
+
+    def start(self, eos_ids: frozenset[int], decode: Decode | None) -> "Request":
+        sequence = SequenceState(self.id, [*self.prompt], self.client, scores_top=self.scores_top)
+        options = self.logits_processor, self.top_logprobs, self.streams
+        return Request(sequence, self.params, self.max_length, eos_ids, decode, *options)
 
 
 class Request:

@@ -9,7 +9,7 @@ from typing import Any
 
 from areno.batch.sequences import SamplingParams
 from areno.distributed.heartbeat import RankLost
-from areno.engine.engine import Engine
+from areno.engine.engine import Engine, EngineLoad
 from areno.engine.request import LogitsProcessor, RequestOutput
 
 OutputCallback = Callable[[RequestOutput | Exception], None]
@@ -21,15 +21,6 @@ _STUCK_AFTER_S = 300
 
 class EngineStopped(Exception):
     """A request gets this error if it is still running when the service ends."""
-
-
-@dataclass(frozen=True)
-class EngineLoad:
-    running: int
-    waiting: int
-    pages_held: int
-    pages: int
-    preemptions: int
 
 
 @dataclass(frozen=True)
@@ -61,11 +52,7 @@ class EngineService:
         return self.engine.longest_sequence
 
     def load(self) -> EngineLoad:
-        each = [
-            (len(s.running), len(s.waiting), s.pool.held, s.pool.capacity, s.preemptions)
-            for s in self.engine.schedulers
-        ]
-        return EngineLoad(*map(sum, zip(*each, strict=True)))
+        return self.engine.load()
 
     def submit(
         self,
@@ -111,7 +98,7 @@ class EngineService:
 
     def step(self) -> None:
         """Runs the queued calls, then one forward pass. An idle engine first waits briefly."""
-        if not self.engine.busy:
+        if not self.engine.can_step:
             self._has_work.wait(_IDLE_WAIT_S)
             if failure := self._lost():
                 raise RankLost(failure)

@@ -1,6 +1,7 @@
 """This module runs the model's head, and only at a micro-batch's targets."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy
 import torch
@@ -12,6 +13,7 @@ from areno.batch.sequences import Draw
 from areno.batch.tokens import ids_of
 from areno.learner.loss import LossBatch
 from areno.learner.targets import Targets, column, sequence_ids
+from areno.nn.context import joined, own_stretch
 from areno.nn.model import Model, recomputed
 
 # Logits exist for this many (row, token) pairs at a time: 128 MiB.
@@ -26,12 +28,20 @@ def outputs_at(model: Model, rows: Sequence[Targets], hidden: Tensor, entropy: b
         for name in ("ref_logprobs", "proximal_logprobs", "returns")
         if all(getattr(row.sequence, name) for row in rows)
     }
+    tokens = ids_of([row.sequence.tokens[i] for row in rows for i in row.indices])
+    draws = [draw for row in rows for draw in row.draws]
+    whole = partial(joined, count=len(tokens), cp=model.cp, is_partial=False)
+    if model.cp.size > 1:  # each rank runs the head on a stretch of the targets
+        own = own_stretch(len(tokens), model.cp).tolist()
+        hidden = hidden.index_select(0, upload(own, device))
+        tokens, draws = [tokens[i] for i in own], [draws[i] for i in own]
     if model.score is None:
-        logprobs, *entropies = _logprobs(model, hidden, rows, entropy)
+        found = _logprobs(model, hidden, upload(tokens, device), draws, entropy)
+        logprobs, *entropies = map(whole, found)
         if entropy:
             optional["entropy"] = entropies[0]
     else:
-        values = optional["values"] = model.score(hidden.float())[:, 0]
+        values = optional["values"] = whole(model.score(hidden.float())[:, 0])
         optional["old_values"] = column(rows, "values", device, fallback=values)
         logprobs = torch.zeros_like(values)
     sampled = column(rows, "logprobs", device, fallback=logprobs)
@@ -40,12 +50,10 @@ def outputs_at(model: Model, rows: Sequence[Targets], hidden: Tensor, entropy: b
 
 
 def _logprobs(
-    model: Model, hidden: Tensor, rows: Sequence[Targets], entropy: bool
+    model: Model, hidden: Tensor, targets: Tensor, draws: Sequence[Draw], entropy: bool
 ) -> Sequence[Tensor]:
     """Returns the targets' log-probs, followed by their entropies if `entropy` is set."""
     device = hidden.device
-    targets = upload(ids_of([row.sequence.tokens[i] for row in rows for i in row.indices]), device)
-    draws = [draw for row in rows for draw in row.draws]
     is_whole = model.tp.size == 1 and all(draw.kept is None for draw in draws)
     if is_whole and model.has_plain_head and ops.head_logprobs.kernel_for(hidden):
         settings = model.config.logit_cap, _temperatures(draws, device), targets

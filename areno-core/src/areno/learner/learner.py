@@ -78,8 +78,7 @@ class Learner:
             try:
                 return work()
             except MicroBatchTooLarge as fault:
-                # The other tensor-parallel ranks wait in a collective, and cannot start again.
-                is_shared = self.mesh.tp.size > 1
+                is_shared = self.mesh.trains_in_lockstep  # the others cannot start again
                 if is_shared or not (smaller := fault.remedy(self.limits)):
                     with explain_oom(fault.advice(self.limits), is_shared):
                         raise torch.OutOfMemoryError from fault
@@ -97,10 +96,10 @@ class Learner:
         dp, has_experts = self.mesh.dp, self._is_actor and routed_layers(self.model)
         self._load = load = ExpertLoad(self.model) if has_experts else None
         if load and self.router_aux_loss_coef:
-            with dp.sync_errors():
+            with dp.sync_errors(), self.model.residency.in_passes(trains=False):
                 self.retry_on_oom(lambda: self._count_experts(rows, load, bool(declared(loss_fn))))
             load.fix_shares(dp)
-        with dp.sync_errors():
+        with dp.sync_errors(), self.model.residency.in_passes(trains=True):
             if loss := declared(loss_fn):
                 totals = self.retry_on_oom(lambda: self._declared(rows, loss, mini_bs))
             else:
@@ -200,7 +199,8 @@ class Learner:
     ) -> None:
         scale, coef = self.optimizer.loss_scale, self.router_aux_loss_coef
         whole = loss + coef * passes.balancing_loss if coef else loss
-        (whole * scale.value if scale else whole).backward()
+        with self.model.residency.backward_pass():
+            (whole * scale.value if scale else whole).backward()
         totals.add(loss, metrics)
 
     @contextmanager

@@ -52,6 +52,18 @@ class ByteMoments:
         self._exp_avg_sq = pinned(torch.zeros_like(self._exp_avg, dtype=torch.uint8), device)
         self._scales = pinned(torch.zeros(2, blocks, 1, device=home), device)
 
+    def decoded(self) -> Tensor:
+        """Returns both moments in fp32 on the host, as [2, size]."""
+        values = torch.empty(2, self._size)
+        for part, exp_avg, exp_avg_sq in self.chunks(0):
+            values[0, part], values[1, part] = exp_avg, exp_avg_sq
+        return values
+
+    def encode(self, values: Tensor) -> None:
+        for part, exp_avg, exp_avg_sq in self.chunks(0):
+            exp_avg.copy_(values[0, part])
+            exp_avg_sq.copy_(values[1, part])
+
     def tensors(self) -> dict[str, Tensor]:
         return {"means": self._exp_avg, "squares": self._exp_avg_sq, "scales": self._scales}
 

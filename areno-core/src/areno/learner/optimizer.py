@@ -15,7 +15,8 @@ from areno.base.gpu_memory import lanes, pinned
 from areno.base.signals import uninterrupted
 from areno.learner.loss_scale import LossScale
 from areno.learner.moments import ByteMoments, Moments
-from areno.learner.zero import Zero1
+from areno.learner.zero import Zero1, gradient_of
+from areno.nn.residency import shards_of
 
 
 class NonFiniteGradient(ArenoError):
@@ -55,16 +56,16 @@ class AdamW:
     def masters(self) -> dict[Tensor, Tensor]:
         """Holds fp32 copies of the owned low-precision rows, so small steps do not round away."""
         return {
-            p: pinned(p.detach()[self.zero.owned(p)].to(self._home(p), torch.float32), p.device)
+            p: pinned(own.to(self._home(p), torch.float32), p.device)
             for p in self.parameters
-            if p.dtype != torch.float32
+            if (own := self.zero.own_values(p)).dtype != torch.float32  # FSDP's shards are fp32
         }
 
     def allocate(self) -> None:
         """Makes the gradients, moments and masters that do not exist yet."""
         advice = "Use --adam-8bit, --optimizer-state-offload cpu or --lora-rank."
         with explain_oom(advice, is_shared=self.zero.mesh.process_group.size > 1):
-            _ = [*map(_gradient, self.parameters)], self.moments, self.masters
+            _ = [*map(gradient_of, self.parameters)], self.moments, self.masters
 
     def forget_state(self) -> None:
         for name in ("moments", "masters"):
@@ -73,17 +74,19 @@ class AdamW:
     @torch.no_grad()
     def round_masters(self) -> None:
         for parameter, master in self.masters.items():
-            parameter[self.zero.owned(parameter)].copy_(master)
+            self.zero.own_values(parameter).copy_(master)
             self.zero.all_gather(parameter)
 
     def zero_gradients(self) -> None:
         for parameter in self.parameters:
-            if parameter.grad is not None:
-                parameter.grad.zero_()
+            if parameter.grad is not None or shards_of(parameter) is not None:
+                gradient_of(parameter).zero_()
 
     def discard_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+            if (shards := shards_of(parameter)) is not None:
+                shards.grad = None
 
     @uninterrupted()
     @torch.no_grad()
@@ -91,7 +94,7 @@ class AdamW:
         """Applies the gradients and zeroes them, keeping their memory for the next update."""
         self.allocate()
         zero, scale = self.zero, self.loss_scale.value if self.loss_scale else 1.0
-        squares = torch.stack([zero.reduce(p, _gradient(p)) for p in self.parameters]).tolist()
+        squares = torch.stack([zero.reduce(p) for p in self.parameters]).tolist()
         norm = math.sqrt(sum(zero.mesh.process_group.objects(sum(squares)))) / scale
         if not math.isfinite(norm):
             raise NonFiniteGradient(
@@ -115,13 +118,14 @@ class AdamW:
         return {"grad_norm": norm, "lr": lr, "loss_scale": scale}
 
     def _update(self, parameter: nn.Parameter, lr: float, grad_scale: float) -> None:
-        owned = self.zero.owned(parameter)
-        own, master = parameter[owned].view(-1), self.masters.get(parameter)
+        own, master = self.zero.own_values(parameter).view(-1), self.masters.get(parameter)
+        if not len(own):
+            return
         for part, exp_avg, exp_avg_sq in self.moments[parameter].chunks(self.steps):
             kept = (own if master is None else master.view(-1))[part]
             ops.adamw(
                 exact := kept.to(own.device, non_blocking=True),
-                _gradient(parameter)[owned].view(-1)[part],
+                self.zero.own_gradient(parameter).view(-1)[part],
                 exp_avg,
                 exp_avg_sq,
                 None if master is None else own[part],
@@ -139,15 +143,8 @@ class AdamW:
     def _new_moments(self, parameter: nn.Parameter) -> Moments | ByteMoments:
         kind = ByteMoments if self.config.adam_8bit and parameter.ndim > 1 else Moments
         return kind(
-            parameter[self.zero.owned(parameter)].numel(), self._home(parameter), parameter.device
+            self.zero.own_values(parameter).numel(), self._home(parameter), parameter.device
         )
 
     def _home(self, parameter: Tensor) -> torch.device:
         return HOST if self.config.state_offload == "cpu" else parameter.device
-
-
-def _gradient(parameter: nn.Parameter) -> Tensor:
-    # An update whose rows were all skipped is still an update, with a zero gradient.
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter, dtype=torch.float32)
-    return parameter.grad

@@ -18,6 +18,7 @@ from areno.learner.forward import outputs_at
 from areno.learner.limits import MicroBatchLimits, catching_oom
 from areno.learner.loss import LossBatch
 from areno.learner.targets import Targets
+from areno.nn.context import joined, shared
 from areno.nn.kept import NOWHERE, KeptActivations
 from areno.nn.model import Model
 from areno.nn.prefix import PrefixCache
@@ -31,18 +32,22 @@ _LEAST_RETURN = 1.5
 class SharedPrefix:
     """A `SharedPrefix` holds a prefix's outputs as leaves, in which later passes' gradients sum."""
 
-    def __init__(self, by_token: Sequence[Tensor], cache: PrefixCache) -> None:
+    def __init__(
+        self, by_token: Sequence[Tensor], cache: PrefixCache, above: Sequence[int]
+    ) -> None:
+        self.lengths = [*above, len(by_token[0]) - sum(above)]  # of the passes that made it
         self._outputs: list[tuple[Tensor, Tensor]] = []
         self.by_token = [*map(self._leaf, by_token)]
         self.states = {mixer: [*map(self._leaf, own)] for mixer, own in cache.results.items()}
 
-    def backward(self) -> None:
+    def backward(self, model: Model) -> None:
         """Passes the summed gradients back through the prefix."""
         summed = [(output, leaf.grad) for output, leaf in self._outputs if leaf.grad is not None]
         self._outputs, self.states = [], {}
         if summed:
             outputs, grads = zip(*summed, strict=True)
-            torch.autograd.backward(outputs, [*map(Tensor.type_as, grads, outputs)])
+            with model.residency.backward_pass():
+                torch.autograd.backward(outputs, [*map(Tensor.type_as, grads, outputs)])
 
     def _leaf(self, output: Tensor) -> Tensor:
         if not output.requires_grad:
@@ -106,10 +111,11 @@ class Passes:
                 held = len(merge(contexts[part.longest_unit])[0])
                 with catching_oom(units[part.longest_unit], is_divisible=False):
                     cache = PrefixCache(above.states if above else {}, is_continued=True)
-                    prefix = SharedPrefix(self._hidden([part.tokens], above, cache, held)[0], cache)
+                    by_token, _ = self._hidden([part.tokens], above, cache, held)
+                    prefix = SharedPrefix(by_token, cache, above.lengths if above else ())
                 yield from walk(part.parts, prefix)
                 with catching_oom(units[part.longest_unit], is_divisible=False):
-                    prefix.backward()
+                    prefix.backward(self.model)
 
         limits = self.limits
         longest = limits.longest_trunk, limits.longest_pass
@@ -154,9 +160,14 @@ class Passes:
         held = max(held_tokens, len(whole))
         recompute = self.limits.recomputes(held, reused == len(forest)) and torch.is_grad_enabled()
         offload = held > self.limits.offload_above
-        by_token = [self.model(forest, cache, recompute=recompute, offload=offload)]
+        model, cp = self.model, self.model.cp
+        own = shared(forest, cp, prefix.lengths if prefix else (), model.placement)
+        with model.residency.forward_pass():
+            hidden = model(own, cache, recompute=recompute, offload=offload)
+        by_token = [joined(hidden, len(forest), cp, is_partial=True)]
         if self.load and forest.routing:
-            by_token.append(self.load.columns(forest.routing))
+            columns = self.load.columns(forest.routing)
+            by_token.append(joined(columns, len(forest), cp, is_partial=False))
         if prefix:
             by_token = [torch.cat(pair) for pair in zip(prefix.by_token, by_token, strict=True)]
         return by_token, paths

@@ -29,7 +29,7 @@ def score(model: Model, rows: Sequence[Targets], actor: Learner) -> list[list[fl
             found |= {places[id(row)]: own.tolist() for row, own in zip(part, each, strict=True)}
         return found
 
-    with dp.sync_errors():
+    with dp.sync_errors(), model.residency.in_passes(trains=False):
         found = actor.retry_on_oom(own_share)
     found = {place: own for theirs in dp.objects(found) for place, own in theirs.items()}
     scores = [

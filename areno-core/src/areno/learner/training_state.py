@@ -7,15 +7,17 @@ import json
 import pathlib
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     MetadataIndex,
@@ -29,12 +31,16 @@ from torch.utils.dlpack import from_dlpack
 
 from areno.base.errors import ArenoError
 from areno.distributed.group import Group, collective
+from areno.learner.byte_layouts import ByteLayout, convert
 from areno.learner.learner import Learner
 from areno.learner.loss_scale import LossScale
 from areno.learner.moments import ByteMoments
+from areno.nn.residency import held_rows, shards_of
 from areno.nn.sharding import ParameterShard, parameter_shards
 
 _FACTS_FILE = "roles.json"
+# This function builds a role's model without weights, as one rank of a tensor-parallel group has it.
+Skeleton = Callable[[str, Group], nn.Module]
 
 
 @dataclass(frozen=True)
@@ -69,18 +75,18 @@ def save_state(learners: Mapping[str, Learner], process_group: Group, folder: Pa
         (folder / _FACTS_FILE).write_text(json.dumps(facts, indent=2))
 
 
-def load_state(learners: Mapping[str, Learner], process_group: Group, folder: Path) -> None:
+def load_state(
+    learners: Mapping[str, Learner], process_group: Group, folder: Path, skeleton: Skeleton
+) -> None:
     for learner in learners.values():
         learner.optimizer.forget_state()
     # An index of the first release may name this module, which only Python 3.13 has.
     sys.modules.setdefault("pathlib._local", pathlib)
     with _plain_errors(ArenoError, f"{folder} does not fit these settings"):
-        dcp.load(
-            {},
-            checkpoint_id=folder,
-            planner=_Loader(_chunks(learners, saving=False)),
-            **_among(process_group),
-        )
+        chunks = _chunks(learners, saving=False)
+        for key in _convert_byte_moments(learners, folder, skeleton):
+            del chunks[key]
+        dcp.load({}, checkpoint_id=folder, planner=_Loader(chunks), **_among(process_group))
     facts = json.loads((folder / _FACTS_FILE).read_bytes())
     for role, learner in learners.items():
         learner.optimizer.steps = facts[role]["updates"]
@@ -94,40 +100,70 @@ def load_state(learners: Mapping[str, Learner], process_group: Group, folder: Pa
 def _chunks(learners: Mapping[str, Learner], saving: bool) -> dict[str, _StateShard]:
     chunks = {}
     for role, learner in learners.items():
-        optimizer, group = learner.optimizer, learner.mesh.process_group
+        optimizer = learner.optimizer
         for shard in parameter_shards(learner.model):
             if not (moments := optimizer.moments.get(parameter := shard.parameter)):
                 continue
-            name, owned = f"{role}.{shard.path}.{shard.leaf}", optimizer.zero.owned(parameter)
+            name, first = f"{role}.{shard.path}.{shard.leaf}", optimizer.zero.owned(parameter).start
             master = optimizer.masters.get(parameter)
-            held = (parameter.detach(), 0) if master is None else (master, owned.start)
+            held = held_rows(parameter) if master is None else (master, first)
             # The checkpoint holds the actor's weights, so only their fp32 masters are saved here.
             found = {"weight": replace(_chunk(shard, *held), is_optional=role == "actor")}
-            if saving and role == "actor" and master is None:
+            if saving and role == "actor" and parameter.dtype == torch.float32:
                 found.clear()
-            if isinstance(moments, ByteMoments):  # 8-bit blocks fit only the layout that made them
-                layout = f"rank {group.rank} of {group.size} at width {learner.mesh.tp.size}"
-                for kind, tensor in moments.tensors().items():
-                    whole = _StateShard(tensor, torch.Size([0] * tensor.ndim), tensor.shape)
-                    chunks[f"{name}.8-bit {kind} of {layout}"] = whole
-            else:
-                for kind, flat in moments.tensors().items():
-                    found[kind] = _chunk(shard, flat.view(parameter[owned].shape), owned.start)
+            for kind, tensor in moments.tensors().items():
+                if not isinstance(moments, ByteMoments):
+                    rows = tensor.view(optimizer.zero.own_values(parameter).shape)
+                    found[kind] = _chunk(shard, rows, first)
+                elif tensor.numel():
+                    chunks[_byte_layout(learner, parameter).key(name, kind)] = _whole(tensor)
             chunks |= {f"{name}.{shard.part}.{k}": c for k, c in found.items() if c.tensor.numel()}
     return chunks
 
 
 def _chunk(shard: ParameterShard, held: Tensor, first_row: int) -> _StateShard:
-    """Returns `shard`'s part of `held`, which holds the parameter's rows from `first_row` on."""
-    start = max(shard.rows.start, first_row)
-    tensor = held[start - first_row : max(start, shard.rows.stop) - first_row]
-    own, cut = shard.of(shard.parameter), shard.cut
-    offsets = [start - shard.rows.start, *[0] * (own.ndim - 1)]
-    if cut:
-        offsets[cut.dim] += cut.start
-    return _StateShard(
-        tensor, torch.Size(offsets), torch.Size(cut.whole_shape(own) if cut else own.shape)
-    )
+    tensor, offsets = shard.within(held, first_row)
+    return _StateShard(tensor, torch.Size(offsets), torch.Size(shard.whole_shape))
+
+
+def _whole(tensor: Tensor) -> _StateShard:
+    return _StateShard(tensor, torch.Size([0] * tensor.ndim), tensor.shape)
+
+
+def _byte_layout(learner: Learner, parameter: Tensor) -> ByteLayout:
+    group, is_sharded = learner.mesh.process_group, shards_of(parameter) is not None
+    return ByteLayout(group.rank, group.size, learner.mesh.tp.size, is_sharded)
+
+
+def _convert_byte_moments(
+    learners: Mapping[str, Learner], folder: Path, skeleton: Skeleton
+) -> Iterator[str]:
+    """Loads the 8-bit moments that another layout saved, and yields the keys that they stand for."""
+    reader = dcp.FileSystemReader(folder)
+    reader.set_up_storage_reader(metadata := reader.read_metadata(), is_coordinator=True)
+    saved = ByteLayout.all_in(metadata.state_dict_metadata)
+
+    def read(name: str, layout: ByteLayout, tensors: dict[str, Tensor]) -> None:
+        loader = _Loader({layout.key(name, kind): _whole(each) for kind, each in tensors.items()})
+        loader.set_up_planner({}, metadata)
+        reader.read_data(loader.create_local_plan(), loader).wait()
+
+    parts_at = cache(lambda role, tp: _parts_by_name(role, skeleton(role, tp)))
+    for role, learner in learners.items():
+        for name, parts in _parts_by_name(role, learner.model).items():
+            moments = learner.optimizer.moments.get(parameter := parts[0].parameter)
+            own, others = _byte_layout(learner, parameter), saved.get(name, [])
+            if isinstance(moments, ByteMoments) and others and own not in others:
+                theirs = {other: parts_at(role, other.tp)[name] for other in others}
+                convert(moments, (own, parts), theirs, partial(read, name))
+                yield from (own.key(name, k) for k, t in moments.tensors().items() if t.numel())
+
+
+def _parts_by_name(role: str, model: nn.Module) -> dict[str, list[ParameterShard]]:
+    found = defaultdict(list)
+    for shard in parameter_shards(model):
+        found[f"{role}.{shard.path}.{shard.leaf}"].append(shard)
+    return found
 
 
 class _Writer(dcp.FileSystemWriter):
@@ -173,8 +209,7 @@ class _Loader(dcp.DefaultLoadPlanner):
             if stored is None and chunk.is_optional:
                 continue
             if not (isinstance(stored, TensorStorageMetadata) and stored.size == chunk.whole):
-                hint = " --adam-8bit needs the layout that saved it." * ("8-bit" in name)
-                raise ValueError(f"it has no {name} of shape {[*chunk.whole]}.{hint}")
+                raise ValueError(f"it has no {name} of shape {[*chunk.whole]}.")
             items += create_read_items_for_chunk_list(name, stored, [chunk.place])
         return dcp.LoadPlan(items)
 

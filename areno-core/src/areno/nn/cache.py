@@ -30,6 +30,8 @@ class Mixer(Splittable):
     is_recurrent = False
     # True if the decode step reads no tensor values on the host, so a CUDA graph can replay it.
     can_replay = False
+    # True if it mixes tokens only through `attend` or a stock scan, which --cp-size can divide.
+    shares_tokens = False
 
     @property
     def kind(self) -> Kind:

@@ -109,7 +109,7 @@ def routed_layers(model: nn.Module) -> list[ExpertBank]:
 class Experts(Mixer, ExpertBank):
     """`Experts` is a routed MLP. It mixes no tokens, and is a `Mixer` only to cache routes."""
 
-    can_replay = True
+    can_replay = shares_tokens = True
     cached_dtype = torch.float32  # bf16 could not count past 256 experts
 
     def __init__(

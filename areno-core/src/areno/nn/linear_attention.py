@@ -5,6 +5,7 @@ et al., 2024) and Mamba-2's scan (Dao and Gu, 2024).
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +13,15 @@ from torch import Tensor, nn
 from areno.batch.forest import Forest
 from areno.distributed.group import Group
 from areno.nn.cache import Cache, Mixer, PagedCache
-from areno.nn.recurrent import scan_forest
+from areno.nn.context import TokenShare
+from areno.nn.recurrent import Scan, scan_forest
 from areno.nn.sharding import shrink
 
 _CHUNK = 64
 
 
 class _Scanner(Mixer):
-    is_recurrent = can_replay = True
+    is_recurrent = can_replay = shares_tokens = True
     cached_dtype = torch.float32
 
     def scan(
@@ -27,8 +29,18 @@ class _Scanner(Mixer):
     ) -> tuple[Tensor, Sequence[Tensor]]:
         raise NotImplementedError
 
+    def for_own_heads(self, share: TokenShare, count: int) -> tuple[Scan, Sequence[int]]:
+        """Returns the scan of the `count` heads that this rank takes, and its state's shape."""
+        return self.scan, (count, *self.cached_shapes[0][1:])
+
     def over(self, inputs: Sequence[Tensor], forest: Forest, cache: Cache | None) -> Tensor:
         """Scans `inputs` [tokens, ...] in fp32. In a decode step, each token is a segment."""
+        if share := forest.share:
+            heads = inputs[0].shape[1]
+            own = [share.to_heads(x, heads).float() for x in inputs]
+            scan, shape = self.for_own_heads(share, own[0].shape[1])
+            mixed = scan_forest(self, scan, own, share.whole, cache, [shape])
+            return share.to_tokens(mixed.to(inputs[0].dtype), heads)
         wide = [x.float() for x in inputs]
         if not isinstance(cache, PagedCache) or (slots := forest.state_slots) is None:
             return scan_forest(self, self.scan, wide, forest, cache).to(inputs[0].dtype)
@@ -66,12 +78,27 @@ class CausalConvolution(_Scanner):
     def scan(
         self, inputs: Sequence[Tensor], lengths: Tensor, states: Sequence[Tensor]
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        (x,), (tail,) = inputs, states
-        seen, taps = torch.cat([tail, x], dim=1), self.weight[:, 0].T
-        first, *others = (seen[:, lag : lag + x.shape[1]] * tap for lag, tap in enumerate(taps))
-        latest = lengths[:, None] + torch.arange(tail.shape[1], device=x.device)
-        output = sum(others, first if self.bias is None else first + self.bias)
-        return output, [seen.gather(1, latest[..., None].expand_as(tail))]
+        return _convolve(self.weight, self.bias, inputs, lengths, states)
+
+    def for_own_heads(self, share: TokenShare, count: int) -> tuple[Scan, Sequence[int]]:
+        weight = share.own_heads(self.weight, len(self.weight))
+        bias = None if self.bias is None else share.own_heads(self.bias, len(self.bias))
+        return partial(_convolve, weight, bias), (weight.shape[2] - 1, count)
+
+
+def _convolve(
+    weight: Tensor,
+    bias: Tensor | None,
+    inputs: Sequence[Tensor],
+    lengths: Tensor,
+    states: Sequence[Tensor],
+) -> tuple[Tensor, Sequence[Tensor]]:
+    (x,), (tail,) = inputs, states
+    seen, taps = torch.cat([tail, x], dim=1), weight[:, 0].T
+    first, *others = (seen[:, lag : lag + x.shape[1]] * tap for lag, tap in enumerate(taps))
+    latest = lengths[:, None] + torch.arange(tail.shape[1], device=x.device)
+    output = sum(others, first if bias is None else first + bias)
+    return output, [seen.gather(1, latest[..., None].expand_as(tail))]
 
 
 class LinearAttention(_Scanner):

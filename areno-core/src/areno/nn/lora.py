@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from areno import ops
 from areno.distributed.group import Cut, Group
+from areno.nn.residency import SHARDS, all_rows
 
 
 class Adapter(nn.Module):
@@ -94,8 +95,8 @@ class Original(Adapter):
     def __init__(self, owner: nn.Module, leaf: str, dtype: torch.dtype) -> None:
         super().__init__()
         self._place, self.aside = (owner, leaf), owner.get_parameter(leaf)
-        copy = nn.Parameter(self.aside.detach().to(dtype, copy=True))
-        vars(copy).update(vars(self.aside))
+        copy = nn.Parameter(all_rows(self.aside).to(dtype, copy=True))
+        vars(copy).update({key: value for key, value in vars(self.aside).items() if key != SHARDS})
         setattr(owner, leaf, copy)
 
     def swap(self) -> None:

@@ -26,6 +26,7 @@ from areno.nn.cache import Cache, mixers
 from areno.nn.experts import Experts
 from areno.nn.layers import Embedding, Linear, RMSNorm
 from areno.nn.lora import Adapters, active
+from areno.nn.residency import Residency
 from areno.nn.sharding import split_layers
 from areno.nn.vision import Vision
 from areno.ops import dispatch
@@ -73,7 +74,8 @@ class Model(nn.Module, ABC):
         columns = pairwise([0, *accumulate(layer.router.top_k for layer in self.experts)])
         for layer, (first, end) in zip(self.experts, columns, strict=True):
             layer.columns = slice(first, end)
-        self.tp, self.placement = ALONE, ON_HOST
+        self.tp, self.cp, self.placement = ALONE, ALONE, ON_HOST
+        self.residency = Residency()
         self.vocabulary = Cut(1, 0, config.vocab_size, config.vocab_size)  # this rank's logits
 
     def split(self, tp: Group) -> None:
@@ -84,6 +86,13 @@ class Model(nn.Module, ABC):
         self.embedding.split(tp, rows)
         if self.head:
             self.head.split_outputs(tp, rows)
+
+    def share_tokens(self, cp: Group) -> None:
+        """Makes training divide each forest's tokens among the ranks of `cp`."""
+        for mixer in mixers(self) if cp.size > 1 else ():
+            if mixer.cached_shapes and not mixer.shares_tokens:
+                raise ArenoError(f"{type(mixer).__name__} cannot share tokens. Drop --cp-size.")
+        self.cp = cp
 
     def place(self, placement: Placement) -> Self:
         """Sets the device and dtype that a model still on the meta device will compute with."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 import torch
@@ -13,6 +14,7 @@ from areno import ops
 from areno.batch.forest import Forest, Visibility
 from areno.distributed.group import Group
 from areno.nn.cache import Cache, Mixer, PagedCache
+from areno.nn.context import TokenShare
 from areno.nn.prefix import PrefixCache
 from areno.nn.sharding import shrink
 
@@ -72,14 +74,21 @@ def _group_waves(parents: Sequence[int | None], lengths: Sequence[int]) -> Itera
 
 
 def scan_forest(
-    mixer: Mixer, scan: Scan, inputs: Sequence[Tensor], forest: Forest, cache: Cache | None
+    mixer: Mixer,
+    scan: Scan,
+    inputs: Sequence[Tensor],
+    forest: Forest,
+    cache: Cache | None,
+    state_shapes: Sequence[Sequence[int]] | None = None,
 ) -> Tensor:
-    """Runs `scan` over the segments, parents first. `inputs` and the result are [tokens, ...]."""
+    """Runs `scan` over the segments, parents first. `inputs` and the result are [tokens, ...]. The
+    states have the mixer's `cached_shapes`, unless `state_shapes` is given."""
     if _Walk not in forest.memo:
         forest.memo[_Walk] = _Walk.of(forest)
     walk: _Walk = forest.memo[_Walk]
     padded = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in inputs]
-    blank = [inputs[0].new_zeros(shape, dtype=mixer.cached_dtype) for shape in mixer.cached_shapes]
+    shapes = state_shapes or mixer.cached_shapes
+    blank = [inputs[0].new_zeros(shape, dtype=mixer.cached_dtype) for shape in shapes]
     ends: dict[int | None, Sequence[Tensor]] = {None: blank}
     stores = cache.stores[mixer] if isinstance(cache, PagedCache) else None
     if isinstance(cache, PrefixCache):
@@ -114,7 +123,7 @@ class DeltaMixer(Mixer):
     """A `DeltaMixer` runs a short causal convolution and then the gated delta rule. A model family
     subclasses it to add the projections."""
 
-    is_recurrent = can_replay = True
+    is_recurrent = can_replay = shares_tokens = True
     cached_dtype = torch.float32
 
     def __init__(
@@ -144,14 +153,30 @@ class DeltaMixer(Mixer):
         """Returns the outputs [tokens, heads, value] for `qkv` [tokens, q + k + v], `log_decay`
         [tokens, heads, key or 1] and `beta` [tokens, heads]."""
         inputs = qkv, log_decay.float(), beta[..., None].float()
+        if forest.share:
+            return self._across_ranks(inputs, forest.share, cache)
+        convolve = partial(self._convolved, self.conv.get_parameter("weight")[:, 0], self.sizes)
         if not isinstance(cache, PagedCache) or (slots := forest.state_slots) is None:
-            return scan_forest(self, self._scan, inputs, forest, cache)
+            return scan_forest(self, partial(self._scan, convolve), inputs, forest, cache)
         tails, matrices = cache.stores[self]
         seen = torch.cat([tails.index_select(0, slots), qkv[:, None]], dim=1)
         tails.index_copy_(0, slots, seen[:, 1:])
         gates = (x[:, :, None] for x in inputs[1:])
-        (q, k, v), (log_decay, beta) = self._convolved(seen, qkv.dtype), gates
+        (q, k, v), (log_decay, beta) = convolve(seen, qkv.dtype), gates
         return ops.delta_step(q, k, v, log_decay, beta, matrices, slots)[:, :, 0]
+
+    def _across_ranks(
+        self, inputs: Sequence[Tensor], share: TokenShare, cache: Cache | None
+    ) -> Tensor:
+        heads, weight = self.sizes[0] // self.key_dim, self.conv.get_parameter("weight")[:, 0]
+        taps = [share.own_heads(part, heads) for part in weight.split_with_sizes(self.sizes)]
+        parts = *inputs[0].split_with_sizes(self.sizes, 1), *inputs[1:]
+        q, k, v, log_decay, beta = (share.to_heads(x, heads) for x in parts)
+        qkv, matrix = torch.cat([q, k, v], 1), (beta.shape[1], self.key_dim, self.value_dim)
+        scan = partial(self._scan, partial(self._convolved, torch.cat(taps), [*map(len, taps)]))
+        shapes = (self._kernel - 1, qkv.shape[1]), matrix
+        mixed = scan_forest(self, scan, [qkv, log_decay, beta], share.whole, cache, shapes)
+        return share.to_tokens(mixed, heads)
 
     def _update_shapes(self) -> None:
         vars(self.conv)["out_sizes"] = self.sizes
@@ -159,23 +184,29 @@ class DeltaMixer(Mixer):
         self.cached_shapes = (self._kernel - 1, sum(self.sizes)), matrix
 
     def _scan(
-        self, inputs: Sequence[Tensor], lengths: Tensor, states: Sequence[Tensor]
+        self,
+        convolve: Callable[[Tensor, torch.dtype], list[Tensor]],
+        inputs: Sequence[Tensor],
+        lengths: Tensor,
+        states: Sequence[Tensor],
     ) -> tuple[Tensor, Sequence[Tensor]]:
         (qkv, log_decay, beta), (tail, matrix) = inputs, states
         seen = torch.cat([tail, qkv], dim=1)
         latest = lengths[:, None] + torch.arange(self._kernel - 1, device=seen.device)
         tail = seen.gather(1, latest[..., None].expand_as(tail))
-        q, k, v = self._convolved(seen, qkv.dtype)
+        q, k, v = convolve(seen, qkv.dtype)
         log_decay, beta = log_decay.transpose(1, 2), beta.transpose(1, 2)
         output, matrix = ops.delta_rule(q, k, v, log_decay, beta, matrix)
         return output.transpose(1, 2), (tail, matrix)
 
-    def _convolved(self, seen: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    def _convolved(
+        self, weight: Tensor, sizes: Sequence[int], seen: Tensor, dtype: torch.dtype
+    ) -> list[Tensor]:
         """Convolves `seen` [segments, tail + tokens, q + k + v], and returns q, k and v, each as
         [segments, heads, tokens, dim]."""
-        taps, count = self.conv.get_parameter("weight")[:, 0].T, seen.shape[1] - self._kernel + 1
+        taps, count = weight.T, seen.shape[1] - self._kernel + 1
         first, *others = (seen[:, lag : lag + count] * tap for lag, tap in enumerate(taps))
-        q, k, v = F.silu(sum(others, first)).split(list(self.sizes), dim=2)
+        q, k, v = F.silu(sum(others, first)).split(list(sizes), dim=2)
         v = v.unflatten(2, (-1, self.value_dim))
         q, k = (self._normalised(x.unflatten(2, (-1, self.key_dim)), v.shape[2]) for x in (q, k))
         return [x.to(dtype).transpose(1, 2) for x in (q * self.key_dim**-0.5, k, v)]

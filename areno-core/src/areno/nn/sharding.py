@@ -1,6 +1,7 @@
 """This module shards a model for tensor parallelism, and lists the shards that a rank holds."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -42,6 +43,20 @@ class ParameterShard:
     def of(self, like_parameter: Tensor) -> Tensor:
         return like_parameter[self.rows]
 
+    @property
+    def whole_shape(self) -> list[int]:
+        own = [self.rows.stop - self.rows.start, *self.parameter.shape[1:]]
+        return [self.cut.whole if self.cut and self.cut.dim == d else n for d, n in enumerate(own)]
+
+    def within(self, held: Tensor, first_row: int) -> tuple[Tensor, list[int]]:
+        """Returns this shard's part of `held`, which has the parameter's rows from `first_row` on,
+        and where that part starts in the whole tensor."""
+        start = max(self.rows.start, first_row)
+        offsets = [start - self.rows.start, *[0] * (held.ndim - 1)]
+        if self.cut:
+            offsets[self.cut.dim] += self.cut.start
+        return held[start - first_row : max(start, self.rows.stop) - first_row], offsets
+
 
 def parameter_shards(model: nn.Module) -> Iterator[ParameterShard]:
     for path, module in model.named_modules():
@@ -60,6 +75,22 @@ def parameter_shards(model: nn.Module) -> Iterator[ParameterShard]:
                     path, leaf, part, parameter, slice(start, start + size), cuts and cuts[part]
                 )
                 start += size
+
+
+def shards_by_parameter(model: nn.Module) -> dict[Tensor, list[ParameterShard]]:
+    found = defaultdict(list)
+    for shard in parameter_shards(model):
+        found[shard.parameter].append(shard)
+    return dict(found)
+
+
+def sum_copies(shards: Iterable[ParameterShard], grad: Tensor, tp: Group) -> None:
+    """Completes, in place, the gradient of whatever several tensor-parallel ranks hold."""
+    for shard in shards if tp.size > 1 else ():
+        if (cut := shard.cut) and cut.copies > 1:
+            shard.of(grad).copy_(cut.of(tp.added(shard.of(grad), cut)))
+        elif not cut and grad.device.type != "cpu":  # atomic adds would let the copies drift apart
+            tp.sum_(shard.of(grad)).div_(tp.size)
 
 
 def split_layers(layers: nn.ModuleList, tp: Group) -> None:

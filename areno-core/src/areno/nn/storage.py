@@ -19,6 +19,15 @@ def matrices_of(model: Model, *more_owners: type[nn.Module]) -> list[nn.Paramete
     return [p for owner in owners for p in owner.parameters(recurse=False) if p.ndim > 1]
 
 
+def shardable_matrices(model: Model) -> list[list[nn.Parameter]]:
+    """Returns the matrices that FSDP shards: those outside the layers, and then each layer's."""
+    apart = (p for part in (model.vision, model.score) if part for p in part.parameters())
+    matrices = dict.fromkeys(matrices_of(model, QuantizedMatrix))
+    by_layer = [[p for p in layer.parameters() if p in matrices] for layer in model.layers]
+    others = {*apart, *(matrix for own in by_layer for matrix in own)}
+    return [[matrix for matrix in matrices if matrix not in others], *by_layer]
+
+
 def projections_of(model: Model) -> list[Linear]:
     return [module for module in model.layers.modules() if isinstance(module, Linear)]
 
@@ -41,7 +50,12 @@ def lay_out(model: Model, narrow: Container[Tensor]) -> None:
         matrix.data = (
             torch.from_numpy(block.numpy()[start : start + size]).view(dtype).view_as(matrix)
         )
-    every: list[Matrix] = [*plain, *(m for m in model.modules() if isinstance(m, QuantizedMatrix))]
+
+
+def mark_rounding(model: Model) -> None:
+    """Tells a CPU's kernels which products round their operands and their results to bf16."""
+    quantized = (module for module in model.modules() if isinstance(module, QuantizedMatrix))
+    every: list[Matrix] = [*matrices_of(model), *quantized]
     for each in every:
         vars(each)["rounds_inputs"] = product_dtype(model, each) == torch.bfloat16
     for layer in projections_of(model):

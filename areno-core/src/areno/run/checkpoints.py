@@ -31,6 +31,7 @@ class Progress(BaseModel):
 
     step: int = 0
     position: tuple[int, int] = (0, 0)  # the epoch, and the rows taken from it
+    traded: list[int] = []  # the rows that come next, where slow ones have traded places
     rollouts: int = 0  # seeds drawn for sampling
     algorithm: dict[str, Any] = {}
     metrics: dict[str, Any] = {}  # the step's metrics, in case they never reach the log

@@ -13,6 +13,8 @@ from areno.base.config import (
     Offload,
     OptimizerConfig,
     ParallelConfig,
+    PlannedGpus,
+    RuntimeConfig,
 )
 from areno.batch.sequences import SamplingParams
 from areno.run.plugin_api_1 import add_column_settings, is_of_first_api
@@ -38,6 +40,8 @@ class RunConfig(ParallelSettings, InputSettings):
     """The algorithm; `areno plugins` lists them."""
     dry_run: bool = False
     """Show the rows, their lengths and the memory needed, and try the reward. Load no weights."""
+    plan_gpu_gb: float | None = Field(None, gt=0)
+    """With --dry-run, plan for --world-size GPUs with this much memory each, not for this machine."""
     eval_dataset_path: PathOrName | None = None
     """Held-out rows, evaluated before and after training."""
     eval_rows: Count | None = None
@@ -117,6 +121,10 @@ class RunConfig(ParallelSettings, InputSettings):
     """The most tokens in a micro-batch. Default: set by the free memory."""
     activation_checkpointing: bool | None = None
     """Recompute activations to save memory, and keep none from the rollout. Default: as needed."""
+    fsdp: bool = False
+    """Shard the weights, the gradients and AdamW's state among the ranks that train."""
+    cp_size: Count = 1
+    """Ranks that divide each micro-batch's tokens between them, for rows too long for one."""
     worker_timeout_s: float = Field(120.0, gt=0)
     """A rank that gives no sign of life for this long ends the run."""
 
@@ -131,10 +139,17 @@ class RunConfig(ParallelSettings, InputSettings):
             raise ValueError("--eval-interval needs --eval-dataset-path or --eval-rows.")
         if self.resume and not self.save_path:
             raise ValueError("--resume needs --save-path, the folder of the run to continue.")
+        if self.plan_gpu_gb and not self.dry_run:
+            raise ValueError("--plan-gpu-gb needs --dry-run.")
         if self.world_size == 1:
             self.refuse_given("with one rank", "worker_timeout_s")
         self.sdk_config().check_sizes()
         return self
+
+    def runtime_config(self) -> RuntimeConfig:
+        own = super().runtime_config()
+        size = int((self.plan_gpu_gb or 0) * 1e9)
+        return PlannedGpus(**own.model_dump(), gpu_bytes=size) if size else own
 
     def sdk_config(self) -> ArenoConfig:
         return ArenoConfig(

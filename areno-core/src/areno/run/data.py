@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from areno.base.errors import ArenoError
 from areno.chat.chat import TooLong
@@ -13,6 +13,7 @@ from areno.run.survey import Fault, Survey, refuse_many
 PROBED_ROWS = 256
 
 Position = tuple[int, int]  # an epoch, and the rows taken from it
+Batch = tuple[list[Example], Position]  # with the position after it
 
 
 class Dataset:
@@ -72,7 +73,7 @@ class Dataset:
 
     def batches(
         self, size: int, seed: int | None, epochs: int | None, start: Position = (0, 0)
-    ) -> Iterator[tuple[list[Example], Position]]:
+    ) -> Iterator[Batch]:
         """Yields each batch and the position after it. An epoch's last batch may be short."""
         shuffler = random.Random(seed)
         for epoch in range(epochs) if epochs else itertools.count():
@@ -119,19 +120,30 @@ class Dataset:
             self._reported.add(kind)
             self._notice(text)
 
+    def rearranged(self, batches: Iterator[Batch], indices: Sequence[int]) -> Iterator[Batch]:
+        """Yields `batches` with the rows at `indices` in place of their first examples."""
+        examples = (example for index in indices for example in self._usable(index))
+        for batch, position in batches:
+            yield [next(examples, example) for example in batch], position
+
 
 class BatchQueue:
     """This queue hands out batches in order, and lets a caller peek at the batches to come."""
 
-    def __init__(self, batches: Iterator[tuple[list[Example], Position]], start: Position) -> None:
+    def __init__(
+        self, batches: Iterator[Batch], start: Position, traded: Sequence[int] = ()
+    ) -> None:
         self.position = start  # moved by `take`, and never by `peek`
+        self.latest: list[Example] = []  # the batch that was taken last
+        # These are the next rows' indices, as far as trades have changed their order.
+        self.traded = [*traded]
         self._batches = batches
-        self._ahead: list[tuple[list[Example], Position]] = []
+        self._ahead: list[Batch] = []
 
     def __bool__(self) -> bool:
         return bool(self.peek(1))
 
-    def peek(self, count: int) -> list[tuple[list[Example], Position]]:
+    def peek(self, count: int) -> list[Batch]:
         self._ahead += itertools.islice(self._batches, max(0, count - len(self._ahead)))
         return self._ahead[:count]
 
@@ -139,5 +151,12 @@ class BatchQueue:
         """Returns the next batch, or an empty list once the data has run out."""
         if not self:
             return []
-        batch, self.position = self._ahead.pop(0)
-        return batch
+        self.latest, self.position = self._ahead.pop(0)
+        self.traded = self.traded[len(self.latest) :]
+        return self.latest
+
+    def trade(self, index: int, later: list[Example], its_index: int) -> None:
+        """Swaps an example of the latest batch with one of a batch to come."""
+        self.latest[index], later[its_index] = later[its_index], self.latest[index]
+        coming = [example.index for batch, _ in self._ahead for example in batch]
+        self.traded = coming + self.traded[len(coming) :]

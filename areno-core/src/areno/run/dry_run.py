@@ -10,12 +10,15 @@ import psutil
 from areno.base.device import Placement
 from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
+from areno.distributed.mesh import Mesh
 from areno.run.config import RolloutConfig, RunConfig
 from areno.run.examples import Example
 from areno.run.notices import implementation
 from areno.run.preflight import Inputs
 from areno.run.rollout.sampling import MADE_UP_ANSWER
 from areno.trainer.memory_plan import MemoryPlan
+from areno.trainer.roles import actor_skeleton
+from areno.trainer.traffic import bytes_sent
 
 _SHOWN_ROWS = 3
 _SHOWN_CHARACTERS = 1200  # of each stretch of trained or untrained text
@@ -66,6 +69,8 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     if not inputs.remedies and fitting:
         unless = ", if every response runs to --max-new-tokens" * samples
         yield f"Peak: about {_gb(_peak_bytes(config, memory, fitting))}{each_rank}{unless}."
+    if config.world_size > 1 and fitting:
+        yield _traffic(config, inputs, fitting)
     yield f"Disk: {_gb(memory.checkpoint_bytes)} a checkpoint."
     if terms := inputs.trial.terms:
         each = ", ".join(f"{name} {value:g}" for name, value in terms.items())
@@ -74,8 +79,8 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
         yield f"The answer {MADE_UP_ANSWER!r} would be left out. {inputs.trial.failure.detail}"
 
 
-def _peak_bytes(config: RunConfig, memory: MemoryPlan, examples: Sequence[Example]) -> int:
-    """Predicts the most memory that a rank will hold on its device."""
+def _step_tokens(config: RunConfig, examples: Sequence[Example]) -> tuple[int, int, int]:
+    """Returns the tokens that a replica samples and trains in a step, and its longest row's."""
     sdk_config = config.sdk_config()
     sizes = [sum(len(sequence.tokens) for sequence in each.sequences) for each in examples]
     rows, longest = -(-config.batch_size // sdk_config.replicas), max(sizes)
@@ -83,9 +88,25 @@ def _peak_bytes(config: RunConfig, memory: MemoryPlan, examples: Sequence[Exampl
     if isinstance(config, RolloutConfig):
         tokens = sampled = tokens + rows * config.n_samples * config.max_new_tokens
         longest += config.max_new_tokens
+    return sampled, tokens, longest
+
+
+def _traffic(config: RunConfig, inputs: Inputs, examples: Sequence[Example]) -> str:
+    sdk_config, (sampled, tokens, longest) = config.sdk_config(), _step_tokens(config, examples)
+    model = actor_skeleton(inputs.driver.source, sdk_config, Mesh.planned(sdk_config))
+    sent = bytes_sent(model, sdk_config, inputs.memory, tokens, longest, bool(sampled))
+    parts = ", ".join(f"{_gb(size)} for {purpose}" for purpose, size in sent.items())
+    return f"Sent by a rank that trains, in a step: {parts or 'only the new weights'}."
+
+
+def _peak_bytes(config: RunConfig, memory: MemoryPlan, examples: Sequence[Example]) -> int:
+    """Predicts the most memory that a rank will hold on its device."""
+    sdk_config, (sampled, tokens, longest) = config.sdk_config(), _step_tokens(config, examples)
     # This process has loaded the libraries, the tokenizer and the rows, as the run's would.
     process = 0 if Placement.of(sdk_config.runtime).on_gpu else psutil.Process().memory_info().rss
-    return process + memory.training_bytes + memory.working_bytes(sampled, tokens, longest)
+    gathered = memory.sampling_bytes if sampled and not sdk_config.rollout_devices else 0
+    held = max(memory.training_bytes, gathered)
+    return process + held + memory.working_bytes(sampled, tokens, longest)
 
 
 def _marked(sequence: TrainSequence, chat: Chat) -> str:

@@ -183,8 +183,9 @@ class Run:
         return progress
 
     def _train(self, metrics: dict[str, float]) -> None:
-        position = self._progress.position
-        queue = BatchQueue(self._batches(self._epochs, position), position)
+        position, traded = self._progress.position, self._progress.traded
+        batches = self._inputs.datasets[0].rearranged(self._batches(self._epochs, position), traded)
+        queue = BatchQueue(batches, position, traded)
 
         def ended() -> bool:
             return not queue or self._progress.step >= (self._config.max_steps or math.inf)
@@ -224,15 +225,16 @@ class Run:
         finally:  # a step that an error interrupted still counts if it changed any weights
             if whole or self._driver.updates.total() > self._settled_updates:
                 metrics = metrics | step.metrics | {"time/step_s": time.perf_counter() - start}
-                self._settle(step, queue.position, metrics)
+                self._settle(step, queue, metrics)
         self._stops.raise_if_any()
         return step
 
     @uninterrupted()
-    def _settle(self, step: Step, position: Position, metrics: dict[str, float]) -> None:
+    def _settle(self, step: Step, queue: BatchQueue, metrics: dict[str, float]) -> None:
         self._progress = Progress(
             step=step.number,
-            position=position,
+            position=queue.position,
+            traded=queue.traded,
             rollouts=self._pipeline.seeds.drawn,
             algorithm=json.loads(json.dumps(self._algorithm.state)),
             metrics={key: v.item() if hasattr(v, "item") else v for key, v in metrics.items()},

@@ -148,6 +148,8 @@ def _plan_memory(
         with with_remedies(source, sdk_config, roles, available):
             memory = plan_worker(source, sdk_config, max(0, available - taken))
             memory.check_training_fits()
+        if isinstance(config, RolloutConfig) and sdk_config.shards_weights:
+            memory.check_sampling_fits()
     total = memory.training_bytes + taken
     return replace(memory, training_bytes=total, available_bytes=available), advice
 

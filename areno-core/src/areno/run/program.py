@@ -11,6 +11,7 @@ from typing import Any
 from areno.base.errors import ArenoError
 from areno.base.plugins.usercode import GivenObject
 from areno.base.records import METRICS_FILE, read_lines
+from areno.distributed.launcher import WorkerDone
 from areno.run.config import RunConfig
 from areno.run.recipe import choose_algorithm
 
@@ -35,7 +36,8 @@ def train(
     rewards: Reward | Sequence[Reward | tuple[float, Reward]] = (),
     **settings: Any,
 ) -> RunResult | None:
-    """Does what `areno run` does. Each flag is a keyword, and a dry run returns None.
+    """Does what `areno run` does. Each flag is a keyword. A dry run returns None, and so does every
+    rank but 0 under Ray Train.
 
     A dataset may be rows, a reward may be `(weight, reward)`, and wherever a flag takes
     FILE:FUNCTION, the function itself will do.
@@ -57,6 +59,8 @@ def train(
 
     try:
         path = execute(algorithm)
+    except WorkerDone:
+        return None
     except KeyboardInterrupt as error:
         # A notebook keeps the last traceback, and with it every tensor in its frames.
         traceback.clear_frames(error.__traceback__)

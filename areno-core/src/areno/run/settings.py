@@ -108,14 +108,14 @@ class EngineSettings(ModelSettings):
 
 class ParallelSettings(ModelSettings):
     world_size: int = Field(default_factory=lambda: launched_size() or 1, ge=1)
-    """Ranks, each a process. Default: --tp-size; under torchrun, all it started."""
+    """Ranks, each a process. Default: the fewest that the other sizes need, or all of a launcher's."""
     tp_size: Count = 1
     """Ranks that hold one copy of the model between them. A single rank uses every core."""
 
     @model_validator(mode="after")
     def _hold_one_copy_by_default(self) -> Self:
         if "world_size" not in self.model_fields_set and not launched_size():
-            vars(self)["world_size"] = self.tp_size  # the settings are frozen
+            vars(self)["world_size"] = self.tp_size * getattr(self, "cp_size", 1)  # they are frozen
         return self
 
 

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -17,7 +17,7 @@ from areno.base.device import Placement, device_warning
 from areno.base.errors import ArenoError
 from areno.base.signals import uninterrupted
 from areno.batch.sequences import RolloutSequence, TrainSequence
-from areno.chat.chat import Chat
+from areno.chat.chat import Chat, decode_with
 from areno.checkpoint.adapted import adopt_adapter
 from areno.checkpoint.chat import chat_of, customise_chat
 from areno.checkpoint.source import Source
@@ -29,38 +29,20 @@ from areno.distributed.launcher import launched_size
 from areno.distributed.worker_group import DistributedWorkerGroup, WorkerGroup
 from areno.distributed.worker_loop import run_worker_if_launched
 from areno.engine.engine import Engine
-from areno.engine.executor import ForwardPass
-from areno.engine.pages import PagePool
-from areno.engine.sampler import SamplerOutput
-from areno.engine.scheduler import Scheduler
+from areno.engine.request import Decode
+from areno.engine.router import Router
 from areno.engine.service import EngineService
-from areno.engine.states import StatePool
-from areno.engine.windows import WindowPool
 from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
 from areno.learner.microbatch import split_updates
 from areno.learner.targets import Targets
+from areno.trainer.engines import configured, new_scheduler
 from areno.trainer.fitting import with_remedies
 from areno.trainer.memory_plan import bytes_for_a_rank, plan_memory
 from areno.trainer.mismatch import mismatch_warning
 from areno.trainer.roles import check_role, head_of, plan_worker, role_source
 from areno.trainer.temperatures import Temperatures, at_temperature
-from areno.trainer.worker import Worker
-
-
-class _WorkerExecutors:
-    """The engine uses this class to run its forward passes on the workers that sample."""
-
-    def __init__(self, workers: WorkerGroup[Worker]) -> None:
-        self._workers = workers
-
-    def run(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
-        by_rank = self._workers.on_samplers(Worker.generate, passes, wanted)
-        return [output for outputs in by_rank for output in outputs]
-
-    def drop_cache(self) -> None:
-        """Drops rank 0's cache. The other ranks drop theirs when they next train."""
-        self._workers.local.executor.drop_cache()
+from areno.trainer.worker import ReplicaExecutors, Worker
 
 
 class Driver:
@@ -121,7 +103,7 @@ class Driver:
             return
         run_worker_if_launched()
         source, config = self.source, self.config
-        decode = self.chat.decode if source.has_tokenizer else None
+        decode = partial(decode_with, self.chat.tokenizer) if source.has_tokenizer else None
         alone = config.world_size == 1 and launched_size() in (None, 1)
         if config.seed is None and not alone:  # every rank must start its adapters alike
             config = config.model_copy(update={"seed": random.SystemRandom().getrandbits(63)})
@@ -129,24 +111,20 @@ class Driver:
             logging.getLogger("areno").warning(warning)
         if config.runtime.attn_backend == "flash" and not Placement.of(config.runtime).on_gpu:
             logging.getLogger("areno").warning("Attention runs without flash-attn: it needs a GPU.")
+        if config.fsdp and not config.shards_weights:
+            logging.getLogger("areno").warning("--fsdp shards nothing: only one copy trains.")
         self._available = bytes_for_a_rank(config)
         with self._remedies():
             self.memory = plan_worker(source, config, self._available)
         workers = WorkerGroup(Worker) if alone else DistributedWorkerGroup(config, Worker)
         try:
             workers.on_all(Worker.load, source, config, self.memory)
+            service = self._open_engine(workers, decode)
         except BaseException:
             workers.close()
             raise
-
-        schedulers = [self._new_scheduler() for _ in config.samplers[:: config.tp_size]]
-        executors = _WorkerExecutors(workers)
-        engine = Engine(workers.local.model, executors, schedulers, source.eos_ids, decode)
-        engine.max_running_seqs = self.memory.max_running_seqs
-        engine.max_running = config.max_running_prompts
-        engine.records_routes &= config.trains
         self._updates_elsewhere: Counter[str] = Counter()
-        self._running = workers, EngineService(engine, lambda: workers.lost)
+        self._running = workers, service
 
     def close(self) -> None:
         """Ends the workers and frees the models. The driver can be started again."""
@@ -265,11 +243,28 @@ class Driver:
             raise ArenoError("This Trainer is not open. Call init(), or use `with Trainer(...)`.")
         return self._running
 
-    def _new_scheduler(self) -> Scheduler:
-        plan, page = self.memory, self.config.runtime.kv_block_size
-        windows = WindowPool(plan.window, plan.window_pages, page) if plan.window else None
-        states = StatePool(plan.state_slots) if plan.state_slots else None
-        return Scheduler(PagePool(plan.cache_pages, page), 1, plan.pass_tokens, windows, states)
+    def _open_engine(self, workers: WorkerGroup[Worker], decode: Decode | None) -> EngineService:
+        config, plan, eos_ids = self.config, self.memory, self.source.eos_ids
+        executors = ReplicaExecutors(workers.local, workers.on_own_replica)
+        parts = workers.local.model, executors, new_scheduler(plan, config), eos_ids, decode
+        if (replicas := len(config.samplers) // config.tp_size) == 1:
+            return EngineService(configured(Engine(*parts), plan, config), lambda: workers.lost)
+        assert isinstance(workers, DistributedWorkerGroup)
+        workers.on_samplers(Worker.open_replica, plan, eos_ids, decode)
+        router = configured(Router(replicas, workers, *parts), plan, config)
+        router.before_step, self._gathered_at = self._gather_weights, -1
+        service = EngineService(router, lambda: workers.lost)
+        workers.on_arrival = service.wake
+        return service
+
+    def _gather_weights(self) -> None:
+        """Makes FSDP's weights whole for generation, if any command may have released them."""
+        workers = self.workers
+        assert isinstance(workers, DistributedWorkerGroup)
+        if self.local.mesh.fsdp and self._gathered_at != workers.commands_sent:
+            self.memory.check_sampling_fits()
+            workers.on_samplers(Worker.gather_weights)
+            self._gathered_at = workers.commands_sent
 
     def _role(self, name: str) -> ModelRole:
         self._started()
@@ -293,8 +288,7 @@ class Driver:
         self.memory = plan_memory(self.local.model, self.config, available)
         self._role_bytes = role_bytes
         self.engine.drop_cache()
-        for scheduler in self.engine.schedulers:
-            scheduler.pool.capacity = self.memory.cache_pages
+        self.engine.scheduler.pool.capacity = self.memory.cache_pages
         self.workers.on_all(Worker.adopt_plan, self.memory)
 
     def _remedies(self, *new: tuple[ModelRole, Source]) -> AbstractContextManager[None]:

@@ -54,6 +54,8 @@ def _candidates(config: ArenoConfig) -> Iterator[tuple[str, ArenoConfig]]:
         return base.model_copy(update={section: getattr(base, section).model_copy(update=values)})
 
     placement, flags = Placement.of(config.runtime), ""
+    if config.trains and config.copies > 1 and not config.fsdp:
+        yield "--fsdp", config.model_copy(update={"fsdp": True})
     if config.trains and not config.lora:
         if placement.on_gpu and config.optimizer.state_offload != "cpu":
             yield "--optimizer-state-offload cpu", changed(config, "optimizer", state_offload="cpu")

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from areno.base.config import ArenoConfig
+from areno.base.config import ArenoConfig, PlannedGpus
 from areno.base.device import Placement
 from areno.base.errors import ArenoError
 from areno.base.gpu_memory import free_bytes
@@ -19,6 +19,7 @@ from areno.learner.limits import CPU_TOKENS, GPU_TOKENS, MicroBatchLimits
 from areno.nn.cache import Kind, bytes_in_a_slot, mixers
 from areno.nn.kept import has_invariant_layers, kept_bytes_per_token
 from areno.nn.model import Model
+from areno.nn.storage import shardable_matrices
 from areno.ops import dispatch
 
 _FLOAT = 4
@@ -48,6 +49,7 @@ class MemoryPlan:
     pass_tokens: int
     limits: MicroBatchLimits
     training_bytes: int
+    sampling_bytes: int  # what a rank holds beside its cache
     available_bytes: int
     checkpoint_bytes: int
     cache_bytes_per_token: int
@@ -88,8 +90,18 @@ class MemoryPlan:
                 f"gradients and AdamW, and {self.available_bytes / 1e9:.1f} GB is available."
             )
 
+    def check_sampling_fits(self) -> None:
+        if self.sampling_bytes >= self.available_bytes:
+            raise ArenoError(
+                f"Generation gathers the weights, and a rank then holds "
+                f"{self.sampling_bytes / 1e9:.1f} GB of the {self.available_bytes / 1e9:.1f} GB "
+                "available. Raise --tp-size, or sample on --rollout-devices."
+            )
+
 
 def bytes_for_a_rank(config: ArenoConfig) -> int:
+    if isinstance(config.runtime, PlannedGpus):
+        return config.runtime.gpu_bytes
     placement, ranks = Placement.of(config.runtime), ranks_on_this_machine(config.world_size)
     if not placement.on_gpu:
         return available_bytes() // ranks
@@ -107,14 +119,33 @@ def _state_bytes(parameter: Tensor, config: ArenoConfig) -> int:
     return master + 2 * (1 if config.optimizer.adam_8bit else _FLOAT)
 
 
-def resident_bytes(model: Model, config: ArenoConfig) -> int:
-    """Returns the bytes of a rank's weights, its gradients and its shard of AdamW's state."""
+def _units(model: Model, config: ArenoConfig) -> list[list[nn.Parameter]]:
+    """Returns FSDP's units. Under LoRA they are frozen, and what trains stays whole."""
+    units = shardable_matrices(model) if config.shards_weights else [[]]
+    return [[p for p in unit if not (config.lora and p.requires_grad)] for unit in units]
+
+
+def resident_bytes(model: Model, config: ArenoConfig, trains: bool = True) -> int:
+    """Returns the bytes of a rank's weights and, if it `trains`, of its gradients and its shard of
+    AdamW's state. Under FSDP, that includes the layers that are gathered at any one time."""
     is_away = model.placement.on_gpu and config.optimizer.state_offload == "cpu"
-    share = 0 if is_away else 1 / config.replicas
-    return sum(
-        p.nbytes + p.requires_grad * int(p.numel() * (_FLOAT + share * _state_bytes(p, config)))
-        for p in model.parameters()
-    )
+    outer, *layers = units = _units(model, config)
+    sharded, total = {matrix for unit in units for matrix in unit}, 0.0
+    for p in model.parameters():
+        learns, state = trains and p.requires_grad, 0 if is_away else _state_bytes(p, config)
+        if p not in sharded:
+            total += p.nbytes + learns * p.numel() * (_FLOAT + state / config.copies)
+        elif p.requires_grad:  # its shard is its master
+            moments = 0 if is_away else _state_bytes(p, config) - _FLOAT * (p.itemsize < _FLOAT)
+            total += p.numel() * (_FLOAT + learns * (_FLOAT + moments)) / config.copies
+        else:
+            total += p.nbytes / config.copies
+
+    def gathered(unit: list[nn.Parameter]) -> int:
+        return sum(p.nbytes + _FLOAT * p.numel() * (trains and p.requires_grad) for p in unit)
+
+    # A layer's neighbour is on its way in, and each passes through a buffer.
+    return int(total) + gathered(outer) + 2 * max(map(gathered, layers), default=0)
 
 
 def _shares(spare: int, on_gpu: bool) -> tuple[int, int]:
@@ -129,13 +160,13 @@ def _can_keep(model: Model, config: ArenoConfig) -> bool:
     """Returns whether a rank trains on what it samples, with the same bits in both."""
     kernels = dispatch.kernels_for(model.placement.device.type)
     is_exact = kernels.is_batch_invariant and has_invariant_layers(model) and config.tp_size == 1
-    saves_memory = config.runtime.activation_checkpointing
+    saves_memory = config.runtime.activation_checkpointing or config.fsdp or config.cp_size > 1
     return is_exact and config.trains and not config.rollout_devices and not saves_memory
 
 
 def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> MemoryPlan:
     """Divides `available_bytes`, measured before loading. `model` may be on the meta device."""
-    weights = sum(parameter.nbytes for parameter in model.parameters())
+    weights = resident_bytes(model, config, trains=False)
     dtype, on_gpu = model.placement.activation_dtype, model.placement.on_gpu
     if weights > available_bytes:
         raise DoesNotFit(
@@ -144,7 +175,12 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
         )
     runtime, training = config.runtime, resident_bytes(model, config)
     resident = training if training <= available_bytes else weights
-    share, activations = _shares(available_bytes - resident, on_gpu)
+    sampling = resident
+    if config.shards_weights:  # generation needs whole weights, beside any shards on its ranks
+        whole = sum(parameter.nbytes for parameter in model.parameters())
+        sampling = whole + (0 if config.rollout_devices else resident)
+    share = _shares(max(0, available_bytes - sampling), on_gpu)[0]
+    activations = _shares(available_bytes - resident, on_gpu)[1]
     pass_tokens = _GPU_PASS if on_gpu else _CPU_PASS
 
     per_cached, per_recent, per_state = (bytes_in_a_slot(model, k, dtype) for k in get_args(Kind))
@@ -164,7 +200,8 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
         -(pass_tokens + _LARGEST_IMAGE) // page
     )
 
-    plain, recomputed = (saved_bytes_per_token(model, recompute) for recompute in (False, True))
+    ranks = config.cp_size  # each holds the activations of its own share of a forest's tokens
+    plain, recomputed = (saved_bytes_per_token(model, again) // ranks for again in (False, True))
     room = max(0, activations - _LOGITS_BYTES)
     checkpointing = runtime.activation_checkpointing
     recompute_above = {None: room // plain, True: 0, False: math.inf}[checkpointing]
@@ -172,15 +209,18 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
     recomputes = room // plain < _SMALLEST_BUDGET if checkpointing is None else checkpointing
     fitting = room // (recomputed if recomputes else plain)
     max_tokens = runtime.micro_batch_tokens or max(fitting, _SMALLEST_BUDGET // 4)
-    fill, efficient = runtime.micro_batch_tokens is not None, GPU_TOKENS if on_gpu else CPU_TOKENS
+    fill, efficient = (
+        runtime.micro_batch_tokens is not None,
+        ranks * (GPU_TOKENS if on_gpu else CPU_TOKENS),
+    )
     beside_kept = _MOST_BESIDE_QUANTIZED if model.weight_format else _MOST_BYTES_BESIDE_KEPT
     kept_above = beside_kept // plain if checkpointing is None else math.inf
     limits = MicroBatchLimits(max_tokens, recompute_above, fill, efficient, kept_above)
-    offloaded = offloaded_bytes_per_token(model) if on_gpu else recomputed
+    offloaded = offloaded_bytes_per_token(model) // ranks if on_gpu else recomputed
     longest_row = room // (plain if checkpointing is False else offloaded)
     if on_gpu and checkpointing is not False:
         # A trunk holds its keys and values, and their gradients in fp32.
-        states = (per_cached + per_recent) * (1 + _FLOAT // dtype.itemsize)
+        states = (per_cached + per_recent) * (1 + _FLOAT // dtype.itemsize) // ranks
         limits = replace(
             limits,
             offload_above=room // (recomputed + states),
@@ -198,6 +238,7 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
         pass_tokens=pass_tokens,
         limits=limits,
         training_bytes=training,
+        sampling_bytes=sampling,
         available_bytes=available_bytes,
         checkpoint_bytes=config.tp_size * saved,
         cache_bytes_per_token=per_cached,

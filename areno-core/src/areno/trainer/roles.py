@@ -13,7 +13,6 @@ from areno.checkpoint.lora import attach_lora
 from areno.checkpoint.peft import Lora
 from areno.checkpoint.source import Source
 from areno.checkpoint.vocabulary import add_tokens
-from areno.distributed.group import Group
 from areno.distributed.mesh import Mesh
 from areno.nn.experts import routed_layers
 from areno.nn.lora import adapters_off
@@ -59,7 +58,7 @@ def shares_base(role: ModelRole, source: Source, actor: Source, config: ArenoCon
 
 
 def build_role(
-    role: ModelRole, source: Source, config: ArenoConfig, tp: Group, load: bool
+    role: ModelRole, source: Source, config: ArenoConfig, mesh: Mesh, load: bool
 ) -> Model:
     """Builds the role's model. Unless `load` is set, the model stays on the meta device."""
     head = head_of(role)
@@ -68,7 +67,8 @@ def build_role(
             f"Besides the actor only the critic trains; '{role.name}' cannot, unless it declares "
             "its `head`."
         )
-    model = build_skeleton(source, tp, Placement.of(config.runtime))
+    model = build_skeleton(source, mesh.tp, Placement.of(config.runtime))
+    model.share_tokens(mesh.cp)
     if head == "reward" and not source.is_scorer:
         raise ArenoError(f"{source.name} is no reward model: use a ForSequenceClassification one.")
     if head != "lm":
@@ -76,7 +76,7 @@ def build_role(
     lora = config.lora if role.trainable and config.lora and config.lora.rank else None
     is_frozen = bool(lora) or not role.trainable
     if load:
-        load_weights(model, source, is_frozen)
+        load_weights(model, source, is_frozen, mesh)
     elif is_frozen:
         _plan_narrow_storage(model, source)
     if lora:
@@ -121,7 +121,7 @@ def check_role(role: ModelRole, source: Source, actor: Source, config: ArenoConf
     """Checks that a role can work, reading no weights, and returns its bytes on a rank."""
     if shares_base(role, source, actor, config):
         return 0
-    model = build_role(role, source, config, Mesh.planned(config).tp, load=False)
+    model = build_role(role, source, config, Mesh.planned(config), load=False)
     # A reward model is given text. The others read the actor's token ids.
     both = source.has_tokenizer and actor.has_tokenizer and source.folder != actor.folder
     compare = both and head_of(role) != "reward"
@@ -133,10 +133,16 @@ def check_role(role: ModelRole, source: Source, actor: Source, config: ArenoConf
     return resident_bytes(model, config)
 
 
-def plan_worker(source: Source, config: ArenoConfig, available: int) -> MemoryPlan:
-    """Checks the model, its adapter and the layout, and plans a rank's memory without weights."""
-    model = build_skeleton(source, Mesh.planned(config).tp, Placement.of(config.runtime))
+def actor_skeleton(source: Source, config: ArenoConfig, mesh: Mesh) -> Model:
+    """Builds the actor as a rank of `mesh` would hold it, adapters included, without weights."""
+    model = build_skeleton(source, mesh.tp, Placement.of(config.runtime))
+    model.share_tokens(mesh.cp)
     if config.lora or not config.trains:
         _plan_narrow_storage(model, source)
     choose_trained(model, source, config)
-    return plan_memory(model, config, available)
+    return model
+
+
+def plan_worker(source: Source, config: ArenoConfig, available: int) -> MemoryPlan:
+    """Checks the model, its adapter and the layout, and plans a rank's memory without weights."""
+    return plan_memory(actor_skeleton(source, config, Mesh.planned(config)), config, available)

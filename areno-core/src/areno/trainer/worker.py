@@ -1,9 +1,10 @@
 """A worker holds one rank's shard of each model, and the executor and learners that use them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,9 +19,13 @@ from areno.checkpoint.build import load_model
 from areno.checkpoint.export import are_finite, export_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
-from areno.distributed.group import collective
+from areno.distributed.group import Group, collective
 from areno.distributed.mesh import Mesh
+from areno.distributed.rpc import broadcast_command, pickled
+from areno.engine.engine import Engine
 from areno.engine.executor import Executor, ForwardPass
+from areno.engine.replica import Replica
+from areno.engine.request import Decode
 from areno.engine.sampler import SamplerOutput
 from areno.learner.learner import Learner, LossFn
 from areno.learner.optimizer import AdamW
@@ -28,8 +33,17 @@ from areno.learner.scoring import score
 from areno.learner.targets import Targets
 from areno.learner.zero import Zero1
 from areno.nn.model import Model
+from areno.nn.residency import SHARDS, all_rows, held_rows
+from areno.trainer.engines import configured, new_scheduler
 from areno.trainer.memory_plan import MemoryPlan
-from areno.trainer.roles import LoadedRole, build_role, choose_trained, role_optimizer, shares_base
+from areno.trainer.roles import (
+    LoadedRole,
+    actor_skeleton,
+    build_role,
+    choose_trained,
+    role_optimizer,
+    shares_base,
+)
 
 STATE_FOLDER = "resume"
 _BUCKET_FLOATS = 16 << 20
@@ -44,6 +58,10 @@ class Worker:
         self.mesh = mesh
         self.roles: dict[str, LoadedRole] = {}
         self.learners: dict[str, Learner] = {}
+        self.replica: Replica | None = (
+            None  # only a rank that leads a replica, other than 0, has one
+        )
+        self._role_sources: dict[str, tuple[ModelRole, Source]] = {}
         self._has_trained = False  # since it last generated
 
     def load(self, source: Source, config: ArenoConfig, plan: MemoryPlan) -> None:
@@ -51,16 +69,35 @@ class Worker:
         is_frozen = bool(config.lora) or not config.trains
         placement = Placement.of(config.runtime)
         use_expandable_segments(placement.device)
-        self.model = load_model(source, self.mesh.tp, placement, is_frozen)
+        self.model = load_model(source, self.mesh.tp, placement, is_frozen, self.mesh)
+        self.model.share_tokens(self.mesh.cp)
         self._lora = choose_trained(self.model, source, config)
-        self.executor = Executor(self.model, self.mesh.dp.rank, config.runtime.eager_decode)
+        self.executor = Executor(self.model, config.runtime.eager_decode)
         self.roles["actor"] = LoadedRole(self.model)
         self.learners["actor"] = self._learner(self.model, config.optimizer, plan)
         self.learners["actor"].kept = self.executor.kept
         self.learners["actor"].router_aux_loss_coef = config.router_aux_loss_coef
         self.executor.kept.resize(plan.kept_tokens)
 
+    def open_replica(
+        self, plan: MemoryPlan, eos_ids: frozenset[int], decode: Decode | None
+    ) -> None:
+        if self.mesh.copies.rank and not self.mesh.tp.rank:
+            executors = ReplicaExecutors(self, self._on_own_replica)
+            engine = Engine(
+                self.model, executors, new_scheduler(plan, self._config), eos_ids, decode
+            )
+            self.replica = Replica(configured(engine, plan, self._config))
+
+    def _on_own_replica(self, method: Callable[..., SamplerOutput], *args: Any) -> SamplerOutput:
+        if self.mesh.tp.size > 1:
+            broadcast_command(self.mesh.tp, pickled((method, args, {})))
+        return method(self, *args)
+
     def adopt_plan(self, plan: MemoryPlan) -> None:
+        if self.replica:
+            self.replica.engine.drop_cache()
+            self.replica.engine.scheduler.pool.capacity = plan.cache_pages
         self.executor.drop_cache()
         self.executor.kept.resize(plan.kept_tokens)
         self.learners["actor"].limits = plan.limits
@@ -71,8 +108,8 @@ class Worker:
         if shares_base(role, source, self._source, self._config):
             self.roles[role.name] = LoadedRole(self.model, is_base_of_actor=True)
             return
-        model = build_role(role, source, self._config, self.mesh.tp, load=True)
-        self.roles[role.name] = LoadedRole(model)
+        model = build_role(role, source, self._config, self.mesh, load=True)
+        self.roles[role.name], self._role_sources[role.name] = LoadedRole(model), (role, source)
         if role.trainable:
             optimizer = role_optimizer(role, self._config.optimizer)
             self.learners[role.name] = self._learner(model, optimizer, plan)
@@ -81,14 +118,17 @@ class Worker:
         self.roles.pop(name, None)
         self.learners.pop(name, None)
 
-    def generate(self, passes: Sequence[ForwardPass], wanted: int) -> list[SamplerOutput]:
+    def gather_weights(self) -> None:
+        if self.model.residency.gather():
+            self.executor.forget_graphs()
+
+    def generate(self, passes: Sequence[ForwardPass], wanted: int) -> SamplerOutput:
         if self._has_trained:  # a step that trained only a critic has left its activations unused
             self.executor.kept.clear()
             self._has_trained = False
             if self.model.weight_format:  # memory then matters more than the page faults
                 trim_heap()
-        outputs = self.executor.run(passes, wanted)
-        return [] if self.mesh.tp.rank else outputs
+        return self.executor.run(passes, wanted)
 
     def score(self, name: str, rows: Sequence[Targets]) -> list[list[float]]:
         role = self.roles[name]
@@ -110,6 +150,7 @@ class Worker:
         seed: int | None,
     ) -> dict[str, float]:
         self.executor.drop_cache()
+        self.model.residency.release()
         learner, self._has_trained = self.learners[name], True
         for row in rows if learner.model is not self.model else ():  # the driver checks the actor's
             learner.model.check_row(row)
@@ -120,14 +161,19 @@ class Worker:
     @torch.no_grad()
     def relay_weights(self) -> None:
         """Broadcasts the trained weights, in buckets, to the ranks that only sample."""
-        relay = self.mesh.relay
-        buckets: list[list[torch.Tensor]] = [[]]
-        for parameter in self.learners["actor"].optimizer.parameters if relay.size > 1 else ():
-            for part in parameter.view(-1).split(_BUCKET_FLOATS):
-                if sum(map(len, buckets[-1])) + len(part) > _BUCKET_FLOATS:
-                    buckets.append([])
-                buckets[-1].append(part)
-        for bucket in filter(None, buckets):
+        if not (self.mesh.relay.size > 1 or self.mesh.fsdp):
+            return
+        bucket: list[torch.Tensor] = []
+        for parameter in self.learners["actor"].optimizer.parameters:
+            for part in all_rows(parameter).view(-1).split(_BUCKET_FLOATS):
+                if sum(map(len, bucket)) + len(part) > _BUCKET_FLOATS:
+                    self._relay(bucket)
+                    bucket = []
+                bucket.append(part)
+        self._relay(bucket)
+
+    def _relay(self, bucket: list[torch.Tensor]) -> None:
+        if (relay := self.mesh.relay).size > 1:
             flat = torch.cat(bucket)
             with collective():
                 dist.broadcast(flat, group=relay.handle, group_src=relay.size - 1)
@@ -135,7 +181,7 @@ class Worker:
                 part.copy_(received)
 
     def save(self, folder: Path) -> None:
-        if self.mesh.dp.rank:
+        if self.mesh.copies.rank and not self.mesh.fsdp:
             return
         if self._lora:
             self._lora.save(folder)
@@ -144,7 +190,8 @@ class Worker:
 
     def divergence(self) -> str | None:
         """Returns why the trained weights are of no use, or None if they are sound."""
-        trained = (p for learner in self.learners.values() for p in learner.optimizer.parameters)
+        optimizers = (learner.optimizer for learner in self.learners.values())
+        trained = (held_rows(p)[0] for optimizer in optimizers for p in optimizer.parameters)
         if not all(self.mesh.process_group.objects(are_finite(trained))):
             return "its weights are not finite"
         # Weights can blow up and stay finite. No working model is this sure against any token.
@@ -169,14 +216,22 @@ class Worker:
         from areno.learner.training_state import load_state
 
         self.executor.kept.clear()
+        self.model.residency.release()
         with self.mesh.process_group.sync_errors():
             if self._lora:
                 self._lora.load(folder)
             else:
                 fill_weights(self.model, Source(folder, model_impl=self._source.model_impl))
         if self.mesh.trains:
-            load_state(self.learners, self.mesh.process_group, folder / STATE_FOLDER)
+            load_state(
+                self.learners, self.mesh.process_group, folder / STATE_FOLDER, self._skeleton
+            )
         return self.updates
+
+    def _skeleton(self, name: str, tp: Group) -> Model:
+        if name == "actor":
+            return actor_skeleton(self._source, self._config, Mesh(tp))
+        return build_role(*self._role_sources[name], self._config, Mesh(tp), load=False)
 
     @property
     def updates(self) -> dict[str, int]:
@@ -193,7 +248,9 @@ class Worker:
             learner.optimizer.forget_state()
         for role in self.roles.values():
             role.model.unused_tensors.clear()
+            role.model.residency.close()
             for parameter in role.model.parameters():
+                vars(parameter).pop(SHARDS, None)
                 parameter.data = parameter.new_empty(0)
         release_memory(self.model.placement.device)
 
@@ -203,3 +260,17 @@ class Worker:
         if will_train and model.placement.on_gpu:  # later, it would land among freed activations
             optimizer.allocate()
         return Learner(model, optimizer, plan.limits, is_actor=model is self.model)
+
+
+class ReplicaExecutors:
+    """A replica's engine runs its passes through this, on each rank of the replica."""
+
+    def __init__(self, leader: Worker, on_own_replica: Callable[..., SamplerOutput]) -> None:
+        self._leader, self._on_own_replica = leader, on_own_replica
+
+    def run(self, passes: Sequence[ForwardPass], wanted: int) -> SamplerOutput:
+        return self._on_own_replica(Worker.generate, passes, wanted)
+
+    def drop_cache(self) -> None:
+        """Drops the leader's cache. The other ranks drop theirs when they next train."""
+        self._leader.executor.drop_cache()

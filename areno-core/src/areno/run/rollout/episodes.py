@@ -14,7 +14,7 @@ from areno.data.image_columns import with_data_urls
 from areno.run.examples import Example
 from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.samples import Sample
-from areno.run.rollout.sampling import RolloutBatch, Sampler
+from areno.run.rollout.sampling import GroupInFlight, RolloutBatch, Sampler
 from areno.run.settings import SamplingSettings
 
 
@@ -26,14 +26,17 @@ class EpisodeSampler(Sampler):
         new_runner = installed().load("proxies", "runner")
         self.runner: AgentRunner = new_runner(config, self.chat, self._notice)
 
-    def finish(self, batch: RolloutBatch) -> list[Sample]:
-        samples = super().finish(batch)
+    def scored(self, finished: Sequence[GroupInFlight]) -> list[Sample]:
+        samples = super().scored(finished)
         # Running into a limit must never score above finishing, whatever the rewards' scale.
         lowest = min([0.0, *(sample.reward for sample in samples if sample.scored)])
         cut = lowest if self._truncated_reward is None else self._truncated_reward
-        return [replace(s, reward=cut) if s.overran and batch.sources else s for s in samples]
+        return [
+            replace(s, reward=cut) if s.overran and finished[0].batch.sources else s
+            for s in samples
+        ]
 
-    def drop(self, batch: RolloutBatch) -> None:
+    def _stop(self, batch: RolloutBatch) -> None:
         self._cancels.pop(batch)()
 
     def _collect(self) -> None:

@@ -3,13 +3,14 @@
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from areno.base.errors import ArenoError
 from areno.run.config import RolloutConfig, RunConfig
-from areno.run.data import BatchQueue
+from areno.run.data import BatchQueue, Position
 from areno.run.examples import Example
 from areno.run.rollout.samples import Sample
-from areno.run.rollout.sampling import RolloutBatch, Sampler
+from areno.run.rollout.sampling import GroupInFlight, Sampler
 
 
 class Seeds:
@@ -26,30 +27,67 @@ class Seeds:
         return self._random.getrandbits(64)
 
 
+@dataclass(frozen=True)
+class _Begun:
+    group: GroupInFlight
+    due: int  # the last step that may train it
+
+
 class Pipeline:
-    """A pipeline keeps batches in the order that they were taken. So no sample is staler than the
-    limit, none is dropped for being slow, and a resume resamples only the batches ahead."""
+    """A step takes whichever groups have finished. One that is slow trades places in the queue with
+    a finished one, but never moves past the step that it is due at. So no sample is staler than the
+    limit, and no row is dropped or repeated."""
 
     def __init__(self, sampler: Sampler, config: RunConfig, rollouts_drawn: int) -> None:
         self.sampler, self.seeds = sampler, Seeds(config.seed, rollouts_drawn)
         self._config = config
-        self._ahead: dict[int, RolloutBatch] = {}  # keyed by the id() of the list of examples
+        self._ahead: dict[int, list[_Begun]] = {}  # keyed by the id() of the list of examples
 
     def for_training(
         self, examples: Sequence[Example], step: int, queue: BatchQueue
     ) -> list[Sample]:
+        """Returns the samples of `examples`, which may be edited to hold rows of later batches."""
         config = self._rollout_config
-        begun = self._ahead.pop(id(examples), None)
-        batch = begun or self._begin(examples, self.seeds.draw())
-        steps_left = (config.max_steps or math.inf) - step
-        ahead: dict[int, RolloutBatch] = {}
-        for later, position in queue.peek(int(min(config.max_staleness, steps_left))):
-            begun = self._ahead.pop(id(later), None)
-            ahead[id(later)] = begun or self._begin(later, hash((config.seed, position)))
-        for unclaimed in self._ahead.values():
-            self.sampler.drop(unclaimed)
-        self._ahead = ahead
-        return self.sampler.finish(batch)
+        own = self._ahead.pop(id(examples), None) or self._begin(examples, self.seeds.draw(), step)
+        later = queue.peek(int(min(config.max_staleness, (config.max_steps or math.inf) - step)))
+        for unclaimed in self._ahead.keys() - {id(batch) for batch, _ in later}:
+            self.sampler.drop([each.group for each in self._ahead.pop(unclaimed)])
+
+        def is_ready() -> bool:
+            # Running further ahead than one batch only adds age, unless the engine would be idle.
+            waiting = [(batch, at) for batch, at in later if id(batch) not in self._ahead]
+            if waiting and (not self._ahead or self.sampler.is_idle):
+                batch, position = waiting[0]
+                self._ahead[id(batch)] = self._begin(batch, hash((config.seed, position)), step)
+            if examples is queue.latest:
+                self._trade(own, step, queue, later)
+            return all(each.group.is_finished for each in own)
+
+        with self.sampler.dropping(lambda: [each.group for each in own]):
+            self.sampler.advance_until(is_ready)
+        return self.sampler.scored([each.group for each in own])
+
+    def _trade(
+        self,
+        own: list[_Begun],
+        step: int,
+        queue: BatchQueue,
+        later: Sequence[tuple[list[Example], Position]],
+    ) -> None:
+        """Trades the unfinished groups of `own` for finished ones, once that completes the step."""
+        slow = sorted((each.due, i) for i, each in enumerate(own) if not each.group.is_finished)
+        finished = [
+            (step + distance, batch, index)
+            for distance, (batch, (epoch, _)) in enumerate(later, 1)
+            for index, each in enumerate(self._ahead.get(id(batch), ()))
+            if epoch == queue.position[0] and each.group.is_finished
+        ]
+        trades = [*zip(slow, finished, strict=False)]
+        if len(trades) == len(slow) and all(at <= due for (due, _), (at, _, _) in trades):
+            for (_, mine), (_, batch, theirs) in trades:
+                ahead = self._ahead[id(batch)]
+                own[mine], ahead[theirs] = ahead[theirs], own[mine]
+                queue.trade(mine, batch, theirs)
 
     def for_evaluation(self, examples: Sequence[Example], greedy: bool) -> list[Sample]:
         params = self._rollout_config.sampling_params().model_copy(
@@ -57,10 +95,11 @@ class Pipeline:
         )
         return self.sampler.finish(self.sampler.begin(examples, 1, params, held_out=True))
 
-    def _begin(self, examples: Sequence[Example], seed: int) -> RolloutBatch:
+    def _begin(self, examples: Sequence[Example], seed: int, step: int) -> list[_Begun]:
         config = self._rollout_config
         params = config.sampling_params().model_copy(update={"seed": seed})
-        return self.sampler.begin(examples, config.n_samples, params)
+        batch = self.sampler.begin(examples, config.n_samples, params)
+        return [_Begun(group, step + config.max_staleness) for group in batch.groups]
 
     @property
     def _rollout_config(self) -> RolloutConfig:

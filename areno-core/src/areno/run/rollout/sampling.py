@@ -1,8 +1,9 @@
 """A sampler rolls examples out, as single answers or an agent's episodes, and has them scored."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
 from areno.base.errors import ArenoError
@@ -31,6 +32,21 @@ class RolloutBatch:
     held_out: bool
     # This maps a finished group's index to a function that waits for its scored samples.
     scoring: dict[int, Callable[[], list[Sample]]] = field(default_factory=dict)
+    dropped: int = 0
+
+    @property
+    def groups(self) -> list["GroupInFlight"]:
+        return [GroupInFlight(self, index) for index in range(len(self.examples))]
+
+
+@dataclass(frozen=True)
+class GroupInFlight:
+    batch: RolloutBatch
+    index: int
+
+    @property
+    def is_finished(self) -> bool:
+        return self.index in self.batch.scoring
 
 
 class Sampler(ABC):
@@ -56,7 +72,7 @@ class Sampler(ABC):
         params: SamplingParams,
         held_out: bool = False,
     ) -> RolloutBatch:
-        batch = RolloutBatch(examples, self._sources[held_out], held_out)
+        batch = RolloutBatch([*examples], self._sources[held_out], held_out)
         self._begin(batch, n_samples, params)
         return batch
 
@@ -65,22 +81,50 @@ class Sampler(ABC):
         self._driver.service.step()
         self._collect()
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._driver.engine.busy
+
+    def advance_until(self, is_done: Callable[[], bool]) -> None:
+        with full_collections_deferred():
+            self._collect()
+            while not is_done():
+                self.advance()
+
     def finish(self, batch: RolloutBatch) -> list[Sample]:
-        engine = self._driver.engine
+        engine, groups = self._driver.engine, batch.groups
         engine.keeps_activations = not batch.held_out
         try:
-            with full_collections_deferred():
-                self._collect()
-                while len(batch.scoring) < len(batch.examples):
-                    self.advance()
+            with self.dropping(lambda: groups):
+                self.advance_until(lambda: len(batch.scoring) == len(groups))
         finally:
             engine.keeps_activations = True
-            self.drop(batch)
         if batch.held_out and self._driver.memory.kept_tokens and not engine.busy:
             engine.drop_cache()  # or the next rollout would share prefixes that were not kept
-        groups = [batch.scoring[group]() for group in range(len(batch.examples))]
+        return self.scored(groups)
+
+    def scored(self, finished: Sequence[GroupInFlight]) -> list[Sample]:
+        """Waits for the groups' rewards, and returns their samples, numbered in this order."""
+        groups = [
+            [replace(sample, group=number) for sample in each.batch.scoring[each.index]()]
+            for number, each in enumerate(finished)
+        ]
         self.reward_manager.note(groups)
         return [sample for group in groups for sample in group]
+
+    def drop(self, groups: Sequence[GroupInFlight]) -> None:
+        """Gives up `groups`. A batch is stopped once all of its groups have been given up."""
+        for group in groups:
+            group.batch.dropped += 1
+            if group.batch.dropped == len(group.batch.examples):
+                self._stop(group.batch)
+
+    @contextmanager
+    def dropping(self, groups: Callable[[], Sequence[GroupInFlight]]) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.drop(groups())
 
     def try_reward(
         self, examples: Sequence[Example], n_samples: int, held_out: bool = False
@@ -111,7 +155,7 @@ class Sampler(ABC):
         return []
 
     @abstractmethod
-    def drop(self, batch: RolloutBatch) -> None: ...
+    def _stop(self, batch: RolloutBatch) -> None: ...
 
     @abstractmethod
     def _begin(self, batch: RolloutBatch, n_samples: int, params: SamplingParams) -> None: ...
@@ -181,7 +225,7 @@ class AnswerSampler(Sampler):
             f"{faults[0]}\nA reward must give a number for any answer, a wrong one too."
         )
 
-    def drop(self, batch: RolloutBatch) -> None:
+    def _stop(self, batch: RolloutBatch) -> None:
         self._in_flight.pop(batch).close()
 
     def _begin(self, batch: RolloutBatch, n_samples: int, params: SamplingParams) -> None:
