@@ -17,7 +17,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint docs fuzz sweep dist-check gpu-check gpu-dry-check install dev browser toolchains
-.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-result bench-serve bench-quantized bench-fallback bench-fairness bench-agents bench-scale bench-host
+.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-result bench-serve bench-quantized bench-fallback bench-fairness bench-agents bench-scale bench-online bench-host
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
@@ -99,6 +99,9 @@ bench-fairness: .venv/.dev
 
 bench-agents: .venv/.dev
 	$(BIN)/python benchmarks/agents.py
+
+bench-online: .venv/.dev
+	$(BIN)/python benchmarks/online.py $(ARGS)
 
 bench-host: .venv/.dev
 	$(BIN)/python benchmarks/host.py $(ARGS)

@@ -1,4 +1,4 @@
-"""Prints the table in docs/scaling.md: what `--dry-run` plans for GPUs of 80 GB, by model and layout.
+"""Prints the table in docs/scaling.md: what `--dry-run` plans for GPUs of 80 GB.
 
 A step is one SFT update on 128 rows of about 4,000 tokens, in bf16. No weights are needed.
 """

@@ -1,6 +1,6 @@
 """What rank 0 spends on each generated token, over replicas with a stub for a model.
 
-Each replica gets 32 prompts of 64 tokens, with 8 samples of 256 tokens. Run it with PYTHONPATH=tests.
+Each replica gets 32 prompts of 64 tokens, with 8 samples of 256 tokens. It needs PYTHONPATH=tests.
 """
 
 from statistics import median

@@ -127,6 +127,13 @@ CHAT = [
 ]
 FUNCTION = {"name": "f", "parameters": SCHEMAS["f"], "strict": True}
 BODIES = [
+    {
+        "system": [{"type": "text", "text": "s"}],
+        "messages": [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1"}]}],
+        "tools": [{"name": "f", "input_schema": SCHEMAS["f"]}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "thinking": {"type": "enabled"},
+    },
     {"messages": CHAT, "tools": [{"function": FUNCTION}], "tool_choice": "required", "n": 2},
     {
         "messages": CHAT[:1],

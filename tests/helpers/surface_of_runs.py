@@ -19,11 +19,18 @@ from areno.run.recipe import config_types
 from areno_serve.app import Api
 from areno_serve.chat import ChatBody
 from areno_serve.completions import CompletionBody
+from areno_serve.messages import MessagesBody
 from areno_serve.metrics import Metrics
+from areno_serve.online import sessions
 from areno_serve.responses import ResponseBody
 from helpers.commands import lines, succeeds
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format_1"
+RL_BODIES = {
+    "start_session": sessions.StartBody,
+    "set_reward": sessions.RewardBody,
+    "end_session": sessions.EndBody,
+}
 INTERNAL_KINDS = {"kernels", "proxies"}
 
 
@@ -65,10 +72,14 @@ def settings():
 
 
 def routes():
-    router = Api(MagicMock(), MagicMock(), 1).application().router
+    application = Api(MagicMock(), MagicMock(), 1).application(also_without_v1=True)
+    object.__new__(sessions.Sessions).add_routes(application)
+    router = application.router
     yield from (f"route {route.method} {route.resource.canonical}" for route in router.routes())
+    for path, body in RL_BODIES.items():
+        yield from (f"route POST /rl/{path} {key}" for key in body.model_fields)
     bodies = {"chat/completions": ChatBody, "completions": CompletionBody}
-    for path, body in (bodies | {"responses": ResponseBody}).items():
+    for path, body in (bodies | {"responses": ResponseBody, "messages": MessagesBody}).items():
         yield from (f"route POST /v1/{path} {key}" for key in body.model_fields)
     names = (family.name for family in Metrics(MagicMock()).registry.collect())
     yield from (f"route GET /metrics {name}" for name in names if name.startswith("areno"))

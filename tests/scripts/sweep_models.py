@@ -20,6 +20,7 @@ from pathlib import Path
 import transformers
 
 from areno import testing
+from areno.base.errors import ArenoError
 from areno.checkpoint.source import Source
 from areno.distributed import worker_group
 from helpers import architectures, forked
@@ -58,11 +59,24 @@ def outcome(checks, name):
                 return f"Refused: {next(own, 'another reason')}", reason
             splits = architectures.can_split(folder)
             for check in checks:
-                if splits or check != "tensor_parallel":
+                if check != "tensor_parallel":
                     testing.CHECKS[check](folder)
+                elif splits:
+                    splits = passes_when_split(folder)
         except Exception:
             return WRONG, traceback.format_exc(limit=-3)
         return PASSES[splits if Source(folder).fallback else 2], ""
+
+
+def passes_when_split(folder):
+    """Returns False if the model's check of itself refuses the split at load."""
+    try:
+        testing.CHECKS["tensor_parallel"](folder)
+    except ArenoError as error:
+        if "would be wrong" not in str(error):
+            raise
+        return False
+    return True
 
 
 def table(found):

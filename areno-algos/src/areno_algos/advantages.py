@@ -1,7 +1,7 @@
 """This module turns rewards into advantages."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from statistics import mean, pstdev
 from typing import TYPE_CHECKING
@@ -43,19 +43,30 @@ def group_advantages(
 
 
 def normalised(samples: "Sequence[Sample]") -> list[float]:
-    return group_advantages(*_rewards_and_groups(samples))
+    return _of_samples(samples)
 
 
 def centred(samples: "Sequence[Sample]") -> list[float]:
-    return group_advantages(*_rewards_and_groups(samples), scale=False)
+    return _of_samples(samples, scale=False)
 
 
 def leave_one_out(samples: "Sequence[Sample]") -> list[float]:
-    return group_advantages(*_rewards_and_groups(samples), scale=False, leave_one_out=True)
+    return _of_samples(samples, scale=False, leave_one_out=True)
 
 
-def _rewards_and_groups(samples: "Sequence[Sample]") -> tuple[list[float], list[int]]:
-    return [sample.reward for sample in samples], [sample.group for sample in samples]
+def _of_samples(
+    samples: "Sequence[Sample]", scale: bool = True, leave_one_out: bool = False
+) -> list[float]:
+    """A sample that is alone in its group is compared with its baseline, if it has one."""
+    rewards, groups = [sample.reward for sample in samples], [sample.group for sample in samples]
+    advantages = group_advantages(rewards, groups, scale=scale, leave_one_out=leave_one_out)
+    sizes = Counter(groups)
+    for index, sample in enumerate(samples):
+        if sizes[sample.group] == 1 and (baseline := getattr(sample, "baseline", None)):
+            centre, deviation = baseline
+            if not math.isclose(sample.reward, centre, rel_tol=1e-12):
+                advantages[index] = (sample.reward - centre) / (deviation + 1e-8 if scale else 1)
+    return advantages
 
 
 def gae(

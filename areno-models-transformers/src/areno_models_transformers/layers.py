@@ -86,7 +86,10 @@ class HostedExperts(ExpertBank):
         super().__init__(
             count, size, inner, lambda x: gate(x), original.has_gate, original.has_bias
         )
-        self.num_experts, self.top_k, self.reports_routing = count, top_k, router is not None
+        self.num_experts, self.top_k = count, top_k
+        # A router may score more experts than have weights, and the load of those is not counted.
+        matrices = (p for p in router.parameters() if p.ndim == 2) if router else ()
+        self.reports_routing = any(count in matrix.shape for matrix in matrices)
         self._logits: list[Tensor] = []
         # A router that is balanced by a bias, as DeepSeek-V3's is, scores with a sigmoid.
         self._is_sigmoid = hasattr(router, "e_score_correction_bias")

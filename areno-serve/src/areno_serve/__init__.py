@@ -1,11 +1,11 @@
-"""This package is an OpenAI-compatible server."""
+"""This package is an OpenAI-compatible server, which can also learn from its traffic."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 
 
 @hookimpl
 def areno_commands() -> Loaders:
-    return {"serve": lazy("areno_serve.cli:serve")}
+    return {"serve": lazy("areno_serve.cli:serve"), "online": lazy("areno_serve.online.cli:online")}
 
 
 @hookimpl

@@ -20,6 +20,7 @@ from areno_serve.chat import ChatCompletion
 from areno_serve.completions import Completion
 from areno_serve.errors import ApiError
 from areno_serve.exchange import Exchange, Json
+from areno_serve.messages import Messages, count_tokens, error_body
 from areno_serve.metrics import Metrics
 from areno_serve.model import Model
 from areno_serve.origins import Origins
@@ -32,6 +33,7 @@ _ROUTES: dict[str, Route] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
     "/v1/responses": Response,
+    "/v1/messages": Messages,
 }
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _UPLOAD_TIMEOUT_S, _SEND_TIMEOUT_S = 30, 60
@@ -55,10 +57,12 @@ class Api:
         self._started = int(time.time())
         self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
 
-    def application(self) -> web.Application:
+    def application(self, also_without_v1: bool = False) -> web.Application:
         application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._guard])
         for path, route in _ROUTES.items():
-            application.router.add_post(path, partial(self._serve, route))
+            for each in (path, path.removeprefix("/v1"))[: 1 + also_without_v1]:
+                application.router.add_post(each, partial(self._serve, route))
+        application.router.add_post("/v1/messages/count_tokens", self._count_tokens)
         application.router.add_get("/v1/models", self._models)
         application.router.add_get("/v1/models/{name:.+}", self._models)
         application.router.add_get("/health", self._health)
@@ -88,7 +92,8 @@ class Api:
                 return web.Response(status=status)
             except Exception as error:
                 fault = _as_api_error(error, request)
-                response = web.json_response(fault.body(), status=fault.status)
+                body = error_body(fault) if "/messages" in request.path else fault.body()
+                response = web.json_response(body, status=fault.status)
             status = response.status
             return response
         finally:
@@ -97,10 +102,14 @@ class Api:
             ).inc()
 
     def _caller(self, request: web.Request) -> Caller:
-        token = request.headers.get("Authorization", "").partition(" ")[2].strip()
-        if not (caller := self._authority(token)):
-            raise ApiError("Incorrect API key.", code="invalid_api_key", status=401)
+        if not (caller := self._authority(key_of(request))):
+            raise wrong_key()
         return caller
+
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        arguments = count_tokens, await read_body(request), self._caller(request)
+        loop = asyncio.get_running_loop()
+        return web.json_response(await loop.run_in_executor(self._preparing, *arguments))
 
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
         caller = self._caller(request)
@@ -117,11 +126,13 @@ class Api:
         start, reserved = time.perf_counter(), self._reserve(1, 0)
         self._requests += 1
         try:
-            raw, loop = await _read(request), asyncio.get_running_loop()
+            raw, loop = await read_body(request), asyncio.get_running_loop()
             exchange = await loop.run_in_executor(self._preparing, route, raw, caller)
             if (wanted := len(exchange.generation.choices)) > self._max_queue:
                 raise ApiError(f"This server takes {self._max_queue} choices at once.", "n")
             reserved += self._reserve(wanted, reserved)
+            for choice in exchange.generation.choices:
+                choice.reply_id = exchange.id
             async with aclosing(self._events(exchange, start)) as events:
                 if exchange.body.stream:
                     return await _stream(request, exchange, events)
@@ -189,7 +200,17 @@ class Api:
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
-async def _read(request: web.Request) -> bytes:
+def key_of(request: web.Request) -> str:
+    """Returns the request's bearer token, or else the key as Anthropic's clients send it."""
+    token = request.headers.get("Authorization", "").partition(" ")[2].strip()
+    return token or request.headers.get("x-api-key", "")
+
+
+def wrong_key(why: str = "") -> ApiError:
+    return ApiError(f"Incorrect API key. {why}".strip(), code="invalid_api_key", status=401)
+
+
+async def read_body(request: web.Request) -> bytes:
     try:
         return await asyncio.wait_for(request.read(), _UPLOAD_TIMEOUT_S)
     except TimeoutError as error:

@@ -38,6 +38,23 @@ class Fields(BaseModel):
             if not (value is None or key in cls.ignored or value in cls.neutral.get(key, ()))
         }
 
+    @classmethod
+    def read(cls, raw: bytes, dropped: Collection[str] = ()) -> Self:
+        try:
+            content = json.loads(raw)
+            if not isinstance(content, dict):
+                raise ApiError("The body must be a JSON object.")
+            check_size(content)
+            json.dumps(content, ensure_ascii=False).encode()  # a lone surrogate cannot be tokenised
+        except (ArenoError, RecursionError) as error:
+            raise ApiError("The body is nested too deep.") from error
+        except ValueError as error:
+            raise ApiError(f"The body is not valid JSON: {error}") from error
+        try:
+            return cls.model_validate({k: v for k, v in content.items() if k not in dropped})
+        except ValidationError as error:
+            raise _explain(error) from error
+
 
 class StreamOptions(Fields):
     ignored = frozenset({"include_obfuscation", "continuous_usage_stats"})
@@ -80,23 +97,6 @@ class Body(Fields):
     stop_token_ids: list[int] = Field([], max_length=256)
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
-
-    @classmethod
-    def read(cls, raw: bytes, dropped: Collection[str]) -> Self:
-        try:
-            content = json.loads(raw)
-            if not isinstance(content, dict):
-                raise ApiError("The body must be a JSON object.")
-            check_size(content)
-            json.dumps(content, ensure_ascii=False).encode()  # a lone surrogate cannot be tokenised
-        except (ArenoError, RecursionError) as error:
-            raise ApiError("The body is nested too deep.") from error
-        except ValueError as error:
-            raise ApiError(f"The body is not valid JSON: {error}") from error
-        try:
-            return cls.model_validate({k: v for k, v in content.items() if k not in dropped})
-        except ValidationError as error:
-            raise _explain(error) from error
 
 
 def _explain(error: ValidationError) -> ApiError:

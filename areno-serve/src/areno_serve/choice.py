@@ -53,6 +53,8 @@ class Choice:
         self._starts: list[int] = []  # where each token's text starts
         self.reasoning_tokens = 0
         self.is_cut_short = False
+        self.stop_string: str | None = None  # the one that ended the reply
+        self.reply_id = ""  # the id that the client sees
         self.finish_reason: str | None = None
         self._body, self._vocabulary = body, vocabulary
         self._reader = prompt.new_reader()
@@ -108,8 +110,9 @@ class Choice:
         text, stops = self._held + part.text, self._body.stop
         kept = self._body.include_stop_str_in_output
         stops = stops if len(self.events) > self._body.min_tokens else []
-        found = [text.index(stop) + kept * len(stop) for stop in stops if stop in text]
+        found = {text.index(stop) + kept * len(stop): stop for stop in stops if stop in text}
         end = min(found, default=unfinished_marker(text, stops))
+        self.stop_string = found.get(end)
         self.is_cut_short, self._held = bool(found), "" if found else text[end:]
         return Text("content", text[:end])
 

@@ -36,4 +36,6 @@ def _serve(decode_progress_interval_s: str | None, **flags: Any) -> None:
     run_server(config)
 
 
-serve = _ServeCommand("serve", callback=_serve, help="Serve a model over the OpenAI API.")
+serve = _ServeCommand(
+    "serve", callback=_serve, help="Serve a model over the OpenAI and Anthropic APIs."
+)

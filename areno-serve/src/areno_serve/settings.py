@@ -3,19 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 from pydantic_settings import PydanticBaseSettingsSource
 
 from areno.internal import Count, EngineSettings, ParallelSettings, Repeated
 
 
-class ServeConfig(ParallelSettings, EngineSettings):
-    model_path: str
-    """The model: a folder, a hub id, a LoRA adapter, or a run's folder."""
-    lora_adapter_path: Path | None = None
-    """An adapter for that model."""
+class ListenerSettings(BaseModel, use_attribute_docstrings=True):
+    """Every command that serves has these settings."""
+
     served_model_name: str | None = None
-    """The name in /v1/models. Default: --model-path."""
+    """The name in /v1/models. Default: the model's own."""
     host: str = "127.0.0.1"
     """The address to listen on."""
     port: int = Field(8000, ge=0, le=65535)
@@ -30,12 +28,19 @@ class ServeConfig(ParallelSettings, EngineSettings):
     """Fetch the image URLs that clients send."""
     default_max_tokens: Count = 1024
     """The longest response, for requests that set no limit."""
-    max_running_prompts: Count = 128
-    """Sequences generated at once."""
     max_queue: Count = 1024
     """Sequences taken at once; more get a 429, unless they are a request's equal share."""
     drain_timeout_s: float = Field(60.0, ge=0, allow_inf_nan=True)
     """How long a stop waits for requests."""
+
+
+class ServeConfig(ListenerSettings, ParallelSettings, EngineSettings):
+    model_path: str
+    """The model: a folder, a hub id, a LoRA adapter, or a run's folder."""
+    lora_adapter_path: Path | None = None
+    """An adapter for that model."""
+    max_running_prompts: Count = 128
+    """Sequences generated at once."""
 
     @classmethod
     def settings_customise_sources(

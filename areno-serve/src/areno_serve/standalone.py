@@ -4,6 +4,7 @@ import ipaddress
 import signal
 import time
 from contextlib import ExitStack, closing
+from socket import socket as Socket
 
 import click
 
@@ -19,16 +20,27 @@ from areno_serve.callers import one_key
 from areno_serve.listener import HttpThread, bind
 from areno_serve.model import Model
 from areno_serve.origins import Origins
-from areno_serve.settings import ServeConfig
+from areno_serve.settings import ListenerSettings, ServeConfig
+
+
+def bind_for(config: ListenerSettings) -> Socket:
+    if config.api_key is not None and not config.api_key.strip():
+        raise ArenoError("--api-key is empty. Give a key, or leave the flag out.")
+    return bind(config.host, config.port)
+
+
+def origins_for(config: ListenerSettings, socket: Socket) -> Origins:
+    is_local = ipaddress.ip_address(socket.getsockname()[0]).is_loopback
+    if not (config.api_key or is_local):
+        click.echo("Warning: others on the network can use this server. Set --api-key.", err=True)
+    return Origins(config.allow_origin, config.allow_host, is_local and not config.api_key)
 
 
 def run_server(config: ServeConfig) -> None:
-    if config.api_key is not None and not config.api_key.strip():
-        raise ArenoError("--api-key is empty. Give a key, or leave the flag out.")
     run_worker_if_launched()
     with ExitStack() as stack:
         # This comes first, because a port that is taken should fail at once.
-        socket = stack.enter_context(bind(config.host, config.port))
+        socket = stack.enter_context(bind_for(config))
         driver = inference_driver(
             config.model_path,
             config.model_hub,
@@ -42,10 +54,8 @@ def run_server(config: ServeConfig) -> None:
         name, service = config.served_model_name or config.model_path, driver.service
         service.probe()  # a server that cannot generate should not start
         model = Model(name, service, chat, parser, config.fetch_images)
-        is_local = ipaddress.ip_address(socket.getsockname()[0]).is_loopback
-        origins = Origins(config.allow_origin, config.allow_host, is_local and not config.api_key)
         authority = one_key(config.api_key, model, config.default_max_tokens)
-        api = Api(model, authority, config.max_queue, origins)
+        api = Api(model, authority, config.max_queue, origins_for(config, socket))
         deadline = float("inf")
 
         def stop(*_: object) -> None:
@@ -56,10 +66,6 @@ def run_server(config: ServeConfig) -> None:
         signal.signal(signal.SIGTERM, stop)
         signal.signal(signal.SIGINT, stop)
         with HttpThread(api.application(), socket) as listener:
-            if not (config.api_key or is_local):
-                click.echo(
-                    "Warning: others on the network can use this server. Set --api-key.", err=True
-                )
             click.echo(f"Serving {model.name} at {listener.url}/v1")
             service.run(
                 until=lambda: api.draining and (not api.in_flight or time.monotonic() > deadline),

@@ -164,7 +164,8 @@ def test_a_layout_gives_one_workers_logprobs_and_gradients(cases, tmp_path, layo
     assert expected["grpo"][1] > 0.01
     for name, tensor in expected.items():
         # A key's bias has no true gradient, only rounding.
-        assert (found[name] - tensor).norm() <= 1e-4 * tensor.norm() + 1e-7, name
+        error = 0 if torch.equal(found[name], tensor) else (found[name] - tensor).norm()
+        assert error <= 1e-4 * tensor.norm().nan_to_num(posinf=0) + 1e-7, name
 
 
 @also_spawned

@@ -22,7 +22,7 @@ _OTHER_TOOLS_FLAGS = {
 }
 
 
-def _options() -> Iterator[click.Option]:
+def run_options() -> Iterator[click.Option]:
     fields = dict(required_first(RunConfig.model_fields))
     users: dict[str, list[str]] = {}
     types = config_types()
@@ -89,7 +89,7 @@ class _Command(click.Command):
 run = _Command(
     "run",
     callback=_start,
-    params=[click.Argument(["recipe"], type=click.Path(path_type=Path)), *_options()],
+    params=[click.Argument(["recipe"], type=click.Path(path_type=Path)), *run_options()],
     help="Train a model from RECIPE, a TOML file whose keys are these flags with underscores. "
     "A flag beats an ARENO_* variable, which beats the recipe.",
 )

@@ -110,7 +110,7 @@ class Router(Engine):
         return ReplicaSettings(*own), self._links.commands_sent
 
     def _send(self) -> None:
-        """Sends the calls that wait, and the settings to each replica that is held or has old ones."""
+        """Sends the calls that wait, and the settings to each replica that is held or behind."""
         state, replicas = self._state(), {*self._unsent}
         if self.busy and state != self._synced_at:
             replicas |= {

@@ -39,7 +39,7 @@ from areno.nn.residency import held_rows, shards_of
 from areno.nn.sharding import ParameterShard, parameter_shards
 
 _FACTS_FILE = "roles.json"
-# This function builds a role's model without weights, as one rank of a tensor-parallel group has it.
+# This builds a role's model without weights, as one rank of a tensor-parallel group has it.
 Skeleton = Callable[[str, Group], nn.Module]
 
 
@@ -138,7 +138,7 @@ def _byte_layout(learner: Learner, parameter: Tensor) -> ByteLayout:
 def _convert_byte_moments(
     learners: Mapping[str, Learner], folder: Path, skeleton: Skeleton
 ) -> Iterator[str]:
-    """Loads the 8-bit moments that another layout saved, and yields the keys that they stand for."""
+    """Loads the 8-bit moments that another layout saved, and yields the keys that they fill."""
     reader = dcp.FileSystemReader(folder)
     reader.set_up_storage_reader(metadata := reader.read_metadata(), is_coordinator=True)
     saved = ByteLayout.all_in(metadata.state_dict_metadata)

@@ -1,8 +1,8 @@
 """This module shards a model's matrices, their gradients and their fp32 masters with FSDP2.
 
 Each layer's matrices are one unit, and those outside the layers are one more. Vectors, adapters and
-a vision tower stay whole. `fully_shard` takes stand-ins, and a gathered stand-in lends its memory to
-the model's own parameter. So the layers and the kernels see the plain tensors that they always do.
+a vision tower stay whole. `fully_shard` takes stand-ins, and a gathered stand-in lends its memory
+to the model's own parameter. So the layers and the kernels see the same plain tensors as ever.
 
 A pass is a sweep over the layers, in which every rank must take part. Ranks have different numbers
 of micro-batches and shared prefixes, so they vote before each sweep, and one that has nothing to

@@ -34,6 +34,7 @@ class Progress(BaseModel):
     traded: list[int] = []  # the rows that come next, where slow ones have traded places
     rollouts: int = 0  # seeds drawn for sampling
     algorithm: dict[str, Any] = {}
+    feed: dict[str, Any] = {}
     metrics: dict[str, Any] = {}  # the step's metrics, in case they never reach the log
     inputs: dict[str, int] = {}  # fingerprints of the model and the dataset
     checksums: dict[str, int] = {}  # of the checkpoint's tensor files
@@ -61,7 +62,7 @@ class Checkpoints:
         try:
             (stage := self._empty_scratch() / "checkpoint").mkdir()
             (stage / "file").write_bytes(b"probe")
-            _flush(stage / "file")
+            flush(stage / "file")
             stage.rename(stage.with_name("renamed"))
         finally:
             shutil.rmtree(self._folder / _SCRATCH, ignore_errors=True)
@@ -76,9 +77,9 @@ class Checkpoints:
             saved = progress.model_copy(update={"checksums": checksums})
             (stage / PROGRESS_FILE).write_text(json.dumps(saved.model_dump(), indent=2))
             for path in (*stage.rglob("*"), stage):
-                _flush(path)
+                flush(path)
             stage.rename(self.path(progress.step))
-            _flush(self._folder)
+            flush(self._folder)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
@@ -113,7 +114,10 @@ class Checkpoints:
         if best := best_step([line for line in metrics if line["step"] in steps]):
             self._link("best", best)
         for step in steps[: -self._keep] if self._keep else ():
-            if step != best:  # renamed first, so that a crash leaves no partial checkpoint
+            if step not in (
+                best,
+                best_step(metrics, with_start=True),
+            ):  # renamed first, so that a crash leaves no partial checkpoint
                 shutil.rmtree(self.path(step).rename(self._empty_scratch() / "old"))
         shutil.rmtree(self._folder / _SCRATCH, ignore_errors=True)
 
@@ -170,15 +174,16 @@ def _copy_model(checkpoint: Path, copy: Path) -> None:
     (copy / _COPY_FILE).write_text(_identity(checkpoint))
 
 
+def standing(line: Line) -> float | None:
+    """Returns how good a step's evaluation was, if it had one. Higher is better."""
+    if "eval/reward_failures" in line:
+        return line.get("eval/rewards_mean")
+    return next((-value for key, value in line.items() if key.startswith("eval/")), None)
+
+
 def best_step(metrics: Sequence[Line], with_start: bool = False) -> int | None:
     """Returns the step with the highest held-out reward, or with no reward, the lowest first
     evaluation metric. The latest step wins a tie. Step 0 is the model that the run started from."""
-
-    def standing(line: Line) -> float | None:
-        if "eval/reward_failures" in line:
-            return line.get("eval/rewards_mean")
-        return next((-value for key, value in line.items() if key.startswith("eval/")), None)
-
     ranked = [(standing(line), line["step"]) for line in metrics if line["step"] or with_start]
     finite = [(value, step) for value, step in ranked if value is not None and math.isfinite(value)]
     return max(finite)[1] if finite else None
@@ -192,7 +197,7 @@ def _crc(path: Path) -> int:
     return checksum
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

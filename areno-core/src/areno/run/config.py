@@ -41,13 +41,17 @@ class RunConfig(ParallelSettings, InputSettings):
     dry_run: bool = False
     """Show the rows, their lengths and the memory needed, and try the reward. Load no weights."""
     plan_gpu_gb: float | None = Field(None, gt=0)
-    """With --dry-run, plan for --world-size GPUs with this much memory each, not for this machine."""
+    """With --dry-run, plan for --world-size GPUs with this much memory each."""
     eval_dataset_path: PathOrName | None = None
     """Held-out rows, evaluated before and after training."""
     eval_rows: Count | None = None
     """Hold out the dataset's first N rows; with --eval-dataset-path, use its first N."""
     eval_interval: Count | None = None
     """Also evaluate every this many steps."""
+    early_stopping_patience: Count | None = None
+    """Stop after this many evaluations in a row that do not beat the best."""
+    rollback_threshold: float | None = Field(None, ge=0)
+    """Go back to the best weights when an evaluation is worse than theirs by more than this."""
     save_path: Path | None = None
     """The run's folder. Default: a new one under runs/."""
     save_interval: Count = 100
@@ -135,8 +139,12 @@ class RunConfig(ParallelSettings, InputSettings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.eval_interval and not (self.eval_dataset_path or self.eval_rows):
+        if self.eval_interval and not self.holds_rows_out:
             raise ValueError("--eval-interval needs --eval-dataset-path or --eval-rows.")
+        if not self.eval_interval:
+            self.refuse_given("without --eval-interval", "early_stopping_patience")
+        if not self.holds_rows_out:
+            self.refuse_given("without held-out rows", "rollback_threshold")
         if self.resume and not self.save_path:
             raise ValueError("--resume needs --save-path, the folder of the run to continue.")
         if self.plan_gpu_gb and not self.dry_run:
@@ -145,6 +153,10 @@ class RunConfig(ParallelSettings, InputSettings):
             self.refuse_given("with one rank", "worker_timeout_s")
         self.sdk_config().check_sizes()
         return self
+
+    @property
+    def holds_rows_out(self) -> bool:
+        return bool(self.eval_dataset_path or self.eval_rows)
 
     def runtime_config(self) -> RuntimeConfig:
         own = super().runtime_config()
@@ -210,7 +222,7 @@ class RewardConfig(RolloutConfig, RewardSettings):
 
     @model_validator(mode="after")
     def _eval_reward_needs_rows(self) -> Self:
-        if not (self.eval_dataset_path or self.eval_rows):
+        if not self.holds_rows_out:
             self.refuse_given("without held-out rows", "eval_reward")
         return self
 

@@ -77,6 +77,8 @@ class Dataset:
         """Yields each batch and the position after it. An epoch's last batch may be short."""
         shuffler = random.Random(seed)
         for epoch in range(epochs) if epochs else itertools.count():
+            if not len(self):
+                return
             order = list(self._indices)
             if seed is not None:
                 shuffler.shuffle(order)

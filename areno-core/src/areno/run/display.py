@@ -74,7 +74,7 @@ class Display:
             self.say(text)
 
     def doing(self, activity: str, total_steps: int | None = None) -> None:
-        self._bar.update(self._task, description=activity, total=total_steps)
+        self._bar.update(self._task, description=activity, total=total_steps or None)
 
     def advance(self, count: int) -> None:
         self._bar.advance(self._task, count)
@@ -90,11 +90,12 @@ class Display:
             parts.append(f"{failures} unscored")
         if tokens := metrics.get("rollout/generated_tokens", metrics.get("train/sequence_tokens")):
             parts.append(f"{tokens / metrics['time/step_s']:.0f} tokens/s")
-        parts.append(f"{_clock(fmean(self._step_seconds) * (total - step))} left")
+        if total:  # a run on a feed may have no end
+            parts.append(f"{_clock(fmean(self._step_seconds) * (total - step))} left")
         status = "  ".join(parts)
-        self._bar.update(self._task, completed=step, total=total, status=status)
+        self._bar.update(self._task, completed=step, total=total or None, status=status)
         if not self._console.is_terminal:
-            self.say(f"step {step}/{total}  {status}")
+            self.say(f"step {step}{f'/{total}' if total else ''}  {status}")
 
     def evaluation(self, step: int, result: Evaluation, show_answers: bool) -> None:
         when = f"after step {step}" if step else "before training"

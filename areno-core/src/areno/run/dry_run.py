@@ -28,6 +28,9 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     dataset, memory = inputs.datasets[0], inputs.memory
     encoder, fitting = dataset.encoder, dataset.fitting(inputs.probed)
     samples = isinstance(config, RolloutConfig)
+    if not inputs.probed:  # the samples will come from a feed
+        yield _memory(config, inputs)
+        return
     yield "Trained tokens are between « and ». No weights were loaded, and nothing was written."
     yield implementation(inputs.driver.source)
     has_agent = isinstance(config, RolloutConfig) and config.agent_fn
@@ -53,15 +56,7 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
         "would be skipped."
     )
     each_rank = " on each rank" * (config.world_size > 1)
-    verdict = (
-        f"It does not fit. {inputs.remedies}"
-        if inputs.remedies
-        else f"Activations adapt to the rest, which holds a row of {memory.longest_row:,} tokens."
-    )
-    yield (
-        f"Memory: {_gb(memory.training_bytes)} for weights, gradients and AdamW{each_rank}, of "
-        f"{_gb(memory.available_bytes)} available. {verdict}"
-    )
+    yield _memory(config, inputs)
     if isinstance(config, RolloutConfig):
         tokens = config.batch_size * (median(lengths) + config.n_samples * config.max_new_tokens)
         cache = _gb(tokens * memory.cache_bytes_per_token)
@@ -77,6 +72,19 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
         yield f"Reward for the answer {MADE_UP_ANSWER!r}: {inputs.trial.total:g} ({each})."
     elif inputs.trial.failure:
         yield f"The answer {MADE_UP_ANSWER!r} would be left out. {inputs.trial.failure.detail}"
+
+
+def _memory(config: RunConfig, inputs: Inputs) -> str:
+    memory, each_rank = inputs.memory, " on each rank" * (config.world_size > 1)
+    verdict = (
+        f"It does not fit. {inputs.remedies}"
+        if inputs.remedies
+        else f"Activations adapt to the rest, which holds a row of {memory.longest_row:,} tokens."
+    )
+    return (
+        f"Memory: {_gb(memory.training_bytes)} for weights, gradients and AdamW{each_rank}, of "
+        f"{_gb(memory.available_bytes)} available. {verdict}"
+    )
 
 
 def _step_tokens(config: RunConfig, examples: Sequence[Example]) -> tuple[int, int, int]:

@@ -25,6 +25,7 @@ class Example:
     image_folder: Path | None = None  # where its images lie, if the model is shown any
     notes: Collection[str] = ()
     unused_columns: Collection[str] = ()
+    session: str = ""  # the id that a client knows it by, if it came from one
 
     @property
     def prompt_tokens(self) -> list[int]:

@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from areno.base.errors import ArenoError
 from areno.base.records import (
+    FEED_FOLDER,
     FORMAT_VERSION,
     LOCK_FILE,
     METRICS_FILE,
@@ -101,11 +102,12 @@ class RunFolder:
 
     def __exit__(self, *_: object) -> None:
         trained = any(self.path.glob("step_*")) or any(line["step"] for line in self.metrics)
+        is_owed = any(self.path.glob(f"{FEED_FOLDER}/*"))  # a resume must still train these
         with suppress(OSError):
-            if not (trained or self._earlier or self._is_foreign()):
+            if not (trained or is_owed or self._earlier or self._is_foreign()):
                 for name in (SETTINGS_FILE, METRICS_FILE, SAMPLES_FILE, _DRAFT_FILE, LOCK_FILE):
                     (self.path / name).unlink(missing_ok=True)
-                for name in (BOARD_FOLDER, VALUES_FOLDER):
+                for name in (BOARD_FOLDER, VALUES_FOLDER, FEED_FOLDER):
                     shutil.rmtree(self.path / name, ignore_errors=True)
                 if not self._existed:
                     self.path.rmdir()

@@ -52,6 +52,7 @@ def open_scorer(
     columns: Collection[str],
     stack: ExitStack,
     given: Callable[..., Any] | None = None,
+    is_optional: bool = False,
 ) -> Scorer | None:
     if not isinstance(config, RewardSettings):
         return None
@@ -61,7 +62,7 @@ def open_scorer(
         workers = None
     if specs:
         return start_scorer(config, specs, columns, workers, stack)
-    if not (config.reward_ckpt or config.agent_fn):
+    if not (config.reward_ckpt or config.agent_fn or is_optional):
         raise ArenoError("A reward is needed: give --reward, --reward-fn-path or --reward-ckpt.")
     if not getattr(config, "eval_reward", None):
         keys = "reward_timeout_s", "reward_workers", "reward_retries", "reward_in_process"

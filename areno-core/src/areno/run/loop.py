@@ -9,17 +9,19 @@ import signal
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from areno.base.errors import ArenoError
+from areno.base.records import FEED_FOLDER, Line
 from areno.base.seeding import seed_everything
 from areno.base.signals import stops_handled_by, uninterrupted
 from areno.base.watchdog import watched
 from areno.distributed.worker_loop import run_worker_if_launched
-from areno.learner.learner import LossFn
 from areno.ops.dispatch import kernels_for
 from areno.run import dry_run
 from areno.run.algorithm import Algorithm, CustomLoop
@@ -28,7 +30,9 @@ from areno.run.config import RunConfig
 from areno.run.data import BatchQueue, Position
 from areno.run.display import Display, Evaluation
 from areno.run.examples import Example
+from areno.run.feed import FedRun, Feed
 from areno.run.folder import RunFolder
+from areno.run.judging import has_stalled, step_to_return_to
 from areno.run.logger import RunLogger
 from areno.run.notices import implementation, unlearnable_stop
 from areno.run.preflight import Inputs, Overrides, open_inputs
@@ -59,13 +63,14 @@ def execute(
         if folder and may_be_killed and threading.current_thread() is threading.main_thread():
             answer_signals = stack.enter_context(watched(folder.path))
         inputs = open_inputs(algorithm, given, display.notice, stack)
-        algorithm.check_length(_total_steps(config, inputs))
+        if total := _total_steps(config, inputs):
+            algorithm.check_length(total)
         if folder is None:
             display.say("\n".join(dry_run.describe(config, inputs)))
             return None
         trainer = given.trainer or trainer_for(inputs.driver)
         folder.hide_secrets(inputs.sampler.secret_arguments())
-        run = Run(algorithm, inputs, folder, display, trainer, given.loss_fn)
+        run = Run(algorithm, inputs, folder, display, trainer, given)
         stack.enter_context(display)
         if not given.trainer:
             stack.callback(trainer.close)
@@ -79,9 +84,10 @@ def _epochs(config: RunConfig) -> int | None:
 
 
 def _total_steps(config: RunConfig, inputs: Inputs) -> int:
-    """Returns the run's number of steps, which may fall as rows turn out to be too long."""
+    """Returns the run's number of steps, which may fall as rows turn out to be too long. It is 0
+    for a run that has no end."""
     per_epoch = math.ceil(len(inputs.datasets[0]) / config.batch_size)
-    return min(filter(None, (config.max_steps, (_epochs(config) or 0) * per_epoch)))
+    return min(filter(None, (config.max_steps, (_epochs(config) or 0) * per_epoch)), default=0)
 
 
 class Run:
@@ -92,11 +98,12 @@ class Run:
         folder: RunFolder,
         display: Display,
         trainer: Trainer,
-        loss_override: LossFn | None,
+        given: Overrides,
     ) -> None:
         config: RunConfig = algorithm.config
         self._algorithm, self._config, self._inputs = algorithm, config, inputs
-        self._folder, self._display, self._loss = folder, display, loss_override
+        self._folder, self._display, self._loss = folder, display, given.loss_fn
+        self._feed, self._callbacks, self._is_stopped = given.feed, given.callbacks, False
         self._driver, self._trainer = inputs.driver, trainer  # algorithms get the trainer
         self._epochs = _epochs(config)
         self._logger = RunLogger(config, folder, display)
@@ -144,8 +151,11 @@ class Run:
             display.say(f"Resumed after step {step}")
         self._settled_updates = self._driver.updates.total()
 
-        with closing(self._logger), stops_handled_by(self._stops.on_signal):
+        with closing(self._logger), ExitStack() as stack:
             self._logger.open(step, self._progress.inputs)
+            if self._feed:
+                self._open_feed(self._feed, stack)
+            stack.enter_context(stops_handled_by(self._stops.on_signal))
             try:
                 self._train(metrics)
             except BaseException as error:  # the steps so far are not lost
@@ -154,6 +164,19 @@ class Run:
                 self._finish(error)
                 raise
             self._finish(None)
+
+    def _open_feed(self, feed: Feed, stack: ExitStack) -> None:
+        sampler, folder = self._inputs.sampler, self._folder.absolute / FEED_FOLDER
+        run = FedRun(self._driver, sampler.chat, sampler.rewards, folder, self._display)
+        stack.enter_context(feed.opened(run, self._progress.feed))
+        saved = deque([self._progress], maxlen=2)
+
+        def on_saved(progress: Progress) -> None:
+            if progress.step != saved[-1].step:  # a damaged checkpoint yields to the one before
+                saved.append(progress)
+                feed.forget(saved[0].feed)
+
+        self._saver.on_saved = on_saved
 
     def _starting_point(self) -> Progress:
         folder, inputs = self._folder, self._inputs
@@ -188,25 +211,27 @@ class Run:
         queue = BatchQueue(batches, position, traded)
 
         def ended() -> bool:
-            return not queue or self._progress.step >= (self._config.max_steps or math.inf)
+            is_last = self._progress.step >= (self._config.max_steps or math.inf)
+            return is_last or self._is_stopped or not (self._feed or queue)
 
         before = None
         if not self._progress.step:
             if before := self._evaluate(show_answers=True):
-                self._logger.log_metrics(0, before.metrics)
+                if self._config.rollback_threshold is not None:
+                    self._try_to_save()
+                self._log_metrics(0, before.metrics)
         elif not self._folder.has_logged(self._progress.step):
             self._close_step(ended())
         after = None
         while not ended():
             self._display.doing("training", _total_steps(self._config, self._inputs))
             step = self._take_step(queue, metrics)
-            total = (
-                step.number
-                if ended()
-                else max(step.number + 1, _total_steps(self._config, self._inputs))
-            )
+            total = _total_steps(self._config, self._inputs)
+            total = step.number if ended() else total and max(step.number + 1, total)
             self._logger.show_step(step, total, self._progress.metrics)
             after, metrics = self._close_step(ended()), {}
+            if self._is_stopped and not after:
+                after = self._evaluate(show_answers=True)
         self._inputs.sampler.reward_manager.check_mostly_scored(at_end=True)
         if before and after:
             self._display.change(before, after)
@@ -219,6 +244,9 @@ class Run:
             "total_steps": _total_steps(self._config, self._inputs),
         }
         step, whole = self._step(queue.take(), number, queue), False
+        if self._feed:
+            samples, step.metrics = self._feed.take()
+            step = replace(step, examples=[sample.example for sample in samples], _fed=samples)
         try:
             self._algorithm.step(step)
             whole = True
@@ -237,6 +265,7 @@ class Run:
             traded=queue.traded,
             rollouts=self._pipeline.seeds.drawn,
             algorithm=json.loads(json.dumps(self._algorithm.state)),
+            feed=self._feed.state() if self._feed else {},
             metrics={key: v.item() if hasattr(v, "item") else v for key, v in metrics.items()},
             inputs=self._progress.inputs,
         )
@@ -249,16 +278,45 @@ class Run:
 
     def _close_step(self, last: bool) -> Evaluation | None:
         config, step, metrics = self._config, self._progress.step, self._progress.metrics
-        if step % config.save_interval == 0:
-            self._try_to_save()
         due = last or step % (config.eval_interval or math.inf) == 0
+        may_roll_back = due and config.rollback_threshold is not None
+        if step % config.save_interval == 0 and not may_roll_back:
+            self._try_to_save()
         if evaluation := self._evaluate(show_answers=last) if due else None:
             metrics = {**metrics, **evaluation.metrics}
-            if best_step([*self._folder.metrics, {"step": step, **metrics}]) == step:
+            if may_roll_back and self._roll_back(metrics):
+                metrics["train/rolled_back"] = 1
+            if (
+                may_roll_back
+                or best_step([*self._folder.metrics, {"step": step, **metrics}]) == step
+            ):
                 self._try_to_save()
-        self._logger.log_metrics(step, metrics)
+        self._log_metrics(step, metrics)
         self._saver.tidy(step)
         return evaluation
+
+    def _log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._logger.log_metrics(step, metrics)
+        patience = self._config.early_stopping_patience
+        if has_stalled(self._folder.metrics, patience):
+            self._display.say(f"Stopping early: {patience} evaluations have not beaten the best.")
+            self._is_stopped = True
+        for callback in self._callbacks:
+            self._is_stopped |= callback({"step": step, **metrics}) is True
+
+    @uninterrupted()
+    def _roll_back(self, metrics: Line) -> bool:
+        """Restores the best weights and their optimizer state, if the present ones are too bad."""
+        checkpoints = self._folder.checkpoints
+        saved = [line for line in self._folder.metrics if checkpoints.path(line["step"]).exists()]
+        if (best := step_to_return_to(saved, metrics, self._config.rollback_threshold)) is None:
+            return False
+        self._driver.restore(checkpoints.path(best))
+        self._settled_updates = self._driver.updates.total()
+        self._display.say(
+            f"The held-out result has fallen, so the weights are step {best}'s again."
+        )
+        return True
 
     def _try_to_save(self) -> None:
         if fault := self._saver.save(self._progress):  # stopping would not save the step either

@@ -1,6 +1,6 @@
 """This module opens a run's inputs, and runs the checks that need no weights, cheapest first."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,10 +8,12 @@ from typing import Any
 
 from areno.base.config import ModelRole
 from areno.base.errors import ArenoError
+from areno.base.records import Line
 from areno.chat.chat import Chat
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.data.layouts import ColumnMapper
+from areno.data.rows import Listed
 from areno.learner.learner import LossFn
 from areno.rewards.scorer import Score
 from areno.rewards.spec import RewardSpec
@@ -20,6 +22,7 @@ from areno.run.algorithm import Algorithm
 from areno.run.config import RewardConfig, RolloutConfig, RunConfig
 from areno.run.data import Dataset
 from areno.run.examples import Encoder, Example
+from areno.run.feed import Feed
 from areno.run.inputs import (
     Notice,
     open_chat,
@@ -43,11 +46,13 @@ from areno.trainer.trainer import Trainer, driver_of
 
 @dataclass(frozen=True)
 class Overrides:
-    """A program for the original AReno passes these objects in place of what settings name."""
+    """A program passes these objects beside the settings, or in place of what they name."""
 
     trainer: Trainer | None = None
     reward_fn: Callable[..., Any] | None = None
     loss_fn: LossFn | None = None
+    feed: Feed | None = None
+    callbacks: Sequence[Callable[[Line], object]] = ()
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,8 @@ def open_inputs(
     for name, survey, indices in splits:
         refuse_many(name, [f for i, f in survey.faults.items() if i in indices], len(indices))
     surveys = [survey for _, survey, _ in splits]
-    scorer = open_scorer(config, surveys[0].columns, stack, given.reward_fn)
+    known = {*ANSWER_KEYS, "prompt", *surveys[-1].columns} if given.feed else surveys[0].columns
+    scorer = open_scorer(config, known, stack, given.reward_fn, is_optional=bool(given.feed))
 
     if given.trainer:
         driver = driver_of(given.trainer)
@@ -106,7 +112,7 @@ def open_inputs(
     limit, reward_keys = _limit(config, model.context_len), ANSWER_KEYS if scorer else ()
     encoder = Encoder(columns, chat, algorithm.encode, model.vocab_size, *limit, reward_keys)
     datasets = [Dataset(*split, encoder, notice) for split in splits]
-    probed = datasets[0].probe(sampler.unreadable_answers)
+    probed = [] if given.feed else datasets[0].probe(sampler.unreadable_answers)
     held_out = [
         example
         for dataset in datasets[1:]
@@ -116,7 +122,8 @@ def open_inputs(
     ]
     trial = Score()
     if isinstance(config, RolloutConfig):
-        trial = sampler.try_reward(datasets[0].fitting(probed), config.n_samples)
+        if probed:
+            trial = sampler.try_reward(datasets[0].fitting(probed), config.n_samples)
         if held_out:
             sampler.try_reward(held_out, 1, held_out=True)
 
@@ -174,7 +181,7 @@ def _about_rows(
 def _splits(config: RunConfig, surveyed: Callable[..., Survey]) -> list[tuple[str, Survey, range]]:
     """Returns the name, the survey and the indices of the training set and any held-out set."""
     name = config.dataset_path
-    every = range(len(rows := read_dataset(config, name)))
+    every = range(len(rows := read_dataset(config, name) if name else Listed("", [])))
     if other := config.eval_dataset_path:
         held = read_dataset(config, other, ("validation", "test"))
         first = range(len(held))[: config.eval_rows]

@@ -34,14 +34,18 @@ def train(
     dataset: Any = None,
     eval_dataset: Any = None,
     rewards: Reward | Sequence[Reward | tuple[float, Reward]] = (),
+    callbacks: Sequence[Callable[[dict[str, Any]], object]] = (),
     **settings: Any,
 ) -> RunResult | None:
     """Does what `areno run` does. Each flag is a keyword. A dry run returns None, and so does every
     rank but 0 under Ray Train.
 
     A dataset may be rows, a reward may be `(weight, reward)`, and wherever a flag takes
-    FILE:FUNCTION, the function itself will do.
+    FILE:FUNCTION, the function itself will do. Each of `callbacks` is called with every line of
+    metrics, and stops the run by returning True.
     """
+    if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
+        raise ArenoError("callbacks is a list of functions, each of which takes a dict of metrics.")
     objects = _Objects()
     flags = {k: objects.wrap(v) if callable(v) else v for k, v in settings.items() if v is not None}
     terms = rewards if isinstance(rewards, list | tuple) else [rewards]
@@ -56,9 +60,10 @@ def train(
     algorithm = choose_algorithm(Path(recipe) if recipe else None, flags, repr)
     _refuse_idle_loader(algorithm.config)
     from areno.run.loop import execute  # after the settings are checked: this imports torch
+    from areno.run.preflight import Overrides
 
     try:
-        path = execute(algorithm)
+        path = execute(algorithm, Overrides(callbacks=callbacks))
     except WorkerDone:
         return None
     except KeyboardInterrupt as error:

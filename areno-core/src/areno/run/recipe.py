@@ -57,9 +57,13 @@ def config_types() -> dict[str, type[RunConfig]]:
 
 
 def choose_algorithm(
-    recipe_path: Path | None, flags: Mapping[str, Any], label: Callable[[str], str] = flag
+    recipe_path: Path | None,
+    flags: Mapping[str, Any],
+    label: Callable[[str], str] = flag,
+    extended: Callable[[type[RunConfig]], type[RunConfig]] = lambda own: own,
 ) -> Algorithm[Any]:
-    """Builds the configured algorithm. `label` gives the caller's spelling of a flag's key."""
+    """Builds the configured algorithm. `label` gives the caller's spelling of a flag's key, and
+    `extended` adds a command's own settings to the algorithm's."""
     recipe = _read_recipe(recipe_path) if recipe_path else {}
     base = recipe_path.parent if recipe_path else Path()
     if not recipe_path and flags.get("resume") and "ckpt" not in flags and flags.get("save_path"):
@@ -72,7 +76,7 @@ def choose_algorithm(
     named = flags.get("algo", os.environ.get("ARENO_ALGO") or recipe.get("algo"))
     name = str(hints()["default_algorithm"] if named is None else named).lower()
     algorithm_type = load_algorithm(name)
-    config_type = config_type_of(algorithm_type)
+    config_type = extended(config_type_of(algorithm_type))
 
     flags = {k: v for k, v in flags.items() if _applies(k, label(k), name, config_type)}
     origins = {key: f"'{key}' in {recipe_path}" for key in recipe}
@@ -94,7 +98,8 @@ def settle(
     origins: Mapping[str, str] | None = None,
 ) -> S:
     _check_variables()
-    variables = EnvSettingsSource(config_type)()
+    found = EnvSettingsSource(config_type)()
+    variables = {k: v for k, v in found.items() if k not in config_type.keys_without_variables}
     origins = {**(origins or {})} | {key: f"ARENO_{key.upper()}" for key in variables}
     origins |= {key: label(key) for key in flags}
     return validated(config_type, {**(recipe or {}), **variables, **flags}, origins)

@@ -21,6 +21,7 @@ class Saver:
     def __init__(self, folder: RunFolder, driver: Driver, say: Callable[[str], None]) -> None:
         self._folder, self._driver, self._say = folder, driver, say
         self._copies: list[RescueCopy] = []  # the last one has the newest step
+        self.on_saved: Callable[[Progress], None] = lambda _: None
         self.last_saved = 0  # the newest step in the run's own folder that this process knows of
 
     def save(self, progress: Progress) -> str | None:
@@ -36,6 +37,7 @@ class Saver:
         except OSError as error:
             return f"{cause_of(error)} {self._save_elsewhere(progress)}"
         self.last_saved = progress.step
+        self.on_saved(progress)
         return None
 
     def tidy(self, step: int) -> None:

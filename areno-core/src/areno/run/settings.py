@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
@@ -49,6 +49,9 @@ class ModelSettings(BaseSettings):
         allow_inf_nan=False,
         use_attribute_docstrings=True,
     )
+
+    # These keys are not read from `ARENO_*` variables.
+    keys_without_variables: ClassVar[tuple[str, ...]] = ()
 
     model_hub: Hub = "hf"
     """Where models and datasets that are not local come from."""
@@ -108,7 +111,7 @@ class EngineSettings(ModelSettings):
 
 class ParallelSettings(ModelSettings):
     world_size: int = Field(default_factory=lambda: launched_size() or 1, ge=1)
-    """Ranks, each a process. Default: the fewest that the other sizes need, or all of a launcher's."""
+    """Ranks, each a process. Default: the fewest that the layout needs, or a launcher's."""
     tp_size: Count = 1
     """Ranks that hold one copy of the model between them. A single rank uses every core."""
 

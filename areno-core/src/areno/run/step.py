@@ -33,6 +33,7 @@ class Step:
     _pipeline: Pipeline
     _queue: BatchQueue | None = None
     _loss_override: LossFn | None = None
+    _fed: list[Sample] | None = None  # if the samples come from a feed, those not yet given out
     metrics: dict[str, float] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
 
@@ -50,7 +51,9 @@ class Step:
         pipeline, sampler = self._pipeline, self._pipeline.sampler
         examples = self.examples if examples is None else examples
         with self._timed("rollout"):
-            if self._queue is None:
+            if self._fed is not None:
+                fresh, self._fed = self._fed, []
+            elif self._queue is None:
                 fresh = pipeline.for_evaluation(examples, greedy_in_eval)
             else:
                 fresh = pipeline.for_training(examples, self.number, self._queue)
@@ -59,7 +62,9 @@ class Step:
         fresh = [replace(sample, group=first_group + sample.group) for sample in fresh]
         self.samples += fresh
         prefix = "rollout" if self.number else "eval"
-        self.metrics |= sample_metrics(self.samples, prefix, sampler.rewarded)
+        self.metrics |= sample_metrics(
+            self.samples, prefix, sampler.rewarded or any(s.scored for s in self.samples)
+        )
         if self.number and getattr(self._config, "max_staleness", 0):
             now = self.trainer.weight_version
             ages = [now - draw.weight_version for s in self.samples for draw in s.response.draws]

@@ -52,7 +52,9 @@ class Proxy:
         self.base_url = f"{self._listener.url}/v1"
 
     def admit(self, episode: Episode) -> str:
-        self._callers[key := secrets.token_urlsafe(24)] = _Agent(self._model, episode, self._notice)
+        self._callers[key := secrets.token_urlsafe(24)] = RecordingCaller(
+            self._model, episode, self._notice
+        )
         return key
 
     def dismiss(self, key: str) -> None:
@@ -68,7 +70,7 @@ class _PastTurn:
     prompt_text: str
 
 
-class _Agent(Caller):
+class RecordingCaller(Caller):
     """This caller samples with the run's settings, and records each reply in its episode."""
 
     overridden = frozenset({"min_p", "repetition_penalty", "reasoning_effort", "reasoning"})

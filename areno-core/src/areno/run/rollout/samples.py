@@ -30,6 +30,8 @@ class Sample:
     overran: bool = False  # the episode ran into its limit on turns or context
     # A term may give further fields beside its score.
     reward_details: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # Where a sample may be alone in its group, this is the mean and deviation of recent rewards.
+    baseline: tuple[float, float] | None = None
 
     @property
     def scored(self) -> bool:
@@ -79,6 +81,8 @@ class Sample:
             "rewards": self.rewards,
             "finish_reason": self.response.finish_reason,
         }
+        if session := self.example.session:
+            summary["session_id"] = session
         if self.reward_details:
             summary["reward_details"] = self.reward_details
         if self.turns is not None:

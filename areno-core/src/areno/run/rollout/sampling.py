@@ -60,7 +60,7 @@ class Sampler(ABC):
         notice: Callable[[str], None],
     ) -> None:
         self.chat, self.reward_manager = chat, RewardManager(driver, notice)
-        self.rewarded = bool(sources)
+        self.rewards, self.rewarded = sources, bool(sources)
         self.metadata: dict[str, int] = {}  # added to every reward record
         self._config, self._driver, self._notice = config, driver, notice
         self._sources = {False: sources, True: eval_sources or sources}  # keyed by `held_out`

@@ -1,0 +1,1 @@
+"""This package serves a model and trains it on its own traffic."""

@@ -1,0 +1,229 @@
+"""This module implements AReaL's /rl routes. A session is one episode, and has a key of its own."""
+
+import asyncio
+import hashlib
+import json
+import random
+import secrets
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from aiohttp import web
+from pydantic import Field
+
+from areno.internal import Episode
+from areno_serve.agents.proxy import RecordingCaller
+from areno_serve.app import key_of, read_body, wrong_key
+from areno_serve.bodies import Fields
+from areno_serve.callers import Caller, one_key
+from areno_serve.choice import Choice, new_id
+from areno_serve.errors import ApiError
+from areno_serve.model import Model
+from areno_serve.online.buffer import Buffer
+from areno_serve.online.journal import EndedEpisode, Journal
+from areno_serve.online.settings import OnlineSettings
+
+KEY_PREFIX = "sk-sess-"
+_SHORTEST_SECRET = 8  # a shorter admin key would turn up in honest text
+_LARGEST_REWARD = 1e30
+
+
+class StartBody(Fields):
+    task_id: str | int | None = None
+    api_key: str | None = Field(None, pattern=r"^[!-~]{8,256}$")
+    row: dict[str, Any] = {}
+
+
+class EndBody(Fields):
+    ignored = frozenset({"model"})
+    session_id: str | None = None
+
+
+class RewardBody(EndBody):
+    reward: float = Field(gt=-_LARGEST_REWARD, lt=_LARGEST_REWARD)
+    interaction_id: str | None = None
+
+
+class Session(RecordingCaller):
+    competes = True
+
+    def __init__(
+        self,
+        model: Model,
+        episode: Episode,
+        start: StartBody,
+        notice: Callable[[str], None],
+        step: Callable[[], int],
+    ) -> None:
+        super().__init__(model, episode, notice)
+        self.id, self.episode, self.row = new_id("sess_"), episode, start.row
+        self.task_id = None if start.task_id in (None, "") else str(start.task_id)
+        self.reply_ids: list[str] = []  # for each turn
+        self.rewards: dict[int, float] = {}  # by turn
+        self.first_step: int | None = None
+        self._step, self._last_used = step, time.monotonic()
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self.episode.requests else time.monotonic() - self._last_used
+
+    def touch(self) -> None:
+        self._last_used = time.monotonic()
+
+    @asynccontextmanager
+    async def served(self) -> AsyncIterator[None]:
+        self.first_step = self.first_step if self.reply_ids else self._step()
+        try:
+            async with super().served():
+                yield
+        finally:
+            self.touch()
+
+    def finished(self, choice: Choice) -> None:
+        super().finished(choice)
+        self.reply_ids.append(choice.reply_id)
+
+
+class Sessions:
+    """All of this runs on the server's thread."""
+
+    def __init__(
+        self,
+        config: OnlineSettings,
+        model: Model,
+        buffer: Buffer,
+        journal: Journal,
+        needs_clients_reward: bool,
+        notice: Callable[[str], None],
+    ) -> None:
+        self.step = 0  # how many steps the run has taken
+        self._config, self._model, self._buffer, self._journal = config, model, buffer, journal
+        self._needs_reward, self._notice = needs_clients_reward, notice
+        self._admin = one_key(config.api_key, model, config.default_max_tokens)
+        self._open: dict[bytes, Session] = {}  # by the key's hash, so that a lookup leaks nothing
+        self._seeds = random.Random(f"{config.seed} {buffer.ledger.next_number}")
+
+    def caller(self, key: str) -> Caller | None:
+        """Returns the key's session. The server's own key is served, and is not recorded."""
+        return self._session(key) or (
+            None if key.startswith(KEY_PREFIX) and not self._config.api_key else self._admin(key)
+        )
+
+    def add_routes(self, application: web.Application) -> None:
+        application.router.add_post("/rl/start_session", self._start)
+        application.router.add_post("/rl/set_reward", self._set_reward)
+        application.router.add_post("/rl/end_session", self._end)
+
+    def expire(self) -> None:
+        for digest, session in [*self._open.items()]:
+            if session.idle_seconds > self._config.session_timeout_s:
+                del self._open[digest]
+                self._leave(session, "expired")
+
+    def _session(self, key: str) -> Session | None:
+        session = self._open.get(_digest(key))
+        return (
+            session if session and session.idle_seconds <= self._config.session_timeout_s else None
+        )
+
+    async def _start(self, request: web.Request) -> web.Response:
+        if isinstance(self.caller(key_of(request)), Session):
+            raise wrong_key("A session is started with the server's --api-key.")
+        body, config = StartBody.read(await read_body(request) or b"{}"), self._config
+        key = body.api_key or KEY_PREFIX + secrets.token_hex(24)
+        if key == config.api_key:
+            raise ApiError("A session cannot have the server's own key.", "api_key")
+        self.expire()
+        if _digest(key) in self._open:  # a fixed key is being refreshed
+            await asyncio.shield(self._close(key))
+        if self._buffer.backlog() >= config.buffer_size or len(self._open) >= config.max_sessions:
+            raise ApiError(
+                "Training is behind. Try again soon.", code="rate_limit_exceeded", status=429
+            )
+        if _digest(key) in self._open:
+            raise ApiError("Another request has just started a session with this key.", status=409)
+        params = config.sampling_params().model_copy(update={"seed": self._seeds.getrandbits(64)})
+        session = Session(self._model, Episode(params, None), body, self._notice, lambda: self.step)
+        self._open[_digest(key)] = session
+        with self._buffer.lock:
+            self._buffer.open_tasks[session.task_id] += 1
+        return web.json_response({"session_id": session.id, "api_key": key})
+
+    async def _set_reward(self, request: web.Request) -> web.Response:
+        body = RewardBody.read(await read_body(request))
+        session = self._own_session(request, body)
+        wanted = body.interaction_id
+        turns = [i for i, reply in enumerate(session.reply_ids) if wanted in (None, reply)]
+        if not turns:
+            which = "with that 'interaction_id'" if wanted else "to reward yet"
+            raise ApiError(f"This session has no reply {which}.", "interaction_id")
+        session.rewards[turns[-1]] = body.reward
+        session.touch()
+        return web.json_response({"message": "success"})
+
+    async def _end(self, request: web.Request) -> web.Response:
+        session = self._own_session(request, EndBody.read(await read_body(request) or b"{}"))
+        # The write goes on even if the client hangs up.
+        cause = await asyncio.shield(self._close(key_of(request)))
+        counted = {"interaction_count": len(session.reply_ids), "left_out": cause}
+        return web.json_response({"message": "success", **counted})
+
+    def _own_session(self, request: web.Request, body: EndBody) -> Session:
+        session = self._session(key_of(request))
+        if not session or body.session_id not in (None, session.id):
+            raise wrong_key("Use the key that /rl/start_session gave for this session.")
+        return session
+
+    def _close(self, key: str) -> "asyncio.Task[str | None]":
+        """Takes the key out of use at once. The task gives any cause to leave the episode out."""
+        return asyncio.create_task(self._store(key, self._open.pop(_digest(key))))
+
+    async def _store(self, key: str, session: Session) -> str | None:
+        turns = [*session.episode.turns]
+        if cause := self._objection(key, session):
+            self._leave(session, cause)
+            return cause
+        rewards = (
+            [session.rewards.get(i, 0.0) for i in range(len(turns))] if session.rewards else None
+        )
+        facts = session.id, session.task_id, session.row, turns, rewards, session.first_step or 0
+        episode = EndedEpisode(self._buffer.new_number(), *facts)
+        try:
+            await asyncio.to_thread(self._journal.write, episode)
+        except OSError as error:
+            self._open.setdefault(_digest(key), session)
+            with self._buffer.lock:
+                self._buffer.ledger.owed.discard(episode.number)
+            message = f"The episode cannot be stored: {error.strerror}. Its session is still open."
+            self._notice(f"Warning: {message}")
+            raise ApiError(message, status=503) from error
+        with self._buffer.lock:
+            self._buffer.add(episode)
+            self._leave(session, None)
+        self._model.service.wake()
+        return None
+
+    def _objection(self, key: str, session: Session) -> str | None:
+        if not (turns := session.episode.turns):
+            return "no_turns"
+        if self._needs_reward and not session.rewards:
+            return "no_reward"
+        # A key in the text would be in the tokens too, so hiding it is not enough.
+        said = [(turn.messages, turn.reply, turn.tools) for turn in turns]
+        text, admin = json.dumps([session.task_id, session.row, said]), self._config.api_key or ""
+        keys = [key, KEY_PREFIX, *[admin] * (len(admin) >= _SHORTEST_SECRET)]
+        return "holds_a_key" if any(json.dumps(each)[1:-1] in text for each in keys) else None
+
+    def _leave(self, session: Session, left_out_for: str | None) -> None:
+        with self._buffer.lock:
+            self._buffer.open_tasks -= Counter([session.task_id])
+            self._buffer.left_out.update(filter(None, [left_out_for]))
+        if left_out_for not in (None, "no_turns"):
+            self._notice(f"Warning: some episodes are left out. See online/{left_out_for}.")
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()

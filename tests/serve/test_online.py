@@ -1,0 +1,271 @@
+"""`areno online` trains on its clients' episodes: each once, whatever happens to the process."""
+
+import itertools
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from safetensors.torch import load_file
+
+from areno.internal import Draw, Turn
+from areno.plugin import RolloutSequence
+from areno_algos.advantages import centred, normalised
+from areno_serve.online.buffer import Buffer, Ledger
+from areno_serve.online.journal import EndedEpisode, Journal
+from helpers.commands import areno, lines, succeeds
+from helpers.marks import slow
+
+ADMIN = "the-admin-key"
+
+
+class Server:
+    def __init__(self, process):
+        self.process, self._http = process, httpx.Client(timeout=120, trust_env=False)
+        line = next(line for line in process.stdout if line.startswith("Serving"))
+        self._url = line.split()[-1].removesuffix("/v1")
+
+    def post(self, path, key, **body):
+        return self._http.post(
+            self._url + path, json=body, headers={"Authorization": f"Bearer {key}"}
+        )
+
+    def start(self, **body):
+        while (reply := self.post("/rl/start_session", ADMIN, **body)).status_code == 429:
+            time.sleep(0.05)
+        return SimpleNamespace(**reply.raise_for_status().json())
+
+    def ask(self, key, text="hi", **body):
+        return self.post(
+            "/chat/completions", key, messages=[{"role": "user", "content": text}], **body
+        )
+
+    def play(self, reward, text="hi", **body):
+        session = self.start(**body)
+        self.ask(session.api_key, text).raise_for_status()
+        if reward is not None:
+            self.post("/rl/set_reward", session.api_key, reward=reward).raise_for_status()
+        session.left_out = (
+            self.post("/rl/end_session", session.api_key).raise_for_status().json()["left_out"]
+        )
+        return session
+
+    def ends(self):
+        output = self.process.communicate(timeout=40)[0]
+        assert self.process.returncode == 0, output
+        return output
+
+
+@pytest.fixture
+def online(project, byte_ckpt):
+    @contextmanager
+    def online(flags):
+        usual = f"--ckpt {byte_ckpt} --port 0 --api-key {ADMIN} --save-path out --max-new-tokens 4"
+        command = [
+            sys.executable,
+            "-m",
+            "areno",
+            "online",
+            *f"{usual} --lr 1e-3 --resume {flags}".split(),
+        ]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                yield Server(process)
+            finally:
+                process.kill()
+
+    return online
+
+
+def test_sessions_rewards_groups_and_keys(online):
+    with online("--batch-size 5 --max-steps 1 --session-timeout-s 4") as server:
+        idle, first, second = (server.start(task_id=task) for task in ("idle", "pair", "pair"))
+        keys = [idle.api_key, first.api_key, second.api_key]
+        assert server.post("/rl/set_reward", first.api_key, reward=1).status_code == 400
+        replies = [server.ask(first.api_key, text).json()["id"] for text in "ab"]
+        server.ask(second.api_key)
+        for path, key, body in (
+            ("/rl/start_session", "wrong", {}),
+            ("/rl/start_session", first.api_key, {}),
+            ("/rl/set_reward", ADMIN, {"reward": 1}),
+            ("/rl/end_session", second.api_key, {"session_id": first.session_id}),
+        ):
+            assert server.post(path, key, **body).status_code == 401
+        for body in ({"reward": 1, "interaction_id": replies[0]}, {"reward": "much"}, {}):
+            assert server.post("/rl/set_reward", second.api_key, **body).status_code == 400
+        server.post("/rl/set_reward", first.api_key, reward=0.25, interaction_id=replies[0])
+        for session, reward in ((first, 2), (second, -1)):
+            server.post("/rl/set_reward", session.api_key, reward=reward)
+            server.post("/rl/end_session", session.api_key)
+            assert server.ask(session.api_key).status_code == 401
+
+        assert server.play(None).left_out == "no_reward"
+        assert server.play(1, f"My key is {ADMIN}.").left_out == "holds_a_key"
+        assert server.ask(ADMIN, "Not recorded.").status_code == 200
+        fixed = server.start(api_key="my-own-fixed-key")
+        for reward in (3, 4):
+            server.ask(fixed.api_key)
+            server.post("/rl/set_reward", fixed.api_key, reward=reward)
+            assert server.start(api_key=fixed.api_key).session_id != fixed.session_id
+        time.sleep(4.1)
+        assert server.ask(idle.api_key).status_code == 401
+        server.play(5)
+        server.ends()
+    samples, (metrics,) = lines("out/samples.jsonl"), lines("out/metrics.jsonl")
+    assert [(s["group"], s["reward"]) for s in samples] == [
+        (0, 2.25),
+        (0, -1),
+        (1, 3),
+        (2, 4),
+        (3, 5),
+    ]
+    assert [metrics[f"online/{n}"] for n in ("no_reward", "holds_a_key", "expired")] == [1, 1, 2]
+    assert metrics["train/logprob_gap_max"] == 0 < metrics["train/grad_norm"]
+    stored = b"".join(path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
+    assert not any(key.encode() in stored for key in (ADMIN, fixed.api_key, *keys))
+    assert "held a secret" in areno("online --resume --save-path out").output
+
+
+def test_a_servers_reward_adds_up_a_full_buffer_gives_429_and_old_episodes_are_left_out(online):
+    Path("slow.py").write_text(
+        "import os, time\ndef reward_fn(record):\n"
+        "    while not os.path.exists('go'): time.sleep(0.01)\n    return record.answer"
+    )
+    with online(
+        "--batch-size 1 --max-buffer 2 --max-staleness 1 --max-steps 3 --reward slow.py"
+    ) as server:
+        old = server.start(row={"answer": 7})
+        server.ask(old.api_key)
+        server.play(None, row={"answer": 10}), server.play(1, row={"answer": 20})
+        assert server.post("/rl/start_session", ADMIN).status_code == 429
+        assert server.ask(ADMIN).status_code == 200  # while the reward is still at work
+        with ThreadPoolExecutor(1) as pool:
+            long = pool.submit(server.ask, ADMIN, max_tokens=400, ignore_eos=True)
+            Path("go").touch()
+            assert long.result().json()["usage"]["completion_tokens"] == 400
+        while len(lines("out/metrics.jsonl") if Path("out/metrics.jsonl").exists() else ()) < 2:
+            time.sleep(0.05)
+        server.post("/rl/end_session", old.api_key)
+        server.play(None, row={"answer": 30})
+        server.ends()
+    assert [sample["reward"] for sample in lines("out/samples.jsonl")] == [10, 21, 30]
+    assert lines("out/metrics.jsonl")[-1]["online/too_stale"] == 1
+
+
+@pytest.mark.parametrize(("seed", "kills"), [(0, 1), slow(1, 4), slow(2, 4)])
+def test_killed_under_50_clients_it_trains_each_acknowledged_episode_once(online, seed, kills):
+    draw, acknowledged, numbers = random.Random(seed), [], itertools.count()
+    flags = "--batch-size 8 --save-interval 3 --max-staleness 9999 --keep-checkpoints 2"
+
+    def client(server, stopped):
+        with suppress(httpx.HTTPError):
+            while not stopped.is_set():
+                number = next(numbers)
+                acknowledged.append(server.play(number % 3, task_id=number // 2 % 40).session_id)
+
+    for _ in range(kills):
+        with online(flags) as server, ThreadPoolExecutor(50) as pool:
+            goal, stopped = len(acknowledged) + draw.randint(60, 160), threading.Event()
+            clients = [pool.submit(client, server, stopped) for _ in range(50)]
+            while len(acknowledged) < goal and not all(each.done() for each in clients):
+                time.sleep(0.001)
+            server.process.kill()
+            stopped.set()
+        assert len(acknowledged) >= goal and not any(each.result() for each in clients)
+    with online(f"{flags} --batch-size 1 --max-buffer 8") as server:
+        acknowledged.append(last := server.play(1).session_id)
+
+        def trained():
+            with suppress(ValueError, OSError):  # a line may be half written
+                return Counter(sample["session_id"] for sample in lines("out/samples.jsonl"))
+
+        deadline = time.monotonic() + 120
+        while not {*acknowledged} <= {*(trained() or ())} and time.monotonic() < deadline:
+            time.sleep(0.1)
+        server.process.send_signal(signal.SIGTERM)
+        server.process.communicate()
+    assert {trained()[session] for session in acknowledged} == {*trained().values()} == {1}
+    steps = lines("out/metrics.jsonl")
+    assert [line["step"] for line in steps] == [*range(1, len(steps) + 1)] and last
+    assert len([*Path("out/episodes").iterdir()]) < len(acknowledged) / 2
+
+
+def test_an_update_that_harms_the_held_out_rows_is_rolled_back(online, byte_ckpt):
+    Path("sure.py").write_text(
+        "FIRST = {}\ndef reward_fn(record):\n"
+        "    return float(record.tokens == FIRST.setdefault(record.prompt, record.tokens))"
+    )
+    held_out = (
+        "--eval-dataset-path rows.jsonl --eval-reward sure.py --reward-in-process --eval-interval 1"
+    )
+    with online(f"--batch-size 2 --max-steps 1 --lr 0.5 {held_out}") as server:
+        server.play(0), server.play(1)
+        assert "step 0's again" in server.ends()
+    assert lines("out/metrics.jsonl")[-1]["train/rolled_back"] == 1
+    ours, start = (
+        load_file(Path(folder, "model.safetensors")) for folder in ("out/final", byte_ckpt)
+    )
+    assert all(ours[name].equal(tensor) for name, tensor in start.items())
+    shutil.rmtree("out/step_000000")
+    assert "Resumed after step 1" in succeeds(f"online --resume --save-path out --api-key {ADMIN}")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--algo sft", "choose one that samples"),
+        ("recipe.toml", "'dataset_path' has no effect online"),
+        ("--eval-dataset-path rows.jsonl", "need a reward"),
+        ("--max-buffer 2", "at least --batch-size"),
+    ],
+)
+def test_settings_that_cannot_work_online_are_refused(project, ckpt, no_weights, flags, words):
+    assert words in areno(f"online --ckpt {ckpt} --port 0 {flags}").output
+
+
+def test_a_lone_sample_is_compared_with_its_baseline_and_a_group_with_itself():
+    samples = [
+        SimpleNamespace(reward=r, group=g, baseline=(1.0, 4.0)) for r, g in ((3, 0), (0, 1), (2, 1))
+    ]
+    assert centred(samples) == [2, -1, 1] and normalised(samples) == pytest.approx([0.5, -1, 1])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_buffer_hands_each_episode_out_once_in_groups_of_one_task(seed):
+    draw, buffer, handed = random.Random(seed), Buffer(4, Ledger()), []
+    for number in range(200):
+        task = draw.choice([None, "a", "b", str(number // 5)])
+        buffer.open_tasks[task] = draw.randrange(2)
+        buffer.add(EndedEpisode(buffer.new_number(), "", task, {}, [], None, 0))
+        handed += buffer.groups(draw.randint(1, 9), -1)
+    buffer.open_tasks.clear()
+    while groups := buffer.groups(1, -1):
+        handed += groups
+    assert sorted(each.number for group in handed for each in group) == [*range(200)]
+    assert all(len({e.task_id for e in group}) == 1 <= len(group) <= 4 for group in handed)
+
+
+def test_the_journal_gives_back_every_kind_of_draw_and_names_a_damaged_file(tmp_path):
+    draws = [
+        Draw(kept=kept, routes=(b"\0\xff",), weight_version=3)
+        for kept in (None, 7, (1, 2), b"\x80")
+    ]
+    response = RolloutSequence(resp_tokens=[1] * 4, resp_logprobs=[-0.1] * 4, draws=draws)
+    turn = Turn([5, 6], response, [False] * 4, [{"role": "user", "content": "é"}], {}, [])
+    journal, said = Journal(tmp_path / "episodes", None), []
+    for number in range(2):
+        journal.write(episode := EndedEpisode(number, "s", "t", {"base64": "x"}, [turn], [0.5], 2))
+    (tmp_path / "episodes/000000001.json").write_text("{")
+    assert [*journal.read(lambda _: True, said.append)] == [replace(episode, number=0)]
+    assert "000000001.json is damaged" in said[0]
