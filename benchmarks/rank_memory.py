@@ -16,7 +16,7 @@ def resident(kind: str) -> float:
     )
 
 
-def measure(world_size: int, sizes: dict, long_row: int) -> harness.Result:
+def measure(model: str, world_size: int, sizes: dict, long_row: int) -> harness.Result:
     """The state is what stays after an update on short rows. The activations are what a long row
     adds to that, at its peak."""
     import areno.nn.fsdp  # noqa: F401 (libraries are not part of the state)
@@ -28,7 +28,7 @@ def measure(world_size: int, sizes: dict, long_row: int) -> harness.Result:
         return [TrainSequence(tokens=each) for each in tokens]
 
     config = ArenoConfig(runtime={"activation_checkpointing": False}, **sizes)
-    trainer = Trainer(world_size, MODEL, custom_config=config)
+    trainer = Trainer(world_size, model, custom_config=config)
     trainer.model_context_len(), trainer.get_tokenizer()
     before = resident("RssAnon")
     with trainer:
@@ -46,9 +46,10 @@ def measure(world_size: int, sizes: dict, long_row: int) -> harness.Result:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=3072, help="the length of the long row")
-    tokens = parser.parse_args().tokens
-    for layout in ((1, {}, tokens), (4, {"fsdp": True}, 0), (2, {"cp_size": 2}, tokens)):
-        found = harness.in_new_process("rank_memory:measure", *layout)
+    parser.add_argument("--model", default=MODEL)
+    args = parser.parse_args()
+    for layout in ((1, {}, args.tokens), (4, {"fsdp": True}, 0), (2, {"cp_size": 2}, args.tokens)):
+        found = harness.in_new_process("rank_memory:measure", args.model, *layout)
         sizes = (
             f"{key} {found[key]:.2f} GB" for key in ("state", "peak", "activations") if key in found
         )

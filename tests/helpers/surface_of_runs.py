@@ -31,7 +31,7 @@ RL_BODIES = {
     "set_reward": sessions.RewardBody,
     "end_session": sessions.EndBody,
 }
-INTERNAL_KINDS = {"kernels", "proxies"}
+INTERNAL_KINDS = {"export_formats", "kernels", "proxies"}
 
 
 def registered():

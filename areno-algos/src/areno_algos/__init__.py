@@ -6,7 +6,7 @@ their losses by name or import them late.
 
 from areno.plugin import Loaders, hookimpl, lazy
 
-ARENO_API_VERSION = 2
+ARENO_API_VERSION = 3
 GROUP_ADVANTAGES = ("normalised", "centred", "leave_one_out")
 _ALGORITHMS = {
     "grpo": "group:GRPO",
@@ -19,6 +19,8 @@ _ALGORITHMS = {
     "distill": "distill:Distill",
     "sft": "sft:SFT",
     "dpo": "dpo:DPO",
+    "kto": "kto:KTO",
+    "reward_model": "reward_model:RewardModel",
 }
 _REWARDS = {
     "math": "math_reward:MATH",
@@ -37,7 +39,10 @@ def areno_algorithms() -> Loaders:
 
 @hookimpl
 def areno_losses() -> Loaders:
-    return {name: lazy(f"areno_algos.losses:{name}") for name in (*_ALGORITHMS, "clipped_value")}
+    return {
+        name: lazy(f"areno_algos.losses:{name}")
+        for name in (*_ALGORITHMS, "clipped_value", "distill_top")
+    }
 
 
 @hookimpl

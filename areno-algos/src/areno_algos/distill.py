@@ -15,11 +15,15 @@ if TYPE_CHECKING:
 class DistillConfig(PolicyConfig):
     teacher_ckpt: PathOrName
     """The model to imitate. It must have the student's tokenizer."""
+    teacher_top_k: int | None = Field(None, ge=1, le=1024)
+    """Learn the teacher's probabilities of its K likeliest tokens. Default: of the sampled one."""
     n_samples: int = Field(2, ge=1)
     """Samples of each prompt."""
 
     @model_validator(mode="after")
     def _whole_distribution(self) -> Self:
+        if self.loss:
+            self.refuse_given("with --loss", "teacher_top_k")
         params = self.sampling_params()
         if params.is_greedy or params.truncates:
             raise ValueError(
@@ -32,12 +36,21 @@ class DistillConfig(PolicyConfig):
 class Distill(PolicyAlgorithm[DistillConfig]):
     config_type, loss_name = DistillConfig, "distill"
 
+    def __init__(self, config: DistillConfig) -> None:
+        self.loss_name = "distill_top" if config.teacher_top_k else self.loss_name
+        super().__init__(config)
+
     def roles(self) -> list[ModelRole]:
         return [*super().roles(), ModelRole("teacher", self.config.teacher_ckpt)]
 
     def step(self, step: "Step") -> None:
-        rows = _graded(step)
-        step.metrics["rollout/reverse_kl"] = _reverse_kl(rows)
+        if count := self.config.teacher_top_k:
+            rows = [sample.to_train() for sample in step.sample()]
+            for row, top in zip(rows, step.score_top("teacher", rows, count), strict=True):
+                row.top_tokens = top
+        else:
+            rows = _graded(step)
+            step.metrics["rollout/reverse_kl"] = _reverse_kl(rows)
         self.update(step, rows)
 
     def evaluate(self, step: "Step") -> dict[str, float]:

@@ -3,13 +3,10 @@
 The two rows of a pair share their prompt, and each row's reference log-probs are computed once.
 """
 
-import math
-import re
 from array import array
 from collections.abc import Iterable
 from itertools import accumulate
-from statistics import fmean
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from pydantic import Field, model_validator
 
@@ -20,48 +17,17 @@ from areno.plugin import (
     ModelRole,
     PathOrName,
     Row,
-    SkipRow,
     TrainSequence,
-    as_chat,
-    check_text_or_chat,
     encode_response,
     encode_text,
     encode_turns,
     tools_of,
 )
 from areno_algos.offline import OfflineConfig
+from areno_algos.pairs import SIDES, chats_of, check_pair, has_texts, pair_metrics, transcript_of
 
 if TYPE_CHECKING:
     from areno.plugin import Step
-
-_SIDES = ("chosen", "rejected")
-_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's HH-RLHF
-
-
-def _softplus(x: float) -> float:
-    return max(x, 0) + math.log1p(math.exp(-abs(x)))
-
-
-def _chats(row: Row) -> tuple[list[Any], int]:
-    """Returns the chosen and rejected chats, and the index of the first message that differs."""
-    chats = []
-    for side in map(row.__getitem__, _SIDES):
-        side = [{"role": "assistant", "content": side}] if isinstance(side, str) else side
-        is_reply = "prompt" in row and side[0]["role"] == "assistant"
-        chats.append(as_chat(row["prompt"]) + side if is_reply else side)
-    differ = (i for i, (a, b) in enumerate(zip(*chats, strict=False)) if a != b)
-    return chats, next(differ, min(map(len, chats)) - 1)
-
-
-def _has_texts(row: Row) -> bool:
-    return all(isinstance(row[side], str) for side in _SIDES)
-
-
-def _transcript(text: str) -> list[Row] | None:
-    before, *rest = _SPEAKER.split(text)
-    turns = zip(rest[::2], rest[1::2], strict=True)
-    chat = [{"role": "user" if by == "Human" else "assistant", "content": t} for by, t in turns]
-    return chat if not before and len(chat) > 1 else None
 
 
 def _after_shared_start(chat: Chat, texts: list[str]) -> list[TrainSequence]:
@@ -112,33 +78,21 @@ class DPO(Algorithm[DPOConfig]):
         self._lora = bool(config.lora_rank or config.lora_adapter_path)
 
     def check(self, row: Row) -> None:
-        for side in _SIDES:
-            check_text_or_chat(row, side)
-        if row["chosen"] == row["rejected"]:
-            raise SkipRow("'chosen' and 'rejected' are the same.")
-        if _has_texts(row) and "prompt" not in row:
-            if row["chosen"].split()[0] != row["rejected"].split()[0]:
-                check_text_or_chat(row, "prompt")  # they do not hold it themselves
-        elif "prompt" in row:
-            check_text_or_chat(row, "prompt")
-        if not _has_texts(row):
-            chats, first = _chats(row)
-            if not first or any(chat[first]["role"] != "assistant" for chat in chats):
-                raise ArenoError("the chats must start alike, and part at an assistant turn.")
+        check_pair(row)
 
     def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
         return self.config.within_limits(self._encode(row, chat))
 
     def _encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
         tools = tools_of(row)
-        if _has_texts(row):
-            texts = [row[side] for side in _SIDES]
+        if has_texts(row):
+            texts = [row[side] for side in SIDES]
             if "prompt" in row:
                 return [encode_response(chat, row["prompt"], text, tools) for text in texts]
-            row = dict(zip(_SIDES, map(_transcript, texts), strict=True))
+            row = dict(zip(SIDES, map(transcript_of, texts), strict=True))
             if not (all(row.values()) and chat.tokenizer.chat_template):
                 return _after_shared_start(chat, texts)
-        chats, first = _chats(row)
+        chats, first = chats_of(row)
         return [_as_one_row(encode_turns(chat, each, tools, first)) for each in chats]
 
     def roles(self) -> list[ModelRole]:
@@ -163,12 +117,7 @@ class DPO(Algorithm[DPOConfig]):
         rows = self._pairs(step)
         scores = zip(step.score("actor", rows), rows, strict=True)
         gains = [self.config.dpo_beta * (sum(own) - sum(row.ref_logprobs)) for own, row in scores]
-        margins = [a - b for a, b in zip(gains[::2], gains[1::2], strict=True)]
-        return {
-            "loss": fmean(_softplus(-m) + self.config.label_smoothing * m for m in margins),
-            # A tie, as before training, counts as half.
-            "pair_accuracy": fmean((m > 0) + (m == 0) / 2 for m in margins),
-        }
+        return pair_metrics(gains, self.config.label_smoothing)
 
     def _pairs(self, step: "Step") -> list[TrainSequence]:
         rows = {

@@ -8,6 +8,7 @@ from areno.plugin import ArenoError, LossBatch, Terms, loss
 
 # This is far beyond any clip range. It keeps exp() finite for a wildly off-policy token.
 _MAX_LOG_RATIO = 20.0
+_LEAST_REMAINDER = 1e-6  # below this, what the top tokens leave is rounding error
 
 
 def ratio_of(log_ratio: Tensor) -> Tensor:
@@ -160,6 +161,22 @@ def distill(batch: LossBatch) -> Terms:
 
 
 @loss(divisor="tokens")
+def distill_top(batch: LossBatch) -> Terms:
+    """Computes KL(teacher || student) at each position, as a token mean.
+
+    Its outcomes are the teacher's top tokens, and one more that stands for all the others.
+    """
+    student, teacher = map(_with_remainder, batch.top_logprobs)
+    kl = (teacher.exp() * (teacher - student)).sum(1)
+    return kl, {"teacher_top_mass": 1 - teacher[:, -1].exp()}
+
+
+def _with_remainder(logprobs: Tensor) -> Tensor:
+    left = (-logprobs.double().logsumexp(1, keepdim=True).expm1()).clamp(min=_LEAST_REMAINDER)
+    return torch.cat([logprobs, left.log().float()], dim=1)
+
+
+@loss(divisor="tokens")
 def sft(batch: LossBatch) -> Terms:
     """Computes the cross-entropy, as a mean over the update's trained tokens."""
     return -batch.logprobs, {}
@@ -185,3 +202,29 @@ def dpo(batch: LossBatch, beta: float = 0.1, label_smoothing: float = 0.0) -> Te
     # A pair's loss is divided among its tokens.
     terms = pair[batch.sequence_ids // 2] / (2 * batch.lengths)
     return terms, {"margin": margin, "accuracy": margin > 0}
+
+
+@loss(divisor="sequences", needs_ref=True)
+def kto(batch: LossBatch, beta: float = 0.1, kl: float = 0.0) -> Terms:
+    """Computes the KTO loss (Ethayarajh et al. 2024), as a mean over rows.
+
+    A row's advantage is its weight w, negated if the row is undesirable. Its loss is
+    w sigmoid(-+beta (r - kl)), where r is its log-ratio to the reference.
+    """
+    log_ratio = batch.sequence_sums(batch.logprobs - batch.ref_logprobs)[batch.sequence_ids]
+    value = (-batch.advantages.sign() * beta * (log_ratio - kl)).sigmoid()
+    return batch.advantages.abs() * value / batch.lengths, {}
+
+
+@loss(divisor="pairs")
+def reward_model(batch: LossBatch) -> Terms:
+    """Computes the Bradley-Terry loss, -log sigmoid(chosen - rejected), as a mean over pairs.
+
+    The rows alternate between chosen and rejected, and each has one trained token.
+    """
+    chosen, rejected = batch.values.view(-1, 2).T
+    margin = chosen - rejected
+    return -F.logsigmoid(margin).repeat_interleave(2) / 2, {
+        "margin": margin,
+        "accuracy": margin > 0,
+    }

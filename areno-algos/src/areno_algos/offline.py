@@ -4,10 +4,10 @@ from itertools import groupby
 
 from pydantic import Field
 
-from areno.plugin import RunConfig, SkipRow, TrainSequence
+from areno.plugin import EvalRewardConfig, SkipRow, TrainSequence
 
 
-class OfflineConfig(RunConfig):
+class OfflineConfig(EvalRewardConfig):
     max_prompt_tokens: int | None = Field(None, ge=1)
     """Longer prompts are skipped and counted."""
     max_new_tokens: int | None = Field(None, ge=1)

@@ -216,6 +216,8 @@ class _Watch(TorchDispatchMode):
 
 
 def _can_replay(trunk: nn.Module, layers: nn.Module) -> bool:
+    watch = _Watch()  # type: ignore[no-untyped-call]
+
     def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **_: Any) -> Tensor:
         if mask is not None:
             raise ArenoError("It makes its own attention mask.")
@@ -228,7 +230,7 @@ def _can_replay(trunk: nn.Module, layers: nn.Module) -> bool:
     for layer in layers.children():
         layer.register_forward_pre_hook(lambda *_: setattr(watch, "counts_tokens", False))
     ids = torch.ones(1, _TOKENS, dtype=torch.int64)
-    with attending(attend), _Watch() as watch:  # type: ignore[no-untyped-call]
+    with attending(attend), watch:
         trunk(input_ids=ids, position_ids=ids, use_cache=False)
     return not watch.uses_host
 

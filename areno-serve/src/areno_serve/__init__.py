@@ -5,7 +5,7 @@ from areno.plugin import Loaders, hookimpl, lazy
 
 @hookimpl
 def areno_commands() -> Loaders:
-    return {"serve": lazy("areno_serve.cli:serve"), "online": lazy("areno_serve.online.cli:online")}
+    return {name: lazy(f"areno_serve.commands:{name}") for name in ("serve", "online")}
 
 
 @hookimpl

@@ -107,9 +107,9 @@ class Api:
         return caller
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
-        arguments = count_tokens, await read_body(request), self._caller(request)
-        loop = asyncio.get_running_loop()
-        return web.json_response(await loop.run_in_executor(self._preparing, *arguments))
+        raw, caller = await read_body(request), self._caller(request)
+        counted = self._preparing.submit(count_tokens, raw, caller)
+        return web.json_response(await asyncio.wrap_future(counted))
 
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
         caller = self._caller(request)

@@ -4,27 +4,21 @@ from typing import Any
 
 import click
 
+from areno.internal import (
+    SettingsCommand,
+    examples,
+    given,
+    ignore_if_original,
+    standalone_options,
+    validated,
+)
 from areno.plugin import ArenoError
+from areno_serve.settings import ServeConfig
 
 _ORIGINAL_FLAG = "--decode-progress-interval-s"
 
 
-class _ServeCommand(click.Command):
-    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
-        """Makes the flags on first use, so that `areno --help` imports no pydantic."""
-        if not self.params:
-            from areno.internal import standalone_options
-            from areno_serve.settings import ServeConfig
-
-            self.params += standalone_options(ServeConfig, variables={"api_key"})
-            self.params.append(click.Option([_ORIGINAL_FLAG], hidden=True))
-        return super().get_params(ctx)
-
-
 def _serve(decode_progress_interval_s: str | None, **flags: Any) -> None:
-    from areno.internal import given, ignore_if_original, validated
-    from areno_serve.settings import ServeConfig
-
     if decode_progress_interval_s:
         ignore_if_original("decode_progress_interval_s", _ORIGINAL_FLAG, "")
     try:
@@ -36,6 +30,14 @@ def _serve(decode_progress_interval_s: str | None, **flags: Any) -> None:
     run_server(config)
 
 
-serve = _ServeCommand(
-    "serve", callback=_serve, help="Serve a model over the OpenAI and Anthropic APIs."
+serve = SettingsCommand(
+    "serve",
+    callback=_serve,
+    params=[
+        *standalone_options(ServeConfig, {"api_key"}),
+        click.Option([_ORIGINAL_FLAG], hidden=True),
+    ],
+    help="Serve a model over the OpenAI and Anthropic APIs.",
+    epilog=examples("areno serve --ckpt runs/first --port 8000"),
 )
+serve.params[0].opts.append("--ckpt")  # as every other command calls the model

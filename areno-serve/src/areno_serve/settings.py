@@ -36,7 +36,7 @@ class ListenerSettings(BaseModel, use_attribute_docstrings=True):
 
 class ServeConfig(ListenerSettings, ParallelSettings, EngineSettings):
     model_path: str
-    """The model: a folder, a hub id, a LoRA adapter, or a run's folder."""
+    """The model: a folder, a hub id with any @REVISION, a LoRA adapter or a run's folder."""
     lora_adapter_path: Path | None = None
     """An adapter for that model."""
     max_running_prompts: Count = 128

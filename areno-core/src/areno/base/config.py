@@ -212,3 +212,13 @@ class InferenceConfig(ArenoConfig):
     """This config is for a model that never trains, so no memory is reserved for training."""
 
     trains: ClassVar[bool] = False
+
+
+class ScorerConfig(ArenoConfig):
+    """This config is for an actor that has a score in place of its language head."""
+
+    @model_validator(mode="after")
+    def _trains_in_full(self) -> Self:
+        if self.lora:
+            raise ValueError("A model that scores is trained in full. Drop the LoRA settings.")
+        return self

@@ -10,9 +10,11 @@ from areno.base.errors import ArenoError, import_extra
 
 def download_model(name: str, hub: Hub, patterns: list[str], beside: Path | None = None) -> Path:
     """Downloads the files that match `patterns`, at the revision of the earlier download `beside`
-    if there is one, and returns their folder."""
+    if there is one, and returns their folder. `name` may end in @REVISION."""
+    repository, _, revision = name.partition("@")
     if hub == "modelscope":
-        return _from_modelscope(name, repo_type="model", allow_patterns=patterns)
+        pinned = {"revision": revision} if revision else {}
+        return _from_modelscope(repository, repo_type="model", allow_patterns=patterns, **pinned)
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import IncompleteSnapshotError
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -20,13 +22,18 @@ def download_model(name: str, hub: Hub, patterns: list[str], beside: Path | None
     try:
         with nullcontext() if beside else disable_progress_bars():
             # The folder is named for its commit, and the hub may have moved on since.
-            revision = beside.name if beside else None
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+            commit = beside.name if beside else revision or None
+            return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns))
     except IncompleteSnapshotError as error:
         # Offline, the cache has only what another program needed. Whoever needs more will say so.
         return Path(error.snapshot_path)
     except Exception as error:
         raise _missing(name, "the Hugging Face hub", error, "`hf auth login`") from error
+
+
+def may_be_on_hub(name: str) -> bool:
+    parts = name.partition("@")[0].split("/")
+    return not (len(parts) > 2 or name.startswith((".", "/", "~")) or Path(parts[0]).is_dir())
 
 
 def find_dataset(name: str, hub: Hub) -> str:

@@ -13,6 +13,8 @@ FinishReason = Literal["stop", "length"]
 # `Kept` gives the tokens that could have been sampled: as ids; as a count, when top-k or top-p kept
 # very many; or, under a grammar, as one bit for each token of the vocabulary.
 Kept = tuple[int, ...] | int | bytes
+# These are the ids that a model finds likeliest at one position, and then their log-probs.
+TopTokens = tuple[list[int], list[float]]
 
 
 class SamplingParams(BaseModel):
@@ -96,6 +98,8 @@ class TrainSequence(BaseModel):
     ref_logprobs: list[float] = []
     proximal_logprobs: list[float] = []
     draws: list[Draw] = Field([], repr=False)
+    # Another model's likeliest tokens at each position, as `Step.score_top` gives them.
+    top_tokens: list[TopTokens] = Field([], repr=False)
     reward: float = 0.0
     # The context starts afresh at these indices, as when an agent's history is rewritten. The loss
     # still treats the row as one sequence.
@@ -146,7 +150,7 @@ class TrainSequence(BaseModel):
 
     def check_alignment(self) -> None:
         self._expand_short_forms()
-        for name in ("prompt_mask", "loss_mask", *TOKEN_COLUMNS):
+        for name in ("prompt_mask", "loss_mask", "top_tokens", *TOKEN_COLUMNS):
             if len(values := getattr(self, name)) not in (0, len(self.tokens)):
                 raise ValueError(
                     f"{name} has {len(values)} entries for {len(self.tokens)} tokens; "

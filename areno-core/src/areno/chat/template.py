@@ -198,9 +198,9 @@ class ChatTemplate:
         """Returns whether the template can show a call's arguments only if they are JSON text."""
 
         def shows(call: Mapping[str, Any]) -> bool:
-            inputs: Any = [_QUESTION, call], _TOOLS
+            inputs: Any = {"conversation": [_QUESTION, call], "tools": _TOOLS, "tokenize": False}
             with suppress(Exception):  # a template may raise anything
-                return "probe value" in self._tokenizer.apply_chat_template(*inputs, tokenize=False)
+                return "probe value" in self._tokenizer.apply_chat_template(**inputs)
             return False
 
         return not shows(_CALL) and shows(_with_arguments_as_text(_CALL))

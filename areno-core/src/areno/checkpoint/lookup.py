@@ -1,15 +1,28 @@
 """This module works out which model and adapter a name from the user stands for."""
 
+from contextlib import suppress
 from pathlib import Path
 
+from areno.base.choices import Hub
+from areno.base.errors import ArenoError
+from areno.base.hubs import download_model, may_be_on_hub
 from areno.checkpoint.peft import base_of
 from areno.checkpoint.source import ADAPTER_FILE
 
 
-def find_model(name: str) -> tuple[str, Path | None]:
+def find_model(name: str, hub: Hub = "hf") -> tuple[str, Path | None]:
     """Returns the model and adapter for `name`, which may be a model, a LoRA adapter or a run."""
     folder = Path(name).expanduser()
     if (folder / "final").is_dir():
         name = str(folder := folder / "final")
-    is_adapter = (folder / ADAPTER_FILE).is_file() and not (folder / "config.json").is_file()
-    return (base_of(folder), folder) if is_adapter else (name, None)
+    elif not folder.exists() and may_be_on_hub(name):
+        with suppress(ArenoError):  # opening the model will say what is wrong
+            folder = download_model(name, hub, ["*config.json"])
+        if _is_adapter(folder):
+            patterns = ["*.json", "*.jinja", "adapter_model.safetensors"]
+            folder = download_model(name, hub, patterns, beside=folder)
+    return (base_of(folder), folder) if _is_adapter(folder) else (name, None)
+
+
+def _is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_FILE).is_file() and not (folder / "config.json").is_file()

@@ -67,7 +67,9 @@ class Lora:
             is_stacked = tensor.ndim == 3 and ".lora_" in key
             tensors[key] = _side_by_side(tensor, key) if is_stacked else tensor.clone()
         settings = self.plan.settings(self.parameters)
-        settings["base_model_name_or_path"] = self.source.location
+        base = self.source.location
+        base, _, revision = (base, "", "") if Path(base).exists() else base.partition("@")
+        settings |= {"base_model_name_or_path": base} | ({"revision": revision} if revision else {})
         with staged(folder, self.source) as stage:
             (stage / "config.json").unlink()  # with it, the folder would pass for a whole model
             save_file(tensors, stage / WEIGHTS_FILE, {"format": "pt"})
@@ -123,6 +125,8 @@ def _read(shards: list[ParameterShard], stored: Any, key: str) -> bool:
 
 
 def base_of(adapter_folder: Path) -> str:
-    if not (base := read_settings(adapter_folder).get("base_model_name_or_path")):
+    settings = read_settings(adapter_folder)
+    if not (base := settings.get("base_model_name_or_path")):
         raise ArenoError(f"{adapter_folder} does not name its base model. Give it with --ckpt.")
-    return str(base)
+    is_pinned = settings.get("revision") and not Path(base).exists()
+    return f"{base}@{settings['revision']}" if is_pinned else str(base)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from areno.base.choices import Hub
 from areno.base.errors import ArenoError
-from areno.base.hubs import download_model
+from areno.base.hubs import download_model, may_be_on_hub
 from areno.base.plugins.registry import installed
 from areno.base.records import refuse_newer
 from areno.nn.adapter import ModelAdapter
@@ -33,7 +33,15 @@ _SIDE_FILES = [
 _RELATIVE_IMPORT = re.compile(r"^\s*from \.(?: import )?(\w+)", re.MULTILINE)
 _SCORER = "ForSequenceClassification"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_CHANGES = "config", "quantize", "replaced", "added_tokens", "new_rows", "stored_vocab_size"
+_CHANGES = (
+    "config",
+    "quantize",
+    "replaced",
+    "added_tokens",
+    "new_rows",
+    "stored_vocab_size",
+    "has_new_head",
+)
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_config.json"
 GENERATION_FILE = "generation_config.json"
@@ -67,6 +75,8 @@ class Source:
     def __init__(self, name: str | Path, hub: Hub = "hf", model_impl: str = "auto") -> None:
         self.name, self.hub, self.model_impl = str(name), hub, model_impl
         local = Path(name).expanduser()
+        if (local / "final").is_dir() and not local.joinpath("model.safetensors").exists():
+            local /= "final"  # a run stands for its last checkpoint
         self._on_hub = not local.exists()
         if local.is_file():
             raise ArenoError(f"{name} is a file. Give the checkpoint's folder.")
@@ -79,10 +89,10 @@ class Source:
                     f"{name} is a LoRA adapter. Give its base model here and the adapter as "
                     "--lora-adapter-path, or merge them with `areno export --merge`."
                 )
-            hint = f" Did you mean {local / 'final'}?" if (local / "final").is_dir() else ""
-            raise ArenoError(f"{name} has no config.json, so it is not a model folder.{hint}")
+            raise ArenoError(f"{name} has no config.json, so it is not a model folder.")
         self.config = read_json(self.folder / "config.json")
         self.has_custom_template = False
+        self.has_new_head = False  # it is a language model that is to become a scorer
         # A saved adapter and added tokens change the model from what its files hold.
         self.quantize: str | None = None  # the format to keep it in, unless the user names one
         self.replaced: dict[str, tuple[Path, str]] = {}  # the file and key that a tensor comes from
@@ -111,8 +121,7 @@ class Source:
     @property
     def architecture(self) -> str:
         if not self.config.get("architectures"):
-            hint = " If it is a run, use its `final`." if (self.folder / "final").is_dir() else ""
-            raise ArenoError(f"The config.json of {self.name} lists no 'architectures'.{hint}")
+            raise ArenoError(f"The config.json of {self.name} lists no 'architectures'.")
         return self.config["architectures"][0].replace(_SCORER, "ForCausalLM")
 
     @property
@@ -140,6 +149,19 @@ class Source:
     @property
     def is_scorer(self) -> bool:
         return any(name.endswith(_SCORER) for name in self.config.get("architectures") or ())
+
+    def make_scorer(self) -> None:
+        """Makes this a sequence classifier with one output, for this process and all it saves."""
+        if "ForCausalLM" not in self.architecture:
+            raise ArenoError(f"{self.name} has no form in transformers that scores a text.")
+        self.has_new_head, tokenizer = self.has_new_head or not self.is_scorer, self.tokenizer
+        pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        self.config |= {
+            "architectures": [self.architecture.replace("ForCausalLM", _SCORER)],
+            "id2label": {"0": "LABEL_0"},
+            "label2id": {"LABEL_0": 0},
+            "pad_token_id": pad,
+        }
 
     @property
     def location(self) -> str:
@@ -228,7 +250,6 @@ class Source:
         return found
 
     def _download(self, patterns: list[str], beside: Path | None = None) -> Path:
-        parts = self.name.split("/")
-        if len(parts) > 2 or self.name.startswith((".", "/", "~")) or Path(parts[0]).is_dir():
+        if not may_be_on_hub(self.name):
             raise ArenoError(f"The checkpoint folder {self.name} does not exist.")
         return download_model(self.name, self.hub, patterns, beside)

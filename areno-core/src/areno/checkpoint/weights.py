@@ -168,9 +168,10 @@ def _as_kept(
 def fill_weights(model: Model, source: Source) -> Model:
     adapter, filled = source.adapter, Counter[str]()
     named, model.places = named_shards(model, adapter), {}
-    if model.score is not None and not source.is_scorer:
-        # A critic made from a language model starts by predicting 0.
-        named.pop(checkpoint_name(adapter, "score.weight"))[0].parameter.detach().zero_()
+    if model.score is not None and (source.has_new_head or not source.is_scorer):
+        # A scorer made from a language model starts by predicting 0.
+        named.pop(new := checkpoint_name(adapter, "score.weight"))[0].parameter.detach().zero_()
+        model.places[new] = Place(new), [*model.score.weight.shape]
     # Some checkpoints store a tied head a second time. Exports drop it.
     is_tied = model.head is None and model.score is None
     tied_name, tied_copy = checkpoint_name(adapter, "head.weight") if is_tied else None, None
@@ -197,7 +198,7 @@ def fill_weights(model: Model, source: Source) -> Model:
                     )
                 filled[own_place.name] += count
             model.places[name] = place, stored.get_shape()
-        elif not model.tp.rank:
+        elif not (model.tp.rank or (model.score is not None and place.name in vocabulary)):
             model.unused_tensors[name] = stored[...].clone()
     sizes = {name: sum(math.prod(p.whole_shape) for p in parts) for name, parts in named.items()}
     if empty := [name for name, size in sizes.items() if filled[name] != size]:

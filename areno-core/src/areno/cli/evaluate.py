@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from areno.cli.flags import default_note, given, option, required_first
+from areno.cli.command import SettingsCommand, examples
+from areno.cli.flags import given, options_of
 from areno.run.config import EvalConfig
 from areno.run.recipe import settle
 
@@ -36,15 +37,13 @@ def _lines(results: dict[str, Any]) -> Iterator[str]:
         yield f"{failures} samples got no score, so the figures cover {results['scored_rows']} rows"
 
 
-command = click.Command(
+command = SettingsCommand(
     "eval",
     callback=_evaluate,
     params=[
-        *(
-            option(key, field, default_note(field))
-            for key, field in required_first(EvalConfig.model_fields)
-        ),
+        *options_of(EvalConfig),
         click.Option(["--json", "as_json"], is_flag=True, help="Print the results as JSON."),
     ],
     help="Score a model on every row of a dataset: the mean reward, its interval, and pass@k.",
+    epilog=examples("areno eval --ckpt runs/first --dataset-path test.jsonl --reward math"),
 )

@@ -2,36 +2,59 @@
 
 import signal
 from pathlib import Path
+from typing import Any
 
 import click
 
 from areno.base.signals import stops_handled_by
+from areno.cli.command import examples
 
 
-@click.command()
-@click.argument("adapter", type=click.Path(path_type=Path))
+@click.command(
+    epilog=examples(
+        "areno export runs/first my-model",
+        "areno export runs/first my-model --merge --push-to-hub me/my-model",
+        "areno export runs/first my-model.gguf --format gguf --outtype q8_0",
+    )
+)
+@click.argument("adapter", metavar="MODEL")
 @click.argument("output", type=click.Path(path_type=Path))
-@click.option("--merge", is_flag=True, help="Add the adapter into the weights.  [required]")
-@click.option("--ckpt", help="The base model, if it is not where the adapter says.")
+@click.option(
+    "--format",
+    "kind",
+    default="hf",
+    metavar="hf|gguf",
+    help="A Hugging Face folder, or a file for llama.cpp and Ollama.  [default: hf]",
+)
+@click.option("--merge", is_flag=True, help="Add a LoRA adapter into its base. GGUF implies it.")
+@click.option("--ckpt", help="The adapter's base model, if it is not where the adapter says.")
 @click.option("--quantize", help="Merge into the base in nf4, or none. Default: as it was trained.")
 @click.option(
     "--dtype",
     type=click.Choice(["float32", "bfloat16", "float16"]),
     default="float32",
-    help="What to merge in and write. 16 bits take half the memory.  [default: float32]",
+    help="What to merge in and write. Default: float32 for a merge, and otherwise as it is stored.",
 )
+@click.option(
+    "--outtype", metavar="f16|q8_0", help="What a GGUF file's matrices are in.  [default: f16]"
+)
+@click.option(
+    "--push-to-hub", metavar="REPOSITORY", help="Also upload it. A new repository is private."
+)
+@click.pass_context
 def export(
-    adapter: Path, output: Path, merge: bool, ckpt: str | None, quantize: str | None, dtype: str
+    ctx: click.Context, /, adapter: str, output: Path, push_to_hub: str | None, **options: Any
 ) -> None:
-    """Write the LoRA ADAPTER and its base model to OUTPUT, as one plain checkpoint."""
-    if not merge:
-        raise click.UsageError("Give --merge. Unmerged, the adapter already loads in peft.")
-    import torch
+    """Write MODEL to OUTPUT for use elsewhere, with a model card and without optimizer state.
 
-    from areno.checkpoint.merge import export_merged
+    MODEL is a folder, a hub id, a LoRA adapter or a run's folder.
+    """
+    from areno.run.publish import ExportOptions, export, push
 
+    if ctx.get_parameter_source("dtype") == click.core.ParameterSource.DEFAULT:
+        options["dtype"] = None
     with stops_handled_by(signal.default_int_handler):  # so that the scratch folder is removed
-        folders = adapter.expanduser(), output.expanduser()
-        base = export_merged(*folders, ckpt, quantize, getattr(torch, dtype))
-    click.echo(f"Merged {adapter} into {base}.")
+        written = export(adapter, output.expanduser(), ExportOptions(**options), click.echo)
     click.echo(f"Saved {output}")
+    if push_to_hub:
+        click.echo(f"Uploaded {push(written, push_to_hub)}")

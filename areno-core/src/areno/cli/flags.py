@@ -1,7 +1,7 @@
 """This module makes command-line flags from the fields of settings."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -37,6 +37,11 @@ def option(key: str, field: FieldInfo, notes: list[str]) -> click.Option:
     if kind is bool:
         return click.Option([f"{flag(key)}/{flag(f'no_{key}')}"], default=None, help=text)
     return click.Option([flag(key)], metavar=_METAVARS.get(kind, "TEXT"), help=text)
+
+
+def options_of(config_type: type[BaseModel], without: Collection[str] = ()) -> list[click.Option]:
+    fields = required_first(config_type.model_fields)
+    return [option(key, field, default_note(field)) for key, field in fields if key not in without]
 
 
 def standalone_options(config_type: type[BaseModel], variables: set[str]) -> Iterator[click.Option]:

@@ -11,13 +11,17 @@ import click
 from areno.base.errors import ArenoError
 from areno.base.plugins.registry import hints, installed
 from areno.base.text import printable
+from areno.cli.lazy_command import LazyCommand
 
 _COMMANDS = {
     "run": ("areno.cli.train:run", "Train a model from a recipe file."),
     "train": ("areno.cli.train:train", "Train a model from flags alone."),
     "eval": ("areno.cli.evaluate:command", "Score a model on a dataset."),
     "report": ("areno.cli.report:report", "Write an HTML page about runs."),
-    "export": ("areno.cli.export:export", "Merge a LoRA adapter into its base model."),
+    "export": (
+        "areno.cli.export:export",
+        "Write a model for use elsewhere: plain, merged or as GGUF.",
+    ),
     "check": ("areno.cli.diagnose:check", "Say whether this install works, and what is slow."),
     "env": ("areno.cli.diagnose:env", "Report versions and hardware."),
     "plugins": ("areno.cli.plugins:plugins", "List the installed plugins, or start a new one."),
@@ -36,6 +40,7 @@ class _Commands(click.Group):
             cmd_name in names for names in (self.list_commands(ctx), *hints()["commands"].values())
         ):
             command = installed().load("commands", cmd_name)
+            command = command.command if isinstance(command, LazyCommand) else command
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

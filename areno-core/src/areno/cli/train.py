@@ -1,25 +1,21 @@
 """`areno run` and `areno train` get their flags from the installed algorithms' settings."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
+from areno.base.errors import ArenoError
 from areno.base.plugins.registry import hints
+from areno.cli.command import SettingsCommand, examples
 from areno.cli.flags import default_note, given, option, required_first
 from areno.run.config import RunConfig
 from areno.run.original_flags import WITHOUT_EFFECT
-from areno.run.recipe import choose_algorithm, config_types
+from areno.run.recipe import choose_algorithm, config_types, read_recipe
 from areno.run.settings import flag
-
-_OTHER_TOOLS_FLAGS = {
-    "--learning-rate": "--lr",
-    "--model": "--ckpt",
-    "--model-name-or-path": "--ckpt",
-    "--output-dir": "--save-path",
-    "--num-generations": "--n-samples",
-}
 
 
 def run_options() -> Iterator[click.Option]:
@@ -74,25 +70,46 @@ def _start(recipe: Path | None = None, **flags: Any) -> None:
     execute(algorithm, may_be_killed=True)
 
 
-class _Command(click.Command):
+class RunCommand(SettingsCommand):
+    def applicable(self, args: list[str]) -> Collection[str] | None:
+        """Returns the settings of the algorithm that --algo or the recipe names."""
+        named = re.findall(r"--algo[= ](\S+)", " ".join(args))
+        with suppress(ArenoError):
+            for recipe in (word for word in args[:1] if word.endswith(".toml")):
+                named.insert(0, read_recipe(Path(recipe)).get("algo", hints()["default_algorithm"]))
+        types = config_types()
+        if not (own := types.get(str(named[-1]).lower()) if named else None):
+            return None
+        others = {key for each in types.values() for key in each.model_fields} - {*own.model_fields}
+        return [str(each.name) for each in self.params if each.name not in others]
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if self.name == "train" and args and args[0].endswith(".toml"):
             raise click.UsageError(f"For a recipe, use `areno run {args[0]}`.", ctx)
-        try:
-            return super().parse_args(ctx, args)
-        except click.NoSuchOption as error:
-            if ours := _OTHER_TOOLS_FLAGS.get(error.option_name.replace("_", "-")):
-                raise click.UsageError(f"{error.message} Did you mean '{ours}'?", ctx) from None
-            raise
+        return super().parse_args(ctx, args)
 
 
-run = _Command(
+_NARROWER = "With --algo NAME, --help lists only that algorithm's settings."
+run = RunCommand(
     "run",
     callback=_start,
     params=[click.Argument(["recipe"], type=click.Path(path_type=Path)), *run_options()],
     help="Train a model from RECIPE, a TOML file whose keys are these flags with underscores. "
-    "A flag beats an ARENO_* variable, which beats the recipe.",
+    f"A flag beats an ARENO_* variable, which beats the recipe. {_NARROWER}",
+    epilog=examples(
+        "areno init --ckpt MODEL --dataset-path rows.jsonl",
+        "areno run recipe.toml --dry-run",
+        "areno run recipe.toml --save-path runs/first --resume",
+    ),
 )
-train = _Command(
-    "train", callback=_start, params=run.params[1:], help="`areno run` without a recipe."
+train = RunCommand(
+    "train",
+    callback=_start,
+    params=run.params[1:],
+    help=f"`areno run` without a recipe. {_NARROWER}",
+    epilog=examples(
+        "areno train --ckpt MODEL --dataset-path sums.jsonl --reward math --lr 1e-5",
+        "areno train --algo NAME --ckpt MODEL --dataset-path rows.jsonl \\",
+        "    --lora-rank 16 --lr 2e-4 --epochs 2 --eval-share 0.1",
+    ),
 )

@@ -97,6 +97,25 @@ class Listed(Rows):
         return hasattr(self._rows, "iter")
 
 
+class Head(Rows):
+    """A `Head` is the first `count` of some rows."""
+
+    def __init__(self, rows: Rows, count: int) -> None:
+        self._rows, self._count = rows, min(count, len(rows))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def row(self, index: int) -> Row:
+        return self._rows.row(index)
+
+    def place(self, index: int) -> str:
+        return self._rows.place(index)
+
+    def is_padded(self, index: int) -> bool:
+        return self._rows.is_padded(index)
+
+
 class Joined(Rows):
     def __init__(self, parts: Sequence[Rows]) -> None:
         self._parts = parts

@@ -33,7 +33,8 @@ class Mesh:
     @classmethod
     def join(cls, parallel: ParallelConfig, device_type: str) -> "Mesh":
         """Creates the process groups and returns this rank's mesh. Every rank must call this."""
-        width, rank, axes = parallel.tp_size, dist.get_rank(), {}
+        width, rank = parallel.tp_size, dist.get_rank()
+        axes: dict[str, Any] = {}
         for ranks in parallel.process_groups:
             context = parallel.cp_size if ranks == parallel.trainers else 1
             axes |= _axes(device_type, ranks, dp=-1, cp=context, tp=width)

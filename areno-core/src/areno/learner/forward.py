@@ -1,6 +1,6 @@
 """This module runs the model's head, and only at a micro-batch's targets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy
@@ -31,8 +31,8 @@ def outputs_at(model: Model, rows: Sequence[Targets], hidden: Tensor, entropy: b
     tokens = ids_of([row.sequence.tokens[i] for row in rows for i in row.indices])
     draws = [draw for row in rows for draw in row.draws]
     whole = partial(joined, count=len(tokens), cp=model.cp, is_partial=False)
+    own = own_stretch(len(tokens), model.cp).tolist()
     if model.cp.size > 1:  # each rank runs the head on a stretch of the targets
-        own = own_stretch(len(tokens), model.cp).tolist()
         hidden = hidden.index_select(0, upload(own, device))
         tokens, draws = [tokens[i] for i in own], [draws[i] for i in own]
     if model.score is None:
@@ -40,6 +40,13 @@ def outputs_at(model: Model, rows: Sequence[Targets], hidden: Tensor, entropy: b
         logprobs, *entropies = map(whole, found)
         if entropy:
             optional["entropy"] = entropies[0]
+        if all(row.sequence.top_tokens for row in rows):
+            tops, given = zip(
+                *(row.sequence.top_tokens[i] for row in rows for i in row.indices), strict=True
+            )
+            own_ids = upload([tops[i] for i in own], device)
+            optional["top_logprobs"] = whole(_logprobs_of(model, hidden, own_ids, draws))
+            optional["given_top_logprobs"] = upload(given, device, torch.float32)
     else:
         values = optional["values"] = whole(model.score(hidden.float())[:, 0])
         optional["old_values"] = column(rows, "values", device, fallback=values)
@@ -68,6 +75,30 @@ def _logprobs(
         keep = end == len(draws) or not torch.is_grad_enabled()
         chunks.append(_score(*inputs) if keep else recomputed(_score, *inputs))
     return torch.cat(chunks, dim=1).unbind()
+
+
+def tempered_chunks(
+    model: Model, hidden: Tensor, draws: Sequence[Draw]
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yields slices of `hidden` whose logits fit in memory, with their temperatures [rows, 1]."""
+    size = max(1, LOGITS_PER_CHUNK // model.config.vocab_size)
+    for part in (slice(start, start + size) for start in range(0, len(draws), size)):
+        yield part, _temperatures(draws[part], hidden.device)[:, None]
+
+
+def _logprobs_of(model: Model, hidden: Tensor, ids: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Returns the log-probs of `ids` [rows, k]."""
+
+    def of_chunk(hidden: Tensor, ids: Tensor, temperature: Tensor) -> Tensor:
+        logits, own, tp = model.logits(hidden) / temperature, model.vocabulary, model.tp
+        top = logits.detach().amax(1, keepdim=True)
+        shifted = logits - (tp.stack(top).amax(0) if tp.size > 1 else top)
+        columns = (ids - own.start).clamp(0, own.size - 1)
+        chosen = shifted.gather(1, columns) * (columns + own.start == ids)
+        return tp.fan_in(chosen) - tp.fan_in(shifted.exp().sum(1, keepdim=True)).log()
+
+    chunks = tempered_chunks(model, hidden, draws)
+    return torch.cat([recomputed(of_chunk, hidden[part], ids[part], each) for part, each in chunks])
 
 
 def _temperatures(draws: Sequence[Draw], device: torch.device) -> Tensor:

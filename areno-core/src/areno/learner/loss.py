@@ -45,6 +45,13 @@ class LossBatch:
         return self._needed("entropy", "declare needs_entropy=True")
 
     @property
+    def top_logprobs(self) -> tuple[Tensor, Tensor]:
+        """Returns the log-probs [tokens, k] of the rows' `top_tokens`: under the current policy,
+        with gradient, and as the rows give them."""
+        remedy = "set `top_tokens` on every TrainSequence"
+        return self._needed("top_logprobs", remedy), self._needed("given_top_logprobs", remedy)
+
+    @property
     def proximal_logprobs(self) -> Tensor:
         """Returns the policy's log-probs from before it first trained on these rows."""
         return self.optional.get("proximal_logprobs", self.logprobs.detach())

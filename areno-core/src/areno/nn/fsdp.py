@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import IntEnum
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -57,8 +57,9 @@ class _Unit:
         kept = (p.new_empty(shapes[p], dtype=torch.float32 if trains else p.dtype) for p in shapes)
         compute = self._parameters[0].dtype if trains else None
         policy = MixedPrecisionPolicy(compute, torch.float32 if trains else None)
-        self.module: Any = _StandIns(nn.Parameter(each, trains) for each in kept)
-        fully_shard(self.module, mesh=mesh.fsdp, reshard_after_forward=False, mp_policy=policy)
+        module = _StandIns(nn.Parameter(each, trains) for each in kept)
+        fully_shard(module, mesh=mesh.fsdp, reshard_after_forward=False, mp_policy=policy)
+        self.module: Any = cast(Any, module)
         self.module.set_gradient_divide_factor(1)  # a loss has been divided already
         self.module.set_force_sum_reduction_for_comms(True)
         self.gather()

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import math
 import os
 import re
 import shutil
@@ -19,6 +18,7 @@ from areno.base.errors import ArenoError
 from areno.base.records import PROGRESS_FILE, Line, refuse_newer
 from areno.base.signals import uninterrupted
 from areno.checkpoint.source import STAMP_FILE
+from areno.run.judging import best_step
 from areno.trainer.driver import Driver
 from areno.trainer.worker import STATE_FOLDER
 
@@ -172,21 +172,6 @@ def _copy_model(checkpoint: Path, copy: Path) -> None:
         if (inner := path.relative_to(checkpoint)).parts[0] != STATE_FOLDER:
             (copy / inner).mkdir() if path.is_dir() else shutil.copyfile(path, copy / inner)
     (copy / _COPY_FILE).write_text(_identity(checkpoint))
-
-
-def standing(line: Line) -> float | None:
-    """Returns how good a step's evaluation was, if it had one. Higher is better."""
-    if "eval/reward_failures" in line:
-        return line.get("eval/rewards_mean")
-    return next((-value for key, value in line.items() if key.startswith("eval/")), None)
-
-
-def best_step(metrics: Sequence[Line], with_start: bool = False) -> int | None:
-    """Returns the step with the highest held-out reward, or with no reward, the lowest first
-    evaluation metric. The latest step wins a tie. Step 0 is the model that the run started from."""
-    ranked = [(standing(line), line["step"]) for line in metrics if line["step"] or with_start]
-    finite = [(value, step) for value, step in ranked if value is not None and math.isfinite(value)]
-    return max(finite)[1] if finite else None
 
 
 def _crc(path: Path) -> int:

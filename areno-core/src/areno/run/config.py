@@ -1,7 +1,7 @@
 """These are a run's settings. Each field is a recipe key, a flag and an `ARENO_*` variable."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -15,6 +15,7 @@ from areno.base.config import (
     ParallelConfig,
     PlannedGpus,
     RuntimeConfig,
+    ScorerConfig,
 )
 from areno.batch.sequences import SamplingParams
 from areno.run.plugin_api_1 import add_column_settings, is_of_first_api
@@ -36,16 +37,25 @@ def _at_commas(*texts: str) -> tuple[str, ...]:
 class RunConfig(ParallelSettings, InputSettings):
     """An algorithm subclasses this config to add fields. A field's docstring is its help text."""
 
+    # If this is set, the model that trains gives one score for each token, and cannot generate.
+    trains_scorer: ClassVar[bool] = False
+
     algo: str
     """The algorithm; `areno plugins` lists them."""
     dry_run: bool = False
     """Show the rows, their lengths and the memory needed, and try the reward. Load no weights."""
     plan_gpu_gb: float | None = Field(None, gt=0)
     """With --dry-run, plan for --world-size GPUs with this much memory each."""
+    mix: Repeated = ()
+    """[WEIGHT*]PATH: another dataset, with WEIGHT rows for each of --dataset-path. Repeatable."""
+    max_rows: Count | None = None
+    """Read only the first N rows of --dataset-path and of each --mix."""
+    eval_share: float | None = Field(None, gt=0, lt=1)
+    """Hold out this share of the rows, at random. The same rows are held out under any --seed."""
     eval_dataset_path: PathOrName | None = None
     """Held-out rows, evaluated before and after training."""
     eval_rows: Count | None = None
-    """Hold out the dataset's first N rows; with --eval-dataset-path, use its first N."""
+    """Hold out the dataset's first N rows. With other held-out rows, use N of those."""
     eval_interval: Count | None = None
     """Also evaluate every this many steps."""
     early_stopping_patience: Count | None = None
@@ -140,7 +150,11 @@ class RunConfig(ParallelSettings, InputSettings):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.eval_interval and not self.holds_rows_out:
-            raise ValueError("--eval-interval needs --eval-dataset-path or --eval-rows.")
+            raise ValueError(
+                "--eval-interval needs --eval-dataset-path, --eval-share or --eval-rows."
+            )
+        if self.eval_dataset_path:
+            self.refuse_given("with --eval-dataset-path", "eval_share")
         if not self.eval_interval:
             self.refuse_given("without --eval-interval", "early_stopping_patience")
         if not self.holds_rows_out:
@@ -156,7 +170,7 @@ class RunConfig(ParallelSettings, InputSettings):
 
     @property
     def holds_rows_out(self) -> bool:
-        return bool(self.eval_dataset_path or self.eval_rows)
+        return bool(self.eval_dataset_path or self.eval_rows or self.eval_share)
 
     def runtime_config(self) -> RuntimeConfig:
         own = super().runtime_config()
@@ -164,7 +178,7 @@ class RunConfig(ParallelSettings, InputSettings):
         return PlannedGpus(**own.model_dump(), gpu_bytes=size) if size else own
 
     def sdk_config(self) -> ArenoConfig:
-        return ArenoConfig(
+        return (ScorerConfig if self.trains_scorer else ArenoConfig)(
             optimizer=OptimizerConfig(
                 **self.model_dump(
                     include={*OptimizerConfig.model_fields} - {"grad_clip_norm", "min_lr"}
@@ -195,6 +209,23 @@ class RunConfig(ParallelSettings, InputSettings):
         if isinstance(tokens := given.get("trainable_tokens"), str):
             given["trainable_tokens"] = _at_commas(tokens)
         return LoraConfig(**given) if given else None
+
+
+class EvalRewardConfig(RunConfig):
+    """This config is for algorithms that sample nothing, but whose result a reward can score."""
+
+    eval_reward: Repeated = ()
+    """Like --reward, for greedy answers to the held-out rows' prompts."""
+    eval_max_new_tokens: Count = 256
+    """The longest of those answers."""
+
+    @model_validator(mode="after")
+    def _eval_reward_needs_rows(self) -> Self:
+        if not self.holds_rows_out:
+            self.refuse_given("without held-out rows", "eval_reward")
+        if not self.eval_reward:
+            self.refuse_given("without --eval-reward", "eval_max_new_tokens")
+        return self
 
 
 class RolloutConfig(RunConfig, SamplingSettings):
@@ -230,8 +261,6 @@ class RewardConfig(RolloutConfig, RewardSettings):
 class EvalConfig(RewardSettings):
     """This config holds the settings of `areno eval`."""
 
-    ckpt: PathOrName
-    """The model: a folder, a hub id, a LoRA adapter, or a run's folder."""
     n_samples: Count = 1
     """Samples of each prompt. A single one is greedy, unless a sampling flag is given."""
     pass_threshold: float = 1.0

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from areno.base.errors import ArenoError
@@ -24,19 +25,21 @@ class Dataset:
         self,
         name: str,
         survey: Survey,
-        indices: range,
+        indices: Sequence[int],
         encoder: Encoder,
         notice: Callable[[str], None],
     ) -> None:
         self.name, self.encoder = name, encoder
         self.too_long: set[int] = set()
-        self.faults = {index: fault for index, fault in survey.faults.items() if index in indices}
+        self.faults = survey.faults_among(indices)
         self._survey, self._indices, self._notice = survey, indices, notice
+        self._copies = None if isinstance(indices, range) else Counter(indices)
         self._reported: set[str] = set()  # the notes and causes that the user knows of
 
     def __len__(self) -> int:
         """Counts the rows that are not yet known to be too long or faulty."""
-        return len(self._indices) - len(self.too_long | self.faults.keys())
+        skipped = self.too_long | self.faults.keys()
+        return len(self._indices) - sum(self._copies[i] if self._copies else 1 for i in skipped)
 
     @property
     def questions(self) -> list[int]:
@@ -50,7 +53,9 @@ class Dataset:
         `check` gives any further fault of each."""
         sound = [index for index in self._indices if index not in self.faults]
         spaced = sound if every_row else sound[:: -(-len(sound) // PROBED_ROWS)]
-        unusual = (index for index in self._survey.unusual if index in self._indices)
+        unusual = (
+            index for index in self._survey.unusual if index in (self._copies or self._indices)
+        )
         examples = [*filter(None, map(self._encoded, sorted({*spaced, *unusual})))]
         for example, cause in zip(examples, check(examples), strict=True):
             if cause:

@@ -24,7 +24,7 @@ _SHOWN_CHARACTERS = 160
 class Evaluation:
     rows: int
     samples: Sequence[Sample]
-    measures: Mapping[str, float]  # the algorithm's own metrics, shown in place of the reward
+    measures: Mapping[str, float]  # the algorithm's own metrics, shown beside any reward
     metrics: Mapping[str, float]
 
 
@@ -119,7 +119,8 @@ class Display:
 
 def _figures(result: Evaluation, among: Sequence[Sample]) -> dict[str, str]:
     figures = {name.replace("_", " "): f"{value:.3f}" for name, value in result.measures.items()}
-    return figures or {_measure(among): _score(result.samples, among)}
+    has_rewards = not figures or any(sample.scored for sample in among)
+    return figures | ({_measure(among): _score(result.samples, among)} if has_rewards else {})
 
 
 def _measure(samples: Sequence[Sample]) -> str:

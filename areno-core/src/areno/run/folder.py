@@ -138,7 +138,7 @@ class RunFolder:
 
     def copy_records(self, folder: Path) -> None:
         """Writes the settings and the metrics so far to `folder`, which can then be resumed."""
-        (folder / METRICS_FILE).write_bytes(_as_lines(self.metrics))
+        (folder / METRICS_FILE).write_bytes(as_lines(self.metrics))
         _write_settings(folder, {**(self._head or {}), **self._settings})
 
     def restore_settings(self) -> None:
@@ -235,7 +235,7 @@ class RunFolder:
         """Appends `lines` to a log. If that fails, they wait in memory for the next try."""
         unwritten = self._unwritten[name]
         if len(unwritten) < _MOST_UNWRITTEN_BYTES:
-            unwritten += _as_lines(lines)
+            unwritten += as_lines(lines)
         try:
             self.reclaim()
             with (self.path / name).open("ab", buffering=0) as file:
@@ -252,7 +252,7 @@ def cause_of(error: OSError) -> str:
     return f"{text}.{' Free some disk space.' * is_full}"
 
 
-def _as_lines(lines: Iterable[Line]) -> bytes:
+def as_lines(lines: Iterable[Line]) -> bytes:
     text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
     return text.encode(errors="backslashreplace")  # half a character becomes JSON's escape for it
 

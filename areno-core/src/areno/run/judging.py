@@ -1,9 +1,24 @@
-"""This module decides, from a run's evaluations, when to stop early and when to roll back."""
+"""This module decides from evaluations which step is best, and when to stop or go back."""
 
+import math
 from collections.abc import Sequence
 
 from areno.base.records import Line
-from areno.run.checkpoints import best_step, standing
+
+
+def standing(line: Line) -> float | None:
+    """Returns how good a step's evaluation was, if it had one. Higher is better."""
+    if "eval/reward_failures" in line:
+        return line.get("eval/rewards_mean")
+    return next((-value for key, value in line.items() if key.startswith("eval/")), None)
+
+
+def best_step(metrics: Sequence[Line], with_start: bool = False) -> int | None:
+    """Returns the step with the highest held-out reward, or with no reward, the lowest first
+    evaluation metric. The latest step wins a tie. Step 0 is the model that the run started from."""
+    ranked = [(standing(line), line["step"]) for line in metrics if line["step"] or with_start]
+    finite = [(value, step) for value, step in ranked if value is not None and math.isfinite(value)]
+    return max(finite)[1] if finite else None
 
 
 def has_stalled(metrics: Sequence[Line], patience: int | None) -> bool:

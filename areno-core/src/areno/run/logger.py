@@ -1,20 +1,22 @@
 """The logger sends metrics to the trackers, and writes warnings, closing lines and the report."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from areno.base.plugins.registry import installed
-from areno.run.checkpoints import best_step
 from areno.run.config import RunConfig
 from areno.run.data import Dataset
 from areno.run.display import Display
 from areno.run.folder import BOARD_FOLDER, RunFolder
+from areno.run.judging import best_step
 from areno.run.notices import skipped_rows
 from areno.run.report.page import write_report
 from areno.run.step import Step
 from areno.run.trackers import TensorBoard, TrackedRun, Tracker
 
 _IDLE_STEPS_TO_WARN = 5
+_REPORT_INTERVAL_S, _MOST_TIME_ON_REPORTS = 5, 0.01
 
 
 class RunLogger:
@@ -24,7 +26,7 @@ class RunLogger:
         others = {name: installed().load("trackers", name)() for name in config.tracker}
         self._waiting: dict[str, Tracker] = {"tensorboard": board, **others}
         self._trackers: dict[str, Tracker] = {}
-        self._idle_steps = 0
+        self._idle_steps, self._next_report = 0, 0.0
 
     def open(self, steps_done: int, inputs: Mapping[str, int]) -> None:
         folder = self._folder
@@ -46,6 +48,11 @@ class RunLogger:
         for name, tracker in list(self._trackers.items()):
             with self._forgiving(name):
                 tracker.log(step, metrics)
+        if step and (start := time.monotonic()) > self._next_report:
+            with suppress(OSError):  # the run's other files say why
+                write_report([self._folder.path], self._folder.path / "report.html", is_live=True)
+            took = time.monotonic() - start
+            self._next_report = start + max(_REPORT_INTERVAL_S, took / _MOST_TIME_ON_REPORTS)
 
     def show_step(self, step: Step, total: int, metrics: Mapping[str, float]) -> None:
         self._display.step(step.number, total, metrics)

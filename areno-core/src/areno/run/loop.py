@@ -21,22 +21,25 @@ from areno.base.records import FEED_FOLDER, Line
 from areno.base.seeding import seed_everything
 from areno.base.signals import stops_handled_by, uninterrupted
 from areno.base.watchdog import watched
+from areno.checkpoint.lookup import find_model
 from areno.distributed.worker_loop import run_worker_if_launched
 from areno.ops.dispatch import kernels_for
 from areno.run import dry_run
 from areno.run.algorithm import Algorithm, CustomLoop
-from areno.run.checkpoints import Progress, best_step
+from areno.run.checkpoints import Progress
 from areno.run.config import RunConfig
 from areno.run.data import BatchQueue, Position
 from areno.run.display import Display, Evaluation
 from areno.run.examples import Example
 from areno.run.feed import FedRun, Feed
 from areno.run.folder import RunFolder
-from areno.run.judging import has_stalled, step_to_return_to
+from areno.run.judging import best_step, has_stalled, step_to_return_to
 from areno.run.logger import RunLogger
 from areno.run.notices import implementation, unlearnable_stop
 from areno.run.preflight import Inputs, Overrides, open_inputs
+from areno.run.rates import schedule
 from areno.run.rollout.pipeline import Pipeline
+from areno.run.rollout.samples import sample_metrics
 from areno.run.saving import Diverged, Saver
 from areno.run.step import Step
 from areno.run.stopping import StopRequests
@@ -53,9 +56,11 @@ def execute(
     if isinstance(algorithm, CustomLoop):
         algorithm.run()
         return None
-    config, given, display = algorithm.config, given or Overrides(), Display()
-    if not config.dry_run:
+    given, display = given or Overrides(), Display()
+    if not algorithm.config.dry_run:
         run_worker_if_launched()
+    algorithm = algorithm if given.trainer else _with_its_adapter(algorithm)
+    config = algorithm.config
     with ExitStack() as stack:
         stack.enter_context(stops_handled_by(signal.default_int_handler))
         folder = None if config.dry_run else stack.enter_context(RunFolder(config, display.notice))
@@ -65,6 +70,8 @@ def execute(
         inputs = open_inputs(algorithm, given, display.notice, stack)
         if total := _total_steps(config, inputs):
             algorithm.check_length(total)
+        for line in schedule(config, total):
+            display.notice(line)
         if folder is None:
             display.say("\n".join(dry_run.describe(config, inputs)))
             return None
@@ -77,6 +84,20 @@ def execute(
         stack.callback(run.close)
         run.execute(answer_signals)
         return folder.path
+
+
+def _with_its_adapter(algorithm: Algorithm[Any]) -> Algorithm[Any]:
+    """Makes a run whose --ckpt is a LoRA adapter go on training that adapter, over its base."""
+    config: RunConfig = algorithm.config
+    base, adapter = find_model(config.ckpt, config.model_hub)
+    if not adapter:
+        return algorithm
+    if config.sdk_config().lora or config.add_tokens:
+        raise ArenoError(
+            f"{config.ckpt} is a LoRA adapter, and goes on training as it is. Drop the LoRA "
+            "settings and --add-tokens, or merge it first with `areno export --merge`."
+        )
+    return type(algorithm)(config.model_copy(update={"ckpt": base, "lora_adapter_path": adapter}))
 
 
 def _epochs(config: RunConfig) -> int | None:
@@ -198,7 +219,9 @@ class Run:
             self._display.notice(f"Changed since the run began: {', '.join(changes)}")
         for name, fingerprint in now.items():
             if progress.inputs[name] != fingerprint:
-                also = " and the same --eval-rows" * (name == "--dataset-path")
+                also = " and the same --eval-rows, --eval-share, --mix and --max-rows" * (
+                    name == "--dataset-path"
+                )
                 raise ArenoError(
                     f"{name} does not hold what {folder.path} was started with. Give the same "
                     f"one{also}, or start a new run from {folder.path / 'final'}."
@@ -362,6 +385,9 @@ class Run:
         self._display.doing("evaluating", _total_steps(self._config, self._inputs))
         step = self._step(held_out)
         measures = self._algorithm.evaluate(step)
+        if answers := self._inputs.answers:
+            step.samples += answers.sample()
+            step.metrics |= sample_metrics(step.samples, "eval", rewarded=True)
         metrics = {f"eval/{name}": value for name, value in measures.items()}
         metrics |= {key: value for key, value in step.metrics.items() if key.startswith("eval/")}
         result = Evaluation(len(held_out), step.samples, measures, metrics)

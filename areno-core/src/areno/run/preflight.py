@@ -1,5 +1,6 @@
 """This module opens a run's inputs, and runs the checks that need no weights, cheapest first."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -7,19 +8,17 @@ from functools import partial
 from typing import Any
 
 from areno.base.config import ModelRole
-from areno.base.errors import ArenoError
 from areno.base.records import Line
 from areno.chat.chat import Chat
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.data.layouts import ColumnMapper
-from areno.data.rows import Listed
 from areno.learner.learner import LossFn
 from areno.rewards.scorer import Score
 from areno.rewards.spec import RewardSpec
 from areno.run import notices
 from areno.run.algorithm import Algorithm
-from areno.run.config import RewardConfig, RolloutConfig, RunConfig
+from areno.run.config import EvalRewardConfig, RewardConfig, RolloutConfig, RunConfig
 from areno.run.data import Dataset
 from areno.run.examples import Encoder, Example
 from areno.run.feed import Feed
@@ -28,14 +27,15 @@ from areno.run.inputs import (
     open_chat,
     open_sampler,
     open_scorer,
-    read_dataset,
     reward_roles,
     start_scorer,
     with_tool_markup,
 )
 from areno.run.rollout.answers import ANSWER_KEYS, answer_of
+from areno.run.held_out import HeldOutAnswers
 from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.sampling import Sampler
+from areno.run.splits import splits_of
 from areno.run.survey import Survey, refuse_many
 from areno.trainer.driver import Driver
 from areno.trainer.fitting import UNLIMITED, remedies, with_remedies
@@ -68,6 +68,7 @@ class Inputs:
     trial: Score
     fingerprint: int  # a checksum of the training rows
     template: str  # as the model and the settings give it, before the rows add markup for tools
+    answers: HeldOutAnswers | None  # for an algorithm that samples none itself
 
 
 def open_inputs(
@@ -75,9 +76,9 @@ def open_inputs(
 ) -> Inputs:
     config: RunConfig = algorithm.config
     columns = ColumnMapper(config.column_keys())
-    splits = _splits(config, partial(Survey, columns=columns, check=algorithm.check))
+    splits = splits_of(config, partial(Survey, columns=columns, check=algorithm.check))
     for name, survey, indices in splits:
-        refuse_many(name, [f for i, f in survey.faults.items() if i in indices], len(indices))
+        refuse_many(name, survey.faults_among(indices).values(), len(indices))
     surveys = [survey for _, survey, _ in splits]
     known = {*ANSWER_KEYS, "prompt", *surveys[-1].columns} if given.feed else surveys[0].columns
     scorer = open_scorer(config, known, stack, given.reward_fn, is_optional=bool(given.feed))
@@ -120,7 +121,9 @@ def open_inputs(
             dataset.probe(partial(sampler.unreadable_answers, held_out=True), every_row=True)
         )
     ]
-    trial = Score()
+    trial, answers = Score(), None
+    if isinstance(config, EvalRewardConfig) and config.eval_reward:
+        answers = HeldOutAnswers(config, driver, chat, held_out, notice, stack)
     if isinstance(config, RolloutConfig):
         if probed:
             trial = sampler.try_reward(datasets[0].fitting(probed), config.n_samples)
@@ -134,11 +137,14 @@ def open_inputs(
     remarks += sampler.remarks(probed)
     for remark in remarks:
         notice(remark)
-    fingerprint = surveys[0].checksum + splits[0][2].start
+    chosen = splits[0].indices
+    fingerprint = surveys[0].checksum + (
+        chosen.start if isinstance(chosen, range) else zlib.crc32(str(chosen).encode())
+    )
     loaded = [role for role, _ in roles]
     return Inputs(
         *(datasets, probed, held_out, driver, sampler, loaded, memory, advice),
-        *(trial, fingerprint, template),
+        *(trial, fingerprint, template, answers),
     )
 
 
@@ -176,22 +182,6 @@ def _about_rows(
         yield f"Warning: {bare} of {len(examples)} rows tried have no answer, and the others do."
     if rewards.model_chat and any(example.image_folder for example in examples):
         yield "Warning: the reward model reads the text alone, and sees no image."
-
-
-def _splits(config: RunConfig, surveyed: Callable[..., Survey]) -> list[tuple[str, Survey, range]]:
-    """Returns the name, the survey and the indices of the training set and any held-out set."""
-    name = config.dataset_path
-    every = range(len(rows := read_dataset(config, name) if name else Listed("", [])))
-    if other := config.eval_dataset_path:
-        held = read_dataset(config, other, ("validation", "test"))
-        first = range(len(held))[: config.eval_rows]
-        return [(name, surveyed(rows), every), (other, surveyed(held), first)]
-    if not (count := config.eval_rows):
-        return [(name, surveyed(rows), every)]
-    if count >= len(rows):
-        raise ArenoError(f"--eval-rows {count} leaves none of {len(rows)} rows to train on.")
-    survey = surveyed(rows)
-    return [(name, survey, every[count:]), (f"{name} (held out)", survey, every[:count])]
 
 
 def _limit(config: RunConfig, context: int) -> tuple[int, str]:

@@ -18,11 +18,12 @@ from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
 from areno.run.config import RunConfig
 from areno.run.original_flags import ignore_if_original
+from areno.run.other_names import answer_for
 from areno.run.plugin_api_1 import is_of_first_api, with_column_settings
 from areno.run.secrets import HIDDEN
-from areno.run.settings import MAYBE_PATH, InputSettings, flag, validated
+from areno.run.settings import MAYBE_PATH, ModelSettings, flag, validated
 
-S = TypeVar("S", bound=InputSettings)
+S = TypeVar("S", bound=ModelSettings)
 _FILE_SUFFIX = re.compile(r"\.[a-z]+$")
 
 
@@ -64,7 +65,7 @@ def choose_algorithm(
 ) -> Algorithm[Any]:
     """Builds the configured algorithm. `label` gives the caller's spelling of a flag's key, and
     `extended` adds a command's own settings to the algorithm's."""
-    recipe = _read_recipe(recipe_path) if recipe_path else {}
+    recipe = read_recipe(recipe_path) if recipe_path else {}
     base = recipe_path.parent if recipe_path else Path()
     if not recipe_path and flags.get("resume") and "ckpt" not in flags and flags.get("save_path"):
         recipe_path = Path(flags["save_path"]).expanduser() / SETTINGS_FILE
@@ -105,7 +106,7 @@ def settle(
     return validated(config_type, {**(recipe or {}), **variables, **flags}, origins)
 
 
-def _read_recipe(path: Path) -> dict[str, Any]:
+def read_recipe(path: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads(read_text(path, "recipe"))
     except tomllib.TOMLDecodeError as error:
@@ -137,7 +138,8 @@ def _applies(key: str, label: str, algo: str, config_type: type[RunConfig]) -> b
         return False
     if users := [name for name, other in config_types().items() if key in other.model_fields]:
         raise ArenoError(f"{label} does not apply to {algo}. It is for {', '.join(users)}.")
-    suggestion = did_you_mean(key, config_type.model_fields)
+    keys = config_type.model_fields
+    suggestion = answer_for(key, keys, str) or did_you_mean(key, keys)
     raise ArenoError(f"Unknown key {label}.{suggestion or ' `areno run --help` lists the keys.'}")
 
 
@@ -152,10 +154,20 @@ def _recipe_value(
     if key in ("reward", "eval_reward") and isinstance(value, str | list):
         texts = [value] if isinstance(value, str) else value
         return [str(RewardSpec.parse(str(text), base).relative_to(base)) for text in texts]
+    if key == "mix" and isinstance(value, str | list):
+        terms = (
+            str(text).rpartition("*") for text in ([value] if isinstance(value, str) else value)
+        )
+        return [weight + star + _beside(base, path.strip()) for weight, star, path in terms]
     if not isinstance(value, str):
         return value
+    if Path in types:
+        return str(base / Path(value).expanduser())
     marks = [*field.metadata, *(mark for kind in types for mark in get_args(kind))]
-    stem = value.partition(":")[0]
-    looks_local = (base / stem).exists() or value.startswith(".") or _FILE_SUFFIX.search(stem)
-    is_local = MAYBE_PATH in marks and looks_local
-    return str(base / Path(value).expanduser()) if Path in types or is_local else value
+    return _beside(base, value) if MAYBE_PATH in marks else value
+
+
+def _beside(base: Path, name: str) -> str:
+    stem = name.partition(":")[0]
+    looks_local = (base / stem).exists() or name.startswith(".") or _FILE_SUFFIX.search(stem)
+    return str(base / Path(name).expanduser()) if looks_local else name

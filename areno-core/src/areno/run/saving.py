@@ -5,8 +5,9 @@ from contextlib import suppress
 
 from areno.base.errors import ArenoError
 from areno.distributed.launcher import ranks_on_this_machine
-from areno.run.checkpoints import Progress, best_step
+from areno.run.checkpoints import Progress
 from areno.run.folder import RunFolder, cause_of
+from areno.run.judging import best_step
 from areno.run.rescue import RescueCopy, new_copies
 from areno.trainer.driver import Driver
 

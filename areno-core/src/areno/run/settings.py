@@ -124,7 +124,7 @@ class ParallelSettings(ModelSettings):
 
 class InputSettings(ModelSettings):
     ckpt: PathOrName
-    """The model: a folder or a hub id."""
+    """The model: a folder, a hub id with any @REVISION, a LoRA adapter or a run's folder."""
     dataset_path: PathOrName
     """A JSONL, JSON, CSV, TSV, Parquet or Arrow file, a folder, or NAME[:CONFIG[:SPLIT]]."""
     dataset_loader_fn: PathOrName | None = None

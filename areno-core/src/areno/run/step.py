@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from areno.batch.sequences import TrainSequence
+from areno.batch.sequences import TopTokens, TrainSequence
 from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
 from areno.run.config import RunConfig
@@ -75,6 +75,13 @@ class Step:
         """Returns the role's log-prob, or its value, for each token that a row trains."""
         with self._timed("score"):
             return self._driver.score(role, rows)
+
+    def score_top(
+        self, role: str, rows: Sequence[TrainSequence], count: int
+    ) -> list[list[TopTokens]]:
+        """Returns the role's `count` likeliest ids and their log-probs, for each trained token."""
+        with self._timed("score"):
+            return self._driver.score_top(role, rows, count)
 
     def train(self, rows: Sequence[TrainSequence], loss: LossFn, passes: int = 1) -> None:
         loss = self._loss_override or loss

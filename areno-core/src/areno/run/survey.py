@@ -4,7 +4,7 @@ import re
 import zlib
 from array import array
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -68,6 +68,9 @@ class Survey:
     def unusual(self) -> Collection[int]:
         """Returns the first row of each shape. A sample of the rows would miss the rare ones."""
         return self._shapes.values()
+
+    def faults_among(self, indices: Iterable[int]) -> dict[int, Fault]:
+        return {i: self.faults[i] for i in indices if i in self.faults} if self.faults else {}
 
     def _add_to_checksum(self, written: Row) -> None:
         check_size(written)

@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
-from areno.base.config import ArenoConfig, ModelRole
+from areno.base.config import ArenoConfig, ModelRole, ScorerConfig
 from areno.base.device import Placement, device_warning
 from areno.base.errors import ArenoError
 from areno.base.signals import uninterrupted
-from areno.batch.sequences import RolloutSequence, TrainSequence
+from areno.batch.sequences import RolloutSequence, TopTokens, TrainSequence
 from areno.chat.chat import Chat, decode_with
 from areno.checkpoint.adapted import adopt_adapter
 from areno.checkpoint.chat import chat_of, customise_chat
@@ -44,6 +45,8 @@ from areno.trainer.roles import check_role, head_of, plan_worker, role_source
 from areno.trainer.temperatures import Temperatures, at_temperature
 from areno.trainer.worker import ReplicaExecutors, Worker
 
+T = TypeVar("T")
+
 
 class Driver:
     """A driver stands for a model, however many ranks hold it. `start` loads the weights."""
@@ -67,6 +70,8 @@ class Driver:
             adopt_adapter(source, self.config.lora.adapter_path.expanduser())
         if self.config.add_tokens:
             add_new_tokens(source, self.config.add_tokens)
+        if isinstance(self.config, ScorerConfig):
+            source.make_scorer()
         return source
 
     @cached_property
@@ -169,10 +174,21 @@ class Driver:
     def score(self, name: str, rows: Sequence[Sequence[int] | TrainSequence]) -> list[list[float]]:
         """Returns a role's output for each token of a list, or each trained token of a row."""
         sequences = [*map(self._with_temperature, rows)]
-        scores = self._score(name, [Targets.of(row, row.trained_indices()) for row in sequences])
+        scores = self._score(
+            Worker.score, name, [Targets.of(row, row.trained_indices()) for row in sequences]
+        )
         for row, own in zip(sequences, scores, strict=True) if self.gives_logprobs(name) else ():
             self.temperatures.note_scores(row, own)
         return scores
+
+    def score_top(
+        self, name: str, rows: Sequence[TrainSequence], count: int
+    ) -> list[list[TopTokens]]:
+        if count < 1 or not self.gives_logprobs(name):
+            raise ArenoError("Top tokens need a count of at least 1, and a language model.")
+        tempered = map(self._with_temperature, rows)
+        targets = [Targets.of(row, row.trained_indices(), name == "actor") for row in tempered]
+        return self._score(Worker.score_top, name, targets, count)
 
     def note_rollouts(self, prompt: Sequence[int], responses: Sequence[RolloutSequence]) -> None:
         for response in responses:
@@ -191,7 +207,7 @@ class Driver:
             Targets(TrainSequence(tokens=[*row[:end]]), [end], [])
             for row, end in zip(rows, ends, strict=True)
         ]
-        return [scores[-1] for scores in self._score(name, targets)]
+        return [scores[-1] for scores in self._score(Worker.score, name, targets)]
 
     def train(
         self,
@@ -302,12 +318,12 @@ class Driver:
         row.check_alignment()
         return row if row.draws else at_temperature(row, self.temperatures.of_row(row).temperature)
 
-    def _score(self, name: str, rows: Sequence[Targets]) -> list[list[float]]:
+    def _score(self, method: Callable[..., T], name: str, *arguments: object) -> T:
         self._role(name)
         with self.service.lock:
             if self.local.mesh.trains and self.local.model.placement.on_gpu:
                 self.engine.drop_cache()  # on a GPU, the cache has all the spare memory
-            return self.workers.on_trainers(self.while_waiting, Worker.score, name, rows)[0]
+            return self.workers.on_trainers(self.while_waiting, method, name, *arguments)[0]
 
     def _update(
         self, name: str, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import get_args
 
-from areno.base.config import ArenoConfig, Head, ModelRole, OptimizerConfig
+from areno.base.config import ArenoConfig, Head, ModelRole, OptimizerConfig, ScorerConfig
 from areno.base.device import Placement
 from areno.base.errors import ArenoError
 from areno.checkpoint.build import build_skeleton, load_weights, quantize_skeleton
@@ -137,6 +137,8 @@ def actor_skeleton(source: Source, config: ArenoConfig, mesh: Mesh) -> Model:
     """Builds the actor as a rank of `mesh` would hold it, adapters included, without weights."""
     model = build_skeleton(source, mesh.tp, Placement.of(config.runtime))
     model.share_tokens(mesh.cp)
+    if isinstance(config, ScorerConfig):
+        model.swap_head_for_score()
     if config.lora or not config.trains:
         _plan_narrow_storage(model, source)
     choose_trained(model, source, config)

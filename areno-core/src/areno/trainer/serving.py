@@ -17,7 +17,7 @@ def inference_driver(path: str, hub: Hub, adapter: Path | None = None, **setting
 
     `path` is a model, a LoRA adapter or a run. `settings` are fields of `ArenoConfig`.
     """
-    name, found = find_model(path)
+    name, found = find_model(path, hub)
     if adapter and found:
         raise ArenoError(f"{path} has an adapter of its own. Drop --lora-adapter-path.")
     lora = LoraConfig(adapter_path=adapter or found) if adapter or found else None

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from areno.base.config import ArenoConfig, ModelRole, OptimizerConfig
+from areno.base.config import ArenoConfig, ModelRole, OptimizerConfig, ScorerConfig
 from areno.base.device import Placement
 from areno.base.gpu_memory import release_memory, use_expandable_segments
 from areno.base.memory import trim_heap
 from areno.base.seeding import seed_everything
-from areno.batch.sequences import TrainSequence
-from areno.checkpoint.build import load_model
+from areno.batch.sequences import TopTokens, TrainSequence
+from areno.checkpoint.build import load_model, load_weights
 from areno.checkpoint.export import are_finite, export_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
@@ -29,7 +29,7 @@ from areno.engine.request import Decode
 from areno.engine.sampler import SamplerOutput
 from areno.learner.learner import Learner, LossFn
 from areno.learner.optimizer import AdamW
-from areno.learner.scoring import score
+from areno.learner.scoring import score, score_top
 from areno.learner.targets import Targets
 from areno.learner.zero import Zero1
 from areno.nn.model import Model
@@ -69,8 +69,13 @@ class Worker:
         is_frozen = bool(config.lora) or not config.trains
         placement = Placement.of(config.runtime)
         use_expandable_segments(placement.device)
-        self.model = load_model(source, self.mesh.tp, placement, is_frozen, self.mesh)
-        self.model.share_tokens(self.mesh.cp)
+        if isinstance(config, ScorerConfig):
+            self.model = load_weights(
+                actor_skeleton(source, config, self.mesh), source, mesh=self.mesh
+            )
+        else:
+            self.model = load_model(source, self.mesh.tp, placement, is_frozen, self.mesh)
+            self.model.share_tokens(self.mesh.cp)
         self._lora = choose_trained(self.model, source, config)
         self.executor = Executor(self.model, config.runtime.eager_decode)
         self.roles["actor"] = LoadedRole(self.model)
@@ -140,6 +145,13 @@ class Worker:
             rows = [replace(row, replays=name == "actor") for row in rows]
             scores = score(role.model, rows, self.learners["actor"])
         return [] if self.mesh.process_group.rank else scores
+
+    def score_top(self, name: str, rows: Sequence[Targets], count: int) -> list[list[TopTokens]]:
+        if self.model.placement.on_gpu:
+            self.executor.drop_cache()
+        with (role := self.roles[name]).active():
+            found = score_top(role.model, rows, self.learners["actor"], count)
+        return [] if self.mesh.process_group.rank else found
 
     def train(
         self,

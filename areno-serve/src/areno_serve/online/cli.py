@@ -5,33 +5,29 @@ from typing import Any
 
 import click
 
+from areno.internal import (
+    RunCommand,
+    choose_algorithm,
+    default_note,
+    examples,
+    given,
+    option,
+    run_options,
+)
+from areno.plugin import RolloutConfig
+from areno_serve.online.settings import NOT_ONLINE, OnlineSettings, online_config
 
-class _OnlineCommand(click.Command):
-    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
-        """Makes the flags on first use, so that `areno --help` imports no pydantic."""
-        if not self.params:
-            from areno.internal import default_note, option, run_options
-            from areno.plugin import RolloutConfig
-            from areno_serve.online.settings import NOT_ONLINE, OnlineSettings
 
-            usual = RolloutConfig.model_fields
-            options = {each.name: each for each in run_options()}
-            for key, field in OnlineSettings.model_fields.items():
-                if key not in usual or field.description != usual[key].description:
-                    options[key] = option(key, field, default_note(field))
-            options["api_key"].envvar = "ARENO_API_KEY"
-            recipe = click.Argument(["recipe"], type=click.Path(path_type=Path), required=False)
-            self.params += [
-                recipe,
-                *(each for key, each in options.items() if key not in NOT_ONLINE),
-            ]
-        return super().get_params(ctx)
+def _options() -> list[click.Option]:
+    options, usual = {each.name: each for each in run_options()}, RolloutConfig.model_fields
+    for key, field in OnlineSettings.model_fields.items():
+        if key not in usual or field.description != usual[key].description:
+            options[key] = option(key, field, default_note(field))
+    options["api_key"].envvar = "ARENO_API_KEY"
+    return [each for key, each in options.items() if key not in NOT_ONLINE]
 
 
 def _online(recipe: Path | None, **flags: Any) -> None:
-    from areno.internal import choose_algorithm, given
-    from areno_serve.online.settings import online_config
-
     algorithm = choose_algorithm(recipe, given(flags), extended=online_config)
     from areno.internal import Overrides, execute, run_worker_if_launched  # these import torch
     from areno_serve.online.feed import Traffic
@@ -43,6 +39,13 @@ def _online(recipe: Path | None, **flags: Any) -> None:
         execute(algorithm, Overrides(feed=Traffic(algorithm.config, socket)), may_be_killed=True)
 
 
-online = _OnlineCommand(
-    "online", callback=_online, help="Serve a model, and train it on the episodes of its clients."
+online = RunCommand(
+    "online",
+    callback=_online,
+    params=[
+        click.Argument(["recipe"], type=click.Path(path_type=Path), required=False),
+        *_options(),
+    ],
+    help="Serve a model, and train it on its clients' episodes. RECIPE is as for `areno run`.",
+    epilog=examples("areno online --ckpt MODEL --lr 1e-5 --api-key KEY --save-path runs/live"),
 )

@@ -75,7 +75,7 @@ class Journal:
 
     def _turn(self, stored: dict[str, Any]) -> Turn:
         draws = [Draw(**json.loads(each, object_hook=_from_base64)) for each in stored.pop("draws")]
-        turn = Turn(**stored | {"response": RolloutSequence(**stored["response"], draws=draws)})
+        turn = Turn(response=RolloutSequence(**stored.pop("response"), draws=draws), **stored)
         if _IN_AN_IMAGE not in turn.prompt_tokens:
             return turn
         model, conversation = self._model, Conversation(turn.messages)

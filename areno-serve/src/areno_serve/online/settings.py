@@ -1,7 +1,7 @@
 """`areno online` has an algorithm's settings, the server's, and those in this module."""
 
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, create_model, field_serializer, model_validator
 
@@ -11,7 +11,17 @@ from areno_serve.settings import ListenerSettings
 
 # These settings are about a dataset, or about agents that a run starts itself.
 NOT_ONLINE = (
-    *("dataset_path", "epochs", "shuffle", "agent_fn", "max_episodes", "agent_timeout_s"),
+    *(
+        "dataset_path",
+        "mix",
+        "max_rows",
+        "eval_share",
+        "epochs",
+        "shuffle",
+        "agent_fn",
+        "max_episodes",
+        "agent_timeout_s",
+    ),
     *("agent_in_process", "truncated_reward", "reward_whole_turn", "max_turns"),
 )
 _EVAL_INTERVAL, _ROLLBACK_THRESHOLD = 5, 0.1
@@ -22,6 +32,8 @@ class OnlineSettings(ListenerSettings, RolloutConfig):
     keys_without_variables: ClassVar = ("host", "port")
 
     dataset_path: str = ""
+    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
+    """The shape of the learning rate's decay."""
     batch_size: Count = 16
     """Episodes in a step."""
     n_samples: Count = 8

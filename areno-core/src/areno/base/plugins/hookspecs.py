@@ -73,6 +73,11 @@ def areno_proxies() -> Loaders | None:
 
 
 @hookspec
+def areno_export_formats() -> Loaders | None:
+    """Returns loaders of writers, by the name that `--format` takes. This hook is internal."""
+
+
+@hookspec
 def areno_kernels() -> Loaders | None:
     """Returns loaders of `Kernels` objects, by device type. This hook is internal."""
 

@@ -27,6 +27,7 @@ KINDS = {
     "kernels": "kernels",
     "weight_formats": "weight format",
     "quantizers": "quantizer",
+    "export_formats": "export format",
 }
 _BY_HAND = "this program"
 

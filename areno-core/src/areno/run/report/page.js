@@ -78,6 +78,20 @@ const transcript = (contexts) =>
     ...stretches.map(([text, trained]) => (trained ? html("mark", {}, text) : text)),
   ]);
 
+const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+
+function toolList(tools) {
+  const names = tools.map((tool) => (tool.function ?? tool).name).join(", ");
+  return html("details", {}, html("summary", {}, `Tools: ${names}`), html("pre", {}, JSON.stringify(tools, null, 1)));
+}
+
+// The expected answer, and whatever the rewards said beside their scores.
+const reasons = (sample) => [
+  ...("answer" in sample ? [["Expected", sample.answer]] : []),
+  ...Object.values(sample.reward_details ?? {}).flatMap(Object.entries),
+  ...(sample.detail ? [["Left out", sample.detail]] : []),
+];
+
 function card(sample) {
   const terms = Object.entries(sample.rewards ?? {});
   const notes = [`step ${sample.step}, prompt ${sample.group}`, sample.failure, sample.finish_reason === "length" && "cut off"];
@@ -87,8 +101,13 @@ function card(sample) {
     "article",
     {},
     html("div", {}, score, ...notes.filter(Boolean).map((note) => html("small", {}, note))),
-    html("pre", {}, promptText(sample.prompt)),
-    html("pre", { class: "completion" }, ...(sample.contexts ? transcript(sample.contexts) : [sample.completion])),
+    html("div", {}, html("pre", {}, promptText(sample.prompt)), ...(sample.tools ? [toolList(sample.tools)] : [])),
+    html(
+      "div",
+      {},
+      html("pre", { class: "completion" }, ...(sample.contexts ? transcript(sample.contexts) : [sample.completion])),
+      ...reasons(sample).map(([name, value]) => html("p", { class: "reason" }, html("b", {}, `${name}: `), asText(value))),
+    ),
   );
 }
 
@@ -112,7 +131,36 @@ function showSamples(limit = PAGE) {
   byId("further").onclick = () => showSamples(limit + 4 * PAGE);
 }
 
+// A held-out prompt's first and last answers. Those whose reward rose most are listed first.
+function showComparison() {
+  const heldOut = chosenRun().samples.filter((sample) => sample.split === "eval").sort((a, b) => a.step - b.step);
+  const byRow = new Map();
+  for (const sample of heldOut) byRow.set(sample.row, [byRow.get(sample.row)?.[0] ?? sample, sample]);
+  const gain = ([first, last]) => last.reward - first.reward;
+  const pairs = [...byRow.values()].filter(([first, last]) => first !== last).sort((a, b) => gain(b) - gain(a));
+  const label = (pair) => `${gain(pair) > 0 ? "+" : ""}${short(gain(pair))}  ${promptText(pair[0].prompt).slice(-90)}`;
+  byId("comparison").hidden = !pairs.length;
+  byId("prompt").replaceChildren(...pairs.map((pair) => html("option", {}, label(pair))));
+  byId("prompt").onchange = () => byId("pair").replaceChildren(...(pairs[byId("prompt").selectedIndex] ?? []).map(card));
+  byId("prompt").onchange();
+}
+
+function showResults() {
+  const three = (value) => value.toFixed(3);
+  const cell = (estimate) => (estimate ? three(estimate[0]) + (estimate[1] ? ` (${estimate[1].map(three).join(" to ")})` : "") : "–");
+  for (const run of data.runs) {
+    for (const { key, before, after, change, step } of run.results) {
+      const measure = key.slice("eval/".length).replace("rewards_mean", "reward").replace("_", " ");
+      const cells = [run.name, measure, cell(before), cell(after), cell(change ?? (before && [after[0] - before[0]])), String(step)];
+      byId("results").tBodies[0].append(html("tr", {}, ...cells.map((text) => html("td", {}, text))));
+    }
+    byId("findings").append(...run.findings.map((text) => html("li", {}, data.runs.length > 1 ? `${run.name}: ${text}` : text)));
+  }
+  byId("results").hidden = !data.runs.some((run) => run.results.length);
+}
+
 function showRun() {
+  showComparison();
   const labels = [...new Set(chosenRun().samples.map(stepLabel))].sort((a, b) => parseInt(a) - parseInt(b));
   byId("step").replaceChildren(...["all", ...labels].map((label) => html("option", {}, label)));
   byId("step").selectedIndex = labels.length;
@@ -133,3 +181,9 @@ byId("filters").oninput = (event) => {
 };
 showRun();
 showSamples();
+showResults();
+
+// A reload would undo what the reader has chosen, so any choice stops the following.
+byId("live").hidden = !data.live;
+addEventListener("input", (event) => event.target.id !== "follow" && (byId("follow").checked = false));
+if (data.live) setInterval(() => byId("follow").checked && location.reload(), 5000);

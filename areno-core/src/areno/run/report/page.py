@@ -20,6 +20,7 @@ from areno.base.records import (
     read_lines,
     read_settings,
 )
+from areno.run.report.findings import findings, results
 
 # The samples of evenly spaced steps are kept, up to about this size for the whole page.
 MAX_SAMPLE_BYTES = 20_000_000
@@ -28,6 +29,9 @@ _CHARTS = {
     "rollout/rewards_mean": "Reward",
     "eval/rewards_mean": "Held-out reward",
     "eval/loss": "Held-out loss",
+    "rollout/rewards_std": "Spread of a group's rewards",
+    "rollout/no_signal_frac": "Share of groups with no signal",
+    "rollout/truncated_frac": "Share of responses cut off",
     "rollout/response_length": "Response length (tokens)",
     "rollout/entropy": "Entropy (nats a token)",
     "train/loss": "Loss",
@@ -48,7 +52,8 @@ class _StoredRun:
     metrics: list[Line]
 
 
-def write_report(folders: Sequence[Path], output: Path) -> None:
+def write_report(folders: Sequence[Path], output: Path, is_live: bool = False) -> None:
+    """A page that `is_live` reloads itself, so it shows whatever is next written in its place."""
     folders = list({folder.resolve(): folder for folder in folders}.values())
     runs = [
         _StoredRun(
@@ -72,9 +77,26 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
             }
             for key in (*titles, *sorted(keys.keys() - titles.keys() - {"step"}))
         ],
-        "runs": [_samples(run.folder, MAX_SAMPLE_BYTES // len(runs)) for run in runs],
+        "runs": [_about(run, MAX_SAMPLE_BYTES // len(runs)) for run in runs],
+        "live": is_live,
     }
-    output.write_text(_page(data), encoding="utf-8")
+    draft = output.with_name(f".{output.name}")
+    try:
+        draft.write_text(_page(data), encoding="utf-8")
+        draft.replace(output)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _about(run: _StoredRun, budget: int) -> dict[str, Any]:
+    found = _samples(run.folder, budget)
+    held_out = [line for line in found["samples"] if line["split"] == "eval"]
+    steps = [line["step"] for line in held_out] or [0]
+    first, last = ([s for s in held_out if s["step"] == step] for step in (min(steps), max(steps)))
+    return found | {
+        "findings": [*findings(run.metrics)],
+        "results": results(run.metrics, first, last),
+    }
 
 
 def _experiments(runs: Sequence[_StoredRun]) -> list[tuple[str, list[_StoredRun]]]:

@@ -1,17 +1,18 @@
 """A `Sample` is a scored answer or episode. This module also computes the metrics of samples."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, repeat
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Any
 
 from areno.agents.episode import Turn, as_row
 from areno.agents.transcript import marked_text, messages_of
 from areno.batch.sequences import RolloutSequence, TrainSequence
 from areno.chat.chat import Chat
+from areno.data.layouts import tools_of
 from areno.data.rows import Row
 from areno.rewards.calling import Failure
 from areno.run.examples import Example
@@ -81,6 +82,10 @@ class Sample:
             "rewards": self.rewards,
             "finish_reason": self.response.finish_reason,
         }
+        if (answer := self.row.get("answer")) is not None:
+            summary["answer"] = answer
+        if tools := self.turns[0].tools if self.turns else tools_of(self.row):
+            summary["tools"] = tools
         if session := self.example.session:
             summary["session_id"] = session
         if self.reward_details:
@@ -122,6 +127,12 @@ def sample_metrics(samples: Sequence[Sample], prefix: str, rewarded: bool) -> di
         metrics["reward_errors"] = causes["error"]
         if (mean := mean_reward(samples)) is not None:
             metrics["rewards_mean"] = mean
+        by_group = defaultdict(list)
+        for sample in (sample for sample in samples if sample.scored):
+            by_group[sample.group].append(sample.reward)
+        if groups := [rewards for rewards in by_group.values() if len(rewards) > 1]:
+            metrics["rewards_std"] = fmean(map(pstdev, groups))
+            metrics["no_signal_frac"] = fmean(min(each) == max(each) for each in groups)
         for name in dict.fromkeys(name for sample in samples for name in sample.rewards):
             metrics[f"reward/{name}"] = fmean(s.rewards[name] for s in samples if name in s.rewards)
     return {f"{prefix}/{name}": value for name, value in metrics.items()}

@@ -164,6 +164,9 @@ class Sampler(ABC):
     def _collect(self) -> None:
         """Starts scoring the groups that have ended."""
 
+    def record_of(self, sample: Sample) -> RewardRecord:
+        return self._records(sample.example, [sample.response], sample.group)[0]
+
     def _metadata(self, group: int, index: int) -> dict[str, int]:
         return {"prompt_index": group, "sample_index": index, **self.metadata}
 

@@ -1,0 +1,114 @@
+"""This module implements KTO, which learns from single replies that are marked good or bad."""
+
+from statistics import fmean
+from typing import TYPE_CHECKING, Self
+
+from pydantic import Field, model_validator
+
+from areno.plugin import (
+    Algorithm,
+    ArenoError,
+    Chat,
+    ModelRole,
+    PathOrName,
+    Row,
+    TrainSequence,
+    as_chat,
+    check_text_or_chat,
+    encode_response,
+    encode_turns,
+    tools_of,
+)
+from areno_algos.offline import OfflineConfig
+
+if TYPE_CHECKING:
+    from areno.plugin import Step
+
+_VERDICTS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+class KTOConfig(OfflineConfig):
+    response_key: str | None = None
+    """The column with the response to imitate."""
+    label_key: str | None = None
+    """The column that says whether the response is good. Default: label, or kto_tag."""
+    kto_beta: float = Field(0.1, gt=0)
+    """How tightly the model is held to the reference."""
+    desirable_weight: float = Field(1.0, gt=0)
+    """The weight of a good response's loss."""
+    undesirable_weight: float = Field(1.0, gt=0)
+    """The weight of a bad response's loss."""
+    ref_ckpt: PathOrName | None = None
+    """The reference model. Default: --ckpt."""
+
+    @model_validator(mode="after")
+    def _needs_several_rows(self) -> Self:
+        if self.batch_size < 2:
+            raise ValueError("KTO estimates a KL across a step's rows. Raise --batch-size to 2.")
+        return self
+
+
+class KTO(Algorithm[KTOConfig]):
+    config_type = KTOConfig
+
+    def check(self, row: Row) -> None:
+        self._is_good(row)
+        for key in (
+            ("prompt", "response") if "response" in row or "messages" not in row else ["messages"]
+        ):
+            check_text_or_chat(row, key)
+
+    def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
+        config, reply, tools = self.config, row.get("response"), tools_of(row)
+        if isinstance(reply, str):
+            sequence = encode_response(chat, row["prompt"], reply, tools)
+        else:
+            messages = as_chat(row["prompt"]) + reply if reply else row["messages"]
+            (sequence,) = encode_turns(chat, messages, tools, first=len(messages) - 1)
+        weight = config.desirable_weight if self._is_good(row) else -config.undesirable_weight
+        sequence.advantages = [weight] * len(sequence.tokens)
+        return config.within_limits([sequence])
+
+    def roles(self) -> list[ModelRole]:
+        return [ModelRole("ref", self.config.ref_ckpt or self.config.ckpt)]
+
+    def step(self, step: "Step") -> None:
+        from areno_algos.losses import kto
+
+        rows, kl = self._prepared(step)
+        step.metrics["train/kl"] = kl
+        step.train(rows, kto.bind(beta=self.config.kto_beta, kl=kl))
+
+    def evaluate(self, step: "Step") -> dict[str, float]:
+        from torch import tensor
+
+        rows, kl = self._prepared(step)
+        scores = zip(step.score("actor", rows), rows, strict=True)
+        gains = tensor([sum(own) - sum(row.ref_logprobs) - kl for own, row in scores])
+        weights = tensor([row.advantages[0] for row in rows])
+        losses = weights.abs() * (-weights.sign() * self.config.kto_beta * gains).sigmoid()
+        return {"loss": float(losses.mean())}
+
+    def _prepared(self, step: "Step") -> tuple[list[TrainSequence], float]:
+        """Returns the rows with the reference's log-probs, and the policy's KL from the reference,
+        which is estimated on each prompt with the reply of the row before."""
+        rows = [example.sequences[0] for example in step.examples]
+        limit = self.config.max_context_len or step.trainer.model_context_len()
+        mismatched = []
+        for row, other in zip(rows, [rows[-1], *rows], strict=False):
+            start, its_start = row.trained_indices()[0], other.trained_indices()[0]
+            tokens = row.tokens[:start] + other.tokens[its_start:]
+            mismatched.append(TrainSequence(tokens=tokens[:limit], prompt_len=start))
+        reference = step.score("ref", [*rows, *mismatched])
+        for row, logprobs in zip(rows, reference, strict=False):
+            row.ref_logprobs = logprobs
+        pairs = zip(step.score("actor", mismatched), reference[len(rows) :], strict=True)
+        return rows, max(0.0, fmean(sum(own) - sum(theirs) for own, theirs in pairs))
+
+    def _is_good(self, row: Row) -> bool:
+        keys = [self.config.label_key] if self.config.label_key else ["label", "kto_tag"]
+        if not (key := next((key for key in keys if row.get(key) is not None), None)):
+            raise ArenoError(f"no '{keys[0]}' says if the reply is good. Name it with --label-key.")
+        if (verdict := _VERDICTS.get(str(row[key]).strip().lower())) is None:
+            raise ArenoError(f"'{key}' is {row[key]!r:.40}. It must be true or false, or 1 or 0.")
+        return verdict

@@ -1,0 +1,22 @@
+"""This module answers a setting's name in another tool with its name here."""
+
+import tomllib
+from collections.abc import Callable, Collection
+from importlib import resources
+
+
+def answer_for(written: str, keys: Collection[str], spelling: Callable[[str], str]) -> str:
+    """Returns " Did you mean ...?" with those of our `keys` that `written` stands for, or ""."""
+    table = tomllib.loads(
+        resources.files(__package__).joinpath("other_names.toml").read_text("utf-8")
+    )
+    name = written.partition("=")[0].strip("-+").replace("-", "_")
+
+    def is_among(names: Collection[str]) -> bool:
+        return any(f".{name}".endswith(f".{each}") for each in names)
+
+    ours = [key for key in keys if is_among([key, *table["ours"].get(key, ())])]
+    if ours:
+        return f" Did you mean {' or '.join(repr(spelling(key)) for key in ours)}?"
+    reasons = (reason for reason, names in table["not_needed"].items() if is_among(names))
+    return next((f" {reason}" for reason in reasons), "")

@@ -1,0 +1,78 @@
+"""This module divides a run's rows into those that it trains on and those that it holds out."""
+
+import itertools
+import random
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from areno.base.errors import ArenoError
+from areno.data.rows import Head, Joined, Listed, Rows
+from areno.run.config import RunConfig
+from areno.run.inputs import read_dataset
+from areno.run.survey import Survey
+
+WEIGHTED_PATH = re.compile(r"((?:\d+\.?\d*|\.\d+)\s*\*)?\s*(.+)", re.DOTALL)
+
+
+class Split(NamedTuple):
+    name: str
+    survey: Survey
+    indices: Sequence[int]  # a row that is weighted up appears several times
+
+
+def splits_of(config: RunConfig, surveyed: Callable[[Rows], Survey]) -> list[Split]:
+    """Returns the training set, and then any held-out set."""
+    name, mix = config.dataset_path, [*map(_weighted, config.mix)]
+    parts = [_first_rows(config, path) for path in (name, *(path for _, path in mix))]
+    survey = surveyed(Joined(parts) if mix else parts[0])
+    ends = itertools.pairwise([0, *itertools.accumulate(map(len, parts))])
+    own: list[Sequence[int]] = [range(*pair) for pair in ends]
+    held_out: list[Split] = []
+    if other := config.eval_dataset_path:
+        held = read_dataset(config, other, ("validation", "test"))
+        held_out = [Split(other, surveyed(held), range(len(held))[: config.eval_rows])]
+    elif config.holds_rows_out:
+        chosen = _held_out(config, own)
+        if len(apart := {*chosen}.intersection(own[0])) == len(own[0]):
+            given = "--eval-share" if config.eval_share else f"--eval-rows {config.eval_rows}"
+            raise ArenoError(f"{given} leaves none of {len(own[0])} rows to train on.")
+        if config.eval_share:
+            own = [sorted({*each} - {*chosen}) for each in own]
+        else:
+            own[0] = own[0][len(apart) :]
+        held_out = [Split(f"{name} (held out)", survey, chosen)]
+    drawn = (
+        _drawn(each, weight, len(own[0])) for (weight, _), each in zip(mix, own[1:], strict=True)
+    )
+    indices = [*own[0], *itertools.chain(*drawn)] if mix else own[0]
+    return [Split(name + " and its --mix" * bool(mix), survey, indices), *held_out]
+
+
+def _weighted(text: str) -> tuple[float | None, str]:
+    if not (match := WEIGHTED_PATH.fullmatch(text)) or not (
+        weight := float((match[1] or "1").strip(" *"))
+    ):
+        raise ArenoError(f"--mix takes [WEIGHT*]PATH, with a weight above 0, and not {text!r}.")
+    return weight if match[1] else None, match[2]
+
+
+def _first_rows(config: RunConfig, path: str) -> Rows:
+    rows = read_dataset(config, path) if path else Listed("", [])  # a run on a feed has none
+    return Head(rows, config.max_rows) if config.max_rows else rows
+
+
+def _held_out(config: RunConfig, parts: Sequence[Sequence[int]]) -> Sequence[int]:
+    if not (share := config.eval_share):
+        return parts[0][: config.eval_rows]
+    every = range(sum(map(len, parts)))
+    count = max(1, round(share * len(every)))
+    return sorted(random.Random(0).sample(every, min(count, config.eval_rows or count)))
+
+
+def _drawn(indices: Sequence[int], weight: float | None, beside: int) -> Sequence[int]:
+    """Returns `weight` rows for each of `beside`. No row repeats before all have been taken."""
+    if weight is None:
+        return indices
+    order = itertools.cycle(random.Random(0).sample(indices, len(indices)))
+    return sorted(itertools.islice(order, max(1, round(weight * beside))))

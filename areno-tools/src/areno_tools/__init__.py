@@ -1,0 +1,15 @@
+"""This package offers the commands that come before and after a run."""
+
+from areno.plugin import Loaders, hookimpl, lazy
+
+ARENO_API_VERSION = 3
+
+
+@hookimpl
+def areno_commands() -> Loaders:
+    return {name: lazy(f"areno_tools.commands:{name}") for name in ("init", "chat", "generate")}
+
+
+@hookimpl
+def areno_export_formats() -> Loaders:
+    return {"gguf": lazy("areno_tools.gguf_file:GgufWriter")}

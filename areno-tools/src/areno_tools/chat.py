@@ -1,0 +1,107 @@
+"""`areno chat` talks to a model in the terminal."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+from pydantic import Field
+
+from areno.internal import (
+    Count,
+    EngineSettings,
+    SettingsCommand,
+    examples,
+    given,
+    options_of,
+    printable,
+    settle,
+)
+from areno.plugin import ArenoError, Chat, PathOrName, SamplingParams
+
+if TYPE_CHECKING:
+    from areno.internal import EngineService, RequestOutput
+
+
+class ChatConfig(EngineSettings):
+    ckpt: PathOrName
+    """The model: a folder, a hub id with any @REVISION, a LoRA adapter or a run's folder."""
+    max_new_tokens: Count = 1024
+    """The longest reply."""
+    temperature: float = Field(0.0, ge=0)
+    """Sampling temperature. At 0, the likeliest token is always taken, as in evaluation."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that hold this much probability."""
+    seed: int | None = None
+    """Seeds the sampling."""
+
+
+def _chat(**flags: Any) -> None:
+    config = settle(ChatConfig, given(flags))
+    config.refuse_given("in a chat, which offers no tools", "tool_parser")
+    from areno.internal import inference_driver, open_chat  # these import torch
+
+    driver = inference_driver(config.ckpt, config.model_hub, runtime=config.runtime_config())
+    template = open_chat(driver, config)
+    params = SamplingParams(**config.model_dump(include={*SamplingParams.model_fields}))
+    with closing(driver):
+        driver.start()
+        messages: list[dict[str, str]] = []
+        for line in _lines():
+            if line == "/clear":
+                messages.clear()
+                continue
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                reply = _streamed(driver.service, template, template.encode_prompt(asked), params)
+            except ArenoError as error:
+                click.echo(f"Error: {printable(str(error))} /clear starts a new chat.", err=True)
+            else:
+                messages = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _lines() -> Iterator[str]:
+    if is_typed := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 (it gives `input` line editing)
+        click.echo("/clear forgets the chat, Ctrl-C cuts a reply short, and Ctrl-D leaves.")
+    with suppress(EOFError):
+        while (line := input("> " * is_typed).strip()) not in ("/exit", "/quit"):
+            if line:
+                yield line
+
+
+def _streamed(
+    service: "EngineService", chat: Chat, prompt: list[int], params: SamplingParams
+) -> str:
+    """Prints a reply as it is generated, and returns it."""
+    events: list[RequestOutput | Exception] = []
+    tokens: list[int] = []
+    request, shown, has_ended = service.submit(prompt, params, events.append), "", False
+    with suppress(KeyboardInterrupt):
+        while not has_ended:
+            service.step()
+            while events:
+                if isinstance(event := events.pop(0), Exception):
+                    raise event
+                tokens.append(event.token)
+                has_ended = event.result is not None
+            # A character may span tokens, and is shown only once it is whole.
+            text = chat.decode(tokens, skip_special_tokens=True).rstrip(
+                "" if has_ended else "\ufffd"
+            )
+            click.echo(printable(text[len(shown) :]), nl=False)
+            shown = text
+    request.abort()
+    click.echo()
+    return shown
+
+
+chat = SettingsCommand(
+    "chat",
+    callback=_chat,
+    params=[*options_of(ChatConfig)],
+    help="Talk to a model in the terminal. Each line of the input is one message.",
+    epilog=examples("areno chat --ckpt runs/first", "echo 'Hello!' | areno chat --ckpt runs/first"),
+)

@@ -1,0 +1,154 @@
+"""`areno generate` writes each row of a dataset again, with a model's reply."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import click
+from pydantic import model_validator
+
+from areno.internal import Count, EvalConfig, SettingsCommand, examples, given, options_of, settle
+from areno.plugin import ArenoError, Row
+
+if TYPE_CHECKING:
+    from areno.internal import DatasetSweep
+    from areno.plugin import Sample
+
+_SAMPLES_AT_ONCE = 256
+_NOT_HERE = (
+    "pass_threshold",
+    "agent_fn",
+    "max_turns",
+    "max_episodes",
+    "agent_timeout_s",
+    "agent_in_process",
+    "truncated_reward",
+)
+# A column of one of these names would be overwritten, or would be trained in place of the reply.
+_IN_THE_WAY = {
+    *("response", "reward", "finish_reason", "row_index", "generated_by", "chosen", "rejected"),
+    *("messages", "conversations", "conversation"),
+}
+
+
+class GenerateConfig(EvalConfig):
+    output: Path
+    """The JSONL file to write. If an earlier call was cut short, it is continued."""
+    max_new_tokens: Count = 1024
+    """The longest response."""
+    keep_best: bool = False
+    """Keep a row's best sample as `response` and `chosen`, and its worst as `rejected`."""
+
+    @model_validator(mode="after")
+    def _check_choice(self) -> Self:
+        self.refuse_given("in `areno generate`", *_NOT_HERE)
+        if self.keep_best and not (
+            self.n_samples > 1 and (self.reward_specs() or self.reward_ckpt)
+        ):
+            raise ValueError("--keep-best needs a --reward, and --n-samples above 1.")
+        return self
+
+
+def _generate(**flags: Any) -> None:
+    config = settle(GenerateConfig, given(flags))
+    from areno.internal import DatasetSweep, as_lines  # these import torch
+
+    output = config.output.expanduser()
+    if not output.parent.is_dir() or output.is_dir():
+        raise ArenoError(f"--output {output} must be a file in a folder that exists.")
+    with ExitStack() as stack:
+        sweep = DatasetSweep(config, stack, reward_is_optional=True)
+        if done := _rows_done(output, sweep, config):
+            click.echo(f"{output} has {done} of {len(sweep.examples)} rows already.")
+        for samples in sweep.batches(_SAMPLES_AT_ONCE, done) if done < len(sweep.examples) else ():
+            groups = ([*group] for _, group in groupby(samples, lambda sample: sample.group))
+            with output.open("ab") as file:
+                file.write(
+                    as_lines(line for each in groups for line in _lines(each, sweep, config))
+                )
+    click.echo(f"Wrote {len(sweep.examples)} rows to {output}")
+
+
+def _kept(index: int, sweep: "DatasetSweep", config: GenerateConfig) -> Row:
+    """Returns the part of an output row that does not depend on the model's reply."""
+    written, prompt = sweep.rows[index], sweep.examples[index].row["prompt"]
+    in_the_way = _IN_THE_WAY | ({"prompt"} if config.prompt_key not in (None, "prompt") else set())
+    row = {f"original_{k}" if str(k).lower() in in_the_way else k: v for k, v in written.items()}
+    if row.get("prompt") is None:
+        row["prompt"] = prompt
+    return row | {"row_index": index, "generated_by": config.ckpt}
+
+
+def _lines(
+    group: Sequence["Sample"], sweep: "DatasetSweep", config: GenerateConfig
+) -> Iterator[Row]:
+    def reply(sample: "Sample") -> Any:
+        if not (calls := sweep.sampler.record_of(sample).tool_calls):
+            return sample.response.text
+        made = [{"type": "function", "function": call} for call in calls]
+        return [{"role": "assistant", "content": "", "tool_calls": made}]
+
+    def line(sample: "Sample") -> Row:
+        own = {"response": reply(sample), "finish_reason": sample.response.finish_reason}
+        reward = (
+            {"reward": sample.reward if sample.scored else None} if sweep.sampler.rewarded else {}
+        )
+        return _kept(sample.group, sweep, config) | own | reward
+
+    if not config.keep_best:
+        yield from map(line, group)
+        return
+    # Of equal rewards, a reply that ends is better than one that was cut off.
+    best = max(
+        group,
+        key=lambda s: (s.reward if s.scored else -math.inf, s.response.finish_reason == "stop"),
+    )
+    worse = (each for each in group if each.reward < best.reward and each.response.text.strip())
+    worst = min(worse, key=lambda sample: sample.reward, default=best)  # DPO skips a tie
+    yield line(best) | {"chosen": reply(best), "rejected": reply(worst)}
+
+
+def _rows_done(output: Path, sweep: "DatasetSweep", config: GenerateConfig) -> int:
+    """Counts the rows that `output` has in full, and cuts off any that it has only in part."""
+    if not output.exists():
+        return 0
+    each, ends = 1 if config.keep_best else config.n_samples, [0]
+    with output.open("rb") as file:
+        for number, raw in enumerate(file):
+            if number and not raw.endswith(b"\n"):
+                break
+            if not _continues(raw, number // each, sweep, config):
+                raise ArenoError(
+                    f"{output} was not written by this command, from these rows and with this "
+                    "model and --n-samples. Choose another --output."
+                )
+            ends.append(ends[-1] + len(raw))
+    os.truncate(output, ends[(done := (len(ends) - 1) // each) * each])
+    return done
+
+
+def _continues(raw: bytes, index: int, sweep: "DatasetSweep", config: GenerateConfig) -> bool:
+    with suppress(ValueError, IndexError, TypeError):
+        line, kept = json.loads(raw), _kept(index, sweep, config)
+        keys = "row_index", "generated_by", "prompt"
+        wanted = json.loads(json.dumps([kept[key] for key in keys], default=str))
+        return ("chosen" in line) == config.keep_best and [*map(dict(line).get, keys)] == wanted
+    return False
+
+
+generate = SettingsCommand(
+    "generate",
+    callback=_generate,
+    params=[*options_of(GenerateConfig, _NOT_HERE)],
+    help="Write each row of a dataset again, with a model's reply as its `response`.",
+    epilog=examples(
+        "areno generate --ckpt runs/first --dataset-path new.jsonl --output replies.jsonl",
+        "areno generate --ckpt MODEL --dataset-path sums.jsonl --output best.jsonl \\",
+        "    --n-samples 8 --reward math --keep-best",
+    ),
+)

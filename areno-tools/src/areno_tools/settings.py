@@ -1,0 +1,24 @@
+"""These are the settings of `areno init`."""
+
+from pathlib import Path
+from typing import Literal
+
+from areno.internal import InputSettings
+from areno.plugin import PathOrName
+
+# A recipe would hold these as they are, so they are left to be added to it.
+NOT_FOR_INIT = (
+    *("chat_template", "add_tool_markup", "disable_thinking", "device", "dtype", "quantize"),
+    *("model_impl", "attn_backend", "max_context_len", "seed"),
+)
+
+
+class InitConfig(InputSettings):
+    algo: Literal["sft", "dpo", "kto", "reward_model", "grpo"] | None = None
+    """The algorithm. Default: the one that the rows suit."""
+    eval_dataset_path: PathOrName | None = None
+    """Held-out rows. Default: a tenth of the dataset."""
+    response_key: str | None = None
+    """The column with the response to imitate."""
+    output: Path = Path("recipe.toml")
+    """The recipe to write. Any reward goes beside it."""
