@@ -1,10 +1,13 @@
 """One fixed batch gives the same gradients in TRL's trainers and in ours."""
 
 import math
+import shutil
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+import areno
 from areno.api import TrainSequence, dpo_loss_fn, grpo_loss_fn, sft_loss_fn
 from areno.base.config import OptimizerConfig
 from areno.batch.sequences import Draw
@@ -13,12 +16,14 @@ from areno.learner.limits import MicroBatchLimits
 from areno.learner.optimizer import AdamW
 from areno_algos.advantages import group_advantages
 from helpers import tiny
+from helpers.commands import saved_state
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
 
 PROMPTS = ["two plus two", "three"]
 GOOD, BAD = [" is four", " is odd."], [" is five or six", "?"]
+NO_TEMPLATE = shutil.ignore_patterns("*.jinja")
 
 
 class Captured(Exception):
@@ -125,3 +130,72 @@ def test_the_grpo_gradient_matches_trls(ckpt, common):
         )
     ]
     assert_ours_match(ckpt, rows, grpo_loss_fn, theirs)
+
+
+def test_the_kto_gradient_matches_trls(ckpt, checkpoints, common, project, tmp_path):
+    """The whole run is compared, so that its estimate of the KL is too."""
+    rows = [
+        {"prompt": prompt, "completion": text, "label": texts is GOOD}
+        for texts in (GOOD, BAD)
+        for prompt, text in zip(PROMPTS, texts, strict=True)
+    ]
+    reference = tiny.oracle(ckpt)
+    reference.model.norm.weight.data.mul_(
+        4
+    )  # it is then too sure of itself, and the KL is positive
+    reference.save_pretrained("reference")
+    common.tokenizer.chat_template = None
+    common.tokenizer.save_pretrained(shutil.copytree(ckpt, "plain", ignore=NO_TEMPLATE))
+    weights = {"desirable_weight": 1.5, "undesirable_weight": 0.7}
+    config = trl.KTOConfig(
+        beta=0.03, train_sampling_strategy="sequential", **weights, **common.args
+    )
+    trainer = trl.KTOTrainer(
+        common.model,
+        reference,
+        config,
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=common.tokenizer,
+    )
+    settings = {"algo": "kto", "ckpt": "plain", "ref_ckpt": "reference", "kto_beta": 0.03}
+    (line,) = assert_a_runs_step_matches(rows, trl_gradients(trainer), **settings, **weights)
+    assert line["train/kl"] > 1
+
+
+def test_the_reward_models_gradient_matches_trls(ckpt, common, project):
+    from transformers import AutoModelForSequenceClassification
+
+    common.tokenizer.pad_token = "<|stop|>"
+    scorer = AutoModelForSequenceClassification.from_pretrained(
+        ckpt, num_labels=1, pad_token_id=common.tokenizer.pad_token_id
+    )
+    scorer.save_pretrained("scorer")
+    common.tokenizer.save_pretrained("scorer")
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": prompt}],
+            "chosen": [{"role": "assistant", "content": good}],
+            "rejected": [{"role": "assistant", "content": bad}],
+        }
+        for prompt, good, bad in zip(PROMPTS, GOOD, BAD, strict=True)
+    ]
+    trainer = trl.RewardTrainer(
+        scorer,
+        trl.RewardConfig(**common.args),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=common.tokenizer,
+    )
+    assert_a_runs_step_matches(rows, trl_gradients(trainer), algo="reward_model", ckpt="scorer")
+
+
+def assert_a_runs_step_matches(rows, theirs, **settings):
+    # With betas of 0, AdamW's saved mean is the gradient itself.
+    optimizer = {"adam_beta1": 0, "adam_beta2": 0, "grad_clip_norm": 1e9}
+    result = areno.train(
+        dataset=rows, batch_size=len(rows), max_steps=1, shuffle=False, **optimizer, **settings
+    )
+    ours = torch.cat([each.flatten() for each in saved_state(result.path, "actor.*.mean").values()])
+    expected = torch.cat([each.grad.flatten() for each in theirs.parameters()])
+    # Our parameters are fused and named differently, so the values are compared in sorted order.
+    assert tiny.relative_error(ours.sort().values, expected.sort().values) < 1e-4
+    return result.metrics

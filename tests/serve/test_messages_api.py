@@ -140,4 +140,5 @@ def run_episode(example, client):
             "tool",
             "assistant",
         ]
+        print(sample["contexts"])
         assert len(sample["contexts"]) == 1

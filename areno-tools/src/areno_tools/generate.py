@@ -120,7 +120,7 @@ def _rows_done(output: Path, sweep: "DatasetSweep", config: GenerateConfig) -> i
     each, ends = 1 if config.keep_best else config.n_samples, [0]
     with output.open("rb") as file:
         for number, raw in enumerate(file):
-            if number and not raw.endswith(b"\n"):
+            if not raw.endswith(b"\n") and (number or _starts_the_output(raw, sweep, config)):
                 break
             if not _continues(raw, number // each, sweep, config):
                 raise ArenoError(
@@ -130,6 +130,13 @@ def _rows_done(output: Path, sweep: "DatasetSweep", config: GenerateConfig) -> i
             ends.append(ends[-1] + len(raw))
     os.truncate(output, ends[(done := (len(ends) - 1) // each) * each])
     return done
+
+
+def _starts_the_output(raw: bytes, sweep: "DatasetSweep", config: GenerateConfig) -> bool:
+    from areno.internal import as_lines
+
+    start = as_lines([_kept(0, sweep, config)]).removesuffix(b"}\n")
+    return start.startswith(raw) or raw.startswith(start)
 
 
 def _continues(raw: bytes, index: int, sweep: "DatasetSweep", config: GenerateConfig) -> bool:

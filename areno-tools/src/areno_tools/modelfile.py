@@ -51,7 +51,9 @@ def _literal(text: str) -> str:
 
 
 def _block(action: str, body: str, otherwise: str = "") -> str:
-    return "{{ " + action + " }}" + body + ("{{ else }}" + otherwise) * bool(otherwise) + "{{ end }}"
+    return (
+        "{{ " + action + " }}" + body + ("{{ else }}" + otherwise) * bool(otherwise) + "{{ end }}"
+    )
 
 
 def _between(text: str, before: str, after: str | None) -> str:

@@ -50,7 +50,7 @@ def test_a_run_ends_with_a_page_of_curves_and_samples(project, show):
     page.select_option("#order", "high")
     page.fill("#least", "0.25")
     expected = [s["reward"] for s in lines("out/samples.jsonl") if s["step"] == 2 and s["reward"]]
-    shown = page.locator("article strong").all_inner_texts()
+    shown = page.locator("#samples article strong").all_inner_texts()
     assert [*map(float, shown)] == sorted(expected, reverse=True) != []
 
 
@@ -95,3 +95,40 @@ def test_a_long_runs_samples_are_thinned_and_keep_the_last_step(project, show, m
 
 def test_a_folder_that_is_no_run_is_refused(project):
     assert "not a run's folder" in areno("report .").output
+
+
+def test_the_page_explains_a_run_and_gives_intervals(project, show):
+    Path("reward.py").write_text(
+        "def reward_fn(record):\n"
+        "    digits = sum(map(str.isdigit, record.completion))\n"
+        "    return {'score': digits / 4, 'why': f'{digits} digits'}"
+    )
+    succeeds(f"{RUN} --max-steps 25 --eval-rows 4")
+    page = show("out/report.html")
+    assert "were cut off" in page.locator("#findings").inner_text()
+    assert "no signal" in page.locator("#charts").inner_text()
+    held_out = [s for s in lines("out/samples.jsonl") if s["split"] == "eval"]
+    before, after = (sum(s["reward"] for s in held_out if s["step"] == n) / 4 for n in (0, 25))
+    cells = page.locator("#results tbody td").all_inner_texts()
+    assert [cell.split()[0] for cell in cells[2:5]] == [
+        f"{value:.3f}" for value in (before, after, after - before)
+    ]
+    assert " to " in cells[2]
+    first, last = page.locator("#pair article").all_inner_texts()
+    assert "step 0" in first and "step 25" in last and "Expected: 007" in last and " digits" in last
+
+
+def test_a_page_follows_a_run_until_the_reader_chooses_something(project, browser):
+    succeeds(f"{RUN} --max-steps 1")
+    report.write_report([Path("out")], Path("live.html"), is_live=True)
+    page = browser.new_page(offline=True)
+    page.clock.install()
+    page.goto(Path("live.html").resolve().as_uri())
+    succeeds(f"{RUN} --max-steps 2 --resume")
+    report.write_report([Path("out")], Path("live.html"), is_live=True)
+    with page.expect_navigation():
+        page.clock.fast_forward(6000)
+    assert page.locator("#step option").all_inner_texts() == ["all", "1", "2"]
+    page.fill("#search", "question")
+    assert not page.is_checked("#follow")
+    page.close()

@@ -28,14 +28,15 @@ def outputs_at(model: Model, rows: Sequence[Targets], hidden: Tensor, entropy: b
         for name in ("ref_logprobs", "proximal_logprobs", "returns")
         if all(getattr(row.sequence, name) for row in rows)
     }
-    tokens = ids_of([row.sequence.tokens[i] for row in rows for i in row.indices])
-    draws = [draw for row in rows for draw in row.draws]
-    whole = partial(joined, count=len(tokens), cp=model.cp, is_partial=False)
-    own = own_stretch(len(tokens), model.cp).tolist()
+    whole = partial(joined, count=len(hidden), cp=model.cp, is_partial=False)
+    own = own_stretch(len(hidden), model.cp).tolist()
     if model.cp.size > 1:  # each rank runs the head on a stretch of the targets
         hidden = hidden.index_select(0, upload(own, device))
-        tokens, draws = [tokens[i] for i in own], [draws[i] for i in own]
     if model.score is None:
+        tokens = ids_of([row.sequence.tokens[i] for row in rows for i in row.indices])
+        draws = [draw for row in rows for draw in row.draws]
+        if model.cp.size > 1:
+            tokens, draws = [tokens[i] for i in own], [draws[i] for i in own]
         found = _logprobs(model, hidden, upload(tokens, device), draws, entropy)
         logprobs, *entropies = map(whole, found)
         if entropy:

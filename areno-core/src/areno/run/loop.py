@@ -243,6 +243,7 @@ class Run:
                 if self._config.rollback_threshold is not None:
                     self._try_to_save()
                 self._log_metrics(0, before.metrics)
+                self._call_back(0, before.metrics)
         elif not self._folder.has_logged(self._progress.step):
             self._close_step(ended())
         after = None
@@ -253,8 +254,6 @@ class Run:
             total = step.number if ended() else total and max(step.number + 1, total)
             self._logger.show_step(step, total, self._progress.metrics)
             after, metrics = self._close_step(ended()), {}
-            if self._is_stopped and not after:
-                after = self._evaluate(show_answers=True)
         self._inputs.sampler.reward_manager.check_mostly_scored(at_end=True)
         if before and after:
             self._display.change(before, after)
@@ -301,7 +300,10 @@ class Run:
 
     def _close_step(self, last: bool) -> Evaluation | None:
         config, step, metrics = self._config, self._progress.step, self._progress.metrics
-        due = last or step % (config.eval_interval or math.inf) == 0
+        if not (is_scheduled := last or step % (config.eval_interval or math.inf) == 0):
+            self._call_back(step, metrics)  # now, so that a step that they stop at is evaluated
+        last = last or self._is_stopped
+        due = is_scheduled or last
         may_roll_back = due and config.rollback_threshold is not None
         if step % config.save_interval == 0 and not may_roll_back:
             self._try_to_save()
@@ -315,6 +317,8 @@ class Run:
             ):
                 self._try_to_save()
         self._log_metrics(step, metrics)
+        if is_scheduled:
+            self._call_back(step, metrics)
         self._saver.tidy(step)
         return evaluation
 
@@ -324,6 +328,8 @@ class Run:
         if has_stalled(self._folder.metrics, patience):
             self._display.say(f"Stopping early: {patience} evaluations have not beaten the best.")
             self._is_stopped = True
+
+    def _call_back(self, step: int, metrics: Mapping[str, float]) -> None:
         for callback in self._callbacks:
             self._is_stopped |= callback({"step": step, **metrics}) is True
 

@@ -22,6 +22,7 @@ from areno.run.config import EvalRewardConfig, RewardConfig, RolloutConfig, RunC
 from areno.run.data import Dataset
 from areno.run.examples import Encoder, Example
 from areno.run.feed import Feed
+from areno.run.held_out import HeldOutAnswers
 from areno.run.inputs import (
     Notice,
     open_chat,
@@ -32,7 +33,6 @@ from areno.run.inputs import (
     with_tool_markup,
 )
 from areno.run.rollout.answers import ANSWER_KEYS, answer_of
-from areno.run.held_out import HeldOutAnswers
 from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.sampling import Sampler
 from areno.run.splits import splits_of

@@ -1,0 +1,96 @@
+"""`areno generate` and `areno chat` give `transformers`' replies, from a model in any form."""
+
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from peft import PeftModel
+
+from areno.cli.main import main
+from helpers import tiny
+from helpers.commands import areno, lines, succeeds, write_rows
+
+BEST = "--n-samples 6 --reward reward.py --reward-in-process --keep-best"
+
+
+@pytest.fixture
+def generate(project, ckpt):
+    base = f"generate --ckpt {ckpt} --dataset-path rows.jsonl --output out.jsonl"
+    return lambda flags="", run=succeeds: run(f"{base} --max-new-tokens 6 {flags}")
+
+
+def reply(model, *texts):
+    roles = ["user", "assistant"] * len(texts)
+    chat = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+    prompt = tiny.tokenizer().apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    tokens = [*tiny.oracle_greedy(model, prompt, 6), tiny.EOS]
+    return tiny.tokenizer().decode(tokens[: tokens.index(tiny.EOS)], skip_special_tokens=True)
+
+
+def chat(model, typed):
+    words = ["chat", "--ckpt", str(model), "--max-new-tokens", "6"]
+    return CliRunner().invoke(main, words, input=typed, catch_exceptions=False)
+
+
+def test_each_row_keeps_its_columns_and_gains_a_reply(generate, ckpt):
+    rows = [{"question": f"row {n}", "id": f"00{n}", "response": "old"} for n in range(3)]
+    write_rows("rows.jsonl", rows)
+    generate()
+    for row, line in zip(rows, lines("out.jsonl"), strict=True):
+        assert (line["id"], line["original_response"]) == (row["id"], "old")
+        assert line["response"] == reply(tiny.oracle(ckpt), row["question"])
+
+
+def test_the_best_of_several_is_kept_and_sft_and_dpo_read_it(generate, ckpt):
+    generate("--n-samples 6 --reward reward.py --reward-in-process --output all.jsonl")
+    generate(BEST)
+    for index, line in enumerate(lines("out.jsonl")):
+        own = {s["response"]: s["reward"] for s in lines("all.jsonl") if s["row_index"] == index}
+        assert own[line["chosen"]] == line["reward"] == max(own.values()) >= own[line["rejected"]]
+    for algo in ("sft", "dpo"):
+        succeeds(f"train --algo {algo} --ckpt {ckpt} --dataset-path out.jsonl --max-steps 1")
+
+
+@pytest.mark.parametrize("flags", ["", "--n-samples 3", BEST])
+def test_a_file_that_was_cut_anywhere_is_finished_alike(generate, flags):
+    generate(flags)
+    whole = Path("out.jsonl").read_bytes()
+    for size in (0, 10, len(whole) // 2, len(whole) - 1, len(whole)):
+        Path("out.jsonl").write_bytes(whole[:size])
+        generate(flags)
+        assert Path("out.jsonl").read_bytes() == whole
+
+
+@pytest.mark.parametrize("text", ["notes", '{"prompt": "question 0"}\n', "[1]\n"])
+def test_another_file_is_left_alone(generate, text):
+    Path("out.jsonl").write_text(text)
+    assert "Choose another --output" in generate(run=areno).output
+    assert Path("out.jsonl").read_text() == text
+
+
+def test_a_chat_remembers_until_it_is_cleared(checkpoints):
+    model = tiny.oracle(ckpt := checkpoints("llama3"))
+    first = reply(model, "one")
+    expected = [first, reply(model, "one", first, "two"), reply(model, "two")]
+    assert expected[1] != expected[2]
+    assert chat(ckpt, "one\n\ntwo\n/clear\ntwo\n").stdout == "".join(f"{e}\n" for e in expected)
+
+
+def test_a_message_past_the_context_does_not_end_the_chat(ckpt):
+    result = chat(ckpt, "a" * 300 + "\none\n")
+    assert "/clear" in result.stderr and result.stdout == reply(tiny.oracle(ckpt), "one") + "\n"
+
+
+@pytest.mark.parametrize("name", ["run", "run/final"])
+def test_a_lora_run_is_a_model_to_every_command(generate, ckpt, name):
+    succeeds("run recipe.toml --lora-rank 4 --max-steps 3 --save-path run --reward-in-process")
+    expected = reply(PeftModel.from_pretrained(tiny.oracle(ckpt), "run/final"), "question 0")
+    assert expected != reply(tiny.oracle(ckpt), "question 0")
+    generate(f"--ckpt {name}")
+    assert lines("out.jsonl")[0]["response"] == expected
+    assert chat(name, "question 0").stdout == f"{expected}\n"
+    succeeds(f"run recipe.toml --ckpt {name} --eval-rows 1 --max-steps 1 --reward-in-process")
+    assert lines("out/samples.jsonl")[0]["completion"] == expected[:4]
+    assert Path("out/final/adapter_config.json").exists()
+    succeeds(f"init --ckpt {name} --dataset-path rows.jsonl --output next.toml")
+    succeeds("run next.toml --dry-run --reward-in-process --max-new-tokens 4")

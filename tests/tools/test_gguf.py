@@ -1,0 +1,164 @@
+"""A GGUF export is the same model to `transformers`' reader, to llama.cpp and to Ollama."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+import torch
+import transformers
+from peft import PeftModel
+
+from helpers import tiny
+from helpers.commands import areno, lines, succeeds
+from helpers.servers import CITY
+
+SIZES = {"vocab_size": 272, "hidden_size": 64, "intermediate_size": 96}
+TOKENS = [[*range(20, 60)]]
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def model(variant, **changes):
+        tiny.byte_tokenizer().save_pretrained(tiny.save(Path("model"), variant, **SIZES | changes))
+        return tiny.oracle("model")
+
+    return model
+
+
+def error_of(file, expected):
+    read = transformers.AutoModelForCausalLM.from_pretrained(".", gguf_file=file, dtype="float32")
+    return tiny.relative_error(*(each(torch.tensor(TOKENS)).logits for each in (read, expected)))
+
+
+@pytest.mark.parametrize(("outtype", "error"), [("f16", 3e-3), ("q8_0", 5e-2)])
+@pytest.mark.parametrize("variant", ["llama", "qwen2", "qwen3"])
+def test_transformers_reads_the_same_model(model, variant, outtype, error):
+    expected = model(variant, head_dim=128 if variant == "qwen3" else 16)  # as that reader assumes
+    succeeds(f"export model a.gguf --format gguf --outtype {outtype}")
+    assert error_of("a.gguf", expected) < error
+    assert Path("a.Modelfile").read_text().startswith('FROM "./a.gguf"')
+
+
+def test_an_adapter_is_merged(model):
+    base = model("llama")
+    Path("rows.jsonl").write_text('{"text": "some words"}')
+    flags = "--lora-rank 2 --lr 0.03 --max-steps 2 --save-path run"
+    succeeds(f"train --algo sft --ckpt model --dataset-path rows.jsonl {flags}")
+    succeeds("export run out --format gguf")
+    assert error_of("out/model.gguf", base) > 0.05
+    assert error_of("out/model.gguf", PeftModel.from_pretrained(base, "run/final")) < 3e-3
+
+
+def test_a_model_that_cannot_be_written_is_refused_with_another_way(model):
+    model("qwen3-yarn")
+    assert "convert_hf_to_gguf.py" in areno("export model a.gguf --format gguf").output
+    assert [path.name for path in Path().iterdir()] == ["model"]
+
+
+@contextmanager
+def started(program, arguments, probe, **variables):
+    """`{port}` stands for a free port on loopback."""
+    if not shutil.which(program):
+        pytest.skip(f"needs {program} on the PATH; conda-forge has it")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+    command = [program, *arguments.format(port=port).split()]
+    environment = os.environ | {k: v.format(port=port) for k, v in variables.items()}
+    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False)
+    with subprocess.Popen(command, env=environment) as process:
+        try:
+            while process.poll() is None:
+                with suppress(httpx.HTTPError):
+                    client.get(probe).raise_for_status()
+                    break
+                time.sleep(0.2)
+            yield client, environment
+        finally:
+            process.terminate()
+
+
+def llama_cpp(file):
+    return started("llama-server", f"-m {file} -t 1 --host 127.0.0.1 --port {{port}}", "/health")
+
+
+@pytest.mark.slow
+def test_llama_cpp_scales_rope_as_llama_3_does(model):
+    expected = model("llama3", attention_bias=False, mlp_bias=False)
+    succeeds("export model a.gguf --format gguf")
+    with llama_cpp("a.gguf") as (client, _):
+        body = {"prompt": TOKENS[0], "n_predict": 1, "n_probs": 5, "temperature": 0}
+        found = client.post("/completion", json=body).json()
+    logprobs = expected(torch.tensor(TOKENS)).logits[0, -1].log_softmax(-1)
+    for each in found["completion_probabilities"][0]["top_logprobs"]:
+        assert each["logprob"] == pytest.approx(logprobs[each["id"]].item(), abs=0.02)
+
+
+@pytest.mark.slow
+def test_llama_cpp_gives_our_greedy_replies(smollm, root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = f"--dataset-path {root}/examples/word_problems/eval.jsonl"
+    succeeds(f"generate --ckpt {smollm} {rows} --max-new-tokens 16 --output ours.jsonl")
+    succeeds(f"export {smollm} a.gguf --format gguf")
+    with llama_cpp("a.gguf") as (client, _):
+        for row in lines("ours.jsonl"):
+            body = {"messages": [{"role": "user", "content": row["prompt"]}], "max_tokens": 16}
+            body |= {"temperature": 0, "logprobs": True, "top_logprobs": 2}
+            (choice,) = client.post("/v1/chat/completions", json=body).json()["choices"]
+            # A reply may part from ours only where f16's rounding can swap the two best tokens.
+            left = row["response"]
+            for each in choice["logprobs"]["content"]:
+                if not left.startswith(each["token"]):
+                    best, second = each["top_logprobs"]
+                    assert left.startswith(second["token"])
+                    assert best["logprob"] - second["logprob"] < 0.1
+                    break
+                left = left.removeprefix(each["token"])
+            else:
+                assert not left
+
+
+@pytest.mark.slow
+def test_ollama_answers_a_chat_and_calls_a_tool(smollm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tools = [
+        {
+            "type": "function",
+            "function": {"name": "book", "description": "Book a trip.", "parameters": CITY},
+        }
+    ]
+    call = {"name": "book", "arguments": {"city": "Oslo", "days": 2}}
+    ask, hello = ([{"role": "user", "content": text}] for text in ("Two days in Oslo.", "Hello!"))
+    called = {"role": "assistant", "content": "", "tool_calls": [{"function": call}]}
+    answered = [*ask, called, {"role": "tool", "content": "Done."}]
+    rows = [
+        {
+            "messages": [*answered, {"role": "assistant", "content": "It is booked."}],
+            "tools": tools,
+        },
+        {"messages": [*hello, {"role": "assistant", "content": "Ahoy."}]},
+    ]
+    Path("rows.json").write_text(json.dumps(rows))
+    flags = "--lr 2e-4 --max-steps 12 --save-path run"
+    succeeds(f"train --algo sft --ckpt {smollm} --dataset-path rows.json {flags}")
+    succeeds("export run out --format gguf")
+    home = {"HOME": str(tmp_path), "OLLAMA_HOST": "127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+    with started("ollama", "serve", "/", **home) as (client, environment):
+        subprocess.run(["ollama", "create", "mine"], cwd="out", env=environment, check=True)
+
+        def reply(messages, **more):
+            body = {"model": "mine", "messages": messages, "stream": False} | more
+            options = {"temperature": 0, "num_thread": 1, "num_predict": 64}
+            return client.post("/api/chat", json=body | {"options": options}).json()["message"]
+
+        assert reply(hello)["content"] == "Ahoy."
+        assert call.items() <= reply(ask, tools=tools)["tool_calls"][0]["function"].items()
+        assert reply(answered, tools=tools)["content"] == "It is booked."

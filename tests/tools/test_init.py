@@ -1,0 +1,93 @@
+"""`areno init` writes a recipe that runs as it is."""
+
+import tomllib
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from areno_tools import survey
+from helpers import tiny
+from helpers.commands import areno, lines, succeeds, write_rows
+
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yes"}]
+
+
+@pytest.fixture
+def init(byte_ckpt, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def init(columns, flags="", run=succeeds, model=byte_ckpt):
+        write_rows("rows.jsonl", [{"id": number} | columns for number in range(30)])
+        return run(f"init --ckpt {model} --dataset-path rows.jsonl {flags}")
+
+    return init
+
+
+def recipe(path="recipe.toml"):
+    return tomllib.loads(Path(path).read_text())
+
+
+@pytest.mark.parametrize(
+    ("columns", "algo", "reward"),
+    [
+        ({"messages": CHAT}, "sft", None),
+        ({"instruction": "hi", "output": "yes"}, "sft", None),
+        ({"text": "a story"}, "sft", None),
+        ({"prompt": "hi", "chosen": "yes", "rejected": "no"}, "dpo", None),
+        ({"prompt": "hi", "completion": "yes", "label": True}, "kto", None),
+        ({"question": "2 + 3?", "answer": "So it is\n#### 5"}, "grpo", "reward.py"),
+        ({"prompt": "The capital?", "answer": "Oslo"}, "grpo", "reward.py"),
+        ({"prompt": "hi", "tools": TOOLS, "answer": [{"f": {}}]}, "grpo", "tool_call"),
+    ],
+)
+def test_the_rows_choose_the_algorithm_and_the_recipe_runs(init, columns, algo, reward):
+    init(columns)
+    assert (recipe()["algo"], recipe().get("reward")) == (algo, reward)
+    assert recipe()["lr_decay_steps"] == recipe()["max_steps"]
+    assert len(Path("recipe.toml").read_text().splitlines()) < 32
+    short = "--max-steps 1" + " --max-new-tokens 4 --reward-in-process" * (algo == "grpo")
+    succeeds(f"run recipe.toml --save-path out {short}")
+    assert any(key.startswith("eval/") for key in lines("out/metrics.jsonl")[0])
+
+
+def test_rows_without_answers_get_a_reward_that_must_be_written(init):
+    init({"prompt": "Write a poem."})
+    assert "Write your reward in reward.py" in areno("run recipe.toml --reward-in-process").output
+
+
+def test_less_memory_leads_to_lora_then_qlora_then_a_refusal(init, monkeypatch):
+    wider = {"hidden_size": 512, "intermediate_size": 2048, "vocab_size": 272}
+    tiny.byte_tokenizer().save_pretrained(tiny.save(Path("wide"), "llama", **wider))
+    needs, plan, init = [], survey.plan_worker, partial(init, model="wide")
+
+    def noting(*given):
+        needs.append((found := plan(*given)).least_bytes)
+        return found
+
+    monkeypatch.setattr(survey, "plan_worker", noting)
+    monkeypatch.setattr(survey, "bytes_for_a_rank", lambda _: 1)
+    assert "--fsdp" in init({"messages": CHAT}, run=areno).output
+    assert not Path("recipe.toml").exists() and needs == sorted(needs, reverse=True)
+    for index, expected in enumerate([(None, None), (16, None), (16, "nf4")]):
+        monkeypatch.setattr(survey, "bytes_for_a_rank", lambda _, i=index: needs[i] / 0.8 + 1)
+        init({"messages": CHAT}, f"--output {index}.toml")
+        assert (*map(recipe(f"{index}.toml").get, ("lora_rank", "quantize")),) == expected
+
+
+def test_a_recipe_in_another_folder_finds_its_files(init):
+    init({"q": "2 + 3?", "gold": 5}, "--output some/where.toml --prompt-key q --answer-key gold")
+    assert recipe("some/where.toml")["dataset_path"] == "../rows.jsonl"
+    succeeds("run some/where.toml --dry-run --reward-in-process")
+
+
+def test_nothing_is_overwritten(init):
+    Path("reward.py").write_text("mine")
+    assert "reward.py exists" in init({"prompt": "hi"})
+    assert "left as it is" in init({"messages": CHAT}, run=areno).output
+    assert (Path("reward.py").read_text(), recipe()["algo"]) == ("mine", "grpo")
+
+
+def test_columns_that_it_does_not_know_are_named(init):
+    assert "'ask'" in init({"ask": "hi"}, run=areno).output
