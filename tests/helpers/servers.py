@@ -28,11 +28,11 @@ def client_for(url, key="none"):
 
 
 @contextmanager
-def server_process(*flags):
-    command = [sys.executable, "-m", "areno", "serve", "--port", "0", *map(str, flags)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+def server_process(*flags, command="serve"):
+    words = [sys.executable, "-m", "areno", command, "--port", "0", *map(str, flags)]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
         try:
-            url = process.stdout.readline().split()[-1]
+            url = next(line for line in process.stdout if line.startswith("Serving")).split()[-1]
             yield SimpleNamespace(process=process, url=url, client=client_for(url))
         finally:
             process.kill()

@@ -1,6 +1,7 @@
 """Each page's code blocks run in order on a tiny model, and its links lead somewhere."""
 
 import json
+import os
 import re
 import runpy
 import shlex
@@ -18,7 +19,7 @@ from helpers.commands import write_rows
 from helpers.servers import server_process
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted(str(p.relative_to(ROOT)) for p in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")))
+PAGES = sorted(str(p.relative_to(ROOT)) for p in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")))
 BLOCK = re.compile(r"^```(\w+)([^\n]*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # A command, with its continued lines and any here-document.
 COMMAND = re.compile(r"(?:.*\\\n)*(?:.*<<'END'\n(?:.*\n)*?END|.+)")
@@ -27,6 +28,19 @@ TRIALS = {
     "reward.py": "areno run recipe.toml --dry-run --reward-in-process",
     "train.jsonl": "areno run recipe.toml --dry-run --reward-in-process",
 }
+MODEL = re.compile(r"HuggingFaceTB/SmolLM2-\w+-Instruct")
+# These pages train on replies that a limit of a few tokens would skip.
+OWN_LENGTHS = ("README.md", "docs/tutorials/fine-tune.md", "docs/tutorials/tool-caller.md")
+
+
+def write_stand_in_for_bfcl():
+    Path("bfcl/possible_answer").mkdir(parents=True)
+    tool = {"name": "f", "parameters": {"type": "dict", "properties": {"x": {"type": "integer"}}}}
+    questions = [[[{"role": "user", "content": f"Call f on {n}."}]] for n in range(10)]
+    name = "BFCL_v4_simple_python.json"
+    write_rows(f"bfcl/{name}", [{"question": each, "function": [tool]} for each in questions])
+    answers = [{"ground_truth": [{"f": {"x": [n]}}]} for n in range(10)]
+    write_rows(f"bfcl/possible_answer/{name}", answers)
 
 
 class Reader:
@@ -38,7 +52,7 @@ class Reader:
             Path(file[1]).write_text(text)
             self.shell(TRIALS.get(file[1], ""))
         elif language == "python":
-            exec(text.replace("http://127.0.0.1:8000/v1", self._url or ""), self._names)
+            exec(text.replace("http://127.0.0.1:8000", self._url or ""), self._names)
         elif language == "sh":
             self.shell(text)
 
@@ -48,20 +62,27 @@ class Reader:
             if program == "make":
                 assert re.search(rf"^{words[0]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
             elif Path(program).name != "areno":
-                subprocess.run(["bash", "-ec", command], check=True)
-            elif words[0] == "serve":
-                self._url = self._stack.enter_context(server_process(*words[1:], "--port=0")).url
+                path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+                subprocess.run(
+                    ["bash", "-ec", command], check=True, env=os.environ | {"PATH": path}
+                )
+            elif words[0] in ("serve", "online"):
+                server = server_process(*words[1:], "--port=0", command=words[0])
+                self._url = self._stack.enter_context(server).url.removesuffix("/v1")
             else:
                 result = CliRunner().invoke(main, words, catch_exceptions=False)
                 assert result.exit_code == 0, f"{command}\n{result.output}"
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search((ROOT / p).read_text())])
-def test_a_pages_commands_and_code_run(page, byte_ckpt, smollm, tmp_path, monkeypatch):
+def test_a_pages_commands_and_code_run(page, byte_ckpt, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ARENO_MAX_STEPS", "1")
-    monkeypatch.setenv("ARENO_MAX_NEW_TOKENS", "4")
     monkeypatch.setenv("ARENO_BATCH_SIZE", "1")
+    if page not in OWN_LENGTHS:
+        monkeypatch.setenv("ARENO_MAX_NEW_TOKENS", "4")
+    Path("examples").symlink_to(ROOT / "examples")
+    write_stand_in_for_bfcl()
     for name in ("train.jsonl", "eval.jsonl"):
         write_rows(name, [{"prompt": "What is 2 + 3?", "answer": "5"}])
     Path("reward.py").write_text("def reward_fn(record): return len(record.completion)")
@@ -73,7 +94,7 @@ def test_a_pages_commands_and_code_run(page, byte_ckpt, smollm, tmp_path, monkey
         reader = Reader(stack)
         for language, tags, text in BLOCK.findall((ROOT / page).read_text()):
             if "not-run" not in tags:
-                reader.follow(language, tags, text.replace(smollm, str(byte_ckpt)))
+                reader.follow(language, tags, MODEL.sub(str(byte_ckpt), text))
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,14 +1,20 @@
-"""The examples' recipes load, the notebook runs, and the example plugin stays short."""
+"""The examples' recipes run, the notebook runs, and the example plugin stays short."""
 
 import json
+import subprocess
+import sys
+import tomllib
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from jupyter_client.manager import start_new_kernel
 
-from areno.data.layouts import ColumnMapper
 from areno.data.locate import open_rows
 from areno.run.recipe import choose_algorithm
+from helpers.commands import lines, succeeds
+from helpers.marks import slow
+from helpers.servers import server_process
 
 
 def test_the_example_plugin_is_short(root):
@@ -22,22 +28,51 @@ RECIPES = sorted(
     for path in EXAMPLES.rglob("*.toml")
     if path.name != "pyproject.toml"
 )
-# The user downloads these recipes' files to examples/data. Each is in this folder of shared/data.
-DOWNLOADS = {"recipes/sft.toml": "sft", "recipes/dpo.toml": "preference"}
-NEEDED_KEYS = {"sft": {"messages"}, "dpo": {"prompt", "chosen", "rejected"}}
+# The online example has a test of its own, and the calculator's two recipes run in order.
+ALONE = [name for name in RECIPES if not name.startswith(("online/", "calculator/"))]
+QUICK = ("environments/", "recipes/sft", "recipes/kto", "recipes/reward_model", "quickstart")
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_an_example_recipe_names_rows_that_its_algorithm_can_read(request, recipe):
+def run_briefly(recipe, model, *more):
+    """The recipe is as it is shipped, but for its models and its length."""
+    settings = tomllib.loads((EXAMPLES / recipe).read_text())
+    flags = [f"--{key.replace('_', '-')} {model}" for key in settings if key.endswith("ckpt")]
+    flags += ["--eval-rows 2"] * any(key.startswith("eval_") for key in settings)
+    flags += ["--critic-warmup-steps 0"] * (settings.get("algo") == "ppo")
+    flags += ["--n-samples 2"] * ("agent_fn" in settings)
+    flags += ["--max-steps 1 --batch-size 2 --save-path out", *more]
+    succeeds(f"run {EXAMPLES / recipe} {' '.join(flags)}")
+    assert lines("out/metrics.jsonl")[-1]["step"] == 1 and Path("out/final").is_dir()
+
+
+@pytest.mark.parametrize("recipe", [r if r.startswith(QUICK) else slow(r) for r in ALONE])
+def test_an_example_recipe_runs(project, byte_ckpt, recipe):
+    with ExitStack() as stack:
+        more = []
+        if recipe == "environments/judge.toml":
+            judge = stack.enter_context(server_process("--ckpt", byte_ckpt)).url
+            more = [f"--reward {EXAMPLES}/environments/judge.py:Judge={judge}"]
+        run_briefly(recipe, byte_ckpt, *more)
+    if recipe.startswith("environments/"):
+        assert all(sample["reward"] is not None for sample in lines("out/samples.jsonl"))
+
+
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "online/recipe.toml"])
+def test_an_example_recipe_is_valid_and_names_rows(recipe):
     config = choose_algorithm(EXAMPLES / recipe, {}).config
-    path = config.dataset_path
-    if recipe in DOWNLOADS:
-        assert Path(path).resolve().parent == (EXAMPLES / "data").resolve()
-        path = str(request.getfixturevalue("shared") / DOWNLOADS[recipe] / Path(path).name)
-    first = next(iter(open_rows(path, loader=config.dataset_loader_fn)))
-    is_for_an_agent = getattr(config, "agent_fn", None)  # an agent reads any keys that it likes
-    needed = set() if is_for_an_agent else NEEDED_KEYS.get(config.algo, {"prompt"})
-    assert first and needed <= ColumnMapper({})(first).keys()
+    assert next(iter(open_rows(config.dataset_path, loader=config.dataset_loader_fn)))
+
+
+def test_the_online_example_trains_on_its_clients_episodes(project, byte_ckpt):
+    flags = f"--ckpt {byte_ckpt} --max-steps 1 --batch-size 8 --eval-rows 2 --save-path out"
+    with server_process(
+        EXAMPLES / "online/recipe.toml", *flags.split(), command="online"
+    ) as server:
+        url = server.url.removesuffix("/v1")
+        client = [sys.executable, EXAMPLES / "online/client.py", "--url", url, "--episodes", "8"]
+        subprocess.run(client, check=True)
+        server.process.communicate(timeout=120)
+    assert server.process.returncode == 0 and lines("out/metrics.jsonl")[1]["online/episodes"] == 8
 
 
 @pytest.mark.slow

@@ -1,5 +1,5 @@
 """This script installs the last commit as users would, in new environments outside the checkout,
-and runs the main job in each: train from a CSV, resume, report, serve."""
+and runs the main job in each: train from a CSV, resume, report, generate, export, serve."""
 
 import json
 import os
@@ -78,6 +78,10 @@ class Environment:
             (2, 0),
         ]
         run(self.areno, "report", name)
+        run(self.areno, "init", *inputs.split()[:4], "--output", f"{name}-first/recipe.toml")
+        run(self.areno, "generate", *inputs.split(), "--output", f"{name}.jsonl")
+        run(self.areno, "export", name, f"{name}-export")
+        run(self.python, "-c", "import areno_tools.gguf_file")
         run(self.areno, "plugins", "new", f"{name}-idea", "--kind", "model")
         command = [self.areno, "serve", "--model-path", name, "--port", "0"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
@@ -100,7 +104,9 @@ class Environment:
         commands = next(block for block in blocks if "areno train" in block)
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, ".venv").symlink_to(self.python.parents[1])
-            assert "Saved step 2" in run("bash", "-ec", f"cd {folder}\n{commands}")
+            assert "Saved step 2" in run(
+                "bash", "-ec", f"cd {folder}\n. .venv/bin/activate\n{commands}"
+            )
 
 
 def built(name, suffix):

@@ -132,13 +132,14 @@ def run_episode(example, client):
 """
     train_agent(agent, "--max-new-tokens 99")
     assert lines("out/metrics.jsonl")[0]["train/logprob_gap_max"] == 0.0
-    for sample in lines("out/samples.jsonl"):
-        assert [m["role"] for m in sample["messages"]] == [
-            "system",
-            "user",
-            "assistant",
-            "tool",
-            "assistant",
-        ]
-        print(sample["contexts"])
+    # This template drops reasoning, so a history that has some must fork.
+    samples = [
+        s for s in lines("out/samples.jsonl") if not s["messages"][2].get("reasoning_content")
+    ]
+    assert samples
+    for sample in samples:
+        assert (
+            " ".join(m["role"] for m in sample["messages"])
+            == "system user assistant tool assistant"
+        )
         assert len(sample["contexts"]) == 1

@@ -10,12 +10,14 @@ import click
 from areno.run.other_names import answer_for
 from areno.run.settings import flag
 
+_OWN = "The algorithm's own"
 # A setting goes in the first group that has a pattern for it. The rest are an algorithm's own.
-_GROUPS = {
+GROUPS = {
     "Start here": (
         "algo ckpt model_path dataset_path save_path output lr batch_size epochs max_steps "
         "lora_rank resume dry_run help json"
     ),
+    _OWN: "",
     "Data": (
         "mix max_rows shuffle seed dataset_loader_fn [!a]*_key answer_key max_context_len "
         "max_prompt_tokens"
@@ -41,11 +43,10 @@ _GROUPS = {
     ),
     "Saving and logging": "save_* keep_* metrics_* tracker",
 }
-_OWN = "The algorithm's own"
 
 
 def group_of(key: str) -> str:
-    found = (name for name, own in _GROUPS.items() if any(fnmatch(key, p) for p in own.split()))
+    found = (name for name, own in GROUPS.items() if any(fnmatch(key, p) for p in own.split()))
     return next(found, _OWN)
 
 
@@ -84,8 +85,7 @@ class SettingsCommand(click.Command):
             is_shown = isinstance(each, click.Option) and (keys is None or key in (*keys, "help"))
             if is_shown and (record := each.get_help_record(ctx)):
                 groups[group_of(key)].append(record)
-        first, *others = _GROUPS
-        for name in filter(groups.get, (first, _OWN, *others)):
+        for name in filter(groups.get, GROUPS):
             with formatter.section(name):
                 formatter.write_dl(groups[name])
 
