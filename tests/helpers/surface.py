@@ -37,7 +37,7 @@ PARTLY_PUBLIC = {
     "DeltaMixer": "() sizes key_dim value_dim mix split",
     "Example": "row sequences prompt_tokens index place",
     "Experts": "() forward",
-    "Mixer": "cached_shapes window can_replay can_split split forward",
+    "Mixer": "cached_shapes window can_replay shares_tokens can_split split forward",
     "RMSNorm": "() forward share_among",
     "Rotary": "() __call__",
     "SparseMLP": "()",
@@ -47,7 +47,7 @@ PARTLY_PUBLIC = {
     "Loss": "bind __call__ evaluate divisor skip_zero_advantages needs_entropy needs_ref",
     "LossBatch": "logprobs rollout_logprobs advantages sequence_ids lengths ref_logprobs "
     "entropy proximal_logprobs sequence_sums sequence_mean with_rollout_logprobs "
-    "values old_values returns",
+    "values old_values returns top_logprobs",
     "PolicyAlgorithm": "() loss_name update",
     "PolicyConfig": "loss_settings",
     "Router": "() weight scores choose weigh",
@@ -61,7 +61,7 @@ PARTLY_PUBLIC = {
     "SamplingParams": "() is_greedy truncates",
     "ArenoConfig": "()",
     "Step": "examples number trainer metrics samples more_examples sample score train "
-    "train_role train_critic",
+    "train_role train_critic score_top",
     "TrainSequence": "() from_rollout response_indices trained_indices",
     "Vision": "() fill_in",
     "CausalConvolution": "() forward",
