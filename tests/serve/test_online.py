@@ -24,6 +24,7 @@ from areno.plugin import RolloutSequence
 from areno_algos.advantages import centred, normalised
 from areno_serve.online.buffer import Buffer, Ledger
 from areno_serve.online.journal import EndedEpisode, Journal
+from areno_serve.online.left_out import LeftOut
 from helpers.commands import areno, lines, succeeds
 from helpers.marks import slow
 
@@ -143,7 +144,8 @@ def test_a_servers_reward_adds_up_a_full_buffer_gives_429_and_old_episodes_are_l
         "    while not os.path.exists('go'): time.sleep(0.01)\n    return record.answer"
     )
     with online(
-        "--batch-size 1 --max-buffer 2 --max-staleness 1 --max-steps 3 --reward slow.py"
+        "--batch-size 1 --max-buffer 2 --max-sessions 9 --max-staleness 1 --max-steps 3 "
+        "--reward slow.py"
     ) as server:
         old = server.start(row={"answer": 7})
         server.ask(old.api_key)
@@ -161,6 +163,34 @@ def test_a_servers_reward_adds_up_a_full_buffer_gives_429_and_old_episodes_are_l
         server.ends()
     assert [sample["reward"] for sample in lines("out/samples.jsonl")] == [10, 21, 30]
     assert lines("out/metrics.jsonl")[-1]["online/too_stale"] == 1
+
+
+def test_no_episode_ends_the_run_and_those_left_out_are_counted_aloud(online):
+    with online("--algo dapo --batch-size 2 --max-steps 1 --max-staleness 1") as server:
+        assert server.post("/rl/start_session", ADMIN, row={"prompt": [1]}).status_code == 400
+        held = [server.start(api_key=f"a-fixed-key-{number}") for number in range(4)]
+        full = server.post("/v1/rl/start_session", ADMIN)
+        assert full.status_code == 429 and "--max-sessions" in full.text
+        assert server.ask(held[0].api_key, n=2).status_code == 400
+        server.ask(held[0].api_key)
+        assert server.post("/rl/set_reward", held[0].api_key, reward=1e29).status_code == 400
+        for session in held:
+            server.post("/rl/end_session", session.api_key)
+        assert "ended or expired" in server.ask(held[0].api_key).text
+        assert server.play(1, f"Its key was {held[3].api_key}.").left_out == "holds_a_key"
+        server.play(0), server.play(1)
+        output = server.ends()
+    assert "In all, 3 episodes were left out, because the session ended before any" in output
+    (metrics,) = lines("out/metrics.jsonl")
+    assert metrics["rollout/kept_groups"] == 2 and metrics["train/grad_norm"] > 0
+
+
+def test_the_answer_key_names_a_field_of_a_sessions_row(online):
+    Path("given.py").write_text("def reward_fn(record):\n    return record.answer")
+    with online("--batch-size 1 --max-steps 1 --reward given.py --answer-key gold") as server:
+        server.play(None, row={"gold": 5})
+        server.ends()
+    assert lines("out/samples.jsonl")[0]["reward"] == 5
 
 
 @pytest.mark.parametrize(("seed", "kills"), [(0, 1), slow(1, 4), slow(2, 4)])
@@ -221,6 +251,30 @@ def test_an_update_that_harms_the_held_out_rows_is_rolled_back(online, byte_ckpt
     assert "Resumed after step 1" in succeeds(f"online --resume --save-path out --api-key {ADMIN}")
 
 
+def test_a_rollback_replaces_a_checkpoint_that_was_saved_before_it_was_judged(project, ckpt):
+    Path("falls.py").write_text(
+        "import os\ndef reward_fn(record):\n"
+        "    if not record.metadata.get('total_steps') and not os.path.exists('stopped'):\n"
+        "        return 1.0\n"
+        "    if not os.path.exists('stopped'):\n"
+        "        open('stopped', 'w').close()\n"
+        "        raise KeyboardInterrupt\n"
+        "    return 0.0"
+    )
+    run = (
+        "run recipe.toml --reward-in-process --max-steps 1 --eval-dataset-path rows.jsonl "
+        "--eval-reward falls.py --eval-interval 1 --rollback-threshold 0.1 --resume"
+    )
+
+    def is_unchanged():
+        ours, start = (load_file(Path(each, "model.safetensors")) for each in ("out/final", ckpt))
+        return all(ours[name].equal(tensor) for name, tensor in start.items())
+
+    areno(run)
+    assert not is_unchanged()
+    assert "step 0's again" in succeeds(run) and is_unchanged()
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -243,7 +297,7 @@ def test_a_lone_sample_is_compared_with_its_baseline_and_a_group_with_itself():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_buffer_hands_each_episode_out_once_in_groups_of_one_task(seed):
-    draw, buffer, handed = random.Random(seed), Buffer(4, Ledger()), []
+    draw, buffer, handed = random.Random(seed), Buffer(4, Ledger(), LeftOut(print)), []
     for number in range(200):
         task = draw.choice([None, "a", "b", str(number // 5)])
         buffer.open_tasks[task] = draw.randrange(2)

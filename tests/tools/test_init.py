@@ -63,7 +63,7 @@ def test_less_memory_leads_to_lora_then_qlora_then_a_refusal(init, monkeypatch):
     needs, plan, init = [], survey.plan_worker, partial(init, model="wide")
 
     def noting(*given):
-        needs.append((found := plan(*given)).least_bytes)
+        needs.append((found := plan(*given)).least_bytes())
         return found
 
     monkeypatch.setattr(survey, "plan_worker", noting)

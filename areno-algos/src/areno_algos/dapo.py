@@ -57,7 +57,7 @@ class DAPO(GroupAlgorithm[DAPOConfig]):
             if not (examples := step.more_examples() if attempt else step.examples):
                 break
             fresh = (list(group) for _, group in groupby(step.sample(examples), lambda s: s.group))
-            groups += [group for group in fresh if len({sample.reward for sample in group}) > 1]
+            groups += [group for group in fresh if _has_signal(group)]
             if len(groups) >= config.batch_size:
                 break
         del groups[config.batch_size :]
@@ -67,3 +67,9 @@ class DAPO(GroupAlgorithm[DAPOConfig]):
             for group in groups
             for s in group
         ]
+
+
+def _has_signal(group: "list[Sample]") -> bool:
+    """A sample that is alone is compared with its baseline's mean, if it has one."""
+    baseline = group[0].baseline[:1] if len(group) == 1 and group[0].baseline else ()
+    return len({*(sample.reward for sample in group), *baseline}) > 1

@@ -18,6 +18,7 @@ from .base.plugins.usercode import load_function as load_function
 from .base.plugins.usercode import user_traceback as user_traceback
 from .base.process_pool import ProcessDied as ProcessDied
 from .base.process_pool import ProcessPool as ProcessPool
+from .base.signals import uninterrupted as uninterrupted
 from .base.text import printable as printable
 from .batch.forest import PageTable as PageTable
 from .batch.forest import Visibility as Visibility

@@ -49,6 +49,7 @@ class Api:
         self, model: Model, authority: Authority, max_queue: int, origins: Origins | None = None
     ) -> None:
         self.draining = False
+        self.why_a_key_fails = ""
         self.in_flight = 0  # sequences
         self._requests = 0
         self._origins = origins or Origins()
@@ -59,12 +60,12 @@ class Api:
 
     def application(self, also_without_v1: bool = False) -> web.Application:
         application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._guard])
-        for path, route in _ROUTES.items():
-            for each in (path, path.removeprefix("/v1"))[: 1 + also_without_v1]:
-                application.router.add_post(each, partial(self._serve, route))
-        application.router.add_post("/v1/messages/count_tokens", self._count_tokens)
-        application.router.add_get("/v1/models", self._models)
-        application.router.add_get("/v1/models/{name:.+}", self._models)
+        for v1 in ("/v1", "") if also_without_v1 else ("/v1",):
+            for path, route in _ROUTES.items():
+                application.router.add_post(path.replace("/v1", v1), partial(self._serve, route))
+            application.router.add_post(f"{v1}/messages/count_tokens", self._count_tokens)
+            application.router.add_get(f"{v1}/models", self._models)
+            application.router.add_get(f"{v1}/models/{{name:.+}}", self._models)
         application.router.add_get("/health", self._health)
         application.router.add_get("/metrics", self._show_metrics)
         application.on_response_prepare.append(self._add_cors_headers)
@@ -103,7 +104,7 @@ class Api:
 
     def _caller(self, request: web.Request) -> Caller:
         if not (caller := self._authority(key_of(request))):
-            raise wrong_key()
+            raise wrong_key(self.why_a_key_fails)
         return caller
 
     async def _count_tokens(self, request: web.Request) -> web.Response:

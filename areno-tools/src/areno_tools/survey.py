@@ -96,7 +96,7 @@ def fit(source: Source, has_adapter: bool, holds_reference: bool, may_use_lora: 
         runtime = {"dtype": dtype, "quantize": quantize}
         config = ArenoConfig(runtime=runtime, lora={"rank": 16} if lora else None)
         with suppress(ArenoError):  # such as a quantizer that is not installed
-            needed = plan_worker(source, config, _UNLIMITED).least_bytes
+            needed = plan_worker(source, config, _UNLIMITED).least_bytes()
             needed += 4 * parameters * (holds_reference and not lora)
             if needed < 0.8 * (available := bytes_for_a_rank(config)):
                 return Fit(dtype, lora, quantize, needed / 1e9, available / 1e9)

@@ -26,7 +26,7 @@ def test_every_hook_registers(install, kind):
     ("source", "words"),
     [
         ("import not_installed", "No module named 'not_installed'"),
-        ("ARENO_API_VERSION = 3", "built for plugin API 3, and this areno-core has 2. Upgrade"),
+        ("ARENO_API_VERSION = 4", "built for plugin API 4, and this areno-core has 3. Upgrade"),
         ("ARENO_API_VERSION = '1.0'", "built for plugin API '1.0'"),
         ("from areno.plugin import NewThing", "It may need a newer plugin API"),
         ("raise SystemExit('needs CUDA')", "needs CUDA"),

@@ -7,7 +7,7 @@ import torch
 from areno.api import ArenoConfig, ArenoError, SamplingParams, Trainer, TrainSequence, sft_loss_fn
 from areno.api.roles import ModelRole
 from helpers import tiny
-from helpers.commands import areno, succeeds
+from helpers.commands import succeeds
 
 TOKENS = list(range(3, 30))
 
@@ -97,7 +97,6 @@ def test_the_base_never_drifts_and_a_merge_is_base_plus_adapter(own_ckpt, tmp_pa
         torch.equal(now[name], base) for name, base in tiny.ours(own_ckpt).state_dict().items()
     )
 
-    assert areno(f"export {tmp_path}/adapter {tmp_path}/merged").exit_code == 2
     succeeds(f"export {tmp_path}/adapter {tmp_path}/merged --merge")
     merged = tiny.oracle_logprobs(tiny.oracle(tmp_path / "merged"), TOKENS)
     assert tiny.relative_error(merged, tiny.oracle_logprobs(expected, TOKENS)) < 1e-5

@@ -16,7 +16,7 @@ from areno.api.roles import ModelRole
 from areno.base.plugins.registry import installed
 from areno.models.registry import register_adapter
 from areno.nn.attention import Attention
-from areno.plugin import loss
+from areno.plugin import RolloutConfig, loss
 from helpers import tiny
 from helpers.commands import areno as command
 from helpers.commands import saved_state, succeeds
@@ -236,3 +236,14 @@ def test_a_dry_run_plans_gpus_that_are_not_at_hand(project, no_weights):
         word in sent("--world-size 64 --tp-size 2 --cp-size 2")
         for word in ("weights", "tensor", "context")
     )
+
+
+def test_a_lora_run_whose_reference_is_its_own_base_ends_cleanly_under_fsdp(project):
+    run = "run recipe.toml --reward-in-process --algo ppo --lora-rank 2 --max-steps 1"
+    succeeds(f"{run} --critic-warmup-steps 0 --world-size 2 --fsdp")
+
+
+def test_each_replica_has_seats_for_whole_groups():
+    sizes = {"batch_size": 12, "n_samples": 40, "world_size": 8}
+    config = RolloutConfig(algo="grpo", ckpt="m", dataset_path="d", **sizes)
+    assert config.sdk_config().max_running_prompts == 8 * 2 * 40

@@ -138,6 +138,6 @@ def test_the_ranks_of_a_replica_capture_again_together_if_one_cache_moves(ckpt, 
     for has_moved_elsewhere, expected in ((False, [1]), (False, [1]), (True, [1, 1])):
         model.tp = SimpleNamespace(size=1, fan_out=lambda x: x)
         model.tp.objects = lambda own, other=has_moved_elsewhere: [own, other]
-        engine._restarts += 1  # this rank's cache stays where it is
+        engine.restarts += 1  # this rank's cache stays where it is
         generate(engine, request)
         assert captures == expected

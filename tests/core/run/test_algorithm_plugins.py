@@ -38,7 +38,7 @@ def test_a_faulty_algorithm_stops_only_itself(install, source, words):
 
 def test_a_plugins_setting_leaves_a_stock_flag_as_it_is(install):
     install("mine", algorithm("clip_eps: bool = True").replace("'mine'", "'aaa'"))
-    (option,) = (each for each in train._options() if each.name == "clip_eps")
+    (option,) = (each for each in train.run_options() if each.name == "clip_eps")
     assert not option.is_flag
 
 

@@ -84,3 +84,21 @@ def run_episode(example, client):
         shutil.rmtree(f"out/step_00000{step}")
     succeeds(f"{run} {resumed_batch_size}")
     assert (1, 0) not in rows_by_step() and sorted(row for _, row in rows_by_step()) == [*range(10)]
+
+
+def test_a_group_with_a_slow_reward_is_overtaken(project):
+    Path("waits.py").write_text(
+        """
+import os, random, time
+def reward_fn(record):
+    is_held = record.prompt == "question 0" and record.metadata.get("total_steps")
+    while is_held and not os.path.exists("out/step_000001"):
+        time.sleep(0.01)
+    return random.random()
+"""
+    )
+    succeeds(
+        "run recipe.toml --reward waits.py --reward-workers 3 --no-shuffle --batch-size 1 "
+        "--n-samples 2 --max-steps 2 --save-interval 1 --max-staleness 1"
+    )
+    assert [line["row"] for line in lines("out/samples.jsonl")] == [1, 1, 0, 0]

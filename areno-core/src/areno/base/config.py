@@ -166,6 +166,10 @@ class ParallelConfig(FrozenConfig):
         return self.copies // self.cp_size
 
     @property
+    def sampling_replicas(self) -> int:
+        return (self.rollout_devices or self.world_size) // self.tp_size
+
+    @property
     def shards_weights(self) -> bool:
         return self.fsdp and self.copies > 1
 

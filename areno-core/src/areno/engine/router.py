@@ -25,7 +25,7 @@ class Router(Engine):
         super().__init__(*engine_arguments)
         self.before_step: Callable[[], None] = lambda: None  # called only if there are requests
         self._links = links
-        self._homes: dict[int, tuple[int, int]] = {}  # each request's replica, and prompt length
+        self._homes: dict[int, tuple[int, int]] = {}  # each request's replica, and greatest length
         self._paused_anywhere: set[int] = set()
         self._affinities: dict[Hashable, int] = {}
         self._tokens_in_hand = [0] * replicas
@@ -65,8 +65,8 @@ class Router(Engine):
         # A logits processor, such as a grammar, cannot leave this process.
         key = affinity_key or hash(tuple(new.prompt))
         home = 0 if new.logits_processor else self._home_for(key)
-        self._homes[new.id] = home, len(new.prompt)
-        self._tokens_in_hand[home] += len(new.prompt)
+        self._homes[new.id] = home, new.max_length
+        self._tokens_in_hand[home] += new.max_length
         if home:
             client = None if new.client is None else hash(new.client)
             self._unsent.setdefault(home, []).append(replace(new, client=client))

@@ -112,6 +112,18 @@ class EngineService:
             self._last_error = None if outputs else self._last_error
             self._deliver(outputs)
 
+    def step_or_fail_requests(self) -> None:
+        """Takes a step. An error goes to the requests in flight, unless it is a rank's loss."""
+        try:
+            if self._last_error and not self.engine.busy:
+                self._has_work.wait(_PROBE_INTERVAL_S)
+                self.probe()  # nobody would send a request to a server that is unhealthy
+            self.step()
+        except RankLost:
+            raise
+        except Exception as error:
+            self._fail_all(error)
+
     def drain_inbox(self) -> None:
         with self.lock:
             self._has_work.clear()
@@ -123,15 +135,7 @@ class EngineService:
         because a second OpenMP thread pool slows both pools."""
         try:
             while not until():
-                try:
-                    if self._last_error and not self.engine.busy:
-                        self._has_work.wait(_PROBE_INTERVAL_S)
-                        self.probe()  # nobody would send a request to a server that is unhealthy
-                    self.step()
-                except Exception as error:
-                    if not survive_errors or isinstance(error, RankLost):
-                        raise
-                    self._fail_all(error)
+                self.step_or_fail_requests() if survive_errors else self.step()
         finally:
             self._fail_all(EngineStopped("The engine has stopped."))
 

@@ -16,6 +16,7 @@ from areno.base.process_pool import ProcessDied, ProcessPool
 from areno.base.signals import result_of
 from areno.rewards.calling import Failure, RewardFunctions, TermKind, TermResult, timed_out
 from areno.rewards.forms import ONE_BY_ONE
+from areno.rewards.pending import Pending
 from areno.rewards.record import RewardRecord
 from areno.rewards.spec import RewardSpec
 
@@ -121,8 +122,8 @@ class Scorer:
                     self._as_chats[index] = as_chats
                     break
 
-    def submit(self, group: Sequence[RewardRecord]) -> Callable[[], list[Score]]:
-        """Starts scoring one row's samples. The returned function waits for their scores."""
+    def submit(self, group: Sequence[RewardRecord]) -> Pending[list[Score]]:
+        """Starts scoring one row's samples."""
         calls = [
             [self._start(i, part) for part in ([[r] for r in group] if _alone(kind) else [group])]
             for i, kind in enumerate(self._kinds)
@@ -136,7 +137,7 @@ class Scorer:
                 scores = [score.plus(name, outcome, spec.weight) for score, outcome in pairs]
             return scores
 
-        return wait
+        return Pending(wait, [call for parts in calls for call in parts])
 
     def _start(self, index: int, records: Sequence[RewardRecord]) -> Future[list[TermResult]]:
         task = partial(self._score, index, records)

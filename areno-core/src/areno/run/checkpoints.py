@@ -57,6 +57,12 @@ class Checkpoints:
             self._write(driver, progress)
         self._link("final", progress.step)
 
+    def discard(self, step: int, newest: int) -> None:
+        """Removes any checkpoint of `step`, after pointing `final` at the `newest` other one."""
+        if self.path(step).exists():
+            self._link("final", newest)
+            shutil.rmtree(self.path(step).rename(self._empty_scratch() / "old"))
+
     def prove_writable(self) -> None:
         """Does what a save does to the file system, so that one that refuses is found at once."""
         try:

@@ -105,7 +105,7 @@ class RunConfig(ParallelSettings, InputSettings):
     adam_8bit: bool = False
     """Keep AdamW's moments in one byte each."""
     optimizer_state_offload: Offload = "none"
-    """Keep AdamW's moments and fp32 weights in the CPU's memory, and not the GPU's."""
+    """Keep AdamW's moments in the CPU's memory, and the fp32 weights too unless --fsdp is on."""
 
     lora_rank: Count | None = None
     """Train LoRA adapters of this rank, and not the weights."""
@@ -239,10 +239,11 @@ class RolloutConfig(RunConfig, SamplingSettings):
     """How many of the ranks only sample, while the others train."""
 
     def sdk_config(self) -> ArenoConfig:
-        running = self.max_running_prompts or max(
-            64, self.batch_size * self.n_samples * (1 + self.max_staleness)
-        )
-        return super().sdk_config().model_copy(update={"max_running_prompts": running})
+        config = super().sdk_config()
+        # A prompt's samples stay on one replica, so each needs seats for whole groups.
+        prompts = -(-self.batch_size * (1 + self.max_staleness) // config.sampling_replicas)
+        seats = config.sampling_replicas * max(64, prompts * self.n_samples)
+        return config.model_copy(update={"max_running_prompts": self.max_running_prompts or seats})
 
 
 class RewardConfig(RolloutConfig, RewardSettings):

@@ -81,6 +81,8 @@ def _memory(config: RunConfig, inputs: Inputs) -> str:
         if inputs.remedies
         else f"Activations adapt to the rest, which holds a row of {memory.longest_row:,} tokens."
     )
+    if config.sdk_config().shards_weights and (isinstance(config, RolloutConfig) or inputs.answers):
+        verdict = f"Generation gathers the weights, in {_gb(memory.sampling_bytes)}. {verdict}"
     return (
         f"Memory: {_gb(memory.training_bytes)} for weights, gradients and AdamW{each_rank}, of "
         f"{_gb(memory.available_bytes)} available. {verdict}"
@@ -110,10 +112,13 @@ def _traffic(config: RunConfig, inputs: Inputs, examples: Sequence[Example]) -> 
 def _peak_bytes(config: RunConfig, memory: MemoryPlan, examples: Sequence[Example]) -> int:
     """Predicts the most memory that a rank will hold on its device."""
     sdk_config, (sampled, tokens, longest) = config.sdk_config(), _step_tokens(config, examples)
-    # This process has loaded the libraries, the tokenizer and the rows, as the run's would.
-    process = 0 if Placement.of(sdk_config.runtime).on_gpu else psutil.Process().memory_info().rss
     gathered = memory.sampling_bytes if sampled and not sdk_config.rollout_devices else 0
     held = max(memory.training_bytes, gathered)
+    if Placement.of(sdk_config.runtime).on_gpu:  # sampling and training take turns in its memory
+        cache = min(sampled, memory.cache_tokens) * memory.cache_bytes_per_token
+        return max(held + cache, memory.training_bytes + memory.working_bytes(0, tokens, longest))
+    # This process has loaded the libraries, the tokenizer and the rows, as the run's would.
+    process = psutil.Process().memory_info().rss
     return process + held + memory.working_bytes(sampled, tokens, longest)
 
 

@@ -70,14 +70,15 @@ def execute(
         inputs = open_inputs(algorithm, given, display.notice, stack)
         if total := _total_steps(config, inputs):
             algorithm.check_length(total)
-        for line in schedule(config, total):
-            display.notice(line)
+        opening = schedule(config, total)
         if folder is None:
-            display.say("\n".join(dry_run.describe(config, inputs)))
+            display.say("\n".join([*opening, *dry_run.describe(config, inputs)]))
             return None
         trainer = given.trainer or trainer_for(inputs.driver)
         folder.hide_secrets(inputs.sampler.secret_arguments())
         run = Run(algorithm, inputs, folder, display, trainer, given)
+        for line in opening:
+            display.notice(line)
         stack.enter_context(display)
         if not given.trainer:
             stack.callback(trainer.close)
@@ -340,7 +341,9 @@ class Run:
         saved = [line for line in self._folder.metrics if checkpoints.path(line["step"]).exists()]
         if (best := step_to_return_to(saved, metrics, self._config.rollback_threshold)) is None:
             return False
+        self._pipeline.drop_ahead()
         self._driver.restore(checkpoints.path(best))
+        checkpoints.discard(self._progress.step, best)  # a run that stopped here saved it unjudged
         self._settled_updates = self._driver.updates.total()
         self._display.say(
             f"The held-out result has fallen, so the weights are step {best}'s again."
@@ -388,6 +391,8 @@ class Run:
     def _evaluate(self, show_answers: bool) -> Evaluation | None:
         if not (held_out := self._inputs.held_out):
             return None
+        if not self._progress.step:
+            self._display.say(f"Evaluating {len(held_out)} held-out rows before training.")
         self._display.doing("evaluating", _total_steps(self._config, self._inputs))
         step = self._step(held_out)
         measures = self._algorithm.evaluate(step)

@@ -155,16 +155,19 @@ def _plan_memory(
     taken = sum(check_role(*role, source, sdk_config) for role in roles)
     available = bytes_for_a_rank(sdk_config)
     memory, advice = plan_worker(source, sdk_config, UNLIMITED), ""
-    if config.dry_run and memory.least_bytes + taken > available:
-        advice = remedies(source, sdk_config, roles, available)
+    samples = isinstance(config, RolloutConfig) or bool(getattr(config, "eval_reward", None))
+    if config.dry_run and memory.least_bytes(samples) + taken > available:
+        advice = remedies(source, sdk_config, roles, available, samples)
     elif not is_loaded:
-        with with_remedies(source, sdk_config, roles, available):
+        with with_remedies(source, sdk_config, roles, available, samples):
             memory = plan_worker(source, sdk_config, max(0, available - taken))
             memory.check_training_fits()
-        if isinstance(config, RolloutConfig) and sdk_config.shards_weights:
-            memory.check_sampling_fits()
-    total = memory.training_bytes + taken
-    return replace(memory, training_bytes=total, available_bytes=available), advice
+            if samples and sdk_config.shards_weights:
+                memory.check_sampling_fits()
+    training, sampling = memory.training_bytes + taken, memory.sampling_bytes + taken
+    return replace(
+        memory, training_bytes=training, sampling_bytes=sampling, available_bytes=available
+    ), advice
 
 
 def _about_rows(

@@ -159,7 +159,7 @@ class SamplingSettings(EngineSettings, InputSettings):
     greedy: bool = False
     """Always take the likeliest token."""
     max_running_prompts: Count | None = None
-    """Sequences generated at once. Default: a step's samples, and at least 64."""
+    """Sequences generated at once. Default: a step's samples, and at least 64 a replica."""
 
     agent_fn: PathOrName | None = None
     """A Python file that defines `run_episode` or `run_agent`, or FILE:FUNCTION."""

@@ -278,7 +278,8 @@ class Driver:
         workers = self.workers
         assert isinstance(workers, DistributedWorkerGroup)
         if self.local.mesh.fsdp and self._gathered_at != workers.commands_sent:
-            self.memory.check_sampling_fits()
+            with self._remedies(samples=True):
+                self.memory.check_sampling_fits()
             workers.on_samplers(Worker.gather_weights)
             self._gathered_at = workers.commands_sent
 
@@ -307,9 +308,11 @@ class Driver:
         self.engine.scheduler.pool.capacity = self.memory.cache_pages
         self.workers.on_all(Worker.adopt_plan, self.memory)
 
-    def _remedies(self, *new: tuple[ModelRole, Source]) -> AbstractContextManager[None]:
+    def _remedies(
+        self, *new: tuple[ModelRole, Source], samples: bool = False
+    ) -> AbstractContextManager[None]:
         roles = [(self.roles[name], self._role_sources[name]) for name in self._role_bytes]
-        return with_remedies(self.source, self.config, [*roles, *new], self._available)
+        return with_remedies(self.source, self.config, [*roles, *new], self._available, samples)
 
     def _with_temperature(self, row: Sequence[int] | TrainSequence) -> TrainSequence:
         if not isinstance(row, TrainSequence):

@@ -19,20 +19,24 @@ _USUAL_RANK = 16
 
 @contextmanager
 def with_remedies(
-    source: Source, config: ArenoConfig, roles: Roles, available: int
+    source: Source, config: ArenoConfig, roles: Roles, available: int, samples: bool = False
 ) -> Iterator[None]:
     try:
         yield
     except DoesNotFit as error:
-        raise ArenoError(f"{error} {remedies(source, config, roles, available)}") from error
+        advice = remedies(source, config, roles, available, samples)
+        raise ArenoError(f"{error} {advice}") from error
 
 
-def remedies(source: Source, config: ArenoConfig, roles: Roles, available: int) -> str:
+def remedies(
+    source: Source, config: ArenoConfig, roles: Roles, available: int, samples: bool
+) -> str:
     sizes: dict[str, int] = {}
     for flags, changed in (("", config), *_candidates(config)):
         with suppress(ArenoError):  # such as a quantizer on a checkpoint in another format
             plan = plan_worker(source, changed, UNLIMITED)
-            size = plan.least_bytes + sum(check_role(*role, source, changed) for role in roles)
+            size = plan.least_bytes(samples)
+            size += sum(check_role(*role, source, changed) for role in roles)
             if size not in sizes.values():
                 sizes[flags] = size
     sizes.pop("", None)  # it only shows which changes save nothing

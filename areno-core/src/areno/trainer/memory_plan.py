@@ -30,6 +30,8 @@ _SMALLEST_BUDGET = 256
 # quantizes a model cares more for memory.
 _MOST_BYTES_BESIDE_KEPT, _MOST_BESIDE_QUANTIZED = 1 << 29, 1 << 27
 _SHORT_ROW = 1024
+# Under context parallelism, each rank gathers all of the last layer's output, and its gradient.
+_JOINED_COPIES = 3
 _STATES_PER_SEQUENCE = 3
 # Long prompts are prefilled in chunks, so that running requests keep moving.
 _CPU_PASS, _GPU_PASS = 512, 8192
@@ -63,11 +65,11 @@ class MemoryPlan:
     kept_bytes_per_token: int
     longest_row: int  # in tokens, with every saving that the settings allow
 
-    @property
-    def least_bytes(self) -> int:
-        """Returns the memory with which short rows can be sampled and trained."""
+    def least_bytes(self, samples: bool = False) -> int:
+        """Returns the memory with which short rows can be trained, and sampled if it `samples`."""
         each = self.saved_bytes_per_token[2] + self.cache_bytes_per_token
-        return self.training_bytes + _LOGITS_BYTES + _SHORT_ROW * each
+        held = max(self.training_bytes, samples * self.sampling_bytes)
+        return held + _LOGITS_BYTES + _SHORT_ROW * each
 
     def working_bytes(self, sampled_tokens: int, trained_tokens: int, longest_row: int) -> int:
         """Predicts a step's peak memory beyond the models', from its counts of forest tokens."""
@@ -92,10 +94,10 @@ class MemoryPlan:
 
     def check_sampling_fits(self) -> None:
         if self.sampling_bytes >= self.available_bytes:
-            raise ArenoError(
+            raise DoesNotFit(
                 f"Generation gathers the weights, and a rank then holds "
                 f"{self.sampling_bytes / 1e9:.1f} GB of the {self.available_bytes / 1e9:.1f} GB "
-                "available. Raise --tp-size, or sample on --rollout-devices."
+                "available."
             )
 
 
@@ -125,6 +127,11 @@ def _units(model: Model, config: ArenoConfig) -> list[list[nn.Parameter]]:
     return [[p for p in unit if not (config.lora and p.requires_grad)] for unit in units]
 
 
+def _padded(matrix: Tensor, config: ArenoConfig) -> int:
+    """Counts a matrix's values once FSDP has made its rows, or its experts, divide among ranks."""
+    return -(-len(matrix) // config.copies) * config.copies * matrix[0].numel()
+
+
 def resident_bytes(model: Model, config: ArenoConfig, trains: bool = True) -> int:
     """Returns the bytes of a rank's weights and, if it `trains`, of its gradients and its shard of
     AdamW's state. Under FSDP, that includes the layers that are gathered at any one time."""
@@ -137,12 +144,14 @@ def resident_bytes(model: Model, config: ArenoConfig, trains: bool = True) -> in
             total += p.nbytes + learns * p.numel() * (_FLOAT + state / config.copies)
         elif p.requires_grad:  # its shard is its master
             moments = 0 if is_away else _state_bytes(p, config) - _FLOAT * (p.itemsize < _FLOAT)
-            total += p.numel() * (_FLOAT + learns * (_FLOAT + moments)) / config.copies
+            total += _padded(p, config) * (_FLOAT + learns * (_FLOAT + moments)) / config.copies
         else:
-            total += p.nbytes / config.copies
+            total += _padded(p, config) * p.itemsize / config.copies
 
     def gathered(unit: list[nn.Parameter]) -> int:
-        return sum(p.nbytes + _FLOAT * p.numel() * (trains and p.requires_grad) for p in unit)
+        return sum(
+            _padded(p, config) * (p.itemsize + _FLOAT * (trains and p.requires_grad)) for p in unit
+        )
 
     # A layer's neighbour is on its way in, and each passes through a buffer.
     return int(total) + gathered(outer) + 2 * max(map(gathered, layers), default=0)
@@ -177,8 +186,10 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
     resident = training if training <= available_bytes else weights
     sampling = resident
     if config.shards_weights:  # generation needs whole weights, beside any shards on its ranks
-        whole = sum(parameter.nbytes for parameter in model.parameters())
-        sampling = whole + (0 if config.rollout_devices else resident)
+        sampling = sum(parameter.nbytes for parameter in model.parameters())
+        if not config.rollout_devices:
+            sharded = (matrix for unit in _units(model, config) for matrix in unit)
+            sampling += resident + sum(_padded(p, config) * p.itemsize - p.nbytes for p in sharded)
     share = _shares(max(0, available_bytes - sampling), on_gpu)[0]
     activations = _shares(available_bytes - resident, on_gpu)[1]
     pass_tokens = _GPU_PASS if on_gpu else _CPU_PASS
@@ -189,11 +200,8 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
     page = runtime.kv_block_size
     window_pages = -(-window // page) + 2 if window else 0
     per_sequence = _STATES_PER_SEQUENCE * per_state + window_pages * page * per_recent
-    max_running_seqs = (
-        max(1, min(config.max_running_prompts, share // 2 // per_sequence))
-        if per_sequence
-        else None
-    )
+    seats = -(-config.max_running_prompts // config.sampling_replicas)
+    max_running_seqs = max(1, min(seats, share // 2 // per_sequence)) if per_sequence else None
     rest = max(share - (max_running_seqs or 0) * per_sequence, share // 2)
     cache_tokens = runtime.max_cache_tokens or rest // max(per_cached, _FLOAT)
     window_pages = window_pages and (max_running_seqs or 0) * window_pages + -(
@@ -201,7 +209,10 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
     )
 
     ranks = config.cp_size  # each holds the activations of its own share of a forest's tokens
-    plain, recomputed = (saved_bytes_per_token(model, again) // ranks for again in (False, True))
+    joined = (ranks > 1) * _JOINED_COPIES * model.config.hidden_size * dtype.itemsize
+    plain, recomputed = (
+        saved_bytes_per_token(model, again) // ranks + joined for again in (False, True)
+    )
     room = max(0, activations - _LOGITS_BYTES)
     checkpointing = runtime.activation_checkpointing
     recompute_above = {None: room // plain, True: 0, False: math.inf}[checkpointing]
@@ -216,7 +227,7 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
     beside_kept = _MOST_BESIDE_QUANTIZED if model.weight_format else _MOST_BYTES_BESIDE_KEPT
     kept_above = beside_kept // plain if checkpointing is None else math.inf
     limits = MicroBatchLimits(max_tokens, recompute_above, fill, efficient, kept_above)
-    offloaded = offloaded_bytes_per_token(model) // ranks if on_gpu else recomputed
+    offloaded = offloaded_bytes_per_token(model) // ranks + joined if on_gpu else recomputed
     longest_row = room // (plain if checkpointing is False else offloaded)
     if on_gpu and checkpointing is not False:
         # A trunk holds its keys and values, and their gradients in fp32.

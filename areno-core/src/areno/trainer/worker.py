@@ -258,10 +258,10 @@ class Worker:
         for learner in self.learners.values():
             learner.optimizer.discard_gradients()
             learner.optimizer.forget_state()
-        for role in self.roles.values():
-            role.model.unused_tensors.clear()
-            role.model.residency.close()
-            for parameter in role.model.parameters():
+        for model in {role.model for role in self.roles.values()}:  # LoRA's roles share one
+            model.unused_tensors.clear()
+            model.residency.close()
+            for parameter in model.parameters():
                 vars(parameter).pop(SHARDS, None)
                 parameter.data = parameter.new_empty(0)
         release_memory(self.model.placement.device)

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from areno_serve.online.journal import EndedEpisode
+from areno_serve.online.left_out import LeftOut
 
 
 @dataclass
@@ -22,11 +23,10 @@ class Ledger:
 
 
 class Buffer:
-    def __init__(self, group_size: int, ledger: Ledger) -> None:
+    def __init__(self, group_size: int, ledger: Ledger, left_out: LeftOut) -> None:
         self.lock = threading.RLock()
-        self.ledger = ledger
+        self.ledger, self.left_out = ledger, left_out
         self.open_tasks: Counter[str | None] = Counter()  # sessions that are open, by task
-        self.left_out: Counter[str] = Counter()  # episodes since the last step, by cause
         self.ready = 0  # episodes that have been handed out, and are not yet trained
         self._group_size = group_size
         self._waiting: dict[object, list[EndedEpisode]] = defaultdict(list)
@@ -69,7 +69,8 @@ class Buffer:
         with self.lock:
             self.ledger.owed.discard(episode.number)
             self.ready -= 1
-            self.left_out.update(filter(None, [left_out_for]))
+        if left_out_for:
+            self.left_out.add(left_out_for)
 
     def _surplus(self, keys: list[object]) -> int:
         return sum(max(0, len(self._waiting[key]) - self._group_size) for key in keys)

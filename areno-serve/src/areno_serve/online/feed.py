@@ -13,6 +13,8 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from areno.internal import (
+    ColumnMapper,
+    Failure,
     FedRun,
     Feed,
     RewardManager,
@@ -20,20 +22,21 @@ from areno.internal import (
     choose_parser,
     join_responses,
     record_of,
+    uninterrupted,
 )
-from areno.plugin import Example, Sample, TrainSequence
+from areno.plugin import ArenoError, Example, Sample, TrainSequence
 from areno_serve.app import Api
 from areno_serve.listener import HttpThread
 from areno_serve.model import Model
 from areno_serve.online.buffer import Buffer, Ledger
 from areno_serve.online.journal import EndedEpisode, Journal
+from areno_serve.online.left_out import LeftOut
 from areno_serve.online.sessions import Sessions
 from areno_serve.online.settings import OnlineSettings
 from areno_serve.standalone import origins_for
 
 Scored = list[tuple[EndedEpisode, Sample]]
 
-_CAUSES = "no_reward", "no_turns", "expired", "too_stale", "holds_a_key"
 _SHORTEST_BASELINE = 32  # episodes. A baseline also covers two steps at least
 _EXPIRY_INTERVAL_S = 1
 _SCORING_THREADS = 32
@@ -63,6 +66,7 @@ class Traffic(Feed):
 
         service.probe()
         api = Api(model, self._sessions.caller, config.max_queue, origins_for(config, self._socket))
+        api.why_a_key_fails = "A session's key stops working once it has ended or expired."
         self._sessions.add_routes(application := api.application(also_without_v1=True))
         self._threads = ThreadPoolExecutor(_SCORING_THREADS, "score")
         with HttpThread(application, self._socket) as self._listener:
@@ -74,6 +78,9 @@ class Traffic(Feed):
                 self._threads.shutdown(wait=False, cancel_futures=True)
                 with suppress(Exception):  # the run has its own error to report
                     service.run(lambda: not api.in_flight or time.monotonic() > deadline)
+                self._buffer.left_out.sum_up()
+                if count := len(self._buffer.ledger.owed):
+                    run.display.say(f"{count} ended episodes are stored, and --resume trains them.")
 
     def take(self) -> tuple[list[Sample], dict[str, float]]:
         size, start = self._config.batch_size, time.monotonic()
@@ -87,7 +94,8 @@ class Traffic(Feed):
             if time.monotonic() > next_expiry:
                 self._listener.loop.call_soon_threadsafe(self._sessions.expire)
                 next_expiry += _EXPIRY_INTERVAL_S
-            self._run.driver.service.step()
+            with uninterrupted():  # or a reply that is drained afterwards could lack a token
+                self._run.driver.service.step_or_fail_requests()
         groups, self._scored = self._scored, []
         self._sessions.step += 1
         return self._samples(groups), self._metrics(groups, time.monotonic() - start)
@@ -104,7 +112,7 @@ class Traffic(Feed):
     def _recovered(self, saved: Ledger) -> Buffer:
         """Returns a buffer with each stored episode that the resumed checkpoint has not trained."""
         after_all = max([saved.next_number, *(number + 1 for number in self._journal.numbers())])
-        buffer = Buffer(self._config.n_samples, Ledger(after_all))
+        buffer = Buffer(self._config.n_samples, Ledger(after_all), LeftOut(self._run.display.say))
         for episode in self._journal.read(lambda n: not saved.is_done(n), self._run.display.say):
             buffer.ledger.owed.add(episode.number)
             buffer.add(episode)
@@ -120,7 +128,6 @@ class Traffic(Feed):
             for episode, sample in group:
                 if self._sessions.step - episode.step > self._config.max_staleness:
                     self._buffer.settle(episode, "too_stale")
-                    self._run.display.notice("Warning: some episodes are over --max-staleness.")
                 elif sample.failure:
                     self._buffer.settle(episode, "no_reward")
                 else:
@@ -134,15 +141,19 @@ class Traffic(Feed):
         metadata = {"prompt_index": 0, "steps_done": self._sessions.step}
         metadata["total_steps"] = self._config.max_steps or 0
         scored: list[Sample] = []
-        for _, alike in groupby(map(_sample, group), lambda sample: sample.row):
+        for _, alike in groupby(
+            (_sample(each, self._config.answer_key) for each in group), lambda sample: sample.row
+        ):
             samples = [*alike]
-            records = [
-                record_of(
-                    each.row, each.turns or (), self._run.chat, metadata | {"sample_index": i}
-                )
-                for i, each in enumerate(samples)
-            ]
-            scored += self._rewards.start(samples, records, sources)()
+            try:
+                records = [
+                    record_of(s.row, s.turns or (), self._run.chat, metadata | {"sample_index": i})
+                    for i, s in enumerate(samples)
+                ]
+                scored += self._rewards.start(samples, records, sources).result()
+            except (ValueError, TypeError, ArenoError) as error:  # no episode may end the run
+                failure = Failure("error", f"It cannot be scored: {error}", type(error).__name__)
+                scored += [replace(sample, failure=failure) for sample in samples]
         return [*zip(group, scored, strict=True)]
 
     def _samples(self, groups: list[Scored]) -> list[Sample]:
@@ -158,8 +169,8 @@ class Traffic(Feed):
         ]
 
     def _metrics(self, groups: list[Scored], seconds: float) -> dict[str, float]:
+        counts = self._buffer.left_out.take()
         with self._buffer.lock:
-            counts = {cause: self._buffer.left_out.pop(cause, 0) for cause in _CAUSES}
             counts["open_sessions"] = self._buffer.open_tasks.total()
         counts |= {"episodes": sum(map(len, groups)), "waiting": self._buffer.backlog()}
         return {f"online/{name}": count for name, count in counts.items()} | {
@@ -171,9 +182,12 @@ def _ledger(state: dict[str, Any]) -> Ledger:
     return Ledger(state.get("next_number", 0), {*state.get("owed", ())})
 
 
-def _sample(episode: EndedEpisode) -> Sample:
+def _sample(episode: EndedEpisode, answer_key: str | None) -> Sample:
     turns, own = episode.turns, episode.rewards
     row = {"prompt": turns[0].messages, "task_id": episode.task_id} | episode.row
+    if answer_key:
+        with suppress(ArenoError):  # the flag may be meant for the held-out rows alone
+            row["answer"] = ColumnMapper({"answer": answer_key})(episode.row)["answer"]
     prompt = [TrainSequence(tokens=turns[0].prompt_tokens)]
     place = f"the session {episode.session_id}"
     example = Example(row, episode.number, place, prompt, session=episode.session_id)

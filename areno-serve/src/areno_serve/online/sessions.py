@@ -6,35 +6,46 @@ import json
 import random
 import secrets
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
 from aiohttp import web
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from areno.internal import Episode
+from areno.plugin import SamplingParams
 from areno_serve.agents.proxy import RecordingCaller
 from areno_serve.app import key_of, read_body, wrong_key
-from areno_serve.bodies import Fields
+from areno_serve.bodies import Body, Fields
 from areno_serve.callers import Caller, one_key
 from areno_serve.choice import Choice, new_id
 from areno_serve.errors import ApiError
-from areno_serve.model import Model
+from areno_serve.model import Model, PreparedPrompt
 from areno_serve.online.buffer import Buffer
 from areno_serve.online.journal import EndedEpisode, Journal
 from areno_serve.online.settings import OnlineSettings
 
 KEY_PREFIX = "sk-sess-"
 _SHORTEST_SECRET = 8  # a shorter admin key would turn up in honest text
-_LARGEST_REWARD = 1e30
+_LARGEST_REWARD = 1e9  # the gradient of a much larger one would not be finite
+_MOST_FIXED_KEYS = 1024
 
 
 class StartBody(Fields):
     task_id: str | int | None = None
     api_key: str | None = Field(None, pattern=r"^[!-~]{8,256}$")
     row: dict[str, Any] = {}
+
+    @field_validator("row")
+    @classmethod
+    def _prompt_is_text_or_a_chat(cls, row: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(prompt := row.get("prompt"), list) and not all(
+            isinstance(message, dict) for message in prompt
+        ):
+            raise ValueError("Its 'prompt' must be text or a list of messages.")
+        return row
 
 
 class EndBody(Fields):
@@ -82,6 +93,13 @@ class Session(RecordingCaller):
         finally:
             self.touch()
 
+    def sampling(
+        self, body: Body, max_tokens: int | None, prompt: PreparedPrompt
+    ) -> tuple[Body, SamplingParams]:
+        if (getattr(body, "n", None) or 1) > 1:  # they would all get the episode's one reward
+            raise ApiError("For several tries, start several sessions with one 'task_id'.", "n")
+        return super().sampling(body, max_tokens, prompt)
+
     def finished(self, choice: Choice) -> None:
         super().finished(choice)
         self.reply_ids.append(choice.reply_id)
@@ -104,18 +122,22 @@ class Sessions:
         self._needs_reward, self._notice = needs_clients_reward, notice
         self._admin = one_key(config.api_key, model, config.default_max_tokens)
         self._open: dict[bytes, Session] = {}  # by the key's hash, so that a lookup leaks nothing
+        self._fixed_keys: deque[str] = deque(maxlen=_MOST_FIXED_KEYS)  # the latest ones
         self._seeds = random.Random(f"{config.seed} {buffer.ledger.next_number}")
 
     def caller(self, key: str) -> Caller | None:
         """Returns the key's session. The server's own key is served, and is not recorded."""
-        return self._session(key) or (
-            None if key.startswith(KEY_PREFIX) and not self._config.api_key else self._admin(key)
-        )
+        if session := self._session(key):
+            return session
+        if self._config.api_key or not (key.startswith(KEY_PREFIX) or key in self._fixed_keys):
+            return self._admin(key)
+        return None
 
     def add_routes(self, application: web.Application) -> None:
-        application.router.add_post("/rl/start_session", self._start)
-        application.router.add_post("/rl/set_reward", self._set_reward)
-        application.router.add_post("/rl/end_session", self._end)
+        for prefix in ("", "/v1"):
+            application.router.add_post(f"{prefix}/rl/start_session", self._start)
+            application.router.add_post(f"{prefix}/rl/set_reward", self._set_reward)
+            application.router.add_post(f"{prefix}/rl/end_session", self._end)
 
     def expire(self) -> None:
         for digest, session in [*self._open.items()]:
@@ -139,18 +161,27 @@ class Sessions:
         self.expire()
         if _digest(key) in self._open:  # a fixed key is being refreshed
             await asyncio.shield(self._close(key))
-        if self._buffer.backlog() >= config.buffer_size or len(self._open) >= config.max_sessions:
-            raise ApiError(
-                "Training is behind. Try again soon.", code="rate_limit_exceeded", status=429
-            )
+        self._check_room()
         if _digest(key) in self._open:
             raise ApiError("Another request has just started a session with this key.", status=409)
         params = config.sampling_params().model_copy(update={"seed": self._seeds.getrandbits(64)})
         session = Session(self._model, Episode(params, None), body, self._notice, lambda: self.step)
         self._open[_digest(key)] = session
+        if body.api_key and key not in self._fixed_keys:
+            self._fixed_keys.append(key)
         with self._buffer.lock:
             self._buffer.open_tasks[session.task_id] += 1
         return web.json_response({"session_id": session.id, "api_key": key})
+
+    def _check_room(self) -> None:
+        backlog, limit = self._buffer.backlog(), self._config.session_limit
+        if backlog >= self._config.buffer_size:
+            why = "Training is behind."
+        elif backlog + len(self._open) >= limit:
+            why = f"{limit} sessions are open or wait for training (--max-sessions)."
+        else:
+            return
+        raise ApiError(f"{why} Try again soon.", code="rate_limit_exceeded", status=429)
 
     async def _set_reward(self, request: web.Request) -> web.Response:
         body = RewardBody.read(await read_body(request))
@@ -214,15 +245,14 @@ class Sessions:
         # A key in the text would be in the tokens too, so hiding it is not enough.
         said = [(turn.messages, turn.reply, turn.tools) for turn in turns]
         text, admin = json.dumps([session.task_id, session.row, said]), self._config.api_key or ""
-        keys = [key, KEY_PREFIX, *[admin] * (len(admin) >= _SHORTEST_SECRET)]
+        keys = [key, KEY_PREFIX, *self._fixed_keys, *[admin] * (len(admin) >= _SHORTEST_SECRET)]
         return "holds_a_key" if any(json.dumps(each)[1:-1] in text for each in keys) else None
 
     def _leave(self, session: Session, left_out_for: str | None) -> None:
         with self._buffer.lock:
             self._buffer.open_tasks -= Counter([session.task_id])
-            self._buffer.left_out.update(filter(None, [left_out_for]))
-        if left_out_for not in (None, "no_turns"):
-            self._notice(f"Warning: some episodes are left out. See online/{left_out_for}.")
+        if left_out_for:
+            self._buffer.left_out.add(left_out_for)
 
 
 def _digest(key: str) -> bytes:

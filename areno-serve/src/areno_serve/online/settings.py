@@ -44,8 +44,10 @@ class OnlineSettings(ListenerSettings, RolloutConfig):
     """Sequences generated at once."""
     max_buffer: Count | None = None
     """Episodes that may wait for training, before new sessions get 429. Default: 4 steps' worth."""
-    max_sessions: Count = 4096
-    """Sessions that may be open at once."""
+    max_sessions: Count | None = None
+    """Sessions that may be open or wait for training. Default: as many as stay fresh."""
+    max_prompt_tokens: Count = 1024
+    """Held-out rows with longer prompts are skipped and counted."""
     session_timeout_s: float = Field(3600.0, gt=0)
     """A session's key expires once it has not been used for this long."""
 
@@ -77,6 +79,11 @@ class OnlineSettings(ListenerSettings, RolloutConfig):
     @property
     def buffer_size(self) -> int:
         return self.max_buffer or 4 * self.batch_size
+
+    @property
+    def session_limit(self) -> int:
+        """By default, all the sessions could end at once and be trained before they are stale."""
+        return self.max_sessions or (self.max_staleness + 1) * self.batch_size
 
 
 @cache

@@ -11,6 +11,7 @@ from areno.agents.types import AgentBatch
 from areno.base.plugins.registry import installed
 from areno.batch.sequences import SamplingParams
 from areno.data.image_columns import with_data_urls
+from areno.rewards.pending import Pending
 from areno.run.examples import Example
 from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.samples import Sample
@@ -67,7 +68,7 @@ class EpisodeSampler(Sampler):
         group: int,
         outcomes: Sequence[EpisodeResult],
         sources: RewardSources,
-    ) -> Callable[[], list[Sample]]:
+    ) -> Pending[list[Sample]]:
         for turn in (turn for outcome in outcomes for turn in outcome.turns):
             self._driver.note_rollouts(turn.prompt_tokens, [turn.response])
         samples = [_sample(example, group, outcome) for outcome in outcomes]
@@ -76,14 +77,14 @@ class EpisodeSampler(Sampler):
             record_of(example.row, outcomes[i].turns, self.chat, self._metadata(group, i))
             for i in whole
         ]
-        wait = self.reward_manager.start([samples[index] for index in whole], records, sources)
+        pending = self.reward_manager.start([samples[index] for index in whole], records, sources)
 
         def finish() -> list[Sample]:
-            for index, scored in zip(whole, wait(), strict=True):
+            for index, scored in zip(whole, pending.result(), strict=True):
                 samples[index] = scored
             return samples
 
-        return finish
+        return Pending(finish, pending.calls)
 
 
 def _sample(example: Example, group: int, outcome: EpisodeResult) -> Sample:

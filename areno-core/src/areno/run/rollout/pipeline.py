@@ -67,6 +67,11 @@ class Pipeline:
             self.sampler.advance_until(is_ready)
         return self.sampler.scored([each.group for each in own])
 
+    def drop_ahead(self) -> None:
+        """Gives up what was sampled for later steps, which will sample their rows again."""
+        while self._ahead:
+            self.sampler.drop([each.group for each in self._ahead.popitem()[1]])
+
     def _trade(
         self,
         own: list[_Begun],

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
 from areno.rewards.calling import Failure, Scored
+from areno.rewards.pending import Pending
 from areno.rewards.record import RewardRecord
 from areno.rewards.scorer import Score, Scorer
 from areno.run.rollout.samples import Sample
@@ -38,12 +39,16 @@ class RewardManager:
 
     def start(
         self, samples: Sequence[Sample], records: Sequence[RewardRecord], sources: RewardSources
-    ) -> Callable[[], list[Sample]]:
-        """Starts scoring one group. The returned function waits, and gives the scored samples."""
-        wait = sources.scorer.submit(records) if sources.scorer and records else None
+    ) -> Pending[list[Sample]]:
+        """Starts scoring one group."""
+        pending = Pending(lambda: [Score()] * len(records))
+        if sources.scorer and records:
+            pending = sources.scorer.submit(records)
+        for call in pending.calls:
+            call.add_done_callback(self._driver.service.wake)
 
         def finish() -> list[Sample]:
-            scores = wait() if wait else [Score()] * len(records)
+            scores = pending.result()
             if (chat := sources.model_chat) and records:
                 # As text, since a reward model has its own tokenizer and template.
                 rows = [chat.encode_conversation(record.messages) for record in records]
@@ -51,7 +56,7 @@ class RewardManager:
                 scores = [s.plus("model", Scored(v)) for s, v in zip(scores, values, strict=True)]
             return [_scored(*pair, sources) for pair in zip(samples, scores, strict=True)]
 
-        return finish
+        return Pending(finish, pending.calls)
 
     def note(self, groups: Sequence[list[Sample]]) -> None:
         self._latest += groups

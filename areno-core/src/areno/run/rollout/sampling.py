@@ -10,6 +10,7 @@ from areno.base.errors import ArenoError
 from areno.batch.sequences import RolloutSequence, SamplingParams
 from areno.chat.chat import Chat
 from areno.engine.rollouts import Rollouts, full_collections_deferred
+from areno.rewards.pending import Pending
 from areno.rewards.record import RewardRecord
 from areno.rewards.scorer import Score
 from areno.run.examples import Example
@@ -30,8 +31,7 @@ class RolloutBatch:
     examples: Sequence[Example]
     sources: RewardSources
     held_out: bool
-    # This maps a finished group's index to a function that waits for its scored samples.
-    scoring: dict[int, Callable[[], list[Sample]]] = field(default_factory=dict)
+    scoring: dict[int, Pending[list[Sample]]] = field(default_factory=dict)  # by group
     dropped: int = 0
 
     @property
@@ -46,7 +46,8 @@ class GroupInFlight:
 
     @property
     def is_finished(self) -> bool:
-        return self.index in self.batch.scoring
+        """Returns whether the group has been sampled and its reward functions have returned."""
+        return self.index in self.batch.scoring and self.batch.scoring[self.index].is_ready
 
 
 class Sampler(ABC):
@@ -96,7 +97,7 @@ class Sampler(ABC):
         engine.keeps_activations = not batch.held_out
         try:
             with self.dropping(lambda: groups):
-                self.advance_until(lambda: len(batch.scoring) == len(groups))
+                self.advance_until(lambda: all(group.is_finished for group in groups))
         finally:
             engine.keeps_activations = True
         if batch.held_out and self._driver.memory.kept_tokens and not engine.busy:
@@ -104,9 +105,9 @@ class Sampler(ABC):
         return self.scored(groups)
 
     def scored(self, finished: Sequence[GroupInFlight]) -> list[Sample]:
-        """Waits for the groups' rewards, and returns their samples, numbered in this order."""
+        """Returns the groups' scored samples, numbered in this order."""
         groups = [
-            [replace(sample, group=number) for sample in each.batch.scoring[each.index]()]
+            [replace(sample, group=number) for sample in each.batch.scoring[each.index].result()]
             for number, each in enumerate(finished)
         ]
         self.reward_manager.note(groups)
@@ -218,7 +219,7 @@ class AnswerSampler(Sampler):
         super().try_reward(examples, n_samples, held_out)
         faults = []
         for example in _a_few(examples):
-            score = scorer.submit(self._made_up(example, n_samples))()[0]
+            score = scorer.submit(self._made_up(example, n_samples)).result()[0]
             if not score.failure or score.failure.cause == "no score":
                 return score
             faults.append(
