@@ -68,6 +68,18 @@ def test_another_file_is_left_alone(generate, text):
     assert Path("out.jsonl").read_text() == text
 
 
+def test_a_file_is_not_continued_with_other_settings(generate):
+    generate()
+    assert "Wrote 0 rows" in generate()
+    assert "Choose another --output" in generate("--system-prompt Pirate", run=areno).output
+
+
+def test_generating_from_an_output_loses_no_earlier_reply(generate):
+    write_rows("rows.jsonl", [{"prompt": "a", "response": "old", "original_response": "older"}])
+    generate()
+    assert {"old", "older"} <= {*lines("out.jsonl")[0].values()}
+
+
 def test_a_chat_remembers_until_it_is_cleared(checkpoints):
     model = tiny.oracle(ckpt := checkpoints("llama3"))
     first = reply(model, "one")

@@ -39,7 +39,6 @@ class ChatConfig(EngineSettings):
 
 def _chat(**flags: Any) -> None:
     config = settle(ChatConfig, given(flags))
-    config.refuse_given("in a chat, which offers no tools", "tool_parser")
     from areno.internal import inference_driver, open_chat  # these import torch
 
     driver = inference_driver(config.ckpt, config.model_hub, runtime=config.runtime_config())
@@ -69,7 +68,7 @@ def _lines() -> Iterator[str]:
     with suppress(EOFError):
         while (line := input("> " * is_typed).strip()) not in ("/exit", "/quit"):
             if line:
-                yield line
+                yield line.encode(errors="replace").decode()
 
 
 def _streamed(
@@ -101,7 +100,7 @@ def _streamed(
 chat = SettingsCommand(
     "chat",
     callback=_chat,
-    params=[*options_of(ChatConfig)],
+    params=[*options_of(ChatConfig, ("tool_parser",))],
     help="Talk to a model in the terminal. Each line of the input is one message.",
     epilog=examples("areno chat --ckpt runs/first", "echo 'Hello!' | areno chat --ckpt runs/first"),
 )

@@ -31,9 +31,14 @@ _NOT_HERE = (
 )
 # A column of one of these names would be overwritten, or would be trained in place of the reply.
 _IN_THE_WAY = {
-    *("response", "reward", "finish_reason", "row_index", "generated_by", "chosen", "rejected"),
-    *("messages", "conversations", "conversation"),
+    *("response", "reward", "finish_reason", "row_index", "generated_by", "generated_with"),
+    *("chosen", "rejected", "messages", "conversations", "conversation"),
 }
+# A file is continued only with the same values of these.
+_SHAPE_REPLIES = (
+    *("max_new_tokens", "temperature", "top_p", "top_k", "greedy", "n_samples", "seed"),
+    *("system_prompt", "disable_thinking"),
+)
 
 
 class GenerateConfig(EvalConfig):
@@ -71,17 +76,25 @@ def _generate(**flags: Any) -> None:
                 file.write(
                     as_lines(line for each in groups for line in _lines(each, sweep, config))
                 )
-    click.echo(f"Wrote {len(sweep.examples)} rows to {output}")
+    click.echo(f"Wrote {len(sweep.examples) - done} rows to {output}")
 
 
 def _kept(index: int, sweep: "DatasetSweep", config: GenerateConfig) -> Row:
     """Returns the part of an output row that does not depend on the model's reply."""
     written, prompt = sweep.rows[index], sweep.examples[index].row["prompt"]
     in_the_way = _IN_THE_WAY | ({"prompt"} if config.prompt_key not in (None, "prompt") else set())
-    row = {f"original_{k}" if str(k).lower() in in_the_way else k: v for k, v in written.items()}
+    row = {_aside(k, written) if str(k).lower() in in_the_way else k: v for k, v in written.items()}
     if row.get("prompt") is None:
         row["prompt"] = prompt
-    return row | {"row_index": index, "generated_by": config.ckpt}
+    chosen = config.model_dump(include={*_SHAPE_REPLIES}, exclude_defaults=True)
+    settings = " ".join(f"{key}={value}" for key, value in chosen.items())
+    return row | {"row_index": index, "generated_by": config.ckpt, "generated_with": settings}
+
+
+def _aside(column: str, row: Row) -> str:
+    while column in row:
+        column = f"original_{column}"
+    return column
 
 
 def _lines(
@@ -125,7 +138,7 @@ def _rows_done(output: Path, sweep: "DatasetSweep", config: GenerateConfig) -> i
             if not _continues(raw, number // each, sweep, config):
                 raise ArenoError(
                     f"{output} was not written by this command, from these rows and with this "
-                    "model and --n-samples. Choose another --output."
+                    "model and these sampling settings. Choose another --output."
                 )
             ends.append(ends[-1] + len(raw))
     os.truncate(output, ends[(done := (len(ends) - 1) // each) * each])
@@ -142,7 +155,7 @@ def _starts_the_output(raw: bytes, sweep: "DatasetSweep", config: GenerateConfig
 def _continues(raw: bytes, index: int, sweep: "DatasetSweep", config: GenerateConfig) -> bool:
     with suppress(ValueError, IndexError, TypeError):
         line, kept = json.loads(raw), _kept(index, sweep, config)
-        keys = "row_index", "generated_by", "prompt"
+        keys = "row_index", "generated_by", "generated_with", "prompt"
         wanted = json.loads(json.dumps([kept[key] for key in keys], default=str))
         return ("chosen" in line) == config.keep_best and [*map(dict(line).get, keys)] == wanted
     return False

@@ -32,7 +32,7 @@ def test_help_starts_with_the_basics_and_is_narrowed_by_the_algorithm():
     ("theirs", "answer"),
     [
         ("--learning_rate 1e-4", "'--lr'"),
-        ("--per-device-train-batch-size 2", "'--batch-size'"),
+        ("--per-device-train-batch-size 2", "'--batch-size'? It is the whole step"),
         ("--algo dpo --beta 0.1", "'--dpo-beta'?"),
         ("--algo grpo --beta 0.1", "'--kl-loss-coef'?"),
         ("--load_in_4bit", "'--quantize'"),

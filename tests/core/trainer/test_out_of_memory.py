@@ -73,7 +73,7 @@ def test_one_row_that_is_too_long_is_recomputed(ckpt, caplog):
     with opened(ckpt, dtype="float32") as trainer:
         short_of_memory(trainer._driver.local.model, lambda _, recompute: recompute)
         assert trainer.train(ROWS[:1], sft_loss_fn)["grad_norm"] > 0
-    assert "recomputing" in caplog.text
+    assert "keeping fewer activations" in caplog.text
 
 
 def test_the_cache_shrinks_to_the_memory_that_is_left(ckpt, monkeypatch, caplog):

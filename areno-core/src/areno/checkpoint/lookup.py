@@ -6,6 +6,7 @@ from pathlib import Path
 from areno.base.choices import Hub
 from areno.base.errors import ArenoError
 from areno.base.hubs import download_model, may_be_on_hub
+from areno.base.records import LOCK_FILE
 from areno.checkpoint.peft import base_of
 from areno.checkpoint.source import ADAPTER_FILE
 
@@ -15,6 +16,8 @@ def find_model(name: str, hub: Hub = "hf") -> tuple[str, Path | None]:
     folder = Path(name).expanduser()
     if (folder / "final").is_dir():
         name = str(folder := folder / "final")
+    elif (folder / LOCK_FILE).exists() and not any(folder.glob("*.safetensors")):
+        raise ArenoError(f"The run {name} has not saved a checkpoint yet.")
     elif not folder.exists() and may_be_on_hub(name):
         with suppress(ArenoError):  # opening the model will say what is wrong
             folder = download_model(name, hub, ["*config.json"])

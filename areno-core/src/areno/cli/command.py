@@ -81,7 +81,7 @@ class SettingsCommand(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         keys, groups = self.applicable(ctx.meta.get("args", [])), defaultdict(list)
         for each in self.get_params(ctx):
-            key = str(each.name).removeprefix("as_")
+            key = "help" if "--help" in each.opts else str(each.name).removeprefix("as_")
             is_shown = isinstance(each, click.Option) and (keys is None or key in (*keys, "help"))
             if is_shown and (record := each.get_help_record(ctx)):
                 groups[group_of(key)].append(record)

@@ -16,7 +16,7 @@ def answer_for(written: str, keys: Collection[str], spelling: Callable[[str], st
         return any(f".{name}".endswith(f".{each}") for each in names)
 
     ours = [key for key in keys if is_among([key, *table["ours"].get(key, ())])]
-    if ours:
-        return f" Did you mean {' or '.join(repr(spelling(key)) for key in ours)}?"
-    reasons = (reason for reason, names in table["not_needed"].items() if is_among(names))
-    return next((f" {reason}" for reason in reasons), "")
+    question = f" Did you mean {' or '.join(repr(spelling(key)) for key in ours)}?" * bool(ours)
+    return question + "".join(
+        f" {note}" for note, names in table["notes"].items() if is_among(names)
+    )

@@ -9,6 +9,11 @@ _LEAST_LORA_RATE = 1e-5
 _LEAST_TOTAL_MOVEMENT = 1e-4
 
 
+def too_low_for_lora(rate: float) -> str | None:
+    remark = f"LoRA learns next to nothing at --lr {rate:g}. Try 1e-4 to 1e-3."
+    return remark if rate < _LEAST_LORA_RATE else None
+
+
 def schedule(config: RunConfig, steps: int) -> Iterator[str]:
     """`steps` is 0 for a run that has no end."""
     optimizer = config.sdk_config().optimizer
@@ -32,8 +37,8 @@ def schedule(config: RunConfig, steps: int) -> Iterator[str]:
     has_lora = config.lora_rank or config.lora_adapter_path
     if not config.lr:
         yield "Warning: --lr is 0, so nothing will be learned."
-    elif has_lora and config.lr < _LEAST_LORA_RATE:
-        yield f"Warning: LoRA learns next to nothing at --lr {config.lr:g}. Try 1e-4 to 1e-3."
+    elif has_lora and (remark := too_low_for_lora(config.lr)):
+        yield f"Warning: {remark}"
     elif "lr" not in config.model_fields_set and 0 < config.lr * steps < _LEAST_TOTAL_MOVEMENT:
         yield (
             f"Warning: the default --lr is for long runs, and will change little in {count}. Try "

@@ -1,13 +1,14 @@
 """This module reads a run's logs for what a person would want to be told about it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from areno.base.records import Line
 from areno.run.estimates import mean_and_interval
 from areno.run.judging import best_step
+from areno.run.rates import too_low_for_lora
 
 # Each of these metrics is worth a remark once its recent mean is over the limit.
 _REMARKS = {
@@ -23,7 +24,10 @@ _REMARKS = {
 }
 
 
-def findings(metrics: Sequence[Line]) -> Iterator[str]:
+def findings(settings: Mapping[str, Any], metrics: Sequence[Line]) -> Iterator[str]:
+    has_lora = settings.get("lora_rank") or settings.get("lora_adapter_path")
+    if has_lora and (remark := too_low_for_lora(settings["lr"])):
+        yield remark
     for key, (limit, remark) in _REMARKS.items():
         values = [line[key] for line in metrics if key in line]
         if values and (recent := fmean(values[-max(3, len(values) // 4) :])) > limit:
@@ -62,5 +66,12 @@ def results(
             found[0][name] = found[0][name] and mean_and_interval([[each] for each in own.values()])
         # The rows are the same before and after, so a change is surer than the two intervals say.
         if changes := [late[row] - early[row] for row in early.keys() & late.keys()]:
-            found[0]["change"] = found[0]["before"] and mean_and_interval([[c] for c in changes])
+            found[0]["change"] = found[0]["before"] and _change(changes)
     return found
+
+
+def _change(changes: Sequence[float]) -> tuple[float, list[float] | None]:
+    """The interval is symmetric, because rows might have fallen even if none of these did."""
+    mean, ends = mean_and_interval([[each] for each in changes])
+    half = max(abs(end - mean) for end in ends or [mean])
+    return mean, ends and [mean - half, mean + half]

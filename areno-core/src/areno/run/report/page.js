@@ -17,6 +17,8 @@ const html = (tag, attributes = {}, ...children) => fill(document.createElement(
 const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+const swatch = (index) => html("span", { class: "swatch", style: `background: ${colour(index)}` });
+
 function axis(values, start, end, smallestStep = 0) {
   let low = values.reduce((a, b) => Math.min(a, b));
   let high = values.reduce((a, b) => Math.max(a, b));
@@ -140,6 +142,7 @@ function showComparison() {
   const pairs = [...byRow.values()].filter(([first, last]) => first !== last).sort((a, b) => gain(b) - gain(a));
   const label = (pair) => `${gain(pair) > 0 ? "+" : ""}${short(gain(pair))}  ${promptText(pair[0].prompt).slice(-90)}`;
   byId("comparison").hidden = !pairs.length;
+  byId("compared").textContent = data.runs.length > 1 ? `This is ${chosenRun().name}. Choose another under Samples.` : "";
   byId("prompt").replaceChildren(...pairs.map((pair) => html("option", {}, label(pair))));
   byId("prompt").onchange = () => byId("pair").replaceChildren(...(pairs[byId("prompt").selectedIndex] ?? []).map(card));
   byId("prompt").onchange();
@@ -151,7 +154,8 @@ function showResults() {
   for (const run of data.runs) {
     for (const { key, before, after, change, step } of run.results) {
       const measure = key.slice("eval/".length).replace("rewards_mean", "reward").replace("_", " ");
-      const cells = [run.name, measure, cell(before), cell(after), cell(change ?? (before && [after[0] - before[0]])), String(step)];
+      const index = data.experiments.findIndex(({ runs }) => runs.includes(run.name));
+      const cells = [html("span", {}, swatch(index), run.name), measure, cell(before), cell(after), cell(change ?? (before && [after[0] - before[0]])), String(step)];
       byId("results").tBodies[0].append(html("tr", {}, ...cells.map((text) => html("td", {}, text))));
     }
     byId("findings").append(...run.findings.map((text) => html("li", {}, data.runs.length > 1 ? `${run.name}: ${text}` : text)));
@@ -167,9 +171,8 @@ function showRun() {
 }
 
 data.experiments.forEach(({ label, settings }, index) => {
-  const swatch = html("span", { class: "swatch", style: `background: ${colour(index)}` });
   const lines = Object.entries(settings).map(([key, value]) => `${key} = ${JSON.stringify(value)}`);
-  byId("legend").append(html("details", {}, html("summary", {}, swatch, label), html("pre", {}, lines.join("\n"))));
+  byId("legend").append(html("details", {}, html("summary", {}, swatch(index), label), html("pre", {}, lines.join("\n"))));
 });
 for (const each of data.charts) byId(each.main ? "charts" : "more").append(chart(each));
 byId("browser").hidden = !data.runs.some((run) => run.samples.length);

@@ -66,7 +66,8 @@ def write_report(folders: Sequence[Path], output: Path, is_live: bool = False) -
     titles = {key: title for key, title in _CHARTS.items() if key in keys}
     data = {
         "experiments": [
-            {"label": label, "settings": _chosen(same[0])} for label, same in experiments
+            {"label": label, "settings": _chosen(same[0]), "runs": [str(r.folder) for r in same]}
+            for label, same in experiments
         ],
         "charts": [
             {
@@ -94,7 +95,7 @@ def _about(run: _StoredRun, budget: int) -> dict[str, Any]:
     steps = [line["step"] for line in held_out] or [0]
     first, last = ([s for s in held_out if s["step"] == step] for step in (min(steps), max(steps)))
     return found | {
-        "findings": [*findings(run.metrics)],
+        "findings": [*findings(run.settings, run.metrics)],
         "results": results(run.metrics, first, last),
     }
 
