@@ -50,7 +50,9 @@ def test_an_example_recipe_runs(project, byte_ckpt, recipe):
     with ExitStack() as stack:
         more = []
         if recipe == "environments/judge.toml":
-            judge = stack.enter_context(server_process("--ckpt", byte_ckpt)).url
+            judge = stack.enter_context(
+                server_process("--ckpt", byte_ckpt, "--disable-thinking")
+            ).url
             more = [f"--reward {EXAMPLES}/environments/judge.py:Judge={judge}"]
         run_briefly(recipe, byte_ckpt, *more)
     if recipe.startswith("environments/"):

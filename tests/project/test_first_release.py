@@ -65,7 +65,9 @@ def test_its_config_has_the_fields_for_validators_and_for_pickle(install, algo, 
 
 def test_a_later_algorithm_has_only_the_column_flags_that_it_declares(train, install):
     install("second", "ARENO_API_VERSION = 2" + PLUGIN.replace('r("response_key")', 'r("algo")'))
-    assert "does not apply to imitate. It is for sft" in command(f"{train} --algo imitate").output
+    assert (
+        "does not apply to imitate. It is for kto, sft" in command(f"{train} --algo imitate").output
+    )
 
 
 def test_pickled_image_tokens_open_and_train(root, family):

@@ -9,11 +9,13 @@ from areno.base.plugins.registry import hints, installed
 
 
 def test_cores_code_names_no_model_or_algorithm(root):
-    names = [*installed().names("algorithms"), "qwen", "smollm", "llama(?!3|-factory)"]
+    names = [*installed().names("algorithms"), "qwen", "smollm", "llama(?!3|-factory|.cpp)"]
     assert hints()["default_algorithm"] in names
     pattern = re.compile(rf"\b({'|'.join(names)})\b", re.IGNORECASE)
     files = (root / "areno-core/src").rglob("*.py")
-    assert [str(path) for path in files if pattern.search(path.read_text())] == []
+    verls_column = "reward_model.ground_truth"
+    texts = {str(path): path.read_text().replace(verls_column, "") for path in files}
+    assert [path for path, text in texts.items() if pattern.search(text)] == []
 
 
 def imported_names(path):

@@ -72,12 +72,17 @@ def test_a_file_is_not_continued_with_other_settings(generate):
     generate()
     assert "Wrote 0 rows" in generate()
     assert "Choose another --output" in generate("--system-prompt Pirate", run=areno).output
+    assert "Choose another --output" in generate("--reward reward.py", run=areno).output
 
 
 def test_generating_from_an_output_loses_no_earlier_reply(generate):
-    write_rows("rows.jsonl", [{"prompt": "a", "response": "old", "original_response": "older"}])
+    write_rows(
+        "rows.jsonl",
+        [{"prompt": "a", "response": "old", "original_response": "older", "label": False}],
+    )
     generate()
-    assert {"old", "older"} <= {*lines("out.jsonl")[0].values()}
+    (line,) = lines("out.jsonl")
+    assert {"old", "older"} <= {*line.values()} and "label" not in line
 
 
 def test_a_chat_remembers_until_it_is_cleared(checkpoints):

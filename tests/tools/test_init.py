@@ -34,6 +34,7 @@ def recipe(path="recipe.toml"):
     [
         ({"messages": CHAT}, "sft", None),
         ({"instruction": "hi", "output": "yes"}, "sft", None),
+        ({"question": "Returns?", "answer": "Send it back to us within thirty days."}, "sft", None),
         ({"text": "a story"}, "sft", None),
         ({"prompt": "hi", "chosen": "yes", "rejected": "no"}, "dpo", None),
         ({"prompt": "hi", "completion": "yes", "label": True}, "kto", None),

@@ -64,12 +64,12 @@ def _generate(**flags: Any) -> None:
     from areno.internal import DatasetSweep, as_lines  # these import torch
 
     output = config.output.expanduser()
-    if not output.parent.is_dir() or output.is_dir():
+    if not output.parent.is_dir() or (output.exists() and not output.is_file()):
         raise ArenoError(f"--output {output} must be a file in a folder that exists.")
     with ExitStack() as stack:
         sweep = DatasetSweep(config, stack, reward_is_optional=True)
         if done := _rows_done(output, sweep, config):
-            click.echo(f"{output} has {done} of {len(sweep.examples)} rows already.")
+            click.echo(f"{output} has {done} of {len(sweep.examples)} rows already, which stay.")
         for samples in sweep.batches(_SAMPLES_AT_ONCE, done) if done < len(sweep.examples) else ():
             groups = ([*group] for _, group in groupby(samples, lambda sample: sample.group))
             with output.open("ab") as file:
@@ -83,6 +83,8 @@ def _kept(index: int, sweep: "DatasetSweep", config: GenerateConfig) -> Row:
     """Returns the part of an output row that does not depend on the model's reply."""
     written, prompt = sweep.rows[index], sweep.examples[index].row["prompt"]
     in_the_way = _IN_THE_WAY | ({"prompt"} if config.prompt_key not in (None, "prompt") else set())
+    if isinstance(written.get("label", written.get("kto_tag")), bool):  # it judges the old reply
+        in_the_way |= {"label", "kto_tag"}
     row = {_aside(k, written) if str(k).lower() in in_the_way else k: v for k, v in written.items()}
     if row.get("prompt") is None:
         row["prompt"] = prompt
@@ -138,7 +140,7 @@ def _rows_done(output: Path, sweep: "DatasetSweep", config: GenerateConfig) -> i
             if not _continues(raw, number // each, sweep, config):
                 raise ArenoError(
                     f"{output} was not written by this command, from these rows and with this "
-                    "model and these sampling settings. Choose another --output."
+                    "model and these settings. Choose another --output."
                 )
             ends.append(ends[-1] + len(raw))
     os.truncate(output, ends[(done := (len(ends) - 1) // each) * each])
@@ -157,7 +159,11 @@ def _continues(raw: bytes, index: int, sweep: "DatasetSweep", config: GenerateCo
         line, kept = json.loads(raw), _kept(index, sweep, config)
         keys = "row_index", "generated_by", "generated_with", "prompt"
         wanted = json.loads(json.dumps([kept[key] for key in keys], default=str))
-        return ("chosen" in line) == config.keep_best and [*map(dict(line).get, keys)] == wanted
+        is_alike = ("chosen" in line, "reward" in line) == (
+            config.keep_best,
+            sweep.sampler.rewarded,
+        )
+        return is_alike and [*map(dict(line).get, keys)] == wanted
     return False
 
 

@@ -21,6 +21,7 @@ from areno.plugin import ArenoError, Row, tools_of
 _TRIED_ROWS = 200
 _FULL_UP_TO = 250_000_000  # parameters. A larger model is quicker, and forgets less, under LoRA
 _UNLIMITED = 1 << 60
+_LONGEST_ANSWER = 6  # words. A reply would never match a longer one
 _VERDICTS = ("true", "false", "0", "1")
 
 
@@ -45,6 +46,8 @@ def algorithm_for(rows: list[Row]) -> tuple[str, str]:
             return "kto", "Each row has a reply that is marked good or bad."
         if has_reply or ("prompt" not in has and has & {"text", "input_ids"}):
             return "sft", "Each row has a text to imitate."
+        if has >= {"prompt", "answer"} and _is_prose(row["answer"]) and not tools_of(row):
+            return "sft", "Each row's answer is prose, which no reward could check."
         if "prompt" in has:
             return (
                 "grpo",
@@ -58,6 +61,11 @@ def algorithm_for(rows: list[Row]) -> tuple[str, str]:
             "Name them with --prompt-key, and --response-key or --answer-key."
         )
     return votes.most_common(1)[0][0]
+
+
+def _is_prose(answer: object) -> bool:
+    is_solution = any(mark in str(answer) for mark in ("####", "\\boxed"))
+    return isinstance(answer, str) and len(answer.split()) > _LONGEST_ANSWER and not is_solution
 
 
 def answer_kind(rows: list[Row]) -> str:
