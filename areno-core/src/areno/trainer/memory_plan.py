@@ -129,7 +129,7 @@ def _units(model: Model, config: ArenoConfig) -> list[list[nn.Parameter]]:
 
 def _padded(matrix: Tensor, config: ArenoConfig) -> int:
     """Counts a matrix's values once FSDP has made its rows, or its experts, divide among ranks."""
-    return -(-len(matrix) // config.copies) * config.copies * matrix[0].numel()
+    return -(-len(matrix) // config.copies) * config.copies * matrix.shape[1:].numel()
 
 
 def resident_bytes(model: Model, config: ArenoConfig, trains: bool = True) -> int:
