@@ -45,7 +45,8 @@ def test_transformers_reads_the_same_model(model, variant, outtype, error):
     expected = model(variant, head_dim=128 if variant == "qwen3" else 16)  # as that reader assumes
     succeeds(f"export model a.gguf --format gguf --outtype {outtype}")
     assert error_of("a.gguf", expected) < error
-    assert Path("a.Modelfile").read_text().startswith('FROM "./a.gguf"')
+    modelfile = Path("a.Modelfile").read_text()
+    assert modelfile.startswith('FROM "./a.gguf"') and "{{ if .ToolCalls }}" in modelfile
 
 
 def test_an_adapter_is_merged(model):
@@ -96,6 +97,8 @@ def test_llama_cpp_scales_rope_as_llama_3_does(model):
     succeeds("export model a.gguf --format gguf")
     with llama_cpp("a.gguf") as (client, _):
         body = {"prompt": TOKENS[0], "n_predict": 1, "n_probs": 5, "temperature": 0}
+        # The server gives no log-probs with half a character, and gives them before any bias.
+        body["logit_bias"] = [[tiny.byte_tokenizer().encode("a")[0], 99]]
         found = client.post("/completion", json=body).json()
     logprobs = expected(torch.tensor(TOKENS)).logits[0, -1].log_softmax(-1)
     for each in found["completion_probabilities"][0]["top_logprobs"]:
@@ -157,7 +160,9 @@ def test_ollama_answers_a_chat_and_calls_a_tool(smollm, tmp_path, monkeypatch):
         def reply(messages, **more):
             body = {"model": "mine", "messages": messages, "stream": False} | more
             options = {"temperature": 0, "num_thread": 1, "num_predict": 64}
-            return client.post("/api/chat", json=body | {"options": options}).json()["message"]
+            answer = client.post("/api/chat", json=body | {"options": options})
+            assert answer.is_success, answer.text
+            return answer.json()["message"]
 
         assert reply(hello)["content"] == "Ahoy."
         assert call.items() <= reply(ask, tools=tools)["tool_calls"][0]["function"].items()

@@ -28,6 +28,10 @@ _TOOLS = [
     }
     for name in ("one", "two")
 ]
+_SHOWN_TOOL = (
+    '{"type": "function", "function": {"name": {{ json $tool.Function.Name }}, "description": '
+    '{{ json $tool.Function.Description }}, "parameters": {{ json $tool.Function.Parameters }}}}'
+)
 _CALL = {"id": "123456789", "type": "function", "function": {"name": NAME, "arguments": _ARGUMENTS}}
 
 
@@ -37,7 +41,8 @@ def modelfile(source: Source, file_name: str, say: Callable[[str], None]) -> str
     lines.append("PARAMETER repeat_penalty 1")  # Ollama's default would change what was trained
     if source.tokenizer.chat_template:
         bos = source.tokenizer.bos_token if adds_bos(source) else ""
-        lines.append(f'TEMPLATE """{_GoTemplate(Chat(source.tokenizer), bos, say).text()}"""')
+        template = _GoTemplate(Chat(source.tokenizer, source.eos_ids), bos, say)
+        lines.append(f'TEMPLATE """{template.text()}"""')
     return "\n".join([*lines, ""])
 
 
@@ -117,7 +122,7 @@ class _GoTemplate:
             indent = next((n for n in (None, 4, 2) if json.dumps(tools[0], indent=n) in text), None)
             one, two = (json.dumps(tool, indent=indent) for tool in tools)
             separator = _between(text, one, two)
-            each = _block("if $i", _literal(separator)) + "{{ $tool }}"
+            each = _block("if $i", _literal(separator)) + _SHOWN_TOOL
             fields[one + separator + two] = _block("range $i, $tool := .Tools", each)
         return _filled(text, fields)
 
@@ -142,9 +147,10 @@ class _GoTemplate:
             _between(two, OTHER, None),
         )
         each = _filled(call, {NAME: "{{ .Function.Name }}", arguments: "{{ .Function.Arguments }}"})
-        # Ollama takes the first text within this `if` for the marker of a call.
-        apart = '{{ if $i }}{{ "\\n" }}{{ end }}'
-        return _block("if .ToolCalls", _block("range $i, $_ := .ToolCalls", apart + each))
+        # Ollama takes the text that this loop starts with for the marker of a call.
+        apart = _block("if gt (len (slice $calls $i)) 1", "\n")
+        loop = _block("range $i, $_ := .ToolCalls", each + apart)
+        return "{{ $calls := .ToolCalls }}" + _block("if .ToolCalls", loop)
 
 
 def _filled(text: str, fields: dict[str, str]) -> str:
