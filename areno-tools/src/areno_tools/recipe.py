@@ -16,8 +16,8 @@ from areno_tools.settings import NOT_FOR_INIT, InitConfig
 # These are each algorithm's learning rate for all the weights of a small model, and for LoRA.
 _RATES = {
     "sft": (1e-4, 3e-4),
-    "dpo": (1e-5, 5e-5),
-    "kto": (1e-5, 5e-5),
+    "dpo": (3e-5, 1e-4),
+    "kto": (3e-5, 1e-4),
     "reward_model": (3e-5, 3e-5),
     "grpo": (2e-5, 1e-4),
 }
