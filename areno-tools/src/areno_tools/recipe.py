@@ -17,7 +17,7 @@ from areno_tools.settings import NOT_FOR_INIT, InitConfig
 _RATES = {
     "sft": (1e-4, 3e-4),
     "dpo": (3e-5, 1e-4),
-    "kto": (3e-5, 1e-4),
+    "kto": (1e-5, 5e-5),
     "reward_model": (3e-5, 3e-5),
     "grpo": (2e-5, 1e-4),
 }
