@@ -45,7 +45,7 @@ def measure(model: str, world_size: int, sizes: dict, long_row: int) -> harness.
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=3072, help="the length of the long row")
+    parser.add_argument("--tokens", type=int, default=4096, help="the length of the long row")
     parser.add_argument("--model", default=MODEL)
     args = parser.parse_args()
     for layout in ((1, {}, args.tokens), (4, {"fsdp": True}, 0), (2, {"cp_size": 2}, args.tokens)):

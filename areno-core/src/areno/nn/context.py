@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from areno.base.device import Placement, upload
+from areno.base.memory import trim_heap
 from areno.batch.forest import Forest
 from areno.distributed.group import Group, collective
 
@@ -106,6 +107,8 @@ class _Exchange(torch.autograd.Function):
         output = flat.new_empty(sum(received))
         with collective():
             dist.all_to_all_single(output, flat.contiguous(), received, sent, cp.handle)
+        if flat.is_cpu:  # the copies around an exchange leave holes between the saved activations
+            trim_heap()
         return output
 
     @staticmethod
