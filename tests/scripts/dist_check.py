@@ -185,12 +185,25 @@ def at_lower_bounds():
     print(f"OK  the README's example, with {len(pins)} libraries at their lower bounds", flush=True)
 
 
+def newest_python_with_torch():
+    """A new Python comes out some months before torch is built for it."""
+    assert shutil.which("micromamba"), "Install micromamba, or set NEWEST_PYTHON."
+    wanted = "python"
+    for folder in ("./newest", "./second-newest"):
+        run("micromamba", "create", "--yes", "--prefix", folder, "-c", "conda-forge", wanted, "pip")
+        python = f"{folder}/bin/python"
+        trial = [python, "-m", "pip", "install", "--dry-run", "--no-deps", "torch"]
+        if not subprocess.run(trial, capture_output=True).returncode:
+            return python
+        version = re.search(r"3\.\d+", run(python, "--version"))[0]
+        print(f"pip finds no torch for Python {version}.", flush=True)
+        wanted = f"python<{version}"
+    raise AssertionError("pip finds no torch for either of the newest Pythons.")
+
+
 def on_newest_python():
-    """Uses NEWEST_PYTHON, or else fetches conda-forge's newest."""
-    if not (python := os.environ.get("NEWEST_PYTHON")):
-        assert shutil.which("micromamba"), "Install micromamba, or set NEWEST_PYTHON."
-        run("micromamba", "create", "--yes", "--prefix", "./newest", "-c", "conda-forge", "python")
-        python = "newest/bin/python"
+    """Uses NEWEST_PYTHON, or else fetches conda-forge's newest that torch is built for."""
+    python = os.environ.get("NEWEST_PYTHON") or newest_python_with_torch()
     place = Environment("newest-venv", python)
     place.install("./source", constraints=None)
     place.readme_example()
