@@ -159,11 +159,11 @@ def _continues(raw: bytes, index: int, sweep: "DatasetSweep", config: GenerateCo
         line, kept = json.loads(raw), _kept(index, sweep, config)
         keys = "row_index", "generated_by", "generated_with", "prompt"
         wanted = json.loads(json.dumps([kept[key] for key in keys], default=str))
-        is_alike = ("chosen" in line, "reward" in line) == (
-            config.keep_best,
-            sweep.sampler.rewarded,
+        return (
+            ("chosen" in line) == config.keep_best
+            and ("reward" in line) == sweep.sampler.rewarded
+            and [*map(dict(line).get, keys)] == wanted
         )
-        return is_alike and [*map(dict(line).get, keys)] == wanted
     return False
 
 

@@ -57,11 +57,11 @@ class Checkpoints:
             self._write(driver, progress)
         self._link("final", progress.step)
 
-    def discard(self, step: int, newest: int) -> None:
-        """Removes any checkpoint of `step`, after pointing `final` at the `newest` other one."""
+    def discard(self, step: int, final: int) -> None:
+        """Removes any checkpoint of `step`, after pointing `final` at another step."""
         if self.path(step).exists():
-            self._link("final", newest)
-            shutil.rmtree(self.path(step).rename(self._empty_scratch() / "old"))
+            self._link("final", final)
+            self._remove(step)
 
     def prove_writable(self) -> None:
         """Does what a save does to the file system, so that one that refuses is found at once."""
@@ -120,12 +120,13 @@ class Checkpoints:
         if best := best_step([line for line in metrics if line["step"] in steps]):
             self._link("best", best)
         for step in steps[: -self._keep] if self._keep else ():
-            if step not in (
-                best,
-                best_step(metrics, with_start=True),
-            ):  # renamed first, so that a crash leaves no partial checkpoint
-                shutil.rmtree(self.path(step).rename(self._empty_scratch() / "old"))
+            if step not in (best, best_step(metrics, with_start=True)):
+                self._remove(step)
         shutil.rmtree(self._folder / _SCRATCH, ignore_errors=True)
+
+    def _remove(self, step: int) -> None:
+        """The folder is renamed first, so that a crash leaves no partial checkpoint."""
+        shutil.rmtree(self.path(step).rename(self._empty_scratch() / "old"))
 
     def _verified(self, folder: Path) -> Progress:
         refuse_newer(json.loads((folder / STAMP_FILE).read_bytes())["format_version"], folder)
