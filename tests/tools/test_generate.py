@@ -75,14 +75,35 @@ def test_a_file_is_not_continued_with_other_settings(generate):
     assert "Choose another --output" in generate("--reward reward.py", run=areno).output
 
 
-def test_generating_from_an_output_loses_no_earlier_reply(generate):
-    write_rows(
-        "rows.jsonl",
-        [{"prompt": "a", "response": "old", "original_response": "older", "label": False}],
+@pytest.mark.parametrize("flags", ["", "--lora-rank 4"])
+def test_a_file_is_not_continued_after_more_training(generate, flags):
+    train = f"run recipe.toml --save-path run --reward-in-process {flags}"
+    succeeds(f"{train} --max-steps 1")
+    generate("--ckpt run")
+    assert "Wrote 0 rows" in generate("--ckpt run")
+    succeeds(f"{train} --max-steps 3 --resume")
+    assert "Choose another --output" in generate("--ckpt run", run=areno).output
+
+
+def test_rows_whose_samples_tie_are_counted(generate):
+    Path("reward.py").write_text(
+        "def reward_fn(record):\n"
+        "    return 0.0 if 'question 0' in record.prompt else sum(record.completion.encode())\n"
     )
+    assert "In 1 of them, no sample was worse" in generate(BEST)
+    assert (first := lines("out.jsonl")[0])["chosen"] == first["rejected"]
+
+
+@pytest.mark.parametrize("label", [False, 0, "true"])
+def test_generating_from_an_output_loses_no_earlier_reply(generate, label):
+    judged = {"prompt": "a", "response": "old", "original_response": "older", "label": label}
+    chat = [{"role": "user", "content": "b"}, {"role": "assistant", "content": "old"}]
+    rows = [judged, {"messages": chat, "label": label}, {"prompt": "c", "label": label}]
+    write_rows("rows.jsonl", rows)
     generate()
-    (line,) = lines("out.jsonl")
-    assert {"old", "older"} <= {*line.values()} and "label" not in line
+    written = lines("out.jsonl")
+    assert {"old", "older"} <= {*written[0].values()}
+    assert ["label" in line for line in written] == [False, False, True]
 
 
 def test_a_chat_remembers_until_it_is_cleared(checkpoints):

@@ -92,3 +92,24 @@ def test_nothing_is_overwritten(init):
 
 def test_columns_that_it_does_not_know_are_named(init):
     assert "'ask'" in init({"ask": "hi"}, run=areno).output
+
+
+@pytest.mark.parametrize(
+    ("columns", "flags", "cause"),
+    [
+        ({"messages": CHAT}, "--algo dpo", "chosen"),
+        ({"messages": CHAT}, "--algo kto", "label"),
+        ({"prompt": "hi"}, "--algo sft", "response"),
+        ({"text": "a story"}, "--algo grpo", "prompt"),
+        ({"messages": CHAT}, "--eval-dataset-path absent.jsonl", "absent.jsonl"),
+    ],
+)
+def test_a_recipe_that_could_not_read_its_rows_is_not_written(init, columns, flags, cause):
+    assert cause in init(columns, flags, run=areno).output
+    assert [path.name for path in Path().iterdir()] == ["rows.jsonl"]
+
+
+def test_an_algorithm_that_suits_the_rows_may_be_chosen(init):
+    init({"prompt": "hi", "chosen": "yes", "rejected": "no"}, "--algo reward_model")
+    succeeds("run recipe.toml --dry-run")
+    assert recipe()["algo"] == "reward_model"

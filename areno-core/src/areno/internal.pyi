@@ -96,7 +96,9 @@ from .run.settings import Repeated as Repeated
 from .run.settings import RewardSettings as RewardSettings
 from .run.settings import SamplingSettings as SamplingSettings
 from .run.settings import validated as validated
+from .run.splits import checked_splits as checked_splits
 from .run.sweep import DatasetSweep as DatasetSweep
+from .trainer.fitting import UNLIMITED as UNLIMITED
 from .trainer.memory_plan import bytes_for_a_rank as bytes_for_a_rank
 from .trainer.roles import plan_worker as plan_worker
 from .trainer.serving import inference_driver as inference_driver

@@ -14,6 +14,7 @@ from pydantic import model_validator
 
 from areno.internal import Count, EvalConfig, SettingsCommand, examples, given, options_of, settle
 from areno.plugin import ArenoError, Row
+from areno_tools.replies import LABEL_KEYS, has_judged_reply
 
 if TYPE_CHECKING:
     from areno.internal import DatasetSweep
@@ -70,25 +71,29 @@ def _generate(**flags: Any) -> None:
         sweep = DatasetSweep(config, stack, reward_is_optional=True)
         if done := _rows_done(output, sweep, config):
             click.echo(f"{output} has {done} of {len(sweep.examples)} rows already, which stay.")
+        ties = 0
         for samples in sweep.batches(_SAMPLES_AT_ONCE, done) if done < len(sweep.examples) else ():
             groups = ([*group] for _, group in groupby(samples, lambda sample: sample.group))
+            lines = [line for each in groups for line in _lines(each, sweep, config)]
+            ties += sum(config.keep_best and line["chosen"] == line["rejected"] for line in lines)
             with output.open("ab") as file:
-                file.write(
-                    as_lines(line for each in groups for line in _lines(each, sweep, config))
-                )
+                file.write(as_lines(lines))
     click.echo(f"Wrote {len(sweep.examples) - done} rows to {output}")
+    if ties:
+        click.echo(f"In {ties} of them, no sample was worse than the best, so DPO will skip them.")
 
 
 def _kept(index: int, sweep: "DatasetSweep", config: GenerateConfig) -> Row:
     """Returns the part of an output row that does not depend on the model's reply."""
-    written, prompt = sweep.rows[index], sweep.examples[index].row["prompt"]
+    written, read = sweep.rows[index], sweep.examples[index].row
     in_the_way = _IN_THE_WAY | ({"prompt"} if config.prompt_key not in (None, "prompt") else set())
-    if isinstance(written.get("label", written.get("kto_tag")), bool):  # it judges the old reply
-        in_the_way |= {"label", "kto_tag"}
+    if has_judged_reply(read):  # the label would seem to judge the new reply
+        in_the_way |= {*LABEL_KEYS}
     row = {_aside(k, written) if str(k).lower() in in_the_way else k: v for k, v in written.items()}
     if row.get("prompt") is None:
-        row["prompt"] = prompt
+        row["prompt"] = read["prompt"]
     chosen = config.model_dump(include={*_SHAPE_REPLIES}, exclude_defaults=True)
+    chosen["weights"] = f"{sweep.weights_checksum:08x}"  # a run's name outlives its weights
     settings = " ".join(f"{key}={value}" for key, value in chosen.items())
     return row | {"row_index": index, "generated_by": config.ckpt, "generated_with": settings}
 
@@ -139,8 +144,8 @@ def _rows_done(output: Path, sweep: "DatasetSweep", config: GenerateConfig) -> i
                 break
             if not _continues(raw, number // each, sweep, config):
                 raise ArenoError(
-                    f"{output} was not written by this command, from these rows and with this "
-                    "model and these settings. Choose another --output."
+                    f"{output} was not written by this command, from these rows and with these "
+                    "weights and these settings. Choose another --output."
                 )
             ends.append(ends[-1] + len(raw))
     os.truncate(output, ends[(done := (len(ends) - 1) // each) * each])

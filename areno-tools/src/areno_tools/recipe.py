@@ -8,7 +8,14 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from areno.internal import ColumnMapper, Source, find_model, read_dataset
+from areno.internal import (
+    ColumnMapper,
+    Source,
+    checked_splits,
+    choose_algorithm,
+    find_model,
+    read_dataset,
+)
 from areno.plugin import Row
 from areno_tools import survey
 from areno_tools.settings import NOT_FOR_INIT, InitConfig
@@ -40,11 +47,8 @@ def first_files(config: InitConfig) -> dict[Path, str]:
     given = config.model_dump(
         exclude_unset=True, exclude={"algo", "output", *NOT_FOR_INIT}, mode="json"
     )
-    paths = ("ckpt", "dataset_path", "eval_dataset_path", "dataset_loader_fn")
-    given |= {key: _seen_from(folder, given[key]) for key in paths if key in given}
     held_out, trained = _held_out(config, len(every))
-    sections = [(reason, {"algo": algo} | given), *held_out, *_memory(fit, bool(adapter))]
-    sections += _schedule(algo, trained, fit.lora)
+    sections = [*held_out, *_memory(fit, bool(adapter)), *_schedule(algo, trained, fit.lora)]
     files = {}
     if algo == "grpo":
         kind = survey.answer_kind(rows)
@@ -52,6 +56,12 @@ def first_files(config: InitConfig) -> dict[Path, str]:
         if kind != "calls":
             reward = resources.files("areno_tools").joinpath(f"rewards/{kind}.py.txt")
             files[folder / REWARD_FILE] = reward.read_text("utf-8")
+    chosen = {key: value for _, settings in sections for key, value in settings.items()}
+    checked_splits(choose_algorithm(None, {"algo": algo} | given | chosen))
+
+    paths = ("ckpt", "dataset_path", "eval_dataset_path", "dataset_loader_fn")
+    given |= {key: _seen_from(folder, given[key]) for key in paths if key in given}
+    sections.insert(0, (reason, {"algo": algo} | given))
     return {config.output: "\n".join(map(_worded, sections))} | files
 
 

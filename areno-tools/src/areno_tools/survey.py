@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from areno.internal import (
+    UNLIMITED,
     ArenoConfig,
     ColumnMapper,
     Placement,
@@ -17,12 +18,11 @@ from areno.internal import (
     plan_worker,
 )
 from areno.plugin import ArenoError, Row, tools_of
+from areno_tools.replies import filled_keys, has_judged_reply, has_reply
 
 _TRIED_ROWS = 200
 _FULL_UP_TO = 250_000_000  # parameters. A larger model is quicker, and forgets less, under LoRA
-_UNLIMITED = 1 << 60
 _LONGEST_ANSWER = 6  # words. A reply would never match a longer one
-_VERDICTS = ("true", "false", "0", "1")
 
 
 def some_rows(rows: Sequence[Row], columns: ColumnMapper) -> list[Row]:
@@ -37,14 +37,12 @@ def algorithm_for(rows: list[Row]) -> tuple[str, str]:
     """Returns the algorithm that most of `rows` suit, and why."""
 
     def of(row: Row) -> tuple[str, str] | None:
-        has = {key for key, value in row.items() if value not in (None, "", [])}
-        ends_in_reply = "messages" in has and row["messages"][-1]["role"] == "assistant"
-        has_reply = ends_in_reply or has >= {"prompt", "response"}
+        has = filled_keys(row)
         if has >= {"chosen", "rejected"}:
             return "dpo", "Each row has a chosen reply and a rejected one."
-        if has_reply and str(row.get("label", row.get("kto_tag"))).lower() in _VERDICTS:
+        if has_judged_reply(row):
             return "kto", "Each row has a reply that is marked good or bad."
-        if has_reply or ("prompt" not in has and has & {"text", "input_ids"}):
+        if has_reply(row) or ("prompt" not in has and has & {"text", "input_ids"}):
             return "sft", "Each row has a text to imitate."
         if has >= {"prompt", "answer"} and _is_prose(row["answer"]) and not tools_of(row):
             return "sft", "Each row's answer is prose, which no reward could check."
@@ -104,7 +102,7 @@ def fit(source: Source, has_adapter: bool, holds_reference: bool, may_use_lora: 
         runtime = {"dtype": dtype, "quantize": quantize}
         config = ArenoConfig(runtime=runtime, lora={"rank": 16} if lora else None)
         with suppress(ArenoError):  # such as a quantizer that is not installed
-            needed = plan_worker(source, config, _UNLIMITED).least_bytes()
+            needed = plan_worker(source, config, UNLIMITED).least_bytes()
             needed += 4 * parameters * (holds_reference and not lora)
             if needed < 0.8 * (available := bytes_for_a_rank(config)):
                 return Fit(dtype, lora, quantize, needed / 1e9, available / 1e9)

@@ -226,10 +226,11 @@ class Source:
             raise ArenoError(f"{self.name} lacks {', '.join(missing)}. Download it again.")
         return [self.folder / name for name in names]
 
-    def fingerprint(self) -> int:
-        """Returns a checksum of each weight file's last MiB, which identifies the model cheaply."""
+    def fingerprint(self, *others: Path) -> int:
+        """Returns a checksum of each weight file's last MiB, which identifies the model cheaply.
+        `others` are further files of weights, such as an adapter's."""
         checksum = 0
-        for path in self.weight_files:
+        for path in (*self.weight_files, *others):
             with path.open("rb") as file:
                 file.seek(max(0, path.stat().st_size - (1 << 20)))
                 checksum = zlib.crc32(file.read(), checksum)

@@ -35,8 +35,7 @@ from areno.run.inputs import (
 from areno.run.rollout.answers import ANSWER_KEYS, answer_of
 from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.sampling import Sampler
-from areno.run.splits import splits_of
-from areno.run.survey import Survey, refuse_many
+from areno.run.splits import checked_splits
 from areno.trainer.driver import Driver
 from areno.trainer.fitting import UNLIMITED, remedies, with_remedies
 from areno.trainer.memory_plan import MemoryPlan, bytes_for_a_rank
@@ -75,10 +74,7 @@ def open_inputs(
     algorithm: Algorithm[Any], given: Overrides, notice: Notice, stack: ExitStack
 ) -> Inputs:
     config: RunConfig = algorithm.config
-    columns = ColumnMapper(config.column_keys())
-    splits = splits_of(config, partial(Survey, columns=columns, check=algorithm.check))
-    for name, survey, indices in splits:
-        refuse_many(name, survey.faults_among(indices).values(), len(indices))
+    columns, splits = ColumnMapper(config.column_keys()), checked_splits(algorithm)
     surveys = [survey for _, survey, _ in splits]
     known = {*ANSWER_KEYS, "prompt", *surveys[-1].columns} if given.feed else surveys[0].columns
     scorer = open_scorer(config, known, stack, given.reward_fn, is_optional=bool(given.feed))

@@ -4,13 +4,16 @@ import itertools
 import random
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from areno.base.errors import ArenoError
+from areno.data.layouts import ColumnMapper
 from areno.data.rows import Head, Joined, Listed, Rows
+from areno.run.algorithm import Algorithm
 from areno.run.config import RunConfig
 from areno.run.inputs import read_dataset
-from areno.run.survey import Survey
+from areno.run.survey import Survey, refuse_many
 
 WEIGHTED_PATH = re.compile(r"((?:\d+\.?\d*|\.\d+)\s*\*)?\s*(.+)", re.DOTALL)
 
@@ -19,6 +22,15 @@ class Split(NamedTuple):
     name: str
     survey: Survey
     indices: Sequence[int]  # a row that is weighted up appears several times
+
+
+def checked_splits(algorithm: Algorithm[Any]) -> list[Split]:
+    """Returns the run's splits, and raises if the algorithm cannot read one of them."""
+    columns = ColumnMapper(algorithm.config.column_keys())
+    splits = splits_of(algorithm.config, partial(Survey, columns=columns, check=algorithm.check))
+    for name, survey, indices in splits:
+        refuse_many(name, survey.faults_among(indices).values(), len(indices))
+    return splits
 
 
 def splits_of(config: RunConfig, surveyed: Callable[[Rows], Survey]) -> list[Split]:

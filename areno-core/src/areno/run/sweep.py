@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
+from areno.checkpoint.adapter_plan import WEIGHTS_FILE
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.data.layouts import ColumnMapper
@@ -84,6 +85,12 @@ class DatasetSweep:
         self.rows, self.examples, self.sampler = rows, examples, sampler
         self._config, self._stack, self._display = config, stack, display
         self._driver, self._roles = driver, roles
+
+    @cached_property
+    def weights_checksum(self) -> int:
+        lora = self._driver.config.lora
+        adapter = [lora.adapter_path / WEIGHTS_FILE] if lora and lora.adapter_path else []
+        return self._driver.source.fingerprint(*adapter)
 
     def batches(self, samples_at_once: int, first: int = 0) -> Iterator[list[Sample]]:
         """Loads the model, and yields the samples of the rows from `first` on. A sample's group is
