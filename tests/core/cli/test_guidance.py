@@ -61,6 +61,7 @@ def test_each_of_our_names_in_the_table_is_a_setting():
 def test_a_run_opens_with_its_rate_batch_and_steps(project):
     output = succeeds(f"{DRY} --batch-size 4 --epochs 2 --lr-decay-style constant")
     assert "6 steps of 4 rows x 8 samples, at a learning rate of 0.01." in output
+    assert "1 step of 10 rows x 8 samples" in succeeds(f"{DRY} --batch-size 20 --epochs 1")
     assert "Warning" not in output
 
 

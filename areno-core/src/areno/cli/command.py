@@ -15,11 +15,11 @@ _OWN = "The algorithm's own"
 GROUPS = {
     "Start here": (
         "algo ckpt model_path dataset_path save_path output lr batch_size epochs max_steps "
-        "lora_rank resume dry_run help json"
+        "lora_rank seed resume dry_run help json"
     ),
     _OWN: "",
     "Data": (
-        "mix max_rows shuffle seed dataset_loader_fn [!a]*_key answer_key max_context_len "
+        "mix max_rows shuffle dataset_loader_fn [!a]*_key answer_key max_context_len "
         "max_prompt_tokens"
     ),
     "Held-out rows": "eval_* early_stopping_* rollback_*",

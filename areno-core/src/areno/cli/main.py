@@ -63,7 +63,11 @@ class _Commands(click.Group):
             raise click.ClickException(f"Memory ran out. {advice} {error}") from error
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="To begin, `areno init --ckpt MODEL --dataset-path ROWS` writes a recipe to run.",
+)
 @click.version_option(package_name="areno-core")
 def main() -> None:
     """Post-train language models."""

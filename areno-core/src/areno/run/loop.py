@@ -70,7 +70,7 @@ def execute(
         inputs = open_inputs(algorithm, given, display.notice, stack)
         if total := _total_steps(config, inputs):
             algorithm.check_length(total)
-        opening = schedule(config, total)
+        opening = schedule(config, total, len(inputs.datasets[0]))
         if folder is None:
             display.say("\n".join([*opening, *dry_run.describe(config, inputs)]))
             return None

@@ -14,14 +14,15 @@ def too_low_for_lora(rate: float) -> str | None:
     return remark if rate < _LEAST_LORA_RATE else None
 
 
-def schedule(config: RunConfig, steps: int) -> Iterator[str]:
-    """`steps` is 0 for a run that has no end."""
+def schedule(config: RunConfig, steps: int, rows: int) -> Iterator[str]:
+    """`steps` is 0 for a run that has no end. `rows` is the size of the training set."""
     optimizer = config.sdk_config().optimizer
     warmup, decay = optimizer.lr_warmup_steps, optimizer.lr_decay_steps
     decays = optimizer.lr_decay_style != "constant" and decay > 0
     rate = f"{config.lr:g}" + f" after {warmup} of warm-up" * bool(warmup)
     rate += f", falling to {optimizer.min_lr:g} by update {decay}" * decays
-    batch = f"{config.batch_size} row{'s' * (config.batch_size > 1)}"
+    rows = min(rows, config.batch_size)
+    batch = f"{rows} row{'s' * (rows > 1)}"
     if isinstance(config, RolloutConfig):
         batch = f"{batch} x {config.n_samples} samples"
     batch = batch if config.dataset_path else f"{config.batch_size} episodes"
@@ -42,7 +43,7 @@ def schedule(config: RunConfig, steps: int) -> Iterator[str]:
     elif "lr" not in config.model_fields_set and 0 < config.lr * steps < _LEAST_TOTAL_MOVEMENT:
         yield (
             f"Warning: the default --lr is for long runs, and will change little in {count}. Try "
-            "1e-5, or let `areno init` choose."
+            "1e-5 to 1e-4, or let `areno init` choose."
         )
     if 0 < steps <= warmup:
         yield "Warning: the run ends before its warm-up does. Lower --lr-warmup-steps."
