@@ -5,7 +5,6 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
-from unittest.mock import patch
 
 import grpo_work as work
 import harness
@@ -15,10 +14,8 @@ BASE = {"samples": 4, "tokens": 32, "rows": 100_000}
 
 def run(samples: int, tokens: int, rows: int) -> harness.Result:
     import areno
-    from areno.checkpoint.source import Source
 
-    # With no end token, every response has its full length.
-    with tempfile.TemporaryDirectory() as scratch, patch.object(Source, "eos_ids", frozenset()):
+    with tempfile.TemporaryDirectory() as scratch, harness.full_length_responses():
         with (dataset := Path(scratch, "rows.jsonl")).open("w") as file:
             for number in range(rows):
                 print(json.dumps({"prompt": f"Tell a story of the number {number:07}."}), file=file)

@@ -2,11 +2,11 @@
 
 import argparse
 from collections import defaultdict
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import grpo_work
 import harness
@@ -17,10 +17,7 @@ NF4_BYTES = 4.5 / 8
 def areno_side(
     work: grpo_work.Work, rows: list[dict[str, str]], flags: dict[str, Any]
 ) -> harness.Result:
-    from areno.api import SamplingParams
-
-    params = partial(SamplingParams, ignore_eos=work.is_full_length)  # a run has no such flag
-    with patch("areno.run.settings.SamplingParams", params):
+    with harness.full_length_responses() if work.is_full_length else nullcontext():
         return harness.areno_train(rows, flags, "rollout/generated_tokens")
 
 

@@ -14,9 +14,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
+from unittest.mock import patch
 
 Result = dict[str, Any]  # "seconds" and "tokens" for each step, and "peak_gb"
 # Decoding reads half the bytes in bf16, which can make up for products that are this much slower.
@@ -61,6 +63,13 @@ def _train_command(
         dataset.write_text("".join(json.dumps(row) + "\n" for row in rows))
         flags = flags | {"dataset-path": dataset, "save-path": folder, "epochs": 1, "device": "cpu"}
         yield ["train", "--no-shuffle", *(f"--{k}={value}" for k, value in flags.items())], folder
+
+
+def full_length_responses() -> contextlib.AbstractContextManager[object]:
+    """Makes a run ignore the end token, for which it has no flag."""
+    from areno.api import SamplingParams
+
+    return patch("areno.run.settings.SamplingParams", partial(SamplingParams, ignore_eos=True))
 
 
 def areno_metrics(rows: list[dict[str, Any]], flags: dict[str, Any]) -> list[dict[str, float]]:

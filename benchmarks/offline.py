@@ -7,10 +7,8 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
-from areno.data.plain_tools import tools_as_text
-
 import harness
-from areno.data.layouts import ColumnMapper
+from areno.data.layouts import ColumnMapper, uses_tools
 from grpo_work import LARGE_MODEL, LR, MODEL
 
 MAX_TOKENS = 384
@@ -20,20 +18,19 @@ BATCH_ROWS = {"sft": 4, "dpo": 2}
 TRL_SETTINGS = {"sft": [(1, False), (4, True)], "dpo": [(1, False), (2, False)]}
 
 
-def convert(written: dict[str, Any]) -> dict[str, Any]:
-    """As whole chats in plain text, which both sides read alike."""
-    row = tools_as_text(ColumnMapper()(written), None)
+def as_chats(row: dict[str, Any]) -> dict[str, Any]:
     if "chosen" in row:
         return {side: row["messages"] + row[side] for side in ("chosen", "rejected")}
-    return {"messages": row["messages"]}
+    return {"messages": row["messages"][:2]}  # few of the file's whole chats are short enough
 
 
 def short_rows(path: Path, count: int) -> list[dict[str, Any]]:
-    """The first rows that neither side would have to cut."""
+    """Returns the first rows that both sides read alike: they have no tools, and need no cut."""
     from transformers import AutoTokenizer
 
     render = AutoTokenizer.from_pretrained(MODEL).apply_chat_template
-    rows = map(convert, json.loads(path.read_bytes()))
+    read = map(ColumnMapper(), json.loads(path.read_bytes()))
+    rows = (as_chats(row) for row in read if not uses_tools(row))
     short = (r for r in rows if all(len(render(c)["input_ids"]) <= MAX_TOKENS for c in r.values()))
     return list(islice(short, count))
 

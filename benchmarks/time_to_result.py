@@ -1,4 +1,4 @@
-"""Times AReno and TRL on the word problems, until each has 80% held-out accuracy.
+"""Times AReno and TRL on the word problems, until 80% held-out accuracy or 40 steps.
 
 Both sides take the same rows in the same order, with the quickstart's settings. The clock runs
 only in training steps, and stops for loading and for scoring the held-out rows.
@@ -6,15 +6,13 @@ only in training steps, and stops for loading and for scoring the held-out rows.
 
 import argparse
 import json
-import math
 import random
 import runpy
-from contextlib import suppress
+import tempfile
 from itertools import accumulate
 from pathlib import Path
-from statistics import median
+from statistics import mean
 from typing import Any
-from unittest.mock import patch
 
 import harness
 from grpo_work import MODEL
@@ -24,6 +22,7 @@ CURVES = Path(__file__).parents[1] / "docs" / "time_to_result.json"
 PROMPTS, SAMPLES, NEW_TOKENS, LR = 4, 8, 16, 2e-5
 GOAL, EVAL_INTERVAL, MAX_STEPS = 0.8, 4, 40
 TRL_ATTENTION, TRL_MICRO_BATCH = "eager", 8
+SCORE = "eval/rewards_mean"
 
 Row = dict[str, Any]
 reward_fn = runpy.run_path(str(TASK / "reward.py"))["reward_fn"]
@@ -34,37 +33,33 @@ def read(name: str) -> list[Row]:
 
 
 def areno_side(rows: list[Row], seed: int, dtype: str) -> harness.Result:
-    from areno.run.logger import RunLogger
+    import areno
 
-    flags = {
-        "algo": "grpo",
-        "ckpt": MODEL,
-        "dtype": dtype,
-        "seed": seed,
-        "reward-fn-path": TASK / "reward.py",
-        "eval-dataset-path": TASK / "eval.jsonl",
-        "eval-interval": EVAL_INTERVAL,
-        "batch-size": PROMPTS,
-        "n-samples": SAMPLES,
-        "max-new-tokens": NEW_TOKENS,
-        "lr": LR,
-        "lr-decay-style": "constant",
+    with tempfile.TemporaryDirectory() as scratch:
+        lines = areno.train(
+            algo="grpo",
+            ckpt=MODEL,
+            device="cpu",
+            dtype=dtype,
+            seed=seed,
+            dataset=rows,
+            shuffle=False,
+            epochs=1,
+            reward_fn_path=TASK / "reward.py",
+            eval_dataset=TASK / "eval.jsonl",
+            eval_interval=EVAL_INTERVAL,
+            batch_size=PROMPTS,
+            n_samples=SAMPLES,
+            max_new_tokens=NEW_TOKENS,
+            lr=LR,
+            lr_decay_style="constant",
+            callbacks=[lambda line: line.get(SCORE, 0) >= GOAL],
+            save_path=Path(scratch, "run"),
+        ).metrics
+    return {
+        "seconds": [line["time/step_s"] for line in lines if line["step"]],
+        "accuracy": {line["step"]: line[SCORE] for line in lines if SCORE in line},
     }
-    seconds, accuracy = [], {}
-
-    class Reached(Exception):
-        """A run has no setting that ends it at a score, so its logger raises this."""
-
-    def note(_: RunLogger, step: int, metrics: dict[str, float]) -> None:
-        seconds.extend([metrics["time/step_s"]] if step else [])
-        if "eval/rewards_mean" in metrics:
-            accuracy[step] = metrics["eval/rewards_mean"]
-            if accuracy[step] >= GOAL:
-                raise Reached
-
-    with patch.object(RunLogger, "log_metrics", note), suppress(Reached):
-        harness.areno_metrics(rows, flags)
-    return {"seconds": seconds, "accuracy": accuracy}
 
 
 def trl_side(rows: list[Row], seed: int, precision: str) -> harness.Result:
@@ -120,6 +115,18 @@ def trl_side(rows: list[Row], seed: int, precision: str) -> harness.Result:
     return {"seconds": seconds, "accuracy": accuracy}
 
 
+def report(curves: dict[str, list[Any]]) -> None:
+    """Compares the sides at the last step that every run took, since a run may miss the goal."""
+    shared = min(len(curve) for runs in curves.values() for curve in runs)
+    for name, runs in curves.items():
+        reached = sum(curve[-1][2] >= GOAL for curve in runs)
+        step, seconds, accuracy = map(mean, zip(*(c[shared - 1] for c in runs), strict=True))
+        print(
+            f"{name}: {reached} of {len(runs)} runs reached {GOAL:.0%}. "
+            f"At step {step}, the mean is {accuracy:.1%}, after {seconds:.1f} s."
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
@@ -141,9 +148,7 @@ def main() -> None:
             step, seconds, last = curve[-1]
             print(f"{name}, seed {seed}: {last:.1%} at step {step}, after {seconds} s", flush=True)
         args.output.write_text(json.dumps(curves) + "\n")
-    for name, runs in curves.items():
-        seconds = median(run[-1][1] if run[-1][2] >= GOAL else math.inf for run in runs)
-        print(f"{name}: a median of {seconds} s to {GOAL:.0%}")
+    report(curves)
 
 
 if __name__ == "__main__":

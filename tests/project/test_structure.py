@@ -4,6 +4,7 @@ import ast
 import re
 from importlib.metadata import packages_distributions
 from pathlib import Path
+from pkgutil import resolve_name
 
 from areno.base.plugins.registry import hints, installed
 
@@ -34,6 +35,20 @@ def test_nothing_imports_a_test_module(root):
     assert Path(__file__).stem in tests
     found = [(str(path), name) for path in files for name in imported_names(path) if name in tests]
     assert found == [], "Move what they share to tests/helpers, or to a conftest.py."
+
+
+def test_every_name_that_a_script_takes_from_us_exists(root):
+    """No test runs most of these scripts, so a name that moved would otherwise go unseen."""
+    folders = ("benchmarks", "docs", "examples", "tests/scripts")
+    names = set()
+    for path in (path for folder in folders for path in root.glob(f"{folder}/*.py")):
+        names |= {*re.findall(r'patch\("(areno[\w.]+)"', text := path.read_text())}
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.ImportFrom) and re.match("areno|helpers", node.module or ""):
+                names |= {f"{node.module}.{each.name}" for each in node.names}
+    assert {"areno.api.Trainer", "areno.ops.sample"} <= names
+    for name in sorted(names):
+        resolve_name(name)
 
 
 def test_no_folder_of_tests_shadows_an_installed_package(root):
