@@ -339,6 +339,16 @@ def test_a_rows_bits_depend_on_neither_its_batch_nor_the_threads():
                 assert torch.equal(compute(rows), whole[rows])
 
 
+@given(st.integers(1, 12), st.integers(1, 5), st.integers(1, 3), st.booleans())
+def test_a_lone_row_has_its_bits_in_a_batch_where_whole_vectors_fill_the_weight(
+    in_vectors, out_vectors, thread_count, is_bf16
+):
+    x, weight = torch.randn(3, 16 * in_vectors), torch.randn(16 * out_vectors, 16 * in_vectors)
+    weight = weight.bfloat16() if is_bf16 else weight
+    with threads(thread_count):
+        assert torch.equal(ops.linear(x[:1], weight), ops.linear(x, weight)[:1])
+
+
 def assert_bits_of_the_dequantized(op, rows, shape, form, dtype, *others, rounds_inputs=False):
     x, direction = torch.randn(rows, shape[-1], requires_grad=True), torch.randn(rows, shape[-2])
     results = []

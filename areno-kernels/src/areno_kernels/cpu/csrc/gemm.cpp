@@ -144,6 +144,33 @@ void transposed(i64 threads, i64 rows, i64 cols, i64 depth, const float* x, cons
   });
 }
 
+// Computes y = x @ w.T for one row of x. A panel's sums are then one chain, in which each
+// multiply-add waits for the last, and narrow vectors fall behind the memory. So a task runs two
+// panels at once. The second trails the first, or all their rows could meet in one set of the cache.
+template <bool kPairs, class T>
+void two_chains(i64 threads, i64 cols, i64 depth, const float* x, const T* w, float* y) {
+  constexpr i64 kStep = Panel<T>::kStep, kLag = 4 * kStep, kWidth = 2 * kLanes;
+  parallel_for<Schedule::kInTurn>(threads, cols / kWidth, [=](i64 task) {
+    const i64 col = task * kWidth;
+    const Panel<T> first(w + col * depth, depth, kLanes);
+    const Panel<T> second(w + (col + kLanes) * depth, depth, kLanes);
+    const char* ahead = reinterpret_cast<const char*>(w + (col + threads * kWidth) * depth);
+    Vec sums[2] = {};
+    const auto add_to = [=](Vec& sum) {
+      return [=, &sum](i64 k, Vec values) __attribute__((always_inline)) {
+        sum = madd_as<kPairs>(splat(x[k]), values, sum);
+      };
+    };
+    for (i64 k = 0; k < depth + kLag; k += kStep) {
+      for (i64 bytes = 0; bytes < kWidth * i64(sizeof(Vec)); bytes += 64, ahead += 64)
+        __builtin_prefetch(ahead, 0, 2);
+      if (k < depth) first.read_step(k, add_to(sums[0]));
+      if (k >= kLag) second.read_step(k - kLag, add_to(sums[1]));
+    }
+    std::memcpy(y + col, sums, sizeof sums);
+  });
+}
+
 template <bool kPairs, class T>
 void product(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, Out c, bool add) {
   const bool is_projection = !add && a.row_stride == depth && b.row_stride == 1 && b.col_stride == depth;
@@ -155,6 +182,8 @@ void product(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, O
   else if (sizeof(T) == 4 && fills_lanes(rows))
     swapped<kPairs>(threads, rows, cols, depth, a, reinterpret_cast<const float*>(b.data), c);
   else if (rows > kFewestRows) streamed<kPairs>(threads, rows, cols, depth, a, b.data, c);
+  else if (rows == 1 && kLanes < 16 && cols % (2 * kLanes) == 0 && depth % Panel<T>::kStep == 0)
+    two_chains<kPairs>(threads, cols, depth, a.data, b.data, c.data);
   else transposed<kPairs>(threads, rows, cols, depth, a.data, b.data, c);
 }
 
