@@ -72,7 +72,7 @@ def time_to_result() -> str:
     parts = [text(MARGIN, 18, "Held-out accuracy, one line for each seed", "start")]
     for index, (side, colour) in enumerate(colours.items()):
         parts.append(text(WIDTH - 30 - 50 * index, 18, side, "end", colour))
-    for axis, (title, tick) in enumerate([("Steps", 8), ("Seconds of training", 100)]):
+    for axis, (title, tick) in enumerate([("Steps", 8), ("Seconds of training", 200)]):
         curves = [
             (colour, [(point[axis], point[2]) for point in run])
             for side, colour in colours.items()
