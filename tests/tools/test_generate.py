@@ -71,8 +71,18 @@ def test_another_file_is_left_alone(generate, text):
 def test_a_file_is_not_continued_with_other_settings(generate):
     generate()
     assert "Wrote 0 rows" in generate()
-    assert "Choose another --output" in generate("--system-prompt Pirate", run=areno).output
-    assert "Choose another --output" in generate("--reward reward.py", run=areno).output
+    for flags in ("--system-prompt A", "--reward reward.py", "--temperature 1", "--dtype bfloat16"):
+        assert "Choose another --output" in generate(flags, run=areno).output
+
+
+def test_a_file_is_not_continued_with_another_reward(generate):
+    generate(BEST)
+    assert "Choose another" in generate(BEST.replace("reward.py", "math"), run=areno).output
+
+
+def test_a_file_is_continued_however_the_model_is_spelt(generate, ckpt):
+    generate()
+    assert "Wrote 0 rows" in generate(f"--ckpt {ckpt}/")
 
 
 @pytest.mark.parametrize("flags", ["", "--lora-rank 4"])

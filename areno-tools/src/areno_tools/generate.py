@@ -37,8 +37,9 @@ _IN_THE_WAY = {
 }
 # A file is continued only with the same values of these.
 _SHAPE_REPLIES = (
-    *("max_new_tokens", "temperature", "top_p", "top_k", "greedy", "n_samples", "seed"),
-    *("system_prompt", "disable_thinking"),
+    *("max_new_tokens", "temperature", "top_p", "top_k", "n_samples", "seed"),
+    *("system_prompt", "disable_thinking", "chat_template", "add_tool_markup", "tool_parser"),
+    *("dtype", "quantize", "reward", "reward_fn_path", "reward_ckpt", "reward_whole_turn"),
 )
 
 
@@ -92,7 +93,8 @@ def _kept(index: int, sweep: "DatasetSweep", config: GenerateConfig) -> Row:
     row = {_aside(k, written) if str(k).lower() in in_the_way else k: v for k, v in written.items()}
     if row.get("prompt") is None:
         row["prompt"] = read["prompt"]
-    chosen = config.model_dump(include={*_SHAPE_REPLIES}, exclude_defaults=True)
+    chosen = config.model_dump(include={*_SHAPE_REPLIES}, exclude_defaults=True, mode="json")
+    chosen["greedy"] = config.sampling_params().greedy
     chosen["weights"] = f"{sweep.weights_checksum:08x}"  # a run's name outlives its weights
     settings = " ".join(f"{key}={value}" for key, value in chosen.items())
     return row | {"row_index": index, "generated_by": config.ckpt, "generated_with": settings}
@@ -145,7 +147,8 @@ def _rows_done(output: Path, sweep: "DatasetSweep", config: GenerateConfig) -> i
             if not _continues(raw, number // each, sweep, config):
                 raise ArenoError(
                     f"{output} was not written by this command, from these rows and with these "
-                    "weights and these settings. Choose another --output."
+                    "weights and these settings. A line's `generated_with` has the settings that "
+                    "wrote it. Choose another --output."
                 )
             ends.append(ends[-1] + len(raw))
     os.truncate(output, ends[(done := (len(ends) - 1) // each) * each])
@@ -162,13 +165,9 @@ def _starts_the_output(raw: bytes, sweep: "DatasetSweep", config: GenerateConfig
 def _continues(raw: bytes, index: int, sweep: "DatasetSweep", config: GenerateConfig) -> bool:
     with suppress(ValueError, IndexError, TypeError):
         line, kept = json.loads(raw), _kept(index, sweep, config)
-        keys = "row_index", "generated_by", "generated_with", "prompt"
+        keys = "row_index", "generated_with", "prompt"
         wanted = json.loads(json.dumps([kept[key] for key in keys], default=str))
-        return (
-            ("chosen" in line) == config.keep_best
-            and ("reward" in line) == sweep.sampler.rewarded
-            and [*map(dict(line).get, keys)] == wanted
-        )
+        return ("chosen" in line) == config.keep_best and [*map(dict(line).get, keys)] == wanted
     return False
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from areno.engine.engine import Engine
 from areno.trainer import driver, memory_plan
@@ -106,6 +106,17 @@ def test_another_run_cannot_take_a_runs_place(project, flags, words):
     before = {path: path.read_bytes() for path in Path("out").rglob("[!.]*") if path.is_file()}
     assert words in areno(f"{RUN} --max-steps 2 {flags}").output
     assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_model_that_differs_only_far_from_its_files_end_cannot_take_its_place(project):
+    wide = tiny.save(Path("wide"), "llama", intermediate_size=4096)
+    succeeds(f"{RUN} --ckpt {wide} --max-steps 1")
+    file = wide / "model.safetensors"
+    end, weights = file.read_bytes()[-(1 << 20) :], load_file(file)
+    weights = {name: each * (1 + ("layers.0.mlp" in name)) for name, each in weights.items()}
+    save_file(weights, file, {"format": "pt"})
+    assert file.read_bytes().endswith(end)
+    assert "--ckpt does not hold" in areno(f"{RUN} --ckpt {wide} --max-steps 2 --resume").output
 
 
 def test_two_runs_cannot_share_a_folder(project, monkeypatch):

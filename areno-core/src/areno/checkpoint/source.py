@@ -226,14 +226,26 @@ class Source:
             raise ArenoError(f"{self.name} lacks {', '.join(missing)}. Download it again.")
         return [self.folder / name for name in names]
 
-    def fingerprint(self, *others: Path) -> int:
-        """Returns a checksum of each weight file's last MiB, which identifies the model cheaply.
-        `others` are further files of weights, such as an adapter's."""
+    def fingerprint(self) -> int:
+        """Returns a checksum of each weight file's last MiB, which is how run folders name a model.
+        Models that share their last tensors, such as a frozen vision tower, share it too."""
         checksum = 0
-        for path in (*self.weight_files, *others):
+        for path in self.weight_files:
             with path.open("rb") as file:
                 file.seek(max(0, path.stat().st_size - (1 << 20)))
                 checksum = zlib.crc32(file.read(), checksum)
+        return checksum
+
+    def weights_checksum(self, *others: Path) -> int:
+        """Returns a checksum of 1,024 pages that are spread evenly over each weight file.
+        `others` are further files of weights, such as an adapter's."""
+        checksum = 0
+        for path in (*self.weight_files, *others):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for start in range(0, size, max(4096, size // 1024)):
+                    file.seek(start)
+                    checksum = zlib.crc32(file.read(4096), checksum)
         return checksum
 
     def _code_files(self, side_files: list[Path]) -> list[Path]:

@@ -37,6 +37,7 @@ class Progress(BaseModel):
     feed: dict[str, Any] = {}
     metrics: dict[str, Any] = {}  # the step's metrics, in case they never reach the log
     inputs: dict[str, int] = {}  # fingerprints of the model and the dataset
+    weights_checksum: int | None = None  # of the first model, where the run recorded one
     checksums: dict[str, int] = {}  # of the checkpoint's tensor files
 
 

@@ -213,13 +213,15 @@ class Run:
             "--chat-template": zlib.crc32(inputs.template.encode()),
             "--ckpt": self._driver.source.fingerprint(),
         }
+        weights = self._driver.source.weights_checksum()
         progress = folder.checkpoints.newest(self._display.notice)
         if progress is None:
-            return Progress(inputs=now)
+            return Progress(inputs=now, weights_checksum=weights)
         if changes := folder.changes():
             self._display.notice(f"Changed since the run began: {', '.join(changes)}")
+        other_weights = progress.weights_checksum not in (None, weights)
         for name, fingerprint in now.items():
-            if progress.inputs[name] != fingerprint:
+            if progress.inputs[name] != fingerprint or (name == "--ckpt" and other_weights):
                 also = " and the same --eval-rows, --eval-share, --mix and --max-rows" * (
                     name == "--dataset-path"
                 )
@@ -291,6 +293,7 @@ class Run:
             feed=self._feed.state() if self._feed else {},
             metrics={key: v.item() if hasattr(v, "item") else v for key, v in metrics.items()},
             inputs=self._progress.inputs,
+            weights_checksum=self._progress.weights_checksum,
         )
         self._settled_updates = self._driver.updates.total()
         self._log_samples("train", step)

@@ -90,7 +90,7 @@ class DatasetSweep:
     def weights_checksum(self) -> int:
         lora = self._driver.config.lora
         adapter = [lora.adapter_path / WEIGHTS_FILE] if lora and lora.adapter_path else []
-        return self._driver.source.fingerprint(*adapter)
+        return self._driver.source.weights_checksum(*adapter)
 
     def batches(self, samples_at_once: int, first: int = 0) -> Iterator[list[Sample]]:
         """Loads the model, and yields the samples of the rows from `first` on. A sample's group is
