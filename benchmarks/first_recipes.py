@@ -10,6 +10,7 @@ from pathlib import Path
 
 MODEL, ROWS = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parents[1] / "examples"
 DATASETS = {"sft": "chats.jsonl", "dpo": "pairs.jsonl", "grpo": "train.jsonl"}
+DATASETS |= {"kto": "labelled.jsonl", "reward_model": "pairs.jsonl"}
 MEASURES = "eval/loss", "eval/pair_accuracy", "eval/rewards_mean"
 
 
@@ -23,7 +24,7 @@ def learn(algo: str, seed: int) -> str:
         lines = (ROWS / "word_problems" / DATASETS[algo]).read_text().splitlines(keepends=True)
         Path(folder, "rows.jsonl").write_text("".join(lines[: 64 if algo == "grpo" else None]))
         held_out = ["--eval-dataset-path", ROWS / "word_problems/eval.jsonl"] * (algo == "grpo")
-        areno("init", "--ckpt", MODEL, "--dataset-path", "rows.jsonl", *held_out)
+        areno("init", "--algo", algo, "--ckpt", MODEL, "--dataset-path", "rows.jsonl", *held_out)
         began = time.perf_counter()
         areno("run", "recipe.toml", "--seed", seed, "--save-path", "run")
         metrics = [*map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())]

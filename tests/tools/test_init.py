@@ -113,3 +113,18 @@ def test_an_algorithm_that_suits_the_rows_may_be_chosen(init):
     init({"prompt": "hi", "chosen": "yes", "rejected": "no"}, "--algo reward_model")
     succeeds("run recipe.toml --dry-run")
     assert recipe()["algo"] == "reward_model"
+
+
+def test_a_row_that_the_run_will_skip_is_named(init, byte_ckpt):
+    write_rows("some.jsonl", [{"messages": CHAT}] * 9)
+    Path("some.jsonl").write_text(Path("some.jsonl").read_text() + '{"messages": [\n')
+    said = succeeds(f"init --ckpt {byte_ckpt} --dataset-path some.jsonl")
+    assert "will skip 1 of the rows of some.jsonl" in said and "10" in said.splitlines()[0]
+
+
+def test_a_large_reward_model_gets_a_lower_rate(init, monkeypatch):
+    pair = {"prompt": "hi", "chosen": "yes", "rejected": "no"}
+    init(pair, "--algo reward_model")
+    monkeypatch.setattr(survey, "_FULL_UP_TO", 0)
+    init(pair, "--algo reward_model --output large.toml")
+    assert recipe("large.toml")["lr"] < recipe()["lr"]

@@ -17,7 +17,7 @@ def _init(**flags: Any) -> None:
     from areno_tools.recipe import first_files  # after the settings are checked: it needs torch
 
     config.output.parent.mkdir(parents=True, exist_ok=True)
-    files = first_files(config)
+    files = first_files(config, notice=lambda text: click.echo(printable(text)))
     click.echo(printable(files[config.output]))
     for path, text in files.items():
         if path.exists():

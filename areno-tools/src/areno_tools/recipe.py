@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -20,22 +20,25 @@ from areno.plugin import Row
 from areno_tools import survey
 from areno_tools.settings import NOT_FOR_INIT, InitConfig
 
-# These are each algorithm's learning rate for all the weights of a small model, and for LoRA.
+# These are each algorithm's learning rate for all the weights of a small model, and otherwise:
+# for LoRA, or for all the weights of a large reward model.
 _RATES = {
     "sft": (1e-4, 3e-4),
     "dpo": (3e-5, 1e-4),
-    "kto": (1e-5, 5e-5),
-    "reward_model": (3e-5, 3e-5),
+    "kto": (3e-5, 1e-4),
+    "reward_model": (1e-4, 1e-5),
     "grpo": (2e-5, 1e-4),
 }
 _FEWEST_STEPS, _MOST_RL_STEPS, _MOST_EPOCHS = 16, 500, 4
+# A label says less than a reply to imitate, so these need more passes over a small file.
+_FEWEST_STEPS_OF = {"kto": 44, "reward_model": 88}
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 0.1, 200, 20
 REWARD_FILE = "reward.py"
 
 Section = tuple[str, dict[str, Any]]  # a comment, and the settings that it explains
 
 
-def first_files(config: InitConfig) -> dict[Path, str]:
+def first_files(config: InitConfig, notice: Callable[[str], None]) -> dict[Path, str]:
     """Returns the text of the recipe, and of any reward that goes with it."""
     every = read_dataset(config, config.dataset_path)
     rows = survey.some_rows(every, ColumnMapper(config.column_keys()))
@@ -48,7 +51,7 @@ def first_files(config: InitConfig) -> dict[Path, str]:
         exclude_unset=True, exclude={"algo", "output", *NOT_FOR_INIT}, mode="json"
     )
     held_out, trained = _held_out(config, len(every))
-    sections = [*held_out, *_memory(fit, bool(adapter)), *_schedule(algo, trained, fit.lora)]
+    sections = [*held_out, *_memory(fit, bool(adapter)), *_schedule(algo, trained, fit)]
     files = {}
     if algo == "grpo":
         kind = survey.answer_kind(rows)
@@ -57,7 +60,10 @@ def first_files(config: InitConfig) -> dict[Path, str]:
             reward = resources.files("areno_tools").joinpath(f"rewards/{kind}.py.txt")
             files[folder / REWARD_FILE] = reward.read_text("utf-8")
     chosen = {key: value for _, settings in sections for key, value in settings.items()}
-    checked_splits(choose_algorithm(None, {"algo": algo} | given | chosen))
+    splits = checked_splits(choose_algorithm(None, {"algo": algo} | given | chosen))
+    for name, surveyed, indices in splits:
+        if faults := [*surveyed.faults_among(indices).values()]:
+            notice(f"The run will skip {len(faults)} of the rows of {name}, such as {faults[0]}")
 
     paths = ("ckpt", "dataset_path", "eval_dataset_path", "dataset_loader_fn")
     given |= {key: _seen_from(folder, given[key]) for key in paths if key in given}
@@ -86,11 +92,13 @@ def _memory(fit: survey.Fit, has_adapter: bool) -> Iterator[Section]:
     )
 
 
-def _schedule(algo: str, rows: int, lora: bool) -> Iterator[Section]:
-    batch = min(rows, 4 if algo == "grpo" and rows < 1000 else 8 if rows < 10_000 else 32)
+def _schedule(algo: str, rows: int, fit: survey.Fit) -> Iterator[Section]:
+    small_batch = 4 if algo == "grpo" and rows < 1000 else 16 if algo == "kto" else 8
+    batch = min(rows, small_batch if rows < 10_000 else 32)
     batch, per_epoch = max(batch, 1 + (algo == "kto")), math.ceil(rows / batch)
     usual = 2 if algo == "sft" and rows < 10_000 else 1
-    steps = per_epoch * min(_MOST_EPOCHS, max(usual, math.ceil(_FEWEST_STEPS / per_epoch)))
+    fewest = _FEWEST_STEPS_OF.get(algo, _FEWEST_STEPS)
+    steps = per_epoch * min(_MOST_EPOCHS, max(usual, math.ceil(fewest / per_epoch)))
     steps = min(steps, _MOST_RL_STEPS) if algo == "grpo" else steps
     yield (
         f"These steps go through the rows {steps / per_epoch:.2g} times.".replace(
@@ -98,7 +106,7 @@ def _schedule(algo: str, rows: int, lora: bool) -> Iterator[Section]:
         ),
         {"batch_size": batch, "max_steps": steps},
     )
-    rate = _RATES[algo][lora]
+    rate = _RATES[algo][fit.lora or not fit.is_small]
     yield (
         "The rate falls over the run. If you change max_steps, change lr_decay_steps with it.",
         {"lr": rate, "min_lr": rate / 10, "lr_warmup_steps": steps // 20, "lr_decay_steps": steps},

@@ -83,6 +83,7 @@ def answer_kind(rows: list[Row]) -> str:
 @dataclass(frozen=True)
 class Fit:
     dtype: str
+    is_small: bool
     lora: bool
     quantize: str | None
     needed_gb: float
@@ -96,7 +97,8 @@ def fit(source: Source, has_adapter: bool, holds_reference: bool, may_use_lora: 
     dtype = "bfloat16" if is_quick else "auto"
     parameters = sum(each.numel() for each in build_skeleton(source).parameters())
     ways: list[tuple[bool, str | None]] = [(True, None), (True, "nf4")] if may_use_lora else []
-    if not may_use_lora or (parameters <= _FULL_UP_TO and not has_adapter):
+    is_small = parameters <= _FULL_UP_TO
+    if not may_use_lora or (is_small and not has_adapter):
         ways.insert(0, (False, None))
     for lora, quantize in ways:
         runtime = {"dtype": dtype, "quantize": quantize}
@@ -105,7 +107,7 @@ def fit(source: Source, has_adapter: bool, holds_reference: bool, may_use_lora: 
             needed = plan_worker(source, config, UNLIMITED).least_bytes()
             needed += 4 * parameters * (holds_reference and not lora)
             if needed < 0.8 * (available := bytes_for_a_rank(config)):
-                return Fit(dtype, lora, quantize, needed / 1e9, available / 1e9)
+                return Fit(dtype, is_small, lora, quantize, needed / 1e9, available / 1e9)
     raise ArenoError(
         f"{source.name} cannot be trained in this machine's free memory on one rank. Choose a "
         "smaller model, or plan several ranks with `areno train --dry-run --world-size N --fsdp`."
