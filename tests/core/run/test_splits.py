@@ -1,10 +1,13 @@
 """A mix, a row limit and a held-out share choose the rows that a run trains on."""
 
+import random
 from collections import Counter
 
 import pytest
 
 import areno
+from areno.run.recipe import choose_algorithm
+from areno.run.splits import checked_splits
 from helpers.commands import areno as command
 from helpers.commands import lines, succeeds, write_rows
 
@@ -35,6 +38,29 @@ def test_held_out_rows_are_random_the_same_for_any_seed_and_never_trained():
     held, trained = {*prompts("eval", 1)}, {*prompts("train", 1)}
     assert held == {*prompts("eval", 2)} != {f"question {number}" for number in range(4)}
     assert len(held) == 4 and len(trained) == 10 and not held & trained
+
+
+def split_prompts(ckpt, asked, **settings):
+    write_rows("asked.jsonl", [{"prompt": prompt, "response": "42"} for prompt in asked])
+    settings |= {"algo": "sft", "ckpt": str(ckpt), "dataset_path": "asked.jsonl"}
+    splits = checked_splits(choose_algorithm(None, settings))
+    return [[asked[index] for index in split.indices] for split in splits]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_held_out_prompt_takes_all_its_rows_with_it(ckpt, seed):
+    draw = random.Random(seed)
+    asked = [f"question {number}" for number in range(40) for _ in range(draw.randint(1, 4))]
+    draw.shuffle(asked)
+    most = draw.choice([None, 7])
+    trained, held = split_prompts(ckpt, asked, eval_share=0.2, eval_rows=most)
+    assert sorted(trained + held) == sorted(asked) and not {*trained} & {*held}
+    assert 0 <= (most or round(0.2 * len(asked))) - len(held) < 4
+
+
+def test_a_prompt_with_too_many_rows_to_hold_out_is_split(ckpt):
+    trained, held = split_prompts(ckpt, ["Write a poem."] * 20, eval_share=0.2)
+    assert (len(trained), len(held)) == (16, 4)
 
 
 def test_a_row_limit_applies_to_each_dataset():

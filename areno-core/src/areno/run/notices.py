@@ -54,8 +54,9 @@ def overlap(training: Dataset, held_out: Dataset) -> Iterator[str]:
     trained, questions = set(training.questions), held_out.questions
     if count := sum(question in trained for question in questions):
         yield (
-            f"Warning: {count} of the {len(questions)} held-out rows of {held_out.name} are also "
-            f"in the training rows of {training.name}, so their score will be too good."
+            f"Warning: {count} of the {len(questions)} held-out rows of {held_out.name} have a "
+            f"prompt that is also in the training rows of {training.name}, so their score will be "
+            "too good."
         )
 
 

@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -45,7 +46,7 @@ def splits_of(config: RunConfig, surveyed: Callable[[Rows], Survey]) -> list[Spl
         held = read_dataset(config, other, ("validation", "test"))
         held_out = [Split(other, surveyed(held), range(len(held))[: config.eval_rows])]
     elif config.holds_rows_out:
-        chosen = _held_out(config, own)
+        chosen = _held_out(config, own[0], survey.questions)
         if len(apart := {*chosen}.intersection(own[0])) == len(own[0]):
             given = "--eval-share" if config.eval_share else f"--eval-rows {config.eval_rows}"
             raise ArenoError(f"{given} leaves none of {len(own[0])} rows to train on.")
@@ -74,12 +75,29 @@ def _first_rows(config: RunConfig, path: str) -> Rows:
     return Head(rows, config.max_rows) if config.max_rows else rows
 
 
-def _held_out(config: RunConfig, parts: Sequence[Sequence[int]]) -> Sequence[int]:
+def _held_out(config: RunConfig, main: Sequence[int], questions: Sequence[int]) -> Sequence[int]:
     if not (share := config.eval_share):
-        return parts[0][: config.eval_rows]
-    every = range(sum(map(len, parts)))
-    count = max(1, round(share * len(every)))
-    return sorted(random.Random(0).sample(every, min(count, config.eval_rows or count)))
+        return main[: config.eval_rows]
+    count = max(1, round(share * len(questions)))
+    count = min(count, config.eval_rows or count)
+    groups = _by_question(questions, largest=count)
+    chosen: list[int] = []
+    for group in random.Random(0).sample(groups, min(count, len(groups))):
+        if len(chosen) + len(group) <= count:
+            chosen += group
+    return sorted(chosen)
+
+
+def _by_question(questions: Sequence[int], largest: int) -> list[list[int]]:
+    """Groups the rows that ask the same, so that no held-out prompt is also trained on. Rows stand
+    alone if they have no question, or if their group is too large to be held out whole."""
+    askers = defaultdict(list)
+    for index, question in enumerate(questions):
+        askers[question].append(index)
+    groups = []
+    for question, rows in askers.items():
+        groups += [rows] if question and len(rows) <= largest else [[row] for row in rows]
+    return sorted(groups)
 
 
 def _drawn(indices: Sequence[int], weight: float | None, beside: int) -> Sequence[int]:
