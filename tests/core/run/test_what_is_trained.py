@@ -124,6 +124,16 @@ def test_rendered_text_gets_one_start_token(dry_run):
     assert shown_by_dry_run(output)[0].replace("«", "") == row["text"] + "»"
 
 
+@pytest.mark.parametrize("column", ["system", "system_prompt"])
+def test_a_rendered_prompt_is_not_wrapped_again_for_its_system_column(dry_run, column):
+    prompt = f"<|im_start|>system\nBe brief.{END}\n<|im_start|>user\nq{END}\n"
+    prompt += "<|im_start|>assistant\n"
+    rendered = dry_run([{column: "Be brief.", "prompt": prompt, "response": "42"}])
+    plain = dry_run([{column: "Be brief.", "prompt": "q", "response": "42"}])
+    assert shown_by_dry_run(rendered) == shown_by_dry_run(plain) == [f"{prompt}«42{END}»"]
+    assert f"'{column}'" in rendered and f"'{column}'" not in plain
+
+
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_1", "deepseek_r1_distill"])
 def test_sampling_continues_a_prefill(dry_run, template):
     (row,) = shown_by_dry_run(dry_run("assistant_prefill.jsonl", template, f"--algo grpo {RL}"))

@@ -3,7 +3,7 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from areno.base.errors import ArenoError, did_you_mean
@@ -46,8 +46,11 @@ class ColumnMapper:
     def __call__(self, written: Row) -> Row:
         return self.traced(written)[0]
 
-    def traced(self, written: Row) -> tuple[Row, Origins]:
-        """Returns the row with our keys, and where each key's value came from."""
+    def traced(
+        self, written: Row, is_rendered: Callable[[str], bool] = lambda _: False
+    ) -> tuple[Row, Origins]:
+        """Returns the row with our keys, and where each key's value came from. A prompt that
+        `is_rendered` stays text, since a chat template would wrap it a second time."""
         columns = tuple(key for key, value in written.items() if value is not None)
         if (copies := self._copies.get(columns)) is None:
             copies = self._copies[columns] = self._plan(columns)
@@ -71,7 +74,7 @@ class ColumnMapper:
         if row.get("messages") is not None:
             _add_chat_keys(row, origins)
         if row.get("system"):
-            _add_system(row, origins)
+            _add_system(row, origins, is_rendered)
         if "tools" in row:
             row["tools"] = _tools(row["tools"], is_meant="tools" in written)
         _continue_prefill(row)
@@ -214,10 +217,10 @@ def _add_chat_keys(row: Row, origins: Origins) -> None:
             row[key], origins[key] = value, set() if key == "answer" else origins["messages"]
 
 
-def _add_system(row: Row, origins: Origins) -> None:
+def _add_system(row: Row, origins: Origins, is_rendered: Callable[[str], bool]) -> None:
     for key in ("prompt", "messages", "chosen", "rejected"):
         chat = row.get(key)
-        if key == "prompt" and isinstance(chat, str) and chat.strip():
+        if key == "prompt" and isinstance(chat, str) and chat.strip() and not is_rendered(chat):
             chat = [_turn("user", chat)]
         if not (chat and is_chat(chat)):
             continue

@@ -68,7 +68,7 @@ class Encoder:
         written, place = rows[index], rows.place(index)
         notes: list[str] = []
         with errors_at(place):
-            row, origins = self.columns.traced(written)
+            row, origins = self.columns.traced(written, self.chat.chat_template.is_rendered)
             row = without_padding(row) if rows.is_padded(index) else row
             options = template_options_of(row)
             shown, image_folder = self._with_images(row, rows.folder(index), notes.append)
