@@ -18,6 +18,7 @@ import torch
 
 from areno import Trainer
 from areno.api import ArenoConfig, ArenoError, TrainSequence
+from areno.base.plugins.registry import installed
 from areno.distributed import heartbeat
 from areno.distributed.worker_group import DistributedWorkerGroup
 from areno.plugin import loss
@@ -168,17 +169,45 @@ def test_a_rollout_error_during_an_update_still_saves_a_whole_checkpoint(project
 
 
 def test_a_rank_that_freezes_as_it_starts_is_named(project, monkeypatch):
-    have_all_joined = heartbeat.HeartbeatMonitor.have_all_joined
+    class Plugins:  # each rank but 0 reads these, before its first heartbeat
+        def __iter__(self):
+            signal.raise_signal(signal.SIGSTOP)
 
-    def freezing(self):
-        if not self.failure:
-            with suppress(psutil.NoSuchProcess):
-                own_process(self._processes[1].pid).send_signal(signal.SIGSTOP)
-        return have_all_joined(self)
-
-    monkeypatch.setattr(heartbeat.HeartbeatMonitor, "have_all_joined", freezing)
+    monkeypatch.setattr(type(installed()), "registered_by_hand", lambda _: Plugins())
     monkeypatch.setattr(heartbeat, "_BEATS_TO_START", 2)
     assert "Rank 1 has not answered" in areno(f"{RUN} --world-size 2 --worker-timeout-s 1").output
+
+
+LOSES_A_RANK_WHILE_CONNECTING = """
+import signal, sys, time
+import areno, areno.api
+from areno.base.plugins.registry import installed
+from areno.distributed import worker_group
+
+class Plugins:
+    def __iter__(self):
+        from areno.distributed import worker_loop
+
+        worker_loop.join_process_groups = self.fail
+        return iter(())
+
+    def fail(self, *_, name=sys.argv[2]):
+        time.sleep(1)  # rank 0 has heard its heartbeat by then, and waits for its address
+        signal.raise_signal(getattr(signal, name))
+
+installed().registered_by_hand = Plugins
+worker_group._EXIT_DELAY_S = 1
+areno.Trainer(2, sys.argv[1], custom_config=areno.api.ArenoConfig(worker_timeout_s=5)).init()
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("SIGKILL", "Rank 1 died"), slow("SIGSTOP", "Rank 1 has not answered")]
+)
+def test_a_rank_that_is_lost_while_the_ranks_connect_is_named(ckpt, name, words):
+    command = [sys.executable, "-c", LOSES_A_RANK_WHILE_CONNECTING, ckpt, name]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=180)
+    assert ended.returncode == 1 and f"Error: {words}" in ended.stderr
 
 
 @also_spawned

@@ -27,7 +27,12 @@ from areno.distributed.heartbeat import HeartbeatMonitor, RankLost, exit_with_er
 from areno.distributed.launcher import is_hosted, launched_size, note_own_process_group
 from areno.distributed.link import Link
 from areno.distributed.mesh import Mesh
-from areno.distributed.rendezvous import announce_port, host_store, join_process_groups
+from areno.distributed.rendezvous import (
+    announce_port,
+    connect_to_store,
+    host_store,
+    join_process_groups,
+)
 from areno.distributed.rpc import broadcast_command, gather_results, pickled, result_or_error
 from areno.distributed.worker_loop import run_worker, run_worker_if_launched
 
@@ -92,13 +97,17 @@ class DistributedWorkerGroup(WorkerGroup[W]):
         self._helper = ThreadPoolExecutor(1, "trainers")
         self._store, port = host_store(everywhere=bool(launched_size()))
         self._store.set("plan", pickled((config, build, installed().registered_by_hand())))
+        self._is_joining = True
+        # A wait for a key blocks its whole connection, so the monitor has one to itself.
+        beats = connect_to_store(self._store.host, port)
         self._monitor = HeartbeatMonitor(
-            self._store, config.world_size, config.worker_timeout_s, self._processes, self._on_loss
+            beats, config.world_size, config.worker_timeout_s, self._processes, self._on_loss
         )
         try:
             with self._guarded(), _on_loopback(not launched_size()):
                 self._start_workers(port)
                 self._mesh, channels = join_process_groups(self._store, 0, config)
+            self._is_joining = False
             self._command_groups = channels.commands
             for replica in range(1, channels.leaders.size):
                 deliver = partial(self._deliver, replica)
@@ -240,12 +249,13 @@ class DistributedWorkerGroup(WorkerGroup[W]):
 
     def _on_loss(self, failure: str) -> None:
         self.lost = failure
-        self._kill()  # which also ends any collective that rank 0 is waiting in
-        # Exit after a delay: we cannot kill torchrun's ranks, and NCCL waits even for a dead rank.
-        if launched_size() or self._on_gpu:
+        # Exit after a delay: we cannot kill torchrun's ranks, NCCL waits even for a dead rank, and
+        # so does Gloo for one that has yet to connect.
+        if launched_size() or self._on_gpu or self._is_joining:
             timer = self._exit_timer = threading.Timer(_EXIT_DELAY_S, exit_with_error, [failure])
             timer.daemon = True
             timer.start()
+        self._kill()  # which also ends any collective that rank 0 is waiting in
 
     def _kill(self) -> None:
         for process in list(self._processes.values()):

@@ -61,9 +61,9 @@ def run_worker(rank: int, host: str, port: int, parent: int | None) -> NoReturn:
     store = connect_to_store(host, port)
     try:
         config, build, plugins = pickle.loads(store.get("plan"))
+        installed().adopt(plugins)
         beats = connect_to_store(host, port)
         stop_heartbeat = start_heartbeat(beats, rank, config.worker_timeout_s, parent)
-        installed().adopt(plugins)
         mesh, channels = join_process_groups(store, rank, config)
         _serve(build(mesh), mesh, channels, stop_heartbeat)
         if Placement.of(config.runtime).on_gpu and not is_hosted():
