@@ -17,9 +17,14 @@ def in_bitsandbytes(folder, dtype=torch.float32, **options):
     config = transformers.BitsAndBytesConfig(
         **{"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"} | options
     )
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=config, dtype=dtype, device_map="cpu"
     )
+    # Where it can, bitsandbytes repacks the weights for a bf16 kernel, which is no exact oracle.
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model
 
 
 def save_bitsandbytes(plain, folder, **options):
