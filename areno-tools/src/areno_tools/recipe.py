@@ -76,7 +76,7 @@ def _held_out(config: InitConfig, count: int) -> tuple[list[Section], int]:
     if config.eval_dataset_path or count < _FEWEST_TO_HOLD_OUT:
         return [], count
     held = min(round(_HELD_OUT_SHARE * count), _MOST_HELD_OUT)
-    comment = f"{held} of the {count} rows are not trained on. They show whether the run helped."
+    comment = f"About {held} of the {count} rows are held out. They show whether the run helped."
     most = {"eval_rows": held} if held == _MOST_HELD_OUT else {}
     return [(comment, {"eval_share": _HELD_OUT_SHARE} | most)], count - held
 

@@ -10,6 +10,7 @@ from areno.run.recipe import choose_algorithm
 from areno.run.splits import checked_splits
 from helpers.commands import areno as command
 from helpers.commands import lines, succeeds, write_rows
+from helpers.rows import reply, user
 
 RUN = "run recipe.toml --reward-in-process --n-samples 2 --max-new-tokens 1 --epochs 1"
 
@@ -40,9 +41,20 @@ def test_held_out_rows_are_random_the_same_for_any_seed_and_never_trained():
     assert len(held) == 4 and len(trained) == 10 and not held & trained
 
 
+def pair(prompt, number):
+    """Returns a pair whose replies are its own, in each of the layouts by turns."""
+    good, bad = reply(f"good {number}"), reply(f"bad {number}")
+    return [
+        {"prompt": prompt, "chosen": good["content"], "rejected": bad["content"]},
+        {"prompt": [user(prompt)], "chosen": [good], "rejected": [bad]},
+        {"chosen": [user(prompt), good], "rejected": [user(prompt), bad]},
+        {"messages": [user(prompt), good], "rejected": [bad]},
+    ][number % 4]
+
+
 def split_prompts(ckpt, asked, **settings):
-    write_rows("asked.jsonl", [{"prompt": prompt, "response": "42"} for prompt in asked])
-    settings |= {"algo": "sft", "ckpt": str(ckpt), "dataset_path": "asked.jsonl"}
+    write_rows("asked.jsonl", [pair(prompt, number) for number, prompt in enumerate(asked)])
+    settings |= {"algo": "dpo", "ckpt": str(ckpt), "dataset_path": "asked.jsonl"}
     splits = checked_splits(choose_algorithm(None, settings))
     return [[asked[index] for index in split.indices] for split in splits]
 

@@ -134,6 +134,21 @@ def test_a_rendered_prompt_is_not_wrapped_again_for_its_system_column(dry_run, c
     assert f"'{column}'" in rendered and f"'{column}'" not in plain
 
 
+@pytest.mark.parametrize(
+    ("algo", "columns"),
+    [
+        ("sft", {"response": [reply("42")]}),
+        ("kto", {"response": [reply("42")], "label": True}),
+        ("dpo", {"chosen": [reply("42")], "rejected": [reply("7")]}),
+    ],
+)
+def test_messages_cannot_follow_a_rendered_prompt(dry_run, algo, columns):
+    rows = [{"prompt": f"<|im_start|>user\nq{END}\n<|im_start|>assistant\n"} | columns]
+    result = dry_run(rows, flags=f"--algo {algo}", how=areno)
+    assert result.exit_code and "Give both as text, or both as messages" in result.output
+    assert "each sampled response" in dry_run(rows, flags=f"--algo grpo {RL}")
+
+
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_1", "deepseek_r1_distill"])
 def test_sampling_continues_a_prefill(dry_run, template):
     (row,) = shown_by_dry_run(dry_run("assistant_prefill.jsonl", template, f"--algo grpo {RL}"))

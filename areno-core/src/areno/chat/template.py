@@ -65,7 +65,10 @@ class ChatTemplate:
     ) -> str:
         """Renders messages that `read_chat` has read. `how` goes to `apply_chat_template`."""
         if not self._tokenizer.chat_template:
-            raise ArenoError("The model has no chat template. Give --chat-template, or plain text.")
+            raise ArenoError(
+                "The model has no chat template. Give --chat-template, or plain text with no "
+                "system prompt."
+            )
         if reserved := self.reserved_options & options.keys():
             raise ArenoError(f"'{min(reserved)}' cannot be set in chat_template_kwargs.")
         systems = list(takewhile(lambda message: message["role"] == "system", messages))

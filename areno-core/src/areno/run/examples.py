@@ -9,11 +9,12 @@ from areno.base.errors import ArenoError
 from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
 from areno.data.image_columns import column_images, shows_images, with_images
-from areno.data.layouts import ColumnMapper, template_options_of, tools_of, without_padding
+from areno.data.layouts import ColumnMapper, is_chat, template_options_of, tools_of, without_padding
 from areno.data.rows import Row, Rows, errors_at
 
 _OPTION_KEYS = ("chat_template_kwargs", "enable_thinking")
 _IMAGE_KEYS = ("image", "images")
+_REPLY_KEYS = ("response", "chosen", "rejected")
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Encoder:
             chat = self.chat.with_options(options, notes.append)
             chat.token_limit = self.limit
             sequences = self.encode(watched, chat)
+            self._check_rendered_prompt(row, watched.read)
             self._check_ids(sequences)
         notes += (
             f"Not used: the option '{name}' of a row, which the chat template does not have"
@@ -109,6 +111,18 @@ class Encoder:
                 "data: URL, beside a `prompt` or `messages`"
             )
         return shown, None
+
+    def _check_rendered_prompt(self, row: Row, read: set[str]) -> None:
+        """Refuses messages after a rendered prompt, as the template would wrap that once more."""
+        if "prompt" not in read or not isinstance(prompt := row["prompt"], str):
+            return
+        for key in filter(read.__contains__, _REPLY_KEYS):
+            is_messages = is_chat(reply := row[key]) and reply and reply[0]["role"] == "assistant"
+            if is_messages and self.chat.chat_template.is_rendered(prompt):
+                raise ArenoError(
+                    f"'prompt' is already rendered, and '{key}' is a list of messages. Give both "
+                    "as text, or both as messages."
+                )
 
     def _check_ids(self, sequences: list[TrainSequence]) -> None:
         highest = max((max(each.tokens, default=0) for each in sequences), default=0)

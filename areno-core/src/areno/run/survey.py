@@ -93,5 +93,17 @@ class Survey:
             if len(self._shapes) < _MOST_SHAPES:
                 self._shapes[shape] = index
         self.uses_tools = self.uses_tools or uses_tools(row)
-        if question := next(filter(None, map(row.get, _QUESTION_KEYS)), None):
+        if question := _question(row):
             self.questions[index] = hash(repr([question, row.get("image"), row.get("images")]))
+
+
+def _question(row: Row) -> Any:
+    """Returns what a row asks. It is the same for a text, and for a chat of that one turn."""
+    if not (key := next(filter(row.get, _QUESTION_KEYS), None)):
+        return None
+    if not is_chat(question := row[key]):
+        return question
+    if key == "chosen":  # a pair of whole chats, which end with their replies
+        question = question[:-1]
+    is_one_turn = [turn["role"] for turn in question] == ["user"]
+    return question[0].get("content") if is_one_turn else question
