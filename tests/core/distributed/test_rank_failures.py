@@ -210,6 +210,35 @@ def test_a_rank_that_is_lost_while_the_ranks_connect_is_named(ckpt, name, words)
     assert ended.returncode == 1 and f"Error: {words}" in ended.stderr
 
 
+def test_a_closed_monitor_has_finished_with_a_loss():
+    """Otherwise it could start the exit timer after the group's `close` had looked for one."""
+    handled = []
+
+    def on_loss(failure):
+        time.sleep(0.3)
+        handled.append(failure)
+
+    store = torch.distributed.HashStore()
+    store.set("errors/1", "no memory")
+    monitor = heartbeat.HeartbeatMonitor(store, 2, 60, {}, on_loss)
+    wait_for(lambda: monitor.failure)
+    monitor.close()
+    assert handled == ["Rank 1 failed:\nno memory"]
+
+
+def test_a_rank_stops_if_rank_0_died_before_it_connected():
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        port, not_its_parent = unanswered.getsockname()[1], os.getppid()
+        program = (
+            "from areno.distributed.worker_loop import run_worker\n"
+            f"run_worker(1, '127.0.0.1', {port}, {not_its_parent})"
+        )
+        command = [sys.executable, "-c", program]
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert ended.returncode == 1 and "Rank 0 died, so rank 1 stops." in ended.stderr
+
+
 @also_spawned
 def test_ranks_draw_alike_in_a_loss_and_an_idle_engine_notices_a_death(ckpt):
     def drawing(batch):

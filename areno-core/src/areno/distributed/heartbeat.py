@@ -25,9 +25,18 @@ def exit_with_error(reason: str) -> NoReturn:
     os._exit(1)
 
 
-def start_heartbeat(
-    store: Any, rank: int, timeout_s: float, parent: int | None
-) -> Callable[[], None]:
+def exit_with_parent(rank: int, parent: int) -> None:
+    """Ends this process once rank 0, which started it, has died. It needs no connection."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_BEAT_S)
+        exit_with_error(f"Rank 0 died, so rank {rank} stops.")
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def start_heartbeat(store: Any, rank: int, timeout_s: float) -> Callable[[], None]:
     """Sends heartbeats from a rank other than 0, and ends the process if rank 0 is lost. Returns a
     function that stops both."""
     silence, stopped = 0, threading.Event()
@@ -48,7 +57,7 @@ def start_heartbeat(
 
     def watch() -> None:
         nonlocal silence
-        while (silence := silence + 1) * _BEAT_S < timeout_s and parent in (None, os.getppid()):
+        while (silence := silence + 1) * _BEAT_S < timeout_s:
             time.sleep(_BEAT_S)
         give_up("stopped answering")
 
@@ -87,7 +96,9 @@ class HeartbeatMonitor:
         return self.failure
 
     def close(self) -> None:
+        """Stops the monitor, and waits for any call of `on_loss` that is under way."""
         self._ended.set()
+        self._thread.join()
 
     def _monitor(self) -> None:
         beats = dict.fromkeys(self._ranks, (0, 0))  # rank -> (beat count, when it last rose)

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from areno.base.device import Placement
 from areno.base.plugins.registry import installed
 from areno.distributed.group import CollectiveError
-from areno.distributed.heartbeat import start_heartbeat
+from areno.distributed.heartbeat import exit_with_parent, start_heartbeat
 from areno.distributed.launcher import WorkerDone, is_hosted, is_launched_worker
 from areno.distributed.link import Link
 from areno.distributed.mesh import COLLECTIVE_TIMEOUT, Mesh
@@ -58,12 +58,14 @@ def run_worker(rank: int, host: str, port: int, parent: int | None) -> NoReturn:
     # A stop signal reaches every rank, but rank 0 needs the others alive to save a checkpoint.
     for name in () if is_hosted() else ("SIGINT", "SIGTERM", "SIGHUP"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
+    if parent is not None:
+        exit_with_parent(rank, parent)
     store = connect_to_store(host, port)
     try:
         config, build, plugins = pickle.loads(store.get("plan"))
         installed().adopt(plugins)
         beats = connect_to_store(host, port)
-        stop_heartbeat = start_heartbeat(beats, rank, config.worker_timeout_s, parent)
+        stop_heartbeat = start_heartbeat(beats, rank, config.worker_timeout_s)
         mesh, channels = join_process_groups(store, rank, config)
         _serve(build(mesh), mesh, channels, stop_heartbeat)
         if Placement.of(config.runtime).on_gpu and not is_hosted():
