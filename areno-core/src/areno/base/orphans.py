@@ -5,8 +5,10 @@ environment, so each worker is given a variable with a value of its own.
 """
 
 import os
+import threading
+import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import psutil
@@ -25,3 +27,14 @@ def end_marked(mark: Mapping[str, str] = os.environ) -> None:
         with suppress(psutil.Error):
             if process.pid != os.getpid() and process.environ().get(_VARIABLE) == mark[_VARIABLE]:
                 process.kill()
+
+
+def when_orphaned(parent: int, end: Callable[[], None]) -> None:
+    """Calls `end` on a thread of its own once `parent` has ended, even if it is killed outright."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.25)
+        end()
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -4,7 +4,6 @@ import os
 import queue
 import sys
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import Any, Generic, TextIO, TypeVar, cast
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
-from areno.base.orphans import end_marked, new_mark
+from areno.base.orphans import end_marked, new_mark, when_orphaned
 from areno.base.streams import ForgivingStream
 
 T = TypeVar("T")
@@ -95,13 +94,11 @@ def detach(parent: int) -> None:
     os.dup2(2, 1)  # what user code prints must not mix with results
     sys.stdout = sys.stderr = cast(TextIO, ForgivingStream(sys.stderr))
 
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
+    def end() -> None:
         end_marked()
         os.killpg(0, 9)
 
-    threading.Thread(target=watch, daemon=True).start()
+    when_orphaned(parent, end)
 
 
 _held: Any = None

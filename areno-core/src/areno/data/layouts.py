@@ -9,7 +9,7 @@ from typing import Any
 from areno.base.errors import ArenoError, did_you_mean
 from areno.chat.chat import prefill_of
 from areno.chat.messages import is_message, read_chat, read_tool, unpacked
-from areno.data.rows import CHAT_KEYS, Row
+from areno.data.rows import CHAT_KEYS, REPLY_KEYS, Row
 
 # This table maps each of our keys to the columns that can stand for it, best first.
 _NAMEABLE = {
@@ -235,7 +235,7 @@ def _continue_prefill(row: Row) -> None:
     prompt = row.get("prompt")
     if not (prompt and is_chat(prompt) and prefill_of(prompt)):
         return
-    for key in ("response", "chosen", "rejected"):
+    for key in REPLY_KEYS:
         match row.get(key):
             case [{"role": "assistant", "content": str(text), **others}] if not others:
                 row[key] = text

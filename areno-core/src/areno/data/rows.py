@@ -14,7 +14,8 @@ from areno.chat.chat import TooLong
 
 Row = dict[str, Any]
 
-CHAT_KEYS = ("prompt", "messages", "response", "chosen", "rejected")
+REPLY_KEYS = ("response", "chosen", "rejected")
+CHAT_KEYS = ("prompt", "messages", *REPLY_KEYS)
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
 

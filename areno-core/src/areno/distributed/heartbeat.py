@@ -25,17 +25,6 @@ def exit_with_error(reason: str) -> NoReturn:
     os._exit(1)
 
 
-def exit_with_parent(rank: int, parent: int) -> None:
-    """Ends this process once rank 0, which started it, has died. It needs no connection."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(_BEAT_S)
-        exit_with_error(f"Rank 0 died, so rank {rank} stops.")
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 def start_heartbeat(store: Any, rank: int, timeout_s: float) -> Callable[[], None]:
     """Sends heartbeats from a rank other than 0, and ends the process if rank 0 is lost. Returns a
     function that stops both."""

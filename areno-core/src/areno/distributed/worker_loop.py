@@ -19,9 +19,10 @@ from typing import Any, NoReturn, Protocol
 import torch.distributed as dist
 
 from areno.base.device import Placement
+from areno.base.orphans import when_orphaned
 from areno.base.plugins.registry import installed
 from areno.distributed.group import CollectiveError
-from areno.distributed.heartbeat import exit_with_parent, start_heartbeat
+from areno.distributed.heartbeat import exit_with_error, start_heartbeat
 from areno.distributed.launcher import WorkerDone, is_hosted, is_launched_worker
 from areno.distributed.link import Link
 from areno.distributed.mesh import COLLECTIVE_TIMEOUT, Mesh
@@ -59,7 +60,7 @@ def run_worker(rank: int, host: str, port: int, parent: int | None) -> NoReturn:
     for name in () if is_hosted() else ("SIGINT", "SIGTERM", "SIGHUP"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     if parent is not None:
-        exit_with_parent(rank, parent)
+        when_orphaned(parent, lambda: exit_with_error(f"Rank 0 died, so rank {rank} stops."))
     store = connect_to_store(host, port)
     try:
         config, build, plugins = pickle.loads(store.get("plan"))

@@ -10,11 +10,10 @@ from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
 from areno.data.image_columns import column_images, shows_images, with_images
 from areno.data.layouts import ColumnMapper, is_chat, template_options_of, tools_of, without_padding
-from areno.data.rows import Row, Rows, errors_at
+from areno.data.rows import REPLY_KEYS, Row, Rows, errors_at
 
 _OPTION_KEYS = ("chat_template_kwargs", "enable_thinking")
 _IMAGE_KEYS = ("image", "images")
-_REPLY_KEYS = ("response", "chosen", "rejected")
 
 
 @dataclass(frozen=True)
@@ -116,7 +115,7 @@ class Encoder:
         """Refuses messages after a rendered prompt, as the template would wrap that once more."""
         if "prompt" not in read or not isinstance(prompt := row["prompt"], str):
             return
-        for key in filter(read.__contains__, _REPLY_KEYS):
+        for key in filter(read.__contains__, REPLY_KEYS):
             is_messages = is_chat(reply := row[key]) and reply and reply[0]["role"] == "assistant"
             if is_messages and self.chat.chat_template.is_rendered(prompt):
                 raise ArenoError(
