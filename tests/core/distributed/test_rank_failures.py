@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -49,6 +50,14 @@ def is_gone(process):
     return True
 
 
+def strike(process, signal_number):
+    """Freezes the process now, and signals it once rank 0 is waiting for it. A death in the very
+    instant of a send could leave rank 0 stuck, and its exit would end this process too."""
+    process.suspend()
+    if signal_number != signal.SIGSTOP:
+        threading.Timer(0.5, process.send_signal, [signal_number]).start()
+
+
 @pytest.mark.parametrize(
     ("layout", "method_name", "signal_number", "words"),
     [
@@ -76,7 +85,7 @@ def test_a_lost_rank_is_named_soon_and_the_run_resumes(
         is_it = route == "post" or method.__name__ == method_name
         if is_it and Path("out/step_000002").exists() and not struck:
             ranks.extend(own_process(process.pid) for process in workers._processes.values())
-            ranks[-1].send_signal(signal_number)
+            strike(ranks[-1], signal_number)
             struck.append(time.monotonic())
         return samplers(workers, method, *arguments)
 

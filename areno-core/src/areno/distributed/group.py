@@ -13,6 +13,8 @@ from areno.base.errors import ArenoError
 
 T = TypeVar("T")
 
+_under_way: set[object] = set()  # one token for each thread's open `collective` block
+
 
 class CollectiveError(RuntimeError):
     """A collective failed. That is how another rank's failure shows on this one."""
@@ -21,12 +23,20 @@ class CollectiveError(RuntimeError):
 @contextmanager
 def collective() -> Iterator[None]:
     """Gives a type to the failure of a collective, for which Gloo raises a bare `RuntimeError`."""
+    _under_way.add(token := object())
     try:
         yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
         raise CollectiveError(str(error)) from error
+    finally:
+        _under_way.remove(token)
+
+
+def is_in_collective() -> bool:
+    """Returns whether any thread of this process is in a collective now."""
+    return bool(_under_way)
 
 
 @dataclass(frozen=True)

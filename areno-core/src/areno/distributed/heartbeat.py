@@ -67,6 +67,7 @@ class HeartbeatMonitor:
         on_loss: Callable[[str], None],
     ) -> None:
         self.failure: str | None = None
+        self.expects_exits = False  # the ranks are being dismissed, so status 0 is no fault
         self._store, self._ranks, self._processes = store, range(1, world_size), processes
         self._timeout_beats, self._on_loss = timeout_s / _BEAT_S, on_loss
         self._ended = threading.Event()
@@ -109,7 +110,8 @@ class HeartbeatMonitor:
     def _fault(self, rank: int, silence: int) -> str | None:
         if self._store.check([f"errors/{rank}"]):
             return f"failed:\n{self._store.get(f'errors/{rank}').decode()}"
-        if rank in self._processes and (status := self._processes[rank].exitcode) is not None:
+        status = self._processes[rank].exitcode if rank in self._processes else None
+        if status or (status == 0 and not self.expects_exits):
             return f"died, with status {status}."
         if silence > self._timeout_beats:
             return f"has not answered for {silence * _BEAT_S:.0f} s (--worker-timeout-s)."

@@ -22,7 +22,7 @@ from areno.base.device import Placement
 from areno.base.errors import ArenoError
 from areno.base.plugins.registry import installed
 from areno.base.signals import uninterrupted
-from areno.distributed.group import CollectiveError
+from areno.distributed.group import CollectiveError, is_in_collective
 from areno.distributed.heartbeat import HeartbeatMonitor, RankLost, exit_with_error
 from areno.distributed.launcher import is_hosted, launched_size, note_own_process_group
 from areno.distributed.link import Link
@@ -97,7 +97,6 @@ class DistributedWorkerGroup(WorkerGroup[W]):
         self._helper = ThreadPoolExecutor(1, "trainers")
         self._store, port = host_store(everywhere=bool(launched_size()))
         self._store.set("plan", pickled((config, build, installed().registered_by_hand())))
-        self._is_joining = True
         # A wait for a key blocks its whole connection, so the monitor has one to itself.
         beats = connect_to_store(self._store.host, port)
         self._monitor = HeartbeatMonitor(
@@ -107,7 +106,6 @@ class DistributedWorkerGroup(WorkerGroup[W]):
             with self._guarded(), _on_loopback(not launched_size()):
                 self._start_workers(port)
                 self._mesh, channels = join_process_groups(self._store, 0, config)
-            self._is_joining = False
             self._command_groups = channels.commands
             for replica in range(1, channels.leaders.size):
                 deliver = partial(self._deliver, replica)
@@ -173,12 +171,12 @@ class DistributedWorkerGroup(WorkerGroup[W]):
 
     @uninterrupted()
     def close(self) -> None:
-        self._monitor.close()
-        if self._exit_timer and not launched_size():
-            self._exit_timer.cancel()
         if not self.lost:
             with suppress(RuntimeError):
                 self._dismiss()
+        self._monitor.close()
+        if self._exit_timer and not launched_size():
+            self._exit_timer.cancel()
         is_ours = dist.is_initialized() and not is_hosted()
         if is_ours and self._on_gpu:
             # NCCL shuts down cleanly only while the other ranks are alive to shut down too.
@@ -201,6 +199,7 @@ class DistributedWorkerGroup(WorkerGroup[W]):
         broadcast_command(self._mesh.tp, None)
 
     def _dismiss(self) -> None:
+        self._monitor.expects_exits = True
         self._announce_command()
         for link in self._links.values():
             link.hang_up()
@@ -241,21 +240,29 @@ class DistributedWorkerGroup(WorkerGroup[W]):
             is_remote = isinstance(error, CollectiveError)
             failure = self._monitor.find_failure() if is_remote else self._monitor.failure
             self._monitor.close()
-            self.lost = failure or f"Rank 0 failed: {error!r}"
-            self._kill()
+            self._on_loss(failure or f"Rank 0 failed: {error!r}")
             if failure:
                 raise RankLost(failure) from None
             raise
 
     def _on_loss(self, failure: str) -> None:
         self.lost = failure
-        # Exit after a delay: we cannot kill torchrun's ranks, NCCL waits even for a dead rank, and
-        # so does Gloo for one that has yet to connect.
-        if launched_size() or self._on_gpu or self._is_joining:
-            timer = self._exit_timer = threading.Timer(_EXIT_DELAY_S, exit_with_error, [failure])
-            timer.daemon = True
+        if not self._exit_timer:
+            timer = threading.Timer(_EXIT_DELAY_S, self._exit_if_stuck, [failure])
+            timer.daemon, self._exit_timer = True, timer
             timer.start()
-        self._kill()  # which also ends any collective that rank 0 is waiting in
+        self._kill()  # which ends most of the collectives that rank 0 can be waiting in
+
+    def _exit_if_stuck(self, failure: str) -> None:
+        """Ends the process, as nothing can interrupt a collective. We cannot kill torchrun's ranks,
+        and NCCL waits even for a dead rank. So does Gloo, if the rank had yet to connect or if a
+        send to it was already queued."""
+        if launched_size() or self._on_gpu:
+            is_stuck = self._monitor.failure is not None
+        else:
+            is_stuck = is_in_collective()
+        if is_stuck:
+            exit_with_error(failure)
 
     def _kill(self) -> None:
         for process in list(self._processes.values()):

@@ -1,0 +1,103 @@
+"""Gloo never gives up a send that it had queued when the peer died. Rank 0 must still end.
+
+Rank 0 may have to exit, so each case runs in a process of its own.
+"""
+
+import subprocess
+import sys
+from textwrap import dedent
+
+import pytest
+
+from helpers.marks import slow
+
+PRELUDE = """
+import os, signal, threading, time
+import psutil, torch
+from areno.api import ArenoConfig, ArenoError
+from areno.distributed import worker_group
+from areno.distributed.group import collective
+
+worker_group._EXIT_DELAY_S = 1
+
+def start(**layout):
+    config = ArenoConfig(world_size=2, worker_timeout_s=4, **layout)
+    workers = worker_group.DistributedWorkerGroup(config, lambda mesh: mesh)
+    workers.on_all(lambda mesh: None)
+    rank_1 = psutil.Process(workers._processes[1].pid)
+    assert rank_1.ppid() == os.getpid()
+    return workers, rank_1
+"""
+
+IN_A_SEND = """
+    def send_much(mesh):
+        tensor = torch.zeros(2**24)  # more than the sockets hold, so Gloo has to queue it
+        with collective():
+            if mesh.tp.rank:  # it asks for the tensor, and then says that it has asked
+                receiving = torch.distributed.irecv(tensor, 0, mesh.tp.handle)
+                torch.distributed.send(torch.zeros(1), 0, mesh.tp.handle)
+                receiving.wait()
+            else:
+                torch.distributed.recv(torch.zeros(1), 1, mesh.tp.handle)
+                rank_1 = psutil.Process(pid)
+                rank_1.suspend()
+                threading.Timer(0.5, rank_1.send_signal, [signal.{name}]).start()
+                torch.distributed.send(tensor, 1, mesh.tp.handle)
+
+    workers, rank_1 = start(tp_size=2)
+    pid = rank_1.pid
+    workers.on_all(send_much)
+"""
+
+
+def run(program):
+    command = [sys.executable, "-c", PRELUDE + dedent(program)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("SIGKILL", "Rank 1 died"), slow("SIGSTOP", "Rank 1 has not answered")]
+)
+def test_a_rank_that_is_lost_in_the_middle_of_a_send_is_named(name, words):
+    ended = run(IN_A_SEND.format(name=name))
+    assert ended.returncode == 1 and words in ended.stderr
+
+
+def test_rank_0_raises_and_lives_on_if_it_is_only_busy_when_a_rank_dies():
+    ended = run("""
+        def compute_for_long(mesh):
+            signal.raise_signal(signal.SIGKILL) if mesh.tp.rank else time.sleep(3)
+
+        workers, _ = start(tp_size=2)
+        try:
+            workers.on_all(compute_for_long)
+        except ArenoError as error:
+            workers.close()
+            print("Caught:", error)
+    """)
+    assert ended.returncode == 0 and "Caught: Rank 1 died" in ended.stdout
+
+
+def test_a_rank_that_is_frozen_at_the_end_does_not_hold_up_closing():
+    ended = run("""
+        workers, rank_1 = start(tp_size=2)
+        rank_1.suspend()
+        workers.close()
+        time.sleep(2)
+        print("Rank 1 is running:", rank_1.is_running())
+    """)
+    assert ended.returncode == 0 and "Rank 1 is running: False" in ended.stdout
+
+
+@pytest.mark.slow
+def test_rank_0_says_why_if_it_fails_while_its_helper_is_stuck():
+    ended = run("""
+        def never_returns(command):
+            with collective():
+                threading.Event().wait()
+
+        workers, _ = start(rollout_devices=1)
+        workers._send_to_trainers = never_returns
+        workers.on_all(lambda mesh: 1 / 0)
+    """)
+    assert ended.returncode == 1 and "Rank 0 failed: ZeroDivisionError" in ended.stderr
