@@ -8,7 +8,9 @@ KERNELS := areno-kernels/setup.py $(wildcard areno-kernels/src/areno_kernels/cpu
 GPU_PYTHON ?= $(BIN)/python
 DATA ?= ../shared/data
 # The models are tiny, so cores are better spent on files than on threads.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# A restarted worker would run a test that hangs again.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+	--max-worker-restart 0
 # The scripts import tests/helpers.
 SCRIPT := PYTHONPATH=$(CURDIR)/tests $(BIN)/python tests/scripts
 
@@ -23,7 +25,7 @@ demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
 
 test: .venv/.dev
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" -o faulthandler_timeout=600 $(ARGS)
 
 test-slow: .venv/.dev
 	$(PYTEST) -m slow $(ARGS)
