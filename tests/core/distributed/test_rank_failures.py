@@ -220,7 +220,7 @@ def test_a_rank_that_is_lost_while_the_ranks_connect_is_named(ckpt, name, words)
 
 
 def test_a_closed_monitor_has_finished_with_a_loss():
-    """Otherwise it could start the exit timer after the group's `close` had looked for one."""
+    """Otherwise it could still be killing ranks while the group closes."""
     handled = []
 
     def on_loss(failure):

@@ -27,7 +27,7 @@ def exit_with_error(reason: str) -> NoReturn:
 
 def start_heartbeat(store: Any, rank: int, timeout_s: float) -> Callable[[], None]:
     """Sends heartbeats from a rank other than 0, and ends the process if rank 0 is lost. Returns a
-    function that stops both."""
+    function that stops both, after which the rank's silence or exit is no fault."""
     silence, stopped = 0, threading.Event()
 
     def give_up(reason: str) -> None:
@@ -50,9 +50,13 @@ def start_heartbeat(store: Any, rank: int, timeout_s: float) -> Callable[[], Non
             time.sleep(_BEAT_S)
         give_up("stopped answering")
 
+    def leave() -> None:
+        stopped.set()
+        store.add(f"left/{rank}", 1)
+
     for loop in (send, watch):
         threading.Thread(target=loop, daemon=True).start()
-    return stopped.set
+    return leave
 
 
 class HeartbeatMonitor:
@@ -67,7 +71,6 @@ class HeartbeatMonitor:
         on_loss: Callable[[str], None],
     ) -> None:
         self.failure: str | None = None
-        self.expects_exits = False  # the ranks are being dismissed, so status 0 is no fault
         self._store, self._ranks, self._processes = store, range(1, world_size), processes
         self._timeout_beats, self._on_loss = timeout_s / _BEAT_S, on_loss
         self._ended = threading.Event()
@@ -101,7 +104,8 @@ class HeartbeatMonitor:
                 may_be_late = now < _BEATS_TO_START or rank not in self._processes
                 if count != beats[rank][0] or (not count and may_be_late):
                     beats[rank] = count, now
-                if (fault := self._fault(rank, now - beats[rank][1])) and not self._ended.is_set():
+                fault = self._fault(rank, now - beats[rank][1])
+                if fault and not self._store.check([f"left/{rank}"]) and not self._ended.is_set():
                     self.failure = f"Rank {rank} {fault}"
                     self._ended.set()
                     self._on_loss(self.failure)
@@ -110,8 +114,7 @@ class HeartbeatMonitor:
     def _fault(self, rank: int, silence: int) -> str | None:
         if self._store.check([f"errors/{rank}"]):
             return f"failed:\n{self._store.get(f'errors/{rank}').decode()}"
-        status = self._processes[rank].exitcode if rank in self._processes else None
-        if status or (status == 0 and not self.expects_exits):
+        if rank in self._processes and (status := self._processes[rank].exitcode) is not None:
             return f"died, with status {status}."
         if silence > self._timeout_beats:
             return f"has not answered for {silence * _BEAT_S:.0f} s (--worker-timeout-s)."

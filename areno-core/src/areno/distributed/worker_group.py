@@ -92,7 +92,7 @@ class DistributedWorkerGroup(WorkerGroup[W]):
         self._links: dict[int, Link] = {}
         self._config, self._threads = config, torch.get_num_threads()
         self._on_gpu = Placement.of(config.runtime).on_gpu
-        self._exit_timer: threading.Timer | None = None
+        self._need_not_exit = threading.Event()
         self._processes: dict[int, Any] = {}
         self._helper = ThreadPoolExecutor(1, "trainers")
         self._store, port = host_store(everywhere=bool(launched_size()))
@@ -175,8 +175,8 @@ class DistributedWorkerGroup(WorkerGroup[W]):
             with suppress(RuntimeError):
                 self._dismiss()
         self._monitor.close()
-        if self._exit_timer and not launched_size():
-            self._exit_timer.cancel()
+        if not (launched_size() and self._monitor.failure):
+            self._need_not_exit.set()
         is_ours = dist.is_initialized() and not is_hosted()
         if is_ours and self._on_gpu:
             # NCCL shuts down cleanly only while the other ranks are alive to shut down too.
@@ -199,7 +199,6 @@ class DistributedWorkerGroup(WorkerGroup[W]):
         broadcast_command(self._mesh.tp, None)
 
     def _dismiss(self) -> None:
-        self._monitor.expects_exits = True
         self._announce_command()
         for link in self._links.values():
             link.hang_up()
@@ -247,21 +246,16 @@ class DistributedWorkerGroup(WorkerGroup[W]):
 
     def _on_loss(self, failure: str) -> None:
         self.lost = failure
-        if not self._exit_timer:
-            timer = threading.Timer(_EXIT_DELAY_S, self._exit_if_stuck, [failure])
-            timer.daemon, self._exit_timer = True, timer
-            timer.start()
+        threading.Thread(target=self._exit_if_stuck, args=[failure], daemon=True).start()
         self._kill()  # which ends most of the collectives that rank 0 can be waiting in
 
     def _exit_if_stuck(self, failure: str) -> None:
-        """Ends the process, as nothing can interrupt a collective. We cannot kill torchrun's ranks,
-        and NCCL waits even for a dead rank. So does Gloo, if the rank had yet to connect or if a
-        send to it was already queued."""
-        if launched_size() or self._on_gpu:
-            is_stuck = self._monitor.failure is not None
-        else:
-            is_stuck = is_in_collective()
-        if is_stuck:
+        """Ends the process after a delay, as nothing can interrupt a collective. We cannot kill
+        torchrun's ranks, and NCCL waits even for a dead rank. So does Gloo, if the rank had yet to
+        connect or if a send to it was already queued."""
+        if self._need_not_exit.wait(_EXIT_DELAY_S):
+            return
+        if is_in_collective() or (self._monitor.failure and (launched_size() or self._on_gpu)):
             exit_with_error(failure)
 
     def _kill(self) -> None:
