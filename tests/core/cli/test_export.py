@@ -89,6 +89,10 @@ def test_a_hub_id_may_name_a_revision(project, ckpt, monkeypatch):
         asked.append((name, revision))
         return ckpt
 
+    def config(name, file, revision):
+        return f"snapshots/commit-of-{revision}/{file}"
+
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", config)
     succeeds("export me/model@v2 model")
-    assert asked[0] == ("me/model", "v2") and "model.safetensors" in files("model")
+    assert asked[0] == ("me/model", "commit-of-v2") and "model.safetensors" in files("model")

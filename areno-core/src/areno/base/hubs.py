@@ -1,6 +1,6 @@
 """This module fetches models and datasets from a hub. It never falls back to another hub."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,23 @@ def download_model(name: str, hub: Hub, patterns: list[str], beside: Path | None
     try:
         with nullcontext() if beside else disable_progress_bars():
             # The folder is named for its commit, and the hub may have moved on since.
-            commit = beside.name if beside else revision or None
+            commit = beside.name if beside else _commit_of(repository, revision or None)
             return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns))
     except IncompleteSnapshotError as error:
         # Offline, the cache has only what another program needed. Whoever needs more will say so.
         return Path(error.snapshot_path)
     except Exception as error:
         raise _missing(name, "the Hugging Face hub", error, "`hf auth login`") from error
+
+
+def _commit_of(repository: str, revision: str | None) -> str | None:
+    """Resolves a revision through the model's config, as `transformers` does. A mirror may list a
+    branch at another commit than the one whose files it has."""
+    from huggingface_hub import hf_hub_download
+
+    with suppress(Exception):  # an adapter has no such file, and the download names any other cause
+        return Path(hf_hub_download(repository, "config.json", revision=revision)).parent.name
+    return revision
 
 
 def may_be_on_hub(name: str) -> bool:
