@@ -20,13 +20,14 @@ GAPS = [own - ref for own, ref in zip(LOGPROBS, REF, strict=True)]
 # The first sequence has two tokens and advantage 2; the second has three and advantage -1.
 
 
-def value_and_gradient(loss):
+def value_and_gradient(loss, weights=(1.0,) * 5):
+    """`weights` are the proximal policy's probabilities over the sampler's."""
     logprobs = torch.tensor(LOGPROBS, requires_grad=True)
     sampled = logprobs.detach() - torch.tensor(RATIOS).log()
     optional = {
         "ref_logprobs": torch.tensor(REF),
         "entropy": torch.tensor(ENTROPY),
-        "proximal_logprobs": sampled + torch.tensor(PROXIMAL_WEIGHTS).log(),
+        "proximal_logprobs": sampled + torch.tensor(weights).log(),
     }
     advantages, ids = torch.tensor([2.0, 2, -1, -1, -1]), torch.tensor([0, 0, 1, 1, 1])
     terms, _ = loss.evaluate(LossBatch(logprobs, sampled, advantages, ids, optional))
@@ -113,14 +114,25 @@ def weighted(weights):
         ({"kl_loss_coef": 0.5, "kl_loss_type": "k2"}, GRPO_SUM + sum(g * g for g in GAPS) / 4),
         ({"kl_loss_coef": 0.5}, GRPO_SUM + 0.5 * sum(K3)),
         ({"entropy_coef": 2}, GRPO_SUM - 2 * 1.5),
-        ({"decoupled_loss": True}, weighted(PROXIMAL_WEIGHTS)),
-        ({"importance_sampling": "truncate"}, weighted([1, 0.4, 2, 1, 1.1])),
-        ({"importance_sampling": "mask"}, weighted([1, 0, 0, 1, 1.1])),
         ({"off_policy_mask_threshold": 0.1}, GRPO_SUM),  # the one that drifted is above average
     ],
 )
 def test_each_shared_option_changes_the_loss_by_its_formula(options, total):
     assert value_and_gradient(optioned(**options))[0] == pytest.approx(total / 5, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "total"),
+    [
+        (api.grpo_loss_fn, weighted([1, 0.4, 2, 1, 1.1])),
+        (optioned(), weighted([1, 0.4, 2, 1, 1.1])),
+        (optioned(importance_sampling="none"), weighted(PROXIMAL_WEIGHTS)),
+        (optioned(importance_sampling="mask"), weighted([1, 0, 0, 1, 1.1])),
+        (optioned(decoupled_loss=False), GRPO_SUM),
+    ],
+)
+def test_the_samplers_gap_is_an_importance_weight(loss, total):
+    assert value_and_gradient(loss, PROXIMAL_WEIGHTS)[0] == pytest.approx(total / 5, abs=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["k1", "k2"])

@@ -4,20 +4,19 @@ import torch
 from torch import Tensor
 
 from areno.plugin import Loss, LossBatch, Terms, loss
-from areno_algos.losses import kl_estimate, ratio_of
+from areno_algos.losses import importance_weights, kl_estimate
 from areno_algos.options import PolicyConfig
 
 
 def with_options(base: Loss, config: PolicyConfig) -> Loss:
     def terms(batch: LossBatch) -> Terms:
         metrics: dict[str, Tensor] = {}
-        # Under the decoupled loss (Hilton et al. 2021) the clip is around the proximal policy,
-        # and an importance weight corrects for the policy that sampled.
-        inner = batch
-        weight = torch.ones_like(batch.advantages)
+        # The inner loss sees a batch that the proximal policy sampled, whoever wrote that loss.
+        # The importance weight then corrects for the policy that really did.
+        around = batch.proximal_logprobs if config.decoupled else batch.rollout_logprobs
+        inner, weight = batch.with_rollout_logprobs(around), torch.ones_like(batch.advantages)
         if config.decoupled:
-            inner = batch.with_rollout_logprobs(batch.proximal_logprobs)
-            weight = ratio_of(batch.proximal_logprobs - batch.rollout_logprobs)
+            weight = importance_weights(batch)
             cap = config.importance_cap
             if config.importance_sampling == "truncate":
                 weight = weight.clamp(max=cap)

@@ -1,10 +1,16 @@
-"""These are the stock losses. Ratios are taken against the log-probs that the sampler recorded."""
+"""The stock losses.
+
+The policy losses are decoupled (Hilton et al. 2021). A ratio is taken against the proximal policy:
+the trainer's own log-probs from before it first trained on the row. The gap between those and the
+sampler's, such as rounding makes, only scales the advantage as an importance weight.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from areno.plugin import ArenoError, LossBatch, Terms, loss
+from areno_algos.options import IMPORTANCE_CAP
 
 # This is far beyond any clip range. It keeps exp() finite for a wildly off-policy token.
 _MAX_LOG_RATIO = 20.0
@@ -33,14 +39,22 @@ def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, kind: str) -> Tensor:
     raise ArenoError(f"The KL type '{kind}' is none of k1, k2, k3 and abs.")
 
 
-def _clipped(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> Terms:
-    ratio = ratio_of(log_ratio)
+def importance_weights(batch: LossBatch) -> Tensor:
+    return ratio_of(batch.proximal_logprobs - batch.rollout_logprobs)
+
+
+def _weighted_advantages(batch: LossBatch) -> Tensor:
+    return batch.advantages * importance_weights(batch).clamp(max=IMPORTANCE_CAP)
+
+
+def _clipped(log_ratio: Tensor, batch: LossBatch, low: float, high: float) -> Terms:
+    ratio, advantages = ratio_of(log_ratio), _weighted_advantages(batch)
     free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
     return torch.maximum(free, clipped), {"ratio_mean": ratio, "clip_frac": clipped > free}
 
 
 def _log_ratio(batch: LossBatch) -> Tensor:
-    return batch.logprobs - batch.rollout_logprobs
+    return batch.logprobs - batch.proximal_logprobs
 
 
 def _sequence_log_ratio(batch: LossBatch) -> Tensor:
@@ -58,7 +72,7 @@ def grpo(batch: LossBatch, clip_eps: float = 0.2) -> Terms:
 
     A term is -min(r A, clip(r, 1 - eps, 1 + eps) A), where r is the token's probability ratio.
     """
-    return _clipped(_log_ratio(batch), batch.advantages, clip_eps, clip_eps)
+    return _clipped(_log_ratio(batch), batch, clip_eps, clip_eps)
 
 
 @loss(divisor="sequences", skip_zero_advantages=True)
@@ -69,7 +83,7 @@ def gspo(batch: LossBatch, clip_eps: float = 3e-4) -> Terms:
     ratios. This is the paper's GSPO-token form. It has the same value and gradient when a
     sequence has one advantage, and is also right when each token has its own.
     """
-    terms, metrics = _clipped(_sequence_log_ratio(batch), batch.advantages, clip_eps, clip_eps)
+    terms, metrics = _clipped(_sequence_log_ratio(batch), batch, clip_eps, clip_eps)
     return terms / batch.lengths, metrics
 
 
@@ -79,7 +93,7 @@ def dapo(batch: LossBatch, clip_low: float = 0.2, clip_high: float = 0.28) -> Te
 
     This is GRPO's token mean, with more room for a token's probability to rise than to fall.
     """
-    return _clipped(_log_ratio(batch), batch.advantages, clip_low, clip_high)
+    return _clipped(_log_ratio(batch), batch, clip_low, clip_high)
 
 
 @loss(divisor="sequences", skip_zero_advantages=True)
@@ -88,7 +102,7 @@ def dr_grpo(batch: LossBatch, max_new_tokens: int, clip_eps: float = 0.2) -> Ter
 
     Each sequence's sum is divided by the constant `max_new_tokens`, and not by its own length.
     """
-    terms, metrics = _clipped(_log_ratio(batch), batch.advantages, clip_eps, clip_eps)
+    terms, metrics = _clipped(_log_ratio(batch), batch, clip_eps, clip_eps)
     return terms / max_new_tokens, metrics
 
 
@@ -100,7 +114,7 @@ def rloo(batch: LossBatch, clip_eps: float = 0.2) -> Terms:
     ratio is clipped.
     """
     log_ratio = _sequence_log_ratio(batch) * batch.lengths
-    terms, metrics = _clipped(log_ratio, batch.advantages, clip_eps, clip_eps)
+    terms, metrics = _clipped(log_ratio, batch, clip_eps, clip_eps)
     return terms / batch.lengths, metrics
 
 
@@ -111,7 +125,7 @@ def cispo(batch: LossBatch, clip_high: float = 4.0) -> Terms:
     The loss clips the weight and not the update, so no token loses its gradient.
     """
     ratio = ratio_of(_log_ratio(batch)).detach()
-    terms = -ratio.clamp(max=1 + clip_high) * batch.advantages * batch.logprobs
+    terms = -ratio.clamp(max=1 + clip_high) * _weighted_advantages(batch) * batch.logprobs
     return terms, {"ratio_mean": ratio, "clip_frac": ratio > 1 + clip_high}
 
 
@@ -128,8 +142,9 @@ def ppo(
 
     Where the advantage A is negative, a term is at most -c A, with c = `clip_ratio_c`.
     """
-    terms, metrics = _clipped(_log_ratio(batch), batch.advantages, clip_eps, clip_eps)
-    terms = terms.where(batch.advantages >= 0, terms.minimum(-clip_ratio_c * batch.advantages))
+    terms, metrics = _clipped(_log_ratio(batch), batch, clip_eps, clip_eps)
+    dual = terms.minimum(-clip_ratio_c * _weighted_advantages(batch))
+    terms = terms.where(batch.advantages >= 0, dual)
     if not use_kl_loss:
         return terms, metrics
     kl = kl_estimate(batch.logprobs, batch.ref_logprobs, kl_loss_type)
@@ -157,7 +172,7 @@ def distill(batch: LossBatch) -> Terms:
     estimate those of each position's KL(student || teacher).
     """
     ratio = ratio_of(_log_ratio(batch))
-    return -ratio * batch.advantages, {"ratio_mean": ratio}
+    return -ratio * _weighted_advantages(batch), {"ratio_mean": ratio}
 
 
 @loss(divisor="tokens")

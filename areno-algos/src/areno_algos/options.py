@@ -6,6 +6,8 @@ from pydantic import Field, model_validator
 
 from areno.plugin import PathOrName, RolloutConfig
 
+IMPORTANCE_CAP = 2.0
+
 
 class PolicyConfig(RolloutConfig):
     # This maps each parameter of the stock loss to the setting that gives its value.
@@ -29,11 +31,11 @@ class PolicyConfig(RolloutConfig):
     entropy_coef: float = Field(0.0, ge=0)
     """The weight of an entropy bonus."""
 
-    decoupled_loss: bool = False
-    """Clip around the policy before the step, and weight by its ratio to the sampler."""
-    importance_sampling: Literal["none", "truncate", "mask"] = "none"
-    """Cut that weight at the cap, or drop tokens beyond it. Implies --decoupled-loss."""
-    importance_cap: float = Field(2.0, gt=1)
+    decoupled_loss: bool = True
+    """Clip around the trainer's own log-probs, and weight by their ratio to the sampler's."""
+    importance_sampling: Literal["none", "truncate", "mask"] = "truncate"
+    """Leave that weight as it is, cut it at the cap, or drop tokens beyond the cap."""
+    importance_cap: float = Field(IMPORTANCE_CAP, gt=1)
     """The cap for --importance-sampling."""
     off_policy_mask_threshold: float | None = Field(None, ge=0)
     """Drop a below-average sample once its mean log-prob has fallen by more than this."""
@@ -46,7 +48,13 @@ class PolicyConfig(RolloutConfig):
 
     @property
     def decoupled(self) -> bool:
-        return self.decoupled_loss or self.importance_sampling != "none" or self.max_staleness > 0
+        return self.decoupled_loss or self.corrects_off_policy
+
+    @property
+    def corrects_off_policy(self) -> bool:
+        """Returns whether the user's settings call for importance weights."""
+        is_chosen = "importance_sampling" in self.model_fields_set
+        return self.max_staleness > 0 or (is_chosen and self.importance_sampling != "none")
 
     @model_validator(mode="after")
     def _refuse_idle_settings(self) -> Self:
@@ -59,6 +67,6 @@ class PolicyConfig(RolloutConfig):
             self.refuse_given("without a KL term (--use-kl-loss)", "kl_loss_type")
             if self.kl_loss_coef:
                 self.refuse_given("with --no-use-kl-loss", "kl_loss_coef")
-        if self.importance_sampling == "none":
+        if self.importance_sampling == "none" or not self.decoupled:
             self.refuse_given("without --importance-sampling", "importance_cap")
         return self

@@ -47,7 +47,7 @@ class PolicyAlgorithm(Algorithm[P]):
             self.loss = with_options(base, config)
             return self.loss
         masked = config.off_policy_mask_threshold is not None
-        if config.kl_coef or config.entropy_coef or config.decoupled or masked:
+        if config.kl_coef or config.entropy_coef or config.corrects_off_policy or masked:
             raise ArenoError(
                 "The KL, entropy and off-policy options need a loss declared with "
                 "areno.plugin.loss. Declare this one, or turn them off."
@@ -59,13 +59,7 @@ class PolicyAlgorithm(Algorithm[P]):
         return [ModelRole("ref", path)] if self.loss.needs_ref else []
 
     def update(self, step: "Step", rows: Sequence[TrainSequence]) -> None:
-        config = self.config
         if self.loss.needs_ref:
             for row, logprobs in zip(rows, step.score("ref", rows), strict=True):
                 row.ref_logprobs = logprobs
-        # With a single update, the training pass itself computes the proximal policy's log-probs.
-        several = config.updates_per_rollout > 1 or config.gradient_accumulation_steps
-        if config.decoupled and several:
-            for row, logprobs in zip(rows, step.score("actor", rows), strict=True):
-                row.proximal_logprobs = logprobs
-        step.train(rows, self.loss, config.updates_per_rollout)
+        step.train(rows, self.loss, self.config.updates_per_rollout)

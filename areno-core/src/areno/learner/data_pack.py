@@ -24,6 +24,7 @@ def data_pack(rows: Sequence[Targets], logprobs: Tensor) -> dict[str, Any]:
     pack = {
         "packed_response_mask": torch.cat([mask[1:] for mask in masks]),
         "packed_logprobs": column(rows, "logprobs", device, fallback=logprobs),
+        "packed_proximal_logprobs": column(rows, "proximal_logprobs", device, fallback=logprobs),
         "packed_advantages": column(rows, "advantages", device),
         "packed_seq_ids": sequence_ids(rows, device),
         "packed_num_sequences": len(rows),

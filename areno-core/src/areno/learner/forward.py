@@ -25,7 +25,7 @@ def outputs_at(model: Model, rows: Sequence[Targets], hidden: Tensor, entropy: b
     device = model.placement.device
     optional = {
         name: column(rows, name, device)
-        for name in ("ref_logprobs", "proximal_logprobs", "returns")
+        for name in ("ref_logprobs", "returns")
         if all(getattr(row.sequence, name) for row in rows)
     }
     whole = partial(joined, count=len(hidden), cp=model.cp, is_partial=False)
@@ -52,6 +52,8 @@ def outputs_at(model: Model, rows: Sequence[Targets], hidden: Tensor, entropy: b
         values = optional["values"] = whole(model.score(hidden.float())[:, 0])
         optional["old_values"] = column(rows, "values", device, fallback=values)
         logprobs = torch.zeros_like(values)
+    if any(row.sequence.proximal_logprobs for row in rows):
+        optional["proximal_logprobs"] = column(rows, "proximal_logprobs", device, logprobs)
     sampled = column(rows, "logprobs", device, fallback=logprobs)
     advantages, ids = column(rows, "advantages", device), sequence_ids(rows, device)
     return LossBatch(logprobs, sampled, advantages, ids, optional)

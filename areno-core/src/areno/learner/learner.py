@@ -48,6 +48,7 @@ class Learner:
         self.kept = KeptActivations(model)  # the actor's is the one that its rollouts fill
         self.router_aux_loss_coef = 0.0
         self._load: ExpertLoad | None = None
+        self._outputs: list[tuple[Sequence[Targets], Tensor]] = []  # of the latest update
 
     def update(
         self, rows: Sequence[TrainSequence], loss_fn: LossFn, mini_bs: int | None
@@ -71,6 +72,21 @@ class Learner:
             raise
         finally:
             self.kept.clear()
+
+    def first_logprobs(self, rows: Sequence[TrainSequence]) -> dict[int, list[float]]:
+        """Returns the log-probs from before the update on `rows`, by the index of each sampled row
+        that had no proximal ones."""
+        wanted = {id(r): i for i, r in enumerate(rows) if r.logprobs and not r.proximal_logprobs}
+        outputs, self._outputs, found = self._outputs, [], {}
+        if not (wanted and self._is_actor):
+            return {}
+        for part, logprobs in outputs:
+            values = iter(logprobs.tolist())
+            for row in part:
+                at = dict(zip(row.indices, values, strict=False))
+                if (index := wanted.get(id(row.sequence))) is not None:
+                    found[index] = [at.get(i, 0.0) for i in range(len(row.sequence.tokens))]
+        return {index: own for each in self.mesh.dp.objects(found) for index, own in each.items()}
 
     def retry_on_oom(self, work: Callable[[], T]) -> T:
         """Calls `work`, and retries with smaller micro-batches while one runs out of memory."""
@@ -145,6 +161,7 @@ class Learner:
                     batch = passes.forward(part, prefix, loss.needs_entropy)
                     if self._is_actor and any(row.sequence.logprobs for row in part):
                         totals.note_gaps(batch.logprobs - batch.rollout_logprobs)
+                        self._outputs.append((part, batch.logprobs.detach()))
                     terms, metrics = self._call_loss(loss.evaluate, batch)
                     if not terms.requires_grad:
                         output = "logprobs" if self.model.score is None else "values"
@@ -185,6 +202,7 @@ class Learner:
         pack = data_pack(rows, logprobs)
         if self._is_actor and any(row.sequence.logprobs for row in rows):
             totals.note_gaps((logprobs - pack["packed_logprobs"]) * pack["packed_response_mask"])
+            self._outputs.append((rows, logprobs.detach()))
         result = self._call_loss(loss_fn, pack, logprobs)
         value, metrics = result if isinstance(result, tuple) else (result, {})
         if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
@@ -205,7 +223,7 @@ class Learner:
 
     @contextmanager
     def _passes(self, rows: Sequence[Targets], totals: UpdateMetrics) -> Iterator[Passes]:
-        passes = Passes(self.model, self.limits, self._load)
+        passes, self._outputs = Passes(self.model, self.limits, self._load), []
         if self._load:
             self._load.restart()
         # An older row replays experts that the current weights may not choose, and those made the

@@ -71,7 +71,8 @@ class LossBatch:
 
     def with_rollout_logprobs(self, logprobs: Tensor) -> Self:
         """Returns this batch as if another policy had sampled it, for a loss that wraps another."""
-        return replace(self, rollout_logprobs=logprobs)
+        optional = {**self.optional, "proximal_logprobs": logprobs}
+        return replace(self, rollout_logprobs=logprobs, optional=optional)
 
     def _summed(self, values: Tensor) -> Tensor:
         """Returns each sequence's sum, and then zeros. Counting them would wait for the GPU."""
@@ -133,13 +134,16 @@ class Loss:
         """Computes this loss as a plain `loss_fn`, for callers that wrap it in their own."""
         trained = data_pack["packed_response_mask"]
         rows, sequence_ids = data_pack["packed_seq_ids"][trained].unique(return_inverse=True)
-        reference = data_pack.get("packed_ref_logprobs")
+        sampled = data_pack["packed_logprobs"]
+        optional = {"proximal_logprobs": data_pack.get("packed_proximal_logprobs", sampled)}
+        if "packed_ref_logprobs" in data_pack:
+            optional["ref_logprobs"] = data_pack["packed_ref_logprobs"]
         batch = LossBatch(
             logprobs[trained],
-            data_pack["packed_logprobs"][trained],
+            sampled[trained],
             data_pack["packed_advantages"][trained],
             sequence_ids,
-            {} if reference is None else {"ref_logprobs": reference[trained]},
+            {name: values[trained] for name, values in optional.items()},
         )
         if len(rows) % self.unit_rows:
             raise ArenoError("This loss reads rows in pairs. Use an even mini_bs.")

@@ -36,6 +36,7 @@ class Step:
     _fed: list[Sample] | None = None  # if the samples come from a feed, those not yet given out
     metrics: dict[str, float] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
+    _updates: dict[str, list[dict[str, float]]] = field(default_factory=dict)  # metrics, by role
 
     def more_examples(self) -> list[Example]:
         """Takes the next batch away from later steps. The batch is empty once the data ends."""
@@ -109,12 +110,14 @@ class Step:
         return self._config.mini_bs or (_ACCUMULATION_ROWS if steps else None), steps
 
     def _train_actor(self, rows: Sequence[TrainSequence], loss: LossFn) -> dict[str, float]:
-        metrics = self._driver.train("actor", rows, loss, *self._cut)
+        is_async = bool(getattr(self._config, "max_staleness", 0))
+        metrics = self._driver.train("actor", rows, loss, *self._cut, is_async)
         return metrics | {"sequence_tokens": sum(len(row.tokens) for row in rows)}
 
     def _fit(self, name: str, passes: int, one_pass: Callable[[], dict[str, float]]) -> None:
+        reports = self._updates.setdefault(name, [])
         with self._timed(name):
-            reports = [one_pass() for _ in range(passes)]
+            reports += [one_pass() for _ in range(passes)]
         for key, value in combine(reports).items() if reports else ():
             if not key.endswith("_time_s"):
                 self.metrics[f"{name}/{key}"] = value

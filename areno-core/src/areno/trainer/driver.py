@@ -41,6 +41,7 @@ from areno.trainer.engines import configured, new_scheduler
 from areno.trainer.fitting import with_remedies
 from areno.trainer.memory_plan import bytes_for_a_rank, plan_memory
 from areno.trainer.mismatch import mismatch_warning
+from areno.trainer.proximal import ProximalLogprobs, needs_proximal, with_proximal
 from areno.trainer.roles import check_role, head_of, plan_worker, role_source
 from areno.trainer.temperatures import Temperatures, at_temperature
 from areno.trainer.worker import ReplicaExecutors, Worker
@@ -55,6 +56,7 @@ class Driver:
         self.config, self._model = config, model
         self.roles: dict[str, ModelRole] = {}
         self.temperatures = Temperatures()
+        self._proximal = ProximalLogprobs()
         self._role_sources: dict[str, Source] = {}
         self._role_bytes: dict[str, int] = {}
         # Rank 0 calls this again and again while other ranks train.
@@ -216,8 +218,12 @@ class Driver:
         loss_fn: LossFn,
         mini_bs: int | None,
         accumulation_steps: int | None,
+        is_async: bool = False,
     ) -> dict[str, float]:
-        """Updates a role once, or once for every `mini_bs * accumulation_steps` rows."""
+        """Updates a role once, or once for every `mini_bs * accumulation_steps` rows.
+
+        With `is_async`, rows from older weights are clipped around the present ones.
+        """
         split_updates(rows, mini_bs, accumulation_steps)  # this checks the arguments
         if not callable(loss_fn):
             raise ArenoError(f"loss_fn is {loss_fn!r}. Give a function, such as a <name>_loss_fn.")
@@ -225,7 +231,12 @@ class Driver:
             raise ArenoError(f"The role '{name}' is not trainable. Load it with trainable=True.")
         self._check_rows(rows)
         version = self.engine.weight_version
-        updates = split_updates([*map(self._with_temperature, rows)], mini_bs, accumulation_steps)
+        ready = [*map(self._with_temperature, rows)]
+        if name == "actor":
+            first = split_updates(rows, mini_bs, accumulation_steps)[0]
+            proximal = self._proximal_logprobs(rows, len(first), is_async)
+            ready = [*map(with_proximal, ready, proximal)]
+        updates = split_updates(ready, mini_bs, accumulation_steps)
         metrics = combine([self._update(name, update, loss_fn, mini_bs) for update in updates])
         if name == "actor":
             is_exact = self.local.model.placement.activation_dtype == torch.float32
@@ -252,6 +263,7 @@ class Driver:
     def restore(self, folder: Path) -> None:
         self._updates_elsewhere = Counter(self.workers.on_all(Worker.restore, folder.resolve())[-1])
         self.engine.drop_cache()
+        self._proximal = ProximalLogprobs()
         self.engine.weight_version = self.updates["actor"]
 
     def _started(self) -> tuple[WorkerGroup[Worker], EngineService]:
@@ -321,6 +333,28 @@ class Driver:
         row.check_alignment()
         return row if row.draws else at_temperature(row, self.temperatures.of_row(row).temperature)
 
+    def _proximal_logprobs(
+        self, rows: Sequence[TrainSequence], in_first_update: int, is_async: bool
+    ) -> list[list[float]]:
+        """Returns what each row is clipped around. It is empty where that is the training pass's
+        own output, which makes the ratio exactly 1."""
+        found: list[list[float]] = [[] for _ in rows]
+        later = []  # rows that meet the present weights only after an update
+        for index, row in enumerate(rows):
+            if not needs_proximal(row):
+                continue
+            origin = row.draws[0] if row.draws else self.temperatures.of_row(row)
+            if origin.weight_version != self.engine.weight_version:
+                is_known_stale = origin.weight_version is not None and not is_async
+                found[index] = self._proximal.recall(row) or row.logprobs * is_known_stale
+            if not found[index] and index >= in_first_update:
+                later.append(index)
+        scores = self.score("actor", [rows[index] for index in later]) if later else []
+        for index, logprobs in zip(later, scores, strict=True):
+            found[index] = logprobs
+            self._proximal.remember(rows[index], logprobs)
+        return found
+
     def _score(self, method: Callable[..., T], name: str, *arguments: object) -> T:
         self._role(name)
         with self.service.lock:
@@ -341,7 +375,7 @@ class Driver:
             if is_here:  # training takes the cache's memory
                 self.engine.drop_cache()
             try:
-                metrics = self.workers.on_trainers(
+                metrics, logprobs = self.workers.on_trainers(
                     while_waiting,
                     Worker.train,
                     name,
@@ -354,6 +388,8 @@ class Driver:
                     if name == "actor":
                         self.workers.on_all(Worker.relay_weights)
                     self._updates_elsewhere[name] += 1
+                for index, own in logprobs.items():
+                    self._proximal.remember(rows[index], own)
                 return metrics
             finally:  # an interrupt may come just after the weights changed
                 if self.updates["actor"] > self.engine.weight_version:

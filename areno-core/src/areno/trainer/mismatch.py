@@ -40,5 +40,5 @@ def mismatch_warning(
         cause += " If so, the cause is 16-bit rounding." * (not is_exact)
     return (
         "These rows were sampled from the present weights, yet their log-probs differ widely from "
-        f"the trainer's (see logprob_gap_max), so tokens are clipped or misweighted. {cause}"
+        f"the trainer's (see logprob_gap_max), so tokens are misweighted. {cause}"
     )

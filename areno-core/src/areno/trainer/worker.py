@@ -160,7 +160,8 @@ class Worker:
         loss_fn: LossFn,
         mini_bs: int | None,
         seed: int | None,
-    ) -> dict[str, float]:
+    ) -> tuple[dict[str, float], dict[int, list[float]]]:
+        """Returns the update's metrics, and `Learner.first_logprobs`."""
         self.executor.drop_cache()
         self.model.residency.release()
         learner, self._has_trained = self.learners[name], True
@@ -168,7 +169,7 @@ class Worker:
             learner.model.check_row(row)
         if seed is not None:  # a random loss must get the same numbers on a replica's ranks
             seed_everything(seed + self.mesh.dp.rank)
-        return learner.update(rows, loss_fn, mini_bs)
+        return learner.update(rows, loss_fn, mini_bs), learner.first_logprobs(rows)
 
     @torch.no_grad()
     def relay_weights(self) -> None:

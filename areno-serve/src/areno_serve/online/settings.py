@@ -97,6 +97,4 @@ def online_config(own: type[RunConfig]) -> type[RunConfig]:
         for key, field in own.model_fields.items()
         if key in usual and ours[key].default == usual[key].default
     }
-    if capped := own.model_fields.get("importance_sampling"):  # tokens here can be very stale
-        fields["importance_sampling"] = capped.annotation, "truncate"
     return create_model(f"Online{own.__name__}", __base__=(OnlineSettings, own), **fields)
