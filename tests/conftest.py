@@ -13,6 +13,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 os.environ["LANGSMITH_TRACING"] = "false"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["ARENO_CPU_FLOAT32"] = "1"  # or results would depend on the processor
 # `make gpu-check` sets it to cuda, for tests/kernels/gpu. Otherwise no test uses a GPU.
 if os.environ.setdefault("TEST_DEVICE", "cpu") != "cuda":
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
@@ -151,7 +152,7 @@ def project(tmp_path, ckpt, monkeypatch):
     (tmp_path / "reward.py").write_text(GROUP_REWARD)
     (tmp_path / "recipe.toml").write_text(
         f'ckpt = "{ckpt}"\ndataset_path = "rows.jsonl"\nreward_fn_path = "reward.py"\n'
-        'save_path = "out"\nmax_new_tokens = 4\nlr = 1e-2\n'
+        'save_path = "out"\nmax_new_tokens = 4\nlr = 1e-2\nlr_decay_steps = 1000\n'
     )
     monkeypatch.chdir(tmp_path)
     return tmp_path

@@ -35,6 +35,7 @@ class DistillConfig(PolicyConfig):
 
 class Distill(PolicyAlgorithm[DistillConfig]):
     config_type, loss_name = DistillConfig, "distill"
+    metric_for_best = "reverse_kl"
 
     def __init__(self, config: DistillConfig) -> None:
         self.loss_name = "distill_top" if config.teacher_top_k else self.loss_name

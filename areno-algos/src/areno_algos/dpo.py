@@ -14,6 +14,7 @@ from areno.plugin import (
     Algorithm,
     ArenoError,
     Chat,
+    Defaults,
     ModelRole,
     PathOrName,
     Row,
@@ -25,6 +26,7 @@ from areno.plugin import (
 )
 from areno_algos.offline import OfflineConfig
 from areno_algos.pairs import SIDES, chats_of, check_pair, has_texts, pair_metrics, transcript_of
+from areno_algos.row_kinds import is_pair
 
 if TYPE_CHECKING:
     from areno.plugin import Step
@@ -71,6 +73,12 @@ class DPOConfig(OfflineConfig):
 
 class DPO(Algorithm[DPOConfig]):
     config_type = DPOConfig
+    defaults = Defaults(lr=3e-6, batch_size=8, one_pass_rows=700)
+    metric_for_best = "loss"
+
+    @classmethod
+    def suits(cls, row: Row) -> str | None:
+        return "a chosen reply and a rejected one" if is_pair(row) else None
 
     def __init__(self, config: DPOConfig) -> None:
         super().__init__(config)

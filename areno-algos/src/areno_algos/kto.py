@@ -9,6 +9,7 @@ from areno.plugin import (
     Algorithm,
     ArenoError,
     Chat,
+    Defaults,
     ModelRole,
     PathOrName,
     Row,
@@ -20,11 +21,10 @@ from areno.plugin import (
     tools_of,
 )
 from areno_algos.offline import OfflineConfig
+from areno_algos.row_kinds import LABEL_KEYS, VERDICTS, is_judged
 
 if TYPE_CHECKING:
     from areno.plugin import Step
-
-_VERDICTS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 class KTOConfig(OfflineConfig):
@@ -50,6 +50,12 @@ class KTOConfig(OfflineConfig):
 
 class KTO(Algorithm[KTOConfig]):
     config_type = KTOConfig
+    defaults = Defaults(lr=3e-6, batch_size=8, one_pass_rows=1500)
+    metric_for_best = "loss"
+
+    @classmethod
+    def suits(cls, row: Row) -> str | None:
+        return "a reply that is marked good or bad" if is_judged(row) else None
 
     def check(self, row: Row) -> None:
         self._is_good(row)
@@ -76,7 +82,7 @@ class KTO(Algorithm[KTOConfig]):
         from areno_algos.losses import kto
 
         rows, kl = self._prepared(step)
-        step.metrics["train/kl"] = kl
+        step.metrics["train/kl"] = self.state["kl"] = kl
         step.train(rows, kto.bind(beta=self.config.kto_beta, kl=kl))
 
     def evaluate(self, step: "Step") -> dict[str, float]:
@@ -90,25 +96,33 @@ class KTO(Algorithm[KTOConfig]):
         return {"loss": float(losses.mean())}
 
     def _prepared(self, step: "Step") -> tuple[list[TrainSequence], float]:
-        """Returns the rows with the reference's log-probs, and the policy's KL from the reference,
-        which is estimated on each prompt with the reply of the row before."""
+        """Returns the rows with the reference's log-probs, and the policy's KL from the reference.
+
+        The KL is estimated on each prompt with the reply to another. A step that has only one
+        prompt takes the estimate of the step before.
+        """
         rows = [example.sequences[0] for example in step.examples]
         limit = self.config.max_context_len or step.trainer.model_context_len()
+        starts = [row.trained_indices()[0] for row in rows]
+        prompts = [row.tokens[:start] for row, start in zip(rows, starts, strict=True)]
         mismatched = []
-        for row, other in zip(rows, [rows[-1], *rows], strict=False):
-            start, its_start = row.trained_indices()[0], other.trained_indices()[0]
-            tokens = row.tokens[:start] + other.tokens[its_start:]
-            mismatched.append(TrainSequence(tokens=tokens[:limit], prompt_len=start))
+        for index, prompt in enumerate(prompts):
+            before = range(index - 1, index - len(rows), -1)
+            if (other := next((i for i in before if prompts[i] != prompt), None)) is not None:
+                tokens = prompt + rows[other].tokens[starts[other] :]
+                mismatched.append(TrainSequence(tokens=tokens[:limit], prompt_len=len(prompt)))
         reference = step.score("ref", [*rows, *mismatched])
         for row, logprobs in zip(rows, reference, strict=False):
             row.ref_logprobs = logprobs
+        if not mismatched:
+            return rows, self.state.get("kl", 0.0)
         pairs = zip(step.score("actor", mismatched), reference[len(rows) :], strict=True)
         return rows, max(0.0, fmean(sum(own) - sum(theirs) for own, theirs in pairs))
 
     def _is_good(self, row: Row) -> bool:
-        keys = [self.config.label_key] if self.config.label_key else ["label", "kto_tag"]
+        keys = [self.config.label_key] if self.config.label_key else LABEL_KEYS
         if not (key := next((key for key in keys if row.get(key) is not None), None)):
             raise ArenoError(f"no '{keys[0]}' says if the reply is good. Name it with --label-key.")
-        if (verdict := _VERDICTS.get(str(row[key]).strip().lower())) is None:
+        if (verdict := VERDICTS.get(str(row[key]).strip().lower())) is None:
             raise ArenoError(f"'{key}' is {row[key]!r:.40}. It must be true or false, or 1 or 0.")
         return verdict

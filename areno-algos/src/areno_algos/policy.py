@@ -38,6 +38,9 @@ class PolicyAlgorithm(Algorithm[P]):
         if not self.loss.needs_ref:
             config.refuse_given("without a KL term (--use-kl-loss)", "ref_ckpt")
 
+    def updates_in(self, steps: int) -> int:
+        return steps * self.config.updates_per_rollout
+
     def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         from areno.plugin import declared
         from areno_algos.corrections import with_options

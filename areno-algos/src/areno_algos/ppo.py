@@ -1,11 +1,11 @@
 """In PPO (Schulman et al. 2017), a critic gives each token its own advantage."""
 
 from statistics import fmean, pstdev
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from areno.plugin import ArenoError, ModelRole, PathOrName, RewardConfig, TrainSequence
+from areno.plugin import CHOSEN, ArenoError, ModelRole, PathOrName, RewardConfig, TrainSequence
 from areno_algos.advantages import gae
 from areno_algos.options import PolicyConfig
 from areno_algos.policy import PolicyAlgorithm
@@ -24,8 +24,8 @@ class PPOConfig(PolicyConfig, RewardConfig):
     """The largest ratio that counts for a token with a negative advantage."""
     critic_ckpt: PathOrName | None = None
     """What the critic starts from: a language or a reward model. Default: --ckpt."""
-    critic_warmup_steps: int = Field(20, ge=0)
-    """Steps in which only the critic trains."""
+    critic_warmup_steps: Annotated[int, CHOSEN] = Field(20, ge=0)
+    """Steps in which only the critic trains. Default: 20, or a fifth of a shorter run."""
     critic_lr: float = Field(1e-5, gt=0)
     """The critic's learning rate, which does not decay."""
     value_clip_eps: float = Field(0.5, gt=0)
@@ -40,6 +40,12 @@ class PPOConfig(PolicyConfig, RewardConfig):
 
 class PPO(PolicyAlgorithm[PPOConfig]):
     config_type, loss_name = PPOConfig, "ppo"
+
+    def defaults_for(self, steps: int) -> dict[str, Any]:
+        return {"critic_warmup_steps": min(20, steps // 5) if steps else 20}
+
+    def updates_in(self, steps: int) -> int:
+        return super().updates_in(max(0, steps - self.config.critic_warmup_steps))
 
     def check_length(self, steps: int) -> None:
         if steps <= self.config.critic_warmup_steps:

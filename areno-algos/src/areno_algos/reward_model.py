@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import model_validator
 
-from areno.plugin import Algorithm, Chat, Row, RunConfig, TrainSequence, encode_text
+from areno.plugin import Algorithm, Chat, Defaults, Row, RunConfig, TrainSequence, encode_text
 from areno_algos.pairs import SIDES, chats_of, check_pair, has_texts, pair_metrics, transcript_of
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ class RewardModelConfig(RunConfig):
 
 class RewardModel(Algorithm[RewardModelConfig]):
     config_type = RewardModelConfig
+    defaults = Defaults(lr=1e-5, batch_size=8, one_pass_rows=2500)
+    metric_for_best = "loss"
 
     def check(self, row: Row) -> None:
         check_pair(row)

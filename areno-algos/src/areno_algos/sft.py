@@ -7,6 +7,7 @@ from areno.plugin import (
     Algorithm,
     ArenoError,
     Chat,
+    Defaults,
     Row,
     SkipRow,
     TrainSequence,
@@ -18,12 +19,11 @@ from areno.plugin import (
     tools_of,
 )
 from areno_algos.offline import OfflineConfig
+from areno_algos.row_kinds import LABEL_KEYS, is_to_imitate
 from areno_algos.token_rows import encode_token_row
 
 if TYPE_CHECKING:
     from areno.plugin import Step
-
-_LABELS = {"label", "kto_tag"}
 
 
 def _response(row: Row) -> Any:
@@ -64,6 +64,12 @@ class SFTConfig(OfflineConfig):
 
 class SFT(Algorithm[SFTConfig]):
     config_type = SFTConfig
+    defaults = Defaults(lr=1.5e-5, batch_size=8, one_pass_rows=1500)
+    metric_for_best = "loss"
+
+    @classmethod
+    def suits(cls, row: Row) -> str | None:
+        return "a text to imitate" if is_to_imitate(row) else None
 
     def check(self, row: Row) -> None:
         self._skip_if_labelled_false(row)
@@ -112,7 +118,7 @@ class SFT(Algorithm[SFTConfig]):
         """Skips what unpaired preference data, as for KTO, gives as an example of a bad reply."""
         named = (self.config.response_key or self.config.answer_key or "").lower()
         for key, value in row.items():
-            is_flag = key in _LABELS - {named} and str(value).lower() in ("true", "false")
+            is_flag = key in {*LABEL_KEYS} - {named} and str(value).lower() in ("true", "false")
             # Only a flag counts as read. Beside the response "No", it is the answer and no verdict.
             if is_flag and str(row[key]).lower() == "false" and not _says_no(row):
                 raise SkipRow(f"its '{key}' is false. To train on it, rename that column.")

@@ -76,6 +76,8 @@ from .ops.quantized import QuantizedMatrix as QuantizedMatrix
 from .rewards.calling import Failure as Failure
 from .run.checkpoints import flush as flush
 from .run.config import EvalConfig as EvalConfig
+from .run.defaults import choose_for_model as choose_for_model
+from .run.defaults import choose_length as choose_length
 from .run.feed import FedRun as FedRun
 from .run.feed import Feed as Feed
 from .run.folder import as_lines as as_lines
@@ -85,6 +87,7 @@ from .run.loop import execute as execute
 from .run.original_flags import ignore_if_original as ignore_if_original
 from .run.preflight import Overrides as Overrides
 from .run.recipe import choose_algorithm as choose_algorithm
+from .run.recipe import installed_algorithms as installed_algorithms
 from .run.recipe import settle as settle
 from .run.rollout.reward_manager import RewardManager as RewardManager
 from .run.secrets import HIDDEN as HIDDEN
@@ -97,6 +100,8 @@ from .run.settings import RewardSettings as RewardSettings
 from .run.settings import SamplingSettings as SamplingSettings
 from .run.settings import validated as validated
 from .run.splits import checked_splits as checked_splits
+from .run.suited_algorithm import some_rows as some_rows
+from .run.suited_algorithm import suited_algorithm as suited_algorithm
 from .run.sweep import DatasetSweep as DatasetSweep
 from .trainer.fitting import UNLIMITED as UNLIMITED
 from .trainer.memory_plan import bytes_for_a_rank as bytes_for_a_rank

@@ -67,6 +67,8 @@ from .ops import geglu as geglu
 from .ops import linear as linear
 from .rewards.record import RewardRecord as RewardRecord
 from .run.algorithm import Algorithm as Algorithm
+from .run.algorithm import Defaults as Defaults
+from .run.config import CHOSEN as CHOSEN
 from .run.config import EvalRewardConfig as EvalRewardConfig
 from .run.config import RewardConfig as RewardConfig
 from .run.config import RolloutConfig as RolloutConfig

@@ -1,7 +1,6 @@
-"""This module chooses a first recipe's settings, and words it."""
+"""Writes down the settings that a run would choose, and a reward for rows that need one."""
 
 import json
-import math
 import os
 from collections.abc import Callable, Iterator
 from importlib import resources
@@ -9,30 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from areno.internal import (
-    ColumnMapper,
     Source,
     checked_splits,
     choose_algorithm,
+    choose_for_model,
+    choose_length,
     find_model,
-    read_dataset,
+    installed_algorithms,
+    some_rows,
+    suited_algorithm,
 )
-from areno.plugin import Row
+from areno.plugin import ArenoError, RewardConfig, Row
 from areno_tools import survey
 from areno_tools.settings import NOT_FOR_INIT, InitConfig
 
-# These are each algorithm's learning rate for all the weights of a small model, and otherwise:
-# for LoRA, or for all the weights of a large reward model.
-_RATES = {
-    "sft": (1e-4, 3e-4),
-    "dpo": (3e-5, 1e-4),
-    "kto": (3e-5, 1e-4),
-    "reward_model": (1e-4, 1e-5),
-    "grpo": (2e-5, 1e-4),
-}
-_FEWEST_STEPS, _MOST_RL_STEPS, _MOST_EPOCHS = 16, 500, 4
-# A label says less than a reply to imitate, so these need more passes over a small file.
-_FEWEST_STEPS_OF = {"kto": 44, "reward_model": 88}
-_HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 0.1, 200, 20
 REWARD_FILE = "reward.py"
 
 Section = tuple[str, dict[str, Any]]  # a comment, and the settings that it explains
@@ -40,77 +29,66 @@ Section = tuple[str, dict[str, Any]]  # a comment, and the settings that it expl
 
 def first_files(config: InitConfig, notice: Callable[[str], None]) -> dict[Path, str]:
     """Returns the text of the recipe, and of any reward that goes with it."""
-    every = read_dataset(config, config.dataset_path)
-    rows = survey.some_rows(every, ColumnMapper(config.column_keys()))
-    algo, reason = (config.algo, "") if config.algo else survey.algorithm_for(rows)
-    base, adapter = find_model(config.ckpt, config.model_hub)
-    source, folder = Source(base, config.model_hub), config.output.parent
-    fit = survey.fit(source, bool(adapter), algo == "kto", may_use_lora=algo != "reward_model")
-
     given = config.model_dump(
         exclude_unset=True, exclude={"algo", "output", *NOT_FOR_INIT}, mode="json"
     )
-    held_out, trained = _held_out(config, len(every))
-    sections = [*held_out, *_memory(fit, bool(adapter)), *_schedule(algo, trained, fit)]
-    files = {}
-    if algo == "grpo":
+    rows, algorithms = [*some_rows(given)], installed_algorithms()
+    algo, reason = (config.algo, "") if config.algo else suited_algorithm(algorithms, given)
+    if not (config.algo or reason or any("prompt" in row for row in rows)):
+        raise ArenoError(
+            f"No prompt, chat or text was found among the columns {', '.join(map(repr, rows[0]))}. "
+            "Name them with --prompt-key, and --response-key or --answer-key."
+        )
+    algorithm = choose_algorithm(None, {"algo": algo} | given)
+    base, adapter = find_model(config.ckpt, config.model_hub)
+    source, folder = Source(base, config.model_hub), config.output.parent
+    needs_lora, may_use_lora = bool(adapter or config.lora_rank), not algorithm.config.trains_scorer
+    fit = survey.fit(source, needs_lora, bool(algorithm.roles()), may_use_lora)
+    sections, files = [_memory(fit, needs_lora)], {}
+    if isinstance(algorithm.config, RewardConfig):
         kind = survey.answer_kind(rows)
         sections += _sampling(rows, kind, source)
         if kind != "calls":
             reward = resources.files("areno_tools").joinpath(f"rewards/{kind}.py.txt")
             files[folder / REWARD_FILE] = reward.read_text("utf-8")
-    chosen = {key: value for _, settings in sections for key, value in settings.items()}
-    splits = checked_splits(choose_algorithm(None, {"algo": algo} | given | chosen))
-    for name, surveyed, indices in splits:
-        if faults := [*surveyed.faults_among(indices).values()]:
-            notice(f"The run will skip {len(faults)} of the rows of {name}, such as {faults[0]}")
 
+    own = {key: value for _, settings in sections for key, value in settings.items()}
+    own |= {"lora_adapter_path": adapter} if adapter else {}
+    sections += _as_a_run_chooses({"algo": algo} | given | own, source, notice)
     paths = ("ckpt", "dataset_path", "eval_dataset_path", "dataset_loader_fn")
     given |= {key: _seen_from(folder, given[key]) for key in paths if key in given}
-    sections.insert(0, (reason, {"algo": algo} | given))
+    if terms := [term.rpartition("*") for term in config.mix]:
+        given["mix"] = [weight + star + _seen_from(folder, path) for weight, star, path in terms]
+    sections.insert(0, (reason and f"{reason.capitalize()}.", {"algo": algo} | given))
     return {config.output: "\n".join(map(_worded, sections))} | files
 
 
-def _held_out(config: InitConfig, count: int) -> tuple[list[Section], int]:
-    """Returns the settings, and the number of rows that are left to train on."""
-    if config.eval_dataset_path or count < _FEWEST_TO_HOLD_OUT:
-        return [], count
-    held = min(round(_HELD_OUT_SHARE * count), _MOST_HELD_OUT)
-    comment = f"About {held} of the {count} rows are held out. They show whether the run helped."
-    most = {"eval_rows": held} if held == _MOST_HELD_OUT else {}
-    return [(comment, {"eval_share": _HELD_OUT_SHARE} | most)], count - held
+def _as_a_run_chooses(
+    settings: dict[str, Any], source: Source, notice: Callable[[str], None]
+) -> Iterator[Section]:
+    algorithm = choose_algorithm(None, settings)
+    splits, sound = checked_splits(algorithm), []
+    for name, surveyed, indices in splits:
+        if faults := [*surveyed.faults_among(indices).values()]:
+            notice(f"The run will skip {len(faults)} of the rows of {name}, such as {faults[0]}")
+        sound.append(len(indices) - len(faults))
+    choose_for_model(algorithm, source, len(splits[0].indices))
+    choose_length(algorithm, sound[0], held_out=0, row_sequences=1)
+    chosen = algorithm.config.chosen
+    if held_out := {key: chosen[key] for key in ("eval_share", "eval_rows") if chosen.get(key)}:
+        yield f"{sound[1]} rows are held out. They show whether the run helped.", held_out
+    yield (
+        "A run would choose these too. Delete them if you change the rows, the model or LoRA.",
+        {key: chosen[key] for key in ("batch_size", "epochs", "lr") if key in chosen},
+    )
 
 
-def _memory(fit: survey.Fit, has_adapter: bool) -> Iterator[Section]:
-    settings: dict[str, Any] = {"dtype": fit.dtype}
-    settings |= {"lora_rank": 16, "lora_alpha": 32} if fit.lora and not has_adapter else {}
+def _memory(fit: survey.Fit, has_lora: bool) -> Section:
+    settings: dict[str, Any] = {"lora_rank": 16} if fit.lora and not has_lora else {}
     settings |= {"quantize": fit.quantize} if fit.quantize else {}
     way = "QLoRA" if fit.quantize else "LoRA" if fit.lora else "Training every weight"
-    yield (
-        f"{way} takes {fit.needed_gb:.1f} GB or more, and {fit.available_gb:.0f} GB is free.",
-        settings,
-    )
-
-
-def _schedule(algo: str, rows: int, fit: survey.Fit) -> Iterator[Section]:
-    small_batch = 4 if algo == "grpo" and rows < 1000 else 16 if algo == "kto" else 8
-    batch = min(rows, small_batch if rows < 10_000 else 32)
-    batch, per_epoch = max(batch, 1 + (algo == "kto")), math.ceil(rows / batch)
-    usual = 2 if algo == "sft" and rows < 10_000 else 1
-    fewest = _FEWEST_STEPS_OF.get(algo, _FEWEST_STEPS)
-    steps = per_epoch * min(_MOST_EPOCHS, max(usual, math.ceil(fewest / per_epoch)))
-    steps = min(steps, _MOST_RL_STEPS) if algo == "grpo" else steps
-    yield (
-        f"These steps go through the rows {steps / per_epoch:.2g} times.".replace(
-            " 1 times", " once"
-        ),
-        {"batch_size": batch, "max_steps": steps},
-    )
-    rate = _RATES[algo][fit.lora or not fit.is_small]
-    yield (
-        "The rate falls over the run. If you change max_steps, change lr_decay_steps with it.",
-        {"lr": rate, "min_lr": rate / 10, "lr_warmup_steps": steps // 20, "lr_decay_steps": steps},
-    )
+    free = f"{fit.available_gb:.0f} GB is free"
+    return f"{way} takes {fit.needed_gb:.1f} GB or more, and {free}.", settings
 
 
 def _sampling(rows: list[Row], kind: str, source: Source) -> Iterator[Section]:
@@ -123,7 +101,7 @@ def _sampling(rows: list[Row], kind: str, source: Source) -> Iterator[Section]:
     longest = {"max_prompt_tokens": 2 * tokens("prompt")} if tokens("prompt") > 512 else {}
     yield (
         "Raise max_new_tokens if the report says that many responses are cut off.",
-        {"n_samples": 8, "max_new_tokens": 1 << (room - 1).bit_length()} | longest,
+        {"max_new_tokens": 1 << (room - 1).bit_length()} | longest,
     )
     if kind == "calls":
         yield "A reply scores 1 if it makes the row's tool calls.", {"reward": "tool_call"}

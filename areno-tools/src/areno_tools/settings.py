@@ -1,9 +1,8 @@
 """These are the settings of `areno init`."""
 
 from pathlib import Path
-from typing import Literal
 
-from areno.internal import InputSettings
+from areno.internal import Count, InputSettings, Repeated
 from areno.plugin import PathOrName
 
 # A recipe would hold these as they are, so they are left to be added to it.
@@ -14,8 +13,12 @@ NOT_FOR_INIT = (
 
 
 class InitConfig(InputSettings):
-    algo: Literal["sft", "dpo", "kto", "reward_model", "grpo"] | None = None
+    algo: str | None = None
     """The algorithm. Default: the one that the rows suit."""
+    mix: Repeated = ()
+    """[WEIGHT*]PATH: another dataset. Repeatable."""
+    lora_rank: Count | None = None
+    """Train LoRA adapters of this rank. Default: only if the weights do not fit, at rank 16."""
     eval_dataset_path: PathOrName | None = None
     """Held-out rows. Default: a tenth of the dataset."""
     response_key: str | None = None

@@ -1,5 +1,6 @@
 """This module chooses a model's device and precision, and moves tensors without blocking."""
 
+import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from torch import Tensor
 from areno.base.choices import AttnBackend, Precision
 from areno.base.config import PlannedGpus, RuntimeConfig
 from areno.base.errors import ArenoError
+from areno.base.plugins.registry import installed
 
 HOST = torch.device("cpu")
 ALIGNMENT = 256
@@ -69,12 +71,19 @@ def device_warning(wanted: str) -> str | None:
 def _choose_dtype(wanted: Precision, device: torch.device) -> torch.dtype:
     lacks_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
     if wanted == "auto":
-        wanted = "float32" if device == HOST else "float16" if lacks_bf16 else "bfloat16"
+        wanted = _cpu_dtype() if device == HOST else "float16" if lacks_bf16 else "bfloat16"
     if wanted == "float16" and device == HOST:
         raise ArenoError("--dtype float16 needs a GPU. On a CPU, use bfloat16 or float32.")
     if wanted == "bfloat16" and lacks_bf16:
         raise ArenoError(f"The {torch.cuda.get_device_name()} has no bf16. Use --dtype float16.")
     return getattr(torch, wanted)
+
+
+def _cpu_dtype() -> Precision:
+    """Returns the faster precision, unless a variable asks for one result on every processor."""
+    if os.environ.get("ARENO_CPU_FLOAT32") == "1" or "cpu" not in installed().names("kernels"):
+        return "float32"
+    return "bfloat16" if installed().load("kernels", "cpu").multiplies_bf16 else "float32"
 
 
 def choose_device(wanted: str) -> torch.device:

@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
 from areno.base.errors import ArenoError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SETTINGS_FILE = "config.json"
 METRICS_FILE = "metrics.jsonl"
 SAMPLES_FILE = "samples.jsonl"
@@ -27,6 +28,7 @@ class SettingsHeader(TypedDict):
     id: str  # identifies the run to trackers
     directory: str  # the folder that paths are relative to
     given: list[str]  # the keys that were not left to their defaults
+    ranked_by: tuple[str, bool]  # the metric that `best` follows, and if greater is better
     inputs: Mapping[str, int]  # checksums of the model, the template and the rows
 
 
@@ -40,6 +42,21 @@ def read_settings(path: Path) -> dict[str, Any]:
         ) from error
     refuse_newer(version, path.parent)
     return dict(settings)
+
+
+def checkpoint_of(folder: Path) -> Path:
+    """Returns a run's best checkpoint, or else its last. Any other folder stands for itself."""
+    if (folder / "model.safetensors").exists():
+        return folder
+    return next((folder / name for name in ("best", "final") if (folder / name).is_dir()), folder)
+
+
+def named_checkpoint(checkpoint: str | Path) -> str:
+    """Returns its name, with its step if it is a run's."""
+    with suppress(OSError, ValueError, KeyError):
+        progress = json.loads(Path(checkpoint, PROGRESS_FILE).read_bytes())
+        return f"{checkpoint} (step {progress['step']})"
+    return str(checkpoint)
 
 
 def refuse_inside_run(path: Path) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from areno.base.choices import Hub
 from areno.base.errors import ArenoError
 from areno.base.hubs import download_model, may_be_on_hub
-from areno.base.records import LOCK_FILE
+from areno.base.records import LOCK_FILE, checkpoint_of
 from areno.checkpoint.peft import base_of
 from areno.checkpoint.source import ADAPTER_FILE
 
@@ -14,8 +14,8 @@ from areno.checkpoint.source import ADAPTER_FILE
 def find_model(name: str, hub: Hub = "hf") -> tuple[str, Path | None]:
     """Returns the model and adapter for `name`, which may be a model, a LoRA adapter or a run."""
     folder = Path(name).expanduser()
-    if (folder / "final").is_dir():
-        name = str(folder := folder / "final")
+    if (checkpoint := checkpoint_of(folder)) != folder:
+        name = str(folder := checkpoint)
     elif (folder / LOCK_FILE).exists() and not any(folder.glob("*.safetensors")):
         raise ArenoError(f"The run {name} has not saved a checkpoint yet.")
     elif not folder.exists() and may_be_on_hub(name):

@@ -11,7 +11,7 @@ from areno.base.choices import Hub
 from areno.base.errors import ArenoError
 from areno.base.hubs import download_model, may_be_on_hub
 from areno.base.plugins.registry import installed
-from areno.base.records import refuse_newer
+from areno.base.records import checkpoint_of, refuse_newer
 from areno.nn.adapter import ModelAdapter
 
 if TYPE_CHECKING:
@@ -74,9 +74,7 @@ class Source:
 
     def __init__(self, name: str | Path, hub: Hub = "hf", model_impl: str = "auto") -> None:
         self.name, self.hub, self.model_impl = str(name), hub, model_impl
-        local = Path(name).expanduser()
-        if (local / "final").is_dir() and not local.joinpath("model.safetensors").exists():
-            local /= "final"  # a run stands for its last checkpoint
+        local = checkpoint_of(Path(name).expanduser())
         self._on_hub = not local.exists()
         if local.is_file():
             raise ArenoError(f"{name} is a file. Give the checkpoint's folder.")

@@ -1,6 +1,5 @@
 """A command with many settings lists them in groups, and knows other tools' names for them."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Collection
 from fnmatch import fnmatch
@@ -23,7 +22,7 @@ GROUPS = {
         "max_prompt_tokens"
     ),
     "Held-out rows": "eval_* early_stopping_* rollback_*",
-    "Rewards": "reward* truncated_reward pass_threshold keep_best",
+    "Rewards": "reward* *_reward pass_threshold keep_best",
     "Sampling": "n_samples max_new_tokens temperature top_[kp] greedy",
     "Model and chat": (
         "model_* *chat_template system_prompt add_* disable_thinking tool_parser unfreeze_* "
@@ -57,12 +56,6 @@ class SettingsCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         written = ctx.meta["args"] = [*args]
-        if sum(word.partition("=")[0] == "--dataset-path" for word in args) > 1:
-            advice = " To train on several datasets, give the others with --mix."
-            has_mix = any(each.name == "mix" for each in self.params)
-            logging.getLogger("areno").warning(
-                "Only the last --dataset-path is read.%s", advice * has_mix
-            )
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:

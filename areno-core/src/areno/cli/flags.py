@@ -9,6 +9,7 @@ import click
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from areno.run.config import CHOSEN
 from areno.run.settings import flag
 
 _METAVARS = {int: "N", float: "X", Path: "PATH", str: "TEXT"}
@@ -69,11 +70,8 @@ def standalone_options(config_type: type[BaseModel], variables: set[str]) -> Ite
 def default_note(field: FieldInfo) -> list[str]:
     if field.is_required():
         return ["required"]
-    return (
-        []
-        if field.default_factory or field.default in (None, {}, ())
-        else [f"default: {field.default}"]
-    )
+    is_chosen = field.default_factory or CHOSEN in field.metadata
+    return [] if is_chosen or field.default in (None, {}, ()) else [f"default: {field.default}"]
 
 
 def required_first(fields: dict[str, FieldInfo]) -> list[tuple[str, FieldInfo]]:

@@ -12,6 +12,7 @@ from areno.base.errors import ArenoError
 from areno.base.plugins.registry import hints, installed
 from areno.base.text import printable
 from areno.cli.lazy_command import LazyCommand
+from areno.cli.repeats import without_repeats
 
 _COMMANDS = {
     "run": ("areno.cli.train:run", "Train a model from a recipe file."),
@@ -43,6 +44,12 @@ class _Commands(click.Group):
             command = command.command if isinstance(command, LazyCommand) else command
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        return name, command, without_repeats(command, rest) if command else rest
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = [(name, summary) for name, (_, summary) in _COMMANDS.items()]
         for name in installed().names("commands"):
@@ -66,7 +73,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="To begin, `areno init --ckpt MODEL --dataset-path ROWS` writes a recipe to run.",
+    epilog="To begin, `areno train --ckpt MODEL --dataset-path ROWS` chooses the rest.",
 )
 @click.version_option(package_name="areno-core")
 def main() -> None:

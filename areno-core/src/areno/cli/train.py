@@ -34,11 +34,9 @@ def run_options() -> Iterator[click.Option]:
         notes = (
             [_scope(users[key], list(types))] if 0 < len(users.get(key, ())) < len(types) else []
         )
-        if key == "algo":
-            notes.append(f"default: {hints()['default_algorithm']}")
-        elif any(t.model_fields.get(key, field).default != field.default for t in types.values()):
+        if any(t.model_fields.get(key, field).default != field.default for t in types.values()):
             notes.append(_defaults(key, types))
-        else:
+        elif key != "algo":
             notes += default_note(field)
         yield option(key, field, notes)
     for key, is_switch in WITHOUT_EFFECT.items():
@@ -76,7 +74,7 @@ class RunCommand(SettingsCommand):
         named = re.findall(r"--algo[= ](\S+)", " ".join(args))
         with suppress(ArenoError):
             for recipe in (word for word in args[:1] if word.endswith(".toml")):
-                named.insert(0, read_recipe(Path(recipe)).get("algo", hints()["default_algorithm"]))
+                named.insert(0, read_recipe(Path(recipe)).get("algo"))
         types = config_types()
         if not (own := types.get(str(named[-1]).lower()) if named else None):
             return None
@@ -108,8 +106,7 @@ train = RunCommand(
     params=run.params[1:],
     help=f"`areno run` without a recipe. {_NARROWER}",
     epilog=examples(
-        "areno train --ckpt MODEL --dataset-path sums.jsonl --reward math --lr 1e-5",
-        "areno train --algo NAME --ckpt MODEL --dataset-path rows.jsonl \\",
-        "    --lora-rank 16 --lr 2e-4 --epochs 2 --eval-share 0.1",
+        "areno train --ckpt MODEL --dataset-path sums.jsonl --reward math --max-new-tokens 256",
+        "areno train --ckpt MODEL --dataset-path chats.jsonl --lora-rank 16",
     ),
 )

@@ -8,11 +8,13 @@ from typing import Any
 
 from areno.base.plugins.registry import installed
 from areno.base.plugins.usercode import GivenObject
+from areno.checkpoint.source import Source
 from areno.data.layouts import ColumnMapper
 from areno.learner.learner import LossFn
 from areno.rewards.spec import load_reward_fn
 from areno.run.algorithm import Algorithm, CustomLoop
 from areno.run.config import RewardConfig, RolloutConfig, RunConfig
+from areno.run.defaults import choose_for_model, choose_length
 from areno.run.inputs import read_dataset
 from areno.run.loop import execute
 from areno.run.preflight import Overrides
@@ -51,10 +53,9 @@ class _RunsAlgorithm:
         loss_fn: LossFn | None = None,
     ) -> None:
         self.config = config
-        self._given = Overrides(instance, reward_fn)
         self._dataset = dataset
         # The default loss is left to the algorithm, which binds the config's settings to it.
-        self._other_loss = None if loss_fn is self.own_loss else loss_fn
+        self._given = Overrides(instance, reward_fn, None if loss_fn is self.own_loss else loss_fn)
         wanted, own = config.sdk_config(), driver_of(instance).config if instance else None
         if own and (own.optimizer, own.lora) != (wanted.optimizer, wanted.lora):
             warnings.warn(
@@ -68,9 +69,7 @@ class _RunsAlgorithm:
         if self._dataset is not None:
             rows = GivenObject(config.dataset_path, self._dataset)
             config = config.model_copy(update={"dataset_path": rows})
-        algorithm = self.algorithm_type(config)
-        loss_fn = algorithm.adapt_loss(self._other_loss) if self._other_loss else None
-        execute(algorithm, dataclasses.replace(self._given, loss_fn=loss_fn))
+        execute(self.algorithm_type(config), self._given)
 
 
 def register_algorithm(spec: AlgorithmSpec, *, replace: bool = False) -> None:
@@ -87,18 +86,24 @@ def _as_algorithm(spec: AlgorithmSpec) -> type[Algorithm[Any]]:
         config_type = getattr(
             made, "config_type", RewardConfig if spec.requires_rollout else RunConfig
         )
+        defaults = getattr(made, "algorithm_type", Algorithm).defaults
 
         def run(self) -> None:
-            _fit(spec, made, self.config)
+            _fit(spec, made, self)
 
     return FromSpec
 
 
-def _fit(spec: AlgorithmSpec, trainer_cls: Callable[..., Any], config: RunConfig) -> None:
+def _fit(spec: AlgorithmSpec, trainer_cls: Callable[..., Any], loop: Algorithm[Any]) -> None:
+    config: RunConfig = loop.config
     config.refuse_given("with an algorithm from register_algorithm", "dry_run", "model_hub")
     if not (isinstance(trainer_cls, type) and issubclass(trainer_cls, _RunsAlgorithm)):
         config.refuse_given("with a trainer_cls that has its own loop", *_OF_OUR_LOOP)
     rows = [*map(ColumnMapper(config.column_keys()), read_dataset(config, config.dataset_path))]
+    loop.config = config.with_defaults(eval_share=0.0)  # the original's loops hold nothing out
+    choose_for_model(loop, Source(config.ckpt, model_impl=config.model_impl), len(rows))
+    choose_length(loop, len(rows), held_out=0, row_sequences=1)
+    config = loop.config
     path = config.reward_fn_path if isinstance(config, RewardConfig) else None
     reward_fn = load_reward_fn(path) if path else None
     factory = spec.loss_fn_factory

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from areno.base.config import ModelRole
@@ -16,6 +17,15 @@ if TYPE_CHECKING:
     from areno.run.step import Step
 
 C = TypeVar("C", bound=RunConfig)
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """A run scales these to its model, its rows and its ranks. The usual ones suit RL."""
+
+    lr: float = 3e-6  # for all the weights of a model that is 4,096 wide
+    batch_size: int = 4  # for a small dataset on one replica
+    one_pass_rows: int = 128  # fewer rows than this get several passes
 
 
 def check_prompt(config: InputSettings, row: Row) -> None:
@@ -40,11 +50,21 @@ class Algorithm(ABC, Generic[C]):
 
     config_type: type[RunConfig] = RewardConfig
     experimental = False
+    defaults = Defaults()
+    # The metric of `evaluate` that ranks checkpoints. With None, the held-out reward does.
+    metric_for_best: str | None = None
+    greater_is_better = False
+    _why_chosen = ""  # if the user named no algorithm
 
     def __init__(self, config: C) -> None:
-        self.config = config
+        self.config = config  # the run replaces it as it chooses what the user left open
         # State that must survive a resume goes here, as values that JSON can hold.
         self.state: dict[str, Any] = {}
+
+    @classmethod
+    def suits(cls, row: Row) -> str | None:
+        """Says what the row has that calls for this algorithm, in a run with no reward or name."""
+        return None
 
     @abstractmethod
     def step(self, step: "Step") -> None:
@@ -60,6 +80,14 @@ class Algorithm(ABC, Generic[C]):
     def check_length(self, steps: int) -> None:
         """Raises `ArenoError` if a run of at most this many steps is of no use."""
 
+    def defaults_for(self, steps: int) -> dict[str, Any]:
+        """Returns values for its own `CHOSEN` settings. `steps` is 0 for a run with no end."""
+        return {}
+
+    def updates_in(self, steps: int) -> int:
+        """Returns how many passes `step.train` makes in that many steps."""
+        return steps
+
     def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         """Adapts a program's own `loss_fn` to stand in for this algorithm's loss."""
         return loss_fn
@@ -72,8 +100,7 @@ class Algorithm(ABC, Generic[C]):
         """Runs before training. Together, `steps` hold every example that the run will use."""
 
     def evaluate(self, step: "Step") -> dict[str, float]:
-        """Returns metrics of the held-out examples. With no reward, the first metric ranks the
-        checkpoints, and lower is better."""
+        """Returns metrics of the held-out examples."""
         step.sample()
         return {}
 

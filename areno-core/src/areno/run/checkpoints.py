@@ -18,7 +18,7 @@ from areno.base.errors import ArenoError
 from areno.base.records import PROGRESS_FILE, Line, refuse_newer
 from areno.base.signals import uninterrupted
 from areno.checkpoint.source import STAMP_FILE
-from areno.run.judging import best_step
+from areno.run.best_checkpoint import Ranking
 from areno.trainer.driver import Driver
 from areno.trainer.worker import STATE_FOLDER
 
@@ -42,7 +42,7 @@ class Progress(BaseModel):
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int | None) -> None:
+    def __init__(self, folder: Path, keep: int) -> None:
         self._folder, self._keep = folder, keep
 
     def path(self, step: int) -> Path:
@@ -115,13 +115,13 @@ class Checkpoints:
         return None
 
     @uninterrupted()
-    def tidy(self, metrics: Sequence[Line]) -> None:
+    def tidy(self, metrics: Sequence[Line], ranking: Ranking) -> None:
         """Points `best` at the best evaluated checkpoint, and removes those not to be kept."""
         steps = self.steps()
-        if best := best_step([line for line in metrics if line["step"] in steps]):
+        if best := ranking.best_step([line for line in metrics if line["step"] in steps]):
             self._link("best", best)
         for step in steps[: -self._keep] if self._keep else ():
-            if step not in (best, best_step(metrics, with_start=True)):
+            if step not in (best, ranking.best_step(metrics, with_start=True)):
                 self._remove(step)
         shutil.rmtree(self._folder / _SCRATCH, ignore_errors=True)
 

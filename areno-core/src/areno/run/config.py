@@ -1,9 +1,9 @@
 """These are a run's settings. Each field is a recipe key, a flag and an `ARENO_*` variable."""
 
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from areno.base.config import (
     ArenoConfig,
@@ -29,6 +29,10 @@ from areno.run.settings import (
     SamplingSettings,
 )
 
+# This marks a setting that the run chooses if the user does not. Until then it has a placeholder.
+CHOSEN = "chosen by the run"
+LENGTH_KEYS = ("epochs", "max_steps")
+
 
 def _at_commas(*texts: str) -> tuple[str, ...]:
     return tuple(token.strip() for text in texts for token in text.split(",") if token.strip())
@@ -40,8 +44,10 @@ class RunConfig(ParallelSettings, InputSettings):
     # If this is set, the model that trains gives one score for each token, and cannot generate.
     trains_scorer: ClassVar[bool] = False
 
+    _chosen: frozenset[str] = PrivateAttr(frozenset())
+
     algo: str
-    """The algorithm; `areno plugins` lists them."""
+    """The algorithm; `areno plugins` lists them. Default: the one that the rows and reward suit."""
     dry_run: bool = False
     """Show the rows, their lengths and the memory needed, and try the reward. Load no weights."""
     plan_gpu_gb: float | None = Field(None, gt=0)
@@ -50,14 +56,14 @@ class RunConfig(ParallelSettings, InputSettings):
     """[WEIGHT*]PATH: another dataset, with WEIGHT rows for each of --dataset-path. Repeatable."""
     max_rows: Count | None = None
     """Read only the first N rows of --dataset-path and of each --mix."""
-    eval_share: float | None = Field(None, gt=0, lt=1)
-    """Hold out this share of the rows, at random. The same rows are held out under any --seed."""
+    eval_share: Annotated[float | None, CHOSEN] = Field(None, ge=0, lt=1)
+    """Hold out this share of the rows, the same under any --seed. Default: 0.1, from 20 rows on."""
     eval_dataset_path: PathOrName | None = None
     """Held-out rows, evaluated before and after training."""
-    eval_rows: Count | None = None
+    eval_rows: Annotated[Count | None, CHOSEN] = None
     """Hold out the dataset's first N rows. With other held-out rows, use N of those."""
-    eval_interval: Count | None = None
-    """Also evaluate every this many steps."""
+    eval_interval: Annotated[int, CHOSEN] = Field(0, ge=0)
+    """Steps between evaluations; 0 means only before and after. Default: about four a run."""
     early_stopping_patience: Count | None = None
     """Stop after this many evaluations in a row that do not beat the best."""
     rollback_threshold: float | None = Field(None, ge=0)
@@ -66,8 +72,8 @@ class RunConfig(ParallelSettings, InputSettings):
     """The run's folder. Default: a new one under runs/."""
     save_interval: Count = 100
     """Steps between checkpoints. The last step and the best evaluated one are saved too."""
-    keep_checkpoints: Count | None = None
-    """Keep only the newest N checkpoints, and the best. Default: all."""
+    keep_checkpoints: int = Field(2, ge=0)
+    """Keep the newest N checkpoints, and the best; 0 means all."""
     resume: bool = False
     """Continue the run in --save-path, or start it if there is none."""
     metrics_log_dir: Path | None = None
@@ -75,23 +81,23 @@ class RunConfig(ParallelSettings, InputSettings):
     tracker: Repeated = ()
     """Also log to this tracker; `areno plugins` lists them. Repeatable."""
 
-    epochs: Count | None = None
-    """Passes over the dataset. Default: 10, or as many as --max-steps takes."""
+    epochs: Annotated[Count | None, CHOSEN] = None
+    """Passes over the dataset. Default: one, or up to 10 if there are few rows."""
     max_steps: Count | None = None
     """Stop after this many steps."""
-    batch_size: Count = 4
-    """Dataset rows in a step."""
+    batch_size: Annotated[Count, CHOSEN] = 4
+    """Dataset rows in a step. Default: by the algorithm, the rows and the replicas."""
     shuffle: bool = True
     """Visit the rows in a new order in each epoch."""
 
-    lr: float = Field(1e-6, ge=0)
-    """The peak learning rate."""
-    min_lr: float | None = Field(None, ge=0)
-    """The learning rate once it has decayed. Default: 1e-7, or --lr if that is lower."""
-    lr_warmup_steps: int = Field(0, ge=0)
-    """Updates over which the learning rate rises."""
-    lr_decay_steps: int = Field(1000, ge=0)
-    """The update at which the learning rate reaches --min-lr."""
+    lr: Annotated[float, CHOSEN] = Field(1e-6, ge=0)
+    """The peak learning rate. Default: by the algorithm, LoRA and the model's width."""
+    min_lr: Annotated[float | None, CHOSEN] = Field(None, ge=0)
+    """The learning rate once it has decayed. Default: a tenth of --lr."""
+    lr_warmup_steps: Annotated[int, CHOSEN] = Field(0, ge=0)
+    """Updates over which the learning rate rises. Default: a twentieth of its decay."""
+    lr_decay_steps: Annotated[int, CHOSEN] = Field(0, ge=0)
+    """The update at which the learning rate reaches --min-lr. Default: the run's last."""
     lr_decay_style: DecayStyle = "cosine"
     """The shape of the decay."""
     adam_beta1: Beta = 0.9
@@ -149,16 +155,10 @@ class RunConfig(ParallelSettings, InputSettings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.eval_interval and not self.holds_rows_out:
-            raise ValueError(
-                "--eval-interval needs --eval-dataset-path, --eval-share or --eval-rows."
-            )
-        if self.eval_dataset_path:
+        if self.eval_dataset_path and self.eval_share:
             self.refuse_given("with --eval-dataset-path", "eval_share")
-        if not self.eval_interval:
-            self.refuse_given("without --eval-interval", "early_stopping_patience")
-        if not self.holds_rows_out:
-            self.refuse_given("without held-out rows", "rollback_threshold")
+        if not (self.eval_interval or self.is_open("eval_interval")):
+            self.refuse_given("with --eval-interval 0", "early_stopping_patience")
         if self.resume and not self.save_path:
             raise ValueError("--resume needs --save-path, the folder of the run to continue.")
         if self.plan_gpu_gb and not self.dry_run:
@@ -167,6 +167,31 @@ class RunConfig(ParallelSettings, InputSettings):
             self.refuse_given("with one rank", "worker_timeout_s")
         self.sdk_config().check_sizes()
         return self
+
+    def is_open(self, key: str) -> bool:
+        """Returns whether the run has yet to choose this setting."""
+        is_decided = key in self.model_fields_set or key in self._chosen
+        return CHOSEN in type(self).model_fields[key].metadata and not is_decided
+
+    def with_chosen(self, **values: Any) -> Self:
+        """Returns a copy with `values`, which do not count as given by the user."""
+        copy = self.model_copy()
+        vars(copy).update(values)  # the fields are frozen
+        copy._chosen = self._chosen.union(values)
+        return copy
+
+    def with_defaults(self, **values: Any) -> Self:
+        """Returns a copy with those of `values` that are still open."""
+        return self.with_chosen(**{k: v for k, v in values.items() if self.is_open(k)})
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """Returns the settings that the run has chosen, or kept from before it was resumed."""
+        return {key: value for key, value in self if key in self._chosen}
+
+    @property
+    def trains_adapter(self) -> bool:
+        return bool(self.lora_rank or self.lora_adapter_path)
 
     @property
     def holds_rows_out(self) -> bool:
@@ -178,12 +203,14 @@ class RunConfig(ParallelSettings, InputSettings):
         return PlannedGpus(**own.model_dump(), gpu_bytes=size) if size else own
 
     def sdk_config(self) -> ArenoConfig:
+        lr = max(self.lr, self.min_lr or 0) if self.is_open("lr") else self.lr
         return (ScorerConfig if self.trains_scorer else ArenoConfig)(
             optimizer=OptimizerConfig(
                 **self.model_dump(
-                    include={*OptimizerConfig.model_fields} - {"grad_clip_norm", "min_lr"}
+                    include={*OptimizerConfig.model_fields} - {"grad_clip_norm", "lr", "min_lr"}
                 ),
-                min_lr=min(1e-7, self.lr) if self.min_lr is None else self.min_lr,
+                lr=lr,
+                min_lr=self.min_lr or 0,
                 state_offload=self.optimizer_state_offload,
                 betas=(self.adam_beta1, self.adam_beta2),
                 grad_clip_norm=self.grad_clip_norm or None,
@@ -220,9 +247,7 @@ class EvalRewardConfig(RunConfig):
     """The longest of those answers."""
 
     @model_validator(mode="after")
-    def _eval_reward_needs_rows(self) -> Self:
-        if not self.holds_rows_out:
-            self.refuse_given("without held-out rows", "eval_reward")
+    def _refuse_idle_token_limit(self) -> Self:
         if not self.eval_reward:
             self.refuse_given("without --eval-reward", "eval_max_new_tokens")
         return self
@@ -251,12 +276,6 @@ class RewardConfig(RolloutConfig, RewardSettings):
 
     eval_reward: Repeated = ()
     """Like --reward, for the held-out rows, in place of every other term."""
-
-    @model_validator(mode="after")
-    def _eval_reward_needs_rows(self) -> Self:
-        if not self.holds_rows_out:
-            self.refuse_given("without held-out rows", "eval_reward")
-        return self
 
 
 class EvalConfig(RewardSettings):

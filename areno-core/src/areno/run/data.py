@@ -12,6 +12,8 @@ from areno.run.survey import Fault, Survey, refuse_many
 
 # This many rows, evenly spaced over the dataset, are tokenised before the model loads.
 PROBED_ROWS = 256
+# If any of them is skipped, a dataset of up to this many rows is tokenised whole, to count those.
+_COUNTED_ROWS = 5000
 
 Position = tuple[int, int]  # an epoch, and the rows taken from it
 Batch = tuple[list[Example], Position]  # with the position after it
@@ -34,6 +36,8 @@ class Dataset:
         self.faults = survey.faults_among(indices)
         self._survey, self._indices, self._notice = survey, indices, notice
         self._copies = None if isinstance(indices, range) else Counter(indices)
+        self.is_counted = True  # or else `usable_rows` is an estimate from the probed rows
+        self.usable_rows, self.long_rows = len(self), 0
         self._reported: set[str] = set()  # the notes and causes that the user knows of
 
     def __len__(self) -> int:
@@ -52,6 +56,7 @@ class Dataset:
         """Encodes rows from all over the dataset, even long ones, and raises if many are faulty.
         `check` gives any further fault of each."""
         sound = [index for index in self._indices if index not in self.faults]
+        every_row = every_row or len(sound) <= 2 * PROBED_ROWS
         spaced = sound if every_row else sound[:: -(-len(sound) // PROBED_ROWS)]
         unusual = (
             index for index in self._survey.unusual if index in (self._copies or self._indices)
@@ -68,9 +73,20 @@ class Dataset:
                 f"{self.name} is longer than {self.encoder.limit} tokens. Raise "
                 f"{self.encoder.limit_flag}, or shorten them."
             )
+        self._count_skipped(sound, spaced)
         self._reported |= {note for example in examples for note in example.notes}
         self._reported |= {fault.cause for fault in self.faults.values()}
         return examples
+
+    def _count_skipped(self, sound: Sequence[int], tried: Sequence[int]) -> None:
+        if self.too_long and len(tried) < len(sound) <= _COUNTED_ROWS:
+            for index in {*sound} - {*tried}:
+                self.fitting(filter(None, [self._encoded(index)]))
+            tried = sound
+        self.is_counted, scale = len(tried) == len(sound), len(sound) / len(tried)
+        self.long_rows = round(scale * sum(index in self.too_long for index in tried))
+        skipped = round(scale * sum(index in self.faults for index in tried))
+        self.usable_rows = max(1, len(sound) - self.long_rows - skipped)
 
     def fitting(self, examples: Iterable[Example]) -> list[Example]:
         # A row is never truncated, because that could remove every token there is to train.

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from areno.base.streams import ForgivingStream
 from areno.base.text import printable
-from areno.run.rollout.samples import Sample, mean_reward
+from areno.run.rollout.samples import Sample, evaluated_rewards
 
 _FAILURES = ("reward_failures", "agent_errors", "agent_crashes", "agent_timeouts")
 _SHOWN_SAMPLES = 3
@@ -128,12 +128,12 @@ def _measure(samples: Sequence[Sample]) -> str:
 
 
 def _score(samples: Sequence[Sample], among: Sequence[Sample]) -> str:
-    mean = mean_reward(samples)
-    if mean is None:
+    if not (rewards := evaluated_rewards(samples)):
         return "unscored"
+    mean = fmean(rewards)
     text = f"{mean:.1%}" if _measure(among) == "accuracy" else f"{mean:.3f}"
-    scored = sum(sample.scored for sample in samples)
-    return text if scored == len(samples) else f"{text} (only {scored} of {len(samples)} scored)"
+    failed = sum(not sample.scored for sample in samples)
+    return text + f" ({failed} unscored, counted as the worst)" * bool(failed)
 
 
 def _one_line(text: str) -> str:

@@ -52,7 +52,7 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     yield (
         f"Tokens in {len(lengths)} of them: least {lengths[0]}, median {median(lengths):.0f}, "
         f"95th percentile {lengths[math.ceil(0.95 * len(lengths)) - 1]}, most {lengths[-1]}. "
-        f"{len(dataset.too_long)} are over {encoder.limit} ({encoder.limit_flag}), and "
+        f"{len(inputs.probed) - len(fitting)} are over {encoder.limit} ({encoder.limit_flag}), and "
         "would be skipped."
     )
     each_rank = " on each rank" * (config.world_size > 1)
@@ -71,7 +71,7 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
         each = ", ".join(f"{name} {value:g}" for name, value in terms.items())
         yield f"Reward for the answer {MADE_UP_ANSWER!r}: {inputs.trial.total:g} ({each})."
     elif inputs.trial.failure:
-        yield f"The answer {MADE_UP_ANSWER!r} would be left out. {inputs.trial.failure.detail}"
+        yield f"The answer {MADE_UP_ANSWER!r} would get no score. {inputs.trial.failure.detail}"
 
 
 def _memory(config: RunConfig, inputs: Inputs) -> str:

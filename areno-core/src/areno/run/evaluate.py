@@ -2,13 +2,14 @@
 
 from collections import Counter
 from contextlib import ExitStack
+from statistics import fmean
 from typing import Any
 
 from areno.base.errors import ArenoError
 from areno.run.config import EvalConfig
 from areno.run.estimates import mean_and_interval, pass_at
 from areno.run.folder import as_lines
-from areno.run.rollout.samples import Sample, sample_metrics
+from areno.run.rollout.samples import Sample, evaluated_rewards, sample_metrics
 from areno.run.secrets import Secrets
 from areno.run.sweep import DatasetSweep
 
@@ -34,22 +35,23 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
 
 def _results(samples: list[Sample], rows: int, config: EvalConfig) -> dict[str, Any]:
     by_row: dict[int, list[float]] = {}
-    for sample in samples:
-        if sample.scored:
-            by_row.setdefault(sample.group, []).append(sample.reward)
+    for sample, reward in zip(samples, evaluated_rewards(samples), strict=True):
+        by_row.setdefault(sample.group, []).append(reward)
     groups = list(by_row.values())
     mean, interval = mean_and_interval(groups)
     results: dict[str, Any] = {
         key[1:]: value for key, value in sample_metrics(samples, "", True).items()
     }
-    results |= {"rows": rows, "scored_rows": len(groups), "samples": len(samples)}
-    results["scored_samples"] = sum(map(len, groups))
+    scored = [sample for sample in samples if sample.scored]
+    results |= {"rows": rows, "scored_rows": len({sample.group for sample in scored})}
+    results |= {"samples": len(samples), "scored_samples": len(scored)}
     results |= {"rewards_mean": mean, "interval_95": interval}
     passed = Counter(
-        s.group for s in samples if s.reward >= config.pass_threshold and not s.overran
+        s.group
+        for s in scored
+        if s.reward >= config.pass_threshold and not (s.overran or s.failure)
     )
     counts = [(len(rewards), passed[row]) for row, rewards in by_row.items()]
     for k in sorted({config.n_samples, *(2**n for n in range(config.n_samples.bit_length()))}):
-        if chances := [pass_at(k, *count) for count in counts if count[0] >= k]:
-            results[f"pass@{k}"] = sum(chances) / len(chances)
+        results[f"pass@{k}"] = fmean(pass_at(k, *count) for count in counts)
     return results

@@ -89,7 +89,7 @@ class Encoder:
             *_OPTION_KEYS,
             *(_IMAGE_KEYS if image_folder else ()),
         }
-        keys -= set() if tools_of(row) else {"tools"}
+        keys -= set() if tools_of(row) or not row.get("tools") else {"tools"}
         used = {column for key in keys for column in origins.get(key, ())}
         unused = [str(name) for name in written if name not in used and _has_value(written[name])]
         return Example(row, index, place, sequences, image_folder, dict.fromkeys(notes), unused)

@@ -29,6 +29,7 @@ from areno.base.records import (
     read_settings,
     refuse_inside_run,
 )
+from areno.run.best_checkpoint import Ranking
 from areno.run.checkpoints import Checkpoints
 from areno.run.config import RunConfig
 from areno.run.large_values import VALUES_FOLDER, stored_apart
@@ -52,8 +53,7 @@ class RunFolder:
     def __init__(self, config: RunConfig, notice: Callable[[str], None]) -> None:
         self._notice = notice
         self._unwritten: dict[str, bytearray] = defaultdict(bytearray)
-        self._config = config
-        self.hide_secrets()
+        self.settle(config, Ranking())
         self._given = (config.save_path or _claim_new_path(config.algo)).expanduser()
         self.absolute = self._given.absolute()
         self._head: SettingsHeader | None = None  # set once the run has begun
@@ -113,8 +113,9 @@ class RunFolder:
                     self.path.rmdir()
         self._lock.release()
 
-    def hide_secrets(self, named: Collection[str] = ()) -> None:
+    def settle(self, config: RunConfig, ranking: Ranking, named: Collection[str] = ()) -> None:
         """Sets the settings that are written down. `named` holds arguments known to be secret."""
+        self._config, self.ranking = config, ranking
         settings = self._config.model_dump(mode="json")
         self._secrets = Secrets(settings, named)
         self.shared_settings = self._secrets.hide_settings(settings)
@@ -158,7 +159,8 @@ class RunFolder:
                     "cannot change. Keep it, or start a new run from its checkpoint."
                 )
         # These paths may be spelt differently. Their contents are checked by fingerprint.
-        same = ("ckpt", "dataset_path", "save_path")
+        # What the run chose is in its opening lines.
+        same = ("ckpt", "dataset_path", "save_path", *self._config.chosen)
         home = f"{before['directory']}/"
         bare = [
             {k: str(v).replace(home, "") for k, v in each.items()}
@@ -174,6 +176,7 @@ class RunFolder:
             id=self.id,
             directory=str(Path.cwd()),
             given=sorted(self._config.model_fields_set & self._settings.keys()),
+            ranked_by=self.ranking,
             inputs=inputs,
         )
         _write_settings(self.path, {**self._head, **self._settings})
@@ -183,6 +186,9 @@ class RunFolder:
         # A step's evaluation comes after its checkpoint, and is done once its metrics are logged.
         last = (step, self.has_logged(step))
         self._cut(SAMPLES_FILE, lambda line: (line["step"], line["split"] == "eval") <= last)
+
+    def best_step(self, with_start: bool = False) -> int | None:
+        return self.ranking.best_step(self.metrics, with_start)
 
     def has_logged(self, step: int) -> bool:
         return bool(self.metrics) and self.metrics[-1]["step"] == step

@@ -63,7 +63,11 @@ def open_scorer(
     if specs:
         return start_scorer(config, specs, columns, workers, stack)
     if not (config.reward_ckpt or config.agent_fn or is_optional):
-        raise ArenoError("A reward is needed: give --reward, --reward-fn-path or --reward-ckpt.")
+        raise ArenoError(
+            "A reward is needed: give --reward, --reward-fn-path or --reward-ckpt."
+            + " To imitate the rows' answers instead, name an --algo that does."
+            * ("algo" in type(config).model_fields)
+        )
     if not getattr(config, "eval_reward", None):
         keys = "reward_timeout_s", "reward_workers", "reward_retries", "reward_in_process"
         config.refuse_given("with no reward function", *keys)

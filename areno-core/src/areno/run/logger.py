@@ -9,7 +9,6 @@ from areno.run.config import RunConfig
 from areno.run.data import Dataset
 from areno.run.display import Display
 from areno.run.folder import BOARD_FOLDER, RunFolder
-from areno.run.judging import best_step
 from areno.run.notices import skipped_rows
 from areno.run.report.page import write_report
 from areno.run.step import Step
@@ -79,9 +78,9 @@ class RunLogger:
         with self._forgiving("report"):
             write_report([path], path / "report.html")
         say(f"Saved step {step} as {path / 'final'} after {self._display.elapsed}")
-        if best_step(self._folder.metrics, with_start=True) == 0 and best_step(
-            self._folder.metrics
-        ):
+        if (best := self._folder.best_step()) and best != step and (path / "best").exists():
+            say(f"Step {best} did best on the held-out rows, so {path} stands for {path / 'best'}")
+        if best and self._folder.best_step(with_start=True) == 0:
             say(
                 "Warning: on the held-out rows, every checkpoint is worse than the model that the "
                 "run started from, `best` included."

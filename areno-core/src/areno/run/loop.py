@@ -17,35 +17,33 @@ from pathlib import Path
 from typing import Any
 
 from areno.base.errors import ArenoError
-from areno.base.records import FEED_FOLDER, Line
+from areno.base.records import FEED_FOLDER, Line, named_checkpoint
 from areno.base.seeding import seed_everything
 from areno.base.signals import stops_handled_by, uninterrupted
 from areno.base.watchdog import watched
-from areno.checkpoint.lookup import find_model
 from areno.distributed.worker_loop import run_worker_if_launched
 from areno.ops.dispatch import kernels_for
 from areno.run import dry_run
 from areno.run.algorithm import Algorithm, CustomLoop
+from areno.run.best_checkpoint import Ranking
 from areno.run.checkpoints import Progress
 from areno.run.config import RunConfig
 from areno.run.data import BatchQueue, Position
+from areno.run.defaults import opening_lines, total_steps
 from areno.run.display import Display, Evaluation
 from areno.run.examples import Example
 from areno.run.feed import FedRun, Feed
 from areno.run.folder import RunFolder
-from areno.run.judging import best_step, has_stalled, step_to_return_to
 from areno.run.logger import RunLogger
 from areno.run.notices import implementation, unlearnable_stop
 from areno.run.preflight import Inputs, Overrides, open_inputs
-from areno.run.rates import schedule
+from areno.run.resuming import as_started
 from areno.run.rollout.pipeline import Pipeline
 from areno.run.rollout.samples import sample_metrics
 from areno.run.saving import Diverged, Saver
 from areno.run.step import Step
 from areno.run.stopping import StopRequests
 from areno.trainer.trainer import Trainer, trainer_for
-
-_DEFAULT_EPOCHS = 10
 
 
 def execute(
@@ -59,8 +57,13 @@ def execute(
     given, display = given or Overrides(), Display()
     if not algorithm.config.dry_run:
         run_worker_if_launched()
-    algorithm = algorithm if given.trainer else _with_its_adapter(algorithm)
-    config = algorithm.config
+    why = algorithm._why_chosen
+    opening = [f"The algorithm is {algorithm.config.algo}, since {why}."] if why else []
+    if not given.trainer and (started := as_started(algorithm.config)) is not algorithm.config:
+        algorithm = type(algorithm)(started)
+    if given.loss_fn:
+        given = replace(given, loss_fn=algorithm.adapt_loss(given.loss_fn))
+    config, ranking = algorithm.config, Ranking.of(algorithm)
     with ExitStack() as stack:
         stack.enter_context(stops_handled_by(signal.default_int_handler))
         folder = None if config.dry_run else stack.enter_context(RunFolder(config, display.notice))
@@ -68,14 +71,15 @@ def execute(
         if folder and may_be_killed and threading.current_thread() is threading.main_thread():
             answer_signals = stack.enter_context(watched(folder.path))
         inputs = open_inputs(algorithm, given, display.notice, stack)
-        if total := _total_steps(config, inputs):
+        config, rows = algorithm.config, inputs.datasets[0].usable_rows
+        if total := total_steps(config, rows):
             algorithm.check_length(total)
-        opening = schedule(config, total, len(inputs.datasets[0]))
+        opening += opening_lines(config, rows, len(inputs.held_out))
         if folder is None:
             display.say("\n".join([*opening, *dry_run.describe(config, inputs)]))
             return None
         trainer = given.trainer or trainer_for(inputs.driver)
-        folder.hide_secrets(inputs.sampler.secret_arguments())
+        folder.settle(config, ranking, inputs.sampler.secret_arguments())
         run = Run(algorithm, inputs, folder, display, trainer, given)
         for line in opening:
             display.notice(line)
@@ -85,31 +89,6 @@ def execute(
         stack.callback(run.close)
         run.execute(answer_signals)
         return folder.path
-
-
-def _with_its_adapter(algorithm: Algorithm[Any]) -> Algorithm[Any]:
-    """Makes a run whose --ckpt is a LoRA adapter go on training that adapter, over its base."""
-    config: RunConfig = algorithm.config
-    base, adapter = find_model(config.ckpt, config.model_hub)
-    if not adapter:
-        return algorithm
-    if config.sdk_config().lora or config.add_tokens:
-        raise ArenoError(
-            f"{config.ckpt} is a LoRA adapter, and goes on training as it is. Drop the LoRA "
-            "settings and --add-tokens, or merge it first with `areno export --merge`."
-        )
-    return type(algorithm)(config.model_copy(update={"ckpt": base, "lora_adapter_path": adapter}))
-
-
-def _epochs(config: RunConfig) -> int | None:
-    return config.epochs or (None if config.max_steps else _DEFAULT_EPOCHS)
-
-
-def _total_steps(config: RunConfig, inputs: Inputs) -> int:
-    """Returns the run's number of steps, which may fall as rows turn out to be too long. It is 0
-    for a run that has no end."""
-    per_epoch = math.ceil(len(inputs.datasets[0]) / config.batch_size)
-    return min(filter(None, (config.max_steps, (_epochs(config) or 0) * per_epoch)), default=0)
 
 
 class Run:
@@ -127,7 +106,6 @@ class Run:
         self._folder, self._display, self._loss = folder, display, given.loss_fn
         self._feed, self._callbacks, self._is_stopped = given.feed, given.callbacks, False
         self._driver, self._trainer = inputs.driver, trainer  # algorithms get the trainer
-        self._epochs = _epochs(config)
         self._logger = RunLogger(config, folder, display)
         self._progress = self._starting_point()
         self._pipeline = Pipeline(inputs.sampler, config, self._progress.rollouts)
@@ -137,6 +115,12 @@ class Run:
 
     def close(self) -> None:
         self._saver.close()
+
+    @property
+    def _total_steps(self) -> int:
+        """Returns the run's number of steps, which may fall as rows turn out to be too long."""
+        rows = self._inputs.datasets[0]
+        return total_steps(self._config, min(len(rows), rows.usable_rows))
 
     def execute(self, answer_signals: Callable[[], None] | None) -> None:
         display = self._display
@@ -148,14 +132,13 @@ class Run:
         model = self._driver.local.model
         placement = model.placement
         base = f", over {model.weight_format.name} weights" if model.weight_format else ""
-        display.say(f"Training {self._config.ckpt} with {self._config.algo}, {placement}{base}")
+        name = named_checkpoint(self._config.ckpt)
+        display.say(f"Training {name} with {self._config.algo}, {placement}{base}")
         display.say(implementation(self._driver.source))
         kernels = kernels_for(placement.device.type)
         if not (kernels.ops and placement.activation_dtype in kernels.dtypes):
             remedy = "its kernels take another --dtype" if kernels.ops else "see `areno check`"
             display.say(f"Running on plain PyTorch, which is slower: {remedy}.")
-        elif kernels.multiplies_bf16 and self._config.dtype == "auto":
-            display.say("This processor has bf16 instructions: --dtype bfloat16 would be faster.")
 
         if self._driver.config.lora:
             for warning in unlearnable_stop(self._driver.source, self._inputs.sampler.chat, model):
@@ -233,7 +216,9 @@ class Run:
 
     def _train(self, metrics: dict[str, float]) -> None:
         position, traded = self._progress.position, self._progress.traded
-        batches = self._inputs.datasets[0].rearranged(self._batches(self._epochs, position), traded)
+        batches = self._inputs.datasets[0].rearranged(
+            self._batches(self._config.epochs, position), traded
+        )
         queue = BatchQueue(batches, position, traded)
 
         def ended() -> bool:
@@ -251,9 +236,9 @@ class Run:
             self._close_step(ended())
         after = None
         while not ended():
-            self._display.doing("training", _total_steps(self._config, self._inputs))
+            self._display.doing("training", self._total_steps)
             step = self._take_step(queue, metrics)
-            total = _total_steps(self._config, self._inputs)
+            total = self._total_steps
             total = step.number if ended() else total and max(step.number + 1, total)
             self._logger.show_step(step, total, self._progress.metrics)
             after, metrics = self._close_step(ended()), {}
@@ -266,7 +251,7 @@ class Run:
         self._seed_everything(number)
         self._inputs.sampler.metadata = {
             "steps_done": number - 1,
-            "total_steps": _total_steps(self._config, self._inputs),
+            "total_steps": self._total_steps,
         }
         step, whole = self._step(queue.take(), number, queue), False
         if self._feed:
@@ -317,7 +302,10 @@ class Run:
                 metrics["train/rolled_back"] = 1
             if (
                 may_roll_back
-                or best_step([*self._folder.metrics, {"step": step, **metrics}]) == step
+                or self._folder.ranking.best_step(
+                    [*self._folder.metrics, {"step": step, **metrics}]
+                )
+                == step
             ):
                 self._try_to_save()
         self._log_metrics(step, metrics)
@@ -329,7 +317,7 @@ class Run:
     def _log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         self._logger.log_metrics(step, metrics)
         patience = self._config.early_stopping_patience
-        if has_stalled(self._folder.metrics, patience):
+        if self._folder.ranking.has_stalled(self._folder.metrics, patience):
             self._display.say(f"Stopping early: {patience} evaluations have not beaten the best.")
             self._is_stopped = True
 
@@ -342,7 +330,8 @@ class Run:
         """Restores the best weights and their optimizer state, if the present ones are too bad."""
         checkpoints = self._folder.checkpoints
         saved = [line for line in self._folder.metrics if checkpoints.path(line["step"]).exists()]
-        if (best := step_to_return_to(saved, metrics, self._config.rollback_threshold)) is None:
+        threshold = self._config.rollback_threshold
+        if (best := self._folder.ranking.step_to_return_to(saved, metrics, threshold)) is None:
             return False
         self._pipeline.drop_ahead()
         self._driver.restore(checkpoints.path(best))
@@ -396,9 +385,11 @@ class Run:
             return None
         if not self._progress.step:
             self._display.say(f"Evaluating {len(held_out)} held-out rows before training.")
-        self._display.doing("evaluating", _total_steps(self._config, self._inputs))
+        self._display.doing("evaluating", self._total_steps)
         step = self._step(held_out)
         measures = self._algorithm.evaluate(step)
+        if (wanted := self._algorithm.metric_for_best) and wanted not in measures:
+            raise ArenoError(f"`metric_for_best` is {wanted!r}, which `evaluate` did not return.")
         if answers := self._inputs.answers:
             step.samples += answers.sample()
             step.metrics |= sample_metrics(step.samples, "eval", rewarded=True)

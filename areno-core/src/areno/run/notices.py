@@ -32,6 +32,15 @@ def skipped_rows(dataset: Dataset, verb: str = "Skipping") -> Iterator[str]:
         yield f"{verb} {_rows(rest)} more of {dataset.name}, for other causes."
 
 
+def long_rows(dataset: Dataset) -> Iterator[str]:
+    if count := dataset.long_rows:
+        limit = f"{dataset.encoder.limit} tokens ({dataset.encoder.limit_flag})"
+        yield (
+            f"Skipping {'about ' * (not dataset.is_counted)}{_rows(count)} of {dataset.name}, for "
+            f"being longer than {limit}. That leaves {_rows(dataset.usable_rows)}."
+        )
+
+
 def unused_parts(examples: Sequence[Example], columns_go_to: str | None) -> Iterator[str]:
     """Lists the examples' notes, and the columns that reach no tokens. Those are not listed if
     `columns_go_to` is None, as where an agent makes its own prompts."""

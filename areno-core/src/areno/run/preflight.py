@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 from areno.base.config import ModelRole
+from areno.base.errors import ArenoError
 from areno.base.records import Line
 from areno.chat.chat import Chat
 from areno.checkpoint.build import build_skeleton
@@ -20,6 +22,7 @@ from areno.run import notices
 from areno.run.algorithm import Algorithm
 from areno.run.config import EvalRewardConfig, RewardConfig, RolloutConfig, RunConfig
 from areno.run.data import Dataset
+from areno.run.defaults import choose_for_model, choose_length
 from areno.run.examples import Encoder, Example
 from areno.run.feed import Feed
 from areno.run.held_out import HeldOutAnswers
@@ -73,18 +76,19 @@ class Inputs:
 def open_inputs(
     algorithm: Algorithm[Any], given: Overrides, notice: Notice, stack: ExitStack
 ) -> Inputs:
+    """This also chooses the settings that are open, and leaves them in `algorithm.config`."""
+    splits = checked_splits(algorithm)
     config: RunConfig = algorithm.config
-    columns, splits = ColumnMapper(config.column_keys()), checked_splits(algorithm)
+    columns = ColumnMapper(config.column_keys())
     surveys = [survey for _, survey, _ in splits]
     known = {*ANSWER_KEYS, "prompt", *surveys[-1].columns} if given.feed else surveys[0].columns
     scorer = open_scorer(config, known, stack, given.reward_fn, is_optional=bool(given.feed))
 
-    if given.trainer:
-        driver = driver_of(given.trainer)
-    else:
-        driver = Driver(
-            Source(config.ckpt, config.model_hub, config.model_impl), config.sdk_config()
-        )
+    driver = driver_of(given.trainer) if given.trainer else None
+    start = driver.source if driver else Source(config.ckpt, config.model_hub, config.model_impl)
+    choose_for_model(algorithm, start, len(splits[0].indices))
+    config = algorithm.config
+    driver = driver or Driver(start, config.sdk_config())
     source = driver.source
     model = build_skeleton(source).config
     roles = [
@@ -111,12 +115,13 @@ def open_inputs(
     datasets = [Dataset(*split, encoder, notice) for split in splits]
     probed = [] if given.feed else datasets[0].probe(sampler.unreadable_answers)
     held_out = [
-        example
-        for dataset in datasets[1:]
-        for example in dataset.fitting(
-            dataset.probe(partial(sampler.unreadable_answers, held_out=True), every_row=True)
-        )
+        example for dataset in datasets[1:] for example in _held_out(config, dataset, sampler)
     ]
+    sequences = fmean([len(example.sequences) for example in probed] or [1])
+    choose_length(algorithm, datasets[0].usable_rows, len(held_out), sequences)
+    config = algorithm.config
+    if not given.trainer:  # the schedule changes no plan that has been made
+        driver.config = config.sdk_config()
     trial, answers = Score(), None
     if isinstance(config, EvalRewardConfig) and config.eval_reward:
         answers = HeldOutAnswers(config, driver, chat, held_out, notice, stack)
@@ -130,7 +135,6 @@ def open_inputs(
     remarks += notices.missing_embeddings(source, model.vocab_size, chat.template)
     remarks += notices.references_without_adapter(roles, source, driver.config)
     remarks += _about_rows(config, datasets, [*probed, *held_out], sources[0])
-    remarks += sampler.remarks(probed)
     for remark in remarks:
         notice(remark)
     chosen = splits[0].indices
@@ -142,6 +146,16 @@ def open_inputs(
         *(datasets, probed, held_out, driver, sampler, loaded, memory, advice),
         *(trial, fingerprint, template, answers),
     )
+
+
+def _held_out(config: RunConfig, dataset: Dataset, sampler: Sampler) -> list[Example]:
+    check = partial(sampler.unreadable_answers, held_out=True)
+    try:
+        return dataset.fitting(dataset.probe(check, every_row=True))
+    except ArenoError:
+        if "eval_share" not in config.chosen or getattr(config, "eval_reward", None):
+            raise
+        return []  # the user did not ask for them, so a few bad rows must not stop the run
 
 
 def _plan_memory(
@@ -171,6 +185,7 @@ def _about_rows(
 ) -> Iterator[str]:
     for dataset in datasets:
         yield from notices.skipped_rows(dataset)
+        yield from notices.long_rows(dataset)
     has_agent = isinstance(config, RolloutConfig) and config.agent_fn
     readers = None if has_agent else "rewards can read them" if rewards.scorer else ""
     yield from notices.unused_parts(examples, readers)

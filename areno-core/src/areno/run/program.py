@@ -3,14 +3,14 @@
 import re
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from areno.base.errors import ArenoError
 from areno.base.plugins.usercode import GivenObject
-from areno.base.records import METRICS_FILE, read_lines
+from areno.base.records import METRICS_FILE, checkpoint_of, read_lines
 from areno.distributed.launcher import WorkerDone
 from areno.run.config import RunConfig
 from areno.run.recipe import choose_algorithm
@@ -25,7 +25,8 @@ class RunResult:
 
     @property
     def checkpoint(self) -> Path:
-        return self.path / "final"
+        """Returns the best checkpoint, or the last if no rows were held out."""
+        return checkpoint_of(self.path)
 
 
 def train(
@@ -85,6 +86,7 @@ class _Objects:
         stem = re.sub(r"\W", "", getattr(thing, "__name__", type(thing).__name__))
         self._seen[stem] += 1
         count = self._seen[stem]
+        thing = [*thing] if isinstance(thing, Iterator) else thing  # rows may be read twice
         return GivenObject(f"<{stem}>" if count == 1 else f"<{stem}_{count}>", thing)
 
     def reward_term(self, reward: Any) -> str:

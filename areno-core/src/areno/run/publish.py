@@ -12,7 +12,7 @@ import torch
 from areno.base.device import HOST, Placement
 from areno.base.errors import ArenoError
 from areno.base.plugins.registry import installed
-from areno.base.records import refuse_inside_run
+from areno.base.records import checkpoint_of, named_checkpoint, refuse_inside_run
 from areno.checkpoint.build import load_model
 from areno.checkpoint.chat import stop_at_end_of_turn
 from areno.checkpoint.export import export_model
@@ -37,7 +37,9 @@ class ExportOptions:
 def export(name: str, output: Path, options: ExportOptions, say: Say) -> dict[str, Path]:
     """Returns the files that were written, by the name that each has in a repository."""
     local = Path(name).expanduser()
-    if options.ckpt and not (local / "final").is_dir():  # the adapter need not name its base
+    if (checkpoint := checkpoint_of(local)) != local:
+        say(f"Exporting {named_checkpoint(checkpoint)}")
+    if options.ckpt and checkpoint == local:  # the adapter need not name its base
         model, adapter = options.ckpt, local if local.exists() else find_model(name)[1]
     else:
         model, adapter = find_model(name)

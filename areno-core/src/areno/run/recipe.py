@@ -5,23 +5,25 @@ import re
 import tomllib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from pydantic_settings import EnvSettingsSource
 
 from areno.base.errors import ArenoError, did_you_mean
-from areno.base.plugins.registry import hints, installed
+from areno.base.plugins.registry import installed
 from areno.base.records import SETTINGS_FILE, SettingsHeader, given_settings
 from areno.base.text import read_text
 from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
-from areno.run.config import RunConfig
+from areno.run.config import LENGTH_KEYS, RunConfig
 from areno.run.original_flags import ignore_if_original
 from areno.run.other_names import answer_for
 from areno.run.plugin_api_1 import is_of_first_api, with_column_settings
 from areno.run.secrets import HIDDEN
 from areno.run.settings import MAYBE_PATH, ModelSettings, flag, validated
+from areno.run.suited_algorithm import suited_algorithm
 
 S = TypeVar("S", bound=ModelSettings)
 _FILE_SUFFIX = re.compile(r"\.[a-z]+$")
@@ -48,13 +50,17 @@ def _is_kind_of(found: Any, base: type) -> bool:
     return isinstance(found, type) and issubclass(found, base)
 
 
-def config_types() -> dict[str, type[RunConfig]]:
-    """Returns each algorithm's config type. One that cannot load is reported only when chosen."""
-    types = {}
+def installed_algorithms() -> dict[str, type[Algorithm[Any]]]:
+    """Returns the installed algorithms. One that cannot load is reported only when it is named."""
+    found = {}
     for name in installed().names("algorithms"):
         with suppress(ArenoError):
-            types[name] = config_type_of(load_algorithm(name))
-    return types
+            found[name] = load_algorithm(name)
+    return found
+
+
+def config_types() -> dict[str, type[RunConfig]]:
+    return {name: config_type_of(each) for name, each in installed_algorithms().items()}
 
 
 def choose_algorithm(
@@ -75,7 +81,7 @@ def choose_algorithm(
                 f"{label(min(hidden))} held a secret, which was not saved. Give it again."
             )
     named = flags.get("algo", os.environ.get("ARENO_ALGO") or recipe.get("algo"))
-    name = str(hints()["default_algorithm"] if named is None else named).lower()
+    name, reason = _suited(recipe, base, flags) if named is None else (str(named).lower(), "")
     algorithm_type = load_algorithm(name)
     config_type = extended(config_type_of(algorithm_type))
 
@@ -88,7 +94,20 @@ def choose_algorithm(
             recipe[key] = _recipe_value(config_type, key, value, base, origins[key])
         else:
             del recipe[key]
-    return algorithm_type(settle(config_type, {**flags, "algo": name}, label, recipe, origins))
+    algorithm = algorithm_type(settle(config_type, {**flags, "algo": name}, label, recipe, origins))
+    algorithm._why_chosen = reason
+    return algorithm
+
+
+def _suited(recipe: Mapping[str, Any], base: Path, flags: Mapping[str, Any]) -> tuple[str, str]:
+    paths = {"dataset_path", "dataset_loader_fn"} & recipe.keys()
+    given = {**recipe, **{key: _beside(base, str(recipe[key])) for key in paths}}
+    given |= {
+        name.removeprefix("ARENO_").lower(): value
+        for name, value in os.environ.items()
+        if name.startswith("ARENO_") and value
+    }
+    return suited_algorithm(installed_algorithms(), given | {**flags})
 
 
 def settle(
@@ -103,7 +122,17 @@ def settle(
     variables = {k: v for k, v in found.items() if k not in config_type.keys_without_variables}
     origins = {**(origins or {})} | {key: f"ARENO_{key.upper()}" for key in variables}
     origins |= {key: label(key) for key in flags}
-    return validated(config_type, {**(recipe or {}), **variables, **flags}, origins)
+    return validated(config_type, reduce(_overridden, (variables, flags), recipe or {}), origins)
+
+
+def _overridden(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A setting also replaces any earlier one that says the same thing in another way."""
+    replaced: set[str] = set()
+    for keys in (LENGTH_KEYS, ("eval_share", "eval_dataset_path")):
+        replaced |= {*keys} if later.keys() & keys else set()
+    if "max_steps" in replaced and earlier.get("lr_decay_steps") == earlier.get("max_steps"):
+        replaced.add("lr_decay_steps")
+    return {**{key: value for key, value in earlier.items() if key not in replaced}, **later}
 
 
 def read_recipe(path: Path) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class RescueCopy:
         with suppress(OSError):
             if self._is_ours():
                 run.copy_records(self.path)
-                self.checkpoints.tidy(run.metrics)
+                self.checkpoints.tidy(run.metrics, run.ranking)
 
     def remove(self) -> None:
         with suppress(OSError):

@@ -7,7 +7,6 @@ from areno.base.errors import ArenoError
 from areno.distributed.launcher import ranks_on_this_machine
 from areno.run.checkpoints import Progress
 from areno.run.folder import RunFolder, cause_of
-from areno.run.judging import best_step
 from areno.run.rescue import RescueCopy, new_copies
 from areno.trainer.driver import Driver
 
@@ -46,12 +45,12 @@ class Saver:
         if step == self.last_saved:
             try:
                 self._folder.reclaim()
-                self._folder.checkpoints.tidy(self._folder.metrics)
+                self._folder.checkpoints.tidy(self._folder.metrics, self._folder.ranking)
             except OSError as error:
                 self._say(f"Warning: old checkpoints were not tidied. {cause_of(error)}")
         elif not (self._copies and step in self._copies[-1].steps):
             return
-        wanted = {step, best_step(self._folder.metrics)} - {self.last_saved}
+        wanted = {step, self._folder.best_step()} - {self.last_saved}
         for copy in [*self._copies]:
             if wanted.intersection(copy.steps):
                 copy.tidy(self._folder)

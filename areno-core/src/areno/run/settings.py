@@ -66,7 +66,7 @@ class ModelSettings(BaseSettings):
     device: Device = "auto"
     """Where the model computes. `auto` takes a GPU if there is one."""
     dtype: Precision = "auto"
-    """What it computes in. `auto` is bfloat16 on a GPU (float16 on a T4), and float32 on a CPU."""
+    """What it computes in. `auto` is the fastest that the hardware has instructions for."""
     quantize: str | None = None
     """Keep every frozen model's matrices in nf4, or none. Default: as an adapter was trained."""
     model_impl: str = "auto"
@@ -176,7 +176,7 @@ class SamplingSettings(EngineSettings, InputSettings):
     def _refuse_idle_sampling_settings(self) -> Self:
         if not self.agent_fn:
             keys = "max_turns", "max_episodes", "agent_timeout_s", "agent_in_process"
-            self.refuse_given("without --agent-fn", *keys, "truncated_reward")
+            self.refuse_given("without --agent-fn", *keys)
         if self.agent_in_process:
             self.refuse_given("with --agent-in-process", "agent_timeout_s")
         return self
@@ -200,8 +200,11 @@ class RewardSettings(SamplingSettings):
     reward_retries: int = Field(0, ge=0)
     """Times to try a call again after an error or a time-out, with growing pauses."""
     truncated_reward: float | None = None
-    """For an episode that overruns a limit. Default: 0, or the step's lowest if that is lower."""
-    reward_whole_turn: bool = False
+    """For a sample that a limit cut off. Default: a reply is scored as it is, and an episode gets
+    0, or the step's lowest reward if that is lower."""
+    failure_reward: float | None = None
+    """For a sample whose reward or agent failed. Default: it is left out of training."""
+    reward_whole_turn: bool = True
     """Rewards see a completion with what the prompt wrote of its turn, such as `<think>`."""
     reward_in_process: bool = False
     """Run the rewards in this process, with no time limit, so that a debugger works."""

@@ -13,6 +13,7 @@ from areno.data.layouts import ColumnMapper
 from areno.data.rows import Head, Joined, Listed, Rows
 from areno.run.algorithm import Algorithm
 from areno.run.config import RunConfig
+from areno.run.defaults import choose_held_out
 from areno.run.inputs import read_dataset
 from areno.run.survey import Survey, refuse_many
 
@@ -26,19 +27,21 @@ class Split(NamedTuple):
 
 
 def checked_splits(algorithm: Algorithm[Any]) -> list[Split]:
-    """Returns the run's splits, and raises if the algorithm cannot read one of them."""
+    """Returns the training set and any held-out set. Raises if the algorithm cannot read one."""
     columns = ColumnMapper(algorithm.config.column_keys())
-    splits = splits_of(algorithm.config, partial(Survey, columns=columns, check=algorithm.check))
-    for name, survey, indices in splits:
+    splits = _splits(algorithm, partial(Survey, columns=columns, check=algorithm.check))
+    for name, survey, indices in splits[: 1 if "eval_share" in algorithm.config.chosen else None]:
         refuse_many(name, survey.faults_among(indices).values(), len(indices))
     return splits
 
 
-def splits_of(config: RunConfig, surveyed: Callable[[Rows], Survey]) -> list[Split]:
-    """Returns the training set, and then any held-out set."""
+def _splits(algorithm: Algorithm[Any], surveyed: Callable[[Rows], Survey]) -> list[Split]:
+    config: RunConfig = algorithm.config
     name, mix = config.dataset_path, [*map(_weighted, config.mix)]
     parts = [_first_rows(config, path) for path in (name, *(path for _, path in mix))]
     survey = surveyed(Joined(parts) if mix else parts[0])
+    choose_held_out(algorithm, len(survey.questions))
+    config = algorithm.config
     ends = itertools.pairwise([0, *itertools.accumulate(map(len, parts))])
     own: list[Sequence[int]] = [range(*pair) for pair in ends]
     held_out: list[Split] = []

@@ -11,14 +11,12 @@ from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
 from areno.run.config import RunConfig
 from areno.run.data import BatchQueue
+from areno.run.defaults import ACCUMULATION_ROWS
 from areno.run.examples import Example
 from areno.run.rollout.pipeline import Pipeline
 from areno.run.rollout.samples import Sample, sample_metrics
 from areno.trainer.driver import Driver
 from areno.trainer.trainer import Trainer
-
-# --gradient-accumulation-steps counts in this many rows, the original AReno's --mini-bs.
-_ACCUMULATION_ROWS = 16
 
 
 @dataclass
@@ -70,7 +68,7 @@ class Step:
             now = self.trainer.weight_version
             ages = [now - draw.weight_version for s in self.samples for draw in s.response.draws]
             self.metrics["rollout/stale_updates_max"] = max(ages, default=0)
-        return [sample for sample in fresh if not sample.failure]
+        return [sample for sample in fresh if not sample.is_left_out]
 
     def score(self, role: str, rows: Sequence[TrainSequence]) -> list[list[float]]:
         """Returns the role's log-prob, or its value, for each token that a row trains."""
@@ -107,7 +105,7 @@ class Step:
     @property
     def _cut(self) -> tuple[int | None, int | None]:
         steps = self._config.gradient_accumulation_steps
-        return self._config.mini_bs or (_ACCUMULATION_ROWS if steps else None), steps
+        return self._config.mini_bs or (ACCUMULATION_ROWS if steps else None), steps
 
     def _train_actor(self, rows: Sequence[TrainSequence], loss: LossFn) -> dict[str, float]:
         is_async = bool(getattr(self._config, "max_staleness", 0))

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 
 from areno.base.errors import ArenoError
+from areno.base.records import checkpoint_of, named_checkpoint
 from areno.chat.chat import Chat
 from areno.checkpoint.adapter_plan import WEIGHTS_FILE
 from areno.checkpoint.build import build_skeleton
@@ -53,6 +55,8 @@ class DatasetSweep:
             runtime=config.runtime_config(),
             max_running_prompts=config.max_running_prompts or 64,
         )
+        if (checkpoint := checkpoint_of(named := Path(config.ckpt).expanduser())) != named:
+            display.notice(f"Using {named_checkpoint(checkpoint)}")
         chat, source = open_chat(driver, config), driver.source
         if survey.uses_tools:
             chat = with_tool_markup(driver, config, chat, display.notice)
@@ -80,7 +84,7 @@ class DatasetSweep:
                 raise ArenoError(f"{example.place}: {cause}")
         sampler.try_reward(examples, config.n_samples)
         readers = None if config.agent_fn or reward_is_optional else "rewards can read them"
-        for remark in (*unused_parts(examples, readers), *sampler.remarks(examples)):
+        for remark in unused_parts(examples, readers):
             display.notice(remark)
         self.rows, self.examples, self.sampler = rows, examples, sampler
         self._config, self._stack, self._display = config, stack, display

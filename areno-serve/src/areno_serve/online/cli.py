@@ -47,5 +47,5 @@ online = RunCommand(
         *_options(),
     ],
     help="Serve a model, and train it on its clients' episodes. RECIPE is as for `areno run`.",
-    epilog=examples("areno online --ckpt MODEL --lr 1e-5 --api-key KEY --save-path runs/live"),
+    epilog=examples("areno online --ckpt MODEL --api-key KEY --save-path runs/live"),
 )

@@ -128,7 +128,7 @@ class Traffic(Feed):
             for episode, sample in group:
                 if self._sessions.step - episode.step > self._config.max_staleness:
                     self._buffer.settle(episode, "too_stale")
-                elif sample.failure:
+                elif sample.is_left_out:
                     self._buffer.settle(episode, "no_reward")
                 else:
                     kept.append((episode, sample))
@@ -154,7 +154,8 @@ class Traffic(Feed):
             except (ValueError, TypeError, ArenoError) as error:  # no episode may end the run
                 failure = Failure("error", f"It cannot be scored: {error}", type(error).__name__)
                 scored += [replace(sample, failure=failure) for sample in samples]
-        return [*zip(group, scored, strict=True)]
+        reward = getattr(self._config, "failure_reward", None)
+        return [*zip(group, (each.with_failure_reward(reward) for each in scored), strict=True)]
 
     def _samples(self, groups: list[Scored]) -> list[Sample]:
         rewards = (sample.reward for group in groups for _, sample in group)

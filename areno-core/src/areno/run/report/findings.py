@@ -6,9 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from areno.base.records import Line
-from areno.run.estimates import mean_and_interval
-from areno.run.judging import best_step
-from areno.run.rates import too_low_for_lora
+from areno.run.best_checkpoint import Ranking
+from areno.run.estimates import mean_and_interval, with_failures
 
 # Each of these metrics is worth a remark once its recent mean is over the limit.
 _REMARKS = {
@@ -25,20 +24,28 @@ _REMARKS = {
 
 
 def findings(settings: Mapping[str, Any], metrics: Sequence[Line]) -> Iterator[str]:
-    has_lora = settings.get("lora_rank") or settings.get("lora_adapter_path")
-    if has_lora and (remark := too_low_for_lora(settings["lr"])):
-        yield remark
     for key, (limit, remark) in _REMARKS.items():
         values = [line[key] for line in metrics if key in line]
         if values and (recent := fmean(values[-max(3, len(values) // 4) :])) > limit:
             yield f"{recent:.0%} {remark}"
-    evaluated = [line["step"] for line in metrics if any(key.startswith("eval/") for key in line)]
-    if len(evaluated) > 1 and (best := best_step(metrics, with_start=True)) != evaluated[-1]:
+    ranking = _ranking(settings, metrics)
+    evaluated = [line["step"] for line in metrics if ranking.standing(line) is not None]
+    if len(evaluated) > 1 and (best := ranking.best_step(metrics, True)) != evaluated[-1]:
         yield (
             f"The held-out result was best after step {best}, which is saved as `best`."
             if best
             else "The held-out result never beat the start. Check the rows, and try another --lr."
         )
+
+
+def _ranking(settings: Mapping[str, Any], metrics: Sequence[Line]) -> Ranking:
+    if "ranked_by" in settings:
+        return Ranking(*settings["ranked_by"])
+    # Format version 1 ranked by the reward, or else by the first metric of an evaluation.
+    keys = [key for line in metrics for key in line if key.startswith("eval/")]
+    if not keys or "eval/rewards_mean" in keys:
+        return Ranking("eval/rewards_mean")
+    return Ranking(keys[0], greater_is_better=False)
 
 
 def results(
@@ -58,7 +65,10 @@ def results(
                 }
             )
     scores = [
-        {s["row"]: s["reward"] for s in each if s["reward"] is not None} for each in (first, last)
+        dict(
+            zip((s["row"] for s in each), with_failures([s["reward"] for s in each]), strict=False)
+        )
+        for each in (first, last)
     ]
     if all(scores) and found and found[0]["key"] == "eval/rewards_mean":
         early, late = scores

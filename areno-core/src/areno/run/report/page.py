@@ -41,7 +41,7 @@ _CHARTS = {
 # Runs that differ only in these settings count as the same experiment.
 _INCIDENTAL = {
     *("seed", "id", "given", "directory", "format_version", "save_path", "save_interval"),
-    *("keep_checkpoints", "metrics_log_dir", "tracker"),
+    *("ranked_by", "keep_checkpoints", "metrics_log_dir", "tracker"),
 }
 
 

@@ -22,7 +22,6 @@ from areno.run.settings import SamplingSettings
 class EpisodeSampler(Sampler):
     def __init__(self, config: SamplingSettings, *arguments: Any) -> None:
         super().__init__(config, *arguments)
-        self._truncated_reward: float | None = getattr(config, "truncated_reward", None)
         self._cancels: dict[RolloutBatch, Callable[[], None]] = {}
         new_runner = installed().load("proxies", "runner")
         self.runner: AgentRunner = new_runner(config, self.chat, self._notice)

@@ -66,8 +66,9 @@ class RewardManager:
             if failure := sample.failure:
                 kind = failure.cause, failure.error_type
                 if kind not in self._reported and len(self._reported) < _MOST_WARNINGS:
+                    fate = "is left out" if sample.is_left_out else "gets --failure-reward"
                     self._notice(
-                        f"Warning: a sample of {sample.example.place} is left out. {failure.detail}"
+                        f"Warning: a sample of {sample.example.place} {fate}. {failure.detail}"
                     )
                 self._reported.add(kind)
 
@@ -75,13 +76,18 @@ class RewardManager:
         """Raises if most of the recent samples have no score. A few groups say little, so the
         check waits for more unless the run is `at_end`."""
         samples = [sample for group in self._latest for sample in group]
-        failed = [(sample.example.place, sample.failure) for sample in samples if sample.failure]
+        failed = [
+            (sample.example.place, sample.failure)
+            for sample in samples
+            if sample.failure and sample.is_left_out
+        ]
         if 2 * len(failed) > len(samples) and (at_end or 2 * len(self._latest) >= _RECENT_GROUPS):
             usual = Counter(failure.cause for _, failure in failed).most_common(1)[0][0]
             place, failure = next(each for each in reversed(failed) if each[1].cause == usual)
             raise ArenoError(
                 f"{len(failed)} of the last {len(samples)} samples got no reward. A wrong answer "
-                f"should get a low number. On {place}: {failure.detail}"
+                f"should get a low number, from the reward or as --failure-reward. "
+                f"On {place}: {failure.detail}"
             )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, repeat
 from statistics import fmean, pstdev
 from typing import Any
@@ -15,6 +15,7 @@ from areno.chat.chat import Chat
 from areno.data.layouts import tools_of
 from areno.data.rows import Row
 from areno.rewards.calling import Failure
+from areno.run.estimates import with_failures
 from areno.run.examples import Example
 
 
@@ -28,7 +29,7 @@ class Sample:
     failure: Failure | None = None
     turns: Sequence[Turn] | None = None  # set only for an agent's episode
     turn_rewards: Sequence[float] = ()  # the part of `reward` that each turn earned
-    overran: bool = False  # the episode ran into its limit on turns or context
+    overran: bool = False  # it ran into a limit, and so gets the reward for that
     # A term may give further fields beside its score.
     reward_details: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     # Where a sample may be alone in its group, this is the mean and deviation of recent rewards.
@@ -37,6 +38,15 @@ class Sample:
     @property
     def scored(self) -> bool:
         return not math.isnan(self.reward)
+
+    @property
+    def is_left_out(self) -> bool:
+        return bool(self.failure) and not (self.scored and self.response.resp_tokens)
+
+    def with_failure_reward(self, reward: float | None) -> "Sample":
+        if reward is None or not self.failure:
+            return self
+        return replace(self, reward=reward, turn_rewards=())
 
     @property
     def row(self) -> Row:
@@ -100,9 +110,8 @@ class Sample:
         )
 
 
-def mean_reward(samples: Sequence[Sample]) -> float | None:
-    rewards = [sample.reward for sample in samples if sample.scored]
-    return fmean(rewards) if rewards else None
+def evaluated_rewards(samples: Sequence[Sample]) -> list[float]:
+    return with_failures([sample.reward if sample.scored else None for sample in samples])
 
 
 def sample_metrics(samples: Sequence[Sample], prefix: str, rewarded: bool) -> dict[str, float]:
@@ -125,8 +134,12 @@ def sample_metrics(samples: Sequence[Sample], prefix: str, rewarded: bool) -> di
     if rewarded:
         metrics |= {"reward_failures": causes.total(), "reward_timeouts": causes["timeout"]}
         metrics["reward_errors"] = causes["error"]
-        if (mean := mean_reward(samples)) is not None:
-            metrics["rewards_mean"] = mean
+        rewards = [sample.reward for sample in samples if sample.scored]
+        if prefix != "rollout":
+            metrics["unscored_frac"] = 1 - len(rewards) / len(samples)
+            rewards = evaluated_rewards(samples)
+        if rewards:
+            metrics["rewards_mean"] = fmean(rewards)
         by_group = defaultdict(list)
         for sample in (sample for sample in samples if sample.scored):
             by_group[sample.group].append(sample.reward)
@@ -134,5 +147,9 @@ def sample_metrics(samples: Sequence[Sample], prefix: str, rewarded: bool) -> di
             metrics["rewards_std"] = fmean(map(pstdev, groups))
             metrics["no_signal_frac"] = fmean(min(each) == max(each) for each in groups)
         for name in dict.fromkeys(name for sample in samples for name in sample.rewards):
-            metrics[f"reward/{name}"] = fmean(s.rewards[name] for s in samples if name in s.rewards)
+            terms = [s.rewards.get(name) for s in samples if name in s.rewards or s.failure]
+            known = [term for term in terms if term is not None]
+            metrics[f"reward/{name}"] = fmean(
+                known if prefix == "rollout" else with_failures(terms)
+            )
     return {f"{prefix}/{name}": value for name, value in metrics.items()}

@@ -64,6 +64,8 @@ class Sampler(ABC):
         self.rewards, self.rewarded = sources, bool(sources)
         self.metadata: dict[str, int] = {}  # added to every reward record
         self._config, self._driver, self._notice = config, driver, notice
+        self._truncated_reward: float | None = getattr(config, "truncated_reward", None)
+        self._failure_reward: float | None = getattr(config, "failure_reward", None)
         self._sources = {False: sources, True: eval_sources or sources}  # keyed by `held_out`
 
     def begin(
@@ -107,11 +109,17 @@ class Sampler(ABC):
     def scored(self, finished: Sequence[GroupInFlight]) -> list[Sample]:
         """Returns the groups' scored samples, numbered in this order."""
         groups = [
-            [replace(sample, group=number) for sample in each.batch.scoring[each.index].result()]
+            [self._settled(sample, number) for sample in each.batch.scoring[each.index].result()]
             for number, each in enumerate(finished)
         ]
         self.reward_manager.note(groups)
         return [sample for group in groups for sample in group]
+
+    def _settled(self, sample: Sample, group: int) -> Sample:
+        """Gives the sample its group, and the reward that the user has set for its mishap."""
+        if sample.response.finish_reason == "length" and self._truncated_reward is not None:
+            sample = replace(sample, reward=self._truncated_reward, failure=None, overran=True)
+        return replace(sample, group=group).with_failure_reward(self._failure_reward)
 
     def drop(self, groups: Sequence[GroupInFlight]) -> None:
         """Gives up `groups`. A batch is stopped once all of its groups have been given up."""
@@ -151,10 +159,6 @@ class Sampler(ABC):
         scorers = filter(None, (sources.scorer for sources in self._sources.values()))
         return [value for each in scorers for name, value in each.arguments if is_secret_name(name)]
 
-    def remarks(self, examples: Sequence[Example]) -> list[str]:
-        """Returns what the user should know of how these examples will be rewarded."""
-        return []
-
     @abstractmethod
     def _stop(self, batch: RolloutBatch) -> None: ...
 
@@ -173,7 +177,7 @@ class Sampler(ABC):
 
     @cached_property
     def _answers(self) -> AnswerRecords:
-        whole_turn = getattr(self._config, "reward_whole_turn", False)
+        whole_turn = getattr(self._config, "reward_whole_turn", True)
         return AnswerRecords(self.chat, getattr(self._config, "tool_parser", None), whole_turn)
 
     def _records(
@@ -198,18 +202,6 @@ class AnswerSampler(Sampler):
     def _in_flight(self) -> dict[RolloutBatch, Rollouts]:
         return {}
 
-    def remarks(self, examples: Sequence[Example]) -> list[str]:
-        opener = self._answers.markers[0].strip()
-        is_hidden = self._sources[False].scorer and not getattr(
-            self._config, "reward_whole_turn", True
-        )
-        if not (is_hidden and any(opener in self._answers.opening(each) for each in examples)):
-            return []
-        return [
-            f"The prompt opens the reasoning with {opener!r}, so no completion starts with that. "
-            "If a reward checks the format, add --reward-whole-turn."
-        ]
-
     def try_reward(
         self, examples: Sequence[Example], n_samples: int, held_out: bool = False
     ) -> Score:
@@ -220,7 +212,8 @@ class AnswerSampler(Sampler):
         faults = []
         for example in _a_few(examples):
             score = scorer.submit(self._made_up(example, n_samples)).result()[0]
-            if not score.failure or score.failure.cause == "no score":
+            is_covered = self._failure_reward is not None
+            if not score.failure or score.failure.cause == "no score" or is_covered:
                 return score
             faults.append(
                 f"{example.place}, tried with the answer {MADE_UP_ANSWER!r}: {score.failure.detail}"

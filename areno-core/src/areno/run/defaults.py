@@ -1,0 +1,133 @@
+"""Chooses the settings that the user left open, from the algorithm's `Defaults`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from areno.base.device import Placement
+from areno.base.errors import ArenoError
+from areno.checkpoint.build import build_skeleton
+from areno.checkpoint.source import Source
+from areno.run.algorithm import Algorithm
+from areno.run.config import RewardConfig, RolloutConfig, RunConfig
+from areno.run.settings import flag
+
+# AdamW moves every weight by about the rate, so a layer's output moves in proportion to its width.
+_REFERENCE_WIDTH, _LEAST_WIDTH = 4096, 512
+_LORA_RATE_FACTOR = 10  # "LoRA Without Regret", Schulman et al. 2025
+_FEWEST_STEPS_AT_A_LARGER_BATCH = 256
+_MOST_EPOCHS = 10
+_HELD_OUT_SHARE, _FEWEST_TO_HOLD_OUT, _MOST_HELD_OUT = 0.1, 20, 200
+_NEED_HELD_OUT_ROWS = ("early_stopping_patience", "eval_interval", "eval_reward")
+# --gradient-accumulation-steps counts in this many rows, the original AReno's --mini-bs.
+ACCUMULATION_ROWS = 16
+
+
+def choose_held_out(algorithm: Algorithm[Any], rows: int) -> None:
+    config: RunConfig = algorithm.config
+    has_own = type(algorithm).evaluate is not Algorithm.evaluate
+    can_evaluate = has_own or isinstance(config, RewardConfig)
+    if config.is_open("eval_share") and not config.holds_rows_out:
+        share = _HELD_OUT_SHARE if can_evaluate and rows >= _FEWEST_TO_HOLD_OUT else 0.0
+        most = {"eval_rows": _MOST_HELD_OUT} if share * rows > _MOST_HELD_OUT else {}
+        config = algorithm.config = config.with_defaults(eval_share=share, **most)
+    asked = [key for key in _NEED_HELD_OUT_ROWS if getattr(config, key, None)]
+    asked += ["rollback_threshold"] * (config.rollback_threshold is not None)
+    if asked and not config.holds_rows_out:
+        raise ArenoError(
+            f"{flag(asked[0])} needs held-out rows, and this run has none. Give "
+            "--eval-dataset-path, --eval-share or --eval-rows."
+        )
+
+
+def choose_for_model(algorithm: Algorithm[Any], source: Source, rows: int) -> None:
+    """Chooses the precision, the rate and the batch, which the plan of memory depends on."""
+    config: RunConfig = algorithm.config
+    defaults, sdk_config = algorithm.defaults, config.sdk_config()
+    if config.dtype == "auto":
+        dtype = Placement.of(sdk_config.runtime).dtype
+        config = config.with_chosen(dtype=str(dtype).removeprefix("torch."))
+
+    width = max(build_skeleton(source).config.hidden_size, _LEAST_WIDTH)
+    lr = defaults.lr * _REFERENCE_WIDTH / width * (_LORA_RATE_FACTOR**config.trains_adapter)
+    config = config.with_defaults(lr=max(float(f"{lr:.2g}"), config.min_lr or 0))
+
+    samples = isinstance(config, RolloutConfig)
+    replicas = max(sdk_config.replicas, sdk_config.sampling_replicas * samples)
+    batch = defaults.batch_size
+    while 2 * batch <= min(
+        rows / _FEWEST_STEPS_AT_A_LARGER_BATCH, 4 * defaults.batch_size * replicas
+    ):
+        batch *= 2
+    algorithm.config = config.with_defaults(batch_size=math.ceil(batch / replicas) * replicas)
+
+
+def choose_length(
+    algorithm: Algorithm[Any], rows: int, held_out: int, row_sequences: float
+) -> None:
+    """Chooses the passes, the schedule and when to evaluate. `rows` are those fit to train on, and
+    each gives `row_sequences` sequences on average. A run on a feed has no rows."""
+    config: RunConfig = algorithm.config
+    if rows and not config.max_steps:
+        epochs = math.ceil(math.sqrt(algorithm.defaults.one_pass_rows / rows))
+        config = config.with_defaults(epochs=min(epochs, _MOST_EPOCHS))
+    steps = total_steps(config, rows)
+    config = algorithm.config = config.with_defaults(**algorithm.defaults_for(steps))
+
+    samples = config.n_samples if isinstance(config, RolloutConfig) else 1
+    if held_out:
+        cheap = math.ceil(2 * held_out / (config.batch_size * samples))  # a sixth of the time
+        config = config.with_defaults(eval_interval=max(5, cheap, min(math.ceil(steps / 4), 100)))
+
+    if config.lr_decay_style != "constant":
+        updates = algorithm.updates_in(steps)
+        if count := config.gradient_accumulation_steps:
+            sequences = min(config.batch_size, rows or math.inf) * samples * row_sequences
+            updates *= math.ceil(sequences / (count * (config.mini_bs or ACCUMULATION_ROWS)))
+        config = config.with_defaults(
+            min_lr=float(f"{config.lr / 10:.6g}"),
+            lr_decay_steps=updates and max(updates, config.lr_warmup_steps + 1),
+        )
+        config = config.with_defaults(lr_warmup_steps=min(updates, config.lr_decay_steps) // 20)
+    algorithm.config = config
+
+
+def total_steps(config: RunConfig, rows: int) -> int:
+    """Returns the run's number of steps, or 0 if it has no end."""
+    by_epochs = (config.epochs or 0) * math.ceil(rows / config.batch_size)
+    return min(filter(None, (config.max_steps, by_epochs)), default=0)
+
+
+def opening_lines(config: RunConfig, rows: int, held_out: int) -> Iterator[str]:
+    steps, optimizer = total_steps(config, rows), config.sdk_config().optimizer
+    warmup, decay = optimizer.lr_warmup_steps, optimizer.lr_decay_steps
+    rate = f"{config.lr:g}" + f" after {warmup} of warm-up" * bool(warmup)
+    if optimizer.lr_decay_style != "constant" and decay:
+        rate += f", falling to {optimizer.min_lr:g} by update {decay}"
+    batch = _count(min(rows, config.batch_size), "row")
+    if isinstance(config, RolloutConfig):
+        batch = f"{batch} x {config.n_samples} samples" if rows else f"{config.batch_size} episodes"
+    yield f"{_count(steps, 'step') if steps else 'Steps'} of {batch}, at a learning rate of {rate}."
+
+    kept = f"the newest {config.keep_checkpoints}" if config.keep_checkpoints else "all"
+    if held_out:
+        when = f"every {config.eval_interval} steps" if config.eval_interval else "before and after"
+        yield f"{_count(held_out, 'held-out row')}, scored {when}."
+        kept += " and the best" * bool(config.keep_checkpoints)
+    yield f"Checkpoints kept: {kept}."
+    if chosen := [f"{flag(key)} {value}" for key, value in config.chosen.items() if value]:
+        yield f"Chosen for this run: {' '.join(chosen)}"
+
+    if config.gradient_accumulation_steps:
+        yield (
+            "Warning: --gradient-accumulation-steps cuts a step into several updates here, and "
+            "does not enlarge the batch as in TRL. For a larger batch, raise --batch-size alone."
+        )
+    elif 0 < steps <= warmup:
+        yield "Warning: the run ends before its warm-up does. Lower --lr-warmup-steps."
+    if not config.lr:
+        yield "Warning: --lr is 0, so nothing will be learned."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

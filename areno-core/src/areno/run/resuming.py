@@ -1,0 +1,83 @@
+"""Settles what a run starts from: the settings that it was stopped with, and its first model."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from areno.base.errors import ArenoError
+from areno.base.records import SETTINGS_FILE, checkpoint_of, read_settings
+from areno.checkpoint.lookup import find_model
+from areno.run.config import LENGTH_KEYS, RunConfig
+from areno.run.format_1 import upgraded
+
+
+def as_started(config: RunConfig) -> RunConfig:
+    """Returns the config with each run's folder that it names replaced by one checkpoint, an
+    adapter as --ckpt by its base, and under --resume with the settings that the run has stored."""
+    stored = _stored_settings(config)
+    for key, value in config:
+        if key.endswith("ckpt") and value and (checkpoint := _checkpoint(value, key, stored)):
+            config = config.model_copy(update={key: checkpoint})
+    config = _with_its_adapter(config)
+    return _with_stored(config, stored) if stored else config
+
+
+def _stored_settings(config: RunConfig) -> dict[str, Any]:
+    folder = config.save_path.expanduser() if config.resume and config.save_path else None
+    if not (folder and (folder / SETTINGS_FILE).exists()):
+        return {}
+    stored = read_settings(folder / SETTINGS_FILE)
+    # With no step saved the run starts again, and is bound to nothing.
+    return upgraded(stored, config.device) if any(folder.glob("step_*")) else {}
+
+
+def _checkpoint(name: str, key: str, stored: dict[str, Any]) -> str | None:
+    """If `name` is a run, returns its checkpoint: on a resume, the one that was taken before."""
+    run = Path(name).expanduser()
+    if (best := checkpoint_of(run)) == run:
+        return None
+    for earlier in filter(None, (stored.get(key), stored.get("lora_adapter_path"))):
+        if (path := Path(stored["directory"], earlier)).parent.resolve() == run.resolve():
+            return str(run / path.name)
+    return str(best)
+
+
+def _with_its_adapter(config: RunConfig) -> RunConfig:
+    base, adapter = find_model(config.ckpt, config.model_hub)
+    if not adapter:
+        return config
+    if config.sdk_config().lora or config.add_tokens:
+        raise ArenoError(
+            f"{config.ckpt} is a LoRA adapter, and goes on training as it is. Drop the LoRA "
+            "settings and --add-tokens, or merge it first with `areno export --merge`."
+        )
+    return config.model_copy(update={"ckpt": base, "lora_adapter_path": adapter})
+
+
+def _with_stored(config: RunConfig, stored: dict[str, Any]) -> RunConfig:
+    """Keeps what the run chose or took by default, so that new defaults change no old run."""
+    fields, now, then = type(config).model_fields, config.model_fields_set, {*stored["given"]}
+    if config.dtype == "auto":
+        now, then = now - {"dtype"}, then - {"dtype"}
+    keys = {
+        key
+        for key in fields.keys() & stored.keys() - now
+        if (key not in then or config.is_open(key)) and not fields[key].default_factory
+    }
+    if any(getattr(config, key) != stored[key] for key in now & {*LENGTH_KEYS, "batch_size"}):
+        keys -= {*LENGTH_KEYS} if now & {*LENGTH_KEYS} else set()
+        if "lr_decay_steps" not in then or stored["lr_decay_steps"] == stored["max_steps"]:
+            keys -= {"lr_decay_steps"}  # it spanned the run, and so it does again
+    if config.lr != stored["lr"] and "lr" in now and "min_lr" not in then:
+        keys -= {"min_lr"}
+    if config.holds_rows_out:
+        keys -= {"eval_share"} | ({"eval_rows"} if config.eval_dataset_path else set())
+    present = config.model_dump(mode="json")
+    kept = {
+        key: TypeAdapter[Any](fields[key].rebuild_annotation()).validate_python(stored[key])
+        for key in keys
+        if stored[key] != present[key] or config.is_open(key)
+    }
+    as_given = {key: kept.pop(key) for key in then & kept.keys()}
+    return config.model_copy(update=as_given).with_chosen(**kept)
