@@ -3,6 +3,7 @@
 import pytest
 
 from areno.api import RewardRecord
+from areno.base.errors import ArenoError
 from areno.rewards.spec import RewardSpec
 from helpers.commands import lines
 
@@ -39,6 +40,81 @@ def test_the_math_reward_compares_final_answers(root, monkeypatch, spec, text, a
     assert score(spec, text, answer) == expected
 
 
+@pytest.mark.parametrize(
+    ("written", "value", "other"),
+    [
+        ("\uff11", "1", "2"),
+        ("\uff0d\uff11\uff12\uff0e\uff15", "-12.5", "12.5"),
+        ("\uff11\uff0c\uff10\uff10\uff10", "1000", "1"),
+        ("\uff13\uff0f\uff14", "0.75", "3"),
+        ("\uffe5\uff15", "5", "6"),
+        ("\u0663\u066b\u0665", "3.5", "35"),  # Arabic
+        ("\u096a\u0968", "42", "4"),  # Devanagari
+        ("\U0001d7d5", "7", "1"),  # bold
+        ("\u22123", "-3", "3"),
+        ("2³", "8", "23"),
+        ("2³", "8", "2"),
+        ("2¹⁰", "1024", "210"),
+        ("2⁻¹", "0.5", "1"),
+        ("½", "0.5", "12"),
+        ("1½", "1.5", "5.5"),
+        ("-1 ½", "-1.5", "-0.5"),
+    ],
+)
+def test_math_reads_unicode_numbers_by_their_value(written, value, other):
+    for form in ("{}", "The answer is {}.", r"So \boxed{{{}}}", "<answer>{}</answer>"):
+        text = form.format(written)
+        assert (score("math", text, value), score("math", text, other)) == (1, 0), text
+        assert (score("math", value, text), score("math", other, text)) == (1, 0), text
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("答案是\uff11\uff12。", "12"),
+        ("3+4=7\uff0c7是答案", "7"),
+        ("It covers 5 m².", "5"),
+        ("x² + 1", "1 + x^2"),
+    ],
+)
+def test_math_finds_a_number_among_other_unicode(text, answer):
+    assert score("math", text, answer) == 1
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *("1,2", "-1,25", "0,5", "10,20", "1234,567", "3,1416", "1,23,456", "\uff11\uff0c\uff12"),
+        *("x=1,5", "1,5 kg", r"1,5\%", "€1,50", "1,5 apples", "$1,2$", r"So \boxed{1,2}."),
+        *("3 - 2\n#### 1,2", "The answer is 1,2.", "<answer>1,2</answer>", ["3", "1,2"]),
+    ],
+)
+def test_math_refuses_an_answer_whose_comma_is_ambiguous(answer):
+    with pytest.raises(ArenoError, match=r"ambiguous.* 1\.2.* 1, 2"):
+        score("math", "1.2", answer)
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("1, 2", "1,2", "1.2"),
+        ("(1,2)", "(1, 2)", "1.2"),
+        (r"\{1,2\}", "2, 1", "1.2"),
+        ("1,2,3", "3, 2, 1", "1.2"),
+        ("1,-2", "-2, 1", "1"),
+        ("1.5,2.5", "2.5, 1.5", "1.5"),
+        ("1,250", "1250", "1.25"),
+        (r"10,\!080", "10080", "10.08"),
+        ("1.234,5", "1234.5", "1.234, 5"),
+        ("1,05", "1.05", "1, 5"),
+        ("1{,}5", "1.5", "1, 5"),
+        (r"With $n=1,2$ we get \boxed{3}", "3", "1.2"),
+    ],
+)
+def test_math_gives_any_other_comma_one_meaning(answer, right, wrong):
+    assert [score("math", rf"\boxed{{{text}}}", answer) for text in (right, wrong)] == [1, 0]
+
+
 def test_math_accepts_each_gsm8k_solution_and_not_its_neighbours(shared):
     answers = [row["answer"] for row in lines(shared / "gsm8k/test.jsonl")[:150]]
     finals = [answer.split("#### ")[1] for answer in answers]
@@ -73,7 +149,6 @@ def test_math_accepts_each_gsm8k_solution_and_not_its_neighbours(shared):
         ("math", "19", r"\$18", 0),
         ("math", "1234.5", "1.234,5", 1),
         ("math", "1.25", "1,250", 0),
-        ("math", r"\boxed{1, 2}", "1,2", 1),
         ("exact_match", "7", "007", 0),
         ("exact_match", "<think>a</think>b", ["c", "b"], 1),
         ("math", "<think>maybe 5</think> 6", "5", 0),

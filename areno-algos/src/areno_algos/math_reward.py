@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from areno.plugin import ArenoError, RewardRecord
+from areno_algos.numerals import as_latex, as_prose
 from areno_algos.rewards import accepted_answers
 
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
@@ -13,6 +14,14 @@ _CURRENCY = re.compile(r"\\\$|[€£¥₹]")
 _DELIMITED = re.compile(r"\$[^$]+\$|\\boxed|\\[(\[]")
 # A comma before three digits is taken for a thousands separator, unless it cannot be one.
 _DECIMAL_COMMA = re.compile(r"-?(?:(?:\d{1,3}(?:[. ]\d{3})+|0),\d+|\d+,(?:\d{1,2}|\d{4,}))")
+# These commas can only be decimal ones, as in 1.234,5 and 1,05 and LaTeX's 1{,}5.
+_SURELY_DECIMAL = re.compile(r"-?(?:[1-9]\d{0,2}(?:[. ]\d{3})+,\d+|\d+,0(?:\d|\d{3,}))")
+_BRACED_COMMA = re.compile(r"(?<=\d)\{,\}(?=\d)(?!\d{3}(?!\d))")
+_COMMA_NUMBER = re.compile(r"(?<![\d.,])(?<!_\{)\d[\d.]*(?:,\d[\d.]*)+")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+")
+# One comma may be a decimal one, and 1,23,456 is how India groups digits.
+_NUMBER_OR_LIST = re.compile(r"\d+,\d+|\d\d?(?:,\d\d)+,\d{3}")
+_BRACKETED = re.compile(r"(?:[(\[]|\\\{|\\langle)[^()\[\]]*(?:[)\]]|\\\}|\\rangle)")
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}")
 # This is a number with a unit, such as "30 apples". Some words are part of the number.
 _COUNTED = re.compile(r"(-?[\d.,]+) (?!pi\b|dozen|hundred|thousand|\w+illion)[a-z]{3,}")
@@ -26,17 +35,15 @@ class MathReward:
 
     def __call__(self, record: RewardRecord) -> float:
         tagged = [*filter(str.strip, _TAGGED.findall(record.reply))]
-        reply = _CURRENCY.sub("", tagged[-1] if tagged else record.reply)
-        words = len(_WORD.findall(reply))
-        is_bare = words < _FEWEST_WORDS_OF_PROSE if tagged else "\\" in reply and not words
-        found = [*map(_parsed, _readings(reply) if is_bare else [reply])]
+        reply = tagged[-1] if tagged else record.reply
+        found = [*map(_parsed, _readings(reply, bool(tagged)))]
         verify = _library().verify
         return float(any(verify(one, other) for one in _expected(record) for other in found))
 
 
 def _expected(record: RewardRecord) -> list[Any]:
-    answers = ((_TAGGED.findall(a) or [a])[-1].strip() for a in accepted_answers(record))
-    if not (parsed := [*filter(None, (_parsed(r) for a in answers for r in _readings(a)))]):
+    answers = ((_TAGGED.findall(a) or [a])[-1] for a in accepted_answers(record))
+    if not (parsed := [*filter(None, map(_meaning, answers))]):
         raise ArenoError(
             "the row's answer is not mathematics. Give the final answer alone, after ####, or in "
             "\\boxed{}."
@@ -44,18 +51,58 @@ def _expected(record: RewardRecord) -> list[Any]:
     return parsed
 
 
-def _readings(answer: str) -> Iterator[str]:
-    """Yields each way in which an answer may be meant, as math-verify reads it."""
-    answer = _CURRENCY.sub("", answer).strip()
-    if _DELIMITED.search(answer) or "answer is" in answer.lower():
-        yield answer
-    elif len(_WORD.findall(answer)) <= _MOST_WORDS:
-        # A bare answer is LaTeX with no delimiters; parsed as prose, 2\sqrt{3} would be 2.
-        answer = answer.replace("$", "").strip(" *").removesuffix(".")
-        answer = counted[1] if (counted := _COUNTED.fullmatch(answer)) else answer
-        yield rf"\boxed{{{answer}}}"
-        if _DECIMAL_COMMA.fullmatch(answer):  # 1,5 may be a pair, or one and a half
-            yield rf"\boxed{{{re.sub('[. ]', '', answer).replace(',', '.')}}}"
+def _meaning(answer: str) -> list[Any]:
+    """Parses a row's answer, which must have one meaning. Returns nothing for prose."""
+    latex = _latex(answer)
+    if _DELIMITED.search(latex):
+        parsed = _parsed(latex)
+        final = str(parsed[-1]) if parsed else ""  # the part that math-verify took for the answer
+    elif "answer is" in latex.lower():
+        parsed = _parsed(_CURRENCY.sub("", as_prose(answer)))
+        final = latex.lower().rpartition("answer is")[2]
+    elif len(_WORD.findall(latex)) <= _MOST_WORDS:
+        final = _bare(latex)
+        final = _with_point(final) if _SURELY_DECIMAL.fullmatch(final) else final
+        parsed = _parsed(rf"\boxed{{{final}}}")
+    else:
+        return []
+    numbers = (each.rstrip(".") for each in _COMMA_NUMBER.findall(_BRACKETED.sub("", final)))
+    if any(_NUMBER_OR_LIST.fullmatch(each) and not _THOUSANDS.fullmatch(each) for each in numbers):
+        raise ArenoError(
+            "the row's answer is ambiguous, since a comma as in 1,2 may be part of a number or "
+            "separate two. Write a number as 1.2, and a list as 1, 2 or a pair as (1, 2)."
+        )
+    return parsed
+
+
+def _readings(reply: str, is_tagged: bool) -> Iterator[str]:
+    """Yields each way in which a reply may be meant, as math-verify reads it."""
+    latex = _latex(reply)
+    words = len(_WORD.findall(latex))
+    is_formula = not words and ("\\" in latex or "^{" in latex or "_{" in latex)
+    is_bare = words < _FEWEST_WORDS_OF_PROSE if is_tagged else is_formula
+    if _DELIMITED.search(latex):
+        yield latex
+    elif not is_bare or "answer is" in latex.lower():
+        yield _CURRENCY.sub("", as_prose(reply))
+    else:
+        yield rf"\boxed{{{(bare := _bare(latex))}}}"
+        if _DECIMAL_COMMA.fullmatch(bare):  # 1,5 may be a pair, or one and a half
+            yield rf"\boxed{{{_with_point(bare)}}}"
+
+
+def _latex(text: str) -> str:
+    return _BRACED_COMMA.sub(".", _CURRENCY.sub("", as_latex(text)))
+
+
+def _bare(answer: str) -> str:
+    """Strips an answer that is LaTeX with no delimiters. As prose, 2\\sqrt{3} would be 2."""
+    answer = answer.replace("$", "").strip().strip(" *").rstrip(".\u3002")
+    return counted[1] if (counted := _COUNTED.fullmatch(answer)) else answer
+
+
+def _with_point(number: str) -> str:
+    return re.sub("[. ]", "", number).replace(",", ".")
 
 
 @lru_cache(maxsize=256)  # a group's samples share their answer

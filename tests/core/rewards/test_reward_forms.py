@@ -48,8 +48,9 @@ def test_an_answer_that_a_stock_reward_cannot_read_is_refused_before_training(re
     assert "line 5: the row's answer is not mathematics" in output and "8 rows to train" in output
 
 
-def test_an_answer_with_a_decimal_comma_is_that_number(reward_for):
-    assert "': 1 (" in reward_for("1", f"--dataset-path {FAULTS}/decimal_comma.csv --reward math")
+def test_an_answer_that_may_be_a_decimal_or_a_list_is_a_faulty_row(reward_for):
+    result = reward_for("1", f"--dataset-path {FAULTS}/decimal_comma.csv --reward math", how=areno)
+    assert result.exit_code == 1 and "line 2: the row's answer is ambiguous" in result.output
 
 
 def test_a_reward_can_see_the_reasoning_that_the_template_opened(reward_for, tmp_path):
