@@ -4,8 +4,11 @@ import json
 
 import pytest
 
+from areno.base.errors import ArenoError
 from areno.data.layouts import ColumnMapper
+from helpers.commands import areno
 from helpers.rows import SHAREGPT, reply, user
+from helpers.templates import FAULTS
 
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": "01"}}}
 TOOL_CHAT = [user("q"), reply("") | {"tool_calls": [CALL]}, {"role": "tool", "content": "r"}]
@@ -67,3 +70,45 @@ def test_a_named_column_beats_the_usual_ones():
     assert not {"messages", "prompt"} & ColumnMapper({"text": "new"})(written).keys()
     assert ColumnMapper({"answer": "new"})(written)["solutions"] == "n"
     assert ColumnMapper({"messages": "messages"})(written)["prompt"] == [user("m")]
+
+
+@pytest.mark.parametrize("command", ["train --algo sft --dry-run", "init"])
+def test_a_file_with_one_message_a_row_is_refused(project, ckpt, command):
+    rows = f"--dataset-path {FAULTS}/oasst_messages.jsonl"
+    result = areno(f"{command} --ckpt {ckpt} {rows}" + " --output new.toml" * (command == "init"))
+    assert result.exit_code == 1
+    assert "a single message" in result.output and "'messages' list" in result.output
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {"role": "user", "text": "t"},
+        {"Role": "Assistant ", "Text": "t"},
+        {"role": "user", "content": "t"},
+        {"from": "gpt", "value": "t"},
+        {"sender": "customer", "text": "t", "prompt": None},
+        {"conversation_id": 3, "speaker": "Ann", "text": "t"},
+        {"dialog_id": 3, "speaker": 0, "text": "t"},
+        {"message_id": "a", "parent_id": None, "text": "t"},
+        {"message_tree_id": "a", "prompt": {"role": "prompter", "text": "t", "replies": []}},
+    ],
+)
+def test_a_single_message_or_a_tree_of_them_is_refused(written):
+    with pytest.raises(ArenoError, match="not a whole chat"):
+        ColumnMapper()(written)
+
+
+@pytest.mark.parametrize(
+    ("keys", "written"),
+    [
+        ({}, {"role": "developer", "text": "t"}),
+        ({}, {"speaker": "Ann", "text": "t"}),
+        ({}, {"id": 2, "parent_id": 1, "text": "t"}),
+        ({}, {"role": "user", "prompt": "q", "text": "t"}),
+        ({"prompt": "text"}, {"role": "user", "text": "t"}),
+        ({"text": "text"}, {"role": "user", "text": "t"}),
+    ],
+)
+def test_a_text_that_is_no_message_or_that_the_user_named_is_read(keys, written):
+    assert ColumnMapper(keys)(written)["text"] == "t"

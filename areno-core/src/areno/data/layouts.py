@@ -29,6 +29,11 @@ NAMEABLE_KEYS = tuple(_NAMEABLE)  # each has a flag, such as --prompt-key
 KNOWN_COLUMNS = frozenset(name for names in _NAMEABLE.values() for name in names)
 _OVERRULES = {"response": ["messages"], "messages": ["prompt"], "text": ["messages", "prompt"]}
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_SPEAKER_KEYS = ("role", "from", "speaker", "sender", "author")
+_SPEAKER = re.compile(
+    r"user|human|prompter|customer|assistant|(chat)?(gpt|bot)|model|ai|agent|system|tool", re.I
+)
+_THREAD_KEY = re.compile(r"(conv(ersation)?|dialog(ue)?|chat|thread|message|parent|turn)_?id|turn")
 
 # This maps each key of a row to the written columns that its value was made from.
 Origins = dict[str, set[str]]
@@ -68,6 +73,12 @@ class ColumnMapper:
         if "answer" in self.keys and "solutions" in row:
             row["solutions"] = row["answer"]
 
+        if "text" not in self.keys and _is_lone_message(row):
+            raise ArenoError(
+                "the row is a single message, or a tree of messages, and not a whole chat. Put "
+                "each chat in one row, as a 'messages' list with 'role' and 'content', in the file "
+                "or with --dataset-loader-fn."
+            )
         _add_alpaca_parts(row, origins)
         for key in filter(row.__contains__, CHAT_KEYS):
             row[key] = _chat_in(row[key], key)
@@ -179,6 +190,20 @@ def _is_chat_text(parsed: Any, key: str) -> bool:
         return False
     roles = {turn.get("role") for turn in parsed}
     return key != "response" or ("assistant" in roles and roles <= {"assistant", "tool"})
+
+
+def _is_lone_message(row: Row) -> bool:
+    """Returns whether a row is one message of a chat, or the root of a tree of messages."""
+    if isinstance(root := row.get("prompt"), dict) and {"text", "replies"} <= root.keys():
+        return True
+    has_text = any(map(row.get, ("text", "content", "value", "message", "utterance")))
+    if not has_text or any(row.get(key) for key in ("prompt", "messages", "chosen", "answer")):
+        return False
+    speakers = [str(row[key]).strip() for key in _SPEAKER_KEYS if row.get(key) not in (None, "")]
+    # A `role` may be a job, and a `speaker` may have given a speech, so a name alone is no proof.
+    is_threaded = speakers and any(_THREAD_KEY.fullmatch(str(key)) for key in row)
+    is_node = {"message_id", "parent_id"} <= row.keys()
+    return bool(is_threaded or is_node or any(map(_SPEAKER.fullmatch, speakers)))
 
 
 def _add_alpaca_parts(row: Row, origins: Origins) -> None:
