@@ -52,6 +52,12 @@ def test_the_math_reward_compares_final_answers(root, monkeypatch, spec, text, a
         ("\u096a\u0968", "42", "4"),  # Devanagari
         ("\U0001d7d5", "7", "1"),  # bold
         ("\u22123", "-3", "3"),
+        ("\u20133", "-3", "3"),  # an en dash
+        ("\u200f1\u200b2", "12", "2"),  # invisible marks
+        ("1\u202f000", "1000", "1"),
+        ("12\u00a0345", "12345", "357"),
+        ("⑫", "12", "2"),
+        ("Ⅻ", "12", "2"),
         ("2³", "8", "23"),
         ("2³", "8", "2"),
         ("2¹⁰", "1024", "210"),
@@ -75,6 +81,10 @@ def test_math_reads_unicode_numbers_by_their_value(written, value, other):
         ("3+4=7\uff0c7是答案", "7"),
         ("It covers 5 m².", "5"),
         ("x² + 1", "1 + x^2"),
+        ("(x + 1)²", "x^2 + 2x + 1"),
+        ("2√3", r"\sqrt{12}"),
+        (r"\boxed{\sqrt{x + 1}}", "√(1 + x)"),
+        ("Pages 3\u20135 give 7.", "7"),
     ],
 )
 def test_math_finds_a_number_among_other_unicode(text, answer):
@@ -113,6 +123,27 @@ def test_math_refuses_an_answer_whose_comma_is_ambiguous(answer):
 )
 def test_math_gives_any_other_comma_one_meaning(answer, right, wrong):
     assert [score("math", rf"\boxed{{{text}}}", answer) for text in (right, wrong)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("12 345", "12345", "357"),
+        ("-1 000.5", "-1000.5", "-1.5"),
+        (r"12\,345", "12345", "357"),
+        ("1.234.567", "1234567", "1.234"),
+    ],
+)
+def test_math_reads_other_separators_of_thousands(answer, right, wrong):
+    assert [score("math", text, answer) for text in (right, wrong)] == [1, 0]
+    for form in ("<answer>{}</answer>", r"So \boxed{{{}}}"):
+        text = form.format(answer)
+        assert score("math", text, right) == score("math", right, text) == 1, text
+
+
+def test_math_refuses_an_answer_with_only_a_space_between_two_numbers():
+    with pytest.raises(ArenoError, match="ambiguous"):
+        score("math", "3", "1 2")
 
 
 def test_math_accepts_each_gsm8k_solution_and_not_its_neighbours(shared):

@@ -21,6 +21,9 @@ _COMMA_NUMBER = re.compile(r"(?<![\d.,])(?<!_\{)\d[\d.]*(?:,\d[\d.]*)+")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+")
 # One comma may be a decimal one, and 1,23,456 is how India groups digits.
 _NUMBER_OR_LIST = re.compile(r"\d+,\d+|\d\d?(?:,\d\d)+,\d{3}")
+# math-verify would add up the parts of 1 000, and of 1 2.
+_GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?: \d{3})+|(?:\.\d{3}){2,})(?![\d/]|,\d)")
+_SPACED_NUMBERS = re.compile(r"-?[\d.]+(?: +[\d.]+)+")
 _BRACKETED = re.compile(r"(?:[(\[]|\\\{|\\langle)[^()\[\]]*(?:[)\]]|\\\}|\\rangle)")
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}")
 # This is a number with a unit, such as "30 apples". Some words are part of the number.
@@ -72,6 +75,11 @@ def _meaning(answer: str) -> list[Any]:
             "the row's answer is ambiguous, since a comma as in 1,2 may be part of a number or "
             "separate two. Write a number as 1.2, and a list as 1, 2 or a pair as (1, 2)."
         )
+    if _SPACED_NUMBERS.fullmatch(final):
+        raise ArenoError(
+            "the row's answer is ambiguous, since only spaces separate its numbers. Write one "
+            "number without them, and a list as 1, 2."
+        )
     return parsed
 
 
@@ -92,7 +100,8 @@ def _readings(reply: str, is_tagged: bool) -> Iterator[str]:
 
 
 def _latex(text: str) -> str:
-    return _BRACED_COMMA.sub(".", _CURRENCY.sub("", as_latex(text)))
+    latex = _GROUPED.sub(lambda number: _with_point(number[0]), as_latex(text))
+    return _BRACED_COMMA.sub(".", _CURRENCY.sub("", latex))
 
 
 def _bare(answer: str) -> str:
