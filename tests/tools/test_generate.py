@@ -1,5 +1,6 @@
 """`areno generate` and `areno chat` give `transformers`' replies, from a model in any form."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ from click.testing import CliRunner
 from peft import PeftModel
 
 from areno.cli.main import main
-from helpers import tiny
+from helpers import templates, tiny
 from helpers.commands import areno, lines, succeeds, write_rows
 
 BEST = "--n-samples 6 --reward reward.py --reward-in-process --keep-best"
@@ -114,6 +115,27 @@ def test_generating_from_an_output_loses_no_earlier_reply(generate, label):
     written = lines("out.jsonl")
     assert {"old", "older"} <= {*written[0].values()}
     assert ["label" in line for line in written] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("template", "texts"),
+    [
+        ("qwen2_5", {"content": "I look."}),
+        ("qwen3", {"content": "I look.", "reasoning_content": "Hm."}),
+        ("qwen3_5_think", {"content": "I look.", "reasoning_content": "Hm."}),  # opens <think>
+        ("qwen2_5", {"content": ""}),
+    ],
+)
+def test_a_reply_with_tool_calls_keeps_its_text(project, template, texts):
+    call = {"name": "f", "arguments": {"x": "y"}}
+    taught = {"role": "assistant", **texts, "tool_calls": [{"type": "function", "function": call}]}
+    write_rows("rows.jsonl", [{"prompt": "q", "response": [taught]}])
+    templates.save(Path("model"), template)
+    flags = "--lr 0.01 --epochs 80 --max-steps 80 --save-path run"
+    succeeds(f"train --algo sft --ckpt model --dataset-path rows.jsonl {flags}")
+    succeeds("generate --ckpt run --dataset-path rows.jsonl --output out.jsonl")
+    call["arguments"] = json.dumps(call["arguments"])
+    assert lines("out.jsonl")[0]["response"] == [taught]
 
 
 def test_a_chat_remembers_until_it_is_cleared(checkpoints):

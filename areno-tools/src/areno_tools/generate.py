@@ -18,7 +18,7 @@ from areno_tools.replies import LABEL_KEYS, has_judged_reply
 
 if TYPE_CHECKING:
     from areno.internal import DatasetSweep
-    from areno.plugin import Sample
+    from areno.plugin import Chat, Sample
 
 _SAMPLES_AT_ONCE = 256
 _NOT_HERE = (
@@ -110,10 +110,11 @@ def _lines(
     group: Sequence["Sample"], sweep: "DatasetSweep", config: GenerateConfig
 ) -> Iterator[Row]:
     def reply(sample: "Sample") -> Any:
-        if not (calls := sweep.sampler.record_of(sample).tool_calls):
+        if not (record := sweep.sampler.record_of(sample)).tool_calls:
             return sample.response.text
-        made = [{"type": "function", "function": call} for call in calls]
-        return [{"role": "assistant", "content": "", "tool_calls": made}]
+        texts = _beside_calls(sample, sweep.sampler.chat, config.tool_parser)
+        made = [{"type": "function", "function": call} for call in record.tool_calls]
+        return [{"role": "assistant", **texts, "tool_calls": made}]
 
     def line(sample: "Sample") -> Row:
         own = {"response": reply(sample), "finish_reason": sample.response.finish_reason}
@@ -133,6 +134,29 @@ def _lines(
     worse = (each for each in group if each.reward < best.reward and each.response.text.strip())
     worst = min(worse, key=lambda sample: sample.reward, default=best)  # DPO skips a tie
     yield line(best) | {"chosen": reply(best), "rejected": reply(worst)}
+
+
+def _beside_calls(sample: "Sample", chat: "Chat", parser_name: str | None) -> dict[str, str]:
+    """Returns the text and any reasoning of a reply with tool calls, as a message's fields."""
+    from areno.internal import ReplyReader, Text, choose_parser, opens_reasoning
+    from areno.plugin import as_chat
+
+    parser = choose_parser(chat.template, parser_name)
+    assert parser is not None  # it has found the calls
+    is_thinking = opens_reasoning(chat.decode(sample.example.prompt_tokens), parser.thinking)
+    reader = ReplyReader(parser, {}, parser.thinking, is_thinking, any_tool=True)
+    last = as_chat(sample.example.row["prompt"])[-1]
+    if last["role"] == "assistant" and not is_thinking:
+        reader.feed(str(last["content"]))  # a prefill stays in the prompt, but may open markup
+    # The sample's `text` would lack any markup that is a special token.
+    parts = reader.feed(chat.decode(sample.response.resp_tokens), last=True)
+
+    def joined(kind: str) -> str:
+        text = "".join(part.text for part in parts if isinstance(part, Text) and part.kind == kind)
+        return chat.chat_template.stop_marker.sub("", text).strip()
+
+    reasoning = joined("reasoning")
+    return {"content": joined("content")} | ({"reasoning_content": reasoning} if reasoning else {})
 
 
 def _rows_done(output: Path, sweep: "DatasetSweep", config: GenerateConfig) -> int:
