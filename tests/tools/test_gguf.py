@@ -9,11 +9,15 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import gguf
 import httpx
 import pytest
 import torch
 import transformers
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 from helpers import tiny
 from helpers.commands import areno, lines, succeeds
@@ -21,6 +25,11 @@ from helpers.servers import CITY
 
 SIZES = {"vocab_size": 272, "hidden_size": 64, "intermediate_size": 96}
 TOKENS = [[*range(20, 60)]]
+EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# Each known pattern splits this text in its own way.
+TEXT = "It's McDonald's HTTPServer, I'LL pay 1234567.\n/usr/bin  a\n\n नमस्ते สวัสดี ÉcoleÉté x!\n/"
+
+NAMED = [("llama-bpe", True), ("dbrx", False), ("qwen2", False)]
 
 
 @pytest.fixture
@@ -65,6 +74,85 @@ def test_a_model_that_cannot_be_written_is_refused_with_another_way(model):
     assert [path.name for path in Path().iterdir()] == ["model"]
 
 
+def stored_with(change):
+    tensors = load_file("model/model.safetensors")
+    change(tensors)
+    save_file(tensors, "model/model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("change", "has_head"),
+    [
+        (lambda stored: stored.update({HEAD: stored[EMBEDDINGS].flip(0)}), True),
+        (lambda stored: stored.update({HEAD: stored[EMBEDDINGS].clone()}), False),
+        (lambda stored: stored.update({HEAD: stored.pop(EMBEDDINGS)}), False),
+    ],
+    ids=["differs", "repeats the embeddings", "is stored alone"],
+)
+def test_a_stored_head_that_the_config_calls_tied_is_used(model, change, has_head):
+    model("llama")
+    stored_with(change)
+    succeeds("export model a.gguf --format gguf")
+    assert error_of("a.gguf", tiny.oracle("model")) < 3e-3
+    assert ("output.weight" in [t.name for t in gguf.GGUFReader("a.gguf").tensors]) == has_head
+
+
+def test_a_missing_head_that_the_config_calls_untied_is_refused(model):
+    model("llama3")
+    stored_with(lambda stored: stored.pop(HEAD))
+    assert f"lacks {HEAD}" in areno("export model a.gguf --format gguf").output
+
+
+def save_splitting(name, ignore_merges=False, normalizer=None, **changes):
+    """Saves a model with the pattern that `transformers` knows by `name`. Each word of TEXT is one
+    token, so any other way of splitting gives other tokens."""
+    split = {"pattern": GGUF_PRE_TOKENIZER_SPLITS[name], "behavior": "isolated"}
+    split |= changes.pop("split", {})
+    core = Tokenizer(models.BPE(ignore_merges=ignore_merges))
+    core.normalizer, core.decoder = normalizer, decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(split.pop("pattern")), **split),
+            pre_tokenizers.ByteLevel(**{"add_prefix_space": False, "use_regex": False} | changes),
+        ]
+    )
+    letters = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=["<|end|>"], initial_alphabet=letters)
+    core.train_from_iterator([TEXT], trainer)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>")
+    tiny.save(Path("model"), "llama", **SIZES | {"vocab_size": len(tokenizer)})
+    tokenizer.save_pretrained("model")
+    return tokenizer
+
+
+@pytest.mark.parametrize(("name", "ignore_merges"), NAMED)
+def test_a_pre_tokenizer_is_given_its_own_name(model, name, ignore_merges):
+    save_splitting(name, ignore_merges, normalizers.NFC() if name == "qwen2" else None)
+    succeeds("export model a.gguf --format gguf")
+    assert gguf.GGUFReader("a.gguf").get_field("tokenizer.ggml.pre").contents() == name
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("tekken", {"ignore_merges": True}),
+        ("gpt-4o", {}),
+        ("qwen35", {}),
+        ("qwen2", {"ignore_merges": True}),
+        ("qwen2", {"normalizer": normalizers.Lowercase()}),
+        ("qwen2", {"add_prefix_space": True}),
+        ("qwen2", {"use_regex": True}),
+        ("qwen2", {"split": {"behavior": "contiguous"}}),
+        ("qwen2", {"split": {"pattern": r"\p{L}+|\p{N}|\s+"}}),
+    ],
+)
+def test_a_tokenizer_that_the_programs_would_not_follow_is_refused(model, name, changes):
+    save_splitting(name, **changes)
+    result = areno("export model a.gguf --format gguf")
+    assert result.exit_code == 1 and "not written for the tokenizer" in result.output
+    assert [path.name for path in Path().iterdir()] == ["model"]
+
+
 @contextmanager
 def started(program, arguments, probe, **variables):
     """`{port}` stands for a free port on loopback."""
@@ -89,6 +177,28 @@ def started(program, arguments, probe, **variables):
 
 def llama_cpp(file):
     return started("llama-server", f"-m {file} -t 1 --host 127.0.0.1 --port {{port}}", "/health")
+
+
+@contextmanager
+def ollama(folder):
+    """The export in `folder` is its model `mine`."""
+    home = {"HOME": str(Path.cwd()), "OLLAMA_HOST": "127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+    with started("ollama", "serve", "/", **home) as (client, environment):
+        subprocess.run(["ollama", "create", "mine"], cwd=folder, env=environment, check=True)
+        yield client
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "ignore_merges"), NAMED)
+def test_llama_cpp_and_ollama_split_text_as_the_tokenizer_does(model, name, ignore_merges):
+    expected = save_splitting(name, ignore_merges).encode(TEXT)
+    succeeds("export model out --format gguf")
+    with llama_cpp("out/model.gguf") as (client, _):
+        assert client.post("/tokenize", json={"content": TEXT}).json()["tokens"] == expected
+    with ollama("out") as client:
+        body = {"model": "mine", "prompt": TEXT, "raw": True, "stream": False}
+        answer = client.post("/api/generate", json=body | {"options": {"num_predict": 1}})
+        assert answer.json()["prompt_eval_count"] == len(expected)
 
 
 @pytest.mark.slow
@@ -153,9 +263,7 @@ def test_ollama_answers_a_chat_and_calls_a_tool(smollm, tmp_path, monkeypatch):
     flags = "--lr 2e-4 --max-steps 12 --save-path run"
     succeeds(f"train --algo sft --ckpt {smollm} --dataset-path rows.json {flags}")
     succeeds("export run out --format gguf")
-    home = {"HOME": str(tmp_path), "OLLAMA_HOST": "127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
-    with started("ollama", "serve", "/", **home) as (client, environment):
-        subprocess.run(["ollama", "create", "mine"], cwd="out", env=environment, check=True)
+    with ollama("out") as client:
 
         def reply(messages, **more):
             body = {"model": "mine", "messages": messages, "stream": False} | more

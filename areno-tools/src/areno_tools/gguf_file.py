@@ -23,6 +23,7 @@ _ARCHITECTURES = {
 }
 _FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
 _Q8_BLOCK = 32
+_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _OTHERWISE = "Export it as a folder, and give that to llama.cpp's convert_hf_to_gguf.py."
 
 
@@ -40,7 +41,10 @@ class GgufWriter:
         if (scaling := hf.rope_parameters["rope_type"]) not in ("default", "llama3"):
             raise ArenoError(f"GGUF is not written for the RoPE scaling '{scaling}'. {_OTHERWISE}")
         if not pre_tokenizer_of(base):
-            raise ArenoError(f"GGUF is not written for the tokenizer of {base.name}. {_OTHERWISE}")
+            raise ArenoError(
+                f"GGUF is not written for the tokenizer of {base.name}, since llama.cpp or Ollama "
+                f"may split a text into other tokens than it does. {_OTHERWISE}"
+            )
 
     def write(self, source: Source, path: Path, say: Callable[[str], None]) -> None:
         """Writes the model to `path`, and a Modelfile beside it."""
@@ -86,16 +90,31 @@ def _add_sizes(writer: gguf.GGUFWriter, hf: Any) -> None:
     writer.add_layer_norm_rms_eps(hf.rms_norm_eps)
 
 
+def _weights(source: Source, is_tied: bool) -> Iterator[tuple[str, Tensor]]:
+    """Yields the weights as `transformers` loads them. Where the config says that the head is tied,
+    a stored head is still used if it differs from the embeddings, or if they are not stored."""
+    ends: dict[str, Tensor] = {}
+    for name, stored in stored_slices(source):
+        if name in (_EMBEDDINGS, _HEAD):
+            ends[name] = stored[...]
+        elif not name.endswith("inv_freq"):
+            yield name, stored[...].float()
+    if len(ends) < (1 if is_tied else 2):  # llama.cpp would tie a missing head
+        missing = _HEAD if _EMBEDDINGS in ends else _EMBEDDINGS
+        raise ArenoError(f"{source.name} lacks {missing}, which its config.json implies.")
+    embeddings = ends[_EMBEDDINGS if _EMBEDDINGS in ends else _HEAD]
+    yield _EMBEDDINGS, embeddings.float()
+    if not (is_tied and torch.equal(ends.get(_HEAD, embeddings), embeddings)):
+        yield _HEAD, ends[_HEAD].float()
+
+
 def _tensors(
     source: Source, hf: Any, architecture: gguf.MODEL_ARCH
 ) -> Iterator[tuple[str, Tensor]]:
     names, head_dim = gguf.get_tensor_name_map(architecture, hf.num_hidden_layers), _head_dim(hf)
-    for name, stored in stored_slices(source):
-        if name.endswith("inv_freq") or (name == "lm_head.weight" and hf.tie_word_embeddings):
-            continue
+    for name, tensor in _weights(source, hf.tie_word_embeddings):
         if not (theirs := names.get_name(name, try_suffixes=(".weight", ".bias"))):
             raise ArenoError(f"GGUF has no place for the tensor {name}. {_OTHERWISE}")
-        tensor = stored[...].float()
         if architecture == gguf.MODEL_ARCH.LLAMA and re.search(r"\.[qk]_proj\.", name):
             # There, RoPE turns neighbouring channels of a head, and not its two halves.
             tensor = tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)

@@ -7,28 +7,46 @@ import gguf
 
 from areno.internal import Source
 
-# llama.cpp knows each way of splitting text by a name. These tell its patterns apart.
-_BY_DIGITS = {r"|\p{N}{1,3}|": "llama-bpe", r"|\p{N}|": "qwen2"}
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_SIGNS_AND_SPACES = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA3 = "|".join([_WORDS, r"\p{N}{1,3}", _SIGNS_AND_SPACES])
+_QWEN2 = "|".join([_WORDS, r"\p{N}", _SIGNS_AND_SPACES])
+# A GGUF file holds only a name for its pre-tokenizer. In llama.cpp, the name stands for a pattern,
+# and for `ignore_merges`: whether a word that is in the vocabulary is taken whole.
+# Three names are left out, since they would give a model other tokens than it was trained on:
+# llama.cpp's "tekken" and "gpt-4o" cut words at combining marks, and Ollama 0.24 lacks "qwen35".
+_NAMES = {(_LLAMA3, True): "llama-bpe", (_LLAMA3, False): "dbrx", (_QWEN2, False): "qwen2"}
 
 
 def _description(source: Source) -> dict[str, Any]:
     return json.loads(source.tokenizer.backend_tokenizer.to_str())
 
 
+def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    return part.get(key, [part]) if part else []
+
+
 def pre_tokenizer_of(source: Source) -> str | None:
+    """Returns the name under which llama.cpp splits text as the tokenizer does, if there is one."""
     described = _description(source)
-    outer = described["pre_tokenizer"] or {"type": None}
-    steps = outer.get("pretokenizers", [outer])
-    if described["model"]["type"] != "BPE" or steps[-1]["type"] != "ByteLevel":
+    model, normalizers = described["model"], _steps(described["normalizer"], "normalizers")
+    # llama.cpp normalizes nothing. NFC, which Qwen has, changes only text with decomposed accents.
+    if model["type"] != "BPE" or any(step["type"] != "NFC" for step in normalizers):
         return None
-    match [step["type"] for step in steps[:-1]]:
-        case [] if steps[0]["use_regex"]:
+    *steps, last = _steps(described["pre_tokenizer"], "pretokenizers") or [{"type": None}]
+    if last["type"] != "ByteLevel" or last["add_prefix_space"]:
+        return None
+    match steps, last["use_regex"], model["ignore_merges"]:
+        case [], True, False:
             return "gpt-2"
-        case ["Digits"] if steps[0]["individual_digits"]:
+        case [{"type": "Digits", "individual_digits": True}], True, False:
             return "smollm"
-        case ["Split"]:
-            pattern = steps[0]["pattern"].get("Regex", "")
-            return next((name for part, name in _BY_DIGITS.items() if part in pattern), None)
+        case [{"type": "Split", "pattern": {"Regex": pattern}} as split], False, ignores_merges:
+            keeps_matches = (split["behavior"], split["invert"]) in (
+                ("Isolated", False),
+                ("Removed", True),
+            )
+            return _NAMES.get((pattern, ignores_merges)) if keeps_matches else None
     return None
 
 
