@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 
 import gguf
@@ -19,7 +20,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
-from helpers import tiny
+from helpers import templates, tiny
 from helpers.commands import areno, lines, succeeds
 from helpers.servers import CITY
 
@@ -199,6 +200,60 @@ def test_llama_cpp_and_ollama_split_text_as_the_tokenizer_does(model, name, igno
         body = {"model": "mine", "prompt": TEXT, "raw": True, "stream": False}
         answer = client.post("/api/generate", json=body | {"options": {"num_predict": 1}})
         assert answer.json()["prompt_eval_count"] == len(expected)
+
+
+def export_with(template):
+    """Exports a model with a published chat template to `out`, and returns its tokenizer."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(templates.save(Path("model"), template))
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.save_pretrained("model")
+    succeeds("export model out --format gguf")
+    return tokenizer
+
+
+def chat_of(roles):
+    return [{"role": role, "content": f"Text {i}."} for i, role in enumerate(roles.split())]
+
+
+def shown_by_ollama(client, messages, tools=None):
+    body = {"model": "mine", "messages": messages, "tools": tools, "_debug_render_only": True}
+    return client.post("/api/chat", json=body).json()["_debug_info"]["rendered_template"]
+
+
+def test_the_modelfile_has_a_header_for_each_role_that_may_come_first(model):
+    export_with("qwen2_5")
+    written = Path("out/Modelfile").read_text()
+    assert '<|im_start|>{{ if eq $first "user" }}user\n{{ end }}' in written
+    assert '{{ if eq $first "assistant" }}assistant\n{{ end }}' in written
+    assert '{{ if eq $first "tool" }}user\n<tool_response>\n{{ end }}' in written
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_1", "smollm2"])
+def test_ollama_shows_each_message_in_its_own_role_whichever_comes_first(model, template):
+    tokenizer = export_with(template)
+    starts = "user assistant", "assistant", "tool assistant", "tool tool assistant", "tool"
+    with ollama("out") as client:
+        for system, start in product(("", "system"), starts):
+            chat = chat_of(f"{system} {start} user")
+            own = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+            assert shown_by_ollama(client, chat) == own
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("template", "tools"),
+    [("mistral", None), ("llama3_1", [{"type": "function", "function": {"name": "f"}}])],
+    ids=["it refuses any other start", "it takes any first message for the user's"],
+)
+def test_ollama_starts_with_an_empty_user_turn_where_the_template_needs_one(model, template, tools):
+    tokenizer = export_with(template)
+    chat = chat_of("assistant user")
+    whole = [{"role": "user", "content": ""}, *chat]
+    own = tokenizer.apply_chat_template(whole, tools, tokenize=False, add_generation_prompt=True)
+    after_tools = own.rpartition("}")[2]  # Ollama spaces a tool's JSON in its own way
+    with ollama("out") as client:
+        assert shown_by_ollama(client, chat, tools).endswith(after_tools)
 
 
 @pytest.mark.slow

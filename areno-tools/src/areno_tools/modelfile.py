@@ -5,9 +5,11 @@ what it puts between the marks becomes the text of the Go template.
 """
 
 import json
+import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import pairwise, product
 from typing import Any
 
 from areno.internal import Source
@@ -16,6 +18,11 @@ from areno_tools.gguf_vocabulary import adds_bos
 
 _MARKS = "SYSTEM", "FIRST", "REPLY", "LAST", "NAME", "RESULT", "OTHER"
 SYSTEM, FIRST, REPLY, LAST, NAME, RESULT, OTHER = (f"Mark{mark}kram" for mark in _MARKS)
+_ROLES = "user", "assistant", "tool"
+_FIND_FIRST_ROLE = (
+    '{{ $first := "" }}{{ range .Messages }}{{ if and (not $first) (ne .Role "system") }}'
+    "{{ $first = .Role }}{{ end }}{{ end }}"
+)
 _ARGUMENTS = {"mark": 1}
 _TOOLS = [
     {
@@ -69,54 +76,110 @@ def _between(text: str, before: str, after: str | None) -> str:
 class _GoTemplate:
     def __init__(self, chat: Chat, bos: str, say: Callable[[str], None]) -> None:
         self._chat, self._bos, self._say = chat, bos, say
+        text = self._render([_turn("assistant", REPLY), _turn("user", LAST)])
+        # A seam is the text between two messages. It is kept under their roles.
+        self._seams = {
+            ("user", "assistant"): _between(text, FIRST, REPLY),
+            ("assistant", "user"): _between(text, REPLY, LAST),
+            ("user", "end"): _between(text, LAST, None),
+        }
+        with suppress(ValueError):  # the template has no role for a tool's result
+            pairs = ("assistant", "tool"), ("tool", "assistant"), ("tool", "end")
+            self._seams |= {pair: self._rendered_seam(*pair) for pair in pairs}
 
     def text(self) -> str:
-        chat = self._render([_turn("assistant", REPLY), _turn("user", LAST)])
-        # This maps one message's role and the next one's to the text between them.
-        seams = {
-            "user assistant": _between(chat, FIRST, REPLY),
-            "assistant user": _between(chat, REPLY, LAST),
-            "user end": _between(chat, LAST, None),
-        }
-        head, calls = self._heads(()), ""
         try:
-            with_tools, calls = self._heads(_TOOLS), self._calls(seams)
-            head = _block("if .Tools", with_tools, head)
+            self._head("user", _TOOLS, system=False)  # raises unless it shows the tools
+            calls = self._calls()
+            head = _block("if .Tools", self._heads(_TOOLS), self._heads(()))
         except ValueError:
             self._say("The chat template shows no tools as JSON, so Ollama will refuse tools.")
+            head, calls = self._heads(()), ""
 
-        def seam(role: str) -> str:
+        def seams(role: str, pairs: Iterable[tuple[str, str]]) -> str:
+            found = f'printf "%s %s" $before {role}'
             return "".join(
-                _block(f'if eq (printf "%s %s" $before {role}) "{pair}"', _literal(text))
-                for pair, text in seams.items()
-                if pair.endswith(" end") == (role == '"end"')
+                _block(f'if eq ({found}) "{" ".join(pair)}"', _literal(self._seam(*pair)))
+                for pair in pairs
             )
 
         return (
-            head
+            _FIND_FIRST_ROLE
+            + head
             + '{{ $before := "" }}{{ range .Messages }}{{ if ne .Role "system" }}'
-            + seam(".Role")
+            + seams(".Role", product(_ROLES, _ROLES))
             + "{{ .Content }}"
             + calls
             + "{{ $before = .Role }}{{ end }}{{ end }}"
-            + seam('"end"')
+            + seams('"end"', [("user", "end"), ("tool", "end")])
         )
 
     def _render(
-        self, after_first: Sequence[Any], tools: Sequence[Any] = (), system: bool = False
+        self,
+        after_first: Sequence[Any],
+        tools: Sequence[Any] = (),
+        system: bool = False,
+        first_role: str = "user",
     ) -> str:
-        messages = [*[_turn("system", SYSTEM)] * system, _turn("user", FIRST), *after_first]
+        messages = [*[_turn("system", SYSTEM)] * system, _turn(first_role, FIRST), *after_first]
         return self._chat.render(messages, [*tools] or None).removeprefix(self._bos)
 
+    def _shown_role(self, role: str) -> str:
+        """Returns `role`, or the user's for a tool's result if the template has none for it."""
+        return "user" if role == "tool" and ("tool", "end") not in self._seams else role
+
+    def _seam(self, before: str, after: str) -> str:
+        """Returns a seam. Where the template refuses that order, an empty turn goes between."""
+        before, after = self._shown_role(before), self._shown_role(after)
+        if (before, after) in self._seams:
+            return self._seams[before, after]
+        with suppress(ValueError):
+            return self._rendered_seam(before, after)
+        between = "user" if before == "assistant" else "assistant"
+        return self._seam(before, between) + self._seam(between, after)
+
+    def _rendered_seam(self, before: str, after: str) -> str:
+        first, turns = {
+            "user": (FIRST, []),
+            "assistant": (RESULT, [_turn("assistant", RESULT)]),
+            "tool": (RESULT, [_turn("assistant", REPLY), _turn("tool", RESULT)]),
+        }[before]
+        if after == "end":
+            return _between(self._render(turns), first, None)
+        return _between(self._render([*turns, _turn(after, OTHER), *_ending(after)]), first, OTHER)
+
     def _heads(self, tools: Sequence[Any]) -> str:
-        """Returns what comes before the user's first words, with a system prompt and without."""
-        bare = own = self._head(tools, system=False)
+        """Returns what comes before the first message's text, with a system prompt and without."""
+        bare = own = self._by_first_role(tools, system=False)
         with suppress(ArenoError):  # the template takes no system prompt
-            own = self._head(tools, system=True)
+            own = self._by_first_role(tools, system=True)
         return _block("if .System", own, bare)
 
-    def _head(self, tools: Sequence[Any], system: bool) -> str:
-        text = self._render([], tools, system).partition(FIRST)[0]
+    def _by_first_role(self, tools: Sequence[Any], system: bool) -> str:
+        """Ollama drops the oldest messages of a long chat, so any role may come first."""
+        user, fields = self._head("user", tools, system)
+        heads = dict.fromkeys(_ROLES, user)
+        for usually_after, role in pairwise(_ROLES):
+            if self._shown_role(role) != role:
+                continue
+            # An empty user turn comes first, unless the template can itself start with this role,
+            # and still shows the turn's header, the system prompt and the tools.
+            heads[role] = user + self._seam("user", role)
+            stop = self._chat.chat_template.stop_marker
+            opening = stop.split(self._seam(usually_after, role))[-1].lstrip()
+            with suppress(ValueError):
+                own, _ = self._head(role, tools, system)
+                if own != user and own.endswith(opening) and (SYSTEM in own) == (SYSTEM in user):
+                    heads[role] = own
+        shared = os.path.commonprefix([*heads.values()])  # noqa: RUF071
+        return _filled(shared, fields) + "".join(
+            _block(f'if eq $first "{role}"', _filled(head.removeprefix(shared), fields))
+            for role, head in heads.items()
+        )
+
+    def _head(self, role: str, tools: Sequence[Any], system: bool) -> tuple[str, dict[str, str]]:
+        """Returns the text before a first message of `role`, and the Go for each mark in it."""
+        text = _between(self._render(_ending(role), tools, system, role), "", FIRST)
         fields = {SYSTEM: "{{ .System }}"}
         if tools:
             indent = next((n for n in (None, 4, 2) if json.dumps(tools[0], indent=n) in text), None)
@@ -124,25 +187,26 @@ class _GoTemplate:
             separator = _between(text, one, two)
             each = _block("if $i", _literal(separator)) + _SHOWN_TOOL
             fields[one + separator + two] = _block("range $i, $tool := .Tools", each)
-        return _filled(text, fields)
+        return text, fields
 
-    def _calls(self, seams: dict[str, str]) -> str:
+    def _calls(self) -> str:
         """Returns the template of a reply's calls, and adds the seams around their results."""
+        seams = self._seams
         called, result = _turn("assistant", "", tool_calls=[_CALL]), _turn("tool", RESULT)
         chat = self._render(
             [called, result, _turn("assistant", REPLY), _turn("user", LAST)], _TOOLS
         )
-        turn = _between(chat, FIRST, RESULT).removeprefix(seams["user assistant"])
+        turn = _between(chat, FIRST, RESULT).removeprefix(seams["user", "assistant"])
         if not (end := self._chat.chat_template.stop_marker.search(turn)):
             raise ValueError("a call does not end its turn")
         call, arguments = turn[: end.start()], json.dumps(_ARGUMENTS)
         _between(call, NAME, arguments)  # raises unless the call shows both
         two = self._render([called, result, _turn("tool", OTHER)], _TOOLS)
-        seams["assistant tool"], seams["tool assistant"] = (
+        seams["assistant", "tool"], seams["tool", "assistant"] = (
             turn[end.start() :],
             _between(chat, RESULT, REPLY),
         )
-        seams["tool tool"], seams["tool end"] = (
+        seams["tool", "tool"], seams["tool", "end"] = (
             _between(two, RESULT, OTHER),
             _between(two, OTHER, None),
         )
@@ -151,6 +215,12 @@ class _GoTemplate:
         apart = _block("if gt (len (slice $calls $i)) 1", "\n")
         loop = _block("range $i, $_ := .ToolCalls", each + apart)
         return "{{ $calls := .ToolCalls }}" + _block("if .ToolCalls", loop)
+
+
+def _ending(role: str) -> list[dict[str, Any]]:
+    """Returns the messages that take a chat on from one of `role`, until the user has spoken."""
+    turns = [_turn("assistant", REPLY), _turn("user", LAST)]
+    return {"tool": turns, "assistant": turns[1:], "user": []}[role]
 
 
 def _filled(text: str, fields: dict[str, str]) -> str:
