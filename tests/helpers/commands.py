@@ -5,8 +5,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 from click.testing import CliRunner
+from safetensors import safe_open
 
 from areno.cli.main import main
 
@@ -35,13 +35,17 @@ def write_rows(path, rows):
 
 
 def saved_state(run, pattern="*"):
-    """Whole tensors, as torch's own reader puts them together."""
-    reader = dcp.FileSystemReader(Path(run, "final/resume"))
-    tensors = {
-        name: torch.empty(stored.size, dtype=stored.properties.dtype)
-        for name, stored in reader.read_metadata().state_dict_metadata.items()
-        if fnmatch(name, pattern)
-    }
+    """Whole tensors, put together from the files without AReno's reader."""
+    tensors = {}
+    for path in Path(run, "final/resume").glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for name, place in json.loads(file.metadata()["pieces"]).items():
+                if fnmatch(name, pattern):
+                    piece = file.get_tensor(name)
+                    blank = torch.nan if piece.is_floating_point() else 0
+                    box = tensors.setdefault(name, piece.new_full(place["whole"], blank))
+                    for dim, start in enumerate(place["offsets"]):
+                        box = box.narrow(dim, start, piece.shape[dim])
+                    box.copy_(piece)
     assert tensors, pattern
-    dcp.load(tensors, storage_reader=reader, no_dist=True)
     return tensors

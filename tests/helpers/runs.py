@@ -13,7 +13,7 @@ EVALUATED = "--eval-rows 2 --eval-interval"
 def tensors(run):
     """The weights, and the optimizers' and the critic's tensors."""
     (weights,) = Path(run, "final").glob("*.safetensors")
-    (state,) = Path(run, "final/resume").glob("*.distcp")
+    (state,) = Path(run, "final/resume").glob("*.safetensors")
     assert state.stat().st_size > weights.stat().st_size / 2
     return [hashlib.sha256(path.read_bytes()).hexdigest() for path in (weights, state)]
 

@@ -14,7 +14,7 @@ from areno import ops
 from areno.checkpoint import export
 from areno.engine.engine import Engine
 from areno.engine.rollouts import Rollouts
-from areno.learner import training_state
+from areno.learner import state_files
 from areno.run import folder
 from areno.trainer import driver
 from helpers import forked
@@ -63,7 +63,7 @@ MOMENTS = [
     (Engine, "step", 12),
     (ops, "adamw", 50),
     (export, "save_file", 2),
-    (training_state._Saver, "resolve_data", 60),
+    (state_files, "save_file", 2),
     (os, "fsync", 20),
     (os, "rename", 3),
     (os, "replace", 5),
@@ -151,7 +151,8 @@ def test_a_full_disk_leaves_whole_checkpoints(project, full_disk):
 
 
 @pytest.mark.parametrize(
-    "name", ["model.safetensors", "resume/__0_0.distcp", "resume/progress.json", "config.json"]
+    "name",
+    ["model.safetensors", "resume/rank_0_0.safetensors", "resume/progress.json", "config.json"],
 )
 def test_a_truncated_newest_checkpoint_is_set_aside(project, name):
     command = f"{RUN} --max-steps 4 --save-interval 2"

@@ -1,10 +1,8 @@
 """No command replaces a good checkpoint, and a run saves whatever becomes of its folder."""
 
 import errno
-import json
 import math
 import os
-import pickletools
 import random
 import resource
 import shutil
@@ -22,7 +20,6 @@ import areno as sdk
 from areno.api import ArenoError
 from areno.checkpoint import export
 from areno.learner.optimizer import AdamW
-from areno.run import checkpoints
 from areno.run.loop import Run
 from areno.trainer import driver
 from areno.trainer.trainer import driver_of
@@ -234,22 +231,6 @@ def test_files_follow_the_umask(sft, umask):
     paths = [path for name in ("out", "merged") for path in (Path(name), *Path(name).rglob("*"))]
     modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in paths}
     assert modes == {(True, 0o777 & ~umask), (False, 0o666 & ~umask)}
-
-
-def test_the_states_index_opens_in_any_python(sft):
-    succeeds(f"{sft} --max-steps 1")
-    index = Path("out/final/resume/.metadata")
-    assert not any(
-        "pathlib" in str(argument) for _, argument, _ in pickletools.genops(index.read_bytes())
-    )
-    # Python 3.13 wrote such a path for the first release. This loads one, and drops it.
-    content = index.read_bytes()
-    index.write_bytes(content[:2] + b"cpathlib._local\nPosixPath\n0" + content[2:])
-    progress = json.loads((file := index.with_name("progress.json")).read_text())
-    tiny.edit_json(
-        file, checksums=progress["checksums"] | {"resume/.metadata": checkpoints._crc(index)}
-    )
-    assert "Resumed after step 1" in succeeds(f"{sft} --max-steps 2 --resume")
 
 
 def test_a_run_says_if_its_best_is_worse_than_its_start(sft):

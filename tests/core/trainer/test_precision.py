@@ -60,7 +60,7 @@ def test_the_loss_scale_is_saved_for_a_resume(ckpt, tmp_path):
 def test_saving_the_masters_and_moments_copies_none_of_them(ckpt, tmp_path):
     with opened(ckpt) as trainer, torch.profiler.profile(profile_memory=True) as profile:
         trainer._driver.save_state(tmp_path)
-    assert (tmp_path / "resume" / ".metadata").exists()
+    assert (tmp_path / "resume" / "rank_0_0.safetensors").exists()
     assert "aten::clone" not in {event.name for event in profile.events()}
 
 

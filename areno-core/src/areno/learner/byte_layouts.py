@@ -1,4 +1,4 @@
-"""This module reads 8-bit moments that another parallel layout saved.
+"""Reads 8-bit moments that another parallel layout saved.
 
 Their blocks run over one rank's rows, so each saved rank's are decoded, cut to this rank's rows and
 encoded again. That rounds them once more.
@@ -15,6 +15,7 @@ from torch import Tensor
 from areno.base.device import HOST
 from areno.distributed.group import Group
 from areno.learner.moments import ByteMoments
+from areno.learner.pieces import overlap
 from areno.learner.zero import updated_rows
 from areno.nn.sharding import ParameterShard
 
@@ -66,15 +67,11 @@ def convert(
     values, first = layout.blank(parts[0].parameter)
     for other, its_parts in saved.items():
         shapes, its_first = other.blank(its_parts[0].parameter, "meta")
-        overlaps = [
-            (part, its_part, boxes)
-            for part, its_part in zip(parts, its_parts, strict=True)
-            if (
-                boxes := _overlap(
-                    part.within(values[0], first), its_part.within(shapes[0], its_first)
-                )
-            )
-        ]
+        overlaps = []
+        for part, its_part in zip(parts, its_parts, strict=True):
+            boxes = part.within(values[0], first), its_part.within(shapes[0], its_first)
+            if common := overlap(*((box.shape, offsets) for box, offsets in boxes)):
+                overlaps.append((part, its_part, common))
         if overlaps:
             stored = ByteMoments(shapes[0].numel(), HOST, HOST)
             read(other, stored.tensors())
@@ -82,13 +79,3 @@ def convert(
                 for part, its_part, (here, there) in overlaps:
                     part.within(mine, first)[0][here] = its_part.within(theirs, its_first)[0][there]
     moments.encode(values.flatten(1))
-
-
-def _overlap(*boxes: tuple[Tensor, list[int]]) -> list[tuple[slice, ...]] | None:
-    """Returns the index of the boxes' common values in each, or None if they have none."""
-    dims = range(boxes[0][0].ndim)
-    starts = [max(offsets[dim] for _, offsets in boxes) for dim in dims]
-    ends = [min(offsets[dim] + box.shape[dim] for box, offsets in boxes) for dim in dims]
-    if any(starts[dim] >= ends[dim] for dim in dims):
-        return None
-    return [tuple(slice(starts[d] - at[d], ends[d] - at[d]) for d in dims) for _, at in boxes]

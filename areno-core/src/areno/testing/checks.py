@@ -20,6 +20,7 @@ from areno.checkpoint.merge import export_merged
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import named_shards, named_views
 from areno.learner.loss import Loss
+from areno.learner.state_files import whole_tensors
 from areno.trainer.trainer import Trainer, driver_of
 
 _TOLERANCE = 1e-4
@@ -151,8 +152,6 @@ def _sequences(folder: Path) -> list[list[int]]:
 def _one_update(folder: Path, ranks: int) -> list[dict[str, Tensor]]:
     """Returns the sampled log-probs, and the `exp_avg` and weights after one update. Here
     `exp_avg` is the gradient itself, whose rounding errors Adam's step would magnify."""
-    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-
     config = _on_cpu(world_size=ranks, tp_size=ranks, optimizer=OptimizerConfig(lr=0, betas=(0, 0)))
     params = SamplingParams(max_new_tokens=6, ignore_eos=True, seed=0)
     with (
@@ -167,8 +166,7 @@ def _one_update(folder: Path, ranks: int) -> list[dict[str, Tensor]]:
         driver_of(trainer).save_state(
             saved := Path(trainer.save_checkpoint(Path(scratch, "saved")))
         )
-        dcp_to_torch_save(saved / "resume", saved / "state")
-        means = {k: t for k, t in torch.load(saved / "state").items() if k.endswith("mean")}
+        means = {k: t for k, t in whole_tensors(saved / "resume") if k.endswith("mean")}
         sampled = torch.tensor([value for row in rows for value in row.logprobs])
         return [
             {"log-probs": sampled},
