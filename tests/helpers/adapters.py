@@ -31,7 +31,7 @@ def peft_adapter(base, folder, **options):
     model = peft.get_peft_model(base, peft.LoraConfig(**{"r": 3, "lora_alpha": 5} | options))
     for parameter in model.parameters():
         if parameter.requires_grad:
-            parameter.data = parameter.data + 0.1 * torch.randn_like(parameter)
+            parameter.data += 0.1 * torch.randn_like(parameter)  # in place, to keep any tie
     model.save_pretrained(folder)
     return model
 

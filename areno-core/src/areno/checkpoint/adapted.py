@@ -6,7 +6,9 @@ from tokenizers import AddedToken
 
 from areno.base.errors import ArenoError
 from areno.checkpoint.adapter_plan import WEIGHTS_FILE, name_of, read_plan, stored_shapes
+from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import STAMP_FILE, Source, in_any_wrapper, read_json
+from areno.checkpoint.tying import head_repeats_embeddings
 from areno.checkpoint.vocabulary import add_tokens, resize, vocab_size
 from areno.checkpoint.weights import checkpoint_name
 
@@ -20,11 +22,17 @@ def adopt_adapter(source: Source, folder: Path) -> None:
     source.quantize = read_json(folder / STAMP_FILE).get("quantize")
     keys = {name_of(key): key for key in shapes if key not in plan.redundant}
     source.replaced = {in_any_wrapper(n): (folder / WEIGHTS_FILE, keys[n]) for n in plan.replaced}
-    _add_its_tokens(source, folder, {token for each in plan.tokens.values() for token in each})
     paths = "embedding.weight", "head.weight"
-    vocabulary = [in_any_wrapper(checkpoint_name(source.adapter, path)) for path in paths]
+    embedding, head = (in_any_wrapper(checkpoint_name(source.adapter, path)) for path in paths)
+    is_copied = embedding in map(in_any_wrapper, plan.copied)
+    if plan.is_tied and is_copied and head_repeats_embeddings(folder, source):
+        source.replaced.pop(head, None)  # it is the trained copy, and no part of the base
+    is_head_alone = head in source.replaced and embedding not in map(in_any_wrapper, keys)
+    if is_head_alone and build_skeleton(source).head is None:  # a tied head is the embeddings
+        source.replaced[embedding] = source.replaced[head]
+    _add_its_tokens(source, folder, {token for each in plan.tokens.values() for token in each})
     for name, key in keys.items():
-        if in_any_wrapper(name) in vocabulary and shapes[key][0] != vocab_size(source):
+        if in_any_wrapper(name) in (embedding, head) and shapes[key][0] != vocab_size(source):
             resize(source, shapes[key][0])
 
 

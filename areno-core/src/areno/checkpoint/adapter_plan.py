@@ -43,6 +43,7 @@ class AdapterPlan:
     copied: list[str] = field(default_factory=list)  # trained in full
     replaced: list[str] = field(default_factory=list)  # frozen, and not as the base stores them
     redundant: list[str] = field(default_factory=list)  # keys in a file that change nothing
+    is_tied: bool = False  # what is trained of the embeddings serves the head too
 
     def settings(self, parameters: Mapping[str, str]) -> dict[str, Any]:
         """Returns `peft`'s settings. `parameters` maps each matrix that is no module of its own in
@@ -56,6 +57,7 @@ class AdapterPlan:
             "alpha_pattern": {name: rank.scale * rank.size for name, rank in unusual.items()},
             "modules_to_save": sorted({name.rpartition(".")[0] for name in self.copied}),
             "trainable_token_indices": self.tokens,
+            "ensure_weight_tying": self.is_tied,
         }
         return {
             "peft_type": "LORA",
@@ -96,7 +98,8 @@ def stored_shapes(folder: Path) -> dict[str, list[int]]:
 
 
 def read_plan(folder: Path) -> AdapterPlan:
-    settings, plan = _supported_settings(folder), AdapterPlan()
+    settings = _supported_settings(folder)
+    plan = AdapterPlan(is_tied=bool(settings.get("ensure_weight_tying")))
     keys = [key.removeprefix(_PREFIX) for key in stored_shapes(folder)]
     for key in keys:
         if found := _DOWN.fullmatch(key):
@@ -113,9 +116,7 @@ def read_plan(folder: Path) -> AdapterPlan:
         elif ".original_module." in key:
             plan.redundant.append(key_of(key))
         elif not _UP.fullmatch(key):
-            saved = settings.get("modules_to_save") or ()
-            is_tied_to_saved = saved and settings.get("ensure_weight_tying") and name_of(key) == key
-            is_copied = is_tied_to_saved or is_under(key, saved)
+            is_copied = is_under(key, settings.get("modules_to_save") or ())
             (plan.copied if is_copied else plan.replaced).append(name_of(key))
     return plan
 

@@ -1,6 +1,8 @@
 """This module puts a LoRA adapter's parts on a model."""
 
+import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from areno.checkpoint.adapter_plan import AdapterPlan, Rank, read_plan
 from areno.checkpoint.lora_targets import Target, new_plan, targets_of
 from areno.checkpoint.peft import Lora
 from areno.checkpoint.source import Source, in_any_wrapper
+from areno.checkpoint.tying import head_repeats_embeddings
 from areno.checkpoint.weights import checkpoint_name, named_shards
 from areno.distributed.group import Cut
 from areno.nn.experts import ExpertBank
@@ -20,16 +23,17 @@ from areno.nn.lora import Adapters, LowRank, Original, TokenRows
 from areno.nn.model import Model
 from areno.nn.residency import all_rows
 from areno.nn.sharding import shrink
+from areno.nn.tied_low_rank import TiedLowRank
 from areno.ops.quantized import QuantizedMatrix
 
 
 def attach_lora(model: Model, source: Source, config: LoraConfig, seed: int | None) -> Lora:
-    """Freezes `model` and adds new or saved adapters to it, on its device."""
+    """Freezes `model` and adds new or saved adapters to it, on its device. A model with a
+    score head takes all of a saved adapter except its entries for the language head."""
     folder = config.adapter_path and config.adapter_path.expanduser()
     targets, head = targets_of(model, source), checkpoint_name(source.adapter, "head")
-    plan = (
-        _saved_plan(read_plan(folder), model, source) if folder else new_plan(model, source, config)
-    )
+    embedding = checkpoint_name(source.adapter, "embedding")
+    plan = _saved_plan(folder, model, source) if folder else new_plan(model, source, config)
     model.requires_grad_(False)
     lora, is_tied = Lora(model, source, plan), model.head is None and model.score is None
     _copy_tensors(model, source, plan)
@@ -37,7 +41,11 @@ def attach_lora(model: Model, source: Source, config: LoraConfig, seed: int | No
     generator = None if seed is None else torch.Generator().manual_seed(seed % 2**63)
     for name, rank in plan.ranks.items():
         target = targets[name]
-        lora.adapters[name] = _place(model, target, _new_low_rank(model, target, rank, generator))
+        if plan.is_tied and name == head and embedding in lora.adapters:
+            adapter: LowRank = TiedLowRank(lora.adapters[embedding], rank.scale)
+        else:
+            adapter = _new_low_rank(model, target, rank, generator)
+        lora.adapters[name] = _place(model, target, adapter)
         if target.kind in ("experts", "router"):
             lora.parameters[name] = name + ".weight" * (target.kind == "router")
     for name, tokens in plan.tokens.items():
@@ -50,24 +58,35 @@ def attach_lora(model: Model, source: Source, config: LoraConfig, seed: int | No
     return lora
 
 
-def _saved_plan(stored: AdapterPlan, model: Model, source: Source) -> AdapterPlan:
+def _saved_plan(folder: Path, model: Model, source: Source) -> AdapterPlan:
     """Gives the plan this model's names and order. Loading refuses whatever it has no name for."""
 
     def renamed(names: Iterable[str], own: Iterable[str]) -> dict[str, str]:
         by_key = {in_any_wrapper(name): name for name in names}
         return {name: by_key[key] for name in own if (key := in_any_wrapper(name)) in by_key}
 
-    targets, tensors = targets_of(model, source), [*named_shards(model, source.adapter)]
-    head = f"{checkpoint_name(source.adapter, 'head')}.weight"
+    stored, targets = read_plan(folder), targets_of(model, source)
+    embedding, head = (checkpoint_name(source.adapter, path) for path in ("embedding", "head"))
+    tensors = [*named_shards(model, source.adapter)] + [f"{head}.weight"] * (head in targets)
     vocabulary = [name for name, target in targets.items() if target.owner is model]
-    copied = [*renamed(stored.copied, dict.fromkeys([*tensors, head]))]
-    is_untied = model.head is not None or _copies_vocabulary(copied, source)
-    return AdapterPlan(
+    plan = AdapterPlan(
         {name: stored.ranks[key] for name, key in renamed(stored.ranks, targets).items()},
         {name: stored.tokens[key] for name, key in renamed(stored.tokens, vocabulary).items()},
-        copied,
-        [*renamed(stored.replaced, dict.fromkeys([*tensors, *[head] * is_untied]))],
+        [*renamed(stored.copied, tensors)],
+        [*renamed(stored.replaced, tensors)],
     )
+    if stored.is_tied and model.head is None and head in targets:
+        is_on_both = head in plan.ranks or embedding not in plan.ranks
+        plan.is_tied = is_on_both and head_repeats_embeddings(folder, source)
+        if not plan.is_tied:
+            warnings.warn(
+                f"{folder} sets ensure_weight_tying, but its head was trained apart from its "
+                "embeddings. Both are loaded as they are, and go on untied.",
+                stacklevel=1,
+            )
+        elif f"{embedding}.weight" in plan.copied and f"{head}.weight" not in plan.copied:
+            plan.copied.append(f"{head}.weight")
+    return plan
 
 
 def _copies_vocabulary(copied: list[str], source: Source) -> bool:
@@ -76,12 +95,14 @@ def _copies_vocabulary(copied: list[str], source: Source) -> bool:
 
 
 def _copy_tensors(model: Model, source: Source, plan: AdapterPlan) -> None:
-    """Makes the plan's copied tensors trainable. As in `peft`, a copy ends the head's tie."""
-    if model.score is None and _copies_vocabulary(plan.copied, source):
+    """Makes the plan's copied tensors trainable. As in `peft`, a copy ends the head's tie unless
+    the plan keeps it."""
+    if model.score is None and not plan.is_tied and _copies_vocabulary(plan.copied, source):
         model.untie_head()
     named = named_shards(model, source.adapter)
-    plan.replaced = [name for name in plan.replaced if name in named]
-    places = {(shard.path, shard.leaf): name for name in plan.copied for shard in named[name]}
+    if checkpoint_name(source.adapter, "embedding.weight") in (*plan.copied, *plan.replaced):
+        plan.replaced = [name for name in plan.replaced if name in named]  # a tied head repeats it
+    places = {(s.path, s.leaf): name for name in plan.copied for s in named.get(name, ())}
     for name, shards in named.items():
         if name not in plan.copied and (fused := places.get((shards[0].path, shards[0].leaf))):
             raise ArenoError(f"{fused} is one matrix with {name} here. Save both or neither.")

@@ -20,6 +20,7 @@ from areno.checkpoint.weights import checkpoint_name, named_views
 from areno.nn.adapter import Place
 from areno.nn.lora import active
 from areno.nn.quantized import dequantize_model
+from areno.nn.tied_low_rank import TiedLowRank
 
 
 @torch.no_grad()
@@ -70,6 +71,9 @@ def _merge(lora: Lora) -> None:
     for key, weight in (("embedding", model.embedding.weight), ("head", model.head_weight)):
         if (rows := active(model.adapters, key)) in lora.token_rows.values():
             weight.copy_(rows.added_to(weight))
+    on_embeddings, on_head = (active(model.adapters, key) for key in ("embedding", "head"))
+    if isinstance(on_head, TiedLowRank) and on_head.scale == on_embeddings.scale:
+        model.head_weight.copy_(model.embedding.weight)  # the two sums may differ in rounding
     if was_tied and model.head and not torch.equal(model.head.weight, model.embedding.weight):
         model.places[head] = Place(head), [*model.head.weight.shape]
         for part in (source.config, source.config.get("text_config") or {}):

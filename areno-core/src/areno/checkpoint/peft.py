@@ -23,11 +23,13 @@ from areno.checkpoint.adapter_plan import (
 from areno.checkpoint.export import is_writer, refuse_non_finite, staged, write_json
 from areno.checkpoint.source import ADAPTER_FILE, STAMP_FILE, Source, in_any_wrapper, read_json
 from areno.checkpoint.stored import TensorSlice
+from areno.checkpoint.tying import head_repeats_embeddings
 from areno.checkpoint.weights import checkpoint_name, named_shards, read_into, whole_tensor
 from areno.nn.adapter import Place
 from areno.nn.lora import LowRank, TokenRows
 from areno.nn.model import Model
 from areno.nn.sharding import ParameterShard, parameter_shards
+from areno.nn.tied_low_rank import TiedLowRank
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,20 @@ class Lora:
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
+        if self.plan.is_tied and not head_repeats_embeddings(folder, self.source):
+            raise ArenoError(
+                f"This adapter's head is tied to its embeddings, but in {folder} the two have "
+                f"trained apart. Start a new run with --lora-adapter-path {folder}."
+            )
         own = {in_any_wrapper(name_of(key)): shards for key, shards in self._shards()}
+        head = in_any_wrapper(self._name("head"))
         with safe_open(folder / WEIGHTS_FILE, "pt") as file:
             keys = sorted({*file.keys()} - {*read_plan(folder).redundant})
             stored = {in_any_wrapper(name_of(key)): key for key in keys}
-            if self.model.head is None and f"{self._name('head')}.weight" not in own:
-                stored.pop(f"{self._name('head')}.weight", None)  # it repeats the embeddings
+            for name in stored.keys() - own.keys():
+                is_repeat = self.model.head is None and name == f"{head}.weight"
+                if is_repeat or (self.model.score is not None and name.startswith(f"{head}.")):
+                    del stored[name]
             for name in sorted({*own, *stored}):
                 key = stored.get(name, name)
                 is_in_both = name in own and name in stored
@@ -85,10 +95,15 @@ class Lora:
         for name, adapter in self.adapters.items():
             for leaf, letter in (("down", "A"), ("up", "B")):
                 own = [shard for shard in parameter_shards(adapter) if shard.leaf == leaf]
+                if isinstance(adapter, TiedLowRank):  # `peft` stores both sides of a tie
+                    matrix = getattr(adapter, leaf)
+                    own = [ParameterShard("", leaf, 0, matrix, slice(0, len(matrix)), None)]
                 yield key_of(self._low_rank_key(name, letter)), own
         for name, rows in self.token_rows.items():
             yield key_of(name + ROWS_SUFFIX), [*parameter_shards(rows)]
         named = named_shards(self.model, self.source.adapter)
+        if self.model.head is None:
+            named[self._name("head.weight")] = named[self._name("embedding.weight")]
         for name in (*self.plan.copied, *self.plan.replaced):
             module, _, leaf = name.rpartition(".")
             wrapper = ".token_adapter" * (module in self.token_rows)
