@@ -58,9 +58,8 @@ def test_our_adapter_loads_in_peft_and_remembers_its_base(aligned, tmp_path):
     with opened(aligned, lora={"adapter_path": tmp_path}) as trainer:
         assert torch.equal(scores(trainer), trained)
         teacher = shutil.copytree(aligned, tmp_path / "teacher")
-        trainer.ensure_roles(
-            {"ref": ModelRole("ref", str(aligned)), "t": ModelRole("t", str(teacher))}
-        )
+        bare = ModelRole("ref", str(aligned), inherits_adapter=False)
+        trainer.ensure_roles({"ref": bare, "t": ModelRole("t", str(teacher))})
         assert torch.equal(scores(trainer, "t"), scores(trainer, "ref"))
     with opened(aligned, lora={"adapter_path": tmp_path}, runtime={"quantize": "none"}) as trainer:
         assert_same_scores(trainer, peft.PeftModel.from_pretrained(tiny.oracle(aligned), tmp_path))

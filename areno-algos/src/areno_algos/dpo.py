@@ -110,7 +110,7 @@ class DPO(Algorithm[DPOConfig]):
     def prepare(self, steps: "Iterable[Step]") -> None:
         """Scores every pair under the reference now, so that training holds no second model."""
         if self._lora and not self.config.ref_ckpt:
-            return  # the reference costs no memory: it is the actor with its adapter off
+            return  # the reference shares the actor's frozen weights
         for step in steps:
             self._pairs(step)
         step.trainer.drop_role("ref")

@@ -70,7 +70,7 @@ def test_it_trains_saves_and_merges_as_in_peft(checkpoints, tmp_path, options, m
     adam = {"lr": 1e-2, "betas": (0.9, 0.999), "weight_decay": 0, "grad_clip_norm": 1e9}
     adam |= {"lr_decay_style": "constant"}
     with opened(base, optimizer=adam, lora={"adapter_path": tmp_path / "start"}) as trainer:
-        trainer.ensure_roles({"ref": ModelRole("ref", str(base))})
+        trainer.ensure_roles({"ref": ModelRole("ref", str(base), inherits_adapter=False)})
         assert_same_scores(trainer, theirs)
         learn(trainer, steps=3)
         descend(theirs, steps=3)

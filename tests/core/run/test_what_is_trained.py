@@ -349,14 +349,6 @@ def peft_adapter(model, folder):
     return adapted
 
 
-def test_dpo_from_an_adapter_says_that_its_reference_lacks_it(project, ckpt):
-    peft_adapter(tiny.oracle(ckpt), "adapter")
-    write_rows("rows.jsonl", [{"prompt": "q", "chosen": "a", "rejected": "b"}])
-    command = f"train --algo dpo --ckpt {ckpt} --dataset-path rows.jsonl --dry-run"
-    assert "the base without the adapter" in succeeds(f"{command} --lora-adapter-path adapter")
-    assert "without the adapter" not in succeeds(f"{command} --lora-rank 2")
-
-
 def test_an_adapters_template_in_its_tokenizer_config_is_kept(project, ckpt):
     peft_adapter(tiny.oracle(ckpt), "adapter")
     template = "own:" + tiny.TEMPLATE

@@ -109,6 +109,9 @@ class ModelRole:
 
     An "lm" head gives log-probs, and a "value" head gives numbers for the actor's tokens. A
     "reward" head is a sequence classifier's, with its own tokenizer. By default, the name decides.
+
+    `path` is a model, a run or a LoRA adapter. The actor's own path stands for the actor as it
+    started, with any saved adapter, unless `inherits_adapter` is off.
     """
 
     name: str
@@ -116,6 +119,7 @@ class ModelRole:
     trainable: bool = False
     optimizer_lr: float | None = None
     head: Head | None = None
+    inherits_adapter: bool = True
 
 
 class ParallelConfig(FrozenConfig):

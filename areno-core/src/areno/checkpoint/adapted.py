@@ -36,6 +36,12 @@ def adopt_adapter(source: Source, folder: Path) -> None:
             resize(source, shapes[key][0])
 
 
+def has_score_head(folder: Path, source: Source) -> bool:
+    """Returns whether the adapter is a sequence classifier's, with a head of its own."""
+    score = in_any_wrapper(checkpoint_name(source.adapter, "score.weight"))
+    return any(in_any_wrapper(name_of(key)) == score for key in stored_shapes(folder))
+
+
 def _add_its_tokens(source: Source, folder: Path, trained: set[int]) -> None:
     path, own = folder / _TOKENIZER_FILE, source.side_files.get(Path(_TOKENIZER_FILE))
     if not (path.is_file() and source.has_tokenizer) or (path.read_bytes() == own and not trained):

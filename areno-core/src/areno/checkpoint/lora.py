@@ -112,7 +112,7 @@ def _copy_tensors(model: Model, source: Source, plan: AdapterPlan) -> None:
             module = name.partition(".weight")[0]
             raise ArenoError(f"{module} is quantized, so it can be a LoRA target but not be saved.")
         if (old := dict(owner.named_parameters(recurse=False)).get(leaf)) is not None:
-            is_matrix = old in {*model.matrices()}
+            is_matrix = old in {*model.matrices()} and owner is not model.score
             model.originals.append(
                 Original(owner, leaf, model.placement.dtype if is_matrix else old.dtype)
             )

@@ -1,8 +1,7 @@
 """This module implements LoRA adapters. Training never merges them, so the base weights never
 change and the sampler sees each update as soon as it is made."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -71,11 +70,7 @@ class Adapters(nn.ModuleDict):
     """`Adapters` holds one module's adapters. A `Linear`'s are keyed by the first fused part that
     each covers, and any other module's by the name of the matrix."""
 
-    enabled = True
-
     def add_to(self, y: Tensor, x: Tensor, out_sizes: tuple[int, ...]) -> Tensor:
-        if not self.enabled:
-            return y
         terms = []
         for index, adapter in self.items():
             assert isinstance(adapter, LowRank)
@@ -85,8 +80,8 @@ class Adapters(nn.ModuleDict):
 
 
 def active(adapters: Adapters | None, key: str) -> Any:
-    """Returns the adapter under `key`, or None if there is none or the adapters are off."""
-    return adapters[key] if adapters and adapters.enabled and key in adapters else None
+    """Returns the adapter under `key`, or None if there is none."""
+    return adapters[key] if adapters and key in adapters else None
 
 
 class Original(Adapter):
@@ -103,19 +98,3 @@ class Original(Adapter):
         owner, leaf = self._place
         aside, self.aside = self.aside, owner.get_parameter(leaf)
         setattr(owner, leaf, aside)
-
-
-@contextmanager
-def adapters_off(model: nn.Module) -> Iterator[None]:
-    def switch(enabled: bool) -> None:
-        for module in model.modules():
-            if isinstance(module, Adapters):
-                module.enabled = enabled
-            elif isinstance(module, Original):
-                module.swap()
-
-    switch(False)
-    try:
-        yield
-    finally:
-        switch(True)

@@ -4,7 +4,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from areno.base.config import ArenoConfig, ModelRole
+from areno.base.config import ArenoConfig
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
 from areno.checkpoint.embeddings import tokens_without_embedding, untrained_tokens
@@ -15,7 +15,7 @@ from areno.nn.model import Model
 from areno.run.data import Dataset
 from areno.run.examples import Example
 from areno.run.survey import Fault
-from areno.trainer.roles import shares_base
+from areno.trainer.fitting import Roles
 
 _MOST_CAUSES = 5
 _MOST_NAMES = 12
@@ -85,27 +85,12 @@ def missing_embeddings(source: Source, vocab_size: int, template: str) -> Iterat
         )
 
 
-def references_without_adapter(
-    roles: Sequence[tuple[ModelRole, Source]], actor: Source, config: ArenoConfig
-) -> Iterator[str]:
-    adapter = config.lora.adapter_path if config.lora else None
-    for role, source in roles if adapter else ():
-        if shares_base(role, source, actor, config):
-            yield (
-                f"The model '{role.name}' is the base without the adapter {adapter}, so training "
-                "starts away from it. To start level, merge the adapter with `areno export "
-                "--merge`, and train that with --lora-rank."
-            )
-
-
 def implementation(source: Source) -> str:
     own = f"the {source.fallback} fallback" if source.fallback else "its native adapter"
     return f"{source.architecture} runs on {own}."
 
 
-def quantization(
-    roles: Sequence[tuple[ModelRole, Source]], actor: Source, config: ArenoConfig
-) -> Iterator[str]:
+def quantization(roles: Roles, actor: Source, config: ArenoConfig) -> Iterator[str]:
     """Says what is not quantized as the user may think, and refuses a flag that does nothing."""
     if config.lora:
         return

@@ -40,9 +40,10 @@ from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.sampling import Sampler
 from areno.run.splits import checked_splits
 from areno.trainer.driver import Driver
-from areno.trainer.fitting import UNLIMITED, remedies, with_remedies
+from areno.trainer.fitting import UNLIMITED, Roles, remedies, with_remedies
 from areno.trainer.memory_plan import MemoryPlan, bytes_for_a_rank
-from areno.trainer.roles import check_role, plan_worker, role_source
+from areno.trainer.role_sources import role_source
+from areno.trainer.roles import check_role, plan_worker
 from areno.trainer.trainer import Trainer, driver_of
 
 
@@ -91,10 +92,7 @@ def open_inputs(
     driver = driver or Driver(start, config.sdk_config())
     source = driver.source
     model = build_skeleton(source).config
-    roles = [
-        (role, source if role.path == config.ckpt else role_source(role, source))
-        for role in (*algorithm.roles(), *reward_roles(config))
-    ]
+    roles = [(role, role_source(role, source, driver.config)) for role in _roles(algorithm, driver)]
     # These wait, so that an error is the only thing said.
     remarks = [*notices.quantization(roles, source, driver.config)]
     memory, advice = _plan_memory(config, source, roles, is_loaded=bool(given.trainer))
@@ -102,7 +100,7 @@ def open_inputs(
     template = chat.template
     if any(survey.uses_tools for survey in surveys):
         chat = with_tool_markup(driver, config, chat, remarks.append)
-    reward_chat = next((Chat(s.tokenizer) for role, s in roles if role.name == "reward"), None)
+    reward_chat = next((Chat(s.base.tokenizer) for role, s in roles if role.name == "reward"), None)
     eval_scorer = None
     if isinstance(config, RewardConfig) and config.eval_reward:
         other = [*map(RewardSpec.parse, config.eval_reward)]
@@ -133,7 +131,6 @@ def open_inputs(
 
     remarks += notices.context_limit(config.max_context_len, model.context_len)
     remarks += notices.missing_embeddings(source, model.vocab_size, chat.template)
-    remarks += notices.references_without_adapter(roles, source, driver.config)
     remarks += _about_rows(config, datasets, [*probed, *held_out], sources[0])
     for remark in remarks:
         notice(remark)
@@ -158,8 +155,16 @@ def _held_out(config: RunConfig, dataset: Dataset, sampler: Sampler) -> list[Exa
         return []  # the user did not ask for them, so a few bad rows must not stop the run
 
 
+def _roles(algorithm: Algorithm[Any], driver: Driver) -> Iterator[ModelRole]:
+    """A model that the user names, as `--NAME-ckpt`, does not get the actor's saved adapter."""
+    config, lora = algorithm.config, driver.config.lora
+    for role in (*algorithm.roles(), *reward_roles(config)):
+        is_named = lora and lora.adapter_path and getattr(config, f"{role.name}_ckpt", None)
+        yield replace(role, inherits_adapter=False) if is_named else role
+
+
 def _plan_memory(
-    config: RunConfig, source: Source, roles: list[tuple[ModelRole, Source]], is_loaded: bool
+    config: RunConfig, source: Source, roles: Roles, is_loaded: bool
 ) -> tuple[MemoryPlan, str]:
     sdk_config = config.sdk_config()
     taken = sum(check_role(*role, source, sdk_config) for role in roles)

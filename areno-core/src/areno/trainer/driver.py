@@ -42,7 +42,8 @@ from areno.trainer.fitting import with_remedies
 from areno.trainer.memory_plan import bytes_for_a_rank, plan_memory
 from areno.trainer.mismatch import mismatch_warning
 from areno.trainer.proximal import ProximalLogprobs, needs_proximal, with_proximal
-from areno.trainer.roles import check_role, head_of, plan_worker, role_source
+from areno.trainer.role_sources import RoleSource, head_of, role_source
+from areno.trainer.roles import check_role, plan_worker
 from areno.trainer.temperatures import Temperatures, at_temperature
 from areno.trainer.worker import ReplicaExecutors, Worker
 
@@ -57,7 +58,7 @@ class Driver:
         self.roles: dict[str, ModelRole] = {}
         self.temperatures = Temperatures()
         self._proximal = ProximalLogprobs()
-        self._role_sources: dict[str, Source] = {}
+        self._role_sources: dict[str, RoleSource] = {}
         self._role_bytes: dict[str, int] = {}
         # Rank 0 calls this again and again while other ranks train.
         self.while_waiting: Callable[[], None] | None = None
@@ -153,10 +154,10 @@ class Driver:
         if role.name in self.roles:
             return
         actor = self.source
-        source = role_source(role, actor)
+        source = role_source(role, actor, self.config)
         if role.name != "actor":
             self._load_role(role, source)
-        elif source.folder != actor.folder or head_of(role) != "lm":
+        elif source.base is not actor or head_of(role) != "lm":
             raise ArenoError(f"The actor is this Trainer's model, {actor.name}.")
         elif role.optimizer_lr not in (None, self.config.optimizer.lr):
             raise ArenoError("Set the actor's learning rate in ArenoConfig.optimizer.")
@@ -203,7 +204,7 @@ class Driver:
         """
         if not all(map(len, rows)):
             raise ArenoError("A row with no tokens has no reward.")
-        pad_id = self._role_sources[self._role(name).name].pad_id
+        pad_id = self._role_sources[self._role(name).name].base.pad_id
         ends = [max((i for i, t in enumerate(row) if t != pad_id), default=0) + 1 for row in rows]
         targets = [
             Targets(TrainSequence(tokens=[*row[:end]]), [end], [])
@@ -303,7 +304,7 @@ class Driver:
             raise ArenoError(f"There is no role '{name}'. Add it with ensure_roles.")
         return self.roles[name]
 
-    def _load_role(self, role: ModelRole, source: Source) -> None:
+    def _load_role(self, role: ModelRole, source: RoleSource) -> None:
         with self.service.lock:
             size = check_role(role, source, self.source, self.config)
             with self._remedies((role, source)):
@@ -321,7 +322,7 @@ class Driver:
         self.workers.on_all(Worker.adopt_plan, self.memory)
 
     def _remedies(
-        self, *new: tuple[ModelRole, Source], samples: bool = False
+        self, *new: tuple[ModelRole, RoleSource], samples: bool = False
     ) -> AbstractContextManager[None]:
         roles = [(self.roles[name], self._role_sources[name]) for name in self._role_bytes]
         return with_remedies(self.source, self.config, [*roles, *new], self._available, samples)

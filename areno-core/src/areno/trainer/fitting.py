@@ -10,9 +10,10 @@ from areno.base.errors import ArenoError
 from areno.base.plugins.registry import installed
 from areno.checkpoint.source import Source
 from areno.trainer.memory_plan import DoesNotFit
+from areno.trainer.role_sources import RoleSource
 from areno.trainer.roles import check_role, plan_worker
 
-Roles = Sequence[tuple[ModelRole, Source]]
+Roles = Sequence[tuple[ModelRole, RoleSource]]
 UNLIMITED = 1 << 60
 _USUAL_RANK = 16
 

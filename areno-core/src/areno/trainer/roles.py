@@ -2,66 +2,50 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import get_args
+from pathlib import Path
 
-from areno.base.config import ArenoConfig, Head, ModelRole, OptimizerConfig, ScorerConfig
+from areno.base.config import ArenoConfig, LoraConfig, ModelRole, OptimizerConfig, ScorerConfig
 from areno.base.device import Placement
 from areno.base.errors import ArenoError
 from areno.checkpoint.build import build_skeleton, load_weights, quantize_skeleton
-from areno.checkpoint.formats import stored_format
 from areno.checkpoint.lora import attach_lora
 from areno.checkpoint.peft import Lora
 from areno.checkpoint.source import Source
-from areno.checkpoint.vocabulary import add_tokens
 from areno.distributed.mesh import Mesh
+from areno.nn.adapter_sets import AdapterSet, swap_adapters, using_adapters
 from areno.nn.experts import routed_layers
-from areno.nn.lora import adapters_off
 from areno.nn.model import Model
 from areno.nn.storage import matrices_of
 from areno.trainer.memory_plan import MemoryPlan, plan_memory, resident_bytes
-
-# The original AReno's roles declare no head, because these names imply one.
-_IMPLIED_HEADS: dict[str, Head] = {"critic": "value", "reward": "reward"}
+from areno.trainer.role_sources import RoleSource, head_of, shares_base
 
 
 @dataclass(frozen=True)
 class LoadedRole:
     model: Model
-    is_base_of_actor: bool = False
+    adapters: AdapterSet | None = None  # set if `model` is the actor's, whose own they replace
 
     def active(self) -> AbstractContextManager[None]:
-        return adapters_off(self.model) if self.is_base_of_actor else nullcontext()
+        return using_adapters(self.model, self.adapters) if self.adapters else nullcontext()
 
 
-def head_of(role: ModelRole) -> Head:
-    if role.head not in (None, *get_args(Head)):
-        raise ArenoError(f"The head of '{role.name}' must be one of {get_args(Head)}.")
-    return role.head or _IMPLIED_HEADS.get(role.name, "lm")
-
-
-def role_source(role: ModelRole, actor: Source) -> Source:
-    """Opens the role's checkpoint. It follows the actor's added tokens and quantization."""
-    source = actor if role.path == actor.name else Source(role.path, actor.hub, actor.model_impl)
-    if source.folder == actor.folder:
-        return actor
-    source.quantize = None if stored_format(source) else actor.quantize
-    if actor.new_rows and source.has_tokenizer and head_of(role) != "reward":
-        added = actor.tokenizer.added_tokens_decoder
-        add_tokens(source, [added[token] for token in sorted(actor.new_rows)])
-    return source
-
-
-def shares_base(role: ModelRole, source: Source, actor: Source, config: ArenoConfig) -> bool:
-    """Returns whether the role is the actor's base model, with the LoRA adapters switched off."""
-    is_frozen_lm = head_of(role) == "lm" and not role.trainable
-    return bool(config.lora) and is_frozen_lm and source.folder == actor.folder
+def on_actors_base(actor: Model, source: Source, adapter: Path | None) -> LoadedRole:
+    """Returns a role that runs on the actor's frozen weights, with a frozen adapter or none."""
+    actors_own = swap_adapters(actor, AdapterSet())
+    try:
+        if adapter:
+            attach_lora(actor, source, LoraConfig(adapter_path=adapter), seed=0)
+            actor.requires_grad_(False)
+    finally:
+        frozen = swap_adapters(actor, actors_own)
+    return LoadedRole(actor, frozen)
 
 
 def build_role(
-    role: ModelRole, source: Source, config: ArenoConfig, mesh: Mesh, load: bool
+    role: ModelRole, origin: RoleSource, config: ArenoConfig, mesh: Mesh, load: bool
 ) -> Model:
     """Builds the role's model. Unless `load` is set, the model stays on the meta device."""
-    head = head_of(role)
+    head, source = head_of(role), origin.base
     if role.trainable and not role.head and head != "value":
         raise ArenoError(
             f"Besides the actor only the critic trains; '{role.name}' cannot, unless it declares "
@@ -70,10 +54,12 @@ def build_role(
     model = build_skeleton(source, mesh.tp, Placement.of(config.runtime))
     model.share_tokens(mesh.cp)
     if head == "reward" and not source.is_scorer:
-        raise ArenoError(f"{source.name} is no reward model: use a ForSequenceClassification one.")
+        raise ArenoError(f"{role.path} is no reward model: use a ForSequenceClassification one.")
     if head != "lm":
         model.swap_head_for_score()
     lora = config.lora if role.trainable and config.lora and config.lora.rank else None
+    if origin.adapter:  # a role that trains goes on with it, in place of a new one
+        lora = LoraConfig(adapter_path=origin.adapter)
     is_frozen = bool(lora) or not role.trainable
     if load:
         load_weights(model, source, is_frozen, mesh)
@@ -117,20 +103,25 @@ def role_optimizer(role: ModelRole, actor: OptimizerConfig) -> OptimizerConfig:
     )
 
 
-def check_role(role: ModelRole, source: Source, actor: Source, config: ArenoConfig) -> int:
+def check_role(role: ModelRole, origin: RoleSource, actor: Source, config: ArenoConfig) -> int:
     """Checks that a role can work, reading no weights, and returns its bytes on a rank."""
-    if shares_base(role, source, actor, config):
+    is_shared, source = shares_base(role, origin, actor, config), origin.base
+    if is_shared and not origin.adapter:
         return 0
-    model = build_role(role, source, config, Mesh.planned(config), load=False)
+    model = build_role(role, origin, config, Mesh.planned(config), load=False)
     # A reward model is given text. The others read the actor's token ids.
-    both = source.has_tokenizer and actor.has_tokenizer and source.folder != actor.folder
+    both = source.has_tokenizer and actor.has_tokenizer and source is not actor
     compare = both and head_of(role) != "reward"
     if compare and source.tokenizer.get_vocab() != actor.tokenizer.get_vocab():
         raise ArenoError(
-            f"The {role.name} {source.name} has another tokenizer than {actor.name}, so it "
+            f"The {role.name} {role.path} has another tokenizer than {actor.name}, so it "
             "cannot score that model's tokens. Choose one of the same family."
         )
-    return resident_bytes(model, config)
+    if not is_shared:
+        return resident_bytes(model, config)
+    adapted = {*model.parameters()}
+    swap_adapters(model, AdapterSet())
+    return sum(parameter.nbytes for parameter in adapted - {*model.parameters()})
 
 
 def actor_skeleton(source: Source, config: ArenoConfig, mesh: Mesh) -> Model:

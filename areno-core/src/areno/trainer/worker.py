@@ -31,18 +31,20 @@ from areno.learner.learner import Learner, LossFn
 from areno.learner.optimizer import AdamW
 from areno.learner.scoring import score, score_top
 from areno.learner.targets import Targets
+from areno.learner.training_state import load_state, save_state
 from areno.learner.zero import Zero1
 from areno.nn.model import Model
 from areno.nn.residency import SHARDS, all_rows, held_rows
 from areno.trainer.engines import configured, new_scheduler
 from areno.trainer.memory_plan import MemoryPlan
+from areno.trainer.role_sources import RoleSource, shares_base
 from areno.trainer.roles import (
     LoadedRole,
     actor_skeleton,
     build_role,
     choose_trained,
+    on_actors_base,
     role_optimizer,
-    shares_base,
 )
 
 STATE_FOLDER = "resume"
@@ -61,7 +63,7 @@ class Worker:
         self.replica: Replica | None = (
             None  # only a rank that leads a replica, other than 0, has one
         )
-        self._role_sources: dict[str, tuple[ModelRole, Source]] = {}
+        self._role_sources: dict[str, tuple[ModelRole, RoleSource]] = {}
         self._has_trained = False  # since it last generated
 
     def load(self, source: Source, config: ArenoConfig, plan: MemoryPlan) -> None:
@@ -107,11 +109,11 @@ class Worker:
         self.executor.kept.resize(plan.kept_tokens)
         self.learners["actor"].limits = plan.limits
 
-    def add_role(self, role: ModelRole, source: Source, plan: MemoryPlan) -> None:
+    def add_role(self, role: ModelRole, source: RoleSource, plan: MemoryPlan) -> None:
         if not self.mesh.trains:
             return
         if shares_base(role, source, self._source, self._config):
-            self.roles[role.name] = LoadedRole(self.model, is_base_of_actor=True)
+            self.roles[role.name] = on_actors_base(self.model, self._source, source.adapter)
             return
         model = build_role(role, source, self._config, self.mesh, load=True)
         self.roles[role.name], self._role_sources[role.name] = LoadedRole(model), (role, source)
@@ -219,15 +221,10 @@ class Worker:
         return None if is_sound else "its outputs have blown up"
 
     def save_state(self, folder: Path) -> None:
-        # This import is late, because torch.distributed.checkpoint takes a second to import.
-        from areno.learner.training_state import save_state
-
         save_state(self.learners, self.mesh.process_group, folder / STATE_FOLDER)
 
     def restore(self, folder: Path) -> dict[str, int]:
         """Loads what `save` and `save_state` wrote, and returns each role's count of updates."""
-        from areno.learner.training_state import load_state
-
         self.executor.kept.clear()
         self.model.residency.release()
         with self.mesh.process_group.sync_errors():
@@ -265,6 +262,7 @@ class Worker:
             for parameter in model.parameters():
                 vars(parameter).pop(SHARDS, None)
                 parameter.data = parameter.new_empty(0)
+        self.roles.clear()  # some hold an adapter that is off the model
         release_memory(self.model.placement.device)
 
     def _learner(self, model: Model, config: OptimizerConfig, plan: MemoryPlan) -> Learner:

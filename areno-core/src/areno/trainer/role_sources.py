@@ -1,0 +1,67 @@
+"""Finds the model and the adapter that a role's path stands for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from areno.base.config import ArenoConfig, Head, ModelRole
+from areno.base.errors import ArenoError
+from areno.checkpoint.adapted import adopt_adapter, has_score_head
+from areno.checkpoint.chat import customise_chat
+from areno.checkpoint.formats import stored_format
+from areno.checkpoint.lookup import find_model
+from areno.checkpoint.source import Source
+from areno.checkpoint.vocabulary import add_tokens, vocab_size
+
+# The original AReno's roles declare no head, because these names imply one.
+_IMPLIED_HEADS: dict[str, Head] = {"critic": "value", "reward": "reward"}
+
+
+@dataclass(frozen=True)
+class RoleSource:
+    base: Source
+    adapter: Path | None = None
+
+
+def head_of(role: ModelRole) -> Head:
+    if role.head not in (None, *get_args(Head)):
+        raise ArenoError(f"The head of '{role.name}' must be one of {get_args(Head)}.")
+    return role.head or _IMPLIED_HEADS.get(role.name, "lm")
+
+
+def role_source(role: ModelRole, actor: Source, config: ArenoConfig) -> RoleSource:
+    """Opens a role's model, run or adapter. It follows the actor's added tokens, and the actor's
+    quantization unless it has its own."""
+    start = config.lora and config.lora.adapter_path
+    start = start.expanduser().resolve() if start else None
+    is_actors = role.path == actor.name
+    name, adapter = (actor.name, None) if is_actors else find_model(role.path, actor.hub)
+    if adapter and (adapter := adapter.resolve()) == start:
+        return RoleSource(actor, start)
+    base = actor if is_actors else Source(name, actor.hub, actor.model_impl)
+    if not adapter and base.folder == actor.folder:
+        return RoleSource(actor, start if role.inherits_adapter else None)
+    is_reward = head_of(role) == "reward"
+    if adapter:
+        adopt_adapter(base, adapter)
+    if adapter and is_reward:
+        customise_chat(base, adapter=adapter)
+        if not base.is_scorer and has_score_head(adapter, base):
+            base.make_scorer()
+    base.quantize = None if stored_format(base) else base.quantize or actor.quantize
+    if actor.new_rows and base.has_tokenizer and not is_reward:
+        added = actor.tokenizer.added_tokens_decoder
+        add_tokens(base, [added[token] for token in sorted(actor.new_rows)])
+    return RoleSource(base, adapter)
+
+
+def shares_base(role: ModelRole, source: RoleSource, actor: Source, config: ArenoConfig) -> bool:
+    """Returns whether the role runs on the actor's frozen weights, with another adapter or none."""
+
+    def weights(base: Source) -> tuple[object, ...]:
+        size = base.stored_vocab_size and vocab_size(base)
+        quantize = config.runtime.quantize or base.quantize
+        return base.folder, base.replaced, base.new_rows, size, quantize
+
+    is_frozen_lm = head_of(role) == "lm" and not role.trainable
+    return bool(config.lora) and is_frozen_lm and weights(source.base) == weights(actor)
