@@ -14,7 +14,7 @@ from areno.api import ArenoError, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.api.roles import ModelRole
 from helpers import tiny
 from helpers.adapters import TOKENS, assert_same_scores, learn, opened, peft_adapter, scores
-from helpers.commands import lines, saved_state, succeeds, write_rows
+from helpers.commands import areno, lines, saved_state, succeeds, write_rows
 from helpers.marks import slow
 from helpers.quantized import ALIGNED, in_bitsandbytes
 
@@ -323,3 +323,11 @@ def test_a_run_takes_adapters_as_its_teacher_and_its_reward_model(ckpt, sft):
             succeeds(f"{run} {flags} {path} --save-path out_{path}")
             found.append(lines(f"out_{path}/metrics.jsonl")[0][metric])
         assert found[0] == pytest.approx(found[1], rel=1e-4) and abs(found[0]) > 1e-2
+
+
+def test_a_resume_refuses_a_starting_adapter_that_has_changed(sft):
+    run = f"{TRAIN} --algo dpo --ckpt sft --save-path out"
+    succeeds(f"{run} --max-steps 1")
+    shutil.copy("out/final/adapter_model.safetensors", "sft")
+    result = areno(f"{run} --max-steps 2")
+    assert result.exit_code and "--lora-adapter-path does not hold" in result.output

@@ -21,6 +21,7 @@ from areno.base.records import FEED_FOLDER, Line, named_checkpoint
 from areno.base.seeding import seed_everything
 from areno.base.signals import stops_handled_by, uninterrupted
 from areno.base.watchdog import watched
+from areno.checkpoint.adapter_plan import WEIGHTS_FILE
 from areno.distributed.worker_loop import run_worker_if_launched
 from areno.ops.dispatch import kernels_for
 from areno.run import dry_run
@@ -196,6 +197,9 @@ class Run:
             "--chat-template": zlib.crc32(inputs.template.encode()),
             "--ckpt": self._driver.source.fingerprint(),
         }
+        if (lora := self._driver.config.lora) and lora.adapter_path:  # it may be the reference
+            start = lora.adapter_path.expanduser() / WEIGHTS_FILE
+            now["--ckpt or --lora-adapter-path"] = self._driver.source.weights_checksum(start)
         weights = self._driver.source.weights_checksum()
         progress = folder.checkpoints.newest(self._display.notice)
         if progress is None:
@@ -204,7 +208,8 @@ class Run:
             self._display.notice(f"Changed since the run began: {', '.join(changes)}")
         other_weights = progress.weights_checksum not in (None, weights)
         for name, fingerprint in now.items():
-            if progress.inputs[name] != fingerprint or (name == "--ckpt" and other_weights):
+            has_changed = progress.inputs.get(name, fingerprint) != fingerprint
+            if has_changed or (name == "--ckpt" and other_weights):
                 also = " and the same --eval-rows, --eval-share, --mix and --max-rows" * (
                     name == "--dataset-path"
                 )
