@@ -9,6 +9,7 @@ from helpers import tiny
 from helpers.commands import areno as command
 from helpers.commands import lines, succeeds, write_rows
 from helpers.marks import slow
+from helpers.templates import FAULTS
 
 QUESTIONS = [f"question {number}" for number in range(12)]
 PAIRS = [{"prompt": each, "chosen": "1234", "rejected": "none"} for each in QUESTIONS]
@@ -65,3 +66,10 @@ def test_a_reward_model_resumes_to_the_same_weights(project, ckpt):
     resumed = areno.train(**settings, max_steps=3, save_path="cut", resume=True)
     files = [(each.checkpoint / "model.safetensors").read_bytes() for each in (whole, resumed)]
     assert files[0] == files[1]
+
+
+def test_a_kto_step_of_one_row_does_not_estimate_the_kl_on_its_own_reply(project, ckpt):
+    flags = "--batch-size 4 --epochs 4 --lr 1e-2 --no-shuffle --save-path out"
+    succeeds(f"train --ckpt {ckpt} --dataset-path {FAULTS / 'kto_one_row_step.jsonl'} {flags}")
+    kl = [line["train/kl"] for line in lines("out/metrics.jsonl")]
+    assert kl[2::3] == kl[1::3] and max(kl[1::3]) > 0

@@ -38,17 +38,16 @@ def recipe(path="recipe.toml"):
         ({"text": "a story"}, "sft", None),
         ({"prompt": "hi", "chosen": "yes", "rejected": "no"}, "dpo", None),
         ({"prompt": "hi", "completion": "yes", "label": True}, "kto", None),
-        ({"question": "2 + 3?", "answer": "So it is\n#### 5"}, "grpo", "reward.py"),
-        ({"prompt": "The capital?", "answer": "Oslo"}, "grpo", "reward.py"),
-        ({"prompt": "hi", "tools": TOOLS, "answer": [{"f": {}}]}, "grpo", "tool_call"),
+        ({"question": "2 + 3?", "answer": "So it is\n#### 5"}, "gspo", "reward.py"),
+        ({"prompt": "The capital?", "answer": "Oslo"}, "gspo", "reward.py"),
+        ({"prompt": "hi", "tools": TOOLS, "answer": [{"f": {}}]}, "gspo", "tool_call"),
     ],
 )
 def test_the_rows_choose_the_algorithm_and_the_recipe_runs(init, columns, algo, reward):
     init(columns)
     assert (recipe()["algo"], recipe().get("reward")) == (algo, reward)
-    assert recipe()["lr_decay_steps"] == recipe()["max_steps"]
     assert len(Path("recipe.toml").read_text().splitlines()) < 32
-    short = "--max-steps 1" + " --max-new-tokens 4 --reward-in-process" * (algo == "grpo")
+    short = "--max-steps 1" + " --max-new-tokens 4 --reward-in-process" * (algo == "gspo")
     succeeds(f"run recipe.toml --save-path out {short}")
     assert any(key.startswith("eval/") for key in lines("out/metrics.jsonl")[0])
 
@@ -87,7 +86,7 @@ def test_nothing_is_overwritten(init):
     Path("reward.py").write_text("mine")
     assert "reward.py exists" in init({"prompt": "hi"})
     assert "left as it is" in init({"messages": CHAT}, run=areno).output
-    assert (Path("reward.py").read_text(), recipe()["algo"]) == ("mine", "grpo")
+    assert (Path("reward.py").read_text(), recipe()["algo"]) == ("mine", "gspo")
 
 
 def test_columns_that_it_does_not_know_are_named(init):
@@ -122,9 +121,17 @@ def test_a_row_that_the_run_will_skip_is_named(init, byte_ckpt):
     assert "will skip 1 of the rows of some.jsonl" in said and "10" in said.splitlines()[0]
 
 
-def test_a_large_reward_model_gets_a_lower_rate(init, monkeypatch):
-    pair = {"prompt": "hi", "chosen": "yes", "rejected": "no"}
-    init(pair, "--algo reward_model")
-    monkeypatch.setattr(survey, "_FULL_UP_TO", 0)
-    init(pair, "--algo reward_model --output large.toml")
-    assert recipe("large.toml")["lr"] < recipe()["lr"]
+@pytest.mark.parametrize("lora", ["", "--lora-rank 4"])
+def test_the_recipe_holds_what_a_run_would_choose(init, byte_ckpt, lora):
+    init({"messages": CHAT}, lora)
+    bare = succeeds(f"train --ckpt {byte_ckpt} --dataset-path rows.jsonl {lora} --dry-run")
+    for key in ("eval_share", "batch_size", "epochs", "lr"):
+        assert f"--{key.replace('_', '-')} {recipe()[key]} " in bare
+    plan = next(line for line in bare.splitlines() if "learning rate" in line)
+    assert plan in succeeds("run recipe.toml --dry-run")
+
+
+def test_more_epochs_make_the_recipes_run_and_its_decay_longer(init):
+    init({"messages": CHAT})
+    said = succeeds("run recipe.toml --epochs 9 --dry-run")
+    assert "36 steps" in said and "by update 36" in said

@@ -4,7 +4,7 @@ The two rows of a pair share their prompt, and each row's reference log-probs ar
 """
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Self
 
@@ -26,7 +26,7 @@ from areno.plugin import (
 )
 from areno_algos.offline import OfflineConfig
 from areno_algos.pairs import SIDES, chats_of, check_pair, has_texts, pair_metrics, transcript_of
-from areno_algos.row_kinds import is_pair
+from areno_algos.row_kinds import are_pairs
 
 if TYPE_CHECKING:
     from areno.plugin import Step
@@ -77,8 +77,8 @@ class DPO(Algorithm[DPOConfig]):
     metric_for_best = "loss"
 
     @classmethod
-    def suits(cls, row: Row) -> str | None:
-        return "a chosen reply and a rejected one" if is_pair(row) else None
+    def suits(cls, rows: Sequence[Row]) -> str | None:
+        return "a chosen reply and a rejected one" if are_pairs(rows) else None
 
     def __init__(self, config: DPOConfig) -> None:
         super().__init__(config)

@@ -1,5 +1,6 @@
 """This module implements KTO, which learns from single replies that are marked good or bad."""
 
+from collections.abc import Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
@@ -21,7 +22,7 @@ from areno.plugin import (
     tools_of,
 )
 from areno_algos.offline import OfflineConfig
-from areno_algos.row_kinds import LABEL_KEYS, VERDICTS, is_judged
+from areno_algos.row_kinds import LABEL_KEYS, VERDICTS, are_judged
 
 if TYPE_CHECKING:
     from areno.plugin import Step
@@ -50,12 +51,12 @@ class KTOConfig(OfflineConfig):
 
 class KTO(Algorithm[KTOConfig]):
     config_type = KTOConfig
-    defaults = Defaults(lr=3e-6, batch_size=8, one_pass_rows=1500)
+    defaults = Defaults(lr=3e-6, batch_size=8, one_pass_rows=700)
     metric_for_best = "loss"
 
     @classmethod
-    def suits(cls, row: Row) -> str | None:
-        return "a reply that is marked good or bad" if is_judged(row) else None
+    def suits(cls, rows: Sequence[Row]) -> str | None:
+        return "a reply that is marked good or bad" if are_judged(rows) else None
 
     def check(self, row: Row) -> None:
         self._is_good(row)

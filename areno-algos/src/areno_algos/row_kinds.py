@@ -1,28 +1,46 @@
-"""Says what kind of data a row is, so that a run with no --algo can choose one."""
+"""Says what kind of data some rows are, so that a run with no --algo can choose one."""
+
+from collections.abc import Callable, Sequence
 
 from areno.plugin import Row, tools_of
 
 LABEL_KEYS = ("label", "kto_tag")
 VERDICTS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_SAID = VERDICTS | {"yes": True, "no": False}
 _LONGEST_ANSWER = 6  # words. No reward could match a longer one
 
 
-def is_pair(row: Row) -> bool:
-    return _filled(row) >= {"chosen", "rejected"}
+def are_pairs(rows: Sequence[Row]) -> bool:
+    return _mostly(rows, lambda row: _filled(row) >= {"chosen", "rejected"})
 
 
-def is_judged(row: Row) -> bool:
-    """Returns whether the row has a reply that is marked good or bad. Where the reply is itself
-    the label, as in a classifier's data, it is none."""
+def are_judged(rows: Sequence[Row]) -> bool:
+    """Returns whether the replies are marked good or bad. In a classifier's data, where each reply
+    is a yes or a no that repeats its label, they are not."""
+    said = {
+        (_SAID.get(str(row.get("response")).strip(" .\n").lower()), _verdict(row)) for row in rows
+    }
+    repeats_labels = said == {(True, True), (False, False)}
+    return not repeats_labels and _mostly(
+        rows, lambda row: _has_reply(row) and _verdict(row) is not None
+    )
+
+
+def are_to_imitate(rows: Sequence[Row]) -> bool:
+    return not (are_pairs(rows) or are_judged(rows)) and _mostly(rows, _has_text)
+
+
+def _mostly(rows: Sequence[Row], holds: Callable[[Row], bool]) -> bool:
+    return 2 * sum(map(holds, rows)) > len(rows)
+
+
+def _verdict(row: Row) -> bool | None:
     labels = (str(row.get(key)).strip().lower() for key in LABEL_KEYS)
-    is_label = str(row.get("response")).strip(" .\n").lower() in ("yes", "no", *VERDICTS)
-    return _has_reply(row) and not is_label and any(label in VERDICTS for label in labels)
+    return next((VERDICTS[label] for label in labels if label in VERDICTS), None)
 
 
-def is_to_imitate(row: Row) -> bool:
+def _has_text(row: Row) -> bool:
     has = _filled(row)
-    if is_pair(row) or is_judged(row):
-        return False
     if has >= {"prompt", "answer"} and _is_prose(row["answer"]) and not tools_of(row):
         return True
     return _has_reply(row) or bool("prompt" not in has and has & {"text", "input_ids"})

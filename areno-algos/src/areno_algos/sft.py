@@ -1,6 +1,7 @@
 """This module implements supervised fine-tuning. Rows are packed into forests, with no padding."""
 
 import operator
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from areno.plugin import (
@@ -19,7 +20,7 @@ from areno.plugin import (
     tools_of,
 )
 from areno_algos.offline import OfflineConfig
-from areno_algos.row_kinds import LABEL_KEYS, is_to_imitate
+from areno_algos.row_kinds import LABEL_KEYS, are_to_imitate
 from areno_algos.token_rows import encode_token_row
 
 if TYPE_CHECKING:
@@ -68,8 +69,8 @@ class SFT(Algorithm[SFTConfig]):
     metric_for_best = "loss"
 
     @classmethod
-    def suits(cls, row: Row) -> str | None:
-        return "a text to imitate" if is_to_imitate(row) else None
+    def suits(cls, rows: Sequence[Row]) -> str | None:
+        return "a text to imitate" if are_to_imitate(rows) else None
 
     def check(self, row: Row) -> None:
         self._skip_if_labelled_false(row)

@@ -1,4 +1,4 @@
-"""This module says whether a row, with our keys, already holds a reply."""
+"""This module says whether a row, with our keys, holds a reply that is marked good or bad."""
 
 from areno.plugin import Row
 
@@ -6,17 +6,7 @@ LABEL_KEYS = ("label", "kto_tag")
 _VERDICTS = ("true", "false", "1", "0", "1.0", "0.0")
 
 
-def filled_keys(row: Row) -> set[str]:
-    return {key for key, value in row.items() if value not in (None, "", [])}
-
-
-def has_reply(row: Row) -> bool:
-    has = filled_keys(row)
-    ends_in_reply = "messages" in has and row["messages"][-1]["role"] == "assistant"
-    return ends_in_reply or has >= {"prompt", "response"}
-
-
 def has_judged_reply(row: Row) -> bool:
-    """Returns whether the reply is marked good or bad, as for KTO."""
-    labels = (str(row.get(key)).strip().lower() for key in LABEL_KEYS)
-    return has_reply(row) and any(label in _VERDICTS for label in labels)
+    ends_in_reply = row.get("messages") and row["messages"][-1]["role"] == "assistant"
+    has_reply = ends_in_reply or row.get("response") not in (None, "", [])
+    return bool(has_reply) and any(str(row.get(k)).strip().lower() in _VERDICTS for k in LABEL_KEYS)

@@ -71,7 +71,7 @@ def model_named(architecture):
         (None, "--rollout-devices 1", "must leave some"),
         (None, "--greedy", "drop --greedy"),
         (None, "--n-samples 1", "at least 2"),
-        (None, "--eval-interval 2", "needs --eval-dataset-path"),
+        (None, "--eval-interval 2", "--eval-interval needs held-out rows"),
         (None, "--max-prompt-tokens 5", "Every row"),
         (None, "--save-path .", "overwrites nothing"),
         (None, "--save-path reward.py/run", "Cannot write"),

@@ -41,6 +41,6 @@ def test_a_run_with_an_adapter_is_evaluated_greedily_as_its_merge_is(command):
 
 def test_no_row_is_dropped_in_silence(command):
     Path("reward.py").write_text("def reward_fn(r): return None if '3' in r.prompt else 1")
-    assert "1 samples got no score, so the figures cover 9 rows" in succeeds(command)
+    assert "1 samples got no score, and count as the worst" in succeeds(command)
     write_rows("rows.jsonl", [{"prompt": "q"}, {"prompt": "q" * 300}])
     assert "line 2: the prompt has 319 tokens" in areno(command).output

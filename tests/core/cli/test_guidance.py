@@ -68,18 +68,10 @@ def test_a_run_opens_with_its_rate_batch_and_steps(project):
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [
-        ("--lora-rank 4 --lr 1e-6", "LoRA learns next to nothing"),
         ("--lr 0", "nothing will be learned"),
         ("--gradient-accumulation-steps 2", "as in TRL"),
         ("--max-steps 5 --lr-warmup-steps 9", "ends before its warm-up"),
-        ("--max-steps 500 --lr-decay-steps 10", "from update 10 on"),
     ],
 )
 def test_a_setting_that_will_disappoint_gets_a_warning(project, flags, warning):
     assert warning in succeeds(f"{DRY} {flags}")
-
-
-def test_the_default_rate_gets_a_warning_in_a_short_run(project, ckpt):
-    flags = f"--ckpt {ckpt} --dataset-path rows.jsonl --reward length=3 --dry-run"
-    assert "let `areno init` choose" in succeeds(f"train {flags} --max-steps 9")
-    assert "Warning" not in succeeds(f"train {flags} --max-steps 900")

@@ -29,9 +29,10 @@ def test_areno_train_saves_the_same_weights_as_the_command(project, ckpt):
         max_steps=3,
         max_new_tokens=4,
         lr=1e-2,
+        lr_decay_steps=1000,
     )
     name = "model.safetensors"
-    assert (result.checkpoint / name).read_bytes() == Path("out/final", name).read_bytes()
+    assert (result.checkpoint / name).read_bytes() == Path("out/best", name).read_bytes()
     assert result.metrics == lines(result.path / "metrics.jsonl")
 
 

@@ -88,10 +88,10 @@ def test_a_run_with_nothing_to_learn_says_so(project):
     assert "2 steps in a row had nothing" in areno("run recipe.toml --max-steps 2").output
 
 
-def test_held_out_scores_say_how_many_rows_they_cover(project):
+def test_a_held_out_score_counts_the_rows_that_got_none(project):
     Path("reward.py").write_text("def reward_fn(r): return None if '3' in r.prompt else 1")
     output = areno("run recipe.toml --max-steps 1 --eval-dataset-path rows.jsonl").output
-    assert "-> 100.0% (only 9 of 10 scored)" in output
+    assert "-> 90.0% (1 unscored, counted as the worst)" in output
 
 
 def test_a_run_that_fails_in_its_first_step_can_be_given_again(project):

@@ -26,7 +26,8 @@ def test_a_large_file_is_not_tokenised_first_and_a_late_bad_row_costs_only_itsel
     )
     encoded, encode = [], Chat.encode_prompt
     monkeypatch.setattr(Chat, "encode_prompt", lambda *a: encoded.append(1) or encode(*a))
-    output = succeeds("run recipe.toml --max-steps 2 --no-shuffle --chat-template t.jinja")
+    flags = "--max-steps 2 --no-shuffle --chat-template t.jinja --eval-share 0"
+    output = succeeds(f"run recipe.toml {flags}")
     assert len(encoded) < data.PROBED_ROWS + 20
     assert "skipping rows.jsonl, line 2" in output and "Skipped 1 row " in output
 
@@ -84,4 +85,4 @@ def test_the_published_files_train_with_no_loader(project, own_ckpt, shared, nam
         f"train --ckpt {own_ckpt} --dataset-path {shared / name} --save-path out "
         f"--max-steps 1 --batch-size 2 {flags}"
     )
-    assert lines("out/metrics.jsonl")[0]["train/sequence_tokens"] > 100
+    assert lines("out/metrics.jsonl")[-1]["train/sequence_tokens"] > 100

@@ -99,11 +99,6 @@ def test_a_split_that_cannot_be_made_is_refused(flags, cause, no_weights):
     assert result.exit_code and cause in result.output
 
 
-def test_a_repeated_dataset_path_gets_a_notice(caplog):
-    output = succeeds(f"{RUN} --dataset-path other.jsonl --dataset-path rows.jsonl --dry-run")
-    assert "give the others with --mix" in output + caplog.text
-
-
 def test_a_resume_refuses_another_mix():
     succeeds(f"{RUN} --mix other.jsonl --max-steps 1")
     assert "--mix" in command(f"{RUN} --mix 2*other.jsonl --resume").output

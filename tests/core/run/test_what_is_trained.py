@@ -195,7 +195,7 @@ def test_parquets_padding_is_not_trained(dry_run, project):
     rows = [{"messages": [user("q"), reply("") | {"tool_calls": [call]}]} for call in calls]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "calls.parquet")
     expected = [[f"<tool_call>\n{json.dumps(call)}\n</tool_call>{END}"] for call in calls]
-    assert trained_in(dry_run([], flags="--algo sft --dataset-path calls.parquet")) == expected
+    assert trained_in(dry_run(str(project / "calls.parquet"))) == expected
 
 
 def test_a_reply_continues_a_prefill(dry_run):
@@ -256,7 +256,7 @@ def test_token_ids_are_trained_where_they_have_labels(project, model):
 )
 def test_a_few_empty_rows_are_skipped_and_many_refuse_the_file(dry_run, bad, total, starts):
     rows = [{"instruction": f"q{n}", "input": "", "output": "a" * (n >= bad)} for n in range(total)]
-    result = dry_run(rows, how=areno)
+    result = dry_run(rows, how=areno, flags="--algo sft" + " --eval-share 0" * starts)
     assert (result.exit_code == 0) == starts and "line 1: 'response' is empty" in result.output
     counts = (
         [f"Skipping {bad} row", f"\n{total - bad} rows to"] if starts else [f"{bad} of the {total}"]

@@ -12,6 +12,7 @@ from areno.api import (
     TrainSequence,
     grpo_loss_fn,
 )
+from areno.base.records import read_settings
 from areno.learner.loss_scale import LossScale
 from areno.ops.dispatch import kernels_for
 from helpers import families, tiny
@@ -124,17 +125,18 @@ def test_a_frozen_base_in_fp32_never_multiplies_in_bf16(ckpt, tmp_path, bf16_pro
 
 
 @pytest.mark.parametrize(
-    ("dtype", "has_instructions", "is_said"),
-    [("auto", True, True), ("auto", False, False), ("float32", True, False)],
+    ("dtype", "has_instructions", "chosen"),
+    [("auto", True, "bfloat16"), ("auto", False, "float32"), ("float32", True, "float32")],
 )
-def test_a_run_says_when_bf16_would_be_faster(
-    project, monkeypatch, dtype, has_instructions, is_said
+def test_auto_is_the_fastest_that_the_processor_has(
+    project, monkeypatch, dtype, has_instructions, chosen
 ):
     kernels = replace(kernels_for("cpu"), multiplies_bf16=has_instructions)
-    monkeypatch.setattr("areno.run.loop.kernels_for", lambda _: kernels)
+    monkeypatch.setattr("areno_kernels.cpu.table.KERNELS", kernels)
+    monkeypatch.delenv("ARENO_CPU_FLOAT32")
     output = succeeds(f"run recipe.toml --max-steps 1 --reward-in-process --dtype {dtype}")
-    assert "on cpu in float32" in output
-    assert ("--dtype bfloat16 would be faster" in output) == is_said
+    assert f"on cpu in {chosen}" in output
+    assert read_settings(project / "out/config.json")["dtype"] == chosen
 
 
 def test_a_run_in_bf16_resumes_on_other_ranks_and_in_fp32(project):

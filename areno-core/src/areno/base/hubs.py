@@ -1,6 +1,7 @@
 """This module fetches models and datasets from a hub. It never falls back to another hub."""
 
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,17 @@ def download_model(name: str, hub: Hub, patterns: list[str], beside: Path | None
         pinned = {"revision": revision} if revision else {}
         return _from_modelscope(repository, repo_type="model", allow_patterns=patterns, **pinned)
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import IncompleteSnapshotError
+    from huggingface_hub.errors import IncompleteSnapshotError, LocalEntryNotFoundError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         with nullcontext() if beside else disable_progress_bars():
             # The folder is named for its commit, and the hub may have moved on since.
             commit = beside.name if beside else _commit_of(repository, revision or None)
-            return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns))
+            fetch = partial(snapshot_download, repository, revision=commit, allow_patterns=patterns)
+            with suppress(LocalEntryNotFoundError):  # a file is not cached, and the hub is away
+                return Path(fetch())
+            return Path(fetch(local_files_only=True))
     except IncompleteSnapshotError as error:
         # Offline, the cache has only what another program needed. Whoever needs more will say so.
         return Path(error.snapshot_path)

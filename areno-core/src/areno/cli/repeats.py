@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import click
 
 _LIST = re.compile(r"lora_(target_modules|modules_to_save|trainable_tokens)")
-_INPUT = re.compile(r"(?!save_).*(_path|_fn)|.*ckpt")
+_INPUT = re.compile(r"(?!save_).*(_path|_fn)")
 
 Given = tuple[click.Option | None, list[str]]  # an option and its words, or any other word
 
 
 def without_repeats(command: click.Command, args: list[str]) -> list[str]:
-    """A further dataset becomes a --mix, and lists are joined. Another input is refused, since no
+    """A further dataset becomes a --mix, and lists are joined. A second file is refused, since no
     command would read both. Otherwise the last value holds, and a line says so."""
     has_mix = any(each.name == "mix" for each in command.params)
     seen: dict[click.Option, list[str]] = {}

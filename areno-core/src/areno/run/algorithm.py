@@ -1,7 +1,7 @@
 """This module defines what an algorithm provides. The run does data, logging and saving."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -62,8 +62,9 @@ class Algorithm(ABC, Generic[C]):
         self.state: dict[str, Any] = {}
 
     @classmethod
-    def suits(cls, row: Row) -> str | None:
-        """Says what the row has that calls for this algorithm, in a run with no reward or name."""
+    def suits(cls, rows: Sequence[Row]) -> str | None:
+        """Says what these rows have that calls for this algorithm, in a run that names no algorithm
+        and no reward. They come from all over the dataset."""
         return None
 
     @abstractmethod

@@ -190,10 +190,6 @@ class RunConfig(ParallelSettings, InputSettings):
         return {key: value for key, value in self if key in self._chosen}
 
     @property
-    def trains_adapter(self) -> bool:
-        return bool(self.lora_rank or self.lora_adapter_path)
-
-    @property
     def holds_rows_out(self) -> bool:
         return bool(self.eval_dataset_path or self.eval_rows or self.eval_share)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from areno.base.errors import ArenoError
@@ -67,22 +67,24 @@ class Dataset:
                 self.faults[example.index] = Fault(example.place, cause)
         refuse_many(self.name, [self.faults[i] for i in spaced if i in self.faults], len(spaced))
         examples = [example for example in examples if example.index not in self.faults]
-        if not self.fitting(examples):
+        fitting = self.fitting(examples)
+        if self.too_long and len(spaced) < len(sound) <= _COUNTED_ROWS:
+            rest = filter(self._fits, filter(None, map(self._encoded, {*sound} - {*spaced})))
+            spaced, one_more = sound, [*deque(rest, maxlen=1)]
+            if not fitting:
+                examples += (fitting := one_more)
+        self._count_skipped(sound, spaced)
+        if not fitting:
             raise ArenoError(
                 f"Every row {'' if len(spaced) == len(sound) else 'tried '}of "
                 f"{self.name} is longer than {self.encoder.limit} tokens. Raise "
                 f"{self.encoder.limit_flag}, or shorten them."
             )
-        self._count_skipped(sound, spaced)
         self._reported |= {note for example in examples for note in example.notes}
         self._reported |= {fault.cause for fault in self.faults.values()}
         return examples
 
     def _count_skipped(self, sound: Sequence[int], tried: Sequence[int]) -> None:
-        if self.too_long and len(tried) < len(sound) <= _COUNTED_ROWS:
-            for index in {*sound} - {*tried}:
-                self.fitting(filter(None, [self._encoded(index)]))
-            tried = sound
         self.is_counted, scale = len(tried) == len(sound), len(sound) / len(tried)
         self.long_rows = round(scale * sum(index in self.too_long for index in tried))
         skipped = round(scale * sum(index in self.faults for index in tried))

@@ -14,7 +14,6 @@ from areno.run.settings import flag
 
 # AdamW moves every weight by about the rate, so a layer's output moves in proportion to its width.
 _REFERENCE_WIDTH, _LEAST_WIDTH = 4096, 512
-_LORA_RATE_FACTOR = 10  # "LoRA Without Regret", Schulman et al. 2025
 _FEWEST_STEPS_AT_A_LARGER_BATCH = 256
 _MOST_EPOCHS = 10
 _HELD_OUT_SHARE, _FEWEST_TO_HOLD_OUT, _MOST_HELD_OUT = 0.1, 20, 200
@@ -29,8 +28,14 @@ def choose_held_out(algorithm: Algorithm[Any], rows: int) -> None:
     can_evaluate = has_own or isinstance(config, RewardConfig)
     if config.is_open("eval_share") and not config.holds_rows_out:
         share = _HELD_OUT_SHARE if can_evaluate and rows >= _FEWEST_TO_HOLD_OUT else 0.0
-        most = {"eval_rows": _MOST_HELD_OUT} if share * rows > _MOST_HELD_OUT else {}
-        config = algorithm.config = config.with_defaults(eval_share=share, **most)
+        most = _MOST_HELD_OUT
+        if config.max_steps:  # a short trial should not spend its time on evaluation
+            batch = (
+                algorithm.defaults.batch_size if config.is_open("batch_size") else config.batch_size
+            )
+            most = min(most, max(8, config.max_steps * batch * _samples_of_a_row(config) // 4))
+        limit = {"eval_rows": most} if share * rows > most else {}
+        config = algorithm.config = config.with_defaults(eval_share=share, **limit)
     asked = [key for key in _NEED_HELD_OUT_ROWS if getattr(config, key, None)]
     asked += ["rollback_threshold"] * (config.rollback_threshold is not None)
     if asked and not config.holds_rows_out:
@@ -49,7 +54,9 @@ def choose_for_model(algorithm: Algorithm[Any], source: Source, rows: int) -> No
         config = config.with_chosen(dtype=str(dtype).removeprefix("torch."))
 
     width = max(build_skeleton(source).config.hidden_size, _LEAST_WIDTH)
-    lr = defaults.lr * _REFERENCE_WIDTH / width * (_LORA_RATE_FACTOR**config.trains_adapter)
+    lr = defaults.lr * _REFERENCE_WIDTH / width
+    if lora := sdk_config.lora:  # ten times at an alpha of 32: "LoRA Without Regret", 2025
+        lr *= min(20, max(5, 10 * 32 / lora.alpha))
     config = config.with_defaults(lr=max(float(f"{lr:.2g}"), config.min_lr or 0))
 
     samples = isinstance(config, RolloutConfig)
@@ -74,7 +81,7 @@ def choose_length(
     steps = total_steps(config, rows)
     config = algorithm.config = config.with_defaults(**algorithm.defaults_for(steps))
 
-    samples = config.n_samples if isinstance(config, RolloutConfig) else 1
+    samples = _samples_of_a_row(config)
     if held_out:
         cheap = math.ceil(2 * held_out / (config.batch_size * samples))  # a sixth of the time
         config = config.with_defaults(eval_interval=max(5, cheap, min(math.ceil(steps / 4), 100)))
@@ -127,6 +134,10 @@ def opening_lines(config: RunConfig, rows: int, held_out: int) -> Iterator[str]:
         yield "Warning: the run ends before its warm-up does. Lower --lr-warmup-steps."
     if not config.lr:
         yield "Warning: --lr is 0, so nothing will be learned."
+
+
+def _samples_of_a_row(config: RunConfig) -> int:
+    return config.n_samples if isinstance(config, RolloutConfig) else 1
 
 
 def _count(number: int, noun: str) -> str:

@@ -30,7 +30,10 @@ def checked_splits(algorithm: Algorithm[Any]) -> list[Split]:
     """Returns the training set and any held-out set. Raises if the algorithm cannot read one."""
     columns = ColumnMapper(algorithm.config.column_keys())
     splits = _splits(algorithm, partial(Survey, columns=columns, check=algorithm.check))
-    for name, survey, indices in splits[: 1 if "eval_share" in algorithm.config.chosen else None]:
+    checked = splits
+    if "eval_share" in algorithm.config.chosen and not algorithm.config.eval_dataset_path:
+        checked = [splits[0]._replace(indices=[i for split in splits for i in split.indices])]
+    for name, survey, indices in checked:
         refuse_many(name, survey.faults_among(indices).values(), len(indices))
     return splits
 

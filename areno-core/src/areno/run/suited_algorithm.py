@@ -1,7 +1,6 @@
 """Finds the algorithm that a run's settings and rows call for, when the user names none."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -29,11 +28,8 @@ def suited_algorithm(
     if len(able) == 1 and usual not in able:
         return next(iter(able)), "no other has all of these settings"
     rows = some_rows(given) if given.get("dataset_path") else []
-    votes: Counter[tuple[str, str]] = Counter()
-    for row in rows:
-        votes.update((name, why) for name, each in algorithms.items() if (why := each.suits(row)))
-    for (name, why), count in votes.most_common(1):
-        if 2 * count > len(rows):
+    for name, algorithm in algorithms.items() if rows else ():
+        if why := algorithm.suits(rows):
             return name, f"the rows have {why}"
     return usual, ""
 
