@@ -13,6 +13,7 @@ from itertools import groupby
 from typing import Any, NotRequired, TypedDict, cast
 
 from areno.base.errors import ArenoError
+from areno.chat.documents import is_attachment, opened
 from areno.chat.images import is_image
 from areno.chat.tool_parsers import read_json
 
@@ -181,7 +182,7 @@ def _read_message(fields: Fields) -> Iterator[Fields]:
             case "tool_use" | "tool_call" | "function_call":
                 calls += _calls(part, "value") or [read_call(part.get("tool_call", part))]
             case "tool_result":
-                result = {"role": "tool", "content": part.get("content", "")}
+                result = {"role": "tool", "content": _checked_blocks(part.get("content", ""))}
                 result |= {
                     "tool_call_id": part.get("tool_use_id"),
                     "is_error": part.get("is_error") or None,
@@ -207,11 +208,19 @@ def _parts(content: Any, role: str) -> list[Fields]:
     if content is None:
         return []
     parts = content if isinstance(content, list | tuple) else [content]
-    if role == "tool" and not (
-        isinstance(content, str) or (parts and all(map(_is_typed_part, parts)))
-    ):
+    are_parts = (parts and all(map(_is_typed_part, parts))) or any(map(is_attachment, parts))
+    if role == "tool" and not (isinstance(content, str) or are_parts):
         parts = [json.dumps(content, ensure_ascii=False, default=str)]  # the result is data
+    parts = [inner for part in parts for inner in opened(part)]
     return [_present(p) if isinstance(p, Mapping) else {"type": "text", "text": p} for p in parts]
+
+
+def _checked_blocks(content: Any) -> Any:
+    """Refuses a block of an unknown type in Anthropic's tool result, which would pass for data."""
+    if isinstance(content, list) and all(isinstance(p, Mapping) and "type" in p for p in content):
+        for part in _parts(content, "user"):
+            _shown_part(part)
+    return content
 
 
 def _is_typed_part(part: Any) -> bool:
