@@ -8,6 +8,7 @@ from pathlib import Path
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from areno.chat.chat import Chat
 from helpers import tiny
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -61,6 +62,11 @@ def stop_ids(tokenizer, name):
     return sorted(
         i for i, token in tokenizer.added_tokens_decoder.items() if token.content in stops
     )
+
+
+def chat_for(name):
+    tokenizer = tokenizer_for(name)
+    return Chat(tokenizer, frozenset(stop_ids(tokenizer, name)))
 
 
 def save(folder, name, stops=None, variant="qwen3", **options):

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from areno.base.errors import ArenoError
 from areno.chat.images import images_in, is_image
+from areno.chat.late_system import fold_late_systems, joined
 from areno.chat.quoting import quote_marks, quoted
 from areno.chat.replies import reasoning_markers
 from areno.chat.tool_parsers import Markers, choose_parser
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 Messages = Sequence[Mapping[str, Any]]
 
 _THINKING_OPTIONS = ("enable_thinking", "thinking")
+_RULE = {"role": "system", "content": "probe rule"}
 _QUESTION = {"role": "user", "content": "probe question"}
 _REPLY = {"role": "assistant", "content": "probe reply"}
 _FUNCTION = {"name": "probe_tool", "arguments": {"key": "probe value"}}
@@ -73,8 +75,9 @@ class ChatTemplate:
             raise ArenoError(f"'{min(reserved)}' cannot be set in chat_template_kwargs.")
         systems = list(takewhile(lambda message: message["role"] == "system", messages))
         if len(systems) > 1 and not self._shows_two_systems:
-            joined = "\n\n".join(str(message["content"]) for message in systems)
-            messages = [{"role": "system", "content": joined}, *messages[len(systems) :]]
+            messages, systems = [joined(systems), *messages[len(systems) :]], systems[:1]
+        if any(message["role"] == "system" for message in messages[len(systems) :]):
+            messages = fold_late_systems(messages, *self._late_system_support)
         messages, tools = quoted([[*map(dict, messages)], [*(tools or ())]], self._turn_markers)
         return self._apply(messages, tools, self._needs_parts, **how, **options)
 
@@ -179,9 +182,30 @@ class ChatTemplate:
 
     @cached_property
     def _shows_two_systems(self) -> bool:
-        systems = [{"role": "system", "content": f"probe rule {number}"} for number in (1, 2)]
-        text = self._probe([*systems, _QUESTION])
-        return all(system["content"] in text for system in systems)
+        return self._shows_in_order([_RULE, _RULE, _QUESTION])
+
+    @cached_property
+    def _late_system_support(self) -> tuple[list[str], bool]:
+        """Returns the roles after which a system message is shown in its place, and whether a
+        user's message may follow a tool's result."""
+        called: Messages = [_QUESTION, _CALL, _RESULT]
+        starts = [_QUESTION], [_RULE, _QUESTION]
+        ends: list[Messages] = [[], [_QUESTION], [_REPLY, _QUESTION]]
+        chats: dict[str, list[Messages]] = {
+            "user": [[*start, _RULE, *end] for start in starts for end in ends],
+            "assistant": [[*start, _REPLY, _RULE, _QUESTION] for start in starts],
+            "tool": [[*called, _RULE], [*called, _RULE, _REPLY, _QUESTION]],
+        }
+        roles = [role for role, each in chats.items() if all(map(self._shows_in_order, each))]
+        return roles, self._shows_in_order([*called, _QUESTION])
+
+    def _shows_in_order(self, messages: Messages) -> bool:
+        numbered = [
+            {**each, "content": each["content"] and f"probe{index}"}
+            for index, each in enumerate(messages)
+        ]
+        shown = re.findall(r"probe\d", self._probe(numbered, add_generation_prompt=True))
+        return shown == [each["content"] for each in numbered if each["content"]]
 
     @cached_property
     def _needs_parts(self) -> bool:
