@@ -7,6 +7,7 @@ import urllib.request
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import anthropic
 import openai
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -19,12 +20,26 @@ from areno_serve.callers import one_key
 from areno_serve.listener import HttpThread, bind
 from areno_serve.model import Model
 from areno_serve.settings import ServeConfig
-from helpers import tiny
+from helpers import templates, tiny
 
 
 def client_for(url, key="none"):
     # Strict: each reply and each chunk must fit the client's own types.
     return openai.OpenAI(base_url=url, api_key=key, max_retries=0, _strict_response_validation=True)
+
+
+def anthropic_client(openai_client, key="none"):
+    url = str(openai_client.base_url).removesuffix("/v1/")
+    return anthropic.Anthropic(
+        base_url=url, api_key=key, max_retries=0, _strict_response_validation=True
+    )
+
+
+def prompts_under(monkeypatch, template_name):
+    """Returns the list in which the text of each prompt to `templates.save`'s model is put."""
+    tokenizer, prompts = templates.tokenizer_for(template_name), []
+    script(monkeypatch, lambda prompt: prompts.append(tokenizer.decode(prompt)) or [])
+    return prompts
 
 
 @contextmanager

@@ -74,7 +74,7 @@ def test_rewards_read_the_reply_and_no_reasoning(family, shared, tmp_path, name,
     response = RolloutSequence(
         resp_tokens=tokens,
         resp_logprobs=[0] * len(tokens),
-        text=chat.decode(tokens, skip_special_tokens=True),
+        text=chat.sampled_text(tokens),
     )
     example = Example({"prompt": "q"}, 0, "", [TrainSequence(tokens=chat.encode_prompt("q"))])
     (record,) = AnswerRecords(chat).of(example, [response], lambda _: {})

@@ -10,7 +10,7 @@ import pytest
 
 from helpers.commands import lines, succeeds, write_rows
 from helpers.pictures import asking, noise, png
-from helpers.servers import serving
+from helpers.servers import HELLO, serving
 
 
 def data_url(picture):
@@ -48,6 +48,13 @@ def test_the_server_takes_data_urls_and_fetches_only_if_told_to(with_template):
         with serving(folder, fetch=True) as client:
             assert first_logprob(client, url) == expected
         files.shutdown()
+
+
+def test_a_reply_that_holds_an_images_placeholder_can_be_sent_back(with_template):
+    history = [*asking(data_url(noise(0))), {"role": "assistant", "content": "a<|image_pad|>"}]
+    with serving(with_template("qwen3.5")) as client:
+        reply = client.chat.completions.create(model="m", messages=history + HELLO, max_tokens=1)
+    assert reply.usage.completion_tokens == 1
 
 
 def test_an_agents_turns_may_bring_images(project, with_template):

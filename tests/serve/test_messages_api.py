@@ -4,23 +4,16 @@ import anthropic
 import pytest
 
 from helpers.commands import lines
-from helpers.servers import CALL, CITY, HELLO, TOKENIZER, serving
+from helpers.servers import CALL, CITY, HELLO, TOKENIZER, anthropic_client, serving
 
 TOOLS = [{"name": "f", "description": "Books a trip.", "input_schema": CITY}]
-
-
-def client_of(openai_client, key="none"):
-    url = str(openai_client.base_url).removesuffix("/v1/")
-    return anthropic.Anthropic(
-        base_url=url, api_key=key, max_retries=0, _strict_response_validation=True
-    )
 
 
 def both_ways(client, messages=HELLO, **options):
     """Returns the whole reply's blocks, once the stream has been seen to add up to them."""
     options = {"model": "any", "max_tokens": 200, "messages": messages} | options
-    whole = client_of(client).messages.create(**options)
-    with client_of(client).messages.stream(**options) as stream:
+    whole = anthropic_client(client).messages.create(**options)
+    with anthropic_client(client).messages.stream(**options) as stream:
         streamed = stream.get_final_message()
 
     def gist(message):
@@ -74,7 +67,9 @@ def test_the_count_is_the_prompts_and_a_billing_line_changes_no_prompt(client, s
             for text in (f"x-anthropic-billing-header: {number}", "Be brief.")
         ]
         whole, _ = both_ways(client, system=system)
-    count = client_of(client).messages.count_tokens(model="any", messages=HELLO, system="Be brief.")
+    count = anthropic_client(client).messages.count_tokens(
+        model="any", messages=HELLO, system="Be brief."
+    )
     assert len({*prompts}) == 1 and "Be brief." in prompts[0]
     assert count.input_tokens == len(TOKENIZER.encode(prompts[0]))
     assert count.input_tokens == whole.usage.input_tokens + whole.usage.cache_read_input_tokens
@@ -87,7 +82,8 @@ def test_a_last_assistant_message_is_continued_and_a_named_tool_is_enforced(clie
     assert whole.content[-1].input["city"] in ("Oslo", "Rome")
     begun = [*HELLO, {"role": "assistant", "content": "Well"}]
     counts = [
-        client_of(client).messages.count_tokens(model="m", messages=m) for m in (HELLO, begun)
+        anthropic_client(client).messages.count_tokens(model="m", messages=m)
+        for m in (HELLO, begun)
     ]
     assert counts[1].input_tokens - counts[0].input_tokens == len("Well")
 
@@ -103,7 +99,7 @@ def test_errors_have_anthropics_form(byte_ckpt):
             ),
         ):
             with pytest.raises(anthropic.APIStatusError) as raised:
-                client_of(client, key).messages.create(
+                anthropic_client(client, key).messages.create(
                     model="m", max_tokens=1, messages=HELLO, **options
                 )
             assert (raised.value.body["type"], raised.value.body["error"]["type"]) == (

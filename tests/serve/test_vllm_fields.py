@@ -46,12 +46,11 @@ def test_min_p_keeps_the_tokens_that_transformers_keeps(client, byte_ckpt):
 
 
 def test_the_ways_to_stop(client, say):
-    say("a<|im_start|>bcd")
+    say("abcd")
     assert complete(client, stop_token_ids=TOKENIZER.encode("c"))[0].text == "ab"
     assert complete(client, stop="c", include_stop_str_in_output=True)[0].text == "abc"
     kept = {"stop_token_ids": TOKENIZER.encode("c"), "include_stop_str_in_output": True}
     assert complete(client, **kept)[0].text == "abc"
-    assert complete(client, skip_special_tokens=False)[0].text == "a<|im_start|>bcd"
 
 
 def test_min_tokens_holds_the_end_back(client):

@@ -25,7 +25,7 @@ def reply(model, *texts):
     chat = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
     prompt = tiny.tokenizer().apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     tokens = [*tiny.oracle_greedy(model, prompt, 6), tiny.EOS]
-    return tiny.tokenizer().decode(tokens[: tokens.index(tiny.EOS)], skip_special_tokens=True)
+    return tiny.tokenizer().decode(tokens[: tokens.index(tiny.EOS)])
 
 
 def chat(model, typed):

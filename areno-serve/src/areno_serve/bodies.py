@@ -95,7 +95,7 @@ class Body(Fields):
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     min_tokens: int = Field(0, ge=0)
     stop_token_ids: list[int] = Field([], max_length=256)
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool | None = None  # None skips only `Vocabulary.unshown`
     include_stop_str_in_output: bool = False
 
 

@@ -96,8 +96,9 @@ class Choice:
         return Delta(self, parts, event, self.finish_reason)
 
     def _decode(self, token: int, reason: str | None) -> str:
-        is_special = token in self._vocabulary.special and token not in self.prompt.markers
-        is_hidden = is_special and self._body.skip_special_tokens
+        skips, vocabulary = self._body.skip_special_tokens, self._vocabulary
+        skipped = {None: vocabulary.unshown, True: vocabulary.special, False: ()}[skips]
+        is_hidden = token in skipped and token not in self.prompt.markers
         is_hidden |= reason == "stop" and not self._body.include_stop_str_in_output
         text = "" if is_hidden else self._detokenizer.add(token)
         return text + self._detokenizer.flush() if reason else text

@@ -23,6 +23,9 @@ class Vocabulary:
         added = self._tokenizer.added_tokens_decoder
         self.added = {token.content: index for index, token in added.items() if index < size}
         self.special = {index for index, token in added.items() if token.special}
+        # A reply's text lacks these by default. The frame is the template's, and not the model's.
+        frame = self.special.intersection(map(self.added.get, chat.chat_template.reply_frame))
+        self.unshown = {*self.eos_ids, self._tokenizer.pad_token_id, *frame}
         self.backend = self._tokenizer.backend_tokenizer
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
         self.encode = chat.encode

@@ -39,10 +39,11 @@ class ChatConfig(EngineSettings):
 
 def _chat(**flags: Any) -> None:
     config = settle(ChatConfig, given(flags))
-    from areno.internal import inference_driver, open_chat  # these import torch
+    from areno.internal import choose_parser, inference_driver, open_chat  # these import torch
 
     driver = inference_driver(config.ckpt, config.model_hub, runtime=config.runtime_config())
     template = open_chat(driver, config)
+    parser = choose_parser(template.template)
     params = SamplingParams(**config.model_dump(include={*SamplingParams.model_fields}))
     with closing(driver):
         driver.start()
@@ -57,7 +58,8 @@ def _chat(**flags: Any) -> None:
             except ArenoError as error:
                 click.echo(f"Error: {printable(str(error))} /clear starts a new chat.", err=True)
             else:
-                messages = [*asked, {"role": "assistant", "content": reply}]
+                said = template.chat_template.bare_reply(reply, parser)
+                messages = [*asked, {"role": "assistant", "content": said}]
 
 
 def _lines() -> Iterator[str]:
@@ -87,9 +89,7 @@ def _streamed(
                 tokens.append(event.token)
                 has_ended = event.result is not None
             # A character may span tokens, and is shown only once it is whole.
-            text = chat.decode(tokens, skip_special_tokens=True).rstrip(
-                "" if has_ended else "\ufffd"
-            )
+            text = chat.sampled_text(tokens).rstrip("" if has_ended else "\ufffd")
             click.echo(printable(text[len(shown) :]), nl=False)
             shown = text
     request.abort()

@@ -28,6 +28,7 @@ class SamplingParams(BaseModel):
     stop: list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
+    # Left unset, it skips only end and padding tokens. Set to true, it skips every special token.
     skip_special_tokens: bool = True
     max_prompt_len: int | None = Field(None, ge=1)
     max_context_len: int | None = Field(None, ge=2)

@@ -48,7 +48,8 @@ class Chat:
         **template_options: Any,
     ) -> None:
         self.tokenizer, self.eos_ids, self.image_reader = tokenizer, eos_ids, image_reader
-        self.chat_template = ChatTemplate(tokenizer, eos_ids)
+        placeholder = self.decode([image_reader.placeholder]) if image_reader else ""
+        self.chat_template = ChatTemplate(tokenizer, eos_ids, placeholder)
         # This is told of whatever a chat holds that does not reach the tokens as it was written.
         self.note: Note = warnings.warn
         self.token_limit: int | None = None  # a huge text that is over it raises `TooLong`
@@ -208,6 +209,13 @@ class Chat:
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         return decode_with(self.tokenizer, tokens, skip_special_tokens)
 
+    def sampled_text(self, tokens: Sequence[int]) -> str:
+        """Decodes a response without its end and padding tokens. Other special tokens stay."""
+        return decode_with(self.tokenizer, [t for t in tokens if t not in self.eos_ids], None)
 
-def decode_with(tokenizer: Any, tokens: Sequence[int], skip_special_tokens: bool) -> str:
-    return str(tokenizer.decode(ids_of(tokens), skip_special_tokens=skip_special_tokens))
+
+def decode_with(tokenizer: Any, tokens: Sequence[int], skip_special_tokens: bool | None) -> str:
+    """Decodes `tokens`. If `skip_special_tokens` is None, only padding is skipped."""
+    pad = tokenizer.pad_token_id if skip_special_tokens is None else None
+    ids = [token for token in ids_of(tokens) if token != pad]
+    return str(tokenizer.decode(ids, skip_special_tokens=bool(skip_special_tokens)))

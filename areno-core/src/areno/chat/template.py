@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +17,9 @@ from areno.base.errors import ArenoError
 from areno.chat.images import images_in, is_image
 from areno.chat.late_system import fold_late_systems, joined
 from areno.chat.quoting import quote_marks, quoted
-from areno.chat.replies import reasoning_markers
-from areno.chat.tool_parsers import Markers, choose_parser
+from areno.chat.replies import opens_reasoning, reasoning_markers, reply_in
+from areno.chat.thinking import ThinkingOptions
+from areno.chat.tool_parsers import Markers, ToolParser, choose_parser
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -46,8 +47,13 @@ _TOOLS = [
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", eos_ids: Iterable[int] = ()) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        eos_ids: Iterable[int] = (),
+        image_placeholder: str = "",
+    ) -> None:
+        self._tokenizer, self._image_placeholder = tokenizer, image_placeholder
         self._eos_ids = frozenset(eos_ids)
 
     @property
@@ -78,7 +84,9 @@ class ChatTemplate:
             messages, systems = [joined(systems), *messages[len(systems) :]], systems[:1]
         if any(message["role"] == "system" for message in messages[len(systems) :]):
             messages = fold_late_systems(messages, *self._late_system_support)
-        messages, tools = quoted([[*map(dict, messages)], [*(tools or ())]], self._turn_markers)
+        markers = {"assistant": self._quoted_in_replies}
+        messages = [quoted(dict(m), markers.get(m["role"], self._turn_markers)) for m in messages]
+        tools = quoted([*(tools or ())], self._turn_markers)
         return self._apply(messages, tools, self._needs_parts, **how, **options)
 
     @cached_property
@@ -115,6 +123,26 @@ class ChatTemplate:
             if self._probe([_QUESTION], None, add_generation_prompt=True, **{name: True}) != prompt:
                 return {name: True}
         return {}
+
+    @cached_property
+    def opens_reasoning_after_result(self) -> bool:
+        prompt = self._probe([_QUESTION, _CALL, _RESULT], _TOOLS, add_generation_prompt=True)
+        return bool(self.thinking and opens_reasoning(prompt, self.thinking))
+
+    @cached_property
+    def reply_frame(self) -> list[str]:
+        """Returns the markers that the template itself writes around the text of each reply."""
+        prompt = self.before_reasoning(self._probe([_QUESTION], add_generation_prompt=True))
+        turn = self._probe([_QUESTION, _REPLY])
+        reply = self.stop_marker.split(turn[len(prompt) :])[0] if turn.startswith(prompt) else ""
+        return self._turn_markers.findall(reply)
+
+    def bare_reply(self, text: str, parser: ToolParser | None, is_open: bool = False) -> str:
+        """Returns sampled text without its reasoning, and without the markup that frames it."""
+        reply = reply_in(text, (parser or ToolParser).thinking, is_open)
+        for marker in (*(parser or ToolParser).hidden_markers, *self.reply_frame):
+            reply = reply.replace(marker, "")
+        return reply.strip()
 
     @cached_property
     def reply_header(self) -> str:
@@ -168,9 +196,10 @@ class ChatTemplate:
     @cached_property
     def _turn_markers(self) -> re.Pattern[str]:
         """Returns a pattern for the added tokens that frame a turn or stop generation."""
-        system = {"role": "system", "content": "probe rule"}
-        chats = [_QUESTION, _REPLY, _QUESTION], [system, _QUESTION]
-        frame = "".join(self._probe(chat, add_generation_prompt=True) for chat in chats)
+        prompt, turns = partial(self._probe, add_generation_prompt=True), [_REPLY, _QUESTION]
+        # A system message keeps out the template's own, in which a tag is not a marker.
+        frame = prompt([_RULE, _QUESTION, *turns]) or prompt([_QUESTION, *turns])
+        frame += prompt([_RULE, _QUESTION])
         markers = [
             token.content
             for token in self._tokenizer.added_tokens_decoder.values()
@@ -179,6 +208,12 @@ class ChatTemplate:
             if token.content.strip()
         ]
         return re.compile(_any_of([*markers, *self._stop_texts]))
+
+    @cached_property
+    def _quoted_in_replies(self) -> re.Pattern[str]:
+        """Adds the image's placeholder, which a model may sample though its reply has no image."""
+        patterns = self._turn_markers.pattern, re.escape(self._image_placeholder)
+        return re.compile("|".join(filter(None, patterns)))
 
     @cached_property
     def _shows_two_systems(self) -> bool:

@@ -14,8 +14,8 @@ from areno.batch.tokens import ids_of
 from areno.engine.sampler import SamplingMetadata, TopLogprobs
 from areno.engine.sequence import SequenceState
 
-# (tokens, skip special tokens) -> text
-Decode = Callable[[Sequence[int], bool], str]
+# (tokens, skip special tokens, or with None only padding) -> text
+Decode = Callable[[Sequence[int], bool | None], str]
 
 
 class LogitsProcessor(Protocol):
@@ -95,7 +95,7 @@ class Request:
         self._draws: list[Draw] = []
         self._plain_draw = Draw(temperature=self.temperature)  # a weight version's tokens share it
         self._stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
-        self._decode, self._streams = decode, streams
+        self._decode, self._streams, self._eos_ids = decode, streams, eos_ids
         self._prompt_length = len(sequence.tokens)
         self._prompt_logprobs: list[TopLogprobs] = []
         served = params if isinstance(params, ServedParams) else _PLAIN
@@ -139,10 +139,17 @@ class Request:
         tail = self._decode(self.sequence.tokens[-window:], False)
         return any(stop in tail for stop in stops)
 
+    def _text_of(self, tokens: list[int]) -> str:
+        if not self._decode:
+            return ""
+        if "skip_special_tokens" in self.params.model_fields_set:
+            return self._decode(tokens, self.params.skip_special_tokens)
+        return self._decode([token for token in tokens if token not in self._eos_ids], None)
+
     def _result(self, reason: FinishReason) -> RolloutSequence:
         """Returns the response. A stop string is cut from the text, but stays in the tokens."""
         tokens = self.sequence.tokens[self._prompt_length :]
-        text = self._decode(tokens, self.params.skip_special_tokens) if self._decode else ""
+        text = self._text_of(tokens)
         ends = [text.index(stop) for stop in self.params.stop or () if stop in text]
         return RolloutSequence(
             resp_tokens=tokens,

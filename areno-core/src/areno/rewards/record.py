@@ -31,9 +31,9 @@ class RewardRecord(BaseModel):
     """A `RewardRecord` is one sample, as `reward_fn(record)` sees it."""
 
     prompt: str | list[dict[str, Any]]
-    completion: str  # special tokens kept
+    completion: str  # with its end token
     rendered_completion: str | None = None
-    final_answer: str | None = None  # the completion without special tokens
+    final_answer: str | None = None  # the completion without end and padding tokens
     reply: str = Field(default_factory=_reply)  # also without reasoning; "" if that never ends
     answer: Any = None
     messages: list[dict[str, Any]] = []

@@ -169,7 +169,7 @@ class RecordingCaller(Caller):
             resp_tokens=tokens,
             resp_logprobs=[event.logprob for event in events],
             draws=[event.draw for event in events],
-            text=chat.decode(tokens, skip_special_tokens=True),
+            text=chat.sampled_text(tokens),
             finish_reason="length" if choice.finish_reason == "length" else "stop",
         )
         (reply,) = read_messages([message_of(choice)], "messages")

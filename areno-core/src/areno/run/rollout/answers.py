@@ -7,7 +7,7 @@ from typing import Any
 from areno.batch.sequences import RolloutSequence
 from areno.batch.tokens import ids_of
 from areno.chat.chat import Chat, as_chat, prefill_of
-from areno.chat.replies import ReplyReader, opens_reasoning, reply_in
+from areno.chat.replies import ReplyReader, opens_reasoning
 from areno.chat.tool_parsers import ToolCall, ToolParser, choose_parser
 from areno.data.layouts import tools_of
 from areno.data.rows import Row
@@ -53,7 +53,7 @@ class AnswerRecords:
                 completion=shown + completion,
                 rendered_completion=shown + completion,
                 final_answer=shown + response.text,
-                reply=self._reply(completion, response.text, is_open),
+                reply=self._chat.chat_template.bare_reply(response.text, self._parser, is_open),
                 answer=answer_of(row),
                 messages=[*history, turn],
                 tools=tools,
@@ -73,16 +73,6 @@ class AnswerRecords:
         end = self._chat.decode(example.prompt_tokens[-_MARKER_TOKENS:])
         is_open = opens_reasoning(end, self.markers)
         return end[end.rindex(self.markers[0].rstrip()) :] if is_open else ""
-
-    def _reply(self, completion: str, text: str, is_open: bool) -> str:
-        """Returns the reply without reasoning. `text` lacks markers that are special tokens."""
-        reply, end = reply_in(completion, self.markers, is_open), self.markers[1]
-        hidden = self._parser.hidden_markers if self._parser else ()
-        for marker in hidden:
-            reply = reply.replace(marker, "")
-        if hidden or (end in completion and end not in text):
-            return self._chat.decode(self._chat.encode(reply), skip_special_tokens=True).strip()
-        return reply and reply_in(text, self.markers)
 
     def _calls(self, turn: str, tools: list[Any]) -> list[dict[str, Any]]:
         """Returns the turn's calls as an agent's record has them, even those to unknown tools."""
