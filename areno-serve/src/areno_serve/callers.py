@@ -30,8 +30,7 @@ class Caller:
 
     def prompt(self, conversation: Conversation) -> PreparedPrompt:
         text = self.model.render(conversation)
-        tokens = self.model.with_images(self.model.encode(text, "messages"), conversation)
-        return self.model.prompt(conversation, text, tokens)
+        return self.model.prompt(conversation, text, self.model.tokens(conversation, text))
 
     def sampling(
         self, body: Body, max_tokens: int | None, prompt: PreparedPrompt

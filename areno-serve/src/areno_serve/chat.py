@@ -12,11 +12,12 @@ from areno_serve.callers import Caller
 from areno_serve.choice import Call, Choice, Delta
 from areno_serve.conversation import (
     Conversation,
+    Effort,
     Ending,
     Format,
     Function,
     NamedTool,
-    effort_options,
+    ReasoningOptions,
     read_messages,
 )
 from areno_serve.errors import ApiError
@@ -53,7 +54,8 @@ class ChatBody(Body):
     parallel_tool_calls: bool = True
     response_format: dict[str, Any] = {"type": "text"}
     chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: str | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()  # as OpenRouter's clients send it
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
@@ -73,8 +75,9 @@ class ChatBody(Body):
             NamedTool(choice.function.name) if isinstance(choice, ChatTool) else choice,
             self.parallel_tool_calls,
             schema,
-            effort_options(self.reasoning_effort) | self.chat_template_kwargs,
+            self.chat_template_kwargs,
             self._ending(),
+            self.reasoning_effort or self.reasoning.wanted,
         )
 
     def _ending(self) -> Ending:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -13,9 +13,11 @@ from areno_serve.errors import ApiError
 
 Message = dict[str, Any]
 Ending = Literal["new reply", "open message", "nothing"]  # what a prompt ends with
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Wanted = Effort | Literal["default"] | None  # "default" turns reasoning on, and sets no effort
 _ROLES = ("system", "user", "assistant", "tool")
 # Clients send replies back with additions of their own, which no template is meant to see.
-_FIELDS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name")
+_FIELDS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "is_error")
 
 
 def read_messages(items: list[Any], param: str) -> list[Message]:
@@ -27,13 +29,6 @@ def read_messages(items: list[Any], param: str) -> list[Message]:
             place = f"{param}.{index}" + ".content" * ("part" in str(error))
             raise ApiError(f"Invalid '{place}': {error}", place, "invalid_value") from error
     return [{k: v for k, v in message.items() if k in _FIELDS} for message in read_chat(items)]
-
-
-def effort_options(effort: str | None) -> dict[str, Any]:
-    """Returns the template options for a reasoning effort. Most templates have only a switch."""
-    if effort in (None, "none"):
-        return {"enable_thinking": False} if effort else {}
-    return {"reasoning_effort": effort, "enable_thinking": True}
 
 
 def _check(messages: Iterable[Any]) -> None:
@@ -74,6 +69,19 @@ class Format(Fields):
         return {"text": None, "json_object": {"type": "object"}}.get(self.type, self.content)
 
 
+class ReasoningOptions(Fields):
+    ignored = frozenset({"summary", "generate_summary"})  # the reasoning comes back whole
+    neutral: ClassVar = {"exclude": (False,)}
+    effort: Effort | None = None
+    enabled: bool | None = None
+
+    @property
+    def wanted(self) -> Wanted:
+        if self.enabled is None:
+            return self.effort
+        return (self.effort or "default") if self.enabled else "none"
+
+
 @dataclass(frozen=True)
 class NamedTool:
     name: str
@@ -88,6 +96,7 @@ class Conversation:
     reply_schema: dict[str, Any] | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
     ending: Ending = "new reply"
+    effort: Wanted = None
 
     def __post_init__(self) -> None:
         if len({tool.name for tool in self.tools}) < len(self.tools):

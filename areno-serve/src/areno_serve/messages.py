@@ -13,11 +13,12 @@ from areno_serve.callers import Caller
 from areno_serve.choice import Call, Delta
 from areno_serve.conversation import (
     Conversation,
+    Effort,
     Format,
     Function,
     Message,
     NamedTool,
-    effort_options,
+    ReasoningOptions,
     read_messages,
 )
 from areno_serve.errors import ApiError
@@ -60,7 +61,7 @@ class Thinking(Fields):
 
 
 class OutputConfig(Fields):
-    effort: str | None = None
+    effort: Effort | None = None
     format: Format = Format.model_validate({"type": "text"})
 
 
@@ -87,9 +88,7 @@ class MessagesBody(Body):
             )
             for tool in self.tools
         ]
-        options = effort_options(self.output_config.effort)
-        if self.thinking:
-            options["enable_thinking"] = self.thinking.type != "disabled"
+        enabled = self.thinking.type != "disabled" if self.thinking else None
         kinds: dict[str, Any] = {"any": "required", "tool": NamedTool(choice.name)}
         return Conversation(
             messages,
@@ -97,8 +96,8 @@ class MessagesBody(Body):
             kinds.get(choice.type, choice.type),
             not choice.disable_parallel_tool_use,
             self.output_config.format.reply_schema("output_config.format"),
-            options,
-            "open message" if messages[-1]["role"] == "assistant" else "new reply",
+            ending="open message" if messages[-1]["role"] == "assistant" else "new reply",
+            effort=ReasoningOptions(effort=self.output_config.effort, enabled=enabled).wanted,
         )
 
     def _system(self) -> list[Message]:

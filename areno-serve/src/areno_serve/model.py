@@ -1,9 +1,11 @@
 """The served model turns a conversation into a prompt, and says how to parse the reply."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
+from typing import Any
 
 from areno.internal import EngineService, ReplyReader, images_in, opens_reasoning, reasoning_markers
 from areno.plugin import ArenoError, Chat, ToolParser
@@ -13,6 +15,9 @@ from areno_serve.grammar_limits import GrammarTrials
 from areno_serve.grammars import Constraint, constraint_for
 from areno_serve.images import MAX_IMAGES, image_data
 from areno_serve.vocabulary import Vocabulary
+
+_USUAL_SWITCHES = ("enable_thinking", "thinking")
+_MAX_NOTES = 100
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,10 @@ class Model:
         self.vocabulary = Vocabulary(chat, service.vocab_size)
         self.grammar_trials = GrammarTrials()
         self.thinking = reasoning_markers(chat.template, parser)
+        self._noted: set[str] = set()
 
     def render(self, conversation: Conversation) -> str:
+        """Renders a request, and refuses it if the template would drop a message, call or tool."""
         if (
             reserved := self.chat.chat_template.reserved_options
             & conversation.template_options.keys()
@@ -66,13 +73,40 @@ class Model:
             )
         if tools and not self.parser:
             raise ApiError("No tool parser suits this chat template. Give --tool-parser.", "tools")
+        messages, is_open = conversation.messages, conversation.ending == "open message"
         try:
-            chat = self.chat.with_options(conversation.template_options)
-            if conversation.ending == "open message":
-                return chat.continued(conversation.messages, tools)
-            return chat.render(conversation.messages, tools, conversation.ending == "new reply")
+            chat = self.chat.with_options(self._template_options(conversation), self._note)
+            if history := messages[:-1] if is_open else messages:
+                chat.check_coverage(history, tools, strict=True)
+            if is_open:
+                return chat.continued(messages, tools)
+            return chat.render(messages, tools, conversation.ending == "new reply")
         except ArenoError as error:
             raise ApiError(str(error), "messages") from error
+
+    def _template_options(self, conversation: Conversation) -> dict[str, Any]:
+        """Returns a request's options, with what it says of reasoning in the template's terms."""
+        template, options = self.chat.chat_template, dict(conversation.template_options)
+        own, effort = template.thinking_options, conversation.effort
+        for name in _USUAL_SWITCHES:
+            if isinstance(options.get(name), bool) and name not in own.switches:
+                effort = (effort or "default") if options[name] else "none"
+        for name in options:
+            if not (template.mentions(name) or name in _USUAL_SWITCHES):
+                self._note(f"Not used: the option {name!r:.60}, which the chat template lacks")
+        if self.chat.thinking_disabled:  # the template has it off, and no request may turn it on
+            return {name: value for name, value in options.items() if name not in own.names}
+        if not effort:
+            return options
+        # A switch that is set by name wins, and so does an effort.
+        is_switched = not own.switches.keys().isdisjoint(options)
+        chosen = own.for_effort(effort).items()
+        return {k: v for k, v in chosen if not (is_switched and k in own.switches)} | options
+
+    def _note(self, note: str) -> None:
+        if note not in self._noted and len(self._noted) < _MAX_NOTES:
+            self._noted.add(note)
+            logging.getLogger("areno").warning("%s (in a request).", note)
 
     def encode(self, text: str, param: str) -> list[int]:
         """Tokenises `text`. A text that is far too long is refused without tokenising all of it."""
@@ -86,6 +120,10 @@ class Model:
                 return tokens
             size *= 4
         raise self.too_long(f"at least {len(tokens)} tokens", param)
+
+    def tokens(self, conversation: Conversation, text: str) -> list[int]:
+        """Returns the token ids of `conversation`, which was rendered as `text`."""
+        return self.with_images(self.encode(text, "messages"), conversation)
 
     def with_images(
         self, tokens: list[int], conversation: Conversation, first: int = 0

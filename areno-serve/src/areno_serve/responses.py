@@ -15,7 +15,7 @@ from areno_serve.conversation import (
     Format,
     Function,
     NamedTool,
-    effort_options,
+    ReasoningOptions,
     read_messages,
 )
 from areno_serve.errors import ApiError
@@ -31,11 +31,6 @@ class ResponseTool(Function):
 class TextOptions(Fields):
     neutral: ClassVar = {"verbosity": ("medium",)}
     format: Format = Format.model_validate({"type": "text"})
-
-
-class ReasoningOptions(Fields):
-    neutral: ClassVar = {"summary": ("auto",)}
-    effort: str | None = None
 
 
 class ResponseBody(Body):
@@ -69,7 +64,8 @@ class ResponseBody(Body):
             NamedTool(choice.name) if isinstance(choice, ResponseTool) else choice,
             self.parallel_tool_calls,
             self.text.format.reply_schema("text.format"),
-            effort_options(self.reasoning.effort) | self.chat_template_kwargs,
+            self.chat_template_kwargs,
+            effort=self.reasoning.wanted,
         )
 
 

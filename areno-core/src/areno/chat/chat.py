@@ -1,6 +1,7 @@
 """This module turns prompts into token ids, with the tokenizer's chat template."""
 
 import copy
+import json
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby, takewhile
@@ -53,6 +54,7 @@ class Chat:
         # This is told of whatever a chat holds that does not reach the tokens as it was written.
         self.note: Note = warnings.warn
         self.token_limit: int | None = None  # a huge text that is over it raises `TooLong`
+        self.thinking_disabled = False  # the user has turned it off, and not just the template
         self._options: Mapping[str, Any] = template_options
         self._prepared: dict[tuple[int, int], list[int]] = {}
 
@@ -64,10 +66,13 @@ class Chat:
 
     def allowed_to_reason(self) -> Self | None:
         """Returns a chat with reasoning on, if only the template's default has it off."""
-        switch = self.chat_template.thinking_switch
-        if not switch or {"enable_thinking", *switch} & self._options.keys():
+        if self.thinking_disabled or not (switch := self.chat_template.thinking_switch):
             return None
-        self.note(f"Rendered with {min(switch)}=true, to be served so: the replies with reasoning")
+        if self.chat_template.thinking_options.switches.keys() & self._options.keys():
+            return None
+        for name, on in switch.items():
+            option = f"{name}={json.dumps(on)}"
+            self.note(f"Rendered with {option}, to be served so: the replies with reasoning")
         return self.with_options(switch)
 
     @property
@@ -93,12 +98,17 @@ class Chat:
         if not messages:
             raise ArenoError("A chat must have a message.")
         is_prefilled = prefill_of(messages) is not None
-        coverage = Coverage(self.chat_template, self.note)
-        tagged = [*map(coverage.message, messages[: len(messages) - is_prefilled])]
-        coverage.check(self.render(tagged, coverage.tools(tools)))
+        self.check_coverage(messages[: len(messages) - is_prefilled], tools)
         text = self.continued(messages, tools) if is_prefilled else self.render(messages, tools)
         self.note_quotes(text)
         return self.with_images(self.encode_rendered(text), list(images_in(messages)))
+
+    def check_coverage(
+        self, messages: Messages, tools: Sequence[Any] | None, strict: bool = False
+    ) -> None:
+        """Raises if the template drops a vital part of a prompt, and notes any other it drops."""
+        coverage = Coverage(self.chat_template, self.note, strict=strict)
+        coverage.check(self.render([*map(coverage.message, messages)], coverage.tools(tools)))
 
     def continued(self, messages: Messages, tools: Sequence[Any] | None = None) -> str:
         """Renders `messages`, and leaves the last one open for generation to continue."""

@@ -4,6 +4,8 @@ Searching the rendered text for a message would find "yes" in any other message 
 rendered once more with a numbered tag around each piece, and the tags are counted.
 """
 
+import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +16,7 @@ from areno.chat.template import ChatTemplate
 
 Note = Callable[[str], None]
 
+_TAG = re.compile(r"zqxj[a-z]\d+[se]")
 _CHECKED_ELSEWHERE = (
     "role",
     "content",
@@ -35,18 +38,22 @@ class _Piece:
 class Coverage:
     """A `Coverage` tags the pieces that it is given, and then looks for them in rendered text."""
 
-    def __init__(self, template: ChatTemplate, note: Note, series: str = "a") -> None:
-        """`series` tells this object's tags from those of another in the same text."""
-        self._template, self._note, self._series = template, note, series
+    def __init__(
+        self, template: ChatTemplate, note: Note, series: str = "a", strict: bool = False
+    ) -> None:
+        """`series`, a letter, tells this object's tags from those of another in the same text.
+        If `strict`, as for a request, system messages, past replies and tools' schemas are vital
+        too, and past reasoning is left to the template, which often drops it by design."""
+        self._template, self._note, self._series, self._strict = template, note, series, strict
         self._pieces: list[_Piece] = []
 
     def message(self, message: Mapping[str, Any], is_trained: bool = False) -> dict[str, Any]:
         role, tagged = message["role"], dict(message)
         if role == "assistant":
             what = "the text of a reply" + " beside its tool calls" * ("tool_calls" in message)
-            is_vital = is_trained and "tool_calls" not in message
+            is_vital = (is_trained or self._strict) and "tool_calls" not in message
         else:
-            what, is_vital = f"a '{role}' message", role != "system"
+            what, is_vital = f"a '{role}' message", self._strict or role != "system"
             if weight_of(message):
                 self._note(f"Not used: the weight of {what}. Only replies are trained")
 
@@ -61,7 +68,7 @@ class Coverage:
                 part | {"text": text(part["text"])} if "text" in part else part for part in content
             ]
         )
-        if reasoning := message.get("reasoning_content"):
+        if (reasoning := message.get("reasoning_content")) and not self._strict:
             whose = "the reasoning of a reply" + " that is not trained" * (not is_trained)
             tagged["reasoning_content"] = self._wrapped(reasoning, whose, False)
         if calls := message.get("tool_calls"):
@@ -81,19 +88,19 @@ class Coverage:
             function = tool.get("function") if isinstance(tool, Mapping) else None
             if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
                 return tool
-            name = self._named(function["name"], "a tool's schema", False)
+            name = self._named(function["name"], "a tool's schema", self._strict)
             return {**tool, "function": {**function, "name": name}}
 
         return [*map(tagged, tools or ())]
 
     def check(self, text: str) -> None:
         """Names each piece that `text` does not show once, and raises if a vital one is absent."""
-        text = text.lower()
+        found = Counter(_TAG.findall(text.lower()))
         for piece in self._pieces:
-            counts = [text.count(tag) for tag in piece.tags]
+            counts = [found[tag] for tag in piece.tags]
             if not any(counts) and piece.is_vital:
                 raise ArenoError(
-                    f"the chat template does not show {piece.what}. Change the row, or give "
+                    f"the chat template does not show {piece.what}. Change the chat, or give "
                     "another --chat-template."
                 )
             if not all(counts):

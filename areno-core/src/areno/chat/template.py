@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 Messages = Sequence[Mapping[str, Any]]
 
-_THINKING_OPTIONS = ("enable_thinking", "thinking")
 _RULE = {"role": "system", "content": "probe rule"}
 _QUESTION = {"role": "user", "content": "probe question"}
 _REPLY = {"role": "assistant", "content": "probe reply"}
@@ -113,15 +112,21 @@ class ChatTemplate:
         return None if markers and after_question.startswith(markers[1]) else markers
 
     @cached_property
-    def thinking_switch(self) -> dict[str, bool]:
+    def thinking_options(self) -> ThinkingOptions:
+        prompt = partial(self._probe, [_QUESTION], None, add_generation_prompt=True)
+        names = self._words - self.reserved_options
+        return ThinkingOptions(prompt, self.text, names, self.thinking)
+
+    @cached_property
+    def thinking_switch(self) -> dict[str, Any]:
         """Returns the option that lets the model reason, where the default does not."""
         prompt = self._probe([_QUESTION], add_generation_prompt=True)
         reasoned = self._probe([_QUESTION, _REPLY | {"reasoning_content": "probe thought"}])
         if reasoned.startswith(prompt) and "probe thought" in reasoned:
             return {}
-        for name in _THINKING_OPTIONS:
-            if self._probe([_QUESTION], None, add_generation_prompt=True, **{name: True}) != prompt:
-                return {name: True}
+        for name, (on, _) in self.thinking_options.switches.items():
+            if self._probe([_QUESTION], None, add_generation_prompt=True, **{name: on}) != prompt:
+                return {name: on}
         return {}
 
     @cached_property
@@ -271,14 +276,16 @@ class ChatTemplate:
         rendered = self._probe([_QUESTION, reply, following], _TOOLS if reply is _CALL else None)
         return rendered.partition(text)[2].partition(following["content"])[0]
 
-    def _probe(self, messages: Messages, tools: Sequence[Any] | None = None, **options: Any) -> str:
+    def _probe(
+        self, messages: Messages, tools: Sequence[Any] | None = None, /, **options: Any
+    ) -> str:
         try:
             return self._apply(messages, tools, self._needs_parts, **options)
         except ArenoError:
             return ""
 
     def _apply(
-        self, messages: Messages, tools: Sequence[Any] | None, as_parts: bool, **options: Any
+        self, messages: Messages, tools: Sequence[Any] | None, as_parts: bool, /, **options: Any
     ) -> str:
         shown = [{**each, "content": _content(each["content"], as_parts)} for each in messages]
         if any(each.get("tool_calls") for each in shown) and self._needs_arguments_as_text:

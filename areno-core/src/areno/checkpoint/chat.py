@@ -9,6 +9,7 @@ from typing import Any
 from areno.base.errors import ArenoError
 from areno.base.text import read_text
 from areno.chat.chat import Chat, as_chat
+from areno.chat.replies import opens_reasoning
 from areno.chat.template import ChatTemplate
 from areno.checkpoint.source import GENERATION_FILE, Source, read_json
 
@@ -68,6 +69,28 @@ def add_tool_markup(source: Source) -> bool:
     markup = (resources.files(__package__) / "tool_markup.jinja").read_text(encoding="utf-8")
     _set_template(source, markup + template.text)
     return True
+
+
+def disable_thinking(source: Source) -> None:
+    """Makes the template turn reasoning off, unless its caller sets one of its options for that."""
+    if not source.tokenizer.chat_template:
+        return
+    chat, question, was_custom = Chat(source.tokenizer), as_chat("?"), source.has_custom_template
+    prompt, options = chat.render(question), chat.chat_template.thinking_options
+    off, markers = options.for_effort("none"), chat.chat_template.thinking
+    if markers and not options.switches and opens_reasoning(prompt, markers):
+        # The template always opens the reasoning, so it is given a switch that closes it.
+        closer = json.dumps(markers[1] + "\n\n" * prompt.endswith("\n"), ensure_ascii=False)
+        when = "add_generation_prompt and not enable_thinking"
+        if not chat.chat_template.opens_reasoning_after_result:
+            when += " and messages[-1]['role'] != 'tool'"
+        switch = "{% if " + when + " %}{{ " + closer + " }}{% endif %}"
+        _set_template(source, chat.template.removesuffix("\n") + switch)
+    elif chat.with_options(off).render(question) != prompt:
+        unset = " and ".join(f"{name} is not defined" for name in off)
+        sets = "".join(f"{{%- set {name} = {json.dumps(value)} %}}" for name, value in off.items())
+        _set_template(source, f"{{%- if {unset} %}}{sets}{{%- endif %}}{chat.template}")
+    source.has_custom_template = was_custom  # its turns end as they did
 
 
 def stop_at_end_of_turn(source: Source) -> None:

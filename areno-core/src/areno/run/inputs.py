@@ -8,7 +8,7 @@ from typing import Any
 from areno.base.config import ModelRole
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
-from areno.checkpoint.chat import add_tool_markup, chat_of, customise_chat
+from areno.checkpoint.chat import add_tool_markup, chat_of, customise_chat, disable_thinking
 from areno.data.locate import open_rows
 from areno.data.rows import Rows
 from areno.rewards.scorer import Scorer
@@ -28,12 +28,16 @@ def read_dataset(config: InputSettings, path: str, splits: Sequence[str] = ()) -
 
 
 def open_chat(driver: Driver, config: ModelSettings) -> Chat:
-    """Returns the model's chat, with the template and the system prompt that the user has given."""
+    """Returns the model's chat, with the template as the user's settings have changed it."""
     adapter = driver.config.lora.adapter_path if driver.config.lora else None
     customise_chat(driver.source, config.chat_template, config.system_prompt, adapter)
     if config.add_tool_markup:
         add_tool_markup(driver.source)
-    return chat_of(driver.source, **({"enable_thinking": False} if config.disable_thinking else {}))
+    if config.disable_thinking:
+        disable_thinking(driver.source)
+    chat = chat_of(driver.source)
+    chat.thinking_disabled = config.disable_thinking
+    return chat
 
 
 def with_tool_markup(driver: Driver, config: ModelSettings, chat: Chat, notice: Notice) -> Chat:

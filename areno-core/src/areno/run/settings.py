@@ -62,7 +62,7 @@ class ModelSettings(BaseSettings):
     add_tool_markup: bool = False
     """Add Hermes's markup for tools to a template that has none. Rows with tools imply it."""
     disable_thinking: bool = False
-    """Give the chat template enable_thinking=False."""
+    """Turn reasoning off in the chat template. Checkpoints are saved with it off."""
     device: Device = "auto"
     """Where the model computes. `auto` takes a GPU if there is one."""
     dtype: Precision = "auto"

@@ -73,7 +73,7 @@ class _PastTurn:
 class RecordingCaller(Caller):
     """This caller samples with the run's settings, and records each reply in its episode."""
 
-    overridden = frozenset({"min_p", "repetition_penalty", "reasoning_effort", "reasoning"})
+    overridden = frozenset({"min_p", "repetition_penalty"})
     competes = False  # a step needs all its episodes, so they are served in their order
 
     def __init__(self, model: Model, episode: Episode, notice: Callable[[str], None]) -> None:
@@ -106,10 +106,8 @@ class RecordingCaller(Caller):
         )
         extended = (self._extend(past, conversation, text) for past in earlier)
         tokens = next(filter(None, extended), None)
-        return (
-            self.model.prompt(conversation, text, tokens)
-            if tokens
-            else super().prompt(conversation)
+        return self.model.prompt(
+            conversation, text, tokens or self.model.tokens(conversation, text)
         )
 
     def _extend(self, past: _PastTurn, conversation: Conversation, text: str) -> list[int] | None:

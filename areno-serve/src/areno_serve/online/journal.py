@@ -80,7 +80,7 @@ class Journal:
             return turn
         model, conversation = self._model, Conversation(turn.messages)
         shown = model.with_images(
-            model.chat.encode_rendered(model.render(conversation)), conversation
+            model.chat.encode_rendered(model.chat.render(turn.messages)), conversation
         )
         marked = (token for token in shown if token < 0)
         return replace(
