@@ -70,6 +70,7 @@ def one_step(name: str, shared: bool) -> tuple[float, torch.Tensor]:
             n_samples=SAMPLES,
             max_new_tokens=TURN_TOKENS,
             max_steps=1,
+            dtype="float32",
             save_path=stack.enter_context(tempfile.TemporaryDirectory()),
         ).metrics
     print(

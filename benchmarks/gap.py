@@ -17,7 +17,7 @@ CASES = [
 
 if __name__ == "__main__":
     for name, ranks in [*CASES, ("qwen3-moe", 2)]:
-        config = ArenoConfig(tp_size=ranks, seed=0, runtime={"device": "cpu"})
+        config = ArenoConfig(tp_size=ranks, seed=0, runtime={"device": "cpu", "dtype": "float32"})
         with tempfile.TemporaryDirectory() as scratch:
             folder = families.save(Path(scratch), name)
             with Trainer(ranks, folder, custom_config=config) as trainer:

@@ -30,6 +30,7 @@ def run(samples: int, tokens: int, rows: int) -> harness.Result:
             n_samples=samples,
             max_new_tokens=tokens,
             max_steps=3,
+            eval_share=0,
             save_path=Path(scratch, "run"),
         )
         opening = (result.path / "config.json").stat().st_mtime - start  # written before step 1

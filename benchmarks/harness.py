@@ -62,6 +62,7 @@ def _train_command(
         dataset, folder = Path(scratch, "rows.jsonl"), Path(scratch, "run")
         dataset.write_text("".join(json.dumps(row) + "\n" for row in rows))
         flags = flags | {"dataset-path": dataset, "save-path": folder, "epochs": 1, "device": "cpu"}
+        flags["eval-share"] = 0
         yield ["train", "--no-shuffle", *(f"--{k}={value}" for k, value in flags.items())], folder
 
 

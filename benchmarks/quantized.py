@@ -16,7 +16,8 @@ PROBLEMS = 24
 def held_out_loss(problems: Path, quantize: str) -> harness.Result:
     from areno.api import ArenoConfig, Trainer
 
-    config = ArenoConfig(lora={"rank": 1}, runtime={"device": "cpu", "quantize": quantize})
+    runtime = {"device": "cpu", "dtype": "float32", "quantize": quantize}
+    config = ArenoConfig(lora={"rank": 1}, runtime=runtime)
     with problems.open(encoding="utf-8") as lines:
         rows = [*map(json.loads, islice(lines, PROBLEMS))]
     with Trainer(1, grpo_work.LARGE_MODEL, custom_config=config) as trainer:

@@ -54,6 +54,7 @@ def train(steps: int, settings: dict) -> list[dict]:
             max_new_tokens=16,
             max_steps=steps,
             lr=2e-5,
+            lr_decay_style="constant",
             save_path=Path(scratch, "run"),
             **settings,
         ).metrics

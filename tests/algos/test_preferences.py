@@ -38,7 +38,7 @@ def test_kto_names_a_label_that_it_cannot_read(project, ckpt, label, cause, no_w
 
 @pytest.mark.parametrize("ranks", [{}, slow({"world_size": 2, "tp_size": 2})])
 def test_a_reward_model_loads_in_transformers_and_rewards_a_run(project, ckpt, ranks):
-    settings = {"eval_rows": 4, "max_steps": 6, "lr": 3e-3, "save_path": "scorer"} | ranks
+    settings = {"eval_rows": 4, "max_steps": 12, "lr": 3e-3, "save_path": "scorer"} | ranks
     last = areno.train(algo="reward_model", ckpt=ckpt, dataset=PAIRS, **settings).metrics[-1]
     assert last["eval/pair_accuracy"] == 1 and last["eval/loss"] < 0.3
 

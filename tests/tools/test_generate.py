@@ -138,6 +138,16 @@ def test_a_reply_with_tool_calls_keeps_its_text(project, template, texts):
     assert lines("out.jsonl")[0]["response"] == [taught]
 
 
+@pytest.mark.parametrize("template", ["gptoss", "cohere2"])
+def test_a_reply_is_written_without_the_templates_frame(project, template):
+    write_rows("rows.jsonl", [{"prompt": "q", "response": "Yes."}])
+    templates.save(Path("model"), template)
+    flags = "--lr 0.01 --max-steps 40 --save-path run"
+    succeeds(f"train --ckpt model --dataset-path rows.jsonl {flags}")
+    succeeds("generate --ckpt run --dataset-path rows.jsonl --output out.jsonl")
+    assert lines("out.jsonl")[0]["response"] == "Yes."
+
+
 def test_a_chat_remembers_until_it_is_cleared(checkpoints):
     model = tiny.oracle(ckpt := checkpoints("llama3"))
     first = reply(model, "one")

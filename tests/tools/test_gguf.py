@@ -53,7 +53,7 @@ def error_of(file, expected):
 @pytest.mark.parametrize("variant", ["llama", "qwen2", "qwen3"])
 def test_transformers_reads_the_same_model(model, variant, outtype, error):
     expected = model(variant, head_dim=128 if variant == "qwen3" else 16)  # as that reader assumes
-    succeeds(f"export model a.gguf --format gguf --outtype {outtype}")
+    succeeds(f"export model a.gguf --outtype {outtype}")
     assert error_of("a.gguf", expected) < error
     modelfile = Path("a.Modelfile").read_text()
     assert modelfile.startswith('FROM "./a.gguf"') and "{{ if .ToolCalls }}" in modelfile

@@ -29,6 +29,7 @@ _NOT_HERE = (
     "agent_timeout_s",
     "agent_in_process",
     "truncated_reward",
+    "failure_reward",
 )
 # A column of one of these names would be overwritten, or would be trained in place of the reply.
 _IN_THE_WAY = {
@@ -110,9 +111,12 @@ def _lines(
     group: Sequence["Sample"], sweep: "DatasetSweep", config: GenerateConfig
 ) -> Iterator[Row]:
     def reply(sample: "Sample") -> Any:
+        chat, text = sweep.sampler.chat, sample.response.text
         if not (record := sweep.sampler.record_of(sample)).tool_calls:
-            return sample.response.text
-        texts = _beside_calls(sample, sweep.sampler.chat, config.tool_parser)
+            # A template that frames each reply would frame this one again when it is trained on.
+            is_framed = any(marker in text for marker in chat.chat_template.reply_frame)
+            return record.reply if is_framed else text
+        texts = _beside_calls(sample, chat, config.tool_parser)
         made = [{"type": "function", "function": call} for call in record.tool_calls]
         return [{"role": "assistant", **texts, "tool_calls": made}]
 
@@ -148,7 +152,6 @@ def _beside_calls(sample: "Sample", chat: "Chat", parser_name: str | None) -> di
     last = as_chat(sample.example.row["prompt"])[-1]
     if last["role"] == "assistant" and not is_thinking:
         reader.feed(str(last["content"]))  # a prefill stays in the prompt, but may open markup
-    # The sample's `text` would lack any markup that is a special token.
     parts = reader.feed(chat.decode(sample.response.resp_tokens), last=True)
 
     def joined(kind: str) -> str:

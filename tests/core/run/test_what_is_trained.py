@@ -324,7 +324,7 @@ def test_a_token_without_an_embedding_is_named_before_loading(project, own_ckpt,
 
 
 @pytest.mark.parametrize("row", [None, "zero", "mean", "neighbour"])
-def test_lora_warns_of_an_end_of_turn_that_was_never_trained(project, own_ckpt, row):
+def test_lora_trains_an_end_of_turn_that_was_never_trained(project, own_ckpt, row):
     tensors = load_file(own_ckpt / "model.safetensors")
     matrix = tensors["model.embed_tokens.weight"]
     rows = {None: matrix[0], "zero": 0, "mean": matrix.mean(0), "neighbour": matrix[2] * 1.01}
@@ -333,8 +333,12 @@ def test_lora_warns_of_an_end_of_turn_that_was_never_trained(project, own_ckpt, 
     output = succeeds(
         f"train --algo sft --ckpt {own_ckpt} --dataset-path rows.jsonl --lora-rank 2 --max-steps 1"
     )
+    assert ("--lora-trainable-tokens <|end|>" in output) == bool(row) and "Warning" not in output
+    (adapter,) = Path("runs").glob("*/final/adapter_model.safetensors")
+    assert any("trainable_tokens" in name for name in load_file(adapter)) == bool(row)
+    own = "--lora-rank 2 --max-steps 1 --lora-trainable-tokens q"
+    output = succeeds(f"train --algo sft --ckpt {own_ckpt} --dataset-path rows.jsonl {own}")
     assert ("'<|end|>', which ends a turn, looks untrained" in output) == bool(row)
-    assert ("--lora-trainable-tokens" in output) == bool(row)
 
 
 def test_a_real_instruct_models_end_of_turn_counts_as_trained(smollm):

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from areno.base.plugins.registry import installed
 from areno.base.signals import stops_handled_by
 from areno.cli.command import examples
 
@@ -14,7 +15,7 @@ from areno.cli.command import examples
     epilog=examples(
         "areno export runs/first my-model",
         "areno export runs/first my-model --merge --push-to-hub me/my-model",
-        "areno export runs/first my-model.gguf --format gguf --outtype q8_0",
+        "areno export runs/first my-model.gguf --outtype q8_0",
     )
 )
 @click.argument("adapter", metavar="MODEL")
@@ -22,9 +23,8 @@ from areno.cli.command import examples
 @click.option(
     "--format",
     "kind",
-    default="hf",
     metavar="hf|gguf",
-    help="A Hugging Face folder, or a file for llama.cpp and Ollama.  [default: hf]",
+    help="A Hugging Face folder, or a file for llama.cpp and Ollama. Default: by the suffix.",
 )
 @click.option("--merge", is_flag=True, help="Add a LoRA adapter into its base. GGUF implies it.")
 @click.option("--ckpt", help="The adapter's base model, if it is not where the adapter says.")
@@ -53,6 +53,9 @@ def export(
 
     if ctx.get_parameter_source("dtype") == click.core.ParameterSource.DEFAULT:
         options["dtype"] = None
+    if not options["kind"]:
+        is_format = output.suffix[1:] in installed().names("export_formats")
+        options["kind"] = output.suffix[1:] if is_format else "hf"
     with stops_handled_by(signal.default_int_handler):  # so that the scratch folder is removed
         written = export(adapter, output.expanduser(), ExportOptions(**options), click.echo)
     click.echo(f"Saved {output}")

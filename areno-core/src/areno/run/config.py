@@ -121,8 +121,8 @@ class RunConfig(ParallelSettings, InputSettings):
     """Modules to adapt, separated by commas, or all-linear. Default: the dense projections."""
     lora_modules_to_save: str | list[str] | None = None
     """Modules to train in full beside the adapters, such as embed_tokens,lm_head."""
-    lora_trainable_tokens: str | list[str] | None = None
-    """Tokens whose rows of the embeddings and the head are trained, separated by commas."""
+    lora_trainable_tokens: Annotated[str | list[str] | None, CHOSEN] = None
+    """Tokens whose embeddings are trained, separated by commas. Default: an untrained turn end."""
     lora_adapter_path: Path | None = None
     """Go on training this saved adapter."""
 

@@ -1,12 +1,15 @@
 """Chooses the settings that the user left open, from the algorithm's `Defaults`."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from areno.base.device import Placement
 from areno.base.errors import ArenoError
+from areno.chat.chat import Chat
 from areno.checkpoint.build import build_skeleton
+from areno.checkpoint.embeddings import untrained_tokens
 from areno.checkpoint.source import Source
 from areno.run.algorithm import Algorithm
 from areno.run.config import RewardConfig, RolloutConfig, RunConfig
@@ -97,6 +100,24 @@ def choose_length(
         )
         config = config.with_defaults(lr_warmup_steps=min(updates, config.lr_decay_steps) // 20)
     algorithm.config = config
+
+
+def choose_trained_stop(algorithm: Algorithm[Any], source: Source, chat: Chat) -> None:
+    """Has new adapters train the token that ends a turn, if the model never has, as a base model
+    may not. A frozen head cannot tell such a token from others, so no reply would end."""
+    config: RunConfig = algorithm.config
+    named = f"{config.lora_target_modules} {config.lora_modules_to_save}"
+    trains_head = re.search("embed|lm_head|wte", named)
+    if (
+        config.lora_rank
+        and config.is_open("lora_trainable_tokens")
+        and chat.template
+        and not trains_head
+    ):
+        stop = {*chat.encode(chat.chat_template.stop_after(is_call=False))} - {*source.added_tokens}
+        if tokens := sorted(untrained_tokens(source, stop)):
+            names = ",".join(chat.decode([token]) for token in tokens)
+            algorithm.config = config.with_chosen(lora_trainable_tokens=names)
 
 
 def total_steps(config: RunConfig, rows: int) -> int:

@@ -109,7 +109,7 @@ def quantization(roles: Roles, actor: Source, config: ArenoConfig) -> Iterator[s
 
 
 def unlearnable_stop(source: Source, chat: Chat, model: Model) -> Iterator[str]:
-    """Warns of a stop token that a frozen head cannot tell from others."""
+    """Warns of an untrained stop token that a saved adapter or the user's own list leaves out."""
     stop, adapter = chat.chat_template.stop_after(is_call=False), active(model.adapters, "head")
     if model.head_weight.requires_grad or isinstance(adapter, LowRank) or not chat.template:
         return

@@ -22,7 +22,7 @@ from areno.run import notices
 from areno.run.algorithm import Algorithm
 from areno.run.config import EvalRewardConfig, RewardConfig, RolloutConfig, RunConfig
 from areno.run.data import Dataset
-from areno.run.defaults import choose_for_model, choose_length
+from areno.run.defaults import choose_for_model, choose_length, choose_trained_stop
 from areno.run.examples import Encoder, Example
 from areno.run.feed import Feed
 from areno.run.held_out import HeldOutAnswers
@@ -117,8 +117,10 @@ def open_inputs(
     ]
     sequences = fmean([len(example.sequences) for example in probed] or [1])
     choose_length(algorithm, datasets[0].usable_rows, len(held_out), sequences)
+    if not (config.dry_run or given.trainer):  # this reads weights
+        choose_trained_stop(algorithm, source, chat)
     config = algorithm.config
-    if not given.trainer:  # the schedule changes no plan that has been made
+    if not given.trainer:  # these choices change no plan that has been made
         driver.config = config.sdk_config()
     trial, answers = Score(), None
     if isinstance(config, EvalRewardConfig) and config.eval_reward:

@@ -44,8 +44,6 @@ def export(name: str, output: Path, options: ExportOptions, say: Say) -> dict[st
     else:
         model, adapter = find_model(name)
     _refuse_idle_options(name, adapter, options)
-    if options.kind == "hf" and (kind := output.suffix[1:]) in installed().names("export_formats"):
-        say(f"Warning: {output} will be a Hugging Face folder. For a file, add --format {kind}.")
     card = model_card(
         adapter or Path(model).expanduser(),
         output,

@@ -200,8 +200,7 @@ class RewardSettings(SamplingSettings):
     reward_retries: int = Field(0, ge=0)
     """Times to try a call again after an error or a time-out, with growing pauses."""
     truncated_reward: float | None = None
-    """For a sample that a limit cut off. Default: a reply is scored as it is, and an episode gets
-    0, or the step's lowest reward if that is lower."""
+    """For a sample that a limit cut off. Default: a reply's own, and an episode's 0 or lower."""
     failure_reward: float | None = None
     """For a sample whose reward or agent failed. Default: it is left out of training."""
     reward_whole_turn: bool = True
