@@ -143,3 +143,24 @@ def test_a_run_of_format_1_opens_and_resumes(root, tmp_path, monkeypatch):
         for weights in (load_file("run/final/model.safetensors"), expected)
     ]
     assert tiny.relative_error(*moved) < 1e-3  # another CPU may round otherwise
+
+
+@pytest.mark.parametrize("flags", ["", "--ckpt adapter --dataset-path d.jsonl"])
+def test_a_run_of_format_1_keeps_the_defaults_of_its_day(root, tmp_path, monkeypatch, flags):
+    """The last release of format 1 made this DPO run from an adapter, with no other setting. It was
+    stopped after 9 of 60 steps, and `unbroken.safetensors` is where it would have ended."""
+    monkeypatch.chdir(shutil.copytree(root / "tests/fixtures/format_1_defaults", tmp_path / "a"))
+    shutil.copytree(root / "tests/fixtures/format_1/base", "base")
+    monkeypatch.setattr("areno.base.device._cpu_dtype", lambda: "bfloat16")
+    output = succeeds(f"train --resume --save-path run --save-interval 10 {flags}")
+    assert "on cpu in float32" in output and len([*Path("run").glob("step_*")]) == 7
+    assert [line["step"] for line in lines("run/metrics.jsonl")] == [*range(1, 61)]
+    start, ours, expected = (
+        torch.cat([tensor.flatten() for _, tensor in sorted(load_file(path).items())])
+        for path in (
+            "run/step_000009/adapter_model.safetensors",
+            "run/final/adapter_model.safetensors",
+            "unbroken.safetensors",
+        )
+    )
+    assert tiny.relative_error(ours - start, expected - start) < 1e-3
