@@ -59,7 +59,7 @@ def test_sft_learns(train, lora):
     rows = [{"messages": chat("a", "42")}, {"prompt": "b", "response": "43"}, {"text": "one two"}]
     write_rows("rows.jsonl", rows)
     assert "Held-out loss" in train(f"--algo sft {EVAL} --max-steps 30 --lr 1e-2 {lora}")
-    before, after = column("eval/loss")
+    before, *_, after = column("eval/loss")
     assert column("train/loss")[0] == pytest.approx(before, rel=1e-5)
     assert after < before / 2
 
@@ -73,10 +73,10 @@ def test_dpo_learns(train, own_ckpt, flags):
     ]
     write_rows("rows.jsonl", rows)
     train(f"--algo dpo {EVAL} --max-steps 12 --batch-size 2 --lr 1e-2 {flags}")
-    assert column("eval/pair_accuracy") == [0.5, 1]
+    assert column("eval/pair_accuracy") == [0.5, 1, 1, 1]
     assert column("train/loss")[0] == pytest.approx(0.6931, abs=1e-4)
     # The short last batch is first met after an update: its reference must predate that.
-    assert column("train/loss")[1] < 0.68 and column("eval/loss")[1] < 0.35
+    assert column("train/loss")[1] < 0.68 and column("eval/loss")[-1] < 0.35
     assert column("train/computed_tokens")[0] < 0.6 * column("train/sequence_tokens")[0]
 
 
@@ -91,7 +91,7 @@ def test_distill_learns(train, ckpt, lora):
         f"--lr 3e-3 --n-samples 8 {lora}"
     )
     during = column("rollout/reverse_kl")
-    assert sum(during[-5:]) < 0.7 * sum(during[:5]) and len(column("eval/reverse_kl")) == 2
+    assert sum(during[-5:]) < 0.7 * sum(during[:5]) and len(column("eval/reverse_kl")) == 5
 
 
 def test_the_research_examples_are_short_and_learn(project, root):
@@ -175,7 +175,8 @@ def test_a_reward_model_scores_the_rendered_chat(train, ckpt):
         "--algo ppo --reward-ckpt reward_model --critic-ckpt reward_model --critic-warmup-steps 0 "
         "--max-steps 1 --max-new-tokens 3"
     )
-    sample = lines("out/samples.jsonl")[0]
+    # A marker that the model has sampled is shown to the reward model as plain text.
+    sample = next(each for each in lines("out/samples.jsonl") if "<|" not in each["completion"])
     inputs = tiny.tokenizer().apply_chat_template(chat(sample["prompt"], sample["completion"]))
     expected = reward_model(torch.tensor([inputs["input_ids"]])).logits.item()
     assert sample["reward"] == pytest.approx(expected, abs=1e-4)
@@ -196,6 +197,7 @@ def test_over_long_rows_are_dropped_and_counted_and_none_left_is_an_error(train,
 
 
 REWARD = "--reward-fn-path reward.py"
+WARMING_UP = f"--algo ppo {REWARD} --critic-warmup-steps 20"
 
 
 @pytest.mark.parametrize(
@@ -203,7 +205,10 @@ REWARD = "--reward-fn-path reward.py"
     [
         ("--algo dpo --reward math", "--reward does not apply to dpo"),
         (f"--algo ppo {REWARD} --advantage centred", "--advantage does not apply to ppo"),
-        (f"{REWARD} --importance-cap 3", "--importance-cap has no effect"),
+        (
+            f"{REWARD} --importance-sampling none --importance-cap 3",
+            "--importance-cap has no effect",
+        ),
         (f'{REWARD} --loss grpo --loss-params {{"eps":1}}', "unexpected keyword argument 'eps'"),
         (f"{REWARD} --loss none.py:mine", "loss file none.py does not exist"),
         (f"{REWARD} --loss dpo", "reads pairs"),
@@ -211,9 +216,9 @@ REWARD = "--reward-fn-path reward.py"
         (f"{REWARD} --lora-alpha 8", "--lora-rank"),
         (f"{REWARD} --lora-rank 2 --lora-target-modules q_proj,v_prj", "Did you mean 'v_proj'?"),
         (f"{REWARD} --lora-adapter-path .", "not a LoRA adapter"),
-        (f"--algo ppo {REWARD} --max-steps 5", "warm-up"),
-        (f"--algo ppo {REWARD} --max-steps 5 --dry-run", "warm-up"),
-        (f"--algo ppo {REWARD} --epochs 2", "All 6 steps"),
+        (f"{WARMING_UP} --max-steps 5", "warm-up"),
+        (f"{WARMING_UP} --max-steps 5 --dry-run", "warm-up"),
+        (f"{WARMING_UP} --epochs 2", "All 6 steps"),
         (f"--algo dr_grpo {REWARD} --loss dr_grpo", "max_new_tokens"),
         (f"{REWARD} --advantage centred --n-samples 1", "at least 2"),
         (f"--algo dapo {REWARD} --overlong-buffer 0 --overlong-penalty 2", "has no effect"),

@@ -43,7 +43,8 @@ def random_rows(rng, reference):
                     tokens=tokens,
                     prompt_mask=[index < len(prompt) for index in range(len(tokens))],
                     loss_mask=[rng.random() < 0.8 for _ in tokens[1:]] + [True],
-                    logprobs=[logprob + rng.gauss(0, 0.2) * bool(rows) for logprob in current],
+                    logprobs=(old := [each + rng.gauss(0, 0.2) * bool(rows) for each in current]),
+                    proximal_logprobs=old,
                     advantages=[advantage] * len(tokens),
                 )
             )

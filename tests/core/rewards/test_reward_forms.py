@@ -59,9 +59,8 @@ def test_a_reward_can_see_the_reasoning_that_the_template_opened(reward_for, tmp
         "--dataset-path rows.jsonl --reward trl.rewards:think_format_reward --reward regex=^<think>"
     )
     output = reward_for("hm\n</think>\n4", flags, ckpt)
-    assert "': 0 (" in output and "add --reward-whole-turn" in output
-    output = reward_for("hm\n</think>\n4", f"{flags} --reward-whole-turn", ckpt)
-    assert "': 2 (" in output and "add --reward-whole-turn" not in output
+    assert "': 2 (" in output
+    assert "': 0 (" in reward_for("hm\n</think>\n4", f"{flags} --no-reward-whole-turn", ckpt)
 
 
 def test_an_openrlhf_function_gets_the_query_the_prompt_and_the_label(reward_for):

@@ -71,7 +71,7 @@ def run_episode(example, client):
     run = (
         f"train --ckpt {byte_ckpt} --dataset-path rows.jsonl --agent-fn agent.py --save-path out "
         "--no-shuffle --n-samples 2 --max-new-tokens 2 --epochs 1 --save-interval 1 "
-        "--max-staleness 1 --resume --batch-size"
+        "--keep-checkpoints 0 --max-staleness 1 --resume --batch-size"
     )
 
     def rows_by_step():

@@ -36,7 +36,8 @@ def places_for_a_rescue(project, monkeypatch):
 
 @pytest.fixture
 def sft(ckpt):
-    return f"train --algo sft --ckpt {ckpt} --dataset-path rows.jsonl --save-path out --lr 1e-2"
+    rate = "--lr 1e-2 --lr-decay-style constant --batch-size 4"  # whatever a run's length
+    return f"train --algo sft --ckpt {ckpt} --dataset-path rows.jsonl --save-path out {rate}"
 
 
 def steps_in(run):

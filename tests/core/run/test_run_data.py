@@ -26,7 +26,7 @@ def test_a_large_file_is_not_tokenised_first_and_a_late_bad_row_costs_only_itsel
     )
     encoded, encode = [], Chat.encode_prompt
     monkeypatch.setattr(Chat, "encode_prompt", lambda *a: encoded.append(1) or encode(*a))
-    flags = "--max-steps 2 --no-shuffle --chat-template t.jinja --eval-share 0"
+    flags = "--max-steps 2 --no-shuffle --chat-template t.jinja --eval-share 0 --batch-size 4"
     output = succeeds(f"run recipe.toml {flags}")
     assert len(encoded) < data.PROBED_ROWS + 20
     assert "skipping rows.jsonl, line 2" in output and "Skipped 1 row " in output

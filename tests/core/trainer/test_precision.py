@@ -147,7 +147,7 @@ def test_a_run_in_bf16_resumes_on_other_ranks_and_in_fp32(project):
     weight, master = model.model.layers[0].mlp.down_proj.weight, saved_state("out")[name]
     assert weight.dtype == torch.bfloat16 and torch.equal(master.bfloat16(), weight)
     assert not torch.equal(master, weight.float())
-    succeeds(f"{run} --resume --max-steps 2 --lr 0")
+    succeeds(f"{run} --resume --max-steps 2 --lr 0 --dtype float32")
     assert torch.equal(tiny.oracle("out/final").model.layers[0].mlp.down_proj.weight, master)
     succeeds(f"{run} --resume --max-steps 3 --dtype bfloat16")
     assert [line["step"] for line in lines("out/metrics.jsonl")] == [1, 2, 3]

@@ -4,6 +4,7 @@ import copy
 import json
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import TYPE_CHECKING, Any, Self
 
@@ -49,7 +50,9 @@ class Chat:
         **template_options: Any,
     ) -> None:
         self.tokenizer, self.eos_ids, self.image_reader = tokenizer, eos_ids, image_reader
-        placeholder = self.decode([image_reader.placeholder]) if image_reader else ""
+        placeholder = ""
+        with suppress(ArenoError):  # a model whose image processor is missing still reads text
+            placeholder = self.decode([image_reader.placeholder]) if image_reader else ""
         self.chat_template = ChatTemplate(tokenizer, eos_ids, placeholder)
         # This is told of whatever a chat holds that does not reach the tokens as it was written.
         self.note: Note = warnings.warn

@@ -32,6 +32,8 @@ from areno.run.settings import (
 # This marks a setting that the run chooses if the user does not. Until then it has a placeholder.
 CHOSEN = "chosen by the run"
 LENGTH_KEYS = ("epochs", "max_steps")
+# --gradient-accumulation-steps counts in this many rows, the original AReno's --mini-bs.
+ACCUMULATION_ROWS = 16
 
 
 def _at_commas(*texts: str) -> tuple[str, ...]:

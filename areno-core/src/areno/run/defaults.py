@@ -12,7 +12,7 @@ from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.embeddings import untrained_tokens
 from areno.checkpoint.source import Source
 from areno.run.algorithm import Algorithm
-from areno.run.config import RewardConfig, RolloutConfig, RunConfig
+from areno.run.config import ACCUMULATION_ROWS, RewardConfig, RolloutConfig, RunConfig
 from areno.run.settings import flag
 
 # AdamW moves every weight by about the rate, so a layer's output moves in proportion to its width.
@@ -21,8 +21,6 @@ _FEWEST_STEPS_AT_A_LARGER_BATCH = 256
 _MOST_EPOCHS = 10
 _HELD_OUT_SHARE, _FEWEST_TO_HOLD_OUT, _MOST_HELD_OUT = 0.1, 20, 200
 _NEED_HELD_OUT_ROWS = ("early_stopping_patience", "eval_interval", "eval_reward")
-# --gradient-accumulation-steps counts in this many rows, the original AReno's --mini-bs.
-ACCUMULATION_ROWS = 16
 
 
 def choose_held_out(algorithm: Algorithm[Any], rows: int) -> None:

@@ -9,9 +9,8 @@ from functools import partial
 from areno.batch.sequences import TopTokens, TrainSequence
 from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
-from areno.run.config import RunConfig
+from areno.run.config import ACCUMULATION_ROWS, RunConfig
 from areno.run.data import BatchQueue
-from areno.run.defaults import ACCUMULATION_ROWS
 from areno.run.examples import Example
 from areno.run.rollout.pipeline import Pipeline
 from areno.run.rollout.samples import Sample, sample_metrics
