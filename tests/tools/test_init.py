@@ -1,5 +1,6 @@
 """`areno init` writes a recipe that runs as it is."""
 
+import re
 import tomllib
 from functools import partial
 from pathlib import Path
@@ -126,9 +127,15 @@ def test_the_recipe_holds_what_a_run_would_choose(init, byte_ckpt, lora):
     init({"messages": CHAT}, lora)
     bare = succeeds(f"train --ckpt {byte_ckpt} --dataset-path rows.jsonl {lora} --dry-run")
     for key in ("eval_share", "batch_size", "epochs", "lr"):
-        assert f"--{key.replace('_', '-')} {recipe()[key]} " in bare
+        written = re.search(rf"# {key} = (.+)", Path("recipe.toml").read_text())[1]
+        assert f"--{key.replace('_', '-')} {written} " in bare
     plan = next(line for line in bare.splitlines() if "learning rate" in line)
     assert plan in succeeds("run recipe.toml --dry-run")
+
+
+def test_the_recipes_rate_follows_a_flag_that_adds_lora(init):
+    init({"messages": CHAT})
+    assert "rate of 0.0024 " in succeeds("run recipe.toml --lora-rank 4 --dry-run")
 
 
 def test_more_epochs_make_the_recipes_run_and_its_decay_longer(init):

@@ -54,18 +54,19 @@ def first_files(config: InitConfig, notice: Callable[[str], None]) -> dict[Path,
 
     own = {key: value for _, settings in sections for key, value in settings.items()}
     own |= {"lora_adapter_path": adapter} if adapter else {}
-    sections += _as_a_run_chooses({"algo": algo} | given | own, source, notice)
+    chosen = _as_a_run_chooses({"algo": algo} | given | own, source, notice)
     paths = ("ckpt", "dataset_path", "eval_dataset_path", "dataset_loader_fn")
     given |= {key: _seen_from(folder, given[key]) for key in paths if key in given}
     if terms := [term.rpartition("*") for term in config.mix]:
         given["mix"] = [weight + star + _seen_from(folder, path) for weight, star, path in terms]
     sections.insert(0, (reason and f"{reason.capitalize()}.", {"algo": algo} | given))
-    return {config.output: "\n".join(map(_worded, sections))} | files
+    return {config.output: "\n".join([*map(_worded, sections), chosen])} | files
 
 
 def _as_a_run_chooses(
     settings: dict[str, Any], source: Source, notice: Callable[[str], None]
-) -> Iterator[Section]:
+) -> str:
+    """Returns them as comments, so that they follow when the rows, the model or LoRA change."""
     algorithm = choose_algorithm(None, settings)
     splits, sound = checked_splits(algorithm), []
     for name, surveyed, indices in splits:
@@ -74,13 +75,10 @@ def _as_a_run_chooses(
         sound.append(len(indices) - len(faults))
     choose_for_model(algorithm, source, len(splits[0].indices))
     choose_length(algorithm, sound[0], held_out=0, row_sequences=1)
-    chosen = algorithm.config.chosen
-    if held_out := {key: chosen[key] for key in ("eval_share", "eval_rows") if chosen.get(key)}:
-        yield f"{sound[1]} rows are held out. They show whether the run helped.", held_out
-    yield (
-        "A run would choose these too. Delete them if you change the rows, the model or LoRA.",
-        {key: chosen[key] for key in ("batch_size", "epochs", "lr") if key in chosen},
-    )
+    keys, chosen = ("eval_share", "batch_size", "epochs", "lr"), algorithm.config.chosen
+    lines = _worded(("", {key: chosen[key] for key in keys if key in chosen})).splitlines()
+    heading = "The run chooses these, and a schedule that spans it. To set one, uncomment it."
+    return "".join(f"# {line}\n" for line in (heading, *lines))
 
 
 def _memory(fit: survey.Fit, has_lora: bool) -> Section:

@@ -1,5 +1,7 @@
 """`--disable-thinking` is written into the chat template, in that template's own terms."""
 
+import json
+import zlib
 from types import SimpleNamespace
 
 import pytest
@@ -43,6 +45,13 @@ def test_disable_thinking_is_saved_with_checkpoints_and_exports(project, flags):
         saved = transformers.AutoTokenizer.from_pretrained(folder)
         assert prompt_of(saved) == prompt_of(original, enable_thinking=False) != prompt_of(original)
         assert prompt_of(saved, enable_thinking=True) == prompt_of(original)
+    succeeds(f"{train} --ckpt out --save-path again --no-disable-thinking")
+    assert prompt_of(transformers.AutoTokenizer.from_pretrained("again/final")) == prompt_of(
+        original
+    )
+    # A run is known by the template that it was given, as it was in format version 1.
+    inputs = json.loads((project / "out/config.json").read_text())["inputs"]
+    assert inputs["--chat-template"] == zlib.crc32(original.chat_template.encode())
 
 
 @pytest.mark.parametrize(
@@ -78,3 +87,10 @@ def test_no_template_opens_the_reasoning_until_an_effort_asks_for_it(name):
     asked = after.with_options(after.chat_template.thinking_options.for_effort("high"))
     assert asked.render(QUESTION) == high.render(QUESTION)
     assert disabled(tokenizer).chat_template == once
+
+
+def test_a_server_without_the_flag_leaves_a_saved_switch_alone(ckpt, monkeypatch):
+    configs = []
+    monkeypatch.setattr("areno_serve.standalone.run_server", configs.append)
+    succeeds(f"serve --ckpt {ckpt}")
+    assert "disable_thinking" not in configs[0].model_fields_set

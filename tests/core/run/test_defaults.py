@@ -172,6 +172,50 @@ def test_a_resume_with_more_epochs_goes_on_and_decays_to_its_new_end(train):
     assert len(rates()) == stored()["lr_decay_steps"] == 12 and rates()[4] > rates()[3]
 
 
+def test_a_resume_that_gives_no_length_keeps_the_runs_own(train):
+    train(replies(16), "--max-steps 3")
+    assert "\n3 steps" in train(replies(16), "--resume --dry-run")
+
+
+def test_a_resume_that_repeats_one_of_two_limits_drops_the_other(train):
+    train(replies(16), "--epochs 1 --max-steps 9")
+    assert "9 steps" in succeeds("train --resume --save-path out --max-steps 9 --dry-run")
+
+
+def test_a_resume_that_starts_a_decay_gets_a_whole_one(train):
+    train(replies(16), "--max-steps 3 --lr 0.1 --lr-decay-style constant")
+    output = succeeds("train --resume --save-path out --lr-decay-style cosine --dry-run")
+    assert "falling to 0.01 by update 3" in output
+
+
+def test_a_run_resumes_though_the_one_that_it_started_from_has_gone_on(train, ckpt):
+    parent = f"train --ckpt {ckpt} --dataset-path rows.jsonl --algo sft --save-path parent --resume"
+    succeeds(f"{parent} --max-steps 1")
+    train(replies(16), "--lora-rank 2 --max-steps 1", model="parent")
+    succeeds(f"{parent} --max-steps 5 --save-interval 1")
+    assert [path.name[-1] for path in sorted(Path("parent").glob("step_*"))] == ["1", "4", "5"]
+    assert "Resumed" in train(replies(16), "--lora-rank 2 --max-steps 2 --resume", model="parent")
+
+
+@pytest.mark.parametrize("flag", ["--ckpt", "--lora-adapter-path"])
+def test_a_saved_adapter_gets_the_rate_for_its_own_alpha(train, flag):
+    first = chosen(train(replies(4), "--lora-rank 2 --lora-alpha 128 --max-steps 1"))
+    assert chosen(train(replies(4), f"{flag} out --dry-run"))["lr"] == first["lr"]
+
+
+def test_rows_that_are_mixed_in_by_weight_are_not_held_out(train):
+    write_rows("more.jsonl", [{"prompt": f"m{n}", "response": "b"} for n in range(2000)])
+    output = train(replies(40), "--mix 0.25*more.jsonl --dry-run")
+    assert "45 rows to train on, and 4 held out" in output
+
+
+def test_a_flag_replaces_a_recipes_share_with_its_limit(project, ckpt):
+    write_rows("given.jsonl", replies(40))
+    recipe = f'ckpt = "{ckpt}"\ndataset_path = "given.jsonl"\neval_share = 0.1\neval_rows = 2'
+    Path("r.toml").write_text(recipe)
+    assert "and 0 held out" in succeeds("run r.toml --eval-share 0 --dry-run")
+
+
 def test_a_resume_keeps_what_was_chosen_though_the_rule_has_changed(train, monkeypatch):
     train(replies(40), "--max-steps 2")
     before = stored()

@@ -75,6 +75,12 @@ def test_the_user_can_give_failures_and_cut_off_replies_a_reward(evaluate):
     assert results["rewards_mean"] == pytest.approx(1 - 3 * results["truncated_frac"])
 
 
+def test_an_eval_reward_keeps_its_own_scale(project):
+    succeeds(f"{RUN} --max-steps 1 --eval-rows 2 --eval-reward regex=. --truncated-reward -7")
+    line = lines("out/metrics.jsonl")[-1]
+    assert line["eval/rewards_mean"] == 1 and line["rollout/rewards_mean"] < -5
+
+
 def test_a_failure_with_a_reward_is_trained_against(project):
     Path("reward.py").write_text(
         "def reward_fn(r): return 1 / (r.metadata['sample_index'] == 7)"  # 7 in 8 raise
@@ -144,7 +150,7 @@ def test_after_an_early_stop_the_run_stands_for_its_best_step(project, ckpt, cap
     for folder in (result.checkpoint, Path("model")):
         assert (folder / "model.safetensors").read_bytes() == weights
     output = succeeds(f"{RUN} --ckpt out --save-path next --max-steps 1")
-    assert f"Training out/best (step {best})" in output
+    assert f"Training out/step_{best:06d} with" in output
 
 
 def test_a_format_reward_sees_the_reasoning_that_the_template_opened(project, tmp_path):

@@ -280,7 +280,8 @@ def run_into_a_mishap(directory, command, seed):
 
 @pytest.mark.slow
 def test_any_mix_of_mishaps_leaves_a_whole_finite_checkpoint_that_resumes(project):
-    command = f"{RUN} --save-interval 2 --keep-checkpoints 1 --resume --max-steps"
+    flags = "--lr-warmup-steps 0 --save-interval 2 --keep-checkpoints 1"
+    command = f"{RUN} {flags} --resume --max-steps"
     succeeds(f"{command} 2")
     for seed in range(36):
         reached = steps_in("out")[-1]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from areno.base.errors import ArenoError
+from areno.base.records import checkpoint_of
 from areno.checkpoint.source import ADAPTER_FILE, read_json
 
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -83,7 +84,7 @@ def is_under(name: str, modules: Collection[str]) -> bool:
 
 def read_settings(folder: Path) -> dict[str, Any]:
     if not (folder / ADAPTER_FILE).is_file():
-        hint = f" Did you mean {folder / 'final'}?" if (folder / "final").is_dir() else ""
+        hint = f" Did you mean {inner}?" if (inner := checkpoint_of(folder)) != folder else ""
         raise ArenoError(f"{folder} is not a LoRA adapter's folder: no {ADAPTER_FILE}.{hint}")
     return read_json(folder / ADAPTER_FILE)
 

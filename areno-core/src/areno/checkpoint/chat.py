@@ -2,6 +2,7 @@
 it saves. So a model is served as it was trained."""
 
 import json
+import re
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from areno.checkpoint.source import GENERATION_FILE, Source, read_json
 _TEMPLATE_FILE = "chat_template.jinja"
 _TOKENIZER_FILE = "tokenizer_config.json"
 _PROCESSOR_FILE = "chat_template.json"
+# These Jinja comments enclose what turns reasoning off, so that it can be taken out again.
+_OFF, _END_OF_OFF = "{# no thinking #}", "{# end of no thinking #}"
 
 
 def chat_of(source: Source, **template_options: Any) -> Chat:
@@ -85,12 +88,24 @@ def disable_thinking(source: Source) -> None:
         if not chat.chat_template.opens_reasoning_after_result:
             when += " and messages[-1]['role'] != 'tool'"
         switch = "{% if " + when + " %}{{ " + closer + " }}{% endif %}"
-        _set_template(source, chat.template.removesuffix("\n") + switch)
+        _set_template(source, chat.template.removesuffix("\n") + _OFF + switch + _END_OF_OFF)
     elif chat.with_options(off).render(question) != prompt:
         unset = " and ".join(f"{name} is not defined" for name in off)
         sets = "".join(f"{{%- set {name} = {json.dumps(value)} %}}" for name, value in off.items())
-        _set_template(source, f"{{%- if {unset} %}}{sets}{{%- endif %}}{chat.template}")
+        switch = f"{{%- if {unset} %}}{sets}{{%- endif %}}"
+        _set_template(source, _OFF + switch + _END_OF_OFF + chat.template)
     source.has_custom_template = was_custom  # its turns end as they did
+
+
+def restore_thinking(source: Source) -> None:
+    """Undoes a `disable_thinking` that was saved with the checkpoint."""
+    if source.has_tokenizer and _OFF in (template := str(source.tokenizer.chat_template)):
+        was_custom, edit = (
+            source.has_custom_template,
+            re.escape(_OFF) + ".*?" + re.escape(_END_OF_OFF),
+        )
+        _set_template(source, re.sub(edit, "", template, flags=re.DOTALL))
+        source.has_custom_template = was_custom
 
 
 def stop_at_end_of_turn(source: Source) -> None:

@@ -34,7 +34,10 @@ def _lines(results: dict[str, Any]) -> Iterator[str]:
             yield f"  {key.removeprefix('reward/')} {results[key]:.3f}"
     yield "{response_length:.0f} tokens a response; {truncated_frac:.0%} cut off".format(**results)
     if failures := results["samples"] - results["scored_samples"]:
-        yield f"{failures} samples got no score, and count as the worst"
+        yield (
+            f"{failures} samples got no score, and count as the worst: 0, or the lowest reward "
+            "seen. If a wrong answer can score less, give that as --failure-reward."
+        )
 
 
 command = SettingsCommand(

@@ -57,7 +57,9 @@ def standalone_options(config_type: type[BaseModel], variables: set[str]) -> Ite
         }
         if get_origin(field.annotation) is tuple:
             form["multiple"] = True
-        if isinstance(field.default, int | float | str):
+        if field.default is False:  # a switch that is left out must not count as given
+            form["default"] = None
+        elif isinstance(field.default, int | float | str):
             form |= {"default": field.default, "show_default": True}
         if get_origin(field.annotation) is Literal:
             form["type"] = click.Choice(get_args(field.annotation))

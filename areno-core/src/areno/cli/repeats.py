@@ -23,7 +23,9 @@ def without_repeats(command: click.Command, args: list[str]) -> list[str]:
         if not (option and earlier) or earlier == words:
             pass
         elif option.name == "dataset_path" and has_mix:
-            result.append(["--mix", *words[1:]])
+            if (mix := ["--mix", *words[1:]]) not in result:
+                click.echo(f"Read as {' '.join(mix)}, in place of any mix in a recipe.", err=True)
+                result.append(mix)
             continue
         elif _LIST.fullmatch(str(option.name)):
             words = [words[0], ",".join([*earlier[1:], *words[1:]])]

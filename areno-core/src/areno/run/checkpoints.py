@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from areno.base.errors import ArenoError
-from areno.base.records import PROGRESS_FILE, Line, refuse_newer
+from areno.base.records import PROGRESS_FILE, Line, checkpoint_of, refuse_newer
 from areno.base.signals import uninterrupted
 from areno.checkpoint.source import STAMP_FILE
 from areno.run.best_checkpoint import Ranking
@@ -24,6 +24,7 @@ from areno.trainer.worker import STATE_FOLDER
 
 _COPY_FILE = ".copy_of"  # names the step, in a folder that stands in for a link
 _SCRATCH = ".scratch"
+_RESULT_FILE = ".result"  # in a checkpoint that an ended run stood for
 
 
 class Progress(BaseModel):
@@ -63,6 +64,12 @@ class Checkpoints:
         if self.path(step).exists():
             self._link("final", final)
             self._remove(step)
+
+    def keep_result(self) -> None:
+        """Keeps what the run now stands for even if it is extended, as others may start from it."""
+        with suppress(OSError):
+            step = json.loads((checkpoint_of(self._folder) / PROGRESS_FILE).read_bytes())["step"]
+            (self.path(step) / _RESULT_FILE).touch()
 
     def prove_writable(self) -> None:
         """Does what a save does to the file system, so that one that refuses is found at once."""
@@ -121,7 +128,8 @@ class Checkpoints:
         if best := ranking.best_step([line for line in metrics if line["step"] in steps]):
             self._link("best", best)
         for step in steps[: -self._keep] if self._keep else ():
-            if step not in (best, ranking.best_step(metrics, with_start=True)):
+            is_result = (self.path(step) / _RESULT_FILE).exists()
+            if not is_result and step not in (best, ranking.best_step(metrics, with_start=True)):
                 self._remove(step)
         shutil.rmtree(self._folder / _SCRATCH, ignore_errors=True)
 

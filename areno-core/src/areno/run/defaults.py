@@ -8,6 +8,7 @@ from typing import Any
 from areno.base.device import Placement
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
+from areno.checkpoint.adapter_plan import read_settings
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.embeddings import untrained_tokens
 from areno.checkpoint.source import Source
@@ -57,7 +58,8 @@ def choose_for_model(algorithm: Algorithm[Any], source: Source, rows: int) -> No
     width = max(build_skeleton(source).config.hidden_size, _LEAST_WIDTH)
     lr = defaults.lr * _REFERENCE_WIDTH / width
     if lora := sdk_config.lora:  # ten times at an alpha of 32: "LoRA Without Regret", 2025
-        lr *= min(20, max(5, 10 * 32 / lora.alpha))
+        saved = read_settings(lora.adapter_path.expanduser()) if lora.adapter_path else {}
+        lr *= min(20, max(5, 10 * 32 / (saved.get("lora_alpha") or lora.alpha)))
     config = config.with_defaults(lr=max(float(f"{lr:.2g}"), config.min_lr or 0))
 
     samples = isinstance(config, RolloutConfig)

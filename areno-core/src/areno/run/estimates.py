@@ -8,8 +8,8 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def with_failures(rewards: Sequence[float | None]) -> list[float]:
-    """Counts each missing reward as 0, or as the lowest if that is lower, so that a failure never
-    raises a mean. The result is empty if every one is missing."""
+    """Counts each missing reward as 0, or as the lowest known if that is lower. The result is
+    empty if every one is missing."""
     known = [reward for reward in rewards if reward is not None]
     lowest = min([0.0, *known])
     return [lowest if reward is None else reward for reward in rewards] if known else []

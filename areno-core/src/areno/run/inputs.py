@@ -8,7 +8,13 @@ from typing import Any
 from areno.base.config import ModelRole
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
-from areno.checkpoint.chat import add_tool_markup, chat_of, customise_chat, disable_thinking
+from areno.checkpoint.chat import (
+    add_tool_markup,
+    chat_of,
+    customise_chat,
+    disable_thinking,
+    restore_thinking,
+)
 from areno.data.locate import open_rows
 from areno.data.rows import Rows
 from areno.rewards.scorer import Scorer
@@ -27,14 +33,22 @@ def read_dataset(config: InputSettings, path: str, splits: Sequence[str] = ()) -
     return open_rows(path, config.model_hub, columns, config.dataset_loader_fn, splits)
 
 
-def open_chat(driver: Driver, config: ModelSettings) -> Chat:
-    """Returns the model's chat, with the template as the user's settings have changed it."""
+def given_template(driver: Driver, config: ModelSettings) -> str:
+    """Sets the template that the model and the settings give, and returns it."""
     adapter = driver.config.lora.adapter_path if driver.config.lora else None
     customise_chat(driver.source, config.chat_template, config.system_prompt, adapter)
     if config.add_tool_markup:
         add_tool_markup(driver.source)
+    return Chat(driver.source.tokenizer).template
+
+
+def open_chat(driver: Driver, config: ModelSettings) -> Chat:
+    """Returns the model's chat, with the template as the user's settings have changed it."""
+    given_template(driver, config)
     if config.disable_thinking:
         disable_thinking(driver.source)
+    elif "disable_thinking" in config.model_fields_set:
+        restore_thinking(driver.source)
     chat = chat_of(driver.source)
     chat.thinking_disabled = config.disable_thinking
     return chat

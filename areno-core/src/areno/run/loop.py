@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from areno.base.errors import ArenoError
-from areno.base.records import FEED_FOLDER, Line, named_checkpoint
+from areno.base.records import FEED_FOLDER, Line
 from areno.base.seeding import seed_everything
 from areno.base.signals import stops_handled_by, uninterrupted
 from areno.base.watchdog import watched
@@ -133,8 +133,7 @@ class Run:
         model = self._driver.local.model
         placement = model.placement
         base = f", over {model.weight_format.name} weights" if model.weight_format else ""
-        name = named_checkpoint(self._config.ckpt)
-        display.say(f"Training {name} with {self._config.algo}, {placement}{base}")
+        display.say(f"Training {self._config.ckpt} with {self._config.algo}, {placement}{base}")
         display.say(implementation(self._driver.source))
         kernels = kernels_for(placement.device.type)
         if not (kernels.ops and placement.activation_dtype in kernels.dtypes):
@@ -428,6 +427,8 @@ class Run:
                 )
                 where = self._folder.path
                 raise ArenoError(f"Step {step} could not be saved in {where}. {fault}{why}")
+            if error is None and "keep_checkpoints" not in self._config.model_fields_set:
+                self._folder.checkpoints.keep_result()
             self._logger.sum_up(step, stopped=error is not None)
         elif isinstance(error, KeyboardInterrupt):
             self._display.say("No step had finished, so nothing was saved.")

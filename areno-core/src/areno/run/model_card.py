@@ -24,7 +24,7 @@ def model_card(checkpoint: Path, output: Path, is_adapter: bool) -> str:
     head["tags"] = ["areno", *filter(None, [settings.get("algo")])]
     lines = [f"# {_text(output.name)}", "", "This model was exported with AReno."]
     if settings:
-        base = re.sub("/(best|final)$", "", settings["ckpt"])
+        base = re.sub(r"/(best|final|step_\d+)$", "", settings["ckpt"])
         if may_be_on_hub(base) and "/" in base:
             head["base_model"] = base.partition("@")[0]
         step = read_json(checkpoint / PROGRESS_FILE).get("step")

@@ -28,6 +28,7 @@ from areno.run.feed import Feed
 from areno.run.held_out import HeldOutAnswers
 from areno.run.inputs import (
     Notice,
+    given_template,
     open_chat,
     open_sampler,
     open_scorer,
@@ -70,7 +71,7 @@ class Inputs:
     remedies: str  # in a dry run whose model does not fit, the settings that would
     trial: Score
     fingerprint: int  # a checksum of the training rows
-    template: str  # as the model and the settings give it, before the rows add markup for tools
+    template: str  # as it was given, before --disable-thinking or the rows' tools change it
     answers: HeldOutAnswers | None  # for an algorithm that samples none itself
 
 
@@ -96,8 +97,7 @@ def open_inputs(
     # These wait, so that an error is the only thing said.
     remarks = [*notices.quantization(roles, source, driver.config)]
     memory, advice = _plan_memory(config, source, roles, is_loaded=bool(given.trainer))
-    chat = open_chat(driver, config)
-    template = chat.template
+    template, chat = given_template(driver, config), open_chat(driver, config)
     if any(survey.uses_tools for survey in surveys):
         chat = with_tool_markup(driver, config, chat, remarks.append)
     reward_chat = next((Chat(s.base.tokenizer) for role, s in roles if role.name == "reward"), None)

@@ -130,6 +130,8 @@ def _overridden(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Mapping
     replaced: set[str] = set()
     for keys in (LENGTH_KEYS, ("eval_share", "eval_dataset_path")):
         replaced |= {*keys} if later.keys() & keys else set()
+    if "eval_share" in replaced and "eval_share" in earlier:
+        replaced.add("eval_rows")  # it was a limit on that share
     if "max_steps" in replaced and earlier.get("lr_decay_steps") == earlier.get("max_steps"):
         replaced.add("lr_decay_steps")
     return {**{key: value for key, value in earlier.items() if key not in replaced}, **later}

@@ -17,8 +17,9 @@ def as_started(config: RunConfig) -> RunConfig:
     adapter as --ckpt by its base, and under --resume with the settings that the run has stored."""
     stored = _stored_settings(config)
     for key, value in config:
-        if key.endswith("ckpt") and value and (checkpoint := _checkpoint(value, key, stored)):
-            config = config.model_copy(update={key: checkpoint})
+        is_model = key.endswith("ckpt") or key == "lora_adapter_path"
+        if is_model and value and (checkpoint := _checkpoint(value, key, stored)):
+            config = config.model_copy(update={key: type(value)(checkpoint)})
     config = _with_its_adapter(config)
     return _with_stored(config, stored) if stored else config
 
@@ -32,7 +33,7 @@ def _stored_settings(config: RunConfig) -> dict[str, Any]:
     return upgraded(stored, config.device) if any(folder.glob("step_*")) else {}
 
 
-def _checkpoint(name: str, key: str, stored: dict[str, Any]) -> str | None:
+def _checkpoint(name: str | Path, key: str, stored: dict[str, Any]) -> str | None:
     """If `name` is a run, returns its checkpoint: on a resume, the one that was taken before."""
     run = Path(name).expanduser()
     if (best := checkpoint_of(run)) == run:
@@ -40,7 +41,7 @@ def _checkpoint(name: str, key: str, stored: dict[str, Any]) -> str | None:
     for earlier in filter(None, (stored.get(key), stored.get("lora_adapter_path"))):
         if (path := Path(stored["directory"], earlier)).parent.resolve() == run.resolve():
             return str(run / path.name)
-    return str(best)
+    return str(run / best.resolve().name)  # the step's own name, since `best` may move on
 
 
 def _with_its_adapter(config: RunConfig) -> RunConfig:
@@ -65,12 +66,18 @@ def _with_stored(config: RunConfig, stored: dict[str, Any]) -> RunConfig:
         for key in fields.keys() & stored.keys() - now
         if (key not in then or config.is_open(key)) and not fields[key].default_factory
     }
-    if any(getattr(config, key) != stored[key] for key in now & {*LENGTH_KEYS, "batch_size"}):
-        keys -= {*LENGTH_KEYS} if now & {*LENGTH_KEYS} else set()
-        if "lr_decay_steps" not in then or stored["lr_decay_steps"] == stored["max_steps"]:
-            keys -= {"lr_decay_steps"}  # it spanned the run, and so it does again
-    if config.lr != stored["lr"] and "lr" in now and "min_lr" not in then:
-        keys -= {"min_lr"}
+    length = {*LENGTH_KEYS}
+    has_changed = any(getattr(config, key) != stored[key] for key in now & {*length, "batch_size"})
+    if not now & length:
+        keys |= length
+    elif has_changed or (then & length - now and stored["format_version"] > 1):
+        keys, has_changed = keys - length, True
+    spans_run = "lr_decay_steps" not in then or stored["lr_decay_steps"] == stored["max_steps"]
+    if has_changed and spans_run:
+        keys -= {"lr_decay_steps"}
+    if any(getattr(config, key) != stored[key] for key in now & {"lr", "lr_decay_style"}):
+        keys -= {"min_lr"} - then
+        keys -= set() if stored["lr_decay_steps"] else {"lr_decay_steps"}
     if config.holds_rows_out:
         keys -= {"eval_share"} | ({"eval_rows"} if config.eval_dataset_path else set())
     present = config.model_dump(mode="json")

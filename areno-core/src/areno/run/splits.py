@@ -4,7 +4,7 @@ import itertools
 import random
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -43,16 +43,19 @@ def _splits(algorithm: Algorithm[Any], surveyed: Callable[[Rows], Survey]) -> li
     name, mix = config.dataset_path, [*map(_weighted, config.mix)]
     parts = [_first_rows(config, path) for path in (name, *(path for _, path in mix))]
     survey = surveyed(Joined(parts) if mix else parts[0])
-    choose_held_out(algorithm, len(survey.questions))
-    config = algorithm.config
     ends = itertools.pairwise([0, *itertools.accumulate(map(len, parts))])
     own: list[Sequence[int]] = [range(*pair) for pair in ends]
+    # By default, a dataset that is mixed in by weight only helps training, and is not the goal.
+    goal = [*own[0], *(i for (w, _), each in zip(mix, own[1:], strict=True) if not w for i in each)]
+    choose_held_out(algorithm, len(goal))
+    config = algorithm.config
+    among = goal if "eval_share" in config.chosen else range(len(survey.questions))
     held_out: list[Split] = []
     if other := config.eval_dataset_path:
         held = read_dataset(config, other, ("validation", "test"))
         held_out = [Split(other, surveyed(held), range(len(held))[: config.eval_rows])]
     elif config.holds_rows_out:
-        chosen = _held_out(config, own[0], survey.questions)
+        chosen = _held_out(config, own[0], {index: survey.questions[index] for index in among})
         if len(apart := {*chosen}.intersection(own[0])) == len(own[0]):
             given = "--eval-share" if config.eval_share else f"--eval-rows {config.eval_rows}"
             raise ArenoError(f"{given} leaves none of {len(own[0])} rows to train on.")
@@ -81,7 +84,9 @@ def _first_rows(config: RunConfig, path: str) -> Rows:
     return Head(rows, config.max_rows) if config.max_rows else rows
 
 
-def _held_out(config: RunConfig, main: Sequence[int], questions: Sequence[int]) -> Sequence[int]:
+def _held_out(
+    config: RunConfig, main: Sequence[int], questions: Mapping[int, int]
+) -> Sequence[int]:
     if not (share := config.eval_share):
         return main[: config.eval_rows]
     count = max(1, round(share * len(questions)))
@@ -94,11 +99,11 @@ def _held_out(config: RunConfig, main: Sequence[int], questions: Sequence[int]) 
     return sorted(chosen)
 
 
-def _by_question(questions: Sequence[int], largest: int) -> list[list[int]]:
+def _by_question(questions: Mapping[int, int], largest: int) -> list[list[int]]:
     """Groups the rows that ask the same, so that no held-out prompt is also trained on. Rows stand
     alone if they have no question, or if their group is too large to be held out whole."""
     askers = defaultdict(list)
-    for index, question in enumerate(questions):
+    for index, question in questions.items():
         askers[question].append(index)
     groups = []
     for question, rows in askers.items():

@@ -109,17 +109,22 @@ class Sampler(ABC):
     def scored(self, finished: Sequence[GroupInFlight]) -> list[Sample]:
         """Returns the groups' scored samples, numbered in this order."""
         groups = [
-            [self._settled(sample, number) for sample in each.batch.scoring[each.index].result()]
+            [
+                self._settled(replace(sample, group=number), each.batch)
+                for sample in each.batch.scoring[each.index].result()
+            ]
             for number, each in enumerate(finished)
         ]
         self.reward_manager.note(groups)
         return [sample for group in groups for sample in group]
 
-    def _settled(self, sample: Sample, group: int) -> Sample:
-        """Gives the sample its group, and the reward that the user has set for its mishap."""
+    def _settled(self, sample: Sample, batch: RolloutBatch) -> Sample:
+        """Gives the sample the reward that the user has set for its mishap."""
+        if batch.sources is not self.rewards:  # --eval-reward has a scale of its own
+            return sample
         if sample.response.finish_reason == "length" and self._truncated_reward is not None:
             sample = replace(sample, reward=self._truncated_reward, failure=None, overran=True)
-        return replace(sample, group=group).with_failure_reward(self._failure_reward)
+        return sample.with_failure_reward(self._failure_reward)
 
     def drop(self, groups: Sequence[GroupInFlight]) -> None:
         """Gives up `groups`. A batch is stopped once all of its groups have been given up."""
