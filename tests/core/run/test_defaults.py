@@ -1,6 +1,7 @@
 """A run chooses what the user leaves open, and says what it chose."""
 
 import json
+import random
 import re
 from pathlib import Path
 
@@ -123,6 +124,29 @@ def test_any_length_gets_a_schedule_that_holds_together(rows, batch, algo):
 )
 def test_the_batch_follows_the_rows_and_the_replicas(train, rows, flags, batch):
     assert int(chosen(train(replies(rows), f"--dry-run {flags}"))["batch-size"]) == batch
+
+
+def test_online_takes_the_rate_of_any_other_run_and_keeps_it_constant(train, ckpt):
+    rate = chosen(train(replies(4), f"{SAMPLING} --lora-rank 2 --dry-run"))["lr"]
+    output = succeeds(f"online --ckpt {ckpt} --lora-rank 2 --port 0 --dry-run")
+    assert f"Steps of 16 episodes, at a learning rate of {rate}." in output
+
+
+@pytest.mark.slow
+def test_a_real_model_learns_to_extract_fields_with_no_flags(project, smollm):
+    rng, rows = random.Random(0), []
+    for _ in range(128 + 20):
+        name, city = (
+            rng.choice(["Ana", "Ben", "Chen", "Dara"]),
+            rng.choice(["Oslo", "Lima", "Rome"]),
+        )
+        record = {"name": name, "city": city, "order": rng.randrange(100, 1000)}
+        message = "Hi, {name} here from {city}. Where is order {order}?".format(**record)
+        rows.append({"prompt": message, "response": json.dumps(record)})
+    run = areno.train(ckpt=smollm, dataset=rows[:128])
+    write_rows("new.jsonl", [row | {"answer": row["response"]} for row in rows[128:]])
+    flags = "--dataset-path new.jsonl --reward exact_match --max-new-tokens 32 --json"
+    assert json.loads(command(f"eval --ckpt {run.path} {flags}").stdout)["rewards_mean"] >= 0.9
 
 
 def test_a_run_with_no_flags_learns_is_scored_and_stores_what_it_chose(train):

@@ -146,6 +146,8 @@ def test_after_an_early_stop_the_run_stands_for_its_best_step(project, ckpt, cap
     assert best == result.metrics[-1]["step"] - 3
     assert f"Step {best} did best" in capsys.readouterr().out
     assert f"Exporting out/best (step {best})" in succeeds("export out model")
+    evaluation = "eval --ckpt out --dataset-path rows.jsonl --reward length=1 --max-new-tokens 1"
+    assert f"Using out/best (step {best})" in succeeds(evaluation)
     weights = Path(f"out/step_{best:06d}/model.safetensors").read_bytes()
     for folder in (result.checkpoint, Path("model")):
         assert (folder / "model.safetensors").read_bytes() == weights

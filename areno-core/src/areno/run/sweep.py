@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 
 from areno.base.errors import ArenoError
-from areno.base.records import checkpoint_of, named_checkpoint
 from areno.chat.chat import Chat
 from areno.checkpoint.adapter_plan import WEIGHTS_FILE
 from areno.checkpoint.build import build_skeleton
@@ -55,8 +53,6 @@ class DatasetSweep:
             runtime=config.runtime_config(),
             max_running_prompts=config.max_running_prompts or 64,
         )
-        if (checkpoint := checkpoint_of(named := Path(config.ckpt).expanduser())) != named:
-            display.notice(f"Using {named_checkpoint(checkpoint)}")
         chat, source = open_chat(driver, config), driver.source
         if survey.uses_tools:
             chat = with_tool_markup(driver, config, chat, display.notice)
