@@ -1,5 +1,6 @@
 """Settles what a run starts from: the settings that it was stopped with, and its first model."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -66,20 +67,8 @@ def _with_stored(config: RunConfig, stored: dict[str, Any]) -> RunConfig:
         for key in fields.keys() & stored.keys() - now
         if (key not in then or config.is_open(key)) and not fields[key].default_factory
     }
-    length = {*LENGTH_KEYS}
-    has_changed = any(getattr(config, key) != stored[key] for key in now & {*length, "batch_size"})
-    if not now & length:
-        keys |= length
-    elif has_changed or (then & length - now and stored["format_version"] > 1):
-        keys, has_changed = keys - length, True
-    spans_run = "lr_decay_steps" not in then or stored["lr_decay_steps"] == stored["max_steps"]
-    if has_changed and spans_run:
-        keys -= {"lr_decay_steps"}
-    if any(getattr(config, key) != stored[key] for key in now & {"lr", "lr_decay_style"}):
-        keys -= {"min_lr"} - then
-        keys -= set() if stored["lr_decay_steps"] else {"lr_decay_steps"}
-    if config.holds_rows_out:
-        keys -= {"eval_share"} | ({"eval_rows"} if config.eval_dataset_path else set())
+    keys |= set() if now & {*LENGTH_KEYS} else {*LENGTH_KEYS}
+    keys -= {*_outdated(config, stored)}
     present = config.model_dump(mode="json")
     kept = {
         key: TypeAdapter[Any](fields[key].rebuild_annotation()).validate_python(stored[key])
@@ -88,3 +77,22 @@ def _with_stored(config: RunConfig, stored: dict[str, Any]) -> RunConfig:
     }
     as_given = {key: kept.pop(key) for key in then & kept.keys()}
     return config.model_copy(update=as_given).with_chosen(**kept)
+
+
+def _outdated(config: RunConfig, stored: dict[str, Any]) -> Iterator[str]:
+    """Yields the stored settings that were chosen to suit one that the user has now changed."""
+    now, then, length = config.model_fields_set, {*stored["given"]}, {*LENGTH_KEYS}
+    changed = {key for key in now & stored.keys() if getattr(config, key) != stored[key]}
+    # In format version 1, a recipe's limit and a flag's both held.
+    drops_a_limit = now & length and then & length - now and stored["format_version"] > 1
+    if has_new_length := changed & length or drops_a_limit:
+        yield from length
+    spans_run = "lr_decay_steps" not in then or stored["lr_decay_steps"] == stored["max_steps"]
+    if spans_run and (has_new_length or changed & {"batch_size", "lr_decay_style"}):
+        yield "lr_decay_steps"
+    if changed & {"lr", "lr_decay_style"} and "min_lr" not in then:
+        yield "min_lr"
+    if config.holds_rows_out:
+        yield "eval_share"
+    if config.eval_dataset_path:
+        yield "eval_rows"
