@@ -51,7 +51,7 @@ class KTOConfig(OfflineConfig):
 
 class KTO(Algorithm[KTOConfig]):
     config_type = KTOConfig
-    defaults = Defaults(lr=3e-6, batch_size=8, one_pass_rows=700)
+    defaults = Defaults(lr=3e-6, batch_size=16, one_pass_rows=2500)  # a label says little
     metric_for_best = "loss"
 
     @classmethod
