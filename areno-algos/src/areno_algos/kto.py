@@ -51,7 +51,8 @@ class KTOConfig(OfflineConfig):
 
 class KTO(Algorithm[KTOConfig]):
     config_type = KTOConfig
-    defaults = Defaults(lr=3e-6, batch_size=16, one_pass_rows=2500)  # a label says little
+    # A label says less than a pair. At a higher rate, good and bad replies may fall together.
+    defaults = Defaults(lr=1.5e-6, batch_size=16, one_pass_rows=2500)
     metric_for_best = "loss"
 
     @classmethod
