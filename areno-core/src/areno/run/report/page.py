@@ -111,10 +111,12 @@ def _experiments(runs: Sequence[_StoredRun]) -> list[tuple[str, list[_StoredRun]
             own["save_path"] = str(run.folder)  # same seed, so something unrecorded differs
         groups[_key(own)].append(run)
     every = [json.loads(text) for text in groups]
+    given = {key for run in runs for key in run.settings["given"]}
     labelled = []
     for own, same in zip(every, groups.values(), strict=True):
         apart = [k for k, value in own.items() if any(e.get(k, value) != value for e in every)]
         apart = [key for key in apart if key != "inputs"]  # checksums say nothing to a reader
+        apart = [key for key in apart if key in given] or apart  # what a run chose follows those
         label = " ".join(f"{key}={own[key]}" for key in apart) or str(same[0].folder)
         many = f"{label if apart else own['algo']} (mean and range of {len(same)} runs)"
         labelled.append((many if len(same) > 1 else label, same))
