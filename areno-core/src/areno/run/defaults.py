@@ -14,6 +14,7 @@ from areno.checkpoint.embeddings import untrained_tokens
 from areno.checkpoint.source import Source
 from areno.run.algorithm import Algorithm
 from areno.run.config import ACCUMULATION_ROWS, RewardConfig, RolloutConfig, RunConfig
+from areno.run.notices import counted
 from areno.run.settings import flag
 
 # AdamW moves every weight by about the rate, so a layer's output moves in proportion to its width.
@@ -132,15 +133,16 @@ def opening_lines(config: RunConfig, rows: int, held_out: int) -> Iterator[str]:
     rate = f"{config.lr:g}" + f" after {warmup} of warm-up" * bool(warmup)
     if optimizer.lr_decay_style != "constant" and decay:
         rate += f", falling to {optimizer.min_lr:g} by update {decay}"
-    batch = _count(min(rows, config.batch_size), "row")
+    batch = counted(min(rows, config.batch_size), "row")
     if isinstance(config, RolloutConfig):
         batch = f"{batch} x {config.n_samples} samples" if rows else f"{config.batch_size} episodes"
-    yield f"{_count(steps, 'step') if steps else 'Steps'} of {batch}, at a learning rate of {rate}."
+    length = counted(steps, "step") if steps else "Steps"
+    yield f"{length} of {batch}, at a learning rate of {rate}."
 
     kept = f"the newest {config.keep_checkpoints}" if config.keep_checkpoints else "all"
     if held_out:
         when = f"every {config.eval_interval} steps" if config.eval_interval else "before and after"
-        yield f"{_count(held_out, 'held-out row')}, scored {when}."
+        yield f"{counted(held_out, 'held-out row')}, scored {when}."
         kept += " and the best" * bool(config.keep_checkpoints)
     yield f"Checkpoints kept: {kept}."
     if chosen := [f"{flag(key)} {value}" for key, value in config.chosen.items() if value]:
@@ -159,7 +161,3 @@ def opening_lines(config: RunConfig, rows: int, held_out: int) -> Iterator[str]:
 
 def _samples_of_a_row(config: RunConfig) -> int:
     return config.n_samples if isinstance(config, RolloutConfig) else 1
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -304,13 +304,8 @@ class Run:
             metrics = {**metrics, **evaluation.metrics}
             if may_roll_back and self._roll_back(metrics):
                 metrics["train/rolled_back"] = 1
-            if (
-                may_roll_back
-                or self._folder.ranking.best_step(
-                    [*self._folder.metrics, {"step": step, **metrics}]
-                )
-                == step
-            ):
+            so_far = [*self._folder.metrics, {"step": step, **metrics}]
+            if may_roll_back or self._folder.ranking.best_step(so_far) == step:
                 self._try_to_save()
         self._log_metrics(step, metrics)
         if is_scheduled:

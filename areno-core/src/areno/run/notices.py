@@ -27,17 +27,17 @@ def skipped_rows(dataset: Dataset, verb: str = "Skipping") -> Iterator[str]:
         by_cause[fault.cause].append(fault)
     groups = sorted(by_cause.values(), key=len, reverse=True)
     for faults in groups[:_MOST_CAUSES]:
-        yield f"{verb} {_rows(len(faults))} of {dataset.name}, such as {faults[0]}"
+        yield f"{verb} {counted(len(faults))} of {dataset.name}, such as {faults[0]}"
     if rest := sum(map(len, groups[_MOST_CAUSES:])):
-        yield f"{verb} {_rows(rest)} more of {dataset.name}, for other causes."
+        yield f"{verb} {counted(rest)} more of {dataset.name}, for other causes."
 
 
 def long_rows(dataset: Dataset) -> Iterator[str]:
     if count := dataset.long_rows:
         limit = f"{dataset.encoder.limit} tokens ({dataset.encoder.limit_flag})"
         yield (
-            f"Skipping {'about ' * (not dataset.is_counted)}{_rows(count)} of {dataset.name}, for "
-            f"being longer than {limit}. That leaves {_rows(dataset.usable_rows)}."
+            f"Skipping {'about ' * (not dataset.is_counted)}{counted(count)} of {dataset.name}, "
+            f"for being longer than {limit}. That leaves {counted(dataset.usable_rows)}."
         )
 
 
@@ -49,7 +49,7 @@ def unused_parts(examples: Sequence[Example], columns_go_to: str | None) -> Iter
         for note in example.notes:
             places[note].append(example.place)
     for note, found in places.items():
-        yield f"{note} (in {len(found)} of {_rows(len(examples))} tried, first {found[0]})."
+        yield f"{note} (in {len(found)} of {counted(len(examples))} tried, first {found[0]})."
     columns = [*dict.fromkeys(name for example in examples for name in example.unused_columns)]
     if columns and columns_go_to is not None:
         kind = "columns" if len(columns) > 1 else "column"
@@ -121,8 +121,8 @@ def unlearnable_stop(source: Source, chat: Chat, model: Model) -> Iterator[str]:
         )
 
 
-def _rows(count: int) -> str:
-    return f"{count} row{'s' * (count != 1)}"
+def counted(count: int, noun: str = "row") -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _names(names: Sequence[str]) -> str:
