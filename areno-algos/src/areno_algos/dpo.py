@@ -75,6 +75,7 @@ class DPO(Algorithm[DPOConfig]):
     config_type = DPOConfig
     defaults = Defaults(lr=3e-6, batch_size=8, one_pass_rows=700)
     metric_for_best = "loss"
+    prepares_each_row = True
 
     @classmethod
     def suits(cls, rows: Sequence[Row]) -> str | None:

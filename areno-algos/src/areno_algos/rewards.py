@@ -52,6 +52,8 @@ EXACT_MATCH = ExactMatch()
 
 
 class Regex:
+    areno_plain_argument = True
+
     def __init__(self, pattern: str) -> None:
         self._pattern = re.compile(pattern, re.DOTALL)
 
@@ -64,6 +66,8 @@ class JsonSchema:
 
     `schema` is JSON text, or the path of a file.
     """
+
+    areno_plain_argument = True
 
     def __init__(self, schema: str = "{}") -> None:
         from jsonschema.validators import validator_for
@@ -91,6 +95,8 @@ def _refuse(constant: str) -> Any:
 
 class Length:
     """This reward is 1 for a response of up to `tokens` tokens, and falls to 0 at twice as many."""
+
+    areno_plain_argument = True
 
     def __init__(self, tokens: str) -> None:
         self._tokens = int(tokens)

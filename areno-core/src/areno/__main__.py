@@ -2,6 +2,8 @@
 
 import os
 import sys
+import traceback
+from typing import Any
 
 
 def main() -> None:
@@ -14,9 +16,16 @@ def main() -> None:
         sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)
         from areno.cli.main import main
 
+        sys.excepthook = _print_without_secrets
         main(prog_name="areno")
     except KeyboardInterrupt:
         sys.exit("\nAborted!")
+
+
+def _print_without_secrets(*error: Any) -> None:
+    from areno.base.secrets import quoted_error
+
+    print(quoted_error("".join(traceback.format_exception(*error))), end="", file=sys.stderr)
 
 
 if __name__ == "__main__":

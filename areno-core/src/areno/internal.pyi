@@ -11,6 +11,12 @@ from .base.config import ArenoConfig as ArenoConfig
 from .base.device import Placement as Placement
 from .base.device import upload as upload
 from .base.errors import import_extra as import_extra
+from .base.files import flush as flush
+from .base.files import open_log as open_log
+from .base.files import refuse_taken as refuse_taken
+from .base.files import scratch_in as scratch_in
+from .base.files import staged as staged
+from .base.files import write_file as write_file
 from .base.orphans import end_marked as end_marked
 from .base.orphans import new_mark as new_mark
 from .base.plugins.usercode import given_object as given_object
@@ -74,7 +80,6 @@ from .ops.dispatch import kernels_for as kernels_for
 from .ops.quantized import Matrix as Matrix
 from .ops.quantized import QuantizedMatrix as QuantizedMatrix
 from .rewards.calling import Failure as Failure
-from .run.checkpoints import flush as flush
 from .run.config import EvalConfig as EvalConfig
 from .run.defaults import choose_for_model as choose_for_model
 from .run.defaults import choose_length as choose_length
@@ -90,7 +95,6 @@ from .run.recipe import choose_algorithm as choose_algorithm
 from .run.recipe import installed_algorithms as installed_algorithms
 from .run.recipe import settle as settle
 from .run.rollout.reward_manager import RewardManager as RewardManager
-from .run.secrets import HIDDEN as HIDDEN
 from .run.settings import Count as Count
 from .run.settings import EngineSettings as EngineSettings
 from .run.settings import InputSettings as InputSettings
@@ -100,6 +104,9 @@ from .run.settings import RewardSettings as RewardSettings
 from .run.settings import SamplingSettings as SamplingSettings
 from .run.settings import validated as validated
 from .run.splits import checked_splits as checked_splits
+from .run.stored_settings import choice_keys as choice_keys
+from .run.stored_settings import shared_settings as shared_settings
+from .run.stored_settings import stored_settings as stored_settings
 from .run.suited_algorithm import some_rows as some_rows
 from .run.suited_algorithm import suited_algorithm as suited_algorithm
 from .run.sweep import DatasetSweep as DatasetSweep

@@ -75,6 +75,7 @@ from .run.config import RolloutConfig as RolloutConfig
 from .run.config import RunConfig as RunConfig
 from .run.examples import Example as Example
 from .run.rollout.samples import Sample as Sample
+from .run.settings import NOT_SECRET as NOT_SECRET
 from .run.settings import PathOrName as PathOrName
 from .run.step import Step as Step
 from .run.trackers import TrackedRun as TrackedRun

@@ -1,28 +1,29 @@
 """These are the settings of `areno serve`. The ones that a run also has come from core."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 from pydantic_settings import PydanticBaseSettingsSource
 
 from areno.internal import Count, EngineSettings, ParallelSettings, Repeated
+from areno.plugin import NOT_SECRET
 
 
 class ListenerSettings(BaseModel, use_attribute_docstrings=True):
     """Every command that serves has these settings."""
 
-    served_model_name: str | None = None
+    served_model_name: Annotated[str | None, NOT_SECRET] = None
     """The name in /v1/models. Default: the model's own."""
-    host: str = "127.0.0.1"
+    host: Annotated[str, NOT_SECRET] = "127.0.0.1"
     """The address to listen on."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on; 0 takes a free one."""
     api_key: str | None = None
     """Require this bearer token."""
-    allow_origin: Repeated = ()
+    allow_origin: Annotated[Repeated, NOT_SECRET] = ()
     """Let web pages of this origin call the server; * is any. Repeatable."""
-    allow_host: Repeated = ()
+    allow_host: Annotated[Repeated, NOT_SECRET] = ()
     """With no key on loopback, also answer under this host name; * is any. Repeatable."""
     fetch_images: bool = False
     """Fetch the image URLs that clients send."""

@@ -18,6 +18,10 @@ def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return f" Did you mean '{by_lower_case[close[0]]}'?" if close else ""
 
 
+class Diverged(ArenoError):
+    """The model's weights, outputs or gradients are of no use."""
+
+
 class MissingExtra(ArenoError):
     """An optional library is not installed, which is a problem only for a run that needs it."""
 

@@ -28,6 +28,7 @@ class SettingsHeader(TypedDict):
     id: str  # identifies the run to trackers
     directory: str  # the folder that paths are relative to
     given: list[str]  # the keys that were not left to their defaults
+    choices: list[str]  # the keys whose text is one of a few fixed words, and may be shared
     ranked_by: tuple[str, bool]  # the metric that `best` follows, and if greater is better
     inputs: Mapping[str, int]  # checksums of the model, the template and the rows
 

@@ -10,6 +10,7 @@ import click
 
 from areno.base.errors import ArenoError
 from areno.base.plugins.registry import hints, installed
+from areno.base.secrets import without_secrets
 from areno.base.text import printable
 from areno.cli.lazy_command import LazyCommand
 from areno.cli.repeats import without_repeats
@@ -64,7 +65,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly when a pager closes
         except (ArenoError, OSError) as error:
-            raise click.ClickException(printable(str(error))) from error
+            raise click.ClickException(printable(without_secrets(str(error)))) from error
         except MemoryError as error:
             advice = "Lower --max-cache-tokens or --micro-batch-tokens, or free some."
             raise click.ClickException(f"Memory ran out. {advice} {error}") from error

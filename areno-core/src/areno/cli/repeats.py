@@ -24,14 +24,17 @@ def without_repeats(command: click.Command, args: list[str]) -> list[str]:
             pass
         elif option.name == "dataset_path" and has_mix:
             if (mix := ["--mix", *words[1:]]) not in result:
-                click.echo(f"Read as {' '.join(mix)}, in place of any mix in a recipe.", err=True)
+                click.echo(
+                    f"A further {words[0]} is read as --mix, in place of any mix in a recipe.",
+                    err=True,
+                )
                 result.append(mix)
             continue
         elif _LIST.fullmatch(str(option.name)):
             words = [words[0], ",".join([*earlier[1:], *words[1:]])]
         elif _INPUT.fullmatch(str(option.name)):
             raise click.UsageError(f"{words[0]} is given twice, and takes one value. Keep one.")
-        elif "key" in str(option.name):  # it may be a secret
+        elif not all(map(_is_plain, (*words[1:], *earlier[1:]))):
             click.echo(f"{words[0]} is given twice, and the last one holds.", err=True)
         else:
             click.echo(f"{' '.join(words)} replaces {' '.join(earlier)}.", err=True)
@@ -39,6 +42,11 @@ def without_repeats(command: click.Command, args: list[str]) -> list[str]:
             seen[option] = words
         result.append(words)
     return [word for words in result for word in words]
+
+
+def _is_plain(value: str) -> bool:
+    """Any text but a number may be a secret, and is not repeated."""
+    return bool(re.fullmatch(r"[\d.]{1,7}(e-?\d+)?", value))
 
 
 def _split(command: click.Command, args: list[str]) -> Iterator[Given]:

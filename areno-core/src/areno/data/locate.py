@@ -13,6 +13,7 @@ from areno.base import hubs
 from areno.base.choices import Hub
 from areno.base.errors import ArenoError, import_extra
 from areno.base.plugins.usercode import given_object, load_function, user_traceback
+from areno.base.secrets import without_secrets
 from areno.base.text import require_file
 from areno.data.json_files import JsonRows
 from areno.data.layouts import KNOWN_COLUMNS
@@ -45,7 +46,9 @@ def open_rows(
         return as_rows(given, path, splits)
     known = {*KNOWN_COLUMNS, *(name.lower() for name in columns)}
     read = partial(_read, hub=hub, known=known, splits=splits)
-    return as_rows(_call_loader(loader, path, read) if loader else read(path), path, splits)
+    if not loader:
+        return as_rows(read(path), path, splits)
+    return as_rows(_call_loader(loader, path, read), without_secrets(path), splits)
 
 
 def as_rows(dataset: Any, name: str, splits: Sequence[str] = ()) -> Rows:

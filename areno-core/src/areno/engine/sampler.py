@@ -12,7 +12,7 @@ from torch import Tensor
 
 from areno import ops
 from areno.base.device import download, upload
-from areno.base.errors import ArenoError
+from areno.base.errors import Diverged
 from areno.batch.sequences import Draw, Kept, SamplingParams
 from areno.engine.truncation import MAX_KEPT_IDS, truncate
 from areno.nn.model import Model
@@ -147,7 +147,7 @@ def _across_ranks(model: Model, logits: Tensor, metadata: SamplingMetadata) -> d
 def read(found: Mapping[str, Tensor], metadata: SamplingMetadata) -> SamplerOutput:
     """Turns the host's copy of what `sample` found into a sampler output."""
     if not numpy.isfinite(found["logprobs"].numpy()).all():
-        raise ArenoError(
+        raise Diverged(
             "The model's logits are not finite. If training led here, lower the learning rate."
         )
     columns = ("raw_logprobs", "top_ids", "top_logprobs")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from areno import ops
 from areno.base.config import OptimizerConfig
 from areno.base.device import HOST, explain_oom
-from areno.base.errors import ArenoError
+from areno.base.errors import Diverged
 from areno.base.gpu_memory import lanes, pinned
 from areno.base.signals import uninterrupted
 from areno.learner.loss_scale import LossScale
@@ -19,7 +19,7 @@ from areno.learner.zero import Zero1, gradient_of
 from areno.nn.residency import shards_of
 
 
-class NonFiniteGradient(ArenoError):
+class NonFiniteGradient(Diverged):
     """The gradient has an infinity or a NaN, so the weights were left as they are."""
 
 

@@ -5,7 +5,6 @@ import copy
 import inspect
 import json
 import math
-import re
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from typing import Any, Literal
 
 from areno.base.errors import ArenoError
 from areno.base.plugins.usercode import user_traceback
+from areno.base.secrets import declare_secret, map_texts, quoted_error, without_secrets
 from areno.rewards.forms import (
     ONE_BY_ONE,
     Form,
@@ -31,15 +31,8 @@ Cause = Literal["error", "timeout", "no score", "agent error", "agent timeout", 
 @dataclass(frozen=True)
 class Failure:
     cause: Cause
-    detail: str
+    detail: str  # for the terminal. No file holds it, as it may quote anything
     error_type: str = ""  # the name of the exception's class, if there was one
-
-    @property
-    def gist(self) -> str:
-        """Returns the last line of `detail`, which in a traceback is the exception. A long one
-        is cut between words, since a part of a secret could no longer be found and hidden."""
-        line = self.detail.splitlines()[-1]
-        return line if len(line) <= 300 else re.sub(r"[!-~]*$", "...", line[:297], count=1)
 
 
 @dataclass(frozen=True)
@@ -57,22 +50,21 @@ class TermKind:
     form: Form
     is_async: bool
     checks_rows: bool  # the function has `areno_check`
-    parameter: str  # the name under which its class took the argument, or ""
 
 
 class RewardFunctions:
     def __init__(
         self, specs: Sequence[RewardSpec], columns: Collection[str], timeout: float | None
     ) -> None:
+        for spec in specs:
+            if spec.argument and not spec.has_plain_argument:
+                declare_secret(spec.argument)
         self._functions = [spec.load() for spec in specs]
         self._kinds = [
             TermKind(
                 form_of(function, spec.target, columns),
                 any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
                 hasattr(function, "areno_check"),
-                ""
-                if spec.argument is None
-                else next(iter(inspect.signature(type(function)).parameters)),
             )
             for function, spec in zip(self._functions, specs, strict=True)
         ]
@@ -101,7 +93,7 @@ class RewardFunctions:
         if isinstance(result, BaseException | Failure):
             return [_outcome(result, False)] * len(group)
         if not isinstance(result, list | tuple) or len(result) != len(group):
-            detail = f"It returned {result!r:.80} for {len(group)} completions."
+            detail = f"It returned {quoted_error(repr(result)):.80} for {len(group)} completions."
             return [Failure("error", f"{detail} Return a list, one number for each.")] * len(group)
         return [_outcome(score, form == "trl") for score in result]
 
@@ -158,10 +150,10 @@ def _outcome(result: Any, may_abstain: bool) -> TermResult:
         score = float(result.__float__())
     except (AttributeError, TypeError, ValueError, OverflowError):
         advice = "Give a number, or a mapping with one under 'score'."
-        return Failure("error", f"It gave {result!r:.80} as a score. {advice}")
+        return Failure("error", f"It gave {quoted_error(repr(result)):.80} as a score. {advice}")
     if not math.isfinite(score):
         return Failure("no score", f"It gave {score}.")
-    return Scored(score, {key: _as_json(value) for key, value in details.items()})
+    return Scored(score, map_texts(without_secrets, {k: _as_json(v) for k, v in details.items()}))
 
 
 def _as_json(value: Any) -> Any:

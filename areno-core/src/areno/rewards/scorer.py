@@ -93,12 +93,6 @@ class Scorer:
         self._closed.set()
         self._host.close()
 
-    @property
-    def arguments(self) -> list[tuple[str, str]]:
-        """Returns the name and the value of each argument that a term was built with."""
-        pairs = zip(self._kinds, self._specs, strict=True)
-        return [(kind.parameter, spec.argument) for kind, spec in pairs if spec.argument]
-
     def unreadable(self, records: Callable[[], Sequence[RewardRecord]]) -> list[list[str | None]]:
         """Returns, for each term that checks rows, its objection to each record's row, or None."""
         return [

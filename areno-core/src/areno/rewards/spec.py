@@ -4,12 +4,20 @@ import inspect
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from areno.base.errors import ArenoError
-from areno.base.plugins.usercode import GivenObject, find_function, load_function, split_target
+from areno.base.plugins.usercode import (
+    GivenObject,
+    find_function,
+    is_registered_name,
+    load_function,
+    split_target,
+)
+from areno.base.secrets import quoted_error
 
 _WEIGHT = r"(?:\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*)?"
 _SPEC = re.compile(_WEIGHT + r"([^=*]+)(?:=(.*))?", re.DOTALL)
@@ -34,13 +42,14 @@ class RewardSpec:
     def parse(cls, text: str, folder: Path = Path()) -> Self:
         """Parses `text`, in which a relative path starts from `folder`."""
         if "\0" in text:
-            raise ArenoError(f"The reward {text!r} holds a NUL character. Remove it.")
+            raise ArenoError("A reward holds a NUL character. Remove it.")
         file = _FILE_SPEC.fullmatch(text)
         if file and os.path.isfile(folder / os.path.expanduser(file[3])):  # noqa: PTH111, PTH113
             return cls(file[2], float(file[1] or 1), file["argument"])
         parts = _SPEC.fullmatch(text)
         if not (parts and parts[2].strip()):
-            raise ArenoError(f"The reward '{text}' is not of the form [WEIGHT*]NAME[=ARGUMENT].")
+            start = text.partition("=")[0]
+            raise ArenoError(f"The reward '{start}' is not of the form [WEIGHT*]NAME[=ARGUMENT].")
         given = text.value if isinstance(text, GivenObject) else None
         return cls(parts[2].strip(), float(parts[1] or 1), parts[3], given)
 
@@ -54,9 +63,17 @@ class RewardSpec:
         where, function = split_target(self.target)
         return (Path(where).stem if function in ("", "reward_fn") else function).strip("<>")
 
+    @property
+    def has_plain_argument(self) -> bool:
+        """Returns whether a plugin says that its argument is no secret, as for a pattern."""
+        with suppress(ArenoError):
+            if is_registered_name(self.target):
+                return getattr(find_function("rewards", self.target), "areno_plain_argument", False)
+        return False
+
     def relative_to(self, folder: Path) -> Self:
         target, argument = self.target, self.argument
-        if split_target(target)[0].endswith(".py"):
+        if split_target(target)[0].endswith(".py") and not target.startswith("${"):
             target = str(folder / os.path.expanduser(target))  # noqa: PTH111 (Path raises)
         if argument and argument.endswith(".json") and os.path.isfile(folder / argument):  # noqa: PTH113
             argument = str(folder / argument)
@@ -78,4 +95,5 @@ class RewardSpec:
         try:
             return found(*arguments)
         except Exception as error:
-            raise ArenoError(f"The reward {self} cannot be used: {error}") from error
+            cause = error if isinstance(error, ArenoError) else quoted_error(str(error))
+            raise ArenoError(f"The reward {self.target} cannot be used: {cause}") from None

@@ -54,6 +54,8 @@ class Algorithm(ABC, Generic[C]):
     # The metric of `evaluate` that ranks checkpoints. With None, the held-out reward does.
     metric_for_best: str | None = None
     greater_is_better = False
+    # If `prepare` treats each row on its own, a resumed run leaves out the rows it is done with.
+    prepares_each_row = False
     _why_chosen = ""  # if the user named no algorithm
 
     def __init__(self, config: C) -> None:

@@ -1,8 +1,6 @@
 """This module writes a run's checkpoints atomically, and verifies each before resuming from it."""
 
-import errno
 import json
-import os
 import re
 import shutil
 import time
@@ -15,6 +13,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from areno.base.errors import ArenoError
+from areno.base.files import remove, scratch_in, staged, write_file
 from areno.base.records import PROGRESS_FILE, Line, checkpoint_of, refuse_newer
 from areno.base.signals import uninterrupted
 from areno.checkpoint.source import STAMP_FILE
@@ -23,7 +22,6 @@ from areno.trainer.driver import Driver
 from areno.trainer.worker import STATE_FOLDER
 
 _COPY_FILE = ".copy_of"  # names the step, in a folder that stands in for a link
-_SCRATCH = ".scratch"
 _RESULT_FILE = ".result"  # in a checkpoint that an ended run stood for
 
 
@@ -63,39 +61,29 @@ class Checkpoints:
         """Removes any checkpoint of `step`, after pointing `final` at another step."""
         if self.path(step).exists():
             self._link("final", final)
-            self._remove(step)
+            remove(self.path(step))
 
     def keep_result(self) -> None:
         """Keeps what the run now stands for even if it is extended, as others may start from it."""
         with suppress(OSError):
             step = json.loads((checkpoint_of(self._folder) / PROGRESS_FILE).read_bytes())["step"]
-            (self.path(step) / _RESULT_FILE).touch()
+            if not self.path(step).is_symlink():
+                write_file(self.path(step) / _RESULT_FILE, b"", overwrite=True)
 
     def prove_writable(self) -> None:
         """Does what a save does to the file system, so that one that refuses is found at once."""
-        try:
-            (stage := self._empty_scratch() / "checkpoint").mkdir()
+        with scratch_in(self._folder) as scratch, staged(scratch / "checkpoint") as stage:
+            stage.mkdir()
             (stage / "file").write_bytes(b"probe")
-            flush(stage / "file")
-            stage.rename(stage.with_name("renamed"))
-        finally:
-            shutil.rmtree(self._folder / _SCRATCH, ignore_errors=True)
 
     def _write(self, driver: Driver, progress: Progress) -> None:
-        scratch = self._empty_scratch()
-        try:
-            driver.save(stage := scratch / "checkpoint")
+        with staged(self.path(progress.step)) as stage:
+            driver.save(stage)
             driver.save_state(stage)
             files = [*stage.glob("*.safetensors"), *(stage / STATE_FOLDER).iterdir()]
             checksums = {str(file.relative_to(stage)): _crc(file) for file in files}
             saved = progress.model_copy(update={"checksums": checksums})
             (stage / PROGRESS_FILE).write_text(json.dumps(saved.model_dump(), indent=2))
-            for path in (*stage.rglob("*"), stage):
-                flush(path)
-            stage.rename(self.path(progress.step))
-            flush(self._folder)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
 
     def newest(self, warn: Callable[[str], None]) -> Progress | None:
         """Returns the last intact checkpoint's progress, and sets later, damaged ones aside."""
@@ -117,7 +105,12 @@ class Checkpoints:
         if damaged:
             raise ArenoError(
                 f"{damaged[max(damaged)]}, and no earlier checkpoint is whole. Restore it, or "
-                "move the run's checkpoints away to start again."
+                "start again in another --save-path."
+            )
+        if any(path.name in ("final", "best") for path in self._folder.iterdir()):
+            raise ArenoError(
+                f"{self._folder} has no step_* folder left to resume from, and is left as it is. "
+                f"To go on from its model, give it as --ckpt, with another --save-path."
             )
         return None
 
@@ -130,12 +123,7 @@ class Checkpoints:
         for step in steps[: -self._keep] if self._keep else ():
             is_result = (self.path(step) / _RESULT_FILE).exists()
             if not is_result and step not in (best, ranking.best_step(metrics, with_start=True)):
-                self._remove(step)
-        shutil.rmtree(self._folder / _SCRATCH, ignore_errors=True)
-
-    def _remove(self, step: int) -> None:
-        """The folder is renamed first, so that a crash leaves no partial checkpoint."""
-        shutil.rmtree(self.path(step).rename(self._empty_scratch() / "old"))
+                remove(self.path(step))
 
     def _verified(self, folder: Path) -> Progress:
         refuse_newer(json.loads((folder / STAMP_FILE).read_bytes())["format_version"], folder)
@@ -151,30 +139,25 @@ class Checkpoints:
                 raise ValueError(f"{name} is not as it was saved")
         return progress
 
-    def _empty_scratch(self) -> Path:
-        shutil.rmtree(scratch := self._folder / _SCRATCH, ignore_errors=True)
-        scratch.mkdir()
-        return scratch
-
     def _link(self, name: str, step: int) -> None:
         """Points `name` at a step. Where there are no links, it is a copy of the step's model."""
-        draft, link, target = self._folder / f".{name}", self._folder / name, self.path(step)
-        is_folder = link.is_dir() and not link.is_symlink()
-        if is_folder and not (link / _COPY_FILE).exists():  # the run was copied, links followed
+        link, target = self._folder / name, self.path(step)
+        if link.is_symlink():
+            if link.readlink() == Path(target.name):
+                return
+        elif (link / _COPY_FILE).exists():
+            if (link / _COPY_FILE).read_text() == _identity(target):
+                return
+        elif link.exists():  # the run was copied, links followed
             link.rename(self._folder / f"{name}_copy_{time.time_ns()}")
-        elif is_folder and (link / _COPY_FILE).read_text() == _identity(target):
-            return
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.unlink(missing_ok=True)
-        try:
-            draft.symlink_to(target.name, target_is_directory=True)
-        except OSError:
-            _copy_model(target, draft)
-        if link.is_symlink() != draft.is_symlink() or not draft.is_symlink():
-            with suppress(FileNotFoundError):  # only one link replaces another in a single move
-                link.rename(self._empty_scratch() / "old")
-        draft.replace(link)
-        shutil.rmtree(self._folder / _SCRATCH, ignore_errors=True)
+        with staged(link, overwrite=True) as draft:
+            try:
+                draft.symlink_to(target.name, target_is_directory=True)
+            except OSError:
+                _copy_model(target, draft)
+            if not (link.is_symlink() and draft.is_symlink()):
+                with suppress(FileNotFoundError):  # only one link replaces another in a single move
+                    remove(link)
 
 
 def _identity(checkpoint: Path) -> str:
@@ -196,14 +179,3 @@ def _crc(path: Path) -> int:
         while block := file.read(1 << 22):
             checksum = zlib.crc32(block, checksum)
     return checksum
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # as on some mounts
-            raise
-    finally:
-        os.close(descriptor)

@@ -16,6 +16,7 @@ from areno.base.text import printable
 from areno.run.rollout.samples import Sample, evaluated_rewards
 
 _FAILURES = ("reward_failures", "agent_errors", "agent_crashes", "agent_timeouts")
+_PROGRESS_INTERVAL_S = 30
 _SHOWN_SAMPLES = 3
 _SHOWN_CHARACTERS = 160
 
@@ -49,6 +50,7 @@ class Display:
         )
         self._task = self._bar.add_task("", total=None, status="")
         self._step_seconds: list[float] = []
+        self._next_progress_line = 0.0
         self._noticed: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -73,11 +75,15 @@ class Display:
             self._noticed.add(text)
             self.say(text)
 
-    def doing(self, activity: str, total_steps: int | None = None) -> None:
-        self._bar.update(self._task, description=activity, total=total_steps or None)
+    def doing(self, activity: str, total: int | None = None, done: int | None = None) -> None:
+        self._bar.update(self._task, description=activity, total=total or None, completed=done)
 
     def advance(self, count: int) -> None:
         self._bar.advance(self._task, count)
+        if not self._console.is_terminal and time.monotonic() > self._next_progress_line:
+            self._next_progress_line = time.monotonic() + _PROGRESS_INTERVAL_S
+            (task,) = self._bar.tasks
+            self.say(f"{task.description} {task.completed}/{task.total}")
 
     def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
         self._step_seconds.append(metrics["time/step_s"])

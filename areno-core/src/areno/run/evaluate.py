@@ -10,7 +10,6 @@ from areno.run.config import EvalConfig
 from areno.run.estimates import mean_and_interval, pass_at
 from areno.run.folder import as_lines
 from areno.run.rollout.samples import Sample, evaluated_rewards, sample_metrics
-from areno.run.secrets import Secrets
 from areno.run.sweep import DatasetSweep
 
 # A rollout has this many samples. Each ends with a few stragglers, so it should be long.
@@ -23,11 +22,10 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
     samples: list[Sample] = []
     with ExitStack() as stack:
         sweep = DatasetSweep(config, stack)
-        secrets = Secrets(config.model_dump(mode="json"), sweep.sampler.secret_arguments())
         for fresh in sweep.batches(_SAMPLES_AT_ONCE):
             samples += fresh
             if config.output:
-                summaries = (secrets.hide(sample.summary(sweep.sampler.chat)) for sample in fresh)
+                summaries = (sample.summary(sweep.sampler.chat) for sample in fresh)
                 with config.output.open("ab") as file:
                     file.write(as_lines(summaries))
     return _results(samples, len(sweep.examples), config)

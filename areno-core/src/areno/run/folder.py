@@ -8,7 +8,7 @@ import shutil
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,7 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from areno.base.errors import ArenoError
+from areno.base.files import DRAFT_PREFIX, open_log, remove_drafts, write_file
 from areno.base.records import (
     FEED_FOLDER,
     FORMAT_VERSION,
@@ -29,15 +30,18 @@ from areno.base.records import (
     read_settings,
     refuse_inside_run,
 )
+from areno.base.secrets import HIDDEN
+from areno.base.status import STATUS_FILE, State, Status
 from areno.run.best_checkpoint import Ranking
 from areno.run.checkpoints import Checkpoints
 from areno.run.config import RunConfig
+from areno.run.foreign import is_own, seal_of
 from areno.run.large_values import VALUES_FOLDER, stored_apart
-from areno.run.secrets import Secrets
 from areno.run.settings import flag
+from areno.run.stored_settings import choice_keys, stored_settings
 
-_DRAFT_FILE = ".config.json"
 BOARD_FOLDER = "tensorboard"
+_WRITTEN_IN_PLACE = (METRICS_FILE, SAMPLES_FILE, VALUES_FOLDER, BOARD_FOLDER, FEED_FOLDER, "wandb")
 _MOST_UNWRITTEN_BYTES = 256 << 20
 # A resumed run cannot change these settings, because the saved state depends on them.
 _FIXED = (
@@ -59,6 +63,7 @@ class RunFolder:
         self._head: SettingsHeader | None = None  # set once the run has begun
         self.metrics: list[Line] = []
         self._earlier: dict[str, Any] = {}
+        self._was_own, self._is_sealed = False, True
 
     @property
     def path(self) -> Path:
@@ -84,6 +89,7 @@ class RunFolder:
         try:
             self._take_lock()
             self._look()
+            remove_drafts(self.path)
             self.checkpoints.prove_writable()
         except Timeout as error:
             raise ArenoError(
@@ -105,7 +111,7 @@ class RunFolder:
         is_owed = any(self.path.glob(f"{FEED_FOLDER}/*"))  # a resume must still train these
         with suppress(OSError):
             if not (trained or is_owed or self._earlier or self._is_foreign()):
-                for name in (SETTINGS_FILE, METRICS_FILE, SAMPLES_FILE, _DRAFT_FILE, LOCK_FILE):
+                for name in (SETTINGS_FILE, METRICS_FILE, SAMPLES_FILE, STATUS_FILE, LOCK_FILE):
                     (self.path / name).unlink(missing_ok=True)
                 for name in (BOARD_FOLDER, VALUES_FOLDER, FEED_FOLDER):
                     shutil.rmtree(self.path / name, ignore_errors=True)
@@ -113,17 +119,17 @@ class RunFolder:
                     self.path.rmdir()
         self._lock.release()
 
-    def settle(self, config: RunConfig, ranking: Ranking, named: Collection[str] = ()) -> None:
-        """Sets the settings that are written down. `named` holds arguments known to be secret."""
+    def settle(self, config: RunConfig, ranking: Ranking) -> None:
+        """Sets the settings that are written down."""
         self._config, self.ranking = config, ranking
-        settings = self._config.model_dump(mode="json")
-        self._secrets = Secrets(settings, named)
-        self.shared_settings = self._secrets.hide_settings(settings)
-        self._settings = {
-            key: value
-            for key, value in self.shared_settings.items()
-            if key not in ("resume", "dry_run")
-        }
+        self.settings = stored_settings(config)
+        del self.settings["resume"], self.settings["dry_run"]
+
+    def set_status(self, state: State, step: int, reason: str = "") -> None:
+        self._status = Status(state=state, step=step, reason=reason, time=time.time())
+        with suppress(OSError):  # the logs' own writes say why
+            if self._head and not self._is_foreign():
+                self._write_status(self.path)
 
     def reclaim(self) -> None:
         """Makes the folder again if it was deleted. Raises if something else is in its place."""
@@ -139,19 +145,20 @@ class RunFolder:
 
     def copy_records(self, folder: Path) -> None:
         """Writes the settings and the metrics so far to `folder`, which can then be resumed."""
-        (folder / METRICS_FILE).write_bytes(as_lines(self.metrics))
-        _write_settings(folder, {**(self._head or {}), **self._settings})
+        write_file(folder / METRICS_FILE, as_lines(self.metrics), overwrite=True)
+        self._write_settings(folder, {**(self._head or {}), **self.settings})
 
     def restore_settings(self) -> None:
         """Puts back the settings that a resume found, since the new ones led to nothing."""
         with suppress(OSError):
             if self._earlier and not self._is_foreign():
-                _write_settings(self.path, self._earlier)
+                self._is_sealed = self._was_own
+                self._write_settings(self.path, self._earlier)
 
     def changes(self) -> list[str]:
         """Lists the settings that differ from the resumed run's, and refuses any in `_FIXED`."""
         before = self._earlier
-        changed = [key for key, now in self._settings.items() if before.get(key, now) != now]
+        changed = [key for key, now in self.settings.items() if before.get(key, now) != now]
         for key in changed:
             if key in _FIXED:
                 raise ArenoError(
@@ -164,10 +171,11 @@ class RunFolder:
         home = f"{before['directory']}/"
         bare = [
             {k: str(v).replace(home, "") for k, v in each.items()}
-            for each in (before, self._settings)
+            for each in (before, self.settings)
         ]
         moved = (key for key in changed if key not in same and bare[0][key] != bare[1][key])
-        return [f"{flag(key)} {before[key]} -> {self._settings[key]}" for key in moved]
+        shown = (key for key in moved if HIDDEN not in bare[1][key])
+        return [f"{flag(key)} {before[key]} -> {self.settings[key]}" for key in shown]
 
     def begin(self, step: int, inputs: Mapping[str, int]) -> None:
         """Writes the settings, and cuts the logs back to the checkpoint of `step`."""
@@ -175,11 +183,13 @@ class RunFolder:
             format_version=FORMAT_VERSION,
             id=self.id,
             directory=str(Path.cwd()),
-            given=sorted(self._config.model_fields_set & self._settings.keys()),
+            given=sorted(self._config.model_fields_set & self.settings.keys()),
+            choices=choice_keys(type(self._config)),
             ranked_by=self.ranking,
             inputs=inputs,
         )
-        _write_settings(self.path, {**self._head, **self._settings})
+        self._status = Status(state="running", step=step, time=time.time())
+        self._write_settings(self.path, {**self._head, **self.settings})
 
         self._cut(METRICS_FILE, lambda line: bool(step) and line["step"] <= step)
         self.metrics = [line for line, _ in read_lines(self.path / METRICS_FILE)]
@@ -199,14 +209,23 @@ class RunFolder:
 
     def log_samples(self, step: int, split: str, samples: Iterable[Line]) -> None:
         if lines := [{"step": step, "split": split} | sample for sample in samples]:
-            lines = self._secrets.hide(lines)
             with suppress(OSError):  # `_append` says why
                 self.reclaim()
                 lines = stored_apart(lines, self.path)
             self._append(SAMPLES_FILE, lines)
 
+    def _write_settings(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        write_file(folder / SETTINGS_FILE, json.dumps(settings, indent=2) + "\n", overwrite=True)
+        self._write_status(folder)
+
+    def _write_status(self, folder: Path) -> None:
+        sealed = self._status.model_copy(
+            update={"seal": seal_of(folder) if self._is_sealed else ""}
+        )
+        write_file(folder / STATUS_FILE, sealed.model_dump_json(indent=2) + "\n", overwrite=True)
+
     def _take_lock(self) -> None:
-        self._lock = FileLock(self.absolute / LOCK_FILE, blocking=False)
+        self._lock = FileLock(self.absolute / LOCK_FILE, timeout=0.5)  # a report may be probing it
         try:
             self._lock.acquire()
         except (NotImplementedError, OSError) as error:
@@ -222,7 +241,8 @@ class RunFolder:
             return SETTINGS_FILE in names or (bool(names) and LOCK_FILE not in names)
 
     def _look(self) -> None:
-        if not {path.name for path in self.path.glob("*")} - {LOCK_FILE, _DRAFT_FILE}:
+        names = {path.name for path in self.path.glob("*")} - {LOCK_FILE}
+        if all(name.startswith(DRAFT_PREFIX) for name in names):
             return
         if not self._config.resume:
             is_run = (self.path / LOCK_FILE).exists() or (self.path / METRICS_FILE).exists()
@@ -230,12 +250,19 @@ class RunFolder:
                 f"{self.path} is not an empty folder, and a run overwrites nothing. Choose "
                 f"another --save-path{', or continue that run with --resume' * is_run}."
             )
-        self._earlier = read_settings(self.path / SETTINGS_FILE)
+        self._earlier, self._was_own = read_settings(self.path / SETTINGS_FILE), is_own(self.path)
+        for path in (self.path / name for name in _WRITTEN_IN_PLACE):
+            if path.is_symlink():
+                raise ArenoError(
+                    f"{path} is a link, and a run writes nothing outside its folder. Replace the "
+                    "link with a copy."
+                )
 
     def _cut(self, name: str, keep: Callable[[Line], bool]) -> None:
         if (path := self.path / name).exists():
             kept = itertools.takewhile(lambda entry: keep(entry[0]), read_lines(path))
-            os.truncate(path, sum(size for _, size in kept))
+            with open_log(path) as file:
+                file.truncate(sum(size for _, size in kept))
 
     def _append(self, name: str, lines: Iterable[Line]) -> None:
         """Appends `lines` to a log. If that fails, they wait in memory for the next try."""
@@ -244,7 +271,7 @@ class RunFolder:
             unwritten += as_lines(lines)
         try:
             self.reclaim()
-            with (self.path / name).open("ab", buffering=0) as file:
+            with open_log(self.path / name) as file:
                 while unwritten:
                     del unwritten[: file.write(unwritten)]
         except OSError as error:
@@ -261,14 +288,6 @@ def cause_of(error: OSError) -> str:
 def as_lines(lines: Iterable[Line]) -> bytes:
     text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
     return text.encode(errors="backslashreplace")  # half a character becomes JSON's escape for it
-
-
-def _write_settings(folder: Path, settings: Mapping[str, Any]) -> None:
-    with (folder / _DRAFT_FILE).open("w", encoding="utf-8") as file:
-        print(json.dumps(settings, indent=2), file=file, flush=True)
-        with suppress(OSError):  # some mounts cannot
-            os.fsync(file.fileno())
-    (folder / _DRAFT_FILE).replace(folder / SETTINGS_FILE)
 
 
 def _claim_new_path(algo: str) -> Path:

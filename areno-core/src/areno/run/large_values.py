@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from areno.base.files import write_file
+
 VALUES_FOLDER = "values"
 _LONGEST_TEXT, _KEPT_CHARACTERS = 100_000, 2000
 _LARGEST_INLINE = 1000  # bytes of an image
@@ -39,7 +41,7 @@ def stored_apart(value: Any, run: Path) -> Any:
 def _store(content: bytes, suffix: str, run: Path) -> str:
     name = f"{VALUES_FOLDER}/{hashlib.sha256(content).hexdigest()[:24]}{suffix}"
     with suppress(OSError):  # the log's own write will report why
-        if not ((path := run / name).exists() and path.stat().st_size == len(content)):
+        if not (path := run / name).exists():
             path.parent.mkdir(exist_ok=True)
-            path.write_bytes(content)
+            write_file(path, content, overwrite=True)
     return name

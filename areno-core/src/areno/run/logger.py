@@ -31,7 +31,7 @@ class RunLogger:
         folder = self._folder
         folder.begin(steps_done, inputs)
         next_step = folder.metrics[-1]["step"] + 1 if folder.metrics else 0
-        run = TrackedRun(folder.id, folder.path, folder.shared_settings, next_step)
+        run = TrackedRun(folder.id, folder.path, folder.settings, next_step)
         for name, tracker in self._waiting.items():
             self._trackers[name] = tracker
             with self._forgiving(name):

@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import random
-import shutil
 import signal
 import threading
 import time
@@ -16,10 +15,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from areno.base.errors import ArenoError
-from areno.base.records import FEED_FOLDER, Line
+from areno.base.errors import ArenoError, Diverged
+from areno.base.records import FEED_FOLDER, METRICS_FILE, Line, read_lines
+from areno.base.secrets import quoted_error
 from areno.base.seeding import seed_everything
 from areno.base.signals import stops_handled_by, uninterrupted
+from areno.base.status import State, read_status
 from areno.base.watchdog import watched
 from areno.checkpoint.adapter_plan import WEIGHTS_FILE
 from areno.distributed.worker_loop import run_worker_if_launched
@@ -31,6 +32,7 @@ from areno.run.checkpoints import Progress
 from areno.run.config import RunConfig
 from areno.run.data import BatchQueue, Position
 from areno.run.defaults import opening_lines, total_steps
+from areno.run.disk import check_room
 from areno.run.display import Display, Evaluation
 from areno.run.examples import Example
 from areno.run.feed import FedRun, Feed
@@ -41,7 +43,7 @@ from areno.run.preflight import Inputs, Overrides, open_inputs
 from areno.run.resuming import as_started
 from areno.run.rollout.pipeline import Pipeline
 from areno.run.rollout.samples import sample_metrics
-from areno.run.saving import Diverged, Saver
+from areno.run.saving import Saver
 from areno.run.step import Step
 from areno.run.stopping import StopRequests
 from areno.trainer.trainer import Trainer, trainer_for
@@ -80,8 +82,14 @@ def execute(
             display.say("\n".join([*opening, *dry_run.describe(config, inputs)]))
             return None
         trainer = given.trainer or trainer_for(inputs.driver)
-        folder.settle(config, ranking, inputs.sampler.secret_arguments())
+        folder.settle(config, ranking)
         run = Run(algorithm, inputs, folder, display, trainer, given)
+        if step := run.has_ended_at():
+            display.say(
+                f"{folder.path} ended at step {step}, and is left as it is. To train on, raise "
+                "--max-steps or --epochs, and any --early-stopping-patience."
+            )
+            return folder.path
         for line in opening:
             display.notice(line)
         stack.enter_context(display)
@@ -90,6 +98,17 @@ def execute(
         stack.callback(run.close)
         run.execute(answer_signals)
         return folder.path
+
+
+def _ending(error: BaseException | None, is_stopped: bool) -> tuple[State, str]:
+    """The reason is shared with the report, so it quotes no message but a divergence's."""
+    if error is None:
+        return "stopped early" if is_stopped else "finished", ""
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted", ""
+    if isinstance(error, Diverged):
+        return "diverged", str(error).partition(". ")[0].rstrip(".") + "."
+    return "failed", type(error.__cause__ or error).__name__
 
 
 class Run:
@@ -123,8 +142,30 @@ class Run:
         rows = self._inputs.datasets[0]
         return total_steps(self._config, min(len(rows), rows.usable_rows))
 
+    def has_ended_at(self) -> int | None:
+        """Returns the last step, if a resumed run has nothing left to do."""
+        step, status = self._progress.step, read_status(self._folder.path)
+        if not step or (status and status.state not in ("finished", "stopped early")):
+            return None
+        metrics = [line for line, _ in read_lines(self._folder.path / METRICS_FILE)]
+        has_stalled = self._folder.ranking.has_stalled(
+            metrics, self._config.early_stopping_patience
+        )
+        is_logged = [line["step"] for line in metrics[-1:]] == [step]
+        return step if is_logged and (has_stalled or self._is_complete(self._queue())) else None
+
+    def _is_complete(self, queue: BatchQueue) -> bool:
+        is_last = self._progress.step >= (self._config.max_steps or math.inf)
+        return is_last or not (self._feed or queue)
+
+    def _queue(self) -> BatchQueue:
+        position, traded = self._progress.position, self._progress.traded
+        batches = self._batches(self._config.epochs, position)
+        return BatchQueue(self._inputs.datasets[0].rearranged(batches, traded), position, traded)
+
     def execute(self, answer_signals: Callable[[], None] | None) -> None:
-        display = self._display
+        display, left = self._display, (self._total_steps or math.inf) - self._progress.step
+        check_room(self._config, self._folder, self._inputs.memory.checkpoint_bytes, left)
         display.doing("loading")
         self._driver.start()
         for role in self._inputs.roles:
@@ -185,12 +226,6 @@ class Run:
 
     def _starting_point(self) -> Progress:
         folder, inputs = self._folder, self._inputs
-        needed, free = inputs.memory.checkpoint_bytes, shutil.disk_usage(folder.path).free
-        if needed > free:
-            raise ArenoError(
-                f"A checkpoint takes {needed / 1e9:.1f} GB, and {folder.path} has {free / 1e9:.1f} "
-                "GB free. Free some, or choose another --save-path."
-            )
         now = {
             "--dataset-path": inputs.fingerprint,
             "--chat-template": zlib.crc32(inputs.template.encode()),
@@ -219,15 +254,10 @@ class Run:
         return progress
 
     def _train(self, metrics: dict[str, float]) -> None:
-        position, traded = self._progress.position, self._progress.traded
-        batches = self._inputs.datasets[0].rearranged(
-            self._batches(self._config.epochs, position), traded
-        )
-        queue = BatchQueue(batches, position, traded)
+        queue = self._queue()
 
         def ended() -> bool:
-            is_last = self._progress.step >= (self._config.max_steps or math.inf)
-            return is_last or self._is_stopped or not (self._feed or queue)
+            return self._is_stopped or self._is_complete(queue)
 
         before = None
         if not self._progress.step:
@@ -240,7 +270,7 @@ class Run:
             self._close_step(ended())
         after = None
         while not ended():
-            self._display.doing("training", self._total_steps)
+            self._display.doing("training", self._total_steps, self._progress.step)
             step = self._take_step(queue, metrics)
             total = self._total_steps
             total = step.number if ended() else total and max(step.number + 1, total)
@@ -376,15 +406,32 @@ class Run:
         if config.max_steps and not epoch:  # the steps so far may have had another batch size
             left = max(0, config.max_steps - self._progress.step)
             count = math.ceil(taken / config.batch_size) + left
+        # The batches are the first epoch's even on a resume, so that they give the same bits.
+        needed = self._rows_to_come()
+        rows = self._inputs.datasets[0].usable_rows
+        self._display.doing(
+            "preparing", len(needed) or min(rows, (count or rows) * config.batch_size)
+        )
         for batch, _ in itertools.islice(self._batches(epochs=1), count):
-            yield batch
+            if wanted := sum(not needed or example.index in needed for example in batch):
+                yield batch
+                self._display.advance(wanted)
+
+    def _rows_to_come(self) -> set[int]:
+        """Returns the rows that a resumed run has to prepare. An empty set stands for all."""
+        if not (self._progress.step and self._algorithm.prepares_each_row):
+            return set()
+        left = (self._config.max_steps or math.inf) - self._progress.step
+        two_passes = 2 * math.ceil(len(self._inputs.datasets[0]) / self._config.batch_size)
+        queue = self._queue()
+        return {each.index for _ in range(int(min(left, two_passes))) for each in queue.take()}
 
     def _evaluate(self, show_answers: bool) -> Evaluation | None:
         if not (held_out := self._inputs.held_out):
             return None
         if not self._progress.step:
             self._display.say(f"Evaluating {len(held_out)} held-out rows before training.")
-        self._display.doing("evaluating", self._total_steps)
+        self._display.doing("evaluating", self._total_steps, self._progress.step)
         step = self._step(held_out)
         measures = self._algorithm.evaluate(step)
         if (wanted := self._algorithm.metric_for_best) and wanted not in measures:
@@ -402,6 +449,16 @@ class Run:
     @uninterrupted()
     def _finish(self, error: BaseException | None) -> None:
         """Saves and sums up, after the `error` that stopped the run if there was one."""
+        try:
+            self._save_and_sum_up(error)
+        except BaseException as later:
+            error = later
+            raise
+        finally:
+            state, reason = _ending(error, self._is_stopped)
+            self._folder.set_status(state, self._progress.step, reason)
+
+    def _save_and_sum_up(self, error: BaseException | None) -> None:
         step, saver = self._progress.step, self._saver
         if self._driver.workers.lost:  # a lost rank took its shard of the state with it
             self._display.say(f"Add --resume to go on from step {saver.last_saved}.")
@@ -417,8 +474,9 @@ class Run:
             if error is None or isinstance(error, KeyboardInterrupt):
                 saver.tidy(step)
             if fault:
-                why = f" The run had stopped on this error: {error!r}" * isinstance(
-                    error, Exception
+                why = (
+                    f" The run had stopped on this error: {quoted_error(repr(error))}"
+                    * isinstance(error, Exception)
                 )
                 where = self._folder.path
                 raise ArenoError(f"Step {step} could not be saved in {where}. {fault}{why}")

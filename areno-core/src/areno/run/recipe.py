@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
@@ -14,15 +14,17 @@ from pydantic_settings import EnvSettingsSource
 from areno.base.errors import ArenoError, did_you_mean
 from areno.base.plugins.registry import installed
 from areno.base.records import SETTINGS_FILE, SettingsHeader, given_settings
+from areno.base.secrets import HIDDEN
 from areno.base.text import read_text
 from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
 from areno.run.config import LENGTH_KEYS, RunConfig
+from areno.run.foreign import refuse_unasked
 from areno.run.original_flags import ignore_if_original
 from areno.run.other_names import answer_for
 from areno.run.plugin_api_1 import is_of_first_api, with_column_settings
-from areno.run.secrets import HIDDEN
-from areno.run.settings import MAYBE_PATH, ModelSettings, flag, validated
+from areno.run.settings import MAYBE_PATH, ModelSettings, flag, validated, with_variables
+from areno.run.stored_settings import REWARD_KEYS, stored_settings
 from areno.run.suited_algorithm import suited_algorithm
 
 S = TypeVar("S", bound=ModelSettings)
@@ -75,11 +77,7 @@ def choose_algorithm(
     base = recipe_path.parent if recipe_path else Path()
     if not recipe_path and flags.get("resume") and "ckpt" not in flags and flags.get("save_path"):
         recipe_path = Path(flags["save_path"]).expanduser() / SETTINGS_FILE
-        recipe, base = given_settings(recipe_path)
-        if hidden := [key for key in recipe.keys() - flags if HIDDEN in str(recipe[key])]:
-            raise ArenoError(
-                f"{label(min(hidden))} held a secret, which was not saved. Give it again."
-            )
+        recipe, base = _settings_to_resume(recipe_path, {*flags, *_variables()}, label)
     named = flags.get("algo", os.environ.get("ARENO_ALGO") or recipe.get("algo"))
     name, reason = _suited(recipe, base, flags) if named is None else (str(named).lower(), "")
     algorithm_type = load_algorithm(name)
@@ -99,15 +97,33 @@ def choose_algorithm(
     return algorithm
 
 
-def _suited(recipe: Mapping[str, Any], base: Path, flags: Mapping[str, Any]) -> tuple[str, str]:
-    paths = {"dataset_path", "dataset_loader_fn"} & recipe.keys()
-    given = {**recipe, **{key: _beside(base, str(recipe[key])) for key in paths}}
-    given |= {
+def _settings_to_resume(
+    path: Path, given_now: Collection[str], label: Callable[[str], str]
+) -> tuple[dict[str, Any], Path]:
+    stored, base = given_settings(path)
+    needed = stored.keys() - given_now
+    if hidden := sorted(key for key in needed if HIDDEN in str(stored[key])):
+        raise ArenoError(
+            f"{', '.join(map(label, hidden))} may have held a secret, and was not saved. Give it "
+            "again. A value that is written as '${NAME}' is read from that variable, and is saved."
+        )
+    refuse_unasked(path.parent, stored, needed)
+    return stored, base
+
+
+def _variables() -> dict[str, str]:
+    return {
         name.removeprefix("ARENO_").lower(): value
         for name, value in os.environ.items()
         if name.startswith("ARENO_") and value
     }
-    return suited_algorithm(installed_algorithms(), given | {**flags})
+
+
+def _suited(recipe: Mapping[str, Any], base: Path, flags: Mapping[str, Any]) -> tuple[str, str]:
+    paths = {"dataset_path", "dataset_loader_fn"} & recipe.keys()
+    given = {**recipe, **{key: _beside(base, str(recipe[key])) for key in paths}}
+    given = with_variables(given | _variables() | {**flags}, {})
+    return suited_algorithm(installed_algorithms(), given)
 
 
 def settle(
@@ -122,7 +138,9 @@ def settle(
     variables = {k: v for k, v in found.items() if k not in config_type.keys_without_variables}
     origins = {**(origins or {})} | {key: f"ARENO_{key.upper()}" for key in variables}
     origins |= {key: label(key) for key in flags}
-    return validated(config_type, reduce(_overridden, (variables, flags), recipe or {}), origins)
+    config = validated(config_type, reduce(_overridden, (variables, flags), recipe or {}), origins)
+    stored_settings(config)  # it declares the secrets, which no later error then quotes
+    return config
 
 
 def _overridden(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -182,7 +200,7 @@ def _recipe_value(
     types = (field.annotation, *get_args(field.annotation))
     if isinstance(value, bool) and bool not in types:
         raise ArenoError(f"{origin} cannot be true or false.")
-    if key in ("reward", "eval_reward") and isinstance(value, str | list):
+    if key in REWARD_KEYS and isinstance(value, str | list):
         texts = [value] if isinstance(value, str) else value
         return [str(RewardSpec.parse(str(text), base).relative_to(base)) for text in texts]
     if key == "mix" and isinstance(value, str | list):
@@ -190,7 +208,7 @@ def _recipe_value(
             str(text).rpartition("*") for text in ([value] if isinstance(value, str) else value)
         )
         return [weight + star + _beside(base, path.strip()) for weight, star, path in terms]
-    if not isinstance(value, str):
+    if not isinstance(value, str) or value.startswith("${"):
         return value
     if Path in types:
         return str(base / Path(value).expanduser())
@@ -201,4 +219,5 @@ def _recipe_value(
 def _beside(base: Path, name: str) -> str:
     stem = name.partition(":")[0]
     looks_local = (base / stem).exists() or name.startswith(".") or _FILE_SUFFIX.search(stem)
-    return str(base / Path(name).expanduser()) if looks_local else name
+    is_elsewhere = name.startswith("${") or "://" in name
+    return str(base / Path(name).expanduser()) if looks_local and not is_elsewhere else name

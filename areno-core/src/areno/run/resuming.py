@@ -10,7 +10,9 @@ from areno.base.errors import ArenoError
 from areno.base.records import SETTINGS_FILE, checkpoint_of, read_settings
 from areno.checkpoint.lookup import find_model
 from areno.run.config import LENGTH_KEYS, RunConfig
+from areno.run.foreign import refuse_unasked
 from areno.run.format_1 import upgraded
+from areno.run.stored_settings import stored_settings
 
 
 def as_started(config: RunConfig) -> RunConfig:
@@ -69,11 +71,13 @@ def _with_stored(config: RunConfig, stored: dict[str, Any]) -> RunConfig:
     }
     keys |= set() if now & {*LENGTH_KEYS} else {*LENGTH_KEYS}
     keys -= {*_outdated(config, stored)}
-    present = config.model_dump(mode="json")
+    present = stored_settings(config)
+    keys = {key for key in keys if stored[key] != present[key] or config.is_open(key)}
+    assert config.save_path
+    refuse_unasked(config.save_path.expanduser(), stored, keys)
     kept = {
         key: TypeAdapter[Any](fields[key].rebuild_annotation()).validate_python(stored[key])
         for key in keys
-        if stored[key] != present[key] or config.is_open(key)
     }
     as_given = {key: kept.pop(key) for key in then & kept.keys()}
     return config.model_copy(update=as_given).with_chosen(**kept)

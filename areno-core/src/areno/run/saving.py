@@ -3,16 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from areno.base.errors import ArenoError
+from areno.base.errors import Diverged
 from areno.distributed.launcher import ranks_on_this_machine
 from areno.run.checkpoints import Progress
 from areno.run.folder import RunFolder, cause_of
 from areno.run.rescue import RescueCopy, new_copies
 from areno.trainer.driver import Driver
-
-
-class Diverged(ArenoError):
-    """The weights are of no use, so they are not saved."""
 
 
 class Saver:

@@ -5,7 +5,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
@@ -13,6 +20,7 @@ from areno.base.choices import AttnBackend, Device, Hub, Precision
 from areno.base.config import RuntimeConfig
 from areno.base.errors import ArenoError
 from areno.base.plugins.usercode import GivenObject, given_object
+from areno.base.secrets import REFERENCE, expanded, map_texts
 from areno.batch.sequences import SamplingParams
 from areno.data.layouts import NAMEABLE_KEYS
 from areno.distributed.launcher import launched_size
@@ -28,6 +36,10 @@ PathOrName = Annotated[
     BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value),
     MAYBE_PATH,
 ]
+# This marks a plugin's text setting that a run may store. Any other might hold a key.
+NOT_SECRET = "not secret"
+# These are text for the model, in which `${NAME}` names no variable.
+LITERAL_KEYS = ("system_prompt", "add_tokens", "lora_trainable_tokens")
 # A flag of this type may be given several times. One value needs no list around it.
 Repeated = Annotated[
     tuple[str, ...], NoDecode, BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
@@ -52,6 +64,8 @@ class ModelSettings(BaseSettings):
 
     # These keys are not read from `ARENO_*` variables.
     keys_without_variables: ClassVar[tuple[str, ...]] = ()
+
+    _written: dict[str, str] = PrivateAttr({})
 
     model_hub: Hub = "hf"
     """Where models and datasets that are not local come from."""
@@ -85,6 +99,10 @@ class ModelSettings(BaseSettings):
         if isinstance(checked, list | tuple):
             return type(checked)(objects.get(each, each) for each in checked)
         return next(iter(objects))
+
+    def as_written(self, text: str) -> str | None:
+        """Returns a setting's text with its `${NAME}` unexpanded, or None if it had none."""
+        return self._written.get(text)
 
     def runtime_config(self) -> RuntimeConfig:
         return RuntimeConfig(**self.model_dump(include={*RuntimeConfig.model_fields}))
@@ -235,17 +253,38 @@ S = TypeVar("S", bound=ModelSettings)
 
 def validated(kind: type[S], values: Mapping[str, Any], origins: Mapping[str, str] = {}) -> S:
     """Returns the settings, or says what is wrong. `origins` names where a key was written."""
+    written: dict[str, str] = {}
     try:
-        return kind(**values)
+        settings = kind(**with_variables(values, written))
     except ValidationError as error:
-        raise ArenoError("\n".join(_explain(e, origins) for e in error.errors())) from error
+        faults = (_explain(each, values, origins) for each in error.errors())
+        raise ArenoError("\n".join(faults)) from None  # pydantic's message quotes every setting
+    settings._written = written
+    return settings
 
 
-def _explain(error: ErrorDetails, origins: Mapping[str, str]) -> str:
+def with_variables(values: Mapping[str, Any], written: dict[str, str]) -> dict[str, Any]:
+    """Expands each `${NAME}`, and notes in `written` what each new text was before."""
+
+    def expand(text: str) -> str:
+        if not REFERENCE.search(text):
+            return text
+        written[new := expanded(text)] = text
+        return new
+
+    return {
+        key: value if key in LITERAL_KEYS else map_texts(expand, value)
+        for key, value in values.items()
+    }
+
+
+def _explain(error: ErrorDetails, values: Mapping[str, Any], origins: Mapping[str, str]) -> str:
     message = error["msg"].removeprefix("Value error, ")
     if not error["loc"]:
         return message
     key = str(error["loc"][0])
     if error["type"] == "missing":
         return f"{flag(key)} is required: give the flag, or set '{key}' in a recipe."
-    return f"{origins.get(key, flag(key))} cannot be {error['input']!r}. {message}."
+    is_table = isinstance(value := values.get(key, error["input"]), Mapping)  # it may hold a key
+    shown = "this table" if is_table else repr(value)
+    return f"{origins.get(key, flag(key))} cannot be {shown}. {message}."

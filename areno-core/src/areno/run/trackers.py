@@ -59,6 +59,8 @@ class WeightsAndBiases(Tracker):
             resume="allow",
             dir=run.folder,
             config=dict(run.settings),
+            # By default it would also upload the command line, with any key in it.
+            settings=self._library.Settings(x_disable_meta=True, console="off"),
         )
         # The step counter of wandb cannot go back, and a run's step does after a crash.
         self._run.define_metric("*", step_metric="step")

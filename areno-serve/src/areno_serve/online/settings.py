@@ -3,9 +3,9 @@
 from functools import cache
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, create_model, field_serializer, model_validator
+from pydantic import Field, create_model, model_validator
 
-from areno.internal import HIDDEN, Count
+from areno.internal import Count
 from areno.plugin import ArenoError, RolloutConfig, RunConfig
 from areno_serve.settings import ListenerSettings
 
@@ -50,10 +50,6 @@ class OnlineSettings(ListenerSettings, RolloutConfig):
     """Held-out rows with longer prompts are skipped and counted."""
     session_timeout_s: float = Field(3600.0, gt=0)
     """A session's key expires once it has not been used for this long."""
-
-    @field_serializer("api_key")
-    def _hide_key(self, key: str | None) -> str | None:
-        return key and HIDDEN
 
     @model_validator(mode="before")
     @classmethod

@@ -16,6 +16,7 @@ import cloudpickle
 
 from areno.base.errors import ArenoError, did_you_mean
 from areno.base.plugins.registry import KINDS, installed
+from areno.base.secrets import quoted_error
 from areno.base.text import require_file
 
 _LONGEST_MESSAGE = 4000
@@ -104,9 +105,14 @@ def _run_file(path: Path) -> ModuleType:
     return module
 
 
+def is_registered_name(target: str) -> bool:
+    """Returns whether `target` has the form of a plugin's name, and not of a file or a function."""
+    return bool(re.fullmatch(r"[\w-]+", target))
+
+
 def find_function(kind: str, target: str, usual_names: tuple[str, ...] = ()) -> Any:
     """Loads `target`, which is a registered name or anything that `load_function` takes."""
-    if re.fullmatch(r"[\w-]+", target):
+    if is_registered_name(target):
         return installed().load(kind, target.lower())
     return load_function(target, usual_names or f"{KINDS[kind]}_fn", f"{KINDS[kind]} file")
 
@@ -126,11 +132,12 @@ def load_named(kind: str, target: str, parameters: Mapping[str, Any]) -> Any:
 
 
 def user_traceback(error: BaseException, *our_files: str) -> str:
-    """Returns the traceback of `error`, without core's frames and those in `our_files`."""
+    """Returns the traceback of `error`, without core's frames and those in `our_files`, and
+    without secrets."""
     ours = ("<frozen ", f"{resources.files('areno')}/", *our_files)
     frames = [
         f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)
     ]
-    message = "".join(traceback.format_exception_only(error)).rstrip()
+    message = quoted_error("".join(traceback.format_exception_only(error)).rstrip())
     cut = " [...]" * (len(message) > _LONGEST_MESSAGE)
-    return "".join(traceback.format_list(frames)) + message[:_LONGEST_MESSAGE] + cut
+    return quoted_error("".join(traceback.format_list(frames))) + message[:_LONGEST_MESSAGE] + cut

@@ -105,9 +105,10 @@ class Sample:
                 "messages": messages_of(self.turns),
                 "contexts": marked_text(self.turns, chat),
             }
-        return summary | (
-            {"failure": self.failure.cause, "detail": self.failure.gist} if self.failure else {}
-        )
+        if self.failure:
+            summary["failure"] = self.failure.cause
+            summary |= {"detail": self.failure.error_type} if self.failure.error_type else {}
+        return summary
 
 
 def evaluated_rewards(samples: Sequence[Sample]) -> list[float]:

@@ -17,7 +17,6 @@ from areno.run.examples import Example
 from areno.run.rollout.answers import AnswerRecords
 from areno.run.rollout.reward_manager import RewardManager, RewardSources
 from areno.run.rollout.samples import Sample
-from areno.run.secrets import is_secret_name
 from areno.run.settings import InputSettings
 from areno.trainer.driver import Driver
 
@@ -158,11 +157,6 @@ class Sampler(ABC):
         return [
             next(filter(None, (each[i] for each in by_term)), None) for i in range(len(examples))
         ]
-
-    def secret_arguments(self) -> list[str]:
-        """Returns the arguments that rewards take under a name such as `api_key`."""
-        scorers = filter(None, (sources.scorer for sources in self._sources.values()))
-        return [value for each in scorers for name, value in each.arguments if is_secret_name(name)]
 
     @abstractmethod
     def _stop(self, batch: RolloutBatch) -> None: ...
