@@ -1,19 +1,30 @@
 """This module defines `areno init`."""
 
+import os
 import shlex
 from typing import Any
 
 import click
 
-from areno.internal import SettingsCommand, examples, given, options_of, printable, validated
+from areno.internal import (
+    SettingsCommand,
+    examples,
+    given,
+    options_of,
+    printable,
+    stored_settings,
+    validated,
+    write_file,
+)
 from areno.plugin import ArenoError
 from areno_tools.settings import NOT_FOR_INIT, InitConfig
 
 
 def _init(**flags: Any) -> None:
     config = validated(InitConfig, given(flags))
-    if config.output.exists():
+    if os.path.lexists(config.output):
         raise ArenoError(f"{config.output} exists, and is left as it is. Choose another --output.")
+    stored_settings(config)  # it declares the secrets, which no later error then quotes
     from areno_tools.recipe import first_files  # after the settings are checked: it needs torch
 
     config.output.parent.mkdir(parents=True, exist_ok=True)
@@ -23,7 +34,7 @@ def _init(**flags: Any) -> None:
         if path.exists():
             click.echo(f"{path} exists, so the recipe uses it as it is.")
         else:
-            path.write_text(text, encoding="utf-8")
+            write_file(path, text)
             click.echo(f"Wrote {path}")
     click.echo(f"Check it with `areno run {shlex.quote(str(config.output))} --dry-run`.")
 

@@ -16,6 +16,7 @@ from areno.internal import (
     find_model,
     installed_algorithms,
     some_rows,
+    stored_settings,
     suited_algorithm,
 )
 from areno.plugin import ArenoError, RewardConfig, Row
@@ -55,12 +56,26 @@ def first_files(config: InitConfig, notice: Callable[[str], None]) -> dict[Path,
     own = {key: value for _, settings in sections for key, value in settings.items()}
     own |= {"lora_adapter_path": adapter} if adapter else {}
     chosen = _as_a_run_chooses({"algo": algo} | given | own, source, notice)
+    stored = stored_settings(config)
+    given = {key: _as_variable(key, stored[key], notice) for key in given}
     paths = ("ckpt", "dataset_path", "eval_dataset_path", "dataset_loader_fn")
     given |= {key: _seen_from(folder, given[key]) for key in paths if key in given}
-    if terms := [term.rpartition("*") for term in config.mix]:
+    if terms := [term.rpartition("*") for term in given.get("mix", ())]:
         given["mix"] = [weight + star + _seen_from(folder, path) for weight, star, path in terms]
     sections.insert(0, (reason and f"{reason.capitalize()}.", {"algo": algo} | given))
     return {config.output: "\n".join([*map(_worded, sections), chosen])} | files
+
+
+def _as_variable(key: str, value: Any, notice: Callable[[str], None]) -> Any:
+    """Returns a stored setting, with a variable's name in place of each text that is hidden."""
+    if isinstance(value, list):
+        return [_as_variable(f"{key}_{n}", each, notice) for n, each in enumerate(value, 1)]
+    if value != "<hidden>":
+        return value
+    notice(
+        f"The recipe reads '{key}' from the variable {key.upper()}, as it may hold a key. Set it."
+    )
+    return f"${{{key.upper()}}}"
 
 
 def _as_a_run_chooses(

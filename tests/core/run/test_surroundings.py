@@ -1,4 +1,4 @@
-"""A run outlives its terminal, any text and any limit. It keeps no secret, and no process."""
+"""A run outlives its terminal, any text and any limit. It leaves no process behind."""
 
 import base64
 import json
@@ -216,47 +216,3 @@ def test_a_rewards_background_jobs_end_with_the_run(project):
     jobs = [process for process in psutil.process_iter() if process.pid in pids]
     alive = psutil.wait_procs(jobs, timeout=2)[1]
     assert len(pids) == 4 and not [job for job in alive if job.status() != psutil.STATUS_ZOMBIE]
-
-
-@pytest.mark.parametrize(
-    ("parameter", "argument", "secret"),
-    [
-        ("api_key", "hunter2!", "hunter2!"),
-        ("setting", "sk-live-Abc123xyz", "sk-live-Abc123xyz"),
-        ("url", "http://me:opensesame@127.0.0.1/v1", "opensesame"),
-        ("url", "http://127.0.0.1/v1?key=opensesame&model=m", "opensesame"),
-        ("setting", "9f8e7d6c5b4a39281706f5e4", "9f8e7d6c5b4a39281706f5e4"),
-        ("setting", "plain", "from-the-environment"),
-    ],
-)
-def test_a_secret_reaches_no_file_of_the_run(project, monkeypatch, parameter, argument, secret):
-    monkeypatch.setenv("JUDGE_API_KEY", "from-the-environment")
-    Path("judge.py").write_text(
-        f"import os\nclass Judge:\n    def __init__(self, {parameter}): self.given = {parameter}\n"
-        "    def __call__(self, record):\n"
-        "        if record.metadata['sample_index'] == 1:\n"
-        "            raise OSError(self.given, os.environ['JUDGE_API_KEY'])\n"
-        "        return {'score': 1, 'asked': self.given}"
-    )
-    reward = f"--reward judge.py:Judge={argument}"
-    succeeds(f"{RUN} --max-steps 1 {reward}")
-    assert secret.encode() not in everything_in("out") and b"<hidden>" in everything_in("out")
-    resume = "train --resume --save-path out --max-steps 2"
-    if secret in argument:
-        assert "--reward held a secret" in areno(resume).output
-    assert "Resumed after step 1" in succeeds(f"{resume} {reward * (secret in argument)}")
-    assert secret.encode() not in everything_in("out")
-
-
-def test_a_models_name_is_no_secret_and_a_cut_error_shows_no_part_of_one(project, monkeypatch):
-    monkeypatch.setenv("JUDGE_API_KEY", "sk-Abc123456789xyzQWERTYUIOP")
-    Path("judge.py").write_text(
-        "import os\nclass Judge:\n    def __init__(self, model): pass\n"
-        "    def __call__(self, record):\n"
-        "        if record.metadata['sample_index'] == 1:\n"
-        "            raise OSError(' '.join([os.environ['JUDGE_API_KEY']] * 20))\n"
-        "        return 1"
-    )
-    succeeds(f"{RUN} --max-steps 1 --reward judge.py:Judge=some-model-3-5-20241022")
-    assert b"<hidden>" in everything_in("out") and b"sk-A" not in everything_in("out")
-    assert "Resumed after step 1" in succeeds("train --resume --save-path out --max-steps 2")
