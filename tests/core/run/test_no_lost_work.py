@@ -141,15 +141,25 @@ def test_a_run_that_loses_its_folder_says_why_and_saves_elsewhere(sft, monkeypat
     assert (tensors(rescued), logs(rescued)) == (tensors("unbroken"), logs("unbroken"))
 
 
-def block_saves():
-    Path("out/.scratch").touch()
+@pytest.fixture
+def block_saves(monkeypatch):
+    """Returns a function after which the run's own folder takes no checkpoint, until unblocked."""
+    save = driver.Driver.save
+
+    def saving(self, folder):
+        if Path("blocked").exists() and folder.absolute().is_relative_to(Path("out").absolute()):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        save(self, folder)
+
+    monkeypatch.setattr(driver.Driver, "save", saving)
+    return Path("blocked").touch
 
 
-def test_a_rescue_copy_is_locked_until_its_run_has_removed_it(sft, monkeypatch):
+def test_a_rescue_copy_is_locked_until_its_run_has_removed_it(sft, monkeypatch, block_saves):
     def repair():
         (rescued,) = Path().glob("out-rescued-*")
         attempts.append(areno(f"train --resume --save-path {rescued} --max-steps 6").output)
-        Path("out/.scratch").unlink()
+        Path("blocked").unlink()
 
     attempts = []
     at_call(monkeypatch, driver.Driver, "train", 2, block_saves)
@@ -160,10 +170,10 @@ def test_a_rescue_copy_is_locked_until_its_run_has_removed_it(sft, monkeypatch):
 
 
 @pytest.mark.parametrize("is_repaired", [False, True])
-def test_a_save_after_an_error_displaces_no_rescued_step(sft, monkeypatch, is_repaired):
+def test_a_save_after_an_error_displaces_no_rescued_step(sft, monkeypatch, block_saves, is_repaired):
     def fail():
         if is_repaired:
-            Path("out/.scratch").unlink()
+            Path("blocked").unlink()
         raise ArenoError("the judge is gone")
 
     at_call(monkeypatch, driver.Driver, "train", 2, block_saves)
@@ -204,7 +214,7 @@ def refuse(number):
 def test_a_folder_that_cannot_take_a_checkpoint_is_refused_at_the_start(
     sft, monkeypatch, no_weights
 ):
-    monkeypatch.setattr(os, "rename", refuse(errno.EPERM))
+    monkeypatch.setattr(os, "replace", refuse(errno.EPERM))
     assert "Cannot save in out. Operation not permitted." in areno(sft).output
 
 
@@ -251,7 +261,7 @@ def run_into_a_mishap(directory, command, seed):
     places = [
         (AdamW, "_update", 150),
         (export, "save_file", 3),
-        (os, "fsync", 25),
+        (os, "fsync", 40),
         (driver.Driver, "train", 6),
     ]
     owner, name, most = draw.choice(places)
