@@ -2,6 +2,11 @@
 
 import os
 import sys
+
+# `python -m` puts the working folder first on the path. Python has loaded the two above already.
+if __name__ == "__main__" and not sys.flags.safe_path:
+    del sys.path[0]
+
 import traceback
 from typing import Any
 

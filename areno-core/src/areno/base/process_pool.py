@@ -11,6 +11,7 @@ from typing import Any, Generic, TextIO, TypeVar, cast
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
+from areno.base.import_path import run_as_usual, safe_environment
 from areno.base.orphans import end_marked, new_mark, when_orphaned
 from areno.base.streams import ForgivingStream
 
@@ -75,7 +76,10 @@ class ProcessPool(Generic[H]):
             environment = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
             mark = new_mark()
             process = ProcessPoolExecutor(
-                1, initializer=detach, initargs=(os.getpid(),), env=environment | mark
+                1,
+                initializer=run_as_usual,
+                initargs=(detach, os.getpid()),
+                env=environment | mark | safe_environment(),
             )
             self._alive[process] = mark
             return process

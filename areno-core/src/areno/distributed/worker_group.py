@@ -20,6 +20,7 @@ from torch.distributed.distributed_c10d import _abort_process_group
 from areno.base.config import ArenoConfig
 from areno.base.device import Placement
 from areno.base.errors import ArenoError
+from areno.base.import_path import run_as_usual, safe_environment
 from areno.base.plugins.registry import installed
 from areno.base.signals import uninterrupted
 from areno.distributed.group import CollectiveError, is_in_collective
@@ -216,7 +217,10 @@ class DistributedWorkerGroup(WorkerGroup[W]):
         for rank in range(1, self._config.world_size):
             # The standard library's spawn would run the user's script again, and loky's does not.
             process = get_context("loky").Process(
-                target=run_worker, args=(rank, "127.0.0.1", port, os.getpid()), daemon=True
+                target=run_as_usual,
+                args=(run_worker, rank, "127.0.0.1", port, os.getpid()),
+                daemon=True,
+                env=safe_environment(),
             )
             process.start()
             self._processes[rank] = process

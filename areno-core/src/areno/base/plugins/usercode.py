@@ -1,4 +1,4 @@
-"""This module loads functions from users' Python files, and reports the errors in them."""
+"""Loads functions from users' Python files, and reports the errors in them."""
 
 import importlib.util
 import inspect
@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from importlib import resources
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -15,6 +15,7 @@ from typing import Any, Self
 import cloudpickle
 
 from areno.base.errors import ArenoError, did_you_mean
+from areno.base.import_path import add_users_folder
 from areno.base.plugins.registry import KINDS, installed
 from areno.base.secrets import quoted_error
 from areno.base.text import require_file
@@ -63,11 +64,11 @@ def load_function(
         return given
     where, name = split_target(str(target))
     path = Path(where).expanduser()
-    is_module = bool(name) and not path.exists() and names_module(where)
+    is_module = bool(name) and not path.is_file() and names_module(where)
     if not is_module:
         require_file(path, what)
     try:
-        module = importlib.import_module(where) if is_module else _run_file(path)
+        module = _import_module(where) if is_module else _run_file(path)
     except (Exception, SystemExit) as error:
         raise ArenoError(f"The {what} {path} failed to load:\n{user_traceback(error)}") from error
 
@@ -92,13 +93,21 @@ def names_module(where: str) -> bool:
     return not where.endswith(".py") and all(map(str.isidentifier, where.split(".")))
 
 
+def _import_module(name: str) -> ModuleType:
+    """Imports an installed module, or else one in the working folder."""
+    package = name.partition(".")[0]
+    is_installed = package in sys.modules or importlib.util.find_spec(package)
+    if not is_installed and PathFinder.find_spec(package, [str(Path.cwd())]):
+        add_users_folder(Path.cwd())
+    return importlib.import_module(name)
+
+
 def _run_file(path: Path) -> ModuleType:
     loader = SourceFileLoader(f"_areno_user_{path.stem}", str(path))
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec is not None
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-    # The file may import its neighbours. Their folder goes last, so that none shadows a library.
-    sys.path.append(str(path.resolve().parent))
+    add_users_folder(path.resolve().parent)
     # Compile the source, because cached bytecode can outlive an edit made within the same second.
     exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
     cloudpickle.register_pickle_by_value(module)  # no other process could import it
