@@ -77,6 +77,31 @@ def test_saving_again_replaces_the_model_and_keeps_the_users_files(ckpt, tmp_pat
     assert (out / "notes.txt").read_text() == "mine"
 
 
+def test_saving_again_removes_our_stale_files_and_follows_no_link(ckpt, own_ckpt, tmp_path):
+    model, out, elsewhere = tiny.ours(ckpt), tmp_path / "out", tmp_path / "elsewhere"
+    (templates := own_ckpt / "additional_chat_templates").mkdir()
+    (templates / "tools.jinja").write_text("ours")
+    (own_ckpt / "special_tokens_map.json").write_text("{}")
+    export.export_model(model, Source(own_ckpt), out)
+    (out / templates.name).rename(elsewhere)
+    (out / templates.name).symlink_to(elsewhere)
+    (out / "tokenizer.json").unlink()
+    (out / "tokenizer.json").symlink_to(elsewhere / "tools.jinja")
+    (elsewhere / "tools.jinja").write_text("mine")
+    with pytest.raises(ArenoError, match="nothing was replaced"):
+        export.export_model(model, Source(own_ckpt), out)
+    export.export_model(model, Source(ckpt), out)
+    assert (elsewhere / "tools.jinja").read_text() == "mine"
+    assert not (out / "special_tokens_map.json").exists()
+
+
+def test_a_tokenizer_that_links_to_another_models_is_saved(ckpt, own_ckpt, tmp_path):
+    (own_ckpt / "tokenizer.json").unlink()
+    (own_ckpt / "tokenizer.json").symlink_to(ckpt / "tokenizer.json")
+    export.export_model(tiny.ours(ckpt), Source(own_ckpt), tmp_path / "out")
+    assert (tmp_path / "out/tokenizer.json").read_bytes() == (ckpt / "tokenizer.json").read_bytes()
+
+
 def test_saving_never_overwrites_other_models(ckpt, own_ckpt):
     with Trainer(1, ckpt) as trainer:
         with pytest.raises(ArenoError, match="being trained"):

@@ -12,6 +12,7 @@ from areno.base.text import read_text
 from areno.chat.chat import Chat, as_chat
 from areno.chat.replies import opens_reasoning
 from areno.chat.template import ChatTemplate
+from areno.checkpoint.model_files import may_load
 from areno.checkpoint.source import GENERATION_FILE, Source, read_json
 
 _TEMPLATE_FILE = "chat_template.jinja"
@@ -122,7 +123,7 @@ def stop_at_end_of_turn(source: Source) -> None:
 
 def _template_in(adapter: Path) -> str:
     """Returns the template that was saved beside an adapter, or "". Older libraries use JSON."""
-    if (adapter / _TEMPLATE_FILE).is_file():
+    if (adapter / _TEMPLATE_FILE).is_file() and may_load(adapter / _TEMPLATE_FILE, adapter):
         return read_text(adapter / _TEMPLATE_FILE, "chat template")
     for name in (_TOKENIZER_FILE, _PROCESSOR_FILE):
         stored = read_json(adapter / name).get("chat_template")

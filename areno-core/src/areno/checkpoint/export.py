@@ -1,8 +1,7 @@
-"""This module exports a model to a folder that `transformers` loads as it is."""
+"""Saves a model to a folder that `transformers` loads as it is."""
 
 import json
 import shutil
-import tempfile
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +15,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from areno.base.errors import ArenoError
+from areno.base.files import scratch_in, staged
 from areno.base.records import FORMAT_VERSION, refuse_inside_run
+from areno.checkpoint.model_files import is_weights_file
 from areno.checkpoint.source import ADAPTER_FILE, INDEX_FILE, STAMP_FILE, Source, read_json
 from areno.checkpoint.weights import stored_tensors
 from areno.nn.model import Model
@@ -75,7 +76,7 @@ def _write_model(
     for each in (config, *parts.values()):  # a quantized checkpoint has been dequantized
         each.pop("quantization_config", None)
 
-    with staged(folder, source, is_merge) as stage:
+    with saving(folder, source, is_merge) as stage:
         waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in tensors:
             refuse_non_finite([] if key in model.unused_tensors else [tensor])
@@ -101,10 +102,17 @@ def refuse_non_finite(tensors: Iterable[Tensor]) -> None:
         )
 
 
+def output_path(path: Path) -> Path:
+    """Returns the real place of an output that the user named. It may be a link to a folder."""
+    refuse_inside_run(path)
+    if path.is_symlink() and not path.is_dir():
+        raise ArenoError(f"{path} is a link, and is left as it is. Choose another name.")
+    return path.resolve()
+
+
 def check_target(folder: Path, source: Source, is_merge: bool) -> bool:
     """Raises unless a model may be saved as `folder`, and returns whether one is there already."""
-    refuse_inside_run(folder)
-    if (folder := folder.resolve()) == source.folder:
+    if (folder := output_path(folder)) == source.folder:
         raise ArenoError(f"{folder} is the checkpoint being trained. Save to another folder.")
     occupied = folder.exists() and (folder.is_file() or any(folder.iterdir()))
     if occupied and not (folder / STAMP_FILE).is_file():
@@ -122,14 +130,13 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 @contextmanager
-def staged(folder: Path, source: Source, is_merge: bool = False) -> Iterator[Path]:
+def saving(folder: Path, source: Source, is_merge: bool = False) -> Iterator[Path]:
     """Yields a scratch folder that starts with the side files of `source`. Its contents move to
-    `folder` only once they are all written."""
+    `folder` only once they are all written, and the stamp lists them."""
     occupied, folder = check_target(folder, source, is_merge), folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-        stage = Path(scratch, "checkpoint")
-        stage.mkdir()
+    with scratch_in(folder) if occupied else staged(folder) as stage:
+        stage.mkdir(exist_ok=True)
         for path, content in source.side_files.items():
             (stage / path).parent.mkdir(exist_ok=True)
             (stage / path).write_bytes(content)
@@ -141,18 +148,34 @@ def staged(folder: Path, source: Source, is_merge: bool = False) -> Iterator[Pat
         for path in stage.glob("*.safetensors"):  # the library ignores the umask
             with suppress(OSError):  # some file systems have no modes
                 shutil.copymode(stage / STAMP_FILE, path)
-        if not occupied:
-            stage.replace(folder)
-            return
-        # Saving again replaces the model and keeps whatever else the user put beside it.
-        stale = {*folder.glob("model*.safetensors"), *folder.glob("adapter_model.safetensors")}
-        stale |= {folder / INDEX_FILE, folder / ADAPTER_FILE, folder / "config.json"}
-        for path in sorted(stage.rglob("*")):
-            target = folder / path.relative_to(stage)
-            stale.discard(target)
-            if path.is_dir():
-                target.mkdir(exist_ok=True)
-            else:
-                path.replace(target)
-        for path in stale:
-            path.unlink(missing_ok=True)
+        names = files_in(stage)
+        write_json(stage / STAMP_FILE, read_json(stage / STAMP_FILE) | {"files": names})
+        if occupied:
+            _replace_model(stage, folder, names)
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def _replace_model(stage: Path, folder: Path, names: list[str]) -> None:
+    """Replaces the files of the earlier save, and keeps whatever else the user put beside them."""
+
+    def is_direct(name: str) -> bool:
+        path = folder / name
+        return path.is_relative_to(folder) and path.parent.resolve() == path.parent
+
+    ours = {*read_json(folder / STAMP_FILE).get("files", names)}  # older stamps list none
+    ours |= {path.name for path in folder.iterdir() if is_weights_file(path.name)}
+    for name in names:
+        if not is_direct(name) or (name not in ours and (folder / name).exists()):
+            raise ArenoError(
+                f"{folder / name} is not a file that AReno saved, so nothing was replaced. Move "
+                "it, or choose another folder."
+            )
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        with staged(folder / name, overwrite=True) as draft:
+            (stage / name).rename(draft)
+    for name in filter(is_direct, ours - {*names}):
+        (folder / name).unlink(missing_ok=True)

@@ -20,7 +20,7 @@ from areno.checkpoint.adapter_plan import (
     read_plan,
     read_settings,
 )
-from areno.checkpoint.export import is_writer, refuse_non_finite, staged, write_json
+from areno.checkpoint.export import is_writer, refuse_non_finite, saving, write_json
 from areno.checkpoint.source import ADAPTER_FILE, STAMP_FILE, Source, in_any_wrapper, read_json
 from areno.checkpoint.stored import TensorSlice
 from areno.checkpoint.tying import head_repeats_embeddings
@@ -80,7 +80,7 @@ class Lora:
         base = self.source.location
         base, _, revision = (base, "", "") if Path(base).exists() else base.partition("@")
         settings |= {"base_model_name_or_path": base} | ({"revision": revision} if revision else {})
-        with staged(folder, self.source) as stage:
+        with saving(folder, self.source) as stage:
             (stage / "config.json").unlink()  # with it, the folder would pass for a whole model
             save_file(tensors, stage / WEIGHTS_FILE, {"format": "pt"})
             write_json(stage / ADAPTER_FILE, settings)

@@ -1,4 +1,4 @@
-"""This module opens a checkpoint. The weights are fetched last, after the rest is checked."""
+"""A checkpoint's files. The weights are fetched last, after the rest is checked."""
 
 import json
 import re
@@ -12,25 +12,12 @@ from areno.base.errors import ArenoError
 from areno.base.hubs import download_model, may_be_on_hub
 from areno.base.plugins.registry import installed
 from areno.base.records import checkpoint_of, refuse_newer
+from areno.checkpoint.model_files import SIDE_FILES, may_load, named_modules, side_paths
 from areno.nn.adapter import ModelAdapter
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# These files describe a model, and go with every export of it.
-_SIDE_FILES = [
-    "*config.json",
-    "*.jinja",
-    "additional_chat_templates/*.jinja",
-    "chat_template.json",
-    "tokenizer*",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "vocab.*",
-    "merges.txt",
-    "LICENSE*",
-]
-_RELATIVE_IMPORT = re.compile(r"^\s*from \.(?: import )?(\w+)", re.MULTILINE)
 _SCORER = "ForSequenceClassification"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _CHANGES = (
@@ -79,7 +66,9 @@ class Source:
         if local.is_file():
             raise ArenoError(f"{name} is a file. Give the checkpoint's folder.")
         self.folder = (
-            self._download([*_SIDE_FILES, STAMP_FILE]) if self._on_hub else local.resolve()
+            self._download([*SIDE_FILES, ADAPTER_FILE, STAMP_FILE])
+            if self._on_hub
+            else local.resolve()
         )
         if not (self.folder / "config.json").is_file():
             if (self.folder / ADAPTER_FILE).is_file():
@@ -97,12 +86,13 @@ class Source:
         self.added_tokens: list[int] = []  # the ids of those that the user has asked for
         self.new_rows: dict[int, list[int]] = {}  # the tokens that each new token was spelt with
         self.stored_vocab_size: int | None = None  # set once `config` has another
+        if self._on_hub and named_modules(self.folder):
+            self._download(["*.py"], beside=self.folder)
         # These are held in memory, so that saving works even if the folder is gone by then.
-        paths = [path for pattern in _SIDE_FILES for path in self.folder.glob(pattern)]
         self.side_files = {
             path.relative_to(self.folder): path.read_bytes()
-            for path in (*paths, *self._code_files(paths))
-            if path.is_file() and path.name != ADAPTER_FILE
+            for path in side_paths(self.folder)
+            if may_load(path, self.folder)
         }
         refuse_newer(read_json(self.folder / STAMP_FILE).get("format_version", 0), name)
 
@@ -220,6 +210,8 @@ class Source:
                 f"{self.name} has no model.safetensors or {INDEX_FILE}. Pickled weights are not "
                 "read: convert them with transformers' save_pretrained."
             )
+        if any(".." in Path(n).parts or not re.fullmatch(r"[^/].*\.safetensors", n) for n in names):
+            raise ArenoError(f"The {INDEX_FILE} of {self.name} lists a file that is not its own.")
         if missing := [name for name in names if not (self.folder / name).is_file()]:
             raise ArenoError(f"{self.name} lacks {', '.join(missing)}. Download it again.")
         return [self.folder / name for name in names]
@@ -245,20 +237,6 @@ class Source:
                     file.seek(start)
                     checksum = zlib.crc32(file.read(4096), checksum)
         return checksum
-
-    def _code_files(self, side_files: list[Path]) -> list[Path]:
-        """Returns the Python files that the configs name in `auto_map`, and those that they import.
-        They are never run here, but other programs cannot open an export without them."""
-        configs = (read_json(path) for path in side_files if path.name.endswith("config.json"))
-        named = json.dumps([config.get("auto_map") for config in configs])
-        if (modules := re.findall(r'"(\w+)\.\w+"', named)) and self._on_hub:
-            self._download(["*.py"], beside=self.folder)
-        found: list[Path] = []
-        while modules:
-            if (path := self.folder / f"{modules.pop()}.py").is_file() and path not in found:
-                found.append(path)
-                modules += _RELATIVE_IMPORT.findall(path.read_text(errors="replace"))
-        return found
 
     def _download(self, patterns: list[str], beside: Path | None = None) -> Path:
         if not may_be_on_hub(self.name):

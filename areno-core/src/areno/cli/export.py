@@ -60,4 +60,4 @@ def export(
         written = export(adapter, output.expanduser(), ExportOptions(**options), click.echo)
     click.echo(f"Saved {output}")
     if push_to_hub:
-        click.echo(f"Uploaded {push(written, push_to_hub)}")
+        click.echo(f"Uploaded {push(written, push_to_hub, click.echo)}")

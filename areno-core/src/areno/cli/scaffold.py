@@ -1,4 +1,4 @@
-"""This module writes a new plugin's package from the templates beside this file."""
+"""Writes a new plugin's package from the templates beside this file."""
 
 import keyword
 import re
@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from areno.base.errors import ArenoError
+from areno.base.files import staged
 from areno.base.plugins.hookspecs import API_VERSION
 from areno.base.plugins.registry import installed
 
@@ -46,13 +47,17 @@ def write_plugin(folder: Path, kind: str) -> str:
     )
     facts = {"name": name, "package": package, "module": module, "kind": kind, "hook": hook}
     facts |= {"offered": offered, "title": title, "api_version": str(API_VERSION)}
-    for path, template in {
+    files = {
         "pyproject.toml": "pyproject.toml",
         "README.md": "README.md",
         f"src/{package}/__init__.py": "hooks.py",
         f"src/{package}/{module}.py": f"{module}.py",
         f"tests/test_{package}.py": f"test_{module}.py",
-    }.items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_text(templates.get_template(f"{template}.jinja").render(facts))
+    }
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with staged(folder) as draft:
+        for path, template in files.items():
+            text = templates.get_template(f"{template}.jinja").render(facts)
+            (draft / path).parent.mkdir(parents=True, exist_ok=True)
+            (draft / path).write_text(text, encoding="utf-8")
     return offered

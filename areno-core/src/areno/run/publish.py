@@ -2,8 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,15 +11,18 @@ import torch
 
 from areno.base.device import HOST, Placement
 from areno.base.errors import ArenoError
+from areno.base.files import refuse_taken, scratch_in, staged, write_file
 from areno.base.plugins.registry import installed
-from areno.base.records import checkpoint_of, named_checkpoint, refuse_inside_run
+from areno.base.records import checkpoint_of, named_checkpoint
+from areno.checkpoint.adapter_plan import WEIGHTS_FILE
 from areno.checkpoint.build import load_model
 from areno.checkpoint.chat import stop_at_end_of_turn
-from areno.checkpoint.export import export_model
+from areno.checkpoint.export import export_model, files_in, output_path
 from areno.checkpoint.lookup import find_model
 from areno.checkpoint.merge import export_merged
-from areno.checkpoint.source import INDEX_FILE, Source
-from areno.run.model_card import CARD_FILE, model_card
+from areno.checkpoint.model_files import is_inside, is_loaded, is_weights_file, side_paths
+from areno.checkpoint.source import ADAPTER_FILE, INDEX_FILE, STAMP_FILE, Source, read_json
+from areno.run.model_card import CARD_FILE, is_unedited, model_card
 
 Say = Callable[[str], None]
 
@@ -34,8 +37,9 @@ class ExportOptions:
     outtype: str | None
 
 
-def export(name: str, output: Path, options: ExportOptions, say: Say) -> dict[str, Path]:
-    """Returns the files that were written, by the name that each has in a repository."""
+def export(name: str, output: Path, options: ExportOptions, say: Say) -> Mapping[str, Path | bytes]:
+    """Returns this export's files and its card, by the name that each has in a repository."""
+    output = output_path(output)
     local = Path(name).expanduser()
     if (checkpoint := checkpoint_of(local)) != local:
         say(f"Exporting {named_checkpoint(checkpoint)}")
@@ -53,32 +57,49 @@ def export(name: str, output: Path, options: ExportOptions, say: Say) -> dict[st
         return _in_another_format(name, model, adapter, output, options, card, say)
     if adapter and options.merge:
         _merge(name, adapter, output, options, say)
+        names = read_json(output / STAMP_FILE)["files"]
+        _replace_card(output / CARD_FILE, card, say)
     else:
-        with _new_folder(output) as stage:
-            _copy_adapter(adapter, stage) if adapter else _copy_model(
-                Source(model), stage, options.dtype
-            )
-    if not (output / CARD_FILE).exists():  # a merge may replace an earlier one, whose card stays
-        (output / CARD_FILE).write_text(card, encoding="utf-8")
-    return {
-        path.relative_to(output).as_posix(): path for path in output.rglob("*") if path.is_file()
-    }
+        with _new_output(output) as stage:
+            if adapter:
+                _copy(adapter, [adapter / ADAPTER_FILE, adapter / WEIGHTS_FILE], stage, say)
+            else:
+                _copy_model(Source(model), stage, options.dtype, say)
+            (stage / CARD_FILE).write_bytes(card)
+            names = files_in(stage)
+    return {**{each: output / each for each in names}, CARD_FILE: card}
 
 
-def push(files: dict[str, Path], repository: str) -> str:
-    from huggingface_hub import CommitOperationAdd, HfApi
+def push(files: Mapping[str, Path | bytes], repository: str, say: Say) -> str:
+    """Uploads `files` in one commit, which also deletes what would load in their place."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     try:
         api = HfApi()
         made = api.create_repo(repository, private=True, exist_ok=True)
-        additions = [CommitOperationAdd(name, path) for name, path in sorted(files.items())]
-        api.create_commit(made.repo_id, additions, commit_message="Upload the model")
+        present, names = {*api.list_repo_files(made.repo_id)}, {*files}
+        if CARD_FILE in present:
+            with tempfile.TemporaryDirectory() as cache:
+                card = api.hf_hub_download(made.repo_id, CARD_FILE, cache_dir=cache)
+                if not is_unedited(Path(card).read_bytes()):
+                    names.remove(CARD_FILE)
+                    say(f"The {CARD_FILE} of {repository} is yours, and is left as it is.")
+        is_folder = any(map(is_weights_file, names))  # a single-file format conflicts with nothing
+        left = sorted(present - names) if is_folder else []
+        stale = [name for name in left if is_loaded(name) or name == STAMP_FILE]
+        changes: list[CommitOperationAdd | CommitOperationDelete] = [
+            *(CommitOperationAdd(name, files[name]) for name in sorted(names)),
+            *map(CommitOperationDelete, stale),
+        ]
+        api.create_commit(made.repo_id, changes, commit_message="Upload the model")
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ArenoError(
             f"The export is saved, but {repository} did not take it: {cause}\nCheck `hf auth "
-            "login`, and send it with `hf upload`."
+            "login`, and send the model's files with `hf upload`."
         ) from error
+    if stale:
+        say(f"Removed the earlier model's {', '.join(stale)} from {repository}.")
     return str(made)
 
 
@@ -100,24 +121,34 @@ def _merge(name: str, adapter: Path, folder: Path, options: ExportOptions, say: 
     say(f"Merged {name} into {base}.")
 
 
-def _copy_adapter(adapter: Path, stage: Path) -> None:
-    stage.mkdir()
-    for path in adapter.glob("[!.]*"):
-        if path.is_file() and path.suffix not in (".pt", ".pth", ".bin"):  # another trainer's state
-            shutil.copyfile(path, stage / path.name)
+def _replace_card(path: Path, card: bytes, say: Say) -> None:
+    if path.is_symlink() or (path.exists() and not is_unedited(path.read_bytes())):
+        say(f"{path} is yours, and is left as it is.")
+    else:
+        write_file(path, card, overwrite=True)
 
 
-def _copy_model(source: Source, stage: Path, dtype: str | None) -> None:
+def _copy_model(source: Source, stage: Path, dtype: str | None, say: Say) -> None:
     if dtype:
         model = load_model(source, placement=Placement(HOST, getattr(torch, dtype)))
         export_model(model, source, stage)
         return
-    stage.mkdir()
-    for path in (*source.weight_files, *source.folder.glob(INDEX_FILE)):
-        shutil.copyfile(path, stage / path.name)
-    for path, content in source.side_files.items():
-        (stage / path).parent.mkdir(exist_ok=True)
-        (stage / path).write_bytes(content)
+    folder, weights = source.folder, source.weight_files
+    index = [] if (folder / "model.safetensors").is_file() else [folder / INDEX_FILE]
+    _copy(folder, [folder / "config.json", *weights, *index], stage, say)
+
+
+def _copy(folder: Path, needed: list[Path], stage: Path, say: Say) -> None:
+    """Copies the `needed` files and the side files, but nothing from outside `folder`."""
+    stamp = folder.glob(STAMP_FILE) if folder / ADAPTER_FILE in needed else ()
+    for path in dict.fromkeys((*needed, *side_paths(folder), *stamp)):
+        if is_inside(path, folder):
+            (copy := stage / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+        elif path in needed:
+            raise ArenoError(f"{path} leads out of its folder. Export a copy made with `cp -rL`.")
+        else:
+            say(f"{path} links out of its folder, and is left out.")
 
 
 def _in_another_format(
@@ -126,7 +157,7 @@ def _in_another_format(
     adapter: Path | None,
     output: Path,
     options: ExportOptions,
-    card: str,
+    card: bytes,
     say: Say,
 ) -> dict[str, Path]:
     """`output` is a folder, unless it ends like the format. Its other files then lie beside it."""
@@ -135,42 +166,25 @@ def _in_another_format(
     )
     is_file = output.suffix == f".{options.kind}"
     main = output.name if is_file else f"model.{options.kind}"
-    with _scratch_beside(output) if is_file else _new_folder(output) as stage:
-        stage.mkdir()
+    with _new_output(output) as draft, scratch_in(draft.parent) as scratch:
+        (stage := scratch / "export" if is_file else draft).mkdir()
         if adapter:
-            _merge(name, adapter, stage.with_name("merged"), options, say)
-        source = Source(stage.with_name("merged") if adapter else model)
+            _merge(name, adapter, scratch / "merged", options, say)
+        source = Source(scratch / "merged" if adapter else model)
         stop_at_end_of_turn(source)
         writer.write(source, stage / main, say)
-        (stage / CARD_FILE).write_text(card, encoding="utf-8")
-        names = [path.name for path in stage.iterdir()]
+        (stage / CARD_FILE).write_bytes(card)
         if not is_file:
-            return {each: output / each for each in names}
-        places = {
-            each: output if each == main else output.with_suffix(f".{each}") for each in names
-        }
-        for place in places.values():
-            _refuse_if_taken(place)
-        return {each: (stage / each).replace(place) for each, place in places.items()}
+            return {each: output / each for each in files_in(stage)}
+        (stage / main).rename(draft)
+        beside = {each: output.with_suffix(f".{each}") for each in files_in(stage)}
+        for place in beside.values():
+            refuse_taken(place)
+        for each, place in beside.items():
+            write_file(place, (stage / each).read_bytes())
+        return {main: output, **beside}
 
 
-@contextmanager
-def _new_folder(folder: Path) -> Iterator[Path]:
-    """Yields a path for the caller to make a folder at, which then becomes `folder` in one move."""
-    with _scratch_beside(folder) as stage:
-        yield stage
-        stage.replace(folder.resolve())
-
-
-@contextmanager
-def _scratch_beside(output: Path) -> Iterator[Path]:
-    _refuse_if_taken(output)
-    (parent := output.resolve().parent).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=parent) as scratch:
-        yield Path(scratch, "export")
-
-
-def _refuse_if_taken(path: Path) -> None:
-    refuse_inside_run(path)
-    if path.exists() and (path.is_file() or any(path.iterdir())):
-        raise ArenoError(f"{path} exists, and an export overwrites nothing. Choose another name.")
+def _new_output(output: Path) -> AbstractContextManager[Path]:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    return staged(output)
