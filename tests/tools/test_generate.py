@@ -81,6 +81,62 @@ def test_a_file_is_not_continued_with_another_reward(generate):
     assert "Choose another" in generate(BEST.replace("reward.py", "math"), run=areno).output
 
 
+def test_no_row_has_a_key_a_prompts_text_or_a_path(generate, ckpt, project):
+    Path("judge.py").write_text(
+        "class Judge:\n    def __init__(self, key): pass\n    def __call__(self, record): return 1"
+    )
+    flags = f"--reward-in-process --system-prompt private --reward {project}/judge.py:Judge="
+    generate(f"{flags}sk-first-key")
+    text, first = Path("out.jsonl").read_text(), lines("out.jsonl")[0]
+    assert not any(each in text for each in ("sk-first", "private", str(project.parent)))
+    assert first["generated_by"] == ckpt.name and "judge.py:Judge" in first["generated_with"]
+    assert "Wrote 0 rows" in generate(f"{flags}sk-second-key")  # so nothing is made from the key
+
+
+@pytest.mark.parametrize("flag", ["--system-prompt", "--chat-template"])
+def test_a_file_is_not_continued_with_other_text(generate, flag):
+    for name in "ab":
+        Path(name).write_text(tiny.TEMPLATE)
+    generate(f"{flag} a")
+    assert "Wrote 0 rows" in generate(f"{flag} a")
+    assert "Choose another --output" in generate(f"{flag} b", run=areno).output
+
+
+@pytest.mark.parametrize("loader", ["", "--dataset-loader-fn load.py"])
+def test_outputs_in_the_datasets_folder_are_not_read_as_rows(project, ckpt, loader):
+    Path("load.py").write_text(
+        "def load_training_dataset(path, default_loader, **_): return default_loader(path)"
+    )
+    flags = f"--ckpt {ckpt} --dataset-path . {loader} --max-new-tokens 1"
+    succeeds(f"generate {flags} --output out.jsonl")
+    whole = Path("out.jsonl").read_bytes()
+    for size in (10, len(whole)):
+        Path("out.jsonl").write_bytes(whole[:size])
+        succeeds(f"generate {flags} --output out.jsonl")
+        assert Path("out.jsonl").read_bytes() == whole
+    command = f"eval {flags} --reward length=1 --reward-in-process"
+    for output in ("--output a.jsonl", "--output b.jsonl", ""):
+        assert "10 samples of 10 rows" in succeeds(f"{command} {output}")
+
+
+@pytest.mark.parametrize("second", ["generate", "eval --reward length=1"])
+def test_a_second_command_is_refused_an_output_that_is_being_written(generate, ckpt, second):
+    other = f"{second} --ckpt {ckpt} --dataset-path rows.jsonl --output out.jsonl"
+    Path("load.py").write_text(
+        "from helpers.commands import areno\n"
+        "def load_training_dataset(path, default_loader, **_):\n"
+        f"    assert 'Another command is writing' in areno({other!r}).output\n"
+        "    return default_loader(path)"
+    )
+    generate("--dataset-loader-fn load.py")
+    assert [line["row_index"] for line in lines("out.jsonl")] == [*range(10)]
+
+
+def test_a_refused_command_leaves_no_output(generate):
+    assert "does not exist" in generate("--reward missing.py", run=areno).output
+    assert not Path("out.jsonl").exists()
+
+
 def test_a_file_is_continued_however_the_model_is_spelt(generate, ckpt):
     generate()
     assert "Wrote 0 rows" in generate(f"--ckpt {ckpt}/")

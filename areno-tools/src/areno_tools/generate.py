@@ -2,7 +2,7 @@
 
 import json
 import math
-import os
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import groupby
@@ -12,7 +12,18 @@ from typing import TYPE_CHECKING, Any, Self
 import click
 from pydantic import model_validator
 
-from areno.internal import Count, EvalConfig, SettingsCommand, examples, given, options_of, settle
+from areno.internal import (
+    Count,
+    EvalConfig,
+    SettingsCommand,
+    choice_keys,
+    examples,
+    given,
+    options_of,
+    settle,
+    shared_settings,
+    stored_settings,
+)
 from areno.plugin import ArenoError, Row
 from areno_tools.replies import LABEL_KEYS, has_judged_reply
 
@@ -64,29 +75,48 @@ class GenerateConfig(EvalConfig):
 
 def _generate(**flags: Any) -> None:
     config = settle(GenerateConfig, given(flags))
-    from areno.internal import DatasetSweep, as_lines  # these import torch
+    from areno.internal import DatasetSweep, as_lines, held_output, leaving_out_outputs  # torch
 
     output = config.output.expanduser()
-    if not output.parent.is_dir() or (output.exists() and not output.is_file()):
-        raise ArenoError(f"--output {output} must be a file in a folder that exists.")
-    with ExitStack() as stack:
-        sweep = DatasetSweep(config, stack, reward_is_optional=True)
-        if done := _rows_done(output, sweep, config):
+    with held_output(output) as file, ExitStack() as stack:
+        path = output.absolute()  # users' code may change the working folder
+        with leaving_out_outputs(output):
+            sweep = DatasetSweep(config, stack, reward_is_optional=True)
+        origin = _origin(config, sweep.weights_checksum)
+        done, size = _rows_done(path, sweep, config, origin)
+        if size < file.tell():
+            file.truncate(size)
+        if done:
             click.echo(f"{output} has {done} of {len(sweep.examples)} rows already, which stay.")
         ties = 0
         for samples in sweep.batches(_SAMPLES_AT_ONCE, done) if done < len(sweep.examples) else ():
             groups = ([*group] for _, group in groupby(samples, lambda sample: sample.group))
-            lines = [line for each in groups for line in _lines(each, sweep, config)]
+            lines = [line for each in groups for line in _lines(each, sweep, config, origin)]
             ties += sum(config.keep_best and line["chosen"] == line["rejected"] for line in lines)
-            with output.open("ab") as file:
-                file.write(as_lines(lines))
+            file.write(as_lines(lines))
+            file.flush()
     click.echo(f"Wrote {len(sweep.examples) - done} rows to {output}")
     if ties:
         click.echo(f"In {ties} of them, no sample was worse than the best, so DPO will skip them.")
 
 
+def _origin(config: GenerateConfig, weights_checksum: int) -> Row:
+    """Returns the columns that say what wrote a row. Text that may not be shared, such as a system
+    prompt, counts by a checksum of its stored form, which holds no secret."""
+    stored = stored_settings(config)
+    shared = shared_settings(stored | {"choices": choice_keys(type(config))})
+    keys = config.model_dump(include={*_SHAPE_REPLIES}, exclude_defaults=True)
+    chosen = {key: shared[key] for key in keys if key in shared}
+    if texts := {key: stored[key] for key in keys if shared.get(key) != stored[key]}:
+        chosen["texts"] = f"{zlib.crc32(json.dumps(texts).encode()):08x}"
+    chosen["greedy"] = config.sampling_params().greedy
+    chosen["weights"] = f"{weights_checksum:08x}"  # a run's name outlives its weights
+    settings = " ".join(f"{key}={value}" for key, value in chosen.items())
+    return {"generated_by": shared["ckpt"], "generated_with": settings}
+
+
 def _kept(index: int, sweep: "DatasetSweep", config: GenerateConfig) -> Row:
-    """Returns the part of an output row that does not depend on the model's reply."""
+    """Returns the part of an output row that comes from the dataset."""
     written, read = sweep.rows[index], sweep.examples[index].row
     in_the_way = _IN_THE_WAY | ({"prompt"} if config.prompt_key not in (None, "prompt") else set())
     if has_judged_reply(read):  # the label would seem to judge the new reply
@@ -94,11 +124,7 @@ def _kept(index: int, sweep: "DatasetSweep", config: GenerateConfig) -> Row:
     row = {_aside(k, written) if str(k).lower() in in_the_way else k: v for k, v in written.items()}
     if row.get("prompt") is None:
         row["prompt"] = read["prompt"]
-    chosen = config.model_dump(include={*_SHAPE_REPLIES}, exclude_defaults=True, mode="json")
-    chosen["greedy"] = config.sampling_params().greedy
-    chosen["weights"] = f"{sweep.weights_checksum:08x}"  # a run's name outlives its weights
-    settings = " ".join(f"{key}={value}" for key, value in chosen.items())
-    return row | {"row_index": index, "generated_by": config.ckpt, "generated_with": settings}
+    return row | {"row_index": index}
 
 
 def _aside(column: str, row: Row) -> str:
@@ -108,7 +134,7 @@ def _aside(column: str, row: Row) -> str:
 
 
 def _lines(
-    group: Sequence["Sample"], sweep: "DatasetSweep", config: GenerateConfig
+    group: Sequence["Sample"], sweep: "DatasetSweep", config: GenerateConfig, origin: Row
 ) -> Iterator[Row]:
     def reply(sample: "Sample") -> Any:
         chat, text = sweep.sampler.chat, sample.response.text
@@ -125,7 +151,7 @@ def _lines(
         reward = (
             {"reward": sample.reward if sample.scored else None} if sweep.sampler.rewarded else {}
         )
-        return _kept(sample.group, sweep, config) | own | reward
+        return _kept(sample.group, sweep, config) | origin | own | reward
 
     if not config.keep_best:
         yield from map(line, group)
@@ -162,36 +188,35 @@ def _beside_calls(sample: "Sample", chat: "Chat", parser_name: str | None) -> di
     return {"content": joined("content")} | ({"reasoning_content": reasoning} if reasoning else {})
 
 
-def _rows_done(output: Path, sweep: "DatasetSweep", config: GenerateConfig) -> int:
-    """Counts the rows that `output` has in full, and cuts off any that it has only in part."""
-    if not output.exists():
-        return 0
+def _rows_done(
+    output: Path, sweep: "DatasetSweep", config: GenerateConfig, origin: Row
+) -> tuple[int, int]:
+    """Returns the number of rows that `output` has in full, and their size in bytes."""
+    from areno.internal import as_lines
+
     each, ends = 1 if config.keep_best else config.n_samples, [0]
+    start = as_lines([_kept(0, sweep, config) | origin]).removesuffix(b"}\n")
     with output.open("rb") as file:
         for number, raw in enumerate(file):
-            if not raw.endswith(b"\n") and (number or _starts_the_output(raw, sweep, config)):
+            is_ours = number or start.startswith(raw) or raw.startswith(start)
+            if is_ours and not raw.endswith(b"\n"):
                 break
-            if not _continues(raw, number // each, sweep, config):
+            if not _continues(raw, number // each, sweep, config, origin):
                 raise ArenoError(
                     f"{output} was not written by this command, from these rows and with these "
                     "weights and these settings. A line's `generated_with` has the settings that "
                     "wrote it. Choose another --output."
                 )
             ends.append(ends[-1] + len(raw))
-    os.truncate(output, ends[(done := (len(ends) - 1) // each) * each])
-    return done
+    done = (len(ends) - 1) // each
+    return done, ends[done * each]
 
 
-def _starts_the_output(raw: bytes, sweep: "DatasetSweep", config: GenerateConfig) -> bool:
-    from areno.internal import as_lines
-
-    start = as_lines([_kept(0, sweep, config)]).removesuffix(b"}\n")
-    return start.startswith(raw) or raw.startswith(start)
-
-
-def _continues(raw: bytes, index: int, sweep: "DatasetSweep", config: GenerateConfig) -> bool:
+def _continues(
+    raw: bytes, index: int, sweep: "DatasetSweep", config: GenerateConfig, origin: Row
+) -> bool:
     with suppress(ValueError, IndexError, TypeError):
-        line, kept = json.loads(raw), _kept(index, sweep, config)
+        line, kept = json.loads(raw), _kept(index, sweep, config) | origin
         keys = "row_index", "generated_with", "prompt"
         wanted = json.loads(json.dumps([kept[key] for key in keys], default=str))
         return ("chosen" in line) == config.keep_best and [*map(dict(line).get, keys)] == wanted

@@ -1,9 +1,11 @@
-"""This module opens `--dataset-path` as rows: from a file, a folder, a hub id or a loader."""
+"""Opens `--dataset-path` as rows: from a file, a folder, a hub id or a loader."""
 
+import json
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -17,7 +19,7 @@ from areno.base.secrets import without_secrets
 from areno.base.text import require_file
 from areno.data.json_files import JsonRows
 from areno.data.layouts import KNOWN_COLUMNS
-from areno.data.rows import Joined, Listed, Rows
+from areno.data.rows import MAX_ROW_CHARACTERS, Joined, Listed, Rows
 from areno.data.tables import TableRows
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
@@ -28,6 +30,20 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "eval", "evaluation"), "test"),
 }
+# The columns that tell the lines of `areno generate` and of `areno eval --output`.
+_OUTPUT_COLUMNS = ({"row_index", "generated_with"}, {"group", "row", "completion", "rewards"})
+_outputs: ContextVar[list[Path] | None] = ContextVar("outputs", default=None)
+
+
+@contextmanager
+def leaving_out_outputs(*own: Path) -> Iterator[None]:
+    """Within the block, a folder's rows leave out the files `own`, also when a loader reads it.
+    Earlier outputs of `eval` and `generate` are left out too, unless there is nothing else."""
+    token = _outputs.set([path.resolve() for path in own])
+    try:
+        yield
+    finally:
+        _outputs.reset(token)
 
 
 def open_rows(
@@ -159,12 +175,7 @@ def _read_arrow(path: Path) -> Any:
 
 def _split_files(folder: Path, split: str, splits: Sequence[str]) -> list[Path]:
     """Returns the data files of one split, so that a test set is never trained on by mistake."""
-    inner = (file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file())
-    words = {
-        folder / file: _split_of(file)
-        for file in inner
-        if file.suffix.lower() in _SUFFIXES and "/." not in f"/{file}" and file.name != _CARD
-    }
+    words = {file: _split_of(file.relative_to(folder)) for file in _data_files(folder)}
     if not words:
         raise ArenoError(f"The folder {folder} has no {', '.join(_SUFFIXES)} file.")
     split = split or _first_split(splits, words.values(), folder)
@@ -186,6 +197,29 @@ def _split_files(folder: Path, split: str, splits: Sequence[str]) -> list[Path]:
             f"{_listed(file.name for file in words)}. Give a file, or FOLDER::SPLIT."
         )
     return files
+
+
+def _data_files(folder: Path) -> list[Path]:
+    files = [
+        file
+        for file in sorted(folder.rglob("*"))
+        if file.suffix.lower() in _SUFFIXES and file.is_file() and file.name != _CARD
+        if "/." not in f"/{file.relative_to(folder)}"
+    ]
+    if (own := _outputs.get()) is None:
+        return files
+    files = [file for file in files if file.resolve() not in own]
+    inputs = [file for file in files if not _is_output(file)] or files
+    if left := _listed(file.name for file in files if file not in inputs):
+        print(f"Not reading {left} of {folder}, which AReno wrote.", file=sys.stderr)
+    return inputs
+
+
+def _is_output(file: Path) -> bool:
+    with suppress(ValueError, TypeError, RecursionError), file.open("rb") as lines:
+        first = {*json.loads(lines.readline(MAX_ROW_CHARACTERS))}
+        return any(columns <= first for columns in _OUTPUT_COLUMNS)
+    return False
 
 
 def _split_of(file: Path) -> str | None:

@@ -6,9 +6,11 @@ from statistics import fmean
 from typing import Any
 
 from areno.base.errors import ArenoError
+from areno.data.locate import leaving_out_outputs
 from areno.run.config import EvalConfig
 from areno.run.estimates import mean_and_interval, pass_at
 from areno.run.folder import as_lines
+from areno.run.output_file import held_output
 from areno.run.rollout.samples import Sample, evaluated_rewards, sample_metrics
 from areno.run.sweep import DatasetSweep
 
@@ -17,17 +19,19 @@ _SAMPLES_AT_ONCE = 1024
 
 
 def evaluate(config: EvalConfig) -> dict[str, Any]:
-    if config.output and (config.output.exists() or not config.output.parent.is_dir()):
-        raise ArenoError(f"--output {config.output} must be a new file in a folder that exists.")
     samples: list[Sample] = []
+    outputs = [config.output.expanduser()] if config.output else []
     with ExitStack() as stack:
-        sweep = DatasetSweep(config, stack)
+        file = stack.enter_context(held_output(*outputs)) if outputs else None
+        if file and file.tell():
+            raise ArenoError(f"--output {config.output} must be a new file. Choose another name.")
+        with leaving_out_outputs(*outputs):
+            sweep = DatasetSweep(config, stack)
         for fresh in sweep.batches(_SAMPLES_AT_ONCE):
             samples += fresh
-            if config.output:
-                summaries = (sample.summary(sweep.sampler.chat) for sample in fresh)
-                with config.output.open("ab") as file:
-                    file.write(as_lines(summaries))
+            if file:
+                file.write(as_lines(sample.summary(sweep.sampler.chat) for sample in fresh))
+                file.flush()
     return _results(samples, len(sweep.examples), config)
 
 
