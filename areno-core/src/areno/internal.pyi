@@ -17,6 +17,8 @@ from .base.files import refuse_taken as refuse_taken
 from .base.files import scratch_in as scratch_in
 from .base.files import staged as staged
 from .base.files import write_file as write_file
+from .base.import_path import run_as_usual as run_as_usual
+from .base.import_path import safe_environment as safe_environment
 from .base.orphans import end_marked as end_marked
 from .base.orphans import new_mark as new_mark
 from .base.plugins.usercode import given_object as given_object
@@ -59,6 +61,7 @@ from .cli.lazy_command import LazyCommand as LazyCommand
 from .cli.train import RunCommand as RunCommand
 from .cli.train import run_options as run_options
 from .data.layouts import ColumnMapper as ColumnMapper
+from .data.locate import leaving_out_outputs as leaving_out_outputs
 from .data.rows import check_size as check_size
 from .distributed.worker_loop import run_worker_if_launched as run_worker_if_launched
 from .engine.request import RequestOutput as RequestOutput
@@ -90,6 +93,7 @@ from .run.inputs import open_chat as open_chat
 from .run.inputs import read_dataset as read_dataset
 from .run.loop import execute as execute
 from .run.original_flags import ignore_if_original as ignore_if_original
+from .run.output_file import held_output as held_output
 from .run.preflight import Overrides as Overrides
 from .run.recipe import choose_algorithm as choose_algorithm
 from .run.recipe import installed_algorithms as installed_algorithms

@@ -18,7 +18,14 @@ import cloudpickle
 import psutil
 from loky.backend import get_context
 
-from areno.internal import Failure, end_marked, given_object, new_mark
+from areno.internal import (
+    Failure,
+    end_marked,
+    given_object,
+    new_mark,
+    run_as_usual,
+    safe_environment,
+)
 from areno.plugin import ArenoError
 from areno_serve.agents.function import AgentFunction, AgentTask
 
@@ -67,7 +74,9 @@ class ProcessHost:
         self._pipe, theirs = multiprocessing.Pipe()
         environment = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"} | new_mark()
         self._fork_server = context.Process(
-            target=_run_fork_server, args=(theirs, agent), env=environment
+            target=run_as_usual,
+            args=(_run_fork_server, theirs, agent),
+            env=environment | safe_environment(),
         )
         self._fork_server.start()
         theirs.close()
