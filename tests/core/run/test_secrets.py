@@ -133,7 +133,7 @@ def test_what_is_shared_of_an_older_run_has_no_key_or_folder():
         "ref_ckpt": "owner/model@main",
         "dataset_path": "rows.jsonl?token=KEY",
         "eval_dataset_path": "https://host/KEY",
-        "mix": ["2*/home/someone/more.csv"],
+        "mix": ["2*/home/someone/more.csv", "me:KEY@db", "rows.jsonl?token=a/KEY"],
         "reward": ["0.5*/home/someone/judge.py:Judge=KEY", "math"],
         "loss_params": {"url": "KEY"},
         "system_prompt": "KEY",
@@ -145,7 +145,7 @@ def test_what_is_shared_of_an_older_run_has_no_key_or_folder():
         "ref_ckpt": "owner/model@main",
         "dataset_path": "<hidden>",
         "eval_dataset_path": "<hidden>",
-        "mix": ["2*more.csv"],
+        "mix": ["2*more.csv", "<hidden>", "<hidden>"],
         "reward": ["0.5*judge.py:Judge", "math"],
         "lr": 0.1,
     }
@@ -277,7 +277,7 @@ def test_a_key_in_every_setting_variable_and_exception_reaches_no_file_and_no_ou
     run(f"eval {model} --reward own.py:BrokenJudge={KEYS['argument']}", "cannot be used")
     run(f"eval {model.replace('own.py', 'own.py:broken_loader')} --reward math", "OSError")
     run(f"eval {model.replace('own.py', 'x.py')} --reward no={KEYS['argument']}", "x.py")
-    run(f"train --ckpt {ckpt} --dataset-path https://me:{KEYS['query']}@127.0.0.1/a", "exist")
+    run(f"train --ckpt {ckpt} --dataset-path https://me:{KEYS['query']}@127.0.0.1/a", "URL")
     run(f"generate {model} {judged} --output replies.jsonl")
     run(f"init --ckpt {ckpt} {rows} --output new/recipe.toml")
     run("report out agent --output both.html")

@@ -127,6 +127,8 @@ def _read(written: str | Path, hub: Hub, known: Collection[str], splits: Sequenc
     path = Path(written).expanduser()
     if path.is_file():
         return _read_file(path, known)
+    if "://" in str(written):
+        raise ArenoError("A dataset is not read from a URL. Download it, or give a loader for it.")
     name, config, split = [str(path), "", ""] if path.exists() else _parts(str(written))
     folder = Path(name).expanduser()
     if not folder.is_dir():

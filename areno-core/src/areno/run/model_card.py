@@ -19,7 +19,6 @@ from areno.base.records import (
     read_lines,
     read_settings,
 )
-from areno.base.secrets import HIDDEN
 from areno.checkpoint.source import read_json
 from areno.run.best_checkpoint import Ranking
 from areno.run.stored_settings import shared_settings
@@ -87,8 +86,6 @@ def _stage_of(model: Path) -> _Stage | None:
 def _described(stage: _Stage) -> list[str]:
     checkpoint, settings = stage
     shared = shared_settings(settings)
-    if settings["format_version"] == 1 and settings.get("dataset_loader_fn"):
-        shared["dataset_path"] = HIDDEN  # that format stored whatever text a loader was given
     data = _text(shared["dataset_path"] or "") or "its clients' episodes"
     metrics = {line["step"]: line for line, _ in read_lines(checkpoint.parent / METRICS_FILE)}
     step = read_json(checkpoint / PROGRESS_FILE).get("step")

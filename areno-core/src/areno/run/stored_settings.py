@@ -25,6 +25,7 @@ REWARD_KEYS = ("reward", "eval_reward")
 _DATASET_KEYS = ("dataset_path", "eval_dataset_path", "mix")
 _COLUMN_KEYS = {f"{key}_key" for key in NAMEABLE_KEYS}
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+(@[\w./-]+)?(:[\w.-]*(:[\w.%:\[\]+-]+)?)?")
+_ADDRESS = re.compile(r"://|\?|:[^/]*@")  # with a scheme, a query or a password
 _PLAIN_NAME = re.compile(r"[\w .,+:@*<>\[\]%-]+")
 # The text settings that may be shared, besides those with fixed choices and the names of inputs.
 _SHARED = (
@@ -59,6 +60,8 @@ def shared_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns what a report, a model card or a generated row may say of `stored` settings: numbers,
     switches and choices, and the bare names of the inputs and the rewards."""
     allowed, shared = {*_SHARED, *stored.get("choices", ())}, {}
+    # Format version 1 stored whatever text a loader was given.
+    is_unchecked = stored.get("format_version") == 1 and stored.get("dataset_loader_fn")
     for key, value in stored.items():
         if key in _NOT_SHARED:
             continue
@@ -66,6 +69,8 @@ def shared_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
             shared[key] = value
         elif key in REWARD_KEYS:
             shared[key] = map_texts(_reward_name, value)
+        elif key in _DATASET_KEYS and is_unchecked:
+            shared[key] = map_texts(lambda _: HIDDEN, value)
         elif _INPUT_KEY.fullmatch(key):
             shared[key] = map_texts(_input_name, value)
     return shared
@@ -83,7 +88,7 @@ def _without_secret(key: str, field: FieldInfo, text: str, has_loader: bool) -> 
         location = text.rpartition("*")[2].strip() if key == "mix" else text
         is_plain = _exists(location) or _HUB_ID.fullmatch(location) or location.startswith("<")
     elif key in _DATASET_KEYS or MAYBE_PATH in types or Path in types:
-        is_plain = _exists(text) or not re.search(r"://|\?", text)
+        is_plain = _exists(text) or not _ADDRESS.search(text)
     else:
         is_read_here = key in RewardConfig.model_fields or key in _COLUMN_KEYS
         is_plain = is_read_here or NOT_SECRET in types or _is_choice(field)
@@ -122,5 +127,5 @@ def _input_name(text: str) -> str:
     if _HUB_ID.fullmatch(location) and not location.startswith("."):
         return text
     names = path.parts[-2:] if is_checkpoint else path.parts[-1:]
-    is_plain = "://" not in text and all(map(_PLAIN_NAME.fullmatch, names))
-    return weight + star + "/".join(names) if is_plain else HIDDEN
+    is_plain = not _ADDRESS.search(text) and all(map(_PLAIN_NAME.fullmatch, names))
+    return weight + star + ("/".join(names) or location) if is_plain else HIDDEN
