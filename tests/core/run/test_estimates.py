@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from areno.run.estimates import mean_and_interval, pass_at
+from areno.run.estimates import mean_and_interval, paired_difference, pass_at
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
@@ -31,3 +31,10 @@ def test_the_interval_covers_the_truth_when_a_rows_samples_go_together(scale):
         )[1]
         covered += low <= 0.3 * scale <= high
     assert 0.92 < covered / 400 < 0.98
+
+
+def test_a_paired_difference_uses_only_the_rows_in_both():
+    first = {"a": [1.0], "b": [5.0], "c": [9.0], "only here": [100.0]}
+    second = {"c": [12.0], "b": [6.0, 8.0], "a": [2.0], "only there": [-100.0]}
+    mean, interval = paired_difference(first, second)  # of 1, 2 and 3, whose deviation is 1
+    assert [mean, *interval] == pytest.approx([2, 2 - 1.96 / 3**0.5, 2 + 1.96 / 3**0.5], abs=1e-4)

@@ -1,4 +1,4 @@
-"""This module defines `areno eval`."""
+"""`areno eval`."""
 
 import json
 from collections.abc import Iterator
@@ -21,6 +21,8 @@ def _evaluate(as_json: bool, **flags: Any) -> None:
 
 
 def _lines(results: dict[str, Any]) -> Iterator[str]:
+    from areno.run.rollout.samples import reward_parts
+
     yield f"{results['samples']} samples of {results['rows']} rows"
     interval = (
         " (95% interval {:.3f} to {:.3f})".format(*results["interval_95"])
@@ -28,10 +30,9 @@ def _lines(results: dict[str, Any]) -> Iterator[str]:
         else ""
     )
     yield f"Mean reward {results['rewards_mean']:.3f}{interval}"
-    terms = [key for key in results if key.startswith("reward/")]
-    for key in results:
-        if key.startswith("pass@") or (key in terms and len(terms) > 1):
-            yield f"  {key.removeprefix('reward/')} {results[key]:.3f}"
+    passes = {key: share for key, share in results.items() if key.startswith("pass@")}
+    for name, mean in (*reward_parts(results).items(), *passes.items()):
+        yield f"  {name} {mean:.3f}"
     yield "{response_length:.0f} tokens a response; {truncated_frac:.0%} cut off".format(**results)
     if failures := results["samples"] - results["scored_samples"]:
         yield (

@@ -1,10 +1,20 @@
-"""This module defines `areno report`."""
+"""`areno report`."""
 
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import click
 
-from areno.run.report.page import write_report
+from areno.base.errors import ArenoError
+from areno.base.records import refuse_inside_run
+from areno.base.status import read_status
+from areno.base.text import printable
+from areno.run.report.page import PAGE_FILE, page_data, write_page
+from areno.run.report.runs import read_runs
+from areno.run.report.summary import strict_json, summarize
+from areno.run.report.tables import ending, remarks, tables
 
 
 @click.command()
@@ -14,10 +24,35 @@ from areno.run.report.page import write_report
     type=click.Path(path_type=Path, dir_okay=False),
     help="The page to write. Default: report.html, in the run's folder if there is one run.",
 )
-def report(runs: tuple[Path, ...], output: Path | None) -> None:
-    """Write one self-contained HTML page with the curves and samples of RUNS."""
-    output = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
-    if output.exists() and output.suffix not in (".html", ".htm"):
-        raise click.UsageError(f"{output} exists and is not a page. Choose another --output.")
-    write_report(runs, output)
-    click.echo(f"Wrote {output}")
+@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+def report(runs: tuple[Path, ...], output: Path | None, as_json: bool) -> None:
+    """Print the results of RUNS, and write one HTML page with their curves and samples."""
+    stored = read_runs(runs)
+    summary = summarize(stored)
+    click.echo(strict_json(summary, indent=2) if as_json else printable("\n".join(_lines(summary))))
+    output = output or (Path() if stored[1:] else runs[0]) / PAGE_FILE
+    refuse_inside_run(output)
+    if output.name == PAGE_FILE and (s := read_status(output.parent)) and s.state == "running":
+        if [run.folder.resolve() for run in stored] != [output.parent.resolve()]:
+            raise ArenoError(f"{output} belongs to a run that is going. Choose another --output.")
+        click.echo(f"The run keeps {output} up to date.", err=as_json)
+        return
+    try:
+        write_page(page_data(stored, summary), output)
+    except OSError as error:
+        advice = "Choose another --output."
+        raise ArenoError(f"Cannot write {output}: {error.strerror}. {advice}") from error
+    click.echo(f"Wrote {output}", err=as_json)
+
+
+def _lines(summary: Mapping[str, Any]) -> Iterator[str]:
+    for run in summary["runs"]:
+        when = time.strftime(" Last written %Y-%m-%d %H:%M:%S.", time.localtime(run["time"]))
+        yield ending(run) + (when if run["time"] else "")
+    yield from (f"- {remark}" for remark in remarks(summary))
+    for table in (table for table in tables(summary) if table["rows"]):
+        rows = [table["head"], *table["rows"]]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        yield f"\n{table['title']}"
+        yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    yield ""

@@ -10,13 +10,15 @@ from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Column
 
 from areno.base.streams import ForgivingStream
 from areno.base.text import printable
-from areno.run.rollout.samples import Sample, evaluated_rewards
+from areno.run.rollout.samples import Sample, evaluated_rewards, reward_parts
 
 _FAILURES = ("reward_failures", "agent_errors", "agent_crashes", "agent_timeouts")
 _PROGRESS_INTERVAL_S = 30
+_NOTABLE_CUT_OFF = 0.1
 _SHOWN_SAMPLES = 3
 _SHOWN_CHARACTERS = 160
 
@@ -42,7 +44,7 @@ class Display:
             TextColumn("{task.description}"),
             BarColumn(),
             MofNCompleteColumn(),
-            TextColumn("{task.fields[status]}"),
+            TextColumn("{task.fields[status]}", markup=False, table_column=Column(overflow="fold")),
             console=self._console,
             transient=True,
             refresh_per_second=4,
@@ -90,8 +92,12 @@ class Display:
         parts = []
         if "rollout/rewards_mean" in metrics:
             parts.append(f"reward {metrics['rollout/rewards_mean']:.3f}")
+            if own := reward_parts(metrics, "rollout/"):
+                parts.append(f"({', '.join(f'{name} {mean:.3f}' for name, mean in own.items())})")
         elif "train/loss" in metrics:
             parts.append(f"loss {metrics['train/loss']:.3f}")
+        if (cut_off := metrics.get("rollout/truncated_frac", 0)) >= _NOTABLE_CUT_OFF:
+            parts.append(f"{cut_off:.0%} cut off")
         if failures := sum(metrics.get(f"rollout/{name}", 0) for name in _FAILURES):
             parts.append(f"{failures} unscored")
         if tokens := metrics.get("rollout/generated_tokens", metrics.get("train/sequence_tokens")):

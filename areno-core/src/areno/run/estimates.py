@@ -1,8 +1,9 @@
-"""This module computes the statistics of an evaluation."""
+"""The statistics of an evaluation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist, fmean, variance
+from typing import Any
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -37,3 +38,14 @@ def mean_and_interval(groups: Sequence[Sequence[float]]) -> tuple[float, list[fl
     centre = (mean + pull / 2) / (1 + pull)
     half = _Z * math.sqrt(mean * (1 - mean) / trials + pull / (4 * trials)) / (1 + pull)
     return mean, [max(0.0, centre - half), min(1.0, centre + half)]
+
+
+def paired_difference(
+    first: Mapping[Any, Sequence[float]], second: Mapping[Any, Sequence[float]]
+) -> tuple[float, list[float] | None]:
+    """Returns the mean of `second` minus `first` over the rows in both, and its 95% interval. That
+    is symmetric, because rows might have fallen even if none of these did."""
+    changes = [[fmean(second[row]) - fmean(first[row])] for row in first if row in second]
+    mean, ends = mean_and_interval(changes)
+    half = max(abs(end - mean) for end in ends or [mean])
+    return mean, ends and [mean - half, mean + half]

@@ -1,8 +1,7 @@
 """The logger sends metrics to the trackers, and writes warnings, closing lines and the report."""
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from areno.base.plugins.registry import installed
 from areno.run.config import RunConfig
@@ -10,12 +9,12 @@ from areno.run.data import Dataset
 from areno.run.display import Display
 from areno.run.folder import BOARD_FOLDER, RunFolder
 from areno.run.notices import skipped_rows
-from areno.run.report.page import write_report
+from areno.run.report.tracker import RunPage
+from areno.run.rollout.samples import MAX_FIELDS
 from areno.run.step import Step
 from areno.run.trackers import TensorBoard, TrackedRun, Tracker
 
 _IDLE_STEPS_TO_WARN = 5
-_REPORT_INTERVAL_S, _MOST_TIME_ON_REPORTS = 5, 0.01
 
 
 class RunLogger:
@@ -23,13 +22,20 @@ class RunLogger:
         self._folder, self._display = folder, display
         board = TensorBoard(config.metrics_log_dir or folder.path / BOARD_FOLDER)
         others = {name: installed().load("trackers", name)() for name in config.tracker}
-        self._waiting: dict[str, Tracker] = {"tensorboard": board, **others}
+        self._waiting: dict[str, Tracker] = {
+            "report": RunPage(display.notice),
+            "tensorboard": board,
+            **others,
+        }
         self._trackers: dict[str, Tracker] = {}
-        self._idle_steps, self._next_report = 0, 0.0
+        self._idle_steps = 0
+        self._fields: set[str] = set()
 
     def open(self, steps_done: int, inputs: Mapping[str, int]) -> None:
         folder = self._folder
         folder.begin(steps_done, inputs)
+        for line in folder.metrics:
+            self._with_known_fields(line)
         next_step = folder.metrics[-1]["step"] + 1 if folder.metrics else 0
         run = TrackedRun(folder.id, folder.path, folder.settings, next_step)
         for name, tracker in self._waiting.items():
@@ -43,15 +49,11 @@ class RunLogger:
                 tracker.close()
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        metrics = self._with_known_fields(metrics)
         self._folder.log_metrics(step, metrics)
         for name, tracker in list(self._trackers.items()):
             with self._forgiving(name):
                 tracker.log(step, metrics)
-        if step and (start := time.monotonic()) > self._next_report:
-            with suppress(OSError):  # the run's other files say why
-                write_report([self._folder.path], self._folder.path / "report.html", is_live=True)
-            took = time.monotonic() - start
-            self._next_report = start + max(_REPORT_INTERVAL_S, took / _MOST_TIME_ON_REPORTS)
 
     def show_step(self, step: Step, total: int, metrics: Mapping[str, float]) -> None:
         self._display.step(step.number, total, metrics)
@@ -75,8 +77,6 @@ class RunLogger:
 
     def sum_up(self, step: int, stopped: bool) -> None:
         path, say = self._folder.path, self._display.say
-        with self._forgiving("report"):
-            write_report([path], path / "report.html")
         say(f"Saved step {step} as {path / 'final'} after {self._display.elapsed}")
         if (best := self._folder.best_step()) and best != step and (path / "best").exists():
             say(f"Step {best} did best on the held-out rows, so {path} stands for {path / 'best'}")
@@ -85,11 +85,8 @@ class RunLogger:
                 "Warning: on the held-out rows, every checkpoint is worse than the model that the "
                 "run started from, `best` included."
             )
-        say(
-            f"Add --resume --save-path {path} to go on."
-            if stopped
-            else f"Report: {path / 'report.html'}"
-        )
+        if stopped:
+            say(f"Add --resume --save-path {path} to go on.")
 
     def count_skipped(self, datasets: Sequence[Dataset]) -> None:
         for dataset in datasets:
@@ -100,6 +97,21 @@ class RunLogger:
                 )
             for line in skipped_rows(dataset, "Skipped"):
                 self._display.say(line)
+
+    def _with_known_fields(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Admits a run's first `MAX_FIELDS` reward fields, as a reward may make up new names."""
+        kept = {}
+        for key, value in metrics.items():
+            field = key.partition("/reward_details/")[2]
+            if field and len(self._fields) < MAX_FIELDS:
+                self._fields.add(field)
+            if not field or field in self._fields:
+                kept[key] = value
+        if len(self._fields) == MAX_FIELDS:
+            self._display.notice(
+                f"Only {MAX_FIELDS} of the rewards' fields are averaged. samples.jsonl has all."
+            )
+        return kept
 
     @contextmanager
     def _forgiving(self, name: str) -> Iterator[None]:

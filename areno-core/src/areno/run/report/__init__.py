@@ -1,1 +1,1 @@
-"""This package writes one self-contained HTML page that reports on one or more runs."""
+"""The report on one or more runs: a summary, and a self-contained HTML page."""

@@ -1,13 +1,11 @@
-"""This module reads a run's logs for what a person would want to be told about it."""
+"""Plain remarks on what went wrong in a run."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from statistics import fmean
-from typing import Any
 
-from areno.base.records import Line
 from areno.run.best_checkpoint import Ranking
-from areno.run.estimates import mean_and_interval, with_failures
+from areno.run.report.runs import StoredRun
 
 # Each of these metrics is worth a remark once its recent mean is over the limit.
 _REMARKS = {
@@ -21,67 +19,60 @@ _REMARKS = {
         "of the recent responses were cut off. Raise --max-new-tokens, unless that is intended.",
     ),
 }
+_OVERFIT_RISE, _UNSTABLE_RISE = 1.02, 2
 
 
-def findings(settings: Mapping[str, Any], metrics: Sequence[Line]) -> Iterator[str]:
+def findings(run: StoredRun) -> Iterator[str]:
+    for key in ("train/loss", "train/grad_norm", "eval/loss"):
+        if broken := [step for step, value in run.series(key).items() if not math.isfinite(value)]:
+            yield f"{key} was not finite, first at step {broken[0]} and last at step {broken[-1]}."
     for key, (limit, remark) in _REMARKS.items():
-        values = [line[key] for line in metrics if key in line]
-        if values and (recent := fmean(values[-max(3, len(values) // 4) :])) > limit:
+        if (values := [*run.finite(key).values()]) and (recent := _recent(values)) > limit:
             yield f"{recent:.0%} {remark}"
-    ranking = _ranking(settings, metrics)
-    evaluated = [line["step"] for line in metrics if ranking.standing(line) is not None]
-    if len(evaluated) > 1 and (best := ranking.best_step(metrics, True)) != evaluated[-1]:
+    if not run.series("rollout/generated_tokens"):
+        yield from _losses(run)  # a policy-gradient loss says nothing by its size
+    for step, share in [*run.finite("eval/unscored_frac").items()][-1:]:
+        if share:
+            yield f"At step {step}, {share:.0%} of the held-out samples got no score."
+    if steps := [*run.series("train/rolled_back")]:
+        yield f"The weights of step {steps[-1]} were rolled back, so its result is not the model's."
+    ranking = _ranking(run)
+    evaluated = [line["step"] for line in run.metrics if ranking.standing(line) is not None]
+    if len(evaluated) > 1 and (best := ranking.best_step(run.metrics, True)) != evaluated[-1]:
+        saved = ", which is saved as `best`" if (run.folder / "best").exists() else ""
         yield (
-            f"The held-out result was best after step {best}, which is saved as `best`."
+            f"The held-out result was best after step {best}{saved}."
             if best
             else "The held-out result never beat the start. Check the rows, and try another --lr."
         )
 
 
-def _ranking(settings: Mapping[str, Any], metrics: Sequence[Line]) -> Ranking:
-    if "ranked_by" in settings:
-        return Ranking(*settings["ranked_by"])
+def _recent(values: list[float]) -> float:
+    return fmean(values[-max(3, len(values) // 4) :])
+
+
+def _losses(run: StoredRun) -> Iterator[str]:
+    train, held_out = run.finite("train/loss"), run.finite("eval/loss")
+    if not (losses := [*train.values()]):
+        return
+    if min(losses[len(losses) // 2 :][-3:]) > _UNSTABLE_RISE * max(losses[0], 0.1):
+        yield f"The training loss rose from {losses[0]:.3f} to {losses[-1]:.3f}. Lower --lr."
+    elif held_out:
+        best, last = min(held_out, key=held_out.__getitem__), max(held_out)
+        then = _recent([loss for step, loss in train.items() if step <= best] or losses[:1])
+        if held_out[last] > _OVERFIT_RISE * abs(held_out[best]) and _recent(losses) < then:
+            yield (
+                f"The model is overfitting: since step {best} the training loss has fallen, and "
+                f"the held-out loss has risen from {held_out[best]:.3f} to {held_out[last]:.3f}. "
+                "Use more rows or fewer epochs."
+            )
+
+
+def _ranking(run: StoredRun) -> Ranking:
+    if "ranked_by" in run.settings:
+        return Ranking(*run.settings["ranked_by"])
     # Format version 1 ranked by the reward, or else by the first metric of an evaluation.
-    keys = [key for line in metrics for key in line if key.startswith("eval/")]
+    keys = [key for line in run.metrics for key in line if key.startswith("eval/")]
     if not keys or "eval/rewards_mean" in keys:
         return Ranking("eval/rewards_mean")
     return Ranking(keys[0], greater_is_better=False)
-
-
-def results(
-    metrics: Sequence[Line], first: Sequence[Line], last: Sequence[Line]
-) -> list[dict[str, Any]]:
-    """Returns each held-out measure before and after. `first` and `last` are held-out samples."""
-    found: list[dict[str, Any]] = []
-    for key in ("eval/rewards_mean", "eval/loss", "eval/pair_accuracy", "eval/reverse_kl"):
-        if lines := [line for line in metrics if math.isfinite(line.get(key, math.nan))]:
-            before = [lines[0][key], None] if lines[0]["step"] == 0 else None
-            found.append(
-                {
-                    "key": key,
-                    "before": before,
-                    "after": [lines[-1][key], None],
-                    "step": lines[-1]["step"],
-                }
-            )
-    scores = [
-        dict(
-            zip((s["row"] for s in each), with_failures([s["reward"] for s in each]), strict=False)
-        )
-        for each in (first, last)
-    ]
-    if all(scores) and found and found[0]["key"] == "eval/rewards_mean":
-        early, late = scores
-        for name, own in zip(("before", "after"), scores, strict=True):
-            found[0][name] = found[0][name] and mean_and_interval([[each] for each in own.values()])
-        # The rows are the same before and after, so a change is surer than the two intervals say.
-        if changes := [late[row] - early[row] for row in early.keys() & late.keys()]:
-            found[0]["change"] = found[0]["before"] and _change(changes)
-    return found
-
-
-def _change(changes: Sequence[float]) -> tuple[float, list[float] | None]:
-    """The interval is symmetric, because rows might have fallen even if none of these did."""
-    mean, ends = mean_and_interval([[each] for each in changes])
-    half = max(abs(end - mean) for end in ends or [mean])
-    return mean, ends and [mean - half, mean + half]

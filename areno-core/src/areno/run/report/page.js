@@ -2,11 +2,14 @@
 // Everything from a run is put in as a text node, never parsed as markup.
 
 const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
+let data = JSON.parse(byId("data").textContent);
 // Okabe and Ito's palette, which colour-blind readers can tell apart.
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#999999"];
 const colour = (index) => COLOURS[index % COLOURS.length];
-const short = (value) => String(Number(value.toPrecision(4)));
+const short = (value) => {
+  const rounded = Number(Number(value).toPrecision(4));
+  return Math.abs(rounded) >= 1e6 || (rounded && Math.abs(rounded) < 1e-3) ? rounded.toExponential() : String(rounded);
+};
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -18,6 +21,19 @@ const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 const swatch = (index) => html("span", { class: "swatch", style: `background: ${colour(index)}` });
+
+// Leaves `node` alone unless `value` has changed, so that it keeps what is open or selected.
+function redraw(node, value, children) {
+  const text = JSON.stringify(value);
+  if (node.drawn !== text) node.replaceChildren(...children());
+  node.drawn = text;
+}
+
+// Makes `nodes` the children of `parent`, without moving any that it has: that would drop the focus.
+function arrange(parent, nodes) {
+  for (const child of [...parent.children]) if (!nodes.includes(child)) child.remove();
+  nodes.forEach((node, index) => parent.children[index] === node || parent.insertBefore(node, parent.children[index] ?? null));
+}
 
 function axis(values, start, end, smallestStep = 0) {
   let low = values.reduce((a, b) => Math.min(a, b));
@@ -32,46 +48,78 @@ function axis(values, start, end, smallestStep = 0) {
   return { ticks, at: (value) => start + ((end - start) * (value - ticks[0])) / (ticks.at(-1) - ticks[0]) };
 }
 
-function chart({ key, title, curves }) {
-  const points = curves.flat();
-  if (!points.length) return "";
-  const x = axis(points.map(([step]) => step), 44, 290, 1);
-  const y = axis(points.flatMap((point) => point.slice(2)), 142, 8);
-  const path = (curve, column) => curve.map((point) => `${x.at(point[0])},${y.at(point[column])}`).join(" ");
-  const plot = svg("svg", { viewBox: "0 0 300 160", role: "img", "aria-label": title });
-  for (const tick of y.ticks) {
-    plot.append(svg("line", { x1: 44, x2: 290, y1: y.at(tick), y2: y.at(tick) }));
-    plot.append(svg("text", { x: 40, y: y.at(tick) + 3, "text-anchor": "end" }, short(tick)));
-  }
-  for (const tick of x.ticks) plot.append(svg("text", { x: x.at(tick), y: 156, "text-anchor": "middle" }, short(tick)));
-  curves.forEach((curve, index) => {
-    const fill = colour(index);
-    if (curve.some(([, , least, most]) => least < most)) {
-      const outline = `${path(curve, 2)} ${path([...curve].reverse(), 3)}`;
-      plot.append(svg("polygon", { class: "band", points: outline, fill, opacity: 0.18 }));
-    }
-    plot.append(svg("polyline", { points: path(curve, 1), fill: "none", stroke: fill, "stroke-width": 1.6 }));
-    for (const [step, mean] of curve.length <= 30 ? curve : []) {
-      plot.append(svg("circle", { cx: x.at(step), cy: y.at(mean), r: 2, fill }));
-    }
-  });
-
-  const readout = html("output");
-  function read(across) {
-    const distance = ([step]) => Math.abs(x.at(step) - across);
-    const [step] = points.reduce((a, b) => (distance(b) < distance(a) ? b : a));
-    const values = curves.map((curve) => curve.find((point) => point[0] === step));
-    readout.textContent = `step ${step}: ${values.map((point) => (point ? short(point[1]) : "–")).join(", ")}`;
-  }
-  plot.onpointermove = (event) => read((300 * event.offsetX) / plot.clientWidth);
-  read(300);
-  return html("figure", { "data-key": key }, html("figcaption", {}, title), readout, plot);
+function drawCurve({ experiment, held_out, points, broken }, x, y) {
+  const fill = colour(experiment);
+  const path = (own, column) => own.map((point) => `${x.at(point[0])},${y.at(point[column])}`).join(" ");
+  const outline = `${path(points, 2)} ${path([...points].reverse(), 3)}`;
+  const line = { points: path(points, 1), fill: "none", stroke: fill, "stroke-width": 1.6, "stroke-linejoin": "round" };
+  return [
+    ...(points.some(([, , least, most]) => least < most) ? [svg("polygon", { class: "band", points: outline, fill, opacity: 0.18 })] : []),
+    svg("polyline", held_out ? { ...line, "stroke-dasharray": "5 3" } : line),
+    ...(points.length <= 30 ? points : []).map(([step, mean]) => svg("circle", { cx: x.at(step), cy: y.at(mean), r: 2, fill })),
+    ...broken.map((step) => svg("text", { class: "broken", x: x.at(step), y: 12, "text-anchor": "middle" }, "×")),
+  ];
 }
 
-function promptText(prompt) {
-  const text = (content) => (typeof content === "string" ? content : JSON.stringify(content));
-  return typeof prompt === "string" ? prompt : prompt.map((turn) => `${turn.role}: ${text(turn.content)}`).join("\n");
+// A chart is made once, and `show` gives it new data. It is read by pointer, touch or arrow keys.
+function newChart(key) {
+  const [caption, readout, drawing] = [html("figcaption"), html("output", { "aria-live": "off" }), svg("g")];
+  const cursor = svg("line", { class: "cursor", y1: 8, y2: 142 });
+  const plot = svg("svg", { viewBox: "0 0 300 160", role: "slider", tabindex: 0 }, drawing, cursor);
+  let curves, steps, x, picked;
+  const nearest = (distance) => steps.reduce((a, b) => (Math.abs(distance(b)) < Math.abs(distance(a)) ? b : a));
+  const current = () => (picked === undefined ? steps.at(-1) : nearest((step) => step - picked));
+  function read() {
+    const step = current();
+    const values = curves.map(({ points, broken, held_out }) => {
+      const point = points.find(([own]) => own === step);
+      return (held_out ? "held-out " : "") + (broken.includes(step) ? "not finite" : point ? short(point[1]) : "–");
+    });
+    readout.textContent = `step ${step}: ${values.join(", ")}`;
+    fill(cursor, { x1: x.at(step), x2: x.at(step), opacity: +(picked !== undefined) }, []);
+    fill(plot, { "aria-valuemin": steps[0], "aria-valuemax": steps.at(-1), "aria-valuenow": step, "aria-valuetext": readout.textContent }, []);
+  }
+  plot.onpointerdown = plot.onpointermove = (event) => {
+    const { left, width } = plot.getBoundingClientRect();
+    picked = nearest((step) => x.at(step) - (300 * (event.clientX - left)) / width);
+    read();
+  };
+  plot.onkeydown = (event) => {
+    const move = { ArrowLeft: -1, ArrowRight: 1, Home: -Infinity, End: Infinity }[event.key];
+    if (!move || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    picked = steps[Math.max(0, Math.min(steps.length - 1, steps.indexOf(current()) + move))];
+    read();
+  };
+  const figure = html("figure", { "data-key": key }, caption, readout, plot);
+  figure.show = (chart) => {
+    curves = chart.curves;
+    steps = [...new Set(curves.flatMap(({ points, broken }) => [...points.map(([step]) => step), ...broken]))].sort((a, b) => a - b);
+    x = axis(steps, 44, 290, 1);
+    const heights = curves.flatMap(({ points }) => points.flatMap((point) => point.slice(2)));
+    const y = axis(heights.length ? heights : [0], 142, 8);
+    caption.textContent = plot.ariaLabel = chart.title;
+    drawing.replaceChildren(
+      ...y.ticks.map((tick) => svg("line", { x1: 44, x2: 290, y1: y.at(tick), y2: y.at(tick) })),
+      ...y.ticks.map((tick) => svg("text", { x: 40, y: y.at(tick) + 3, "text-anchor": "end" }, short(tick))),
+      ...x.ticks.map((tick) => svg("text", { x: x.at(tick), y: 156, "text-anchor": "middle" }, String(tick))),
+      ...curves.flatMap((curve) => drawCurve(curve, x, y)),
+    );
+    read();
+    return figure;
+  };
+  return figure;
 }
+
+const figures = new Map();
+function showChart(chart) {
+  if (!figures.has(chart.key)) figures.set(chart.key, newChart(chart.key));
+  return figures.get(chart.key).show(chart);
+}
+
+const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+const turnText = (turn) => (turn?.role ? `${turn.role}: ${asText(turn.content ?? "")}` : asText(turn));
+const promptText = (prompt) => (Array.isArray(prompt) ? prompt.map(turnText).join("\n") : asText(prompt));
 
 // An episode's contexts, with the trained tokens marked.
 const transcript = (contexts) =>
@@ -79,8 +127,6 @@ const transcript = (contexts) =>
     ...(index ? [html("small", {}, "The history forks here.")] : []),
     ...stretches.map(([text, trained]) => (trained ? html("mark", {}, text) : text)),
   ]);
-
-const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
 function toolList(tools) {
   const names = tools.map((tool) => (tool.function ?? tool).name).join(", ");
@@ -91,7 +137,6 @@ function toolList(tools) {
 const reasons = (sample) => [
   ...("answer" in sample ? [["Expected", sample.answer]] : []),
   ...Object.values(sample.reward_details ?? {}).flatMap(Object.entries),
-  ...(sample.detail ? [["Left out", sample.detail]] : []),
 ];
 
 function card(sample) {
@@ -122,11 +167,11 @@ function showSamples(limit = PAGE) {
   const within = ({ reward }) =>
     (!least && !most) || (reward !== null && (!least || reward >= +least) && (!most || reward <= +most));
   const mentions = (sample) => `${promptText(sample.prompt)}\n${sample.completion}`.toLowerCase().includes(search.toLowerCase());
-  const { samples, stride } = chosenRun();
+  const { samples, logged } = chosenRun();
   const found = samples.filter((sample) => (step === "all" || stepLabel(sample) === step) && within(sample) && mentions(sample));
   const sign = { group: 0, high: -1, low: 1 }[order];
   if (sign) found.sort((a, b) => (a.reward === null) - (b.reward === null) || sign * (a.reward - b.reward));
-  const thinned = stride > 1 ? ` The page holds one step in ${stride}; samples.jsonl has them all.` : "";
+  const thinned = logged > samples.length ? ` The page holds ${samples.length} of the ${logged} in samples.jsonl.` : "";
   byId("count").textContent = `${found.length} samples.${thinned}`;
   byId("samples").replaceChildren(...found.slice(0, limit).map(card));
   byId("further").hidden = found.length <= limit;
@@ -134,12 +179,16 @@ function showSamples(limit = PAGE) {
 }
 
 // A held-out prompt's first and last answers. Those whose reward rose most are listed first.
+const heldOutSamples = () => chosenRun().samples.filter((sample) => sample.split === "eval");
+let comparedStep;
 function showComparison() {
-  const heldOut = chosenRun().samples.filter((sample) => sample.split === "eval").sort((a, b) => a.step - b.step);
+  const heldOut = heldOutSamples();
+  comparedStep = heldOut.at(-1)?.step;
+  byId("newer").style.visibility = "hidden";
   const byRow = new Map();
   for (const sample of heldOut) byRow.set(sample.row, [byRow.get(sample.row)?.[0] ?? sample, sample]);
   const gain = ([first, last]) => last.reward - first.reward;
-  const pairs = [...byRow.values()].filter(([first, last]) => first !== last).sort((a, b) => gain(b) - gain(a));
+  const pairs = [...byRow.values()].filter(([first, last]) => first.step !== last.step).sort((a, b) => gain(b) - gain(a));
   const label = (pair) => `${gain(pair) > 0 ? "+" : ""}${short(gain(pair))}  ${promptText(pair[0].prompt).slice(-90)}`;
   byId("comparison").hidden = !pairs.length;
   byId("compared").textContent = data.runs.length > 1 ? `This is ${chosenRun().name}. Choose another under Samples.` : "";
@@ -148,45 +197,111 @@ function showComparison() {
   byId("prompt").onchange();
 }
 
-function showResults() {
-  const three = (value) => value.toFixed(3);
-  const cell = (estimate) => (estimate ? three(estimate[0]) + (estimate[1] ? ` (${estimate[1].map(three).join(" to ")})` : "") : "–");
-  for (const run of data.runs) {
-    for (const { key, before, after, change, step } of run.results) {
-      const measure = key.slice("eval/".length).replace("rewards_mean", "reward").replace("_", " ");
-      const index = data.experiments.findIndex(({ runs }) => runs.includes(run.name));
-      const cells = [html("span", {}, swatch(index), run.name), measure, cell(before), cell(after), cell(change ?? (before && [after[0] - before[0]])), String(step)];
-      byId("results").tBodies[0].append(html("tr", {}, ...cells.map((text) => html("td", {}, text))));
-    }
-    byId("findings").append(...run.findings.map((text) => html("li", {}, data.runs.length > 1 ? `${run.name}: ${text}` : text)));
-  }
-  byId("results").hidden = !data.runs.some((run) => run.results.length);
+function showTable({ id, title, head, rows }) {
+  const word = (text) => (/^\(?-?\d[\d.e+-]*\)?,?$/.test(text) ? html("span", { class: "number" }, text) : text);
+  const cell = (text, column) => {
+    const run = id === "results" && !column && data.runs.find(({ name }) => name === text);
+    return html("td", { "data-label": head[column] }, html("span", {}, run ? swatch(run.experiment) : "", ...text.split(/( )/).map(word)));
+  };
+  byId(id).hidden = !rows.length;
+  redraw(byId(id), rows, () => [
+    html("caption", {}, title),
+    html("thead", {}, html("tr", {}, ...head.map((text) => html("th", {}, text)))),
+    html("tbody", {}, ...rows.map((row) => html("tr", {}, ...row.map(cell)))),
+  ]);
+}
+
+// A killed run cannot rewrite its page, so the page goes by the clock.
+function showEndings() {
+  const lines = data.runs.map(({ name, state, step, time, ending }) => {
+    const when = time ? ` Last written ${new Date(1000 * time).toLocaleString()}.` : "";
+    if (state !== "running" || !data.stale_after_s) return [ending + when, ["diverged", "failed", "killed"].includes(state)];
+    if (Date.now() / 1000 - time < data.stale_after_s) return [`${name} is still going, after step ${step}.${when}`, false];
+    const causes = "It was killed or is waiting, or this page is a copy. `areno report` can tell.";
+    return [`There is no news of ${name} since step ${step}.${when} ${causes}`, true];
+  });
+  redraw(byId("endings"), lines, () => lines.map(([text, isBad]) => html("p", { class: isBad ? "bad" : "" }, text)));
+}
+
+function showSteps() {
+  const known = new Map([...byId("step").options].map((option) => [option.value, option]));
+  const labels = [...new Set(chosenRun().samples.map(stepLabel))].sort((a, b) => parseInt(a) - parseInt(b));
+  arrange(byId("step"), ["all", ...labels].map((label) => known.get(label) ?? html("option", {}, label)));
 }
 
 function showRun() {
   showComparison();
-  const labels = [...new Set(chosenRun().samples.map(stepLabel))].sort((a, b) => parseInt(a) - parseInt(b));
-  byId("step").replaceChildren(...["all", ...labels].map((label) => html("option", {}, label)));
-  byId("step").selectedIndex = labels.length;
+  showSteps();
+  byId("step").selectedIndex = byId("step").length - 1;
+  showSamples();
 }
 
-data.experiments.forEach(({ label, settings }, index) => {
-  const lines = Object.entries(settings).map(([key, value]) => `${key} = ${JSON.stringify(value)}`);
-  byId("legend").append(html("details", {}, html("summary", {}, swatch(index), label), html("pre", {}, lines.join("\n"))));
-});
-for (const each of data.charts) byId(each.main ? "charts" : "more").append(chart(each));
-byId("browser").hidden = !data.runs.some((run) => run.samples.length);
-byId("run").append(...data.runs.map((run) => html("option", {}, run.name)));
-byId("filters").onsubmit = (event) => event.preventDefault();
-byId("filters").oninput = (event) => {
-  if (event.target.id === "run") showRun();
-  showSamples();
-};
-showRun();
-showSamples();
-showResults();
+function showFigures() {
+  showEndings();
+  redraw(byId("legend"), data.experiments, () =>
+    data.experiments.map(({ label, settings }, index) => {
+      const lines = Object.entries(settings).map(([key, value]) => `${key} = ${JSON.stringify(value)}`);
+      return html("details", {}, html("summary", {}, swatch(index), label), html("pre", {}, lines.join("\n")));
+    }),
+  );
+  redraw(byId("findings"), data.findings, () => data.findings.map((text) => html("li", {}, text)));
+  data.tables.forEach(showTable);
+  const charts = data.charts.filter(({ curves }) => curves.some(({ points, broken }) => points.length + broken.length));
+  arrange(byId("charts"), charts.filter(({ main }) => main).map(showChart));
+  arrange(byId("more"), charts.filter(({ main }) => !main).map(showChart));
+  byId("browser").hidden = !data.runs.some((run) => run.samples.length);
+}
 
-// A reload would undo what the reader has chosen, so any choice stops the following.
-byId("live").hidden = !data.live;
-addEventListener("input", (event) => event.target.id !== "follow" && (byId("follow").checked = false));
-if (data.live) setInterval(() => byId("follow").checked && location.reload(), 5000);
+// Takes in a live run's newer data. The samples on the screen stay until the reader asks for others.
+function update(next) {
+  const [had, chosen] = [chosenRun().samples, byId("step").value];
+  const { samples } = next.runs[0];
+  if (!samples.some((sample) => stepLabel(sample) === chosen)) {
+    next.runs[0].samples = [...samples, ...had.filter((sample) => stepLabel(sample) === chosen)].sort((a, b) => a.step - b.step);
+  }
+  data = next;
+  showFigures();
+  if (!had.length) return showRun();
+  showSteps();
+  if (byId("comparison").hidden) showComparison();
+  else if (heldOutSamples().at(-1)?.step !== comparedStep) byId("newer").style.visibility = "visible";
+}
+
+// Scrolls by as much as `change` moves what the reader is at: the focus, or else the top of the view.
+function holdingStill(change) {
+  const top = (node) => node.getBoundingClientRect().top;
+  const inView = (node) => node !== document.body && node.getBoundingClientRect().bottom > 0 && top(node) < innerHeight;
+  const anchor = [document.activeElement, ...document.querySelectorAll("h1, table, figure, section")].find(inView) ?? document.body;
+  const before = top(anchor);
+  change();
+  if (anchor.isConnected) scrollBy(0, top(anchor) - before);
+}
+
+// A page opened from a disk may not fetch files. It may load itself again in a hidden frame, though,
+// and that copy hands its data over. The key keeps the data from any other page that frames this one.
+function follow() {
+  let frame, last;
+  addEventListener("message", (event) => {
+    if (!frame || event.source !== frame.contentWindow) return;
+    if (event.data !== last) holdingStill(() => update(JSON.parse((last = event.data))));
+  });
+  setInterval(() => {
+    showEndings();
+    frame?.remove();
+    if (!data.stale_after_s) return;
+    frame = html("iframe", { hidden: "", name: data.key, src: `?${Date.now()}` });
+    document.body.append(frame);
+  }, 5000);
+}
+
+if (window.name === data.key && parent !== window) {
+  parent.postMessage(byId("data").textContent, "*");
+} else {
+  byId("run").append(...data.runs.map((run) => html("option", {}, run.name)));
+  byId("filters").onsubmit = (event) => event.preventDefault();
+  byId("filters").oninput = (event) => (event.target.id === "run" ? showRun() : showSamples());
+  byId("newer").onclick = showComparison;
+  showFigures();
+  showRun();
+  if (data.stale_after_s) follow();
+}

@@ -1,4 +1,4 @@
-"""A `Sample` is a scored answer or episode. This module also computes the metrics of samples."""
+"""A `Sample` is a scored answer or episode. Its rewards and lengths are averaged into metrics."""
 
 import math
 from collections import Counter, defaultdict
@@ -17,6 +17,9 @@ from areno.data.rows import Row
 from areno.rewards.calling import Failure
 from areno.run.estimates import with_failures
 from areno.run.examples import Example
+
+MAX_FIELDS = 32  # of `reward_details`, that become metrics
+_LONGEST_FIELD_NAME, _LARGEST_FIELD = 64, 1e38  # trackers store fp32
 
 
 @dataclass(frozen=True)
@@ -153,4 +156,28 @@ def sample_metrics(samples: Sequence[Sample], prefix: str, rewarded: bool) -> di
             metrics[f"reward/{name}"] = fmean(
                 known if prefix == "rollout" else with_failures(terms)
             )
+        metrics |= _field_means(samples)
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def reward_parts(metrics: Mapping[str, float], prefix: str = "") -> dict[str, float]:
+    """Returns the means of a reward's terms and fields, under names short enough for a terminal."""
+    terms, fields = (
+        {key.removeprefix(start): mean for key, mean in metrics.items() if key.startswith(start)}
+        for start in (f"{prefix}reward/", f"{prefix}reward_details/")
+    )
+    if len(terms) > 1:
+        return terms | fields
+    return {name.removeprefix(f"{next(iter(terms), '')}/"): mean for name, mean in fields.items()}
+
+
+def _field_means(samples: Sequence[Sample]) -> dict[str, float]:
+    """Averages the commonest numeric fields, each over the samples that have it. True is 1."""
+    values = defaultdict(list)
+    for term, fields in (each for sample in samples for each in sample.reward_details.items()):
+        for name, value in fields.items():
+            is_number = isinstance(value, int | float) and abs(value) < _LARGEST_FIELD
+            if is_number and name.isprintable() and len(name) <= _LONGEST_FIELD_NAME:
+                values[f"reward_details/{term}/{name}"].append(value)
+    commonest = sorted(values, key=lambda key: -len(values[key]))[:MAX_FIELDS]
+    return {key: fmean(values[key]) for key in commonest}

@@ -1,0 +1,80 @@
+"""Finds the settings in which runs differ, and groups the runs that differ only by seed."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from areno.base.records import SettingsHeader
+from areno.run.report.runs import StoredRun
+from areno.run.stored_settings import shared_settings
+
+_INCIDENTAL = {
+    *SettingsHeader.__annotations__,
+    *("save_path", "save_interval", "keep_checkpoints", "metrics_log_dir", "tracker"),
+}
+_CHECKSUMS = {
+    "training rows": "--dataset-path",
+    "starting model": "--ckpt",
+    "chat template text": "--chat-template",
+}
+
+
+def differences(runs: Sequence[StoredRun]) -> dict[str, list[Any] | None]:
+    """Returns each run's value of each setting that differs, or None if those are not shared."""
+    shared, found = [shared_settings(run.settings) for run in runs], {}
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key not in _INCIDENTAL)
+    for key in (*keys, *_CHECKSUMS):
+        if any(not is_same(key, a, b) for n, a in enumerate(runs) for b in runs[:n]):
+            values = [each.get(key) for each in shared]
+            is_shared = all(
+                key in s or key not in r.settings for r, s in zip(runs, shared, strict=True)
+            )
+            found[key] = values if is_shared and any(v != values[0] for v in values) else None
+    return found
+
+
+def is_same(key: str, *pair: StoredRun) -> bool:
+    """Two spellings of one path are the same. A setting that one run lacks is no difference."""
+    own = [run.settings.get("inputs", {}) if key in _CHECKSUMS else run.settings for run in pair]
+    key = _CHECKSUMS.get(key, key)
+    if any(key not in each for each in own) or own[0][key] == own[1][key]:
+        return True
+    first, second = (_resolved(own[n][key], pair[n].settings["directory"]) for n in (0, 1))
+    return bool(first == second)
+
+
+def experiments(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
+    """Groups the runs, under labels made of the settings that set each group apart."""
+    apart = {key: values for key, values in differences(runs).items() if key != "seed"}
+    groups: list[list[StoredRun]] = []
+    for run in runs:
+        for group in groups:  # with the same seed too, something unrecorded differs
+            if all(is_same(k, run, r) == (k != "seed") for r in group for k in (*apart, "seed")):
+                group.append(run)
+                break
+        else:
+            groups.append([run])
+    given = {key for run in runs for key in run.settings["given"]}  # what a run chose follows those
+    shown = {key: values for key, values in apart.items() if values and key in given}
+    by_label = defaultdict(list)
+    for group in groups:
+        index = runs.index(group[0])
+        by_label[" ".join(f"{key}={each[index]}" for key, each in shown.items())].append(group)
+    labelled = {}
+    for label, alike in by_label.items():
+        for group in alike:
+            names = ", ".join(run.name for run in group) if alike[1:] or not label else ""
+            many = f"(mean and range of {len(group)} runs)" if group[1:] else ""
+            labelled[" ".join(filter(None, (names, label, many)))] = group
+    return labelled
+
+
+def _resolved(value: Any, directory: str) -> Any:
+    """Reads each text as [WEIGHT*]PATH."""
+    if isinstance(value, list):
+        return [_resolved(each, directory) for each in value]
+    if not isinstance(value, str) or "\0" in value:
+        return value
+    weight, _, path = value.rpartition("*")
+    return weight, os.path.realpath(os.path.join(directory, os.path.expanduser(path)))  # noqa: PTH111, PTH118 (Path raises)
