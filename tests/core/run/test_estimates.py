@@ -37,4 +37,14 @@ def test_a_paired_difference_uses_only_the_rows_in_both():
     first = {"a": [1.0], "b": [5.0], "c": [9.0], "only here": [100.0]}
     second = {"c": [12.0], "b": [6.0, 8.0], "a": [2.0], "only there": [-100.0]}
     mean, interval = paired_difference(first, second)  # of 1, 2 and 3, whose deviation is 1
-    assert [mean, *interval] == pytest.approx([2, 2 - 1.96 / 3**0.5, 2 + 1.96 / 3**0.5], abs=1e-4)
+    assert [mean, *interval] == pytest.approx([2, -0.484, 4.484], abs=1e-3)
+
+
+@pytest.mark.parametrize("rows", [2, 5, 8])
+def test_a_paired_interval_covers_the_truth_on_few_rows(rows):
+    draw, covered = random.Random(0), 0
+    for _ in range(2000):
+        first, second = ({row: [draw.gauss(mean)] for row in range(rows)} for mean in (0, 1))
+        low, high = paired_difference(first, second)[1]
+        covered += low <= 1 <= high
+    assert 0.935 < covered / 2000 < 0.965

@@ -241,7 +241,8 @@ def test_losses_that_are_not_finite_are_marked(project, show):
     succeeds("report a")
     page = show("a/report.html")
     assert cells(page, "results")[0][2:5] == ["1.700", "not measured", "-"]
-    assert page.locator(".broken").count() == 2 and "7: not finite" in page.inner_text("output")
+    assert page.locator(".broken").count() == 2
+    assert page.inner_text("output") == "step 7: not finite, held-out 1.7 at 0"
     findings = page.inner_text("#findings")
     assert "not finite, first at step 6" in findings and "rose from 1.700 to 10.800" in findings
 

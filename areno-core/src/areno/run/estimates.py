@@ -47,5 +47,16 @@ def paired_difference(
     is symmetric, because rows might have fallen even if none of these did."""
     changes = [[fmean(second[row]) - fmean(first[row])] for row in first if row in second]
     mean, ends = mean_and_interval(changes)
-    half = max(abs(end - mean) for end in ends or [mean])
-    return mean, ends and [mean - half, mean + half]
+    if not ends:
+        return mean, None
+    half = max(abs(end - mean) for end in ends)
+    if all(change in (0, 1) for (change,) in changes):
+        return mean, [mean - half, min(1.0, mean + half)]
+    half *= _student_t(len(changes) - 1) / _Z  # runs may share only a few rows
+    return mean, [mean - half, mean + half]
+
+
+def _student_t(degrees: int) -> float:
+    """Returns the 97.5th percentile. Past 3 degrees of freedom, Fisher's series is within 0.3%."""
+    series = _Z + 2.372 / degrees + 2.823 / degrees**2 + 2.556 / degrees**3
+    return {1: 12.706, 2: 4.303, 3: 3.182}.get(degrees, series)

@@ -33,7 +33,7 @@ def charts(experiments: Sequence[Sequence[StoredRun]]) -> Iterator[dict[str, Any
             for index, runs in enumerate(experiments)
             for each in own
         ]
-        title = _MAIN.get(key, key) + (": training, and held-out (dashed)" if own[1:] else "")
+        title = _MAIN.get(key, key) + (" (held-out is dashed)" if own[1:] else "")
         yield {"key": key, "title": title, "main": key in _MAIN, "curves": curves}
 
 

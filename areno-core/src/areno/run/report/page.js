@@ -72,8 +72,9 @@ function newChart(key) {
   function read() {
     const step = current();
     const values = curves.map(({ points, broken, held_out }) => {
-      const point = points.find(([own]) => own === step);
-      return (held_out ? "held-out " : "") + (broken.includes(step) ? "not finite" : point ? short(point[1]) : "–");
+      const [at, mean] = points.findLast(([own]) => own <= step) ?? []; // curves are thinned apart
+      const value = at === undefined ? "–" : short(mean) + (at < step ? ` at ${at}` : "");
+      return (held_out ? "held-out " : "") + (broken.includes(step) ? "not finite" : value);
     });
     readout.textContent = `step ${step}: ${values.join(", ")}`;
     fill(cursor, { x1: x.at(step), x2: x.at(step), opacity: +(picked !== undefined) }, []);
@@ -98,6 +99,7 @@ function newChart(key) {
     x = axis(steps, 44, 290, 1);
     const heights = curves.flatMap(({ points }) => points.flatMap((point) => point.slice(2)));
     const y = axis(heights.length ? heights : [0], 142, 8);
+    readout.style.minHeight = `${1.45 * Math.ceil(curves.length / 2)}em`;
     caption.textContent = plot.ariaLabel = chart.title;
     drawing.replaceChildren(
       ...y.ticks.map((tick) => svg("line", { x1: 44, x2: 290, y1: y.at(tick), y2: y.at(tick) })),

@@ -54,7 +54,12 @@ def tables(summary: Mapping[str, Any]) -> list[dict[str, Any]]:
             "head": ["Runs", "Shared rows", "Difference"],
             "rows": comparisons,
         },
-        {"id": "differences", "title": "What differs", "head": ["In", *names], "rows": settings},
+        {
+            "id": "differences",
+            "title": "What differs",
+            "head": ["Setting", *names],
+            "rows": settings,
+        },
     ]
 
 
