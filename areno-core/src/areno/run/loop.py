@@ -199,10 +199,10 @@ class Run:
 
         with closing(self._logger), ExitStack() as stack:
             self._logger.open(step, self._progress.inputs)
-            if self._feed:
-                self._open_feed(self._feed, stack)
-            stack.enter_context(stops_handled_by(self._stops.on_signal))
             try:
+                if self._feed:
+                    self._open_feed(self._feed, stack)
+                stack.enter_context(stops_handled_by(self._stops.on_signal))
                 self._train(metrics)
             except BaseException as error:  # the steps so far are not lost
                 if answer_signals:
@@ -441,6 +441,7 @@ class Run:
             step.metrics |= sample_metrics(step.samples, "eval", rewarded=True)
         metrics = {f"eval/{name}": value for name, value in measures.items()}
         metrics |= {key: value for key, value in step.metrics.items() if key.startswith("eval/")}
+        metrics["eval/rows"] = len(held_out)
         result = Evaluation(len(held_out), step.samples, measures, metrics)
         self._log_samples("eval", step)
         self._display.evaluation(self._progress.step, result, show_answers)

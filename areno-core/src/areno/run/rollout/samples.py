@@ -110,7 +110,7 @@ class Sample:
             }
         if self.failure:
             summary["failure"] = self.failure.cause
-            summary |= {"detail": self.failure.error_type} if self.failure.error_type else {}
+            summary["detail"] = self.failure.error_type  # its message may quote a key
         return summary
 
 
