@@ -16,7 +16,7 @@ class DAPOConfig(ClippedConfig):
     loss_settings: ClassVar = {"clip_low": "clip_eps", "clip_high": "clip_eps_high"}
     clip_eps_high: float = Field(0.28, gt=0)
     """How far above 1 a probability ratio may rise before it is clipped."""
-    max_sampling_tries: int = Field(3, ge=1)
+    max_sampling_tries: int = Field(3, ge=1, le=1024)
     """The most batches that a step samples, to fill itself with groups whose rewards differ."""
     overlong_buffer: int | None = Field(None, ge=0)
     """The last tokens of --max-new-tokens, over which a penalty grows. Default: a fifth."""

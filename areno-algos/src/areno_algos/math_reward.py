@@ -29,6 +29,7 @@ _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}")
 # This is a number with a unit, such as "30 apples". Some words are part of the number.
 _COUNTED = re.compile(r"(-?[\d.,]+) (?!pi\b|dozen|hundred|thousand|\w+illion)[a-z]{3,}")
 _FEWEST_WORDS_OF_PROSE = 3  # between a reply's tags
+_MOST_UNCLOSED = 32  # math-verify scans the rest of a text from each such bracket
 _MOST_WORDS = 8  # a bare answer with more is prose
 
 
@@ -37,7 +38,7 @@ class MathReward:
         _expected(record)
 
     def __call__(self, record: RewardRecord) -> float:
-        tagged = [*filter(str.strip, _TAGGED.findall(record.reply))]
+        tagged = [*filter(str.strip, _tagged(record.reply))]
         reply = tagged[-1] if tagged else record.reply
         found = [*map(_parsed, _readings(reply, bool(tagged)))]
         verify = _library().verify
@@ -45,13 +46,18 @@ class MathReward:
 
 
 def _expected(record: RewardRecord) -> list[Any]:
-    answers = ((_TAGGED.findall(a) or [a])[-1] for a in accepted_answers(record))
+    answers = ((_tagged(a) or [a])[-1] for a in accepted_answers(record))
     if not (parsed := [*filter(None, map(_meaning, answers))]):
         raise ArenoError(
             "the row's answer is not mathematics. Give the final answer alone, after ####, or in "
             "\\boxed{}."
         )
     return parsed
+
+
+def _tagged(text: str) -> list[str]:
+    """Searches only up to the last closing tag, since each unclosed tag would scan the rest."""
+    return _TAGGED.findall("".join(text.rpartition("</answer>")[:2]))
 
 
 def _meaning(answer: str) -> list[Any]:
@@ -116,6 +122,10 @@ def _with_point(number: str) -> str:
 
 @lru_cache(maxsize=256)  # a group's samples share their answer
 def _parsed(text: str) -> list[Any]:
+    for opener, closer in (("\\(", "\\)"), ("\\[", "\\]")):
+        closed, last, rest = text.rpartition(closer)
+        if rest.count(opener) > _MOST_UNCLOSED:
+            text = closed + last + rest.replace(opener, " ")
     return _library().parse(text)
 
 

@@ -17,7 +17,7 @@ class PolicyConfig(RolloutConfig):
     """Another loss: a registered name, or FILE:FUNCTION."""
     loss_params: dict[str, Any] = Field(default={})
     """Keyword arguments for --loss."""
-    updates_per_rollout: int = Field(1, ge=1)
+    updates_per_rollout: int = Field(1, ge=1, le=1024)
     """Passes over each step's samples."""
 
     use_kl_loss: bool = False

@@ -136,7 +136,7 @@ def _lacking(row: Row) -> str:
             return f"'{keys[-1]}' is empty."
     return (
         "a row needs 'messages', or 'prompt' and 'response', or 'text', or 'input_ids'. It has "
-        f"{', '.join(map(repr, row)) or 'no keys'}: name them with --prompt-key, "
+        f"{', '.join(map(repr, row))[:1000] or 'no keys'}: name them with --prompt-key, "
         "--response-key and the like."
     )
 

@@ -11,6 +11,7 @@ from areno.plugin import ArenoError, RewardRecord
 # BFCL compares strings without their case, spacing and these marks.
 _IGNORED = re.compile(r"[\s,./\-_*^]")
 _ARGUMENT_KEYS = ("arguments", "input", "parameters", "params", "args")
+_MOST_CALLS = 256  # each is compared with every call that is made
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _LIKE_A_CALL = re.compile(r"""(?i)tool.?call|<function|["']name["']\s*:|^\s*\[[\w.]+\(""")
 
@@ -34,15 +35,19 @@ class ToolCallReward:
 
     def __call__(self, record: RewardRecord) -> float:
         expected = _expected_calls(record)
+        if len(record.tool_calls) != len(expected):
+            return 0.0
         made = [(call["name"], _unpacked(call["arguments"])) for call in record.tool_calls]
         fits = [[i for i, call in enumerate(made) if each.matches(*call)] for each in expected]
-        return float(len(made) == len(expected) and _can_pair_off(fits))
+        return float(_can_pair_off(fits))
 
 
 def _expected_calls(record: RewardRecord) -> list[_Expected]:
     for written in map(_unpacked, _candidates(record)):
         calls = [written] if isinstance(written, dict) else written
         if isinstance(calls, list):
+            if len(calls) > _MOST_CALLS:
+                raise ArenoError(f"the row expects over {_MOST_CALLS} tool calls. Split it.")
             return [_read_call(_unpacked(call)) for call in calls]
     raise ArenoError(
         "the row has no expected tool calls. Give them in its last reply, or as a list of "
@@ -62,7 +67,8 @@ def _candidates(record: RewardRecord) -> Iterator[Any]:
         yield record.answer
     yield from map(row.get, ("tool_calls", "answers"))
     text = str(reply.get("content", record.answer))
-    if calls := reply.get("tool_calls") or _TAGGED_CALL.findall(text):
+    closed = "".join(text.rpartition("</tool_call>")[:2])  # each unclosed tag would scan the rest
+    if calls := reply.get("tool_calls") or _TAGGED_CALL.findall(closed):
         yield calls
     elif reply and not _LIKE_A_CALL.search(text):  # a plain reply says that no call is wanted
         yield []
@@ -137,7 +143,7 @@ def _present(fields: dict[str, Any]) -> dict[str, Any]:
 def _unpacked(value: Any) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
+    except (ValueError, RecursionError):
         return value
 
 

@@ -12,6 +12,12 @@ from areno.base.choices import AttnBackend, Device, Precision
 from areno.base.errors import ArenoError, did_you_mean
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+# docs/limits.md lists the limits on sizes. Each is far above any real use.
+MAX_RANKS = MAX_GROUP = MAX_LORA_RANK = 65_536
+MAX_SAMPLES = 1 << 22  # in a step, or generated at once
+Ranks = Annotated[int, Field(ge=1, le=MAX_RANKS)]
+PageSize = Annotated[int, Field(ge=1, le=16_384)]
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Token = Annotated[str, Field(min_length=1)]
 Offload = Literal["none", "cpu"]
 Head = Literal["lm", "value", "reward"]
@@ -70,7 +76,7 @@ class RuntimeConfig(FrozenConfig):
     model_impl: str = "auto"
     attn_backend: AttnBackend = "auto"
     eager_decode: bool = False
-    kv_block_size: int = Field(16, ge=1)
+    kv_block_size: PageSize = 16
     max_cache_tokens: int | None = Field(None, ge=1)
     micro_batch_tokens: int | None = Field(None, ge=1)
     activation_checkpointing: bool | None = None
@@ -85,7 +91,7 @@ class PlannedGpus(RuntimeConfig):
 class LoraConfig(FrozenConfig):
     """A `LoraConfig` describes new adapters of `rank`, or the saved ones at `adapter_path`."""
 
-    rank: int | None = Field(None, ge=1)
+    rank: int | None = Field(None, ge=1, le=MAX_LORA_RANK)
     alpha: float = Field(16.0, gt=0)
     target_modules: tuple[str, ...] | None = Field(None, min_length=1)
     modules_to_save: tuple[str, ...] = ()
@@ -125,12 +131,12 @@ class ModelRole:
 class ParallelConfig(FrozenConfig):
     """These settings lay out the ranks. Rank 0 drives generation, so rollout ranks come first."""
 
-    world_size: int = Field(1, ge=1)
-    tp_size: int = Field(1, ge=1)
-    cp_size: int = Field(1, ge=1)
+    world_size: Ranks = 1
+    tp_size: Ranks = 1
+    cp_size: Ranks = 1
     fsdp: bool = False
     rollout_devices: int = Field(0, ge=0)
-    worker_timeout_s: float = Field(120.0, gt=0)
+    worker_timeout_s: Seconds = 120.0
 
     def check_sizes(self) -> None:
         """Refuses sizes that conflict. This runs late, once `Trainer` has set `world_size`."""
@@ -184,7 +190,7 @@ class ArenoConfig(ParallelConfig):
     optimizer: OptimizerConfig = OptimizerConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     lora: LoraConfig | None = None
-    add_tokens: tuple[Token, ...] = ()
+    add_tokens: tuple[Token, ...] = Field((), max_length=1 << 18)
     unfreeze_mm_tower: bool = False
     router_aux_loss_coef: float = Field(0.0, ge=0, allow_inf_nan=False)
     max_running_prompts: int = Field(64, ge=1)

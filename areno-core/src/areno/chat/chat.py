@@ -152,6 +152,8 @@ class Chat:
         for is_image, run in groupby(tokens, lambda token: token == reader.placeholder):
             for part in (next(images) for _ in run) if is_image else [[*run]]:
                 expanded = self._joined(expanded, part)
+                if self.token_limit and len(expanded) > 2 * self.token_limit:  # far over it
+                    raise TooLong(f"the chat has over {self.token_limit} tokens.")
         return expanded
 
     def _joined(self, left: list[int], right: list[int]) -> list[int]:

@@ -2,15 +2,20 @@
 
 Each reply follows the very prompt that it would be generated from. Replies share a row where each
 prompt continues the turn before it, and otherwise have a row each.
+
+Rendering every prompt whole is quadratic in a chat's length. So a long chat is encoded a turn at a
+time, and the joined turns are used only if they equal the last one's whole rendering.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
 
 from areno.base.errors import ArenoError
 from areno.batch.sequences import TrainSequence
-from areno.chat.chat import Chat, Prompt, prefill_of
+from areno.chat.chat import Chat, Prompt, TooLong, prefill_of
 from areno.chat.coverage import Coverage
 from areno.chat.images import images_in
 from areno.chat.messages import read_chat, weight_of
@@ -18,6 +23,20 @@ from areno.chat.quoting import quote_marks
 from areno.chat.replies import opens_reasoning
 from areno.chat.reply_text import Reply, read_reply, reply_text
 from areno.chat.template import Messages
+
+MAX_CONTEXTS = 256  # replies of one chat whose prompts are rendered whole
+_FEW_REPLIES = 16
+_OPENING = {"role": "user", "content": "Go on."}
+
+_Weighted = tuple[list[int], list[float]]  # tokens, and their weights in the loss
+
+
+class _Addition(NamedTuple):
+    """The tokens from the end of one trained reply to the end of the next."""
+
+    tokens: list[int]
+    weights: list[float]
+    notes: list[str]
 
 
 def is_trained(message: Mapping[str, Any]) -> bool:
@@ -45,13 +64,7 @@ def encode_turns(
     if trained[-1] + 1 < len(messages):
         chat.note("Not used: the messages after the last trained reply")
 
-    rows: list[tuple[list[int], list[float]]] = []
-    for previous, index in zip([-1, *trained], trained, strict=False):
-        tokens, start = _turn(chat, messages[: index + 1], tools, previous + 1)
-        weights = [0.0] * start + [weight_of(messages[index])] * (len(tokens) - start)
-        if rows and len(last := rows[-1][0]) <= start and tokens[: len(last)] == last:
-            weights[: len(last)] = rows.pop()[1]
-        rows.append((tokens, weights))
+    rows = _rows(chat, messages, tools, trained)
     is_weighted = any(weight_of(messages[index]) != 1 for index in trained)
     return [
         TrainSequence(
@@ -97,14 +110,97 @@ def _ended(chat: Chat, tokens: list[int], stop: list[int]) -> list[int]:
 def _without_stop(chat: Chat, message: Mapping[str, Any]) -> Mapping[str, Any]:
     """Drops a stop token that the author has put at the end of a reply. The template adds one."""
     if message["role"] == "assistant" and isinstance(content := message["content"], str):
+        end = len(content.rstrip())
         for stop in chat.chat_template.stop_marker.finditer(content):
-            if not content[stop.end() :].strip():
+            if stop.end() >= end:
                 return {**message, "content": content[: stop.start()]}
     return message
 
 
+def _rows(
+    chat: Chat, messages: Messages, tools: Sequence[Any] | None, trained: list[int]
+) -> list[_Weighted]:
+    turns, added = [*pairwise([-1, *trained])], {}
+    if len(trained) > _FEW_REPLIES:
+        _refuse_long(chat, messages, tools, trained)
+        added = {
+            i: each for p, i in turns[1:] if (each := _added(chat, messages[p : i + 1], tools))
+        }
+    rows: list[_Weighted] = []
+    contexts = len(turns) - len(added)
+    for is_added, group in groupby(turns, lambda turn: turn[1] in added):
+        run = [*group]
+        if is_added:
+            whole = _whole(chat, messages[: run[-1][1] + 1], tools)
+            if _extend(chat, rows[-1], [added[index] for _, index in run], *whole):
+                continue
+            contexts += len(run)
+        if contexts > MAX_CONTEXTS:
+            raise ArenoError(
+                f"the chat template rewrites earlier turns, so over {MAX_CONTEXTS} replies would "
+                "each need a context of their own. Split the chat, or give some a weight of 0."
+            )
+        for previous, index in run:
+            tokens, start = _turn(chat, messages[: index + 1], tools, previous + 1)
+            weights = [0.0] * start + [weight_of(messages[index])] * (len(tokens) - start)
+            if rows and _continues(rows[-1][0], tokens, start):
+                earlier = rows.pop()[1]
+                weights[: len(earlier)] = earlier
+            rows.append((tokens, weights))
+    return rows
+
+
+def _continues(earlier: list[int], tokens: list[int], start: int) -> bool:
+    return len(earlier) <= start and tokens[: len(earlier)] == earlier
+
+
+def _refuse_long(
+    chat: Chat, messages: Messages, tools: Sequence[Any] | None, trained: list[int]
+) -> None:
+    """Tries ever longer starts of the chat, so that the work depends only on the limit."""
+    count = _FEW_REPLIES // 4
+    while chat.token_limit and count < len(trained):
+        count = min(4 * count, len(trained))
+        if len(_whole(chat, messages[: trained[count - 1] + 1], tools)[0]) > chat.token_limit:
+            raise TooLong(f"the chat has over {chat.token_limit} tokens.")
+
+
+def _added(chat: Chat, messages: Messages, tools: Sequence[Any] | None) -> _Addition | None:
+    """Encodes what follows the reply that `messages` start with, after a stand-in for the chat so
+    far. Returns None if the template rewrites that reply, or refuses the stand-in."""
+    notes: list[str] = []
+    window, tools = [_OPENING, *messages], tools and tools[:1]
+    with suppress(ArenoError):
+        before, _ = _whole(chat, window[:2], tools)
+        tokens, start = _turn(chat.with_options({}, notes.append), window, tools, 2)
+        if _continues(before, tokens, start):
+            reply = [weight_of(messages[-1])] * (len(tokens) - start)
+            return _Addition(tokens[len(before) :], [0.0] * (start - len(before)) + reply, notes)
+    return None
+
+
+def _extend(
+    chat: Chat, row: _Weighted, additions: list[_Addition], whole: list[int], start: int
+) -> bool:
+    """Appends `additions` to `row`, if that gives the tokens `whole` with a reply at `start`."""
+    tokens = [token for each in additions for token in each.tokens]
+    if row[0] + tokens != whole or sum(map(bool, additions[-1].weights)) != len(whole) - start:
+        return False
+    for each in additions:
+        row[0].extend(each.tokens)
+        row[1].extend(each.weights)
+        for note in each.notes:
+            chat.note(note)
+    return True
+
+
+def _whole(chat: Chat, messages: Messages, tools: Sequence[Any] | None) -> tuple[list[int], int]:
+    """Returns what `_turn` does, and leaves the checks and the notes to it."""
+    return _turn(chat.with_options({}, lambda _: None), messages, tools, None)
+
+
 def _turn(
-    chat: Chat, messages: Messages, tools: Sequence[Any] | None, unchecked: int
+    chat: Chat, messages: Messages, tools: Sequence[Any] | None, unchecked: int | None
 ) -> tuple[list[int], int]:
     """Returns the tokens of the last message after its prompt, and where the message starts.
     No earlier turn has shown the messages from `unchecked` on."""
@@ -113,7 +209,8 @@ def _turn(
     reply = read_reply(messages[-1], markers, bool(markers and opens_reasoning(prompt, markers)))
     if reply.message.get("reasoning_content") and (thinker := chat.allowed_to_reason()):
         chat, prompt = thinker, thinker.render(history, tools)
-    _check(chat, history, reply, tools, unchecked)
+    if unchecked is not None:
+        _check(chat, history, reply, tools, unchecked)
     text = reply_text(chat, history, reply, tools, prompt)
     chat.note_quotes(prompt + text)
 

@@ -15,6 +15,7 @@ from typing import Any, NotRequired, TypedDict, cast
 from areno.base.errors import ArenoError
 from areno.chat.documents import is_attachment, opened
 from areno.chat.images import is_image
+from areno.chat.nesting import shallow, too_deep
 from areno.chat.tool_parsers import read_json
 
 
@@ -43,6 +44,9 @@ class Message(TypedDict):
 
 
 Fields = dict[str, Any]
+
+MAX_MESSAGES = 10_000  # some templates scan the whole chat for each message
+MAX_WEIGHT = 1_000_000
 
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -77,7 +81,9 @@ def is_message(value: Any) -> bool:
 def read_chat(written: Iterable[Any]) -> list[Message]:
     chat: list[Fields] = []
     reply_is_open = False  # the last item was a piece of a reply, which the next may continue
-    for item in written:
+    for count, item in enumerate(written, 1):
+        if count > MAX_MESSAGES:
+            raise ArenoError(f"the chat has over {MAX_MESSAGES:,} messages. Split it.")
         item = item.model_dump() if hasattr(item, "model_dump") else item
         if not isinstance(item, Mapping):
             raise ArenoError(
@@ -125,10 +131,15 @@ def read_tool(written: Mapping[str, Any]) -> Fields:
 
 def unpacked(value: Any, key: str) -> Any:
     """Parses `value` if it is a string. Tables and many datasets hold structures as JSON text."""
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
+        parsed = json.loads(value)
+    except ValueError as error:
         raise ArenoError(f"'{key}' is not valid JSON: {error}") from error
+    except RecursionError as error:
+        raise too_deep(f"'{key}'") from error
+    return shallow(parsed, f"'{key}'")
 
 
 def _as_message(item: Fields) -> tuple[Fields, bool]:
@@ -266,8 +277,11 @@ def _weights(fields: Fields) -> set[float]:
     """Takes any weight out of `fields`. Several multiply, as a switch and a scale do."""
     given = {key: fields.pop(key) for key in _WEIGHT_KEYS if key in fields}
     for key, value in given.items():
-        if not (isinstance(value, int | float) and 0 <= value < math.inf):
-            raise ArenoError(f"a message's '{key}' is {value!r:.40}. Give true, false or a number.")
+        if not (isinstance(value, int | float) and 0 <= value <= MAX_WEIGHT):
+            raise ArenoError(
+                f"a message's '{key}' is {value!r:.40}. Give true, false or a number, from 0 to "
+                f"{MAX_WEIGHT:,}."
+            )
     return {math.prod(map(float, given.values()))} if given else set()
 
 
@@ -288,9 +302,10 @@ def _with_results_in_order(chat: list[Fields]) -> list[Fields]:
     ordered: list[Fields] = []
     for are_results, run in groupby(chat, lambda message: message["role"] == "tool"):
         calls = ordered[-1].get("tool_calls", ()) if ordered and are_results else ()
-        ids, messages = [call.get("id") for call in calls], list(run)
-        if all(message.get("tool_call_id", "") in ids for message in messages):
-            messages.sort(key=lambda message: ids.index(message["tool_call_id"]))
+        places = {repr(call.get("id")): place for place, call in [*enumerate(calls)][::-1]}
+        messages = list(run)
+        if all(repr(message.get("tool_call_id", "")) in places for message in messages):
+            messages.sort(key=lambda message: places[repr(message["tool_call_id"])])
         ordered += messages
     return ordered
 

@@ -2,17 +2,20 @@
 
 import json
 import logging
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from areno.base.plugins.registry import installed
+from areno.chat.nesting import shallow, too_deep
 
 Schema = Mapping[str, Any]
 Schemas = Mapping[str, Schema]  # each offered tool's parameters, by its name
 Markers = tuple[str, str]  # what opens the reasoning, and what closes it
 USUAL_MARKERS: Markers = ("<think>", "</think>")
+_SPACE = re.compile(r"\s*")
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength")
 
@@ -82,9 +85,10 @@ _decoder = json.JSONDecoder(strict=False, parse_constant=_refuse, parse_float=_f
 def read_json(text: str, start: int = 0) -> tuple[Any, int]:
     """Returns the JSON value at `start`, after any whitespace, and the index where it ends."""
     try:
-        return _decoder.raw_decode(text, len(text) - len(text[start:].lstrip()))
+        value, end = _decoder.raw_decode(text, _SPACE.match(text, start).end())  # type: ignore[union-attr]
     except RecursionError as error:
-        raise ValueError("nested too deep") from error
+        raise too_deep("a value") from error
+    return shallow(value, "a value"), end
 
 
 def json_call(value: Any) -> ToolCall:

@@ -9,6 +9,7 @@ import click
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from areno.chat.nesting import too_deep
 from areno.run.config import CHOSEN
 from areno.run.settings import flag
 
@@ -18,8 +19,10 @@ _METAVARS = {int: "N", float: "X", Path: "PATH", str: "TEXT"}
 def _json(text: str) -> Any:
     try:
         return json.loads(text)
+    except RecursionError:
+        raise too_deep("It") from None
     except ValueError:
-        raise ValueError(f"""{text} is not JSON, such as '{{"name": 0.1}}'.""") from None
+        raise ValueError(f"""{text:.200} is not JSON, such as '{{"name": 0.1}}'.""") from None
 
 
 def option(key: str, field: FieldInfo, notes: list[str]) -> click.Option:

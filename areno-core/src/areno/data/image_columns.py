@@ -64,7 +64,8 @@ def _filled(chat: list[Row], images: list[Any], folder: Path) -> list[Row]:
     chat = [message | {"content": _parts(message["content"], bool(images))} for message in chat]
     sources = list(images_in(chat))
     if None not in sources:
-        images = [each for each in images if not (isinstance(each, str) and each in sources)]
+        named = {source for source in sources if isinstance(source, str)}
+        images = [each for each in images if not (isinstance(each, str) and each in named)]
     if images and None not in sources:
         first = next(message for message in chat if message["role"] == "user")
         text = first["content"]

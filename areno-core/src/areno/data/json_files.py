@@ -8,7 +8,8 @@ from typing import Any
 
 from areno.base.errors import ArenoError
 from areno.base.text import read_text
-from areno.data.rows import MAX_DEPTH, MAX_ROW_CHARACTERS, Row, Rows
+from areno.chat.nesting import too_deep
+from areno.data.rows import MAX_ROW_CHARACTERS, Row, Rows
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SPACE = re.compile(r"\s*")
@@ -83,8 +84,7 @@ class JsonRows(Rows):
         except json.JSONDecodeError as error:
             raise self._invalid(error, first_line) from error
         except RecursionError as error:
-            cause = f"the row is nested more than {MAX_DEPTH} deep. Flatten it."
-            raise self._fault(line or first_line, cause) from error
+            raise self._fault(line or first_line, str(too_deep("the row"))) from error
         except ValueError as error:  # a number of thousands of digits
             raise self._fault(line or first_line, f"cannot be read: {error}") from error
 

@@ -9,6 +9,7 @@ from typing import Any
 from areno.base.errors import ArenoError, did_you_mean
 from areno.chat.chat import prefill_of
 from areno.chat.messages import is_message, read_chat, read_tool, unpacked
+from areno.chat.nesting import shallow
 from areno.data.rows import CHAT_KEYS, REPLY_KEYS, Row
 
 # This table maps each of our keys to the columns that can stand for it, best first.
@@ -156,7 +157,7 @@ def _structure_in(text: str) -> Any:
         return unpacked(text, "")
     except ArenoError:
         try:
-            return ast.literal_eval(text.strip())
+            return shallow(ast.literal_eval(text.strip()), "")
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return None
 

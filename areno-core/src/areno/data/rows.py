@@ -11,13 +11,16 @@ from typing import Any
 
 from areno.base.errors import ArenoError, import_extra
 from areno.chat.chat import TooLong
+from areno.chat.nesting import levels
 
 Row = dict[str, Any]
 
 REPLY_KEYS = ("response", "chosen", "rejected")
 CHAT_KEYS = ("prompt", "messages", *REPLY_KEYS)
 MAX_ROW_CHARACTERS = 16_000_000
-MAX_DEPTH = 64
+# A row's values can cause these errors, which make it a faulty row.
+ROW_ERRORS = (ValueError, TypeError, ArithmeticError, RecursionError)
+_ARROW_BATCH = 4096
 
 
 class SkipRow(ArenoError):
@@ -77,14 +80,21 @@ class Listed(Rows):
     def __iter__(self) -> Iterator[Row]:
         if not hasattr(self._rows, "iter"):
             return super().__iter__()
-        return (  # in batches, Arrow is many times faster
-            dict(zip(batch, values, strict=True))
-            for batch in self._rows.iter(4096)
-            for values in zip(*batch.values(), strict=True)
-        )
+        return chain.from_iterable(map(self._batch, range(0, len(self), _ARROW_BATCH)))
+
+    def _batch(self, start: int) -> Iterator[Row]:
+        """Reads many rows at once, which is many times faster, unless one cannot be decoded."""
+        try:
+            batch = self._rows[start : start + _ARROW_BATCH]
+        except (*ROW_ERRORS, OSError):
+            return map(self.row, range(len(self))[start : start + _ARROW_BATCH])
+        return (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
 
     def row(self, index: int) -> Row:
-        row = self._rows[index]
+        try:
+            row = self._rows[index]
+        except (*ROW_ERRORS, OSError) as error:  # such as a broken image, or a date out of range
+            raise ArenoError(f"{self.place(index)}: cannot be read: {error}") from error
         if not isinstance(row, Mapping):
             raise ArenoError(
                 f'{self.place(index)}: a row must be a dict, like {{"prompt": "..."}}.'
@@ -149,32 +159,22 @@ class Joined(Rows):
 def errors_at(place: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError) as error:
+    except ROW_ERRORS as error:
         kind = type(error) if isinstance(error, SkipRow | TooLong) else ArenoError
         raise kind(f"{place}: {error}") from error
 
 
 def check_size(row: Row) -> None:
-    level, characters = list(row.values()), 0
-    for _ in range(MAX_DEPTH):
-        inner: list[Any] = []
-        for value in level:
-            if isinstance(value, str):
-                characters += len(value)
-            elif isinstance(value, dict):
-                inner += value.values()
-            elif isinstance(value, list):
-                inner += value
+    characters = 0
+    for level in levels(row, "the row"):
+        characters += sum([len(value) if isinstance(value, str) else 1 for value in level])
         if characters > MAX_ROW_CHARACTERS:
             raise ArenoError(f"the row has over {MAX_ROW_CHARACTERS:,} characters. Split it.")
-        if not (level := inner):
-            return
-    raise ArenoError(f"the row is nested more than {MAX_DEPTH} deep. Flatten it.")
 
 
 def check_text_or_chat(row: Row, key: str) -> None:
     if key not in row:
-        found = ", ".join(map(repr, row)) or "none"
+        found = ", ".join(map(repr, row))[:1000] or "none"
         raise ArenoError(f"no '{key}' key. Name one of its keys ({found}) with --{key}-key.")
     value = row[key]
     if value is None or (isinstance(value, str | list) and not str(value or "").strip()):

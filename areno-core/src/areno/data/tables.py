@@ -13,7 +13,7 @@ from typing import Any
 
 from areno.base.errors import ArenoError
 from areno.base.text import read_text
-from areno.data.rows import MAX_ROW_CHARACTERS, Row, Rows
+from areno.data.rows import Row, Rows
 
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;]*\n', re.IGNORECASE)
@@ -27,7 +27,9 @@ class TableRows(Rows):
     def __init__(self, path: Path, known: Collection[str]) -> None:
         self._path = path
         text = read_text(path, "dataset")
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+        csv.field_size_limit(
+            max(csv.field_size_limit(), len(text))
+        )  # a row's size is checked later
         delimiters = _DELIMITERS if path.suffix.lower() != ".tsv" else "\t,;"
         if hint := _EXCEL_HINT.match(text):
             delimiters, text = hint[1], text[hint.end() - 1 :]

@@ -6,6 +6,8 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, PrivateAttr, model_validator
 
 from areno.base.config import (
+    MAX_LORA_RANK,
+    MAX_SAMPLES,
     ArenoConfig,
     Beta,
     DecayStyle,
@@ -14,8 +16,10 @@ from areno.base.config import (
     OptimizerConfig,
     ParallelConfig,
     PlannedGpus,
+    Ranks,
     RuntimeConfig,
     ScorerConfig,
+    Seconds,
 )
 from areno.batch.sequences import SamplingParams
 from areno.run.plugin_api_1 import add_column_settings, is_of_first_api
@@ -115,7 +119,7 @@ class RunConfig(ParallelSettings, InputSettings):
     optimizer_state_offload: Offload = "none"
     """Keep AdamW's moments in the CPU's memory, and the fp32 weights too unless --fsdp is on."""
 
-    lora_rank: Count | None = None
+    lora_rank: Count | None = Field(None, le=MAX_LORA_RANK)
     """Train LoRA adapters of this rank, and not the weights."""
     lora_alpha: float | None = Field(None, gt=0)
     """The adapters' output is scaled by this over the rank. Default: 16."""
@@ -141,13 +145,15 @@ class RunConfig(ParallelSettings, InputSettings):
     """Update after this many micro-batches of --mini-bs (or 16) rows. Default: once a step."""
     micro_batch_tokens: Count | None = None
     """The most tokens in a micro-batch. Default: set by the free memory."""
+    max_row_tokens: Annotated[int | None, CHOSEN] = Field(None, ge=2)
+    """Skip a longer row or pair, and end a sample there. Default: what the free memory holds."""
     activation_checkpointing: bool | None = None
     """Recompute activations to save memory, and keep none from the rollout. Default: as needed."""
     fsdp: bool = False
     """Shard the weights, the gradients and AdamW's state among the ranks that train."""
-    cp_size: Count = 1
+    cp_size: Ranks = 1
     """Ranks that divide each micro-batch's tokens between them, for rows too long for one."""
-    worker_timeout_s: float = Field(120.0, gt=0)
+    worker_timeout_s: Seconds = 120.0
     """A rank that gives no sign of life for this long ends the run."""
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -256,10 +262,23 @@ class RolloutConfig(RunConfig, SamplingSettings):
 
     max_prompt_tokens: Count = 1024
     """Longer prompts are skipped and counted."""
-    max_staleness: int = Field(0, ge=0)
+    max_staleness: int = Field(0, ge=0, le=1024)
     """Steps by which rollout may run ahead of training."""
     rollout_devices: int = Field(0, ge=0)
     """How many of the ranks only sample, while the others train."""
+
+    @model_validator(mode="after")
+    def _limit_the_step(self) -> Self:
+        if (samples := self.batch_size * self.n_samples) > MAX_SAMPLES:
+            raise ValueError(
+                f"--batch-size times --n-samples is {samples:,}, and a step holds at most "
+                f"{MAX_SAMPLES:,} samples. Lower one of them."
+            )
+        return self
+
+    def sampling_params(self) -> SamplingParams:
+        longest = min(filter(None, (self.max_context_len, self.max_row_tokens)), default=None)
+        return super().sampling_params().model_copy(update={"max_context_len": longest})
 
     def sdk_config(self) -> ArenoConfig:
         config = super().sdk_config()

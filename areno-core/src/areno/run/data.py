@@ -1,5 +1,6 @@
 """This module turns a dataset's rows into the batches of examples that a run takes."""
 
+import heapq
 import itertools
 import random
 from collections import Counter, deque
@@ -50,6 +51,10 @@ class Dataset:
         """Returns a hash of what each row asks."""
         return [*filter(None, map(self._survey.questions.__getitem__, self._indices))]
 
+    @property
+    def first_long_place(self) -> str:
+        return self._survey.rows.place(min(self.too_long))
+
     def probe(
         self, check: Callable[[list[Example]], list[str | None]], every_row: bool = False
     ) -> list[Example]:
@@ -68,6 +73,10 @@ class Dataset:
         refuse_many(self.name, [self.faults[i] for i in spaced if i in self.faults], len(spaced))
         examples = [example for example in examples if example.index not in self.faults]
         fitting = self.fitting(examples)
+        # A sample would miss the few long rows of a big file, so try the largest until one fits.
+        for index in heapq.nlargest(PROBED_ROWS, sound, self._survey.sizes.__getitem__):
+            if index not in self.too_long and (one := self._encoded(index)) and self._fits(one):
+                break
         if self.too_long and len(spaced) < len(sound) <= _COUNTED_ROWS:
             rest = filter(self._fits, filter(None, map(self._encoded, {*sound} - {*spaced})))
             spaced, one_more = sound, [*deque(rest, maxlen=1)]
@@ -86,7 +95,8 @@ class Dataset:
 
     def _count_skipped(self, sound: Sequence[int], tried: Sequence[int]) -> None:
         self.is_counted, scale = len(tried) == len(sound), len(sound) / len(tried)
-        self.long_rows = round(scale * sum(index in self.too_long for index in tried))
+        estimate = round(scale * sum(index in self.too_long for index in tried))
+        self.long_rows = max(estimate, len(self.too_long))
         skipped = round(scale * sum(index in self.faults for index in tried))
         self.usable_rows = max(1, len(sound) - self.long_rows - skipped)
 
@@ -132,13 +142,16 @@ class Dataset:
     def _usable(self, index: int) -> list[Example]:
         if index in self.too_long or index in self.faults:
             return []
-        if (example := self._encoded(index)) is None:
+        if (example := self._encoded(index)) is None or not self._fits(example):
             if fault := self.faults.get(index):
                 self._report(fault.cause, f"Warning: skipping {fault}")
+            elif not self.long_rows:
+                place, flag = self._survey.rows.place(index), self.encoder.limit_flag
+                self._report(flag, f"Warning: skipping {place}, which is too long for {flag}.")
             return []
         for note in example.notes:
             self._report(note, f"{note} (first in {example.place}).")
-        return self.fitting([example])
+        return [example]
 
     def _report(self, kind: str, text: str) -> None:
         if kind not in self._reported:

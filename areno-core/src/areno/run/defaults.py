@@ -16,11 +16,14 @@ from areno.run.algorithm import Algorithm
 from areno.run.config import ACCUMULATION_ROWS, RewardConfig, RolloutConfig, RunConfig
 from areno.run.notices import counted
 from areno.run.settings import flag
+from areno.trainer.memory_plan import MemoryPlan
 
 # AdamW moves every weight by about the rate, so a layer's output moves in proportion to its width.
 _REFERENCE_WIDTH, _LEAST_WIDTH = 4096, 512
 _FEWEST_STEPS_AT_A_LARGER_BATCH = 256
 _MOST_EPOCHS = 10
+# The plan reserves memory for a whole chunk of logits, which a row this short does not take.
+_ALWAYS_TRIED_TOKENS = 256
 _HELD_OUT_SHARE, _FEWEST_TO_HOLD_OUT, _MOST_HELD_OUT = 0.1, 20, 200
 _NEED_HELD_OUT_ROWS = ("early_stopping_patience", "eval_interval", "eval_reward")
 
@@ -71,6 +74,19 @@ def choose_for_model(algorithm: Algorithm[Any], source: Source, rows: int) -> No
     ):
         batch *= 2
     algorithm.config = config.with_defaults(batch_size=math.ceil(batch / replicas) * replicas)
+
+
+def choose_longest_row(algorithm: Algorithm[Any], memory: MemoryPlan, context: int) -> None:
+    """Limits rows to what memory holds, if a pair of whole contexts would not fit. The limit is a
+    setting so that a resumed run skips the same rows, whatever memory is free by then."""
+    config: RunConfig = algorithm.config
+    longest, context = memory.longest_row, min(context, config.max_context_len or context)
+    if isinstance(config, RolloutConfig) and not config.max_cache_tokens:
+        longest = min(longest, memory.cache_tokens * 9 // 10)  # its size is set later
+    longest = max(longest, _ALWAYS_TRIED_TOKENS)
+    algorithm.config = config.with_defaults(
+        max_row_tokens=longest if longest < 2 * context else None
+    )
 
 
 def choose_length(

@@ -52,7 +52,7 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     yield (
         f"Tokens in {len(lengths)} of them: least {lengths[0]}, median {median(lengths):.0f}, "
         f"95th percentile {lengths[math.ceil(0.95 * len(lengths)) - 1]}, most {lengths[-1]}. "
-        f"{len(inputs.probed) - len(fitting)} are over {encoder.limit} ({encoder.limit_flag}), and "
+        f"{len(dataset.too_long)} are over {encoder.limit} ({encoder.limit_flag}), and "
         "would be skipped."
     )
     each_rank = " on each rank" * (config.world_size > 1)

@@ -7,10 +7,11 @@ from typing import Any
 
 from areno.base.errors import ArenoError
 from areno.batch.sequences import TrainSequence
+from areno.batch.tokens import shared_length
 from areno.chat.chat import Chat
 from areno.data.image_columns import column_images, shows_images, with_images
 from areno.data.layouts import ColumnMapper, is_chat, template_options_of, tools_of, without_padding
-from areno.data.rows import REPLY_KEYS, Row, Rows, errors_at
+from areno.data.rows import REPLY_KEYS, Row, Rows, SkipRow, errors_at
 
 _OPTION_KEYS = ("chat_template_kwargs", "enable_thinking")
 _IMAGE_KEYS = ("image", "images")
@@ -63,6 +64,7 @@ class Encoder:
     limit: int
     limit_flag: str
     reward_keys: Collection[str] = ()  # these are in use even though they reach no tokens
+    most_at_once: int | None = None  # the tokens that one pass has memory for
 
     def __call__(self, rows: Rows, index: int) -> Example:
         written, place = rows[index], rows.place(index)
@@ -78,6 +80,8 @@ class Encoder:
             sequences = self.encode(watched, chat)
             self._check_rendered_prompt(row, watched.read)
             self._check_ids(sequences)
+            if "rejected" in watched.read:
+                self._check_pair(sequences)
         notes += (
             f"Not used: the option '{name}' of a row, which the chat template does not have"
             for name in options
@@ -122,6 +126,14 @@ class Encoder:
                     f"'prompt' is already rendered, and '{key}' is a list of messages. Give both "
                     "as text, or both as messages."
                 )
+
+    def _check_pair(self, sequences: list[TrainSequence]) -> None:
+        """Skips a pair whose sides each fit, but not together. One pass computes both."""
+        parts = sorted(each.tokens[start:end] for each in sequences for start, end in each.spans)
+        if self.most_at_once and max(map(len, parts), default=0) <= self.limit:
+            tokens = sum(map(len, parts)) - sum(map(shared_length, parts, parts[1:]))
+            if tokens > self.most_at_once:
+                raise SkipRow(f"the pair has over {self.most_at_once} tokens (--max-row-tokens).")
 
     def _check_ids(self, sequences: list[TrainSequence]) -> None:
         highest = max((max(each.tokens, default=0) for each in sequences), default=0)

@@ -37,7 +37,8 @@ def long_rows(dataset: Dataset) -> Iterator[str]:
         limit = f"{dataset.encoder.limit} tokens ({dataset.encoder.limit_flag})"
         yield (
             f"Skipping {'about ' * (not dataset.is_counted)}{counted(count)} of {dataset.name}, "
-            f"for being longer than {limit}. That leaves {counted(dataset.usable_rows)}."
+            f"for being longer than {limit}. That leaves {counted(dataset.usable_rows)}. "
+            f"One is {dataset.first_long_place}."
         )
 
 

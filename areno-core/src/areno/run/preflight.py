@@ -22,7 +22,12 @@ from areno.run import notices
 from areno.run.algorithm import Algorithm
 from areno.run.config import EvalRewardConfig, RewardConfig, RolloutConfig, RunConfig
 from areno.run.data import Dataset
-from areno.run.defaults import choose_for_model, choose_length, choose_trained_stop
+from areno.run.defaults import (
+    choose_for_model,
+    choose_length,
+    choose_longest_row,
+    choose_trained_stop,
+)
 from areno.run.examples import Encoder, Example
 from areno.run.feed import Feed
 from areno.run.held_out import HeldOutAnswers
@@ -97,6 +102,8 @@ def open_inputs(
     # These wait, so that an error is the only thing said.
     remarks = [*notices.quantization(roles, source, driver.config)]
     memory, advice = _plan_memory(config, source, roles, is_loaded=bool(given.trainer))
+    choose_longest_row(algorithm, memory, model.context_len)
+    config = algorithm.config
     template, chat = given_template(driver, config), open_chat(driver, config)
     if any(survey.uses_tools for survey in surveys):
         chat = with_tool_markup(driver, config, chat, remarks.append)
@@ -109,7 +116,10 @@ def open_inputs(
     sampler = open_sampler(config, driver, chat, *sources, notice, stack)
 
     limit, reward_keys = _limit(config, model.context_len), ANSWER_KEYS if scorer else ()
-    encoder = Encoder(columns, chat, algorithm.encode, model.vocab_size, *limit, reward_keys)
+    encoder = Encoder(
+        *(columns, chat, algorithm.encode, model.vocab_size, *limit),
+        *(reward_keys, config.max_row_tokens),
+    )
     datasets = [Dataset(*split, encoder, notice) for split in splits]
     probed = [] if given.feed else datasets[0].probe(sampler.unreadable_answers)
     held_out = [
@@ -207,7 +217,12 @@ def _about_rows(
 
 def _limit(config: RunConfig, context: int) -> tuple[int, str]:
     """Returns the most tokens that a row may have, and the flag that sets that limit."""
-    limit = min(context, config.max_context_len or context), "--max-context-len"
-    if isinstance(config, RolloutConfig):
-        return min((limit[0] - 1, limit[1]), (config.max_prompt_tokens, "--max-prompt-tokens"))
-    return limit
+    limit, flag = min(context, config.max_context_len or context), "--max-context-len"
+    if config.max_row_tokens and config.max_row_tokens < limit:
+        limit, flag = config.max_row_tokens, "--max-row-tokens"
+    if not isinstance(config, RolloutConfig):
+        return limit, flag
+    limits = [(limit - 1, flag), (config.max_prompt_tokens, "--max-prompt-tokens")]
+    if config.max_new_tokens < (cache := config.max_cache_tokens or limit) < limit - 1:
+        limits.append((cache + 1 - config.max_new_tokens, "--max-cache-tokens"))
+    return min(limits)

@@ -10,6 +10,7 @@ from pydantic import (
     Field,
     PrivateAttr,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -17,11 +18,20 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from areno.base.choices import AttnBackend, Device, Hub, Precision
-from areno.base.config import RuntimeConfig
+from areno.base.config import (
+    MAX_GROUP,
+    MAX_RANKS,
+    MAX_SAMPLES,
+    PageSize,
+    Ranks,
+    RuntimeConfig,
+    Seconds,
+)
 from areno.base.errors import ArenoError
 from areno.base.plugins.usercode import GivenObject, given_object
 from areno.base.secrets import REFERENCE, expanded, map_texts
 from areno.batch.sequences import SamplingParams
+from areno.chat.nesting import shallow
 from areno.data.layouts import NAMEABLE_KEYS
 from areno.distributed.launcher import launched_size
 from areno.rewards.spec import RewardSpec
@@ -100,6 +110,14 @@ class ModelSettings(BaseSettings):
             return type(checked)(objects.get(each, each) for each in checked)
         return next(iter(objects))
 
+    @field_validator("*")
+    @classmethod
+    def _fit_a_machine_word(cls, value: Any, about: ValidationInfo) -> Any:
+        bits = 64 if about.field_name == "seed" else 63
+        if isinstance(value, int) and abs(value) >> bits:
+            raise ValueError(f"Input should be less than 2**{bits}")
+        return value
+
     def as_written(self, text: str) -> str | None:
         """Returns a setting's text with its `${NAME}` unexpanded, or None if it had none."""
         return self._written.get(text)
@@ -119,7 +137,7 @@ class EngineSettings(ModelSettings):
 
     max_cache_tokens: Count | None = None
     """The size of generation's cache. Default: set by the free memory."""
-    kv_block_size: Count = 16
+    kv_block_size: PageSize = 16
     """Tokens in a page of the cache."""
     eager_decode: bool = False
     """Run every decode step through Python, and replay no CUDA graph or other recording."""
@@ -128,9 +146,9 @@ class EngineSettings(ModelSettings):
 
 
 class ParallelSettings(ModelSettings):
-    world_size: int = Field(default_factory=lambda: launched_size() or 1, ge=1)
+    world_size: int = Field(default_factory=lambda: launched_size() or 1, ge=1, le=MAX_RANKS)
     """Ranks, each a process. Default: the fewest that the layout needs, or a launcher's."""
-    tp_size: Count = 1
+    tp_size: Ranks = 1
     """Ranks that hold one copy of the model between them. A single rank uses every core."""
 
     @model_validator(mode="after")
@@ -176,19 +194,27 @@ class SamplingSettings(EngineSettings, InputSettings):
     """Sample among the likeliest tokens that hold this much probability."""
     greedy: bool = False
     """Always take the likeliest token."""
-    max_running_prompts: Count | None = None
+    max_running_prompts: Count | None = Field(None, le=MAX_SAMPLES)
     """Sequences generated at once. Default: a step's samples, and at least 64 a replica."""
 
     agent_fn: PathOrName | None = None
     """A Python file that defines `run_episode` or `run_agent`, or FILE:FUNCTION."""
     max_turns: Count = 32
     """An episode that asks for more replies is scored as truncated."""
-    max_episodes: Count | None = None
+    max_episodes: Count | None = Field(None, le=65_536)
     """Episodes that run at once. Default: 128, or 1 with --agent-in-process."""
-    agent_timeout_s: float = Field(300.0, gt=0)
+    agent_timeout_s: Seconds = 300.0
     """An episode is killed after this long, not counting its waits for the model."""
     agent_in_process: bool = False
     """Run episodes on threads of this process, with no time limit, so that a debugger works."""
+
+    @field_validator("n_samples")
+    @classmethod
+    def _limit_the_group(cls, count: int) -> int:
+        """Unlike a field's bound, this holds where a subclass declares another default."""
+        if count > MAX_GROUP:
+            raise ValueError(f"Input should be less than or equal to {MAX_GROUP}")
+        return count
 
     @model_validator(mode="after")
     def _refuse_idle_sampling_settings(self) -> Self:
@@ -211,11 +237,11 @@ class RewardSettings(SamplingSettings):
     """A Python file that defines `reward_fn`, or FILE:FUNCTION: one more term."""
     reward_ckpt: PathOrName | None = None
     """A reward model: one more term."""
-    reward_timeout_s: float = Field(60.0, gt=0)
+    reward_timeout_s: Seconds = 60.0
     """A reward call that takes longer is killed, and its samples are left out."""
-    reward_workers: Count | None = None
+    reward_workers: Count | None = Field(None, le=4096)
     """Processes that run the rewards. Default: the cores, from 2 to 8."""
-    reward_retries: int = Field(0, ge=0)
+    reward_retries: int = Field(0, ge=0, le=20)
     """Times to try a call again after an error or a time-out, with growing pauses."""
     truncated_reward: float | None = None
     """For a sample that a limit cut off. Default: a reply's own, and an episode's 0 or lower."""
@@ -273,7 +299,7 @@ def with_variables(values: Mapping[str, Any], written: dict[str, str]) -> dict[s
         return new
 
     return {
-        key: value if key in LITERAL_KEYS else map_texts(expand, value)
+        key: value if key in LITERAL_KEYS else map_texts(expand, shallow(value, flag(key)))
         for key, value in values.items()
     }
 
@@ -286,5 +312,5 @@ def _explain(error: ErrorDetails, values: Mapping[str, Any], origins: Mapping[st
     if error["type"] == "missing":
         return f"{flag(key)} is required: give the flag, or set '{key}' in a recipe."
     is_table = isinstance(value := values.get(key, error["input"]), Mapping)  # it may hold a key
-    shown = "this table" if is_table else repr(value)
+    shown = "this table" if is_table else f"{value!r:.200}"
     return f"{origins.get(key, flag(key))} cannot be {shown}. {message}."

@@ -18,6 +18,7 @@ from areno.run.inputs import read_dataset
 from areno.run.survey import Survey, refuse_many
 
 WEIGHTED_PATH = re.compile(r"((?:\d+\.?\d*|\.\d+)\s*\*)?\s*(.+)", re.DOTALL)
+_MOST_DRAWN, _MOST_REPEATS = 10_000_000, 100
 
 
 class Split(NamedTuple):
@@ -115,5 +116,7 @@ def _drawn(indices: Sequence[int], weight: float | None, beside: int) -> Sequenc
     """Returns `weight` rows for each of `beside`. No row repeats before all have been taken."""
     if weight is None:
         return indices
+    if weight * beside > (most := max(_MOST_DRAWN, _MOST_REPEATS * (beside + len(indices)))):
+        raise ArenoError(f"A --mix weight of {weight:g} would add over {most:,} rows. Lower it.")
     order = itertools.cycle(random.Random(0).sample(indices, len(indices)))
     return sorted(itertools.islice(order, max(1, round(weight * beside))))

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from areno.base.errors import ArenoError
 from areno.data.layouts import ColumnMapper, is_chat, template_options_of, uses_tools
-from areno.data.rows import CHAT_KEYS, Row, Rows, SkipRow, check_size
+from areno.data.rows import CHAT_KEYS, ROW_ERRORS, Row, Rows, SkipRow, check_size
 
 _MOST_SHAPES = 256
 # Faulty rows are skipped up to this share of a file, or this count in a short file.
@@ -54,14 +54,15 @@ class Survey:
         self.columns: set[str] = set()  # with our keys
         self.uses_tools = False
         self.questions = array("q", bytes(8 * len(rows)))  # a hash for each row, or 0
+        self.sizes = array("q", bytes(8 * len(rows)))  # in characters
         self._shapes: dict[Hashable, int] = {}
         unread = iter(rows)
         for index in range(len(rows)):
             try:
-                self._add_to_checksum(written := next(unread))
+                self.sizes[index] = self._add_to_checksum(written := next(unread))
                 check(row := columns(written))
                 self._note(index, row)
-            except (ValueError, TypeError) as error:
+            except ROW_ERRORS as error:
                 self.faults[index] = Fault.of(error, rows.place(index))
 
     @property
@@ -72,11 +73,12 @@ class Survey:
     def faults_among(self, indices: Iterable[int]) -> dict[int, Fault]:
         return {i: self.faults[i] for i in indices if i in self.faults} if self.faults else {}
 
-    def _add_to_checksum(self, written: Row) -> None:
+    def _add_to_checksum(self, written: Row) -> int:
         check_size(written)
         text = repr(written)
         text = _ADDRESS.sub("", text) if " at 0x" in text else text
         self.checksum = zlib.crc32(text.encode(), self.checksum)
+        return len(text)
 
     def _note(self, index: int, row: Row) -> None:
         turns = (turn for key in CHAT_KEYS if is_chat(row.get(key)) for turn in row[key])

@@ -30,6 +30,9 @@ _SMALLEST_BUDGET = 256
 # quantizes a model cares more for memory.
 _MOST_BYTES_BESIDE_KEPT, _MOST_BESIDE_QUANTIZED = 1 << 29, 1 << 27
 _SHORT_ROW = 1024
+_USABLE = 0.9  # the rest of the spare memory is for the allocator's waste
+# Past a few ranks, a CPU's memory goes to the processes themselves.
+_FEW_RANKS, _PROCESS_BYTES = 8, 1 << 28
 # Under context parallelism, each rank gathers all of the last layer's output, and its gradient.
 _JOINED_COPIES = 3
 _STATES_PER_SEQUENCE = 3
@@ -63,7 +66,8 @@ class MemoryPlan:
     kept_tokens: int  # how many of a rollout's tokens keep their activations for the update
     saved_bytes_per_token: tuple[int, int, int]  # when plain, recomputed, and also offloaded
     kept_bytes_per_token: int
-    longest_row: int  # in tokens, with every saving that the settings allow
+    # In tokens, with every saving that the settings allow, and with all of the spare memory.
+    longest_row: int
 
     def least_bytes(self, samples: bool = False) -> int:
         """Returns the memory with which short rows can be trained, and sampled if it `samples`."""
@@ -106,7 +110,9 @@ def bytes_for_a_rank(config: ArenoConfig) -> int:
         return config.runtime.gpu_bytes
     placement, ranks = Placement.of(config.runtime), ranks_on_this_machine(config.world_size)
     if not placement.on_gpu:
-        return available_bytes() // ranks
+        if (each := available_bytes() // ranks) < _PROCESS_BYTES and ranks > _FEW_RANKS:
+            raise ArenoError(f"The memory here cannot hold {ranks} processes. Lower --world-size.")
+        return each
     if ranks > (gpus := torch.get_device_module(placement.device).device_count()):
         raise ArenoError(
             f"{ranks} ranks need a GPU each, and this machine has {gpus}. Lower --world-size, or "
@@ -204,6 +210,11 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
     max_running_seqs = max(1, min(seats, share // 2 // per_sequence)) if per_sequence else None
     rest = max(share - (max_running_seqs or 0) * per_sequence, share // 2)
     cache_tokens = runtime.max_cache_tokens or rest // max(per_cached, _FLOAT)
+    if cache_tokens * per_cached > available_bytes:
+        raise ArenoError(
+            f"A cache of {cache_tokens:,} tokens takes {cache_tokens * per_cached / 1e9:.1f} GB, "
+            f"and {available_bytes / 1e9:.1f} GB is available. Lower --max-cache-tokens."
+        )
     window_pages = window_pages and (max_running_seqs or 0) * window_pages + -(
         -(pass_tokens + _LARGEST_IMAGE) // page
     )
@@ -228,7 +239,9 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
     kept_above = beside_kept // plain if checkpointing is None else math.inf
     limits = MicroBatchLimits(max_tokens, recompute_above, fill, efficient, kept_above)
     offloaded = offloaded_bytes_per_token(model) // ranks + joined if on_gpu else recomputed
-    longest_row = room // (plain if checkpointing is False else offloaded)
+    leanest = plain if checkpointing is False else offloaded
+    # A longer row is skipped, so this is no share: it is where the predicted peak would not fit.
+    longest_row = int(max(0, available_bytes - resident - _LOGITS_BYTES) * _USABLE) // leanest
     if on_gpu and checkpointing is not False:
         # A trunk holds its keys and values, and their gradients in fp32.
         states = (per_cached + per_recent) * (1 + _FLOAT // dtype.itemsize) // ranks
@@ -236,7 +249,7 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
             limits,
             offload_above=room // (recomputed + states),
             longest_trunk=room // (offloaded + states),
-            longest_pass=longest_row,
+            longest_pass=room // leanest,
         )
     # What a micro-batch leaves of the activations' share is for keeping the rollout's.
     per_kept = kept_bytes_per_token(model)
