@@ -196,3 +196,13 @@ def test_math_accepts_each_gsm8k_solution_and_not_its_neighbours(shared):
 )
 def test_the_other_stock_rewards_score_as_documented(spec, text, answer, expected):
     assert score(spec, text, answer) == expected
+
+
+@pytest.mark.parametrize("repeated", ["\\( ", "\\[ ", "1 "])
+def test_math_verify_is_not_given_the_repetitions_that_it_is_slow_on(repeated, monkeypatch):
+    import math_verify
+
+    seen, parse = [], math_verify.parse
+    monkeypatch.setattr(math_verify, "parse", lambda text: seen.append(text) or parse(text))
+    assert score("math", f"We see {repeated * 10_000} so it is $\\boxed{{42}}$.", "42") == 1
+    assert max(text.count(repeated) for text in seen) < 100

@@ -80,3 +80,12 @@ def test_each_of_bfcls_accepted_answers_scores_and_a_changed_one_does_not(shared
         assert score(calls, row["ground_truth"]) == 1, row["id"]
         calls[0][1][next(iter(calls[0][1]), "extra")] = "wrong"
         assert score(calls, row["ground_truth"]) == 0, row["id"]
+
+
+def test_a_row_may_expect_256_calls_and_no_more():
+    call = {"name": "f", "arguments": {}}
+    assert score([("f", {})] * 256, [call] * 256) == 1
+    with pytest.raises(ArenoError, match="over 256 tool calls"):
+        score([("f", {})] * 2560, [call] * 2560)
+    with pytest.raises(ArenoError, match="no expected tool calls"):
+        score([], "[" * 100_000)

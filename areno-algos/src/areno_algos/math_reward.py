@@ -28,8 +28,9 @@ _BRACKETED = re.compile(r"(?:[(\[]|\\\{|\\langle)[^()\[\]]*(?:[)\]]|\\\}|\\rangl
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}")
 # This is a number with a unit, such as "30 apples". Some words are part of the number.
 _COUNTED = re.compile(r"(-?[\d.,]+) (?!pi\b|dozen|hundred|thousand|\w+illion)[a-z]{3,}")
+_MANY_NUMBERS = re.compile(r"(?<!\d)(?:(\d++ ++)){64,}+")  # in a row, with only spaces between
 _FEWEST_WORDS_OF_PROSE = 3  # between a reply's tags
-_MOST_UNCLOSED = 32  # math-verify scans the rest of a text from each such bracket
+_MOST_UNCLOSED = 32  # brackets that open a formula
 _MOST_WORDS = 8  # a bare answer with more is prose
 
 
@@ -122,6 +123,8 @@ def _with_point(number: str) -> str:
 
 @lru_cache(maxsize=256)  # a group's samples share their answer
 def _parsed(text: str) -> list[Any]:
+    """Thins out the repetitions of a degenerate reply, on which math-verify is quadratic."""
+    text = _MANY_NUMBERS.sub(r"\1", text)
     for opener, closer in (("\\(", "\\)"), ("\\[", "\\]")):
         closed, last, rest = text.rpartition(closer)
         if rest.count(opener) > _MOST_UNCLOSED:

@@ -76,3 +76,9 @@ def test_a_model_that_does_not_fit_is_given_settings_that_do(project, smollm, mo
         "--lora-rank 8 --lora-modules-to-save lm_head --dry-run", 1.0
     )
     assert "Even --lora-rank 16 --quantize nf4 takes" in started("", 0.1)
+
+
+def test_the_longest_row_is_the_one_whose_predicted_peak_nearly_fills_the_memory(smollm):
+    plan = plan_memory(build_skeleton(Source(smollm)), ArenoConfig(), int(6e9))
+    peak = plan.working_bytes(0, plan.longest_row, plan.longest_row)
+    assert 0.8 < peak / (6e9 - plan.training_bytes) < 0.95

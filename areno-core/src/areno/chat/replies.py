@@ -15,6 +15,8 @@ class Text:
 
 Part = Text | ToolCall
 
+MAX_CALLS = 256  # tried in one reply, malformed ones too: each try may scan the rest of it
+
 
 def unfinished_marker(text: str, markers: Sequence[str]) -> int:
     """Returns where the end of `text` starts to spell one of `markers`, or else `len(text)`."""
@@ -48,6 +50,7 @@ class ReplyReader:
         self.length = 0  # the number of characters fed so far
         self.call_spans: list[tuple[int, int]] = []
         self._held = ""
+        self._calls_left = MAX_CALLS
         self._tried = 0  # how much of a held call has failed to parse
         self._after_markup = is_thinking
         self._said_something = False
@@ -109,6 +112,9 @@ class ReplyReader:
 
     def _call(self, last: bool) -> Iterator[Part]:
         assert self._parser is not None
+        if not self._calls_left:
+            self._starts, self._state = (), self._content
+            return
         bare, end = self._held.lstrip(), self._parser.call_end
         if not (last or end in bare[max(0, self._tried - len(end) + 1) :]):
             return
@@ -124,10 +130,10 @@ class ReplyReader:
                 self.call_spans.append((start := self.length - len(bare), start + length))
                 self._pass_markup(bare, length)
                 self._after_markup = not self._said_something  # or the texts around it would join
-                self._state = self._after_call
+                self._state, self._calls_left = self._after_call, self._calls_left - 1
                 yield call
                 return
-        cut = len(self._held) - len(bare) + length
+        cut, self._calls_left = len(self._held) - len(bare) + length, self._calls_left - 1
         yield Text("content", self._held[:cut])
         self._held, self._state = self._held[cut:], self._content
         self._said_something, self._after_markup = True, False
