@@ -6,8 +6,8 @@ from areno.api import ArenoError
 from areno.chat import conversation
 from areno.chat.chat import Chat, TooLong
 from areno.chat.conversation import encode_turns
-from areno.chat.template import ChatTemplate
 from areno.chat.replies import ReplyReader
+from areno.chat.template import ChatTemplate
 from areno.chat.tool_parsers import choose_parser
 from helpers import templates, tiny
 from helpers.marks import slow

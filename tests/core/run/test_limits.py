@@ -44,7 +44,7 @@ def memory_holds(project, own_ckpt, monkeypatch):
         ("reward_model", PAIR, {"chosen": LONG}),
         ("kto", GOOD | {"label": True}, {"response": LONG}),
         (
-            "grpo --reward length=2 --reward-in-process --max-new-tokens 2 --max-prompt-tokens 32000",
+            "grpo --reward length=2 --max-new-tokens 2 --max-prompt-tokens 32000",
             {"prompt": "q"},
             {"prompt": LONG},
         ),
