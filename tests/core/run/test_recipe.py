@@ -1,5 +1,7 @@
 """Flags, variables and the recipe together settle a run's settings."""
 
+from pathlib import Path
+
 from areno.run.recipe import choose_algorithm
 from helpers.commands import areno
 
@@ -23,3 +25,11 @@ def test_variables_are_parsed_and_a_misspelt_one_is_refused(project, monkeypatch
         assert choose_algorithm(project / "recipe.toml", {"lr": "0"}).config.world_size == 1
         monkeypatch.setenv(name, "1")
     assert "Did you mean 'ARENO_MAX_STEPS'?" in areno("run recipe.toml").output
+
+
+def test_a_deeply_nested_recipe_or_variable_is_refused(project, monkeypatch):
+    nested = "[" * 5000 + "]" * 5000
+    Path("deep.toml").write_text(f"mix = {nested}")
+    assert "deep.toml is nested" in areno("run deep.toml").output
+    monkeypatch.setenv("ARENO_LOSS_PARAMS", f'{{"a": {nested}}}')
+    assert "variable is nested" in areno("run recipe.toml").output

@@ -32,7 +32,7 @@ GROUPS = {
     "Optimizer": ("lr_* min_lr adam_beta? weight_decay grad_clip_norm gradient_accumulation_steps"),
     "Memory and speed": (
         "device dtype adam_8bit optimizer_* mini_bs micro_* activation_* attn_* max_cache_* "
-        "max_running_* kv_* eager_*"
+        "max_running_* max_row_tokens kv_* eager_*"
     ),
     "Several ranks": "world_size ??_size fsdp rollout_devices max_staleness worker_* plan_*",
     "Agents": "agent_* max_turns max_episodes",

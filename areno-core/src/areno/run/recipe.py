@@ -16,6 +16,7 @@ from areno.base.plugins.registry import installed
 from areno.base.records import SETTINGS_FILE, SettingsHeader, given_settings
 from areno.base.secrets import HIDDEN
 from areno.base.text import read_text
+from areno.chat.nesting import shallow, too_deep
 from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
 from areno.run.config import LENGTH_KEYS, RunConfig
@@ -134,7 +135,10 @@ def settle(
     origins: Mapping[str, str] | None = None,
 ) -> S:
     _check_variables()
-    found = EnvSettingsSource(config_type)()
+    try:
+        found = EnvSettingsSource(config_type)()
+    except RecursionError:
+        raise too_deep("An ARENO_* variable") from None
     variables = {k: v for k, v in found.items() if k not in config_type.keys_without_variables}
     origins = {**(origins or {})} | {key: f"ARENO_{key.upper()}" for key in variables}
     origins |= {key: label(key) for key in flags}
@@ -160,8 +164,10 @@ def read_recipe(path: Path) -> dict[str, Any]:
         table = tomllib.loads(read_text(path, "recipe"))
     except tomllib.TOMLDecodeError as error:
         raise ArenoError(f"{path} is not valid TOML: {error}") from error
+    except RecursionError:
+        raise too_deep(str(path)) from None
     recipe = {}
-    for written, value in table.items():
+    for written, value in shallow(table, str(path)).items():
         if (key := written.replace("-", "_")) in recipe:
             raise ArenoError(f"{path} sets '{key}' twice. Keep one.")
         recipe[key] = value
