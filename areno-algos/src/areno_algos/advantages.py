@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from areno.plugin import Sample
 
+_MOST_DEVIATIONS = 100  # a baseline of equal rewards has no deviation to divide by
+
 
 def group_advantages(
     rewards: Sequence[float],
@@ -65,7 +67,9 @@ def _of_samples(
         if sizes[sample.group] == 1 and (baseline := getattr(sample, "baseline", None)):
             centre, deviation = baseline
             if not math.isclose(sample.reward, centre, rel_tol=1e-12):
-                advantages[index] = (sample.reward - centre) / (deviation + 1e-8 if scale else 1)
+                gap = sample.reward - centre
+                spread = max(deviation + 1e-8, abs(gap) / _MOST_DEVIATIONS)
+                advantages[index] = gap / spread if scale else gap
     return advantages
 
 

@@ -1,6 +1,7 @@
 from .agents.episode import Episode as Episode
 from .agents.episode import EpisodeResult as EpisodeResult
 from .agents.episode import Turn as Turn
+from .agents.episode import as_row as as_row
 from .agents.episode import join_responses as join_responses
 from .agents.transcript import claimed as claimed
 from .agents.transcript import record_of as record_of
@@ -14,6 +15,7 @@ from .base.errors import import_extra as import_extra
 from .base.files import flush as flush
 from .base.files import open_log as open_log
 from .base.files import refuse_taken as refuse_taken
+from .base.files import remove_drafts as remove_drafts
 from .base.files import scratch_in as scratch_in
 from .base.files import staged as staged
 from .base.files import write_file as write_file
@@ -26,6 +28,8 @@ from .base.plugins.usercode import load_function as load_function
 from .base.plugins.usercode import user_traceback as user_traceback
 from .base.process_pool import ProcessDied as ProcessDied
 from .base.process_pool import ProcessPool as ProcessPool
+from .base.secrets import declare_secret as declare_secret
+from .base.secrets import quoted_error as quoted_error
 from .base.signals import uninterrupted as uninterrupted
 from .base.text import printable as printable
 from .batch.forest import PageTable as PageTable
@@ -33,6 +37,7 @@ from .batch.forest import Visibility as Visibility
 from .batch.forest import merge as merge
 from .batch.sequences import Draw as Draw
 from .batch.tokens import ids_of as ids_of
+from .batch.tokens import shared_length as shared_length
 from .chat.images import images_in as images_in
 from .chat.images import is_image as is_image
 from .chat.messages import read_chat as read_chat
@@ -98,6 +103,8 @@ from .run.preflight import Overrides as Overrides
 from .run.recipe import choose_algorithm as choose_algorithm
 from .run.recipe import installed_algorithms as installed_algorithms
 from .run.recipe import settle as settle
+from .run.rollout.episodes import too_long as too_long
+from .run.rollout.reward_manager import MAX_SCORE as MAX_SCORE
 from .run.rollout.reward_manager import RewardManager as RewardManager
 from .run.settings import Count as Count
 from .run.settings import EngineSettings as EngineSettings

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from areno.agents.types import AgentBatch
@@ -17,12 +17,39 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class Turn:
-    prompt_tokens: list[int]
+    """One request and its reply. A request repeats its history, so a turn holds only what follows
+    the part that it shares with an earlier turn, its `parent`."""
+
+    new_tokens: list[int]
     response: RolloutSequence
     in_call: list[bool]  # whether each response token is part of a tool call
-    messages: list[Message]  # as the request gave them
+    new_messages: list[Message]
     reply: Message
     tools: list[dict[str, Any]]
+    parent: "Turn | None" = field(default=None, repr=False, compare=False)
+    shared_tokens: int = 0  # with the parent's prompt and response
+    shared_messages: int = 0  # with the parent's request
+
+    @property
+    def prompt_tokens(self) -> list[int]:
+        tokens: list[int] = []
+        for turn in self._lineage():
+            tokens[turn.shared_tokens :] = turn.new_tokens + turn.response.resp_tokens
+        return tokens[: self.shared_tokens + len(self.new_tokens)]
+
+    @property
+    def messages(self) -> list[Message]:
+        """Returns the messages as the request gave them."""
+        messages: list[Message] = []
+        for turn in self._lineage():
+            messages[turn.shared_messages :] = turn.new_messages
+        return messages
+
+    def _lineage(self) -> list["Turn"]:
+        turns = [self]
+        while parent := turns[-1].parent:
+            turns.append(parent)
+        return turns[::-1]
 
     def trained(self, text: bool = True, calls: bool = True) -> list[bool]:
         """Returns the response's loss mask. A token that a grammar forced is never trained on."""
@@ -115,11 +142,11 @@ def as_row(turns: Sequence[Turn], text: bool = True, calls: bool = True) -> Trai
     context, with any repeated tokens as prompt, so that each sampled token is trained once."""
     row, start = TrainSequence(), 0
     for turn in turns:
-        known = len(row.tokens) - start
-        if turn.prompt_tokens[:known] != row.tokens[start:]:
+        known, prompt = len(row.tokens) - start, turn.prompt_tokens
+        if prompt[:known] != row.tokens[start:]:
             start, known = len(row.tokens), 0
             row.restarts.append(start)
-        given, response = turn.prompt_tokens[known:], turn.response
+        given, response = prompt[known:], turn.response
         row.tokens += given + response.resp_tokens
         row.prompt_mask += [True] * len(given) + [False] * len(response.resp_tokens)
         row.loss_mask += [False] * len(given) + turn.trained(text, calls)

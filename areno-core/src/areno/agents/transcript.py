@@ -33,28 +33,30 @@ def claimed(turns: Sequence[Turn], claims: Iterable[Claim]) -> dict[tuple[int, i
 def messages_of(turns: Sequence[Turn]) -> list[Message]:
     """Returns all the messages in order. One that a later request sends again is listed once."""
     messages: list[Message] = []
-    chats: list[list[str]] = []
+    chats: dict[str | None, Any] = {}  # a trie of the chats. The key None marks where a reply came
     listed: Counter[str] = Counter()
+    gists: dict[int, str] = {}  # requests share their messages, so each is read once
     for turn in turns:
-        sent = [*map(_gist, turn.messages)]
-        known, is_at_reply = max(
-            ((n := shared_length(chat, sent), n == len(chat) - 1) for chat in chats),
-            default=(0, False),
-        )
+        request, node, known = turn.messages, chats, 0
+        gists |= {id(each): _gist(each) for each in request if id(each) not in gists}
+        sent = [gists[id(message)] for message in request]
+        while known < len(sent) and sent[known] in node:
+            node, known = node[sent[known]], known + 1
         # An agent may send a reply back in its own words, such as without its reasoning.
-        if is_at_reply and known < len(sent) and turn.messages[known]["role"] == "assistant":
+        if None in node and known < len(sent) and request[known]["role"] == "assistant":
             listed[sent[known]] += 1
-        earlier = listed - Counter(sent[:known])
+        earlier = Counter({gist: listed[gist] for gist in sent[known:]}) - Counter(sent[:known])
         for index in range(known, len(sent)):
+            node = node.setdefault(sent[index], {})
             # What a request ends with is new to the model, even if an earlier one said the same.
             if earlier[sent[index]] and index + 1 < len(sent):
                 earlier[sent[index]] -= 1
             else:
-                messages.append(turn.messages[index])
+                messages.append(request[index])
                 listed[sent[index]] += 1
         messages.append(turn.reply)
-        listed[_gist(turn.reply)] += 1
-        chats.append([*sent, _gist(turn.reply)])
+        listed[reply := _gist(turn.reply)] += 1
+        node[None] = node.setdefault(reply, {})
     return messages
 
 
@@ -72,7 +74,8 @@ def record_of(
     results: set[tuple[Any, str]] = set()
     for message in messages:
         if turn := replies.get(id(message)):
-            trace.append(RewardEvent(type="request", messages=turn.messages))
+            # Validation would copy every message of every request.
+            trace.append(RewardEvent.model_construct(type="request", messages=turn.messages))
             if message["content"]:
                 trace.append(RewardEvent(type="assistant_text", text=message["content"]))
             for call in message.get("tool_calls", ()):

@@ -1,14 +1,18 @@
 """A `Step` lets an algorithm sample, score and train within one step of a run."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import torch
+
 from areno.batch.sequences import TopTokens, TrainSequence
 from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
+from areno.rewards.calling import Failure
 from areno.run.config import ACCUMULATION_ROWS, RunConfig
 from areno.run.data import BatchQueue
 from areno.run.examples import Example
@@ -16,6 +20,8 @@ from areno.run.rollout.pipeline import Pipeline
 from areno.run.rollout.samples import Sample, sample_metrics
 from areno.trainer.driver import Driver
 from areno.trainer.trainer import Trainer
+
+_Pass = Callable[[list[TrainSequence]], dict[str, float]]
 
 
 @dataclass
@@ -84,22 +90,20 @@ class Step:
     def train(self, rows: Sequence[TrainSequence], loss: LossFn, passes: int = 1) -> None:
         loss = self._loss_override or loss
         rows = [row for row in rows if not row.loss_mask or any(row.loss_mask)]  # drop forced rows
-        self._fit("train", passes * bool(rows), lambda: self._train_actor(rows, loss))
+        self._fit("train", rows, passes, lambda rows: self._train_actor(rows, loss))
 
     def train_role(
         self, role: str, rows: Sequence[TrainSequence], loss: LossFn, passes: int = 1
     ) -> None:
         """Trains a role that is `trainable`. Its metrics go under the role's name."""
-        self._fit(
-            role, passes * bool(rows), lambda: self._driver.train(role, rows, loss, *self._cut)
-        )
+        self._fit(role, rows, passes, lambda rows: self._driver.train(role, rows, loss, *self._cut))
 
     def train_critic(
         self, rows: Sequence[TrainSequence], clip: float, coef: float, passes: int = 1
     ) -> None:
         """Trains the role "critic" as `train_role` would, with the loss `clipped_value`."""
         fit = partial(self.trainer.train_values, cliprange_value=clip, value_loss_coef=coef)
-        self._fit("critic", passes * bool(rows), lambda: fit("critic", rows, *self._cut))
+        self._fit("critic", rows, passes, lambda rows: fit("critic", rows, *self._cut))
 
     @property
     def _cut(self) -> tuple[int | None, int | None]:
@@ -111,16 +115,46 @@ class Step:
         metrics = self._driver.train("actor", rows, loss, *self._cut, is_async)
         return metrics | {"sequence_tokens": sum(len(row.tokens) for row in rows)}
 
-    def _fit(self, name: str, passes: int, one_pass: Callable[[], dict[str, float]]) -> None:
-        reports = self._updates.setdefault(name, [])
+    def _fit(self, name: str, rows: Sequence[TrainSequence], passes: int, one_pass: _Pass) -> None:
+        reports, rows = self._updates.setdefault(name, []), [*rows]
+        wanted = len(reports) + passes
         with self._timed(name):
-            reports += [one_pass() for _ in range(passes)]
+            while rows and len(reports) < wanted:
+                updates = self._driver.updates
+                try:
+                    reports.append(one_pass(rows))
+                except (ValueError, RuntimeError, MemoryError) as error:
+                    may_retry = _is_out_of_memory(error) and updates == self._driver.updates
+                    if not (may_retry and self._drop_longest_episode(rows)):
+                        raise
         for key, value in combine(reports).items() if reports else ():
             if not key.endswith("_time_s"):
                 self.metrics[f"{name}/{key}"] = value
+
+    def _drop_longest_episode(self, rows: list[TrainSequence]) -> bool:
+        """Leaves out the longest row, if it is an episode that is larger than a micro-batch."""
+        longest = max(rows, key=lambda row: len(row.tokens))
+        if len(longest.tokens) <= self._driver.memory.limits.budget():
+            return False
+        for index, sample in enumerate(self.samples):
+            if sample.turns and sample.to_train().tokens == longest.tokens:
+                failure = Failure("agent error", "Training it ran out of memory.", "OutOfMemory")
+                self.samples[index] = replace(sample, reward=math.nan, failure=failure)
+                self._pipeline.sampler.reward_manager.note([[self.samples[index]]])
+                self.metrics["rollout/out_of_memory"] = sum(
+                    each.failure == failure for each in self.samples
+                )
+                rows.remove(longest)
+                return True
+        return False
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:
         start, key = time.perf_counter(), f"time/{name}_s"
         yield
         self.metrics[key] = self.metrics.get(key, 0) + time.perf_counter() - start
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    cause = error.__cause__ or error  # on a CPU, torch raises a plain RuntimeError
+    return isinstance(cause, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(cause)

@@ -7,13 +7,15 @@ import asyncio
 import json
 import secrets
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from hashlib import blake2b
 from typing import Any
 
 from areno.internal import EngineService, Episode, Turn, ids_of, images_in, unquoted
 from areno.plugin import Chat, RolloutSequence, SamplingParams, ToolParser, as_chat
+from areno_serve.agents.history import History
 from areno_serve.app import Api
 from areno_serve.bodies import Body
 from areno_serve.callers import Caller
@@ -52,7 +54,7 @@ class Proxy:
         self.base_url = f"{self._listener.url}/v1"
 
     def admit(self, episode: Episode) -> str:
-        self._callers[key := secrets.token_urlsafe(24)] = RecordingCaller(
+        self._callers[key := secrets.token_hex(24)] = RecordingCaller(
             self._model, episode, self._notice
         )
         return key
@@ -67,7 +69,8 @@ class Proxy:
 @dataclass(frozen=True)
 class _PastTurn:
     turn: Turn
-    prompt_text: str
+    text_length: int  # of its rendered prompt
+    text_digest: bytes
 
 
 class RecordingCaller(Caller):
@@ -75,12 +78,14 @@ class RecordingCaller(Caller):
 
     overridden = frozenset({"min_p", "repetition_penalty"})
     competes = False  # a step needs all its episodes, so they are served in their order
+    turns_flag = " (--max-turns)"
 
     def __init__(self, model: Model, episode: Episode, notice: Callable[[str], None]) -> None:
         super().__init__(model, episode.params.max_new_tokens)
         self._episode, self._notice = episode, notice
         # The key is a reply's index in its chat, and the reply's `_gist`.
         self._past_turns: dict[tuple[int, str], list[_PastTurn]] = {}
+        self.history = History()
         self._limit = min(model.service.longest_sequence, episode.params.max_context_len or 1 << 62)
         self._turns_requested = 0
         self._lock = threading.Lock()
@@ -101,10 +106,17 @@ class RecordingCaller(Caller):
     def prompt(self, conversation: Conversation) -> PreparedPrompt:
         text, messages = self.model.render(conversation), conversation.messages
         replies = (i for i in reversed(range(len(messages))) if messages[i]["role"] == "assistant")
-        earlier = (
-            past for i in replies for past in self._past_turns.get((i, _gist(messages[i])), ())
+        earlier = [
+            past
+            for i in replies
+            for past in reversed(self._past_turns.get((i, _gist(messages[i])), ()))
+        ]
+        digests = _prefix_digests(text, (past.text_length for past in earlier))
+        extended = (
+            self._extend(past, conversation, text)
+            for past in earlier
+            if digests[past.text_length] == past.text_digest
         )
-        extended = (self._extend(past, conversation, text) for past in earlier)
         tokens = next(filter(None, extended), None)
         return self.model.prompt(
             conversation, text, tokens or self.model.tokens(conversation, text)
@@ -117,13 +129,12 @@ class RecordingCaller(Caller):
         around the reply is ignored.
         """
         reply, sampled = past.turn.reply, past.turn.response.resp_tokens
-        seen = list(images_in(past.turn.messages))
-        same_images = list(images_in(conversation.messages))[: len(seen)] == seen
-        if not (text.startswith(past.prompt_text) and same_images):
-            return None
-        end = self.model.chat.chat_template.stop_marker.search(text, len(past.prompt_text))
-        shown = unquoted(text[len(past.prompt_text) : end.start()]) if end else ""
+        end = self.model.chat.chat_template.stop_marker.search(text, past.text_length)
+        shown = unquoted(text[past.text_length : end.start()]) if end else ""
         if not end or reply.get("reasoning_content", "") not in shown:
+            return None
+        seen = list(images_in(past.turn.messages))
+        if list(images_in(conversation.messages))[: len(seen)] != seen:
             return None
         rest = self.model.encode(text[end.start() :], "messages")
         rest = self.model.with_images(rest, conversation, len(seen))
@@ -138,7 +149,8 @@ class RecordingCaller(Caller):
         with self._lock:
             if self._turns_requested + wanted > (episode.max_turns or float("inf")):
                 episode.overran = "turns"
-                raise ApiError(f"The episode has had its {episode.max_turns} turns (--max-turns).")
+                flag = self.turns_flag
+                raise ApiError(f"The episode has had its {episode.max_turns} turns{flag}.")
             if (room := self._limit - len(prompt.tokens)) < 1:
                 raise self.model.too_long(f"{len(prompt.tokens)} tokens", "messages", self._limit)
             self._turns_requested += wanted
@@ -172,10 +184,10 @@ class RecordingCaller(Caller):
         )
         (reply,) = read_messages([message_of(choice)], "messages")
         history = prompt.conversation or Conversation(as_chat(chat.decode(prompt.tokens)))
-        record = Turn(
+        whole = Turn(
             prompt.tokens, response, choice.in_call, history.messages, reply, history.shown_tools
         )
-        self._episode.turns.append(record)
+        self._episode.turns.append(record := self.history.add(whole))
         self._episode.had_overlap |= self._episode.requests > 1 and self._turns_requested > len(
             self._episode.turns
         )
@@ -184,10 +196,8 @@ class RecordingCaller(Caller):
         # The agent never saw a stop string or a surplus tool call, so its history lacks them.
         if prompt.conversation and not choice.is_cut_short:
             place = len(history.messages), _gist(reply)
-            self._past_turns[place] = [
-                _PastTurn(record, prompt.text),
-                *self._past_turns.get(place, ()),
-            ]
+            (seen,) = _prefix_digests(prompt.text, [len(prompt.text)]).items()
+            self._past_turns.setdefault(place, []).append(_PastTurn(record, *seen))
 
     def extras(self, choice: Choice) -> dict[str, Any]:
         own = {
@@ -196,6 +206,15 @@ class RecordingCaller(Caller):
             "response_logprobs": [event.logprob for event in choice.events],
         }
         return {"areno": own}
+
+
+def _prefix_digests(text: str, lengths: Iterable[int]) -> dict[int, bytes]:
+    """Hashes the prefix of each length, in one pass over `text`."""
+    digests, state, start = {}, blake2b(digest_size=16), 0
+    for end in sorted({*lengths}):
+        state.update(text[start:end].encode())
+        digests[end], start = state.digest(), end
+    return digests
 
 
 def _gist(message: Message) -> str:

@@ -5,18 +5,37 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from areno.agents.episode import AgentRunner, EpisodeResult, join_responses
+from areno.agents.episode import AgentRunner, EpisodeResult, Turn, join_responses
 from areno.agents.transcript import record_of
 from areno.agents.types import AgentBatch
 from areno.base.plugins.registry import installed
 from areno.batch.sequences import SamplingParams
+from areno.batch.tokens import shared_length
 from areno.data.image_columns import with_data_urls
+from areno.rewards.calling import Failure
 from areno.rewards.pending import Pending
 from areno.run.examples import Example
 from areno.run.rollout.reward_manager import RewardSources
 from areno.run.rollout.samples import Sample
 from areno.run.rollout.sampling import GroupInFlight, RolloutBatch, Sampler
 from areno.run.settings import SamplingSettings
+from areno.trainer.driver import Driver
+
+
+def too_long(turns: Sequence[Turn], driver: Driver) -> Failure | None:
+    """An episode is one row, so all of it must fit one pass. A shared prefix counts once."""
+    size, own, last = 0, {*map(id, turns)}, None
+    for turn in turns:
+        size += len(turn.new_tokens) + len(turn.response.resp_tokens)
+        if id(turn.parent) not in own:  # under `run_agent`, another sample's turn may hold the rest
+            known = last.prompt_tokens + last.response.resp_tokens if last else []
+            size += turn.shared_tokens - shared_length(known, turn.prompt_tokens)
+        last = turn
+    in_memory = max(driver.memory.longest_row, driver.memory.limits.max_tokens)
+    context = driver.local.model.config.context_len
+    limit, name = min((in_memory, "the memory"), (context, "the model's context"))
+    detail = f"It has {size:,} tokens in all, and {name} holds {limit:,}."
+    return Failure("agent error", detail, "EpisodeTooLong") if size > limit else None
 
 
 class EpisodeSampler(Sampler):
@@ -46,6 +65,9 @@ class EpisodeSampler(Sampler):
         outcomes: dict[int, dict[int, EpisodeResult]] = defaultdict(dict)
 
         def ended(group: int, index: int, outcome: EpisodeResult) -> None:
+            is_trained = self._driver.config.trains and not batch.held_out
+            if is_trained and (failure := too_long(outcome.turns, self._driver)):
+                outcome = EpisodeResult([], failure=failure)  # with no turn, no reward trains it
             outcomes[group][index] = outcome
             if len(outcomes[group]) == n_samples:
                 in_order = [outcomes[group][index] for index in range(n_samples)]

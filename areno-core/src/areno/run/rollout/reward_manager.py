@@ -17,6 +17,8 @@ from areno.trainer.driver import Driver
 # The share of unscored samples is measured over at least this many of the latest groups.
 _RECENT_GROUPS = 16
 _MOST_WARNINGS = 10
+# A score must be smaller than this in size. A much larger one would overflow the gradient's norm.
+MAX_SCORE = 1e9
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,13 @@ class RewardManager:
         return Pending(finish, pending.calls)
 
     def note(self, groups: Sequence[list[Sample]]) -> None:
+        """Counts `groups` for `check_mostly_scored`, and warns of their failures."""
         self._latest += groups
         while len(self._latest) > max(len(groups), _RECENT_GROUPS):
             self._latest.popleft()
+        self.warn(groups)
+
+    def warn(self, groups: Sequence[list[Sample]]) -> None:
         for sample in (sample for group in groups for sample in group):
             if failure := sample.failure:
                 kind = failure.cause, failure.error_type
@@ -94,7 +100,11 @@ class RewardManager:
 def _scored(sample: Sample, score: Score, sources: RewardSources) -> Sample:
     if sources.agents_own and "agent" in sample.rewards:
         score = score.plus("agent", Scored(sample.rewards["agent"]))
-    failure = score.failure
+    failure, each_turn = score.failure, sample.turn_rewards if sources.agents_own else ()
+    parts = (*score.terms.values(), *each_turn, *([score.total] if score.terms else []))
+    if not failure and (absurd := [part for part in parts if not abs(part) < MAX_SCORE]):
+        detail = f"It scored {absurd[0]:g}. A score must be within ±{MAX_SCORE:g}: scale it."
+        failure = Failure("no score", detail, "ScoreOutOfRange")
     if sources and not (failure or math.isfinite(score.total)):
         failure = Failure(
             "no score",
@@ -104,8 +114,8 @@ def _scored(sample: Sample, score: Score, sources: RewardSources) -> Sample:
     return replace(
         sample,
         reward=math.nan if failure else score.total,
-        rewards=dict(score.terms),
+        rewards={name: term for name, term in score.terms.items() if abs(term) < MAX_SCORE},
         reward_details=score.details,
         failure=failure,
-        turn_rewards=sample.turn_rewards if sources.agents_own else (),
+        turn_rewards=each_turn,
     )

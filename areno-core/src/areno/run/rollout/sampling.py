@@ -114,7 +114,9 @@ class Sampler(ABC):
             ]
             for number, each in enumerate(finished)
         ]
-        self.reward_manager.note(groups)
+        # An evaluation that goes unscored decides nothing, so it cannot stop the run either.
+        is_held_out = any(each.batch.held_out for each in finished)
+        (self.reward_manager.warn if is_held_out else self.reward_manager.note)(groups)
         return [sample for group in groups for sample in group]
 
     def _settled(self, sample: Sample, batch: RolloutBatch) -> Sample:
