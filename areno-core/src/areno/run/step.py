@@ -66,9 +66,9 @@ class Step:
         fresh = [replace(sample, group=first_group + sample.group) for sample in fresh]
         self.samples += fresh
         prefix = "rollout" if self.number else "eval"
-        self.metrics |= sample_metrics(
-            self.samples, prefix, sampler.rewarded or any(s.scored for s in self.samples)
-        )
+        is_judged = not self.number and bool(getattr(self._config, "eval_reward", None))
+        is_rewarded = sampler.rewarded or is_judged or any(s.scored for s in self.samples)
+        self.metrics |= sample_metrics(self.samples, prefix, is_rewarded)
         if self.number and getattr(self._config, "max_staleness", 0):
             now = self.trainer.weight_version
             ages = [now - draw.weight_version for s in self.samples for draw in s.response.draws]

@@ -24,13 +24,12 @@ from areno.trainer.driver import Driver
 
 def too_long(turns: Sequence[Turn], driver: Driver) -> Failure | None:
     """An episode is one row, so all of it must fit one pass. A shared prefix counts once."""
-    size, own, last = 0, {*map(id, turns)}, None
-    for turn in turns:
+    size, own = 0, {*map(id, turns)}
+    for last, turn in zip([None, *turns], turns, strict=False):
         size += len(turn.new_tokens) + len(turn.response.resp_tokens)
         if id(turn.parent) not in own:  # under `run_agent`, another sample's turn may hold the rest
             known = last.prompt_tokens + last.response.resp_tokens if last else []
             size += turn.shared_tokens - shared_length(known, turn.prompt_tokens)
-        last = turn
     in_memory = max(driver.memory.longest_row, driver.memory.limits.max_tokens)
     context = driver.local.model.config.context_len
     limit, name = min((in_memory, "the memory"), (context, "the model's context"))
