@@ -1,5 +1,8 @@
 """These fixtures start a server in this process, script its replies, and train an agent."""
 
+import subprocess
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -7,6 +10,7 @@ import pytest
 from areno.trainer import driver
 from helpers.commands import succeeds
 from helpers.episodes import HEAD
+from helpers.online import ADMIN, Server
 from helpers.servers import TOKENIZER, script, serving
 
 
@@ -49,3 +53,26 @@ def say(monkeypatch):
 
     script(monkeypatch, reply_to)
     return lambda *texts: replies.extend(texts) or prompts
+
+
+@pytest.fixture
+def online(project, byte_ckpt):
+    @contextmanager
+    def online(flags):
+        usual = f"--ckpt {byte_ckpt} --port 0 --api-key {ADMIN} --save-path out --max-new-tokens 4"
+        command = [
+            sys.executable,
+            "-m",
+            "areno",
+            "online",
+            *f"{usual} --lr 1e-3 --resume {flags}".split(),
+        ]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                yield (server := Server(process))
+                process.kill()
+                server.waited_for()
+            finally:
+                process.kill()
+
+    return online

@@ -1,17 +1,13 @@
 """`areno online` trains on its clients' episodes: each once, whatever happens to the process."""
 
 import itertools
+import math
 import random
 import shutil
-import signal
-import subprocess
-import sys
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,74 +15,13 @@ import httpx
 import pytest
 from safetensors.torch import load_file
 
-from areno.internal import Draw, Turn
-from areno.plugin import RolloutSequence
 from areno_algos.advantages import centred, normalised
 from areno_serve.online.buffer import Buffer, Ledger
-from areno_serve.online.journal import EndedEpisode, Journal
+from areno_serve.online.journal import EndedEpisode
 from areno_serve.online.left_out import LeftOut
 from helpers.commands import areno, lines, succeeds
 from helpers.marks import slow
-
-ADMIN = "the-admin-key"
-
-
-class Server:
-    def __init__(self, process):
-        self.process, self._http = process, httpx.Client(timeout=120, trust_env=False)
-        line = next(line for line in process.stdout if line.startswith("Serving"))
-        self._url = line.split()[-1].removesuffix("/v1")
-
-    def post(self, path, key, **body):
-        return self._http.post(
-            self._url + path, json=body, headers={"Authorization": f"Bearer {key}"}
-        )
-
-    def start(self, **body):
-        while (reply := self.post("/rl/start_session", ADMIN, **body)).status_code == 429:
-            time.sleep(0.05)
-        return SimpleNamespace(**reply.raise_for_status().json())
-
-    def ask(self, key, text="hi", **body):
-        return self.post(
-            "/chat/completions", key, messages=[{"role": "user", "content": text}], **body
-        )
-
-    def play(self, reward, text="hi", **body):
-        session = self.start(**body)
-        self.ask(session.api_key, text).raise_for_status()
-        if reward is not None:
-            self.post("/rl/set_reward", session.api_key, reward=reward).raise_for_status()
-        session.left_out = (
-            self.post("/rl/end_session", session.api_key).raise_for_status().json()["left_out"]
-        )
-        return session
-
-    def ends(self):
-        output = self.process.communicate(timeout=40)[0]
-        assert self.process.returncode == 0, output
-        return output
-
-
-@pytest.fixture
-def online(project, byte_ckpt):
-    @contextmanager
-    def online(flags):
-        usual = f"--ckpt {byte_ckpt} --port 0 --api-key {ADMIN} --save-path out --max-new-tokens 4"
-        command = [
-            sys.executable,
-            "-m",
-            "areno",
-            "online",
-            *f"{usual} --lr 1e-3 --resume {flags}".split(),
-        ]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            try:
-                yield Server(process)
-            finally:
-                process.kill()
-
-    return online
+from helpers.online import ADMIN, trained_sessions, until
 
 
 def test_sessions_rewards_groups_and_keys(online):
@@ -150,7 +85,8 @@ def test_a_servers_reward_adds_up_a_full_buffer_gives_429_and_old_episodes_are_l
         old = server.start(row={"answer": 7})
         server.ask(old.api_key)
         server.play(None, row={"answer": 10}), server.play(1, row={"answer": 20})
-        assert server.post("/rl/start_session", ADMIN).status_code == 429
+        full = server.post("/rl/start_session", ADMIN)
+        assert (full.status_code, full.headers["Retry-After"]) == (429, "1")
         assert server.ask(ADMIN).status_code == 200  # while the reward is still at work
         with ThreadPoolExecutor(1) as pool:
             long = pool.submit(server.ask, ADMIN, max_tokens=400, ignore_eos=True)
@@ -193,41 +129,64 @@ def test_the_answer_key_names_a_field_of_a_sessions_row(online):
     assert lines("out/samples.jsonl")[0]["reward"] == 5
 
 
-@pytest.mark.parametrize(("seed", "kills"), [(0, 1), slow(1, 4), slow(2, 4)])
+MOODY = """
+import os
+def reward_fn(record):
+    if os.path.exists("down") or record.answer == "poison":
+        raise ConnectionError("no judge")
+    return 1e40 if record.answer == "absurd" else 0.5
+"""
+
+
+@pytest.mark.parametrize(("seed", "kills"), [(0, 2), slow(1, 4), slow(2, 4)])
 def test_killed_under_50_clients_it_trains_each_acknowledged_episode_once(online, seed, kills):
-    draw, acknowledged, numbers = random.Random(seed), [], itertools.count()
+    """Meanwhile the reward has outages, and some episodes cannot be trained."""
+    draw, acknowledged, unfit, numbers = random.Random(seed), [], [], itertools.count()
+    Path("moody.py").write_text(MOODY)
     flags = "--batch-size 8 --save-interval 3 --max-staleness 9999 --keep-checkpoints 2"
+    flags, down = f"{flags} --reward moody.py", Path("down")
 
     def client(server, stopped):
         with suppress(httpx.HTTPError):
             while not stopped.is_set():
                 number = next(numbers)
-                acknowledged.append(server.play(number % 3, task_id=number // 2 % 40).session_id)
+                kind = {3: "poison", 11: "absurd", 19: "absurd", 27: "long"}.get(number % 60)
+                text = [letter * 2800 for letter in "abc"] if kind == "long" else "hi"
+                row = {"answer": kind}
+                session = server.play(number % 3, text, task_id=number // 2 % 40, row=row)
+                assert session.left_out == ("too_long" if kind == "long" else None)
+                (unfit if kind else acknowledged).append(session.session_id)
 
-    for _ in range(kills):
+    def acknowledge(count):
+        goal = len(acknowledged) + count
+        until(lambda: len(acknowledged) >= goal or any(each.done() for each in clients))
+        assert len(acknowledged) >= goal, [each.result() for each in clients if each.done()]
+
+    for kill in range(kills):
         with online(flags) as server, ThreadPoolExecutor(50) as pool:
-            goal, stopped = len(acknowledged) + draw.randint(60, 160), threading.Event()
+            stopped = threading.Event()
             clients = [pool.submit(client, server, stopped) for _ in range(50)]
-            while len(acknowledged) < goal and not all(each.done() for each in clients):
-                time.sleep(0.001)
-            server.process.kill()
-            stopped.set()
-        assert len(acknowledged) >= goal and not any(each.result() for each in clients)
+            try:
+                down.unlink(missing_ok=True)
+                acknowledge(draw.randint(40, 100))
+                down.touch()
+                until(lambda: server.health().status_code == 503)
+                if kill % 2:  # the other kills come in the middle of an outage
+                    down.unlink()
+                    acknowledge(draw.randint(40, 100))
+            finally:
+                server.process.kill()
+                stopped.set()
+        assert not any(each.result() for each in clients)
     with online(f"{flags} --batch-size 1 --max-buffer 8") as server:
-        acknowledged.append(last := server.play(1).session_id)
-
-        def trained():
-            with suppress(ValueError, OSError):  # a line may be half written
-                return Counter(sample["session_id"] for sample in lines("out/samples.jsonl"))
-
-        deadline = time.monotonic() + 120
-        while not {*acknowledged} <= {*(trained() or ())} and time.monotonic() < deadline:
-            time.sleep(0.1)
-        server.process.send_signal(signal.SIGTERM)
-        server.process.communicate()
-    assert {trained()[session] for session in acknowledged} == {*trained().values()} == {1}
+        acknowledged.append(server.play(1).session_id)
+        until(lambda: {*acknowledged} <= {*trained_sessions()})
+        server.stop()
+    assert {*trained_sessions().values()} == {1}
+    assert len(unfit) > 5 and not {*unfit} & {*trained_sessions()}
     steps = lines("out/metrics.jsonl")
-    assert [line["step"] for line in steps] == [*range(1, len(steps) + 1)] and last
+    assert [line["step"] for line in steps] == [*range(1, len(steps) + 1)]
+    assert all(math.isfinite(line["train/grad_norm"]) for line in steps)
     assert len([*Path("out/episodes").iterdir()]) < len(acknowledged) / 2
 
 
@@ -248,7 +207,7 @@ def test_an_update_that_harms_the_held_out_rows_is_rolled_back(online, byte_ckpt
     )
     assert all(ours[name].equal(tensor) for name, tensor in start.items())
     shutil.rmtree("out/step_000000")
-    assert "Resumed after step 1" in succeeds(f"online --resume --save-path out --api-key {ADMIN}")
+    assert "ended at step 1" in succeeds(f"online --resume --save-path out --api-key {ADMIN}")
 
 
 def test_a_rollback_replaces_a_checkpoint_that_was_saved_before_it_was_judged(project, ckpt):
@@ -308,18 +267,3 @@ def test_the_buffer_hands_each_episode_out_once_in_groups_of_one_task(seed):
         handed += groups
     assert sorted(each.number for group in handed for each in group) == [*range(200)]
     assert all(len({e.task_id for e in group}) == 1 <= len(group) <= 4 for group in handed)
-
-
-def test_the_journal_gives_back_every_kind_of_draw_and_names_a_damaged_file(tmp_path):
-    draws = [
-        Draw(kept=kept, routes=(b"\0\xff",), weight_version=3)
-        for kept in (None, 7, (1, 2), b"\x80")
-    ]
-    response = RolloutSequence(resp_tokens=[1] * 4, resp_logprobs=[-0.1] * 4, draws=draws)
-    turn = Turn([5, 6], response, [False] * 4, [{"role": "user", "content": "é"}], {}, [])
-    journal, said = Journal(tmp_path / "episodes", None), []
-    for number in range(2):
-        journal.write(episode := EndedEpisode(number, "s", "t", {"base64": "x"}, [turn], [0.5], 2))
-    (tmp_path / "episodes/000000001.json").write_text("{")
-    assert [*journal.read(lambda _: True, said.append)] == [replace(episode, number=0)]
-    assert "000000001.json is damaged" in said[0]

@@ -5,6 +5,7 @@ import json
 import logging
 import socket
 import time
+import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -13,7 +14,7 @@ from functools import partial
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from areno.internal import EngineStopped
+from areno.internal import EngineStopped, quoted_error
 from areno_serve.bodies import MAX_BODY_BYTES
 from areno_serve.callers import Authority, Caller
 from areno_serve.chat import ChatCompletion
@@ -50,6 +51,7 @@ class Api:
     ) -> None:
         self.draining = False
         self.why_a_key_fails = ""
+        self.trouble: Callable[[], str | None] = lambda: None  # for /health, beyond the engine's
         self.in_flight = 0  # sequences
         self._requests = 0
         self._origins = origins or Origins()
@@ -94,7 +96,7 @@ class Api:
             except Exception as error:
                 fault = _as_api_error(error, request)
                 body = error_body(fault) if "/messages" in request.path else fault.body()
-                response = web.json_response(body, status=fault.status)
+                response = web.json_response(body, status=fault.status, headers=fault.headers)
             status = response.status
             return response
         finally:
@@ -193,7 +195,8 @@ class Api:
         return web.json_response(card if name else {"object": "list", "data": [card]})
 
     async def _health(self, _: web.Request) -> web.Response:
-        state = "draining" if self.draining else "failing" if self._model.service.fault else "ok"
+        state = "draining" if self.draining else "failing" if self._model.service.fault else None
+        state = state or self.trouble() or "ok"
         return web.json_response({"status": state}, status=200 if state == "ok" else 503)
 
     async def _show_metrics(self, _: web.Request) -> web.Response:
@@ -262,12 +265,13 @@ def _as_api_error(error: Exception, request: web.Request) -> ApiError:
     if isinstance(error, web.HTTPException):
         return ApiError(f"{error.reason}: {request.method} {request.path}", status=error.status)
     if isinstance(error, web.RequestPayloadError):
-        return ApiError(f"The body cannot be read: {error}")
+        return ApiError("The body cannot be read. Check its Content-Encoding and its length.")
     fault = (
         error
         if isinstance(error, ApiError)
-        else ApiError(f"The server failed: {error!r}", status=500)
+        else ApiError(f"The server failed: {type(error).__name__}", status=500)
     )
     if fault.status == 500 and not isinstance(error.__cause__, EngineStopped):
-        _log.error("%s failed", request.path, exc_info=error)
+        text = quoted_error("".join(traceback.format_exception(error)))
+        _log.error("%s failed\n%s", quoted_error(request.path), text)
     return fault

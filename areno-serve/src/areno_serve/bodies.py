@@ -13,8 +13,14 @@ from areno_serve.errors import ApiError
 MAX_BODY_BYTES = 8 << 20
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
+MAX_MESSAGES = 4096
+MAX_TOOLS = 512
+MAX_BIASES = 4096
+MAX_FIELDS = 128  # of one object. Each unknown one costs an error
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Name = Annotated[str, Field(max_length=256)]
+TemplateOptions = Annotated[dict[str, Any], Field(max_length=64)]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
@@ -32,6 +38,8 @@ class Fields(BaseModel):
     def _drop_fields_without_effect(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
+        if len(values) > MAX_FIELDS:
+            raise ValueError(f"It has over {MAX_FIELDS} fields")
         return {
             key: value
             for key, value in values.items()
@@ -61,6 +69,13 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
+def _few_biases(biases: Any) -> Any:
+    """pydantic would check a table's length only after each of its entries."""
+    if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+        raise ValueError(f"It has over {MAX_BIASES} entries")
+    return biases
+
+
 class Body(Fields):
     ignored = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier"}
@@ -74,12 +89,12 @@ class Body(Fields):
         "priority": (0,),
     }
 
-    model: str | None = None
+    model: Name | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(-1, ge=-1)
+    top_k: int = Field(-1, ge=-1, lt=1 << 31)
     seed: int | None = None
     stop: Annotated[
         list[Stop],
@@ -88,7 +103,9 @@ class Body(Fields):
     ] = []
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[
+        dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)
+    ] = {}
     ignore_eos: bool = False
     # These are vLLM's.
     min_p: float = Field(0.0, ge=0, le=1)

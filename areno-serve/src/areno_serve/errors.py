@@ -7,10 +7,16 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 class ApiError(Exception):
     def __init__(
-        self, message: str, param: str | None = None, code: str | None = None, status: int = 400
+        self,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        status: int = 400,
+        retry_after_s: int = 1,
     ) -> None:
         super().__init__(message)
         self.param, self.code, self.status = param, code, status
+        self.headers = {"Retry-After": str(retry_after_s)} if status in (429, 503) else {}
 
     def body(self) -> dict[str, Any]:
         usual = "server_error" if self.status >= 500 else "invalid_request_error"

@@ -126,11 +126,15 @@ class Model:
         return self.with_images(self.encode(text, "messages"), conversation)
 
     def with_images(
-        self, tokens: list[int], conversation: Conversation, first: int = 0
+        self,
+        tokens: list[int],
+        conversation: Conversation,
+        first: int = 0,
+        most: float = MAX_IMAGES,
     ) -> list[int]:
         """Fills the placeholders in `tokens` with the conversation's images from `first` on."""
         sources = list(images_in(conversation.messages))[first:]
-        if len(sources) > MAX_IMAGES:
+        if len(sources) > most:
             raise ApiError(f"A request may have {MAX_IMAGES} images.", "messages")
         try:
             data = [image_data(source, self._fetch_images) for source in sources]

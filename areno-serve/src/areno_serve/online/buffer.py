@@ -65,12 +65,10 @@ class Buffer:
             self.ready += count
             return found
 
-    def settle(self, episode: EndedEpisode, left_out_for: str | None = None) -> None:
+    def settle(self, episode: EndedEpisode) -> None:
         with self.lock:
             self.ledger.owed.discard(episode.number)
             self.ready -= 1
-        if left_out_for:
-            self.left_out.add(left_out_for)
 
     def _surplus(self, keys: list[object]) -> int:
         return sum(max(0, len(self._waiting[key]) - self._group_size) for key in keys)

@@ -2,22 +2,30 @@
 
 import base64
 import json
-from collections.abc import Callable, Iterator
+import math
+import zlib
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from areno.internal import Draw, Turn, flush
+from pydantic import TypeAdapter
+
+from areno.internal import Draw, Turn, flush, remove_drafts, write_file
 from areno.plugin import RolloutSequence
+from areno_serve.agents.history import History
 from areno_serve.conversation import Conversation
 from areno_serve.model import Model
 
 _IN_AN_IMAGE = -1  # such a token is made again from the turn's messages
+_CARD = TypeAdapter(tuple[str, str | None, int])
 
 
 @dataclass(frozen=True)
 class EndedEpisode:
+    """One with no `turns` stands for an episode that is still in its file."""
+
     number: int
     session_id: str
     task_id: str | None
@@ -30,39 +38,51 @@ class EndedEpisode:
 class Journal:
     def __init__(self, folder: Path, model: Model) -> None:
         self._folder, self._model = folder, model
+        remove_drafts(folder)
+
+    def path(self, number: int) -> Path:
+        return self._folder / f"{number:09d}.json"
 
     def write(self, episode: EndedEpisode) -> None:
         """Returns once the episode is on the disk."""
-        stored = vars(episode) | {"turns": [*map(_stored, episode.turns)]}
-        path = self._folder / f"{episode.number:09d}.json"
-        draft = path.with_suffix(".draft")
+        stored, path = vars(episode) | _stored(episode.turns), self.path(episode.number)
         try:
             if not self._folder.exists():
                 self._folder.mkdir(exist_ok=True)
                 flush(self._folder.parent)
-            draft.write_text(json.dumps(stored), encoding="utf-8")
-            flush(draft)
-            draft.rename(path)
-            flush(self._folder)
+            write_file(path, json.dumps(stored | {"checksum": _checksum(stored)}))
         except OSError:
             with suppress(OSError):  # the client will try again, under another number
-                draft.unlink(missing_ok=True)
                 path.unlink(missing_ok=True)
             raise
 
     def numbers(self) -> list[int]:
         return sorted(self._files())
 
-    def read(
-        self, is_wanted: Callable[[int], bool], warn: Callable[[str], None]
-    ) -> Iterator[EndedEpisode]:
-        for number, path in sorted(self._files().items()):
-            try:
-                if is_wanted(number):
-                    stored = json.loads(path.read_bytes())
-                    yield EndedEpisode(**stored | {"turns": [*map(self._turn, stored["turns"])]})
-            except (ValueError, KeyError, TypeError) as error:
-                warn(f"Warning: {path} is damaged ({error}), and is left out.")
+    def card(self, number: int) -> EndedEpisode:
+        """Returns only what is needed to queue the episode. Raises if its file is damaged."""
+        stored = self._parsed(number)
+        facts = stored["session_id"], stored["task_id"], stored["step"]
+        session_id, task_id, step = _CARD.validate_python(facts)
+        return EndedEpisode(number, session_id, task_id, {}, [], None, step)
+
+    def read(self, number: int) -> EndedEpisode:
+        """Raises if the episode's file is damaged."""
+        stored, turns = self._parsed(number), list[Turn]()
+        if (parts := stored.pop("parts", None)) is None:  # each turn has its whole history
+            history = History()
+            for each in stored["turns"]:
+                each |= {"new_tokens": each.pop("prompt_tokens")}
+                each |= {"new_messages": each.pop("messages")}
+                turns.append(history.add(self._turn(each)))
+        else:
+            for each in stored["turns"]:
+                each["new_messages"] = [parts[index] for index in each["new_messages"]]
+                each["tools"] = parts[each["tools"]]
+                each["parent"] = None if each["parent"] is None else turns[each["parent"]]
+                turns.append(self._turn(each))
+        stored.update(number=number, turns=turns)
+        return EndedEpisode(**stored)
 
     def remove(self, is_done: Callable[[int], bool]) -> None:
         for number, path in self._files().items():
@@ -73,28 +93,46 @@ class Journal:
     def _files(self) -> dict[int, Path]:
         return {int(p.stem): p for p in self._folder.glob("*.json") if p.stem.isdecimal()}
 
+    def _parsed(self, number: int) -> dict[str, Any]:
+        stored: dict[str, Any] = json.loads(self.path(number).read_bytes())
+        if "parts" in stored and stored.pop("checksum") != _checksum(stored):
+            raise ValueError("The checksum differs.")
+        return stored
+
     def _turn(self, stored: dict[str, Any]) -> Turn:
         draws = [Draw(**json.loads(each, object_hook=_from_base64)) for each in stored.pop("draws")]
         turn = Turn(response=RolloutSequence(**stored.pop("response"), draws=draws), **stored)
-        if _IN_AN_IMAGE not in turn.prompt_tokens:
-            return turn
-        model, conversation = self._model, Conversation(turn.messages)
-        shown = model.with_images(
-            model.chat.encode_rendered(model.chat.render(turn.messages)), conversation
-        )
-        marked = (token for token in shown if token < 0)
-        return replace(
-            turn, prompt_tokens=[next(marked) if t < 0 else t for t in turn.prompt_tokens]
-        )
+        if places := [i for i, token in enumerate(turn.new_tokens) if token == _IN_AN_IMAGE]:
+            chat, messages = self._model.chat, turn.messages
+            text = chat.encode_rendered(chat.render(messages))
+            shown = self._model.with_images(text, Conversation(messages), most=math.inf)
+            marked = [token for token in shown if token < 0][-len(places) :]
+            for place, token in zip(places, marked, strict=True):
+                turn.new_tokens[place] = token
+        return turn
 
 
-def _stored(turn: Turn) -> dict[str, Any]:
-    draws = (draw.model_dump(exclude_defaults=True) for draw in turn.response.draws)
-    return vars(turn) | {
-        "prompt_tokens": [max(token, _IN_AN_IMAGE) for token in turn.prompt_tokens],
-        "response": turn.response.model_dump(exclude={"draws"}),
-        "draws": [json.dumps(draw, default=_to_base64) for draw in draws],
-    }
+def _stored(turns: list[Turn]) -> dict[str, Any]:
+    """Each distinct message and list of tools is one of the `parts`, which turns refer to."""
+    parts = {id(part): part for turn in turns for part in (*turn.new_messages, turn.tools)}
+    places = {key: index for keys in (parts, map(id, turns)) for index, key in enumerate(keys)}
+
+    def stored(turn: Turn) -> dict[str, Any]:
+        draws = (draw.model_dump(exclude_defaults=True) for draw in turn.response.draws)
+        return vars(turn) | {
+            "new_tokens": [max(token, _IN_AN_IMAGE) for token in turn.new_tokens],
+            "new_messages": [places[id(message)] for message in turn.new_messages],
+            "tools": places[id(turn.tools)],
+            "parent": turn.parent and places[id(turn.parent)],
+            "response": turn.response.model_dump(exclude={"draws"}),
+            "draws": [json.dumps(draw, default=_to_base64) for draw in draws],
+        }
+
+    return {"parts": [*parts.values()], "turns": [*map(stored, turns)]}
+
+
+def _checksum(stored: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(stored).encode())
 
 
 def _to_base64(data: bytes) -> dict[str, str]:

@@ -3,44 +3,50 @@
 import asyncio
 import hashlib
 import json
+import math
 import random
 import secrets
 import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Annotated, Any
 
 from aiohttp import web
 from pydantic import Field, field_validator
 
-from areno.internal import Episode
+from areno.internal import MAX_SCORE, Episode, FedRun, RewardSettings, too_long
 from areno.plugin import SamplingParams
 from areno_serve.agents.proxy import RecordingCaller
 from areno_serve.app import key_of, read_body, wrong_key
-from areno_serve.bodies import Body, Fields
+from areno_serve.bodies import Body, Fields, Name
 from areno_serve.callers import Caller, one_key
 from areno_serve.choice import Choice, new_id
 from areno_serve.errors import ApiError
 from areno_serve.model import Model, PreparedPrompt
 from areno_serve.online.buffer import Buffer
 from areno_serve.online.journal import EndedEpisode, Journal
+from areno_serve.online.outage import Outage
 from areno_serve.online.settings import OnlineSettings
 
 KEY_PREFIX = "sk-sess-"
 _SHORTEST_SECRET = 8  # a shorter admin key would turn up in honest text
-_LARGEST_REWARD = 1e9  # the gradient of a much larger one would not be finite
 _MOST_FIXED_KEYS = 1024
+MAX_TURNS = 1024
+MAX_ROW_BYTES = 1 << 20
+MAX_SESSION_BYTES = 64 << 20  # of distinct messages and tools, with their images
 
 
 class StartBody(Fields):
-    task_id: str | int | None = None
+    task_id: Name | Annotated[int, Field(gt=-(10**64), lt=10**64)] | None = None
     api_key: str | None = Field(None, pattern=r"^[!-~]{8,256}$")
     row: dict[str, Any] = {}
 
     @field_validator("row")
     @classmethod
-    def _prompt_is_text_or_a_chat(cls, row: dict[str, Any]) -> dict[str, Any]:
+    def _is_a_small_row(cls, row: dict[str, Any]) -> dict[str, Any]:
+        if len(json.dumps(row, ensure_ascii=False, allow_nan=False).encode()) > MAX_ROW_BYTES:
+            raise ValueError(f"It is over {MAX_ROW_BYTES >> 20} MiB")
         if isinstance(prompt := row.get("prompt"), list) and not all(
             isinstance(message, dict) for message in prompt
         ):
@@ -50,16 +56,16 @@ class StartBody(Fields):
 
 class EndBody(Fields):
     ignored = frozenset({"model"})
-    session_id: str | None = None
+    session_id: Name | None = None
 
 
 class RewardBody(EndBody):
-    reward: float = Field(gt=-_LARGEST_REWARD, lt=_LARGEST_REWARD)
-    interaction_id: str | None = None
+    reward: float = Field(gt=-MAX_SCORE, lt=MAX_SCORE)
+    interaction_id: Name | None = None
 
 
 class Session(RecordingCaller):
-    competes = True
+    competes, turns_flag = True, ""
 
     def __init__(
         self,
@@ -98,6 +104,8 @@ class Session(RecordingCaller):
     ) -> tuple[Body, SamplingParams]:
         if (getattr(body, "n", None) or 1) > 1:  # they would all get the episode's one reward
             raise ApiError("For several tries, start several sessions with one 'task_id'.", "n")
+        if self.history.text_bytes > MAX_SESSION_BYTES:
+            raise ApiError(f"The session holds over {MAX_SESSION_BYTES >> 20} MiB. End it.")
         return super().sampling(body, max_tokens, prompt)
 
     def finished(self, choice: Choice) -> None:
@@ -111,15 +119,16 @@ class Sessions:
     def __init__(
         self,
         config: OnlineSettings,
+        run: FedRun,
         model: Model,
         buffer: Buffer,
         journal: Journal,
-        needs_clients_reward: bool,
-        notice: Callable[[str], None],
+        outage: Outage,
     ) -> None:
         self.step = 0  # how many steps the run has taken
         self._config, self._model, self._buffer, self._journal = config, model, buffer, journal
-        self._needs_reward, self._notice = needs_clients_reward, notice
+        self._driver, self._notice, self._outage = run.driver, run.display.notice, outage
+        self._needs_reward = isinstance(config, RewardSettings) and not run.rewards
         self._admin = one_key(config.api_key, model, config.default_max_tokens)
         self._open: dict[bytes, Session] = {}  # by the key's hash, so that a lookup leaks nothing
         self._fixed_keys: deque[str] = deque(maxlen=_MOST_FIXED_KEYS)  # the latest ones
@@ -165,7 +174,8 @@ class Sessions:
         if _digest(key) in self._open:
             raise ApiError("Another request has just started a session with this key.", status=409)
         params = config.sampling_params().model_copy(update={"seed": self._seeds.getrandbits(64)})
-        session = Session(self._model, Episode(params, None), body, self._notice, lambda: self.step)
+        episode = Episode(params, MAX_TURNS)
+        session = Session(self._model, episode, body, self._notice, lambda: self.step)
         self._open[_digest(key)] = session
         if body.api_key and key not in self._fixed_keys:
             self._fixed_keys.append(key)
@@ -174,7 +184,12 @@ class Sessions:
         return web.json_response({"session_id": session.id, "api_key": key})
 
     def _check_room(self) -> None:
-        backlog, limit = self._buffer.backlog(), self._config.session_limit
+        backlog, limit, outage = self._buffer.backlog(), self._config.session_limit, self._outage
+        is_full = backlog >= self._config.buffer_size or backlog + len(self._open) >= limit
+        if is_full and outage.is_on and not outage.admits_one():
+            why, pause = "The reward is failing. Try again later.", math.ceil(outage.pause_s)
+            raise ApiError(why, code="reward_unavailable", status=503, retry_after_s=pause)
+        backlog -= outage.stalled  # or a few poisoned episodes would shut everyone out
         if backlog >= self._config.buffer_size:
             why = "Training is behind."
         elif backlog + len(self._open) >= limit:
@@ -217,6 +232,10 @@ class Sessions:
         if cause := self._objection(key, session):
             self._leave(session, cause)
             return cause
+        if failure := too_long(turns, self._driver):
+            self._leave(session, None)
+            self._buffer.left_out.add("too_long", f"the session {session.id}", failure.detail)
+            return "too_long"
         rewards = (
             [session.rewards.get(i, 0.0) for i in range(len(turns))] if session.rewards else None
         )
@@ -243,7 +262,8 @@ class Sessions:
         if self._needs_reward and not session.rewards:
             return "no_reward"
         # A key in the text would be in the tokens too, so hiding it is not enough.
-        said = [(turn.messages, turn.reply, turn.tools) for turn in turns]
+        parts = (part for turn in turns for part in (*turn.new_messages, turn.reply, turn.tools))
+        said = [*{id(part): part for part in parts}.values()]
         text, admin = json.dumps([session.task_id, session.row, said]), self._config.api_key or ""
         keys = [key, KEY_PREFIX, *self._fixed_keys, *[admin] * (len(admin) >= _SHORTEST_SECRET)]
         return "holds_a_key" if any(json.dumps(each)[1:-1] in text for each in keys) else None

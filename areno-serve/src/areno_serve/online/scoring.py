@@ -1,0 +1,191 @@
+"""Turns the buffer's episodes into scored groups, and sets aside those that cannot be trained."""
+
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from areno.internal import (
+    ColumnMapper,
+    Failure,
+    FedRun,
+    RewardManager,
+    RewardSettings,
+    as_row,
+    join_responses,
+    record_of,
+    too_long,
+    user_traceback,
+)
+from areno.plugin import ArenoError, Example, Sample, TrainSequence
+from areno_serve.online.buffer import Buffer
+from areno_serve.online.journal import EndedEpisode, Journal
+from areno_serve.online.outage import Attempt, Outage
+from areno_serve.online.settings import OnlineSettings
+
+Scored = list[tuple[EndedEpisode, Sample]]
+
+_THREADS = 32
+
+
+@dataclass(frozen=True)
+class _Unfit:
+    cause: str
+    detail: str
+
+
+class Scoring:
+    """Call this on the run's thread. Files are read and rewards awaited on threads of its own."""
+
+    def __init__(
+        self, config: OnlineSettings, run: FedRun, buffer: Buffer, journal: Journal
+    ) -> None:
+        self.outage = Outage(max(2, config.batch_size))
+        self._config, self._run, self._buffer, self._journal = config, run, buffer, journal
+        self._rewards = RewardManager(run.driver, run.display.notice)
+        self._threads = ThreadPoolExecutor(_THREADS, "score")
+        self._running: dict[Attempt, Future[list[Sample | _Unfit]]] = {}
+        self._scored: list[Scored] = []
+        self._has_failed = False
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def batch(self, step: int) -> list[Scored]:
+        """Returns a step's groups once they are scored. Until then, it moves the work on."""
+        is_busy = False
+        for attempt, future in [*self._running.items()]:
+            # First tries are taken in their order. No step waits for a retry.
+            if future.done() and (attempt.is_retry or not is_busy):
+                self._take_in(attempt, self._running.pop(attempt).result())
+            else:
+                is_busy |= not attempt.is_retry
+        wanted = self._config.batch_size - sum(map(len, self._scored))
+        if wanted > 0:
+            self._start(wanted, step, is_busy)
+        if wanted > 0 or is_busy:
+            return []
+        groups: list[Scored] = []
+        while sum(map(len, groups)) < self._config.batch_size:
+            groups.append(self._scored.pop(0))
+        return groups
+
+    def _start(self, wanted: int, step: int, is_busy: bool) -> None:
+        retried = sum(len(each.episodes) for each in self._running if each.strikes)
+        attempts = self.outage.due(wanted - retried)
+        oldest = step - self._config.max_staleness
+        # In an outage, any new episode may be the one that shows that the reward works.
+        for group in (
+            [] if is_busy else self._buffer.groups(1 if self.outage.is_on else wanted, oldest)
+        ):
+            fresh = []
+            for episode in group:
+                # One that a resume found may have waited for the reward, so it is excused.
+                if episode.turns and episode.step < oldest:
+                    self._buffer.settle(episode)
+                    self._buffer.left_out.add("too_stale")
+                else:
+                    fresh.append(episode)
+            if fresh:
+                attempts.append(Attempt(fresh))
+        for attempt in attempts:
+            self._running[attempt] = self._threads.submit(self._score, attempt.episodes, step)
+            self._running[attempt].add_done_callback(self._run.driver.service.wake)
+
+    def _take_in(self, attempt: Attempt, results: list[Sample | _Unfit]) -> None:
+        kept, failed, was_on = [], [], self.outage.is_on
+        for episode, result in zip(attempt.episodes, results, strict=True):
+            if isinstance(result, _Unfit):
+                self._set_aside(episode, result.cause, result.detail)
+            elif not (result.failure and result.is_left_out):
+                kept.append((episode, result))
+            elif _is_an_answer(result.failure):
+                self._set_aside(episode, "bad_score", result.failure.detail)
+            else:
+                failed.append(episode)
+                attempt.detail = result.failure.detail
+        if kept:
+            self._rewards.warn([[sample for _, sample in kept]])
+            self._scored.append(kept)
+        for poisoned in self.outage.report(attempt, failed, len(kept)):
+            for episode in poisoned.episodes:
+                self._set_aside(episode, "reward_failed", poisoned.detail)
+        say = self._run.display.say
+        if self.outage.is_on and not was_on:
+            say(f"Warning: the reward is down, so episodes wait for it. {attempt.detail}")
+        elif was_on and not self.outage.is_on:
+            say("The reward works again.")
+        elif failed and not self._has_failed:
+            say(f"Warning: an episode waits to be scored again. {attempt.detail}")
+        self._has_failed |= bool(failed)
+
+    def _set_aside(self, episode: EndedEpisode, cause: str, detail: str) -> None:
+        self._buffer.settle(episode)
+        self._buffer.left_out.add(cause, f"the session {episode.session_id}", detail)
+
+    def _score(self, group: list[EndedEpisode], step: int) -> list[Sample | _Unfit]:
+        """A reward may take a whole group, but it gets together only the episodes of one row."""
+        opened = [*map(self._open, group)]
+        fit = (each for each in opened if isinstance(each, Sample))
+        runs = ([*alike] for _, alike in groupby(fit, lambda sample: sample.row))
+        scored = (sample for run in runs for sample in self._score_alike(run, step))
+        return [next(scored) if isinstance(each, Sample) else each for each in opened]
+
+    def _open(self, episode: EndedEpisode) -> Sample | _Unfit:
+        driver = self._run.driver
+        try:
+            whole = episode if episode.turns else self._journal.read(episode.number)
+            if failure := too_long(whole.turns, driver):
+                return _Unfit("too_long", failure.detail)
+            if not episode.turns:
+                _check(whole, row := as_row(whole.turns))
+                driver.local.model.check_row(row)
+            return _sample(whole, self._config.answer_key)
+        except Exception as error:  # damage can take any form
+            return _Unfit(
+                "damaged", f"{self._journal.path(episode.number)}: {type(error).__name__}"
+            )
+
+    def _score_alike(self, samples: list[Sample], step: int) -> list[Sample]:
+        config = self._config
+        sources = replace(self._run.rewards, agents_own=isinstance(config, RewardSettings))
+        metadata = {"prompt_index": 0, "steps_done": step, "total_steps": config.max_steps or 0}
+        try:
+            records = [
+                record_of(s.row, s.turns or (), self._run.chat, metadata | {"sample_index": i})
+                for i, s in enumerate(samples)
+            ]
+            scored = self._rewards.start(samples, records, sources).result()
+        except Exception as error:  # no episode may end the run
+            failure = Failure("error", user_traceback(error, __file__), type(error).__name__)
+            scored = [replace(sample, failure=failure) for sample in samples]
+        reward = getattr(config, "failure_reward", None)
+        return [sample.with_failure_reward(reward) for sample in scored]
+
+
+def _is_an_answer(failure: Failure) -> bool:
+    """A number, however absurd, is an answer. None is what many judges give when they are down."""
+    return failure.cause == "no score" and not failure.detail.endswith("It gave None.")
+
+
+def _check(episode: EndedEpisode, row: TrainSequence) -> None:
+    row.check_alignment()
+    has_each_reward = episode.rewards is None or len(episode.rewards) == len(episode.turns)
+    if not (has_each_reward and all(map(math.isfinite, row.logprobs))):
+        raise ValueError("Its numbers do not fit its turns.")
+
+
+def _sample(episode: EndedEpisode, answer_key: str | None) -> Sample:
+    turns, own = episode.turns, episode.rewards
+    row = {"prompt": turns[0].messages, "task_id": episode.task_id} | episode.row
+    if answer_key:
+        with suppress(ArenoError):  # the flag may be meant for the held-out rows alone
+            row["answer"] = ColumnMapper({"answer": answer_key})(episode.row)["answer"]
+    prompt = [TrainSequence(tokens=turns[0].prompt_tokens)]
+    place = f"the session {episode.session_id}"
+    example = Example(row, episode.number, place, prompt, session=episode.session_id)
+    total = {} if own is None else {"agent": sum(own)}
+    return Sample(
+        example, 0, join_responses(turns), rewards=total, turns=turns, turn_rewards=own or ()
+    )
