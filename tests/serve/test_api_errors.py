@@ -123,6 +123,6 @@ def test_http_answers_while_the_model_is_busy_and_a_fault_costs_only_its_batch(
                 == 1
             )
             released.set()
-            with pytest.raises(openai.APIError, match="division"):
+            with pytest.raises(openai.APIError, match=r"failed: ZeroDivisionError$"):
                 list(stream)
         assert client.completions.create(model="m", prompt="x").usage.completion_tokens

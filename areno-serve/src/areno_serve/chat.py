@@ -7,7 +7,15 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from areno.internal import RequestOutput, Text
-from areno_serve.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body, Fields
+from areno_serve.bodies import (
+    MAX_CHOICES,
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    MAX_TOP_LOGPROBS,
+    Body,
+    Fields,
+    TemplateOptions,
+)
 from areno_serve.callers import Caller
 from areno_serve.choice import Call, Choice, Delta
 from areno_serve.conversation import (
@@ -43,17 +51,17 @@ class ChatBody(Body):
         "include_reasoning": (True,),
     }
 
-    messages: list[dict[str, Any]] = Field(min_length=1)
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: list[ChatTool] = []
+    tools: list[ChatTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | ChatTool = "auto"
     parallel_tool_calls: bool = True
     response_format: dict[str, Any] = {"type": "text"}
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: TemplateOptions = {}
     reasoning_effort: Effort | None = None
     reasoning: ReasoningOptions = ReasoningOptions()  # as OpenRouter's clients send it
     continue_final_message: bool = False

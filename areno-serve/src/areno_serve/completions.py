@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import Field, StrictInt
 
@@ -19,12 +19,15 @@ from areno_serve.model import Model, PreparedPrompt
 _MAX_ECHOED_LOGPROBS = 100_000
 _KIND = "text_completion"
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+# Without `fail_fast`, each form that a long prompt is not in would make an error for each entry.
+_Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+_SOME = Field(fail_fast=True)
 
 
 class CompletionBody(Body):
     neutral: ClassVar = Body.neutral | {"suffix": ("",)}
 
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | _Ids | Annotated[list[str], _SOME] | Annotated[list[_Ids], _SOME]
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1, le=MAX_CHOICES)

@@ -8,20 +8,24 @@ from pydantic import ConfigDict, Field
 
 from areno.internal import read_chat
 from areno.plugin import ArenoError
-from areno_serve.bodies import Fields
+from areno_serve.bodies import Fields, Name
 from areno_serve.errors import ApiError
 
 Message = dict[str, Any]
 Ending = Literal["new reply", "open message", "nothing"]  # what a prompt ends with
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Wanted = Effort | Literal["default"] | None  # "default" turns reasoning on, and sets no effort
+MAX_PARTS = 16384  # content parts and tool calls, in all of a request's messages
 _ROLES = ("system", "user", "assistant", "tool")
 # Clients send replies back with additions of their own, which no template is meant to see.
 _FIELDS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "is_error")
 
 
-def read_messages(items: list[Any], param: str) -> list[Message]:
+def read_messages(items: list[Message], param: str) -> list[Message]:
     """Reads a request's chat as a dataset's is read. An error names the item that is at fault."""
+    lists = (value for item in items for value in item.values() if isinstance(value, list))
+    if sum(map(len, lists)) > MAX_PARTS:
+        raise ApiError(f"'{param}' has over {MAX_PARTS} parts and tool calls.", param)
     for index, item in enumerate(items):
         try:
             _check(read_chat([item]))
@@ -42,7 +46,7 @@ def _check(messages: Iterable[Any]) -> None:
 
 
 class Function(Fields):
-    name: str = Field(min_length=1)
+    name: Name = Field(min_length=1)
     description: str | None = None
     parameters: dict[str, Any] = {}
     strict: bool = False

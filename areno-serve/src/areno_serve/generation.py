@@ -10,7 +10,7 @@ from functools import partial
 
 from torch import Tensor
 
-from areno.internal import RequestOutput, TopLogprobs
+from areno.internal import EngineStopped, RequestOutput, TopLogprobs, quoted_error
 from areno.plugin import ArenoError, SamplingParams
 from areno_serve.bodies import Body
 from areno_serve.callers import Caller
@@ -187,5 +187,7 @@ class Generation:
 
 
 def _as_api_error(error: Exception, has_begun: bool) -> ApiError:
-    is_refusal = isinstance(error, ArenoError) and not has_begun
-    return ApiError(str(error), status=400 if is_refusal else 500)
+    if isinstance(error, ArenoError | EngineStopped):  # we worded these
+        is_refusal = isinstance(error, ArenoError) and not has_begun
+        return ApiError(quoted_error(str(error)), status=400 if is_refusal else 500)
+    return ApiError(f"The server failed: {type(error).__name__}", status=500)

@@ -20,7 +20,8 @@ def image_data(source: Any, may_fetch: bool) -> str | bytes:
         with urllib.request.urlopen(source, timeout=_FETCH_TIMEOUT_S) as reply:
             data: bytes = reply.read(MAX_BODY_BYTES + 1)
     except Exception as error:
-        raise ApiError(f"An image could not be fetched: {error}", "messages") from error
+        why = getattr(error, "code", type(error).__name__)  # an HTTP status, if there is one
+        raise ApiError(f"An image could not be fetched ({why}).", "messages") from error
     if len(data) > MAX_BODY_BYTES:
         raise ApiError(f"An image is over {MAX_BODY_BYTES >> 20} MiB.", "messages")
     return data

@@ -1,6 +1,7 @@
 """The HTTP server runs on a thread of its own, so that it never waits for the model."""
 
 import asyncio
+import logging
 import socket
 import threading
 from typing import Self
@@ -8,6 +9,17 @@ from typing import Self
 from aiohttp import web
 
 from areno.plugin import ArenoError
+
+
+def _without_exception_text(record: logging.LogRecord) -> bool:
+    """aiohttp's error for a malformed request quotes the line at fault, which may hold a key."""
+    if record.exc_info:
+        record.msg, record.exc_info = f"{record.msg}: {type(record.exc_info[1]).__name__}", None
+    return True
+
+
+_log = logging.getLogger("areno.serve.http")
+_log.addFilter(_without_exception_text)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -42,7 +54,11 @@ class HttpThread:
     async def _start(self) -> None:
         # Cancelling the handler of a client that went away is what frees its cache.
         self._runner = web.AppRunner(
-            self._application, handler_cancellation=True, access_log=None, shutdown_timeout=1
+            self._application,
+            handler_cancellation=True,
+            access_log=None,
+            logger=_log,
+            shutdown_timeout=1,
         )
         await self._runner.setup()
         await web.SockSite(self._runner, self._socket, backlog=2048).start()

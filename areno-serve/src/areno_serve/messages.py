@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from areno.internal import Text
-from areno_serve.bodies import Body, Fields, Stop
+from areno_serve.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Fields, Name, Stop
 from areno_serve.callers import Caller
 from areno_serve.choice import Call, Delta
 from areno_serve.conversation import (
@@ -43,7 +43,7 @@ class MessagesTool(Fields):
     ignored = frozenset({"cache_control", "eager_input_streaming"})
     neutral: ClassVar = {"defer_loading": (False,), "input_examples": ([],)}
     type: Literal["custom"] = "custom"
-    name: str = Field(min_length=1)
+    name: Name = Field(min_length=1)
     description: str | None = None
     input_schema: dict[str, Any]
     strict: bool = False
@@ -68,11 +68,11 @@ class OutputConfig(Fields):
 class MessagesBody(Body):
     ignored = Body.ignored | {"cache_control", "context_management", "inference_geo", "speed"}
 
-    messages: list[dict[str, Any]] = Field(min_length=1)
-    system: str | list[dict[str, Any]] = ""
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] = ""
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: list[Stop] = Field([], max_length=16)
-    tools: list[MessagesTool] = []
+    tools: list[MessagesTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()

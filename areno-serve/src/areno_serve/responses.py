@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from areno.internal import Text
-from areno_serve.bodies import Body, Fields
+from areno_serve.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Fields, TemplateOptions
 from areno_serve.callers import Caller
 from areno_serve.choice import Call, Delta, new_id
 from areno_serve.conversation import (
@@ -41,14 +41,16 @@ class ResponseBody(Body):
         "top_logprobs": (0,),
     }
 
-    input: str | list[dict[str, Any]] = Field(min_length=1)
+    input: str | Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES)] = Field(
+        min_length=1
+    )
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[ResponseTool] = []
+    tools: list[ResponseTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | ResponseTool = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: TemplateOptions = {}
     reasoning: ReasoningOptions = ReasoningOptions()
 
     def conversation(self) -> Conversation:

@@ -10,6 +10,7 @@ import click
 
 from areno.internal import (
     choose_parser,
+    declare_secret,
     inference_driver,
     open_chat,
     run_worker_if_launched,
@@ -26,6 +27,7 @@ from areno_serve.settings import ListenerSettings, ServeConfig
 def bind_for(config: ListenerSettings) -> Socket:
     if config.api_key is not None and not config.api_key.strip():
         raise ArenoError("--api-key is empty. Give a key, or leave the flag out.")
+    declare_secret(config.api_key or "")
     return bind(config.host, config.port)
 
 
