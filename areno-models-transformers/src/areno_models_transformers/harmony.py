@@ -8,7 +8,9 @@ from areno.plugin import Schemas, ToolCall, ToolParser, json_call, read_json
 
 _NEXT, _TO = "<|start|>assistant", "to=functions."
 # The template names the function before the channel, and the model usually names it after.
-_HEAD = re.compile(r"(?:<\|channel\|>\w+ )?to=functions\.([^\s<]{1,256}+)[^{\n]{0,256}?<\|message\|>")
+_HEAD = re.compile(
+    r"(?:<\|channel\|>\w+ )?to=functions\.([^\s<]{1,256}+)[^{\n]{0,256}?<\|message\|>"
+)
 
 
 class Harmony(ToolParser):

@@ -170,7 +170,9 @@ def test_a_rescue_copy_is_locked_until_its_run_has_removed_it(sft, monkeypatch, 
 
 
 @pytest.mark.parametrize("is_repaired", [False, True])
-def test_a_save_after_an_error_displaces_no_rescued_step(sft, monkeypatch, block_saves, is_repaired):
+def test_a_save_after_an_error_displaces_no_rescued_step(
+    sft, monkeypatch, block_saves, is_repaired
+):
     def fail():
         if is_repaired:
             Path("blocked").unlink()

@@ -19,7 +19,10 @@ _COMMANDS = {
     "run": ("areno.cli.train:run", "Train a model from a recipe file."),
     "train": ("areno.cli.train:train", "Train a model from flags alone."),
     "eval": ("areno.cli.evaluate:command", "Score a model on a dataset."),
-    "report": ("areno.cli.report:report", "Print runs' results, and write an HTML page about them."),
+    "report": (
+        "areno.cli.report:report",
+        "Print runs' results, and write an HTML page about them.",
+    ),
     "export": (
         "areno.cli.export:export",
         "Write a model for use elsewhere: plain, merged or as GGUF.",

@@ -9,7 +9,7 @@ from areno.base.records import Line
 from areno.run.algorithm import Algorithm
 from areno.run.config import RewardConfig
 
-_REWARD = "eval/rewards_mean"
+_REWARD, _UNSCORED = "eval/rewards_mean", "eval/unscored_frac"
 
 
 class Ranking(NamedTuple):
@@ -35,7 +35,7 @@ class Ranking(NamedTuple):
     def standing(self, line: Line) -> float | None:
         """Returns how good a step's evaluation was. Higher is better. One that was mostly unscored
         speaks of the reward and not of the model, so it has no standing."""
-        is_outage = self.metric == _REWARD and line.get("eval/unscored_frac", 0) > 0.5
+        is_outage = self.metric == _REWARD and line.get(_UNSCORED, 0) > 0.5
         if self.metric not in line or is_outage:
             return None
         value = line[self.metric] * (1 if self.greater_is_better else -1)
@@ -60,6 +60,9 @@ class Ranking(NamedTuple):
         """Returns the best of the `earlier` steps, if `latest` is worse by over `threshold`."""
         if threshold is None or (best := self.best_step(earlier, with_start=True)) is None:
             return None
-        then = self.standing(next(line for line in earlier if line["step"] == best))
-        now = self.standing(latest)
+        line = next(line for line in earlier if line["step"] == best)
+        # An unscored row counts as the lowest reward, so a partial outage would look like a fall.
+        if self.metric == _REWARD and latest.get(_UNSCORED, 0) > line.get(_UNSCORED, 0):
+            return None
+        then, now = self.standing(line), self.standing(latest)
         return None if then is None or now is None or now >= then - threshold else best

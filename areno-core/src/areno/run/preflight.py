@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -139,7 +139,12 @@ def open_inputs(
         if probed:
             trial = sampler.try_reward(datasets[0].fitting(probed), config.n_samples)
         if held_out:
-            sampler.try_reward(held_out, 1, held_out=True)
+            # A run that has trained must be able to go on while its held-out judge is down.
+            has_trained = (
+                config.resume and config.save_path and (config.save_path / "final").exists()
+            )
+            with suppress(ArenoError) if has_trained else nullcontext():
+                sampler.try_reward(held_out, 1, held_out=True)
 
     remarks += notices.context_limit(config.max_context_len, model.context_len)
     remarks += notices.missing_embeddings(source, model.vocab_size, chat.template)

@@ -243,9 +243,9 @@ class RewardSettings(SamplingSettings):
     """Processes that run the rewards. Default: the cores, from 2 to 8."""
     reward_retries: int = Field(0, ge=0, le=20)
     """Times to try a call again after an error or a time-out, with growing pauses."""
-    truncated_reward: float | None = None
+    truncated_reward: float | None = Field(None, gt=-1e9, lt=1e9)
     """For a sample that a limit cut off. Default: a reply's own, and an episode's 0 or lower."""
-    failure_reward: float | None = None
+    failure_reward: float | None = Field(None, gt=-1e9, lt=1e9)
     """For a sample whose reward or agent failed. Default: it is left out of training."""
     reward_whole_turn: bool = True
     """Rewards see a completion with what the prompt wrote of its turn, such as `<think>`."""

@@ -38,9 +38,9 @@ class OnlineSettings(ListenerSettings, RolloutConfig):
     """Episodes in a step."""
     n_samples: Count = 8
     """The most episodes of one task_id that form a group."""
-    max_staleness: int = Field(16, ge=1)
+    max_staleness: int = Field(16, ge=1, le=1024)
     """An episode is left out once this many steps have passed since its first token."""
-    max_running_prompts: Count | None = 128
+    max_running_prompts: Count | None = Field(128, le=1 << 22)
     """Sequences generated at once."""
     max_buffer: Count | None = None
     """Episodes that may wait for training, before new sessions get 429. Default: 4 steps' worth."""
@@ -48,7 +48,7 @@ class OnlineSettings(ListenerSettings, RolloutConfig):
     """Sessions that may be open or wait for training. Default: as many as stay fresh."""
     max_prompt_tokens: Count = 1024
     """Held-out rows with longer prompts are skipped and counted."""
-    session_timeout_s: float = Field(3600.0, gt=0)
+    session_timeout_s: float = Field(3600.0, gt=0, le=1e9)
     """A session's key expires once it has not been used for this long."""
 
     @model_validator(mode="before")
