@@ -131,6 +131,8 @@ def test_the_algorithm_in_the_docs_trains(install, root, ckpt, tmp_path):
     (tmp_path / "reward.py").write_text("def reward_fn(record): return 1")
     command = [sys.executable, "-m", "areno", "train", "--algo=reinforce", "--baseline=3"]
     command += [f"--ckpt={ckpt}", "--dataset-path=rows.jsonl", "--reward-fn-path=reward.py"]
-    subprocess.run([*command, "--max-steps=1", "--save-path=out"], cwd=tmp_path, check=True)
+    command += ["--max-steps=1", "--save-path=out"]
+    path = os.pathsep.join(filter(None, (str(tmp_path), os.environ.get("PYTHONPATH"))))
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}, check=True)
     # An advantage of 1 - 3, times a negative log-prob, negated.
     assert json.loads((tmp_path / "out/metrics.jsonl").read_text())["train/loss"] < 0

@@ -143,7 +143,7 @@ def test_killed_under_50_clients_it_trains_each_acknowledged_episode_once(online
     """Meanwhile the reward has outages, and some episodes cannot be trained."""
     draw, acknowledged, unfit, numbers = random.Random(seed), [], [], itertools.count()
     Path("moody.py").write_text(MOODY)
-    flags = "--batch-size 8 --save-interval 3 --max-staleness 9999 --keep-checkpoints 2"
+    flags = "--batch-size 8 --save-interval 3 --max-staleness 1000 --keep-checkpoints 2"
     flags, down = f"{flags} --reward moody.py", Path("down")
 
     def client(server, stopped):

@@ -17,6 +17,8 @@ KEY = "sk-judge-0123456789abcdef"
 JUDGE = f"""
 import os
 def reward_fn(record):
+    if record.answer == "local":
+        return 0
     if record.answer == "none" and os.path.exists("down"):
         return None
     if record.answer == "poison" or os.path.exists("down"):
@@ -78,6 +80,23 @@ def test_episodes_that_the_reward_always_fails_on_are_set_aside_though_they_come
         assert server.health().status_code == 200
         assert KEY not in server.stop()
     assert trained_sessions() == dict.fromkeys(good, 1) and total("reward_failed") == 3
+
+
+def test_no_episode_is_lost_if_the_reward_scores_others_without_the_judge_that_is_down(online):
+    Path("down").touch()
+    with online("--batch-size 1 --max-buffer 2 --max-staleness 2 --reward judge.py") as server:
+        played = [server.play(1).session_id for _ in range(3)]
+        waiting = [*played]
+
+        def are_set_aside():
+            played.append(server.play(1, row={"answer": "local"}).session_id)
+            return all(f"the session {each} is left out" in server.output for each in waiting)
+
+        until(are_set_aside)
+        Path("down").unlink()
+        until(lambda: {*waiting} <= {*trained_sessions()})
+        server.stop()
+    assert {trained_sessions()[each] for each in played} == {1}
 
 
 def test_an_oversized_episode_and_absurd_scores_are_named_and_leave_the_baseline_alone(online):
@@ -160,7 +179,9 @@ def test_retries_back_off_and_only_failures_beside_a_success_are_strikes():
         now[0] += 60
         for attempt in outage.due(9):
             outage.report(attempt, attempt.episodes, 0)
-    assert len(outage.report(Attempt(["good"]), [], 1)) == 2 and not outage.due(9)
+    assert len(outage.report(Attempt(["good"]), [], 1)) == 2
+    (probe,) = outage.due(9)
+    assert not outage.report(probe, probe.episodes, 0) and not outage.due(9) and not outage.stalled
 
 
 @pytest.mark.parametrize("advantages", [normalised, centred, leave_one_out])

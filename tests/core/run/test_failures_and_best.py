@@ -178,7 +178,8 @@ def test_the_metrics_of_two_updates_in_a_step_are_both_kept(project, ckpt, insta
 
 def test_a_partial_outage_of_the_judge_is_no_fall():
     def line(step, mean, unscored):
-        return {"step": step, "eval/rewards_mean": mean, "eval/unscored_frac": unscored}
+        means = {"eval/rewards_mean": mean, "eval/scored_mean": mean / (1 - unscored)}
+        return {"step": step, "eval/unscored_frac": unscored, **means}
 
     ranking, earlier = Ranking("eval/rewards_mean"), [line(0, 0.5, 0), line(5, 0.8, 0)]
     assert ranking.step_to_return_to(earlier, line(10, 0.48, 0.4), 0.1) is None
@@ -187,10 +188,10 @@ def test_a_partial_outage_of_the_judge_is_no_fall():
 
 def test_a_run_resumes_while_its_held_out_judge_is_down(project):
     Path("judge.py").write_text("def reward_fn(record): return float(open('up').read())")
-    command = "run recipe.toml --reward-in-process --eval-rows 2 --eval-reward judge.py --resume"
-    assert "FileNotFoundError" in areno(f"{command} --max-steps 1").output
+    line = "run recipe.toml --reward-in-process --eval-rows 2 --eval-reward judge.py --resume"
+    assert "FileNotFoundError" in command(f"{line} --max-steps 1").output
     Path("up").write_text("1")
-    succeeds(f"{command} --max-steps 1")
+    succeeds(f"{line} --max-steps 1")
     Path("up").unlink()
-    succeeds(f"{command} --max-steps 2")
+    succeeds(f"{line} --max-steps 2")
     assert lines("out/metrics.jsonl")[-1]["eval/unscored_frac"] == 1

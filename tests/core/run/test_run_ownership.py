@@ -48,6 +48,13 @@ def test_resuming_a_run_that_has_ended_changes_nothing(project, request, flags):
     assert snapshot("out") == before
 
 
+def test_nor_does_resuming_a_copy_of_it_that_followed_its_links(project):
+    succeeds(f"{RUN} --max-steps 2 --save-path first")
+    before = snapshot(shutil.copytree("first", "out"))
+    assert "is left as it is" in succeeds(f"{RUN} --max-steps 2 --resume")
+    assert snapshot("out") == before
+
+
 def test_a_run_with_only_a_copy_of_its_last_model_is_not_started_again(project):
     succeeds(f"{RUN} --max-steps 2")
     Path("out/final").unlink()

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import httpx
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from areno import train
 from areno.base import secrets
 from areno.run.stored_settings import shared_settings
 from helpers.commands import areno, lines, succeeds, write_rows
@@ -47,6 +49,7 @@ def everything_in(folder):
     [
         ("hunter2", "hunter2"),
         ("correcthorsebattery", "correcthorsebattery"),
+        ("opensesame,template=$${x}", "opensesame"),
         ("http://me:opensesame@127.0.0.1/v1", "opensesame"),
         ("http://127.0.0.1/v1?sig=opensesame&model=m", "opensesame"),
     ],
@@ -60,9 +63,43 @@ def test_a_rewards_argument_is_not_stored_and_a_resume_asks_for_it(argument, sec
     for text in (said, everything_in("out").decode(errors="replace")):
         assert secret not in text and "from-the-env" not in text
     scored, failed = lines("out/samples.jsonl")[:2]
-    assert scored["rewards"]["Judge"] == len(argument)
+    assert scored["rewards"]["Judge"] == len(argument.replace("$$", "$"))
     assert scored["reward_details"] == {"Judge": {"asked": ["<hidden>", "${JUDGE}"]}}
     assert (failed["failure"], failed["detail"]) == ("error", "OSError")
+
+
+def test_a_rewards_fields_lose_a_key_in_their_names_and_in_a_url(monkeypatch):
+    monkeypatch.setenv("ARENO_JUDGE_TOKEN", "Zq7abc+De/fGh1jk=")
+    Path("asks.py").write_text(
+        "import os, urllib.parse\ndef reward_fn(record):\n"
+        "    key = os.environ['ARENO_JUDGE_TOKEN']\n"
+        "    return {'score': 1, key: 1, 'url': 'a/' + urllib.parse.quote(key, '')}"
+    )
+    assert "Zq7abc" not in succeeds(f"{RUN} --max-steps 1 --reward asks.py")
+    fields = {"${ARENO_JUDGE_TOKEN}": 1, "url": "a/${ARENO_JUDGE_TOKEN}"}
+    assert lines("out/samples.jsonl")[0]["reward_details"] == {"asks": fields}
+
+
+def test_a_programs_traceback_has_no_key_from_a_loader(ckpt):
+    def loader(path, **_):
+        raise ConnectionError(f"cannot reach {path}")
+
+    with pytest.raises(ValueError, match="cannot reach") as caught:
+        train(algo="sft", ckpt=ckpt, dataset="db://h/?token=${JUDGE}", dataset_loader_fn=loader)
+    assert "from-the-env" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_variable_can_name_the_algorithm_the_folder_and_a_part_of_a_recipes_path(
+    monkeypatch, ckpt
+):
+    for name, value in {"A": "GRPO", "OUT": "out", "M": "tiny"}.items():
+        monkeypatch.setenv(name, value)
+    Path("sub/models").mkdir(parents=True)
+    Path("sub/models/tiny").symlink_to(ckpt)
+    Path("sub/r.toml").write_text('ckpt = "models/${M}"\ndataset_path = "../rows.jsonl"')
+    flags = "--algo ${A} --reward length=4 --max-new-tokens 4 --max-steps 1 --save-path ${OUT}"
+    succeeds(f"run sub/r.toml {flags}")
+    assert "Resumed after step 1" in succeeds("train --resume --save-path ${OUT} --max-steps 2")
 
 
 def test_a_variable_is_read_at_each_use_and_stored_by_name(monkeypatch, project):
@@ -180,7 +217,10 @@ def leak(*given):
     raise OSError(*given, os.environ["ANYTHING"], "{KEYS["in_code"]}")
 
 def load_training_dataset(path, default_loader, **_):
-    return default_loader(path.partition("?")[0])
+    faulty, long = {{"prompt": 5}}, {{"prompt": "word " * 2000}}
+    skipped = [faulty, long] if "query" in path and "SKIP" in os.environ else []
+    return [*default_loader("rows.jsonl")] * 2 + skipped
+
 
 def broken_loader(path, **_):
     leak(path, path.partition("=")[2])
@@ -268,8 +308,8 @@ def test_a_key_in_every_setting_variable_and_exception_reaches_no_file_and_no_ou
         f"{train} --advantage own.py:advantage --mix rows.jsonl?{KEYS['mix']} --save-path out "
         f"--eval-reward own.py:Judge={KEYS['held_out']} --tracker wandb"
     )
-    run(f"{whole} --dry-run")
-    run(whole)
+    run(f"{whole} --dry-run", SKIP="1")
+    run(whole, SKIP="1")
     run("train --resume --save-path out", "may have held a secret")
     run(f"{train} --advantage own.py:broken_advantage --save-path broken", "OSError")
     run(f"train {model} --agent-fn own.py --max-steps 1 --batch-size 10 --save-path agent")
@@ -279,7 +319,7 @@ def test_a_key_in_every_setting_variable_and_exception_reaches_no_file_and_no_ou
     run(f"eval {model.replace('own.py', 'x.py')} --reward no={KEYS['argument']}", "x.py")
     run(f"train --ckpt {ckpt} --dataset-path https://me:{KEYS['query']}@127.0.0.1/a", "URL")
     run(f"generate {model} {judged} --output replies.jsonl")
-    run(f"init --ckpt {ckpt} {rows} --output new/recipe.toml")
+    run(f"init --ckpt {ckpt} {rows} --output new/recipe.toml", SKIP="1")
     run("report out agent --output both.html")
     run("export out exported")
     run("chat --ckpt out --max-new-tokens 4")

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import quote
 
 from areno.base.errors import ArenoError
 
@@ -35,6 +36,10 @@ def expanded(text: str) -> str:
     return REFERENCE.sub(value_of, text)
 
 
+def names_variable(text: str) -> bool:
+    return any(not is_escaped for is_escaped, _ in REFERENCE.findall(text))
+
+
 def declare_secret(text: str, stand_in: str = HIDDEN) -> None:
     """Keeps `text`, and each long part of it, out of what `without_secrets` returns."""
     for secret in (text, *_PARTS.findall(text)):
@@ -44,19 +49,27 @@ def declare_secret(text: str, stand_in: str = HIDDEN) -> None:
 
 def without_secrets(text: str) -> str:
     """Replaces the declared secrets, and any variable's value, which users' code may have read."""
-    found = {
-        value: f"${{{name}}}"
-        for name, value in os.environ.items()
-        if value in text and _may_be_secret(value) and not _is_ordinary(name, value)
-    } | {secret: stand_in for secret, stand_in in _declared.items() if secret in text}
-    pattern = "|".join(map(re.escape, sorted(found, key=len, reverse=True)))
-    return re.sub(pattern, lambda secret: found[secret[0]], text) if found else text
+    return _replaced(text, _known_secrets())
 
 
 def quoted_error(text: str) -> str:
     """Returns the text of an exception from users' code, which may also quote a key that the code
     itself holds. Any long word with a digit in it is therefore hidden too."""
     return _LONG_CODE.sub(HIDDEN, without_secrets(text))
+
+
+def fields_without_secrets(value: Any) -> Any:
+    """Applies `without_secrets` to each name and each string in nested JSON."""
+    known = _known_secrets()
+
+    def clean(each: Any) -> Any:
+        if isinstance(each, dict):
+            return {clean(key): clean(inner) for key, inner in each.items()}
+        if isinstance(each, list):
+            return [*map(clean, each)]
+        return _replaced(each, known) if isinstance(each, str) else each
+
+    return clean(value)
 
 
 def map_texts(function: Callable[[str], Any], value: Any) -> Any:
@@ -68,10 +81,31 @@ def map_texts(function: Callable[[str], Any], value: Any) -> Any:
     return function(value) if isinstance(value, str) else value
 
 
+def _known_secrets() -> dict[str, str]:
+    """Returns each one's stand-in, by its text and by its spellings in a URL."""
+    plain = {
+        value: f"${{{name}}}"
+        for name, value in os.environ.items()
+        if not _is_ordinary(name, value) and _may_be_secret(value)
+    } | _declared
+    return {
+        spelling: stand_in
+        for secret, stand_in in plain.items()
+        for spelling in (secret, *(quote(secret, safe, errors="replace") for safe in ("", "/")))
+    }
+
+
+def _replaced(text: str, known: Mapping[str, str]) -> str:
+    found = sorted((secret for secret in known if secret in text), key=len, reverse=True)
+    pattern = "|".join(map(re.escape, found))
+    return re.sub(pattern, lambda secret: known[secret[0]], text) if found else text
+
+
 def _may_be_secret(text: str) -> bool:
     return len(text) >= _SHORTEST and not os.path.exists(text)  # noqa: PTH110 (Path raises)
 
 
 def _is_ordinary(name: str, value: str) -> bool:
-    """Our own variables are settings, and a short word is likely to name a user or a shell."""
-    return name.startswith("ARENO_") or len(value) < (10 if value.isalpha() else 8)
+    """A short word is likely to name a user, a shell or a column, and a phrase to be a prompt."""
+    is_phrase = name.startswith("ARENO_") and " " in value
+    return is_phrase or len(value) < (10 if value.isalpha() else 8)

@@ -10,7 +10,7 @@ import click
 
 from areno.base.errors import ArenoError
 from areno.base.plugins.registry import hints, installed
-from areno.base.secrets import without_secrets
+from areno.base.secrets import quoted_error, without_secrets
 from areno.base.text import printable
 from areno.cli.lazy_command import LazyCommand
 from areno.cli.repeats import without_repeats
@@ -67,7 +67,9 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly when a pager closes
-        except (ArenoError, OSError) as error:
+        except OSError as error:  # it may be from users' code
+            raise click.ClickException(printable(quoted_error(str(error)))) from error
+        except ArenoError as error:
             raise click.ClickException(printable(without_secrets(str(error)))) from error
         except MemoryError as error:
             advice = "Lower --max-cache-tokens or --micro-batch-tokens, or free some."

@@ -120,7 +120,7 @@ def _call_loader(target: str, path: str, read: Any) -> Any:
         raise ArenoError(
             f"The dataset loader {target} failed:\n{user_traceback(error)}\nIt is called with the "
             "path, and the keywords default_loader, load_dataset and load_from_disk."
-        ) from error
+        ) from None  # Python would print the cause, with any key that it quotes
 
 
 def _read(written: str | Path, hub: Hub, known: Collection[str], splits: Sequence[str]) -> Any:

@@ -243,4 +243,4 @@ class Learner:
         except Exception as error:
             if isinstance(error, ArenoError | torch.OutOfMemoryError) or self.mesh == Mesh():
                 raise
-            raise ArenoError(f"The loss failed:\n{user_traceback(error)}") from error
+            raise ArenoError(f"The loss failed:\n{user_traceback(error)}") from None

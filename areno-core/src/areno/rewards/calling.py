@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from areno.base.errors import ArenoError
 from areno.base.plugins.usercode import user_traceback
-from areno.base.secrets import declare_secret, map_texts, quoted_error, without_secrets
+from areno.base.secrets import declare_secret, fields_without_secrets, quoted_error
 from areno.rewards.forms import (
     ONE_BY_ONE,
     Form,
@@ -153,7 +153,8 @@ def _outcome(result: Any, may_abstain: bool) -> TermResult:
         return Failure("error", f"It gave {quoted_error(repr(result)):.80} as a score. {advice}")
     if not math.isfinite(score):
         return Failure("no score", f"It gave {score}.")
-    return Scored(score, map_texts(without_secrets, {k: _as_json(v) for k, v in details.items()}))
+    fields = {key: _as_json(value) for key, value in details.items()}
+    return Scored(score, fields and fields_without_secrets(fields))
 
 
 def _as_json(value: Any) -> Any:

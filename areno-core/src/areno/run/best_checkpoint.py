@@ -60,9 +60,10 @@ class Ranking(NamedTuple):
         """Returns the best of the `earlier` steps, if `latest` is worse by over `threshold`."""
         if threshold is None or (best := self.best_step(earlier, with_start=True)) is None:
             return None
-        line = next(line for line in earlier if line["step"] == best)
-        # An unscored row counts as the lowest reward, so a partial outage would look like a fall.
-        if self.metric == _REWARD and latest.get(_UNSCORED, 0) > line.get(_UNSCORED, 0):
+        then = self.standing(next(line for line in earlier if line["step"] == best))
+        if then is None or (now := self.standing(latest)) is None:
             return None
-        then, now = self.standing(line), self.standing(latest)
-        return None if then is None or now is None or now >= then - threshold else best
+        if self.metric == _REWARD and (unscored := latest.get(_UNSCORED)):
+            # The mean counts an unscored row as the worst, so an outage would look like a fall.
+            now = (1 - unscored) * latest.get("eval/scored_mean", now) + unscored * then
+        return best if now < then - threshold else None

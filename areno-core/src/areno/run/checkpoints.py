@@ -100,7 +100,8 @@ class Checkpoints:
                 aside = f"damaged_{self.path(broken).name}_{time.time_ns()}"
                 self.path(broken).rename(self._folder / aside)
                 warn(f"{fault}. It is now {aside}, and the run goes on from step {step}.")
-            self._link("final", step)
+            if damaged or not (self._folder / "final").is_dir():
+                self._link("final", step)
             return progress
         if damaged:
             raise ArenoError(

@@ -9,7 +9,9 @@ from areno.run.folder import RunFolder
 
 
 def check_room(config: RunConfig, folder: RunFolder, each_bytes: int, steps_left: float) -> None:
-    count = _most_new_at_once(config, steps_left, stored=len(folder.checkpoints.steps()))
+    count = _most_new_at_once(
+        config, steps_left, stored=min(config.keep_checkpoints, len(folder.checkpoints.steps()))
+    )
     if count * each_bytes > (free := shutil.disk_usage(folder.path).free):
         others = f", and the run will hold {count} of them at once" if count > 1 else ""
         fewer = ", keep fewer with --keep-checkpoints or --save-interval" if count > 1 else ""
@@ -26,4 +28,6 @@ def _most_new_at_once(config: RunConfig, steps: float, stored: int) -> int:
     saves = steps / config.save_interval
     if config.keep_checkpoints:  # beside those it keeps are the best, and the one being written
         saves = min(max(saves, evaluations), config.keep_checkpoints + is_ranked + 1 - stored)
+    else:
+        saves += evaluations  # each may be the best so far
     return max(1, math.ceil(saves)) if math.isfinite(saves) else 1

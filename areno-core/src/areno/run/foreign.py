@@ -10,7 +10,7 @@ from typing import Any
 from areno.base.errors import ArenoError
 from areno.base.plugins.usercode import is_registered_name
 from areno.base.records import SETTINGS_FILE, SettingsHeader
-from areno.base.secrets import REFERENCE, map_texts
+from areno.base.secrets import map_texts, names_variable
 from areno.base.status import read_status
 from areno.rewards.spec import RewardSpec
 from areno.run.settings import LITERAL_KEYS, flag
@@ -21,7 +21,7 @@ _CODE_KEY = re.compile(r"\w+_fn(_path)?")
 _DATA_KEY = re.compile(
     r"(\w+_)?(ckpt|dataset_path|key)|lora_\w+|mix|chat_template|save_path|served_model_name"
 )
-_LEAVE_THE_FOLDER = ("metrics_log_dir", "tracker", "allow_origin", "allow_host")
+_LEAVE_THE_FOLDER = ("metrics_log_dir", "tracker", "allow_origin", "allow_host", "fetch_images")
 _MOST_SECONDS_TO_START = 120
 
 
@@ -46,7 +46,7 @@ def refuse_unasked(folder: Path, stored: Mapping[str, Any], keys: Collection[str
 def _acts(key: str, value: Any) -> bool:
     texts: list[str] = []
     map_texts(texts.append, value)
-    if any(map(REFERENCE.search, texts)):
+    if any(map(names_variable, texts)):
         return True
     if _CODE_KEY.fullmatch(key) or key in _LEAVE_THE_FOLDER:
         return bool(value)

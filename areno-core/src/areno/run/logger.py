@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from areno.base.plugins.registry import installed
+from areno.base.secrets import quoted_error
 from areno.run.config import RunConfig
 from areno.run.data import Dataset
 from areno.run.display import Display
@@ -120,4 +121,5 @@ class RunLogger:
             yield
         except Exception as error:
             self._trackers.pop(name, None)
-            self._display.say(f"Warning: {name} failed, and the run goes on without it: {error}")
+            cause = quoted_error(str(error))
+            self._display.say(f"Warning: {name} failed, and the run goes on without it: {cause}")

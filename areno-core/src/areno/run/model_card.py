@@ -19,6 +19,7 @@ from areno.base.records import (
     read_lines,
     read_settings,
 )
+from areno.base.secrets import expanded
 from areno.checkpoint.source import read_json
 from areno.run.best_checkpoint import Ranking
 from areno.run.stored_settings import shared_settings
@@ -70,9 +71,15 @@ def _stages(checkpoint: Path) -> list[_Stage]:
     while stage and stage.checkpoint.parent not in stages:
         stages[stage.checkpoint.parent], settings = stage, stage.settings
         names = filter(None, map(settings.get, ("lora_adapter_path", "ckpt")))
-        starts = (Path(settings["directory"], Path(name).expanduser()) for name in names)
+        starts = (Path(settings["directory"], Path(_as_now(name)).expanduser()) for name in names)
         stage = next(filter(None, map(_stage_of, starts)), None)
     return [*stages.values()][::-1]
+
+
+def _as_now(name: str) -> str:
+    with suppress(ArenoError):  # the variable that it names may be unset by now
+        return expanded(name)
+    return name
 
 
 def _stage_of(model: Path) -> _Stage | None:

@@ -14,7 +14,7 @@ from pydantic_settings import EnvSettingsSource
 from areno.base.errors import ArenoError, did_you_mean
 from areno.base.plugins.registry import installed
 from areno.base.records import SETTINGS_FILE, SettingsHeader, given_settings
-from areno.base.secrets import HIDDEN
+from areno.base.secrets import HIDDEN, expanded
 from areno.base.text import read_text
 from areno.chat.nesting import shallow, too_deep
 from areno.rewards.spec import RewardSpec
@@ -77,10 +77,10 @@ def choose_algorithm(
     recipe = read_recipe(recipe_path) if recipe_path else {}
     base = recipe_path.parent if recipe_path else Path()
     if not recipe_path and flags.get("resume") and "ckpt" not in flags and flags.get("save_path"):
-        recipe_path = Path(flags["save_path"]).expanduser() / SETTINGS_FILE
+        recipe_path = Path(expanded(str(flags["save_path"]))).expanduser() / SETTINGS_FILE
         recipe, base = _settings_to_resume(recipe_path, {*flags, *_variables()}, label)
     named = flags.get("algo", os.environ.get("ARENO_ALGO") or recipe.get("algo"))
-    name, reason = _suited(recipe, base, flags) if named is None else (str(named).lower(), "")
+    name, reason = (expanded(str(named)).lower(), "") if named else _suited(recipe, base, flags)
     algorithm_type = load_algorithm(name)
     config_type = extended(config_type_of(algorithm_type))
 
@@ -223,7 +223,7 @@ def _recipe_value(
 
 
 def _beside(base: Path, name: str) -> str:
-    stem = name.partition(":")[0]
+    stem = expanded(name).partition(":")[0]
     looks_local = (base / stem).exists() or name.startswith(".") or _FILE_SUFFIX.search(stem)
     is_elsewhere = name.startswith("${") or "://" in name
     return str(base / Path(name).expanduser()) if looks_local and not is_elsewhere else name

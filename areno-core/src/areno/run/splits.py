@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from areno.base.errors import ArenoError
+from areno.base.secrets import without_secrets
 from areno.data.layouts import ColumnMapper
 from areno.data.rows import Head, Joined, Listed, Rows
 from areno.run.algorithm import Algorithm
@@ -41,8 +42,9 @@ def checked_splits(algorithm: Algorithm[Any]) -> list[Split]:
 
 def _splits(algorithm: Algorithm[Any], surveyed: Callable[[Rows], Survey]) -> list[Split]:
     config: RunConfig = algorithm.config
-    name, mix = config.dataset_path, [*map(_weighted, config.mix)]
-    parts = [_first_rows(config, path) for path in (name, *(path for _, path in mix))]
+    name, mix = without_secrets(config.dataset_path), [*map(_weighted, config.mix)]
+    paths = (config.dataset_path, *(path for _, path in mix))
+    parts = [_first_rows(config, path) for path in paths]
     survey = surveyed(Joined(parts) if mix else parts[0])
     ends = itertools.pairwise([0, *itertools.accumulate(map(len, parts))])
     own: list[Sequence[int]] = [range(*pair) for pair in ends]
@@ -54,7 +56,9 @@ def _splits(algorithm: Algorithm[Any], surveyed: Callable[[Rows], Survey]) -> li
     held_out: list[Split] = []
     if other := config.eval_dataset_path:
         held = read_dataset(config, other, ("validation", "test"))
-        held_out = [Split(other, surveyed(held), range(len(held))[: config.eval_rows])]
+        held_out = [
+            Split(without_secrets(other), surveyed(held), range(len(held))[: config.eval_rows])
+        ]
     elif config.holds_rows_out:
         chosen = _held_out(config, own[0], {index: survey.questions[index] for index in among})
         if len(apart := {*chosen}.intersection(own[0])) == len(own[0]):

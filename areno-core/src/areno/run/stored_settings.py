@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 
 from areno.base.plugins.usercode import split_target
 from areno.base.records import SettingsHeader
-from areno.base.secrets import HIDDEN, declare_secret, map_texts
+from areno.base.secrets import HIDDEN, REFERENCE, declare_secret, map_texts, names_variable
 from areno.data.layouts import NAMEABLE_KEYS
 from areno.rewards.spec import RewardSpec
 from areno.run.config import RewardConfig
@@ -43,7 +43,11 @@ def stored_settings(config: ModelSettings) -> dict[str, Any]:
         field = type(config).model_fields[key]
 
         def as_stored(text: str, key: str = key, field: FieldInfo = field) -> str:
-            return config.as_written(text) or _without_secret(key, field, text, has_loader)
+            written = config.as_written(text) or text
+            if names_variable(written):
+                return written
+            safe = _without_secret(key, field, text, has_loader)
+            return written if safe == text else safe
 
         is_default = getattr(config, key) == field.default
         stored[key] = value if is_default else map_texts(as_stored, value)
@@ -86,7 +90,7 @@ def _without_secret(key: str, field: FieldInfo, text: str, has_loader: bool) -> 
         return str(replace(spec, argument=HIDDEN))
     if key in _DATASET_KEYS and has_loader:  # a loader takes any text, such as a database's address
         location = text.rpartition("*")[2].strip() if key == "mix" else text
-        is_plain = _exists(location) or _HUB_ID.fullmatch(location) or location.startswith("<")
+        is_plain = _exists(location) or location.startswith("<")
     elif key in _DATASET_KEYS or MAYBE_PATH in types or Path in types:
         is_plain = _exists(text) or not _ADDRESS.search(text)
     else:
@@ -124,7 +128,7 @@ def _input_name(text: str) -> str:
     weight, star, location = text.rpartition("*")
     path = Path(location)
     is_checkpoint = re.fullmatch(r"best|final|step_\d+", path.name)
-    if _HUB_ID.fullmatch(location) and not location.startswith("."):
+    if (_HUB_ID.fullmatch(location) and not location.startswith(".")) or REFERENCE.fullmatch(text):
         return text
     names = path.parts[-2:] if is_checkpoint else path.parts[-1:]
     is_plain = not _ADDRESS.search(text) and all(map(_PLAIN_NAME.fullmatch, names))

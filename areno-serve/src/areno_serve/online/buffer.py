@@ -28,6 +28,7 @@ class Buffer:
         self.ledger, self.left_out = ledger, left_out
         self.open_tasks: Counter[str | None] = Counter()  # sessions that are open, by task
         self.ready = 0  # episodes that have been handed out, and are not yet trained
+        self.set_aside = 0  # those of them that the reward keeps failing on, and that take no room
         self._group_size = group_size
         self._waiting: dict[object, list[EndedEpisode]] = defaultdict(list)
 
@@ -45,7 +46,7 @@ class Buffer:
         """Counts the episodes that wait for training, and not for the rest of their group."""
         with self.lock:
             whole = (own for own in self._waiting.values() if self._is_whole(own))
-            return self.ready + sum(map(len, whole))
+            return self.ready - self.set_aside + sum(map(len, whole))
 
     def groups(self, wanted: int, overdue_step: int) -> list[list[EndedEpisode]]:
         """Hands out the oldest groups that are whole, or that began by `overdue_step`, if they

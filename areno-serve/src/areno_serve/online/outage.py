@@ -2,6 +2,8 @@
 
 A failure says nothing about an episode until the reward has scored another one after it. That is a
 strike. So an outage of any length costs an episode one strike, and a poisoned one collects them.
+A reward may also score some episodes without the judge that is down. So an episode that has had its
+last strike is set aside and not dropped, and all of those return once one of them is scored.
 """
 
 import threading
@@ -14,6 +16,7 @@ from areno_serve.online.journal import EndedEpisode
 
 MAX_STRIKES = 5
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.125, 30.0
+_PAUSE_FOR_SET_ASIDE_S = 5.0
 
 
 @dataclass(eq=False)
@@ -26,6 +29,10 @@ class Attempt:
     due: float = 0
     detail: str = ""  # of the latest failure
 
+    @property
+    def is_set_aside(self) -> bool:
+        return self.strikes >= MAX_STRIKES
+
 
 class Outage:
     """The run's thread drives this. The server's uses `stalled`, `is_on` and `admits_one`."""
@@ -34,6 +41,8 @@ class Outage:
         self._least, self._clock = least_episodes, clock
         self._stalled: deque[Attempt] = deque()  # nothing has been scored since these failed
         self._released: list[Attempt] = []
+        self._set_aside: deque[Attempt] = deque()
+        self._next_of_those = 0.0
         self._probe: Attempt | None = None  # the stalled attempt that is being tried again
         self._next_probe, self.pause_s = 0.0, _FIRST_PAUSE_S
         self._door = threading.Event()
@@ -60,6 +69,9 @@ class Outage:
         if self._stalled and not self._probe and self._next_probe <= now:
             self._probe = self._stalled.popleft()
             chosen.append(self._probe)
+        if self._set_aside and self._next_of_those <= now:
+            self._next_of_those = now + _PAUSE_FOR_SET_ASIDE_S
+            chosen.append(self._set_aside.popleft())
         return chosen
 
     def report(self, attempt: Attempt, failed: list[EndedEpisode], scored: int) -> list[Attempt]:
@@ -68,9 +80,12 @@ class Outage:
             self._probe, self.pause_s = None, min(2 * self.pause_s, _LONGEST_PAUSE_S)
             self._next_probe = self._clock() + self.pause_s
             self._door.set()
+        if attempt.is_set_aside and scored:
+            self._released += self._set_aside
+            self._set_aside.clear()
         if failed:
             attempt.episodes, attempt.is_retry = failed, True
-            self._stalled.append(attempt)
+            (self._set_aside if attempt.is_set_aside else self._stalled).append(attempt)
         poisoned = self._strike() if scored else []
         waiting = [*self._stalled, *filter(None, [self._probe])]
         self.stalled = sum(len(each.episodes) for each in waiting)
@@ -84,5 +99,6 @@ class Outage:
         for attempt in struck:
             attempt.due = now + _FIRST_PAUSE_S * 2**attempt.strikes
             attempt.strikes += 1
-        self._released += [each for each in struck if each.strikes < MAX_STRIKES]
-        return [each for each in struck if each.strikes >= MAX_STRIKES]
+        self._released += [each for each in struck if not each.is_set_aside]
+        self._set_aside += (poisoned := [each for each in struck if each.is_set_aside])
+        return poisoned

@@ -97,20 +97,24 @@ class Scoring:
         kept, failed, was_on = [], [], self.outage.is_on
         for episode, result in zip(attempt.episodes, results, strict=True):
             if isinstance(result, _Unfit):
-                self._set_aside(episode, result.cause, result.detail)
+                self._leave_out(episode, result.cause, result.detail)
             elif not (result.failure and result.is_left_out):
                 kept.append((episode, result))
             elif _is_an_answer(result.failure):
-                self._set_aside(episode, "bad_score", result.failure.detail)
+                self._leave_out(episode, "bad_score", result.failure.detail)
             else:
                 failed.append(episode)
                 attempt.detail = result.failure.detail
         if kept:
             self._rewards.warn([[sample for _, sample in kept]])
             self._scored.append(kept)
+        if attempt.is_set_aside:
+            self._buffer.set_aside -= len(attempt.episodes) - len(failed)
         for poisoned in self.outage.report(attempt, failed, len(kept)):
-            for episode in poisoned.episodes:
-                self._set_aside(episode, "reward_failed", poisoned.detail)
+            self._buffer.set_aside += len(poisoned.episodes)
+            poisoned.episodes = [replace(e, turns=[]) for e in poisoned.episodes]  # on the disk
+            for place in (f"the session {episode.session_id}" for episode in poisoned.episodes):
+                self._buffer.left_out.add("reward_failed", place, poisoned.detail)
         say = self._run.display.say
         if self.outage.is_on and not was_on:
             say(f"Warning: the reward is down, so episodes wait for it. {attempt.detail}")
@@ -120,7 +124,7 @@ class Scoring:
             say(f"Warning: an episode waits to be scored again. {attempt.detail}")
         self._has_failed |= bool(failed)
 
-    def _set_aside(self, episode: EndedEpisode, cause: str, detail: str) -> None:
+    def _leave_out(self, episode: EndedEpisode, cause: str, detail: str) -> None:
         self._buffer.settle(episode)
         self._buffer.left_out.add(cause, f"the session {episode.session_id}", detail)
 

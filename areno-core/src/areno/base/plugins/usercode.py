@@ -70,7 +70,7 @@ def load_function(
     try:
         module = _import_module(where) if is_module else _run_file(path)
     except (Exception, SystemExit) as error:
-        raise ArenoError(f"The {what} {path} failed to load:\n{user_traceback(error)}") from error
+        raise ArenoError(f"The {what} {path} failed to load:\n{user_traceback(error)}") from None
 
     usual = (default_names,) if isinstance(default_names, str) else default_names
     name = name or next((each for each in usual if hasattr(module, each)), usual[0])

@@ -19,6 +19,7 @@ _REMARKS = {
         "of the recent responses were cut off. Raise --max-new-tokens, unless that is intended.",
     ),
 }
+_LEFT_OUT = ("reward_failed", "bad_score", "too_long", "too_stale", "damaged")
 _OVERFIT_RISE, _UNSTABLE_RISE = 1.02, 2
 
 
@@ -34,6 +35,9 @@ def findings(run: StoredRun) -> Iterator[str]:
     for step, share in [*run.finite("eval/unscored_frac").items()][-1:]:
         if share:
             yield f"At step {step}, {share:.0%} of the held-out samples got no score."
+    counts = {cause: sum(run.finite(f"online/{cause}").values()) for cause in _LEFT_OUT}
+    if causes := ", ".join(f"{count:.0f} as {cause}" for cause, count in counts.items() if count):
+        yield f"Episodes were set aside: {causes}."
     if steps := [*run.series("train/rolled_back")]:
         yield f"The weights of step {steps[-1]} were rolled back, so its result is not the model's."
     ranking = _ranking(run)

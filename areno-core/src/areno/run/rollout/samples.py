@@ -141,6 +141,8 @@ def sample_metrics(samples: Sequence[Sample], prefix: str, rewarded: bool) -> di
         rewards = [sample.reward for sample in samples if sample.scored]
         if prefix != "rollout":
             metrics["unscored_frac"] = 1 - len(rewards) / len(samples)
+            if 0 < len(rewards) < len(samples):
+                metrics["scored_mean"] = fmean(rewards)
             rewards = evaluated_rewards(samples)
         if rewards:
             metrics["rewards_mean"] = fmean(rewards)
