@@ -207,6 +207,7 @@ KEYS = {
     "named": "sesame-named",
     "unnamed": "sesame-unnamed",
     "setting": "sesame-setting",
+    "hub": "sesame-of-the-hub",
     "in_code": "sesame-4f9a1c77d20b",
 }
 CODE = f"""
@@ -259,7 +260,7 @@ def test_a_key_in_every_setting_variable_and_exception_reaches_no_file_and_no_ou
     environment = os.environ | {
         "NAMED": KEYS["named"],
         "ANYTHING": KEYS["unnamed"],
-        "HF_TOKEN": KEYS["unnamed"],
+        "HF_TOKEN": KEYS["hub"],
         "ARENO_API_KEY": KEYS["server"],
         "HOME": str(home),
         "TMPDIR": str(home),
