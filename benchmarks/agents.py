@@ -10,7 +10,7 @@ import torch
 import areno
 from areno.engine.executor import Executor
 from areno.learner.optimizer import AdamW
-from areno.run.rollout.samples import Sample
+from areno.rollout.samples import Sample
 from areno.run.step import Step
 from grpo_work import MODEL
 

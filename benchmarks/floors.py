@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from areno.base.device import large_block
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
+from areno.hardware.device import large_block
 
 
 def seconds(device: str, work: Callable[[], object]) -> float:

@@ -16,7 +16,7 @@ from areno import Trainer
 from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.api.rewards import compute_group_advantages
 from areno.base.config import RuntimeConfig
-from areno.base.device import Placement
+from areno.hardware.device import Placement
 
 SHAPE_KEYS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),

@@ -70,7 +70,7 @@ def full_length_responses() -> contextlib.AbstractContextManager[object]:
     """Makes a run ignore the end token, for which it has no flag."""
     from areno.api import SamplingParams
 
-    return patch("areno.run.settings.SamplingParams", partial(SamplingParams, ignore_eos=True))
+    return patch("areno.settings.groups.SamplingParams", partial(SamplingParams, ignore_eos=True))
 
 
 def areno_metrics(rows: list[dict[str, Any]], flags: dict[str, Any]) -> list[dict[str, float]]:

@@ -21,7 +21,7 @@ def measure(model: str, world_size: int, sizes: dict, long_row: int) -> harness.
     adds to that, at its peak."""
     import areno.nn.fsdp  # noqa: F401 (libraries are not part of the state)
     from areno.api import ArenoConfig, Trainer, TrainSequence, sft_loss_fn
-    from areno.base.memory import trim_heap
+    from areno.hardware.memory import trim_heap
 
     def rows(count: int, length: int) -> list[TrainSequence]:
         tokens = (random.Random(n).choices(range(40_000), k=length) for n in range(count))

@@ -22,8 +22,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from areno.base import process_pool
-from areno.base.plugins.registry import installed
 from areno.ops import dispatch
+from areno.plugins.registry import installed
 from areno.trainer import worker
 from areno_kernels.cpu import native
 from helpers import families, forked, tiny

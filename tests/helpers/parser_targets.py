@@ -13,17 +13,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from areno.base.errors import ArenoError
-from areno.base.plugins.registry import installed
 from areno.chat.chat import Chat
 from areno.chat.tool_parsers import ToolCall, choose_parser
 from areno.data.layouts import ColumnMapper
 from areno.data.locate import open_rows
+from areno.data.scan import Survey
+from areno.plugins.registry import installed
 from areno.rewards.spec import RewardSpec
-from areno.run.survey import Survey
-from areno_serve.app import _ROUTES
-from areno_serve.callers import Caller
 from areno_serve.errors import ApiError
-from areno_serve.model import Model
+from areno_serve.http.app import _ROUTES
+from areno_serve.http.callers import Caller
+from areno_serve.http.model import Model
 from helpers import tiny
 from helpers.replies import read
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from importlib import import_module
 
 from areno.base.errors import ArenoError
-from areno.base.plugins.registry import KINDS, installed
+from areno.plugins.registry import KINDS, installed
 
 for name in (
     *("areno.cli.train", "areno.run.loop", "areno.learner.training_state", "tensorboardX"),

@@ -15,10 +15,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from areno import ops
 from areno.engine import engine, sampler
 from areno.internal import choose_parser, inference_driver, open_chat
-from areno_serve.app import Api
-from areno_serve.callers import one_key
-from areno_serve.listener import HttpThread, bind
-from areno_serve.model import Model
+from areno_serve.http.app import Api
+from areno_serve.http.callers import one_key
+from areno_serve.http.listener import HttpThread, bind
+from areno_serve.http.model import Model
 from areno_serve.settings import ServeConfig
 from helpers import templates, tiny
 

@@ -24,8 +24,8 @@ from torch.utils.backend_registration import (
 )
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
-from areno.base import device as placing
-from areno.base.plugins.registry import installed
+from areno.hardware import device as placing
+from areno.plugins.registry import installed
 from areno_kernels.gpu import launch
 from areno_kernels.gpu.table import KERNELS
 from helpers import mixed_products  # noqa: F401

@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 
 from areno.agents.types import AgentContext
-from areno.base.plugins.registry import installed
-from areno.run.program import RunResult
+from areno.plugins.registry import installed
+from areno.run.train import RunResult
 from areno.trainer.trainer import Trainer
 from helpers import surface_of_runs
 

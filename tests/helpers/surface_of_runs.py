@@ -12,17 +12,17 @@ import click
 
 import areno
 from areno.api import TrainSequence
-from areno.base.plugins.registry import KINDS, installed
 from areno.cli.main import main
-from areno.run.config import EvalConfig, RewardConfig
+from areno.plugins.registry import KINDS, installed
 from areno.run.recipe import config_types
-from areno_serve.app import Api
-from areno_serve.chat import ChatBody
-from areno_serve.completions import CompletionBody
-from areno_serve.messages import MessagesBody
-from areno_serve.metrics import Metrics
+from areno.settings.run import EvalConfig, RewardConfig
+from areno_serve.http.app import Api
+from areno_serve.http.chat import ChatBody
+from areno_serve.http.completions import CompletionBody
+from areno_serve.http.messages import MessagesBody
+from areno_serve.http.metrics import Metrics
+from areno_serve.http.responses import ResponseBody
 from areno_serve.online import sessions
-from areno_serve.responses import ResponseBody
 from helpers.commands import lines, succeeds
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format_1"

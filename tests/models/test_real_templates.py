@@ -8,8 +8,8 @@ import pytest
 from areno.api import RolloutSequence, TrainSequence
 from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
-from areno.run.examples import Example
-from areno.run.rollout.answers import AnswerRecords
+from areno.data.examples import Example
+from areno.rollout.records import AnswerRecords
 from helpers import families
 from helpers.commands import lines, succeeds, write_rows
 from helpers.marks import slow

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from areno.base.plugins.registry import installed
 from areno.cli.main import main
+from areno.plugins.registry import installed
 from helpers.commands import write_rows
 from helpers.servers import server_process
 

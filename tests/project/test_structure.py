@@ -6,7 +6,7 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 from pkgutil import resolve_name
 
-from areno.base.plugins.registry import hints, installed
+from areno.plugins.registry import hints, installed
 
 
 def test_cores_code_names_no_model_or_algorithm(root):

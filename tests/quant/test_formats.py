@@ -12,10 +12,10 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from areno.api import ArenoError
-from areno.base.device import HOST, Placement
 from areno.checkpoint.build import load_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import stored_tensors
+from areno.hardware.device import HOST, Placement
 from areno.nn.quantized import dequantize_model
 from areno.ops.quantized import QuantizedMatrix
 from areno_quant.nf4 import NF4

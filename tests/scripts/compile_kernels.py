@@ -26,14 +26,14 @@ from unittest.mock import patch
 import torch
 
 from areno import ops
-from areno.base.device import Placement, large_block
-from areno.base.plugins.registry import installed
 from areno.batch.forest import Forest, PageTable, merge
 from areno.batch.tokens import Image, Marked
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
+from areno.hardware.device import Placement, large_block
 from areno.nn.cache import CacheSize, PagedCache, mixers
 from areno.ops.quantized import QuantizedMatrix
+from areno.plugins.registry import installed
 from helpers.triton_sources import every_kernel
 
 # The shared memory that one block may have, from NVIDIA's table of compute capabilities.

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from areno.plugin import Chat
-from areno_serve.detokenizer import Detokenizer
-from areno_serve.vocabulary import Vocabulary
+from areno_serve.decoding.detokenizer import Detokenizer
+from areno_serve.decoding.vocabulary import Vocabulary
 from helpers import tiny
 
 

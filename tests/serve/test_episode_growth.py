@@ -14,7 +14,7 @@ from areno.internal import Draw, Episode, Turn, as_row
 from areno.plugin import RolloutSequence, SamplingParams
 from areno_serve.agents.history import History
 from areno_serve.agents.proxy import RecordingCaller
-from areno_serve.online import feed
+from areno_serve.online import source as feed
 from areno_serve.online.buffer import Ledger
 from areno_serve.online.journal import EndedEpisode, Journal
 from helpers import servers
@@ -112,7 +112,7 @@ def test_a_transcript_reads_each_message_once(monkeypatch):
 
 
 def test_a_resume_keeps_no_episode_in_memory(tmp_path):
-    traffic = feed.Traffic(SimpleNamespace(n_samples=2), None)
+    traffic = feed.OnlineSource(SimpleNamespace(n_samples=2), None)
     traffic._run = SimpleNamespace(display=SimpleNamespace(say=print))
     traffic._journal = Journal(tmp_path / "episodes", None)
     for number in range(20):

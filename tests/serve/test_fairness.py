@@ -19,7 +19,8 @@ import pytest
 
 from areno.engine.engine import Engine
 from areno.engine.executor import Executor
-from areno_serve import app, grammar_limits
+from areno_serve.decoding import grammar_limits
+from areno_serve.http import app
 from helpers import tiny
 from helpers.marks import slow
 from helpers.servers import HELLO, metrics, server_process, serving

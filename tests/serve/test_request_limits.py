@@ -11,10 +11,10 @@ import pytest
 from areno.engine.executor import Executor
 from areno.internal import Episode
 from areno.plugin import SamplingParams
-from areno_serve import bodies
-from areno_serve.completions import CompletionBody
 from areno_serve.errors import ApiError
-from areno_serve.messages import MessagesBody
+from areno_serve.http import bodies
+from areno_serve.http.completions import CompletionBody
+from areno_serve.http.messages import MessagesBody
 from areno_serve.online import sessions
 from areno_serve.online.sessions import RewardBody, StartBody
 from helpers import servers

@@ -3,6 +3,6 @@
 Any of them may change in any release. Our own distributions require core's exact version.
 """
 
-from areno.base.plugins.lazy import lazy_names
+from areno.plugins.lazy import lazy_names
 
 __getattr__, __dir__, __all__ = lazy_names(__name__, "internal.pyi")

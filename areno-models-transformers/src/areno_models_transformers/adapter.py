@@ -13,7 +13,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from areno.plugin import ArenoError, ImageReader, ModelAdapter, Place
 from areno_models_transformers.model import HostedModel
 from areno_models_transformers.skeleton import instantiate
-from areno_models_transformers.survey import survey
+from areno_models_transformers.trace import survey
 from areno_models_transformers.vision import ProcessorReader, has_towers
 
 # These conversions only put stored tensors side by side, which a `Place` can say.

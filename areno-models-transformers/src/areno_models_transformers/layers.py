@@ -18,7 +18,7 @@ from torch.func import functional_call
 
 from areno.internal import ExpertBank, Matrix, using_products
 from areno.plugin import Cache, Forest, Linear, Mixer, RMSNorm, attend
-from areno_models_transformers.survey import AttentionCall
+from areno_models_transformers.trace import AttentionCall
 
 
 @dataclass(frozen=True)

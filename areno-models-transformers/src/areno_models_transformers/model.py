@@ -26,7 +26,7 @@ from areno_models_transformers.layers import (
 from areno_models_transformers.parallel import ShardedProjections, follow_plan
 from areno_models_transformers.self_check import check_against_transformers
 from areno_models_transformers.skeleton import UNMASKED, attending, instantiate, use_attention
-from areno_models_transformers.survey import Survey, fix_rotary_angles
+from areno_models_transformers.trace import Survey, fix_rotary_angles
 from areno_models_transformers.vision import HostedVision, has_towers
 
 

@@ -23,7 +23,7 @@ from areno_models_transformers.skeleton import (
     stored_leaves,
     use_attention,
 )
-from areno_models_transformers.survey import Survey
+from areno_models_transformers.trace import Survey
 
 Run = Callable[[Forest, Cache | None], Tensor]
 _TOLERANCE = 1e-3

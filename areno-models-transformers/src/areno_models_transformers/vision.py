@@ -17,7 +17,7 @@ from transformers import AutoProcessor
 
 from areno.plugin import ArenoError, ImageReader, Prepared, Vision
 from areno_models_transformers.skeleton import MASKED, UNMASKED, attending, use_attention
-from areno_models_transformers.survey import Survey, no_attention, without_products
+from areno_models_transformers.trace import Survey, no_attention, without_products
 
 
 class _HandedOver(Exception):

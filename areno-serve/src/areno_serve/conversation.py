@@ -8,8 +8,8 @@ from pydantic import ConfigDict, Field
 
 from areno.internal import read_chat
 from areno.plugin import ArenoError
-from areno_serve.bodies import Fields, Name
 from areno_serve.errors import ApiError
+from areno_serve.http.bodies import Fields, Name
 
 Message = dict[str, Any]
 Ending = Literal["new reply", "open message", "nothing"]  # what a prompt ends with

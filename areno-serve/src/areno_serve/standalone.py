@@ -16,11 +16,11 @@ from areno.internal import (
     run_worker_if_launched,
 )
 from areno.plugin import ArenoError
-from areno_serve.app import Api
-from areno_serve.callers import one_key
-from areno_serve.listener import HttpThread, bind
-from areno_serve.model import Model
-from areno_serve.origins import Origins
+from areno_serve.http.app import Api
+from areno_serve.http.callers import one_key
+from areno_serve.http.listener import HttpThread, bind
+from areno_serve.http.model import Model
+from areno_serve.http.origins import Origins
 from areno_serve.settings import ListenerSettings, ServeConfig
 
 

@@ -28,7 +28,7 @@ from areno.plugin import ArenoError, Row
 from areno_tools.replies import LABEL_KEYS, has_judged_reply
 
 if TYPE_CHECKING:
-    from areno.internal import DatasetSweep
+    from areno.internal import BatchInference
     from areno.plugin import Chat, Sample
 
 _SAMPLES_AT_ONCE = 256
@@ -75,13 +75,13 @@ class GenerateConfig(EvalConfig):
 
 def _generate(**flags: Any) -> None:
     config = settle(GenerateConfig, given(flags))
-    from areno.internal import DatasetSweep, as_lines, held_output, leaving_out_outputs  # torch
+    from areno.internal import BatchInference, as_lines, held_output, leaving_out_outputs  # torch
 
     output = config.output.expanduser()
     with held_output(output) as file, ExitStack() as stack:
         path = output.absolute()  # users' code may change the working folder
         with leaving_out_outputs(output):
-            sweep = DatasetSweep(config, stack, reward_is_optional=True)
+            sweep = BatchInference(config, stack, reward_is_optional=True)
         origin = _origin(config, sweep.weights_checksum)
         done, size = _rows_done(path, sweep, config, origin)
         if size < file.tell():
@@ -115,7 +115,7 @@ def _origin(config: GenerateConfig, weights_checksum: int) -> Row:
     return {"generated_by": shared["ckpt"], "generated_with": settings}
 
 
-def _kept(index: int, sweep: "DatasetSweep", config: GenerateConfig) -> Row:
+def _kept(index: int, sweep: "BatchInference", config: GenerateConfig) -> Row:
     """Returns the part of an output row that comes from the dataset."""
     written, read = sweep.rows[index], sweep.examples[index].row
     in_the_way = _IN_THE_WAY | ({"prompt"} if config.prompt_key not in (None, "prompt") else set())
@@ -134,7 +134,7 @@ def _aside(column: str, row: Row) -> str:
 
 
 def _lines(
-    group: Sequence["Sample"], sweep: "DatasetSweep", config: GenerateConfig, origin: Row
+    group: Sequence["Sample"], sweep: "BatchInference", config: GenerateConfig, origin: Row
 ) -> Iterator[Row]:
     def reply(sample: "Sample") -> Any:
         chat, text = sweep.sampler.chat, sample.response.text
@@ -189,7 +189,7 @@ def _beside_calls(sample: "Sample", chat: "Chat", parser_name: str | None) -> di
 
 
 def _rows_done(
-    output: Path, sweep: "DatasetSweep", config: GenerateConfig, origin: Row
+    output: Path, sweep: "BatchInference", config: GenerateConfig, origin: Row
 ) -> tuple[int, int]:
     """Returns the number of rows that `output` has in full, and their size in bytes."""
     from areno.internal import as_lines
@@ -213,7 +213,7 @@ def _rows_done(
 
 
 def _continues(
-    raw: bytes, index: int, sweep: "DatasetSweep", config: GenerateConfig, origin: Row
+    raw: bytes, index: int, sweep: "BatchInference", config: GenerateConfig, origin: Row
 ) -> bool:
     with suppress(ValueError, IndexError, TypeError):
         line, kept = json.loads(raw), _kept(index, sweep, config) | origin

@@ -5,7 +5,7 @@ import torch
 
 from areno.api import ArenoError
 from areno.base.config import RuntimeConfig
-from areno.base.device import Placement, device_warning
+from areno.hardware.device import Placement, device_warning
 from helpers.trainers import opened
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from areno.base.memory import available_bytes
+from areno.hardware.memory import available_bytes
 
 
 @pytest.mark.parametrize(

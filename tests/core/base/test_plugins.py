@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from areno.api import ArenoError
-from areno.base.plugins.registry import Registry, installed
 from areno.chat.tool_parsers import choose_parser
+from areno.plugins.registry import Registry, installed
 from helpers.commands import areno
 from helpers.plugins import HEAD, offering
 

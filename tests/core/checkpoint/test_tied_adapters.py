@@ -12,10 +12,10 @@ from areno.api import ArenoError, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.api.roles import ModelRole
 from areno.base.config import LoraConfig
 from areno.batch.forest import merge
-from areno.checkpoint.adapted import adopt_adapter
 from areno.checkpoint.build import build_skeleton, load_weights
-from areno.checkpoint.lora import attach_lora
 from areno.checkpoint.source import Source
+from areno.lora.adopt import adopt_adapter
+from areno.lora.attach import attach_lora
 from helpers import tiny
 from helpers.adapters import TOKENS, assert_same_scores, learn, opened, peft_adapter, scores
 from helpers.commands import succeeds, write_rows

@@ -11,8 +11,8 @@ from areno import Trainer, api
 from areno.api import AlgorithmSpec, Areno, ArenoConfig, SamplingParams, TrainSequence
 from areno.api.rewards import compute_group_advantages, load_reward_fn
 from areno.api.roles import ModelRole
-from areno.base.plugins.registry import installed
 from areno.models.registry import load_model_weights, register_adapter, save_model_weights
+from areno.plugins.registry import installed
 from areno_models_qwen.dense import Qwen3
 from helpers import tiny
 from helpers.commands import areno, lines, succeeds

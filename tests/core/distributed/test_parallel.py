@@ -13,10 +13,10 @@ import areno
 from areno import api
 from areno.api import ArenoConfig, ArenoError, SamplingParams, TrainSequence
 from areno.api.roles import ModelRole
-from areno.base.plugins.registry import installed
 from areno.models.registry import register_adapter
 from areno.nn.attention import Attention
 from areno.plugin import RolloutConfig, loss
+from areno.plugins.registry import installed
 from helpers import tiny
 from helpers.commands import areno as command
 from helpers.commands import saved_state, succeeds

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from areno import Trainer
 from areno.api import ArenoConfig, TrainSequence, sft_loss_fn
 from areno.checkpoint import export
-from areno.nn.residency import held_rows
+from areno.nn.weight_sharding import held_rows
 from helpers import tiny
 from helpers.commands import saved_state, succeeds
 from helpers.marks import also_spawned, slow

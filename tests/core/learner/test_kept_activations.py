@@ -8,7 +8,7 @@ import torch
 
 from areno.api import SamplingParams, TrainSequence, grpo_loss_fn
 from areno.nn import decoder
-from areno.nn.kept import KeptActivations
+from areno.nn.activation_cache import KeptActivations
 from areno_kernels.cpu import linear
 from helpers.commands import lines, succeeds
 from helpers.marks import slow
@@ -146,7 +146,7 @@ def test_a_critics_warm_up_does_not_fill_the_store(project, monkeypatch):
 def test_a_run_keeps_nothing_of_an_evaluation(project, monkeypatch):
     claimed = []
     monkeypatch.setattr(
-        "areno.nn.kept.KeptActivations.claim", lambda _, key: claimed.append(key) or 0
+        "areno.nn.activation_cache.KeptActivations.claim", lambda _, key: claimed.append(key) or 0
     )
     counts = []
     for flags in ("--save-path first", "--save-path second --eval-dataset-path rows.jsonl"):

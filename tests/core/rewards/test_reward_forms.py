@@ -11,7 +11,7 @@ import transformers
 import areno as sdk
 from areno.api.roles import ModelRole
 from areno.rewards.forms import form_of
-from areno.run.rollout import sampling
+from areno.rollout import collector as sampling
 from helpers import templates, tiny
 from helpers.commands import areno, lines, succeeds, write_rows
 from helpers.rows import reply, user

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import areno
-from areno.run.best_checkpoint import Ranking
-from areno.run.estimates import with_failures
+from areno.rollout.statistics import with_failures
+from areno.run.storage.best_checkpoint import Ranking
 from helpers import templates
 from helpers.commands import areno as command
 from helpers.commands import lines, succeeds, write_rows

@@ -9,7 +9,7 @@ import pytest
 
 import areno
 from areno.api import ArenoError
-from areno.base.plugins.usercode import GivenObject, given_object
+from areno.plugins.usercode import GivenObject, given_object
 from areno.run.recipe import choose_algorithm
 
 

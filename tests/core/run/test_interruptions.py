@@ -15,7 +15,7 @@ from areno.checkpoint import export
 from areno.engine.engine import Engine
 from areno.engine.rollouts import Rollouts
 from areno.learner import state_files
-from areno.run import folder
+from areno.run.storage import folder
 from areno.trainer import driver
 from helpers import forked
 from helpers.commands import areno, lines, succeeds, write_rows

@@ -10,7 +10,7 @@ import pyarrow
 import pytest
 
 from areno.run import preflight
-from areno.run.config import RewardConfig
+from areno.settings.run import RewardConfig
 from helpers import tiny
 from helpers.commands import areno, lines, succeeds, write_rows
 from helpers.rows import user

@@ -151,7 +151,7 @@ def test_a_run_of_format_1_keeps_the_defaults_of_its_day(root, tmp_path, monkeyp
     stopped after 9 of 60 steps, and `unbroken.safetensors` is where it would have ended."""
     monkeypatch.chdir(shutil.copytree(root / "tests/fixtures/format_1_defaults", tmp_path / "a"))
     shutil.copytree(root / "tests/fixtures/format_1/base", "base")
-    monkeypatch.setattr("areno.base.device._cpu_dtype", lambda: "bfloat16")
+    monkeypatch.setattr("areno.hardware.device._cpu_dtype", lambda: "bfloat16")
     output = succeeds(f"train --resume --save-path run --save-interval 10 {flags}")
     assert "on cpu in float32" in output and len([*Path("run").glob("step_*")]) == 7
     assert [line["step"] for line in lines("run/metrics.jsonl")] == [*range(1, 61)]

@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from areno.chat.chat import Chat
-from areno.run import data
+from areno.data import dataset as data
 from helpers import tiny
 from helpers.commands import lines, succeeds, write_rows
 from helpers.marks import slow

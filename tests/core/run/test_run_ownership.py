@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from areno.base import files
 from areno.base.errors import ArenoError
 from areno.base.status import read_status
-from areno.run import disk
+from areno.run.storage import disk
 from areno.trainer.driver import Driver
 from helpers.commands import areno, succeeds, write_rows
 from helpers.runs import RUN

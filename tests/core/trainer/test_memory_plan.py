@@ -11,9 +11,9 @@ from areno.api import (
     ArenoConfig,
     ArenoError,
 )
-from areno.base.device import Placement
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
+from areno.hardware.device import Placement
 from areno.trainer.memory_plan import plan_memory
 from areno.trainer.roles import plan_worker
 from helpers.commands import areno
@@ -49,8 +49,8 @@ def test_qlora_of_an_8b_model_holds_32k_tokens_in_24_gb(tmp_path, monkeypatch):
     sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
     config = transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"])
     config.save_pretrained(tmp_path)
-    monkeypatch.setattr("areno.base.device.choose_device", lambda _: torch.device("cuda"))
-    monkeypatch.setattr("areno.base.device._choose_dtype", lambda *_: torch.bfloat16)
+    monkeypatch.setattr("areno.hardware.device.choose_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr("areno.hardware.device._choose_dtype", lambda *_: torch.bfloat16)
     plans = [
         plan_worker(Source(tmp_path), ArenoConfig(lora={"rank": 16}, runtime=each), int(23e9))
         for each in ({"quantize": "nf4"}, {})

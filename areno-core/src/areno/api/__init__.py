@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from areno.base.plugins.lazy import lazy_names
-from areno.base.plugins.registry import hints, installed
+from areno.plugins.lazy import lazy_names
+from areno.plugins.registry import hints, installed
 
 if TYPE_CHECKING:
     from areno._sdk import *  # noqa: F403

@@ -10,7 +10,7 @@ from areno.agents.types import (
     AgentTrajectoryTurn,
     LossMaskPolicy,
 )
-from areno.base.plugins.lazy import lazy_names
+from areno.plugins.lazy import lazy_names
 from areno.rewards.record import RewardEvent, RewardRecord
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """The original AReno also offered these names of `areno.api` here."""
 
-from areno.base.plugins.lazy import lazy_names
+from areno.plugins.lazy import lazy_names
 
 __getattr__, __dir__, __all__ = lazy_names(
     __name__,

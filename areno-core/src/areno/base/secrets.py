@@ -1,6 +1,6 @@
 """Settings that name environment variables, and error messages that quote no secret.
 
-Which settings may hold a secret follows from their types: see `run/stored_settings.py`. Nothing
+Which settings may hold a secret follows from their types: see `settings/stored.py`. Nothing
 here is applied to a row or a sample.
 """
 

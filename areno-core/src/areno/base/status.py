@@ -22,7 +22,7 @@ class Status(BaseModel):
     step: int = 0  # the last one done when this was written
     reason: str = ""  # of a divergence or a failure, in words that are safe to share
     time: float  # in seconds since 1970
-    seal: str = ""  # see `run/foreign.py`
+    seal: str = ""  # see `run/storage/foreign.py`
 
 
 def read_status(folder: Path) -> Status | None:

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from areno.base.choices import AttnBackend
-from areno.base.device import Placement, upload
 from areno.batch.tokens import (
     Coordinates,
     Marked,
@@ -23,6 +22,7 @@ from areno.batch.tokens import (
     image_left,
     shared_length,
 )
+from areno.hardware.device import Placement, upload
 
 # A run is a range of consecutive key/value slots, given as (first, count).
 SlotRun = tuple[int, int]

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from areno.base.plugins.registry import installed
 from areno.chat.nesting import shallow, too_deep
+from areno.plugins.registry import installed
 
 Schema = Mapping[str, Any]
 Schemas = Mapping[str, Schema]  # each offered tool's parameters, by its name

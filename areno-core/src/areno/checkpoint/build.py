@@ -6,15 +6,15 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from areno.base.device import ON_HOST, Placement
 from areno.base.errors import ArenoError
-from areno.base.memory import trim_heap
 from areno.checkpoint.formats import chosen_format
 from areno.checkpoint.source import Source
 from areno.checkpoint.stored import QuantizedSlice, stored_slices
 from areno.checkpoint.weights import exact_in_bf16, fill_weights, named_shards
 from areno.distributed.group import ALONE, Group
 from areno.distributed.mesh import Mesh
+from areno.hardware.device import ON_HOST, Placement
+from areno.hardware.memory import trim_heap
 from areno.nn.model import Model
 from areno.nn.quantized import make_quantized, quantizable
 from areno.nn.storage import lay_out, mark_rounding, matrices_of

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from areno.base.errors import ArenoError
-from areno.base.plugins.registry import installed
 from areno.checkpoint.source import Source
 from areno.ops.quantized import dequantize
+from areno.plugins.registry import installed
 
 
 @dataclass(frozen=True)

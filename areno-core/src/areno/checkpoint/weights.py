@@ -19,8 +19,8 @@ from areno.distributed.group import Group
 from areno.nn.adapter import ModelAdapter, Place
 from areno.nn.lora import Adapter
 from areno.nn.model import Model
-from areno.nn.residency import all_rows, held_rows
 from areno.nn.sharding import ParameterShard, parameter_shards
+from areno.nn.weight_sharding import all_rows, held_rows
 from areno.ops.quantized import QuantizedMatrix
 
 _LAYER = re.compile(r"(?<=^layers\.)\d+")

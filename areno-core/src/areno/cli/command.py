@@ -6,8 +6,8 @@ from fnmatch import fnmatch
 
 import click
 
-from areno.run.other_names import answer_for
-from areno.run.settings import flag
+from areno.settings.groups import flag
+from areno.settings.other_names import answer_for
 
 _OWN = "The algorithm's own"
 # A setting goes in the first group that has a pattern for it. The rest are an algorithm's own.

@@ -10,9 +10,9 @@ from importlib import metadata
 import click
 
 from areno.base.errors import ArenoError
-from areno.base.memory import available_bytes
-from areno.base.plugins.registry import KINDS, hints, installed
 from areno.cli.plugins import plugin_reports
+from areno.hardware.memory import available_bytes
+from areno.plugins.registry import KINDS, hints, installed
 
 
 @click.command()
@@ -75,7 +75,7 @@ def _findings() -> Iterator[tuple[str, str]]:
 def _gpu_findings() -> Iterator[tuple[str, str]]:
     import torch
 
-    from areno.base.device import device_warning, why_no_gpu
+    from areno.hardware.device import device_warning, why_no_gpu
     from areno.ops.dispatch import kernels_for
 
     if warning := device_warning("auto"):

@@ -8,8 +8,8 @@ import click
 
 from areno.cli.command import SettingsCommand, examples
 from areno.cli.flags import given, options_of
-from areno.run.config import EvalConfig
 from areno.run.recipe import settle
+from areno.settings.run import EvalConfig
 
 
 def _evaluate(as_json: bool, **flags: Any) -> None:
@@ -21,7 +21,7 @@ def _evaluate(as_json: bool, **flags: Any) -> None:
 
 
 def _lines(results: dict[str, Any]) -> Iterator[str]:
-    from areno.run.rollout.samples import reward_parts
+    from areno.rollout.samples import reward_parts
 
     yield f"{results['samples']} samples of {results['rows']} rows"
     interval = (

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from areno.base.plugins.registry import installed
 from areno.base.signals import stops_handled_by
 from areno.cli.command import examples
+from areno.plugins.registry import installed
 
 
 @click.command(

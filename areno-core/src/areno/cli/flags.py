@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from areno.chat.nesting import too_deep
-from areno.run.config import CHOSEN
-from areno.run.settings import flag
+from areno.settings.groups import flag
+from areno.settings.run import CHOSEN
 
 _METAVARS = {int: "N", float: "X", Path: "PATH", str: "TEXT"}
 

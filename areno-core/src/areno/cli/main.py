@@ -9,11 +9,11 @@ from typing import Any
 import click
 
 from areno.base.errors import ArenoError
-from areno.base.plugins.registry import hints, installed
 from areno.base.secrets import quoted_error, without_secrets
 from areno.base.text import printable
 from areno.cli.lazy_command import LazyCommand
 from areno.cli.repeats import without_repeats
+from areno.plugins.registry import hints, installed
 
 _COMMANDS = {
     "run": ("areno.cli.train:run", "Train a model from a recipe file."),

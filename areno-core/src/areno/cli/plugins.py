@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from areno.base.errors import ArenoError, MissingExtra
-from areno.base.plugins.registry import Plugin, installed
 from areno.cli.scaffold import PLUGIN_KINDS, write_plugin
+from areno.plugins.registry import Plugin, installed
 from areno.run.recipe import load_algorithm
 
 

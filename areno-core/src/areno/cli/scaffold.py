@@ -8,8 +8,8 @@ from pathlib import Path
 
 from areno.base.errors import ArenoError
 from areno.base.files import staged
-from areno.base.plugins.hookspecs import API_VERSION
-from areno.base.plugins.registry import installed
+from areno.plugins.hookspecs import API_VERSION
+from areno.plugins.registry import installed
 
 # This maps each `--kind` to its hook's name, without the `areno_` prefix.
 PLUGIN_KINDS = {

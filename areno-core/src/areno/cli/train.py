@@ -9,13 +9,13 @@ from typing import Any
 import click
 
 from areno.base.errors import ArenoError
-from areno.base.plugins.registry import hints
 from areno.cli.command import SettingsCommand, examples
 from areno.cli.flags import default_note, given, option, required_first
-from areno.run.config import RunConfig
-from areno.run.original_flags import WITHOUT_EFFECT
+from areno.plugins.registry import hints
 from areno.run.recipe import choose_algorithm, config_types, read_recipe
-from areno.run.settings import flag
+from areno.settings.groups import flag
+from areno.settings.original_flags import WITHOUT_EFFECT
+from areno.settings.run import RunConfig
 
 
 def run_options() -> Iterator[click.Option]:

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from areno.base.plugins.registry import installed
-from areno.base.plugins.usercode import GivenObject
 from areno.checkpoint.source import Source
 from areno.data.layouts import ColumnMapper
 from areno.learner.learner import LossFn
+from areno.plugins.registry import installed
+from areno.plugins.usercode import GivenObject
 from areno.rewards.spec import load_reward_fn
 from areno.run.algorithm import Algorithm, CustomLoop
-from areno.run.config import RewardConfig, RolloutConfig, RunConfig
 from areno.run.defaults import choose_for_model, choose_length
 from areno.run.inputs import read_dataset
 from areno.run.loop import execute
 from areno.run.preflight import Overrides
 from areno.run.recipe import config_type_of
+from areno.settings.run import RewardConfig, RolloutConfig, RunConfig
 from areno.trainer.trainer import Trainer, driver_of
 
 _OF_OUR_LOOP = (

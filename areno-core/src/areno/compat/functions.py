@@ -5,12 +5,12 @@ from pathlib import Path
 from statistics import mean, pstdev
 
 from areno.base.errors import ArenoError
-from areno.base.plugins.registry import installed
 from areno.checkpoint.export import export_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
 from areno.nn.adapter import ModelAdapter
 from areno.nn.decoder import Decoder
+from areno.plugins.registry import installed
 from areno.trainer.trainer import Areno
 
 DefaultBackend = Areno

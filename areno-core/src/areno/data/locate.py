@@ -14,13 +14,13 @@ from typing import Any
 from areno.base import hubs
 from areno.base.choices import Hub
 from areno.base.errors import ArenoError, import_extra
-from areno.base.plugins.usercode import given_object, load_function, user_traceback
 from areno.base.secrets import without_secrets
 from areno.base.text import require_file
 from areno.data.json_files import JsonRows
 from areno.data.layouts import KNOWN_COLUMNS
 from areno.data.rows import MAX_ROW_CHARACTERS, Joined, Listed, Rows
 from areno.data.tables import TableRows
+from areno.plugins.usercode import given_object, load_function, user_traceback
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")

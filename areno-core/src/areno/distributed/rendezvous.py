@@ -16,7 +16,6 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_store
 
 from areno.base.config import ArenoConfig
-from areno.base.device import Placement
 from areno.distributed.group import Group, collective
 from areno.distributed.launcher import (
     is_hosted,
@@ -25,6 +24,7 @@ from areno.distributed.launcher import (
     ranks_on_this_machine,
 )
 from areno.distributed.mesh import BACKENDS, COLLECTIVE_TIMEOUT, Mesh, own_group
+from areno.hardware.device import Placement
 
 _RENDEZVOUS_TIMEOUT = timedelta(hours=1)  # rank 0 may first have a dataset and a model to fetch
 

@@ -18,10 +18,8 @@ from loky.backend import get_context
 from torch.distributed.distributed_c10d import _abort_process_group
 
 from areno.base.config import ArenoConfig
-from areno.base.device import Placement
 from areno.base.errors import ArenoError
 from areno.base.import_path import run_as_usual, safe_environment
-from areno.base.plugins.registry import installed
 from areno.base.signals import uninterrupted
 from areno.distributed.group import CollectiveError, is_in_collective
 from areno.distributed.heartbeat import HeartbeatMonitor, RankLost, exit_with_error
@@ -36,6 +34,8 @@ from areno.distributed.rendezvous import (
 )
 from areno.distributed.rpc import broadcast_command, gather_results, pickled, result_or_error
 from areno.distributed.worker_loop import run_worker, run_worker_if_launched
+from areno.hardware.device import Placement
+from areno.plugins.registry import installed
 
 W = TypeVar("W")
 P = ParamSpec("P")

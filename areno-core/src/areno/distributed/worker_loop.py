@@ -18,9 +18,7 @@ from typing import Any, NoReturn, Protocol
 
 import torch.distributed as dist
 
-from areno.base.device import Placement
 from areno.base.orphans import when_orphaned
-from areno.base.plugins.registry import installed
 from areno.distributed.group import CollectiveError
 from areno.distributed.heartbeat import exit_with_error, start_heartbeat
 from areno.distributed.launcher import WorkerDone, is_hosted, is_launched_worker
@@ -33,6 +31,8 @@ from areno.distributed.rendezvous import (
     request_port,
 )
 from areno.distributed.rpc import broadcast_command, gather_results, result_or_error
+from areno.hardware.device import Placement
+from areno.plugins.registry import installed
 
 
 class Generating(Protocol):

@@ -7,11 +7,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from areno.base.device import upload
 from areno.batch.forest import Forest, PageTable, Visibility, Window, placed, split_marks
 from areno.engine.plan import Chunk, Context, Contexts, Decodes, Ints
+from areno.hardware.device import upload
+from areno.nn.activation_cache import NOWHERE, KeptActivations
 from areno.nn.cache import PagedCache
-from areno.nn.kept import NOWHERE, KeptActivations
 from areno.nn.model import Model
 from areno.ops.dispatch import Graphs, graphs_for
 

@@ -7,16 +7,16 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from areno.base.device import upload
 from areno.base.errors import ArenoError
-from areno.base.gpu_memory import FixedAddress, release_memory
 from areno.batch.tokens import ids_of
+from areno.engine.activation_cache import Keeper
 from areno.engine.batches import DecodeSteps, forest_of
-from areno.engine.keeper import Keeper
 from areno.engine.plan import Plan
 from areno.engine.sampler import PendingOutput, SamplerOutput, SamplingMetadata, TopLogprobs
+from areno.hardware.device import upload
+from areno.hardware.gpu_memory import FixedAddress, release_memory
+from areno.nn.activation_cache import KeptActivations
 from areno.nn.cache import CacheSize, PagedCache
-from areno.nn.kept import KeptActivations
 from areno.nn.model import Model
 
 

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from areno import ops
-from areno.base.device import download, upload
 from areno.base.errors import Diverged
 from areno.batch.sequences import Draw, Kept, SamplingParams
 from areno.engine.truncation import MAX_KEPT_IDS, truncate
+from areno.hardware.device import download, upload
 from areno.nn.model import Model
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from areno import ops
-from areno.base.device import HOST, upload
 from areno.batch.sequences import SamplingParams
+from areno.hardware.device import HOST, upload
 from areno.ops.ranking import among_largest
 
 # A larger kept set is recorded by its size alone, which bounds the memory of a rollout.

@@ -12,8 +12,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from areno.base.device import HOST
 from areno.distributed.group import Group
+from areno.hardware.device import HOST
 from areno.learner.moments import ByteMoments
 from areno.learner.pieces import overlap
 from areno.learner.zero import updated_rows

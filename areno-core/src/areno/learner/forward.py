@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from areno import ops
-from areno.base.device import upload
 from areno.batch.sequences import Draw
 from areno.batch.tokens import ids_of
+from areno.hardware.device import upload
 from areno.learner.loss import LossBatch
 from areno.learner.targets import Targets, column, sequence_ids
 from areno.nn.context import joined, own_stretch

@@ -11,12 +11,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from areno.base.device import explain_oom
 from areno.base.errors import ArenoError
-from areno.base.gpu_memory import release_memory
-from areno.base.plugins.usercode import user_traceback
 from areno.batch.sequences import TrainSequence
 from areno.distributed.mesh import Mesh
+from areno.hardware.device import explain_oom
+from areno.hardware.gpu_memory import release_memory
 from areno.learner.balance import ExpertLoad
 from areno.learner.data_pack import data_pack
 from areno.learner.limits import MicroBatchLimits, MicroBatchTooLarge, catching_oom
@@ -26,9 +25,10 @@ from areno.learner.optimizer import AdamW, NonFiniteGradient
 from areno.learner.passes import Passes
 from areno.learner.targets import Targets
 from areno.learner.zero import own_rows
+from areno.nn.activation_cache import KeptActivations
 from areno.nn.experts import routed_layers
-from areno.nn.kept import KeptActivations
 from areno.nn.model import Model
+from areno.plugins.usercode import user_traceback
 
 LossFn = Callable[..., Any]
 

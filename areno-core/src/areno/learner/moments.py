@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from areno.base.gpu_memory import pinned
+from areno.hardware.gpu_memory import pinned
 
 _BLOCK = 256  # values that share a scale
 # A chunk has few enough values to fit a CPU's cache, or enough to keep a GPU busy.

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from areno import ops
 from areno.base.config import OptimizerConfig
-from areno.base.device import HOST, explain_oom
 from areno.base.errors import Diverged
-from areno.base.gpu_memory import lanes, pinned
 from areno.base.signals import uninterrupted
+from areno.hardware.device import HOST, explain_oom
+from areno.hardware.gpu_memory import lanes, pinned
 from areno.learner.loss_scale import LossScale
 from areno.learner.moments import ByteMoments, Moments
 from areno.learner.zero import Zero1, gradient_of
-from areno.nn.residency import shards_of
+from areno.nn.weight_sharding import shards_of
 
 
 class NonFiniteGradient(Diverged):

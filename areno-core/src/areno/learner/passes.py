@@ -10,16 +10,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from areno.base.device import upload
 from areno.batch.forest import merge
+from areno.hardware.device import upload
 from areno.learner import microbatch
 from areno.learner.balance import ExpertLoad
 from areno.learner.forward import outputs_at
 from areno.learner.limits import MicroBatchLimits, catching_oom
 from areno.learner.loss import LossBatch
 from areno.learner.targets import Targets
+from areno.nn.activation_cache import NOWHERE, KeptActivations
 from areno.nn.context import joined, shared
-from areno.nn.kept import NOWHERE, KeptActivations
 from areno.nn.model import Model
 from areno.nn.prefix import PrefixCache
 

@@ -8,9 +8,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from areno.base.device import upload
 from areno.batch.sequences import Draw, TrainSequence
 from areno.batch.tokens import with_route
+from areno.hardware.device import upload
 
 
 @dataclass(frozen=True)

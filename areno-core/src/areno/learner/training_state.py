@@ -22,8 +22,8 @@ from areno.learner.loss_scale import LossScale
 from areno.learner.moments import ByteMoments
 from areno.learner.pieces import Piece, fill
 from areno.learner.state_files import stored_pieces, write_pieces
-from areno.nn.residency import held_rows, shards_of
 from areno.nn.sharding import ParameterShard, parameter_shards
+from areno.nn.weight_sharding import held_rows, shards_of
 
 _FACTS_FILE = "roles.json"
 # This builds a role's model without weights, as one rank of a tensor-parallel group has it.

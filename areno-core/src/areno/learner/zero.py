@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from areno.distributed.group import Group, collective
 from areno.distributed.mesh import Mesh
 from areno.learner.targets import Targets
-from areno.nn.residency import fsdp_rows, held_rows, shards_of
 from areno.nn.sharding import shards_by_parameter, sum_copies
+from areno.nn.weight_sharding import fsdp_rows, held_rows, shards_of
 
 
 def own_rows(rows: Sequence[Targets], dp: Group, unit_rows: int = 1) -> list[Targets]:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from areno import ops
-from areno.base.device import ALIGNMENT, upload
-from areno.base.gpu_memory import FixedAddress
 from areno.batch.forest import Forest
+from areno.hardware.device import ALIGNMENT, upload
+from areno.hardware.gpu_memory import FixedAddress
 from areno.nn.sharding import Splittable
 
 # A layer keeps one slot per token, per token in its sliding window, or per sequence (recurrent).

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from areno.base.device import Placement, upload
-from areno.base.memory import trim_heap
 from areno.batch.forest import Forest
 from areno.distributed.group import Group, collective
+from areno.hardware.device import Placement, upload
+from areno.hardware.memory import trim_heap
 
 
 def own_stretch(count: int, cp: Group) -> Tensor:

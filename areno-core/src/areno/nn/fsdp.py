@@ -24,9 +24,9 @@ from areno.base.errors import ArenoError
 from areno.distributed.group import Group, collective
 from areno.distributed.mesh import Mesh
 from areno.nn.model import Model
-from areno.nn.residency import SHARDS, Residency
 from areno.nn.sharding import ParameterShard, shards_by_parameter, sum_copies
 from areno.nn.storage import shardable_matrices
+from areno.nn.weight_sharding import SHARDS, Residency
 
 
 class _Sweep(IntEnum):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from areno import ops
 from areno.distributed.group import Cut, Group
-from areno.nn.residency import SHARDS, all_rows
+from areno.nn.weight_sharding import SHARDS, all_rows
 
 
 class Adapter(nn.Module):

@@ -16,19 +16,19 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from areno import ops
-from areno.base.device import ON_HOST, Placement
 from areno.base.errors import ArenoError
 from areno.batch.forest import Forest
 from areno.batch.sequences import TrainSequence
 from areno.batch.tokens import ids_of
 from areno.distributed.group import ALONE, Cut, Group
+from areno.hardware.device import ON_HOST, Placement
 from areno.nn.cache import Cache, mixers
 from areno.nn.experts import Experts
 from areno.nn.layers import Embedding, Linear, RMSNorm
 from areno.nn.lora import Adapters, active
-from areno.nn.residency import Residency
 from areno.nn.sharding import split_layers
 from areno.nn.vision import Vision
+from areno.nn.weight_sharding import Residency
 from areno.ops import dispatch
 
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from areno.base.device import ALIGNMENT, HOST, large_block
+from areno.hardware.device import ALIGNMENT, HOST, large_block
 from areno.nn.experts import ExpertBank
 from areno.nn.layers import Embedding, Linear
 from areno.nn.model import Model

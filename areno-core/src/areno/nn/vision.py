@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from areno.base.device import upload
 from areno.batch.forest import Forest
 from areno.batch.tokens import Image
+from areno.hardware.device import upload
 
 _KEPT_BYTES = 512 << 20
 

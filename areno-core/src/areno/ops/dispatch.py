@@ -8,7 +8,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from areno.base.plugins.registry import installed
+from areno.plugins.registry import installed
 
 P = ParamSpec("P")
 R = TypeVar("R")

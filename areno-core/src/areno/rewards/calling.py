@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from areno.base.errors import ArenoError
-from areno.base.plugins.usercode import user_traceback
 from areno.base.secrets import declare_secret, fields_without_secrets, quoted_error
+from areno.plugins.usercode import user_traceback
 from areno.rewards.forms import (
     ONE_BY_ONE,
     Form,

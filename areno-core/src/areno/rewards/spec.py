@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from areno.base.errors import ArenoError
-from areno.base.plugins.usercode import (
+from areno.base.secrets import quoted_error
+from areno.plugins.usercode import (
     GivenObject,
     find_function,
     is_registered_name,
     load_function,
     split_target,
 )
-from areno.base.secrets import quoted_error
 
 _WEIGHT = r"(?:\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*)?"
 _SPEC = re.compile(_WEIGHT + r"([^=*]+)(?:=(.*))?", re.DOTALL)

@@ -10,8 +10,8 @@ from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
 from areno.data.layouts import tools_of
 from areno.data.rows import Row, check_text_or_chat
-from areno.run.config import RewardConfig, RunConfig
-from areno.run.settings import InputSettings, SamplingSettings
+from areno.settings.groups import InputSettings, SamplingSettings
+from areno.settings.run import RewardConfig, RunConfig
 
 if TYPE_CHECKING:
     from areno.run.step import Step

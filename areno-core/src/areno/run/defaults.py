@@ -5,17 +5,17 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from areno.base.device import Placement
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
-from areno.checkpoint.adapter_plan import read_settings
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.embeddings import untrained_tokens
 from areno.checkpoint.source import Source
+from areno.hardware.device import Placement
+from areno.lora.plan import read_settings
 from areno.run.algorithm import Algorithm
-from areno.run.config import ACCUMULATION_ROWS, RewardConfig, RolloutConfig, RunConfig
 from areno.run.notices import counted
-from areno.run.settings import flag
+from areno.settings.groups import flag
+from areno.settings.run import ACCUMULATION_ROWS, RewardConfig, RolloutConfig, RunConfig
 from areno.trainer.memory_plan import MemoryPlan
 
 # AdamW moves every weight by about the rate, so a layer's output moves in proportion to its width.

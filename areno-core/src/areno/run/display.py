@@ -14,7 +14,7 @@ from rich.table import Column
 
 from areno.base.streams import ForgivingStream
 from areno.base.text import printable
-from areno.run.rollout.samples import Sample, evaluated_rewards, reward_parts
+from areno.rollout.samples import Sample, evaluated_rewards, reward_parts
 
 _FAILURES = ("reward_failures", "agent_errors", "agent_crashes", "agent_timeouts")
 _PROGRESS_INTERVAL_S = 30

@@ -7,15 +7,15 @@ from statistics import fmean, median
 
 import psutil
 
-from areno.base.device import Placement
 from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
+from areno.data.examples import Example
 from areno.distributed.mesh import Mesh
-from areno.run.config import RolloutConfig, RunConfig
-from areno.run.examples import Example
+from areno.hardware.device import Placement
+from areno.rollout.collector import MADE_UP_ANSWER
 from areno.run.notices import implementation
 from areno.run.preflight import Inputs
-from areno.run.rollout.sampling import MADE_UP_ANSWER
+from areno.settings.run import RolloutConfig, RunConfig
 from areno.trainer.memory_plan import MemoryPlan
 from areno.trainer.roles import actor_skeleton
 from areno.trainer.traffic import bytes_sent

@@ -7,12 +7,12 @@ from typing import Any
 
 from areno.base.errors import ArenoError
 from areno.data.locate import leaving_out_outputs
-from areno.run.config import EvalConfig
-from areno.run.estimates import mean_and_interval, pass_at
-from areno.run.folder import as_lines
+from areno.rollout.samples import Sample, evaluated_rewards, sample_metrics
+from areno.rollout.statistics import mean_and_interval, pass_at
+from areno.run.batch_inference import BatchInference
 from areno.run.output_file import held_output
-from areno.run.rollout.samples import Sample, evaluated_rewards, sample_metrics
-from areno.run.sweep import DatasetSweep
+from areno.run.storage.folder import as_lines
+from areno.settings.run import EvalConfig
 
 # A rollout has this many samples. Each ends with a few stragglers, so it should be long.
 _SAMPLES_AT_ONCE = 1024
@@ -26,7 +26,7 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         if file and file.tell():
             raise ArenoError(f"--output {config.output} must be a new file. Choose another name.")
         with leaving_out_outputs(*outputs):
-            sweep = DatasetSweep(config, stack)
+            sweep = BatchInference(config, stack)
         for fresh in sweep.batches(_SAMPLES_AT_ONCE):
             samples += fresh
             if file:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from areno.chat.chat import Chat
+from areno.rollout.reward_manager import RewardSources
+from areno.rollout.samples import Sample
 from areno.run.display import Display
-from areno.run.rollout.reward_manager import RewardSources
-from areno.run.rollout.samples import Sample
 from areno.trainer.driver import Driver
 
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
+from areno.data.examples import Example
 from areno.data.image_columns import with_images
 from areno.data.rows import Row, errors_at
+from areno.rollout.collector import AnswerCollector
+from areno.rollout.records import answer_of
+from areno.rollout.reward_manager import RewardSources
+from areno.rollout.samples import Sample
 from areno.run.algorithm import check_prompt, encode_prompt
-from areno.run.config import EvalConfig, EvalRewardConfig
-from areno.run.examples import Example
 from areno.run.inputs import Notice, open_scorer
-from areno.run.rollout.answers import answer_of
-from areno.run.rollout.reward_manager import RewardSources
-from areno.run.rollout.samples import Sample
-from areno.run.rollout.sampling import AnswerSampler
+from areno.settings.run import EvalConfig, EvalRewardConfig
 from areno.trainer.driver import Driver
 
 
@@ -43,7 +43,7 @@ class HeldOutAnswers:
             self._examples.append(replace(example, row=row, sequences=sequences))
         columns = {key for example in self._examples for key in example.row}
         sources = RewardSources(open_scorer(settings, columns, stack))
-        self._sampler = AnswerSampler(settings, driver, chat, sources, sources, notice)
+        self._sampler = AnswerCollector(settings, driver, chat, sources, sources, notice)
         causes = self._sampler.unreadable_answers(self._examples)
         for example, cause in zip(self._examples, causes, strict=True):
             if cause:

@@ -19,10 +19,10 @@ from areno.data.locate import open_rows
 from areno.data.rows import Rows
 from areno.rewards.scorer import Scorer
 from areno.rewards.spec import RewardSpec
-from areno.run.rollout.episodes import EpisodeSampler
-from areno.run.rollout.reward_manager import RewardSources
-from areno.run.rollout.sampling import AnswerSampler, Sampler
-from areno.run.settings import InputSettings, ModelSettings, RewardSettings, SamplingSettings
+from areno.rollout.collector import AnswerCollector, RolloutCollector
+from areno.rollout.episodes import EpisodeCollector
+from areno.rollout.reward_manager import RewardSources
+from areno.settings.groups import InputSettings, ModelSettings, RewardSettings, SamplingSettings
 from areno.trainer.driver import Driver
 
 Notice = Callable[[str], None]
@@ -111,11 +111,11 @@ def open_sampler(
     eval_sources: RewardSources,
     notice: Notice,
     stack: ExitStack,
-) -> Sampler:
+) -> RolloutCollector:
     if not (isinstance(config, SamplingSettings) and config.agent_fn):
-        return AnswerSampler(config, driver, chat, sources, eval_sources, notice)
+        return AnswerCollector(config, driver, chat, sources, eval_sources, notice)
     is_scored = isinstance(config, RewardSettings)
-    sampler = EpisodeSampler(
+    sampler = EpisodeCollector(
         config, driver, chat, replace(sources, agents_own=is_scored), eval_sources, notice
     )
     stack.callback(sampler.runner.close)

@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from areno.base.plugins.registry import installed
 from areno.base.secrets import quoted_error
-from areno.run.config import RunConfig
-from areno.run.data import Dataset
+from areno.data.dataset import Dataset
+from areno.plugins.registry import installed
+from areno.rollout.samples import MAX_FIELDS
 from areno.run.display import Display
-from areno.run.folder import BOARD_FOLDER, RunFolder
 from areno.run.notices import skipped_rows
 from areno.run.report.tracker import RunPage
-from areno.run.rollout.samples import MAX_FIELDS
 from areno.run.step import Step
+from areno.run.storage.folder import BOARD_FOLDER, RunFolder
 from areno.run.trackers import TensorBoard, TrackedRun, Tracker
+from areno.settings.run import RunConfig
 
 _IDLE_STEPS_TO_WARN = 5
 

@@ -22,30 +22,30 @@ from areno.base.seeding import seed_everything
 from areno.base.signals import stops_handled_by, uninterrupted
 from areno.base.status import State, read_status
 from areno.base.watchdog import watched
-from areno.checkpoint.adapter_plan import WEIGHTS_FILE
+from areno.data.dataset import BatchQueue, Position
+from areno.data.examples import Example
 from areno.distributed.worker_loop import run_worker_if_launched
+from areno.lora.plan import WEIGHTS_FILE
 from areno.ops.dispatch import kernels_for
+from areno.rollout.pipeline import Pipeline
+from areno.rollout.samples import sample_metrics
 from areno.run import dry_run
 from areno.run.algorithm import Algorithm, CustomLoop
-from areno.run.best_checkpoint import Ranking
-from areno.run.checkpoints import Progress
-from areno.run.config import RunConfig
-from areno.run.data import BatchQueue, Position
 from areno.run.defaults import opening_lines, total_steps
-from areno.run.disk import check_room
 from areno.run.display import Display, Evaluation
-from areno.run.examples import Example
 from areno.run.feed import FedRun, Feed
-from areno.run.folder import RunFolder
 from areno.run.logger import RunLogger
 from areno.run.notices import implementation, unlearnable_stop
 from areno.run.preflight import Inputs, Overrides, open_inputs
 from areno.run.resuming import as_started
-from areno.run.rollout.pipeline import Pipeline
-from areno.run.rollout.samples import sample_metrics
-from areno.run.saving import Saver
 from areno.run.step import Step
 from areno.run.stopping import StopRequests
+from areno.run.storage.best_checkpoint import Ranking
+from areno.run.storage.checkpoints import Progress
+from areno.run.storage.disk import check_room
+from areno.run.storage.folder import RunFolder
+from areno.run.storage.saving import Saver
+from areno.settings.run import RunConfig
 from areno.trainer.trainer import Trainer, trainer_for
 
 

@@ -21,8 +21,8 @@ from areno.base.records import (
 )
 from areno.base.secrets import expanded
 from areno.checkpoint.source import read_json
-from areno.run.best_checkpoint import Ranking
-from areno.run.stored_settings import shared_settings
+from areno.run.storage.best_checkpoint import Ranking
+from areno.settings.stored import shared_settings
 
 CARD_FILE = "README.md"
 _TEMPLATE = "---\n{{ card_data }}\n---\n\n{{ text }}"

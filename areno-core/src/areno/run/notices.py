@@ -10,12 +10,12 @@ from areno.chat.chat import Chat
 from areno.checkpoint.embeddings import tokens_without_embedding, untrained_tokens
 from areno.checkpoint.formats import stored_format
 from areno.checkpoint.source import Source
+from areno.data.dataset import Dataset
+from areno.data.examples import Example
+from areno.data.scan import Fault
 from areno.nn.lora import LowRank, active
 from areno.nn.model import Model
-from areno.run.data import Dataset
-from areno.run.examples import Example
-from areno.run.survey import Fault
-from areno.trainer.fitting import Roles
+from areno.trainer.memory_advice import Roles
 
 _MOST_CAUSES = 5
 _MOST_NAMES = 12

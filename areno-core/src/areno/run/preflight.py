@@ -14,21 +14,23 @@ from areno.base.records import Line
 from areno.chat.chat import Chat
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
+from areno.data.dataset import Dataset
+from areno.data.examples import Encoder, Example
 from areno.data.layouts import ColumnMapper
 from areno.learner.learner import LossFn
 from areno.rewards.scorer import Score
 from areno.rewards.spec import RewardSpec
+from areno.rollout.collector import RolloutCollector
+from areno.rollout.records import ANSWER_KEYS, answer_of
+from areno.rollout.reward_manager import RewardSources
 from areno.run import notices
 from areno.run.algorithm import Algorithm
-from areno.run.config import EvalRewardConfig, RewardConfig, RolloutConfig, RunConfig
-from areno.run.data import Dataset
 from areno.run.defaults import (
     choose_for_model,
     choose_length,
     choose_longest_row,
     choose_trained_stop,
 )
-from areno.run.examples import Encoder, Example
 from areno.run.feed import Feed
 from areno.run.held_out import HeldOutAnswers
 from areno.run.inputs import (
@@ -41,12 +43,10 @@ from areno.run.inputs import (
     start_scorer,
     with_tool_markup,
 )
-from areno.run.rollout.answers import ANSWER_KEYS, answer_of
-from areno.run.rollout.reward_manager import RewardSources
-from areno.run.rollout.sampling import Sampler
 from areno.run.splits import checked_splits
+from areno.settings.run import EvalRewardConfig, RewardConfig, RolloutConfig, RunConfig
 from areno.trainer.driver import Driver
-from areno.trainer.fitting import UNLIMITED, Roles, remedies, with_remedies
+from areno.trainer.memory_advice import UNLIMITED, Roles, remedies, with_remedies
 from areno.trainer.memory_plan import MemoryPlan, bytes_for_a_rank
 from areno.trainer.role_sources import role_source
 from areno.trainer.roles import check_role, plan_worker
@@ -70,7 +70,7 @@ class Inputs:
     probed: list[Example]  # training rows from all over the dataset
     held_out: list[Example]
     driver: Driver
-    sampler: Sampler
+    sampler: RolloutCollector
     roles: list[ModelRole]
     memory: MemoryPlan  # with the roles' memory counted
     remedies: str  # in a dry run whose model does not fit, the settings that would
@@ -162,7 +162,7 @@ def open_inputs(
     )
 
 
-def _held_out(config: RunConfig, dataset: Dataset, sampler: Sampler) -> list[Example]:
+def _held_out(config: RunConfig, dataset: Dataset, sampler: RolloutCollector) -> list[Example]:
     check = partial(sampler.unreadable_answers, held_out=True)
     try:
         return dataset.fitting(dataset.probe(check, every_row=True))

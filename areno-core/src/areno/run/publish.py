@@ -9,19 +9,19 @@ from pathlib import Path
 
 import torch
 
-from areno.base.device import HOST, Placement
 from areno.base.errors import ArenoError
 from areno.base.files import refuse_taken, scratch_in, staged, write_file
-from areno.base.plugins.registry import installed
 from areno.base.records import checkpoint_of, named_checkpoint
-from areno.checkpoint.adapter_plan import WEIGHTS_FILE
 from areno.checkpoint.build import load_model
 from areno.checkpoint.chat import stop_at_end_of_turn
 from areno.checkpoint.export import export_model, files_in, output_path
-from areno.checkpoint.lookup import find_model
-from areno.checkpoint.merge import export_merged
 from areno.checkpoint.model_files import is_inside, is_loaded, is_weights_file, side_paths
 from areno.checkpoint.source import ADAPTER_FILE, INDEX_FILE, STAMP_FILE, Source, read_json
+from areno.hardware.device import HOST, Placement
+from areno.lora.lookup import find_model
+from areno.lora.merge import export_merged
+from areno.lora.plan import WEIGHTS_FILE
+from areno.plugins.registry import installed
 from areno.run.model_card import CARD_FILE, is_unedited, model_card
 
 Say = Callable[[str], None]

@@ -12,21 +12,21 @@ from typing import Any, TypeVar, get_args
 from pydantic_settings import EnvSettingsSource
 
 from areno.base.errors import ArenoError, did_you_mean
-from areno.base.plugins.registry import installed
 from areno.base.records import SETTINGS_FILE, SettingsHeader, given_settings
 from areno.base.secrets import HIDDEN, expanded
 from areno.base.text import read_text
 from areno.chat.nesting import shallow, too_deep
+from areno.plugins.registry import installed
 from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
-from areno.run.config import LENGTH_KEYS, RunConfig
-from areno.run.foreign import refuse_unasked
-from areno.run.original_flags import ignore_if_original
-from areno.run.other_names import answer_for
-from areno.run.plugin_api_1 import is_of_first_api, with_column_settings
-from areno.run.settings import MAYBE_PATH, ModelSettings, flag, validated, with_variables
-from areno.run.stored_settings import REWARD_KEYS, stored_settings
+from areno.run.storage.foreign import refuse_unasked
 from areno.run.suited_algorithm import suited_algorithm
+from areno.settings.groups import MAYBE_PATH, ModelSettings, flag, validated, with_variables
+from areno.settings.original_flags import ignore_if_original
+from areno.settings.other_names import answer_for
+from areno.settings.plugin_api_1 import is_of_first_api, with_column_settings
+from areno.settings.run import LENGTH_KEYS, RunConfig
+from areno.settings.stored import REWARD_KEYS, stored_settings
 
 S = TypeVar("S", bound=ModelSettings)
 _FILE_SUFFIX = re.compile(r"\.[a-z]+$")

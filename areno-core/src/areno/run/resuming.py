@@ -8,11 +8,11 @@ from pydantic import TypeAdapter
 
 from areno.base.errors import ArenoError
 from areno.base.records import SETTINGS_FILE, checkpoint_of, read_settings
-from areno.checkpoint.lookup import find_model
-from areno.run.config import LENGTH_KEYS, RunConfig
-from areno.run.foreign import refuse_unasked
-from areno.run.format_1 import upgraded
-from areno.run.stored_settings import stored_settings
+from areno.lora.lookup import find_model
+from areno.run.storage.foreign import refuse_unasked
+from areno.run.storage.format_1 import upgraded
+from areno.settings.run import LENGTH_KEYS, RunConfig
+from areno.settings.stored import stored_settings
 
 
 def as_started(config: RunConfig) -> RunConfig:

@@ -12,11 +12,11 @@ from areno.base.errors import ArenoError
 from areno.base.secrets import without_secrets
 from areno.data.layouts import ColumnMapper
 from areno.data.rows import Head, Joined, Listed, Rows
+from areno.data.scan import Scan, refuse_many
 from areno.run.algorithm import Algorithm
-from areno.run.config import RunConfig
 from areno.run.defaults import choose_held_out
 from areno.run.inputs import read_dataset
-from areno.run.survey import Survey, refuse_many
+from areno.settings.run import RunConfig
 
 WEIGHTED_PATH = re.compile(r"((?:\d+\.?\d*|\.\d+)\s*\*)?\s*(.+)", re.DOTALL)
 _MOST_DRAWN, _MOST_REPEATS = 10_000_000, 100
@@ -24,14 +24,14 @@ _MOST_DRAWN, _MOST_REPEATS = 10_000_000, 100
 
 class Split(NamedTuple):
     name: str
-    survey: Survey
+    survey: Scan
     indices: Sequence[int]  # a row that is weighted up appears several times
 
 
 def checked_splits(algorithm: Algorithm[Any]) -> list[Split]:
     """Returns the training set and any held-out set. Raises if the algorithm cannot read one."""
     columns = ColumnMapper(algorithm.config.column_keys())
-    splits = _splits(algorithm, partial(Survey, columns=columns, check=algorithm.check))
+    splits = _splits(algorithm, partial(Scan, columns=columns, check=algorithm.check))
     checked = splits
     if "eval_share" in algorithm.config.chosen and not algorithm.config.eval_dataset_path:
         checked = [splits[0]._replace(indices=[i for split in splits for i in split.indices])]
@@ -40,7 +40,7 @@ def checked_splits(algorithm: Algorithm[Any]) -> list[Split]:
     return splits
 
 
-def _splits(algorithm: Algorithm[Any], surveyed: Callable[[Rows], Survey]) -> list[Split]:
+def _splits(algorithm: Algorithm[Any], surveyed: Callable[[Rows], Scan]) -> list[Split]:
     config: RunConfig = algorithm.config
     name, mix = without_secrets(config.dataset_path), [*map(_weighted, config.mix)]
     paths = (config.dataset_path, *(path for _, path in mix))

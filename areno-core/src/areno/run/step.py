@@ -10,14 +10,14 @@ from functools import partial
 import torch
 
 from areno.batch.sequences import TopTokens, TrainSequence
+from areno.data.dataset import BatchQueue
+from areno.data.examples import Example
 from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
 from areno.rewards.calling import Failure
-from areno.run.config import ACCUMULATION_ROWS, RunConfig
-from areno.run.data import BatchQueue
-from areno.run.examples import Example
-from areno.run.rollout.pipeline import Pipeline
-from areno.run.rollout.samples import Sample, sample_metrics
+from areno.rollout.pipeline import Pipeline
+from areno.rollout.samples import Sample, sample_metrics
+from areno.settings.run import ACCUMULATION_ROWS, RunConfig
 from areno.trainer.driver import Driver
 from areno.trainer.trainer import Trainer
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from areno.base.plugins.registry import hints
 from areno.data.layouts import NAMEABLE_KEYS, ColumnMapper
 from areno.data.locate import open_rows
 from areno.data.rows import Row
+from areno.plugins.registry import hints
 from areno.run.algorithm import Algorithm
 
 _TRIED_ROWS = 200

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from areno.base.errors import import_extra
-from areno.base.plugins.hookspecs import Loaders, hookimpl
 from areno.base.tensorboard import ScalarLog
+from areno.plugins.hookspecs import Loaders, hookimpl
 
 
 @dataclass(frozen=True)

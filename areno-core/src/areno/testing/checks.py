@@ -16,11 +16,11 @@ from areno.base.config import ArenoConfig, LoraConfig, OptimizerConfig, RuntimeC
 from areno.batch.forest import merge
 from areno.batch.sequences import SamplingParams, TrainSequence
 from areno.checkpoint.build import build_skeleton, load_model
-from areno.checkpoint.merge import export_merged
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import named_shards, named_views
 from areno.learner.loss import Loss
 from areno.learner.state_files import whole_tensors
+from areno.lora.merge import export_merged
 from areno.trainer.trainer import Trainer, driver_of
 
 _TOLERANCE = 1e-4

@@ -14,12 +14,10 @@ from typing import TypeVar
 import torch
 
 from areno.base.config import ArenoConfig, ModelRole, ScorerConfig
-from areno.base.device import Placement, device_warning
 from areno.base.errors import ArenoError
 from areno.base.signals import uninterrupted
 from areno.batch.sequences import RolloutSequence, TopTokens, TrainSequence
 from areno.chat.chat import Chat, decode_with
-from areno.checkpoint.adapted import adopt_adapter
 from areno.checkpoint.chat import chat_of, customise_chat
 from areno.checkpoint.source import Source
 from areno.checkpoint.vocabulary import add_new_tokens
@@ -33,12 +31,14 @@ from areno.engine.engine import Engine
 from areno.engine.request import Decode
 from areno.engine.router import Router
 from areno.engine.service import EngineService
+from areno.hardware.device import Placement, device_warning
 from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
 from areno.learner.microbatch import split_updates
 from areno.learner.targets import Targets
+from areno.lora.adopt import adopt_adapter
 from areno.trainer.engines import configured, new_scheduler
-from areno.trainer.fitting import with_remedies
+from areno.trainer.memory_advice import with_remedies
 from areno.trainer.memory_plan import bytes_for_a_rank, plan_memory
 from areno.trainer.mismatch import mismatch_warning
 from areno.trainer.proximal import ProximalLogprobs, needs_proximal, with_proximal

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from areno.base.config import ArenoConfig, PlannedGpus
-from areno.base.device import Placement
 from areno.base.errors import ArenoError
-from areno.base.gpu_memory import free_bytes
-from areno.base.memory import available_bytes
 from areno.distributed.launcher import ranks_on_this_machine
+from areno.hardware.device import Placement
+from areno.hardware.gpu_memory import free_bytes
+from areno.hardware.memory import available_bytes
 from areno.learner.activations import offloaded_bytes_per_token, saved_bytes_per_token
 from areno.learner.forward import LOGITS_PER_CHUNK
 from areno.learner.limits import CPU_TOKENS, GPU_TOKENS, MicroBatchLimits
+from areno.nn.activation_cache import has_invariant_layers, kept_bytes_per_token
 from areno.nn.cache import Kind, bytes_in_a_slot, mixers
-from areno.nn.kept import has_invariant_layers, kept_bytes_per_token
 from areno.nn.model import Model
 from areno.nn.storage import shardable_matrices
 from areno.ops import dispatch

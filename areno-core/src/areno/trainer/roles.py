@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from areno.base.config import ArenoConfig, LoraConfig, ModelRole, OptimizerConfig, ScorerConfig
-from areno.base.device import Placement
 from areno.base.errors import ArenoError
 from areno.checkpoint.build import build_skeleton, load_weights, quantize_skeleton
-from areno.checkpoint.lora import attach_lora
-from areno.checkpoint.peft import Lora
 from areno.checkpoint.source import Source
 from areno.distributed.mesh import Mesh
+from areno.hardware.device import Placement
+from areno.lora.attach import attach_lora
+from areno.lora.peft import Lora
 from areno.nn.adapter_sets import AdapterSet, swap_adapters, using_adapters
 from areno.nn.experts import routed_layers
 from areno.nn.model import Model

@@ -9,8 +9,8 @@ from areno.base.config import InferenceConfig, LoraConfig
 from areno.base.errors import ArenoError
 from areno.base.records import checkpoint_of, named_checkpoint
 from areno.checkpoint.build import build_skeleton
-from areno.checkpoint.lookup import find_model
 from areno.checkpoint.source import Source
+from areno.lora.lookup import find_model
 from areno.trainer.driver import Driver
 
 

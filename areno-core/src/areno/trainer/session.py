@@ -11,9 +11,9 @@ from areno.agents.episode import Episode, as_row
 from areno.agents.transcript import claimed, record_of
 from areno.agents.types import AgentTrainBatch, LossMaskPolicy, claims_in, turns_in
 from areno.base.errors import ArenoError
-from areno.base.plugins.registry import installed
 from areno.batch.sequences import SamplingParams
 from areno.chat.tool_parsers import choose_parser
+from areno.plugins.registry import installed
 from areno.rewards.record import RewardRecord
 from areno.trainer.driver import Driver
 from areno.trainer.temperatures import Origin

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Self
 from areno.agents.types import LossMaskPolicy
 from areno.base.config import ArenoConfig, ModelRole
 from areno.base.errors import ArenoError
-from areno.base.plugins.registry import installed
 from areno.base.signals import uninterrupted
 from areno.base.tensorboard import ScalarLog
 from areno.batch.sequences import RolloutResult, RolloutSequence, SamplingParams, TrainSequence
@@ -23,6 +22,7 @@ from areno.checkpoint.build import build_skeleton
 from areno.data.rows import Row, errors_at
 from areno.engine.rollouts import Rollouts, full_collections_deferred
 from areno.learner.learner import LossFn
+from areno.plugins.registry import installed
 from areno.trainer.driver import Driver
 from areno.trainer.prompt_batches import PromptBatch, prompt_batches
 from areno.trainer.session import RolloutSession

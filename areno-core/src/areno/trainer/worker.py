@@ -10,9 +10,6 @@ import torch
 import torch.distributed as dist
 
 from areno.base.config import ArenoConfig, ModelRole, OptimizerConfig, ScorerConfig
-from areno.base.device import Placement
-from areno.base.gpu_memory import release_memory, use_expandable_segments
-from areno.base.memory import trim_heap
 from areno.base.seeding import seed_everything
 from areno.batch.sequences import TopTokens, TrainSequence
 from areno.checkpoint.build import load_model, load_weights
@@ -27,6 +24,9 @@ from areno.engine.executor import Executor, ForwardPass
 from areno.engine.replica import Replica
 from areno.engine.request import Decode
 from areno.engine.sampler import SamplerOutput
+from areno.hardware.device import Placement
+from areno.hardware.gpu_memory import release_memory, use_expandable_segments
+from areno.hardware.memory import trim_heap
 from areno.learner.learner import Learner, LossFn
 from areno.learner.optimizer import AdamW
 from areno.learner.scoring import score, score_top
@@ -34,7 +34,7 @@ from areno.learner.targets import Targets
 from areno.learner.training_state import load_state, save_state
 from areno.learner.zero import Zero1
 from areno.nn.model import Model
-from areno.nn.residency import SHARDS, all_rows, held_rows
+from areno.nn.weight_sharding import SHARDS, all_rows, held_rows
 from areno.trainer.engines import configured, new_scheduler
 from areno.trainer.memory_plan import MemoryPlan
 from areno.trainer.role_sources import RoleSource, shares_base

@@ -16,15 +16,15 @@ from typing import Any
 from areno.internal import EngineService, Episode, Turn, ids_of, images_in, unquoted
 from areno.plugin import Chat, RolloutSequence, SamplingParams, ToolParser, as_chat
 from areno_serve.agents.history import History
-from areno_serve.app import Api
-from areno_serve.bodies import Body
-from areno_serve.callers import Caller
-from areno_serve.chat import message_of
-from areno_serve.choice import Choice
 from areno_serve.conversation import Conversation, Message, read_messages
 from areno_serve.errors import ApiError
-from areno_serve.listener import HttpThread, bind
-from areno_serve.model import Model, PreparedPrompt
+from areno_serve.http.app import Api
+from areno_serve.http.bodies import Body
+from areno_serve.http.callers import Caller
+from areno_serve.http.chat import message_of
+from areno_serve.http.choice import Choice
+from areno_serve.http.listener import HttpThread, bind
+from areno_serve.http.model import Model, PreparedPrompt
 
 _OVERRIDDEN = (
     "temperature",

@@ -16,7 +16,7 @@ from areno.internal import Draw, Turn, flush, remove_drafts, write_file
 from areno.plugin import RolloutSequence
 from areno_serve.agents.history import History
 from areno_serve.conversation import Conversation
-from areno_serve.model import Model
+from areno_serve.http.model import Model
 
 _IN_AN_IMAGE = -1  # such a token is made again from the turn's messages
 _CARD = TypeAdapter(tuple[str, str | None, int])

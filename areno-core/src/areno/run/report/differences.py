@@ -7,7 +7,7 @@ from typing import Any
 
 from areno.base.records import SettingsHeader
 from areno.run.report.runs import StoredRun
-from areno.run.stored_settings import shared_settings
+from areno.settings.stored import shared_settings
 
 _INCIDENTAL = {
     *SettingsHeader.__annotations__,

@@ -16,7 +16,7 @@ from areno.run.report.runs import StoredRun
 from areno.run.report.samples import shown_samples
 from areno.run.report.summary import strict_json
 from areno.run.report.tables import ending, remarks, tables
-from areno.run.stored_settings import shared_settings
+from areno.settings.stored import shared_settings
 
 PAGE_FILE = "report.html"
 MAX_SAMPLE_BYTES = 4_000_000  # for the whole page

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from areno.base.records import SAMPLES_FILE, Line, read_lines
-from areno.run.estimates import with_failures
+from areno.rollout.statistics import with_failures
 
 # `detail` is not among these, because in format version 1 it quotes exceptions.
 _SHOWN = (

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from areno.run.estimates import mean_and_interval, paired_difference
+from areno.rollout.statistics import mean_and_interval, paired_difference
 from areno.run.report.differences import differences, is_same
 from areno.run.report.findings import findings
 from areno.run.report.runs import StoredRun

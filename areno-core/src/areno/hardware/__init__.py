@@ -1,0 +1,1 @@
+"""Devices, their precision, and the memory that a process may use."""

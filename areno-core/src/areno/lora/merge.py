@@ -1,0 +1,80 @@
+"""This module adds a LoRA adapter into its base model's weights."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from areno.base.config import LoraConfig
+from areno.base.errors import ArenoError
+from areno.checkpoint.build import load_model
+from areno.checkpoint.chat import customise_chat, stop_at_end_of_turn
+from areno.checkpoint.export import check_target, export_model
+from areno.checkpoint.formats import chosen_format
+from areno.checkpoint.source import Source
+from areno.checkpoint.weights import checkpoint_name, named_views
+from areno.hardware.device import HOST, Placement
+from areno.lora.adopt import adopt_adapter
+from areno.lora.attach import attach_lora
+from areno.lora.peft import Lora, base_of
+from areno.nn.adapter import Place
+from areno.nn.lora import active
+from areno.nn.quantized import dequantize_model
+from areno.nn.tied_low_rank import TiedLowRank
+
+
+@torch.no_grad()
+def export_merged(
+    adapter_folder: Path,
+    folder: Path,
+    base: str | None = None,
+    quantize: str | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> str:
+    """Writes the base plus the adapter as a plain checkpoint, and says which base that was."""
+    if folder.resolve() == adapter_folder.resolve():
+        raise ArenoError(f"{folder} is the adapter itself. Write to another folder.")
+    source = Source(base or base_of(adapter_folder))
+    check_target(folder, source, is_merge=True)
+    adopt_adapter(source, adapter_folder)
+    customise_chat(source, adapter=adapter_folder)
+    if source.has_tokenizer:
+        stop_at_end_of_turn(source)
+    kept_in = chosen_format(source, quantize)
+    placement = Placement(HOST, dtype, quantize=quantize)
+    model = load_model(source, placement=placement, is_frozen=bool(kept_in))
+    dequantize_model(model)
+    _merge(attach_lora(model, source, LoraConfig(adapter_path=adapter_folder), seed=0))
+    export_model(model, source, folder, is_merge=True)
+    if not kept_in:
+        was = f", and not the {source.quantize} ones that it was trained on" * bool(source.quantize)
+        return f"the unquantized weights of {source.name}{was}"
+    if kept_in.settings:
+        return f"the {kept_in.name} weights of {source.name}, dequantized"
+    return f"{source.name}, quantized to {kept_in.name} and dequantized (see --quantize)"
+
+
+def _merge(lora: Lora) -> None:
+    model, source = lora.model, lora.source
+    head = checkpoint_name(source.adapter, "head.weight")
+    was_tied = all(place.name != head for place, _ in model.places.values())
+    if model.adapters:
+        model.untie_head()
+    if model.head and model.head.weight is model.embedding.weight:
+        model.head.weight = nn.Parameter(model.head.weight.clone())
+    weights = named_views(model, source.adapter)
+    for name, adapter in lora.adapters.items():
+        weight = weights.get(f"{name}.weight", weights.get(name))
+        assert weight is not None
+        weight = weight.T if adapter is active(model.adapters, "embedding") else weight
+        weight.copy_(adapter.added_to(weight))
+    for key, weight in (("embedding", model.embedding.weight), ("head", model.head_weight)):
+        if (rows := active(model.adapters, key)) in lora.token_rows.values():
+            weight.copy_(rows.added_to(weight))
+    on_embeddings, on_head = (active(model.adapters, key) for key in ("embedding", "head"))
+    if isinstance(on_head, TiedLowRank) and on_head.scale == on_embeddings.scale:
+        model.head_weight.copy_(model.embedding.weight)  # the two sums may differ in rounding
+    if was_tied and model.head and not torch.equal(model.head.weight, model.embedding.weight):
+        model.places[head] = Place(head), [*model.head.weight.shape]
+        for part in (source.config, source.config.get("text_config") or {}):
+            part["tie_word_embeddings"] = False

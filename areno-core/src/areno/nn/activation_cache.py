@@ -1,0 +1,133 @@
+"""This module keeps a rollout's matrix products, so that the update need not compute them again.
+
+With batch-invariant kernels, a token's products depend only on the weights and on its prefix. The
+norms, attention and all else between the products are cheap, and training runs them as usual.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from areno import ops
+from areno.batch.forest import Products
+from areno.batch.tokens import without_route
+from areno.hardware.device import HOST, large_block
+from areno.nn.attention import Attention
+from areno.nn.decoder import Block
+from areno.nn.experts import Experts, Router, SparseMLP
+from areno.nn.layers import GatedMLP, Linear, RMSNorm
+from areno.nn.lora import Adapters, LowRank
+from areno.nn.model import Model
+from areno.nn.storage import product_dtype, projections_of
+from areno.ops.quantized import QuantizedMatrix
+
+# A token that is not kept has this row, which anything may overwrite.
+NOWHERE = 0
+_KEY_BYTES = 128
+# These modules leave their arithmetic to the kernels, and project one row for each token.
+_INVARIANT = {Block, Attention, GatedMLP, SparseMLP, Experts, Router, Linear, RMSNorm, nn.Identity}
+_INVARIANT |= {Adapters, LowRank, QuantizedMatrix}
+_LOG = logging.getLogger("areno")
+
+
+def has_invariant_layers(model: Model) -> bool:
+    """Returns whether batch-invariant kernels make every layer of `model` batch-invariant."""
+    return all(type(module) in _INVARIANT for layer in model.layers for module in layer.modules())
+
+
+def prefix_key(key_before: int, token: int) -> int:
+    """Returns the key of a prefix, from its last token and the key of the rest, or 0 for none."""
+    return hash((key_before, without_route(token)))
+
+
+def _row_bytes(model: Model, weight: Tensor) -> int:
+    return len(weight) * product_dtype(model, weight).itemsize
+
+
+def kept_bytes_per_token(model: Model) -> int:
+    return _KEY_BYTES + sum(_row_bytes(model, layer.weight) for layer in projections_of(model))
+
+
+def _new_store(model: Model, weight: Tensor, rows: int) -> Tensor:
+    block = large_block(rows * _row_bytes(model, weight), HOST)
+    return block.view(product_dtype(model, weight)).view(rows, len(weight))
+
+
+class KeptActivations:
+    """This store has a row for each of the first `capacity` tokens of one weight version."""
+
+    def __init__(self, model: Model, capacity: int = 0) -> None:
+        self._model = model
+        self.resize(capacity)
+
+    def resize(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._rows: dict[int, int] = {}
+        self.layout = object()  # a recorded step that writes to the stores is valid for one layout
+        # This holds each projection's outputs [rows, out]. A row takes memory once it is written.
+        self._stores: dict[nn.Module, Tensor] = {
+            projection: _new_store(self._model, projection.weight, capacity + 1)
+            for projection in (projections_of(self._model) if capacity else ())
+        }
+
+    def clear(self) -> None:
+        """Forgets every token, as the weights have changed. The memory serves the next rollout."""
+        self._rows.clear()
+
+    def claim(self, key: int) -> int:
+        """Returns the row to write a prefix's last token to, unless it is kept or none is free."""
+        if key in self._rows or len(self._rows) == self.capacity:
+            return NOWHERE
+        return self._rows.setdefault(key, len(self._rows) + 1)
+
+    def rows_of(self, tokens: Sequence[int]) -> list[int]:
+        _, *keys = accumulate(tokens, prefix_key, initial=0)
+        return [self._rows.get(key, NOWHERE) for key in keys]
+
+    def writer(self, rows: Tensor) -> Products | None:
+        """Returns products that are computed and then kept in `rows` [tokens]."""
+        if not self.capacity:
+            return None
+        stores = self._stores
+
+        def product(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
+            y = ops.linear(x, weight)
+            if layer in stores:
+                ops.write_cache(stores[layer], rows, y)
+            return y
+
+        return product
+
+    @contextmanager
+    def checker(self, rows: Tensor) -> Iterator[Products]:
+        """Yields products that are computed, and compared with those kept in `rows` [tokens]. If
+        any bit differs, a layer is not batch-invariant, and the keeping ends for good."""
+        stores, is_kept, matches = self._stores, rows != NOWHERE, []
+
+        def product(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
+            y = ops.linear(x, weight)
+            if layer in stores:
+                matches.append(torch.equal(y[is_kept], stores[layer][rows[is_kept]].float()))
+            return y
+
+        yield product
+        if not all(matches):
+            _LOG.warning(
+                "The rollout's activations differ from training's, so none will be reused."
+            )
+            self.resize(0)
+
+    def reader(self, rows: Tensor) -> Products:
+        """Returns products that are read from `rows` [tokens], and computed only where not kept."""
+        stores, missing = self._stores, (rows == NOWHERE).nonzero()[:, 0]
+
+        def product(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
+            if layer in stores and len(missing) < len(rows):
+                return ops.kept_linear(x, weight, stores[layer], rows, missing)
+            return ops.linear(x, weight)
+
+        return product

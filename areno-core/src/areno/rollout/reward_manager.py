@@ -1,0 +1,121 @@
+"""The reward manager gives samples their rewards, and watches how many get none."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from areno.base.errors import ArenoError
+from areno.chat.chat import Chat
+from areno.rewards.calling import Failure, Scored
+from areno.rewards.pending import Pending
+from areno.rewards.record import RewardRecord
+from areno.rewards.scorer import Score, Scorer
+from areno.rollout.samples import Sample
+from areno.trainer.driver import Driver
+
+# The share of unscored samples is measured over at least this many of the latest groups.
+_RECENT_GROUPS = 16
+_MOST_WARNINGS = 10
+# A score must be smaller than this in size. A much larger one would overflow the gradient's norm.
+MAX_SCORE = 1e9
+
+
+@dataclass(frozen=True)
+class RewardSources:
+    """A sample's reward is the sum of the terms from these sources."""
+
+    scorer: Scorer | None = None
+    model_chat: Chat | None = None  # renders samples for the reward model, if there is one
+    agents_own: bool = False  # whether the agent's return value is a term
+
+    def __bool__(self) -> bool:
+        return bool(self.scorer or self.model_chat or self.agents_own)
+
+
+class RewardManager:
+    def __init__(self, driver: Driver, notice: Callable[[str], None]) -> None:
+        self._driver, self._notice = driver, notice
+        self._latest: deque[list[Sample]] = deque()
+        self._reported: set[tuple[str, str]] = set()
+
+    def start(
+        self, samples: Sequence[Sample], records: Sequence[RewardRecord], sources: RewardSources
+    ) -> Pending[list[Sample]]:
+        """Starts scoring one group."""
+        pending = Pending(lambda: [Score()] * len(records))
+        if sources.scorer and records:
+            pending = sources.scorer.submit(records)
+        for call in pending.calls:
+            call.add_done_callback(self._driver.service.wake)
+
+        def finish() -> list[Sample]:
+            scores = pending.result()
+            if (chat := sources.model_chat) and records:
+                # As text, since a reward model has its own tokenizer and template.
+                rows = [chat.encode_conversation(record.messages) for record in records]
+                values = self._driver.score_last("reward", rows)
+                scores = [s.plus("model", Scored(v)) for s, v in zip(scores, values, strict=True)]
+            return [_scored(*pair, sources) for pair in zip(samples, scores, strict=True)]
+
+        return Pending(finish, pending.calls)
+
+    def note(self, groups: Sequence[list[Sample]]) -> None:
+        """Counts `groups` for `check_mostly_scored`, and warns of their failures."""
+        self._latest += groups
+        while len(self._latest) > max(len(groups), _RECENT_GROUPS):
+            self._latest.popleft()
+        self.warn(groups)
+
+    def warn(self, groups: Sequence[list[Sample]]) -> None:
+        for sample in (sample for group in groups for sample in group):
+            if failure := sample.failure:
+                kind = failure.cause, failure.error_type
+                if kind not in self._reported and len(self._reported) < _MOST_WARNINGS:
+                    fate = "is left out" if sample.is_left_out else "gets --failure-reward"
+                    self._notice(
+                        f"Warning: a sample of {sample.example.place} {fate}. {failure.detail}"
+                    )
+                self._reported.add(kind)
+
+    def check_mostly_scored(self, at_end: bool = False) -> None:
+        """Raises if most of the recent samples have no score. A few groups say little, so the
+        check waits for more unless the run is `at_end`."""
+        samples = [sample for group in self._latest for sample in group]
+        failed = [
+            (sample.example.place, sample.failure)
+            for sample in samples
+            if sample.failure and sample.is_left_out
+        ]
+        if 2 * len(failed) > len(samples) and (at_end or 2 * len(self._latest) >= _RECENT_GROUPS):
+            usual = Counter(failure.cause for _, failure in failed).most_common(1)[0][0]
+            place, failure = next(each for each in reversed(failed) if each[1].cause == usual)
+            raise ArenoError(
+                f"{len(failed)} of the last {len(samples)} samples got no reward. A wrong answer "
+                f"should get a low number, from the reward or as --failure-reward. "
+                f"On {place}: {failure.detail}"
+            )
+
+
+def _scored(sample: Sample, score: Score, sources: RewardSources) -> Sample:
+    if sources.agents_own and "agent" in sample.rewards:
+        score = score.plus("agent", Scored(sample.rewards["agent"]))
+    failure, each_turn = score.failure, sample.turn_rewards if sources.agents_own else ()
+    parts = (*score.terms.values(), *each_turn, *([score.total] if score.terms else []))
+    if not failure and (absurd := [part for part in parts if not abs(part) < MAX_SCORE]):
+        detail = f"It scored {absurd[0]:g}. A score must be within ±{MAX_SCORE:g}: scale it."
+        failure = Failure("no score", detail, "ScoreOutOfRange")
+    if sources and not (failure or math.isfinite(score.total)):
+        failure = Failure(
+            "no score",
+            "No reward gave a finite number"
+            + (", and the agent returned none." if sources.agents_own else "."),
+        )
+    return replace(
+        sample,
+        reward=math.nan if failure else score.total,
+        rewards={name: term for name, term in score.terms.items() if abs(term) < MAX_SCORE},
+        reward_details=score.details,
+        failure=failure,
+        turn_rewards=each_turn,
+    )

@@ -1,0 +1,1 @@
+"""Constrained decoding, and the text of tokens."""

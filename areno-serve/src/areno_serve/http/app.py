@@ -1,0 +1,277 @@
+"""This module routes requests, checks their key and the limits, and turns errors into bodies."""
+
+import asyncio
+import json
+import logging
+import socket
+import time
+import traceback
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from functools import partial
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from areno.internal import EngineStopped, quoted_error
+from areno_serve.errors import ApiError
+from areno_serve.http.bodies import MAX_BODY_BYTES
+from areno_serve.http.callers import Authority, Caller
+from areno_serve.http.chat import ChatCompletion
+from areno_serve.http.completions import Completion
+from areno_serve.http.exchange import Exchange, Json
+from areno_serve.http.messages import Messages, count_tokens, error_body
+from areno_serve.http.metrics import Metrics
+from areno_serve.http.model import Model
+from areno_serve.http.origins import Origins
+from areno_serve.http.responses import Response
+
+Route = Callable[[bytes, Caller], Exchange]
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_ROUTES: dict[str, Route] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": Completion,
+    "/v1/responses": Response,
+    "/v1/messages": Messages,
+}
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+_UPLOAD_TIMEOUT_S, _SEND_TIMEOUT_S = 30, 60
+_SEND_BUFFER_BYTES = 64 << 10
+_PREPARING_THREADS = 16  # so that a few slow schemas or long texts hold up nobody else
+_log = logging.getLogger("areno.serve")
+
+
+class Api:
+    """`Api` holds the HTTP routes of one model, and counts the sequences in flight."""
+
+    def __init__(
+        self, model: Model, authority: Authority, max_queue: int, origins: Origins | None = None
+    ) -> None:
+        self.draining = False
+        self.why_a_key_fails = ""
+        self.trouble: Callable[[], str | None] = lambda: None  # for /health, beyond the engine's
+        self.in_flight = 0  # sequences
+        self._requests = 0
+        self._origins = origins or Origins()
+        self._model, self._authority, self._max_queue = model, authority, max_queue
+        self._metrics = Metrics(model.service)
+        self._started = int(time.time())
+        self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
+
+    def application(self, also_without_v1: bool = False) -> web.Application:
+        application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._guard])
+        for v1 in ("/v1", "") if also_without_v1 else ("/v1",):
+            for path, route in _ROUTES.items():
+                application.router.add_post(path.replace("/v1", v1), partial(self._serve, route))
+            application.router.add_post(f"{v1}/messages/count_tokens", self._count_tokens)
+            application.router.add_get(f"{v1}/models", self._models)
+            application.router.add_get(f"{v1}/models/{{name:.+}}", self._models)
+        application.router.add_get("/health", self._health)
+        application.router.add_get("/metrics", self._show_metrics)
+        application.on_response_prepare.append(self._add_cors_headers)
+        application.on_cleanup.append(self._close)
+        return application
+
+    async def _add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(self._origins.cors_headers(request))
+
+    async def _close(self, _: web.Application) -> None:
+        self._model.grammar_trials.close()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        status = 499
+        try:
+            try:
+                self._origins.check(request)
+                if request.method == "OPTIONS" and self._origins.cors_headers(request):
+                    return web.Response(status=(status := 204))  # a browser's preflight has no key
+                if request.path != "/health":
+                    self._caller(request)
+                response = await handler(request)
+            except ConnectionError:
+                return web.Response(status=status)
+            except Exception as error:
+                fault = _as_api_error(error, request)
+                body = error_body(fault) if "/messages" in request.path else fault.body()
+                response = web.json_response(body, status=fault.status, headers=fault.headers)
+            status = response.status
+            return response
+        finally:
+            self._metrics.requests.labels(
+                request.path if request.path in _ROUTES else "other", status
+            ).inc()
+
+    def _caller(self, request: web.Request) -> Caller:
+        if not (caller := self._authority(key_of(request))):
+            raise wrong_key(self.why_a_key_fails)
+        return caller
+
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        raw, caller = await read_body(request), self._caller(request)
+        counted = self._preparing.submit(count_tokens, raw, caller)
+        return web.json_response(await asyncio.wrap_future(counted))
+
+    async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
+        caller = self._caller(request)
+        async with caller.served():
+            return await self._generate(route, request, caller)
+
+    async def _generate(
+        self, route: Route, request: web.Request, caller: Caller
+    ) -> web.StreamResponse:
+        if self.draining:
+            raise ApiError("The server is shutting down.", status=503)
+        if (request.content_length or 0) > MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+        start, reserved = time.perf_counter(), self._reserve(1, 0)
+        self._requests += 1
+        try:
+            raw, loop = await read_body(request), asyncio.get_running_loop()
+            exchange = await loop.run_in_executor(self._preparing, route, raw, caller)
+            if (wanted := len(exchange.generation.choices)) > self._max_queue:
+                raise ApiError(f"This server takes {self._max_queue} choices at once.", "n")
+            reserved += self._reserve(wanted, reserved)
+            for choice in exchange.generation.choices:
+                choice.reply_id = exchange.id
+            async with aclosing(self._events(exchange, start)) as events:
+                if exchange.body.stream:
+                    return await _stream(request, exchange, events)
+                async for _ in events:
+                    pass
+            response = web.json_response(exchange.whole())
+            await response.prepare(request)
+            await _in_time(request, response.write_eof())
+            return response
+        finally:
+            self.in_flight -= reserved
+            self._requests -= 1
+
+    def _reserve(self, wanted: int, held: int) -> int:
+        """Raises a request's sequences from `held` to `wanted`, and returns the difference.
+
+        A few large requests must not shut out the rest, so an equal share always has room.
+        """
+        count, requests = wanted - held, self._requests + (not held)
+        if min(self.in_flight + count, wanted * requests) > self._max_queue:
+            raise ApiError(
+                "The queue is full. Try again soon.", code="rate_limit_exceeded", status=429
+            )
+        self.in_flight += count
+        return count
+
+    async def _events(self, exchange: Exchange, start: float) -> AsyncGenerator[Json, None]:
+        metrics, waiting = self._metrics, True
+        try:
+            for event in await exchange.opening():
+                yield event
+            async with aclosing(exchange.deltas()) as deltas:
+                async for delta in deltas:
+                    if waiting:
+                        metrics.first_token.observe(time.perf_counter() - start)
+                        waiting = False
+                    for event in exchange.events(delta):
+                        yield event
+            metrics.duration.observe(time.perf_counter() - start)
+            for event in exchange.closing():
+                yield event
+        finally:
+            counts = exchange.generation.token_counts()
+            for kind, count in zip(("prompt", "cached", "generated"), counts, strict=False):
+                metrics.tokens.labels(kind).inc(count)
+
+    async def _models(self, request: web.Request) -> web.Response:
+        card = {
+            "id": self._model.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "areno",
+        }
+        card["max_model_len"] = self._model.service.longest_sequence
+        if name := request.match_info.get("name"):  # the model is served under any name
+            card["id"] = name
+        return web.json_response(card if name else {"object": "list", "data": [card]})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        state = "draining" if self.draining else "failing" if self._model.service.fault else None
+        state = state or self.trouble() or "ok"
+        return web.json_response({"status": state}, status=200 if state == "ok" else 503)
+
+    async def _show_metrics(self, _: web.Request) -> web.Response:
+        text = generate_latest(self._metrics.registry)
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+def key_of(request: web.Request) -> str:
+    """Returns the request's bearer token, or else the key as Anthropic's clients send it."""
+    token = request.headers.get("Authorization", "").partition(" ")[2].strip()
+    return token or request.headers.get("x-api-key", "")
+
+
+def wrong_key(why: str = "") -> ApiError:
+    return ApiError(f"Incorrect API key. {why}".strip(), code="invalid_api_key", status=401)
+
+
+async def read_body(request: web.Request) -> bytes:
+    try:
+        return await asyncio.wait_for(request.read(), _UPLOAD_TIMEOUT_S)
+    except TimeoutError as error:
+        raise ApiError(
+            f"The body took over {_UPLOAD_TIMEOUT_S} s to arrive.", status=408
+        ) from error
+
+
+async def _in_time(request: web.Request, write: Awaitable[None]) -> None:
+    """Awaits `write`, and drops a client that has stopped reading."""
+    try:
+        async with asyncio.timeout(_SEND_TIMEOUT_S):
+            await write
+    except TimeoutError as error:
+        if request.transport:
+            request.transport.abort()
+        raise ConnectionError("The client stopped reading.") from error
+
+
+async def _stream(
+    request: web.Request, exchange: Exchange, events: AsyncGenerator[Json, None]
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    await response.prepare(request)
+    # The system would otherwise take megabytes for a client that does not read.
+    if request.transport and (connection := request.transport.get_extra_info("socket")):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+
+    async def send(event: Json) -> None:
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        await _in_time(request, response.write(f"{name}data: {json.dumps(event)}\n\n".encode()))
+
+    try:
+        async for event in events:
+            await send(event)
+    except ConnectionError:
+        raise
+    except Exception as error:  # the status has gone out, so the error is an event
+        await send(exchange.failure(_as_api_error(error, request)))
+    ending = b"data: [DONE]\n\n" if exchange.ends_with_done else b""
+    await _in_time(request, response.write_eof(ending))
+    return response
+
+
+def _as_api_error(error: Exception, request: web.Request) -> ApiError:
+    if isinstance(error, web.HTTPRequestEntityTooLarge):
+        return ApiError(f"The body is over {MAX_BODY_BYTES >> 20} MiB.", status=413)
+    if isinstance(error, web.HTTPException):
+        return ApiError(f"{error.reason}: {request.method} {request.path}", status=error.status)
+    if isinstance(error, web.RequestPayloadError):
+        return ApiError("The body cannot be read. Check its Content-Encoding and its length.")
+    fault = (
+        error
+        if isinstance(error, ApiError)
+        else ApiError(f"The server failed: {type(error).__name__}", status=500)
+    )
+    if fault.status == 500 and not isinstance(error.__cause__, EngineStopped):
+        text = quoted_error("".join(traceback.format_exception(error)))
+        _log.error("%s failed\n%s", quoted_error(request.path), text)
+    return fault

@@ -1,0 +1,193 @@
+"""This module turns the engine's tokens into deltas. A whole reply is the sum of its deltas."""
+
+import asyncio
+import random
+from collections import Counter, defaultdict
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+
+from torch import Tensor
+
+from areno.internal import EngineStopped, RequestOutput, TopLogprobs, quoted_error
+from areno.plugin import ArenoError, SamplingParams
+from areno_serve.decoding.grammars import Constraint
+from areno_serve.errors import ApiError
+from areno_serve.http.bodies import Body
+from areno_serve.http.callers import Caller
+from areno_serve.http.choice import Choice, Delta
+from areno_serve.http.model import PreparedPrompt
+
+# A request is paused once this many tokens wait for its client, beyond a few for each choice.
+_BACKLOG, _BACKLOG_PER_CHOICE = 256, 4
+
+
+class _RequestLogitsProcessor:
+    def __init__(self, body: Body, constraint: Constraint | None, stop_ids: Iterable[int]) -> None:
+        self._body, self._constraint, self._stop_ids = body, constraint, stop_ids
+        self._counts: Counter[int] = Counter()
+        self._length = 0
+
+    def adjust(self, logits: Tensor) -> bool:
+        body = self._body
+        shifts = defaultdict(float, body.logit_bias)
+        if body.presence_penalty or body.frequency_penalty:
+            for token, count in self._counts.items():
+                shifts[token] -= body.presence_penalty + count * body.frequency_penalty
+        if self._length < body.min_tokens:
+            # The shift is finite, because a grammar may leave no other choice than to stop.
+            shifts |= dict.fromkeys(self._stop_ids, -1e9)
+        if shifts:
+            logits[list(shifts)] += logits.new_tensor(list(shifts.values()))
+        return bool(self._constraint and self._constraint.adjust(logits))
+
+    def accept(self, token: int) -> None:
+        self._counts[token] += 1
+        self._length += 1
+        if self._constraint:
+            self._constraint.accept(token)
+
+
+class Generation:
+    """A `Generation` samples `n` choices for each prompt of one request.
+
+    The constructor makes every check, so a bad request fails before the reply's first byte.
+    """
+
+    def __init__(
+        self,
+        caller: Caller,
+        body: Body,
+        prompts: Sequence[PreparedPrompt],
+        max_tokens: int | None,
+        n: int = 1,
+        top_logprobs: int | None = None,
+    ) -> None:
+        self.caller, self.prompts, self._top_logprobs = caller, prompts, top_logprobs
+        self.choices: list[Choice] = []
+        self._requests: list[tuple[SamplingParams, _RequestLogitsProcessor | None]] = []
+        vocabulary = caller.model.vocabulary
+        vocabulary.check(body.logit_bias, "logit_bias")
+        vocabulary.check(body.stop_token_ids, "stop_token_ids")
+        stop_ids = {*body.stop_token_ids, *vocabulary.eos_ids}
+        self._client = object() if caller.competes else None
+        for prompt in prompts:
+            honoured, params = caller.sampling(body, max_tokens, prompt)
+            if prompt.constraint and params.ignore_eos:
+                raise ApiError("'ignore_eos' cannot go with a constrained reply.", "ignore_eos")
+            seeds = random.Random(None if params.seed is None else str(params.seed))
+            for _ in range(n):
+                self.choices.append(
+                    choice := Choice(len(self.choices), prompt, honoured, vocabulary)
+                )
+                shifted = (
+                    honoured.logit_bias
+                    or honoured.presence_penalty
+                    or honoured.frequency_penalty
+                    or honoured.min_tokens
+                )
+                logits_processor = (
+                    _RequestLogitsProcessor(honoured, choice.constraint, stop_ids)
+                    if shifted or choice.constraint
+                    else None
+                )
+                self._requests.append(
+                    (params.model_copy(update={"seed": seeds.getrandbits(64)}), logits_processor)
+                )
+
+    async def deltas(self) -> AsyncGenerator[Delta, None]:
+        """Yields the choices' deltas. Generation pauses while the caller falls behind in taking
+        them, so a client that does not read holds no seat, and no more memory."""
+        loop, service = asyncio.get_running_loop(), self.caller.model.service
+        arrived: asyncio.Queue[tuple[Choice, RequestOutput | Exception]] = asyncio.Queue()
+        backlog, is_paused = _BACKLOG + _BACKLOG_PER_CHOICE * len(self.choices), False
+
+        def arrive(choice: Choice, event: RequestOutput | Exception) -> None:
+            nonlocal is_paused
+            arrived.put_nowait((choice, event))
+            if not is_paused and arrived.qsize() > backlog:
+                is_paused = True
+                for request in unfinished.values():
+                    request.pause()
+
+        def listener(choice: Choice, event: RequestOutput | Exception) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(arrive, choice, event)
+
+        unfinished = {
+            choice: service.submit(
+                choice.prompt.tokens,
+                params,
+                partial(listener, choice),
+                logits_processor,
+                self._top_logprobs,
+                choice.prompt.affinity_key,
+                client=self._client,
+            )
+            for choice, (params, logits_processor) in zip(self.choices, self._requests, strict=True)
+        }
+        try:
+            while unfinished:
+                if is_paused and arrived.empty():
+                    is_paused = False
+                    for request in unfinished.values():
+                        request.resume()
+                choice, event = await arrived.get()
+                if choice not in unfinished:
+                    continue  # this token was sampled before the abort reached the engine
+                if isinstance(event, Exception):
+                    raise _as_api_error(event, has_begun=bool(choice.events)) from event
+                if (delta := choice.take(event)).finish_reason:
+                    unfinished.pop(choice).abort()
+                    self.caller.finished(choice)
+                yield delta
+        finally:
+            for request in unfinished.values():
+                request.abort()
+
+    async def prompt_logprobs(self, tokens: list[int], count: int) -> Sequence[TopLogprobs]:
+        """Scores a prompt. It is prefilled in chunks, as any other is, and stays in the cache."""
+        done: Future[RequestOutput | Exception] = Future()
+        done.set_running_or_notify_cancel()  # so that the engine may set it after a disconnect
+        service, params = self.caller.model.service, SamplingParams(max_new_tokens=1)
+        request = service.submit(
+            tokens, params, done.set_result, client=self._client, scores_top=count
+        )
+        try:
+            event = await asyncio.wrap_future(done)
+        finally:
+            request.abort()
+        if isinstance(event, Exception):
+            raise _as_api_error(event, has_begun=False) from event
+        return event.prompt_logprobs
+
+    def token_counts(self) -> tuple[int, int, int, int]:
+        """Counts the prompt, cached, generated and reasoning tokens, in that order.
+
+        Cached tokens are part of the prompt's, and reasoning tokens are part of the generated.
+        """
+        firsts = self.choices[:: len(self.choices) // len(self.prompts)]
+        return (
+            sum(len(choice.prompt.tokens) for choice in firsts),
+            sum(choice.events[0].cached_tokens for choice in firsts if choice.events),
+            sum(len(choice.events) for choice in self.choices),
+            sum(choice.reasoning_tokens for choice in self.choices),
+        )
+
+    def usage(self) -> dict[str, object]:
+        prompt, cached, generated, reasoning = self.token_counts()
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
+        }
+
+
+def _as_api_error(error: Exception, has_begun: bool) -> ApiError:
+    if isinstance(error, ArenoError | EngineStopped):  # we worded these
+        is_refusal = isinstance(error, ArenoError) and not has_begun
+        return ApiError(quoted_error(str(error)), status=400 if is_refusal else 500)
+    return ApiError(f"The server failed: {type(error).__name__}", status=500)

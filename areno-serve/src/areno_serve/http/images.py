@@ -1,0 +1,27 @@
+"""This module gets a request's images from their URLs. It never reads this machine's files."""
+
+import urllib.request
+from typing import Any
+
+from areno_serve.errors import ApiError
+from areno_serve.http.bodies import MAX_BODY_BYTES
+
+MAX_IMAGES = 32
+_FETCH_TIMEOUT_S = 10
+
+
+def image_data(source: Any, may_fetch: bool) -> str | bytes:
+    if isinstance(source, str) and source.startswith("data:"):
+        return source
+    if not (may_fetch and isinstance(source, str) and source.startswith(("http://", "https://"))):
+        others = " or an http(s) one" if may_fetch else ", unless the server has --fetch-images"
+        raise ApiError(f"An image must be a data: URL{others}.", "messages")
+    try:
+        with urllib.request.urlopen(source, timeout=_FETCH_TIMEOUT_S) as reply:
+            data: bytes = reply.read(MAX_BODY_BYTES + 1)
+    except Exception as error:
+        why = getattr(error, "code", type(error).__name__)  # an HTTP status, if there is one
+        raise ApiError(f"An image could not be fetched ({why}).", "messages") from error
+    if len(data) > MAX_BODY_BYTES:
+        raise ApiError(f"An image is over {MAX_BODY_BYTES >> 20} MiB.", "messages")
+    return data
