@@ -12,13 +12,11 @@ _MODULES = ("api", "models", "plugin", "testing")
 def __getattr__(name: str) -> object:
     import importlib
 
-    import lazy_loader
+    from areno.plugins.lazy import lazy_names
 
     if name in _MODULES:
         return importlib.import_module(f"{__name__}.{name}")
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return lazy_loader.attach_stub(__name__, __file__)[0](name)
+    return lazy_names(__name__, "__init__.pyi")[0](name)
 
 
 def __dir__() -> list[str]:

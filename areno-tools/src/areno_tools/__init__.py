@@ -2,12 +2,18 @@
 
 from areno.plugin import Loaders, hookimpl, lazy
 
-ARENO_API_VERSION = 3
+ARENO_API_VERSION = 4
 
 
 @hookimpl
 def areno_commands() -> Loaders:
     return {name: lazy(f"areno_tools.commands:{name}") for name in ("init", "chat", "generate")}
+
+
+@hookimpl
+def areno_trackers() -> Loaders:
+    names = {"wandb": "WeightsAndBiases", "trackio": "Trackio"}
+    return {name: lazy(f"areno.run.trackers:{own}") for name, own in names.items()}
 
 
 @hookimpl

@@ -137,8 +137,8 @@ def _lines(
     group: Sequence["Sample"], sweep: "BatchInference", config: GenerateConfig, origin: Row
 ) -> Iterator[Row]:
     def reply(sample: "Sample") -> Any:
-        chat, text = sweep.sampler.chat, sample.response.text
-        if not (record := sweep.sampler.record_of(sample)).tool_calls:
+        chat, text = sweep.chat, sample.response.text
+        if not (record := sweep.record_of(sample)).tool_calls:
             # A template that frames each reply would frame this one again when it is trained on.
             is_framed = any(marker in text for marker in chat.chat_template.reply_frame)
             return record.reply if is_framed else text
@@ -148,9 +148,7 @@ def _lines(
 
     def line(sample: "Sample") -> Row:
         own = {"response": reply(sample), "finish_reason": sample.response.finish_reason}
-        reward = (
-            {"reward": sample.reward if sample.scored else None} if sweep.sampler.rewarded else {}
-        )
+        reward = {"reward": sample.reward if sample.scored else None} if sweep.is_rewarded else {}
         return _kept(sample.group, sweep, config) | origin | own | reward
 
     if not config.keep_best:

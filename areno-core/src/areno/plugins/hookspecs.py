@@ -11,7 +11,7 @@ hookspec = pluggy.HookspecMarker("areno")
 hookimpl = pluggy.HookimplMarker("areno")
 
 # This number goes up when the plugin API gains something. A plugin states the version it needs.
-API_VERSION = 3
+API_VERSION = 4
 
 Loaders = Mapping[str, Callable[[], Any]]
 
@@ -65,6 +65,21 @@ def areno_trackers() -> Loaders | None:
 @hookspec
 def areno_commands() -> Loaders | None:
     """Returns loaders of `click` commands, by the word that follows `areno`."""
+
+
+@hookspec
+def areno_sample_sources() -> Loaders | None:
+    """Returns loaders of `SampleSource` subclasses, by the name that `--sample-source` takes."""
+
+
+@hookspec
+def areno_readers() -> Loaders | None:
+    """Returns loaders of dataset readers, by the file suffix that each reads."""
+
+
+@hookspec
+def areno_parallelism() -> Loaders | None:
+    """Returns loaders of the parts that run a model on several ranks. This hook is internal."""
 
 
 @hookspec

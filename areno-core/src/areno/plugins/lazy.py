@@ -1,27 +1,38 @@
-"""This module offers names from all over core in one module, and imports each on first use."""
+"""Lazy exports. A public module lists its names in a stub, and imports each on first use."""
 
-import sys
+import ast
 from collections.abc import Callable
-from importlib import resources
+from importlib import import_module, resources
+from importlib.util import find_spec
 from typing import Any
 
-import lazy_loader
+from areno.base.errors import ArenoError
 
 
 def lazy_names(
     module: str, stub: str, only: list[str] | None = None
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
-    """Returns `__getattr__`, `__dir__` and `__all__` for `module`, from one of core's stubs."""
-    load, _, names = lazy_loader.attach_stub("areno", str(resources.files("areno") / stub))
-    names = only or names
+    """Returns `__getattr__`, `__dir__` and `__all__` for `module`. A name may be defined in
+    another of our distributions, and then says which to install if that is missing."""
+    homes = {
+        alias.name: "areno." * node.level + str(node.module)
+        for node in ast.parse(resources.files("areno").joinpath(stub).read_text()).body
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+        if only is None or alias.name in only
+    }
+    names = [name for name, home in homes.items() if find_spec(home.partition(".")[0])]
 
     def get(name: str) -> Any:
-        if name not in names:
+        if name not in homes:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        found = load(name)
-        vars(sys.modules["areno"]).pop(
-            name, None
-        )  # the library keeps it there, where it would look public
-        return found
+        if name not in names:
+            needed = homes[name].partition(".")[0].replace("_", "-")
+            raise ArenoError(f"{module}.{name} is not installed. {how_to_install(needed)}")
+        return getattr(import_module(homes[name]), name)
 
     return get, names.copy, names
+
+
+def how_to_install(distribution: str) -> str:
+    return f"Install {distribution}: `pip install ./{distribution}` in a clone of AReno."

@@ -11,6 +11,7 @@ import pluggy
 
 from areno.base.errors import ArenoError, MissingExtra, did_you_mean
 from areno.plugins import hookspecs
+from areno.plugins.lazy import how_to_install
 
 # This table maps a hook's name without `areno_` to what messages call one of its entries.
 KINDS = {
@@ -23,6 +24,9 @@ KINDS = {
     "rewards": "reward",
     "trackers": "tracker",
     "commands": "command",
+    "sample_sources": "sample source",
+    "readers": "dataset reader",
+    "parallelism": "support for several ranks",
     "proxies": "agent proxy",
     "kernels": "kernels",
     "weight_formats": "weight format",
@@ -108,7 +112,7 @@ class Registry:
         message = f"No {KINDS[kind]} '{name}' is installed."
         owner = next((dist for dist, names in hints().get(kind, {}).items() if name in names), None)
         if owner:
-            message += f" Install {owner}: `pip install ./{owner}` in a clone of AReno."
+            message += f" {how_to_install(owner)}"
         else:
             names = self.names(kind)
             message += did_you_mean(name, names, 0.9 if kind == "model_adapters" else 0.6)

@@ -83,6 +83,7 @@ class BatchInference:
         for remark in unused_parts(examples, readers):
             display.notice(remark)
         self.rows, self.examples, self.sampler = rows, examples, sampler
+        self.chat, self.record_of, self.is_rewarded = chat, sampler.record_of, sampler.rewarded
         self._config, self._stack, self._display = config, stack, display
         self._driver, self._roles = driver, roles
 

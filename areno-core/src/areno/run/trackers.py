@@ -9,7 +9,6 @@ from typing import Any
 
 from areno.base.errors import import_extra
 from areno.base.tensorboard import ScalarLog
-from areno.plugins.hookspecs import Loaders, hookimpl
 
 
 @dataclass(frozen=True)
@@ -90,8 +89,3 @@ class Trackio(Tracker):
 
     def close(self) -> None:
         self._library.finish()
-
-
-@hookimpl
-def areno_trackers() -> Loaders:
-    return {"wandb": lambda: WeightsAndBiases, "trackio": lambda: Trackio}

@@ -1,0 +1,1 @@
+"""Recurrent layers for AReno's hybrid model families."""
