@@ -7,7 +7,7 @@ import re
 from functools import cached_property
 from pathlib import Path
 
-from areno.agents.types import AgentContext
+from areno_serve.agents.types import AgentContext
 from areno.plugins.registry import installed
 from areno.run.train import RunResult
 from areno.trainer.trainer import Trainer

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from agents import ModelBehaviorError
-from areno.agents.types import AgentContext
+from areno_serve.agents.types import AgentContext
 from areno_serve.agents.function import CUT_OFF_ERRORS, AgentFunction, AgentTask
 
 

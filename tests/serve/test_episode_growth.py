@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from areno.agents import transcript
+from areno_serve.agents import transcript
 from areno.chat.images import data_url
 from areno.internal import Draw, Episode, Turn, as_row
 from areno.plugin import RolloutSequence, SamplingParams

@@ -1,11 +1,11 @@
 """This stub lists the names of `areno.api`. It lies here because its imports must point down."""
 
-from .agents.types import AgentBatch as AgentBatch
-from .agents.types import AgentItem as AgentItem
-from .agents.types import AgentTrainBatch as AgentTrainBatch
-from .agents.types import AgentTrajectory as AgentTrajectory
-from .agents.types import AgentTrajectoryTurn as AgentTrajectoryTurn
-from .agents.types import LossMaskPolicy as LossMaskPolicy
+from areno_serve.agents.types import AgentBatch as AgentBatch
+from areno_serve.agents.types import AgentItem as AgentItem
+from areno_serve.agents.types import AgentTrainBatch as AgentTrainBatch
+from areno_serve.agents.types import AgentTrajectory as AgentTrajectory
+from areno_serve.agents.types import AgentTrajectoryTurn as AgentTrajectoryTurn
+from areno_serve.agents.types import LossMaskPolicy as LossMaskPolicy
 from .base.config import ArenoConfig as ArenoConfig
 from .base.config import LoraConfig as LoraConfig
 from .base.errors import ArenoError as ArenoError

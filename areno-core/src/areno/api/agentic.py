@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from areno.agents.types import (
+from areno_serve.agents.types import (
     AgentBatch,
     AgentItem,
     AgentTrainBatch,

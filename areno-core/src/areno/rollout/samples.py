@@ -8,8 +8,8 @@ from itertools import accumulate, repeat
 from statistics import fmean, pstdev
 from typing import Any
 
-from areno.agents.episode import Turn, as_row
-from areno.agents.transcript import marked_text, messages_of
+from areno_serve.agents.episode import Turn, as_row
+from areno_serve.agents.transcript import marked_text, messages_of
 from areno.batch.sequences import RolloutSequence, TrainSequence
 from areno.chat.chat import Chat
 from areno.data.examples import Example

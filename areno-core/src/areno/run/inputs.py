@@ -20,7 +20,7 @@ from areno.data.rows import Rows
 from areno.rewards.scorer import Scorer
 from areno.rewards.spec import RewardSpec
 from areno.rollout.collector import AnswerCollector, RolloutCollector
-from areno.rollout.episodes import EpisodeCollector
+from areno_serve.agents.source import EpisodeCollector
 from areno.rollout.reward_manager import RewardSources
 from areno.settings.groups import InputSettings, ModelSettings, RewardSettings, SamplingSettings
 from areno.trainer.driver import Driver

@@ -33,7 +33,7 @@ from areno.run import dry_run
 from areno.run.algorithm import Algorithm, CustomLoop
 from areno.run.defaults import opening_lines, total_steps
 from areno.run.display import Display, Evaluation
-from areno.run.feed import FedRun, Feed
+from areno.rollout.source import FedRun, Feed
 from areno.run.logger import RunLogger
 from areno.run.notices import implementation, unlearnable_stop
 from areno.run.preflight import Inputs, Overrides, open_inputs

@@ -31,7 +31,7 @@ from areno.run.defaults import (
     choose_longest_row,
     choose_trained_stop,
 )
-from areno.run.feed import Feed
+from areno.rollout.source import Feed
 from areno.run.held_out import HeldOutAnswers
 from areno.run.inputs import (
     Notice,

@@ -7,9 +7,9 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any, Self
 
-from areno.agents.episode import Episode, as_row
-from areno.agents.transcript import claimed, record_of
-from areno.agents.types import AgentTrainBatch, LossMaskPolicy, claims_in, turns_in
+from areno_serve.agents.episode import Episode, as_row
+from areno_serve.agents.transcript import claimed, record_of
+from areno_serve.agents.types import AgentTrainBatch, LossMaskPolicy, claims_in, turns_in
 from areno.base.errors import ArenoError
 from areno.batch.sequences import SamplingParams
 from areno.chat.tool_parsers import choose_parser

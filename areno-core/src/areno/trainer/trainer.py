@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
-from areno.agents.types import LossMaskPolicy
+from areno_serve.agents.types import LossMaskPolicy
 from areno.base.config import ArenoConfig, ModelRole
 from areno.base.errors import ArenoError
 from areno.base.signals import uninterrupted

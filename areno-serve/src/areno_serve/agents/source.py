@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from areno.agents.episode import AgentRunner, EpisodeResult, Turn, join_responses
-from areno.agents.transcript import record_of
-from areno.agents.types import AgentBatch
+from areno_serve.agents.episode import AgentRunner, EpisodeResult, Turn, join_responses
+from areno_serve.agents.transcript import record_of
+from areno_serve.agents.types import AgentBatch
 from areno.batch.sequences import SamplingParams
 from areno.batch.tokens import shared_length
 from areno.data.examples import Example

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import areno
-from areno.agents.episode import Turn, as_row
+from areno_serve.agents.episode import Turn, as_row
 from areno.api import (
     RolloutSequence,
     gspo_loss_fn,

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
-from areno.agents.episode import Message, Turn, as_row, join_responses
-from areno.agents.types import Claim
+from areno_serve.agents.episode import Message, Turn, as_row, join_responses
+from areno_serve.agents.types import Claim
 from areno.base.errors import ArenoError
 from areno.batch.tokens import shared_length
 from areno.chat.chat import Chat

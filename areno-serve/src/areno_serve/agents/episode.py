@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from areno.agents.types import AgentBatch
+from areno_serve.agents.types import AgentBatch
 from areno.batch.sequences import RolloutSequence, SamplingParams, TrainSequence
 from areno.rewards.calling import Failure
 
