@@ -3,6 +3,7 @@
 import random
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -10,7 +11,6 @@ import torch
 import areno
 from areno.engine.executor import Executor
 from areno.learner.optimizer import AdamW
-from areno.rollout.samples import Sample
 from areno.run.step import Step
 from grpo_work import MODEL
 
@@ -36,7 +36,9 @@ def share_nothing(stack: ExitStack) -> None:
 
     def by_turn(step, rows, *others):
         turns = [
-            Sample(sample.example, 0, turn.response, turns=[turn]).to_train(row.advantages[-1])
+            replace(sample, trajectory=replace(sample.trajectory, turns=[turn])).to_train(
+                row.advantages[-1]
+            )
             for sample, row in zip(step.samples, rows, strict=True)
             for turn in sample.turns
         ]

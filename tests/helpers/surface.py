@@ -7,10 +7,10 @@ import re
 from functools import cached_property
 from pathlib import Path
 
-from areno_serve.agents.types import AgentContext
 from areno.plugins.registry import installed
 from areno.run.train import RunResult
 from areno.trainer.trainer import Trainer
+from areno_serve.agents.types import AgentContext
 from helpers import surface_of_runs
 
 SNAPSHOT = Path(__file__).parents[1] / "public_surface.txt"

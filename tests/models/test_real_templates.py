@@ -9,7 +9,8 @@ from areno.api import RolloutSequence, TrainSequence
 from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
 from areno.data.examples import Example
-from areno.rollout.records import AnswerRecords
+from areno.rollout.records import RewardRecords
+from areno.rollout.samples import Sample
 from helpers import families
 from helpers.commands import lines, succeeds, write_rows
 from helpers.marks import slow
@@ -77,5 +78,5 @@ def test_rewards_read_the_reply_and_no_reasoning(family, shared, tmp_path, name,
         text=chat.sampled_text(tokens),
     )
     example = Example({"prompt": "q"}, 0, "", [TrainSequence(tokens=chat.encode_prompt("q"))])
-    (record,) = AnswerRecords(chat).of(example, [response], lambda _: {})
+    (record,) = RewardRecords(chat).of([Sample(example, 0, response)])
     assert record.reply == reply

@@ -4,8 +4,8 @@ import openai
 import pytest
 
 from agents import ModelBehaviorError
-from areno_serve.agents.types import AgentContext
 from areno_serve.agents.function import CUT_OFF_ERRORS, AgentFunction, AgentTask
+from areno_serve.agents.types import AgentContext
 
 
 class Derived(ModelBehaviorError):

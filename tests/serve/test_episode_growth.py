@@ -8,13 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from areno_serve.agents import transcript
 from areno.chat.images import data_url
-from areno.internal import Draw, Episode, Turn, as_row
+from areno.internal import Draw
 from areno.plugin import RolloutSequence, SamplingParams
+from areno_serve.agents import transcript
+from areno_serve.agents.episode import Episode, Turn, as_row
 from areno_serve.agents.history import History
 from areno_serve.agents.proxy import RecordingCaller
-from areno_serve.online import source as feed
+from areno_serve.online import source
 from areno_serve.online.buffer import Ledger
 from areno_serve.online.journal import EndedEpisode, Journal
 from helpers import servers
@@ -112,12 +113,12 @@ def test_a_transcript_reads_each_message_once(monkeypatch):
 
 
 def test_a_resume_keeps_no_episode_in_memory(tmp_path):
-    traffic = feed.OnlineSource(SimpleNamespace(n_samples=2), None)
-    traffic._run = SimpleNamespace(display=SimpleNamespace(say=print))
-    traffic._journal = Journal(tmp_path / "episodes", None)
+    online = object.__new__(source.OnlineSource)
+    online._config, online.context = SimpleNamespace(n_samples=2), SimpleNamespace(say=print)
+    online._journal = Journal(tmp_path / "episodes", None)
     for number in range(20):
-        traffic._journal.write(episode_of([turn_of([3] * 9000, [4])], number))
-    waiting = traffic._recovered(Ledger())._waiting
+        online._journal.write(episode_of([turn_of([3] * 9000, [4])], number))
+    waiting = online._recovered(Ledger())._waiting
     assert sum(map(len, waiting.values())) == 20 and len(pickle.dumps(waiting)) < 9000
 
 

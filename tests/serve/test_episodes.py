@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import areno
-from areno_serve.agents.episode import Turn, as_row
 from areno.api import (
     RolloutSequence,
     gspo_loss_fn,
 )
 from areno.batch.sequences import Draw
+from areno_serve.agents.episode import Turn, as_row
 from helpers import tiny
 
 

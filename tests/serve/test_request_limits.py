@@ -9,8 +9,8 @@ import openai
 import pytest
 
 from areno.engine.executor import Executor
-from areno.internal import Episode
 from areno.plugin import SamplingParams
+from areno_serve.agents.episode import Episode
 from areno_serve.errors import ApiError
 from areno_serve.http import bodies
 from areno_serve.http.completions import CompletionBody

@@ -6,6 +6,7 @@ from areno_serve.agents.types import AgentTrainBatch as AgentTrainBatch
 from areno_serve.agents.types import AgentTrajectory as AgentTrajectory
 from areno_serve.agents.types import AgentTrajectoryTurn as AgentTrajectoryTurn
 from areno_serve.agents.types import LossMaskPolicy as LossMaskPolicy
+
 from .base.config import ArenoConfig as ArenoConfig
 from .base.config import LoraConfig as LoraConfig
 from .base.errors import ArenoError as ArenoError

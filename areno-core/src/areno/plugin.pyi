@@ -66,8 +66,14 @@ from .plugins.hookspecs import Loaders as Loaders
 from .plugins.hookspecs import hookimpl as hookimpl
 from .plugins.hookspecs import lazy as lazy
 from .plugins.usercode import load_named as load_named
+from .rewards.calling import Failure as Failure
+from .rewards.record import RewardEvent as RewardEvent
 from .rewards.record import RewardRecord as RewardRecord
 from .rollout.samples import Sample as Sample
+from .rollout.samples import Trajectory as Trajectory
+from .rollout.source import SampleRequest as SampleRequest
+from .rollout.source import SampleSource as SampleSource
+from .rollout.source import SourceContext as SourceContext
 from .run.algorithm import Algorithm as Algorithm
 from .run.algorithm import Defaults as Defaults
 from .run.step import Step as Step

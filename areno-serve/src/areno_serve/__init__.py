@@ -1,6 +1,12 @@
-"""This package is an OpenAI-compatible server, which can also learn from its traffic."""
+"""An OpenAI-compatible server, which can also learn from its traffic."""
 
+from contextlib import suppress
+from importlib import import_module
+
+from areno.base.errors import MissingExtra
 from areno.plugin import Loaders, hookimpl, lazy
+
+ARENO_API_VERSION = 4
 
 
 @hookimpl
@@ -9,10 +15,11 @@ def areno_commands() -> Loaders:
 
 
 @hookimpl
-def areno_proxies() -> Loaders:
-    return {
-        "server": lazy("areno_serve.agents.proxy:Proxy"),
-        "runner": lazy("areno_serve.agents.runner:EpisodeRunner"),
-        # Core does not use this, but `areno check` loads it, and so finds a broken `openai`.
-        "client": lazy("areno_serve.agents.clients:new_client"),
-    }
+def areno_sample_sources() -> Loaders:
+    return {"agent": _agent_source, "online": lazy("areno_serve.online.source:OnlineSource")}
+
+
+def _agent_source() -> object:
+    with suppress(MissingExtra):  # loading the client lets `areno check` find a broken `openai`
+        import_module("areno_serve.agents.clients")
+    return import_module("areno_serve.agents.source").AgentSource

@@ -35,6 +35,8 @@ _SAMPLES_AT_ONCE = 256
 _NOT_HERE = (
     "pass_threshold",
     "agent_fn",
+    "sample_source",
+    "source_params",
     "max_turns",
     "max_episodes",
     "agent_timeout_s",

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib import import_module
 
 import pytest
 
@@ -49,14 +50,14 @@ def test_a_broken_plugin_is_reported_and_spares_the_rest(install, source, words)
     assert result.exit_code == 1 and "FAIL  broken" in result.output
 
 
-def test_a_missing_extra_is_no_fault_and_a_broken_proxy_is(install, monkeypatch):
+def test_a_missing_extra_is_no_fault_and_a_broken_source_is(install, monkeypatch):
     monkeypatch.setitem(sys.modules, "openai", None)
     monkeypatch.delitem(sys.modules, "areno_serve.agents.clients", raising=False)
     monkeypatch.delattr("areno_serve.agents.clients", raising=False)
     with pytest.raises(ArenoError, match="pip install openai"):
-        installed().load("proxies", "client")
+        import_module("areno_serve.agents.clients")
     assert areno("check").exit_code == 0
-    install("broken", offering("areno_proxies", "mine", "not_installed:Proxy"))
+    install("broken", offering("areno_sample_sources", "mine", "not_installed:Source"))
     assert "FAIL  broken" in areno("check").output
 
 

@@ -23,7 +23,7 @@ from areno.distributed import heartbeat
 from areno.distributed.worker_group import DistributedWorkerGroup
 from areno.plugin import loss
 from areno.plugins.registry import installed
-from areno.rollout.collector import AnswerCollector
+from areno.rollout.source import SampleSource
 from helpers.commands import areno, lines, succeeds
 from helpers.marks import also_spawned, slow, spawned
 
@@ -157,7 +157,7 @@ def test_two_torchrun_nodes_lose_a_worker_restart_and_finish(project):
 
 
 def test_a_rollout_error_during_an_update_still_saves_a_whole_checkpoint(project, monkeypatch):
-    commands, trainers, collect = [], DistributedWorkerGroup.on_trainers, AnswerCollector._collect
+    commands, trainers, collect = [], DistributedWorkerGroup.on_trainers, SampleSource.poll
 
     def counting(workers, while_waiting, method, *arguments):
         commands.append(method.__name__)
@@ -169,7 +169,7 @@ def test_a_rollout_error_during_an_update_still_saves_a_whole_checkpoint(project
         collect(sampler)
 
     monkeypatch.setattr(DistributedWorkerGroup, "on_trainers", counting)
-    monkeypatch.setattr(AnswerCollector, "_collect", failing)
+    monkeypatch.setattr(SampleSource, "poll", failing)
     layout = "--world-size 2 --rollout-devices 1 --max-staleness 1"
     assert "the rollout broke" in areno(f"{RUN} --max-steps 5 --save-interval 9 {layout}").output
     assert (

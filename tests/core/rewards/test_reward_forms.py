@@ -11,7 +11,7 @@ import transformers
 import areno as sdk
 from areno.api.roles import ModelRole
 from areno.rewards.forms import form_of
-from areno.rollout import collector as sampling
+from areno.rollout import collector
 from helpers import templates, tiny
 from helpers.commands import areno, lines, succeeds, write_rows
 from helpers.rows import reply, user
@@ -25,7 +25,7 @@ def reward_for(project, byte_ckpt, monkeypatch, no_weights):
     """Returns the output of a dry run in which the model is taken to have said `said`."""
 
     def run(said, flags, ckpt=byte_ckpt, how=succeeds):
-        monkeypatch.setattr(sampling, "MADE_UP_ANSWER", said)
+        monkeypatch.setattr(collector, "MADE_UP_ANSWER", said)
         return how(f"train --ckpt {ckpt} --dry-run --reward-in-process {flags}")
 
     return run

@@ -1,31 +1,12 @@
-"""This module offers the original AReno's agent types."""
+"""The original AReno's agent types. They come with areno-serve."""
 
 from typing import TYPE_CHECKING
 
-from areno_serve.agents.types import (
-    AgentBatch,
-    AgentItem,
-    AgentTrainBatch,
-    AgentTrajectory,
-    AgentTrajectoryTurn,
-    LossMaskPolicy,
-)
 from areno.plugins.lazy import lazy_names
-from areno.rewards.record import RewardEvent, RewardRecord
 
 if TYPE_CHECKING:
-    from areno.trainer.session import RolloutSession
+    from areno._sdk import *  # noqa: F403
 
-__all__ = [
-    "AgentBatch",
-    "AgentItem",
-    "AgentTrainBatch",
-    "AgentTrajectory",
-    "AgentTrajectoryTurn",
-    "LossMaskPolicy",
-    "RewardEvent",
-    "RewardRecord",
-    "RolloutSession",
-]
-__getattr__ = lazy_names(__name__, "_sdk.pyi", only=["RolloutSession"])[0]
-__dir__ = __all__.copy
+_AGENTS = ["AgentBatch", "AgentItem", "AgentTrainBatch", "AgentTrajectory", "AgentTrajectoryTurn"]
+_OTHERS = ["LossMaskPolicy", "RewardEvent", "RewardRecord", "RolloutSession"]
+__getattr__, __dir__, __all__ = lazy_names(__name__, "_sdk.pyi", only=_AGENTS + _OTHERS)

@@ -35,7 +35,7 @@ GROUPS = {
         "max_running_* max_row_tokens kv_* eager_*"
     ),
     "Several ranks": "world_size ??_size fsdp rollout_devices max_staleness worker_* plan_*",
-    "Agents": "agent_* max_turns max_episodes",
+    "Agents": "sample_source source_params agent_* max_turns max_episodes",
     "Server": (
         "host port api_key allow_* served_* fetch_* default_* max_queue drain_* max_buffer "
         "max_sessions session_*"

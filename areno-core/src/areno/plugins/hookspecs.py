@@ -83,11 +83,6 @@ def areno_parallelism() -> Loaders | None:
 
 
 @hookspec
-def areno_proxies() -> Loaders | None:
-    """Returns loaders of the agents' "server", "runner" and "client". This hook is internal."""
-
-
-@hookspec
 def areno_export_formats() -> Loaders | None:
     """Returns loaders of writers, by the name that `--format` takes. This hook is internal."""
 

@@ -27,7 +27,6 @@ KINDS = {
     "sample_sources": "sample source",
     "readers": "dataset reader",
     "parallelism": "support for several ranks",
-    "proxies": "agent proxy",
     "kernels": "kernels",
     "weight_formats": "weight format",
     "quantizers": "quantizer",

@@ -1,14 +1,16 @@
-"""This module defines the record that a reward function is given."""
+"""The record that a reward function receives for each sample."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
 from areno.chat.replies import reply_in
 
+ANSWER_KEYS = ("solutions", "answer")
+
 
 class RewardEvent(BaseModel):
-    """A `RewardEvent` is one thing that happened in an agent's episode."""
+    """One thing that happened in an agent's episode."""
 
     type: Literal[
         "request", "assistant_text", "assistant_tool_call", "tool_result", "finish", "error"
@@ -28,7 +30,7 @@ def _reply(fields: dict[str, Any]) -> str:
 
 
 class RewardRecord(BaseModel):
-    """A `RewardRecord` is one sample, as `reward_fn(record)` sees it."""
+    """One sample, as `reward_fn(record)` sees it."""
 
     prompt: str | list[dict[str, Any]]
     completion: str  # with its end token
@@ -48,14 +50,21 @@ class RewardRecord(BaseModel):
     metadata: dict[str, Any] = {}
     _prompt_text: str = ""  # as the model saw it
 
+    @classmethod
+    def of_row(cls, row: dict[str, Any], prompt_text: str, completion: str, **fields: Any) -> Self:
+        """Returns the record of a sample of `row`. `prompt_text` is the rendered prompt."""
+        of_row = {"prompt": row.get("prompt") or "", "answer": answer_of(row), "source_record": row}
+        record = cls(completion=completion, rendered_completion=completion, **of_row | fields)
+        record._prompt_text = prompt_text
+        return record
+
     @property
     def response_tokens(self) -> list[int]:
         return [token for token, own in zip(self.tokens, self.loss_mask, strict=True) if own]
 
 
-def with_prompt_text(record: RewardRecord, text: str) -> RewardRecord:
-    record._prompt_text = text
-    return record
+def answer_of(row: dict[str, Any]) -> Any:
+    return row.get("answer") if row.get("solutions") is None else row["solutions"]
 
 
 def prompt_text_of(record: RewardRecord) -> str:

@@ -1,30 +1,36 @@
-"""The pipeline samples each batch in its own step, or up to --max-staleness steps earlier."""
+"""A step's rollouts: of the dataset's rows, of held-out rows, or brought by the sample source."""
 
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from areno.base.errors import ArenoError
-from areno.data.dataset import BatchQueue, Position
+from areno.batch.sequences import SamplingParams
+from areno.data.dataset import Batch, BatchQueue, Position
 from areno.data.examples import Example
 from areno.rollout.collector import GroupInFlight, RolloutCollector
 from areno.rollout.samples import Sample
-from areno.settings.run import RolloutConfig, RunConfig
 
 
-class Seeds:
-    """`Seeds` gives one seed to each rollout of a run. The count drawn is its only state."""
+class StepRollouts:
+    """Gives a `Step` its samples. This base samples each held-out row once, with a fixed seed."""
 
-    def __init__(self, seed: int, drawn: int = 0) -> None:
-        self.drawn = 0
-        self._random = random.Random(seed)
-        for _ in range(drawn):
-            self.draw()
+    def __init__(self, collector: RolloutCollector) -> None:
+        self.collector = collector
 
-    def draw(self) -> int:
-        self.drawn += 1
-        return self._random.getrandbits(64)
+    def more_examples(self) -> list[Example]:
+        return []
+
+    def sample(self, examples: Sequence[Example], first_group: int, greedy: bool) -> list[Sample]:
+        params = self._params(self.collector.plan.generates, greedy=greedy, seed=0)
+        batch = self.collector.begin(examples, 1, params, held_out=True)
+        return self.collector.finish(batch, first_group)
+
+    def _params(self, may_sample: bool, **changes: object) -> SamplingParams:
+        if not (may_sample and (params := self.collector.plan.params)):
+            raise ArenoError("An algorithm that samples needs a config based on RolloutConfig.")
+        return params.model_copy(update=changes)
 
 
 @dataclass(frozen=True)
@@ -33,81 +39,91 @@ class _Begun:
     due: int  # the last step that may train it
 
 
-class Pipeline:
-    """A step takes whichever groups have finished. One that is slow trades places in the queue with
-    a finished one, but never moves past the step that it is due at. So no sample is staler than the
-    limit, and no row is dropped or repeated."""
+class DatasetRollouts(StepRollouts):
+    """Samples each batch in its own step, or up to --max-staleness steps earlier.
 
-    def __init__(self, sampler: RolloutCollector, config: RunConfig, rollouts_drawn: int) -> None:
-        self.sampler, self.seeds = sampler, Seeds(config.seed, rollouts_drawn)
-        self._config = config
-        self._ahead: dict[int, list[_Begun]] = {}  # keyed by the id() of the list of examples
+    In asynchronous rollout, a step takes whichever groups have finished. A slow group is postponed
+    to a later step, by at most `max_staleness` steps, so no row is dropped or repeated.
+    """
 
-    def for_training(
-        self, examples: Sequence[Example], step: int, queue: BatchQueue
-    ) -> list[Sample]:
-        """Returns the samples of `examples`, which may be edited to hold rows of later batches."""
-        config = self._rollout_config
-        own = self._ahead.pop(id(examples), None) or self._begin(examples, self.seeds.draw(), step)
-        later = queue.peek(int(min(config.max_staleness, (config.max_steps or math.inf) - step)))
-        for unclaimed in self._ahead.keys() - {id(batch) for batch, _ in later}:
-            self.sampler.drop([each.group for each in self._ahead.pop(unclaimed)])
+    def __init__(
+        self, collector: RolloutCollector, queue: BatchQueue, seed: int, seeds_drawn: int
+    ) -> None:
+        super().__init__(collector)
+        self.queue, self.seeds_drawn = queue, seeds_drawn
+        self._seed, self._seeds = seed, random.Random(seed)
+        for _ in range(seeds_drawn):
+            self._seeds.getrandbits(64)
+        self._ahead: dict[Position, list[_Begun]] = {}
+
+    def start_step(self, step: int, last: int | None) -> tuple[list[Example], dict[str, float]]:
+        """Returns the step's examples, and any metrics of getting them."""
+        self._step = step
+        self._most_ahead = int(min(self.collector.plan.max_staleness, (last or math.inf) - step))
+        return self.queue.take(), {}
+
+    def more_examples(self) -> list[Example]:
+        return self.queue.take()
+
+    def sample(self, examples: Sequence[Example], first_group: int, greedy: bool) -> list[Sample]:
+        collector, is_latest = self.collector, examples is self.queue.latest
+        own = self._ahead.pop(self.queue.position, None) if is_latest else None
+        if own is None:
+            self.seeds_drawn += 1
+            own = self._begin(examples, self._seeds.getrandbits(64))
+        later = self.queue.peek(self._most_ahead)
+        for unclaimed in self._ahead.keys() - {position for _, position in later}:
+            collector.drop([each.group for each in self._ahead.pop(unclaimed)])
 
         def is_ready() -> bool:
             # Running further ahead than one batch only adds age, unless the engine would be idle.
-            waiting = [(batch, at) for batch, at in later if id(batch) not in self._ahead]
-            if waiting and (not self._ahead or self.sampler.is_idle):
+            waiting = [(batch, at) for batch, at in later if at not in self._ahead]
+            if waiting and (not self._ahead or collector.is_idle):
                 batch, position = waiting[0]
-                self._ahead[id(batch)] = self._begin(batch, hash((config.seed, position)), step)
-            if examples is queue.latest:
-                self._trade(own, step, queue, later)
+                self._ahead[position] = self._begin(batch, hash((self._seed, position)))
+            if is_latest:
+                self._postpone_slow(own, later)
             return all(each.group.is_finished for each in own)
 
-        with self.sampler.dropping(lambda: [each.group for each in own]):
-            self.sampler.advance_until(is_ready)
-        return self.sampler.scored([each.group for each in own])
+        with collector.dropping(lambda: [each.group for each in own]):
+            collector.advance_until(is_ready)
+        return collector.scored([each.group for each in own], first_group)
 
     def drop_ahead(self) -> None:
         """Gives up what was sampled for later steps, which will sample their rows again."""
         while self._ahead:
-            self.sampler.drop([each.group for each in self._ahead.popitem()[1]])
+            self.collector.drop([each.group for each in self._ahead.popitem()[1]])
 
-    def _trade(
-        self,
-        own: list[_Begun],
-        step: int,
-        queue: BatchQueue,
-        later: Sequence[tuple[list[Example], Position]],
-    ) -> None:
-        """Trades the unfinished groups of `own` for finished ones, once that completes the step."""
+    def _postpone_slow(self, own: list[_Begun], later: Sequence[Batch]) -> None:
+        """Swaps the unfinished groups of `own` for finished ones, if that completes the step."""
         slow = sorted((each.due, i) for i, each in enumerate(own) if not each.group.is_finished)
         finished = [
-            (step + distance, batch, index)
-            for distance, (batch, (epoch, _)) in enumerate(later, 1)
-            for index, each in enumerate(self._ahead.get(id(batch), ()))
-            if epoch == queue.position[0] and each.group.is_finished
+            (self._step + distance, batch, position, index)
+            for distance, (batch, position) in enumerate(later, 1)
+            for index, each in enumerate(self._ahead.get(position, ()))
+            if position[0] == self.queue.position[0] and each.group.is_finished  # in one epoch
         ]
-        trades = [*zip(slow, finished, strict=False)]
-        if len(trades) == len(slow) and all(at <= due for (due, _), (at, _, _) in trades):
-            for (_, mine), (_, batch, theirs) in trades:
-                ahead = self._ahead[id(batch)]
+        swaps = [*zip(slow, finished, strict=False)]
+        if len(swaps) == len(slow) and all(step <= due for (due, _), (step, *_) in swaps):
+            for (_, mine), (_, batch, position, theirs) in swaps:
+                ahead = self._ahead[position]
                 own[mine], ahead[theirs] = ahead[theirs], own[mine]
-                queue.trade(mine, batch, theirs)
+                self.queue.trade(mine, batch, theirs)
 
-    def for_evaluation(self, examples: Sequence[Example], greedy: bool) -> list[Sample]:
-        params = self._rollout_config.sampling_params().model_copy(
-            update={"greedy": greedy, "seed": 0}
-        )
-        return self.sampler.finish(self.sampler.begin(examples, 1, params, held_out=True))
+    def _begin(self, examples: Sequence[Example], seed: int) -> list[_Begun]:
+        plan = self.collector.plan
+        params = self._params(plan.n_samples > 0, seed=seed)
+        batch = self.collector.begin(examples, plan.n_samples, params)
+        return [_Begun(group, self._step + plan.max_staleness) for group in batch.groups]
 
-    def _begin(self, examples: Sequence[Example], seed: int, step: int) -> list[_Begun]:
-        config = self._rollout_config
-        params = config.sampling_params().model_copy(update={"seed": seed})
-        batch = self.sampler.begin(examples, config.n_samples, params)
-        return [_Begun(group, step + config.max_staleness) for group in batch.groups]
 
-    @property
-    def _rollout_config(self) -> RolloutConfig:
-        if not isinstance(self._config, RolloutConfig):
-            raise ArenoError("An algorithm that samples needs a config based on RolloutConfig.")
-        return self._config
+class SourceRollouts(DatasetRollouts):
+    """Takes each step's samples from a source that reads no dataset."""
+
+    def start_step(self, step: int, last: int | None) -> tuple[list[Example], dict[str, float]]:
+        self._taken, metrics = self.collector.source.take()
+        return [sample.example for sample in self._taken], metrics
+
+    def sample(self, examples: Sequence[Example], first_group: int, greedy: bool) -> list[Sample]:
+        taken, self._taken = self._taken, []
+        return [replace(sample, group=first_group + sample.group) for sample in taken]

@@ -1,28 +1,22 @@
-"""This module builds the records that reward functions receive from a prompt's answers."""
+"""Builds the `RewardRecord` that reward functions receive for a sample."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from areno.batch.sequences import RolloutSequence
 from areno.batch.tokens import ids_of
 from areno.chat.chat import Chat, as_chat, prefill_of
 from areno.chat.replies import ReplyReader, opens_reasoning
 from areno.chat.tool_parsers import ToolCall, ToolParser, choose_parser
 from areno.data.examples import Example
 from areno.data.layouts import tools_of
-from areno.data.rows import Row
-from areno.rewards.record import RewardRecord, with_prompt_text
+from areno.rewards.record import RewardRecord
+from areno.rollout.samples import Sample
 
-ANSWER_KEYS = ("solutions", "answer")
 _MARKER_TOKENS = 32  # more than any marker takes
 
 
-def answer_of(row: Row) -> Any:
-    return row.get("answer") if row.get("solutions") is None else row["solutions"]
-
-
-class AnswerRecords:
+class RewardRecords:
     def __init__(
         self, chat: Chat, parser_name: str | None = None, whole_turn: bool = False
     ) -> None:
@@ -31,40 +25,38 @@ class AnswerRecords:
         self._parser = choose_parser(chat.template, parser_name)
         self.markers = (self._parser or ToolParser).thinking
 
-    def of(
-        self,
-        example: Example,
-        responses: Sequence[RolloutSequence],
-        metadata: Callable[[int], dict[str, int]],
-    ) -> Iterator[RewardRecord]:
-        """Yields a record for each response. `metadata` is called with the response's index."""
-        row, prompt = example.row, ids_of(example.prompt_tokens)
+    def of(self, group: Sequence[Sample]) -> Iterator[RewardRecord]:
+        """Yields a record for each of the samples of one example."""
+        example, row = group[0].example, group[0].row
+        prompt = ids_of(example.prompt_tokens)
+        prompt_text = self._chat.decode(prompt)
+        for sample in group:
+            if sample.trajectory:
+                yield sample.trajectory.record(row)
+            else:
+                yield self._of_completion(sample, prompt, prompt_text)
+
+    def _of_completion(self, sample: Sample, prompt: list[int], prompt_text: str) -> RewardRecord:
+        row, response = sample.row, sample.response
         chat, tools = as_chat(row.get("prompt") or ""), tools_of(row) or []
-        prefill, opening = prefill_of(chat), self.opening(example)
-        history = chat if prefill is None else chat[:-1]
+        prefill, opening = prefill_of(chat), self.opening(sample.example)
         is_open = self.markers[0].strip() in opening and self.markers[1] not in opening
         shown = opening if self._whole_turn else ""
-        prompt_text = self._chat.decode(prompt)
-        for index, response in enumerate(responses):
-            completion = self._chat.decode(response.resp_tokens)
-            turn = {"role": "assistant", "content": (shown or prefill or "") + response.text}
-            record = RewardRecord(
-                prompt=row.get("prompt") or "",
-                completion=shown + completion,
-                rendered_completion=shown + completion,
-                final_answer=shown + response.text,
-                reply=self._chat.chat_template.bare_reply(response.text, self._parser, is_open),
-                answer=answer_of(row),
-                messages=[*history, turn],
-                tools=tools,
-                tool_calls=self._calls(opening + completion, tools),
-                tokens=prompt + response.resp_tokens,
-                logprobs=[0.0] * len(prompt) + response.resp_logprobs,
-                loss_mask=[False] * len(prompt) + [True] * len(response.resp_tokens),
-                source_record=row,
-                metadata=metadata(index),
-            )
-            yield with_prompt_text(record, prompt_text.removesuffix(shown))
+        completion = self._chat.decode(response.resp_tokens)
+        turn = {"role": "assistant", "content": (shown or prefill or "") + response.text}
+        return RewardRecord.of_row(
+            row,
+            prompt_text.removesuffix(shown),
+            shown + completion,
+            final_answer=shown + response.text,
+            reply=self._chat.chat_template.bare_reply(response.text, self._parser, is_open),
+            messages=[*(chat if prefill is None else chat[:-1]), turn],
+            tools=tools,
+            tool_calls=self._calls(opening + completion, tools),
+            tokens=prompt + response.resp_tokens,
+            logprobs=[0.0] * len(prompt) + response.resp_logprobs,
+            loss_mask=[False] * len(prompt) + [True] * len(response.resp_tokens),
+        )
 
     def opening(self, example: Example) -> str:
         """Returns what the prompt has written of the turn: a prefill, or the start of reasoning."""

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
@@ -11,7 +12,9 @@ from areno.rewards.calling import Failure, Scored
 from areno.rewards.pending import Pending
 from areno.rewards.record import RewardRecord
 from areno.rewards.scorer import Score, Scorer
+from areno.rollout.records import RewardRecords
 from areno.rollout.samples import Sample
+from areno.settings.rollout_plan import RolloutPlan
 from areno.trainer.driver import Driver
 
 # The share of unscored samples is measured over at least this many of the latest groups.
@@ -27,22 +30,43 @@ class RewardSources:
 
     scorer: Scorer | None = None
     model_chat: Chat | None = None  # renders samples for the reward model, if there is one
-    agents_own: bool = False  # whether the agent's return value is a term
+    from_source: bool = False  # whether the terms that a sample arrives with count
 
     def __bool__(self) -> bool:
-        return bool(self.scorer or self.model_chat or self.agents_own)
+        return bool(self.scorer or self.model_chat or self.from_source)
 
 
 class RewardManager:
-    def __init__(self, driver: Driver, notice: Callable[[str], None]) -> None:
-        self._driver, self._notice = driver, notice
+    def __init__(
+        self,
+        plan: RolloutPlan,
+        driver: Driver,
+        chat: Chat,
+        for_training: RewardSources,
+        for_evaluation: RewardSources,
+        notice: Callable[[str], None],
+    ) -> None:
+        self.for_training, self._for_evaluation = for_training, for_evaluation
+        self._plan, self._driver, self._chat, self._notice = plan, driver, chat, notice
         self._latest: deque[list[Sample]] = deque()
         self._reported: set[tuple[str, str]] = set()
 
+    def sources(self, held_out: bool) -> RewardSources:
+        return self._for_evaluation if held_out and self._for_evaluation else self.for_training
+
+    def records(self, group: Sequence[Sample], metadata: Mapping[str, int]) -> list[RewardRecord]:
+        """Returns the records of the samples of one row that can be scored."""
+        indices = [index for index, sample in enumerate(group) if _is_whole(sample)]
+        records = [*self._records.of([group[index] for index in indices])] if indices else []
+        for index, record in zip(indices, records, strict=True):
+            record.metadata = {"prompt_index": 0, "sample_index": index, **metadata}
+        return records
+
     def start(
-        self, samples: Sequence[Sample], records: Sequence[RewardRecord], sources: RewardSources
+        self, group: Sequence[Sample], metadata: Mapping[str, int], held_out: bool = False
     ) -> Pending[list[Sample]]:
-        """Starts scoring one group."""
+        """Starts scoring the samples of one row."""
+        sources, records = self.sources(held_out), self.records(group, metadata)
         pending = Pending(lambda: [Score()] * len(records))
         if sources.scorer and records:
             pending = sources.scorer.submit(records)
@@ -56,9 +80,25 @@ class RewardManager:
                 rows = [chat.encode_conversation(record.messages) for record in records]
                 values = self._driver.score_last("reward", rows)
                 scores = [s.plus("model", Scored(v)) for s, v in zip(scores, values, strict=True)]
-            return [_scored(*pair, sources) for pair in zip(samples, scores, strict=True)]
+            each = iter(scores)
+            scored = (_scored(s, next(each), sources) if _is_whole(s) else s for s in group)
+            # --eval-reward has a scale of its own, to which the user's fixed rewards do not apply.
+            return [
+                *(map(self._with_fixed_reward, scored) if sources is self.for_training else scored)
+            ]
 
         return Pending(finish, pending.calls)
+
+    def _with_fixed_reward(self, sample: Sample) -> Sample:
+        """Applies --truncated-reward and --failure-reward."""
+        truncated = self._plan.truncated_reward
+        if sample.response.finish_reason == "length" and truncated is not None:
+            return replace(sample, reward=truncated, failure=None, overran=True)
+        return sample.with_failure_reward(self._plan.failure_reward)
+
+    @cached_property
+    def _records(self) -> RewardRecords:
+        return RewardRecords(self._chat, self._plan.tool_parser, self._plan.whole_turn)
 
     def note(self, groups: Sequence[list[Sample]]) -> None:
         """Counts `groups` for `check_mostly_scored`, and warns of their failures."""
@@ -97,10 +137,14 @@ class RewardManager:
             )
 
 
+def _is_whole(sample: Sample) -> bool:
+    return not (sample.failure or sample.overran)
+
+
 def _scored(sample: Sample, score: Score, sources: RewardSources) -> Sample:
-    if sources.agents_own and "agent" in sample.rewards:
-        score = score.plus("agent", Scored(sample.rewards["agent"]))
-    failure, each_turn = score.failure, sample.turn_rewards if sources.agents_own else ()
+    for name, term in sample.rewards.items() if sources.from_source else ():
+        score = score.plus(name, Scored(term))
+    failure, each_turn = score.failure, sample.turn_rewards if sources.from_source else ()
     parts = (*score.terms.values(), *each_turn, *([score.total] if score.terms else []))
     if not failure and (absurd := [part for part in parts if not abs(part) < MAX_SCORE]):
         detail = f"It scored {absurd[0]:g}. A score must be within ±{MAX_SCORE:g}: scale it."
@@ -109,7 +153,7 @@ def _scored(sample: Sample, score: Score, sources: RewardSources) -> Sample:
         failure = Failure(
             "no score",
             "No reward gave a finite number"
-            + (", and the agent returned none." if sources.agents_own else "."),
+            + (", and the agent returned none." if sources.from_source else "."),
         )
     return replace(
         sample,

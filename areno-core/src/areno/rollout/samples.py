@@ -1,4 +1,4 @@
-"""A `Sample` is a scored answer or episode. Its rewards and lengths are averaged into metrics."""
+"""A `Sample` is one scored completion or episode. Its rewards and lengths become metrics."""
 
 import math
 from collections import Counter, defaultdict
@@ -6,20 +6,46 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, repeat
 from statistics import fmean, pstdev
-from typing import Any
+from typing import Any, Protocol
 
-from areno_serve.agents.episode import Turn, as_row
-from areno_serve.agents.transcript import marked_text, messages_of
 from areno.batch.sequences import RolloutSequence, TrainSequence
-from areno.chat.chat import Chat
 from areno.data.examples import Example
 from areno.data.layouts import tools_of
 from areno.data.rows import Row
 from areno.rewards.calling import Failure
+from areno.rewards.record import RewardRecord
 from areno.rollout.statistics import with_failures
 
 MAX_FIELDS = 32  # of `reward_details`, that become metrics
 _LONGEST_FIELD_NAME, _LARGEST_FIELD = 64, 1e38  # trackers store fp32
+
+
+class Turn(Protocol):
+    @property
+    def prompt_tokens(self) -> list[int]: ...
+
+    @property
+    def response(self) -> RolloutSequence: ...
+
+
+class Trajectory(Protocol):
+    """A sample of several turns, such as an agent's episode."""
+
+    @property
+    def turns(self) -> Sequence[Turn]: ...
+
+    @property
+    def prompt(self) -> Any:
+        """Returns the text or the messages that began it, for a row that has no prompt."""
+
+    def to_row(self) -> TrainSequence:
+        """Returns one training row that holds every turn, without advantages."""
+
+    def record(self, row: Row) -> RewardRecord:
+        """Returns what reward functions receive."""
+
+    def log_fields(self) -> dict[str, Any]:
+        """Returns what samples.jsonl has beside the usual fields, such as `messages`."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +56,7 @@ class Sample:
     reward: float = math.nan  # NaN if it got no score
     rewards: dict[str, float] = field(default_factory=dict)  # each term, before its weight
     failure: Failure | None = None
-    turns: Sequence[Turn] | None = None  # set only for an agent's episode
+    trajectory: Trajectory | None = None  # None for a single completion
     turn_rewards: Sequence[float] = ()  # the part of `reward` that each turn earned
     overran: bool = False  # it ran into a limit, and so gets the reward for that
     # A term may give further fields beside its score.
@@ -57,12 +83,17 @@ class Sample:
 
     @property
     def prompt(self) -> Any:
-        own = self.row.get("prompt")
-        return own if isinstance(own, str | list) else self.turns[0].messages if self.turns else ""
+        if isinstance(own := self.row.get("prompt"), str | list):
+            return own
+        return self.trajectory.prompt if self.trajectory else ""
+
+    @property
+    def turns(self) -> Sequence[Turn]:
+        return self.trajectory.turns if self.trajectory else ()
 
     @property
     def turn_lengths(self) -> list[int]:
-        responses = [turn.response for turn in self.turns] if self.turns else [self.response]
+        responses = [turn.response for turn in self.turns] or [self.response]
         return [len(response.resp_tokens) for response in responses]
 
     @property
@@ -77,14 +108,14 @@ class Sample:
 
     def to_train(self, advantage: float | Sequence[float] = 0.0) -> TrainSequence:
         """Returns a training row. `advantage` is one number, or one for each response token."""
-        if self.turns is None:
+        if self.trajectory is None:
             return TrainSequence.from_rollout(self.example.prompt_tokens, self.response, advantage)
-        row = as_row(self.turns)
+        row = self.trajectory.to_row()
         each = iter(advantage) if isinstance(advantage, Sequence) else repeat(advantage)
         row.advantages = [0.0 if in_prompt else next(each) for in_prompt in row.prompt_mask]
         return row
 
-    def summary(self, chat: Chat) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
         """Returns this sample's entry in samples.jsonl."""
         summary = {
             "group": self.group,
@@ -97,17 +128,13 @@ class Sample:
         }
         if (answer := self.row.get("answer")) is not None:
             summary["answer"] = answer
-        if tools := self.turns[0].tools if self.turns else tools_of(self.row):
+        if tools := None if self.turns else tools_of(self.row):
             summary["tools"] = tools
         if session := self.example.session:
             summary["session_id"] = session
         if self.reward_details:
             summary["reward_details"] = self.reward_details
-        if self.turns is not None:
-            summary |= {
-                "messages": messages_of(self.turns),
-                "contexts": marked_text(self.turns, chat),
-            }
+        summary |= self.trajectory.log_fields() if self.trajectory else {}
         if self.failure:
             summary["failure"] = self.failure.cause
             summary["detail"] = self.failure.error_type  # its message may quote a key
@@ -128,8 +155,8 @@ def sample_metrics(samples: Sequence[Sample], prefix: str, rewarded: bool) -> di
     if prefix == "rollout" and logprobs:  # greedy tokens give no estimate of the entropy
         metrics["entropy"] = -fmean(logprobs)
     causes = Counter(sample.failure.cause for sample in samples if sample.failure)
-    if samples[0].turns is not None:
-        metrics["turns"] = fmean(len(sample.turns or ()) for sample in samples)
+    if samples[0].trajectory is not None:
+        metrics["turns"] = fmean(len(sample.turns) for sample in samples)
         metrics |= {
             "agent_errors": causes.pop("agent error", 0),
             "agent_crashes": causes.pop("agent crash", 0),

@@ -1,4 +1,4 @@
-"""This module defines what an algorithm provides. The run does data, logging and saving."""
+"""The base class of algorithms. An algorithm defines a step, and the run does the rest."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,8 @@ from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
 from areno.data.layouts import tools_of
 from areno.data.rows import Row, check_text_or_chat
-from areno.settings.groups import InputSettings, SamplingSettings
+from areno.rollout.source import source_type
+from areno.settings.groups import InputSettings
 from areno.settings.run import RewardConfig, RunConfig
 
 if TYPE_CHECKING:
@@ -40,9 +41,8 @@ def encode_prompt(config: InputSettings, row: Row, chat: Chat) -> list[TrainSequ
 
 def _reads_prompt(config: InputSettings, row: Row) -> bool:
     """Returns whether the row's `prompt` is used. An agent may make its own from any row."""
-    return isinstance(row.get("prompt"), str | list) or not (
-        isinstance(config, SamplingSettings) and config.agent_fn
-    )
+    has_prompt = isinstance(row.get("prompt"), str | list)
+    return has_prompt or not source_type(config.rollout_plan()).makes_prompts
 
 
 class Algorithm(ABC, Generic[C]):

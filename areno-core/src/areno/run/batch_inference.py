@@ -1,4 +1,4 @@
-"""This module samples and scores every row of a dataset once, for commands that train nothing."""
+"""Batch inference: samples and scores every row of a dataset once, and trains nothing."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -6,34 +6,25 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from areno.base.errors import ArenoError
-from areno.chat.chat import Chat
 from areno.checkpoint.build import build_skeleton
-from areno.checkpoint.source import Source
 from areno.data.examples import Encoder, Example
 from areno.data.layouts import ColumnMapper
 from areno.data.scan import Scan
 from areno.lora.plan import WEIGHTS_FILE
-from areno.rollout.records import ANSWER_KEYS
-from areno.rollout.reward_manager import RewardSources
+from areno.rewards.record import ANSWER_KEYS, RewardRecord
 from areno.rollout.samples import Sample
 from areno.run.algorithm import check_prompt, encode_prompt
 from areno.run.display import Display
-from areno.run.inputs import (
-    open_chat,
-    open_sampler,
-    open_scorer,
-    read_dataset,
-    reward_roles,
-    with_tool_markup,
-)
+from areno.run.inputs import open_collector, open_scorers, read_dataset, reward_roles
 from areno.run.notices import context_limit, unused_parts
-from areno.settings.run import EvalConfig
+from areno.settings.groups import RewardSettings
+from areno.trainer.role_sources import role_source
 from areno.trainer.serving import inference_driver
 
 
 class BatchInference:
     def __init__(
-        self, config: EvalConfig, stack: ExitStack, reward_is_optional: bool = False
+        self, config: RewardSettings, stack: ExitStack, reward_is_optional: bool = False
     ) -> None:
         """Checks the settings, the rows and the rewards, and loads no weights."""
         display, columns = Display(stderr=True), ColumnMapper(config.column_keys())
@@ -42,50 +33,39 @@ class BatchInference:
         rows = read_dataset(
             config, config.dataset_path, () if reward_is_optional else ("test", "validation")
         )
-        survey = Scan(rows, columns, partial(check_prompt, config))
-        if survey.faults:  # a score must cover every row
-            raise ArenoError(str(survey.faults[min(survey.faults)]))
+        scan = Scan(rows, columns, partial(check_prompt, config))
+        if scan.faults:  # a score must cover every row
+            raise ArenoError(str(scan.faults[min(scan.faults)]))
 
-        scorer = open_scorer(config, survey.columns, stack, is_optional=reward_is_optional)
+        scorers = open_scorers(config, scan.columns, (), stack, is_optional=reward_is_optional)
         driver = inference_driver(
             config.ckpt,
             config.model_hub,
             runtime=config.runtime_config(),
             max_running_prompts=config.max_running_prompts or 64,
         )
-        chat, source = open_chat(driver, config), driver.source
-        if survey.uses_tools:
-            chat = with_tool_markup(driver, config, chat, display.notice)
-        model = build_skeleton(source).config
+        roles = [(r, role_source(r, driver.source, driver.config)) for r in reward_roles(config)]
+        collector = open_collector(config, driver, scorers, roles, scan.uses_tools, display, stack)
+        chat, model = collector.chat, build_skeleton(driver.source).config
         limit = min(model.context_len, config.max_context_len or model.context_len) - 1
         for remark in context_limit(config.max_context_len, model.context_len):
             display.notice(remark)
         encode = partial(encode_prompt, config)
         encoder = Encoder(columns, chat, encode, model.vocab_size, limit, "", ANSWER_KEYS)
         examples = [_whole(encoder(rows, index), limit) for index in range(len(rows))]
-
-        roles = reward_roles(config)
-        reward_chat = Chat(Source(roles[0].path, source.hub).tokenizer) if roles else None
-        sampler = open_sampler(
-            config,
-            driver,
-            chat,
-            RewardSources(scorer, reward_chat),
-            RewardSources(),
-            display.notice,
-            stack,
-        )
-        for example, cause in zip(examples, sampler.unreadable_answers(examples), strict=True):
-            if cause:
-                raise ArenoError(f"{example.place}: {cause}")
-        sampler.try_reward(examples, config.n_samples)
-        readers = None if config.agent_fn or reward_is_optional else "rewards can read them"
-        for remark in unused_parts(examples, readers):
+        collector.require_scorable(examples, config.n_samples)
+        is_unread = collector.source.makes_prompts or reward_is_optional
+        for remark in unused_parts(examples, None if is_unread else "rewards can read them"):
             display.notice(remark)
-        self.rows, self.examples, self.sampler = rows, examples, sampler
-        self.chat, self.record_of, self.is_rewarded = chat, sampler.record_of, sampler.rewarded
+        self.rows, self.examples, self.chat = rows, examples, chat
+        self.is_rewarded = bool(collector.rewards.for_training)
         self._config, self._stack, self._display = config, stack, display
-        self._driver, self._roles = driver, roles
+        self._driver, self._roles, self._collector = driver, roles, collector
+
+    def record_of(self, sample: Sample) -> RewardRecord:
+        """Returns a sample as a reward function would see it, with its reply and its tool calls."""
+        whole = replace(sample, failure=None, overran=False)
+        return self._collector.rewards.records([whole], {"prompt_index": sample.group})[0]
 
     @cached_property
     def weights_checksum(self) -> int:
@@ -96,10 +76,10 @@ class BatchInference:
     def batches(self, samples_at_once: int, first: int = 0) -> Iterator[list[Sample]]:
         """Loads the model, and yields the samples of the rows from `first` on. A sample's group is
         its row's index."""
-        config, sampler, count = self._config, self.sampler, len(self.examples)
+        config, collector, count = self._config, self._collector, len(self.examples)
         self._stack.enter_context(self._display).doing("sampling", count - first)
         self._stack.enter_context(closing(self._driver)).start()
-        for role in self._roles:
+        for role, _ in self._roles:
             self._driver.ensure_role(role)
         size = max(1, samples_at_once // config.n_samples)
         for start in range(first - first % size, count, size):
@@ -107,9 +87,9 @@ class BatchInference:
             params = config.sampling_params().model_copy(
                 update={"seed": hash((config.seed, start))}
             )
-            fresh = sampler.finish(sampler.begin(part, config.n_samples, params))
-            yield [replace(sample, group=sample.example.index) for sample in fresh]
-            sampler.reward_manager.check_mostly_scored(at_end=start + size >= count)
+            batch = collector.begin(part, config.n_samples, params)
+            yield collector.finish(batch, first_group=part[0].index)
+            collector.rewards.check_mostly_scored(at_end=start + size >= count)
             self._display.advance(len(part))
 
 

@@ -15,7 +15,7 @@ from areno.lora.plan import read_settings
 from areno.run.algorithm import Algorithm
 from areno.run.notices import counted
 from areno.settings.groups import flag
-from areno.settings.run import ACCUMULATION_ROWS, RewardConfig, RolloutConfig, RunConfig
+from areno.settings.run import ACCUMULATION_ROWS, RunConfig
 from areno.trainer.memory_plan import MemoryPlan
 
 # AdamW moves every weight by about the rate, so a layer's output moves in proportion to its width.
@@ -31,7 +31,7 @@ _NEED_HELD_OUT_ROWS = ("early_stopping_patience", "eval_interval", "eval_reward"
 def choose_held_out(algorithm: Algorithm[Any], rows: int) -> None:
     config: RunConfig = algorithm.config
     has_own = type(algorithm).evaluate is not Algorithm.evaluate
-    can_evaluate = has_own or isinstance(config, RewardConfig)
+    can_evaluate = has_own or config.rollout_plan().is_scored
     if config.is_open("eval_share") and not config.holds_rows_out:
         share = _HELD_OUT_SHARE if can_evaluate and rows >= _FEWEST_TO_HOLD_OUT else 0.0
         most = _MOST_HELD_OUT
@@ -42,8 +42,9 @@ def choose_held_out(algorithm: Algorithm[Any], rows: int) -> None:
             most = min(most, max(8, config.max_steps * batch * _samples_of_a_row(config) // 4))
         limit = {"eval_rows": most} if share * rows > most else {}
         config = algorithm.config = config.with_defaults(eval_share=share, **limit)
-    asked = [key for key in _NEED_HELD_OUT_ROWS if getattr(config, key, None)]
-    asked += ["rollback_threshold"] * (config.rollback_threshold is not None)
+    asked = [key for key in _NEED_HELD_OUT_ROWS if dict(config).get(key)]
+    if config.rollback_threshold is not None:
+        asked.append("rollback_threshold")
     if asked and not config.holds_rows_out:
         raise ArenoError(
             f"{flag(asked[0])} needs held-out rows, and this run has none. Give "
@@ -66,7 +67,7 @@ def choose_for_model(algorithm: Algorithm[Any], source: Source, rows: int) -> No
         lr *= min(20, max(5, 10 * 32 / (saved.get("lora_alpha") or lora.alpha)))
     config = config.with_defaults(lr=max(float(f"{lr:.2g}"), config.min_lr or 0))
 
-    samples = isinstance(config, RolloutConfig)
+    samples = bool(config.rollout_plan().n_samples)
     replicas = max(sdk_config.replicas, sdk_config.sampling_replicas * samples)
     batch = defaults.batch_size
     while 2 * batch <= min(
@@ -81,7 +82,7 @@ def choose_longest_row(algorithm: Algorithm[Any], memory: MemoryPlan, context: i
     setting so that a resumed run skips the same rows, whatever memory is free by then."""
     config: RunConfig = algorithm.config
     longest, context = memory.longest_row, min(context, config.max_context_len or context)
-    if isinstance(config, RolloutConfig) and not config.max_cache_tokens:
+    if (plan := config.rollout_plan()).n_samples and not plan.max_cache_tokens:
         longest = min(longest, memory.cache_tokens * 9 // 10)  # its size is set later
     longest = max(longest, _ALWAYS_TRIED_TOKENS)
     algorithm.config = config.with_defaults(
@@ -93,7 +94,7 @@ def choose_length(
     algorithm: Algorithm[Any], rows: int, held_out: int, row_sequences: float
 ) -> None:
     """Chooses the passes, the schedule and when to evaluate. `rows` are those fit to train on, and
-    each gives `row_sequences` sequences on average. A run on a feed has no rows."""
+    each gives `row_sequences` sequences on average. Some sample sources have no rows."""
     config: RunConfig = algorithm.config
     if rows and not config.max_steps:
         epochs = math.ceil(math.sqrt(algorithm.defaults.one_pass_rows / rows))
@@ -146,12 +147,12 @@ def total_steps(config: RunConfig, rows: int) -> int:
 def opening_lines(config: RunConfig, rows: int, held_out: int) -> Iterator[str]:
     steps, optimizer = total_steps(config, rows), config.sdk_config().optimizer
     warmup, decay = optimizer.lr_warmup_steps, optimizer.lr_decay_steps
-    rate = f"{config.lr:g}" + f" after {warmup} of warm-up" * bool(warmup)
+    rate = f"{config.lr:g} after {warmup} of warm-up" if warmup else f"{config.lr:g}"
     if optimizer.lr_decay_style != "constant" and decay:
         rate += f", falling to {optimizer.min_lr:g} by update {decay}"
     batch = counted(min(rows, config.batch_size), "row")
-    if isinstance(config, RolloutConfig):
-        batch = f"{batch} x {config.n_samples} samples" if rows else f"{config.batch_size} episodes"
+    if n_samples := config.rollout_plan().n_samples:
+        batch = f"{batch} x {n_samples} samples" if rows else f"{config.batch_size} episodes"
     length = counted(steps, "step") if steps else "Steps"
     yield f"{length} of {batch}, at a learning rate of {rate}."
 
@@ -159,7 +160,7 @@ def opening_lines(config: RunConfig, rows: int, held_out: int) -> Iterator[str]:
     if held_out:
         when = f"every {config.eval_interval} steps" if config.eval_interval else "before and after"
         yield f"{counted(held_out, 'held-out row')}, scored {when}."
-        kept += " and the best" * bool(config.keep_checkpoints)
+        kept = f"{kept} and the best" if config.keep_checkpoints else kept
     yield f"Checkpoints kept: {kept}."
     if chosen := [f"{flag(key)} {value}" for key, value in config.chosen.items() if value]:
         yield f"Chosen for this run: {' '.join(chosen)}"
@@ -176,4 +177,4 @@ def opening_lines(config: RunConfig, rows: int, held_out: int) -> Iterator[str]:
 
 
 def _samples_of_a_row(config: RunConfig) -> int:
-    return config.n_samples if isinstance(config, RolloutConfig) else 1
+    return config.rollout_plan().n_samples or 1

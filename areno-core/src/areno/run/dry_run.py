@@ -15,7 +15,7 @@ from areno.hardware.device import Placement
 from areno.rollout.collector import MADE_UP_ANSWER
 from areno.run.notices import implementation
 from areno.run.preflight import Inputs
-from areno.settings.run import RolloutConfig, RunConfig
+from areno.settings.run import RunConfig
 from areno.trainer.memory_plan import MemoryPlan
 from areno.trainer.roles import actor_skeleton
 from areno.trainer.traffic import bytes_sent
@@ -27,13 +27,12 @@ _SHOWN_CHARACTERS = 1200  # of each stretch of trained or untrained text
 def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     dataset, memory = inputs.datasets[0], inputs.memory
     encoder, fitting = dataset.encoder, dataset.fitting(inputs.probed)
-    samples = isinstance(config, RolloutConfig)
-    if not inputs.probed:  # the samples will come from a feed
+    plan, has_agent = inputs.collector.plan, inputs.collector.source.makes_prompts
+    if not inputs.probed:  # the sample source reads no dataset
         yield _memory(config, inputs)
         return
     yield "Trained tokens are between « and ». No weights were loaded, and nothing was written."
     yield implementation(inputs.driver.source)
-    has_agent = isinstance(config, RolloutConfig) and config.agent_fn
     if has_agent:
         yield "The agent loads. It makes its own prompts, so none can be shown."
     for example in [] if has_agent else fitting[:_SHOWN_ROWS]:
@@ -42,7 +41,7 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
             chat = encoder.chat
             yield (
                 f"{chat.decode(sequence.tokens)}«each sampled response»"
-                if samples
+                if plan.n_samples
                 else _marked(sequence, chat)
             )
 
@@ -57,12 +56,12 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     )
     each_rank = " on each rank" * (config.world_size > 1)
     yield _memory(config, inputs)
-    if isinstance(config, RolloutConfig):
-        tokens = config.batch_size * (median(lengths) + config.n_samples * config.max_new_tokens)
+    if plan.n_samples:
+        tokens = config.batch_size * (median(lengths) + plan.n_samples * plan.max_new_tokens)
         cache = _gb(tokens * memory.cache_bytes_per_token)
         yield f"Cache: up to {cache} a step. With less memory, samples take turns."
     if not inputs.remedies and fitting:
-        unless = ", if every response runs to --max-new-tokens" * samples
+        unless = ", if every response runs to --max-new-tokens" if plan.n_samples else ""
         yield f"Peak: about {_gb(_peak_bytes(config, memory, fitting))}{each_rank}{unless}."
     if config.world_size > 1 and fitting:
         yield _traffic(config, inputs, fitting)
@@ -81,7 +80,7 @@ def _memory(config: RunConfig, inputs: Inputs) -> str:
         if inputs.remedies
         else f"Activations adapt to the rest, which holds a row of {memory.longest_row:,} tokens."
     )
-    if config.sdk_config().shards_weights and (isinstance(config, RolloutConfig) or inputs.answers):
+    if config.sdk_config().shards_weights and inputs.collector.plan.generates:
         verdict = f"Generation gathers the weights, in {_gb(memory.sampling_bytes)}. {verdict}"
     return (
         f"Memory: {_gb(memory.training_bytes)} for weights, gradients and AdamW{each_rank}, of "
@@ -95,9 +94,9 @@ def _step_tokens(config: RunConfig, examples: Sequence[Example]) -> tuple[int, i
     sizes = [sum(len(sequence.tokens) for sequence in each.sequences) for each in examples]
     rows, longest = -(-config.batch_size // sdk_config.replicas), max(sizes)
     tokens, sampled = round(rows * fmean(sizes)), 0
-    if isinstance(config, RolloutConfig):
-        tokens = sampled = tokens + rows * config.n_samples * config.max_new_tokens
-        longest += config.max_new_tokens
+    if (plan := config.rollout_plan()).n_samples:
+        tokens = sampled = tokens + rows * plan.n_samples * plan.max_new_tokens
+        longest += plan.max_new_tokens
     return sampled, tokens, longest
 
 

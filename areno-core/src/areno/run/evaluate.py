@@ -30,7 +30,7 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         for fresh in sweep.batches(_SAMPLES_AT_ONCE):
             samples += fresh
             if file:
-                file.write(as_lines(sample.summary(sweep.chat) for sample in fresh))
+                file.write(as_lines(sample.summary() for sample in fresh))
                 file.flush()
     return _results(samples, len(sweep.examples), config)
 

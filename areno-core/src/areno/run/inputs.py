@@ -1,9 +1,8 @@
-"""This module opens what the settings name: the rows, the chat, the rewards and the sampler."""
+"""Opens what the settings name: the rows, the chat, the rewards and the rollout collector."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from areno.base.config import ModelRole
 from areno.base.errors import ArenoError
@@ -19,13 +18,13 @@ from areno.data.locate import open_rows
 from areno.data.rows import Rows
 from areno.rewards.scorer import Scorer
 from areno.rewards.spec import RewardSpec
-from areno.rollout.collector import AnswerCollector, RolloutCollector
-from areno_serve.agents.source import EpisodeCollector
-from areno.rollout.reward_manager import RewardSources
-from areno.settings.groups import InputSettings, ModelSettings, RewardSettings, SamplingSettings
+from areno.rollout.collector import RolloutCollector
+from areno.rollout.reward_manager import RewardManager, RewardSources
+from areno.rollout.source import SourceContext, source_type
+from areno.run.display import Display
+from areno.settings.groups import InputSettings, ModelSettings
 from areno.trainer.driver import Driver
-
-Notice = Callable[[str], None]
+from areno.trainer.memory_advice import Roles
 
 
 def read_dataset(config: InputSettings, path: str, splits: Sequence[str] = ()) -> Rows:
@@ -54,78 +53,72 @@ def open_chat(driver: Driver, config: ModelSettings) -> Chat:
     return chat
 
 
-def with_tool_markup(driver: Driver, config: ModelSettings, chat: Chat, notice: Notice) -> Chat:
-    """Returns a chat that can show the tools of a dataset's rows."""
-    if not add_tool_markup(driver.source):
-        return chat
-    notice(
-        "The chat template has no markup for tools, so Hermes's is added. Checkpoints are saved "
-        "with it."
-    )
-    return open_chat(driver, config)
+class Scorers(NamedTuple):
+    training: Scorer | None
+    held_out: Scorer | None
 
 
-def open_scorer(
+def open_scorers(
     config: InputSettings,
     columns: Collection[str],
+    held_out_columns: Collection[str],
     stack: ExitStack,
     given: Callable[..., Any] | None = None,
     is_optional: bool = False,
-) -> Scorer | None:
-    if not isinstance(config, RewardSettings):
-        return None
-    specs, workers = config.reward_specs(), config.worker_count()
-    if given:  # as in the original AReno, the function may share state with its program
-        specs = [RewardSpec("reward_fn", given=given), *specs[bool(config.reward_fn_path) :]]
-        workers = None
-    if specs:
-        return start_scorer(config, specs, columns, workers, stack)
-    if not (config.reward_ckpt or config.agent_fn or is_optional):
-        raise ArenoError(
-            "A reward is needed: give --reward, --reward-fn-path or --reward-ckpt."
-            + " To imitate the rows' answers instead, name an --algo that does."
-            * ("algo" in type(config).model_fields)
-        )
-    if not getattr(config, "eval_reward", None):
-        keys = "reward_timeout_s", "reward_workers", "reward_retries", "reward_in_process"
-        config.refuse_given("with no reward function", *keys)
-    return None
+) -> Scorers:
+    """Loads the reward functions. `given` is a program's own, in place of --reward-fn-path."""
+    plan = config.rollout_plan()
+
+    def start(specs: Sequence[RewardSpec], names: Collection[str], workers: int | None) -> Scorer:
+        scorer = Scorer(specs, names, workers, plan.reward_timeout_s, plan.reward_retries)
+        return stack.enter_context(closing(scorer))
+
+    training = held_out = None
+    if plan.is_scored and given:  # as in the original AReno, it may share state with its program
+        others = plan.rewards[bool(dict(config)["reward_fn_path"]) :]
+        training = start([RewardSpec("reward_fn", given=given), *others], columns, None)
+    elif plan.rewards:
+        training = start(plan.rewards, columns, plan.reward_workers)
+    elif plan.is_scored:
+        if not (plan.reward_ckpt or source_type(plan).gives_rewards or is_optional):
+            advice = " To imitate the rows' answers instead, name an --algo that does."
+            raise ArenoError(
+                "A reward is needed: give --reward, --reward-fn-path or --reward-ckpt."
+                + (advice if "algo" in type(config).model_fields else "")
+            )
+        if not plan.eval_rewards:
+            keys = "reward_timeout_s", "reward_workers", "reward_retries", "reward_in_process"
+            config.refuse_given("with no reward function", *keys)
+    if plan.eval_rewards:
+        held_out = start(plan.eval_rewards, held_out_columns, plan.reward_workers)
+    return Scorers(training, held_out)
 
 
-def start_scorer(
-    config: RewardSettings,
-    specs: list[RewardSpec],
-    columns: Collection[str],
-    workers: int | None,
-    stack: ExitStack,
-) -> Scorer:
-    scorer = Scorer(specs, columns, workers, config.reward_timeout_s, config.reward_retries)
-    return stack.enter_context(closing(scorer))
-
-
-def open_sampler(
+def open_collector(
     config: InputSettings,
     driver: Driver,
-    chat: Chat,
-    sources: RewardSources,
-    eval_sources: RewardSources,
-    notice: Notice,
+    scorers: Scorers,
+    roles: Roles,
+    uses_tools: bool,
+    display: Display,
     stack: ExitStack,
 ) -> RolloutCollector:
-    if not (isinstance(config, SamplingSettings) and config.agent_fn):
-        return AnswerCollector(config, driver, chat, sources, eval_sources, notice)
-    is_scored = isinstance(config, RewardSettings)
-    sampler = EpisodeCollector(
-        config, driver, chat, replace(sources, agents_own=is_scored), eval_sources, notice
-    )
-    stack.callback(sampler.runner.close)
-    if is_scored and sampler.runner.takes_batch and not sources:
-        raise ArenoError("run_agent gives no reward: add --reward or --reward-fn-path.")
-    if sampler.runner.takes_batch:
-        config.refuse_given("with run_agent, which handles its own limits", "truncated_reward")
-    return sampler
+    """Joins the chat, the rewards and the sample source, for a run or for batch inference."""
+    plan, chat, notice = config.rollout_plan(), open_chat(driver, config), display.notice
+    if uses_tools and add_tool_markup(driver.source):
+        notice(
+            "The chat template has no markup for tools, so Hermes's is added. Checkpoints are "
+            "saved with it."
+        )
+        chat = open_chat(driver, config)
+    kind = source_type(plan)
+    reward_chat = next((Chat(s.base.tokenizer) for role, s in roles if role.name == "reward"), None)
+    training = RewardSources(scorers.training, reward_chat, kind.gives_rewards and plan.is_scored)
+    rewards = RewardManager(plan, driver, chat, training, RewardSources(scorers.held_out), notice)
+    source = kind(SourceContext(config, chat, display.say, notice, driver, rewards))
+    return RolloutCollector(plan, driver, stack.enter_context(closing(source)), rewards)
 
 
 def reward_roles(config: InputSettings) -> list[ModelRole]:
-    path = config.reward_ckpt if isinstance(config, RewardSettings) else None
+    path = config.rollout_plan().reward_ckpt
     return [ModelRole("reward", path, head="reward")] if path else []

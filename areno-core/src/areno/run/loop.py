@@ -1,4 +1,4 @@
-"""This module drives a run from start to end: it loads or resumes, trains, evaluates and saves."""
+"""The training loop: it loads or resumes, trains, evaluates and saves."""
 
 import itertools
 import json
@@ -27,13 +27,11 @@ from areno.data.examples import Example
 from areno.distributed.worker_loop import run_worker_if_launched
 from areno.lora.plan import WEIGHTS_FILE
 from areno.ops.dispatch import kernels_for
-from areno.rollout.pipeline import Pipeline
-from areno.rollout.samples import sample_metrics
+from areno.rollout.pipeline import DatasetRollouts, SourceRollouts, StepRollouts
 from areno.run import dry_run
 from areno.run.algorithm import Algorithm, CustomLoop
 from areno.run.defaults import opening_lines, total_steps
 from areno.run.display import Display, Evaluation
-from areno.rollout.source import FedRun, Feed
 from areno.run.logger import RunLogger
 from areno.run.notices import implementation, unlearnable_stop
 from areno.run.preflight import Inputs, Overrides, open_inputs
@@ -73,7 +71,7 @@ def execute(
         answer_signals = None
         if folder and may_be_killed and threading.current_thread() is threading.main_thread():
             answer_signals = stack.enter_context(watched(folder.path))
-        inputs = open_inputs(algorithm, given, display.notice, stack)
+        inputs = open_inputs(algorithm, given, display, stack)
         config, rows = algorithm.config, inputs.datasets[0].usable_rows
         if total := total_steps(config, rows):
             algorithm.check_length(total)
@@ -124,11 +122,13 @@ class Run:
         config: RunConfig = algorithm.config
         self._algorithm, self._config, self._inputs = algorithm, config, inputs
         self._folder, self._display, self._loss = folder, display, given.loss_fn
-        self._feed, self._callbacks, self._is_stopped = given.feed, given.callbacks, False
+        self._callbacks, self._is_stopped = given.callbacks, False
+        self._collector, self._source = inputs.collector, inputs.collector.source
         self._driver, self._trainer = inputs.driver, trainer  # algorithms get the trainer
         self._logger = RunLogger(config, folder, display)
         self._progress = self._starting_point()
-        self._pipeline = Pipeline(inputs.sampler, config, self._progress.rollouts)
+        kind = DatasetRollouts if self._source.reads_dataset else SourceRollouts
+        self._rollouts = kind(self._collector, self._queue(), config.seed, self._progress.rollouts)
         self._stops = StopRequests(lambda: self._driver.updates.total() > self._settled_updates)
         self._saver = Saver(folder, self._driver, display.say)
         self._saver.last_saved = self._resumed_step = self._progress.step
@@ -152,11 +152,11 @@ class Run:
             metrics, self._config.early_stopping_patience
         )
         is_logged = [line["step"] for line in metrics[-1:]] == [step]
-        return step if is_logged and (has_stalled or self._is_complete(self._queue())) else None
+        return step if is_logged and (has_stalled or self._is_complete()) else None
 
-    def _is_complete(self, queue: BatchQueue) -> bool:
+    def _is_complete(self) -> bool:
         is_last = self._progress.step >= (self._config.max_steps or math.inf)
-        return is_last or not (self._feed or queue)
+        return is_last or (self._source.reads_dataset and not self._rollouts.queue)
 
     def _queue(self) -> BatchQueue:
         position, traded = self._progress.position, self._progress.traded
@@ -170,7 +170,7 @@ class Run:
         self._driver.start()
         for role in self._inputs.roles:
             self._driver.ensure_role(role)
-        self._driver.while_waiting = self._inputs.sampler.advance
+        self._driver.while_waiting = self._collector.advance
         model = self._driver.local.model
         placement = model.placement
         base = f", over {model.weight_format.name} weights" if model.weight_format else ""
@@ -182,7 +182,7 @@ class Run:
             display.say(f"Running on plain PyTorch, which is slower: {remedy}.")
 
         if self._driver.config.lora:
-            for warning in unlearnable_stop(self._driver.source, self._inputs.sampler.chat, model):
+            for warning in unlearnable_stop(self._driver.source, self._collector.chat, model):
                 display.notice(warning)
 
         display.doing("preparing")
@@ -200,8 +200,7 @@ class Run:
         with closing(self._logger), ExitStack() as stack:
             self._logger.open(step, self._progress.inputs)
             try:
-                if self._feed:
-                    self._open_feed(self._feed, stack)
+                self._open_source(stack)
                 stack.enter_context(stops_handled_by(self._stops.on_signal))
                 self._train(metrics)
             except BaseException as error:  # the steps so far are not lost
@@ -211,16 +210,15 @@ class Run:
                 raise
             self._finish(None)
 
-    def _open_feed(self, feed: Feed, stack: ExitStack) -> None:
-        sampler, folder = self._inputs.sampler, self._folder.absolute / FEED_FOLDER
-        run = FedRun(self._driver, sampler.chat, sampler.rewards, folder, self._display)
-        stack.enter_context(feed.opened(run, self._progress.feed))
+    def _open_source(self, stack: ExitStack) -> None:
+        folder = self._folder.absolute / FEED_FOLDER
+        stack.enter_context(self._source.opened(folder, self._progress.feed))
         saved = deque([self._progress], maxlen=2)
 
         def on_saved(progress: Progress) -> None:
             if progress.step != saved[-1].step:  # a damaged checkpoint yields to the one before
                 saved.append(progress)
-                feed.forget(saved[0].feed)
+                self._source.forget(saved[0].feed)
 
         self._saver.on_saved = on_saved
 
@@ -254,10 +252,8 @@ class Run:
         return progress
 
     def _train(self, metrics: dict[str, float]) -> None:
-        queue = self._queue()
-
         def ended() -> bool:
-            return self._is_stopped or self._is_complete(queue)
+            return self._is_stopped or self._is_complete()
 
         before = None
         if not self._progress.step:
@@ -271,45 +267,44 @@ class Run:
         after = None
         while not ended():
             self._display.doing("training", self._total_steps, self._progress.step)
-            step = self._take_step(queue, metrics)
+            step = self._take_step(metrics)
             total = self._total_steps
             total = step.number if ended() else total and max(step.number + 1, total)
             self._logger.show_step(step, total, self._progress.metrics)
             after, metrics = self._close_step(ended()), {}
-        self._inputs.sampler.reward_manager.check_mostly_scored(at_end=True)
+        self._collector.rewards.check_mostly_scored(at_end=True)
         if before and after:
             self._display.change(before, after)
 
-    def _take_step(self, queue: BatchQueue, metrics: dict[str, float]) -> Step:
+    def _take_step(self, metrics: dict[str, float]) -> Step:
         start, number = time.perf_counter(), self._progress.step + 1
         self._seed_everything(number)
-        self._inputs.sampler.metadata = {
+        self._collector.metadata = {
             "steps_done": number - 1,
             "total_steps": self._total_steps,
         }
-        step, whole = self._step(queue.take(), number, queue), False
-        if self._feed:
-            samples, step.metrics = self._feed.take()
-            step = replace(step, examples=[sample.example for sample in samples], _fed=samples)
+        examples, of_source = self._rollouts.start_step(number, self._config.max_steps)
+        step, whole = self._step(examples, number), False
+        step.metrics |= of_source
         try:
             self._algorithm.step(step)
             whole = True
         finally:  # a step that an error interrupted still counts if it changed any weights
             if whole or self._driver.updates.total() > self._settled_updates:
                 metrics = metrics | step.metrics | {"time/step_s": time.perf_counter() - start}
-                self._settle(step, queue, metrics)
+                self._settle(step, metrics)
         self._stops.raise_if_any()
         return step
 
     @uninterrupted()
-    def _settle(self, step: Step, queue: BatchQueue, metrics: dict[str, float]) -> None:
+    def _settle(self, step: Step, metrics: dict[str, float]) -> None:
         self._progress = Progress(
             step=step.number,
-            position=queue.position,
-            traded=queue.traded,
-            rollouts=self._pipeline.seeds.drawn,
+            position=self._rollouts.queue.position,
+            traded=self._rollouts.queue.traded,
+            rollouts=self._rollouts.seeds_drawn,
             algorithm=json.loads(json.dumps(self._algorithm.state)),
-            feed=self._feed.state() if self._feed else {},
+            feed=self._source.state(),
             metrics={key: v.item() if hasattr(v, "item") else v for key, v in metrics.items()},
             inputs=self._progress.inputs,
             weights_checksum=self._progress.weights_checksum,
@@ -318,7 +313,7 @@ class Run:
         self._log_samples("train", step)
 
     def _log_samples(self, split: str, step: Step) -> None:
-        summaries = (sample.summary(self._inputs.sampler.chat) for sample in step.samples)
+        summaries = (sample.summary() for sample in step.samples)
         self._folder.log_samples(self._progress.step, split, summaries)
 
     def _close_step(self, last: bool) -> Evaluation | None:
@@ -362,7 +357,7 @@ class Run:
         threshold = self._config.rollback_threshold
         if (best := self._folder.ranking.step_to_return_to(saved, metrics, threshold)) is None:
             return False
-        self._pipeline.drop_ahead()
+        self._rollouts.drop_ahead()
         self._driver.restore(checkpoints.path(best))
         checkpoints.discard(self._progress.step, best)  # a run that stopped here saved it unjudged
         self._settled_updates = self._driver.updates.total()
@@ -376,18 +371,10 @@ class Run:
             where = f"step {self._progress.step} was not saved in {self._folder.path}"
             self._display.say(f"Warning: {where}. {fault} The run goes on.")
 
-    def _step(
-        self, examples: list[Example], number: int = 0, queue: BatchQueue | None = None
-    ) -> Step:
+    def _step(self, examples: list[Example], number: int = 0) -> Step:
+        rollouts = self._rollouts if number else StepRollouts(self._collector)
         return Step(
-            examples,
-            number,
-            self._trainer,
-            self._driver,
-            self._config,
-            self._pipeline,
-            queue,
-            self._loss,
+            examples, number, self._trainer, self._driver, self._config, rollouts, self._loss
         )
 
     def _seed_everything(self, step: int) -> None:
@@ -436,9 +423,8 @@ class Run:
         measures = self._algorithm.evaluate(step)
         if (wanted := self._algorithm.metric_for_best) and wanted not in measures:
             raise ArenoError(f"`metric_for_best` is {wanted!r}, which `evaluate` did not return.")
-        if answers := self._inputs.answers:
-            step.samples += answers.sample()
-            step.metrics |= sample_metrics(step.samples, "eval", rewarded=True)
+        if questions := self._inputs.questions:
+            step.sample(questions)
         metrics = {f"eval/{name}": value for name, value in measures.items()}
         metrics |= {key: value for key, value in step.metrics.items() if key.startswith("eval/")}
         metrics["eval/rows"] = len(held_out)

@@ -1,4 +1,4 @@
-"""This module opens a run's inputs, and runs the checks that need no weights, cheapest first."""
+"""Opens a run's inputs, and runs the checks that need no weights, cheapest first."""
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,35 +16,26 @@ from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.data.dataset import Dataset
 from areno.data.examples import Encoder, Example
+from areno.data.image_columns import with_images
 from areno.data.layouts import ColumnMapper
+from areno.data.rows import errors_at
 from areno.learner.learner import LossFn
+from areno.rewards.record import ANSWER_KEYS, answer_of
 from areno.rewards.scorer import Score
-from areno.rewards.spec import RewardSpec
 from areno.rollout.collector import RolloutCollector
-from areno.rollout.records import ANSWER_KEYS, answer_of
-from areno.rollout.reward_manager import RewardSources
+from areno.rollout.source import source_type
 from areno.run import notices
-from areno.run.algorithm import Algorithm
+from areno.run.algorithm import Algorithm, check_prompt, encode_prompt
 from areno.run.defaults import (
     choose_for_model,
     choose_length,
     choose_longest_row,
     choose_trained_stop,
 )
-from areno.rollout.source import Feed
-from areno.run.held_out import HeldOutAnswers
-from areno.run.inputs import (
-    Notice,
-    given_template,
-    open_chat,
-    open_sampler,
-    open_scorer,
-    reward_roles,
-    start_scorer,
-    with_tool_markup,
-)
+from areno.run.display import Display
+from areno.run.inputs import given_template, open_collector, open_scorers, reward_roles
 from areno.run.splits import checked_splits
-from areno.settings.run import EvalRewardConfig, RewardConfig, RolloutConfig, RunConfig
+from areno.settings.run import RunConfig
 from areno.trainer.driver import Driver
 from areno.trainer.memory_advice import UNLIMITED, Roles, remedies, with_remedies
 from areno.trainer.memory_plan import MemoryPlan, bytes_for_a_rank
@@ -60,7 +51,6 @@ class Overrides:
     trainer: Trainer | None = None
     reward_fn: Callable[..., Any] | None = None
     loss_fn: LossFn | None = None
-    feed: Feed | None = None
     callbacks: Sequence[Callable[[Line], object]] = ()
 
 
@@ -70,26 +60,32 @@ class Inputs:
     probed: list[Example]  # training rows from all over the dataset
     held_out: list[Example]
     driver: Driver
-    sampler: RolloutCollector
+    collector: RolloutCollector
     roles: list[ModelRole]
     memory: MemoryPlan  # with the roles' memory counted
     remedies: str  # in a dry run whose model does not fit, the settings that would
     trial: Score
     fingerprint: int  # a checksum of the training rows
     template: str  # as it was given, before --disable-thinking or the rows' tools change it
-    answers: HeldOutAnswers | None  # for an algorithm that samples none itself
+    questions: list[Example]  # the held-out prompts, for an algorithm that samples none itself
 
 
 def open_inputs(
-    algorithm: Algorithm[Any], given: Overrides, notice: Notice, stack: ExitStack
+    algorithm: Algorithm[Any], given: Overrides, display: Display, stack: ExitStack
 ) -> Inputs:
-    """This also chooses the settings that are open, and leaves them in `algorithm.config`."""
+    """Also chooses the settings that are open, and leaves them in `algorithm.config`."""
     splits = checked_splits(algorithm)
     config: RunConfig = algorithm.config
     columns = ColumnMapper(config.column_keys())
-    surveys = [survey for _, survey, _ in splits]
-    known = {*ANSWER_KEYS, "prompt", *surveys[-1].columns} if given.feed else surveys[0].columns
-    scorer = open_scorer(config, known, stack, given.reward_fn, is_optional=bool(given.feed))
+    plan, scans = config.rollout_plan(), [split.scan for split in splits]
+    reads_dataset = source_type(plan).reads_dataset
+    # A source's own rows, and the questions that are made of supervised rows, have these as well.
+    widened = {*ANSWER_KEYS, "prompt", *scans[-1].columns}
+    known = (
+        scans[0].columns if reads_dataset else widened,
+        scans[-1].columns if plan.n_samples else widened,
+    )
+    scorers = open_scorers(config, *known, stack, given.reward_fn)
 
     driver = driver_of(given.trainer) if given.trainer else None
     start = driver.source if driver else Source(config.ckpt, config.model_hub, config.model_impl)
@@ -104,26 +100,17 @@ def open_inputs(
     memory, advice = _plan_memory(config, source, roles, is_loaded=bool(given.trainer))
     choose_longest_row(algorithm, memory, model.context_len)
     config = algorithm.config
-    template, chat = given_template(driver, config), open_chat(driver, config)
-    if any(survey.uses_tools for survey in surveys):
-        chat = with_tool_markup(driver, config, chat, remarks.append)
-    reward_chat = next((Chat(s.base.tokenizer) for role, s in roles if role.name == "reward"), None)
-    eval_scorer = None
-    if isinstance(config, RewardConfig) and config.eval_reward:
-        other = [*map(RewardSpec.parse, config.eval_reward)]
-        eval_scorer = start_scorer(config, other, surveys[1].columns, config.worker_count(), stack)
-    sources = RewardSources(scorer, reward_chat), RewardSources(eval_scorer)
-    sampler = open_sampler(config, driver, chat, *sources, notice, stack)
-
-    limit, reward_keys = _limit(config, model.context_len), ANSWER_KEYS if scorer else ()
+    template, uses_tools = given_template(driver, config), any(scan.uses_tools for scan in scans)
+    collector = open_collector(config, driver, scorers, roles, uses_tools, display, stack)
+    chat, limit = collector.chat, _limit(config, model.context_len)
     encoder = Encoder(
         *(columns, chat, algorithm.encode, model.vocab_size, *limit),
-        *(reward_keys, config.max_row_tokens),
+        *(ANSWER_KEYS if scorers.training else (), config.max_row_tokens),
     )
-    datasets = [Dataset(*split, encoder, notice) for split in splits]
-    probed = [] if given.feed else datasets[0].probe(sampler.unreadable_answers)
+    datasets = [Dataset(*split, encoder, display.notice) for split in splits]
+    probed = datasets[0].probe(collector.unreadable_answers) if reads_dataset else []
     held_out = [
-        example for dataset in datasets[1:] for example in _held_out(config, dataset, sampler)
+        example for dataset in datasets[1:] for example in _held_out(config, dataset, collector)
     ]
     sequences = fmean([len(example.sequences) for example in probed] or [1])
     choose_length(algorithm, datasets[0].usable_rows, len(held_out), sequences)
@@ -132,44 +119,56 @@ def open_inputs(
     config = algorithm.config
     if not given.trainer:  # these choices change no plan that has been made
         driver.config = config.sdk_config()
-    trial, answers = Score(), None
-    if isinstance(config, EvalRewardConfig) and config.eval_reward:
-        answers = HeldOutAnswers(config, driver, chat, held_out, notice, stack)
-    if isinstance(config, RolloutConfig):
-        if probed:
-            trial = sampler.try_reward(datasets[0].fitting(probed), config.n_samples)
-        if held_out:
-            # A run that has trained must be able to go on while its held-out judge is down.
-            has_trained = (
-                config.resume and config.save_path and (config.save_path / "final").exists()
-            )
-            with suppress(ArenoError) if has_trained else nullcontext():
-                sampler.try_reward(held_out, 1, held_out=True)
+    trial, questions = Score(), []
+    if plan.n_samples and probed:
+        trial = collector.try_reward(datasets[0].fitting(probed), plan.n_samples)
+    if plan.n_samples and held_out:
+        # A run that has trained must be able to go on while its held-out judge is down.
+        has_trained = config.resume and config.save_path and (config.save_path / "final").exists()
+        with suppress(ArenoError) if has_trained else nullcontext():
+            collector.try_reward(held_out, 1, held_out=True)
+    elif plan.eval_rewards:
+        questions = [_as_question(config, example, chat) for example in held_out]
+        collector.require_scorable(questions, 1, held_out=True)
 
     remarks += notices.context_limit(config.max_context_len, model.context_len)
     remarks += notices.missing_embeddings(source, model.vocab_size, chat.template)
-    remarks += _about_rows(config, datasets, [*probed, *held_out], sources[0])
+    remarks += _about_rows(datasets, [*probed, *held_out], collector)
     for remark in remarks:
-        notice(remark)
+        display.notice(remark)
     chosen = splits[0].indices
-    fingerprint = surveys[0].checksum + (
+    fingerprint = scans[0].checksum + (
         chosen.start if isinstance(chosen, range) else zlib.crc32(str(chosen).encode())
     )
     loaded = [role for role, _ in roles]
     return Inputs(
-        *(datasets, probed, held_out, driver, sampler, loaded, memory, advice),
-        *(trial, fingerprint, template, answers),
+        *(datasets, probed, held_out, driver, collector, loaded, memory, advice),
+        *(trial, fingerprint, template, questions),
     )
 
 
-def _held_out(config: RunConfig, dataset: Dataset, sampler: RolloutCollector) -> list[Example]:
-    check = partial(sampler.unreadable_answers, held_out=True)
+def _held_out(config: RunConfig, dataset: Dataset, collector: RolloutCollector) -> list[Example]:
+    # A supervised run's --eval-reward is checked later, on the questions.
+    check = partial(collector.unreadable_answers, held_out=bool(collector.plan.n_samples))
     try:
         return dataset.fitting(dataset.probe(check, every_row=True))
     except ArenoError:
-        if "eval_share" not in config.chosen or getattr(config, "eval_reward", None):
+        if "eval_share" not in config.chosen or collector.plan.eval_rewards:
             raise
         return []  # the user did not ask for them, so a few bad rows must not stop the run
+
+
+def _as_question(config: RunConfig, example: Example, chat: Chat) -> Example:
+    """Returns a supervised example's prompt alone. Its reply stands for any missing `answer`."""
+    row = example.row
+    if isinstance(wanted := row.get("response") or row.get("chosen"), list):
+        row, wanted = {"prompt": wanted[:-1]} | row, wanted[-1]["content"]
+    if answer_of(row) is None and wanted:
+        row = row | {"answer": wanted}
+    with errors_at(f"--eval-reward needs a prompt. {example.place}"):
+        check_prompt(config, row)
+        shown = with_images(row, example.image_folder) if example.image_folder else row
+        return replace(example, row=row, sequences=encode_prompt(config, shown, chat))
 
 
 def _roles(algorithm: Algorithm[Any], driver: Driver) -> Iterator[ModelRole]:
@@ -187,7 +186,7 @@ def _plan_memory(
     taken = sum(check_role(*role, source, sdk_config) for role in roles)
     available = bytes_for_a_rank(sdk_config)
     memory, advice = plan_worker(source, sdk_config, UNLIMITED), ""
-    samples = isinstance(config, RolloutConfig) or bool(getattr(config, "eval_reward", None))
+    samples = config.rollout_plan().generates
     if config.dry_run and memory.least_bytes(samples) + taken > available:
         advice = remedies(source, sdk_config, roles, available, samples)
     elif not is_loaded:
@@ -203,14 +202,14 @@ def _plan_memory(
 
 
 def _about_rows(
-    config: RunConfig, datasets: list[Dataset], examples: list[Example], rewards: RewardSources
+    datasets: list[Dataset], examples: list[Example], collector: RolloutCollector
 ) -> Iterator[str]:
     for dataset in datasets:
         yield from notices.skipped_rows(dataset)
         yield from notices.long_rows(dataset)
-    has_agent = isinstance(config, RolloutConfig) and config.agent_fn
-    readers = None if has_agent else "rewards can read them" if rewards.scorer else ""
-    yield from notices.unused_parts(examples, readers)
+    rewards = collector.rewards.for_training
+    readers = "rewards can read them" if rewards.scorer else ""
+    yield from notices.unused_parts(examples, None if collector.source.makes_prompts else readers)
     for held_out in datasets[1:]:
         yield from notices.overlap(datasets[0], held_out)
     bare = sum(answer_of(example.row) in (None, "") for example in examples)
@@ -225,9 +224,9 @@ def _limit(config: RunConfig, context: int) -> tuple[int, str]:
     limit, flag = min(context, config.max_context_len or context), "--max-context-len"
     if config.max_row_tokens and config.max_row_tokens < limit:
         limit, flag = config.max_row_tokens, "--max-row-tokens"
-    if not isinstance(config, RolloutConfig):
+    if not (plan := config.rollout_plan()).max_prompt_tokens:
         return limit, flag
-    limits = [(limit - 1, flag), (config.max_prompt_tokens, "--max-prompt-tokens")]
-    if config.max_new_tokens < (cache := config.max_cache_tokens or limit) < limit - 1:
-        limits.append((cache + 1 - config.max_new_tokens, "--max-cache-tokens"))
+    limits = [(limit - 1, flag), (plan.max_prompt_tokens, "--max-prompt-tokens")]
+    if plan.max_new_tokens < (cache := plan.max_cache_tokens or limit) < limit - 1:
+        limits.append((cache + 1 - plan.max_new_tokens, "--max-cache-tokens"))
     return min(limits)

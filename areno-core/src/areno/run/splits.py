@@ -1,4 +1,4 @@
-"""This module divides a run's rows into those that it trains on and those that it holds out."""
+"""Divides a run's rows into those that it trains on and those that it holds out."""
 
 import itertools
 import random
@@ -24,7 +24,7 @@ _MOST_DRAWN, _MOST_REPEATS = 10_000_000, 100
 
 class Split(NamedTuple):
     name: str
-    survey: Scan
+    scan: Scan
     indices: Sequence[int]  # a row that is weighted up appears several times
 
 
@@ -35,32 +35,32 @@ def checked_splits(algorithm: Algorithm[Any]) -> list[Split]:
     checked = splits
     if "eval_share" in algorithm.config.chosen and not algorithm.config.eval_dataset_path:
         checked = [splits[0]._replace(indices=[i for split in splits for i in split.indices])]
-    for name, survey, indices in checked:
-        refuse_many(name, survey.faults_among(indices).values(), len(indices))
+    for name, scan, indices in checked:
+        refuse_many(name, scan.faults_among(indices).values(), len(indices))
     return splits
 
 
-def _splits(algorithm: Algorithm[Any], surveyed: Callable[[Rows], Scan]) -> list[Split]:
+def _splits(algorithm: Algorithm[Any], scanned: Callable[[Rows], Scan]) -> list[Split]:
     config: RunConfig = algorithm.config
     name, mix = without_secrets(config.dataset_path), [*map(_weighted, config.mix)]
     paths = (config.dataset_path, *(path for _, path in mix))
     parts = [_first_rows(config, path) for path in paths]
-    survey = surveyed(Joined(parts) if mix else parts[0])
+    scan = scanned(Joined(parts) if mix else parts[0])
     ends = itertools.pairwise([0, *itertools.accumulate(map(len, parts))])
     own: list[Sequence[int]] = [range(*pair) for pair in ends]
     # By default, a dataset that is mixed in by weight only helps training, and is not the goal.
     goal = [*own[0], *(i for (w, _), each in zip(mix, own[1:], strict=True) if not w for i in each)]
     choose_held_out(algorithm, len(goal))
     config = algorithm.config
-    among = goal if "eval_share" in config.chosen else range(len(survey.questions))
+    among = goal if "eval_share" in config.chosen else range(len(scan.questions))
     held_out: list[Split] = []
     if other := config.eval_dataset_path:
         held = read_dataset(config, other, ("validation", "test"))
         held_out = [
-            Split(without_secrets(other), surveyed(held), range(len(held))[: config.eval_rows])
+            Split(without_secrets(other), scanned(held), range(len(held))[: config.eval_rows])
         ]
     elif config.holds_rows_out:
-        chosen = _held_out(config, own[0], {index: survey.questions[index] for index in among})
+        chosen = _held_out(config, own[0], {index: scan.questions[index] for index in among})
         if len(apart := {*chosen}.intersection(own[0])) == len(own[0]):
             given = "--eval-share" if config.eval_share else f"--eval-rows {config.eval_rows}"
             raise ArenoError(f"{given} leaves none of {len(own[0])} rows to train on.")
@@ -68,12 +68,12 @@ def _splits(algorithm: Algorithm[Any], surveyed: Callable[[Rows], Scan]) -> list
             own = [sorted({*each} - {*chosen}) for each in own]
         else:
             own[0] = own[0][len(apart) :]
-        held_out = [Split(f"{name} (held out)", survey, chosen)]
+        held_out = [Split(f"{name} (held out)", scan, chosen)]
     drawn = (
         _drawn(each, weight, len(own[0])) for (weight, _), each in zip(mix, own[1:], strict=True)
     )
     indices = [*own[0], *itertools.chain(*drawn)] if mix else own[0]
-    return [Split(name + " and its --mix" * bool(mix), survey, indices), *held_out]
+    return [Split(name + " and its --mix" * bool(mix), scan, indices), *held_out]
 
 
 def _weighted(text: str) -> tuple[float | None, str]:
@@ -85,7 +85,9 @@ def _weighted(text: str) -> tuple[float | None, str]:
 
 
 def _first_rows(config: RunConfig, path: str) -> Rows:
-    rows = read_dataset(config, path) if path else Listed("", [])  # a run on a feed has none
+    rows = (
+        read_dataset(config, path) if path else Listed("", [])
+    )  # the sample source may bring its own
     return Head(rows, config.max_rows) if config.max_rows else rows
 
 

@@ -10,12 +10,11 @@ from functools import partial
 import torch
 
 from areno.batch.sequences import TopTokens, TrainSequence
-from areno.data.dataset import BatchQueue
 from areno.data.examples import Example
 from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
 from areno.rewards.calling import Failure
-from areno.rollout.pipeline import Pipeline
+from areno.rollout.pipeline import StepRollouts
 from areno.rollout.samples import Sample, sample_metrics
 from areno.settings.run import ACCUMULATION_ROWS, RunConfig
 from areno.trainer.driver import Driver
@@ -33,17 +32,15 @@ class Step:
     trainer: Trainer
     _driver: Driver
     _config: RunConfig
-    _pipeline: Pipeline
-    _queue: BatchQueue | None = None
+    _rollouts: StepRollouts
     _loss_override: LossFn | None = None
-    _fed: list[Sample] | None = None  # if the samples come from a feed, those not yet given out
     metrics: dict[str, float] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
     _updates: dict[str, list[dict[str, float]]] = field(default_factory=dict)  # metrics, by role
 
     def more_examples(self) -> list[Example]:
         """Takes the next batch away from later steps. The batch is empty once the data ends."""
-        return [] if self._queue is None else self._queue.take()
+        return self._rollouts.more_examples()
 
     def sample(
         self, examples: Sequence[Example] | None = None, *, greedy_in_eval: bool = True
@@ -52,24 +49,19 @@ class Step:
 
         Evaluation takes one answer to each example, either greedy or sampled with a fixed seed.
         """
-        pipeline, sampler = self._pipeline, self._pipeline.sampler
-        examples = self.examples if examples is None else examples
+        collector, first_group = self._rollouts.collector, 0
+        if self.samples:
+            first_group = self.samples[-1].group + 1
         with self._timed("rollout"):
-            if self._fed is not None:
-                fresh, self._fed = self._fed, []
-            elif self._queue is None:
-                fresh = pipeline.for_evaluation(examples, greedy_in_eval)
-            else:
-                fresh = pipeline.for_training(examples, self.number, self._queue)
-        sampler.reward_manager.check_mostly_scored()
-        first_group = self.samples[-1].group + 1 if self.samples else 0
-        fresh = [replace(sample, group=first_group + sample.group) for sample in fresh]
+            examples = self.examples if examples is None else examples
+            fresh = self._rollouts.sample(examples, first_group, greedy_in_eval)
+        collector.rewards.check_mostly_scored()
         self.samples += fresh
-        prefix = "rollout" if self.number else "eval"
-        is_judged = not self.number and bool(getattr(self._config, "eval_reward", None))
-        is_rewarded = sampler.rewarded or is_judged or any(s.scored for s in self.samples)
-        self.metrics |= sample_metrics(self.samples, prefix, is_rewarded)
-        if self.number and getattr(self._config, "max_staleness", 0):
+        is_rewarded = bool(collector.rewards.sources(held_out=not self.number))
+        self.metrics |= sample_metrics(
+            self.samples, "rollout" if self.number else "eval", is_rewarded
+        )
+        if self.number and collector.plan.max_staleness:
             now = self.trainer.weight_version
             ages = [now - draw.weight_version for s in self.samples for draw in s.response.draws]
             self.metrics["rollout/stale_updates_max"] = max(ages, default=0)
@@ -111,7 +103,7 @@ class Step:
         return self._config.mini_bs or (ACCUMULATION_ROWS if steps else None), steps
 
     def _train_actor(self, rows: Sequence[TrainSequence], loss: LossFn) -> dict[str, float]:
-        is_async = bool(getattr(self._config, "max_staleness", 0))
+        is_async = bool(self._rollouts.collector.plan.max_staleness)
         metrics = self._driver.train("actor", rows, loss, *self._cut, is_async)
         return metrics | {"sequence_tokens": sum(len(row.tokens) for row in rows)}
 
@@ -140,7 +132,7 @@ class Step:
             if sample.turns and sample.to_train().tokens == longest.tokens:
                 failure = Failure("agent error", "Training it ran out of memory.", "OutOfMemory")
                 self.samples[index] = replace(sample, reward=math.nan, failure=failure)
-                self._pipeline.sampler.reward_manager.note([[self.samples[index]]])
+                self._rollouts.collector.rewards.note([[self.samples[index]]])
                 self.metrics["rollout/out_of_memory"] = sum(
                     each.failure == failure for each in self.samples
                 )

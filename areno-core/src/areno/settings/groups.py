@@ -1,7 +1,8 @@
-"""Training and evaluation share these groups of settings. Field docstrings are the help text."""
+"""Groups of settings that commands share. A field's docstring is its help text."""
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -33,9 +34,11 @@ from areno.batch.sequences import SamplingParams
 from areno.chat.nesting import shallow
 from areno.data.layouts import NAMEABLE_KEYS
 from areno.distributed.launcher import launched_size
+from areno.plugins.registry import installed
 from areno.plugins.usercode import GivenObject, given_object
 from areno.rewards.spec import RewardSpec
 from areno.settings.original_flags import ignore_if_original
+from areno.settings.rollout_plan import RolloutPlan
 
 Count = Annotated[int, Field(ge=1)]
 # This marks a string that names a local file or folder if it can, and something else otherwise.
@@ -180,6 +183,10 @@ class InputSettings(ModelSettings):
         """Returns the columns that settings named `<key>_key` give. An algorithm may add some."""
         return {key: name for key in NAMEABLE_KEYS if (name := getattr(self, f"{key}_key", None))}
 
+    def rollout_plan(self) -> RolloutPlan:
+        """Each group of settings adds its own part to the plan."""
+        return RolloutPlan(reward_workers=min(8, max(2, os.cpu_count() or 2)))
+
 
 class SamplingSettings(EngineSettings, InputSettings):
     n_samples: Count = 8
@@ -197,6 +204,10 @@ class SamplingSettings(EngineSettings, InputSettings):
     max_running_prompts: Count | None = Field(None, le=MAX_SAMPLES)
     """Sequences generated at once. Default: a step's samples, and at least 64 a replica."""
 
+    sample_source: str | None = None
+    """A plugin that makes the samples; `areno plugins` lists them. Default: one completion each."""
+    source_params: dict[str, Any] = Field(default={})
+    """Settings for --sample-source."""
     agent_fn: PathOrName | None = None
     """A Python file that defines `run_episode` or `run_agent`, or FILE:FUNCTION."""
     max_turns: Count = 32
@@ -216,11 +227,29 @@ class SamplingSettings(EngineSettings, InputSettings):
             raise ValueError(f"Input should be less than or equal to {MAX_GROUP}")
         return count
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _need_no_dataset(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        """A sample source may bring its own rows. --dataset-path is then empty."""
+        name = values.get("sample_source") if isinstance(values, dict) else None
+        if not name or installed().load("sample_sources", name).reads_dataset:
+            return validate(values)
+        if values.get("dataset_path"):
+            raise ValueError(f"The sample source '{name}' reads no dataset. Drop --dataset-path.")
+        settings = validate(values | {"dataset_path": "none"})
+        vars(settings)["dataset_path"] = ""  # the fields are frozen
+        settings.model_fields_set.discard("dataset_path")
+        return settings
+
     @model_validator(mode="after")
     def _refuse_idle_sampling_settings(self) -> Self:
         if not self.agent_fn:
             keys = "max_turns", "max_episodes", "agent_timeout_s", "agent_in_process"
             self.refuse_given("without --agent-fn", *keys)
+        elif self.sample_source not in (None, "agent"):
+            raise ValueError("--agent-fn is a sample source too. Drop it, or --sample-source.")
+        if not self.sample_source:
+            self.refuse_given("without --sample-source", "source_params")
         if self.agent_in_process:
             self.refuse_given("with --agent-in-process", "agent_timeout_s")
         return self
@@ -228,6 +257,16 @@ class SamplingSettings(EngineSettings, InputSettings):
     def sampling_params(self) -> SamplingParams:
         names = {"greedy", "temperature", "top_k", "top_p", "max_new_tokens", "max_context_len"}
         return SamplingParams(**self.model_dump(include=names))
+
+    def rollout_plan(self) -> RolloutPlan:
+        return replace(
+            super().rollout_plan(),
+            n_samples=self.n_samples,
+            params=self.sampling_params(),
+            source="agent" if self.agent_fn else self.sample_source,
+            tool_parser=self.tool_parser,
+            max_cache_tokens=self.max_cache_tokens,
+        )
 
 
 class RewardSettings(SamplingSettings):
@@ -269,9 +308,21 @@ class RewardSettings(SamplingSettings):
         # With no suffix, a file would pass for a stock reward's name.
         return [RewardSpec(file if "." in file or given else f"./{file}", given=given), *terms]
 
-    def worker_count(self) -> int | None:
-        usual = min(8, max(2, os.cpu_count() or 2))
-        return None if self.reward_in_process else self.reward_workers or usual
+    def rollout_plan(self) -> RolloutPlan:
+        plan = super().rollout_plan()
+        workers = self.reward_workers or plan.reward_workers
+        return replace(
+            plan,
+            is_scored=True,
+            rewards=tuple(self.reward_specs()),
+            whole_turn=self.reward_whole_turn,
+            truncated_reward=self.truncated_reward,
+            failure_reward=self.failure_reward,
+            reward_ckpt=self.reward_ckpt,
+            reward_workers=None if self.reward_in_process else workers,
+            reward_timeout_s=self.reward_timeout_s,
+            reward_retries=self.reward_retries,
+        )
 
 
 S = TypeVar("S", bound=ModelSettings)

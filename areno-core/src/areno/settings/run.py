@@ -1,5 +1,6 @@
-"""These are a run's settings. Each field is a recipe key, a flag and an `ARENO_*` variable."""
+"""A run's settings. Each field is a recipe key, a flag and an `ARENO_*` variable."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -22,6 +23,7 @@ from areno.base.config import (
     Seconds,
 )
 from areno.batch.sequences import SamplingParams
+from areno.rewards.spec import RewardSpec
 from areno.settings.groups import (
     Count,
     InputSettings,
@@ -32,6 +34,7 @@ from areno.settings.groups import (
     SamplingSettings,
 )
 from areno.settings.plugin_api_1 import add_column_settings, is_of_first_api
+from areno.settings.rollout_plan import RolloutPlan
 
 # This marks a setting that the run chooses if the user does not. Until then it has a placeholder.
 CHOSEN = "chosen by the run"
@@ -243,7 +246,7 @@ class RunConfig(ParallelSettings, InputSettings):
 
 
 class EvalRewardConfig(RunConfig):
-    """This config is for algorithms that sample nothing, but whose result a reward can score."""
+    """For algorithms that sample nothing, but whose result a reward can score."""
 
     eval_reward: Repeated = ()
     """Like --reward, for greedy answers to the held-out rows' prompts."""
@@ -256,9 +259,16 @@ class EvalRewardConfig(RunConfig):
             self.refuse_given("without --eval-reward", "eval_max_new_tokens")
         return self
 
+    def rollout_plan(self) -> RolloutPlan:
+        plan, rewards = super().rollout_plan(), tuple(map(RewardSpec.parse, self.eval_reward))
+        params = plan.params or SamplingParams(
+            max_new_tokens=self.eval_max_new_tokens, max_context_len=self.max_context_len
+        )
+        return replace(plan, params=params, eval_rewards=rewards)
+
 
 class RolloutConfig(RunConfig, SamplingSettings):
-    """This config is for algorithms that sample from the model."""
+    """For algorithms that sample from the model."""
 
     max_prompt_tokens: Count = 1024
     """Longer prompts are skipped and counted."""
@@ -280,6 +290,12 @@ class RolloutConfig(RunConfig, SamplingSettings):
         longest = min(filter(None, (self.max_context_len, self.max_row_tokens)), default=None)
         return super().sampling_params().model_copy(update={"max_context_len": longest})
 
+    def rollout_plan(self) -> RolloutPlan:
+        plan = super().rollout_plan()
+        return replace(
+            plan, max_staleness=self.max_staleness, max_prompt_tokens=self.max_prompt_tokens
+        )
+
     def sdk_config(self) -> ArenoConfig:
         config = super().sdk_config()
         # A prompt's samples stay on one replica, so each needs seats for whole groups.
@@ -289,10 +305,14 @@ class RolloutConfig(RunConfig, SamplingSettings):
 
 
 class RewardConfig(RolloutConfig, RewardSettings):
-    """This config is for algorithms that score their samples."""
+    """For algorithms that score their samples."""
 
     eval_reward: Repeated = ()
     """Like --reward, for the held-out rows, in place of every other term."""
+
+    def rollout_plan(self) -> RolloutPlan:
+        rewards = tuple(map(RewardSpec.parse, self.eval_reward))
+        return replace(super().rollout_plan(), eval_rewards=rewards)
 
 
 class EvalConfig(RewardSettings):

@@ -1,18 +1,11 @@
 """A session groups rollouts that share settings and a cache, and gives agents an endpoint."""
 
-import threading
-import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any, Self
 
-from areno_serve.agents.episode import Episode, as_row
-from areno_serve.agents.transcript import claimed, record_of
-from areno_serve.agents.types import AgentTrainBatch, LossMaskPolicy, claims_in, turns_in
 from areno.base.errors import ArenoError
 from areno.batch.sequences import SamplingParams
-from areno.chat.tool_parsers import choose_parser
 from areno.plugins.registry import installed
 from areno.rewards.record import RewardRecord
 from areno.trainer.driver import Driver
@@ -28,7 +21,7 @@ class RolloutSession:
         open_sessions: list["RolloutSession"],
         sampling_params: SamplingParams,
         seed: Callable[[], int],
-        loss_mask_policy: LossMaskPolicy | None,
+        loss_mask_policy: object,
         max_running_prompts: int | None,
         timeout_s: float | None,
         proxy: bool,
@@ -39,17 +32,16 @@ class RolloutSession:
         self.max_running_prompts = max_running_prompts or driver.engine.max_running
         self._driver = driver
         self._open_sessions, self._seed = open_sessions, seed
-        self._policy = loss_mask_policy or LossMaskPolicy()
+        self._policy = loss_mask_policy
         self._timeout_s, self._has_proxy = timeout_s, proxy
-        self._stack = ExitStack()
 
     @property
     def base_url(self) -> str:
-        return self._endpoint[0]
+        return self._endpoint().base_url
 
     @property
     def api_key(self) -> str:
-        return self._endpoint[1]
+        return self._endpoint().api_key
 
     def get_base_url(self) -> str:
         return self.base_url
@@ -59,29 +51,10 @@ class RolloutSession:
 
     def train_batch(
         self, trajectories: Any, reward_fn: Callable[[RewardRecord], float] | None = None
-    ) -> AgentTrainBatch:
-        """Converts the result of `run_agent` to one row for each item, and one for each fork."""
-        items = {(t.item.prompt_index, t.item.sample_index): t.item for t in turns_in(trajectories)}
-        owned = claimed(self._episode.turns, claims_in(trajectories))
-        batch, rewards = AgentTrainBatch(), []
-        for place, item in sorted(items.items()):
-            metadata = {"prompt_index": place[0], "sample_index": place[1]}
-            record = record_of(item.record, owned[place], self._driver.chat, metadata)
-            for turn in owned[place]:
-                self._driver.note_rollouts(turn.prompt_tokens, [turn.response])
-            row = as_row(
-                owned[place], self._policy.assistant_text, self._policy.assistant_tool_calls
-            )
-            rewards += [float(reward_fn(record))] * len(row.spans) if reward_fn else []
-            for span in (slice(*span) for span in row.spans):
-                batch.token_rows.append(row.tokens[span])
-                batch.response_masks.append([not in_prompt for in_prompt in row.prompt_mask[span]])
-                batch.loss_masks.append(row.loss_mask[span])
-                batch.rollout_logprobs.append(row.logprobs[span])
-                batch.records.append(item.record)
-                batch.reward_records.append(record)
-        batch.rewards = rewards if reward_fn else None
-        return batch
+    ) -> Any:
+        """Makes the result of `run_agent` an `AgentTrainBatch`: a row for each item and fork."""
+        self._note_turns()
+        return self._agents.train_batch(trajectories, reward_fn, self._policy)
 
     def __enter__(self) -> Self:
         engine = self._driver.engine
@@ -93,10 +66,9 @@ class RolloutSession:
         if self not in self._open_sessions:  # the trainer was closed inside the session
             return
         self._open_sessions.remove(self)
-        self._stack.close()
-        for turn in self._episode.turns if "_endpoint" in vars(self) else ():
-            self._driver.note_rollouts(turn.prompt_tokens, [turn.response])
-        vars(self).pop("_endpoint", None)
+        if "_agents" in vars(self):
+            self._agents.close()
+            self._note_turns()
         with self._driver.service.lock:
             self._driver.engine.max_running = self._outer_limit
             self._driver.engine.drop_cache()
@@ -108,29 +80,23 @@ class RolloutSession:
         self.__exit__()
 
     @cached_property
-    def _episode(self) -> Episode:
-        params = self.sampling_params
+    def _agents(self) -> Any:
+        """Returns the proxy's side of this session, from the plugin that runs agents."""
+        params, driver = self.sampling_params, self._driver
         params = params.model_copy(update={"seed": self._seed()}) if params.seed is None else params
-        return Episode(params, None, is_shared=True, request_timeout_s=self._timeout_s)
+        source = installed().load("sample_sources", "agent")
+        return source.session_endpoint(driver.service, driver.chat, params, self._timeout_s)
 
-    @cached_property
-    def _endpoint(self) -> tuple[str, str]:
-        """Starts the proxy on first use, as few sessions need it. Returns its URL and key."""
+    def _endpoint(self) -> Any:
         if not (self._has_proxy and self in self._open_sessions):
             raise ArenoError("Only an open session with proxy=True has an HTTP endpoint.")
-        params = self.sampling_params  # for rows that are trained before the session ends
-        self._driver.temperatures.last_rollout = Origin(
-            params.logprob_temperature, params.truncates
-        )
-        service, parser = self._driver.service, choose_parser(self._driver.chat.template)
-        proxy = installed().load("proxies", "server")(
-            service, self._driver.chat, parser, warnings.warn
-        )
-        self._stack.enter_context(closing(proxy))
-        # The agent runs on the caller's thread, so the engine gets a thread of its own.
-        done = threading.Event()
-        thread = threading.Thread(target=service.run, args=(done.is_set, True), daemon=True)
-        thread.start()
-        self._stack.callback(thread.join)
-        self._stack.callback(done.set)
-        return proxy.base_url, proxy.admit(self._episode)
+        if not self._agents.is_open:  # few sessions need the proxy, so it starts on first use
+            params = self.sampling_params  # for rows that are trained before the session ends
+            origin = Origin(params.logprob_temperature, params.truncates)
+            self._driver.temperatures.last_rollout = origin
+            self._agents.open()
+        return self._agents
+
+    def _note_turns(self) -> None:
+        for turn in [*self._agents.turns]:
+            self._driver.note_rollouts(turn.prompt_tokens, [turn.response])

@@ -11,7 +11,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
-from areno_serve.agents.types import LossMaskPolicy
 from areno.base.config import ArenoConfig, ModelRole
 from areno.base.errors import ArenoError
 from areno.base.signals import uninterrupted
@@ -41,6 +40,9 @@ class BackendType:
     """The original AReno lists its backends here."""
 
     Areno = Areno
+
+
+DefaultBackend = Areno
 
 
 class Trainer:
@@ -118,7 +120,7 @@ class Trainer:
         self,
         *,
         sampling_params: SamplingParams,
-        loss_mask_policy: LossMaskPolicy | None = None,
+        loss_mask_policy: object = None,
         max_running_prompts: int | None = None,
         timeout_s: float | None = 300.0,
         proxy: bool = True,

@@ -3,12 +3,11 @@
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
-from areno_serve.agents.types import AgentBatch
 from areno.batch.sequences import RolloutSequence, SamplingParams, TrainSequence
 from areno.rewards.calling import Failure
 
@@ -104,26 +103,6 @@ class EpisodeResult:
     rewards: float | list[float] | None = None  # from the agent: a total, or one per turn
     truncated: bool = False
     failure: Failure | None = None
-
-
-class AgentRunner(Protocol):
-    """A runner plays an agent's episodes. A plugin makes one from `(settings, chat, notice)`."""
-
-    takes_batch: bool  # the agent is a `run_agent(ctx, batch)`
-
-    def begin(
-        self,
-        service: Any,
-        batch: AgentBatch,
-        params: SamplingParams,
-        on_end: Callable[[int, int, EpisodeResult], None],
-    ) -> Callable[[], None]:
-        """Queues the batch's episodes on an engine's service, and returns a way to cancel them."""
-
-    def poll(self) -> None:
-        """Calls `on_end` with the prompt's index and the sample's, for each episode that ended."""
-
-    def close(self) -> None: ...
 
 
 def join_responses(turns: Sequence[Turn]) -> RolloutSequence:

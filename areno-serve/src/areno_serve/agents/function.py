@@ -7,15 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from areno.internal import (
-    AgentBatch,
-    AgentContext,
-    Failure,
-    claims_in,
-    load_function,
-    user_traceback,
-)
-from areno.plugin import ArenoError
+from areno.internal import load_function, user_traceback
+from areno.plugin import ArenoError, Failure
+from areno_serve.agents.types import AgentBatch, AgentContext, claims_in
 
 # These are what `openai`, the OpenAI Agents SDK and Instructor raise at a reply that was cut off.
 CUT_OFF_ERRORS = {"LengthFinishReasonError", "ModelBehaviorError", "IncompleteOutputException"}

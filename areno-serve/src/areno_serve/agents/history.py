@@ -4,7 +4,8 @@ from dataclasses import replace
 from hashlib import blake2b
 from typing import Any, TypeVar
 
-from areno.internal import Turn, shared_length
+from areno.internal import shared_length
+from areno_serve.agents.episode import Turn
 
 T = TypeVar("T")
 

@@ -18,15 +18,8 @@ import cloudpickle
 import psutil
 from loky.backend import get_context
 
-from areno.internal import (
-    Failure,
-    end_marked,
-    given_object,
-    new_mark,
-    run_as_usual,
-    safe_environment,
-)
-from areno.plugin import ArenoError
+from areno.internal import end_marked, given_object, new_mark, run_as_usual, safe_environment
+from areno.plugin import ArenoError, Failure
 from areno_serve.agents.function import AgentFunction, AgentTask
 
 _PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT

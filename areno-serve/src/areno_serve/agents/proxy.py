@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
 
-from areno.internal import EngineService, Episode, Turn, ids_of, images_in, unquoted
+from areno.internal import EngineService, ids_of, images_in, unquoted
 from areno.plugin import Chat, RolloutSequence, SamplingParams, ToolParser, as_chat
+from areno_serve.agents.episode import Episode, Turn
 from areno_serve.agents.history import History
 from areno_serve.conversation import Conversation, Message, read_messages
 from areno_serve.errors import ApiError

@@ -1,4 +1,4 @@
-"""This module runs episodes, a bounded number at a time, and ends any that exceed a limit."""
+"""Runs episodes, a bounded number at a time, and ends any that exceed a limit."""
 
 import itertools
 import queue
@@ -9,21 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from areno.internal import (
-    AgentBatch,
-    AgentContext,
-    EngineService,
-    Episode,
-    EpisodeResult,
-    Failure,
-    SamplingSettings,
-    choose_parser,
-    claimed,
-)
-from areno.plugin import ArenoError, Chat, SamplingParams
+from areno.internal import EngineService, SamplingSettings, choose_parser
+from areno.plugin import ArenoError, Chat, Failure, SamplingParams
+from areno_serve.agents.episode import Episode, EpisodeResult
 from areno_serve.agents.function import CUT_OFF_ERRORS, AgentTask
 from areno_serve.agents.hosts import ProcessHost, ThreadHost
 from areno_serve.agents.proxy import Proxy
+from areno_serve.agents.transcript import claimed
+from areno_serve.agents.types import AgentBatch, AgentContext
 
 _DEFAULT_EPISODES = 128
 
@@ -49,7 +42,7 @@ class _Running:
 
 
 class EpisodeRunner:
-    """This class implements core's `AgentRunner`. It starts the proxy for the first episode."""
+    """Plays an agent's episodes. It starts the proxy for the first episode."""
 
     def __init__(
         self, settings: SamplingSettings, chat: Chat, notice: Callable[[str], None]
@@ -82,6 +75,8 @@ class EpisodeRunner:
         params: SamplingParams,
         on_end: Callable[[int, int, EpisodeResult], None],
     ) -> Callable[[], None]:
+        """Queues the batch's episodes, and returns a function that cancels them. `poll` calls
+        `on_end` with the prompt's index and the sample's, for each episode that has ended."""
         self._service = service
         self._proxy = self._proxy or Proxy(service, self._chat, self._parser, self._notice)
         episodes = EpisodeBatch(batch, params, self._proxy, on_end)

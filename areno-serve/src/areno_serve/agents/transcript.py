@@ -1,17 +1,41 @@
-"""This module turns an episode into a record for reward functions, and into text for people."""
+"""An episode's transcript: as a training row, a record for rewards, and text for the log."""
 
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from areno_serve.agents.episode import Message, Turn, as_row, join_responses
-from areno_serve.agents.types import Claim
 from areno.base.errors import ArenoError
 from areno.batch.tokens import shared_length
-from areno.chat.chat import Chat
-from areno.rewards.record import RewardEvent, RewardRecord, with_prompt_text
+from areno.plugin import Chat, Row, TrainSequence
+from areno.rewards.record import RewardEvent, RewardRecord
+from areno_serve.agents.episode import Message, Turn, as_row, join_responses
+from areno_serve.agents.types import Claim
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """An episode as core's `Trajectory`."""
+
+    turns: Sequence[Turn]
+    chat: Chat
+
+    @property
+    def prompt(self) -> Any:
+        return self.turns[0].messages if self.turns else ""
+
+    def to_row(self) -> TrainSequence:
+        return as_row(self.turns)
+
+    def record(self, row: Row) -> RewardRecord:
+        return _record_of(row, self.turns, self.chat)
+
+    def log_fields(self) -> dict[str, Any]:
+        tools = {"tools": self.turns[0].tools} if self.turns and self.turns[0].tools else {}
+        contexts = marked_text(self.turns, self.chat)
+        return tools | {"messages": messages_of(self.turns), "contexts": contexts}
 
 
 def claimed(turns: Sequence[Turn], claims: Iterable[Claim]) -> dict[tuple[int, int], list[Turn]]:
@@ -65,9 +89,7 @@ def _gist(message: Message) -> str:
     return repr((message["role"], str(message["content"]).strip(), calls))
 
 
-def record_of(
-    row: dict[str, Any], turns: Sequence[Turn], chat: Chat, metadata: dict[str, Any]
-) -> RewardRecord:
+def _record_of(row: Row, turns: Sequence[Turn], chat: Chat) -> RewardRecord:
     response, messages, trace = join_responses(turns), messages_of(turns), []
     replies = {id(turn.reply): turn for turn in turns}
     called = {c["id"]: c["function"]["name"] for t in turns for c in t.reply.get("tool_calls", ())}
@@ -99,11 +121,11 @@ def record_of(
                     content=message["content"],
                 )
             )
-    completion = "\n".join(chat.decode(turn.response.resp_tokens) for turn in turns)
-    record = RewardRecord(
+    return RewardRecord.of_row(
+        row,
+        chat.decode(turns[0].prompt_tokens),
+        "\n".join(chat.decode(turn.response.resp_tokens) for turn in turns),
         prompt=row["prompt"] if isinstance(row.get("prompt"), str | list) else turns[0].messages,
-        completion=completion,
-        rendered_completion=completion,
         final_answer=turns[-1].reply["content"],
         reply=(turns[-1].reply["content"] or "").strip(),
         answer=row.get("answer", row.get("solutions")),
@@ -121,10 +143,7 @@ def record_of(
         tokens=response.resp_tokens,
         logprobs=response.resp_logprobs,
         loss_mask=[trained for turn in turns for trained in turn.trained()],
-        source_record=row,
-        metadata=metadata,
     )
-    return with_prompt_text(record, chat.decode(turns[0].prompt_tokens))
 
 
 def marked_text(turns: Sequence[Turn], chat: Chat) -> list[list[tuple[str, bool]]]:

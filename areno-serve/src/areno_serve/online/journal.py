@@ -12,8 +12,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from areno.internal import Draw, Turn, flush, remove_drafts, write_file
+from areno.internal import Draw, flush, remove_drafts, write_file
 from areno.plugin import RolloutSequence
+from areno_serve.agents.episode import Turn
 from areno_serve.agents.history import History
 from areno_serve.conversation import Conversation
 from areno_serve.http.model import Model

@@ -6,19 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from areno.internal import (
-    ColumnMapper,
-    Failure,
-    FedRun,
-    RewardManager,
-    RewardSettings,
-    as_row,
-    join_responses,
-    record_of,
-    too_long,
-    user_traceback,
-)
-from areno.plugin import ArenoError, Example, Sample, TrainSequence
+from areno.internal import ColumnMapper, user_traceback
+from areno.plugin import ArenoError, Chat, Example, Failure, Sample, SourceContext, TrainSequence
+from areno_serve.agents.episode import EpisodeResult, as_row
+from areno_serve.agents.source import as_sample, too_long
 from areno_serve.online.buffer import Buffer
 from areno_serve.online.journal import EndedEpisode, Journal
 from areno_serve.online.outage import Attempt, Outage
@@ -39,11 +30,10 @@ class Scoring:
     """Call this on the run's thread. Files are read and rewards awaited on threads of its own."""
 
     def __init__(
-        self, config: OnlineSettings, run: FedRun, buffer: Buffer, journal: Journal
+        self, config: OnlineSettings, run: SourceContext, buffer: Buffer, journal: Journal
     ) -> None:
         self.outage = Outage(max(2, config.batch_size))
         self._config, self._run, self._buffer, self._journal = config, run, buffer, journal
-        self._rewards = RewardManager(run.driver, run.display.notice)
         self._threads = ThreadPoolExecutor(_THREADS, "score")
         self._running: dict[Attempt, Future[list[Sample | _Unfit]]] = {}
         self._scored: list[Scored] = []
@@ -91,7 +81,7 @@ class Scoring:
                 attempts.append(Attempt(fresh))
         for attempt in attempts:
             self._running[attempt] = self._threads.submit(self._score, attempt.episodes, step)
-            self._running[attempt].add_done_callback(self._run.driver.service.wake)
+            self._running[attempt].add_done_callback(self._run.engine.wake)
 
     def _take_in(self, attempt: Attempt, results: list[Sample | _Unfit]) -> None:
         kept, failed, was_on = [], [], self.outage.is_on
@@ -106,7 +96,6 @@ class Scoring:
                 failed.append(episode)
                 attempt.detail = result.failure.detail
         if kept:
-            self._rewards.warn([[sample for _, sample in kept]])
             self._scored.append(kept)
         if attempt.is_set_aside:
             self._buffer.set_aside -= len(attempt.episodes) - len(failed)
@@ -115,7 +104,7 @@ class Scoring:
             poisoned.episodes = [replace(e, turns=[]) for e in poisoned.episodes]  # on the disk
             for place in (f"the session {episode.session_id}" for episode in poisoned.episodes):
                 self._buffer.left_out.add("reward_failed", place, poisoned.detail)
-        say = self._run.display.say
+        say = self._run.say
         if self.outage.is_on and not was_on:
             say(f"Warning: the reward is down, so episodes wait for it. {attempt.detail}")
         elif was_on and not self.outage.is_on:
@@ -137,35 +126,27 @@ class Scoring:
         return [next(scored) if isinstance(each, Sample) else each for each in opened]
 
     def _open(self, episode: EndedEpisode) -> Sample | _Unfit:
-        driver = self._run.driver
         try:
             whole = episode if episode.turns else self._journal.read(episode.number)
-            if failure := too_long(whole.turns, driver):
+            if failure := too_long(whole.turns, self._run):
                 return _Unfit("too_long", failure.detail)
             if not episode.turns:
                 _check(whole, row := as_row(whole.turns))
-                driver.local.model.check_row(row)
-            return _sample(whole, self._config.answer_key)
+                self._run.check_row(row)
+            return _sample(whole, self._config.answer_key, self._run.chat)
         except Exception as error:  # damage can take any form
             return _Unfit(
                 "damaged", f"{self._journal.path(episode.number)}: {type(error).__name__}"
             )
 
     def _score_alike(self, samples: list[Sample], step: int) -> list[Sample]:
-        config = self._config
-        sources = replace(self._run.rewards, agents_own=isinstance(config, RewardSettings))
-        metadata = {"prompt_index": 0, "steps_done": step, "total_steps": config.max_steps or 0}
+        metadata = {"steps_done": step, "total_steps": self._config.max_steps or 0}
         try:
-            records = [
-                record_of(s.row, s.turns or (), self._run.chat, metadata | {"sample_index": i})
-                for i, s in enumerate(samples)
-            ]
-            scored = self._rewards.start(samples, records, sources).result()
+            return self._run.score(samples, metadata)
         except Exception as error:  # no episode may end the run
             failure = Failure("error", user_traceback(error, __file__), type(error).__name__)
-            scored = [replace(sample, failure=failure) for sample in samples]
-        reward = getattr(config, "failure_reward", None)
-        return [sample.with_failure_reward(reward) for sample in scored]
+        reward = self._config.rollout_plan().failure_reward
+        return [replace(each, failure=failure).with_failure_reward(reward) for each in samples]
 
 
 def _is_an_answer(failure: Failure) -> bool:
@@ -174,14 +155,13 @@ def _is_an_answer(failure: Failure) -> bool:
 
 
 def _check(episode: EndedEpisode, row: TrainSequence) -> None:
-    row.check_alignment()
     has_each_reward = episode.rewards is None or len(episode.rewards) == len(episode.turns)
     if not (has_each_reward and all(map(math.isfinite, row.logprobs))):
         raise ValueError("Its numbers do not fit its turns.")
 
 
-def _sample(episode: EndedEpisode, answer_key: str | None) -> Sample:
-    turns, own = episode.turns, episode.rewards
+def _sample(episode: EndedEpisode, answer_key: str | None, chat: Chat) -> Sample:
+    turns = episode.turns
     row = {"prompt": turns[0].messages, "task_id": episode.task_id} | episode.row
     if answer_key:
         with suppress(ArenoError):  # the flag may be meant for the held-out rows alone
@@ -189,7 +169,4 @@ def _sample(episode: EndedEpisode, answer_key: str | None) -> Sample:
     prompt = [TrainSequence(tokens=turns[0].prompt_tokens)]
     place = f"the session {episode.session_id}"
     example = Example(row, episode.number, place, prompt, session=episode.session_id)
-    total = {} if own is None else {"agent": sum(own)}
-    return Sample(
-        example, 0, join_responses(turns), rewards=total, turns=turns, turn_rewards=own or ()
-    )
+    return as_sample(example, EpisodeResult(turns, episode.rewards), chat)

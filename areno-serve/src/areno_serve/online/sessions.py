@@ -1,4 +1,4 @@
-"""This module implements AReaL's /rl routes. A session is one episode, and has a key of its own."""
+"""AReaL's /rl routes. A session is one episode, and has a key of its own."""
 
 import asyncio
 import hashlib
@@ -15,9 +15,11 @@ from typing import Annotated, Any
 from aiohttp import web
 from pydantic import Field, field_validator
 
-from areno.internal import MAX_SCORE, Episode, FedRun, RewardSettings, too_long
-from areno.plugin import SamplingParams
+from areno.internal import MAX_SCORE
+from areno.plugin import SamplingParams, SourceContext
+from areno_serve.agents.episode import Episode
 from areno_serve.agents.proxy import RecordingCaller
+from areno_serve.agents.source import too_long
 from areno_serve.errors import ApiError
 from areno_serve.http.app import key_of, read_body, wrong_key
 from areno_serve.http.bodies import Body, Fields, Name
@@ -119,7 +121,7 @@ class Sessions:
     def __init__(
         self,
         config: OnlineSettings,
-        run: FedRun,
+        run: SourceContext,
         model: Model,
         buffer: Buffer,
         journal: Journal,
@@ -127,8 +129,8 @@ class Sessions:
     ) -> None:
         self.step = 0  # how many steps the run has taken
         self._config, self._model, self._buffer, self._journal = config, model, buffer, journal
-        self._driver, self._notice, self._outage = run.driver, run.display.notice, outage
-        self._needs_reward = isinstance(config, RewardSettings) and not run.rewards
+        self._run, self._notice, self._outage = run, run.notice, outage
+        self._needs_reward = config.rollout_plan().is_scored and not run.has_rewards
         self._admin = one_key(config.api_key, model, config.default_max_tokens)
         self._open: dict[bytes, Session] = {}  # by the key's hash, so that a lookup leaks nothing
         self._fixed_keys: deque[str] = deque(maxlen=_MOST_FIXED_KEYS)  # the latest ones
@@ -232,7 +234,7 @@ class Sessions:
         if cause := self._objection(key, session):
             self._leave(session, cause)
             return cause
-        if failure := too_long(turns, self._driver):
+        if failure := too_long(turns, self._run):
             self._leave(session, None)
             self._buffer.left_out.add("too_long", f"the session {session.id}", failure.detail)
             return "too_long"

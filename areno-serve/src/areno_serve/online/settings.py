@@ -1,4 +1,4 @@
-"""`areno online` has an algorithm's settings, the server's, and those in this module."""
+"""The settings of `areno online`, beside the algorithm's and the server's."""
 
 from functools import cache
 from typing import Any, ClassVar, Literal, Self
@@ -23,6 +23,7 @@ NOT_ONLINE = (
         "agent_timeout_s",
     ),
     *("agent_in_process", "truncated_reward", "reward_whole_turn", "max_turns"),
+    *("sample_source", "source_params"),
 )
 _EVAL_INTERVAL, _ROLLBACK_THRESHOLD = 5, 0.1
 
@@ -32,6 +33,7 @@ class OnlineSettings(ListenerSettings, RolloutConfig):
     keys_without_variables: ClassVar = ("host", "port")
 
     dataset_path: str = ""
+    sample_source: str | None = "online"
     lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
     """The shape of the learning rate's decay."""
     batch_size: Count = 16

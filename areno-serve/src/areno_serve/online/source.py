@@ -1,16 +1,16 @@
-"""The traffic is a run's feed: it serves the model, and scores the episodes that clients end."""
+"""The sample source of `areno online`: it serves the model, and scores its clients' episodes."""
 
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from socket import socket as Socket
+from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
-from areno.internal import MAX_SCORE, FedRun, Feed, choose_parser, uninterrupted
-from areno.plugin import Sample
+from areno.internal import MAX_SCORE, choose_parser, uninterrupted
+from areno.plugin import ArenoError, Sample, SampleSource, SourceContext
 from areno_serve.http.app import Api
 from areno_serve.http.listener import HttpThread
 from areno_serve.http.model import Model
@@ -20,23 +20,32 @@ from areno_serve.online.left_out import LeftOut
 from areno_serve.online.scoring import Scored, Scoring
 from areno_serve.online.sessions import Sessions
 from areno_serve.online.settings import OnlineSettings
-from areno_serve.standalone import origins_for
+from areno_serve.standalone import bind_for, origins_for
 
 _SHORTEST_BASELINE = 32  # episodes. A baseline also covers two steps at least
 _EXPIRY_INTERVAL_S = 1
 
 
-class OnlineSource(Feed):
-    def __init__(self, config: OnlineSettings, socket: Socket) -> None:
-        self._config, self._socket = config, socket
+class OnlineSource(SampleSource):
+    reads_dataset, gives_rewards = False, True
+
+    def __init__(self, context: SourceContext) -> None:
+        super().__init__(context)
+        if not isinstance(context.config, OnlineSettings):
+            raise ArenoError("To learn from clients, run `areno online`.")
+        self._config = context.config
+        self._socket = bind_for(self._config)  # a port that is taken should fail before loading
+
+    def close(self) -> None:
+        self._socket.close()
 
     @contextmanager
-    def opened(self, run: FedRun, state: dict[str, Any]) -> Iterator[None]:
-        config, service = self._config, run.driver.service
-        parser = choose_parser(run.chat.template, config.tool_parser)
+    def opened(self, folder: Path, state: dict[str, Any]) -> Iterator[None]:
+        config, run = self._config, self.context
+        service, parser = run.engine, choose_parser(run.chat.template, config.tool_parser)
         name = config.served_model_name or config.ckpt
         model = Model(name, service, run.chat, parser, config.fetch_images)
-        self._run, self._journal = run, Journal(run.folder, model)
+        self._journal = Journal(folder, model)
         self._recent: deque[float] = deque(maxlen=max(_SHORTEST_BASELINE, 2 * config.batch_size))
         self._remember(state.get("recent_rewards", ()))
         self._buffer = buffer = self._recovered(_ledger(state))
@@ -51,7 +60,7 @@ class OnlineSource(Feed):
         api.trouble = lambda: "reward failing" if outage.is_on else None
         self._sessions.add_routes(application := api.application(also_without_v1=True))
         with HttpThread(application, self._socket) as self._listener:
-            run.display.say(f"Serving {name} at {self._listener.url}/v1")
+            run.say(f"Serving {name} at {self._listener.url}/v1")
             try:
                 yield
             finally:
@@ -61,7 +70,7 @@ class OnlineSource(Feed):
                     service.run(lambda: not api.in_flight or time.monotonic() > deadline)
                 self._buffer.left_out.sum_up()
                 if count := len(self._buffer.ledger.owed):
-                    run.display.say(f"{count} ended episodes are stored, and --resume trains them.")
+                    run.say(f"{count} ended episodes are stored, and --resume trains them.")
 
     def take(self) -> tuple[list[Sample], dict[str, float]]:
         start = next_expiry = time.monotonic()
@@ -70,7 +79,7 @@ class OnlineSource(Feed):
                 self._listener.loop.call_soon_threadsafe(self._sessions.expire)
                 next_expiry += _EXPIRY_INTERVAL_S
             with uninterrupted():  # or a reply that is drained afterwards could lack a token
-                self._run.driver.service.step_or_fail_requests()
+                self.context.engine.step_or_fail_requests()
         self._sessions.step += 1
         return self._samples(groups), self._metrics(groups, time.monotonic() - start)
 
@@ -86,7 +95,7 @@ class OnlineSource(Feed):
     def _recovered(self, saved: Ledger) -> Buffer:
         """Returns a buffer with each stored episode that the resumed checkpoint has not trained.
         Each stays in its file until it is scored."""
-        numbers, say = self._journal.numbers(), self._run.display.say
+        numbers, say = self._journal.numbers(), self.context.say
         after_all = max([saved.next_number, *(number + 1 for number in numbers)])
         buffer = Buffer(self._config.n_samples, Ledger(after_all), LeftOut(say))
         for number in (number for number in numbers if not saved.is_done(number)):
