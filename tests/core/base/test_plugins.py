@@ -27,7 +27,7 @@ def test_every_hook_registers(install, kind):
     ("source", "words"),
     [
         ("import not_installed", "No module named 'not_installed'"),
-        ("ARENO_API_VERSION = 4", "built for plugin API 4, and this areno-core has 3. Upgrade"),
+        ("ARENO_API_VERSION = 5", "built for plugin API 5, and this areno-core has 4. Upgrade"),
         ("ARENO_API_VERSION = '1.0'", "built for plugin API '1.0'"),
         ("from areno.plugin import NewThing", "It may need a newer plugin API"),
         ("raise SystemExit('needs CUDA')", "needs CUDA"),
