@@ -19,7 +19,7 @@ from areno.base.text import require_file
 from areno.data.json_files import JsonRows
 from areno.data.layouts import KNOWN_COLUMNS
 from areno.data.rows import MAX_ROW_CHARACTERS, Joined, Listed, Rows
-from areno.data.tables import TableRows
+from areno_data.tables import TableRows
 from areno.plugins.usercode import given_object, load_function, user_traceback
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
