@@ -17,7 +17,7 @@ from areno.chat.chat import Chat
 from areno.chat.tool_parsers import ToolCall, choose_parser
 from areno.data.layouts import ColumnMapper
 from areno.data.locate import open_rows
-from areno.data.scan import Survey
+from areno.data.scan import Scan
 from areno.plugins.registry import installed
 from areno.rewards.spec import RewardSpec
 from areno_serve.errors import ApiError
@@ -64,7 +64,7 @@ def tables(text):
         (path := Path(scratch().name, name)).write_bytes(text.encode())
         with suppress(ArenoError):
             rows = open_rows(str(path))
-            Survey(rows, ColumnMapper(), len)
+            Scan(rows, ColumnMapper(), len)
             for index in range(len(rows)):
                 with suppress(ArenoError):
                     ColumnMapper()(rows[index])

@@ -1,4 +1,4 @@
-"""This module reads CSV and TSV files as spreadsheets save them. Every cell stays text."""
+"""The reader of CSV and TSV files, as spreadsheets save them. Every cell stays text."""
 
 import csv
 import io
@@ -8,12 +8,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from areno.base.errors import ArenoError
-from areno.base.text import read_text
-from areno.data.rows import Row, Rows
+from areno.internal import Rows
+from areno.plugin import ArenoError, DataFile, Row
 
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;]*\n', re.IGNORECASE)
@@ -22,20 +20,19 @@ _HEADER_WITHIN = 30  # lines
 
 
 class TableRows(Rows):
-    """This class reads a table. The lower-case column names `known` identify the header line."""
+    """A table's rows. Its header is the line near the top with the most known column names."""
 
-    def __init__(self, path: Path, known: Collection[str]) -> None:
-        self._path = path
-        text = read_text(path, "dataset")
-        csv.field_size_limit(
-            max(csv.field_size_limit(), len(text))
-        )  # a row's size is checked later
+    def __init__(self, file: DataFile) -> None:
+        self._path = path = file.path
+        text = file.text()
+        # No cell is too large here, because each row's size is checked later.
+        csv.field_size_limit(max(csv.field_size_limit(), len(text)))
         delimiters = _DELIMITERS if path.suffix.lower() != ".tsv" else "\t,;"
         if hint := _EXCEL_HINT.match(text):
             delimiters, text = hint[1], text[hint.end() - 1 :]
         stream = io.StringIO(text)
         top = list(islice(stream, _HEADER_WITHIN))
-        number, delimiter = _find_header(top, delimiters, known)
+        number, delimiter = _find_header(top, delimiters, file.columns)
         if any(line.strip(f"{delimiters} \n") for line in top[:number]):
             print(f"Reading {path} from its header, line {number + 1}.", file=sys.stderr)
         spaced = bool(top) and f"{delimiter} " in re.sub('"[^"]*"', "x", top[number])
@@ -112,7 +109,7 @@ def _swallowed_rows(cells: list[str]) -> bool:
 
 @dataclass(frozen=True)
 class _Line:
-    """A `_Line` is one of a file's first lines, as one delimiter would cut it."""
+    """A candidate for the header: one of the file's first lines, split at one delimiter."""
 
     number: int
     delimiter: str

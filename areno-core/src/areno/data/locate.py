@@ -11,26 +11,24 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from areno.base import hubs
 from areno.base.choices import Hub
-from areno.base.errors import ArenoError, import_extra
+from areno.base.errors import ArenoError
 from areno.base.secrets import without_secrets
 from areno.base.text import require_file
-from areno.data.json_files import JsonRows
 from areno.data.layouts import KNOWN_COLUMNS
-from areno.data.rows import MAX_ROW_CHARACTERS, Joined, Listed, Rows
-from areno_data.tables import TableRows
+from areno.data.readers import data_suffixes, read_file
+from areno.data.rows import MAX_ROW_CHARACTERS, Joined, Listed, Rows, datasets_reader
 from areno.plugins.usercode import given_object, load_function, user_traceback
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 _CARD = "dataset_info.json"  # it describes a folder, and holds no rows
+_TABLE_MARKS = ("iloc", "with_format")  # attributes of a pandas table, and of a `datasets` one
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "eval", "evaluation"), "test"),
 }
-# The columns that tell the lines of `areno generate` and of `areno eval --output`.
+# Columns that identify the output of `areno generate`, and of `areno eval --output`.
 _OUTPUT_COLUMNS = ({"row_index", "generated_with"}, {"group", "row", "completion", "rewards"})
 _outputs: ContextVar[list[Path] | None] = ContextVar("outputs", default=None)
 
@@ -70,12 +68,8 @@ def open_rows(
 def as_rows(dataset: Any, name: str, splits: Sequence[str] = ()) -> Rows:
     if isinstance(dataset, Mapping):
         dataset = dataset.get(_first_split(splits, dataset, name) or "train", dataset)
-    if isinstance(dataset, Rows):
-        pass
-    elif hasattr(dataset, "iloc"):  # a pandas table is indexed by column
-        dataset = _plain(dataset.astype(object).where(dataset.notna(), None).to_dict("records"))
-    elif hasattr(dataset, "with_format"):
-        dataset = dataset.with_format(None)
+    if not isinstance(dataset, Rows) and any(hasattr(dataset, each) for each in _TABLE_MARKS):
+        dataset = datasets_reader(f"Reading a {type(dataset).__name__}").read_object(dataset, name)
     if isinstance(dataset, Iterator):
         dataset = list(dataset)
     if isinstance(dataset, str | Mapping) or not hasattr(dataset, "__len__"):
@@ -93,25 +87,14 @@ def _first_split(wanted: Sequence[str], present: Iterable[Any], name: object) ->
     return split
 
 
-def _plain(value: Any) -> Any:
-    """Returns `value` with lists in place of NumPy's arrays."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, dict):
-        return {key: _plain(inner) for key, inner in value.items()}
-    return [*map(_plain, value)] if isinstance(value, list) else value
-
-
-def _datasets(name: object) -> Any:
-    return import_extra("datasets", f"Reading {name}")
-
-
-def _of_datasets(function: str, /, *arguments: Any, **options: Any) -> Any:
-    return getattr(_datasets(f"with {function}"), function)(*arguments, **options)
+def _lent_function(name: str, /, *arguments: Any, **options: Any) -> Any:
+    """Calls a function of `datasets` for a loader. A loader that calls none needs no plugin."""
+    return datasets_reader(f"Reading with {name}").call(name, *arguments, **options)
 
 
 def _call_loader(target: str, path: str, read: Any) -> Any:
     loader = load_function(target, "load_training_dataset", "dataset loader")
-    lent = {name: partial(_of_datasets, name) for name in ("load_dataset", "load_from_disk")}
+    lent = {name: partial(_lent_function, name) for name in ("load_dataset", "load_from_disk")}
     try:
         return loader(path, default_loader=read, **lent)
     except ArenoError:
@@ -126,23 +109,26 @@ def _call_loader(target: str, path: str, read: Any) -> Any:
 def _read(written: str | Path, hub: Hub, known: Collection[str], splits: Sequence[str]) -> Any:
     path = Path(written).expanduser()
     if path.is_file():
-        return _read_file(path, known)
+        return read_file(path, known)
     if "://" in str(written):
         raise ArenoError("A dataset is not read from a URL. Download it, or give a loader for it.")
     name, config, split = [str(path), "", ""] if path.exists() else _parts(str(written))
     folder = Path(name).expanduser()
+    choose = partial(_first_split, splits) if splits and not split else None
     if not folder.is_dir():
         parent = name.partition("/")[0]
         nested = "/" in name and Path(parent).is_dir()
-        if nested or path.suffix.lower() in _SUFFIXES or not _HUB_ID.fullmatch(name):
+        if nested or path.suffix.lower() in data_suffixes() or not _HUB_ID.fullmatch(name):
             require_file(folder, "dataset")
-        return _load_dataset(hubs.find_dataset(name, hub), config, split, splits)
+        reader = datasets_reader(f"{name} is not a file or folder here, and a hub's dataset")
+        return reader.read_repository(reader.find_on_hub(name, hub), config, split, choose)
     if (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file():
-        return _saved_to_disk(folder, split, splits)
+        return datasets_reader(f"Reading {folder}").read_saved(folder, split, choose)
     if config:
-        return _load_dataset(str(folder), config, split, splits)
+        reader = datasets_reader(f"Reading a config of {folder}")
+        return reader.read_repository(str(folder), config, split, choose)
     files = _split_files(folder, split, splits)
-    return Joined([as_rows(_read_file(file, known), str(file)) for file in files])
+    return Joined([as_rows(read_file(file, known), str(file)) for file in files])
 
 
 def _parts(written: str) -> list[str]:
@@ -150,36 +136,11 @@ def _parts(written: str) -> list[str]:
     return [*written.split(":", 2), "", ""][:3]
 
 
-def _read_file(path: Path, known: Collection[str]) -> Any:
-    suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        return TableRows(path, known)
-    if suffix in (".parquet", ".arrow"):
-        return _read_arrow(path)
-    if suffix in (".xlsx", ".xls", ".ods", ".gz", ".zip", ".zst"):
-        raise ArenoError(f"{path}: {suffix} files are not read. Save it as CSV, or unpack it.")
-    return JsonRows(path)
-
-
-def _read_arrow(path: Path) -> Any:
-    datasets = _datasets(path)
-    import pyarrow.parquet
-
-    with _explained(str(path)):
-        if path.suffix.lower() == ".parquet":
-            return datasets.Dataset(pyarrow.parquet.read_table(path))
-        file = pyarrow.memory_map(str(path))
-        is_stream = file.read_at(6, 0) != b"ARROW1"
-        return datasets.Dataset(
-            (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(file).read_all()
-        )
-
-
 def _split_files(folder: Path, split: str, splits: Sequence[str]) -> list[Path]:
     """Returns the data files of one split, so that a test set is never trained on by mistake."""
     words = {file: _split_of(file.relative_to(folder)) for file in _data_files(folder)}
     if not words:
-        raise ArenoError(f"The folder {folder} has no {', '.join(_SUFFIXES)} file.")
+        raise ArenoError(f"The folder {folder} has no {', '.join(data_suffixes())} file.")
     split = split or _first_split(splits, words.values(), folder)
     wanted = _SPLIT_WORDS.get(split or "train", split)
     files = [file for file, own in words.items() if own == wanted or file.stem == split]
@@ -202,10 +163,11 @@ def _split_files(folder: Path, split: str, splits: Sequence[str]) -> list[Path]:
 
 
 def _data_files(folder: Path) -> list[Path]:
+    suffixes = data_suffixes()
     files = [
         file
         for file in sorted(folder.rglob("*"))
-        if file.suffix.lower() in _SUFFIXES and file.is_file() and file.name != _CARD
+        if file.suffix.lower() in suffixes and file.is_file() and file.name != _CARD
         if "/." not in f"/{file.relative_to(folder)}"
     ]
     if (own := _outputs.get()) is None:
@@ -228,42 +190,6 @@ def _split_of(file: Path) -> str | None:
     """Returns the split that the innermost split word in the path `file` names, if any."""
     words = re.findall(r"[a-z]+", str(file.with_suffix("")).lower())
     return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), None)
-
-
-def _saved_to_disk(folder: Path, split: str, splits: Sequence[str]) -> Any:
-    load_from_disk = _datasets(folder).load_from_disk
-    with _explained(str(folder)):
-        saved = load_from_disk(str(folder))
-    parts = saved if isinstance(saved, Mapping) else {"train": saved}
-    if (split := split or _first_split(splits, parts, folder) or "train") not in parts:
-        raise ArenoError(f"{folder} has no split '{split}', only {_listed(parts)}: add ::SPLIT.")
-    return parts[split]
-
-
-def _load_dataset(name: str, config: str, split: str, splits: Sequence[str]) -> Any:
-    datasets = _datasets(name)
-
-    def load(config: str | None) -> Any:
-        present = datasets.get_dataset_split_names(name, config) if splits and not split else ()
-        chosen = split or _first_split(splits, present, name) or "train"
-        return datasets.load_dataset(name, config, split=chosen)
-
-    with _explained(name):
-        try:
-            return load(config or None)
-        except ValueError:  # a dataset with several configs and no default, such as GSM8K
-            if config or "main" not in datasets.get_dataset_config_names(name):
-                raise
-            return load("main")
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise ArenoError(f"Cannot read the dataset {name}: {cause}") from error
 
 
 def _listed(names: Iterable[str]) -> str:

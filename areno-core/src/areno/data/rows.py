@@ -1,4 +1,4 @@
-"""This module defines a dataset's rows, their limits, and the checks that need no tokenizer."""
+"""A dataset's rows, their size limits, and the checks that need no tokenizer."""
 
 from abc import abstractmethod
 from bisect import bisect_right
@@ -9,18 +9,18 @@ from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
-from areno.base.errors import ArenoError, import_extra
+from areno.base.errors import ArenoError
 from areno.chat.chat import TooLong
 from areno.chat.nesting import levels
+from areno.plugins.registry import installed
 
 Row = dict[str, Any]
 
 REPLY_KEYS = ("response", "chosen", "rejected")
 CHAT_KEYS = ("prompt", "messages", *REPLY_KEYS)
 MAX_ROW_CHARACTERS = 16_000_000
-# A row's values can cause these errors, which make it a faulty row.
+# Errors that a row's values can cause. The row is then skipped as faulty.
 ROW_ERRORS = (ValueError, TypeError, ArithmeticError, RecursionError)
-_ARROW_BATCH = 4096
 
 
 class SkipRow(ArenoError):
@@ -29,7 +29,7 @@ class SkipRow(ArenoError):
 
 
 class Rows(Sequence[Row]):
-    """A `Rows` is a dataset that knows each row's origin. A row stays compact until it is read."""
+    """A sequence of rows that knows each row's file and line. Rows are parsed on access."""
 
     @abstractmethod
     def row(self, index: int) -> Row: ...
@@ -44,7 +44,7 @@ class Rows(Sequence[Row]):
         return file if file.is_dir() else file.parent
 
     def is_padded(self, index: int) -> bool:
-        """Returns whether the row's objects may have null fields that nobody wrote."""
+        """Returns whether the format pads the row's objects with null fields, as Arrow does."""
         return False
 
     def __iter__(self) -> Iterator[Row]:
@@ -62,33 +62,26 @@ class Rows(Sequence[Row]):
 
     @cached_property
     def _as_dataset(self) -> Any:
-        datasets = import_extra("datasets", "Using rows as a datasets.Dataset")
-        rows = list(self)
-        keys = dict.fromkeys(key for row in rows for key in row)
-        return datasets.Dataset.from_dict({key: [row.get(key) for row in rows] for key in keys})
+        return datasets_reader("Using rows as a datasets.Dataset").as_dataset(self)
+
+
+def datasets_reader(needed_by: str) -> Any:
+    """Returns areno-data's module for hub datasets, `save_to_disk` folders, and the objects of
+    `datasets` and pandas. Its entry in `areno_readers` is internal."""
+    if "datasets" not in (registry := installed()).names("readers"):
+        missing = registry.explain_missing("readers", "datasets")
+        raise ArenoError(f"{needed_by} needs a plugin. {missing}")
+    return registry.load("readers", "datasets")
 
 
 class Listed(Rows):
-    """`Listed` wraps anything with a length and an index, such as a list or `datasets.Dataset`."""
+    """The rows of a list, or of any object with a length and an index."""
 
     def __init__(self, name: str, rows: Any) -> None:
         self._name, self._rows = name, rows
 
     def __len__(self) -> int:
         return len(self._rows)
-
-    def __iter__(self) -> Iterator[Row]:
-        if not hasattr(self._rows, "iter"):
-            return super().__iter__()
-        return chain.from_iterable(map(self._batch, range(0, len(self), _ARROW_BATCH)))
-
-    def _batch(self, start: int) -> Iterator[Row]:
-        """Reads many rows at once, which is many times faster, unless one cannot be decoded."""
-        try:
-            batch = self._rows[start : start + _ARROW_BATCH]
-        except (*ROW_ERRORS, OSError):
-            return map(self.row, range(len(self))[start : start + _ARROW_BATCH])
-        return (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
 
     def row(self, index: int) -> Row:
         try:
@@ -104,30 +97,11 @@ class Listed(Rows):
     def place(self, index: int) -> str:
         return f"{self._name}, row {index + 1}"
 
-    def is_padded(self, index: int) -> bool:
-        return hasattr(self._rows, "iter")
-
-
-class Head(Rows):
-    """A `Head` is the first `count` of some rows."""
-
-    def __init__(self, rows: Rows, count: int) -> None:
-        self._rows, self._count = rows, min(count, len(rows))
-
-    def __len__(self) -> int:
-        return self._count
-
-    def row(self, index: int) -> Row:
-        return self._rows.row(index)
-
-    def place(self, index: int) -> str:
-        return self._rows.place(index)
-
-    def is_padded(self, index: int) -> bool:
-        return self._rows.is_padded(index)
 
 
 class Joined(Rows):
+    """Several datasets, one after another."""
+
     def __init__(self, parts: Sequence[Rows]) -> None:
         self._parts = parts
         self._starts = [0, *accumulate(map(len, parts))]
@@ -153,6 +127,16 @@ class Joined(Rows):
     def _locate(self, index: int) -> tuple[Rows, int]:
         number = bisect_right(self._starts, index) - 1
         return self._parts[number], index - self._starts[number]
+
+
+class Head(Joined):
+    """The first `count` rows of a dataset."""
+
+    def __init__(self, rows: Rows, count: int) -> None:
+        self._parts, self._starts = [rows], [0, min(count, len(rows))]
+
+    def __iter__(self) -> Iterator[Row]:
+        return Rows.__iter__(self)
 
 
 @contextmanager
