@@ -36,9 +36,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Rewrites docs/flags.md and the charts, and adds whatever is new to the list of public names.
+# Rewrites docs/flags.md and the charts.
 docs: .venv/.dev
-	$(SCRIPT)/write_surface.py
 	$(BIN)/python docs/generate.py
 	$(BIN)/python docs/chart.py
 

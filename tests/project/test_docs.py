@@ -1,5 +1,6 @@
-"""Each page's code blocks run in order on a tiny model, and its links lead somewhere."""
+"""Each page's code blocks run in order on a tiny model, and its links, flags and names exist."""
 
+import ast
 import json
 import os
 import re
@@ -9,7 +10,9 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from pkgutil import resolve_name
 
+import click
 import pytest
 from click.testing import CliRunner
 
@@ -23,6 +26,9 @@ PAGES = sorted(str(p.relative_to(ROOT)) for p in (*ROOT.glob("*.md"), *ROOT.glob
 BLOCK = re.compile(r"^```(\w+)([^\n]*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # A command, with its continued lines and any here-document.
 COMMAND = re.compile(r"(?:.*\\\n)*(?:.*<<'END'\n(?:.*\n)*?END|.+)")
+DOTTED_NAME = re.compile(r"(?<![\w/.-])areno(?:_\w+)?(?:\.\w+)+")
+FILE_SUFFIXES = (".json", ".toml", ".py")
+IMPORT = re.compile(r"^ *(from areno\w*[\w.]* import (?:\([^)]*\)|.+))", re.MULTILINE)
 # What a page's file must be good for, where none of its commands comes after it.
 TRIALS = {
     "reward.py": "areno run recipe.toml --dry-run --reward-in-process",
@@ -97,8 +103,22 @@ def test_a_pages_commands_and_code_run(page, byte_ckpt, tmp_path, monkeypatch):
                 reader.follow(language, tags, MODEL.sub(str(byte_ckpt), text))
 
 
+def flags_of(command):
+    context = click.Context(command)
+    for each in command.get_params(context):
+        yield from (*each.opts, *each.secondary_opts)
+    if isinstance(command, click.Group):
+        for name in command.list_commands(context):
+            yield from flags_of(command.get_command(context, name))
+
+
+@pytest.fixture(scope="module")
+def flags():
+    return {*flags_of(main)}
+
+
 @pytest.mark.parametrize("page", PAGES)
-def test_a_pages_links_and_flags_exist(page):
+def test_a_pages_links_and_flags_exist(page, flags):
     text = (ROOT / page).read_text()
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = (ROOT / page).parent / path if path else ROOT / page
@@ -106,11 +126,30 @@ def test_a_pages_links_and_flags_exist(page):
         if anchor:
             titles = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
-    known = {
-        line.split()[-1] for line in (ROOT / "tests/public_surface.txt").read_text().splitlines()
-    }
     if page not in ("docs/original.md", "docs/performance.md"):  # they name other programs' too
-        assert set(re.findall(r"`(--[a-z0-9-]+)", text)) <= known
+        assert set(re.findall(r"`(--[a-z0-9-]+)", text)) <= flags
+
+
+def names_in(text):
+    """Yields each dotted name of ours that a page shows or imports."""
+    for name in DOTTED_NAME.findall(text):
+        if not name.endswith(FILE_SUFFIXES):
+            yield name
+    for statement in IMPORT.findall(text):
+        (node,) = ast.parse(statement).body
+        yield from (f"{node.module}.{each.name}" for each in node.names)
+
+
+def test_names_are_found_in_prose_and_in_imports():
+    text = "`areno.a.B` and areno.json.\n    from areno_x.y import (\n  c as d,\n  e,\n)\n"
+    assert {*names_in(text)} == {"areno.a.B", "areno_x.y", "areno_x.y.c", "areno_x.y.e"}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "CHANGELOG.md"])
+def test_each_name_that_a_page_shows_exists(page):
+    """Also in the blocks that no test runs. The changelog names what has been removed."""
+    for name in sorted({*names_in((ROOT / page).read_text())}):
+        resolve_name(name)
 
 
 def test_the_flags_page_is_current():

@@ -2,11 +2,42 @@
 
 import ast
 import re
+from collections import Counter
 from importlib.metadata import packages_distributions
 from pathlib import Path
 from pkgutil import resolve_name
 
+import pytest
+
+import areno
+from areno import api, internal, plugin
 from areno.plugins.registry import hints, installed
+
+
+def test_core_stays_small(root):
+    total = sum(path.read_text().count("\n") for path in (root / "areno-core/src").rglob("*.py"))
+    assert 0 < total < 23_500, "Move what not every user needs to a plugin."
+
+
+def test_no_folder_of_core_has_over_twenty_modules(root):
+    files = (root / "areno-core/src").rglob("*.py")
+    counts = Counter(path.parent.name for path in files if path.name != "__init__.py")
+    assert counts["engine"] > 0
+    assert {folder: count for folder, count in counts.items() if count > 20} == {}
+
+
+@pytest.mark.parametrize("module", [areno, api, plugin, internal], ids=lambda each: each.__name__)
+def test_every_name_that_a_stub_lists_loads(module):
+    assert module.__all__
+    for name in module.__all__:
+        getattr(module, name)
+
+
+def test_a_name_that_was_loaded_does_not_show_up_in_areno():
+    assert plugin.Attention and api.TrainSequence
+    assert not {"Attention", "TrainSequence"} & vars(areno).keys()
+    with pytest.raises(AttributeError, match=r"'areno\.plugin' has no attribute 'Trainer'"):
+        _ = plugin.Trainer
 
 
 def test_cores_code_names_no_model_or_algorithm(root):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
@@ -131,10 +131,6 @@ class TrainSequence(BaseModel):
 
     def model_post_init(self, _: object) -> None:
         self.check_alignment()
-
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        state["__dict__"].setdefault("top_tokens", [])  # the first release's pickles lack it
-        super().__setstate__(state)
 
     @property
     def spans(self) -> list[tuple[int, int]]:
