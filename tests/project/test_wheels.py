@@ -23,6 +23,7 @@ with Trainer(1, sys.argv[1], custom_config=ArenoConfig(optimizer={"lr": 1e-2})) 
     params = SamplingParams(greedy=True, max_new_tokens=3)
     print(trainer.rollout_batch(["hi"], 1, params)[0].sequences[0].text)
 """
+READ = "import sys; from areno.data.locate import open_rows; print(*open_rows(sys.argv[1]))"
 
 
 def run(*command, **variables):
@@ -41,7 +42,8 @@ def build(root, name, folder, **variables):
 @pytest.fixture(scope="module")
 def wheels(root, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheels")
-    return [build(root, name, folder) for name in ("areno-core", "areno-models-qwen")]
+    names = ("areno-core", "areno-models-qwen", "areno-recurrent")
+    return [build(root, name, folder) for name in names]
 
 
 def new_venv(folder, wheels):
@@ -63,6 +65,18 @@ def test_core_and_one_family_are_a_working_stack(wheels, tmp_path, ckpt, checkpo
     missing = run(bin_dir / "python", "-c", PROGRAM, checkpoints("llama"))
     assert "Install areno-models-llama" in missing.stderr
     assert "Install areno-algos" in run(bin_dir / "areno", "train").stderr
+    assert "Install areno-tools" in run(bin_dir / "areno", "check").stderr
+    two_ranks = PROGRAM.replace("Trainer(1,", "Trainer(2,")
+    assert "Install areno-distributed" in run(bin_dir / "python", "-c", two_ranks, ckpt).stderr
+
+
+def test_a_table_is_read_once_areno_data_is_installed(root, wheels, tmp_path):
+    python = new_venv(tmp_path / "venv", wheels) / "python"
+    (table := tmp_path / "rows.csv").write_text("prompt\nhi\n")
+    assert "Install areno-data" in run(python, "-c", READ, table).stderr
+    run(python, "-m", "pip", "install", "--no-index", build(root, "areno-data", tmp_path))
+    result = run(python, "-c", READ, table)
+    assert result.stdout == "{'prompt': 'hi'}\n", result.stderr
 
 
 @pytest.mark.slow
@@ -76,7 +90,8 @@ def test_the_kernels_install_without_their_libraries_and_say_so(root, wheels, tm
     with zipfile.ZipFile(kernels) as wheel:
         suffixes = {Path(name).suffix for name in wheel.namelist()}
     assert ".py" in suffixes and ".so" not in suffixes
-    result = run(new_venv(tmp_path / "venv", [*wheels, kernels]) / "areno", "check")
+    tools = build(root, "areno-tools", tmp_path)
+    result = run(new_venv(tmp_path / "venv", [*wheels, kernels, tools]) / "areno", "check")
     assert result.returncode == 0
     assert "WARN  The C++ kernels were not built" in result.stdout
     assert "slower" in result.stdout and "attention" in result.stdout

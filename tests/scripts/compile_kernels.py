@@ -1,4 +1,4 @@
-"""This script compiles every Triton kernel for each chip, with no GPU, at real models' shapes.
+"""Compiles every Triton kernel for each chip, with no GPU, at real models' shapes.
 
 Each model takes a decode step, a prefill and an update on the meta device, and whatever it would
 launch is compiled as Triton would specialise it. Usage: compile_kernels.py CONFIGS [CHIP...]

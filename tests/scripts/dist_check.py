@@ -1,5 +1,5 @@
-"""This script installs the last commit as users would, in new environments outside the checkout,
-and runs the main job in each: train from a CSV, resume, report, generate, export, serve."""
+"""Installs the last commit as users would, in new environments outside the checkout, and runs the
+main job in each: train from a CSV, resume, report, evaluate, generate, export, serve."""
 
 import json
 import os
@@ -77,11 +77,15 @@ class Environment:
             (1, 0),
             (2, 0),
         ]
+        ranks = "--world-size", "2", "--max-steps", "1", "--save-path", f"{name}-ranks"
+        run(self.areno, "train", *inputs.split(), *ranks)
+        run(self.areno, "env")
         run(self.areno, "report", name)
+        run(self.areno, "eval", *inputs.split())
         run(self.areno, "init", *inputs.split()[:4], "--output", f"{name}-first/recipe.toml")
         run(self.areno, "generate", *inputs.split(), "--output", f"{name}.jsonl")
         run(self.areno, "export", name, f"{name}-export")
-        run(self.python, "-c", "import areno_tools.gguf_file")
+        run(self.python, "-c", "import areno_tools.export.gguf_file")
         run(self.areno, "plugins", "new", f"{name}-idea", "--kind", "model")
         command = [self.areno, "serve", "--model-path", name, "--port", "0"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
@@ -114,12 +118,37 @@ def built(name, suffix):
     return path
 
 
+def with_dependencies(name):
+    """Returns a distribution and those of ours that it needs, but for core, without `areno-`."""
+    project = tomllib.loads(Path(f"source/areno-{name}/pyproject.toml").read_text())["project"]
+    needed = {*re.findall(r"\bareno-([\w-]+)", " ".join(project["dependencies"]))} - {"core"}
+    return {name}.union(*map(with_dependencies, needed))
+
+
+def check_install_hints(place):
+    """With only core, a family and the algorithms, each other feature names its distribution."""
+    Path("few.jsonl").write_text('{"prompt": "hi"}\n' * 2)
+    Path("few.csv").write_text("prompt\nhi\n")
+    Path("agent.py").write_text("def run_episode(example, client): return 1")
+    train = "train --ckpt llama --max-steps 1 --max-new-tokens 2 --reward length=2 --dataset-path"
+    for distribution, commands in {
+        "data": [f"{train} few.csv", f"{train} owner/name"],
+        "distributed": [f"{train} few.jsonl --world-size 2"],
+        "serve": [f"{train} few.jsonl --agent-fn agent.py", "serve", "online"],
+        "tools": ["report", "export", "eval", "check", "env", "plugins new"],
+    }.items():
+        for command in commands:
+            output = run(place.areno, *command.split(), fails=True)
+            assert f"Install areno-{distribution}" in output, f"{command}:\n{output}"
+    run(place.areno, *f"{train} few.jsonl --save-path few".split())
+    print("OK  a minimal install trains, and names each distribution that it lacks", flush=True)
+
+
 def from_wheels():
     place = Environment("wheels-venv")
     place.install(built("core", ".whl"))
     for family, checkpoint in FAMILIES.items():
-        needed = [f"models-{family}", *["models-qwen"] * (family in ("bailing", "minicpm"))]
-        needed += ["models-deepseek"] * (family in ("bailing", "nemotron"))
+        needed = with_dependencies(f"models-{family}")
         assert f"Install areno-models-{family}" in run(
             place.python, "-c", SDK_JOB, checkpoint, fails=True
         )
@@ -128,6 +157,9 @@ def from_wheels():
         place.remove(*(f"areno-{name}" for name in needed))
         print(f"OK  core and areno-models-{family} alone", flush=True)
 
+    place.install(built("models-llama", ".whl"), built("algos", ".whl"))
+    check_install_hints(place)
+
     place.install(*Path("dist").glob("*.whl"))
     place.main_job("wheels")
     for flags, library in (
@@ -135,14 +167,15 @@ def from_wheels():
         ("--dataset-path rows.csv --reward math", "math-verify"),
         ("--dataset-path rows.csv --agent-fn agent.py", "openai"),
     ):
-        Path("agent.py").write_text("def run_episode(example, client): return 1")
         output = run(place.areno, "train", "--ckpt", "llama", *flags.split(), fails=True)
         assert f"`pip install {library}`" in output, output
     print("OK  a missing extra is named", flush=True)
 
     offers = place.offers()
-    for name in [name for name in offers if name != "areno-core"]:
-        place.remove(name)
+    # A family that builds on another distribution goes before it.
+    plugins = [name.removeprefix("areno-") for name in offers if name != "areno-core"]
+    for each in sorted(plugins, key=lambda each: -len(with_dependencies(each))):
+        place.remove(name := f"areno-{each}")
         del offers[name]
         assert place.offers() == offers
     print("OK  removing a plugin removes only its names", flush=True)

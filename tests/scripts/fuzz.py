@@ -1,4 +1,4 @@
-"""This script fuzzes one of our parsers with atheris: `fuzz.py TARGET [SECONDS]`.
+"""Fuzzes one of our parsers with atheris: `fuzz.py TARGET [SECONDS]`.
 
 An input that breaks the parser is written to build/fuzz/.
 """

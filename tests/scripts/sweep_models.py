@@ -1,4 +1,4 @@
-"""This script tries every causal and image-text architecture of `transformers`, at a tiny size.
+"""Tries every causal and image-text architecture of `transformers`, at a tiny size.
 
 Each must pass the conformance kit or be refused at load. With no names given, it writes the table
 in docs/models.md. Usage: sweep_models.py [--checks CHECK...] [--names CLASS...]
