@@ -1,4 +1,4 @@
-"""This package offers the stock algorithms, losses, advantages and rewards.
+"""The stock algorithms, losses, advantages and rewards.
 
 Flags are built from the algorithms' modules without importing torch, so those modules reach
 their losses by name or import them late.

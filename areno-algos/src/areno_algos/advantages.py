@@ -1,4 +1,4 @@
-"""This module turns rewards into advantages."""
+"""Advantage estimators, which turn a step's rewards into advantages."""
 
 import math
 from collections import Counter, defaultdict

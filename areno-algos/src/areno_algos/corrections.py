@@ -1,4 +1,4 @@
-"""This module adds the shared KL, entropy and off-policy options to any policy loss."""
+"""The KL penalty, entropy bonus and off-policy corrections, which wrap any policy loss."""
 
 import torch
 from torch import Tensor
@@ -11,8 +11,8 @@ from areno_algos.options import PolicyConfig
 def with_options(base: Loss, config: PolicyConfig) -> Loss:
     def terms(batch: LossBatch) -> Terms:
         metrics: dict[str, Tensor] = {}
-        # The inner loss sees a batch that the proximal policy sampled, whoever wrote that loss.
-        # The importance weight then corrects for the policy that really did.
+        # The inner loss, stock or not, gets the proximal policy's log-probs as the rollout's.
+        # The importance weight then corrects for the policy that really sampled the batch.
         around = batch.proximal_logprobs if config.decoupled else batch.rollout_logprobs
         inner, weight = batch.with_rollout_logprobs(around), torch.ones_like(batch.advantages)
         if config.decoupled:

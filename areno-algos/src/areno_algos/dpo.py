@@ -1,4 +1,4 @@
-"""This module implements DPO.
+"""Direct preference optimisation (DPO).
 
 The two rows of a pair share their prompt, and each row's reference log-probs are computed once.
 """

@@ -1,4 +1,4 @@
-"""These algorithms sample a group for each prompt, and favour samples that beat their group."""
+"""Group algorithms, such as GRPO: each sample is compared with the others of its prompt."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""This module implements KTO, which learns from single replies that are marked good or bad."""
+"""KTO, which learns from single replies that are labelled good or bad."""
 
 from collections.abc import Sequence
 from statistics import fmean

@@ -12,7 +12,7 @@ from torch import Tensor
 from areno.plugin import ArenoError, LossBatch, Terms, loss
 from areno_algos.options import IMPORTANCE_CAP
 
-# This is far beyond any clip range. It keeps exp() finite for a wildly off-policy token.
+# Far beyond any clip range. It keeps exp() finite for a wildly off-policy token.
 _MAX_LOG_RATIO = 20.0
 _LEAST_REMAINDER = 1e-6  # below this, what the top tokens leave is rounding error
 

@@ -14,7 +14,7 @@ _CURRENCY = re.compile(r"\\\$|[€£¥₹]")
 _DELIMITED = re.compile(r"\$[^$]+\$|\\boxed|\\[(\[]")
 # A comma before three digits is taken for a thousands separator, unless it cannot be one.
 _DECIMAL_COMMA = re.compile(r"-?(?:(?:\d{1,3}(?:[. ]\d{3})+|0),\d+|\d+,(?:\d{1,2}|\d{4,}))")
-# These commas can only be decimal ones, as in 1.234,5 and 1,05 and LaTeX's 1{,}5.
+# Commas that can only be decimal ones, as in 1.234,5 and 1,05 and LaTeX's 1{,}5.
 _SURELY_DECIMAL = re.compile(r"-?(?:[1-9]\d{0,2}(?:[. ]\d{3})+,\d+|\d+,0(?:\d|\d{3,}))")
 _BRACED_COMMA = re.compile(r"(?<=\d)\{,\}(?=\d)(?!\d{3}(?!\d))")
 _COMMA_NUMBER = re.compile(r"(?<![\d.,])(?<!_\{)\d[\d.]*(?:,\d[\d.]*)+")
@@ -26,7 +26,7 @@ _GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?: \d{3})+|(?:\.\d{3}){2,})(?
 _SPACED_NUMBERS = re.compile(r"-?[\d.]+(?: +[\d.]+)+")
 _BRACKETED = re.compile(r"(?:[(\[]|\\\{|\\langle)[^()\[\]]*(?:[)\]]|\\\}|\\rangle)")
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}")
-# This is a number with a unit, such as "30 apples". Some words are part of the number.
+# A number with a unit, such as "30 apples". Some words are part of the number.
 _COUNTED = re.compile(r"(-?[\d.,]+) (?!pi\b|dozen|hundred|thousand|\w+illion)[a-z]{3,}")
 _MANY_NUMBERS = re.compile(r"(?<!\d)(?:(\d++ ++)){64,}+")  # in a row, with only spaces between
 _FEWEST_WORDS_OF_PROSE = 3  # between a reply's tags

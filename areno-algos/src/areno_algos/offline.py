@@ -1,4 +1,4 @@
-"""The algorithms that train on given replies share these limits on a row."""
+"""Length limits of the offline algorithms, which train on given replies."""
 
 from itertools import groupby
 

@@ -1,4 +1,4 @@
-"""Every policy algorithm has the settings in this module."""
+"""The settings that every policy algorithm shares."""
 
 from typing import Any, ClassVar, Literal, Self
 
@@ -10,7 +10,7 @@ IMPORTANCE_CAP = 2.0
 
 
 class PolicyConfig(RolloutConfig):
-    # This maps each parameter of the stock loss to the setting that gives its value.
+    # Maps each parameter of the stock loss to the setting that gives its value.
     loss_settings: ClassVar[dict[str, str]] = {}
 
     loss: PathOrName | None = None

@@ -1,4 +1,4 @@
-"""This module reads the rows of preference data: a chosen reply beside a rejected one."""
+"""Preference data: rows with a chosen reply and a rejected one."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""The policy algorithms share this base class, which chooses the loss and scores rows for it."""
+"""The base class of policy algorithms. It chooses the loss, and scores rows for it."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar

@@ -1,4 +1,4 @@
-"""This module trains a reward model on preference pairs. `--reward-ckpt` takes the result."""
+"""Reward model training on preference pairs. `--reward-ckpt` takes the result."""
 
 from typing import TYPE_CHECKING, ClassVar, Self
 

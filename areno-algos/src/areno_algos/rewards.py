@@ -1,4 +1,4 @@
-"""These are the stock rewards that read text.
+"""The stock rewards that read text.
 
 A reward that is a class is built with the text after the `=` of `--reward NAME=ARGUMENT`.
 """
@@ -62,7 +62,7 @@ class Regex:
 
 
 class JsonSchema:
-    """This reward is 1 if the reply, bare or in one code fence, is JSON that fits the schema.
+    """Gives 1 if the reply, bare or in one code fence, is JSON that fits the schema.
 
     `schema` is JSON text, or the path of a file.
     """
@@ -94,7 +94,7 @@ def _refuse(constant: str) -> Any:
 
 
 class Length:
-    """This reward is 1 for a response of up to `tokens` tokens, and falls to 0 at twice as many."""
+    """Gives 1 for a response of up to `tokens` tokens, and falls to 0 at twice as many."""
 
     areno_plain_argument = True
 

@@ -1,4 +1,4 @@
-"""Says what kind of data some rows are, so that a run with no --algo can choose one."""
+"""Detection of the kind of a dataset, so that a run with no --algo can choose an algorithm."""
 
 from collections.abc import Callable, Sequence
 

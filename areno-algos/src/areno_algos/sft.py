@@ -1,4 +1,4 @@
-"""This module implements supervised fine-tuning. Rows are packed into forests, with no padding."""
+"""Supervised fine-tuning (SFT). Rows are packed into forests, with no padding."""
 
 import operator
 from collections.abc import Sequence

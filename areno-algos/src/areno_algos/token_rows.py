@@ -1,4 +1,4 @@
-"""This module reads rows that are already tokenised, as `transformers` and TRL write them."""
+"""Rows that are already tokenised, as `transformers` and TRL write them."""
 
 import json
 

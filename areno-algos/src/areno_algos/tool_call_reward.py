@@ -28,7 +28,7 @@ class _Expected:
 
 
 class ToolCallReward:
-    """This reward is 1 if the reply makes the expected calls, in any order, and no others."""
+    """Gives 1 if the reply makes the expected calls, in any order, and no others."""
 
     def areno_check(self, record: RewardRecord) -> None:
         _expected_calls(record)

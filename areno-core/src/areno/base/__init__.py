@@ -1,1 +1,1 @@
-"""This package holds what every layer needs: errors, settings, devices, files and signals."""
+"""What every layer needs: errors, files, processes and the config classes of the SDK."""

@@ -1,4 +1,4 @@
-"""Commands share these choices, which live here so that listing commands imports no pydantic."""
+"""The choices of shared settings, apart from config.py so that `areno --help` needs no pydantic."""
 
 from typing import Literal
 

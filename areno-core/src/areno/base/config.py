@@ -1,4 +1,4 @@
-"""This module defines the settings that the SDK takes."""
+"""The config classes of the SDK."""
 
 import math
 import warnings
@@ -23,7 +23,7 @@ Offload = Literal["none", "cpu"]
 Head = Literal["lm", "value", "reward"]
 DecayStyle = Literal["constant", "linear", "cosine"]
 
-# These keys tune the original AReno's GPU runtime and logging, and can change no result.
+# Keys that tune the original AReno's GPU runtime and logging, and can change no result.
 _WITHOUT_EFFECT = {
     "": ("devices", "decode_progress_interval_s"),
     "optimizer": ("fp32_master_bucket_numel",),
@@ -32,7 +32,7 @@ _WITHOUT_EFFECT = {
 
 
 class FrozenConfig(BaseModel):
-    """A `FrozenConfig` is immutable, and refuses an unknown key with a suggestion."""
+    """An immutable config that refuses an unknown key, with a suggestion."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -68,7 +68,7 @@ class OptimizerConfig(FrozenConfig):
 
 
 class RuntimeConfig(FrozenConfig):
-    """These settings tune the runtime. One left as None is derived from the available memory."""
+    """Runtime settings. A size that is left as None is derived from the available memory."""
 
     device: Device = "auto"
     dtype: Precision = "auto"
@@ -83,13 +83,13 @@ class RuntimeConfig(FrozenConfig):
 
 
 class PlannedGpus(RuntimeConfig):
-    """This runtime stands for GPUs that are not at hand. It serves only to plan memory."""
+    """A runtime for GPUs that are not present, used only to plan memory."""
 
     gpu_bytes: int
 
 
 class LoraConfig(FrozenConfig):
-    """A `LoraConfig` describes new adapters of `rank`, or the saved ones at `adapter_path`."""
+    """New LoRA adapters of `rank`, or the saved ones at `adapter_path`."""
 
     rank: int | None = Field(None, ge=1, le=MAX_LORA_RANK)
     alpha: float = Field(16.0, gt=0)
@@ -129,7 +129,7 @@ class ModelRole:
 
 
 class ParallelConfig(FrozenConfig):
-    """These settings lay out the ranks. Rank 0 drives generation, so rollout ranks come first."""
+    """The layout of the ranks. Rank 0 drives generation, so rollout ranks come first."""
 
     world_size: Ranks = 1
     tp_size: Ranks = 1
@@ -145,7 +145,7 @@ class ParallelConfig(FrozenConfig):
         common = math.gcd(self.world_size, self.rollout_devices)
         if common % self.tp_size:
             sizes = ", ".join(str(size) for size in range(1, common + 1) if not common % size)
-            others = " and --rollout-devices" * bool(self.rollout_devices)
+            others = " and --rollout-devices" if self.rollout_devices else ""
             raise ArenoError(f"--tp-size must divide --world-size{others}. It can be {sizes}.")
         if self.copies % self.cp_size:
             sizes = ", ".join(str(n) for n in range(1, self.copies + 1) if not self.copies % n)
@@ -223,13 +223,13 @@ class ArenoConfig(ParallelConfig):
 
 
 class InferenceConfig(ArenoConfig):
-    """This config is for a model that never trains, so no memory is reserved for training."""
+    """The config of a model that never trains, so no memory is reserved for training."""
 
     trains: ClassVar[bool] = False
 
 
 class ScorerConfig(ArenoConfig):
-    """This config is for an actor that has a score in place of its language head."""
+    """The config of an actor with a score head in place of its language head."""
 
     @model_validator(mode="after")
     def _trains_in_full(self) -> Self:

@@ -1,4 +1,4 @@
-"""This module defines the error that users can act on, and helpers that word its messages."""
+"""Errors that users can act on, and helpers for their messages."""
 
 import difflib
 import importlib
@@ -7,8 +7,7 @@ from typing import Any
 
 
 class ArenoError(ValueError):
-    """An `ArenoError` reports bad input or a missing dependency. Its message says what to do next,
-    and the CLI prints the message without a traceback."""
+    """Bad input or a missing dependency. The CLI prints the message, which says what to do next."""
 
 
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
@@ -19,7 +18,7 @@ def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
 
 
 class Diverged(ArenoError):
-    """The model's weights, outputs or gradients are of no use."""
+    """The model's weights, outputs or gradients are not usable, as with NaN."""
 
 
 class MissingExtra(ArenoError):

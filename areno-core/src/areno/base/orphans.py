@@ -1,4 +1,4 @@
-"""This module finds and ends the processes that a worker started, even those that have left it.
+"""Cleanup of the processes that a worker started, including those that detached from it.
 
 A background job may leave its parent, its process group and its session. It still inherits the
 environment, so each worker is given a variable with a value of its own.

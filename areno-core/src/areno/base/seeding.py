@@ -1,4 +1,4 @@
-"""This module seeds the global generators, which users' losses and advantages may draw from."""
+"""Seeding of the global random generators, which users' losses and advantages may draw from."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""This module lets a signal stop a run, but never in the middle of an update or a save."""
+"""Handling of stop signals, which must never interrupt an update or a save."""
 
 import signal
 import threading

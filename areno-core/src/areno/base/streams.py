@@ -1,4 +1,4 @@
-"""This module keeps a program going once its output has nowhere to go."""
+"""Output streams that survive a closed terminal or a broken pipe."""
 
 import os
 import time
@@ -16,7 +16,7 @@ def discard(descriptor: int) -> None:
 
 
 def terminal_has_closed() -> bool:
-    """Returns whether this program started on a terminal that is gone, and if so lets go of it."""
+    """Returns whether this program started on a terminal that is gone, and if so detaches."""
     # A terminal emulator may send its hang-up just before it closes.
     for _ in range(20 * bool(_TERMINALS)):
         if not all(map(os.isatty, _TERMINALS)):
@@ -28,7 +28,7 @@ def terminal_has_closed() -> bool:
 
 
 class ForgivingStream:
-    """This wraps a text stream, whose writes then never fail."""
+    """A wrapper of a text stream, whose writes never fail."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

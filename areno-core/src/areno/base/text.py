@@ -1,4 +1,4 @@
-"""This module reads text files in the encodings that editors and spreadsheets save."""
+"""Text files in the encodings that editors and spreadsheets save, and text for terminals."""
 
 import json
 import re

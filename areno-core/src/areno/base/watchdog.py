@@ -24,7 +24,7 @@ _ANSWER = 0  # no signal has this number
 @contextmanager
 def watched(folder: Path) -> Iterator[Callable[[], None]]:
     """Watches this process's main thread. The yielded function says that the run is stopping, and
-    so answers the signals so far. `folder` is the run's, for the last words."""
+    so answers the signals so far. The kill message names the last checkpoint in `folder`."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(folder.absolute())]

@@ -1,1 +1,1 @@
-"""This package holds the records of token sequences, and the forest that batches them."""
+"""Token sequences, and the forest that batches them."""

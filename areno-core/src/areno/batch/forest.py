@@ -28,13 +28,13 @@ from areno.hardware.device import Placement, upload
 SlotRun = tuple[int, int]
 # A segment's recurrent state is read from the first slot, if any, and is written to the others.
 StateSlots = tuple[int | None, tuple[int, ...]]
-# This function takes a projection, its input and its weight, and stands in for `ops.linear`.
+# A replacement for `ops.linear`. It takes a projection, its input and its weight.
 Products = Callable[[nn.Module, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Visibility:
-    """A `Visibility` lists the runs of slots that each segment attends to, its own tokens last.
+    """The attention mask: the runs of slots that each segment attends to, its own tokens last.
 
     In training a slot is an index into the forest. In generation it is an index into the cache. The
     tensors stay on the host.
@@ -59,7 +59,7 @@ class Visibility:
 
 @dataclass(frozen=True)
 class PageTable:
-    """A `PageTable` replaces `Visibility` in a decode step, where each segment is one token.
+    """The form of `Visibility` for a decode step, where each segment is one token.
 
     Its tensors are all on the device, so a recorded step can be replayed with new values in them.
     """
@@ -82,7 +82,7 @@ class PageTable:
 
 @dataclass(frozen=True)
 class Forest:
-    """A `Forest` is the input of one forward pass: tokens, positions and what each token sees."""
+    """The input of one forward pass: tokens, positions and what each token sees."""
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
@@ -95,10 +95,10 @@ class Forest:
     # M-RoPE coordinates [tokens, 3] are set only if an image makes them differ from `positions`.
     coordinates: Tensor | None = None
     state_slots: Tensor | None = None  # [tokens]: replaces `states` in a decode step
-    products: Products | None = None  # set where the layers' products are kept, or were
+    products: Products | None = None  # records or replays matmul outputs
     # In training, each layer of experts leaves here its router's scores and its choices.
     routing: dict[nn.Module, tuple[Tensor, Tensor]] | None = None
-    share: Any = None  # a `TokenShare`, if this forest is one rank's stretch of a whole one
+    share: Any = None  # a `TokenShare`, if this is one rank's part in context parallelism
     # A layer stores here what it computes once for the other layers to reuse.
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
@@ -127,8 +127,8 @@ class Forest:
         )
 
     def after(self, start: int) -> Self:
-        """Returns the forest without its first `start` tokens, which all the others must follow.
-        Those keep their slots, so a mixer needs a cache that has them."""
+        """Returns the forest without its first `start` tokens, a prefix of every sequence. The
+        prefix keeps its slots, so a mixer must read it from a cache."""
         if not start:
             return self
         seen = self.visibility
@@ -187,7 +187,7 @@ class Forest:
 
 @dataclass(frozen=True)
 class Window:
-    """A `Window` holds the cache slots that sliding-window layers use in generation."""
+    """The cache slots that sliding-window layers use in generation."""
 
     visibility: Visibility | PageTable
     cache_slots: Tensor

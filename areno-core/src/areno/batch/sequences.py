@@ -1,4 +1,4 @@
-"""These records are the inputs and outputs of sampling, and the inputs of training."""
+"""The inputs and outputs of sampling, and the inputs of training."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,10 +10,10 @@ from areno.batch.tokens import Tokens
 
 FinishReason = Literal["stop", "length"]
 
-# `Kept` gives the tokens that could have been sampled: as ids; as a count, when top-k or top-p kept
+# The tokens that could have been sampled: as ids; as a count, when top-k or top-p kept
 # very many; or, under a grammar, as one bit for each token of the vocabulary.
 Kept = tuple[int, ...] | int | bytes
-# These are the ids that a model finds likeliest at one position, and then their log-probs.
+# The ids that a model finds likeliest at one position, and then their log-probs.
 TopTokens = tuple[list[int], list[float]]
 
 
@@ -58,7 +58,7 @@ class SamplingParams(BaseModel):
 
 
 class Draw(BaseModel):
-    """A `Draw` records how a token was sampled, so training scores it under that distribution."""
+    """How a token was sampled, so that training scores it under the same distribution."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -66,7 +66,7 @@ class Draw(BaseModel):
     kept: Kept | None = None
     weight_version: int = 0
     forced: bool = False  # True if a grammar allowed no other token
-    # These are the experts that the last few tokens before this one went to. Training replays them.
+    # The experts that the preceding tokens were routed to, for routing replay in training.
     routes: tuple[bytes, ...] = Field((), repr=False)
 
 
@@ -84,8 +84,8 @@ class RolloutResult(BaseModel):
 
 
 class TrainSequence(BaseModel):
-    """A `TrainSequence` is one row to train on. Its per-token lists are aligned with `tokens`, or
-    empty, except that `draws` has one entry for each token outside the prompt."""
+    """One row to train on. Its per-token lists are aligned with `tokens`, or empty, except that
+    `draws` has one entry for each token outside the prompt."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -105,10 +105,10 @@ class TrainSequence(BaseModel):
     # The context starts afresh at these indices, as when an agent's history is rewritten. The loss
     # still treats the row as one sequence.
     restarts: list[int] = []
-    # These are short forms of `prompt_mask`, and of `advantages` that are all equal.
+    # Short forms of `prompt_mask`, and of `advantages` that are all equal.
     prompt_len: int | None = Field(None, ge=0)
     scalar_advantage: float | None = None
-    # This field is accepted for compatibility only: nothing is padded or masked by token id.
+    # Accepted for the original AReno, and unused: nothing is padded or masked by token id.
     eos_token_id: int = 0
 
     @classmethod
@@ -174,5 +174,5 @@ class TrainSequence(BaseModel):
         return [i for i in self.response_indices() if not self.loss_mask or self.loss_mask[i]]
 
 
-# These fields of `TrainSequence` hold one number per token.
+# The fields of `TrainSequence` that hold one number per token.
 TOKEN_COLUMNS = ("logprobs", "advantages", "returns", "values", "ref_logprobs", "proximal_logprobs")

@@ -1,1 +1,1 @@
-"""This package finds datasets, reads them as they were written, and recognises their layouts."""
+"""Datasets: finding and reading them, mapping their columns, and batching their examples."""

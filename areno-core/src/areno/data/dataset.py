@@ -1,4 +1,4 @@
-"""This module turns a dataset's rows into the batches of examples that a run takes."""
+"""A dataset's rows as batches of tokenised examples."""
 
 import heapq
 import itertools
@@ -21,21 +21,20 @@ Batch = tuple[list[Example], Position]  # with the position after it
 
 
 class Dataset:
-    """A dataset selects some of a file's rows and tokenises them lazily, so a big file starts at
-    once. It skips a row that is faulty or too long."""
+    """A selection of rows, tokenised lazily. Rows that are faulty or too long are skipped."""
 
     def __init__(
         self,
         name: str,
-        survey: Scan,
+        scan: Scan,
         indices: Sequence[int],
         encoder: Encoder,
         notice: Callable[[str], None],
     ) -> None:
         self.name, self.encoder = name, encoder
         self.too_long: set[int] = set()
-        self.faults = survey.faults_among(indices)
-        self._survey, self._indices, self._notice = survey, indices, notice
+        self.faults = scan.faults_among(indices)
+        self._scan, self._indices, self._notice = scan, indices, notice
         self._copies = None if isinstance(indices, range) else Counter(indices)
         self.is_counted = True  # or else `usable_rows` is an estimate from the probed rows
         self.usable_rows, self.long_rows = len(self), 0
@@ -48,23 +47,23 @@ class Dataset:
 
     @property
     def questions(self) -> list[int]:
-        """Returns a hash of what each row asks."""
-        return [*filter(None, map(self._survey.questions.__getitem__, self._indices))]
+        """Returns a hash of each row's prompt, to find rows that two splits share."""
+        return [*filter(None, map(self._scan.questions.__getitem__, self._indices))]
 
     @property
     def first_long_place(self) -> str:
-        return self._survey.rows.place(min(self.too_long))
+        return self._scan.rows.place(min(self.too_long))
 
     def probe(
         self, check: Callable[[list[Example]], list[str | None]], every_row: bool = False
     ) -> list[Example]:
-        """Encodes rows from all over the dataset, even long ones, and raises if many are faulty.
-        `check` gives any further fault of each."""
+        """Encodes a sample of the rows, and raises if many are faulty. The result includes rows
+        that are too long. `check` returns a further fault, or None, for each example."""
         sound = [index for index in self._indices if index not in self.faults]
         every_row = every_row or len(sound) <= 2 * PROBED_ROWS
         spaced = sound if every_row else sound[:: -(-len(sound) // PROBED_ROWS)]
         unusual = (
-            index for index in self._survey.unusual if index in (self._copies or self._indices)
+            index for index in self._scan.unusual if index in (self._copies or self._indices)
         )
         examples = [*filter(None, map(self._encoded, sorted({*spaced, *unusual})))]
         for example, cause in zip(examples, check(examples), strict=True):
@@ -74,7 +73,7 @@ class Dataset:
         examples = [example for example in examples if example.index not in self.faults]
         fitting = self.fitting(examples)
         # A sample would miss the few long rows of a big file, so try the largest until one fits.
-        for index in heapq.nlargest(PROBED_ROWS, sound, self._survey.sizes.__getitem__):
+        for index in heapq.nlargest(PROBED_ROWS, sound, self._scan.sizes.__getitem__):
             if index not in self.too_long and (one := self._encoded(index)) and self._fits(one):
                 break
         if self.too_long and len(spaced) < len(sound) <= _COUNTED_ROWS:
@@ -131,12 +130,12 @@ class Dataset:
 
     def _encoded(self, index: int) -> Example | None:
         try:
-            return self.encoder(self._survey.rows, index)
+            return self.encoder(self._scan.rows, index)
         except TooLong:
             self.too_long.add(index)
             return None
         except ArenoError as error:
-            self.faults[index] = Fault.of(error, self._survey.rows.place(index))
+            self.faults[index] = Fault.of(error, self._scan.rows.place(index))
             return None
 
     def _usable(self, index: int) -> list[Example]:
@@ -146,7 +145,7 @@ class Dataset:
             if fault := self.faults.get(index):
                 self._report(fault.cause, f"Warning: skipping {fault}")
             elif not self.long_rows:
-                place, flag = self._survey.rows.place(index), self.encoder.limit_flag
+                place, flag = self._scan.rows.place(index), self.encoder.limit_flag
                 self._report(flag, f"Warning: skipping {place}, which is too long for {flag}.")
             return []
         for note in example.notes:
@@ -166,14 +165,14 @@ class Dataset:
 
 
 class BatchQueue:
-    """This queue hands out batches in order, and lets a caller peek at the batches to come."""
+    """Batches in order, with look-ahead for asynchronous rollout."""
 
     def __init__(
         self, batches: Iterator[Batch], start: Position, traded: Sequence[int] = ()
     ) -> None:
         self.position = start  # moved by `take`, and never by `peek`
         self.latest: list[Example] = []  # the batch that was taken last
-        # These are the next rows' indices, as far as trades have changed their order.
+        # The indices of the next rows, if `trade` has reordered them. A checkpoint stores these.
         self.traded = [*traded]
         self._batches = batches
         self._ahead: list[Batch] = []

@@ -1,4 +1,4 @@
-"""An example is a row with its tokens, and with notes on whatever did not reach them."""
+"""Examples: tokenised rows, with notes on any part of a row that was not used."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Example:
     image_folder: Path | None = None  # where its images lie, if the model is shown any
     notes: Collection[str] = ()
     unused_columns: Collection[str] = ()
-    session: str = ""  # the id that a client knows it by, if it came from one
+    session: str = ""  # the client's session id, in online RL
 
     @property
     def prompt_tokens(self) -> list[int]:
@@ -39,7 +39,7 @@ class Example:
 
 
 class _WatchedRow(dict[str, Any]):
-    """This row records which keys an algorithm reads."""
+    """A row that records which keys an algorithm reads."""
 
     def __init__(self, row: Row) -> None:
         super().__init__(row)
@@ -55,7 +55,7 @@ class _WatchedRow(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Encoder:
-    """An encoder turns rows into tokens, and holds the limit on their length."""
+    """Turns rows into examples, and holds the limit on their length."""
 
     columns: ColumnMapper
     chat: Chat
@@ -63,8 +63,8 @@ class Encoder:
     vocab_size: int
     limit: int
     limit_flag: str
-    reward_keys: Collection[str] = ()  # these are in use even though they reach no tokens
-    most_at_once: int | None = None  # the tokens that one pass has memory for
+    reward_keys: Collection[str] = ()  # columns that rewards read, and so count as used
+    most_at_once: int | None = None  # the most tokens that fit in one forward pass
 
     def __call__(self, rows: Rows, index: int) -> Example:
         written, place = rows[index], rows.place(index)

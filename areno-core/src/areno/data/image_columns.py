@@ -1,4 +1,4 @@
-"""This module puts a row's `image` or `images` in its chats, finding files beside the dataset."""
+"""Image columns. A row's `image` or `images` go into its chats, from files beside the dataset."""
 
 import os
 import re

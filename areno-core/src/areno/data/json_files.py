@@ -1,4 +1,4 @@
-"""This module reads JSON Lines and arrays. Rows are parsed singly, so each keeps its own types."""
+"""The reader of JSON Lines and JSON arrays. Each row is parsed alone, and keeps its own types."""
 
 import json
 import re

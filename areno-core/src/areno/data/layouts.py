@@ -1,5 +1,5 @@
-"""This module recognises common dataset layouts, and adds our keys to a row: `prompt`, `response`,
-`answer`, `messages`, `chosen`, `rejected`, `tools` and `text`. Other keys stay as they are."""
+"""Common dataset layouts, mapped to the standard keys: `prompt`, `response`, `answer`, `messages`,
+`chosen`, `rejected`, `tools` and `text`. Other columns stay as they are."""
 
 import ast
 import re
@@ -12,7 +12,7 @@ from areno.chat.messages import is_message, read_chat, read_tool, unpacked
 from areno.chat.nesting import shallow
 from areno.data.rows import CHAT_KEYS, REPLY_KEYS, Row
 
-# This table maps each of our keys to the columns that can stand for it, best first.
+# Maps each of our keys to the columns that can stand for it, best first.
 _NAMEABLE = {
     "prompt": ("prompt", "question", "problem", "query", "instruction"),
     "response": ("response", "completion", "output"),
@@ -36,12 +36,12 @@ _SPEAKER = re.compile(
 )
 _THREAD_KEY = re.compile(r"(conv(ersation)?|dialog(ue)?|chat|thread|message|parent|turn)_?id|turn")
 
-# This maps each key of a row to the written columns that its value was made from.
+# Maps each key of a row to the written columns that its value was made from.
 Origins = dict[str, set[str]]
 
 
 class ColumnMapper:
-    """A mapper adds our keys to rows. `keys` holds the columns that the user named for them."""
+    """Adds the standard keys to rows. `keys` holds the columns that the user named for them."""
 
     def __init__(self, keys: Mapping[str, str] | None = None) -> None:
         self.keys = keys or {}

@@ -98,7 +98,6 @@ class Listed(Rows):
         return f"{self._name}, row {index + 1}"
 
 
-
 class Joined(Rows):
     """Several datasets, one after another."""
 

@@ -1,4 +1,4 @@
-"""A survey reads every row once, with no tokenizer, to find the faulty and the unusual ones."""
+"""The scan: one pass over every row, with no tokenizer, that finds faulty and unusual rows."""
 
 import re
 import zlib
@@ -16,13 +16,13 @@ _MOST_SHAPES = 256
 # Faulty rows are skipped up to this share of a file, or this count in a short file.
 _TOLERATED_SHARE, _TOLERATED_ROWS = 0.1, 3
 _ADDRESS = re.compile(r" at 0x\w+")  # in the text of an object such as an image
-# These keys say what a row asks, whatever answer it expects. The first that a row has counts.
+# Keys that can hold a row's prompt. The first that a row has is used.
 _QUESTION_KEYS = ("prompt", "text", "chosen", "input_ids")
 
 
 @dataclass(frozen=True)
 class Fault:
-    """A `Fault` says why a row is skipped."""
+    """The reason why a row is skipped."""
 
     place: str
     cause: str
@@ -43,7 +43,7 @@ def refuse_many(name: str, faults: Collection[Fault], among: int) -> None:
         usual = Counter(fault.cause for fault in counted).most_common(1)[0][0]
         first = next(fault for fault in counted if fault.cause == usual)
         count = f"\n{len(counted)} of the {among} rows tried in {name} cannot be used."
-        raise ArenoError(f"{first}{count * (among > 1)}")
+        raise ArenoError(f"{first}{count if among > 1 else ''}")
 
 
 class Scan:

@@ -24,7 +24,7 @@ _LONGEST_MESSAGE = 4000
 
 
 class GivenObject(str):
-    """A setting holds a Python object, such as a function or a list of rows, as one of these.
+    """A Python object, such as a function or a list of rows, given in place of a path or a name.
 
     Its text is a label such as "<reward>", which is what messages and the run's files show.
     """
@@ -148,5 +148,5 @@ def user_traceback(error: BaseException, *our_files: str) -> str:
         f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)
     ]
     message = quoted_error("".join(traceback.format_exception_only(error)).rstrip())
-    cut = " [...]" * (len(message) > _LONGEST_MESSAGE)
+    cut = " [...]" if len(message) > _LONGEST_MESSAGE else ""
     return quoted_error("".join(traceback.format_list(frames))) + message[:_LONGEST_MESSAGE] + cut

@@ -1,1 +1,1 @@
-"""This package loads and calls reward functions, and keeps their failures from ending a run."""
+"""Reward functions: loading them, calling them in worker processes, and summing their scores."""

@@ -1,4 +1,4 @@
-"""This module calls reward functions and reads their results. It runs in a reward worker."""
+"""The part of scoring that runs in a reward worker: calling the functions and reading results."""
 
 import asyncio
 import copy

@@ -1,6 +1,6 @@
-"""This module decides from a reward function's signature how it is called, and calls it that way.
+"""Calling conventions of reward functions: ours, TRL's, verl's and OpenRLHF's.
 
-`form_of` holds the one rule, which docs/rewards.md gives as a table.
+`form_of` picks one from the function's signature, as docs/rewards.md describes.
 """
 
 import inspect

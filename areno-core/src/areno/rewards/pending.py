@@ -1,4 +1,4 @@
-"""This module defines a result that may still be waiting for reward functions."""
+"""A result that may still be waiting for reward functions."""
 
 from collections.abc import Callable
 from concurrent.futures import Future

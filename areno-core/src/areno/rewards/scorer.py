@@ -29,7 +29,7 @@ _FIRST_BACKOFF_S = 0.5
 
 @dataclass(frozen=True)
 class Score:
-    """A `Score` is one sample's reward: the weighted total, its terms, and the first failure."""
+    """One sample's reward: the weighted total, its terms, and the first failure."""
 
     total: float = math.nan
     terms: Mapping[str, float] = field(default_factory=dict)  # before weighting
@@ -102,8 +102,9 @@ class Scorer:
         ]
 
     def choose_texts_or_chats(self, groups: Sequence[Sequence[RewardRecord]]) -> None:
-        """Settles what each TRL function is given. Its signature does not say, so this tries it on
-        made-up `groups`: as their prompts are written, and after a wrong type the other way."""
+        """Decides whether each TRL function gets texts or chats, which its signature does not say.
+        It is tried on dummy `groups` in their prompts' form, and after a type error in the other.
+        """
         for index in (i for i, kind in enumerate(self._kinds) if kind.form == "trl"):
             for group in groups if index not in self._as_chats else ():
                 usual = not isinstance(group[0].prompt, str)
