@@ -47,6 +47,7 @@ from .checkpoint.build import build_skeleton as build_skeleton
 from .checkpoint.formats import QuantizedTensor as QuantizedTensor
 from .checkpoint.formats import Quantizer as Quantizer
 from .checkpoint.formats import WeightFormat as WeightFormat
+from .checkpoint.hubs import hub_errors as hub_errors
 from .checkpoint.source import Source as Source
 from .checkpoint.stored import stored_slices as stored_slices
 from .cli.command import SettingsCommand as SettingsCommand
@@ -61,6 +62,8 @@ from .cli.train import RunCommand as RunCommand
 from .cli.train import run_options as run_options
 from .data.layouts import ColumnMapper as ColumnMapper
 from .data.locate import leaving_out_outputs as leaving_out_outputs
+from .data.rows import Listed as Listed
+from .data.rows import Rows as Rows
 from .data.rows import check_size as check_size
 from .distributed.worker_loop import run_worker_if_launched as run_worker_if_launched
 from .engine.request import RequestOutput as RequestOutput

@@ -19,6 +19,7 @@ from .chat.tool_parsers import json_call as json_call
 from .chat.tool_parsers import read_json as read_json
 from .data.examples import Example as Example
 from .data.layouts import tools_of as tools_of
+from .data.readers import DataFile as DataFile
 from .data.rows import Row as Row
 from .data.rows import SkipRow as SkipRow
 from .data.rows import check_text_or_chat as check_text_or_chat

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from areno.base.choices import Hub
 from areno.base.errors import ArenoError
-from areno.base.hubs import download_model, may_be_on_hub
 from areno.base.records import checkpoint_of, refuse_newer
+from areno.checkpoint.hubs import download_model, may_be_on_hub
 from areno.checkpoint.model_files import SIDE_FILES, may_load, named_modules, side_paths
 from areno.nn.adapter import ModelAdapter
 from areno.plugins.registry import installed

@@ -17,7 +17,6 @@ from areno.run.defaults import choose_for_model, choose_length
 from areno.run.inputs import read_dataset
 from areno.run.loop import execute
 from areno.run.preflight import Overrides
-from areno.run.recipe import config_type_of
 from areno.settings.run import RewardConfig, RolloutConfig, RunConfig
 from areno.trainer.trainer import Trainer, driver_of
 
@@ -119,7 +118,7 @@ def get_algorithm(name: str) -> AlgorithmSpec:
     algorithm_type = registry.load("algorithms", name)
     if spec := getattr(algorithm_type, "original_spec", None):
         return spec
-    config_type = config_type_of(algorithm_type)
+    config_type = algorithm_type.config_type
     loss = registry.load("losses", name) if name in registry.names("losses") else None
     members = {"algorithm_type": algorithm_type, "config_type": config_type, "own_loss": loss}
     trainer_cls = type(f"{algorithm_type.__name__}Trainer", (_RunsAlgorithm,), members)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from areno.base.choices import Hub
 from areno.base.errors import ArenoError
-from areno.base.hubs import download_model, may_be_on_hub
 from areno.base.records import LOCK_FILE, checkpoint_of
+from areno.checkpoint.hubs import download_model, may_be_on_hub
 from areno.checkpoint.source import ADAPTER_FILE
 from areno.lora.peft import base_of
 

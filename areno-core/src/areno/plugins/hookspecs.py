@@ -74,7 +74,7 @@ def areno_sample_sources() -> Loaders | None:
 
 @hookspec
 def areno_readers() -> Loaders | None:
-    """Returns loaders of dataset readers, by the file suffix that each reads."""
+    """Returns loaders of functions from a `DataFile` to its rows, by lower-case suffix: ".csv"."""
 
 
 @hookspec

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import cloudpickle
 
@@ -16,7 +16,6 @@ from areno.base.process_pool import ProcessDied, ProcessPool
 from areno.base.signals import result_of
 from areno.rewards.calling import Failure, RewardFunctions, TermKind, TermResult, timed_out
 from areno.rewards.forms import ONE_BY_ONE
-from areno.rewards.pending import Pending
 from areno.rewards.record import RewardRecord
 from areno.rewards.spec import RewardSpec
 
@@ -46,6 +45,21 @@ class Score:
         details = {**self.details, name: outcome.details} if outcome.details else self.details
         terms = {**self.terms, name: outcome.value}
         return Score(so_far + weight * outcome.value, terms, self.failure, details)
+
+
+@dataclass(frozen=True)
+class Pending(Generic[T]):
+    """A result that may still be waiting for reward functions."""
+
+    result: Callable[[], T]  # this waits for the calls
+    calls: list[Future[Any]] = field(default_factory=list)
+
+    @property
+    def is_ready(self) -> bool:
+        """Forgets the calls that have returned, because this is asked at every decode step."""
+        while self.calls and self.calls[-1].done():
+            self.calls.pop()
+        return not self.calls
 
 
 class Scorer:

@@ -11,9 +11,8 @@ from areno.batch.sequences import RolloutSequence, SamplingParams
 from areno.chat.chat import Chat
 from areno.data.examples import Example
 from areno.engine.rollouts import Rollouts, full_collections_deferred
-from areno.rewards.pending import Pending
 from areno.rewards.record import RewardRecord
-from areno.rewards.scorer import Score
+from areno.rewards.scorer import Pending, Score
 from areno.rollout.records import AnswerRecords
 from areno.rollout.reward_manager import RewardManager, RewardSources
 from areno.rollout.samples import Sample

@@ -14,7 +14,7 @@ from areno.data.examples import Example
 from areno.data.image_columns import with_data_urls
 from areno.plugins.registry import installed
 from areno.rewards.calling import Failure
-from areno.rewards.pending import Pending
+from areno.rewards.scorer import Pending
 from areno.rollout.collector import GroupInFlight, RolloutBatch, RolloutCollector
 from areno.rollout.reward_manager import RewardSources
 from areno.rollout.samples import Sample

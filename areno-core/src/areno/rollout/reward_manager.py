@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
 from areno.rewards.calling import Failure, Scored
-from areno.rewards.pending import Pending
 from areno.rewards.record import RewardRecord
-from areno.rewards.scorer import Score, Scorer
+from areno.rewards.scorer import Pending, Score, Scorer
 from areno.rollout.samples import Sample
 from areno.trainer.driver import Driver
 

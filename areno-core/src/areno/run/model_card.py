@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from huggingface_hub import ModelCard, ModelCardData
 
 from areno.base.errors import ArenoError
-from areno.base.hubs import may_be_on_hub
 from areno.base.records import (
     METRICS_FILE,
     PROGRESS_FILE,
@@ -20,6 +19,7 @@ from areno.base.records import (
     read_settings,
 )
 from areno.base.secrets import expanded
+from areno.checkpoint.hubs import may_be_on_hub
 from areno.checkpoint.source import read_json
 from areno.run.storage.best_checkpoint import Ranking
 from areno.settings.stored import shared_settings

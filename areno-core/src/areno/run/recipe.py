@@ -24,7 +24,6 @@ from areno.run.suited_algorithm import suited_algorithm
 from areno.settings.groups import MAYBE_PATH, ModelSettings, flag, validated, with_variables
 from areno.settings.original_flags import ignore_if_original
 from areno.settings.other_names import answer_for
-from areno.settings.plugin_api_1 import is_of_first_api, with_column_settings
 from areno.settings.run import LENGTH_KEYS, RunConfig
 from areno.settings.stored import REWARD_KEYS, stored_settings
 
@@ -43,12 +42,6 @@ def load_algorithm(name: str) -> type[Algorithm[Any]]:
     return found
 
 
-def config_type_of(algorithm_type: type[Algorithm[Any]]) -> type[RunConfig]:
-    """Returns the algorithm's settings, with any that its version of the plugin API promised."""
-    own = algorithm_type.config_type
-    return with_column_settings(own) if is_of_first_api(algorithm_type) else own
-
-
 def _is_kind_of(found: Any, base: type) -> bool:
     return isinstance(found, type) and issubclass(found, base)
 
@@ -63,7 +56,7 @@ def installed_algorithms() -> dict[str, type[Algorithm[Any]]]:
 
 
 def config_types() -> dict[str, type[RunConfig]]:
-    return {name: config_type_of(each) for name, each in installed_algorithms().items()}
+    return {name: each.config_type for name, each in installed_algorithms().items()}
 
 
 def choose_algorithm(
@@ -82,7 +75,7 @@ def choose_algorithm(
     named = flags.get("algo", os.environ.get("ARENO_ALGO") or recipe.get("algo"))
     name, reason = (expanded(str(named)).lower(), "") if named else _suited(recipe, base, flags)
     algorithm_type = load_algorithm(name)
-    config_type = extended(config_type_of(algorithm_type))
+    config_type = extended(algorithm_type.config_type)
 
     flags = {k: v for k, v in flags.items() if _applies(k, label(k), name, config_type)}
     origins = {key: f"'{key}' in {recipe_path}" for key in recipe}

@@ -31,7 +31,6 @@ from areno.settings.groups import (
     RewardSettings,
     SamplingSettings,
 )
-from areno.settings.plugin_api_1 import add_column_settings, is_of_first_api
 
 # This marks a setting that the run chooses if the user does not. Until then it has a placeholder.
 CHOSEN = "chosen by the run"
@@ -155,11 +154,6 @@ class RunConfig(ParallelSettings, InputSettings):
     """Ranks that divide each micro-batch's tokens between them, for rows too long for one."""
     worker_timeout_s: Seconds = 120.0
     """A rank that gives no sign of life for this long ends the run."""
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if cls.__module__ != __name__ and is_of_first_api(cls):
-            add_column_settings(cls)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
