@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import cloudpickle
 
@@ -16,7 +16,6 @@ from areno.base.process_pool import ProcessDied, ProcessPool
 from areno.base.signals import result_of
 from areno.rewards.calling import Failure, RewardFunctions, TermKind, TermResult, timed_out
 from areno.rewards.forms import ONE_BY_ONE
-from areno.rewards.pending import Pending
 from areno.rewards.record import RewardRecord
 from areno.rewards.spec import RewardSpec
 
@@ -29,7 +28,7 @@ _FIRST_BACKOFF_S = 0.5
 
 @dataclass(frozen=True)
 class Score:
-    """A `Score` is one sample's reward: the weighted total, its terms, and the first failure."""
+    """One sample's reward: the weighted total, its terms, and the first failure."""
 
     total: float = math.nan
     terms: Mapping[str, float] = field(default_factory=dict)  # before weighting
@@ -46,6 +45,21 @@ class Score:
         details = {**self.details, name: outcome.details} if outcome.details else self.details
         terms = {**self.terms, name: outcome.value}
         return Score(so_far + weight * outcome.value, terms, self.failure, details)
+
+
+@dataclass(frozen=True)
+class Pending(Generic[T]):
+    """A result that may still be waiting for reward functions."""
+
+    result: Callable[[], T]  # this waits for the calls
+    calls: list[Future[Any]] = field(default_factory=list)
+
+    @property
+    def is_ready(self) -> bool:
+        """Forgets the calls that have returned, because this is asked at every decode step."""
+        while self.calls and self.calls[-1].done():
+            self.calls.pop()
+        return not self.calls
 
 
 class Scorer:
@@ -102,8 +116,9 @@ class Scorer:
         ]
 
     def choose_texts_or_chats(self, groups: Sequence[Sequence[RewardRecord]]) -> None:
-        """Settles what each TRL function is given. Its signature does not say, so this tries it on
-        made-up `groups`: as their prompts are written, and after a wrong type the other way."""
+        """Decides whether each TRL function gets texts or chats, which its signature does not say.
+        It is tried on dummy `groups` in their prompts' form, and after a type error in the other.
+        """
         for index in (i for i, kind in enumerate(self._kinds) if kind.form == "trl"):
             for group in groups if index not in self._as_chats else ():
                 usual = not isinstance(group[0].prompt, str)

@@ -9,9 +9,8 @@ from areno.base.errors import ArenoError
 from areno.batch.sequences import RolloutSequence, SamplingParams
 from areno.data.examples import Example
 from areno.engine.rollouts import full_collections_deferred
-from areno.rewards.pending import Pending
 from areno.rewards.record import RewardRecord
-from areno.rewards.scorer import Score
+from areno.rewards.scorer import Pending, Score
 from areno.rollout.reward_manager import RewardManager
 from areno.rollout.samples import Sample
 from areno.rollout.source import SampleRequest, SampleSource

@@ -9,9 +9,8 @@ from functools import cached_property
 from areno.base.errors import ArenoError
 from areno.chat.chat import Chat
 from areno.rewards.calling import Failure, Scored
-from areno.rewards.pending import Pending
 from areno.rewards.record import RewardRecord
-from areno.rewards.scorer import Score, Scorer
+from areno.rewards.scorer import Pending, Score, Scorer
 from areno.rollout.records import RewardRecords
 from areno.rollout.samples import Sample
 from areno.settings.rollout_plan import RolloutPlan
