@@ -39,13 +39,12 @@ def planned(folder: Path, **layout: int) -> list[str]:
         )
     held = re.search(r"Memory: ([\d.]+)", plan := text.getvalue())[1]
     if not (longest := re.search(r"a row of ([\d,]+) tokens", plan)):
-        return [f"{float(held):.0f} GB", "does not fit", ""]
-    sent = sum(map(float, re.findall(r"([\d.]+) GB", re.search("Sent by.*", plan)[0])))
-    return [f"{float(held):.0f} GB", longest[1], f"{sent:.0f} GB"]
+        return [f"{float(held):.0f} GB", "does not fit"]
+    return [f"{float(held):.0f} GB", longest[1]]
 
 
 if __name__ == "__main__":
-    print("| Model | GPUs | Flags | State | Longest row | Sent |\n|---|---|---|---|---|---|")
+    print("| Model | GPUs | Flags | State | Longest row |\n|---|---|---|---|---|")
     for name, shape in SHAPES.items():
         with tempfile.TemporaryDirectory() as folder:
             config = LlamaConfig(

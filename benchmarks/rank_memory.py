@@ -19,7 +19,7 @@ def resident(kind: str) -> float:
 def measure(model: str, world_size: int, sizes: dict, long_row: int) -> harness.Result:
     """The state is what stays after an update on short rows. The activations are what a long row
     adds to that, at its peak."""
-    import areno.nn.fsdp  # noqa: F401 (libraries are not part of the state)
+    import areno_distributed.fsdp  # noqa: F401 (libraries are not part of the state)
     from areno.api import ArenoConfig, Trainer, TrainSequence, sft_loss_fn
     from areno.hardware.memory import trim_heap
 

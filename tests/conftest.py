@@ -1,4 +1,4 @@
-"""This module sets the environment of every test, and holds the fixtures that many use."""
+"""The environment of every test, and the fixtures that many use."""
 
 import gc
 import os
@@ -75,7 +75,7 @@ def pytest_runtest_makereport(item):
 def process_start(request, monkeypatch):
     """Forks ranks, reward workers and agents from a warm process, unless the test `spawns`."""
     if not request.node.get_closest_marker("spawns"):
-        for module in ("areno.distributed.worker_group", "areno_serve.agents.hosts"):
+        for module in ("areno_distributed.worker_group", "areno_serve.agents.hosts"):
             monkeypatch.setattr(f"{module}.get_context", lambda _: forked.CONTEXT)
         pool = partial(process_pool.ProcessPoolExecutor, context=forked.CONTEXT)
         monkeypatch.setattr(process_pool, "ProcessPoolExecutor", pool)

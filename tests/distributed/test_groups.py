@@ -8,14 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from areno.distributed import rendezvous
-from areno.distributed.group import Group
+from areno_distributed import rendezvous
+from areno_distributed.collectives import ProcessGroup
 
 
 @given(st.lists(st.integers(1, 100), max_size=12), st.integers(1, 5))
 def test_shares_cover_everything_once_and_differ_by_one_item_at_most(weights, size):
     shares = [
-        Group(size, rank).share(range(len(weights)), weights.__getitem__) for rank in range(size)
+        ProcessGroup(size, rank).share(range(len(weights)), weights.__getitem__)
+        for rank in range(size)
     ]
     assert sorted(chain(*shares)) == list(range(len(weights)))
     loads = [sum(weights[index] for index in share) for share in shares]

@@ -19,11 +19,11 @@ import torch
 
 from areno import Trainer
 from areno.api import ArenoConfig, ArenoError, TrainSequence
-from areno.distributed import heartbeat
-from areno.distributed.worker_group import DistributedWorkerGroup
 from areno.plugin import loss
 from areno.plugins.registry import installed
 from areno.rollout.collector import AnswerCollector
+from areno_distributed import heartbeat
+from areno_distributed.worker_group import DistributedWorkerGroup
 from helpers.commands import areno, lines, succeeds
 from helpers.marks import also_spawned, slow, spawned
 
@@ -191,11 +191,11 @@ LOSES_A_RANK_WHILE_CONNECTING = """
 import signal, sys, time
 import areno, areno.api
 from areno.plugins.registry import installed
-from areno.distributed import worker_group
+from areno_distributed import worker_group
 
 class Plugins:
     def __iter__(self):
-        from areno.distributed import worker_loop
+        from areno_distributed import worker_loop
 
         worker_loop.join_process_groups = self.fail
         return iter(())
@@ -240,7 +240,7 @@ def test_a_rank_stops_if_rank_0_died_before_it_connected():
         unanswered.bind(("127.0.0.1", 0))
         port, not_its_parent = unanswered.getsockname()[1], os.getppid()
         program = (
-            "from areno.distributed.worker_loop import run_worker\n"
+            "from areno_distributed.worker_loop import run_worker\n"
             f"run_worker(1, '127.0.0.1', {port}, {not_its_parent})"
         )
         command = [sys.executable, "-c", program]

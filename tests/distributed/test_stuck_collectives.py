@@ -11,20 +11,22 @@ from textwrap import dedent
 import pytest
 import torch
 
-from areno.distributed.heartbeat import HeartbeatMonitor, start_heartbeat
+from areno_distributed.heartbeat import HeartbeatMonitor, start_heartbeat
 from helpers.marks import slow
 
 PRELUDE = """
 import os, signal, threading, time
 import psutil, torch
 from areno.api import ArenoConfig, ArenoError
-from areno.distributed import worker_group
-from areno.distributed.group import collective
+from areno.distributed.launcher import run_worker_if_launched
+from areno_distributed import worker_group
+from areno_distributed.collectives import collective
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 worker_group._EXIT_DELAY_S = 1
 
 def start(**layout):
+    run_worker_if_launched()
     config = ArenoConfig(world_size=2, worker_timeout_s=4, **layout)
     workers = worker_group.DistributedWorkerGroup(config, lambda mesh: mesh)
     workers.on_all(lambda mesh: None)

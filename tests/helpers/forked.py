@@ -1,4 +1,4 @@
-"""This module starts ranks, reward workers and agents as forks of one process that has imported
+"""Starts ranks, reward workers and agents as forks of one process that has imported
 what they need, which saves most of a test's time. Tests marked `spawns`, and those that run `areno`
 as a process of its own, start them as a user's run does."""
 

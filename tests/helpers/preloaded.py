@@ -9,7 +9,7 @@ from areno.plugins.registry import KINDS, installed
 
 for name in (
     *("areno.cli.train", "areno.run.loop", "areno.learner.training_state", "tensorboardX"),
-    *("transformers.models.auto.tokenization_auto", "torch._dynamo", "areno.nn.fsdp", "pytest"),
+    *("transformers.models.auto.tokenization_auto", "torch._dynamo", "pytest"),
     *("helpers.commands", "helpers.tiny"),
 ):
     import_module(name)

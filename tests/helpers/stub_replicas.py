@@ -8,10 +8,10 @@ from types import SimpleNamespace
 from areno.api import SamplingParams
 from areno.engine.engine import Engine
 from areno.engine.pages import PagePool
-from areno.engine.replica import Replica
-from areno.engine.router import Router
 from areno.engine.sampler import SamplerOutput
 from areno.engine.scheduler import Scheduler
+from areno_distributed.replica import Replica
+from areno_distributed.router import Router
 
 MODEL = SimpleNamespace(
     experts=[],

@@ -16,7 +16,6 @@ from areno.checkpoint.build import load_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import stored_tensors
 from areno.hardware.device import HOST, Placement
-from areno.nn.quantized import dequantize_model
 from areno.ops.quantized import QuantizedMatrix
 from areno_quant.nf4 import NF4
 from helpers import tiny
@@ -28,7 +27,7 @@ def our_values(folder, quantize=None):
     source = Source(folder)
     model = load_model(source, placement=Placement(HOST, quantize=quantize), is_frozen=True)
     count = sum(isinstance(module, QuantizedMatrix) for module in model.modules())
-    dequantize_model(model)
+    model.weight_format.dequantize(model)
     return dict(stored_tensors(model, source.adapter)), count
 
 

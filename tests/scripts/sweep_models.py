@@ -22,7 +22,7 @@ import transformers
 from areno import testing
 from areno.base.errors import ArenoError
 from areno.checkpoint.source import Source
-from areno.distributed import worker_group
+from areno_distributed import worker_group
 from helpers import architectures, forked
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"

@@ -1,4 +1,4 @@
-"""This module implements context parallelism, as in DeepSpeed-Ulysses (Jacobs et al., 2023).
+"""Context parallelism, as in DeepSpeed-Ulysses (Jacobs et al., 2023).
 
 Each rank takes an equal stretch of a forest's tokens. Around a mixer the ranks exchange tokens for
 heads, so that each sees the whole forest, with its shared prefixes, for some of the heads.
@@ -13,29 +13,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from areno.batch.forest import Forest
-from areno.distributed.group import Group, collective
 from areno.hardware.device import Placement, upload
 from areno.hardware.memory import trim_heap
+from areno.plugin import Forest, Group, attend
+from areno_distributed.collectives import collective, handle_of
 
 
-def own_stretch(count: int, cp: Group) -> Tensor:
-    """Returns this rank's indices into `count` tokens. The last token repeats as padding."""
-    each = -(-count // cp.size)
-    return torch.arange(each * cp.rank, each * (cp.rank + 1)).clamp(max=count - 1)
-
-
-def joined(own: Tensor, count: int, cp: Group, is_partial: bool) -> Tensor:
-    """Gathers the ranks' stretches into [count, ...]. If each rank goes on to compute only a part
-    of the gradient, the parts are summed. Otherwise each has all of it."""
-    return own if cp.size == 1 else _Join.apply(own, cp, is_partial)[:count]
-
-
-def shared(whole: Forest, cp: Group, earlier: Sequence[int], placement: Placement) -> Forest:
+def own_share(whole: Forest, cp: Group, earlier: Sequence[int], placement: Placement) -> Forest:
     """Returns this rank's stretch of `whole`, which continues prefixes of the `earlier` lengths."""
-    if cp.size == 1:
-        return whole
-    own = own_stretch(len(whole), cp)
+    own = cp.stretch(len(whole))
     first = len(own) * cp.rank
     return replace(
         whole,
@@ -56,6 +42,29 @@ class TokenShare:
     whole: Forest
     lengths: tuple[int, ...]  # of each prefix that the forest continues, and then of the forest
     _orders: dict[tuple[int, ...], Tensor] = field(default_factory=dict, compare=False)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        window: int | None,
+        whole_images: bool,
+        cap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Runs `areno.plugin.attend` over the whole forest, on this rank's heads."""
+        # A key's head stays with its queries' heads, and is repeated if ranks would have none.
+        group = q.shape[1] // k.shape[1]
+        enough = (n for n in range(1, group) if not group % n and k.shape[1] * n >= self.cp.size)
+        repeats = next(enough, group)
+        heads = k.shape[1] * repeats
+        k, v = (self.to_heads(x.repeat_interleave(repeats, 1), heads, True) for x in (k, v))
+        sinks = None if sinks is None else self.own_heads(sinks, heads)
+        settings = self.whole, scale, window, whole_images
+        mixed = attend(self.to_heads(q, heads), k, v, *settings, cap=cap, sinks=sinks)
+        return self.to_tokens(mixed, heads)
 
     def to_heads(self, x: Tensor, heads: int, with_prefixes: bool = False) -> Tensor:
         """Turns [own tokens, all heads, ...] into [all tokens, own heads, ...]."""
@@ -106,7 +115,7 @@ class _Exchange(torch.autograd.Function):
         ctx.reverse = received, sent, cp
         output = flat.new_empty(sum(received))
         with collective():
-            dist.all_to_all_single(output, flat.contiguous(), received, sent, cp.handle)
+            dist.all_to_all_single(output, flat.contiguous(), received, sent, handle_of(cp))
         if flat.is_cpu:  # the copies around an exchange leave holes between the saved activations
             trim_heap()
         return output
@@ -114,19 +123,3 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return _Exchange.apply(grad, *ctx.reverse), None, None, None
-
-
-class _Join(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, own: Tensor, cp: Group, is_partial: bool) -> Tensor:
-        ctx.cp, ctx.is_partial = cp, is_partial
-        return cp.stack(own).flatten(0, 1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        parts = grad.contiguous().chunk(ctx.cp.size)
-        if not ctx.is_partial:
-            return parts[ctx.cp.rank], None, None
-        with collective():
-            dist.reduce_scatter(own := torch.empty_like(parts[0]), [*parts], group=ctx.cp.handle)
-        return own, None, None

@@ -1,4 +1,4 @@
-"""This module shards a model's matrices, their gradients and their fp32 masters with FSDP2.
+"""Shards a model's matrices, their gradients and their fp32 masters with FSDP2.
 
 Each layer's matrices are one unit, and those outside the layers are one more. Vectors, adapters and
 a vision tower stay whole. `fully_shard` takes stand-ins, and a gathered stand-in lends its memory
@@ -20,13 +20,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, share_comm_ctx
 
-from areno.base.errors import ArenoError
-from areno.distributed.group import Group, collective
 from areno.distributed.mesh import Mesh
 from areno.nn.model import Model
-from areno.nn.sharding import ParameterShard, shards_by_parameter, sum_copies
-from areno.nn.storage import shardable_matrices
-from areno.nn.weight_sharding import SHARDS, Residency
+from areno.nn.weight_sharding import WeightSharding
+from areno.plugin import ArenoError, Group
+from areno_distributed.collectives import collective, handle_of
+from areno_distributed.zero import TensorParallelGradients
 
 
 class _Sweep(IntEnum):
@@ -50,14 +49,39 @@ class _StandIns(nn.Module):
         return token.clone()
 
 
+class _Shards:
+    """Gives core this rank's rows of a matrix, which FSDP holds as a `DTensor`."""
+
+    def __init__(self, sharded: Any, group: Group) -> None:
+        self._sharded, self._group = sharded, group
+
+    def held_rows(self) -> tuple[Tensor, int]:
+        return self._sharded.detach().to_local(), self._group.chunk(len(self._sharded)).start
+
+    @torch.no_grad()
+    def all_rows(self, dtype: torch.dtype) -> Tensor:
+        with collective():
+            return self._sharded.detach().to(dtype).full_tensor()
+
+    def gradient(self) -> Tensor:
+        if self._sharded.grad is None:
+            self._sharded.grad = torch.zeros_like(self._sharded, dtype=torch.float32)
+        return self._sharded.grad.to_local()
+
+    def discard_gradient(self) -> None:
+        self._sharded.grad = None
+
+
 class _Unit:
     def __init__(self, shapes: Mapping[nn.Parameter, torch.Size], mesh: Mesh, trains: bool) -> None:
         """Gives each parameter, which has no values yet, its shape and its shards."""
         self._parameters, self._trains, self._gathering = [*shapes], trains, None
-        kept = (p.new_empty(shapes[p], dtype=torch.float32 if trains else p.dtype) for p in shapes)
+        stand_ins = (
+            p.new_empty(shapes[p], dtype=torch.float32 if trains else p.dtype) for p in shapes
+        )
         compute = self._parameters[0].dtype if trains else None
         policy = MixedPrecisionPolicy(compute, torch.float32 if trains else None)
-        module = _StandIns(nn.Parameter(each, trains) for each in kept)
+        module = _StandIns(nn.Parameter(each, trains) for each in stand_ins)
         fully_shard(module, mesh=mesh.fsdp, reshard_after_forward=False, mp_policy=policy)
         self.module: Any = cast(Any, module)
         self.module.set_gradient_divide_factor(1)  # a loss has been divided already
@@ -69,7 +93,7 @@ class _Unit:
                 whole.grad_dtype = torch.float32
         self.release()
         for parameter, shards in zip(shapes, self.module, strict=True):
-            vars(parameter)[SHARDS] = shards
+            WeightSharding.attach(parameter, _Shards(shards, mesh.copies))
 
     def prefetch(self) -> None:
         with collective(), torch.inference_mode(False):
@@ -85,13 +109,13 @@ class _Unit:
     def release(self) -> None:
         self.module.reshard()
 
-    def reduce(self, shards: Mapping[Tensor, Sequence[ParameterShard]], tp: Group) -> None:
+    def reduce(self, across_tp: TensorParallelGradients) -> None:
         """Adds every rank's gradients to the shards' own, and releases the unit."""
         if self._trains:
             for parameter, whole in zip(self._parameters, self.module, strict=True):
                 grad, parameter.grad = parameter.grad, None
                 whole.grad = torch.zeros_like(whole, dtype=torch.float32) if grad is None else grad
-                sum_copies(shards[parameter], whole.grad, tp)
+                across_tp.sum_copies(parameter, whole.grad)
             del grad
             # FSDP reduces a module's gradients when a backward pass leaves it.
             with collective(), torch.enable_grad():
@@ -99,13 +123,16 @@ class _Unit:
         self.release()
 
 
-class FullySharded(Residency):
-    def __init__(self, model: Model, mesh: Mesh, trains: bool) -> None:
-        """Allocates the skeleton `model`. At no time is more than one unit of it whole."""
-        self.group, self._tp = mesh.copies, mesh.tp
+class FullySharded(WeightSharding):
+    def __init__(
+        self, model: Model, matrices: Sequence[Sequence[nn.Parameter]], mesh: Mesh, trains: bool
+    ) -> None:
+        """Allocates the skeleton `model`, with at most one unit of it whole at any time. `matrices`
+        lists those to shard by unit: the ones outside the layers, and then each layer's."""
+        self.group = mesh.copies
         names = {parameter: name for name, parameter in model.named_parameters()}
-        planned = [{names[p]: p.shape for p in unit} for unit in shardable_matrices(model)]
-        for matrix in (matrix for unit in shardable_matrices(model) for matrix in unit):
+        planned = [{names[p]: p.shape for p in unit} for unit in matrices]
+        for matrix in (matrix for unit in matrices for matrix in unit):
             matrix.data = matrix.new_empty(0)
         model.allocate()
         self._outer, *self._layers = units = [
@@ -113,7 +140,7 @@ class FullySharded(Residency):
             for unit in planned
         ]
         share_comm_ctx([unit.module for unit in units])  # or each would have streams of its own
-        self._shards = shards_by_parameter(model)
+        self._across_tp = TensorParallelGradients(model, mesh.tp)
         self._sweep, self._reached, self._is_gathered = _Sweep.NONE, 0, False
         for index, layer in enumerate(model.layers):
             layer.register_forward_pre_hook(partial(self._before_forward, index))
@@ -150,7 +177,7 @@ class FullySharded(Residency):
 
     def _leave(self, trains: bool) -> None:
         self._wait_for(_Sweep.NONE)
-        self._outer.reduce(self._shards, self._tp) if trains else self._outer.release()
+        self._outer.reduce(self._across_tp) if trains else self._outer.release()
 
     def _pass(self, sweep: _Sweep) -> AbstractContextManager[None]:
         self._wait_for(sweep)
@@ -161,7 +188,7 @@ class FullySharded(Residency):
         while True:
             vote = torch.tensor([int(wanted)])
             with collective():
-                dist.all_reduce(vote, dist.ReduceOp.MAX, self.group.handle)
+                dist.all_reduce(vote, dist.ReduceOp.MAX, handle_of(self.group))
             self._sweep, self._reached = _Sweep(int(vote)), 0
             if self._sweep == wanted:
                 return
@@ -179,7 +206,7 @@ class FullySharded(Residency):
             if at and is_forward:
                 order[at - 1].release()
             elif at:
-                order[at - 1].reduce(self._shards, self._tp)
+                order[at - 1].reduce(self._across_tp)
             for unit in order[at : at + 1]:
                 unit.gather()
             for unit in order[at + 1 : at + 2]:

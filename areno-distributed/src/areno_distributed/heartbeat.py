@@ -8,16 +8,12 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from areno.base.errors import ArenoError
+from areno.distributed.worker_group import RankLost
 
 # Silence is counted in beats and not by the clock, so that suspending every rank harms none.
 _BEAT_S = 0.25
 _BEATS_AFTER_A_FAULT = 12
 _BEATS_TO_START = 480  # added to the timeout, as a rank imports modules before its first beat
-
-
-class RankLost(ArenoError):
-    """The ranks can no longer work together."""
 
 
 def exit_with_error(reason: str) -> NoReturn:

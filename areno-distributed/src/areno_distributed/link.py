@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from areno.distributed.group import Group, collective
+from areno.plugin import Group
+from areno_distributed.collectives import collective, handle_of
 
 _CLOSING_S = 5
 
@@ -34,7 +35,7 @@ class Link:
 
     def _send(self, tensor: torch.Tensor) -> None:
         with collective():
-            dist.send(tensor, group=self._group.handle, group_dst=self._peer)
+            dist.send(tensor, group=handle_of(self._group), group_dst=self._peer)
 
     def _read(self) -> None:
         while data := self._receive():
@@ -43,9 +44,9 @@ class Link:
     def _receive(self) -> bytearray | None:
         with suppress(RuntimeError):  # heartbeats report a lost peer
             size = torch.tensor([0])
-            dist.recv(size, group=self._group.handle, group_src=self._peer)
+            dist.recv(size, group=handle_of(self._group), group_src=self._peer)
             if data := bytearray(int(size)):
                 buffer = torch.frombuffer(data, dtype=torch.uint8)
-                dist.recv(buffer, group=self._group.handle, group_src=self._peer)
+                dist.recv(buffer, group=handle_of(self._group), group_src=self._peer)
             return data
         return None

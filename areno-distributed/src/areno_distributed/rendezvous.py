@@ -16,15 +16,12 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_store
 
 from areno.base.config import ArenoConfig
-from areno.distributed.group import Group, collective
-from areno.distributed.launcher import (
-    is_hosted,
-    launched_size,
-    note_own_process_group,
-    ranks_on_this_machine,
-)
-from areno.distributed.mesh import BACKENDS, COLLECTIVE_TIMEOUT, Mesh, own_group
+from areno.distributed.launcher import Launcher
+from areno.distributed.mesh import Mesh
 from areno.hardware.device import Placement
+from areno.plugin import Group
+from areno_distributed.collectives import collective
+from areno_distributed.mesh import BACKENDS, COLLECTIVE_TIMEOUT, join_mesh, own_group
 
 _RENDEZVOUS_TIMEOUT = timedelta(hours=1)  # rank 0 may first have a dataset and a model to fetch
 
@@ -49,7 +46,7 @@ def connect_to_store(host: str, port: int) -> Any:
 
 
 def _launchers_store() -> Any:
-    if is_hosted():
+    if Launcher.is_host():
         return _get_default_store()
     store, _, _ = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
     return store
@@ -78,16 +75,16 @@ class Channels:
 
 def join_process_groups(store: Any, rank: int, parallel: ArenoConfig) -> tuple[Mesh, Channels]:
     if "OMP_NUM_THREADS" not in os.environ:
-        local_ranks = ranks_on_this_machine(parallel.world_size)
+        local_ranks = Launcher.local_ranks(parallel.world_size)
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     if on_gpu := Placement.of(parallel.runtime).on_gpu:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if launched_size() else rank)
-        if not launched_size():  # read when a group is first used, so it has to stay set
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if Launcher.world_size() else rank)
+        if not Launcher.world_size():  # read when a group is first used, so it has to stay set
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     device_type = "cuda" if on_gpu else "cpu"
     with _new_threads_never_preempt(), collective():
-        if not is_hosted():
-            note_own_process_group(True)
+        if not Launcher.is_host():
+            Launcher.has_own_group = True
             dist.init_process_group(
                 BACKENDS[device_type],
                 store=dist.PrefixStore("torch", store),
@@ -95,7 +92,7 @@ def join_process_groups(store: Any, rank: int, parallel: ArenoConfig) -> tuple[M
                 world_size=parallel.world_size,
                 timeout=COLLECTIVE_TIMEOUT,
             )
-        mesh = Mesh.join(parallel, device_type)
+        mesh = join_mesh(parallel, device_type)
         commands = [own_group([sorted({0, *ranks})]) for ranks in parallel.process_groups]
         return mesh, Channels(commands, own_group([parallel.samplers[:: parallel.tp_size]]))
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from areno.base.errors import ArenoError
 from areno.engine.engine import Engine, EngineLoad
 from areno.engine.request import NewRequest, RequestOutput
+from areno.plugin import ArenoError
 
 Action = Literal["abort", "pause", "resume"]
 
@@ -36,7 +36,8 @@ class FromReplica:
 
 class Replica:
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.is_held, self._restarts = engine, True, 0
+        self.engine, self._restarts = engine, 0
+        self.is_held = True  # it must not generate until rank 0 next sends it a message
 
     @property
     def busy(self) -> bool:
@@ -56,6 +57,7 @@ class Replica:
                 getattr(engine, call[0])(call[1])
 
     def step(self) -> FromReplica | None:
+        """Runs one pass, and returns any message for rank 0."""
         outputs, error = [], None
         try:
             outputs = self.engine.step()

@@ -1,5 +1,5 @@
-"""The router is rank 0's engine where there are several replicas. It generates for the first, hands
-the others their requests and takes back their outputs."""
+"""Rank 0's engine when there are several replicas: it generates for the first, and routes requests
+to the others."""
 
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -7,8 +7,8 @@ from dataclasses import astuple, replace
 from typing import Any, Protocol
 
 from areno.engine.engine import Engine, EngineLoad
-from areno.engine.replica import Action, FromReplica, ReplicaSettings, ToReplica
 from areno.engine.request import NewRequest, RequestOutput
+from areno_distributed.replica import Action, FromReplica, ReplicaSettings, ToReplica
 
 _MOST_AFFINITY_KEYS = 100_000
 

@@ -1,6 +1,6 @@
-"""This module carries commands from rank 0 to the workers, and their results back.
+"""Carries commands from rank 0 to the workers, and their results back.
 
-A command is a method of the workers' class and its arguments, pickled.
+A command is a pickled function that takes a worker, with its other arguments.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from typing import Any
 import cloudpickle
 import torch.distributed as dist
 
-from areno.base.errors import ArenoError
-from areno.distributed.group import Group, collective
+from areno.plugin import ArenoError, Group
+from areno_distributed.collectives import collective, handle_of
 
 
 def pickled(content: Any) -> bytes:
@@ -36,7 +36,7 @@ def broadcast_command(group: Group, command: bytes | None) -> bytes | None:
     box = [command]
     if group.size > 1:
         with collective():
-            dist.broadcast_object_list(box, group=group.handle, group_src=0)
+            dist.broadcast_object_list(box, group=handle_of(group), group_src=0)
     return box[0]
 
 
@@ -45,5 +45,5 @@ def gather_results(group: Group, result: Any) -> list[Any]:
     results = [result] * group.size
     if group.size > 1:
         with collective():
-            dist.gather_object(result, None if group.rank else results, 0, group.handle)
+            dist.gather_object(result, None if group.rank else results, 0, handle_of(group))
     return results

@@ -1,4 +1,4 @@
-"""Rank 0 calls methods on the workers through a worker group. Every rank has one worker."""
+"""Rank 0's side of several ranks: starts them, sends them commands and ends them."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,24 +18,25 @@ from loky.backend import get_context
 from torch.distributed.distributed_c10d import _abort_process_group
 
 from areno.base.config import ArenoConfig
-from areno.base.errors import ArenoError
 from areno.base.import_path import run_as_usual, safe_environment
 from areno.base.signals import uninterrupted
-from areno.distributed.group import CollectiveError, is_in_collective
-from areno.distributed.heartbeat import HeartbeatMonitor, RankLost, exit_with_error
-from areno.distributed.launcher import is_hosted, launched_size, note_own_process_group
-from areno.distributed.link import Link
+from areno.distributed.launcher import Launcher
 from areno.distributed.mesh import Mesh
-from areno.distributed.rendezvous import (
+from areno.distributed.worker_group import RankLost, WorkerGroup
+from areno.hardware.device import Placement
+from areno.plugin import ArenoError
+from areno.plugins.registry import installed
+from areno_distributed.collectives import CollectiveError, is_in_collective
+from areno_distributed.heartbeat import HeartbeatMonitor, exit_with_error
+from areno_distributed.link import Link
+from areno_distributed.rendezvous import (
     announce_port,
     connect_to_store,
     host_store,
     join_process_groups,
 )
-from areno.distributed.rpc import broadcast_command, gather_results, pickled, result_or_error
-from areno.distributed.worker_loop import run_worker, run_worker_if_launched
-from areno.hardware.device import Placement
-from areno.plugins.registry import installed
+from areno_distributed.rpc import broadcast_command, gather_results, pickled, result_or_error
+from areno_distributed.worker_loop import run_worker
 
 W = TypeVar("W")
 P = ParamSpec("P")
@@ -44,59 +45,26 @@ Method = Callable[Concatenate[W, P], R]
 _EXIT_DELAY_S = 15
 
 
-class WorkerGroup(Generic[W]):
-    """A group of one worker makes plain calls, so a debugger and Ctrl-C work anywhere in them."""
-
-    lost: str | None = None  # why the ranks can no longer work together
-
-    def __init__(self, build: Callable[[Mesh], W]) -> None:
-        self.local = build(Mesh())
-
-    def on_samplers(self, method: Method[W, P, R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
-        """Calls `method` on each worker that samples, and returns their results in order."""
-        return [method(self.local, *args, **kwargs)]
-
-    def on_trainers(
-        self,
-        while_waiting: Callable[[], None] | None,
-        method: Method[W, P, R],
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> list[R]:
-        """Calls `method` on each worker that trains. If rank 0 is not one of them, it calls
-        `while_waiting` again and again until they are done."""
-        return self.on_samplers(method, *args, **kwargs)
-
-    def on_all(self, method: Method[W, P, R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
-        return self.on_samplers(method, *args, **kwargs)
-
-    def on_own_replica(self, method: Method[W, P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        """Calls `method` on the ranks that share rank 0's copy, and returns rank 0's result."""
-        return method(self.local, *args, **kwargs)
-
-    def close(self) -> None:
-        """Ends the other ranks, if there are any."""
-
-
 class DistributedWorkerGroup(WorkerGroup[W]):
-    """This group starts a worker on each rank, or joins those that a launcher has started."""
+    """Starts a worker on each rank, or joins those that a launcher has started."""
 
     def __init__(self, config: ArenoConfig, build: Callable[[Mesh], W]) -> None:
-        if launched_size() not in (None, config.world_size):
-            raise ArenoError(f"--world-size must be {launched_size()}, as the launcher started.")
-        run_worker_if_launched()
-        if dist.is_initialized() and not is_hosted():
+        if Launcher.world_size() not in (None, config.world_size):
+            raise ArenoError(
+                f"--world-size must be {Launcher.world_size()}, as the launcher started."
+            )
+        if dist.is_initialized() and not Launcher.is_host():
             raise ArenoError("torch.distributed is in use here already. Close the other Trainer.")
         self.commands_sent = 0
         self.arrived: deque[tuple[int, Any]] = deque()  # the replicas' messages, with their numbers
-        self.on_arrival: Callable[[], None] = lambda: None
+        self.on_arrival = lambda: None
         self._links: dict[int, Link] = {}
         self._config, self._threads = config, torch.get_num_threads()
         self._on_gpu = Placement.of(config.runtime).on_gpu
         self._need_not_exit = threading.Event()
         self._processes: dict[int, Any] = {}
         self._helper = ThreadPoolExecutor(1, "trainers")
-        self._store, port = host_store(everywhere=bool(launched_size()))
+        self._store, port = host_store(everywhere=bool(Launcher.world_size()))
         self._store.set("plan", pickled((config, build, installed().registered_by_hand())))
         # A wait for a key blocks its whole connection, so the monitor has one to itself.
         beats = connect_to_store(self._store.host, port)
@@ -104,7 +72,7 @@ class DistributedWorkerGroup(WorkerGroup[W]):
             beats, config.world_size, config.worker_timeout_s, self._processes, self._on_loss
         )
         try:
-            with self._guarded(), _on_loopback(not launched_size()):
+            with self._guarded(), _on_loopback(not Launcher.world_size()):
                 self._start_workers(port)
                 self._mesh, channels = join_process_groups(self._store, 0, config)
             self._command_groups = channels.commands
@@ -170,15 +138,41 @@ class DistributedWorkerGroup(WorkerGroup[W]):
                 others = call.result()
             return own + _unless_failed(others)
 
+    @contextmanager
+    def updating(
+        self, while_waiting: Callable[[], None] | None
+    ) -> Iterator[Callable[[], None] | None]:
+        if not self._config.rollout_devices:
+            yield None
+            return
+        errors: list[Exception] = []
+
+        def deferring_errors() -> None:
+            if errors or not while_waiting:
+                time.sleep(0.01)
+                return
+            try:
+                while_waiting()
+            except Exception as error:
+                errors.append(error)
+
+        with uninterrupted():  # the trainers' update must still be relayed and counted
+            yield deferring_errors
+            if errors:
+                raise errors[0]
+
     @uninterrupted()
-    def close(self) -> None:
+    def close(self, free_graphs: Callable[[W], None] | None = None) -> None:
+        if free_graphs and self._on_gpu and self._config.tp_size > 1:
+            with suppress(RankLost, CollectiveError):
+                self.on_all(free_graphs)
         if not self.lost:
             with suppress(RuntimeError):
                 self._dismiss()
         self._monitor.close()
-        if not (launched_size() and self._monitor.failure):
+        if not (Launcher.world_size() and self._monitor.failure):
             self._need_not_exit.set()
-        is_ours = dist.is_initialized() and not is_hosted()
+        is_ours = dist.is_initialized() and not Launcher.is_host()
         if is_ours and self._on_gpu:
             # NCCL shuts down cleanly only while the other ranks are alive to shut down too.
             (_abort_process_group if self.lost else dist.destroy_process_group)()
@@ -189,7 +183,7 @@ class DistributedWorkerGroup(WorkerGroup[W]):
             link.wait_until_closed()
         if is_ours and dist.is_initialized():
             dist.destroy_process_group()
-        note_own_process_group(False)
+        Launcher.has_own_group = False
         torch.set_num_threads(self._threads)
 
     def _announce_command(self) -> None:
@@ -211,7 +205,7 @@ class DistributedWorkerGroup(WorkerGroup[W]):
         self.on_arrival()
 
     def _start_workers(self, port: int) -> None:
-        if launched_size():
+        if Launcher.world_size():
             announce_port(port, self._config.world_size, self._monitor.have_all_joined)
             return
         for rank in range(1, self._config.world_size):
@@ -259,7 +253,9 @@ class DistributedWorkerGroup(WorkerGroup[W]):
         connect or if a send to it was already queued."""
         if self._need_not_exit.wait(_EXIT_DELAY_S):
             return
-        if is_in_collective() or (self._monitor.failure and (launched_size() or self._on_gpu)):
+        if is_in_collective() or (
+            self._monitor.failure and (Launcher.world_size() or self._on_gpu)
+        ):
             exit_with_error(failure)
 
     def _kill(self) -> None:

@@ -14,50 +14,37 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, NoReturn, Protocol
+from typing import Any
 
 import torch.distributed as dist
 
 from areno.base.orphans import when_orphaned
-from areno.distributed.group import CollectiveError
-from areno.distributed.heartbeat import exit_with_error, start_heartbeat
-from areno.distributed.launcher import WorkerDone, is_hosted, is_launched_worker
-from areno.distributed.link import Link
-from areno.distributed.mesh import COLLECTIVE_TIMEOUT, Mesh
-from areno.distributed.rendezvous import (
+from areno.distributed.launcher import Launcher
+from areno.distributed.mesh import Mesh
+from areno.hardware.device import Placement
+from areno.plugins.registry import installed
+from areno_distributed.collectives import CollectiveError
+from areno_distributed.heartbeat import exit_with_error, start_heartbeat
+from areno_distributed.link import Link
+from areno_distributed.mesh import COLLECTIVE_TIMEOUT
+from areno_distributed.rendezvous import (
     Channels,
     connect_to_store,
     join_process_groups,
     request_port,
 )
-from areno.distributed.rpc import broadcast_command, gather_results, result_or_error
-from areno.hardware.device import Placement
-from areno.plugins.registry import installed
+from areno_distributed.replica import Replica
+from areno_distributed.rpc import broadcast_command, gather_results, result_or_error
 
 
-class Generating(Protocol):
-    """A leader's worker has one of these as its `replica`."""
-
-    is_held: bool  # it must not generate until rank 0 next sends it a message
-
-    @property
-    def busy(self) -> bool: ...
-
-    def receive(self, message: Any) -> None: ...
-
-    def step(self) -> object | None:
-        """Runs one pass, and returns any message for rank 0."""
+def run_launched_worker() -> None:
+    run_worker(int(os.environ["RANK"]), os.environ["MASTER_ADDR"], request_port(), None)
 
 
-def run_worker_if_launched() -> None:
-    """Turns every rank but 0 into a worker under a launcher, where all run the same program."""
-    if is_launched_worker():
-        run_worker(int(os.environ["RANK"]), os.environ["MASTER_ADDR"], request_port(), None)
-
-
-def run_worker(rank: int, host: str, port: int, parent: int | None) -> NoReturn:
+def run_worker(rank: int, host: str, port: int, parent: int | None) -> None:
+    """Serves rank 0, and then ends the process unless that belongs to a host."""
     # A stop signal reaches every rank, but rank 0 needs the others alive to save a checkpoint.
-    for name in () if is_hosted() else ("SIGINT", "SIGTERM", "SIGHUP"):
+    for name in () if Launcher.is_host() else ("SIGINT", "SIGTERM", "SIGHUP"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     if parent is not None:
         when_orphaned(parent, lambda: exit_with_error(f"Rank 0 died, so rank {rank} stops."))
@@ -69,17 +56,16 @@ def run_worker(rank: int, host: str, port: int, parent: int | None) -> NoReturn:
         stop_heartbeat = start_heartbeat(beats, rank, config.worker_timeout_s)
         mesh, channels = join_process_groups(store, rank, config)
         _serve(build(mesh), mesh, channels, stop_heartbeat)
-        if Placement.of(config.runtime).on_gpu and not is_hosted():
+        if Placement.of(config.runtime).on_gpu and not Launcher.is_host():
             dist.destroy_process_group()  # NCCL expects this of every rank
     except BaseException as error:
         if isinstance(error, CollectiveError):
             time.sleep(2 * config.worker_timeout_s)  # rank 0 may yet find the rank at fault
         store.set(f"errors/{rank}", traceback.format_exc())
         time.sleep(COLLECTIVE_TIMEOUT.total_seconds())  # heartbeats go on until rank 0 ends this
-    if is_hosted():
-        raise WorkerDone
-    sys.stdout.flush()
-    os._exit(0)
+    if not Launcher.is_host():
+        sys.stdout.flush()
+        os._exit(0)
 
 
 def _serve(worker: Any, mesh: Mesh, channels: Channels, before_leaving: Callable[[], None]) -> None:
@@ -106,7 +92,7 @@ def _serve(worker: Any, mesh: Mesh, channels: Channels, before_leaving: Callable
 
 def _lead(worker: Any, link: Link, inbox: SimpleQueue[Any]) -> None:
     """Generates until rank 0 says, with a message of None, that a command follows."""
-    replica: Generating | None = worker.replica
+    replica: Replica | None = worker.replica
     while True:
         while not (replica and replica.busy and inbox.empty()):
             if (message := inbox.get()) is None:

@@ -1,4 +1,4 @@
-"""This plugin provides fast CPU and GPU kernels for the ops of `areno.ops`."""
+"""Fast CPU and GPU kernels for the ops of `areno.ops`."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

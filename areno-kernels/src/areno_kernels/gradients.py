@@ -1,4 +1,4 @@
-"""This module adds a weight's gradient to `weight.grad` in place.
+"""Adds a weight's gradient to `weight.grad` in place.
 
 Accumulating in place saves a matrix-sized temporary, and a pass over it, for every micro-batch.
 """

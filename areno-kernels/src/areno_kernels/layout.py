@@ -1,4 +1,4 @@
-"""This module gives tensors the strides that the kernels can read in place."""
+"""Gives tensors the strides that the kernels can read in place."""
 
 from torch import Tensor
 

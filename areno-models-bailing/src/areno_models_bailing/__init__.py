@@ -1,4 +1,4 @@
-"""This plugin adds the Ling family, which checkpoints call Bailing.
+"""Adds the Ling family, which checkpoints call Bailing.
 
 Ling's generations share a `model_type`, so only the architecture's name tells them apart.
 """

@@ -1,4 +1,4 @@
-"""This module parses the tool calls of Ling 3.0 and GLM, which differ only in their line breaks.
+"""Parses the tool calls of Ling 3.0 and GLM, which differ only in their line breaks.
 
 Ling 2.0 uses the Hermes format, which areno-models-qwen parses.
 """

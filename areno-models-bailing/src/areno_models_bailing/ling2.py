@@ -1,4 +1,4 @@
-"""This module builds Ling 2.0, which `transformers` lacks.
+"""Builds Ling 2.0, which `transformers` lacks.
 
 It follows the publisher's modeling_bailing_moe_v2.py.
 """

@@ -1,4 +1,4 @@
-"""This plugin adds DeepSeek-V3, and the models that share its architecture."""
+"""Adds DeepSeek-V3, and the models that share its architecture."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

@@ -1,4 +1,4 @@
-"""This module implements multi-head latent attention (MLA), from DeepSeek-V2.
+"""Multi-head latent attention (MLA), from DeepSeek-V2.
 
 A token's keys and values come from one small latent, and only that is cached. Training expands the
 latents. Generation folds the expansion into the queries and the output, and reads them as they are.

@@ -1,4 +1,4 @@
-"""This module parses the tool calls of DeepSeek-V3 and R1, and the shorter ones of V3.1."""
+"""Parses the tool calls of DeepSeek-V3 and R1, and the shorter ones of V3.1."""
 
 import re
 from collections.abc import Callable, Mapping

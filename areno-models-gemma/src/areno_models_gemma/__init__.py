@@ -1,4 +1,4 @@
-"""This plugin adds the Gemma 4 family."""
+"""Adds the Gemma 4 family."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

@@ -1,4 +1,4 @@
-"""This module parses Gemma 4's tool calls.
+"""Parses Gemma 4's tool calls.
 
 They look like JSON, but have bare keys, and a special token in place of the quotation mark.
 """

@@ -1,4 +1,4 @@
-"""This module builds Gemma 4's language model."""
+"""Builds Gemma 4's language model."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,4 +1,4 @@
-"""This module adds Gemma 4's vision tower. An audio tower is kept in exports, but never run."""
+"""Adds Gemma 4's vision tower. An audio tower is kept in exports, but never run."""
 
 from functools import cached_property
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This plugin adds the Llama family."""
+"""Adds the Llama family."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

@@ -1,4 +1,4 @@
-"""This module parses Llama 3's tool calls, in which the whole reply is one JSON object."""
+"""Parses Llama 3's tool calls, in which the whole reply is one JSON object."""
 
 import json
 from collections.abc import Callable, Mapping

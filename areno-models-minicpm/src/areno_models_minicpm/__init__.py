@@ -1,4 +1,4 @@
-"""This plugin adds MiniCPM-V, which uses Qwen3.5's language model and tool-call format."""
+"""Adds MiniCPM-V, which uses Qwen3.5's language model and tool-call format."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

@@ -1,4 +1,4 @@
-"""This module builds MiniCPM-V 4.6.
+"""Builds MiniCPM-V 4.6.
 
 An image becomes an overview and up to nine slices, whose tokens take sequential positions, as text
 does.

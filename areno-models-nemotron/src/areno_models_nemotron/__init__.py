@@ -1,4 +1,4 @@
-"""This plugin adds Nemotron-H, and the Nemotron models that share its architecture."""
+"""Adds Nemotron-H, and the Nemotron models that share its architecture."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

@@ -11,15 +11,14 @@ from torch import Tensor, nn
 
 from areno.plugin import (
     Cache,
-    CausalConvolution,
     Forest,
     Group,
     Linear,
-    LinearAttention,
     RMSNorm,
     require_silu,
     shrink,
 )
+from areno_recurrent.linear_attention import CausalConvolution, LinearAttention
 
 
 class Mamba2(LinearAttention):

@@ -1,4 +1,4 @@
-"""This plugin adds the Qwen family."""
+"""Adds the Qwen family."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

@@ -1,4 +1,4 @@
-"""This module parses the tool calls of Qwen2.5 and Qwen3: JSON between <tool_call> tags."""
+"""Parses the tool calls of Qwen2.5 and Qwen3: JSON between <tool_call> tags."""
 
 import json
 import re

@@ -17,7 +17,6 @@ from areno.plugin import (
     Cache,
     Decoder,
     DecoderConfig,
-    DeltaMixer,
     Experts,
     Forest,
     GatedMLP,
@@ -35,6 +34,7 @@ from areno.plugin import (
     shrink,
     stretched,
 )
+from areno_recurrent.delta import DeltaMixer
 
 _DELTA, _SHARED = "model.layers.{}.linear_attn", "model.layers.{}.mlp.shared_expert"
 WEIGHT_NAMES = {

@@ -1,4 +1,4 @@
-"""This module builds Qwen3.5 with its vision tower."""
+"""Builds Qwen3.5 with its vision tower."""
 
 import itertools
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""This module parses the tool calls of Qwen3.5 and MiniCPM-V.
+"""Parses the tool calls of Qwen3.5 and MiniCPM-V.
 
 Their format has a tag for the function, and a tag for each argument.
 """

@@ -1,4 +1,4 @@
-"""This plugin runs the architectures of `transformers` that have no adapter of their own."""
+"""Runs the architectures of `transformers` that have no adapter of their own."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

@@ -1,4 +1,4 @@
-"""This module makes the adapter for one checkpoint, with the names that `transformers` gives."""
+"""Makes the adapter for one checkpoint, with the names that `transformers` gives."""
 
 import json
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from areno.plugin import ArenoError, ImageReader, ModelAdapter, Place
 from areno_models_transformers.model import HostedModel
 from areno_models_transformers.skeleton import instantiate
-from areno_models_transformers.trace import survey
+from areno_models_transformers.trace import trace_model
 from areno_models_transformers.vision import ProcessorReader, has_towers
 
 # These conversions only put stored tensors side by side, which a `Place` can say.
@@ -34,9 +34,9 @@ def _as_refusal() -> Iterator[None]:
 class TransformersAdapter(ModelAdapter):
     def __init__(self, config: dict[str, Any]) -> None:
         with _as_refusal():
-            hf, self._survey = instantiate(config), survey(config)
+            hf, self._trace = instantiate(config), trace_model(config)
             self._conversions = get_model_conversion_mapping(hf)
-        found, self._prefix, self._tensors = self._survey, hf.base_model_prefix, hf.state_dict()
+        found, self._prefix, self._tensors = self._trace, hf.base_model_prefix, hf.state_dict()
         self._has_towers = has_towers(hf, found)
         outermost = {name.partition(".")[0] for name in self._tensors}
         self.weight_names = {
@@ -54,7 +54,7 @@ class TransformersAdapter(ModelAdapter):
         }
 
     def build(self, config: dict[str, Any]) -> HostedModel:
-        return HostedModel(config, self._survey)
+        return HostedModel(config, self._trace)
 
     def locate(self, stored_name: str) -> Place:
         renamings = [each for each in self._conversions if isinstance(each, WeightRenaming)]
@@ -80,7 +80,7 @@ class TransformersAdapter(ModelAdapter):
         return Place(name, index, sources.index(pattern) if len(sources) > 1 else None)
 
     def image_reader(self, config: dict[str, Any], folder: Path) -> ImageReader | None:
-        return ProcessorReader(config, self._survey, folder) if self._has_towers else None
+        return ProcessorReader(config, self._trace, folder) if self._has_towers else None
 
 
 def adapter_for(config: dict[str, Any]) -> TransformersAdapter:

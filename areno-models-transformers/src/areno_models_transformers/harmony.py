@@ -1,4 +1,4 @@
-"""This module parses gpt-oss's replies, in which reasoning, text and each call are messages."""
+"""Parses gpt-oss's replies, in which reasoning, text and each call are messages."""
 
 import re
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""These layers stand in for those of `transformers`, with the same names and calls.
+"""Stand-ins for the layers of `transformers`, with the same names and calls.
 
 The model's own code computes in fp32. Products and attention take the placement's dtype.
 """

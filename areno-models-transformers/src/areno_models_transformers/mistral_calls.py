@@ -1,4 +1,4 @@
-"""This module parses Mistral's tool calls, which have a present form and an older one."""
+"""Parses Mistral's tool calls, which have a present form and an older one."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""This module puts AReno's layers into a model of `transformers`, and runs it on a forest."""
+"""Puts AReno's layers into a model of `transformers`, and runs it on a forest."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -26,29 +26,27 @@ from areno_models_transformers.layers import (
 from areno_models_transformers.parallel import ShardedProjections, follow_plan
 from areno_models_transformers.self_check import check_against_transformers
 from areno_models_transformers.skeleton import UNMASKED, attending, instantiate, use_attention
-from areno_models_transformers.trace import Survey, fix_rotary_angles
+from areno_models_transformers.trace import Trace, fix_rotary_angles
 from areno_models_transformers.vision import HostedVision, has_towers
 
 
 class HostedModel(Model):
-    def __init__(self, config: dict[str, Any], survey: Survey) -> None:
+    def __init__(self, config: dict[str, Any], trace: Trace) -> None:
         hf = instantiate(config)
-        trunk, embedding, head = map(
-            hf.get_submodule, (survey.trunk, survey.embedding, survey.head)
-        )
+        trunk, embedding, head = map(hf.get_submodule, (trace.trunk, trace.embedding, trace.head))
         is_tied = head.weight is embedding.weight
         if head.weight.shape != embedding.weight.shape or (is_tied and head.bias is not None):
             raise ArenoError("Its head does not match its embeddings.")
-        (vocab_size, size), cap = head.weight.shape, survey.logit_cap
-        sizes = DecoderConfig(vocab_size, size, 0, survey.context_len, is_tied, logit_cap=cap)
-        _swap_layers(hf, survey)
-        super().__init__(sizes, hf.get_submodule(survey.layers))
+        (vocab_size, size), cap = head.weight.shape, trace.logit_cap
+        sizes = DecoderConfig(vocab_size, size, 0, trace.context_len, is_tied, logit_cap=cap)
+        _swap_layers(hf, trace)
+        super().__init__(sizes, hf.get_submodule(trace.layers))
         if head.bias is not None:
             self.head = Linear(sizes.hidden_size, sizes.vocab_size, bias=True)
-        self.logit_scale, self._config, self._survey = survey.logit_scale, config, survey
+        self.logit_scale, self._config, self._trace = trace.logit_scale, config, trace
         reroute_embedding(embedding, self.look_up)
         self._host_attention(hf, trunk)
-        self.vision = HostedVision(hf, survey) if has_towers(hf, survey) else None
+        self.vision = HostedVision(hf, trace) if has_towers(hf, trace) else None
         self.trunk = trunk
         embedding.register_forward_hook(self._add_images)
 
@@ -59,8 +57,8 @@ class HostedModel(Model):
         for index, layer in enumerate(self.layers):
             own = [
                 c
-                for c in self._survey.calls
-                if f"{c.owner}.".startswith(f"{self._survey.layers}.{index}.")
+                for c in self._trace.calls
+                if f"{c.owner}.".startswith(f"{self._trace.layers}.{index}.")
             ]
             mixers = [*map(HostedAttention, own)]
             layer.add_module("mixers", nn.ModuleList(mixers))
@@ -81,10 +79,8 @@ class HostedModel(Model):
 
     @property
     def can_replay(self) -> bool:
-        reads_on_host = self.placement.on_gpu and any(
-            c.has_cap_or_sinks for c in self._survey.calls
-        )
-        return self._survey.can_replay and not reads_on_host
+        reads_on_host = self.placement.on_gpu and any(c.has_cap_or_sinks for c in self._trace.calls)
+        return self._trace.can_replay and not reads_on_host
 
     def allocate(self) -> Self:
         constants = [
@@ -99,9 +95,9 @@ class HostedModel(Model):
         return self
 
     def verify(self) -> None:
-        self.residency.gather()
-        check_against_transformers(self, self._exactly, self._config, self._survey)
-        self.residency.release()
+        self.weight_sharding.gather()
+        check_against_transformers(self, self._exactly, self._config, self._trace)
+        self.weight_sharding.release()
 
     def forward(
         self,
@@ -151,14 +147,14 @@ class HostedModel(Model):
         return self.vision.fill_in(x[0], CURRENT.get().forest)[None]
 
 
-def _swap_layers(hf: nn.Module, survey: Survey) -> None:
-    for path, is_transposed in survey.projections.items():
+def _swap_layers(hf: nn.Module, trace: Trace) -> None:
+    for path, is_transposed in trace.projections.items():
         hf.set_submodule(path, HostedLinear(hf.get_submodule(path), is_transposed))
-    for path, top_k in survey.experts.items():
+    for path, top_k in trace.experts.items():
         beside = dict(hf.get_submodule(path.rpartition(".")[0]).named_children())
         router = beside.get("router", beside.get("gate"))
         hf.set_submodule(path, HostedExperts(hf.get_submodule(path), top_k, router))
-    trunk = hf.get_submodule(survey.trunk)
+    trunk = hf.get_submodule(trace.trunk)
     for path, module in [*trunk.named_modules()]:
         if norm := same_norm(module):
             trunk.set_submodule(path, norm)

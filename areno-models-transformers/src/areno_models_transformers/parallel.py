@@ -1,4 +1,4 @@
-"""This module shards projections as the config's `base_model_tp_plan` says."""
+"""Shards projections as the config's `base_model_tp_plan` says."""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""This module holds a loaded model against an untouched one of `transformers`, on a few tokens.
+"""Compares a loaded model with an untouched one of `transformers`, on a few tokens.
 
 Both compute in fp32. The untouched one borrows the loaded weights a layer at a time, so the check
 needs the memory of one more layer, and covers quantized and sharded models as they are.
@@ -23,7 +23,7 @@ from areno_models_transformers.skeleton import (
     stored_leaves,
     use_attention,
 )
-from areno_models_transformers.trace import Survey
+from areno_models_transformers.trace import Trace
 
 Run = Callable[[Forest, Cache | None], Tensor]
 _TOLERANCE = 1e-3
@@ -34,10 +34,10 @@ _TRIALS = 3
 
 @torch.no_grad()
 def check_against_transformers(
-    model: Model, run: Run, config: dict[str, Any], survey: Survey
+    model: Model, run: Run, config: dict[str, Any], trace: Trace
 ) -> None:
     weight, bias = _first_rows_of_head(model)
-    theirs = _borrowing(model, config, survey, weight, bias)
+    theirs = _borrowing(model, config, trace, weight, bias)
     for seed in range(_TRIALS):
         draw = partial(random.Random(seed).choices, range(len(weight) // 2, len(weight)))
         first = draw(k=_LENGTH)
@@ -92,13 +92,13 @@ def _first_rows_of_head(model: Model) -> tuple[Tensor, Tensor | None]:
 
 
 def _borrowing(
-    model: Model, config: dict[str, Any], survey: Survey, weight: Tensor, bias: Tensor | None
+    model: Model, config: dict[str, Any], trace: Trace, weight: Tensor, bias: Tensor | None
 ) -> Any:
     theirs = instantiate(config)
     hollow_out(theirs, weight.device)
-    reroute_embedding(theirs.get_submodule(survey.embedding), model.look_up)
-    vars(theirs.get_submodule(survey.head))["forward"] = partial(F.linear, weight=weight, bias=bias)
-    trunk, layers = theirs.get_submodule(survey.trunk), theirs.get_submodule(survey.layers)
+    reroute_embedding(theirs.get_submodule(trace.embedding), model.look_up)
+    vars(theirs.get_submodule(trace.head))["forward"] = partial(F.linear, weight=weight, bias=bias)
+    trunk, layers = theirs.get_submodule(trace.trunk), theirs.get_submodule(trace.layers)
     use_attention(trunk, "eager")
     ours = {
         module: model.get_submodule(path)

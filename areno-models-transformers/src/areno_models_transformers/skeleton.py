@@ -1,4 +1,4 @@
-"""This module builds a model of `transformers` that takes no memory, and reroutes its attention."""
+"""Builds a model of `transformers` that takes no memory, and reroutes its attention."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

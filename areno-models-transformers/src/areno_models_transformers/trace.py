@@ -1,4 +1,4 @@
-"""This module learns how a model is built, by running it on a few tokens with no weights."""
+"""Traces how a model is built, by running it on a few tokens with no weights."""
 
 import re
 from collections import Counter
@@ -40,7 +40,7 @@ class AttentionCall:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Trace:
     """The strings are paths in the model of `transformers`."""
 
     trunk: str  # the text model, from token ids to hidden states
@@ -71,7 +71,7 @@ def is_experts(module: nn.Module) -> bool:
     return is_plain and not getattr(module, "has_post_expert_norm", False)
 
 
-def without_products(config: dict[str, Any]) -> Any:
+def without_matmuls(config: dict[str, Any]) -> Any:
     """Returns a model that runs at once, since its matrix products only make zeros."""
     model = instantiate(config)
     hollow_out(model, torch.device("cpu"))
@@ -96,8 +96,8 @@ def no_attention(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, *__: Any, **___:
 
 
 @torch.no_grad()
-def survey(config: dict[str, Any]) -> Survey:
-    model = without_products(config)
+def trace_model(config: dict[str, Any]) -> Trace:
+    model = without_matmuls(config)
     text = model.config.get_text_config(decoder=True)
     if others := set(getattr(text, "layer_types", None) or ()) & {
         "linear_attention",
@@ -146,7 +146,7 @@ def survey(config: dict[str, Any]) -> Survey:
     paths = trunk, layers, path_of(model, model.get_input_embeddings()), path_of(model, head)
     scale, cap = _scale_and_cap(logits, head.out_features)
     can_replay = _can_replay(model.get_submodule(trunk), model.get_submodule(layers))
-    return Survey(*paths, projections, top_ks, calls, context_len, scale, cap, can_replay)
+    return Trace(*paths, projections, top_ks, calls, context_len, scale, cap, can_replay)
 
 
 def _context_len(text: Any) -> int:

@@ -1,4 +1,4 @@
-"""This module gives images to a model through its own processor and vision tower.
+"""Gives images to a model through its own processor and vision tower.
 
 The model's wrapper runs as usual, on one image's tokens, until it calls the text model. What it
 would have handed over holds the image's embeddings, and shows whether that is all the model needs.
@@ -17,7 +17,7 @@ from transformers import AutoProcessor
 
 from areno.plugin import ArenoError, ImageReader, Prepared, Vision
 from areno_models_transformers.skeleton import MASKED, UNMASKED, attending, use_attention
-from areno_models_transformers.trace import Survey, no_attention, without_products
+from areno_models_transformers.trace import Trace, no_attention, without_matmuls
 
 
 class _HandedOver(Exception):
@@ -39,8 +39,8 @@ class _TextModelStub(nn.Module):
         raise _HandedOver
 
 
-def has_towers(hf: nn.Module, survey: Survey) -> bool:
-    inside = f"{survey.trunk}.", f"{survey.head}."
+def has_towers(hf: nn.Module, trace: Trace) -> bool:
+    inside = f"{trace.trunk}.", f"{trace.head}."
     others = [name for name, _ in hf.named_parameters() if not name.startswith(inside)]
     if others and not getattr(hf.config, "sub_configs", None):
         raise ArenoError(f"It has more than one matrix after its last layer, such as {others[0]}.")
@@ -50,10 +50,10 @@ def has_towers(hf: nn.Module, survey: Survey) -> bool:
 class HostedVision(Vision):
     """A `HostedVision` holds all of the model but its text model and its head."""
 
-    def __init__(self, hf: nn.Module, survey: Survey) -> None:
-        stub = _TextModelStub(hf.get_submodule(survey.trunk))
-        hf.set_submodule(survey.trunk, stub)
-        hf.set_submodule(survey.head, nn.Identity())
+    def __init__(self, hf: nn.Module, trace: Trace) -> None:
+        stub = _TextModelStub(hf.get_submodule(trace.trunk))
+        hf.set_submodule(trace.trunk, stub)
+        hf.set_submodule(trace.head, nn.Identity())
         super().__init__(lambda: {"wrapper": hf}, HostedVision.encode)
         vars(self)["_stub"] = stub
         self.is_encoding = self.is_bidirectional = False
@@ -110,8 +110,8 @@ def _is_bidirectional(masks: Any, is_image: Tensor) -> bool:
 
 
 class ProcessorReader(ImageReader):
-    def __init__(self, config: dict[str, Any], survey: Survey, folder: Path) -> None:
-        self._config, self._survey, self._folder = config, survey, folder
+    def __init__(self, config: dict[str, Any], trace: Trace, folder: Path) -> None:
+        self._config, self._trace, self._folder = config, trace, folder
         self._image_token_id: int | None = None
 
     @cached_property
@@ -140,11 +140,11 @@ class ProcessorReader(ImageReader):
     @torch.no_grad()
     def _rehearse(self, inputs: Mapping[str, Any]) -> int:
         """Encodes the first image with no weights, so that a refusal does not come in mid-pass."""
-        hf = without_products(self._config)
+        hf = without_matmuls(self._config)
         use_attention(hf, MASKED)
         try:
             with attending(no_attention):
-                HostedVision(hf, self._survey).encode(inputs)
+                HostedVision(hf, self._trace).encode(inputs)
         except (RuntimeError, TypeError, AttributeError, IndexError) as error:
             raise _refusal(f"was not reached: {error}") from error
         return hf.config.image_token_id

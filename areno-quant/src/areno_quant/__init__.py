@@ -1,4 +1,4 @@
-"""This plugin quantizes frozen models to NF4, and reads NF4, FP8 and MXFP4 checkpoints."""
+"""Quantizes frozen models to NF4, and reads NF4, FP8 and MXFP4 checkpoints."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 

@@ -1,4 +1,4 @@
-"""This module reads block-wise FP8, as DeepSeek and Qwen publish it: each block of a matrix, which
+"""Reads block-wise FP8, as DeepSeek and Qwen publish it: each block of a matrix, which
 is usually 128 x 128, has one scale. Activations are not quantized."""
 
 import math
@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from areno.internal import QuantizedTensor, WeightFormat
+from areno.internal import QuantizedTensor
 from areno.plugin import ArenoError
+from areno_quant.layers import BlockFormat
 
 _SCALES = "_scale_inv"  # it multiplies, despite its name
 
 
-class FP8(WeightFormat):
+class FP8(BlockFormat):
     name = "fp8"
     table = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
 

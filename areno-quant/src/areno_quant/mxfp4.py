@@ -1,16 +1,17 @@
-"""This module reads MXFP4, in which each 32 four-bit floats of a row share a power of two."""
+"""Reads MXFP4, in which each 32 four-bit floats of a row share a power of two."""
 
 from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
 
-from areno.internal import QuantizedTensor, WeightFormat
+from areno.internal import QuantizedTensor
+from areno_quant.layers import BlockFormat
 
 _MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
-class MXFP4(WeightFormat):
+class MXFP4(BlockFormat):
     name, table, block = "mxfp4", torch.cat([_MAGNITUDES, -_MAGNITUDES]), 32
 
     def groups(self, names: Collection[str]) -> dict[str, list[str]]:

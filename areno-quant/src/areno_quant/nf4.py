@@ -1,5 +1,5 @@
-"""NF4 is QLoRA's format (Dettmers et al., 2023). This module makes it and reads it as bitsandbytes
-does: each 64 values of the flattened matrix are scaled by their largest magnitude."""
+"""NF4, QLoRA's format (Dettmers et al., 2023), written and read as bitsandbytes does: each 64
+values of the flattened matrix are scaled by their largest magnitude."""
 
 import json
 import math
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from areno.internal import QuantizedTensor, Quantizer
 from areno.plugin import ArenoError
+from areno_quant.layers import BlockFormat
 
 _STATE = ".quant_state.bitsandbytes__nf4"
 _SUFFIXES = ("", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", _STATE)
@@ -25,7 +26,7 @@ _LEVELS = (
 )
 
 
-class NF4(Quantizer):
+class NF4(BlockFormat, Quantizer):
     name, table, block = "nf4", torch.tensor(_LEVELS), 64
 
     def __init__(self, settings: Mapping[str, Any]) -> None:

@@ -1,122 +1,16 @@
-"""Recurrent mixers carry a state between tokens. A segment starts from its parent's last state."""
+"""The gated delta rule as a mixer, with its short causal convolution."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from areno import ops
-from areno.batch.forest import Forest, Visibility
-from areno.distributed.group import Group
-from areno.nn.cache import Cache, Mixer, PagedCache
-from areno.nn.context import TokenShare
-from areno.nn.prefix import PrefixCache
-from areno.nn.sharding import shrink
-
-# A scan maps (zero-padded inputs [segments, tokens, ...], lengths, states) to (outputs, states).
-Scan = Callable[[Sequence[Tensor], Tensor, Sequence[Tensor]], tuple[Tensor, Sequence[Tensor]]]
-
-
-@dataclass(frozen=True)
-class _Wave:
-    """A `_Wave` batches segments of the same depth whose lengths are within a factor of 2."""
-
-    segments: list[int]
-    tokens: Tensor  # [segments, longest]: indices into the forest, padded with len(forest)
-    lengths: Tensor  # [segments]
-    # In generation, these give each segment's starting cache slot, and whether it has one.
-    sources: Tensor
-    resumes: Tensor
-
-
-@dataclass(frozen=True)
-class _Walk:
-    waves: list[_Wave]
-    order: Tensor  # [tokens]: each token's index in the waves' padded outputs
-    # In generation, `kept` indexes the waves' final states to store, and `slots` says where.
-    kept: Tensor
-    slots: Tensor
-
-    @classmethod
-    def of(cls, forest: Forest) -> "_Walk":
-        assert isinstance(forest.visibility, Visibility)
-        edges, states = forest.visibility.token_offsets, forest.states
-        waves, ordered = [], list(_group_waves(forest.parents, edges.diff().tolist()))
-        places = []
-        for segments in ordered:
-            lengths = edges.diff()[segments]
-            steps = torch.arange(int(lengths.max()))
-            tokens = torch.where(
-                steps < lengths[:, None], edges[segments, None] + steps, len(forest)
-            )
-            sources = [states[segment][0] for segment in segments] if states else []
-            tensors = tokens, lengths, [s or 0 for s in sources], [s is not None for s in sources]
-            waves.append(_Wave(segments, *map(forest.upload, tensors)))
-            places.append(tokens.flatten())
-        ends = [states[segment][1] for segment in chain(*ordered)] if states else []
-        kept = [place for place, slots in enumerate(ends) for _ in slots]
-        order = torch.cat(places).argsort()[: len(forest)]
-        return cls(waves, *map(forest.upload, (order, kept, [*chain(*ends)])))
-
-
-def _group_waves(parents: Sequence[int | None], lengths: Sequence[int]) -> Iterator[list[int]]:
-    depths: list[int] = []
-    waves = defaultdict(list)
-    for segment, (parent, length) in enumerate(zip(parents, lengths, strict=True)):
-        depths.append(0 if parent is None else depths[parent] + 1)
-        waves[depths[-1], length.bit_length()].append(segment)
-    return (waves[key] for key in sorted(waves))
-
-
-def scan_forest(
-    mixer: Mixer,
-    scan: Scan,
-    inputs: Sequence[Tensor],
-    forest: Forest,
-    cache: Cache | None,
-    state_shapes: Sequence[Sequence[int]] | None = None,
-) -> Tensor:
-    """Runs `scan` over the segments, parents first. `inputs` and the result are [tokens, ...]. The
-    states have the mixer's `cached_shapes`, unless `state_shapes` is given."""
-    if _Walk not in forest.memo:
-        forest.memo[_Walk] = _Walk.of(forest)
-    walk: _Walk = forest.memo[_Walk]
-    padded = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in inputs]
-    shapes = state_shapes or mixer.cached_shapes
-    blank = [inputs[0].new_zeros(shape, dtype=mixer.cached_dtype) for shape in shapes]
-    ends: dict[int | None, Sequence[Tensor]] = {None: blank}
-    stores = cache.stores[mixer] if isinstance(cache, PagedCache) else None
-    if isinstance(cache, PrefixCache):
-        ends[None] = cache.past.get(mixer, blank)
-    outputs, last_states = [], []
-    for wave in walk.waves:
-        if stores:
-            starts = [_cached_states(store, wave) for store in stores]
-        else:
-            inherited = (ends[forest.parents[segment]] for segment in wave.segments)
-            starts = [torch.stack(each) for each in zip(*inherited, strict=True)]
-        output, states = scan([x[wave.tokens] for x in padded], wave.lengths, starts)
-        outputs.append(output.flatten(0, 1))
-        if stores:
-            last_states.append(states)
-        else:
-            ends |= zip(wave.segments, zip(*(s.unbind() for s in states), strict=True), strict=True)
-    if isinstance(cache, PrefixCache):
-        cache.leave(mixer, ends[len(forest.parents) - 1])
-    if stores:  # write last, as one segment may end in the slot that another starts from
-        for store, *parts in zip(stores, *last_states, strict=True):
-            store.index_copy_(0, walk.slots, torch.cat(parts).index_select(0, walk.kept))
-    return torch.cat(outputs).index_select(0, walk.order)
-
-
-def _cached_states(store: Tensor, wave: _Wave) -> Tensor:
-    resumes = wave.resumes.view(-1, *[1] * (store.ndim - 1))
-    return store.index_select(0, wave.sources).masked_fill_(~resumes, 0)
+from areno.nn.cache import PagedCache
+from areno.ops import delta_rule, delta_step
+from areno.plugin import Cache, Forest, Group, Mixer, shrink
+from areno_recurrent.scan import TokenShare, scan_forest
 
 
 class DeltaMixer(Mixer):
@@ -163,7 +57,7 @@ class DeltaMixer(Mixer):
         tails.index_copy_(0, slots, seen[:, 1:])
         gates = (x[:, :, None] for x in inputs[1:])
         (q, k, v), (log_decay, beta) = convolve(seen, qkv.dtype), gates
-        return ops.delta_step(q, k, v, log_decay, beta, matrices, slots)[:, :, 0]
+        return delta_step(q, k, v, log_decay, beta, matrices, slots)[:, :, 0]
 
     def _across_ranks(
         self, inputs: Sequence[Tensor], share: TokenShare, cache: Cache | None
@@ -196,7 +90,7 @@ class DeltaMixer(Mixer):
         tail = seen.gather(1, latest[..., None].expand_as(tail))
         q, k, v = convolve(seen, qkv.dtype)
         log_decay, beta = log_decay.transpose(1, 2), beta.transpose(1, 2)
-        output, matrix = ops.delta_rule(q, k, v, log_decay, beta, matrix)
+        output, matrix = delta_rule(q, k, v, log_decay, beta, matrix)
         return output.transpose(1, 2), (tail, matrix)
 
     def _convolved(

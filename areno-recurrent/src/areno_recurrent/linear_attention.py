@@ -1,4 +1,4 @@
-"""This module has the two recurrent parts of state-space and linear-attention layers.
+"""Linear attention and a causal convolution: the recurrent parts of state-space layers.
 
 Each token does: S <- exp(g) * S + outer(k, v);  out = q S.  That is both lightning attention (Qin
 et al., 2024) and Mamba-2's scan (Dao and Gu, 2024).
@@ -10,12 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from areno.batch.forest import Forest
-from areno.distributed.group import Group
-from areno.nn.cache import Cache, Mixer, PagedCache
-from areno.nn.context import TokenShare
-from areno.nn.recurrent import Scan, scan_forest
-from areno.nn.sharding import shrink
+from areno.nn.cache import PagedCache
+from areno.plugin import Cache, Forest, Group, Mixer, shrink
+from areno_recurrent.scan import Scan, TokenShare, scan_forest
 
 _CHUNK = 64
 

@@ -8,7 +8,7 @@ import torch
 
 from areno.api import SamplingParams, TrainSequence, grpo_loss_fn
 from areno.nn import decoder
-from areno.nn.activation_cache import KeptActivations
+from areno.nn.activation_cache import ActivationCache
 from areno_kernels.cpu import linear
 from helpers.commands import lines, succeeds
 from helpers.marks import slow
@@ -73,7 +73,7 @@ def test_updates_have_the_bits_of_recomputation(checkpoints, family, name, case)
 @pytest.mark.parametrize("case", ["LoRA", "bf16", "small micro-batches"])
 def test_large_micro_batches_recompute_layers_only_from_kept_products(ckpt, monkeypatch, case):
     _, expected = two_updates(ckpt, 0, **CASES[case])
-    monkeypatch.setattr("areno.trainer.memory_plan._MOST_BYTES_BESIDE_KEPT", 0)
+    monkeypatch.setattr("areno.trainer.memory_plan._MAX_SAVED_BYTES_WITH_CACHE", 0)
     for capacity in (0, 1000):
         with patch("areno.nn.decoder.recomputed", wraps=decoder.recomputed) as recomputed:
             _, found = two_updates(ckpt, capacity, **CASES[case])
@@ -136,8 +136,8 @@ def test_rows_that_replay_older_experts_get_the_gradient_of_recomputation(family
 
 
 def test_a_critics_warm_up_does_not_fill_the_store(project, monkeypatch):
-    claim, rows = KeptActivations.claim, []
-    monkeypatch.setattr(KeptActivations, "claim", lambda *a: rows.append(claim(*a)) or rows[-1])
+    claim, rows = ActivationCache.claim, []
+    monkeypatch.setattr(ActivationCache, "claim", lambda *a: rows.append(claim(*a)) or rows[-1])
     flags = "--algo ppo --critic-warmup-steps 2 --max-steps 3 --reward-in-process"
     succeeds(f"run recipe.toml {flags}")
     assert rows.count(1) == 3
@@ -146,7 +146,7 @@ def test_a_critics_warm_up_does_not_fill_the_store(project, monkeypatch):
 def test_a_run_keeps_nothing_of_an_evaluation(project, monkeypatch):
     claimed = []
     monkeypatch.setattr(
-        "areno.nn.activation_cache.KeptActivations.claim", lambda _, key: claimed.append(key) or 0
+        "areno.nn.activation_cache.ActivationCache.claim", lambda _, key: claimed.append(key) or 0
     )
     counts = []
     for flags in ("--save-path first", "--save-path second --eval-dataset-path rows.jsonl"):

@@ -9,9 +9,8 @@ from areno.api import ArenoError, TrainSequence
 from areno.base.config import OptimizerConfig
 from areno.learner.learner import Learner
 from areno.learner.limits import MicroBatchLimits
-from areno.learner.loss_scale import LossScale
 from areno.learner.moments import Moments
-from areno.learner.optimizer import AdamW, learning_rate
+from areno.learner.optimizer import AdamW, LossScale, learning_rate
 from helpers import tiny
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from areno.batch.forest import merge
-from areno.learner.activations import saved_bytes_per_token
+from areno.trainer.activation_memory import saved_bytes_per_token
 from helpers import families, tiny
 from helpers.trainers import opened
 

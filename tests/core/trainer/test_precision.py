@@ -13,7 +13,7 @@ from areno.api import (
     grpo_loss_fn,
 )
 from areno.base.records import read_settings
-from areno.learner.loss_scale import LossScale
+from areno.learner.optimizer import LossScale
 from areno.ops.dispatch import kernels_for
 from helpers import families, tiny
 from helpers.commands import areno, lines, saved_state, succeeds

@@ -173,7 +173,7 @@ def test_a_rounded_product_comes_back_whole_from_a_bf16_store(rows, size):
     store, slots = torch.zeros(rows + 2, size, dtype=torch.bfloat16), torch.randperm(rows) + 1
     ops.write_cache(store, slots, y)
     assert torch.equal(store[slots], expected) and not store[[0, -1]].any()
-    assert torch.equal(ops.kept_linear(x * 0, weight, store, slots, slots[:0]), y)
+    assert torch.equal(ops.cached_linear(x * 0, weight, store, slots, slots[:0]), y)
 
 
 def test_adamw_rounds_new_weights_as_torch_does():

@@ -1,1 +1,1 @@
-"""This package starts workers on `torch.distributed`, sends them commands and watches them."""
+"""What a single rank needs of distributed training. areno-distributed has the rest."""

@@ -1,47 +1,19 @@
-"""This module wraps collectives. A group of one skips them, so one rank runs the same code."""
+"""Process groups, as layers see them, and a rank's slice of a tensor."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from areno.base.errors import ArenoError
-
 T = TypeVar("T")
-
-_under_way: set[object] = set()  # one token for each thread's open `collective` block
-
-
-class CollectiveError(RuntimeError):
-    """A collective failed. That is how another rank's failure shows on this one."""
-
-
-@contextmanager
-def collective() -> Iterator[None]:
-    """Gives a type to the failure of a collective, for which Gloo raises a bare `RuntimeError`."""
-    _under_way.add(token := object())
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise CollectiveError(str(error)) from error
-    finally:
-        _under_way.remove(token)
-
-
-def is_in_collective() -> bool:
-    """Returns whether any thread of this process is in a collective now."""
-    return bool(_under_way)
 
 
 @dataclass(frozen=True)
 class Cut:
-    """A `Cut` is one rank's slice of a tensor along the dimension `dim`."""
+    """One rank's slice of a tensor along the dimension `dim`."""
 
     dim: int
     start: int
@@ -59,11 +31,14 @@ class Cut:
 
 @dataclass(frozen=True)
 class Group:
-    """A `Group` is a process group, as one of its ranks sees it."""
+    """A process group, as one of its ranks sees it.
+
+    The collectives here are those of a single rank, and areno-distributed overrides them. A larger
+    group of this class serves only to work out shapes.
+    """
 
     size: int = 1
     rank: int = 0
-    handle: Any = None
 
     def cut(self, whole: int, unit: int = 1, dim: int = 0) -> Cut:
         """Returns this rank's slice of a dimension of size `whole`, in multiples of `unit`, such as
@@ -75,18 +50,28 @@ class Group:
     def everywhere(self, size: int) -> Cut:
         return Cut(0, 0, size, size, self.size)
 
+    def chunk(self, count: int) -> slice:
+        """Returns this rank's part of `count` rows, divided as `torch.chunk` and FSDP do."""
+        each = -(-count // self.size)
+        return slice(min(count, each * self.rank), min(count, each * (self.rank + 1)))
+
+    def stretch(self, count: int) -> Tensor:
+        """Returns this rank's indices into `count` tokens. The last token repeats as padding."""
+        each = -(-count // self.size)
+        return torch.arange(each * self.rank, each * (self.rank + 1)).clamp(max=count - 1)
+
+    def join_stretches(self, own: Tensor, count: int, is_partial: bool) -> Tensor:
+        """All-gathers the ranks' stretches into [count, ...]. Set `is_partial` if each rank goes
+        on to compute only a part of the gradient, so that the parts are summed."""
+        return own
+
     def sum_(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
-            with collective():
-                dist.all_reduce(tensor, group=self.handle)
+        """All-reduces `tensor` in place."""
         return tensor
 
     def stack(self, tensor: Tensor) -> Tensor:
         """All-gathers `tensor` [...] into one tensor [ranks, ...]."""
-        every = [torch.empty_like(tensor) for _ in range(self.size)]
-        with collective():
-            dist.all_gather(every, tensor.contiguous(), group=self.handle)
-        return torch.stack(every)
+        return tensor[None]
 
     def added(self, part: Tensor, cut: Cut) -> Tensor:
         """Returns the whole tensor, with each rank's `part` added in at that rank's `cut`."""
@@ -101,63 +86,23 @@ class Group:
 
     def objects(self, own: T) -> list[T]:
         """All-gathers the Python object `own`, and returns every rank's in rank order."""
-        every = [own] * self.size
-        if self.size > 1:
-            with collective():
-                dist.all_gather_object(every, own, group=self.handle)
-        return every
+        return [own]
 
     def share(self, items: Sequence[T], weight: Callable[[T], int]) -> list[T]:
-        """Returns this rank's share of `items`. The items are dealt out heaviest first, each to the
-        rank with the least load so far."""
-        loads, own = [0] * self.size, []
-        for item_weight, index in sorted(
-            ((weight(item), i) for i, item in enumerate(items)), reverse=True
-        ):
-            rank = loads.index(min(loads))
-            loads[rank] += item_weight
-            own += [index] * (rank == self.rank)
-        return [items[index] for index in sorted(own)]
+        """Returns this rank's share of `items`, balanced by `weight` and in their order."""
+        return list(items)
 
-    @contextmanager
-    def sync_errors(self) -> Iterator[None]:
+    def sync_errors(self) -> AbstractContextManager[None]:
         """Raises any one rank's `ArenoError` on every rank, so that no rank is left waiting."""
-        fault = None
-        try:
-            yield
-        except ArenoError as error:
-            fault = error
-        if first := next(filter(None, self.objects(fault)), None):
-            raise fault or first
+        return nullcontext()
 
     def fan_out(self, x: Tensor) -> Tensor:
         """Passes on `x`, which every rank has, and all-reduces its gradient going backward."""
-        return _FanOut.apply(x, self) if self.size > 1 and x.requires_grad else x
+        return x
 
     def fan_in(self, x: Tensor) -> Tensor:
         """All-reduces the partial results `x`, and passes the gradient back unchanged."""
-        return _FanIn.apply(x, self) if self.size > 1 else x
-
-
-class _FanOut(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.sum_(grad.clone(memory_format=torch.contiguous_format)), None
-
-
-class _FanIn(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
-        return group.sum_(x.clone(memory_format=torch.contiguous_format))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+        return x
 
 
 ALONE = Group()

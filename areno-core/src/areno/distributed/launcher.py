@@ -1,39 +1,61 @@
-"""This module finds out whether a launcher has started the ranks. If none has, this is rank 0.
+"""Detects a launcher, and loads the parts of the plugin that runs several ranks.
 
-torchrun says so in the environment. A host, such as Ray Train, sets the same variables and starts
-`torch.distributed` itself.
+torchrun announces itself in the environment. A host, such as Ray Train, sets the same variables and
+starts `torch.distributed` itself. Without either, this process is rank 0.
 """
 
 import os
 import sys
+from typing import Any
 
-_starts_its_own = False
-
-
-def note_own_process_group(is_starting: bool) -> None:
-    global _starts_its_own
-    _starts_its_own = is_starting
+from areno.base.errors import ArenoError
+from areno.plugins.registry import installed
 
 
-def is_hosted() -> bool:
-    dist = sys.modules.get("torch.distributed")  # importing it would slow the command line
-    has_group = dist is not None and dist.is_initialized() and not _starts_its_own
-    return has_group and "LOCAL_WORLD_SIZE" in os.environ
+class Launcher:
+    """What started this process."""
 
+    has_own_group = False  # AReno, and not a host, has started `torch.distributed`
 
-def launched_size() -> int | None:
-    """Returns the world size if a launcher started this process, and otherwise None."""
-    is_launched = "TORCHELASTIC_RUN_ID" in os.environ or is_hosted()
-    return int(os.environ["WORLD_SIZE"]) if is_launched else None
+    @classmethod
+    def is_host(cls) -> bool:
+        dist = sys.modules.get("torch.distributed")  # importing it would slow the command line
+        has_group = dist is not None and dist.is_initialized() and not cls.has_own_group
+        return has_group and "LOCAL_WORLD_SIZE" in os.environ
 
+    @classmethod
+    def world_size(cls) -> int | None:
+        """Returns how many ranks the launcher started, or None if there is no launcher."""
+        is_launched = "TORCHELASTIC_RUN_ID" in os.environ or cls.is_host()
+        return int(os.environ["WORLD_SIZE"]) if is_launched else None
 
-def ranks_on_this_machine(world_size: int) -> int:
-    return int(os.environ["LOCAL_WORLD_SIZE"]) if launched_size() else world_size
-
-
-def is_launched_worker() -> bool:
-    return bool(launched_size()) and os.environ["RANK"] != "0"
+    @classmethod
+    def local_ranks(cls, world_size: int) -> int:
+        """Returns how many of `world_size` ranks are on this machine."""
+        return int(os.environ["LOCAL_WORLD_SIZE"]) if cls.world_size() else world_size
 
 
 class WorkerDone(SystemExit):
     """A hosted rank other than 0 has served to the end. Its process belongs to the host."""
+
+
+def parallel_part(name: str) -> Any:
+    """Loads an entry of the hook `areno_parallelism`. A single rank never calls this."""
+    return installed().load("parallelism", name)
+
+
+def check_parallelism(world_size: int) -> None:
+    """Raises if there are several ranks and their plugin is missing. It loads nothing."""
+    is_needed = max(world_size, Launcher.world_size() or 1) > 1
+    if is_needed and "workers" not in installed().names("parallelism"):
+        missing = installed().explain_missing("parallelism", "workers")
+        raise ArenoError(f"Several ranks need a plugin. {missing}")
+
+
+def run_worker_if_launched() -> None:
+    """Turns every rank but 0 into a worker under a launcher, where all run the same program."""
+    if world_size := Launcher.world_size():
+        check_parallelism(world_size)
+        if os.environ["RANK"] != "0":
+            parallel_part("worker_loop")()  # it returns only under a host
+            raise WorkerDone

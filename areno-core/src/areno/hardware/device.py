@@ -1,4 +1,4 @@
-"""This module chooses a model's device and precision, and moves tensors without blocking."""
+"""Chooses a model's device and precision, and moves tensors without blocking."""
 
 import os
 import shutil

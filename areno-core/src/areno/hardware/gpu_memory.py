@@ -1,4 +1,4 @@
-"""This module allocates and frees a GPU's memory, and overlaps its copies with the host."""
+"""Allocates and frees a GPU's memory, and overlaps its copies with the host."""
 
 import os
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ def use_expandable_segments(device: torch.device) -> None:
 
 
 class FixedAddress:
-    """This class allocates one large block at a time, on a GPU always at the same address.
+    """Allocates one large block at a time, on a GPU always at the same address.
 
     Each stream has an expandable segment of its own, and a block takes the lowest free addresses
     there. A small anchor keeps those addresses reserved while the block's memory serves elsewhere.

@@ -1,4 +1,4 @@
-"""This module works out how much host memory this process may still allocate."""
+"""Works out how much host memory this process may still allocate."""
 
 import ctypes
 import resource

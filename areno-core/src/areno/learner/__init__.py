@@ -1,1 +1,1 @@
-"""This package trains a model. It holds micro-batching, log-probs, losses and the optimizer."""
+"""Training: micro-batches, log-probs, losses and the optimizer."""

@@ -1,4 +1,4 @@
-"""This module measures the experts' load, and gives the loss that balances it.
+"""The experts' load, and the auxiliary loss that balances it.
 
 The loss is the Switch Transformer's (Fedus et al., 2021): in each layer, the number of experts
 times the sum, over experts, of an expert's share of the choices and its mean probability. It is

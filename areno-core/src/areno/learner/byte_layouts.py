@@ -46,7 +46,7 @@ class ByteLayout:
 
     def key(self, name: str, kind: str) -> str:
         where = f"rank {self.rank} of {self.ranks} at width {self.width}"
-        return f"{name}.8-bit {kind} of {where}{' under FSDP' * self.is_sharded}"
+        return f"{name}.8-bit {kind} of {where}{' under FSDP' if self.is_sharded else ''}"
 
     def blank(self, parameter: Tensor, device: str = "cpu") -> tuple[Tensor, int]:
         """Returns zeros for both moments of that rank's rows, and the index of its first row."""

@@ -1,4 +1,4 @@
-"""This module builds the original AReno's `data_pack` for a `loss_fn(data_pack, logprobs)`."""
+"""Builds the original AReno's `data_pack` for a `loss_fn(data_pack, logprobs)`."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""This module runs the model's head, and only at a micro-batch's targets."""
+"""Log-probs, entropies and values: the model's head, run only at a micro-batch's targets."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,10 +10,10 @@ from torch import Tensor
 from areno import ops
 from areno.batch.sequences import Draw
 from areno.batch.tokens import ids_of
+from areno.distributed.launcher import parallel_part
 from areno.hardware.device import upload
 from areno.learner.loss import LossBatch
 from areno.learner.targets import Targets, column, sequence_ids
-from areno.nn.context import joined, own_stretch
 from areno.nn.model import Model, recomputed
 
 # Logits exist for this many (row, token) pairs at a time: 128 MiB.
@@ -28,8 +28,8 @@ def outputs_at(model: Model, rows: Sequence[Targets], hidden: Tensor, entropy: b
         for name in ("ref_logprobs", "returns")
         if all(getattr(row.sequence, name) for row in rows)
     }
-    whole = partial(joined, count=len(hidden), cp=model.cp, is_partial=False)
-    own = own_stretch(len(hidden), model.cp).tolist()
+    whole = partial(model.cp.join_stretches, count=len(hidden), is_partial=False)
+    own = model.cp.stretch(len(hidden)).tolist()
     if model.cp.size > 1:  # each rank runs the head on a stretch of the targets
         hidden = hidden.index_select(0, upload(own, device))
     if model.score is None:
@@ -119,25 +119,12 @@ def _score(
         )
     temperature = _temperatures(draws, logits.device)
     if model.tp.size > 1:
-        return _across_ranks(model, logits / temperature[:, None], targets)[: 1 + entropy]
+        across_ranks = parallel_part("logprobs")
+        return across_ranks(model, logits / temperature[:, None], targets)[: 1 + entropy]
     lines = [ops.token_logprobs(logits, temperature, targets)]
     if entropy:
         lines.append(ops.entropy(logits, temperature))
     return torch.stack(lines)
-
-
-def _across_ranks(model: Model, logits: Tensor, targets: Tensor) -> Tensor:
-    """Returns log-probs and entropies, [2, rows]. Ranks exchange three sums a row, not logits."""
-    own = model.vocabulary
-    top = model.tp.stack(logits.detach().amax(1)).amax(0)
-    # The floor makes a dropped token's 0 * -inf a plain 0.
-    shifted = (logits - top[:, None]).clamp(min=-1e4)
-    columns = (targets - own.start).clamp(0, own.size - 1)
-    target = shifted.gather(1, columns[:, None])[:, 0] * (columns + own.start == targets)
-    weights = shifted.exp()
-    sums = torch.stack([target, weights.sum(1), torch.linalg.vecdot(weights, shifted)])
-    target, total, moment = model.tp.fan_in(sums)
-    return torch.stack([target - total.log(), total.log() - moment / total])
 
 
 def _dropped(logits: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:

@@ -25,7 +25,7 @@ from areno.learner.optimizer import AdamW, NonFiniteGradient
 from areno.learner.passes import Passes
 from areno.learner.targets import Targets
 from areno.learner.zero import own_rows
-from areno.nn.activation_cache import KeptActivations
+from areno.nn.activation_cache import ActivationCache
 from areno.nn.experts import routed_layers
 from areno.nn.model import Model
 from areno.plugins.usercode import user_traceback
@@ -45,7 +45,7 @@ class Learner:
         self.optimizer = optimizer
         self.limits = limits
         self.mesh = optimizer.zero.mesh
-        self.kept = KeptActivations(model)  # the actor's is the one that its rollouts fill
+        self.activation_cache = ActivationCache(model)  # the actor's is filled by its rollouts
         self.router_aux_loss_coef = 0.0
         self._load: ExpertLoad | None = None
         self._outputs: list[tuple[Sequence[Targets], Tensor]] = []  # of the latest update
@@ -71,7 +71,7 @@ class Learner:
             self.optimizer.discard_gradients()  # or half of this update would join the next
             raise
         finally:
-            self.kept.clear()
+            self.activation_cache.clear()
 
     def first_logprobs(self, rows: Sequence[TrainSequence]) -> dict[int, list[float]]:
         """Returns the log-probs from before the update on `rows`, by the index of each sampled row
@@ -112,10 +112,10 @@ class Learner:
         dp, has_experts = self.mesh.dp, self._is_actor and routed_layers(self.model)
         self._load = load = ExpertLoad(self.model) if has_experts else None
         if load and self.router_aux_loss_coef:
-            with dp.sync_errors(), self.model.residency.in_passes(trains=False):
+            with dp.sync_errors(), self.model.weight_sharding.in_passes(trains=False):
                 self.retry_on_oom(lambda: self._count_experts(rows, load, bool(declared(loss_fn))))
             load.fix_shares(dp)
-        with dp.sync_errors(), self.model.residency.in_passes(trains=True):
+        with dp.sync_errors(), self.model.weight_sharding.in_passes(trains=True):
             if loss := declared(loss_fn):
                 totals = self.retry_on_oom(lambda: self._declared(rows, loss, mini_bs))
             else:
@@ -217,7 +217,7 @@ class Learner:
     ) -> None:
         scale, coef = self.optimizer.loss_scale, self.router_aux_loss_coef
         whole = loss + coef * passes.balancing_loss if coef else loss
-        with self.model.residency.backward_pass():
+        with self.model.weight_sharding.backward_pass():
             (whole * scale.value if scale else whole).backward()
         totals.add(loss, metrics)
 
@@ -227,10 +227,11 @@ class Learner:
         if self._load:
             self._load.restart()
         # An older row replays experts that the current weights may not choose, and those made the
-        # kept activations.
+        # cached activations.
         draws = (draw for row in rows for draw in row.sequence.draws)
         replays_older = any(d.routes and d.weight_version != self.optimizer.steps for d in draws)
-        if not replays_older and (fresh := passes.check_and_reuse(self.kept, rows)):
+        fresh = None if replays_older else passes.check_and_reuse(self.activation_cache, rows)
+        if fresh:
             totals.note_gaps(fresh.logprobs - fresh.rollout_logprobs)
         yield passes
         totals.computed_tokens, totals.reused_tokens = passes.computed_tokens, passes.reused_tokens

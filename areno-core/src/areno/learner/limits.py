@@ -1,4 +1,4 @@
-"""This module limits the size of a micro-batch, and says what to do when one does not fit."""
+"""Limits on a micro-batch's size, and what to do when one runs out of memory."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,20 +10,20 @@ import torch
 from areno.batch.forest import merge
 from areno.learner.targets import Targets
 
-# Past this many tokens the matrix products get no faster, and activations only cost memory.
+# Past this many tokens the matmuls get no faster, and activations only cost memory.
 CPU_TOKENS, GPU_TOKENS = 640, 16384
 
 
 @dataclass(frozen=True)
 class MicroBatchLimits:
-    """These limits bound one micro-batch. They count forest tokens, so a prefix counts once."""
+    """Limits on one micro-batch, in forest tokens, so a shared prefix counts once."""
 
     max_tokens: int
     recompute_above: float
     fill: bool = False  # use all of `max_tokens`, even where less is as fast
     efficient_tokens: int = CPU_TOKENS
-    # Recomputing costs little where every product is kept, so it then starts at fewer tokens.
-    recompute_kept_above: float = math.inf
+    # Recomputation is cheap when every matmul output is cached, so it starts at fewer tokens.
+    recompute_cached_above: float = math.inf
     # Only a GPU has these three. A row that is longer than the first sends its layers' inputs to
     # the host. A prefix that is longer than the second has no room for its states' gradients, so
     # its rows share one pass, up to the third.
@@ -31,8 +31,8 @@ class MicroBatchLimits:
     longest_trunk: float = math.inf
     longest_pass: float = math.inf
 
-    def recomputes(self, tokens: int, is_kept: bool) -> bool:
-        return tokens > self.recompute_above or (is_kept and tokens > self.recompute_kept_above)
+    def recomputes(self, tokens: int, is_cached: bool) -> bool:
+        return tokens > self.recompute_above or (is_cached and tokens > self.recompute_cached_above)
 
     def with_recorded_budget(self, max_tokens: int) -> "MicroBatchLimits":
         """Returns these limits with a checkpoint's `max_tokens`, unless the user has set one."""

@@ -1,4 +1,4 @@
-"""This module defines `Loss`, and the `LossBatch` that a loss function receives."""
+"""`Loss`, and the `LossBatch` that a loss function receives."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -92,7 +92,7 @@ Divisor = Literal["tokens", "sequences", "pairs"]
 
 @dataclass(frozen=True)
 class Loss:
-    """A `Loss` is the sum of its `terms`, divided once by the whole update's count of `divisor`.
+    """The sum of its `terms`, divided once by the whole update's count of `divisor`.
 
     The gradient is therefore the same however the update is split into micro-batches.
     """

@@ -1,4 +1,4 @@
-"""This module adds up the loss and the metrics of an update's micro-batches."""
+"""Adds up the loss and the metrics of an update's micro-batches."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

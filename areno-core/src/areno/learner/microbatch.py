@@ -1,4 +1,4 @@
-"""This module splits an update into micro-batches that fit a budget and repeat no long prefix."""
+"""Splits an update into micro-batches that fit a budget and repeat no long prefix."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ _LEAST_SAVING = 1 / 20
 
 @dataclass(frozen=True)
 class Trunk:
-    """A `Trunk` is a prefix that is computed once for several micro-batches."""
+    """A prefix that is computed once for several micro-batches."""
 
     tokens: list[int]  # from the start of the sequence, so with those of any trunk above it
     longest_unit: int

@@ -1,4 +1,4 @@
-"""This module stores AdamW's two moments between updates, in fp32 or in 8 bits."""
+"""AdamW's two moments, stored in fp32 or in 8 bits."""
 
 from collections.abc import Iterator
 from functools import cache

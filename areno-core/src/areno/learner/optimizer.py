@@ -1,7 +1,8 @@
-"""This module implements AdamW with a schedule and clipping. Its state is made on first use."""
+"""AdamW with a learning-rate schedule, clipping and loss scaling. State is made on first use."""
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -13,14 +14,37 @@ from areno.base.errors import Diverged
 from areno.base.signals import uninterrupted
 from areno.hardware.device import HOST, explain_oom
 from areno.hardware.gpu_memory import lanes, pinned
-from areno.learner.loss_scale import LossScale
 from areno.learner.moments import ByteMoments, Moments
 from areno.learner.zero import Zero1, gradient_of
 from areno.nn.weight_sharding import shards_of
 
+_GROWTH_INTERVAL = 200  # updates
+_LARGEST_SCALE = 2.0**24
+
 
 class NonFiniteGradient(Diverged):
     """The gradient has an infinity or a NaN, so the weights were left as they are."""
+
+
+@dataclass
+class LossScale:
+    """Scales an fp16 model's loss, so that small gradients do not round to zero. The scale falls
+    when a gradient overflows, and doubles after many updates that did not."""
+
+    value: float = 2.0**16
+    clean_updates: int = 0
+
+    def lower(self) -> bool:
+        """Lowers the scale after an overflow, and returns whether it could."""
+        if self.value == 1:
+            return False
+        self.value, self.clean_updates = max(1.0, self.value / 4), 0
+        return True
+
+    def count_update(self) -> None:
+        self.clean_updates += 1
+        if self.clean_updates == _GROWTH_INTERVAL:
+            self.value, self.clean_updates = min(2 * self.value, _LARGEST_SCALE), 0
 
 
 def learning_rate(config: OptimizerConfig, step: int) -> float:
@@ -79,14 +103,14 @@ class AdamW:
 
     def zero_gradients(self) -> None:
         for parameter in self.parameters:
-            if parameter.grad is not None or shards_of(parameter) is not None:
+            if parameter.grad is not None or shards_of(parameter):
                 gradient_of(parameter).zero_()
 
     def discard_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
-            if (shards := shards_of(parameter)) is not None:
-                shards.grad = None
+            if shards := shards_of(parameter):
+                shards.discard_gradient()
 
     @uninterrupted()
     @torch.no_grad()
@@ -97,11 +121,10 @@ class AdamW:
         squares = torch.stack([zero.reduce(p) for p in self.parameters]).tolist()
         norm = math.sqrt(sum(zero.mesh.process_group.objects(sum(squares)))) / scale
         if not math.isfinite(norm):
+            overflow = " If the model overflows fp16, change --dtype." if self.loss_scale else ""
             raise NonFiniteGradient(
                 "The gradient is not finite, so the update was not applied. Check the loss and "
-                "the advantages for NaN, or lower the learning rate."
-                + " If the model overflows fp16, change --dtype."
-                * bool(self.loss_scale)
+                f"the advantages for NaN, or lower the learning rate.{overflow}"
             )
         lr = learning_rate(self.config, self.steps)
         self.steps += 1
@@ -122,9 +145,9 @@ class AdamW:
         if not len(own):
             return
         for part, exp_avg, exp_avg_sq in self.moments[parameter].chunks(self.steps):
-            kept = (own if master is None else master.view(-1))[part]
+            stored = (own if master is None else master.view(-1))[part]
             ops.adamw(
-                exact := kept.to(own.device, non_blocking=True),
+                exact := stored.to(own.device, non_blocking=True),
                 self.zero.own_gradient(parameter).view(-1)[part],
                 exp_avg,
                 exp_avg_sq,
@@ -137,8 +160,8 @@ class AdamW:
                 weight_decay=self.config.weight_decay if parameter.ndim > 1 else 0.0,
                 grad_scale=grad_scale,
             )
-            if kept.device != own.device:
-                kept.copy_(exact, non_blocking=True)
+            if stored.device != own.device:
+                stored.copy_(exact, non_blocking=True)
 
     def _new_moments(self, parameter: nn.Parameter) -> Moments | ByteMoments:
         kind = ByteMoments if self.config.adam_8bit and parameter.ndim > 1 else Moments

@@ -1,7 +1,7 @@
-"""This module runs the forward passes of an update or a score, and computes each token once.
+"""The forward passes of an update or a score, which compute each token once.
 
 A prefix that several micro-batches share has a pass of its own, and its backward pass follows
-theirs. A token that the rollout has computed takes its products from the kept activations.
+theirs. A token from the rollout reads its matmul outputs from the activation cache.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from areno.batch.forest import merge
+from areno.distributed.launcher import parallel_part
 from areno.hardware.device import upload
 from areno.learner import microbatch
 from areno.learner.balance import ExpertLoad
@@ -18,12 +19,11 @@ from areno.learner.forward import outputs_at
 from areno.learner.limits import MicroBatchLimits, catching_oom
 from areno.learner.loss import LossBatch
 from areno.learner.targets import Targets
-from areno.nn.activation_cache import NOWHERE, KeptActivations
-from areno.nn.context import joined, shared
+from areno.nn.activation_cache import NOWHERE, ActivationCache
+from areno.nn.cache import PrefixCache
 from areno.nn.model import Model
-from areno.nn.prefix import PrefixCache
 
-# One row in this many is computed afresh, to check the kept activations and the sampler.
+# One row in this many is computed afresh, to check the activation cache and the sampler.
 _CHECKED_EVERY = 64
 # Reuse repays that check only if it spares this many times the check's tokens.
 _LEAST_RETURN = 1.5
@@ -46,7 +46,7 @@ class SharedPrefix:
         self._outputs, self.states = [], {}
         if summed:
             outputs, grads = zip(*summed, strict=True)
-            with model.residency.backward_pass():
+            with model.weight_sharding.backward_pass():
                 torch.autograd.backward(outputs, [*map(Tensor.type_as, grads, outputs)])
 
     def _leaf(self, output: Tensor) -> Tensor:
@@ -65,17 +65,20 @@ class Passes:
     load: ExpertLoad | None = None
     balancing_loss: Tensor | float = 0.0  # the latest micro-batch's part
     computed_tokens: int = 0
-    reused_tokens: int = 0  # those of `computed_tokens` whose products the rollout had made
-    _kept: KeptActivations | None = None
+    reused_tokens: int = 0  # those of `computed_tokens` read from the activation cache
+    _activations: ActivationCache | None = None
 
-    def check_and_reuse(self, kept: KeptActivations, rows: Sequence[Targets]) -> LossBatch | None:
-        """Lets later passes read `kept`, if a fresh pass over a sample of `rows` has the same bits.
+    def check_and_reuse(
+        self, activations: ActivationCache, rows: Sequence[Targets]
+    ) -> LossBatch | None:
+        """Lets later passes read `activations`, if a fresh pass over some `rows` has the same bits.
 
-        Returns the outputs of that pass, or None if too little is kept to repay it.
+        Returns the outputs of that pass, or None if too little is cached to repay it.
         """
         found = [
-            {place for tokens, _ in row.contexts for place in kept.rows_of(tokens)} - {NOWHERE}
-            for row in (rows if kept.capacity else ())
+            {place for tokens, _ in row.contexts for place in activations.rows_of(tokens)}
+            - {NOWHERE}
+            for row in (rows if activations.capacity else ())
         ]
         candidates = [
             row for row, own in zip(rows, found, strict=False) if own and row.sequence.logprobs
@@ -87,9 +90,9 @@ class Passes:
         sequences = [tokens for row in sample for tokens, _ in row.contexts]
         forest, paths = merge(sequences)
         with torch.no_grad():
-            with kept.checker(_kept_rows(kept, sequences, paths)) as products:
+            with activations.checker(_cache_rows(activations, sequences, paths)) as products:
                 hidden = self.model(replace(forest, products=products))
-            self._kept = kept if kept.capacity else None
+            self._activations = activations if activations.capacity else None
             return outputs_at(self.model, sample, _at_targets(sample, hidden, paths), False)
 
     def micro_batches(
@@ -152,22 +155,24 @@ class Passes:
         forest = replace(whole.after(start), routing={} if self.load else None)
         self.computed_tokens += len(forest)
         reused = 0
-        if self._kept:
-            kept_rows = _kept_rows(self._kept, sequences, paths)[start:]
-            forest = replace(forest, products=self._kept.reader(kept_rows))
-            reused = int((kept_rows != NOWHERE).sum())
+        if self._activations:
+            cache_rows = _cache_rows(self._activations, sequences, paths)[start:]
+            forest = replace(forest, products=self._activations.reader(cache_rows))
+            reused = int((cache_rows != NOWHERE).sum())
         self.reused_tokens += reused
         held = max(held_tokens, len(whole))
         recompute = self.limits.recomputes(held, reused == len(forest)) and torch.is_grad_enabled()
         offload = held > self.limits.offload_above
-        model, cp = self.model, self.model.cp
-        own = shared(forest, cp, prefix.lengths if prefix else (), model.placement)
-        with model.residency.forward_pass():
+        model, cp, own = self.model, self.model.cp, forest
+        if cp.size > 1:
+            earlier = prefix.lengths if prefix else ()
+            own = parallel_part("context")(forest, cp, earlier, model.placement)
+        with model.weight_sharding.forward_pass():
             hidden = model(own, cache, recompute=recompute, offload=offload)
-        by_token = [joined(hidden, len(forest), cp, is_partial=True)]
+        by_token = [cp.join_stretches(hidden, len(forest), is_partial=True)]
         if self.load and forest.routing:
             columns = self.load.columns(forest.routing)
-            by_token.append(joined(columns, len(forest), cp, is_partial=False))
+            by_token.append(cp.join_stretches(columns, len(forest), is_partial=False))
         if prefix:
             by_token = [torch.cat(pair) for pair in zip(prefix.by_token, by_token, strict=True)]
         return by_token, paths
@@ -179,11 +184,11 @@ def _at_targets(rows: Sequence[Targets], by_token: Tensor, paths: Sequence[Tenso
     return by_token.index_select(0, upload(places, by_token.device))
 
 
-def _kept_rows(
-    kept: KeptActivations, sequences: Sequence[list[int]], paths: Sequence[Tensor]
+def _cache_rows(
+    activations: ActivationCache, sequences: Sequence[list[int]], paths: Sequence[Tensor]
 ) -> Tensor:
-    """Returns the row of `kept` for each token of the forest in which `sequences` have `paths`."""
+    """Returns the cache's row for each token of the forest in which `sequences` have `paths`."""
     rows = torch.empty(1 + max(int(path[-1]) for path in paths), dtype=torch.int64)
     for tokens, path in zip(sequences, paths, strict=True):
-        rows[path] = torch.tensor(kept.rows_of(tokens))
+        rows[path] = torch.tensor(activations.rows_of(tokens))
     return rows

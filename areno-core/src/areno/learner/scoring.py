@@ -1,4 +1,4 @@
-"""This module scores rows with a model, without gradients. The replicas divide the rows."""
+"""Scores rows with a model, without gradients. The replicas divide the rows."""
 
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -68,7 +68,7 @@ def _at_every_target(
             found |= {places[id(row)]: [*islice(values, len(row.indices))] for row in part}
         return found
 
-    with dp.sync_errors(), model.residency.in_passes(trains=False):
+    with dp.sync_errors(), model.weight_sharding.in_passes(trains=False):
         found = actor.retry_on_oom(own_share)
     found = {place: own for theirs in dp.objects(found) for place, own in theirs.items()}
     scores = [

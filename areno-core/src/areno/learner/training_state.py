@@ -18,12 +18,12 @@ from areno.base.errors import ArenoError
 from areno.distributed.group import Group
 from areno.learner.byte_layouts import ByteLayout, convert
 from areno.learner.learner import Learner
-from areno.learner.loss_scale import LossScale
 from areno.learner.moments import ByteMoments
+from areno.learner.optimizer import LossScale
 from areno.learner.pieces import Piece, fill
 from areno.learner.state_files import stored_pieces, write_pieces
 from areno.nn.sharding import ParameterShard, parameter_shards
-from areno.nn.weight_sharding import held_rows, shards_of
+from areno.nn.weight_sharding import held_rows
 
 _FACTS_FILE = "roles.json"
 # This builds a role's model without weights, as one rank of a tensor-parallel group has it.
@@ -103,7 +103,7 @@ def _piece(shard: ParameterShard, held: Tensor, first_row: int) -> Piece:
 
 
 def _byte_layout(learner: Learner, parameter: Tensor) -> ByteLayout:
-    group, is_sharded = learner.mesh.process_group, shards_of(parameter) is not None
+    group, is_sharded = learner.mesh.process_group, learner.optimizer.zero.is_sharded(parameter)
     return ByteLayout(group.rank, group.size, learner.mesh.tp.size, is_sharded)
 
 

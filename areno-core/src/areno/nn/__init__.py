@@ -1,1 +1,1 @@
-"""This package holds the layers that models share. Activations are [tokens, ...] over a forest."""
+"""The layers that models share. Activations are [tokens, ...] over a token forest."""

@@ -1,7 +1,7 @@
-"""This module keeps a rollout's matrix products, so that the update need not compute them again.
+"""The activation cache: a rollout's matmul outputs, which the update reuses.
 
-With batch-invariant kernels, a token's products depend only on the weights and on its prefix. The
-norms, attention and all else between the products are cheap, and training runs them as usual.
+With batch-invariant kernels, a token's matmul outputs depend only on the weights and on its prefix.
+Norms, attention and everything else between the matmuls are cheap, and training runs them as usual.
 """
 
 import logging
@@ -25,7 +25,7 @@ from areno.nn.model import Model
 from areno.nn.storage import product_dtype, projections_of
 from areno.ops.quantized import QuantizedMatrix
 
-# A token that is not kept has this row, which anything may overwrite.
+# A token that is not cached has this row, which anything may overwrite.
 NOWHERE = 0
 _KEY_BYTES = 128
 # These modules leave their arithmetic to the kernels, and project one row for each token.
@@ -48,7 +48,7 @@ def _row_bytes(model: Model, weight: Tensor) -> int:
     return len(weight) * product_dtype(model, weight).itemsize
 
 
-def kept_bytes_per_token(model: Model) -> int:
+def cached_bytes_per_token(model: Model) -> int:
     return _KEY_BYTES + sum(_row_bytes(model, layer.weight) for layer in projections_of(model))
 
 
@@ -57,8 +57,8 @@ def _new_store(model: Model, weight: Tensor, rows: int) -> Tensor:
     return block.view(product_dtype(model, weight)).view(rows, len(weight))
 
 
-class KeptActivations:
-    """This store has a row for each of the first `capacity` tokens of one weight version."""
+class ActivationCache:
+    """Has a row for each of the first `capacity` tokens of one weight version."""
 
     def __init__(self, model: Model, capacity: int = 0) -> None:
         self._model = model
@@ -79,7 +79,7 @@ class KeptActivations:
         self._rows.clear()
 
     def claim(self, key: int) -> int:
-        """Returns the row to write a prefix's last token to, unless it is kept or none is free."""
+        """Returns the row for a prefix's last token, or NOWHERE if it has one or none is free."""
         if key in self._rows or len(self._rows) == self.capacity:
             return NOWHERE
         return self._rows.setdefault(key, len(self._rows) + 1)
@@ -89,32 +89,32 @@ class KeptActivations:
         return [self._rows.get(key, NOWHERE) for key in keys]
 
     def writer(self, rows: Tensor) -> Products | None:
-        """Returns products that are computed and then kept in `rows` [tokens]."""
+        """Returns a matmul that also writes its outputs to `rows` [tokens]."""
         if not self.capacity:
             return None
         stores = self._stores
 
-        def product(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
+        def matmul(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
             y = ops.linear(x, weight)
             if layer in stores:
                 ops.write_cache(stores[layer], rows, y)
             return y
 
-        return product
+        return matmul
 
     @contextmanager
     def checker(self, rows: Tensor) -> Iterator[Products]:
-        """Yields products that are computed, and compared with those kept in `rows` [tokens]. If
-        any bit differs, a layer is not batch-invariant, and the keeping ends for good."""
-        stores, is_kept, matches = self._stores, rows != NOWHERE, []
+        """Yields a matmul that compares its outputs with those cached in `rows` [tokens]. If
+        any bit differs, a layer is not batch-invariant, and the cache is turned off."""
+        stores, is_cached, matches = self._stores, rows != NOWHERE, []
 
-        def product(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
+        def matmul(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
             y = ops.linear(x, weight)
             if layer in stores:
-                matches.append(torch.equal(y[is_kept], stores[layer][rows[is_kept]].float()))
+                matches.append(torch.equal(y[is_cached], stores[layer][rows[is_cached]].float()))
             return y
 
-        yield product
+        yield matmul
         if not all(matches):
             _LOG.warning(
                 "The rollout's activations differ from training's, so none will be reused."
@@ -122,12 +122,12 @@ class KeptActivations:
             self.resize(0)
 
     def reader(self, rows: Tensor) -> Products:
-        """Returns products that are read from `rows` [tokens], and computed only where not kept."""
+        """Returns a matmul that reads its outputs from `rows` [tokens], and computes the rest."""
         stores, missing = self._stores, (rows == NOWHERE).nonzero()[:, 0]
 
-        def product(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
+        def matmul(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
             if layer in stores and len(missing) < len(rows):
-                return ops.kept_linear(x, weight, stores[layer], rows, missing)
+                return ops.cached_linear(x, weight, stores[layer], rows, missing)
             return ops.linear(x, weight)
 
-        return product
+        return matmul

@@ -1,4 +1,4 @@
-"""This module implements grouped-query softmax attention."""
+"""Grouped-query softmax attention."""
 
 from collections.abc import Callable
 
@@ -27,17 +27,8 @@ def attend(
     """Attends from `q` to `k` and `v`, which are the forest's own or what `Cache.write` returned.
     With `whole_images`, attention among the tokens of one image is bidirectional. `cap`
     soft-caps the scores, and `sinks` [heads] are scores that join the softmax and have no value."""
-    if share := forest.share:
-        # A key's head stays with its queries' heads, and is repeated if ranks would have none.
-        group = q.shape[1] // k.shape[1]
-        enough = (n for n in range(1, group) if not group % n and k.shape[1] * n >= share.cp.size)
-        repeats = next(enough, group)
-        heads = k.shape[1] * repeats
-        k, v = (share.to_heads(x.repeat_interleave(repeats, 1), heads, True) for x in (k, v))
-        sinks = None if sinks is None else share.own_heads(sinks, heads)
-        settings = share.whole, scale, window, whole_images
-        mixed = attend(share.to_heads(q, heads), k, v, *settings, cap=cap, sinks=sinks)
-        return share.to_tokens(mixed, heads)
+    if forest.share:
+        return forest.share.attend(q, k, v, scale, window, whole_images, cap, sinks)
     visibility = forest.window.visibility if window and forest.window else forest.visibility
     if isinstance(visibility, PageTable):
         return ops.paged_attention(q, k, v, visibility, scale, window, cap, sinks)

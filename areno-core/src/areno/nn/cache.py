@@ -1,8 +1,8 @@
-"""This module allocates the paged KV cache. Each layer declares what it stores there."""
+"""Caches of keys, values and recurrent states. Each mixer declares what it stores there."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,7 +20,7 @@ Kind = Literal["tokens", "window", "states"]
 
 
 class Mixer(Splittable):
-    """A `Mixer` is a layer that lets tokens see each other, as attention does. No other kind of
+    """A layer that lets tokens see each other, as attention does. No other kind of
     layer reads the forest's structure or the cache."""
 
     # These are the shapes of the tensors that generation keeps in one cache slot.
@@ -108,3 +108,27 @@ class PagedCache(Cache):
         for mixer, stores in self.stores.items():
             for store in stores if mixer.kind == kind else ():
                 store.index_copy_(0, write, store.index_select(0, read))
+
+
+class PrefixCache(Cache):
+    """Training's cache: each mixer's keys, values or states of a shared prefix, with gradients.
+
+    Its slots are the prefix's tokens and then the forest's. If `is_continued`, the forest is one
+    more stretch of prefix, and `results` gets what the mixers leave at its end.
+    """
+
+    def __init__(self, past: Mapping[Mixer, Sequence[Tensor]], is_continued: bool = False) -> None:
+        self.past, self._is_continued = past, is_continued
+        self.results: dict[Mixer, Sequence[Tensor]] = {}
+
+    def write(self, mixer: Mixer, forest: Forest, *states: Tensor) -> list[Tensor]:
+        if mixer in self.past:
+            whole = [torch.cat(pair) for pair in zip(self.past[mixer], states, strict=True)]
+        else:
+            whole = [state.contiguous() for state in states]
+        self.leave(mixer, whole)
+        return whole
+
+    def leave(self, mixer: Mixer, states: Sequence[Tensor]) -> None:
+        if self._is_continued:
+            self.results.setdefault(mixer, states)  # a recomputed layer must not replace them

@@ -1,4 +1,4 @@
-"""This module defines the decoder that native model families build from the shared layers."""
+"""The decoder that native model families build from the shared layers."""
 
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -21,7 +21,7 @@ def _run_layer(layer: nn.Module, x: Tensor, forest: Forest, *others: Any) -> Ten
 
 
 class Block(nn.Module):
-    """A `Block` is a mixer and then an MLP, each with a pre-norm and a residual connection."""
+    """A mixer and then an MLP, each with a pre-norm and a residual connection."""
 
     def __init__(self, config: DecoderConfig, mixer: Mixer, mlp: nn.Module) -> None:
         super().__init__()

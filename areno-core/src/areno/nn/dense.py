@@ -1,4 +1,4 @@
-"""This module builds the usual dense decoder, from which most families differ in a few places."""
+"""Builds the usual dense decoder, from which most families differ in a few places."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any

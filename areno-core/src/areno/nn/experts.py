@@ -1,4 +1,4 @@
-"""This module implements mixture-of-experts layers. Training replays the sampler's routing."""
+"""Mixture-of-experts layers. Training replays the sampler's routing."""
 
 from typing import Any
 

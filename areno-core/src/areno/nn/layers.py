@@ -1,4 +1,4 @@
-"""These layers act on each token alone. Their weights are empty until a checkpoint is loaded."""
+"""Embeddings, linear layers, norms and MLPs. Weights are empty until a checkpoint is loaded."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -46,7 +46,7 @@ class Embedding(nn.Module):
 
 
 class Linear(nn.Module):
-    """A `Linear` is one matrix product. Several `out_sizes` fuse projections of the same input."""
+    """One matrix product. Several `out_sizes` fuse projections of the same input."""
 
     def __init__(self, in_size: int, *out_sizes: int, bias: bool = False) -> None:
         super().__init__()

@@ -1,5 +1,5 @@
-"""This module implements LoRA adapters. Training never merges them, so the base weights never
-change and the sampler sees each update as soon as it is made."""
+"""LoRA adapters. Training never merges them, so the base weights never change and the sampler sees
+each update at once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +39,25 @@ class LowRank(Adapter):
     def adapt_logits(self, logits: Tensor, x: Tensor, tp: Group, own: Cut) -> Tensor:
         up = tp.fan_out(self.up)[own.start : own.start + own.size]
         return logits + ops.head_logits(ops.linear(x, tp.fan_out(self.down)) * self.scale, up, None)
+
+
+class TiedLowRank(LowRank):
+    """The adapter of a tied head: the embeddings' adapter transposed, sharing its parameters."""
+
+    _embeddings: LowRank
+
+    def __init__(self, embeddings: LowRank, scale: float) -> None:
+        Adapter.__init__(self)
+        self.rank, self.scale = embeddings.rank, scale
+        vars(self)["_embeddings"] = embeddings  # plain assignment would make it a submodule
+
+    @property
+    def down(self) -> Tensor:  # type: ignore[override]
+        return self._embeddings.up.T.contiguous()
+
+    @property
+    def up(self) -> Tensor:  # type: ignore[override]
+        return self._embeddings.down.T.contiguous()
 
 
 class TokenRows(Adapter):

@@ -1,4 +1,4 @@
-"""This module defines what the engine, the learner and checkpoints need of any model.
+"""`Model`: what the engine, the learner and checkpoints need of any architecture.
 
 A model is embeddings, a stack of layers and a head. A subclass gives the forward pass over a
 forest, which serves prefill, decode and training alike. The rest of AReno finds a model's parts by
@@ -28,7 +28,7 @@ from areno.nn.layers import Embedding, Linear, RMSNorm
 from areno.nn.lora import Adapters, active
 from areno.nn.sharding import split_layers
 from areno.nn.vision import Vision
-from areno.nn.weight_sharding import Residency
+from areno.nn.weight_sharding import WeightSharding
 from areno.ops import dispatch
 
 
@@ -75,7 +75,7 @@ class Model(nn.Module, ABC):
         for layer, (first, end) in zip(self.experts, columns, strict=True):
             layer.columns = slice(first, end)
         self.tp, self.cp, self.placement = ALONE, ALONE, ON_HOST
-        self.residency = Residency()
+        self.weight_sharding = WeightSharding()
         self.vocabulary = Cut(1, 0, config.vocab_size, config.vocab_size)  # this rank's logits
 
     def split(self, tp: Group) -> None:

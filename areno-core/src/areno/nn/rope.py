@@ -1,4 +1,4 @@
-"""This module computes rotary position angles, and stretches them to longer contexts.
+"""Rotary position embeddings (RoPE), with scaling for longer contexts.
 
 The tables of `transformers` are not used: for "llama3" and "yarn" they differ from these in the
 last bit of a few frequencies, and a resumed run must go on with the bits that it began with.

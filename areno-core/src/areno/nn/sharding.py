@@ -1,7 +1,6 @@
-"""This module shards a model for tensor parallelism, and lists the shards that a rank holds."""
+"""Tensor parallelism: shards a model, and lists the shards that a rank holds."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from areno.distributed.group import Cut, Group
 
 
 class Splittable(nn.Module):
-    """A `Splittable` is a mixer or an MLP that can be sharded for tensor parallelism."""
+    """A mixer or an MLP that can be sharded for tensor parallelism."""
 
     def can_split(self, ranks: int) -> bool:
         return ranks == 1
@@ -31,7 +30,7 @@ def shrink(module: nn.Module, leaf: str, *cuts: Cut) -> None:
 
 @dataclass(frozen=True)
 class ParameterShard:
-    """A `ParameterShard` is this rank's share of a parameter, or of one part of a fused one."""
+    """This rank's share of a parameter, or of one part of a fused one."""
 
     path: str  # the path of the module that owns the parameter
     leaf: str
@@ -75,22 +74,6 @@ def parameter_shards(model: nn.Module) -> Iterator[ParameterShard]:
                     path, leaf, part, parameter, slice(start, start + size), cuts and cuts[part]
                 )
                 start += size
-
-
-def shards_by_parameter(model: nn.Module) -> dict[Tensor, list[ParameterShard]]:
-    found = defaultdict(list)
-    for shard in parameter_shards(model):
-        found[shard.parameter].append(shard)
-    return dict(found)
-
-
-def sum_copies(shards: Iterable[ParameterShard], grad: Tensor, tp: Group) -> None:
-    """Completes, in place, the gradient of whatever several tensor-parallel ranks hold."""
-    for shard in shards if tp.size > 1 else ():
-        if (cut := shard.cut) and cut.copies > 1:
-            shard.of(grad).copy_(cut.of(tp.added(shard.of(grad), cut)))
-        elif not cut and grad.device.type != "cpu":  # atomic adds would let the copies drift apart
-            tp.sum_(shard.of(grad)).div_(tp.size)
 
 
 def split_layers(layers: nn.ModuleList, tp: Group) -> None:

@@ -1,4 +1,4 @@
-"""This module lays out a model's matrices for decoding on a CPU, which is bound by reading them."""
+"""Lays out a model's matrices for decoding on a CPU, which is bound by reading them."""
 
 from collections.abc import Container
 from itertools import accumulate

@@ -1,4 +1,4 @@
-"""This module turns images into token embeddings with a model family's vision tower."""
+"""Turns images into token embeddings with a model family's vision tower."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext

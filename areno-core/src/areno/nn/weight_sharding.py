@@ -1,24 +1,40 @@
-"""This module says where a model's weights are: whole on its rank, or sharded by FSDP.
+"""Weight sharding: a model's matrices are whole on its rank, or sharded by FSDP.
 
 A sharded matrix keeps its shape and its identity in the model, but has values only while it is
 gathered. Code outside a pass reads and writes it with `held_rows` and `all_rows`.
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from areno.distributed.group import ALONE, Group, collective
+from areno.distributed.group import ALONE, Group
 
-SHARDS = "fsdp_shards"  # the attribute of a sharded matrix that has its `DTensor`
+SHARDS = "fsdp_shards"  # the attribute of a sharded matrix that has its `Shards`
 
 
-class Residency:
-    """These weights are whole and always there. `FullySharded` overrides every method."""
+class Shards(Protocol):
+    """The rows of a sharded matrix that this rank holds."""
+
+    def held_rows(self) -> tuple[Tensor, int]: ...
+
+    def all_rows(self, dtype: torch.dtype) -> Tensor: ...
+
+    def gradient(self) -> Tensor: ...
+
+    def discard_gradient(self) -> None: ...
+
+
+class WeightSharding:
+    """No sharding: the weights are always whole. areno-distributed has the subclass for FSDP."""
 
     group: Group = ALONE  # the ranks that share the weights out
+
+    @staticmethod
+    def attach(parameter: Tensor, shards: Shards) -> None:
+        vars(parameter)[SHARDS] = shards
 
     def gather(self) -> bool:
         """Makes all the weights whole, for generation, and returns whether they have moved. Every
@@ -42,28 +58,17 @@ class Residency:
         return nullcontext()
 
 
-def shards_of(parameter: Tensor) -> Any:
+def shards_of(parameter: Tensor) -> Shards | None:
     return vars(parameter).get(SHARDS)
 
 
-def fsdp_rows(count: int, group: Group) -> slice:
-    """Returns which of a matrix's `count` rows FSDP gives to this rank."""
-    each = -(-count // group.size)
-    return slice(min(count, each * group.rank), min(count, each * (group.rank + 1)))
-
-
 def held_rows(parameter: Tensor) -> tuple[Tensor, int]:
-    """Returns the rows of `parameter` that this rank keeps, and the index of the first."""
-    if (shards := shards_of(parameter)) is None:
-        return parameter.detach(), 0
-    axis = Group(shards.device_mesh.size(), shards.device_mesh.get_local_rank())
-    return shards.detach().to_local(), fsdp_rows(len(parameter), axis).start
+    """Returns the rows of `parameter` that this rank holds, and the index of the first."""
+    shards = shards_of(parameter)
+    return shards.held_rows() if shards else (parameter.detach(), 0)
 
 
-@torch.no_grad()
 def all_rows(parameter: Tensor) -> Tensor:
     """Returns the values of `parameter`. If it is sharded, every rank that has some must call."""
-    if (shards := shards_of(parameter)) is None:
-        return parameter.detach()
-    with collective():
-        return shards.detach().to(parameter.dtype).full_tensor()
+    shards = shards_of(parameter)
+    return shards.all_rows(parameter.dtype) if shards else parameter.detach()

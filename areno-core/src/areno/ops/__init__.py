@@ -1,8 +1,8 @@
-"""This module defines each op by a plain PyTorch reference, which a kernels plugin may replace.
+"""The ops, each with a plain PyTorch reference that a kernels plugin may replace.
 
 Matrices have the model's dtype. So do activations, unless the kernels widen bf16 matrices: then
 activations are fp32, and a kernel may round them to bf16 for a matrix whose `rounds_inputs` is set.
-If its `rounds_outputs` is set, `linear` must round the product, which can then be kept in 16 bits.
+If its `rounds_outputs` is set, `linear` must round its output, which can then be cached in 16 bits.
 Vectors, angles, logits and states are fp32.
 """
 
@@ -43,7 +43,9 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
 
 
 @Fused
-def kept_linear(x: Tensor, weight: Matrix, store: Tensor, rows: Tensor, missing: Tensor) -> Tensor:
+def cached_linear(
+    x: Tensor, weight: Matrix, store: Tensor, rows: Tensor, missing: Tensor
+) -> Tensor:
     """Returns `linear(x, weight)`, which `store` [slots, out] already holds at `rows` [tokens],
     except for the tokens at the indices `missing`. A kernel computes only those."""
     return linear(x, weight)

@@ -1,4 +1,4 @@
-"""This module computes the gated delta rule (Yang et al. 2024), a chunk of tokens at a time.
+"""Computes the gated delta rule (Yang et al. 2024), a chunk of tokens at a time.
 
 Each token does: S <- exp(g) * S;  u = beta * (v - k S);  S <- S + outer(k, u);  out = q S.
 Within a chunk, the u's solve one triangular system, so only the chunks run one after another.

@@ -1,4 +1,4 @@
-"""This module chooses between an op's reference and the kernel installed for its input."""
+"""Chooses between an op's reference and the kernel installed for its input."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

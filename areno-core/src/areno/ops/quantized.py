@@ -1,4 +1,4 @@
-"""This module defines the one layout in which kernels take a quantized matrix, of any format."""
+"""The one layout in which kernels take a quantized matrix, of any format."""
 
 from collections.abc import Sequence
 from typing import Any

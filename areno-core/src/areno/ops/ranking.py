@@ -1,4 +1,4 @@
-"""This module selects the largest values of a row with a fixed tie-break, which `topk` lacks."""
+"""Selects the largest values of a row with a fixed tie-break, which `topk` lacks."""
 
 import torch
 from torch import Tensor

@@ -1,1 +1,1 @@
-"""This package holds a loaded model: the SDK's `Trainer`, the driver on rank 0, and its workers."""
+"""A loaded model: the SDK's `Trainer`, the driver on rank 0, and its workers."""

@@ -1,4 +1,4 @@
-"""This module estimates the memory that autograd keeps for each token of a micro-batch."""
+"""Estimates the memory that autograd keeps for each token of a micro-batch."""
 
 from typing import cast
 

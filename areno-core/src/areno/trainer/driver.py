@@ -2,11 +2,10 @@
 
 import logging
 import random
-import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
@@ -15,21 +14,21 @@ import torch
 
 from areno.base.config import ArenoConfig, ModelRole, ScorerConfig
 from areno.base.errors import ArenoError
-from areno.base.signals import uninterrupted
 from areno.batch.sequences import RolloutSequence, TopTokens, TrainSequence
 from areno.chat.chat import Chat, decode_with
 from areno.checkpoint.chat import chat_of, customise_chat
 from areno.checkpoint.source import Source
 from areno.checkpoint.vocabulary import add_new_tokens
 from areno.data.rows import errors_at
-from areno.distributed.group import CollectiveError
-from areno.distributed.heartbeat import RankLost
-from areno.distributed.launcher import launched_size
-from areno.distributed.worker_group import DistributedWorkerGroup, WorkerGroup
-from areno.distributed.worker_loop import run_worker_if_launched
+from areno.distributed.launcher import (
+    Launcher,
+    check_parallelism,
+    parallel_part,
+    run_worker_if_launched,
+)
+from areno.distributed.worker_group import WorkerGroup
 from areno.engine.engine import Engine
 from areno.engine.request import Decode
-from areno.engine.router import Router
 from areno.engine.service import EngineService
 from areno.hardware.device import Placement, device_warning
 from areno.learner.learner import LossFn
@@ -37,15 +36,14 @@ from areno.learner.metrics import combine
 from areno.learner.microbatch import split_updates
 from areno.learner.targets import Targets
 from areno.lora.adopt import adopt_adapter
-from areno.trainer.engines import configured, new_scheduler
 from areno.trainer.memory_advice import with_remedies
 from areno.trainer.memory_plan import bytes_for_a_rank, plan_memory
 from areno.trainer.mismatch import mismatch_warning
-from areno.trainer.proximal import ProximalLogprobs, needs_proximal, with_proximal
+from areno.trainer.proximal import ProximalLogprobs, with_proximal
 from areno.trainer.role_sources import RoleSource, head_of, role_source
 from areno.trainer.roles import check_role, plan_worker
 from areno.trainer.temperatures import Temperatures, at_temperature
-from areno.trainer.worker import ReplicaExecutors, Worker
+from areno.trainer.worker import Worker
 
 T = TypeVar("T")
 
@@ -54,6 +52,7 @@ class Driver:
     """A driver stands for a model, however many ranks hold it. `start` loads the weights."""
 
     def __init__(self, model: str | Path | Source, config: ArenoConfig) -> None:
+        check_parallelism(config.world_size)
         self.config, self._model = config, model
         self.roles: dict[str, ModelRole] = {}
         self.temperatures = Temperatures()
@@ -112,7 +111,7 @@ class Driver:
         run_worker_if_launched()
         source, config = self.source, self.config
         decode = partial(decode_with, self.chat.tokenizer) if source.has_tokenizer else None
-        alone = config.world_size == 1 and launched_size() in (None, 1)
+        alone = config.world_size == 1 and Launcher.world_size() in (None, 1)
         if config.seed is None and not alone:  # every rank must start its adapters alike
             config = config.model_copy(update={"seed": random.SystemRandom().getrandbits(63)})
         if warning := device_warning(config.runtime.device):
@@ -124,7 +123,7 @@ class Driver:
         self._available = bytes_for_a_rank(config)
         with self._remedies():
             self.memory = plan_worker(source, config, self._available)
-        workers = WorkerGroup(Worker) if alone else DistributedWorkerGroup(config, Worker)
+        workers = WorkerGroup(Worker) if alone else parallel_part("workers")(config, Worker)
         try:
             workers.on_all(Worker.load, source, config, self.memory)
             service = self._open_engine(workers, decode)
@@ -137,10 +136,7 @@ class Driver:
     def close(self) -> None:
         """Ends the workers and frees the models. The driver can be started again."""
         if self._running:
-            if self.config.tp_size > 1 and self.local.model.placement.on_gpu:
-                with suppress(RankLost, CollectiveError):  # NCCL's shutdown waits for its graphs
-                    self.workers.on_all(Worker.close_executor)
-            self.workers.close()
+            self.workers.close(free_graphs=lambda worker: worker.executor.close())
             self.engine.drop_cache()
             self.local.free()
         self._running = self.while_waiting = None
@@ -273,28 +269,20 @@ class Driver:
         return self._running
 
     def _open_engine(self, workers: WorkerGroup[Worker], decode: Decode | None) -> EngineService:
-        config, plan, eos_ids = self.config, self.memory, self.source.eos_ids
-        executors = ReplicaExecutors(workers.local, workers.on_own_replica)
-        parts = workers.local.model, executors, new_scheduler(plan, config), eos_ids, decode
-        if (replicas := len(config.samplers) // config.tp_size) == 1:
-            return EngineService(configured(Engine(*parts), plan, config), lambda: workers.lost)
-        assert isinstance(workers, DistributedWorkerGroup)
-        workers.on_samplers(Worker.open_replica, plan, eos_ids, decode)
-        router = configured(Router(replicas, workers, *parts), plan, config)
-        router.before_step, self._gathered_at = self._gather_weights, -1
-        service = EngineService(router, lambda: workers.lost)
+        eos_ids, replicas = self.source.eos_ids, self.config.sampling_replicas
+        new_engine = partial(Worker.new_engine, plan=self.memory, eos_ids=eos_ids, decode=decode)
+        if replicas == 1:
+            engine = new_engine(workers.local, workers.on_own_replica)
+        else:
+            open_router = parallel_part("router")
+            engine = open_router(workers, replicas, new_engine, self._check_sampling_fits)
+        service = EngineService(engine, lambda: workers.lost)
         workers.on_arrival = service.wake
         return service
 
-    def _gather_weights(self) -> None:
-        """Makes FSDP's weights whole for generation, if any command may have released them."""
-        workers = self.workers
-        assert isinstance(workers, DistributedWorkerGroup)
-        if self.local.mesh.fsdp and self._gathered_at != workers.commands_sent:
-            with self._remedies(samples=True):
-                self.memory.check_sampling_fits()
-            workers.on_samplers(Worker.gather_weights)
-            self._gathered_at = workers.commands_sent
+    def _check_sampling_fits(self) -> None:
+        with self._remedies(samples=True):
+            self.memory.check_sampling_fits()
 
     def _role(self, name: str) -> ModelRole:
         self._started()
@@ -342,7 +330,7 @@ class Driver:
         found: list[list[float]] = [[] for _ in rows]
         later = []  # rows that meet the present weights only after an update
         for index, row in enumerate(rows):
-            if not needs_proximal(row):
+            if row.proximal_logprobs or not row.logprobs:
                 continue
             origin = row.draws[0] if row.draws else self.temperatures.of_row(row)
             if origin.weight_version != self.engine.weight_version:
@@ -368,26 +356,16 @@ class Driver:
     ) -> dict[str, float]:
         seed = int(torch.randint(1 << 62, ())) if self.config.world_size > 1 else None
         is_here = self.local.mesh.trains
-        with (
-            self.service.lock,
-            nullcontext() if is_here else uninterrupted(),
-            self._rollout_errors_held() as while_waiting,
-        ):
+        with self.service.lock, self.workers.updating(self.while_waiting) as while_waiting:
             if is_here:  # training takes the cache's memory
                 self.engine.drop_cache()
             try:
                 metrics, logprobs = self.workers.on_trainers(
-                    while_waiting,
-                    Worker.train,
-                    name,
-                    rows,
-                    loss_fn,
-                    mini_bs,
-                    seed,
+                    while_waiting, Worker.train, name, rows, loss_fn, mini_bs, seed
                 )[0]
                 if not is_here:
                     if name == "actor":
-                        self.workers.on_all(Worker.relay_weights)
+                        self.workers.on_all(parallel_part("relay"))
                     self._updates_elsewhere[name] += 1
                 for index, own in logprobs.items():
                     self._proximal.remember(rows[index], own)
@@ -395,24 +373,6 @@ class Driver:
             finally:  # an interrupt may come just after the weights changed
                 if self.updates["actor"] > self.engine.weight_version:
                     self.engine.publish()
-
-    @contextmanager
-    def _rollout_errors_held(self) -> Iterator[Callable[[], None]]:
-        """Defers rollout errors, since the trainers' update must still be relayed and counted."""
-        errors: list[Exception] = []
-
-        def while_waiting() -> None:
-            if errors or not self.while_waiting:
-                time.sleep(0.01)
-                return
-            try:
-                self.while_waiting()
-            except Exception as error:
-                errors.append(error)
-
-        yield while_waiting
-        if errors:
-            raise errors[0]
 
     def _check_rows(self, rows: Sequence[TrainSequence]) -> None:
         model = self.local.model

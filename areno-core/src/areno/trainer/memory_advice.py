@@ -1,4 +1,4 @@
-"""When a model does not fit, this module finds the settings with which it would."""
+"""Out-of-memory advice: finds the settings with which a model would fit."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -66,10 +66,8 @@ def _candidates(config: ArenoConfig) -> Iterator[tuple[str, ArenoConfig]]:
             yield "--optimizer-state-offload cpu", changed(config, "optimizer", state_offload="cpu")
         if not config.optimizer.adam_8bit:
             yield "--adam-8bit", changed(config, "optimizer", adam_8bit=True)
-        flags, config = (
-            f"--lora-rank {_USUAL_RANK} ",
-            config.model_copy(update={"lora": LoraConfig(rank=_USUAL_RANK)}),
-        )
+        flags = f"--lora-rank {_USUAL_RANK} "
+        config = config.model_copy(update={"lora": LoraConfig(rank=_USUAL_RANK)})
         yield flags.strip(), config
     if config.lora and config.lora.modules_to_save:
         flags, config = "no --lora-modules-to-save ", changed(config, "lora", modules_to_save=())

@@ -1,4 +1,4 @@
-"""This module divides a rank's memory between the model, the cache and the activations."""
+"""Divides a rank's memory between the model, the cache and the activations."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,26 +9,25 @@ from torch import Tensor, nn
 
 from areno.base.config import ArenoConfig, PlannedGpus
 from areno.base.errors import ArenoError
-from areno.distributed.launcher import ranks_on_this_machine
+from areno.distributed.launcher import Launcher
 from areno.hardware.device import Placement
 from areno.hardware.gpu_memory import free_bytes
 from areno.hardware.memory import available_bytes
-from areno.learner.activations import offloaded_bytes_per_token, saved_bytes_per_token
 from areno.learner.forward import LOGITS_PER_CHUNK
 from areno.learner.limits import CPU_TOKENS, GPU_TOKENS, MicroBatchLimits
-from areno.nn.activation_cache import has_invariant_layers, kept_bytes_per_token
+from areno.nn.activation_cache import cached_bytes_per_token, has_invariant_layers
 from areno.nn.cache import Kind, bytes_in_a_slot, mixers
 from areno.nn.model import Model
 from areno.nn.storage import shardable_matrices
 from areno.ops import dispatch
+from areno.trainer.activation_memory import offloaded_bytes_per_token, saved_bytes_per_token
 
 _FLOAT = 4
 _LOGITS_BYTES = 2 * _FLOAT * LOGITS_PER_CHUNK
 # Below this many tokens a micro-batch, reading the weights costs more than recomputing activations.
 _SMALLEST_BUDGET = 256
-# A micro-batch whose products are all kept saves no more than this beside them. Whoever
-# quantizes a model cares more for memory.
-_MOST_BYTES_BESIDE_KEPT, _MOST_BESIDE_QUANTIZED = 1 << 29, 1 << 27
+# Cap on saved activations when matmul outputs are reused from the rollout. Lower if quantized.
+_MAX_SAVED_BYTES_WITH_CACHE, _MAX_SAVED_BYTES_QUANTIZED = 1 << 29, 1 << 27
 _SHORT_ROW = 1024
 _USABLE = 0.9  # the rest of the spare memory is for the allocator's waste
 # Past a few ranks, a CPU's memory goes to the processes themselves.
@@ -44,7 +43,7 @@ _GPU_WORKSPACE = 4 << 30
 
 
 class DoesNotFit(ArenoError):
-    """A model needs more memory than there is. `fitting.with_remedies` adds what to do."""
+    """A model needs more memory than there is. `with_remedies` adds what to do."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +62,9 @@ class MemoryPlan:
     window: int
     window_pages: int
     state_slots: int
-    kept_tokens: int  # how many of a rollout's tokens keep their activations for the update
+    kept_tokens: int  # the capacity of the activation cache
     saved_bytes_per_token: tuple[int, int, int]  # when plain, recomputed, and also offloaded
-    kept_bytes_per_token: int
+    activation_cache_bytes_per_token: int
     # In tokens, with every saving that the settings allow, and with all of the spare memory.
     longest_row: int
 
@@ -78,12 +77,12 @@ class MemoryPlan:
     def working_bytes(self, sampled_tokens: int, trained_tokens: int, longest_row: int) -> int:
         """Predicts a step's peak memory beyond the models', from its counts of forest tokens."""
         held = min(trained_tokens, max(self.limits.budget(), longest_row))
-        is_kept = 0 < sampled_tokens <= self.kept_tokens
-        savings = self.limits.recomputes(held, is_kept) * (1 + (held > self.limits.offload_above))
+        is_cached = 0 < sampled_tokens <= self.kept_tokens
+        savings = self.limits.recomputes(held, is_cached) * (1 + (held > self.limits.offload_above))
         activations = held * self.saved_bytes_per_token[savings]
         cache = min(sampled_tokens, self.cache_tokens) * self.cache_bytes_per_token
-        kept = min(sampled_tokens, self.kept_tokens) * self.kept_bytes_per_token
-        return kept + cache + activations + _LOGITS_BYTES // 2
+        reused = min(sampled_tokens, self.kept_tokens) * self.activation_cache_bytes_per_token
+        return reused + cache + activations + _LOGITS_BYTES // 2
 
     @property
     def training_fits(self) -> bool:
@@ -108,7 +107,7 @@ class MemoryPlan:
 def bytes_for_a_rank(config: ArenoConfig) -> int:
     if isinstance(config.runtime, PlannedGpus):
         return config.runtime.gpu_bytes
-    placement, ranks = Placement.of(config.runtime), ranks_on_this_machine(config.world_size)
+    placement, ranks = Placement.of(config.runtime), Launcher.local_ranks(config.world_size)
     if not placement.on_gpu:
         if (each := available_bytes() // ranks) < _PROCESS_BYTES and ranks > _FEW_RANKS:
             raise ArenoError(f"The memory here cannot hold {ranks} processes. Lower --world-size.")
@@ -171,7 +170,7 @@ def _shares(spare: int, on_gpu: bool) -> tuple[int, int]:
     return spare // 2, spare // 2
 
 
-def _can_keep(model: Model, config: ArenoConfig) -> bool:
+def _can_cache_activations(model: Model, config: ArenoConfig) -> bool:
     """Returns whether a rank trains on what it samples, with the same bits in both."""
     kernels = dispatch.kernels_for(model.placement.device.type)
     is_exact = kernels.is_batch_invariant and has_invariant_layers(model) and config.tp_size == 1
@@ -231,13 +230,11 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
     recomputes = room // plain < _SMALLEST_BUDGET if checkpointing is None else checkpointing
     fitting = room // (recomputed if recomputes else plain)
     max_tokens = runtime.micro_batch_tokens or max(fitting, _SMALLEST_BUDGET // 4)
-    fill, efficient = (
-        runtime.micro_batch_tokens is not None,
-        ranks * (GPU_TOKENS if on_gpu else CPU_TOKENS),
-    )
-    beside_kept = _MOST_BESIDE_QUANTIZED if model.weight_format else _MOST_BYTES_BESIDE_KEPT
-    kept_above = beside_kept // plain if checkpointing is None else math.inf
-    limits = MicroBatchLimits(max_tokens, recompute_above, fill, efficient, kept_above)
+    fill = runtime.micro_batch_tokens is not None
+    efficient = ranks * (GPU_TOKENS if on_gpu else CPU_TOKENS)
+    with_cache = _MAX_SAVED_BYTES_QUANTIZED if model.weight_format else _MAX_SAVED_BYTES_WITH_CACHE
+    cached_above = with_cache // plain if checkpointing is None else math.inf
+    limits = MicroBatchLimits(max_tokens, recompute_above, fill, efficient, cached_above)
     offloaded = offloaded_bytes_per_token(model) // ranks + joined if on_gpu else recomputed
     leanest = plain if checkpointing is False else offloaded
     # A longer row is skipped, so this is no share: it is where the predicted peak would not fit.
@@ -251,9 +248,11 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
             longest_trunk=room // (offloaded + states),
             longest_pass=room // leanest,
         )
-    # What a micro-batch leaves of the activations' share is for keeping the rollout's.
-    per_kept = kept_bytes_per_token(model)
-    spare = max(0, room - 2 * limits.budget() * plain) if _can_keep(model, config) else 0
+    # What a micro-batch leaves of the activations' share goes to the activation cache.
+    per_activation = cached_bytes_per_token(model)
+    spare = (
+        max(0, room - 2 * limits.budget() * plain) if _can_cache_activations(model, config) else 0
+    )
     trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
     saved = sum(p.nbytes + p.numel() * _state_bytes(p, config) for p in trained)
     return MemoryPlan(
@@ -270,8 +269,8 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
         window=window,
         window_pages=window_pages,
         state_slots=_STATES_PER_SEQUENCE * (max_running_seqs or 0) * bool(per_state),
-        kept_tokens=min(cache_tokens, spare // per_kept),
+        kept_tokens=min(cache_tokens, spare // per_activation),
         saved_bytes_per_token=(plain, recomputed, offloaded),
-        kept_bytes_per_token=per_kept,
+        activation_cache_bytes_per_token=per_activation,
         longest_row=longest_row,
     )

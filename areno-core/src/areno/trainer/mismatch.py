@@ -1,4 +1,4 @@
-"""This module says why the trainer's log-probs differ from the sampler's, where they should not."""
+"""Explains an unexpected gap between the trainer's log-probs and the sampler's."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,8 @@ def mismatch_warning(
         )
     else:
         cause = "Check that `logprobs` lines up with `tokens`, and that no token was changed."
-        cause += " If so, the cause is 16-bit rounding." * (not is_exact)
+        if not is_exact:
+            cause += " If so, the cause is 16-bit rounding."
     return (
         "These rows were sampled from the present weights, yet their log-probs differ widely from "
         f"the trainer's (see logprob_gap_max), so tokens are misweighted. {cause}"

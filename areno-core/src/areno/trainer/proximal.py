@@ -31,10 +31,6 @@ class ProximalLogprobs:
         return [*self._by_row.get(_key(row), ())]
 
 
-def needs_proximal(row: TrainSequence) -> bool:
-    return bool(row.logprobs) and not row.proximal_logprobs
-
-
 def with_proximal(row: TrainSequence, logprobs: list[float]) -> TrainSequence:
     return row.model_copy(update={"proximal_logprobs": logprobs}) if logprobs else row
 

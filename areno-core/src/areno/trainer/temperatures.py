@@ -1,4 +1,4 @@
-"""This module works out the temperature of a row that has no `draws`.
+"""Infers the sampling temperature of a row that has no `draws`.
 
 Such a row still carries numbers that this trainer gave out: a rollout's log-probs, or a role's
 scores. They identify the call that gave them, and so its temperature.

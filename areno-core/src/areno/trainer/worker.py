@@ -1,13 +1,12 @@
 """A worker holds one rank's shard of each model, and the executor and learners that use them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from areno.base.config import ArenoConfig, ModelRole, OptimizerConfig, ScorerConfig
 from areno.base.seeding import seed_everything
@@ -16,12 +15,11 @@ from areno.checkpoint.build import load_model, load_weights
 from areno.checkpoint.export import are_finite, export_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
-from areno.distributed.group import Group, collective
+from areno.distributed.group import Group
+from areno.distributed.launcher import parallel_part
 from areno.distributed.mesh import Mesh
-from areno.distributed.rpc import broadcast_command, pickled
 from areno.engine.engine import Engine
 from areno.engine.executor import Executor, ForwardPass
-from areno.engine.replica import Replica
 from areno.engine.request import Decode
 from areno.engine.sampler import SamplerOutput
 from areno.hardware.device import Placement
@@ -48,7 +46,6 @@ from areno.trainer.roles import (
 )
 
 STATE_FOLDER = "resume"
-_BUCKET_FLOATS = 16 << 20
 _PROBE_TOKENS = 8
 _HOPELESS_LOSS = 200  # nats a token. A uniform guess has about 12
 
@@ -60,9 +57,7 @@ class Worker:
         self.mesh = mesh
         self.roles: dict[str, LoadedRole] = {}
         self.learners: dict[str, Learner] = {}
-        self.replica: Replica | None = (
-            None  # only a rank that leads a replica, other than 0, has one
-        )
+        self.replica: Any = None  # areno-distributed sets it on the leader of each other replica
         self._role_sources: dict[str, tuple[ModelRole, RoleSource]] = {}
         self._has_trained = False  # since it last generated
 
@@ -82,24 +77,23 @@ class Worker:
         self.executor = Executor(self.model, config.runtime.eager_decode)
         self.roles["actor"] = LoadedRole(self.model)
         self.learners["actor"] = self._learner(self.model, config.optimizer, plan)
-        self.learners["actor"].kept = self.executor.kept
+        self.learners["actor"].activation_cache = self.executor.kept
         self.learners["actor"].router_aux_loss_coef = config.router_aux_loss_coef
         self.executor.kept.resize(plan.kept_tokens)
 
-    def open_replica(
-        self, plan: MemoryPlan, eos_ids: frozenset[int], decode: Decode | None
-    ) -> None:
-        if self.mesh.copies.rank and not self.mesh.tp.rank:
-            executors = ReplicaExecutors(self, self._on_own_replica)
-            engine = Engine(
-                self.model, executors, new_scheduler(plan, self._config), eos_ids, decode
-            )
-            self.replica = Replica(configured(engine, plan, self._config))
-
-    def _on_own_replica(self, method: Callable[..., SamplerOutput], *args: Any) -> SamplerOutput:
-        if self.mesh.tp.size > 1:
-            broadcast_command(self.mesh.tp, pickled((method, args, {})))
-        return method(self, *args)
+    def new_engine(
+        self,
+        on_own_replica: Callable[..., SamplerOutput],
+        build: Callable[..., Engine] = Engine,
+        *,
+        plan: MemoryPlan,
+        eos_ids: frozenset[int],
+        decode: Decode | None,
+    ) -> Engine:
+        """Builds the engine of the replica that this worker leads."""
+        executors, config = _ReplicaExecutors(self, on_own_replica), self._config
+        engine = build(self.model, executors, new_scheduler(plan, config), eos_ids, decode)
+        return configured(engine, plan, config)
 
     def adopt_plan(self, plan: MemoryPlan) -> None:
         if self.replica:
@@ -124,10 +118,6 @@ class Worker:
     def drop_role(self, name: str) -> None:
         self.roles.pop(name, None)
         self.learners.pop(name, None)
-
-    def gather_weights(self) -> None:
-        if self.model.residency.gather():
-            self.executor.forget_graphs()
 
     def generate(self, passes: Sequence[ForwardPass], wanted: int) -> SamplerOutput:
         if self._has_trained:  # a step that trained only a critic has left its activations unused
@@ -165,7 +155,7 @@ class Worker:
     ) -> tuple[dict[str, float], dict[int, list[float]]]:
         """Returns the update's metrics, and `Learner.first_logprobs`."""
         self.executor.drop_cache()
-        self.model.residency.release()
+        self.model.weight_sharding.release()
         learner, self._has_trained = self.learners[name], True
         for row in rows if learner.model is not self.model else ():  # the driver checks the actor's
             learner.model.check_row(row)
@@ -173,27 +163,9 @@ class Worker:
             seed_everything(seed + self.mesh.dp.rank)
         return learner.update(rows, loss_fn, mini_bs), learner.first_logprobs(rows)
 
-    @torch.no_grad()
-    def relay_weights(self) -> None:
-        """Broadcasts the trained weights, in buckets, to the ranks that only sample."""
-        if not (self.mesh.relay.size > 1 or self.mesh.fsdp):
-            return
-        bucket: list[torch.Tensor] = []
-        for parameter in self.learners["actor"].optimizer.parameters:
-            for part in all_rows(parameter).view(-1).split(_BUCKET_FLOATS):
-                if sum(map(len, bucket)) + len(part) > _BUCKET_FLOATS:
-                    self._relay(bucket)
-                    bucket = []
-                bucket.append(part)
-        self._relay(bucket)
-
-    def _relay(self, bucket: list[torch.Tensor]) -> None:
-        if (relay := self.mesh.relay).size > 1:
-            flat = torch.cat(bucket)
-            with collective():
-                dist.broadcast(flat, group=relay.handle, group_src=relay.size - 1)
-            for part, received in zip(bucket, flat.split([*map(len, bucket)]), strict=True):
-                part.copy_(received)
+    def trained_weights(self) -> Iterator[torch.Tensor]:
+        """Yields the actor's trained weights. Under FSDP, each is gathered when it is reached."""
+        return map(all_rows, self.learners["actor"].optimizer.parameters)
 
     def save(self, folder: Path) -> None:
         if self.mesh.copies.rank and not self.mesh.fsdp:
@@ -226,7 +198,7 @@ class Worker:
     def restore(self, folder: Path) -> dict[str, int]:
         """Loads what `save` and `save_state` wrote, and returns each role's count of updates."""
         self.executor.kept.clear()
-        self.model.residency.release()
+        self.model.weight_sharding.release()
         with self.mesh.process_group.sync_errors():
             if self._lora:
                 self._lora.load(folder)
@@ -247,9 +219,6 @@ class Worker:
     def updates(self) -> dict[str, int]:
         return {name: learner.optimizer.steps for name, learner in self.learners.items()}
 
-    def close_executor(self) -> None:
-        self.executor.close()
-
     def free(self) -> None:
         """Frees the tensors at once, because a traceback may keep this worker alive for long."""
         self.executor.close()
@@ -258,7 +227,7 @@ class Worker:
             learner.optimizer.forget_state()
         for model in {role.model for role in self.roles.values()}:  # LoRA's roles share one
             model.unused_tensors.clear()
-            model.residency.close()
+            model.weight_sharding.close()
             for parameter in model.parameters():
                 vars(parameter).pop(SHARDS, None)
                 parameter.data = parameter.new_empty(0)
@@ -266,14 +235,15 @@ class Worker:
         release_memory(self.model.placement.device)
 
     def _learner(self, model: Model, config: OptimizerConfig, plan: MemoryPlan) -> Learner:
-        optimizer = AdamW(model.parameters(), config, Zero1(model, self.mesh))
+        zero = Zero1() if self.mesh == Mesh() else parallel_part("zero")(model, self.mesh)
+        optimizer = AdamW(model.parameters(), config, zero)
         will_train = self._config.trains and self.mesh.trains and plan.training_fits
         if will_train and model.placement.on_gpu:  # later, it would land among freed activations
             optimizer.allocate()
         return Learner(model, optimizer, plan.limits, is_actor=model is self.model)
 
 
-class ReplicaExecutors:
+class _ReplicaExecutors:
     """A replica's engine runs its passes through this, on each rank of the replica."""
 
     def __init__(self, leader: Worker, on_own_replica: Callable[..., SamplerOutput]) -> None:

@@ -1,4 +1,4 @@
-"""This package holds the C++ kernels, for fp32 activations and fp32 or bf16 matrices.
+"""The C++ kernels, for fp32 activations and fp32 or bf16 matrices.
 
 They are batch-invariant: a row's result is bitwise the same in any batch.
 """

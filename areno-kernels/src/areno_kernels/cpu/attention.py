@@ -1,4 +1,4 @@
-"""This module runs the C++ attention kernels, over a forest or over the paged cache."""
+"""Runs the C++ attention kernels, over a forest or over the paged cache."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""This module allocates the memory for activations.
+"""Allocates the memory for activations.
 
 glibc cannot fit an aligned block into the hole left by a block of the same size. So with torch's
 allocator, every temporary freed between two saved activations is lost until the pass ends, which

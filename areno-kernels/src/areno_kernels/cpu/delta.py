@@ -1,4 +1,4 @@
-"""This module runs the C++ kernel for the gated delta rule.
+"""Runs the C++ kernel for the gated delta rule.
 
 The backward pass recomputes the states, so only the inputs are saved.
 """

@@ -1,4 +1,4 @@
-"""This module multiplies activations by weight matrices with the C++ GEMM kernels."""
+"""Multiplies activations by weight matrices with the C++ GEMM kernels."""
 
 from collections.abc import Callable
 from functools import partial
@@ -60,7 +60,7 @@ def _project(x: Tensor, weight: Matrix) -> Tensor:
     return y
 
 
-def _read_kept(store: Tensor, rows: Tensor, missing: Tensor, x: Tensor, weight: Matrix) -> Tensor:
+def _read_cached(store: Tensor, rows: Tensor, missing: Tensor, x: Tensor, weight: Matrix) -> Tensor:
     y = empty(len(x), len(weight))
     assert store.is_contiguous() and store.shape[1] == len(weight) and len(rows) == len(x)
     call("read_rows", *y.shape, rows.contiguous(), store, store.itemsize, y)
@@ -125,6 +125,8 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     return y if bias is None else y + bias
 
 
-def kept_linear(x: Tensor, weight: Matrix, store: Tensor, rows: Tensor, missing: Tensor) -> Tensor:
-    project = partial(_read_kept, store, rows, missing)
+def cached_linear(
+    x: Tensor, weight: Matrix, store: Tensor, rows: Tensor, missing: Tensor
+) -> Tensor:
+    project = partial(_read_cached, store, rows, missing)
     return _CpuLinearFunction.apply(x.contiguous(), _contiguous(weight), project)

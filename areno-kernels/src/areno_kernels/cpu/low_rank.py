@@ -1,4 +1,4 @@
-"""This module adds LoRA's terms straight into a projection's outputs, with no wide temporary."""
+"""Adds LoRA's terms straight into a projection's outputs, with no wide temporary."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""This module loads the C++ library that suits this CPU, and calls its kernels with tensors."""
+"""Loads the C++ library that suits this CPU, and calls its kernels with tensors."""
 
 import ctypes
 import struct
@@ -31,7 +31,7 @@ def built_targets() -> dict[str, Path]:
 
 
 class Library:
-    """A `Library` is one loaded build of the C++ kernels, called as csrc/program.h describes."""
+    """One loaded build of the C++ kernels, called as csrc/program.h describes."""
 
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
@@ -65,7 +65,7 @@ def _load() -> tuple[Library | None, str]:
     for target, path in built_targets().items():
         try:
             loaded = Library(path)
-            pairs = ", with bf16 dot products" * loaded.multiplies_bf16
+            pairs = ", with bf16 dot products" if loaded.multiplies_bf16 else ""
             return loaded, f"C++ kernels for {target}{pairs}."
         except (OSError, AttributeError, ValueError) as error:
             problem = f"The C++ kernels did not load ({error}): {again}."

@@ -1,4 +1,4 @@
-"""This module runs the fused AdamW step on a CPU."""
+"""Runs the fused AdamW step on a CPU."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""This module multiplies activations by quantized matrices with the C++ kernel."""
+"""Multiplies activations by quantized matrices with the C++ kernel."""
 
 from torch import Tensor
 

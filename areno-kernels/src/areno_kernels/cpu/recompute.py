@@ -1,4 +1,4 @@
-"""This module lets a matrix product save the inputs of a cheap op in place of that op's output.
+"""Lets a matrix product save the inputs of a cheap op in place of that op's output.
 
 The cheap op saves those inputs anyway, so the outputs of norms and activations take no memory of
 their own. That saves a third of a layer's activation memory, and costs one more pass over them.

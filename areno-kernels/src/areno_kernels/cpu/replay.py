@@ -1,4 +1,4 @@
-"""This module is the CPU's counterpart of CUDA graphs.
+"""The CPU's counterpart of CUDA graphs.
 
 A decode step is recorded once, and replayed at the same addresses. Consecutive calls of our kernels
 are joined into one program, so no Python runs between them.

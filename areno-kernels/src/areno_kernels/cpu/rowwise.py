@@ -1,4 +1,4 @@
-"""This module runs the C++ kernels for RMSNorm, RoPE, gated activations and cache writes."""
+"""Runs the C++ kernels for RMSNorm, RoPE, gated activations and cache writes."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""This module samples tokens and computes log-probs, with no vocabulary-sized temporary."""
+"""Samples tokens and computes log-probs, with no vocabulary-sized temporary."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""This module maps each op's name to its CPU kernel."""
+"""Maps each op's name to its CPU kernel."""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,7 +24,7 @@ from areno_kernels.cpu import (
 _OPS: dict[str, Callable[..., Any]] = {
     "embedding": gradients.embedding,
     "linear": linear.linear,
-    "kept_linear": linear.kept_linear,
+    "cached_linear": linear.cached_linear,
     "add_low_rank": low_rank.add_low_rank,
     "grouped_linear": linear.grouped_linear,
     "rms_norm": rowwise.rms_norm,

@@ -1,4 +1,4 @@
-"""These Triton kernels compute attention over a forest or the cache, for training and prefill.
+"""Triton kernels that compute attention over a forest or the cache, for training and prefill.
 
 Keys are taken in blocks by their depth (their index in a segment's context), and found through a
 table of slots. A block of queries holds the heads that share a key/value head, so that each key is

@@ -1,4 +1,4 @@
-"""This module chooses attention's tiles for the chip at hand.
+"""Chooses attention's tiles for the chip at hand.
 
 Each tile fits its chip's shared memory, and in 16 bits spills no register up to a head size of 256.
 """

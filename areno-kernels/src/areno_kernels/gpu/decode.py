@@ -1,4 +1,4 @@
-"""These Triton kernels compute attention for a decode step.
+"""Triton kernels that compute attention for a decode step.
 
 A small batch splits each context among several programs (split-KV), to keep the whole GPU busy.
 """

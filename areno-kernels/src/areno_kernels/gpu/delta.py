@@ -1,4 +1,4 @@
-"""This Triton kernel runs one step of the gated delta rule, in place on the cached states."""
+"""A Triton kernel that runs one step of the gated delta rule, in place on the cached states."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""These Triton kernels are the experts' grouped GEMM. The groups' sizes stay on the device."""
+"""The experts' grouped GEMM in Triton. The groups' sizes stay on the device."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""This module runs the delta rule over many tokens on flash-linear-attention's chunked kernels."""
+"""Runs the delta rule over many tokens on flash-linear-attention's chunked kernels."""
 
 import re
 from functools import cache

@@ -1,4 +1,4 @@
-"""This module chooses between flash-attn 2 and our own Triton attention.
+"""Chooses between flash-attn 2 and our own Triton attention.
 
 flash-attn aligns its causal mask to the last key, as we do. Its window counts only the tokens
 before the query, while ours counts the query too.

@@ -1,4 +1,4 @@
-"""This module captures decode steps as CUDA graphs."""
+"""Captures decode steps as CUDA graphs."""
 
 from collections.abc import Callable
 

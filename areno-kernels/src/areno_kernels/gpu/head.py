@@ -1,4 +1,4 @@
-"""These Triton kernels compute the LM head.
+"""Triton kernels that compute the LM head.
 
 Logits stay in fp32 from the matrix product on, in both the sampler and the trainer. When only
 log-probs are needed, the logits are never written to GPU memory.

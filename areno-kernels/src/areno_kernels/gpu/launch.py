@@ -1,4 +1,4 @@
-"""Every Triton kernel is launched through this module."""
+"""The one entry point through which every Triton kernel is launched."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""This module runs plain matrix products on cuBLAS, and sums weight gradients straight into fp32.
+"""Runs plain matrix products on cuBLAS, and sums weight gradients straight into fp32.
 
 Autograd would round each micro-batch's gradient to 16 bits, and then add it in a second pass.
 """

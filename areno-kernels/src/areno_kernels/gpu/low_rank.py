@@ -1,4 +1,4 @@
-"""These Triton kernels add all of a projection's LoRA terms to its outputs, in two launches."""
+"""Triton kernels that add all of a projection's LoRA terms to its outputs, in two launches."""
 
 from collections.abc import Sequence
 from typing import Any

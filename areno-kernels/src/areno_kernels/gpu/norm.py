@@ -1,4 +1,4 @@
-"""These Triton kernels compute RMSNorm, alone or fused with a residual add."""
+"""Triton kernels that compute RMSNorm, alone or fused with a residual add."""
 
 from typing import Any
 

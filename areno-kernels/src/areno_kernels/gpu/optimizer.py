@@ -1,4 +1,4 @@
-"""This Triton kernel is the fused AdamW step.
+"""The fused AdamW step in Triton.
 
 In one pass it clips the gradient, updates the weights, clears the gradient and rounds the new
 weights to the model's dtype.

@@ -1,4 +1,4 @@
-"""This module imports optional libraries, and warns once when an op has to do without one."""
+"""Imports optional libraries, and warns once when an op has to do without one."""
 
 import logging
 from functools import cache

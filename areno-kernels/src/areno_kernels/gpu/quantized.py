@@ -1,4 +1,4 @@
-"""This Triton kernel multiplies by a quantized matrix, and dequantizes one tile at a time."""
+"""A Triton kernel that multiplies by a quantized matrix, and dequantizes one tile at a time."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""This Triton kernel finds the tokens that top-k or top-p keeps, and sorts nothing.
+"""A Triton kernel that finds the tokens that top-k or top-p keeps, and sorts nothing.
 
 It searches for the least logit that is kept, four bits at a time. Each pass over the row weighs the
 tokens at or above 16 pivots.

@@ -1,4 +1,4 @@
-"""These Triton kernels compute RoPE and gated activations, and write to the cache."""
+"""Triton kernels that compute RoPE and gated activations, and write to the cache."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""These Triton kernels sample by cumulative probability.
+"""Triton kernels that sample by cumulative probability.
 
 They first choose a block of the vocabulary, and then a token within that block.
 """

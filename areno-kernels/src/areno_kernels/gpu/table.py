@@ -1,4 +1,4 @@
-"""This module maps each op's name to its GPU kernel."""
+"""Maps each op's name to its GPU kernel."""
 
 from collections.abc import Callable
 from functools import partial

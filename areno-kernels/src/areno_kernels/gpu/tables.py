@@ -1,4 +1,4 @@
-"""This module turns a `Visibility` into the attention kernels' tables, once for all layers."""
+"""Turns a `Visibility` into the attention kernels' tables, once for all layers."""
 
 from collections.abc import Callable
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""This module holds the constants and tile-level functions that the Triton kernels share."""
+"""The constants and tile-level functions that the Triton kernels share."""
 
 import math
 

@@ -1,21 +1,35 @@
-"""This module swaps a model's matrices for quantized ones, and back."""
+"""Swaps a model's matrices for quantized ones, and back."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from areno.distributed.group import Cut
-from areno.nn.experts import ExpertBank
-from areno.nn.layers import Linear
-from areno.nn.model import Model
-from areno.nn.storage import matrices_of
-from areno.ops.quantized import QuantizedMatrix
+from areno.internal import ExpertBank, Model, QuantizedMatrix, WeightFormat, matrices_of
+from areno.plugin import Linear
 
 
-def quantizable(model: Model) -> Iterator[tuple[nn.Module, str]]:
+class BlockFormat(WeightFormat):
+    """The base of our formats, which all hold a matrix as a `QuantizedMatrix`."""
+
+    def prepare(self, model: Model, unquantized: Container[Tensor]) -> None:
+        for owner, leaf in [*_quantizable(model)]:
+            if owner.get_parameter(leaf) not in unquantized:
+                _make_quantized(owner, leaf, len(self.table), self.block)
+
+    def dequantize(self, model: Model) -> None:
+        for owner, leaf in [*_quantizable(model)]:
+            if isinstance(matrix := getattr(owner, leaf), QuantizedMatrix):
+                setattr(owner, leaf, nn.Parameter(matrix.dequantized(), requires_grad=False))
+        for matrix in matrices_of(model):
+            matrix.data = matrix.data.to(model.placement.dtype)
+        model.weight_format = None
+
+
+def _quantizable(model: Model) -> Iterator[tuple[nn.Module, str]]:
     """Yields the owner and the name of each projection's and each layer of experts' matrix. As in
     bitsandbytes, the embeddings, the head and the routers stay whole."""
     for module in model.layers.modules():
@@ -25,7 +39,7 @@ def quantizable(model: Model) -> Iterator[tuple[nn.Module, str]]:
             yield from ((module, name) for name in module.matrix_names)
 
 
-def make_quantized(owner: nn.Module, leaf: str, table_size: int, block: int) -> None:
+def _make_quantized(owner: nn.Module, leaf: str, table_size: int, block: int) -> None:
     """Puts an empty `QuantizedMatrix` in place of a skeleton's parameter, sharded as that is."""
     plain, cuts = owner.get_parameter(leaf), vars(owner).get("cuts", {}).get(leaf, ())
     last = plain.ndim - 1
@@ -36,7 +50,7 @@ def make_quantized(owner: nn.Module, leaf: str, table_size: int, block: int) -> 
     with torch.device("meta"):
         matrix = QuantizedMatrix(plain.shape, bits, block, plain.dtype)
 
-    def in_units(cut: Cut, size: int) -> Cut:
+    def in_units(cut: Any, size: int) -> Any:
         sizes = {name: getattr(cut, name) // size for name in ("start", "size", "whole")}
         return replace(cut, **sizes) if cut.dim == last else cut
 
@@ -45,13 +59,3 @@ def make_quantized(owner: nn.Module, leaf: str, table_size: int, block: int) -> 
     vars(matrix)["out_sizes"] = vars(owner).get("out_sizes", [len(plain)])
     delattr(owner, leaf)
     setattr(owner, leaf, matrix)
-
-
-def dequantize_model(model: Model) -> None:
-    """Gives every matrix of a frozen model the model's own dtype."""
-    for owner, leaf in [*quantizable(model)]:
-        if isinstance(matrix := getattr(owner, leaf), QuantizedMatrix):
-            setattr(owner, leaf, nn.Parameter(matrix.dequantized(), requires_grad=False))
-    for matrix in matrices_of(model):
-        matrix.data = matrix.data.to(model.placement.dtype)
-    model.weight_format = None
