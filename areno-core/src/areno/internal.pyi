@@ -62,7 +62,7 @@ from .cli.train import run_options as run_options
 from .data.layouts import ColumnMapper as ColumnMapper
 from .data.locate import leaving_out_outputs as leaving_out_outputs
 from .data.rows import check_size as check_size
-from .distributed.worker_loop import run_worker_if_launched as run_worker_if_launched
+from .distributed.launcher import run_worker_if_launched as run_worker_if_launched
 from .engine.request import RequestOutput as RequestOutput
 from .engine.request import ServedParams as ServedParams
 from .engine.sampler import TopLogprobs as TopLogprobs
@@ -71,11 +71,11 @@ from .engine.service import EngineStopped as EngineStopped
 from .hardware.device import Placement as Placement
 from .hardware.device import upload as upload
 from .lora.lookup import find_model as find_model
+from .nn.cache import PrefixCache as PrefixCache
 from .nn.experts import ExpertBank as ExpertBank
 from .nn.layers import using_products as using_products
 from .nn.model import Model as Model
 from .nn.model import recomputed as recomputed
-from .nn.prefix import PrefixCache as PrefixCache
 from .nn.storage import matrices_of as matrices_of
 from .ops import LowRankTerm as LowRankTerm
 from .ops import attention as attention

@@ -1,3 +1,7 @@
+from areno_recurrent.delta import DeltaMixer as DeltaMixer
+from areno_recurrent.linear_attention import CausalConvolution as CausalConvolution
+from areno_recurrent.linear_attention import LinearAttention as LinearAttention
+
 from .base.config import ModelRole as ModelRole
 from .base.errors import ArenoError as ArenoError
 from .batch.forest import Forest as Forest
@@ -51,10 +55,7 @@ from .nn.layers import Embedding as Embedding
 from .nn.layers import GatedMLP as GatedMLP
 from .nn.layers import Linear as Linear
 from .nn.layers import RMSNorm as RMSNorm
-from .nn.linear_attention import CausalConvolution as CausalConvolution
-from .nn.linear_attention import LinearAttention as LinearAttention
 from .nn.model import DecoderConfig as DecoderConfig
-from .nn.recurrent import DeltaMixer as DeltaMixer
 from .nn.rope import Rotary as Rotary
 from .nn.sharding import Splittable as Splittable
 from .nn.sharding import shrink as shrink

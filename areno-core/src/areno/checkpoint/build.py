@@ -12,12 +12,12 @@ from areno.checkpoint.source import Source
 from areno.checkpoint.stored import QuantizedSlice, stored_slices
 from areno.checkpoint.weights import exact_in_bf16, fill_weights, named_shards
 from areno.distributed.group import ALONE, Group
+from areno.distributed.launcher import parallel_part
 from areno.distributed.mesh import Mesh
 from areno.hardware.device import ON_HOST, Placement
 from areno.hardware.memory import trim_heap
 from areno.nn.model import Model
-from areno.nn.quantized import make_quantized, quantizable
-from areno.nn.storage import lay_out, mark_rounding, matrices_of
+from areno.nn.storage import lay_out, mark_rounding, matrices_of, shardable_matrices
 
 
 @contextmanager
@@ -54,9 +54,7 @@ def quantize_skeleton(model: Model, source: Source) -> Model:
         plain = (name for name, each in stored_slices(source) if type(each) is not QuantizedSlice)
         places = map(source.adapter.locate, plain)
         whole = {shard.parameter for place in places for shard in named.get(place.name, ())}
-    for owner, leaf in [*quantizable(model)]:
-        if owner.get_parameter(leaf) not in whole:
-            make_quantized(owner, leaf, len(weight_format.table), weight_format.block)
+    weight_format.prepare(model, whole)
     model.weight_format = weight_format
     return model
 
@@ -72,11 +70,10 @@ def load_weights(
     if is_frozen:
         quantize_skeleton(model, source)
     if mesh and mesh.fsdp:
-        from areno.nn.fsdp import FullySharded  # torch's FSDP takes a second to import
-
         for matrix in _narrow(model, source, is_frozen) & {*matrices_of(model)}:
             matrix.data = matrix.data.bfloat16()
-        model.residency = FullySharded(model, mesh, trains=not is_frozen)
+        units = shardable_matrices(model)
+        model.weight_sharding = parallel_part("fsdp")(model, units, mesh, trains=not is_frozen)
     elif not model.allocate().placement.on_gpu:
         lay_out(model, _narrow(model, source, is_frozen))
     if not model.placement.on_gpu:

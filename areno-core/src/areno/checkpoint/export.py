@@ -27,7 +27,7 @@ _LARGEST_FILE, _SMALLEST_FILE = 5 * 10**9, 1 << 28
 
 def is_writer(model: Model) -> bool:
     """Returns whether this rank writes the files, of the ranks that hold one copy of `model`."""
-    return not (model.tp.rank or model.residency.group.rank)
+    return not (model.tp.rank or model.weight_sharding.group.rank)
 
 
 def export_model(
@@ -59,7 +59,7 @@ def _write_model(
     # The library counts views of one storage as one tensor, so it is given new, empty ones.
     shapes = stored_tensors(model, source.adapter, shapes_only=True)
     blanks = {name: torch.empty_like(tensor, device="meta") for name, tensor in shapes}
-    ranks = model.tp.size * model.residency.group.size
+    ranks = model.tp.size * model.weight_sharding.group.size
     share = max(_SMALLEST_FILE, sum(each.nbytes for each in blanks.values()) // ranks)
     most = min(_LARGEST_FILE, share) if ranks > 1 else _LARGEST_FILE
     split = split_torch_state_dict_into_shards(blanks, max_shard_size=shard_size or most)

@@ -1,7 +1,7 @@
 """This module defines what a plugin gives for a format of quantized weights, and finds it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from areno.base.errors import ArenoError
 from areno.checkpoint.source import Source
+from areno.nn.model import Model
 from areno.ops.quantized import dequantize
 from areno.plugins.registry import installed
 
@@ -43,6 +44,14 @@ class WeightFormat(ABC):
     @abstractmethod
     def read(self, parts: Mapping[str, Tensor]) -> QuantizedTensor:
         """Reads the stored tensors of one group, which are keyed by their suffix."""
+
+    @abstractmethod
+    def prepare(self, model: Model, unquantized: Container[Tensor]) -> None:
+        """Swaps a skeleton's matrices, except the `unquantized`, for empty quantized ones."""
+
+    @abstractmethod
+    def dequantize(self, model: Model) -> None:
+        """Gives every matrix of a frozen model the model's own dtype."""
 
 
 class Quantizer(WeightFormat):

@@ -1,11 +1,11 @@
 """The keeper follows the cache's slots, to tell where each new token's activations are kept."""
 
 from areno.engine.plan import Plan
-from areno.nn.activation_cache import NOWHERE, KeptActivations, prefix_key
+from areno.nn.activation_cache import NOWHERE, ActivationCache, prefix_key
 
 
 class Keeper:
-    def __init__(self, kept: KeptActivations) -> None:
+    def __init__(self, kept: ActivationCache) -> None:
         self.kept = kept
         self._keys: dict[int, int] = {}  # for each slot, the key of the prefix that ends in it
 

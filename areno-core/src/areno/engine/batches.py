@@ -10,7 +10,7 @@ from torch import Tensor
 from areno.batch.forest import Forest, PageTable, Visibility, Window, placed, split_marks
 from areno.engine.plan import Chunk, Context, Contexts, Decodes, Ints
 from areno.hardware.device import upload
-from areno.nn.activation_cache import NOWHERE, KeptActivations
+from areno.nn.activation_cache import NOWHERE, ActivationCache
 from areno.nn.cache import PagedCache
 from areno.nn.model import Model
 from areno.ops.dispatch import Graphs, graphs_for
@@ -59,7 +59,7 @@ class DecodeSteps:
     """This class captures a graph of the decode step for each batch size. All that varies between
     steps is in one buffer, and weights change in place, so a graph stays valid."""
 
-    def __init__(self, model: Model, eager: bool, kept: KeptActivations) -> None:
+    def __init__(self, model: Model, eager: bool, kept: ActivationCache) -> None:
         self._model, self._eager, self._kept = model, eager, kept
         self._buffer = torch.empty(0)
         self._recorded_for: object = None

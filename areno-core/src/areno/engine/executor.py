@@ -15,7 +15,7 @@ from areno.engine.plan import Plan
 from areno.engine.sampler import PendingOutput, SamplerOutput, SamplingMetadata, TopLogprobs
 from areno.hardware.device import upload
 from areno.hardware.gpu_memory import FixedAddress, release_memory
-from areno.nn.activation_cache import KeptActivations
+from areno.nn.activation_cache import ActivationCache
 from areno.nn.cache import CacheSize, PagedCache
 from areno.nn.model import Model
 
@@ -47,7 +47,7 @@ class Executor:
         self._memory, self._restarts = FixedAddress(model.placement.device), -1
         # A CUDA graph can hold NCCL's collectives, but a CPU's recording cannot hold Gloo's.
         eager = eager_decode or (model.tp.size > 1 and not model.placement.on_gpu)
-        self.kept = KeptActivations(model)
+        self.kept = ActivationCache(model)
         self._keeper = Keeper(self.kept)
         self._steps = DecodeSteps(model, eager, self.kept) if model.can_replay else None
         self._started: dict[int, PendingOutput] = {}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from areno.batch.sequences import SamplingParams
-from areno.distributed.heartbeat import RankLost
+from areno.distributed.worker_group import RankLost
 from areno.engine.engine import Engine, EngineLoad
 from areno.engine.request import LogitsProcessor, RequestOutput
 

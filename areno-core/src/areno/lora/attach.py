@@ -19,10 +19,9 @@ from areno.lora.targets import Target, new_plan, targets_of
 from areno.lora.tying import head_repeats_embeddings
 from areno.nn.experts import ExpertBank
 from areno.nn.layers import Linear
-from areno.nn.lora import Adapters, LowRank, Original, TokenRows
+from areno.nn.lora import Adapters, LowRank, Original, TiedLowRank, TokenRows
 from areno.nn.model import Model
 from areno.nn.sharding import shrink
-from areno.nn.tied_low_rank import TiedLowRank
 from areno.nn.weight_sharding import all_rows
 from areno.ops.quantized import QuantizedMatrix
 

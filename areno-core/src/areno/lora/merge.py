@@ -18,9 +18,7 @@ from areno.lora.adopt import adopt_adapter
 from areno.lora.attach import attach_lora
 from areno.lora.peft import Lora, base_of
 from areno.nn.adapter import Place
-from areno.nn.lora import active
-from areno.nn.quantized import dequantize_model
-from areno.nn.tied_low_rank import TiedLowRank
+from areno.nn.lora import TiedLowRank, active
 
 
 @torch.no_grad()
@@ -43,7 +41,8 @@ def export_merged(
     kept_in = chosen_format(source, quantize)
     placement = Placement(HOST, dtype, quantize=quantize)
     model = load_model(source, placement=placement, is_frozen=bool(kept_in))
-    dequantize_model(model)
+    if kept_in:
+        kept_in.dequantize(model)
     _merge(attach_lora(model, source, LoraConfig(adapter_path=adapter_folder), seed=0))
     export_model(model, source, folder, is_merge=True)
     if not kept_in:

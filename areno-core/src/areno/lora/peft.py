@@ -26,10 +26,9 @@ from areno.lora.plan import (
 )
 from areno.lora.tying import head_repeats_embeddings
 from areno.nn.adapter import Place
-from areno.nn.lora import LowRank, TokenRows
+from areno.nn.lora import LowRank, TiedLowRank, TokenRows
 from areno.nn.model import Model
 from areno.nn.sharding import ParameterShard, parameter_shards
-from areno.nn.tied_low_rank import TiedLowRank
 
 
 @dataclass(frozen=True)

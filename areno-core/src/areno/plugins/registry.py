@@ -26,7 +26,7 @@ KINDS = {
     "commands": "command",
     "sample_sources": "sample source",
     "readers": "dataset reader",
-    "parallelism": "support for several ranks",
+    "parallelism": "multi-rank component",
     "proxies": "agent proxy",
     "kernels": "kernels",
     "weight_formats": "weight format",

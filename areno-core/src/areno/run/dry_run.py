@@ -10,15 +10,12 @@ import psutil
 from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
 from areno.data.examples import Example
-from areno.distributed.mesh import Mesh
 from areno.hardware.device import Placement
 from areno.rollout.collector import MADE_UP_ANSWER
 from areno.run.notices import implementation
 from areno.run.preflight import Inputs
 from areno.settings.run import RolloutConfig, RunConfig
 from areno.trainer.memory_plan import MemoryPlan
-from areno.trainer.roles import actor_skeleton
-from areno.trainer.traffic import bytes_sent
 
 _SHOWN_ROWS = 3
 _SHOWN_CHARACTERS = 1200  # of each stretch of trained or untrained text
@@ -64,8 +61,6 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
     if not inputs.remedies and fitting:
         unless = ", if every response runs to --max-new-tokens" * samples
         yield f"Peak: about {_gb(_peak_bytes(config, memory, fitting))}{each_rank}{unless}."
-    if config.world_size > 1 and fitting:
-        yield _traffic(config, inputs, fitting)
     yield f"Disk: {_gb(memory.checkpoint_bytes)} a checkpoint."
     if terms := inputs.trial.terms:
         each = ", ".join(f"{name} {value:g}" for name, value in terms.items())
@@ -99,14 +94,6 @@ def _step_tokens(config: RunConfig, examples: Sequence[Example]) -> tuple[int, i
         tokens = sampled = tokens + rows * config.n_samples * config.max_new_tokens
         longest += config.max_new_tokens
     return sampled, tokens, longest
-
-
-def _traffic(config: RunConfig, inputs: Inputs, examples: Sequence[Example]) -> str:
-    sdk_config, (sampled, tokens, longest) = config.sdk_config(), _step_tokens(config, examples)
-    model = actor_skeleton(inputs.driver.source, sdk_config, Mesh.planned(sdk_config))
-    sent = bytes_sent(model, sdk_config, inputs.memory, tokens, longest, bool(sampled))
-    parts = ", ".join(f"{_gb(size)} for {purpose}" for purpose, size in sent.items())
-    return f"Sent by a rank that trains, in a step: {parts or 'only the new weights'}."
 
 
 def _peak_bytes(config: RunConfig, memory: MemoryPlan, examples: Sequence[Example]) -> int:

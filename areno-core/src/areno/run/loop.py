@@ -24,7 +24,7 @@ from areno.base.status import State, read_status
 from areno.base.watchdog import watched
 from areno.data.dataset import BatchQueue, Position
 from areno.data.examples import Example
-from areno.distributed.worker_loop import run_worker_if_launched
+from areno.distributed.launcher import run_worker_if_launched
 from areno.lora.plan import WEIGHTS_FILE
 from areno.ops.dispatch import kernels_for
 from areno.rollout.pipeline import Pipeline

@@ -32,7 +32,7 @@ from areno.base.secrets import REFERENCE, expanded, map_texts
 from areno.batch.sequences import SamplingParams
 from areno.chat.nesting import shallow
 from areno.data.layouts import NAMEABLE_KEYS
-from areno.distributed.launcher import launched_size
+from areno.distributed.launcher import Launcher
 from areno.plugins.usercode import GivenObject, given_object
 from areno.rewards.spec import RewardSpec
 from areno.settings.original_flags import ignore_if_original
@@ -146,14 +146,14 @@ class EngineSettings(ModelSettings):
 
 
 class ParallelSettings(ModelSettings):
-    world_size: int = Field(default_factory=lambda: launched_size() or 1, ge=1, le=MAX_RANKS)
+    world_size: int = Field(default_factory=lambda: Launcher.world_size() or 1, ge=1, le=MAX_RANKS)
     """Ranks, each a process. Default: the fewest that the layout needs, or a launcher's."""
     tp_size: Ranks = 1
     """Ranks that hold one copy of the model between them. A single rank uses every core."""
 
     @model_validator(mode="after")
     def _hold_one_copy_by_default(self) -> Self:
-        if "world_size" not in self.model_fields_set and not launched_size():
+        if "world_size" not in self.model_fields_set and not Launcher.world_size():
             vars(self)["world_size"] = self.tp_size * getattr(self, "cp_size", 1)  # they are frozen
         return self
 

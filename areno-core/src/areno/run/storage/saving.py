@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from areno.base.errors import Diverged
-from areno.distributed.launcher import ranks_on_this_machine
+from areno.distributed.launcher import Launcher
 from areno.run.storage.checkpoints import Progress
 from areno.run.storage.folder import RunFolder, cause_of
 from areno.run.storage.rescue import RescueCopy, new_copies
@@ -85,6 +85,6 @@ class Saver:
     def _places(self) -> Iterator[RescueCopy]:
         world_size = self._driver.config.world_size
         # Of several machines, only the run's own folder is known to be shared.
-        if ranks_on_this_machine(world_size) == world_size:
+        if Launcher.local_ranks(world_size) == world_size:
             yield from self._copies[-1:]
             yield from new_copies(self._folder.absolute, self._driver.memory.checkpoint_bytes)
