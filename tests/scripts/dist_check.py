@@ -81,7 +81,7 @@ class Environment:
         run(self.areno, "init", *inputs.split()[:4], "--output", f"{name}-first/recipe.toml")
         run(self.areno, "generate", *inputs.split(), "--output", f"{name}.jsonl")
         run(self.areno, "export", name, f"{name}-export")
-        run(self.python, "-c", "import areno_tools.gguf_file")
+        run(self.python, "-c", "import areno_tools.export.gguf_file")
         run(self.areno, "plugins", "new", f"{name}-idea", "--kind", "model")
         command = [self.areno, "serve", "--model-path", name, "--port", "0"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:

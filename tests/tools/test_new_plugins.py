@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from areno.cli.scaffold import PLUGIN_KINDS
+from areno_tools.scaffold.command import PLUGIN_KINDS
 from helpers.commands import areno, succeeds
 
 

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Mapping
 
 from areno.base.errors import ArenoError
-from areno.run.report.page import PAGE_FILE, page_data, write_page
-from areno.run.report.runs import read_runs
-from areno.run.report.summary import summarize
-from areno.run.trackers import TrackedRun, Tracker
+from areno_tools.report.page import PAGE_FILE, page_data, write_page
+from areno_tools.report.runs import read_runs
+from areno_tools.report.summary import summarize
+from areno.plugins.trackers import TrackedRun, Tracker
 
 # Each page is made from the whole logs. Spacing them out keeps the total linear in the run's time.
 _LEAST_INTERVAL_S, _MOST_SHARE_OF_TIME = 5, 0.01

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from areno import train
-from areno.run.report import page
+from areno_tools.report import page
 from helpers.commands import areno, lines, succeeds, write_rows
 from helpers.stored_runs import held_out, store_run
 

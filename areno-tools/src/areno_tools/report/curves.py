@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from areno.run.report.runs import StoredRun
+from areno_tools.report.runs import StoredRun
 
 _BUCKETS = 200
 _MAIN = {

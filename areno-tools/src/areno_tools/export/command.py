@@ -49,7 +49,7 @@ def export(
 
     MODEL is a folder, a hub id, a LoRA adapter or a run's folder.
     """
-    from areno.run.publish import ExportOptions, export, push
+    from areno_tools.export.writing import ExportOptions, export, push
 
     if ctx.get_parameter_source("dtype") == click.core.ParameterSource.DEFAULT:
         options["dtype"] = None

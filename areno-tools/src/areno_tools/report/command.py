@@ -11,10 +11,10 @@ from areno.base.errors import ArenoError
 from areno.base.records import refuse_inside_run
 from areno.base.status import read_status
 from areno.base.text import printable
-from areno.run.report.page import PAGE_FILE, page_data, write_page
-from areno.run.report.runs import read_runs
-from areno.run.report.summary import strict_json, summarize
-from areno.run.report.tables import ending, remarks, tables
+from areno_tools.report.page import PAGE_FILE, page_data, write_page
+from areno_tools.report.runs import read_runs
+from areno_tools.report.summary import strict_json, summarize
+from areno_tools.report.tables import ending, remarks, tables
 
 
 @click.command()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from areno.base.records import SettingsHeader
-from areno.run.report.runs import StoredRun
+from areno_tools.report.runs import StoredRun
 from areno.settings.stored import shared_settings
 
 _INCIDENTAL = {

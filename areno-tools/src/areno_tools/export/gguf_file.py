@@ -13,8 +13,8 @@ from transformers import AutoConfig
 
 from areno.internal import Source, stored_slices
 from areno.plugin import ArenoError
-from areno_tools.gguf_vocabulary import add_vocabulary, pre_tokenizer_of
-from areno_tools.modelfile import modelfile
+from areno_tools.export.gguf_vocabulary import add_vocabulary, pre_tokenizer_of
+from areno_tools.export.modelfile import modelfile
 
 _ARCHITECTURES = {
     "LlamaForCausalLM": gguf.MODEL_ARCH.LLAMA,

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from areno.rollout.statistics import mean_and_interval, paired_difference, pass_at
+from areno_tools.statistics import mean_and_interval, paired_difference, pass_at
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_pass():

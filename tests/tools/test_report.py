@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from areno import train
-from areno.run.report import page as report
-from areno.run.report import tracker
+from areno_tools.report import page as report
+from areno_tools.report import tracker
 from helpers.commands import areno, lines, succeeds, write_rows
 from helpers.stored_runs import held_out, store_run
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from areno.internal import Source
 from areno.plugin import ArenoError, Chat
-from areno_tools.gguf_vocabulary import adds_bos
+from areno_tools.export.gguf_vocabulary import adds_bos
 
 _MARKS = "SYSTEM", "FIRST", "REPLY", "LAST", "NAME", "RESULT", "OTHER"
 SYSTEM, FIRST, REPLY, LAST, NAME, RESULT, OTHER = (f"Mark{mark}kram" for mark in _MARKS)

@@ -10,12 +10,12 @@ from typing import Any
 
 from areno.base.errors import ArenoError
 from areno.base.files import write_file
-from areno.run.report.curves import charts
-from areno.run.report.differences import experiments
-from areno.run.report.runs import StoredRun
-from areno.run.report.samples import shown_samples
-from areno.run.report.summary import strict_json
-from areno.run.report.tables import ending, remarks, tables
+from areno_tools.report.curves import charts
+from areno_tools.report.differences import experiments
+from areno_tools.report.runs import StoredRun
+from areno_tools.report.samples import shown_samples
+from areno_tools.report.summary import strict_json
+from areno_tools.report.tables import ending, remarks, tables
 from areno.settings.stored import shared_settings
 
 PAGE_FILE = "report.html"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from areno.run.report.runs import StoredRun
+from areno_tools.report.runs import StoredRun
 from areno.run.storage.best_checkpoint import Ranking
 
 # Each of these metrics is worth a remark once its recent mean is over the limit.

@@ -22,7 +22,7 @@ from areno.lora.lookup import find_model
 from areno.lora.merge import export_merged
 from areno.lora.plan import WEIGHTS_FILE
 from areno.plugins.registry import installed
-from areno.run.model_card import CARD_FILE, is_unedited, model_card
+from areno_tools.export.card import CARD_FILE, is_unedited, model_card
 
 Say = Callable[[str], None]
 

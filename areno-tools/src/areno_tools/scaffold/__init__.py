@@ -1,0 +1,1 @@
+"""`areno plugins new`, and the templates of a new plugin's package."""

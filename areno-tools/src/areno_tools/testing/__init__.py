@@ -1,0 +1,1 @@
+"""The conformance kit for model plugins, which users import as `areno.testing`."""

@@ -1,0 +1,1 @@
+"""Trackers for TensorBoard, Weights & Biases and Trackio."""
