@@ -76,7 +76,8 @@ def test_the_kernels_install_without_their_libraries_and_say_so(root, wheels, tm
     with zipfile.ZipFile(kernels) as wheel:
         suffixes = {Path(name).suffix for name in wheel.namelist()}
     assert ".py" in suffixes and ".so" not in suffixes
-    result = run(new_venv(tmp_path / "venv", [*wheels, kernels]) / "areno", "check")
+    tools = build(root, "areno-tools", tmp_path)
+    result = run(new_venv(tmp_path / "venv", [*wheels, kernels, tools]) / "areno", "check")
     assert result.returncode == 0
     assert "WARN  The C++ kernels were not built" in result.stdout
     assert "slower" in result.stdout and "attention" in result.stdout

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from areno.run import trackers
+from areno_tools.trackers.tensorboard import TensorBoard
 from helpers.commands import lines, succeeds
 
 RUN = "run recipe.toml --reward-in-process"
@@ -25,7 +25,7 @@ def test_tensorboard_reads_what_was_logged(project):
 
 
 def test_a_tracker_that_fails_does_not_end_the_run(project, monkeypatch):
-    monkeypatch.setattr(trackers.TensorBoard, "log", lambda *_: 1 / 0)
+    monkeypatch.setattr(TensorBoard, "log", lambda *_: 1 / 0)
     assert succeeds(f"{RUN} --max-steps 3").count("tensorboard failed") == 1
 
 

@@ -1,24 +1,5 @@
-"""This package gives a plugin's tests tiny checkpoints, and checks of a model adapter."""
+"""Tiny checkpoints and conformance checks for a model plugin's tests. They need areno-tools."""
 
-from areno.testing.checks import (
-    CHECKS,
-    check_decoding,
-    check_export,
-    check_forest,
-    check_lora,
-    check_reference,
-    check_tensor_parallel,
-)
-from areno.testing.tiny import perturb, tiny_checkpoint
+from areno.plugins.lazy import lazy_names
 
-__all__ = [
-    "CHECKS",
-    "check_decoding",
-    "check_export",
-    "check_forest",
-    "check_lora",
-    "check_reference",
-    "check_tensor_parallel",
-    "perturb",
-    "tiny_checkpoint",
-]
+__getattr__, __dir__, __all__ = lazy_names(__name__, "testing.pyi")

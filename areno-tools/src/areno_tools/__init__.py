@@ -1,4 +1,4 @@
-"""This package offers the commands that come before and after a run."""
+"""The hooks of areno-tools: commands for before and after a run, trackers and export formats."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 
@@ -7,13 +7,19 @@ ARENO_API_VERSION = 4
 
 @hookimpl
 def areno_commands() -> Loaders:
-    return {name: lazy(f"areno_tools.commands:{name}") for name in ("init", "chat", "generate")}
+    names = ("init", "chat", "generate", "report", "export", "check", "env")
+    loaders = {name: lazy(f"areno_tools.commands:{name}") for name in names}
+    return loaders | {"plugins new": lazy("areno_tools.scaffold.command:new")}
 
 
 @hookimpl
 def areno_trackers() -> Loaders:
-    names = {"wandb": "WeightsAndBiases", "trackio": "Trackio"}
-    return {name: lazy(f"areno.run.trackers:{own}") for name, own in names.items()}
+    return {
+        "report": lazy("areno_tools.report.tracker:RunPage"),
+        "tensorboard": lazy("areno_tools.trackers.tensorboard:TensorBoard"),
+        "wandb": lazy("areno_tools.trackers.hosted:WeightsAndBiases"),
+        "trackio": lazy("areno_tools.trackers.hosted:Trackio"),
+    }
 
 
 @hookimpl

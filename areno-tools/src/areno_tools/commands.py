@@ -1,4 +1,4 @@
-"""These stand for the commands until one is run."""
+"""Placeholders that let `areno --help` list the commands without importing them."""
 
 from areno.internal import LazyCommand
 
@@ -11,3 +11,17 @@ generate = LazyCommand(
     "Write a model's replies to every row of a dataset.",
     "areno_tools.generate:generate",
 )
+report = LazyCommand(
+    "report",
+    "Print runs' results, and write an HTML page about them.",
+    "areno_tools.report.command:report",
+)
+export = LazyCommand(
+    "export",
+    "Write a model for use elsewhere: plain, merged or as GGUF.",
+    "areno_tools.export.command:export",
+)
+check = LazyCommand(
+    "check", "Say whether this install works, and what is slow.", "areno_tools.diagnose:check"
+)
+env = LazyCommand("env", "Report versions and hardware.", "areno_tools.diagnose:env")

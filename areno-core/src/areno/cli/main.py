@@ -1,4 +1,4 @@
-"""The command group imports a command's module only when it runs, so `--help` is quick."""
+"""The `areno` command group. Commands are imported only when run, so `--help` is quick."""
 
 import io
 import sys
@@ -19,23 +19,18 @@ _COMMANDS = {
     "run": ("areno.cli.train:run", "Train a model from a recipe file."),
     "train": ("areno.cli.train:train", "Train a model from flags alone."),
     "eval": ("areno.cli.evaluate:command", "Score a model on a dataset."),
-    "report": (
-        "areno.cli.report:report",
-        "Print runs' results, and write an HTML page about them.",
-    ),
-    "export": (
-        "areno.cli.export:export",
-        "Write a model for use elsewhere: plain, merged or as GGUF.",
-    ),
-    "check": ("areno.cli.diagnose:check", "Say whether this install works, and what is slow."),
-    "env": ("areno.cli.diagnose:env", "Report versions and hardware."),
     "plugins": ("areno.cli.plugins:plugins", "List the installed plugins, or start a new one."),
 }
 
 
+def _plugin_commands() -> list[str]:
+    """Leaves out subcommands, which are registered under two words, as "plugins new" is."""
+    return [name for name in installed().names("commands") if " " not in name]
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*_COMMANDS, *installed().names("commands")]
+        return [*_COMMANDS, *_plugin_commands()]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         command: click.Command | None = None
@@ -56,7 +51,7 @@ class _Commands(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = [(name, summary) for name, (_, summary) in _COMMANDS.items()]
-        for name in installed().names("commands"):
+        for name in _plugin_commands():
             with suppress(ArenoError):  # a broken command reports its error when it is run
                 rows.append((name, installed().load("commands", name).get_short_help_str(70)))
         with formatter.section("Commands"):

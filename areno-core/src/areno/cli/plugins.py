@@ -1,16 +1,14 @@
-"""This module defines `areno plugins` and `areno plugins new`."""
+"""`areno plugins`, which lists the installed plugins and their load errors."""
 
 import json
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
 
 from areno.base.errors import ArenoError, MissingExtra
-from areno.cli.scaffold import PLUGIN_KINDS, write_plugin
 from areno.plugins.registry import Plugin, installed
 from areno.run.recipe import load_algorithm
 
@@ -42,7 +40,17 @@ def _faults(plugin: Plugin) -> Iterator[str]:
                 yield str(error)
 
 
-@click.group(invoke_without_command=True)
+class _Subcommands(click.Group):
+    """Finds `areno plugins new` among the plugins' commands."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return ["new"] if "plugins new" in installed().names("commands") else []
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return installed().load("commands", "plugins new") if cmd_name == "new" else None
+
+
+@click.group(cls=_Subcommands, invoke_without_command=True)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def plugins(as_json: bool) -> None:
     """List the installed plugins, what each offers, and what failed to load."""
@@ -60,13 +68,3 @@ def plugins(as_json: bool) -> None:
             click.echo(f"  {kind.replace('_', ' ')}: {', '.join(names)}")
         for error in report["errors"]:
             click.echo(f"  FAILED: {error}")
-
-
-@plugins.command()
-@click.argument("name")
-@click.option("--kind", type=click.Choice(list(PLUGIN_KINDS)), required=True, help="What it adds.")
-def new(name: str, kind: str) -> None:
-    """Write a plugin's package, with its tests, into the new folder NAME."""
-    offered = write_plugin(Path(name), kind)
-    click.echo(f"Wrote {name}/, which offers the {kind} '{offered}'.")
-    click.echo(f"Next: pip install -e '{Path(name).resolve()}[test]' && pytest {name}")

@@ -1,18 +1,17 @@
-"""The logger sends metrics to the trackers, and writes warnings, closing lines and the report."""
+"""A run's logger: it sends metrics to the trackers, and prints warnings and the final lines."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from areno.base.secrets import quoted_error
 from areno.data.dataset import Dataset
-from areno.plugins.registry import installed
+from areno.plugins.registry import hints, installed
+from areno.plugins.trackers import TrackedRun, Tracker
 from areno.rollout.samples import MAX_FIELDS
 from areno.run.display import Display
 from areno.run.notices import skipped_rows
-from areno.run.report.tracker import RunPage
 from areno.run.step import Step
 from areno.run.storage.folder import BOARD_FOLDER, RunFolder
-from areno.run.trackers import TensorBoard, TrackedRun, Tracker
 from areno.settings.run import RunConfig
 
 _IDLE_STEPS_TO_WARN = 5
@@ -21,16 +20,11 @@ _IDLE_STEPS_TO_WARN = 5
 class RunLogger:
     def __init__(self, config: RunConfig, folder: RunFolder, display: Display) -> None:
         self._folder, self._display = folder, display
-        board = TensorBoard(config.metrics_log_dir or folder.path / BOARD_FOLDER)
-        others = {name: installed().load("trackers", name)() for name in config.tracker}
-        self._waiting: dict[str, Tracker] = {
-            "report": RunPage(display.notice),
-            "tensorboard": board,
-            **others,
-        }
+        self._log_folder = config.metrics_log_dir
         self._trackers: dict[str, Tracker] = {}
         self._idle_steps = 0
         self._fields: set[str] = set()
+        self._waiting = self._new_trackers(config)
 
     def open(self, steps_done: int, inputs: Mapping[str, int]) -> None:
         folder = self._folder
@@ -38,7 +32,8 @@ class RunLogger:
         for line in folder.metrics:
             self._with_known_fields(line)
         next_step = folder.metrics[-1]["step"] + 1 if folder.metrics else 0
-        run = TrackedRun(folder.id, folder.path, folder.settings, next_step)
+        log_folder, notice = self._log_folder or folder.path / BOARD_FOLDER, self._display.notice
+        run = TrackedRun(folder.id, folder.path, folder.settings, next_step, log_folder, notice)
         for name, tracker in self._waiting.items():
             self._trackers[name] = tracker
             with self._forgiving(name):
@@ -99,8 +94,19 @@ class RunLogger:
             for line in skipped_rows(dataset, "Skipped"):
                 self._display.say(line)
 
+    def _new_trackers(self, config: RunConfig) -> dict[str, Tracker]:
+        """Builds the default trackers that are installed, and those that the settings ask for."""
+        asked = [*config.tracker, "tensorboard"] if config.metrics_log_dir else config.tracker
+        present = installed().names("trackers")
+        defaults = [name for name in hints()["default_trackers"] if name in present]
+        trackers = {}
+        for name in dict.fromkeys((*defaults, *asked)):
+            with nullcontext() if name in asked else self._forgiving(name):
+                trackers[name] = installed().load("trackers", name)()
+        return trackers
+
     def _with_known_fields(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """Admits a run's first `MAX_FIELDS` reward fields, as a reward may make up new names."""
+        """Keeps the run's first `MAX_FIELDS` reward fields, as a reward may invent new names."""
         kept = {}
         for key, value in metrics.items():
             field = key.partition("/reward_details/")[2]
@@ -116,7 +122,7 @@ class RunLogger:
 
     @contextmanager
     def _forgiving(self, name: str) -> Iterator[None]:
-        """Turns an error into a warning, because a tracker or a report must not end the run."""
+        """Turns an error into a warning, because a tracker must not end the run."""
         try:
             yield
         except Exception as error:

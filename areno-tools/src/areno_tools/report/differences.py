@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from areno.base.records import SettingsHeader
-from areno_tools.report.runs import StoredRun
 from areno.settings.stored import shared_settings
+from areno_tools.report.runs import StoredRun
 
 _INCIDENTAL = {
     *SettingsHeader.__annotations__,

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from areno_tools.report.runs import StoredRun
 from areno.run.storage.best_checkpoint import Ranking
+from areno_tools.report.runs import StoredRun
 
 # Each of these metrics is worth a remark once its recent mean is over the limit.
 _REMARKS = {

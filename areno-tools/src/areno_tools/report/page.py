@@ -10,13 +10,13 @@ from typing import Any
 
 from areno.base.errors import ArenoError
 from areno.base.files import write_file
+from areno.settings.stored import shared_settings
 from areno_tools.report.curves import charts
 from areno_tools.report.differences import experiments
 from areno_tools.report.runs import StoredRun
 from areno_tools.report.samples import shown_samples
 from areno_tools.report.summary import strict_json
 from areno_tools.report.tables import ending, remarks, tables
-from areno.settings.stored import shared_settings
 
 PAGE_FILE = "report.html"
 MAX_SAMPLE_BYTES = 4_000_000  # for the whole page

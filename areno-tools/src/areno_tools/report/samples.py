@@ -6,8 +6,9 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
-from areno.base.records import SAMPLES_FILE, Line, read_lines
 from areno.rollout.statistics import with_failures
+
+from areno.base.records import SAMPLES_FILE, Line, read_lines
 
 # `detail` is not among these, because in format version 1 it quotes exceptions.
 _SHOWN = (

@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from areno_tools.statistics import mean_and_interval, paired_difference
 from areno_tools.report.differences import differences, is_same
 from areno_tools.report.findings import findings
 from areno_tools.report.runs import StoredRun
 from areno_tools.report.samples import Scores, held_out_scores
+from areno_tools.statistics import mean_and_interval, paired_difference
 
 _REWARD = "eval/rewards_mean"
 _MEASURES = (_REWARD, "eval/loss", "eval/pair_accuracy", "eval/reverse_kl")

@@ -1,13 +1,13 @@
 """The tracker that keeps a run's own report.html up to date."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from areno.base.errors import ArenoError
+from areno.plugin import TrackedRun, Tracker
 from areno_tools.report.page import PAGE_FILE, page_data, write_page
 from areno_tools.report.runs import read_runs
 from areno_tools.report.summary import summarize
-from areno.plugins.trackers import TrackedRun, Tracker
 
 # Each page is made from the whole logs. Spacing them out keeps the total linear in the run's time.
 _LEAST_INTERVAL_S, _MOST_SHARE_OF_TIME = 5, 0.01
@@ -15,11 +15,9 @@ _LEAST_STALE_S = 120
 
 
 class RunPage(Tracker):
-    def __init__(self, notice: Callable[[str], None]) -> None:
-        self._notice, self._due = notice, 0.0
-
     def open(self, run: TrackedRun) -> None:
         self._run, self._folder = run, run.folder.absolute()
+        self._due = 0.0  # when the page is next written, by the monotonic clock
         if (self._folder / PAGE_FILE).exists():  # it says how the run ended before
             self._write()
 
@@ -30,7 +28,7 @@ class RunPage(Tracker):
     def close(self) -> None:
         # A run that trained nothing leaves no folder.
         if (self._due or any(self._folder.glob("step_*"))) and self._write(is_last=True):
-            self._notice(f"Report: {self._run.folder / PAGE_FILE}")
+            self._run.notice(f"Report: {self._run.folder / PAGE_FILE}")
 
     def _write(self, is_last: bool = False) -> bool:
         start, stale_after_s = time.monotonic(), None
@@ -48,6 +46,6 @@ class RunPage(Tracker):
             write_page(data, self._folder / PAGE_FILE, stale_after_s)
         except (ArenoError, OSError) as error:  # the next try may work
             cause = error.strerror if isinstance(error, OSError) else error
-            self._notice(f"Warning: the report was not written. {cause}")
+            self._run.notice(f"Warning: the report was not written. {cause}")
             return False
         return True

@@ -1,4 +1,4 @@
-"""Writes a new plugin's package from the templates beside this file."""
+"""`areno plugins new`, which writes a plugin's package from the files in `templates/`."""
 
 import keyword
 import re
@@ -6,12 +6,13 @@ from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
-from areno.base.errors import ArenoError
-from areno.base.files import staged
-from areno.plugins.hookspecs import API_VERSION
+import click
+
+from areno.internal import staged
+from areno.plugin import API_VERSION, ArenoError
 from areno.plugins.registry import installed
 
-# This maps each `--kind` to its hook's name, without the `areno_` prefix.
+# The hook that each `--kind` uses, without the `areno_` prefix.
 PLUGIN_KINDS = {
     "algorithm": "algorithms",
     "loss": "losses",
@@ -19,6 +20,16 @@ PLUGIN_KINDS = {
     "tool-parser": "tool_parsers",
     "reward": "rewards",
 }
+
+
+@click.command()
+@click.argument("name")
+@click.option("--kind", type=click.Choice(list(PLUGIN_KINDS)), required=True, help="What it adds.")
+def new(name: str, kind: str) -> None:
+    """Write a plugin's package, with its tests, into the new folder NAME."""
+    offered = write_plugin(Path(name), kind)
+    click.echo(f"Wrote {name}/, which offers the {kind} '{offered}'.")
+    click.echo(f"Next: pip install -e '{Path(name).resolve()}[test]' && pytest {name}")
 
 
 def write_plugin(folder: Path, kind: str) -> str:
@@ -40,7 +51,7 @@ def write_plugin(folder: Path, kind: str) -> str:
         )
 
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("areno.cli"),
+        loader=jinja2.PackageLoader("areno_tools.scaffold"),
         undefined=jinja2.StrictUndefined,
         keep_trailing_newline=True,
         trim_blocks=True,

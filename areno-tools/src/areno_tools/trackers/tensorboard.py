@@ -1,24 +1,26 @@
-"""This module writes numbers for TensorBoard.
+"""The `tensorboard` tracker, which writes event files.
 
-It writes on the caller's thread. The library's `SummaryWriter` has a thread of its own, which dies
-when the disk is full, and every later call then waits for it for ever.
+Events are written on the caller's thread. tensorboardX's `SummaryWriter` uses a background thread,
+which dies when the disk is full, and every later call then blocks for ever.
 """
 
 import time
 from collections.abc import Mapping
-from pathlib import Path
+
+from areno.plugin import TrackedRun, Tracker
 
 
-class ScalarLog:
-    def __init__(self, folder: Path, first_step: int = 0) -> None:
-        """Opens a new file. TensorBoard drops what earlier files have from `first_step` on."""
+class TensorBoard(Tracker):
+    def open(self, run: TrackedRun) -> None:
+        """Starts a new file. TensorBoard hides earlier files' events from `run.next_step` on."""
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import SessionLog
 
-        (folder := folder.expanduser()).mkdir(parents=True, exist_ok=True)
+        folder = (run.log_folder or run.folder).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
         self._writer = EventsWriter(str(folder / "events"), f".{time.time_ns()}")
-        if first_step:
-            self._write(first_step, session_log=SessionLog(status=SessionLog.START))
+        if run.next_step:
+            self._write(run.next_step, session_log=SessionLog(status=SessionLog.START))
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         from tensorboardX.summary import scalar

@@ -1,0 +1,9 @@
+from areno_tools.testing.checks import CHECKS as CHECKS
+from areno_tools.testing.checks import check_decoding as check_decoding
+from areno_tools.testing.checks import check_export as check_export
+from areno_tools.testing.checks import check_forest as check_forest
+from areno_tools.testing.checks import check_lora as check_lora
+from areno_tools.testing.checks import check_reference as check_reference
+from areno_tools.testing.checks import check_tensor_parallel as check_tensor_parallel
+from areno_tools.testing.tiny import perturb as perturb
+from areno_tools.testing.tiny import tiny_checkpoint as tiny_checkpoint
