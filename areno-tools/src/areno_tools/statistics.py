@@ -1,4 +1,4 @@
-"""The statistics of an evaluation."""
+"""Evaluation statistics: pass@k, confidence intervals and paired differences."""
 
 import math
 from collections.abc import Mapping, Sequence

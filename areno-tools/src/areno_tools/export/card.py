@@ -1,4 +1,4 @@
-"""A model's card, from the runs that trained it. It has only the settings that may be shared."""
+"""A model card, made from the shareable settings and results of the runs behind a model."""
 
 import html
 import re
@@ -9,20 +9,12 @@ from typing import Any, NamedTuple
 
 from huggingface_hub import ModelCard, ModelCardData
 
-from areno.base.errors import ArenoError
 from areno.base.hubs import may_be_on_hub
-from areno.base.records import (
-    METRICS_FILE,
-    PROGRESS_FILE,
-    SETTINGS_FILE,
-    checkpoint_of,
-    read_lines,
-    read_settings,
-)
+from areno.base.records import checkpoint_of
 from areno.base.secrets import expanded
-from areno.checkpoint.source import read_json
+from areno.plugin import ArenoError
 from areno.run.storage.best_checkpoint import Ranking
-from areno.settings.stored import shared_settings
+from areno.run.storage.reader import StoredRun
 
 CARD_FILE = "README.md"
 _TEMPLATE = "---\n{{ card_data }}\n---\n\n{{ text }}"
@@ -32,18 +24,18 @@ _RESULTS = ("eval/rewards_mean", "eval/loss", "eval/pair_accuracy", "eval/revers
 
 class _Stage(NamedTuple):
     checkpoint: Path
-    settings: dict[str, Any]
+    run: StoredRun
 
 
 def model_card(checkpoint: Path, output: Path, is_adapter: bool) -> bytes:
     stages, base = _stages(checkpoint), None
-    algos = dict.fromkeys(stage.settings["algo"] for stage in stages)
+    algos = dict.fromkeys(stage.run.settings["algo"] for stage in stages)
     lines = [f"# {_text(output.resolve().name)}", "", "This model was exported with AReno."]
     if stages:
-        first = stages[0].settings
-        name = shared_settings(first)["ckpt"]
-        is_local = Path(first["directory"], first["ckpt"].partition("/")[0]).exists()
-        if name == first["ckpt"] and "/" in name and may_be_on_hub(name) and not is_local:
+        first = stages[0].run
+        ckpt, name = first.settings["ckpt"], first.shareable_settings()["ckpt"]
+        is_local = (first.directory / ckpt.partition("/")[0]).exists()
+        if name == ckpt and "/" in name and may_be_on_hub(name) and not is_local:
             base = name.partition("@")[0]
         lines[-1] = f"This is {_text(name or 'a model')}, trained with AReno."
     for number, stage in enumerate(stages, 1):
@@ -69,9 +61,9 @@ def _stages(checkpoint: Path) -> list[_Stage]:
     stages: dict[Path, _Stage] = {}
     stage = _stage_of(checkpoint)
     while stage and stage.checkpoint.parent not in stages:
-        stages[stage.checkpoint.parent], settings = stage, stage.settings
-        names = filter(None, map(settings.get, ("lora_adapter_path", "ckpt")))
-        starts = (Path(settings["directory"], Path(_as_now(name)).expanduser()) for name in names)
+        stages[stage.checkpoint.parent], run = stage, stage.run
+        names = filter(None, map(run.settings.get, ("lora_adapter_path", "ckpt")))
+        starts = (run.directory / Path(_as_now(name)).expanduser() for name in names)
         stage = next(filter(None, map(_stage_of, starts)), None)
     return [*stages.values()][::-1]
 
@@ -86,26 +78,26 @@ def _stage_of(model: Path) -> _Stage | None:
     with suppress(ArenoError, OSError):
         checkpoint = checkpoint_of(model).resolve()
         if re.fullmatch(r"best|final|step_\d+", checkpoint.name):
-            return _Stage(checkpoint, read_settings(checkpoint.parent / SETTINGS_FILE))
+            return _Stage(checkpoint, StoredRun(checkpoint.parent))
     return None
 
 
 def _described(stage: _Stage) -> list[str]:
-    checkpoint, settings = stage
-    shared = shared_settings(settings)
+    checkpoint, run = stage
+    shared = run.shareable_settings()
     data = _text(shared["dataset_path"] or "") or "its clients' episodes"
-    metrics = {line["step"]: line for line, _ in read_lines(checkpoint.parent / METRICS_FILE)}
-    step = read_json(checkpoint / PROGRESS_FILE).get("step")
+    metrics = {line["step"]: line for line in run.metrics}
+    step = run.step_of(checkpoint.name)
     if metrics.get(step, {}).get("train/rolled_back"):  # it logged the discarded weights' result
         earlier = [line for line in metrics.values() if line["step"] < step]
-        step = Ranking(*settings.get("ranked_by", ())).best_step(earlier, with_start=True)
+        step = (run.ranking or Ranking()).best_step(earlier, with_start=True)
     ends = metrics.get(0, {}), metrics.get(step, {})
     results = [
         [key.removeprefix("eval/"), *(f"{line[key]:.3f}" for line in ends)]
         for key in _RESULTS
         if all(Ranking(key).standing(line) is not None for line in ends)
     ]
-    given = [[key, _cell(shared[key])] for key in settings["given"] if shared.get(key) is not None]
+    given = [[key, _cell(shared[key])] for key in run.given if shared.get(key) is not None]
     which = "" if step is None else f" It gave the weights of step {step}."
     return [
         *("", f"The run was {_text(shared['algo'])} on {data}.{which}"),

@@ -1,4 +1,4 @@
-"""`areno report`."""
+"""`areno report`, which prints runs' results and writes their HTML page."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from areno.base.errors import ArenoError
 from areno.base.records import refuse_inside_run
-from areno.base.status import read_status
-from areno.base.text import printable
+from areno.internal import printable
+from areno.plugin import ArenoError
+from areno.run.storage.reader import StoredRun
 from areno_tools.report.page import PAGE_FILE, page_data, write_page
 from areno_tools.report.runs import read_runs
 from areno_tools.report.summary import strict_json, summarize
@@ -32,7 +32,7 @@ def report(runs: tuple[Path, ...], output: Path | None, as_json: bool) -> None:
     click.echo(strict_json(summary, indent=2) if as_json else printable("\n".join(_lines(summary))))
     output = output or (Path() if stored[1:] else runs[0]) / PAGE_FILE
     refuse_inside_run(output)
-    if output.name == PAGE_FILE and (s := read_status(output.parent)) and s.state == "running":
+    if output.name == PAGE_FILE and _is_running(output.parent):
         if [run.folder.resolve() for run in stored] != [output.parent.resolve()]:
             raise ArenoError(f"{output} belongs to a run that is going. Choose another --output.")
         click.echo(f"The run keeps {output} up to date.", err=as_json)
@@ -43,6 +43,14 @@ def report(runs: tuple[Path, ...], output: Path | None, as_json: bool) -> None:
         advice = "Choose another --output."
         raise ArenoError(f"Cannot write {output}: {error.strerror}. {advice}") from error
     click.echo(f"Wrote {output}", err=as_json)
+
+
+def _is_running(folder: Path) -> bool:
+    try:
+        status = StoredRun(folder).status
+    except ArenoError:  # it is not a run's folder
+        return False
+    return status is not None and status.state == "running"
 
 
 def _lines(summary: Mapping[str, Any]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from areno_tools.report.runs import StoredRun
+from areno_tools.report.runs import NamedRun
 
 _BUCKETS = 200
 _MAIN = {
@@ -22,7 +22,7 @@ _MAIN = {
 }
 
 
-def charts(experiments: Sequence[Sequence[StoredRun]]) -> Iterator[dict[str, Any]]:
+def charts(experiments: Sequence[Sequence[NamedRun]]) -> Iterator[dict[str, Any]]:
     keys = {key for runs in experiments for run in runs for line in run.metrics for key in line}
     drawn = {key: [key] for key in (*_MAIN, *sorted(keys)) if key in keys and key != "step"}
     if {"train/loss", "eval/loss"} <= keys:
@@ -37,7 +37,7 @@ def charts(experiments: Sequence[Sequence[StoredRun]]) -> Iterator[dict[str, Any
         yield {"key": key, "title": title, "main": key in _MAIN, "curves": curves}
 
 
-def _curve(runs: Sequence[StoredRun], key: str) -> dict[str, Any]:
+def _curve(runs: Sequence[NamedRun], key: str) -> dict[str, Any]:
     """A point is [step, mean, min, max] over the runs. `broken` steps had no finite value."""
     values, broken = defaultdict(list), set()
     for step, value in (each for run in runs for each in run.series(key).items()):

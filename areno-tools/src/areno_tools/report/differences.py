@@ -3,16 +3,12 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from areno.base.records import SettingsHeader
-from areno.settings.stored import shared_settings
-from areno_tools.report.runs import StoredRun
+from areno_tools.report.runs import NamedRun
 
-_INCIDENTAL = {
-    *SettingsHeader.__annotations__,
-    *("save_path", "save_interval", "keep_checkpoints", "metrics_log_dir", "tracker"),
-}
+_INCIDENTAL = {"save_path", "save_interval", "keep_checkpoints", "metrics_log_dir", "tracker"}
 _CHECKSUMS = {
     "training rows": "--dataset-path",
     "starting model": "--ckpt",
@@ -20,9 +16,9 @@ _CHECKSUMS = {
 }
 
 
-def differences(runs: Sequence[StoredRun]) -> dict[str, list[Any] | None]:
-    """Returns each run's value of each setting that differs, or None if those are not shared."""
-    shared, found = [shared_settings(run.settings) for run in runs], {}
+def differences(runs: Sequence[NamedRun]) -> dict[str, list[Any] | None]:
+    """Returns each run's value of each setting that differs, or None if the values are private."""
+    shared, found = [run.shareable_settings() for run in runs], {}
     keys = dict.fromkeys(key for run in runs for key in run.settings if key not in _INCIDENTAL)
     for key in (*keys, *_CHECKSUMS):
         if any(not is_same(key, a, b) for n, a in enumerate(runs) for b in runs[:n]):
@@ -34,28 +30,28 @@ def differences(runs: Sequence[StoredRun]) -> dict[str, list[Any] | None]:
     return found
 
 
-def is_same(key: str, *pair: StoredRun) -> bool:
+def is_same(key: str, *pair: NamedRun) -> bool:
     """Two spellings of one path are the same. A setting that one run lacks is no difference."""
-    own = [run.settings.get("inputs", {}) if key in _CHECKSUMS else run.settings for run in pair]
+    own = [run.input_checksums if key in _CHECKSUMS else run.settings for run in pair]
     key = _CHECKSUMS.get(key, key)
     if any(key not in each for each in own) or own[0][key] == own[1][key]:
         return True
-    first, second = (_resolved(own[n][key], pair[n].settings["directory"]) for n in (0, 1))
+    first, second = (_resolved(own[n][key], pair[n].directory) for n in (0, 1))
     return bool(first == second)
 
 
-def experiments(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
+def experiments(runs: Sequence[NamedRun]) -> dict[str, list[NamedRun]]:
     """Groups the runs, under labels made of the settings that set each group apart."""
     apart = {key: values for key, values in differences(runs).items() if key != "seed"}
-    groups: list[list[StoredRun]] = []
+    groups: list[list[NamedRun]] = []
     for run in runs:
-        for group in groups:  # with the same seed too, something unrecorded differs
+        for group in groups:  # two runs with one seed must differ in something unrecorded
             if all(is_same(k, run, r) == (k != "seed") for r in group for k in (*apart, "seed")):
                 group.append(run)
                 break
         else:
             groups.append([run])
-    given = {key for run in runs for key in run.settings["given"]}  # what a run chose follows those
+    given = {key for run in runs for key in run.given}  # automatic settings follow from these
     shown = {key: values for key, values in apart.items() if values and key in given}
     by_label = defaultdict(list)
     for group in groups:
@@ -70,7 +66,7 @@ def experiments(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
     return labelled
 
 
-def _resolved(value: Any, directory: str) -> Any:
+def _resolved(value: Any, directory: Path) -> Any:
     """Reads each text as [WEIGHT*]PATH."""
     if isinstance(value, list):
         return [_resolved(each, directory) for each in value]

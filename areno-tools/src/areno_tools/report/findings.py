@@ -1,11 +1,11 @@
-"""Plain remarks on what went wrong in a run."""
+"""Diagnoses of a run's metrics, such as overfitting or truncation, each with advice."""
 
 import math
 from collections.abc import Iterator
 from statistics import fmean
 
 from areno.run.storage.best_checkpoint import Ranking
-from areno_tools.report.runs import StoredRun
+from areno_tools.report.runs import NamedRun
 
 # Each of these metrics is worth a remark once its recent mean is over the limit.
 _REMARKS = {
@@ -23,7 +23,7 @@ _LEFT_OUT = ("reward_failed", "bad_score", "too_long", "too_stale", "damaged")
 _OVERFIT_RISE, _UNSTABLE_RISE = 1.02, 2
 
 
-def findings(run: StoredRun) -> Iterator[str]:
+def findings(run: NamedRun) -> Iterator[str]:
     for key in ("train/loss", "train/grad_norm", "eval/loss"):
         if broken := [step for step, value in run.series(key).items() if not math.isfinite(value)]:
             yield f"{key} was not finite, first at step {broken[0]} and last at step {broken[-1]}."
@@ -55,7 +55,7 @@ def _recent(values: list[float]) -> float:
     return fmean(values[-max(3, len(values) // 4) :])
 
 
-def _losses(run: StoredRun) -> Iterator[str]:
+def _losses(run: NamedRun) -> Iterator[str]:
     train, held_out = run.finite("train/loss"), run.finite("eval/loss")
     if not (losses := [*train.values()]):
         return
@@ -72,9 +72,9 @@ def _losses(run: StoredRun) -> Iterator[str]:
             )
 
 
-def _ranking(run: StoredRun) -> Ranking:
-    if "ranked_by" in run.settings:
-        return Ranking(*run.settings["ranked_by"])
+def _ranking(run: NamedRun) -> Ranking:
+    if run.ranking:
+        return run.ranking
     # Format version 1 ranked by the reward, or else by the first metric of an evaluation.
     keys = [key for line in run.metrics for key in line if key.startswith("eval/")]
     if not keys or "eval/rewards_mean" in keys:

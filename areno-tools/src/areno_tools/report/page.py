@@ -8,12 +8,11 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from areno.base.errors import ArenoError
-from areno.base.files import write_file
-from areno.settings.stored import shared_settings
+from areno.internal import write_file
+from areno.plugin import ArenoError
 from areno_tools.report.curves import charts
 from areno_tools.report.differences import experiments
-from areno_tools.report.runs import StoredRun
+from areno_tools.report.runs import NamedRun
 from areno_tools.report.samples import shown_samples
 from areno_tools.report.summary import strict_json
 from areno_tools.report.tables import ending, remarks, tables
@@ -26,18 +25,18 @@ _OUR_HEAD = re.compile(
 )
 
 
-def page_data(runs: Sequence[StoredRun], summary: Mapping[str, Any]) -> dict[str, Any]:
+def page_data(runs: Sequence[NamedRun], summary: Mapping[str, Any]) -> dict[str, Any]:
     """Depends only on what the runs stored, so the same runs give the same page."""
     groups, about = experiments(runs), []
     for run, own in zip(runs, summary["runs"], strict=True):
-        samples, total = shown_samples(run.folder, MAX_SAMPLE_BYTES // len(runs))
+        samples, total = shown_samples(run, MAX_SAMPLE_BYTES // len(runs))
         about.append(
             {key: own[key] for key in ("name", "state", "step", "time")}
             | {"ending": ending(own), "samples": samples, "logged": total}
             | {"experiment": [run in group for group in groups.values()].index(True)}
         )
     return {
-        "key": hashlib.sha256(str(runs[0].settings.get("id")).encode()).hexdigest(),
+        "key": hashlib.sha256(str(runs[0].id).encode()).hexdigest(),
         "runs": about,
         "experiments": [{"label": k, "settings": _given(group[0])} for k, group in groups.items()],
         "findings": remarks(summary),
@@ -47,8 +46,11 @@ def page_data(runs: Sequence[StoredRun], summary: Mapping[str, Any]) -> dict[str
 
 
 def write_page(data: Mapping[str, Any], output: Path, stale_after_s: float | None = None) -> None:
-    """Replaces only a page of ours. With `stale_after_s`, the open page follows what is next
-    written in its place, and says so if nothing has come for that long."""
+    """Writes the page, and refuses to overwrite a file that is not an AReno report.
+
+    With `stale_after_s`, the page updates itself in the browser whenever it is written again, and
+    warns if that many seconds pass without an update.
+    """
     files = resources.files(__package__)
     page, script, style = (
         files.joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "js", "css")
@@ -73,5 +75,5 @@ def _is_ours(path: Path) -> bool:
         return bool(_OUR_HEAD.match(file.read(1000)))
 
 
-def _given(run: StoredRun) -> dict[str, Any]:
-    return {k: v for k, v in shared_settings(run.settings).items() if k in run.settings["given"]}
+def _given(run: NamedRun) -> dict[str, Any]:
+    return {k: v for k, v in run.shareable_settings().items() if k in run.given}

@@ -2,13 +2,14 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
-from areno.rollout.statistics import with_failures
+from areno.rollout.samples import with_failures
+from areno.run.storage.reader import StoredRun
 
-from areno.base.records import SAMPLES_FILE, Line, read_lines
+Line = dict[str, Any]
 
 # `detail` is not among these, because in format version 1 it quotes exceptions.
 _SHOWN = (
@@ -25,9 +26,9 @@ class Scores:
     by_content: dict[Hashable, list[float]]  # another run may number the same rows differently
 
 
-def held_out_scores(folder: Path, steps: Collection[int]) -> dict[int, Scores]:
+def held_out_scores(run: StoredRun, steps: Collection[int]) -> dict[int, Scores]:
     found = defaultdict(list)
-    for line, _ in read_lines(folder / SAMPLES_FILE) if steps else ():
+    for line in run.samples() if steps else ():
         if line["split"] == "eval" and line["step"] in steps:
             content = hash(json.dumps([line["prompt"], line.get("answer")], sort_keys=True))
             found[line["step"]].append((line["row"], content, line["reward"]))
@@ -44,12 +45,12 @@ def held_out_scores(folder: Path, steps: Collection[int]) -> dict[int, Scores]:
     return scores
 
 
-def shown_samples(folder: Path, budget: int) -> tuple[list[Line], int]:
+def shown_samples(run: StoredRun, budget: int) -> tuple[list[Line], int]:
     """Returns at most `budget` bytes of samples, and how many the log has. Each split keeps its
     first and last steps, and evenly spaced ones between. A step that is too large is cut short."""
-    path, offset, total = folder / SAMPLES_FILE, 0, 0
+    path, offset, total = run.samples_file, 0, 0
     splits: dict[str, dict[int, list[int]]] = defaultdict(dict)  # each step's range of bytes
-    for line, size in read_lines(path):
+    for line, size in zip(run.samples(), _line_sizes(run), strict=False):
         splits[line["split"]].setdefault(line["step"], [offset, 0])[1] = offset + size
         offset, total = offset + size, total + 1
     ranges = []
@@ -67,6 +68,11 @@ def shown_samples(folder: Path, budget: int) -> tuple[list[Line], int]:
             file.seek(start)
             samples += (_shown(json.loads(raw)) for raw in file.read(length).split(b"\n")[:-1])
     return samples, total
+
+
+def _line_sizes(run: StoredRun) -> Iterator[int]:
+    with run.samples_file.open("rb") as file:
+        yield from map(len, file)
 
 
 def _shown(line: Line) -> Line:

@@ -6,7 +6,7 @@ from typing import Any
 
 from areno_tools.report.differences import differences, is_same
 from areno_tools.report.findings import findings
-from areno_tools.report.runs import StoredRun
+from areno_tools.report.runs import NamedRun
 from areno_tools.report.samples import Scores, held_out_scores
 from areno_tools.statistics import mean_and_interval, paired_difference
 
@@ -15,11 +15,10 @@ _MEASURES = (_REWARD, "eval/loss", "eval/pair_accuracy", "eval/reverse_kl")
 _REWARD_SETTINGS = ("reward", "eval_reward", "reward_fn_path", "reward_ckpt")
 
 
-def summarize(runs: Sequence[StoredRun]) -> dict[str, Any]:
+def summarize(runs: Sequence[NamedRun]) -> dict[str, Any]:
     ends = {run: max(run.series(_REWARD), default=0) for run in runs}
     scores = {
-        run: held_out_scores(run.folder, {0, ends[run]} & run.series(_REWARD).keys())
-        for run in runs
+        run: held_out_scores(run, {0, ends[run]} & run.series(_REWARD).keys()) for run in runs
     }
     after = {run: scores[run][end] for run, end in ends.items() if end and end in scores[run]}
     return {
@@ -42,9 +41,9 @@ def strict_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(json.loads(json.dumps(value), parse_constant=str), indent=indent)
 
 
-def _results(run: StoredRun, scores: Mapping[int, Scores]) -> Iterator[dict[str, Any]]:
+def _results(run: NamedRun, scores: Mapping[int, Scores]) -> Iterator[dict[str, Any]]:
     """Yields each held-out measure before and after. What was not measured is None."""
-    ranked_by = run.settings.get("ranked_by", [""])[0]
+    ranked_by = run.ranking.metric if run.ranking else ""
     for key in dict.fromkeys((*_MEASURES, ranked_by)):
         if not (values := run.series(key)):
             continue
@@ -61,7 +60,7 @@ def _results(run: StoredRun, scores: Mapping[int, Scores]) -> Iterator[dict[str,
         yield {"metric": key, "rows": rows, "step": last or None, **figures}
 
 
-def _comparisons(after: Mapping[StoredRun, Scores]) -> Iterator[dict[str, Any]]:
+def _comparisons(after: Mapping[NamedRun, Scores]) -> Iterator[dict[str, Any]]:
     """Compares each run's last held-out rewards with the first run's, on the rows in both."""
     runs = [*after]
     for run in runs[1:]:

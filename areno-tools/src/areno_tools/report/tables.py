@@ -1,4 +1,4 @@
-"""Words a summary as sentences and tables, which the page and the terminal both show."""
+"""A summary's sentences and tables, which the page and the terminal both show."""
 
 import json
 import math

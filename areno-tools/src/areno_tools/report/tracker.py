@@ -3,8 +3,7 @@
 import time
 from collections.abc import Mapping
 
-from areno.base.errors import ArenoError
-from areno.plugin import TrackedRun, Tracker
+from areno.plugin import ArenoError, TrackedRun, Tracker
 from areno_tools.report.page import PAGE_FILE, page_data, write_page
 from areno_tools.report.runs import read_runs
 from areno_tools.report.summary import summarize
@@ -35,7 +34,7 @@ class RunPage(Tracker):
         self._due = start + _LEAST_INTERVAL_S
         try:
             (run,) = read_runs([self._folder])
-            if run.settings.get("id") != self._run.id:
+            if run.id != self._run.id:
                 return False
             data = page_data([run], summarize([run]))
             interval = max(_LEAST_INTERVAL_S, (time.monotonic() - start) / _MOST_SHARE_OF_TIME)
