@@ -18,8 +18,8 @@ from areno.checkpoint.export import export_model, files_in, output_path
 from areno.checkpoint.model_files import is_inside, is_loaded, is_weights_file, side_paths
 from areno.checkpoint.source import ADAPTER_FILE, INDEX_FILE, STAMP_FILE, Source, read_json
 from areno.hardware.device import HOST, Placement
+from areno.lora.export import export_merged
 from areno.lora.lookup import find_model
-from areno.lora.merge import export_merged
 from areno.lora.plan import WEIGHTS_FILE
 from areno.plugins.registry import installed
 from areno_tools.export.card import CARD_FILE, is_unedited, model_card

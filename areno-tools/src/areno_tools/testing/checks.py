@@ -20,7 +20,7 @@ from areno.checkpoint.source import Source
 from areno.checkpoint.weights import named_shards, named_views
 from areno.learner.loss import Loss
 from areno.learner.state_files import whole_tensors
-from areno.lora.merge import export_merged
+from areno.lora.export import export_merged
 from areno.trainer.trainer import Trainer, driver_of
 
 _TOLERANCE = 1e-4
