@@ -1,4 +1,4 @@
-"""This module defines `areno env` and `areno check`."""
+"""`areno env` and `areno check`, which describe and diagnose an install."""
 
 import json
 import platform
@@ -9,10 +9,10 @@ from importlib import metadata
 
 import click
 
-from areno.base.errors import ArenoError
 from areno.cli.plugins import plugin_reports
 from areno.hardware.memory import available_bytes
-from areno.plugins.registry import KINDS, hints, installed
+from areno.plugin import ArenoError
+from areno.plugins.registry import hints, installed
 
 
 @click.command()
@@ -59,15 +59,15 @@ def _findings() -> Iterator[tuple[str, str]]:
     yield "OK", f"{torch.get_num_threads()} threads, {available_bytes() / 1e9:.1f} GB available"
     for report in plugin_reports():
         yield from (("FAIL", f"{report['distribution']}: {error}") for error in report["errors"])
-    for kind, level, effect in (
-        ("model_adapters", "FAIL", "so no checkpoint can load"),
-        ("algorithms", "WARN", "so only the SDK can train"),
+    for kind, noun, level, effect in (
+        ("model_adapters", "model", "FAIL", "so no checkpoint can load"),
+        ("algorithms", "algorithm", "WARN", "so only the SDK can train"),
     ):
         if names := installed().names(kind):
-            yield "OK", f"{KINDS[kind]}s: {', '.join(names)}"
+            yield "OK", f"{noun}s: {', '.join(names)}"
         else:
             offered = " or ".join(hints()[kind])
-            yield level, f"No {KINDS[kind]} is installed, {effect}. Install {offered}."
+            yield level, f"No {noun} is installed, {effect}. Install {offered}."
     yield from _kernel_findings()
     yield from _gpu_findings()
 
@@ -76,7 +76,7 @@ def _gpu_findings() -> Iterator[tuple[str, str]]:
     import torch
 
     from areno.hardware.device import device_warning, why_no_gpu
-    from areno.ops.dispatch import kernels_for
+    from areno.internal import kernels_for
 
     if warning := device_warning("auto"):
         yield "WARN", warning
@@ -92,15 +92,15 @@ def _gpu_findings() -> Iterator[tuple[str, str]]:
 def _kernel_findings() -> Iterator[tuple[str, str]]:
     import torch
 
-    from areno import ops
-    from areno.ops.dispatch import Op, kernels_for
+    from areno.internal import kernels_for
+    from areno.ops import required_ops
+    from areno.plugin import linear
 
     try:
         kernels = kernels_for("cpu")
     except ArenoError:
         return  # reported with its plugin
-    names = [name for name, value in vars(ops).items() if type(value) is Op]
-    if slow := [name for name in names if name not in kernels.ops]:
+    if slow := [name for name in required_ops() if name not in kernels.ops]:
         yield (
             "WARN",
             f"{kernels.summary} These run on plain PyTorch, which is slower, takes more memory "
@@ -108,7 +108,7 @@ def _kernel_findings() -> Iterator[tuple[str, str]]:
         )
         return
     x, weight = torch.randn(70, 50), torch.randn(30, 50)
-    if torch.allclose(ops.linear(x, weight), ops.linear.reference(x, weight), atol=1e-4):
+    if torch.allclose(linear(x, weight), linear.reference(x, weight), atol=1e-4):
         yield "OK", kernels.summary
     else:
         yield "FAIL", f"{kernels.summary} Their matrix product is wrong: reinstall them."

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from torch import Tensor
 from areno.base.errors import ArenoError
 from areno.base.files import scratch_in, staged
 from areno.base.records import FORMAT_VERSION, refuse_inside_run
-from areno.checkpoint.model_files import is_weights_file
+from areno.checkpoint.model_files import is_loaded, is_weights_file
 from areno.checkpoint.source import ADAPTER_FILE, INDEX_FILE, STAMP_FILE, Source, read_json
 from areno.checkpoint.weights import stored_tensors
 from areno.nn.model import Model
@@ -148,14 +148,17 @@ def saving(folder: Path, source: Source, is_merge: bool = False) -> Iterator[Pat
         for path in stage.glob("*.safetensors"):  # the library ignores the umask
             with suppress(OSError):  # some file systems have no modes
                 shutil.copymode(stage / STAMP_FILE, path)
-        names = files_in(stage)
+        names = sorted(str(path.relative_to(stage)) for path in stage.rglob("*") if path.is_file())
         write_json(stage / STAMP_FILE, read_json(stage / STAMP_FILE) | {"files": names})
         if occupied:
             _replace_model(stage, folder, names)
 
 
-def files_in(folder: Path) -> list[str]:
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+def superseded_files(present: Set[str], new: Set[str]) -> list[str]:
+    """Returns the `present` files that must go when a model's `new` files are put among them. A
+    single-file format, such as GGUF, conflicts with nothing."""
+    left = sorted(present - new) if any(map(is_weights_file, new)) else []
+    return [name for name in left if is_loaded(name) or name == STAMP_FILE]
 
 
 def _replace_model(stage: Path, folder: Path, names: list[str]) -> None:

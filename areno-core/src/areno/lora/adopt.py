@@ -9,8 +9,7 @@ from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import STAMP_FILE, Source, in_any_wrapper, read_json
 from areno.checkpoint.vocabulary import add_tokens, resize, vocab_size
 from areno.checkpoint.weights import checkpoint_name
-from areno.lora.plan import WEIGHTS_FILE, name_of, read_plan, stored_shapes
-from areno.lora.tying import head_repeats_embeddings
+from areno.lora.plan import WEIGHTS_FILE, head_repeats_embeddings, name_of, read_plan, stored_shapes
 
 _TOKENIZER_FILE = "tokenizer.json"
 _TOKEN_SETTINGS = "content", "single_word", "lstrip", "rstrip", "normalized", "special"

@@ -14,9 +14,8 @@ from areno.checkpoint.source import Source, in_any_wrapper
 from areno.checkpoint.weights import checkpoint_name, named_shards
 from areno.distributed.group import Cut
 from areno.lora.peft import Lora
-from areno.lora.plan import AdapterPlan, Rank, read_plan
+from areno.lora.plan import AdapterPlan, Rank, head_repeats_embeddings, read_plan
 from areno.lora.targets import Target, new_plan, targets_of
-from areno.lora.tying import head_repeats_embeddings
 from areno.nn.experts import ExpertBank
 from areno.nn.layers import Linear
 from areno.nn.lora import Adapters, LowRank, Original, TokenRows

@@ -1,5 +1,7 @@
-"""This module adds a LoRA adapter into its base model's weights."""
+"""Exports from stored files: a copy of a model or adapter, or an adapter merged into its base."""
 
+import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -11,16 +13,43 @@ from areno.checkpoint.build import load_model
 from areno.checkpoint.chat import customise_chat, stop_at_end_of_turn
 from areno.checkpoint.export import check_target, export_model
 from areno.checkpoint.formats import chosen_format
-from areno.checkpoint.source import Source
+from areno.checkpoint.model_files import is_inside, side_paths
+from areno.checkpoint.source import ADAPTER_FILE, INDEX_FILE, STAMP_FILE, Source, read_json
 from areno.checkpoint.weights import checkpoint_name, named_views
 from areno.hardware.device import HOST, Placement
 from areno.lora.adopt import adopt_adapter
 from areno.lora.attach import attach_lora
-from areno.lora.peft import Lora, base_of
+from areno.lora.peft import Lora
+from areno.lora.plan import WEIGHTS_FILE, base_of
 from areno.nn.adapter import Place
 from areno.nn.lora import active
 from areno.nn.quantized import dequantize_model
 from areno.nn.tied_low_rank import TiedLowRank
+
+
+def export_copy(
+    original: Source | Path, to: Path, dtype: torch.dtype | None, warn: Callable[[str], None]
+) -> None:
+    """Copies a model, or the adapter in a folder, without training state or unrelated files.
+    Only a model can be converted to another `dtype`."""
+    if isinstance(original, Path):
+        folder, stamp = original, [*original.glob(STAMP_FILE)]
+        needed = [folder / ADAPTER_FILE, folder / WEIGHTS_FILE]
+    elif dtype:
+        export_model(load_model(original, placement=Placement(HOST, dtype)), original, to)
+        return
+    else:
+        folder, stamp = original.folder, []
+        needed = [folder / "config.json", *original.weight_files]
+        needed += [] if (folder / "model.safetensors").is_file() else [folder / INDEX_FILE]
+    for path in dict.fromkeys((*needed, *side_paths(folder), *stamp)):
+        if is_inside(path, folder):
+            (copy := to / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+        elif path in needed:
+            raise ArenoError(f"{path} leads out of its folder. Export a copy made with `cp -rL`.")
+        else:
+            warn(f"{path} links out of its folder, and is left out.")
 
 
 @torch.no_grad()
@@ -30,8 +59,9 @@ def export_merged(
     base: str | None = None,
     quantize: str | None = None,
     dtype: torch.dtype = torch.float32,
-) -> str:
-    """Writes the base plus the adapter as a plain checkpoint, and says which base that was."""
+) -> tuple[str, list[str]]:
+    """Writes the base plus the adapter as a plain checkpoint. Returns a description of the base
+    weights that were used, and the names of the files written."""
     if folder.resolve() == adapter_folder.resolve():
         raise ArenoError(f"{folder} is the adapter itself. Write to another folder.")
     source = Source(base or base_of(adapter_folder))
@@ -46,12 +76,15 @@ def export_merged(
     dequantize_model(model)
     _merge(attach_lora(model, source, LoraConfig(adapter_path=adapter_folder), seed=0))
     export_model(model, source, folder, is_merge=True)
-    if not kept_in:
-        was = f", and not the {source.quantize} ones that it was trained on" * bool(source.quantize)
-        return f"the unquantized weights of {source.name}{was}"
-    if kept_in.settings:
-        return f"the {kept_in.name} weights of {source.name}, dequantized"
-    return f"{source.name}, quantized to {kept_in.name} and dequantized (see --quantize)"
+    if kept_in and kept_in.settings:
+        used = f"the {kept_in.name} weights of {source.name}, dequantized"
+    elif kept_in:
+        used = f"{source.name}, quantized to {kept_in.name} and dequantized (see --quantize)"
+    else:
+        used = f"the unquantized weights of {source.name}"
+        if source.quantize:
+            used += f", and not the {source.quantize} ones that it was trained on"
+    return used, read_json(folder / STAMP_FILE)["files"]
 
 
 def _merge(lora: Lora) -> None:

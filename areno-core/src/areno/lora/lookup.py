@@ -8,7 +8,7 @@ from areno.base.errors import ArenoError
 from areno.base.hubs import download_model, may_be_on_hub
 from areno.base.records import LOCK_FILE, checkpoint_of
 from areno.checkpoint.source import ADAPTER_FILE
-from areno.lora.peft import base_of
+from areno.lora.plan import base_of
 
 
 def find_model(name: str, hub: Hub = "hf") -> tuple[str, Path | None]:

@@ -19,12 +19,11 @@ from areno.lora.plan import (
     ROWS_SUFFIX,
     WEIGHTS_FILE,
     AdapterPlan,
+    head_repeats_embeddings,
     key_of,
     name_of,
     read_plan,
-    read_settings,
 )
-from areno.lora.tying import head_repeats_embeddings
 from areno.nn.adapter import Place
 from areno.nn.lora import LowRank, TokenRows
 from areno.nn.model import Model
@@ -137,11 +136,3 @@ def _read(shards: list[ParameterShard], stored: Any, key: str) -> bool:
         stacked = flat.unflatten(0, (-1, rank)) if is_down else flat.unflatten(1, (rank, -1))
         stored = TensorSlice(stacked if is_down else stacked.permute(2, 0, 1))
     return bool(read_into(shards, stored, Place(key)))
-
-
-def base_of(adapter_folder: Path) -> str:
-    settings = read_settings(adapter_folder)
-    if not (base := settings.get("base_model_name_or_path")):
-        raise ArenoError(f"{adapter_folder} does not name its base model. Give it with --ckpt.")
-    is_pinned = settings.get("revision") and not Path(base).exists()
-    return f"{base}@{settings['revision']}" if is_pinned else str(base)

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 
 from areno.base.errors import ArenoError
 from areno.base.records import checkpoint_of
-from areno.checkpoint.source import ADAPTER_FILE, read_json
+from areno.checkpoint.source import ADAPTER_FILE, Source, in_any_wrapper, read_json
+from areno.checkpoint.weights import checkpoint_name
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
@@ -27,6 +29,12 @@ _UNSUPPORTED = (
     "lora_bias",
     "layer_replication",
     "alora_invocation_tokens",
+)
+# Each tensor of the head, the embeddings' tensor that it repeats, and whether it is transposed.
+_TWINS = (
+    ("weight", "weight", False),
+    ("lora_A.weight", "lora_embedding_B", True),
+    ("lora_B.weight", "lora_embedding_A", True),
 )
 
 
@@ -89,6 +97,14 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return read_json(folder / ADAPTER_FILE)
 
 
+def base_of(adapter_folder: Path) -> str:
+    settings = read_settings(adapter_folder)
+    if not (base := settings.get("base_model_name_or_path")):
+        raise ArenoError(f"{adapter_folder} does not name its base model. Give it with --ckpt.")
+    is_pinned = settings.get("revision") and not Path(base).exists()
+    return f"{base}@{settings['revision']}" if is_pinned else str(base)
+
+
 def stored_shapes(folder: Path) -> dict[str, list[int]]:
     try:
         with safe_open(folder / WEIGHTS_FILE, "pt") as file:
@@ -120,6 +136,27 @@ def read_plan(folder: Path) -> AdapterPlan:
             is_copied = is_under(key, settings.get("modules_to_save") or ())
             (plan.copied if is_copied else plan.replaced).append(name_of(key))
     return plan
+
+
+def head_repeats_embeddings(folder: Path, source: Source) -> bool:
+    """Returns whether each tensor that the adapter has for both of them is the same in both.
+
+    `ensure_weight_tying` does not guarantee it: `peft` ties two LoRA layers only by sharing their
+    memory, so they train apart once the model is cast or moved to another device.
+    """
+    head, embedding = (
+        in_any_wrapper(checkpoint_name(source.adapter, path)) for path in ("head", "embedding")
+    )
+    with safe_open(folder / WEIGHTS_FILE, "pt") as file:
+        stored = file.keys()
+        keys = {in_any_wrapper(name_of(key)): key for key in stored}
+        for own, twin, is_transposed in _TWINS:
+            if f"{head}.{own}" in keys and f"{embedding}.{twin}" in keys:
+                values = file.get_tensor(keys[f"{embedding}.{twin}"])
+                expected = values.T if is_transposed else values
+                if not torch.equal(file.get_tensor(keys[f"{head}.{own}"]), expected):
+                    return False
+    return True
 
 
 def _supported_settings(folder: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""This module defines `areno export`."""
+"""The flags of `areno export`."""
 
 import signal
 from pathlib import Path
@@ -49,7 +49,8 @@ def export(
 
     MODEL is a folder, a hub id, a LoRA adapter or a run's folder.
     """
-    from areno_tools.export.writing import ExportOptions, export, push
+    from areno_tools.export.hub import push
+    from areno_tools.export.writing import ExportOptions, export
 
     if ctx.get_parameter_source("dtype") == click.core.ParameterSource.DEFAULT:
         options["dtype"] = None

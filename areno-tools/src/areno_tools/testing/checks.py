@@ -1,5 +1,7 @@
-"""These checks suit any model adapter. Each takes a small checkpoint's folder, and raises an
-`AssertionError` that says what differs."""
+"""Conformance checks for any model adapter.
+
+Each takes a small checkpoint's folder, and raises an `AssertionError` that says what differs.
+"""
 
 import random
 import tempfile
@@ -12,15 +14,12 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from areno.base.config import ArenoConfig, LoraConfig, OptimizerConfig, RuntimeConfig
-from areno.batch.forest import merge
-from areno.batch.sequences import SamplingParams, TrainSequence
-from areno.checkpoint.build import build_skeleton, load_model
-from areno.checkpoint.source import Source
-from areno.checkpoint.weights import named_shards, named_views
-from areno.learner.loss import Loss
+from areno.checkpoint.build import load_model
+from areno.checkpoint.weights import named_views
+from areno.internal import ArenoConfig, Source, merge
 from areno.learner.state_files import whole_tensors
 from areno.lora.export import export_merged
+from areno.plugin import Loss, SamplingParams, TrainSequence
 from areno.trainer.trainer import Trainer, driver_of
 
 _TOLERANCE = 1e-4
@@ -31,7 +30,7 @@ _LIKELIHOOD = Loss(lambda batch: -batch.logprobs)
 
 def _on_cpu(runtime: Mapping[str, Any] = {}, **settings: Any) -> ArenoConfig:
     """Returns a config for the CPU even where there is a GPU, as the tolerance assumes fp32."""
-    return ArenoConfig(runtime=RuntimeConfig(device="cpu", **runtime), **settings)
+    return ArenoConfig.model_validate({"runtime": {"device": "cpu", **runtime}, **settings})
 
 
 def check_reference(folder: Path, reference: nn.Module | None = None) -> None:
@@ -99,7 +98,7 @@ def check_tensor_parallel(folder: Path) -> None:
 def check_lora(folder: Path) -> None:
     """Checks that an adapter starts at the base, trains, and merges without changing outputs."""
     tokens = _sequences(folder)[0]
-    config = _on_cpu(lora=LoraConfig(rank=2), optimizer=OptimizerConfig(lr=0.01), seed=0)
+    config = _on_cpu(lora={"rank": 2}, optimizer={"lr": 0.01}, seed=0)
     with (
         tempfile.TemporaryDirectory() as scratch,
         Trainer(config.world_size, folder, custom_config=config) as trainer,
@@ -144,7 +143,7 @@ CHECKS: Mapping[str, Callable[[Path], None]] = {
 def _sequences(folder: Path) -> list[list[int]]:
     """Returns sequences that fork at several depths, some longer than a recurrent chunk. They
     avoid the low ids, which special tokens have."""
-    size, draw = build_skeleton(Source(folder)).config.vocab_size, random.Random(0)
+    size, draw = load_model(Source(folder)).config.vocab_size, random.Random(0)
     trunk, *tails = (draw.choices(range(size // 2, size), k=count) for count in (90, 17, 1, 6, 11))
     return [trunk, *(trunk[:cut] + tail for cut, tail in zip((70, 70, 2, 0), tails, strict=True))]
 
@@ -152,7 +151,7 @@ def _sequences(folder: Path) -> list[list[int]]:
 def _one_update(folder: Path, ranks: int) -> list[dict[str, Tensor]]:
     """Returns the sampled log-probs, and the `exp_avg` and weights after one update. Here
     `exp_avg` is the gradient itself, whose rounding errors Adam's step would magnify."""
-    config = _on_cpu(world_size=ranks, tp_size=ranks, optimizer=OptimizerConfig(lr=0, betas=(0, 0)))
+    config = _on_cpu(world_size=ranks, tp_size=ranks, optimizer={"lr": 0, "betas": (0, 0)})
     params = SamplingParams(max_new_tokens=6, ignore_eos=True, seed=0)
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -187,12 +186,12 @@ def _transformers_model(folder: Path) -> nn.Module:
 
 
 def _gradients(model: nn.Module, source: Source) -> dict[str, Tensor]:
-    named = named_shards(model, source.adapter)
-    views = named_views(model, source.adapter, lambda p: p.detach() if p.grad is None else p.grad)
+    """Returns each gradient as the checkpoint lays it out. A meta tensor marks a missing one."""
+    views = named_views(model, source.adapter, lambda p: p.to("meta") if p.grad is None else p.grad)
     return {
         name: view.mT if source.adapter.locate(name).is_transposed else view
         for name, view in views.items()
-        if named[name][0].parameter.grad is not None
+        if not view.is_meta
     }
 
 

@@ -1,4 +1,4 @@
-"""This module makes small random checkpoints to test with."""
+"""Small random checkpoints for tests."""
 
 import json
 from pathlib import Path
