@@ -18,6 +18,7 @@ from areno.plugins.registry import installed
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_PAGE = 4096
 _SCORER = "ForSequenceClassification"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _CHANGES = (
@@ -216,26 +217,22 @@ class Source:
             raise ArenoError(f"{self.name} lacks {', '.join(missing)}. Download it again.")
         return [self.folder / name for name in names]
 
-    def fingerprint(self) -> int:
-        """Returns a checksum of each weight file's last MiB, which is how run folders name a model.
-        Models that share their last tensors, such as a frozen vision tower, share it too."""
-        checksum = 0
-        for path in self.weight_files:
-            with path.open("rb") as file:
-                file.seek(max(0, path.stat().st_size - (1 << 20)))
-                checksum = zlib.crc32(file.read(), checksum)
-        return checksum
+    def weights_checksum(self, *others: Path, tails_only: bool = False) -> int:
+        """Returns a checksum of 1,024 pages spread evenly over each weight file, and over `others`,
+        such as an adapter's.
 
-    def weights_checksum(self, *others: Path) -> int:
-        """Returns a checksum of 1,024 pages that are spread evenly over each weight file.
-        `others` are further files of weights, such as an adapter's."""
+        `tails_only` reads each file's last MiB instead, as a run's `inputs` record it. Models
+        that end in the same tensors, such as a frozen vision tower, then share a checksum.
+        """
         checksum = 0
         for path in (*self.weight_files, *others):
             size = path.stat().st_size
+            first = max(0, size - (1 << 20)) if tails_only else 0
+            stride = _PAGE if tails_only else max(_PAGE, size // 1024)
             with path.open("rb") as file:
-                for start in range(0, size, max(4096, size // 1024)):
+                for start in range(first, size, stride):
                     file.seek(start)
-                    checksum = zlib.crc32(file.read(4096), checksum)
+                    checksum = zlib.crc32(file.read(_PAGE), checksum)
         return checksum
 
     def _download(self, patterns: list[str], beside: Path | None = None) -> Path:
