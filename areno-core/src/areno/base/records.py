@@ -1,4 +1,4 @@
-"""This module defines the formats of a run's settings and logs, and reads them back."""
+"""The file formats of a run's settings and logs, and their readers."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""How a run stands: still going, or ended and why."""
+"""A run's status file: whether the run is still going, or how it ended."""
 
 import fcntl
 import os

@@ -1,1 +1,1 @@
-"""This package loads and saves Hugging Face model folders."""
+"""Loading and saving Hugging Face model folders."""

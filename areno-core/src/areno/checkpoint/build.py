@@ -1,4 +1,4 @@
-"""This module builds the model that a checkpoint describes, with its weights or without."""
+"""Builds the model that a checkpoint describes, with or without its weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -44,8 +44,8 @@ def build_skeleton(source: Source, tp: Group = ALONE, placement: Placement = ON_
 
 
 def quantize_skeleton(model: Model, source: Source) -> Model:
-    """Makes the matrices of a model that will stay frozen quantized, if its checkpoint or its
-    placement says so. A matrix that a quantized checkpoint stores whole, even in part, stays so."""
+    """Gives a frozen model quantized matrices, if its checkpoint or placement asks for them. A
+    matrix stays unquantized if a quantized checkpoint stores any part of it unquantized."""
     if not (weight_format := chosen_format(source, model.placement.quantize)):
         return model
     whole: set[Tensor] = set()

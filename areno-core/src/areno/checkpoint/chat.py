@@ -1,5 +1,7 @@
-"""This module changes a checkpoint's chat template and stop tokens, for this process and all that
-it saves. So a model is served as it was trained."""
+"""Edits to a checkpoint's chat template and stop tokens.
+
+They are saved with the model, so it is served as it was trained.
+"""
 
 import json
 import re
@@ -95,7 +97,7 @@ def disable_thinking(source: Source) -> None:
         sets = "".join(f"{{%- set {name} = {json.dumps(value)} %}}" for name, value in off.items())
         switch = f"{{%- if {unset} %}}{sets}{{%- endif %}}"
         _set_template(source, _OFF + switch + _END_OF_OFF + chat.template)
-    source.has_custom_template = was_custom  # its turns end as they did
+    source.has_custom_template = was_custom  # the end-of-turn token is unchanged
 
 
 def restore_thinking(source: Source) -> None:

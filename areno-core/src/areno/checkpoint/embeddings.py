@@ -1,4 +1,4 @@
-"""This module finds the tokens that a checkpoint's embeddings lack, or have never learned."""
+"""Finds tokens whose embeddings are missing from a checkpoint, or were never trained."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -90,7 +90,7 @@ def _write_model(
 
 
 def are_finite(tensors: Iterable[Tensor]) -> bool:
-    """Leaves single numbers out, since a model may keep an infinite bound for clipping as one."""
+    """Scalars are not checked, because a model may store an infinite clipping bound."""
     extremes = (torch.stack(each.detach().aminmax()) for each in tensors if each.numel() > 1)
     return all(pair.isfinite().all() for pair in extremes)
 

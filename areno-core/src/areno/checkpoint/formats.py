@@ -1,4 +1,4 @@
-"""This module defines what a plugin gives for a format of quantized weights, and finds it."""
+"""The plugin interface for quantized weight formats, and the choice of a model's format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
@@ -15,7 +15,7 @@ from areno.plugins.registry import installed
 
 @dataclass(frozen=True)
 class QuantizedTensor:
-    """A `QuantizedTensor` is one whole tensor of a checkpoint, on its way into a model."""
+    """One whole quantized tensor, as read from a checkpoint and before it is sharded."""
 
     codes: Tensor  # uint8 [..., out, in], one to a byte
     scales: Tensor  # fp32 [..., out, in / block]
@@ -26,7 +26,7 @@ class QuantizedTensor:
 
 
 class WeightFormat(ABC):
-    """A `WeightFormat` reads checkpoints whose `quantization_config` is `settings`."""
+    """A reader of checkpoints whose `quantization_config` is `settings`."""
 
     name: str
     table: Tensor  # 16 or 256 values
@@ -46,7 +46,7 @@ class WeightFormat(ABC):
 
 
 class Quantizer(WeightFormat):
-    """A `Quantizer` is a format that `--quantize` can also make. Its `settings` are then empty."""
+    """A format that `--quantize` can also make. Its `settings` are then empty."""
 
     @abstractmethod
     def quantize(self, weight: Tensor) -> QuantizedTensor: ...

@@ -1,4 +1,4 @@
-"""A checkpoint's files. The weights are fetched last, after the rest is checked."""
+"""A checkpoint's config, tokenizer and files. Hub weights are downloaded only when needed."""
 
 import json
 import re
@@ -58,7 +58,7 @@ def in_any_wrapper(name: str) -> str:
 
 
 class Source:
-    """A `Source` is a checkpoint to start from, named by a folder or a hub id."""
+    """A checkpoint to start from, named by a folder or a hub id."""
 
     def __init__(self, name: str | Path, hub: Hub = "hf", model_impl: str = "auto") -> None:
         self.name, self.hub, self.model_impl = str(name), hub, model_impl
@@ -85,8 +85,8 @@ class Source:
         self.quantize: str | None = None  # the format to keep it in, unless the user names one
         self.replaced: dict[str, tuple[Path, str]] = {}  # the file and key that a tensor comes from
         self.added_tokens: list[int] = []  # the ids of those that the user has asked for
-        self.new_rows: dict[int, list[int]] = {}  # the tokens that each new token was spelt with
-        self.stored_vocab_size: int | None = None  # set once `config` has another
+        self.new_rows: dict[int, list[int]] = {}  # each new token's ids in the old vocabulary
+        self.stored_vocab_size: int | None = None  # the size on disk, if `config` was resized
         if self._on_hub and named_modules(self.folder):
             self._download(["*.py"], beside=self.folder)
         # These are held in memory, so that saving works even if the folder is gone by then.

@@ -1,4 +1,4 @@
-"""This module opens a checkpoint's tensors one by one, and reads no more than is asked for."""
+"""Lazy access to a checkpoint's tensors, as safetensors slices."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,7 +15,7 @@ from areno.checkpoint.source import Source, in_any_wrapper
 
 
 class TensorSlice:
-    """A `TensorSlice` gives a tensor in memory the methods of a safetensors slice."""
+    """An in-memory tensor with the methods of a safetensors slice."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
@@ -28,7 +28,7 @@ class TensorSlice:
 
 
 class QuantizedSlice:
-    """A `QuantizedSlice` is a stored quantized tensor. Read as a slice, it gives its values."""
+    """A stored quantized tensor. Indexing it gives dequantized values."""
 
     def __init__(self, name: str, weight_format: WeightFormat, parts: Mapping[str, Any]) -> None:
         self._name, self._format, self._parts = name, weight_format, parts

@@ -1,4 +1,4 @@
-"""This module adds tokens to a checkpoint, for this process and all that it saves."""
+"""Adds tokens to a checkpoint's tokenizer, and rows for them to its embeddings."""
 
 import tempfile
 from collections.abc import Iterable, Sequence

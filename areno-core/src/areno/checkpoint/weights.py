@@ -1,4 +1,4 @@
-"""This module maps a model's parameters to a checkpoint's tensors, and loads them."""
+"""Maps a model's parameters to a checkpoint's tensor names, and loads the weights."""
 
 import math
 import re
@@ -25,7 +25,7 @@ from areno.ops.quantized import QuantizedMatrix
 
 _LAYER = re.compile(r"(?<=^layers\.)\d+")
 
-# This maps a checkpoint tensor's name to this rank's shards of it, in the order of its rows.
+# This rank's shards of each checkpoint tensor, by the tensor's name and in row order.
 NamedShards = Mapping[str, Sequence[ParameterShard]]
 
 

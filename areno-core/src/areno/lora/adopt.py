@@ -1,4 +1,4 @@
-"""This module makes a checkpoint the base that a saved adapter was trained on."""
+"""Applies a saved adapter's changes to its base model: quantization, tokens, replaced tensors."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""This module puts a LoRA adapter's parts on a model."""
+"""Attaches LoRA layers, trainable token rows and fully trained modules to a model."""
 
 import warnings
 from collections.abc import Iterable
@@ -46,7 +46,7 @@ def attach_lora(model: Model, source: Source, config: LoraConfig, seed: int | No
             adapter = _new_low_rank(model, target, rank, generator)
         lora.adapters[name] = _place(model, target, adapter)
         if target.kind in ("experts", "router"):
-            lora.parameters[name] = name + ".weight" * (target.kind == "router")
+            lora.parameters[name] = f"{name}.weight" if target.kind == "router" else name
     for name, tokens in plan.tokens.items():
         rows = _place(model, targets[name], _token_rows(model, targets[name], tokens))
         lora.token_rows[name] = rows
@@ -58,7 +58,7 @@ def attach_lora(model: Model, source: Source, config: LoraConfig, seed: int | No
 
 
 def _saved_plan(folder: Path, model: Model, source: Source) -> AdapterPlan:
-    """Gives the plan this model's names and order. Loading refuses whatever it has no name for."""
+    """Reads a saved plan in this model's names and order. `Lora.load` refuses unknown names."""
 
     def renamed(names: Iterable[str], own: Iterable[str]) -> dict[str, str]:
         by_key = {in_any_wrapper(name): name for name in names}

@@ -1,4 +1,4 @@
-"""This module works out which model and adapter a name from the user stands for."""
+"""Resolves a model, adapter or run that the user names to a base model and an adapter."""
 
 from contextlib import suppress
 from pathlib import Path

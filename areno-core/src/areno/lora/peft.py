@@ -1,4 +1,4 @@
-"""This module reads and writes an adapter's tensors in `peft`'s format."""
+"""Loads and saves an adapter's tensors in `peft`'s format."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -33,7 +33,7 @@ from areno.nn.tied_low_rank import TiedLowRank
 
 @dataclass(frozen=True)
 class Lora:
-    """A `Lora` holds a model's adapters, keyed by the checkpoint's name of each matrix."""
+    """A model's adapters, keyed by the checkpoint's name of each matrix."""
 
     model: Model
     source: Source
@@ -105,16 +105,19 @@ class Lora:
             named[self._name("head.weight")] = named[self._name("embedding.weight")]
         for name in (*self.plan.copied, *self.plan.replaced):
             module, _, leaf = name.rpartition(".")
-            wrapper = ".token_adapter" * (module in self.token_rows)
-            wrapper += ".base_layer" * (module in self.token_rows or module in self.adapters)
-            yield key_of(f"{module}{wrapper}.{leaf}"), named[name]
+            if module in self.token_rows:
+                module += ".token_adapter.base_layer"
+            elif module in self.adapters:
+                module += ".base_layer"
+            yield key_of(f"{module}.{leaf}"), named[name]
 
     def _low_rank_key(self, name: str, letter: str) -> str:
         if name == self._name("embedding"):
             return f"{name}.lora_embedding_{letter}"
         if self.adapters[name].down.ndim == 3:
             name, _, matrix = name.rpartition(".")
-            name += ".base_layer" * (matrix != "down_proj" and f"{name}.down_proj" in self.adapters)
+            if matrix != "down_proj" and f"{name}.down_proj" in self.adapters:
+                name += ".base_layer"
         return f"{name}.lora_{letter}.weight"
 
 

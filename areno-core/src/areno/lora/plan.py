@@ -1,5 +1,4 @@
-"""This module says what an adapter trains, by the checkpoint's names, and converts that to and
-from the settings and the tensors' names of `peft`'s files."""
+"""What an adapter trains, and how `peft`'s config and tensor names record that."""
 
 import math
 import re

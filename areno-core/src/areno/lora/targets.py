@@ -1,4 +1,4 @@
-"""This module finds the matrices that LoRA can adapt, and those that the user's settings name."""
+"""The matrices that LoRA can adapt, and the ones that the user's settings select."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -87,7 +87,7 @@ def new_plan(model: Model, source: Source, config: LoraConfig) -> AdapterPlan:
 
 
 def _chosen(targets: dict[str, Target], wanted: Collection[str]) -> list[str]:
-    """The routed experts answer only to their own name, although `down_proj` ends theirs too."""
+    """Routed experts match only a word with `experts` in it, and not a bare `down_proj`."""
 
     def matches(name: str, kind: str, word: str) -> bool:
         if word == _ALL_LINEAR:

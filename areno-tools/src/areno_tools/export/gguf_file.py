@@ -1,4 +1,4 @@
-"""This module writes a checkpoint as a GGUF file, which llama.cpp and Ollama run."""
+"""Writes a checkpoint as a GGUF file, which llama.cpp and Ollama run."""
 
 import math
 import re

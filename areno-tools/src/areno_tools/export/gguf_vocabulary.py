@@ -1,4 +1,4 @@
-"""This module describes a byte-level BPE tokenizer in GGUF's terms."""
+"""A byte-level BPE tokenizer as GGUF metadata."""
 
 import json
 from typing import Any

@@ -1,7 +1,7 @@
-"""This module writes an Ollama Modelfile, whose template renders a chat as the model's own does.
+"""Writes an Ollama Modelfile, whose template renders a chat as the model's own does.
 
-Ollama's templates are Go's. So the model's Jinja template is tried on chats of marked texts, and
-what it puts between the marks becomes the text of the Go template.
+Ollama uses Go templates. The model's Jinja template is rendered on chats of placeholder texts, and
+the markup around the placeholders becomes the text of the Go template.
 """
 
 import json

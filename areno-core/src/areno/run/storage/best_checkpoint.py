@@ -1,4 +1,4 @@
-"""Decides from evaluations which step is best, and when to stop or go back."""
+"""Picks the best checkpoint from held-out results, and decides on early stopping and rollback."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _REWARD, _UNSCORED = "eval/rewards_mean", "eval/unscored_frac"
 
 
 class Ranking(NamedTuple):
-    """A run ranks its steps by this one metric, or by none."""
+    """The held-out metric by which a run ranks its steps. It is empty if the run ranks none."""
 
     metric: str = ""
     greater_is_better: bool = True
@@ -33,8 +33,8 @@ class Ranking(NamedTuple):
         return cls()
 
     def standing(self, line: Line) -> float | None:
-        """Returns how good a step's evaluation was. Higher is better. One that was mostly unscored
-        speaks of the reward and not of the model, so it has no standing."""
+        """Returns a step's held-out score, signed so that higher is better. It is None if the step
+        was not evaluated, or if the reward failed on most samples."""
         is_outage = self.metric == _REWARD and line.get(_UNSCORED, 0) > 0.5
         if self.metric not in line or is_outage:
             return None
