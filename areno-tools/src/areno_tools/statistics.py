@@ -8,14 +8,6 @@ from typing import Any
 _Z = NormalDist().inv_cdf(0.975)
 
 
-def with_failures(rewards: Sequence[float | None]) -> list[float]:
-    """Counts each missing reward as 0, or as the lowest known if that is lower. The result is
-    empty if every one is missing."""
-    known = [reward for reward in rewards if reward is not None]
-    lowest = min([0.0, *known])
-    return [lowest if reward is None else reward for reward in rewards] if known else []
-
-
 def pass_at(k: int, samples: int, passed: int) -> float:
     """Estimates without bias the chance that any of k samples passes (Chen et al. 2021, eq. 1)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
-from areno.rollout.statistics import with_failures
 from hypothesis import given
 from hypothesis import strategies as st
 
 import areno
+from areno.rollout.samples import with_failures
 from areno.run.storage.best_checkpoint import Ranking
 from helpers import templates
 from helpers.commands import areno as command

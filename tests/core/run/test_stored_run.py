@@ -23,8 +23,8 @@ def test_a_stored_run_gives_its_settings_logs_and_best_step(tmp_path, monkeypatc
     assert (run.status.state, run.best_step()) == ("finished", 2)
 
 
-def test_a_run_of_format_1_opens_and_another_folder_does_not(fixtures):
-    run = StoredRun(fixtures / "format_1/run")
+def test_a_run_of_format_1_opens_and_another_folder_does_not(root):
+    run = StoredRun(root / "tests/fixtures/format_1/run")
     assert (run.status, run.ranking, run.step_of("final")) == (None, None, 2)
     with pytest.raises(ArenoError, match="not a run's folder"):
-        StoredRun(fixtures / "format_1/base")
+        StoredRun(root / "tests/fixtures/format_1/base")

@@ -270,3 +270,8 @@ def adamw(
     grad.zero_()
     if rounded is not None:
         rounded.copy_(param)
+
+
+def required_ops() -> list[str]:
+    """Returns the names of the ops that a device needs kernels for, to be fast."""
+    return [name for name, value in globals().items() if type(value) is Op]

@@ -16,7 +16,6 @@ from areno.data.examples import Example
 from areno.data.layouts import tools_of
 from areno.data.rows import Row
 from areno.rewards.calling import Failure
-from areno.rollout.statistics import with_failures
 
 MAX_FIELDS = 32  # of `reward_details`, that become metrics
 _LONGEST_FIELD_NAME, _LARGEST_FIELD = 64, 1e38  # trackers store fp32
@@ -112,6 +111,14 @@ class Sample:
             summary["failure"] = self.failure.cause
             summary["detail"] = self.failure.error_type  # its message may quote a key
         return summary
+
+
+def with_failures(rewards: Sequence[float | None]) -> list[float]:
+    """Counts each missing reward as 0, or as the lowest known if that is lower. The result is
+    empty if every one is missing."""
+    known = [reward for reward in rewards if reward is not None]
+    lowest = min([0.0, *known])
+    return [lowest if reward is None else reward for reward in rewards] if known else []
 
 
 def evaluated_rewards(samples: Sequence[Sample]) -> list[float]:

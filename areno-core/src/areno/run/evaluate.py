@@ -8,11 +8,11 @@ from typing import Any
 from areno.base.errors import ArenoError
 from areno.data.locate import leaving_out_outputs
 from areno.rollout.samples import Sample, evaluated_rewards, sample_metrics
-from areno.rollout.statistics import mean_and_interval, pass_at
 from areno.run.batch_inference import BatchInference
 from areno.run.output_file import held_output
 from areno.run.storage.folder import as_lines
 from areno.settings.run import EvalConfig
+from areno_tools.statistics import mean_and_interval, pass_at
 
 # A rollout has this many samples. Each ends with a few stragglers, so it should be long.
 _SAMPLES_AT_ONCE = 1024

@@ -229,7 +229,7 @@ class Run:
         now = {
             "--dataset-path": inputs.fingerprint,
             "--chat-template": zlib.crc32(inputs.template.encode()),
-            "--ckpt": self._driver.source.fingerprint(),
+            "--ckpt": self._driver.source.weights_checksum(tails_only=True),
         }
         if (lora := self._driver.config.lora) and lora.adapter_path:  # it may be the reference
             start = lora.adapter_path.expanduser() / WEIGHTS_FILE

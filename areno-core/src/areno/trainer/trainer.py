@@ -15,7 +15,6 @@ from areno.agents.types import LossMaskPolicy
 from areno.base.config import ArenoConfig, ModelRole
 from areno.base.errors import ArenoError
 from areno.base.signals import uninterrupted
-from areno.base.tensorboard import ScalarLog
 from areno.batch.sequences import RolloutResult, RolloutSequence, SamplingParams, TrainSequence
 from areno.chat.chat import Prompt
 from areno.checkpoint.build import build_skeleton
@@ -23,6 +22,7 @@ from areno.data.rows import Row, errors_at
 from areno.engine.rollouts import Rollouts, full_collections_deferred
 from areno.learner.learner import LossFn
 from areno.plugins.registry import installed
+from areno.plugins.trackers import TrackedRun, Tracker
 from areno.trainer.driver import Driver
 from areno.trainer.prompt_batches import PromptBatch, prompt_batches
 from areno.trainer.session import RolloutSession
@@ -66,7 +66,7 @@ class Trainer:
         self._sessions: list[RolloutSession] = []
         self._rollout_seconds = 0.0
         self._one_rollout = threading.Lock()
-        self._board = ScalarLog(Path(metrics_log_dir)) if metrics_log_dir else None
+        self._board = _tensorboard(Path(metrics_log_dir)) if metrics_log_dir else None
 
     def init(self) -> None:
         """Loads the model. A second call does nothing."""
@@ -320,6 +320,12 @@ def trainer_for(driver: Driver) -> Trainer:
 def driver_of(trainer: Trainer) -> Driver:
     """Returns the driver behind a trainer that a program has handed to a run."""
     return trainer._driver
+
+
+def _tensorboard(folder: Path) -> Tracker:
+    tracker = installed().load("trackers", "tensorboard")()
+    tracker.open(TrackedRun(id="", folder=folder, settings={}, next_step=0))
+    return tracker
 
 
 def _with_world_size(config: ArenoConfig, world_size: int) -> ArenoConfig:
