@@ -67,6 +67,8 @@ from .plugins.hookspecs import API_VERSION as API_VERSION
 from .plugins.hookspecs import Loaders as Loaders
 from .plugins.hookspecs import hookimpl as hookimpl
 from .plugins.hookspecs import lazy as lazy
+from .plugins.trackers import TrackedRun as TrackedRun
+from .plugins.trackers import Tracker as Tracker
 from .plugins.usercode import load_named as load_named
 from .rewards.calling import Failure as Failure
 from .rewards.record import RewardEvent as RewardEvent
@@ -79,8 +81,8 @@ from .rollout.source import SourceContext as SourceContext
 from .run.algorithm import Algorithm as Algorithm
 from .run.algorithm import Defaults as Defaults
 from .run.step import Step as Step
-from .run.trackers import TrackedRun as TrackedRun
-from .run.trackers import Tracker as Tracker
+from .run.storage.best_checkpoint import Ranking as Ranking
+from .run.storage.reader import StoredRun as StoredRun
 from .settings.groups import NOT_SECRET as NOT_SECRET
 from .settings.groups import PathOrName as PathOrName
 from .settings.run import CHOSEN as CHOSEN

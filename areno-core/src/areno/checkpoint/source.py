@@ -1,4 +1,4 @@
-"""A checkpoint's files. The weights are fetched last, after the rest is checked."""
+"""A checkpoint's config, tokenizer and files. Hub weights are downloaded only when needed."""
 
 import json
 import re
@@ -18,6 +18,7 @@ from areno.plugins.registry import installed
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_PAGE = 4096
 _SCORER = "ForSequenceClassification"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _CHANGES = (
@@ -57,7 +58,7 @@ def in_any_wrapper(name: str) -> str:
 
 
 class Source:
-    """A `Source` is a checkpoint to start from, named by a folder or a hub id."""
+    """A checkpoint to start from, named by a folder or a hub id."""
 
     def __init__(self, name: str | Path, hub: Hub = "hf", model_impl: str = "auto") -> None:
         self.name, self.hub, self.model_impl = str(name), hub, model_impl
@@ -84,8 +85,8 @@ class Source:
         self.quantize: str | None = None  # the format to keep it in, unless the user names one
         self.replaced: dict[str, tuple[Path, str]] = {}  # the file and key that a tensor comes from
         self.added_tokens: list[int] = []  # the ids of those that the user has asked for
-        self.new_rows: dict[int, list[int]] = {}  # the tokens that each new token was spelt with
-        self.stored_vocab_size: int | None = None  # set once `config` has another
+        self.new_rows: dict[int, list[int]] = {}  # each new token's ids in the old vocabulary
+        self.stored_vocab_size: int | None = None  # the size on disk, if `config` was resized
         if self._on_hub and named_modules(self.folder):
             self._download(["*.py"], beside=self.folder)
         # These are held in memory, so that saving works even if the folder is gone by then.
@@ -216,26 +217,22 @@ class Source:
             raise ArenoError(f"{self.name} lacks {', '.join(missing)}. Download it again.")
         return [self.folder / name for name in names]
 
-    def fingerprint(self) -> int:
-        """Returns a checksum of each weight file's last MiB, which is how run folders name a model.
-        Models that share their last tensors, such as a frozen vision tower, share it too."""
-        checksum = 0
-        for path in self.weight_files:
-            with path.open("rb") as file:
-                file.seek(max(0, path.stat().st_size - (1 << 20)))
-                checksum = zlib.crc32(file.read(), checksum)
-        return checksum
+    def weights_checksum(self, *others: Path, tails_only: bool = False) -> int:
+        """Returns a checksum of 1,024 pages spread evenly over each weight file, and over `others`,
+        such as an adapter's.
 
-    def weights_checksum(self, *others: Path) -> int:
-        """Returns a checksum of 1,024 pages that are spread evenly over each weight file.
-        `others` are further files of weights, such as an adapter's."""
+        `tails_only` reads each file's last MiB instead, as a run's `inputs` record it. Models
+        that end in the same tensors, such as a frozen vision tower, then share a checksum.
+        """
         checksum = 0
         for path in (*self.weight_files, *others):
             size = path.stat().st_size
+            first = max(0, size - (1 << 20)) if tails_only else 0
+            stride = _PAGE if tails_only else max(_PAGE, size // 1024)
             with path.open("rb") as file:
-                for start in range(0, size, max(4096, size // 1024)):
+                for start in range(first, size, stride):
                     file.seek(start)
-                    checksum = zlib.crc32(file.read(4096), checksum)
+                    checksum = zlib.crc32(file.read(_PAGE), checksum)
         return checksum
 
     def _download(self, patterns: list[str], beside: Path | None = None) -> Path:

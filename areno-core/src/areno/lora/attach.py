@@ -1,4 +1,4 @@
-"""This module puts a LoRA adapter's parts on a model."""
+"""Attaches LoRA layers, trainable token rows and fully trained modules to a model."""
 
 import warnings
 from collections.abc import Iterable
@@ -14,9 +14,8 @@ from areno.checkpoint.source import Source, in_any_wrapper
 from areno.checkpoint.weights import checkpoint_name, named_shards
 from areno.distributed.group import Cut
 from areno.lora.peft import Lora
-from areno.lora.plan import AdapterPlan, Rank, read_plan
+from areno.lora.plan import AdapterPlan, Rank, head_repeats_embeddings, read_plan
 from areno.lora.targets import Target, new_plan, targets_of
-from areno.lora.tying import head_repeats_embeddings
 from areno.nn.experts import ExpertBank
 from areno.nn.layers import Linear
 from areno.nn.lora import Adapters, LowRank, Original, TiedLowRank, TokenRows
@@ -46,7 +45,7 @@ def attach_lora(model: Model, source: Source, config: LoraConfig, seed: int | No
             adapter = _new_low_rank(model, target, rank, generator)
         lora.adapters[name] = _place(model, target, adapter)
         if target.kind in ("experts", "router"):
-            lora.parameters[name] = name + ".weight" * (target.kind == "router")
+            lora.parameters[name] = f"{name}.weight" if target.kind == "router" else name
     for name, tokens in plan.tokens.items():
         rows = _place(model, targets[name], _token_rows(model, targets[name], tokens))
         lora.token_rows[name] = rows
@@ -58,7 +57,7 @@ def attach_lora(model: Model, source: Source, config: LoraConfig, seed: int | No
 
 
 def _saved_plan(folder: Path, model: Model, source: Source) -> AdapterPlan:
-    """Gives the plan this model's names and order. Loading refuses whatever it has no name for."""
+    """Reads a saved plan in this model's names and order. `Lora.load` refuses unknown names."""
 
     def renamed(names: Iterable[str], own: Iterable[str]) -> dict[str, str]:
         by_key = {in_any_wrapper(name): name for name in names}

@@ -1,4 +1,4 @@
-"""This module reads and writes an adapter's tensors in `peft`'s format."""
+"""Loads and saves an adapter's tensors in `peft`'s format."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,12 +19,11 @@ from areno.lora.plan import (
     ROWS_SUFFIX,
     WEIGHTS_FILE,
     AdapterPlan,
+    head_repeats_embeddings,
     key_of,
     name_of,
     read_plan,
-    read_settings,
 )
-from areno.lora.tying import head_repeats_embeddings
 from areno.nn.adapter import Place
 from areno.nn.lora import LowRank, TiedLowRank, TokenRows
 from areno.nn.model import Model
@@ -33,7 +32,7 @@ from areno.nn.sharding import ParameterShard, parameter_shards
 
 @dataclass(frozen=True)
 class Lora:
-    """A `Lora` holds a model's adapters, keyed by the checkpoint's name of each matrix."""
+    """A model's adapters, keyed by the checkpoint's name of each matrix."""
 
     model: Model
     source: Source
@@ -105,16 +104,19 @@ class Lora:
             named[self._name("head.weight")] = named[self._name("embedding.weight")]
         for name in (*self.plan.copied, *self.plan.replaced):
             module, _, leaf = name.rpartition(".")
-            wrapper = ".token_adapter" * (module in self.token_rows)
-            wrapper += ".base_layer" * (module in self.token_rows or module in self.adapters)
-            yield key_of(f"{module}{wrapper}.{leaf}"), named[name]
+            if module in self.token_rows:
+                module += ".token_adapter.base_layer"
+            elif module in self.adapters:
+                module += ".base_layer"
+            yield key_of(f"{module}.{leaf}"), named[name]
 
     def _low_rank_key(self, name: str, letter: str) -> str:
         if name == self._name("embedding"):
             return f"{name}.lora_embedding_{letter}"
         if self.adapters[name].down.ndim == 3:
             name, _, matrix = name.rpartition(".")
-            name += ".base_layer" * (matrix != "down_proj" and f"{name}.down_proj" in self.adapters)
+            if matrix != "down_proj" and f"{name}.down_proj" in self.adapters:
+                name += ".base_layer"
         return f"{name}.lora_{letter}.weight"
 
 
@@ -136,11 +138,3 @@ def _read(shards: list[ParameterShard], stored: Any, key: str) -> bool:
         stacked = flat.unflatten(0, (-1, rank)) if is_down else flat.unflatten(1, (rank, -1))
         stored = TensorSlice(stacked if is_down else stacked.permute(2, 0, 1))
     return bool(read_into(shards, stored, Place(key)))
-
-
-def base_of(adapter_folder: Path) -> str:
-    settings = read_settings(adapter_folder)
-    if not (base := settings.get("base_model_name_or_path")):
-        raise ArenoError(f"{adapter_folder} does not name its base model. Give it with --ckpt.")
-    is_pinned = settings.get("revision") and not Path(base).exists()
-    return f"{base}@{settings['revision']}" if is_pinned else str(base)
