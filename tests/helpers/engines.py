@@ -9,9 +9,8 @@ from areno.engine import sampler
 from areno.engine.engine import Engine
 from areno.engine.executor import Executor
 from areno.engine.pages import PagePool
-from areno.engine.request import Request, sampling_metadata
+from areno.engine.request import NewRequest, Request, sampling_metadata
 from areno.engine.scheduler import Scheduler
-from areno.engine.sequence import SequenceState
 
 PROMPT = list(range(3, 40))
 
@@ -53,7 +52,7 @@ def generate(engine, requests):
 
 def sample(logits, params, uniforms):
     """Returns each row's token, log-prob and kept set."""
-    requests = [Request(SequenceState(0, [0]), each, 9, frozenset(), None) for each in params]
+    requests = [Request(NewRequest(0, [0], each, 9), frozenset(), None) for each in params]
     metadata = replace(sampling_metadata(requests, 0, 0, False, False), uniforms=uniforms)
     output = sampler.read(sampler.sample(logits, metadata), metadata)
     kept = [output.draws.get(row, Draw()).kept for row in range(len(params))]

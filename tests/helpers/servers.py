@@ -64,10 +64,10 @@ def script(monkeypatch, reply_to):
     describe, sample = engine.sampling_metadata, sampler.sample
     submit, lines, rows = engine.Engine.submit, {}, []
 
-    def submitting(self, prompt, params, *rest):
+    def submitting(self, prompt, params, **options):
         params = params.model_copy()
         lines[id(params)] = params, iter(reply_to(list(prompt)))
-        return submit(self, prompt, params, *rest)
+        return submit(self, prompt, params, **options)
 
     def describing(requests, *rest):
         rows[:] = [request.params for request in requests]

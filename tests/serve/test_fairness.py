@@ -46,8 +46,8 @@ def passes(monkeypatch):
     """Holds the count of the engine's passes, and for the short request how many it waited for."""
     counted, submit, step = {"all": 0}, Engine.submit, Engine.step
 
-    def submitting(self, prompt, params, *rest):
-        request = submit(self, prompt, params, *rest)
+    def submitting(self, prompt, params, **options):
+        request = submit(self, prompt, params, **options)
         if params.max_new_tokens == SHORT["max_tokens"]:
             counted.update(id=request, start=counted["all"])
         return request

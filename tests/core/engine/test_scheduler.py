@@ -13,12 +13,14 @@ from areno.engine.scheduler import Scheduler
 from areno.engine.sequence import SequenceState
 from areno.engine.states import StatePool
 from areno.engine.windows import WindowPool
+from areno_serve.fair_share import FairShare
 
 
 class Simulation:
     def __init__(self, pages, page_size, max_running=64, max_batch_tokens=512, **stores):
         self.pool = PagePool(pages, page_size)
         self.scheduler = Scheduler(self.pool, max_running, max_batch_tokens, **stores)
+        self.scheduler.policy = FairShare()
         self.recent, self.states = {}, {}
         self.slots, self.live, self.ids = {}, {}, 0
         self.version = self.computed = 0

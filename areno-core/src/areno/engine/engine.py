@@ -1,24 +1,17 @@
-"""The engine generates for one replica. Callers submit, step and read the outputs."""
+"""The inference engine of one replica. Callers submit requests, step, and read the outputs."""
 
 import gc
 import itertools
 import logging
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from areno.base.errors import ArenoError
 from areno.batch.sequences import SamplingParams
 from areno.engine.executor import CacheTooLarge, ForwardPass, PassTooLarge
 from areno.engine.plan import Plan
-from areno.engine.request import (
-    Decode,
-    LogitsProcessor,
-    NewRequest,
-    Request,
-    RequestOutput,
-    sampling_metadata,
-)
+from areno.engine.request import Decode, NewRequest, Request, RequestOutput, sampling_metadata
 from areno.engine.sampler import SamplerOutput
 from areno.engine.scheduler import Scheduler
 from areno.nn.cache import CacheSize, Kind
@@ -113,31 +106,22 @@ class Engine:
         self,
         prompt: Sequence[int],
         params: SamplingParams,
-        logits_processor: LogitsProcessor | None = None,
-        top_logprobs: int | None = None,
         affinity_key: Hashable = None,
-        streams: bool = True,
-        client: Hashable = None,
-        scores_top: int | None = None,
+        **options: Any,
     ) -> int:
-        """Queues a request and returns its id. Requests with the same `affinity_key`, or else the
-        same prompt, go to the same replica. Unless it `streams`, a request has only one output.
-
-        Requests of different `client`s share the engine fairly. With `scores_top`, the prompt's
-        log-probs are reported too, each with that many top tokens.
-        """
+        """Queues a request and returns its id. `options` are fields of `NewRequest`. Requests with
+        the same `affinity_key`, or else the same prompt, go to the same replica."""
         max_length = self._max_length(prompt, params)
         self.model.check_tokens(prompt)
         if params.stop and self._decode is None:
             raise ArenoError("Stop strings need a tokenizer, and this checkpoint has none.")
-        options = logits_processor, top_logprobs, streams, client, scores_top
-        self.add(
-            new := NewRequest(next(self._ids), prompt, params, max_length, *options), affinity_key
-        )
+        new = NewRequest(next(self._ids), prompt, params, max_length, **options)
+        self.add(new, affinity_key)
         return new.id
 
     def add(self, new: NewRequest, affinity_key: Hashable = None) -> None:
-        self._requests[new.id] = request = new.start(self._eos_ids, self._decode)
+        self._requests[new.id] = request = Request(new, self._eos_ids, self._decode)
+        self.scheduler.policy = new.policy or self.scheduler.policy
         self.scheduler.add(request.sequence)
 
     def abort(self, request_id: int) -> None:

@@ -1,4 +1,4 @@
-"""A request is one generation in progress. It has its own RNG, output and stop conditions."""
+"""A request: one generation in progress, with its own RNG, output and stop conditions."""
 
 import random
 from array import array
@@ -12,6 +12,7 @@ from torch import Tensor
 from areno.batch.sequences import Draw, FinishReason, RolloutSequence, SamplingParams
 from areno.batch.tokens import ids_of
 from areno.engine.sampler import SamplingMetadata, TopLogprobs
+from areno.engine.scheduler import SharingPolicy
 from areno.engine.sequence import SequenceState
 
 # (tokens, skip special tokens, or with None only padding) -> text
@@ -27,19 +28,9 @@ class LogitsProcessor(Protocol):
     def accept(self, token: int) -> None: ...
 
 
-class ServedParams(SamplingParams):
-    """Only the server takes these settings. Training could not score a token drawn under them."""
-
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-
-
-_PLAIN = ServedParams()
-
-
 @dataclass(slots=True)
 class RequestOutput:
-    """A request gives one of these with its last token, and with every token if it streams."""
+    """One token of a request. A request that does not stream reports only its last."""
 
     request_id: int
     token: int
@@ -54,54 +45,44 @@ class RequestOutput:
 
 @dataclass(frozen=True)
 class NewRequest:
-    """A `NewRequest` has been checked and numbered, and may go to any replica."""
+    """A request that has been checked and numbered, and may be sent to any replica."""
 
     id: int
     prompt: Sequence[int]
     params: SamplingParams
     max_length: int
-    logits_processor: LogitsProcessor | None
-    top_logprobs: int | None
-    streams: bool
-    client: Hashable
-    scores_top: int | None
-
-    def start(self, eos_ids: frozenset[int], decode: Decode | None) -> "Request":
-        sequence = SequenceState(self.id, [*self.prompt], self.client, scores_top=self.scores_top)
-        options = self.logits_processor, self.top_logprobs, self.streams
-        return Request(sequence, self.params, self.max_length, eos_ids, decode, *options)
+    streams: bool = True  # if not, the request has one output, with its last token
+    logits_processor: LogitsProcessor | None = None
+    # Training could not score a token that was drawn under either of these two.
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    top_logprobs: int | None = None
+    scores_top: int | None = None  # report the prompt's log-probs, with this many top tokens
+    client: Hashable = None
+    policy: SharingPolicy | None = None  # how different clients share the scheduler from now on
 
 
 class Request:
-    def __init__(
-        self,
-        sequence: SequenceState,
-        params: SamplingParams,
-        max_length: int,
-        eos_ids: frozenset[int],
-        decode: Decode | None,
-        logits_processor: LogitsProcessor | None = None,
-        top_logprobs: int | None = None,
-        streams: bool = True,
-    ) -> None:
-        self.sequence, self.params, self.max_length = sequence, params, max_length
-        self.logits_processor, self.top_logprobs = logits_processor, top_logprobs
+    def __init__(self, new: NewRequest, eos_ids: frozenset[int], decode: Decode | None) -> None:
+        self.sequence = SequenceState(new.id, [*new.prompt], new.client, scores_top=new.scores_top)
+        self.params = params = new.params
+        self.max_length, self.top_logprobs = new.max_length, new.top_logprobs
+        self.logits_processor = new.logits_processor
+        self.min_p, self.repetition_penalty = new.min_p, new.repetition_penalty
         self.temperature = params.logprob_temperature
         self.is_greedy, self.truncates = params.is_greedy, params.truncates
         self._random = random.Random(params.seed)
-        # These are for the next two tokens. They are fixed, so a retried pass samples the same.
+        # Random numbers for the next two tokens, fixed so that a retried pass samples the same.
         self.uniform, self.next_uniform = self._random.random(), self._random.random()
         self.logprobs = array("d")
         self._draws: list[Draw] = []
         self._plain_draw = Draw(temperature=self.temperature)  # a weight version's tokens share it
         self._stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
-        self._decode, self._streams, self._eos_ids = decode, streams, eos_ids
-        self._prompt_length = len(sequence.tokens)
+        self._decode, self._streams, self._eos_ids = decode, new.streams, eos_ids
+        self._prompt_length = len(new.prompt)
         self._prompt_logprobs: list[TopLogprobs] = []
-        served = params if isinstance(params, ServedParams) else _PLAIN
-        self.min_p, self.repetition_penalty = served.min_p, served.repetition_penalty
         # The next token's settings depend on the last token, so no pass can be planned ahead.
-        self.needs_last_token = bool(logits_processor) or self.repetition_penalty != 1
+        self.needs_last_token = bool(new.logits_processor) or self.repetition_penalty != 1
 
     def add_prompt_logprobs(self, position: int, logprobs: list[TopLogprobs]) -> None:
         """Adds the log-probs of the tokens after `position`. A retried pass may repeat some."""
@@ -111,7 +92,7 @@ class Request:
     def append(
         self, token: int, logprob: float, version: int, draw: Draw | None, top: TopLogprobs | None
     ) -> RequestOutput | None:
-        """Adds a sampled token. It has a `draw` only if its temperature does not say it all."""
+        """Adds a sampled token. It has a `draw` only if more than a temperature shaped it."""
         if self._plain_draw.weight_version != version:
             self._plain_draw = Draw(temperature=self.temperature, weight_version=version)
         draw = draw or self._plain_draw

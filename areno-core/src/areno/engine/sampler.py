@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -18,9 +19,8 @@ from areno.hardware.device import download, upload
 from areno.nn.model import Model
 
 
-@dataclass(frozen=True)
-class TopLogprobs:
-    """These are the log-probs of a token and of the top tokens, before any sampling setting."""
+class TopLogprobs(NamedTuple):
+    """The log-probs of a token and of the top tokens, before any sampling setting."""
 
     logprob: float
     top: list[tuple[int, float]]
@@ -33,7 +33,7 @@ class TopLogprobs:
 
 @dataclass(frozen=True)
 class SamplingMetadata:
-    """Sampling metadata says how to sample a pass's rows. What few rows need is listed by row."""
+    """How to sample each row of a pass. Rare settings are in dicts, keyed by row."""
 
     temperatures: list[float]
     uniforms: list[float]
@@ -56,7 +56,7 @@ class SamplingMetadata:
 
 @dataclass(frozen=True)
 class SamplerOutput:
-    """A sampler output holds one pass's tokens as columns. What few rows have is listed by row."""
+    """The sampled tokens of one pass. Rare results are in dicts, keyed by row."""
 
     tokens: list[int]
     logprobs: list[float]
@@ -66,7 +66,7 @@ class SamplerOutput:
 
 
 class PendingOutput:
-    """This class keeps a pass's tokens on the device, while its output is copied to the host."""
+    """A pass's tokens on the device, while its output is being copied to the host."""
 
     def __init__(
         self,

@@ -1,22 +1,49 @@
-"""The scheduler decides which tokens the next forward pass computes. It holds no tensors."""
+"""The scheduler, which decides what tokens the next forward pass computes. It holds no tensors."""
 
 from array import array
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Protocol
 
 from areno.batch.tokens import image_left
-from areno.engine import fair_share
 from areno.engine.pages import Match, Page, PagePool
 from areno.engine.plan import Chunk, Context, Contexts, Decodes, Plan
 from areno.engine.sequence import SequenceState
 from areno.engine.states import StatePool
 from areno.engine.windows import WindowPool
 
+Sequences = Sequence[SequenceState]
+
+
+class SharingPolicy(Protocol):
+    """How several clients share the scheduler. A server gives one with its requests."""
+
+    def in_turn(self, running: Sequences, waiting: Sequences, size: int) -> list[SequenceState]:
+        """Returns `waiting` in the order of admission. `size` is the most tokens in a pass."""
+
+    def to_preempt(
+        self, running: Sequences, waiting: Sequences, seats: int
+    ) -> Iterator[SequenceState]:
+        """Yields the running sequences that give way to `waiting`, when `seats` more may run."""
+
+    def is_unfair(self, running: Sequences, waiting: Sequences) -> bool: ...
+
+    def victim(self, running: Sequences) -> SequenceState:
+        """Returns the sequence to preempt when pages run out."""
+
+    def most_tokens(self, sequence: SequenceState, size: int) -> int: ...
+
+    def prefill_shares(
+        self, prefilling: Sequences, newcomers: Sequences, budget: int, size: int
+    ) -> dict[SequenceState, int]: ...
+
+    def awaits_prefix(self, sequence: SequenceState, running: Sequences, end: int) -> bool: ...
+
 
 class Scheduler:
-    """The scheduler is first come, first served. Out of pages, it preempts the newest request.
+    """First come, first served, unless a `policy` shares the scheduler among several clients.
 
-    Where several clients are at hand, they share its seats and its prefill: see `fair_share`.
+    When pages run out, the newest request is preempted.
     """
 
     def __init__(
@@ -31,16 +58,13 @@ class Scheduler:
         self.max_running = max_running
         self.max_batch_tokens = max_batch_tokens
         self.max_prefill_tokens: int | None = None  # set where memory allows fewer than a batch
+        self.policy: SharingPolicy | None = None
         self.waiting: list[SequenceState] = []
         self.running: list[SequenceState] = []
         self.preemptions = self._plans = 0
         self._clients: Counter[Hashable] = Counter()  # each one's sequences, running or waiting
         self._is_short_of_pages = False  # the next waiting request did not fit
         self._saving: list[tuple[list[int], int]] = []  # prefixes and slots, in the current plan
-
-    @property
-    def tokens_in_hand(self) -> int:
-        return sum(len(sequence.tokens) for sequence in (*self.waiting, *self.running))
 
     def add(self, sequence: SequenceState) -> None:
         sequence.arrival = self._plans
@@ -77,12 +101,12 @@ class Scheduler:
     def plan(self) -> Plan:
         """Plans the next batch. Call `commit` before planning again, or `restart` if it fails."""
         self._plans += 1
-        if self._is_shared and self.waiting:
-            self._take_turns()
+        if (policy := self._sharing) and self.waiting:
+            self._take_turns(policy)
         preemptions, self._is_short_of_pages = self.preemptions, False
         decoding, counts = self._share_budget()
         while self._new_pages(decoding, counts) > self.pool.available:
-            self._requeue(fair_share.victim(self.running) if self._is_shared else self.running[-1])
+            self._requeue(policy.victim(self.running) if policy else self.running[-1])
             self.preemptions += 1
             decoding, counts = self._share_budget()
         plan = Plan(self._decode(decoding, [sequence.tokens[-1] for sequence in decoding]))
@@ -98,7 +122,7 @@ class Scheduler:
         running = self.running
         if self.waiting and len(running) < self.max_running and not self._is_short_of_pages:
             return False
-        if self._is_shared and self.waiting and fair_share.is_unfair(self.running, self.waiting):
+        if (policy := self._sharing) and self.waiting and policy.is_unfair(running, self.waiting):
             return False
         fits = self._new_pages(running, {}) <= self.pool.available
         is_behind = any(each.computed != len(each.tokens) for each in running)
@@ -130,9 +154,9 @@ class Scheduler:
         decoding = [each for each in self.running if each.is_decoding][: self.max_batch_tokens]
         budget, counts = self._prefill_budget(len(decoding)), {}
         prefilling = [each for each in self.running if not each.is_decoding]
-        if self._is_shared:
+        if policy := self._sharing:
             newcomers = self.waiting[: max(self.max_running - len(self.running), 0)]
-            shares = fair_share.prefill_shares(prefilling, newcomers, budget, self.max_batch_tokens)
+            shares = policy.prefill_shares(prefilling, newcomers, budget, self.max_batch_tokens)
             return decoding, {each: _next_count(each, share) for each, share in shares.items()}
         for sequence in prefilling:
             if budget > 0:
@@ -141,17 +165,15 @@ class Scheduler:
         return decoding, counts
 
     @property
-    def _is_shared(self) -> bool:
-        return len(self._clients) > 1
+    def _sharing(self) -> SharingPolicy | None:
+        return self.policy if len(self._clients) > 1 else None
 
-    def _take_turns(self) -> None:
-        """Orders the waiting sequences fairly, and unseats those of a client that has too many."""
-        self.waiting = fair_share.in_turn(self.running, self.waiting, self.max_batch_tokens)
+    def _take_turns(self, policy: SharingPolicy) -> None:
+        """Orders the waiting sequences, and preempts the running ones that must give way."""
+        self.waiting = policy.in_turn(self.running, self.waiting, self.max_batch_tokens)
         seats = self.max_running - len(self.running)
         needs_pages = self._is_short_of_pages and seats > 0
-        for sequence in fair_share.to_unseat(
-            self.running, self.waiting, 0 if needs_pages else seats
-        ):
+        for sequence in policy.to_preempt(self.running, self.waiting, 0 if needs_pages else seats):
             self._release(sequence)
             self.waiting.append(sequence)
             self.preemptions += 1
@@ -162,14 +184,12 @@ class Scheduler:
         room = self.max_batch_tokens - decodes
         return min(room, self.max_prefill_tokens or room)
 
-    def _new_pages(
-        self, decoding: Sequence[SequenceState], counts: dict[SequenceState, int]
-    ) -> int:
+    def _new_pages(self, decoding: Sequences, counts: dict[SequenceState, int]) -> int:
         size = self.pool.page_size
         prefilled = (self._pages_for(s.computed + n) - len(s.pages) for s, n in counts.items())
         return [each.computed % size for each in decoding].count(0) + sum(prefilled)
 
-    def _decode(self, sequences: Sequence[SequenceState], tokens: list[int]) -> Decodes:
+    def _decode(self, sequences: Sequences, tokens: list[int]) -> Decodes:
         size, coordinates = self.pool.page_size, [each.computed + each.shift for each in sequences]
         for sequence in sequences:
             if not sequence.computed % size:
@@ -193,28 +213,18 @@ class Scheduler:
             if not (found := self._find(sequence)):
                 continue  # its prefix is still being computed, and a later plan can reuse it
             match, saved_state = found
-            if self._is_shared and self._is_being_prefilled(sequence, match.length):
+            policy, next_page_end = self._sharing, match.length + self.pool.page_size
+            if policy and policy.awaits_prefix(sequence, self.running, next_page_end):
                 continue
             already_held = sum(page.holders > 0 for page in match.pages)
             if self._pages_for(len(sequence.tokens)) - already_held > self.pool.available:
                 self._is_short_of_pages = True
                 break
             self._admit(sequence, match, plan)
-            most = (
-                fair_share.most_tokens(sequence, self.max_batch_tokens)
-                if self._is_shared
-                else budget
-            )
+            most = policy.most_tokens(sequence, self.max_batch_tokens) if policy else budget
             count = _next_count(sequence, min(budget, most))
             plan.chunks.append(self._advance(sequence, count, saved_state))
             budget -= count
-
-    def _is_being_prefilled(self, sequence: SequenceState, cached: int) -> bool:
-        """Returns whether a running sequence will compute the next page that `sequence` needs."""
-        end = cached + self.pool.page_size
-        others = (each for each in self.running if not each.is_decoding and each.computed < end)
-        wants = sequence.scores_top is None and end < len(sequence.tokens)
-        return wants and any(each.tokens[:end] == sequence.tokens[:end] for each in others)
 
     def _find(self, sequence: SequenceState) -> tuple[Match, int | None] | None:
         """Returns the longest prefix that every kind of layer has cached, and the slot of its saved

@@ -1,16 +1,16 @@
-"""The engine service lets other threads use the engine while one thread runs it."""
+"""A thread-safe front for the engine: any thread submits requests, and one thread steps it."""
 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from areno.batch.sequences import SamplingParams
 from areno.distributed.heartbeat import RankLost
 from areno.engine.engine import Engine, EngineLoad
-from areno.engine.request import LogitsProcessor, RequestOutput
+from areno.engine.request import RequestOutput
 
 OutputCallback = Callable[[RequestOutput | Exception], None]
 
@@ -19,13 +19,9 @@ _PROBE_INTERVAL_S = 1
 _STUCK_AFTER_S = 300
 
 
-class EngineStopped(Exception):
-    """A request gets this error if it is still running when the service ends."""
-
-
 @dataclass(frozen=True)
 class Submitted:
-    """These functions control a request, from any thread."""
+    """The controls of a submitted request. Any thread may call them."""
 
     abort: Callable[[], None]
     pause: Callable[[], None]
@@ -34,6 +30,9 @@ class Submitted:
 
 class EngineService:
     """`submit`, `fault` and `load` may be called from any thread, and never wait."""
+
+    class Stopped(Exception):
+        """The error of a request that is still running when the service ends."""
 
     def __init__(self, engine: Engine, lost: Callable[[], str | None] = lambda: None) -> None:
         """Wraps `engine`. `lost` returns why its ranks have failed, or None if they have not."""
@@ -59,20 +58,14 @@ class EngineService:
         prompt: Sequence[int],
         params: SamplingParams,
         callback: OutputCallback,
-        logits_processor: LogitsProcessor | None = None,
-        top_logprobs: int | None = None,
-        affinity_key: Hashable = None,
-        streams: bool = True,
-        client: Hashable = None,
-        scores_top: int | None = None,
+        **options: Any,
     ) -> Submitted:
         """Queues a request, as `Engine.submit` takes it. `callback` runs on the engine's thread."""
         ids: list[int] = []
-        options = logits_processor, top_logprobs, affinity_key, streams, client, scores_top
 
         def start() -> None:
             try:
-                ids.append(self.engine.submit(prompt, params, *options))
+                ids.append(self.engine.submit(prompt, params, **options))
                 self._callbacks[ids[0]] = callback
             except Exception as error:
                 callback(error)
@@ -137,7 +130,7 @@ class EngineService:
             while not until():
                 self.step_or_fail_requests() if survive_errors else self.step()
         finally:
-            self._fail_all(EngineStopped("The engine has stopped."))
+            self._fail_all(self.Stopped("The engine has stopped."))
 
     def wake(self, *_: object) -> None:
         """Wakes `run`, so that it checks `until` again now."""

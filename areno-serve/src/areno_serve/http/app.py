@@ -14,7 +14,7 @@ from functools import partial
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from areno.internal import EngineStopped, quoted_error
+from areno.internal import EngineService, quoted_error
 from areno_serve.errors import ApiError
 from areno_serve.http.bodies import MAX_BODY_BYTES
 from areno_serve.http.callers import Authority, Caller
@@ -271,7 +271,7 @@ def _as_api_error(error: Exception, request: web.Request) -> ApiError:
         if isinstance(error, ApiError)
         else ApiError(f"The server failed: {type(error).__name__}", status=500)
     )
-    if fault.status == 500 and not isinstance(error.__cause__, EngineStopped):
+    if fault.status == 500 and not isinstance(error.__cause__, EngineService.Stopped):
         text = quoted_error("".join(traceback.format_exception(error)))
         _log.error("%s failed\n%s", quoted_error(request.path), text)
     return fault

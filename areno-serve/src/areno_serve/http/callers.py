@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
-from areno.internal import ServedParams
 from areno.plugin import SamplingParams
 from areno_serve.conversation import Conversation
+from areno_serve.decoding.params import ServedParams
 from areno_serve.http.bodies import Body
 from areno_serve.http.choice import Choice
 from areno_serve.http.model import Model, PreparedPrompt

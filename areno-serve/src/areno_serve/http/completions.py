@@ -7,13 +7,13 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, StrictInt
 
-from areno.internal import Text, TopLogprobs
+from areno.internal import Text
 from areno_serve.errors import ApiError
 from areno_serve.http.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body
 from areno_serve.http.callers import Caller
 from areno_serve.http.choice import Delta
 from areno_serve.http.exchange import Exchange, Json
-from areno_serve.http.generation import Generation
+from areno_serve.http.generation import Generation, TopLogprobs
 from areno_serve.http.model import Model, PreparedPrompt
 
 _MAX_ECHOED_LOGPROBS = 100_000
@@ -121,10 +121,11 @@ class Completion(Exchange):
         for choice in (chunk, self._choices[index]):
             choice |= {"text": choice["text"] + text, "finish_reason": reason}
         for token, logprobs in scored:
-            top = logprobs and {
-                name(other): value for other, value in (*logprobs.top, (token, logprobs.logprob))
-            }
-            cells = name(token), logprobs and logprobs.logprob, top, self._offsets[index]
+            logprob, top = None, None
+            if logprobs:
+                logprob, others = logprobs
+                top = {name(other): value for other, value in (*others, (token, logprob))}
+            cells = name(token), logprob, top, self._offsets[index]
             # A character starts at each byte that does not continue one.
             shown = logprobs or text.startswith(name(token))  # an added BOS is not in the text
             self._offsets[index] += bool(shown) * sum(

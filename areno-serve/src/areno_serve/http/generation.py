@@ -10,10 +10,12 @@ from functools import partial
 
 from torch import Tensor
 
-from areno.internal import EngineStopped, RequestOutput, TopLogprobs, quoted_error
+from areno.internal import EngineService, RequestOutput, quoted_error
 from areno.plugin import ArenoError, SamplingParams
 from areno_serve.decoding.grammars import Constraint
+from areno_serve.decoding.params import engine_options
 from areno_serve.errors import ApiError
+from areno_serve.fair_share import FairShare
 from areno_serve.http.bodies import Body
 from areno_serve.http.callers import Caller
 from areno_serve.http.choice import Choice, Delta
@@ -21,6 +23,9 @@ from areno_serve.http.model import PreparedPrompt
 
 # A request is paused once this many tokens wait for its client, beyond a few for each choice.
 _BACKLOG, _BACKLOG_PER_CHOICE = 256, 4
+
+# A token's log-prob, and the likeliest tokens in its place with theirs.
+TopLogprobs = tuple[float, list[tuple[int, float]]]
 
 
 class _RequestLogitsProcessor:
@@ -50,7 +55,7 @@ class _RequestLogitsProcessor:
 
 
 class Generation:
-    """A `Generation` samples `n` choices for each prompt of one request.
+    """Samples `n` choices for each prompt of one request.
 
     The constructor makes every check, so a bad request fails before the reply's first byte.
     """
@@ -71,7 +76,7 @@ class Generation:
         vocabulary.check(body.logit_bias, "logit_bias")
         vocabulary.check(body.stop_token_ids, "stop_token_ids")
         stop_ids = {*body.stop_token_ids, *vocabulary.eos_ids}
-        self._client = object() if caller.competes else None
+        self._sharing = {"client": object(), "policy": FairShare()} if caller.competes else {}
         for prompt in prompts:
             honoured, params = caller.sampling(body, max_tokens, prompt)
             if prompt.constraint and params.ignore_eos:
@@ -120,10 +125,11 @@ class Generation:
                 choice.prompt.tokens,
                 params,
                 partial(listener, choice),
-                logits_processor,
-                self._top_logprobs,
-                choice.prompt.affinity_key,
-                client=self._client,
+                affinity_key=choice.prompt.affinity_key,
+                logits_processor=logits_processor,
+                top_logprobs=self._top_logprobs,
+                **engine_options(params),
+                **self._sharing,
             )
             for choice, (params, logits_processor) in zip(self.choices, self._requests, strict=True)
         }
@@ -151,9 +157,7 @@ class Generation:
         done: Future[RequestOutput | Exception] = Future()
         done.set_running_or_notify_cancel()  # so that the engine may set it after a disconnect
         service, params = self.caller.model.service, SamplingParams(max_new_tokens=1)
-        request = service.submit(
-            tokens, params, done.set_result, client=self._client, scores_top=count
-        )
+        request = service.submit(tokens, params, done.set_result, scores_top=count, **self._sharing)
         try:
             event = await asyncio.wrap_future(done)
         finally:
@@ -187,7 +191,7 @@ class Generation:
 
 
 def _as_api_error(error: Exception, has_begun: bool) -> ApiError:
-    if isinstance(error, ArenoError | EngineStopped):  # we worded these
+    if isinstance(error, ArenoError | EngineService.Stopped):  # we worded these
         is_refusal = isinstance(error, ArenoError) and not has_begun
         return ApiError(quoted_error(str(error)), status=400 if is_refusal else 500)
     return ApiError(f"The server failed: {type(error).__name__}", status=500)
