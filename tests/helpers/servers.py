@@ -14,7 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from areno import ops
 from areno.engine import engine, sampler
-from areno.internal import choose_parser, inference_driver, open_chat
+from areno.run.inputs import open_chat
+from areno.trainer.serving import inference_driver
 from areno_serve.http.app import Api
 from areno_serve.http.callers import one_key
 from areno_serve.http.listener import HttpThread, bind
@@ -114,7 +115,7 @@ def serving(path, parser=None, key=None, max_queue=64, ranks=(), fetch=False, **
     chat, done = open_chat(driver, ServeConfig(model_path=str(path), **options)), threading.Event()
     driver.start()
     service = driver.service
-    model = Model("tiny", service, chat, choose_parser(chat.template, parser), fetch)
+    model = Model("tiny", service, chat, chat.tool_parser(parser), fetch)
     thread = threading.Thread(target=service.run, args=(done.is_set, True))
     thread.start()
     try:

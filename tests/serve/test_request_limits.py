@@ -10,9 +10,8 @@ import pytest
 
 from areno.engine.executor import Executor
 from areno.internal import Episode
-from areno.plugin import SamplingParams
+from areno.plugin import Chat, SamplingParams
 from areno_serve.errors import ApiError
-from areno_serve.http import bodies
 from areno_serve.http.completions import CompletionBody
 from areno_serve.http.messages import MessagesBody
 from areno_serve.online import sessions
@@ -123,7 +122,7 @@ def test_neither_a_fault_nor_a_malformed_request_shows_a_key(byte_ckpt, monkeypa
     with serving(byte_ckpt) as client:
         monkeypatch.setattr(Executor, "run", fails)
         replies = [post(client, CHAT, messages=HELLO, stream=each).text for each in (False, True)]
-        monkeypatch.setattr(bodies, "check_size", fails)
+        monkeypatch.setattr(Chat, "check_nesting", fails)
         replies.append(post(client, CHAT, messages=HELLO).text)
         with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
             connection.sendall(f"GET /health HTTP/1.1\r\nAuthorization : {KEY}\r\n\r\n".encode())

@@ -6,10 +6,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
-from areno.internal import read_chat
-from areno.plugin import ArenoError
+from areno.plugin import ArenoError, Chat
 from areno_serve.errors import ApiError
-from areno_serve.http.bodies import Fields, Name
+from areno_serve.fields import Fields, Name
 
 Message = dict[str, Any]
 Ending = Literal["new reply", "open message", "nothing"]  # what a prompt ends with
@@ -28,11 +27,12 @@ def read_messages(items: list[Message], param: str) -> list[Message]:
         raise ApiError(f"'{param}' has over {MAX_PARTS} parts and tool calls.", param)
     for index, item in enumerate(items):
         try:
-            _check(read_chat([item]))
+            _check(Chat.read_messages([item]))
         except (ArenoError, TypeError) as error:
-            place = f"{param}.{index}" + ".content" * ("part" in str(error))
+            place = f"{param}.{index}.content" if "part" in str(error) else f"{param}.{index}"
             raise ApiError(f"Invalid '{place}': {error}", place, "invalid_value") from error
-    return [{k: v for k, v in message.items() if k in _FIELDS} for message in read_chat(items)]
+    messages = Chat.read_messages(items)
+    return [{k: v for k, v in message.items() if k in _FIELDS} for message in messages]
 
 
 def _check(messages: Iterable[Any]) -> None:
@@ -61,7 +61,7 @@ class Function(Fields):
 
 
 class Format(Fields):
-    """A `Format` is a `response_format` with its `json_schema` object flattened into it."""
+    """A `response_format` with its `json_schema` object flattened into it."""
 
     model_config = ConfigDict(extra="ignore")
     type: Literal["text", "json_object", "json_schema"]

@@ -3,19 +3,14 @@
 import ipaddress
 import signal
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from socket import socket as Socket
 
 import click
 
-from areno.internal import (
-    choose_parser,
-    declare_secret,
-    inference_driver,
-    open_chat,
-    run_worker_if_launched,
-)
+from areno.internal import declare_secret, run_worker_if_launched
 from areno.plugin import ArenoError
+from areno.run.inference import InferenceModel
 from areno_serve.http.app import Api
 from areno_serve.http.callers import one_key
 from areno_serve.http.listener import HttpThread, bind
@@ -43,17 +38,11 @@ def run_server(config: ServeConfig) -> None:
     with ExitStack() as stack:
         # This comes first, because a port that is taken should fail at once.
         socket = stack.enter_context(bind_for(config))
-        driver = inference_driver(
-            config.model_path,
-            config.model_hub,
-            config.lora_adapter_path,
-            runtime=config.runtime_config(),
-            **config.model_dump(include={"world_size", "tp_size", "max_running_prompts"}),
-        )
-        chat = open_chat(driver, config)
-        parser = choose_parser(chat.template, config.tool_parser)
-        stack.enter_context(closing(driver)).start()
-        name, service = config.served_model_name or config.model_path, driver.service
+        sizes = config.model_dump(include={"world_size", "tp_size", "max_running_prompts"})
+        opened = InferenceModel(config.model_path, config, config.lora_adapter_path, **sizes)
+        chat, name = opened.chat, config.served_model_name or config.model_path
+        parser = chat.tool_parser(config.tool_parser)
+        service = stack.enter_context(opened.loaded())
         service.probe()  # a server that cannot generate should not start
         model = Model(name, service, chat, parser, config.fetch_images)
         authority = one_key(config.api_key, model, config.default_max_tokens)

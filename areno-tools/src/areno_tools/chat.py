@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -39,14 +39,12 @@ class ChatConfig(EngineSettings):
 
 def _chat(**flags: Any) -> None:
     config = settle(ChatConfig, given(flags))
-    from areno.internal import choose_parser, inference_driver, open_chat  # these import torch
+    from areno.run.inference import InferenceModel  # it imports torch
 
-    driver = inference_driver(config.ckpt, config.model_hub, runtime=config.runtime_config())
-    template = open_chat(driver, config)
-    parser = choose_parser(template.template)
+    model = InferenceModel(config.ckpt, config)
+    template, parser = model.chat, model.chat.tool_parser()
     params = SamplingParams(**config.model_dump(include={*SamplingParams.model_fields}))
-    with closing(driver):
-        driver.start()
+    with model.loaded() as service:
         messages: list[dict[str, str]] = []
         for line in _lines():
             if line == "/clear":
@@ -54,7 +52,7 @@ def _chat(**flags: Any) -> None:
                 continue
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                reply = _streamed(driver.service, template, template.encode_prompt(asked), params)
+                reply = _streamed(service, template, template.encode_prompt(asked), params)
             except ArenoError as error:
                 click.echo(f"Error: {printable(str(error))} /clear starts a new chat.", err=True)
             else:

@@ -166,20 +166,21 @@ def _lines(
 
 def _beside_calls(sample: "Sample", chat: "Chat", parser_name: str | None) -> dict[str, str]:
     """Returns the text and any reasoning of a reply with tool calls, as a message's fields."""
-    from areno.internal import ReplyReader, Text, choose_parser, opens_reasoning
-    from areno.plugin import as_chat
+    from areno.chat.replies import ReplyReader
+    from areno.plugin import ToolCall, as_chat
 
-    parser = choose_parser(chat.template, parser_name)
+    parser = chat.tool_parser(parser_name)
     assert parser is not None  # it has found the calls
-    is_thinking = opens_reasoning(chat.decode(sample.example.prompt_tokens), parser.thinking)
+    is_thinking = chat.opens_reasoning(chat.decode(sample.example.prompt_tokens), parser.thinking)
     reader = ReplyReader(parser, {}, parser.thinking, is_thinking, any_tool=True)
     last = as_chat(sample.example.row["prompt"])[-1]
     if last["role"] == "assistant" and not is_thinking:
         reader.feed(str(last["content"]))  # a prefill stays in the prompt, but may open markup
     parts = reader.feed(chat.decode(sample.response.resp_tokens), last=True)
+    texts = [part for part in parts if not isinstance(part, ToolCall)]
 
     def joined(kind: str) -> str:
-        text = "".join(part.text for part in parts if isinstance(part, Text) and part.kind == kind)
+        text = "".join(part.text for part in texts if part.kind == kind)
         return chat.chat_template.stop_marker.sub("", text).strip()
 
     reasoning = joined("reasoning")

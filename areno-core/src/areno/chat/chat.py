@@ -1,4 +1,4 @@
-"""This module turns prompts into token ids, with the tokenizer's chat template."""
+"""A model's chat format: prompts to token ids, and sampled tokens back to text."""
 
 import copy
 import json
@@ -13,9 +13,11 @@ from areno.batch.tokens import Image, Marked, ids_of
 from areno.chat.coverage import Coverage, Note
 from areno.chat.images import ImageReader, images_in, read_picture
 from areno.chat.messages import read_chat
-from areno.chat.quoting import encode_quoted, quote_marks
-from areno.chat.replies import opens_reasoning
+from areno.chat.nesting import shallow
+from areno.chat.quoting import encode_quoted, quote_marks, unquoted
+from areno.chat.replies import opens_reasoning, reasoning_markers
 from areno.chat.template import ChatTemplate, Messages
+from areno.chat.tool_parsers import Markers, ToolParser, choose_parser
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -42,6 +44,16 @@ class TooLong(ArenoError):
 
 
 class Chat:
+    """A tokenizer and its chat template, with what a plugin needs to read chats and replies."""
+
+    # These need no model, so they may be called on the class.
+    read_messages = staticmethod(read_chat)
+    check_nesting = staticmethod(shallow)
+    images_in = staticmethod(images_in)
+    ids_of = staticmethod(ids_of)
+    opens_reasoning = staticmethod(opens_reasoning)
+    unquoted = staticmethod(unquoted)
+
     def __init__(
         self,
         tokenizer: "PreTrainedTokenizerBase",
@@ -54,7 +66,7 @@ class Chat:
         with suppress(ArenoError):  # a model whose image processor is missing still reads text
             placeholder = self.decode([image_reader.placeholder]) if image_reader else ""
         self.chat_template = ChatTemplate(tokenizer, eos_ids, placeholder)
-        # This is told of whatever a chat holds that does not reach the tokens as it was written.
+        # Called with a remark for each part of a chat that does not reach the tokens as written.
         self.note: Note = warnings.warn
         self.token_limit: int | None = None  # a huge text that is over it raises `TooLong`
         self.thinking_disabled = False  # the user has turned it off, and not just the template
@@ -81,6 +93,13 @@ class Chat:
     @property
     def template(self) -> str:
         return self.chat_template.text
+
+    def tool_parser(self, name: str | None = None) -> ToolParser | None:
+        """Returns the parser called `name`, or else the installed one that suits the template."""
+        return choose_parser(self.template, name)
+
+    def reasoning_markers(self, parser: ToolParser | None) -> Markers | None:
+        return reasoning_markers(self.template, parser)
 
     def as_messages(self, prompt: Prompt) -> Messages | None:
         """Returns `prompt` as messages, taking a string as one user turn. Returns None for a string

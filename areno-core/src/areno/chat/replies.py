@@ -1,4 +1,4 @@
-"""This module splits a reply into reasoning, text and tool calls, however it is chunked."""
+"""A streaming parser that splits a reply into reasoning, text and tool calls."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,15 +18,8 @@ Part = Text | ToolCall
 MAX_CALLS = 256  # tried in one reply, malformed ones too: each try may scan the rest of it
 
 
-def unfinished_marker(text: str, markers: Sequence[str]) -> int:
-    """Returns where the end of `text` starts to spell one of `markers`, or else `len(text)`."""
-    first = max(0, len(text) - max(map(len, markers), default=0) + 1)
-    starts = (i for i in range(first, len(text)) if any(m.startswith(text[i:]) for m in markers))
-    return next(starts, len(text))
-
-
 class ReplyReader:
-    """A `ReplyReader` parses a streamed reply, holding back only possible markup and its spacing.
+    """Parses a reply in chunks of any size. Only possible markup and its spacing are held back.
 
     A tool call is emitted whole. A call that is malformed, unfinished or to an unknown tool stays
     in the reply as text, unless `any_tool` is set.
@@ -64,6 +57,13 @@ class ReplyReader:
             parts += (part for part in self._state(last) if isinstance(part, ToolCall) or part.text)
             if (self._state, self._held) == before:
                 return parts
+
+    @staticmethod
+    def unfinished_marker(text: str, markers: Sequence[str]) -> int:
+        """Returns where the end of `text` starts to spell one of `markers`, or else `len(text)`."""
+        places = range(max(0, len(text) - max(map(len, markers), default=0) + 1), len(text))
+        starts = (i for i in places if any(marker.startswith(text[i:]) for marker in markers))
+        return next(starts, len(text))
 
     def _opening(self, last: bool) -> Iterator[Part]:
         bare = self._held.lstrip()
@@ -144,7 +144,7 @@ class ReplyReader:
             self._held = self._held.lstrip()
         held = self._held
         found = [index for marker in markers if (index := held.find(marker)) >= 0]
-        end = min(found, default=len(held) if last else unfinished_marker(held, markers))
+        end = min(found, default=len(held) if last else self.unfinished_marker(held, markers))
         text = (
             held[:end].rstrip()
             if found or ((markers or self.call_spans) and not last)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from areno.internal import RequestOutput, Text
+from areno.internal import RequestOutput
 from areno_serve.conversation import (
     Conversation,
     Effort,
@@ -18,17 +18,17 @@ from areno_serve.conversation import (
     read_messages,
 )
 from areno_serve.errors import ApiError
+from areno_serve.fields import Fields
 from areno_serve.http.bodies import (
     MAX_CHOICES,
     MAX_MESSAGES,
     MAX_TOOLS,
     MAX_TOP_LOGPROBS,
     Body,
-    Fields,
     TemplateOptions,
 )
 from areno_serve.http.callers import Caller
-from areno_serve.http.choice import Call, Choice, Delta
+from areno_serve.http.choice import Call, Choice, Delta, Text
 from areno_serve.http.exchange import Exchange, Json
 from areno_serve.http.generation import Generation
 

@@ -3,8 +3,9 @@
 import json
 import uuid
 from dataclasses import dataclass
+from typing import Literal
 
-from areno.internal import RequestOutput, Text, unfinished_marker
+from areno.internal import RequestOutput
 from areno.plugin import ToolCall
 from areno_serve.decoding.detokenizer import Detokenizer
 from areno_serve.decoding.vocabulary import Vocabulary
@@ -18,6 +19,12 @@ def new_id(prefix: str) -> str:
 
 
 @dataclass(frozen=True)
+class Text:
+    kind: Literal["reasoning", "content"]
+    text: str
+
+
+@dataclass(frozen=True)
 class Call:
     id: str
     index: int
@@ -27,7 +34,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Delta:
-    """A `Delta` holds what one token adds to a choice."""
+    """What one token adds to a choice."""
 
     choice: "Choice"
     parts: list[Text | Call]
@@ -40,7 +47,7 @@ class Delta:
 
 
 class Choice:
-    """A `Choice` is one of a request's replies, which it builds up token by token."""
+    """One of a request's replies, built up token by token."""
 
     def __init__(
         self, index: int, prompt: PreparedPrompt, body: Body, vocabulary: Vocabulary
@@ -77,8 +84,9 @@ class Choice:
         reason = event.result.finish_reason if event.result else None
         parts: list[Text | Call] = []
         for part in self._reader.feed(self._decode(event.token, reason), last=bool(reason)):
-            if isinstance(part, Text):
-                parts.append(self._before_stop(part) if part.kind == "content" else part)
+            if not isinstance(part, ToolCall):
+                text = Text(part.kind, part.text)
+                parts.append(self._before_stop(text) if text.kind == "content" else text)
                 self.reasoning_tokens = (
                     len(self.events) if part.kind == "reasoning" else self.reasoning_tokens
                 )
@@ -112,7 +120,7 @@ class Choice:
         kept = self._body.include_stop_str_in_output
         stops = stops if len(self.events) > self._body.min_tokens else []
         found = {text.index(stop) + kept * len(stop): stop for stop in stops if stop in text}
-        end = min(found, default=unfinished_marker(text, stops))
+        end = min(found, default=self._reader.unfinished_marker(text, stops))
         self.stop_string = found.get(end)
         self.is_cut_short, self._held = bool(found), "" if found else text[end:]
         return Text("content", text[:end])

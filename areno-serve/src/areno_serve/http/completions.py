@@ -7,11 +7,10 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, StrictInt
 
-from areno.internal import Text
 from areno_serve.errors import ApiError
 from areno_serve.http.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body
 from areno_serve.http.callers import Caller
-from areno_serve.http.choice import Delta
+from areno_serve.http.choice import Delta, Text
 from areno_serve.http.exchange import Exchange, Json
 from areno_serve.http.generation import Generation, TopLogprobs
 from areno_serve.http.model import Model, PreparedPrompt

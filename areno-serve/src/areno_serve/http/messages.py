@@ -7,7 +7,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from areno.internal import Text
 from areno_serve.conversation import (
     Conversation,
     Effort,
@@ -19,9 +18,10 @@ from areno_serve.conversation import (
     read_messages,
 )
 from areno_serve.errors import ApiError
-from areno_serve.http.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Fields, Name, Stop
+from areno_serve.fields import Fields, Name
+from areno_serve.http.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Stop
 from areno_serve.http.callers import Caller
-from areno_serve.http.choice import Call, Delta
+from areno_serve.http.choice import Call, Delta, Text
 from areno_serve.http.exchange import Exchange, Json
 from areno_serve.http.generation import Generation
 

@@ -7,7 +7,8 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from areno.internal import EngineService, ReplyReader, images_in, opens_reasoning, reasoning_markers
+from areno.chat.replies import ReplyReader
+from areno.internal import EngineService
 from areno.plugin import ArenoError, Chat, ToolParser
 from areno_serve.conversation import Conversation
 from areno_serve.decoding.grammar_limits import GrammarTrials
@@ -51,7 +52,7 @@ class Model:
         self.name, self.service, self.chat, self.parser = name, service, chat, parser
         self.vocabulary = Vocabulary(chat, service.vocab_size)
         self.grammar_trials = GrammarTrials()
-        self.thinking = reasoning_markers(chat.template, parser)
+        self.thinking = chat.reasoning_markers(parser)
         self._noted: set[str] = set()
 
     def render(self, conversation: Conversation) -> str:
@@ -62,7 +63,7 @@ class Model:
         ):
             param = f"chat_template_kwargs.{min(reserved)}"
             raise ApiError(f"'{param}' cannot be set.", param, "unsupported_parameter")
-        if any(True for _ in images_in(conversation.messages)) and not self.chat.image_reader:
+        if any(True for _ in Chat.images_in(conversation.messages)) and not self.chat.image_reader:
             raise ApiError("This model takes no images.", "messages")
         tools = conversation.shown_tools
         if tools and not self.chat.chat_template.shows_tools:
@@ -133,7 +134,7 @@ class Model:
         most: float = MAX_IMAGES,
     ) -> list[int]:
         """Fills the placeholders in `tokens` with the conversation's images from `first` on."""
-        sources = list(images_in(conversation.messages))[first:]
+        sources = list(Chat.images_in(conversation.messages))[first:]
         if len(sources) > most:
             raise ApiError(f"A request may have {MAX_IMAGES} images.", "messages")
         try:
@@ -158,7 +159,7 @@ class Model:
         thinking = self.thinking
         if thinking and text.rstrip().endswith(thinking[1]):  # the template has closed it
             thinking = None
-        is_thinking = thinking is not None and opens_reasoning(text, thinking)
+        is_thinking = thinking is not None and Chat.opens_reasoning(text, thinking)
         if thinking and conversation.ending == "open message":
             begun = str(conversation.messages[-1]["content"])
             is_thinking |= thinking[0].strip() in begun and thinking[1] not in begun
