@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from areno.plugin import Chat
-from areno_serve.decoding.detokenizer import Detokenizer
 from areno_serve.decoding.vocabulary import Vocabulary
 from helpers import tiny
 
@@ -29,7 +28,7 @@ BYTE_LEVEL, SENTENCEPIECE = Chat(tiny.byte_tokenizer()), Chat(sentencepiece())
 
 
 def streamed(chat, tokens, continues_text=False):
-    detokenizer = Detokenizer(Vocabulary(chat, len(chat.tokenizer)), continues_text)
+    detokenizer = Vocabulary(chat, len(chat.tokenizer)).detokenizer(continues_text)
     return [*map(detokenizer.add, tokens), detokenizer.flush()]
 
 

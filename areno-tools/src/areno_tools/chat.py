@@ -77,7 +77,8 @@ def _streamed(
     """Prints a reply as it is generated, and returns it."""
     events: list[RequestOutput | Exception] = []
     tokens: list[int] = []
-    request, shown, has_ended = service.submit(prompt, params, events.append), "", False
+    detokenizer, unshown = chat.detokenizer(), {*chat.eos_ids, chat.tokenizer.pad_token_id}
+    request, has_ended = service.submit(prompt, params, events.append), False
     with suppress(KeyboardInterrupt):
         while not has_ended:
             service.step()
@@ -86,13 +87,11 @@ def _streamed(
                     raise event
                 tokens.append(event.token)
                 has_ended = event.result is not None
-            # A character may span tokens, and is shown only once it is whole.
-            text = chat.sampled_text(tokens).rstrip("" if has_ended else "\ufffd")
-            click.echo(printable(text[len(shown) :]), nl=False)
-            shown = text
+                if event.token not in unshown:
+                    click.echo(printable(detokenizer.add(event.token)), nl=False)
     request.abort()
-    click.echo()
-    return shown
+    click.echo(printable(detokenizer.flush()) if has_ended else "")
+    return chat.sampled_text(tokens).rstrip("" if has_ended else "\ufffd")
 
 
 chat = SettingsCommand(

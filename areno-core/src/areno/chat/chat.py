@@ -3,7 +3,7 @@
 import copy
 import json
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import TYPE_CHECKING, Any, Self
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from areno.base.errors import ArenoError
 from areno.batch.tokens import Image, Marked, ids_of
 from areno.chat.coverage import Coverage, Note
+from areno.chat.detokenizer import Detokenizer
 from areno.chat.images import ImageReader, images_in, read_picture
 from areno.chat.messages import read_chat
 from areno.chat.nesting import shallow
@@ -242,6 +243,11 @@ class Chat:
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         return decode_with(self.tokenizer, tokens, skip_special_tokens)
+
+    def detokenizer(
+        self, continues_text: bool = False, bytes_of: Callable[[int], bytes] | None = None
+    ) -> Detokenizer:
+        return Detokenizer(self.tokenizer, continues_text, bytes_of)
 
     def sampled_text(self, tokens: Sequence[int]) -> str:
         """Decodes a response without its end and padding tokens. Other special tokens stay."""

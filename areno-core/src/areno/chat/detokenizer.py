@@ -1,40 +1,45 @@
-"""This module turns a reply's tokens into text as they come, with tokenizers' `DecodeStream`."""
+"""Incremental detokenization: a reply's text, as its tokens arrive."""
 
-from tokenizers.decoders import DecodeStream
-
-from areno_serve.decoding.vocabulary import Vocabulary
+from collections.abc import Callable
+from typing import Any
 
 _REPLACEMENT = "\ufffd"
 
 
 class Detokenizer:
-    def __init__(self, vocabulary: Vocabulary, continues_text: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, continues_text: bool, bytes_of: Callable[[int], bytes] | None
+    ) -> None:
         """Starts a text. Unless `continues_text`, SentencePiece drops its first word's space."""
-        self._tokenizer, self._lead = vocabulary.backend, vocabulary.plain_letter
-        self._bytes_of = vocabulary.bytes_of
-        self._stream = DecodeStream(self._lead if continues_text else None, False)
-        self._held: list[int] = []  # these tokens end inside a character
+        self._backend, self._bytes_of = getattr(tokenizer, "backend_tokenizer", tokenizer), bytes_of
+        self._letter = tokenizer.encode("a", add_special_tokens=False)  # stands for earlier text
+        self._follow(self._letter if continues_text else [])
 
     def add(self, token: int) -> str:
         """Returns the text that is new with `token`, which is none until a character is whole."""
         self._held.append(token)
-        try:
-            text: str | None = self._stream.step(self._tokenizer, token)
-        except Exception:  # a stray byte has spoilt those before it, and the error has no type
-            return self.flush()
-        if not text:
+        whole = self._decode(self._context + self._held)
+        text = whole[len(self._shown) :]
+        if not text or text.endswith(_REPLACEMENT):
             return ""
-        if _REPLACEMENT in text:
+        if _REPLACEMENT in text or not whole.startswith(self._shown):  # a stray byte
             return self.flush()
-        self._held = []
+        self._follow(self._held)
         return text
 
     def flush(self) -> str:
         """Returns the held tokens' text, with a replacement character for each invalid stretch."""
-        held, self._held = self._held, []
-        self._stream = DecodeStream(self._lead, False)
-        text: str = self._tokenizer.decode(held, skip_special_tokens=False)
-        if _REPLACEMENT not in text:
-            return text
+        text = self._decode(self._held)
         # SentencePiece's decoder gives up on a whole run of byte tokens if one of them is invalid.
-        return b"".join(map(self._bytes_of, held)).decode(errors="replace")
+        if _REPLACEMENT in text and self._bytes_of:
+            text = b"".join(map(self._bytes_of, self._held)).decode(errors="replace")
+        self._follow(self._letter)
+        return text
+
+    def _follow(self, context: list[int]) -> None:
+        """Has the next tokens decoded after `context`, because a token's text depends on it."""
+        self._context, self._shown = context, self._decode(context)
+        self._held: list[int] = []  # tokens that end inside a character
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._backend.decode(tokens, skip_special_tokens=False))

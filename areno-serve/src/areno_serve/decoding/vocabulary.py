@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from areno.plugin import Chat
@@ -26,10 +26,9 @@ class Vocabulary:
         # A reply's text lacks these by default. The frame is the template's, and not the model's.
         frame = self.special.intersection(map(self.added.get, chat.chat_template.reply_frame))
         self.unshown = {*self.eos_ids, self._tokenizer.pad_token_id, *frame}
-        self.backend = self._tokenizer.backend_tokenizer
-        self._byte_level = "ByteLevel" in repr(self.backend.decoder)
+        self._byte_level = "ByteLevel" in repr(self._tokenizer.backend_tokenizer.decoder)
         self.encode = chat.encode
-        self.plain_letter = chat.encode("a")  # stands in for the text before a completion
+        self.detokenizer = partial(chat.detokenizer, bytes_of=self.bytes_of)
 
     def check(self, tokens: Iterable[int], param: str) -> None:
         for token in tokens:

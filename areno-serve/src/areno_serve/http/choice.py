@@ -7,7 +7,6 @@ from typing import Literal
 
 from areno.internal import RequestOutput
 from areno.plugin import ToolCall
-from areno_serve.decoding.detokenizer import Detokenizer
 from areno_serve.decoding.vocabulary import Vocabulary
 from areno_serve.errors import ApiError
 from areno_serve.http.bodies import Body
@@ -65,7 +64,7 @@ class Choice:
         self.finish_reason: str | None = None
         self._body, self._vocabulary = body, vocabulary
         self._reader = prompt.new_reader()
-        self._detokenizer = Detokenizer(vocabulary, continues_text=not prompt.conversation)
+        self._detokenizer = vocabulary.detokenizer(continues_text=not prompt.conversation)
         self._held = ""  # text held back because it may be the start of a stop string
 
     def text(self, kind: str = "content") -> str:
