@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from areno.run import evaluate
+from areno_tools.eval import evaluation
 from helpers import tiny
 from helpers.commands import areno, lines, succeeds, write_rows
 
@@ -16,7 +16,7 @@ def command(project, ckpt):
 
 
 def test_each_row_counts_once_whatever_the_batches(command, monkeypatch):
-    monkeypatch.setattr(evaluate, "_SAMPLES_AT_ONCE", 12)
+    monkeypatch.setattr(evaluation, "_SAMPLES_AT_ONCE", 12)
     write_rows("rows.jsonl", [{"prompt": "same", "passes": n % 5} for n in range(10)])
     Path("reward.py").write_text(
         "def reward_fn(row, texts): return [n < row['passes'] for n in range(4)]"

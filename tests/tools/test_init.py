@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from areno_tools import survey
+from areno.run import preview
 from helpers import tiny
 from helpers.commands import areno, lines, succeeds, write_rows
 
@@ -61,18 +61,18 @@ def test_rows_without_answers_get_a_reward_that_must_be_written(init):
 def test_less_memory_leads_to_lora_then_qlora_then_a_refusal(init, monkeypatch):
     wider = {"hidden_size": 512, "intermediate_size": 2048, "vocab_size": 272}
     tiny.byte_tokenizer().save_pretrained(tiny.save(Path("wide"), "llama", **wider))
-    needs, plan, init = [], survey.plan_worker, partial(init, model="wide")
+    needs, plan, init = [], preview.plan_worker, partial(init, model="wide")
 
     def noting(*given):
         needs.append((found := plan(*given)).least_bytes())
         return found
 
-    monkeypatch.setattr(survey, "plan_worker", noting)
-    monkeypatch.setattr(survey, "bytes_for_a_rank", lambda _: 1)
+    monkeypatch.setattr(preview, "plan_worker", noting)
+    monkeypatch.setattr(preview, "bytes_for_a_rank", lambda _: 1)
     assert "--fsdp" in init({"messages": CHAT}, run=areno).output
     assert not Path("recipe.toml").exists() and needs == sorted(needs, reverse=True)
     for index, expected in enumerate([(None, None), (16, None), (16, "nf4")]):
-        monkeypatch.setattr(survey, "bytes_for_a_rank", lambda _, i=index: needs[i] / 0.8 + 1)
+        monkeypatch.setattr(preview, "bytes_for_a_rank", lambda _, i=index: needs[i] / 0.8 + 1)
         init({"messages": CHAT}, f"--output {index}.toml")
         assert (*map(recipe(f"{index}.toml").get, ("lora_rank", "quantize")),) == expected
 

@@ -1,12 +1,37 @@
-"""These stand for the commands until one is run."""
+"""The declarations of `areno serve` and `areno online`, whose code is imported when one runs."""
 
-from areno.internal import LazyCommand
+from pathlib import Path
 
-serve = LazyCommand(
-    "serve", "Serve a model over the OpenAI and Anthropic APIs.", "areno_serve.cli:serve"
+import click
+
+from areno.cli.command import SettingsCommand
+
+
+class _ServingCommand(SettingsCommand):
+    def flags(self) -> dict[str, click.Option]:
+        flags = super().flags()
+        flags["api_key"].envvar = "ARENO_API_KEY"
+        if self.name == "serve":
+            flags["api_key"].show_envvar = True  # it is the only variable that is read
+            flags["model_path"].opts.append("--ckpt")  # as every other command calls the model
+        return flags
+
+
+serve = _ServingCommand(
+    "serve",
+    "areno_serve.cli:serve",
+    "areno_serve.settings:ServeConfig",
+    standalone=True,
+    params=[click.Option(["--decode-progress-interval-s"], hidden=True)],
+    help="Serve a model over the OpenAI and Anthropic APIs.",
+    examples=["areno serve --ckpt runs/first --port 8000"],
 )
-online = LazyCommand(
+online = _ServingCommand(
     "online",
-    "Serve a model, and train it on its clients' episodes.",
-    "areno_serve.online.cli:online",
+    "areno_serve.online.cli:_online",
+    "areno_serve.online.settings:OnlineSettings",
+    trains=True,
+    params=[click.Argument(["recipe"], type=click.Path(path_type=Path), required=False)],
+    help="Serve a model, and train it on its clients' episodes. RECIPE is as for `areno run`.",
+    examples=["areno online --ckpt MODEL --api-key KEY --save-path runs/live"],
 )

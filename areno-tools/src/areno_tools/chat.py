@@ -3,21 +3,12 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, ClassVar
 
 import click
 from pydantic import Field
 
-from areno.internal import (
-    Count,
-    EngineSettings,
-    SettingsCommand,
-    examples,
-    given,
-    options_of,
-    printable,
-    settle,
-)
+from areno.internal import Count, EngineSettings, printable
 from areno.plugin import ArenoError, Chat, PathOrName, SamplingParams
 
 if TYPE_CHECKING:
@@ -25,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class ChatConfig(EngineSettings):
+    keys_without_flags: ClassVar = ("tool_parser",)
+
     ckpt: PathOrName
     """The model: a folder, a hub id with any @REVISION, a LoRA adapter or a run's folder."""
     max_new_tokens: Count = 1024
@@ -37,8 +30,7 @@ class ChatConfig(EngineSettings):
     """Seeds the sampling."""
 
 
-def _chat(**flags: Any) -> None:
-    config = settle(ChatConfig, given(flags))
+def chat(config: ChatConfig) -> None:
     from areno.run.inference import InferenceModel  # it imports torch
 
     model = InferenceModel(config.ckpt, config)
@@ -66,7 +58,7 @@ def _lines() -> Iterator[str]:
             import readline  # noqa: F401 (it gives `input` line editing)
         click.echo("/clear forgets the chat, Ctrl-C cuts a reply short, and Ctrl-D leaves.")
     with suppress(EOFError):
-        while (line := input("> " * is_typed).strip()) not in ("/exit", "/quit"):
+        while (line := input("> " if is_typed else "").strip()) not in ("/exit", "/quit"):
             if line:
                 yield line.encode(errors="replace").decode()
 
@@ -92,12 +84,3 @@ def _streamed(
     request.abort()
     click.echo(printable(detokenizer.flush()) if has_ended else "")
     return chat.sampled_text(tokens).rstrip("" if has_ended else "\ufffd")
-
-
-chat = SettingsCommand(
-    "chat",
-    callback=_chat,
-    params=[*options_of(ChatConfig, ("tool_parser",))],
-    help="Talk to a model in the terminal. Each line of the input is one message.",
-    epilog=examples("areno chat --ckpt runs/first", "echo 'Hello!' | areno chat --ckpt runs/first"),
-)

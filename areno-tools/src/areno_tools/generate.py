@@ -7,31 +7,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import click
 from pydantic import model_validator
 
-from areno.internal import (
-    Count,
-    EvalConfig,
-    SettingsCommand,
-    choice_keys,
-    examples,
-    given,
-    options_of,
-    settle,
-    shared_settings,
-    stored_settings,
-)
+from areno.internal import Count, choice_keys, shared_settings, stored_settings
 from areno.plugin import ArenoError, Row
-from areno_tools.replies import LABEL_KEYS, has_judged_reply
+from areno_tools.eval.settings import EvalConfig
+from areno_tools.output_file import held_output
 
 if TYPE_CHECKING:
     from areno.internal import BatchInference
     from areno.plugin import Chat, Sample
 
 _SAMPLES_AT_ONCE = 256
+_LABEL_KEYS = ("label", "kto_tag")
+_VERDICTS = ("true", "false", "1", "0", "1.0", "0.0")
 _NOT_HERE = (
     "pass_threshold",
     "agent_fn",
@@ -56,6 +48,8 @@ _SHAPE_REPLIES = (
 
 
 class GenerateConfig(EvalConfig):
+    keys_without_flags: ClassVar = _NOT_HERE
+
     output: Path
     """The JSONL file to write. If an earlier call was cut short, it is continued."""
     max_new_tokens: Count = 1024
@@ -73,29 +67,32 @@ class GenerateConfig(EvalConfig):
         return self
 
 
-def _generate(**flags: Any) -> None:
-    config = settle(GenerateConfig, given(flags))
-    from areno.internal import BatchInference, as_lines, held_output, leaving_out_outputs  # torch
+def generate(config: GenerateConfig) -> None:
+    from areno.internal import BatchInference, as_lines, leaving_out_outputs  # torch
 
     output = config.output.expanduser()
     with held_output(output) as file, ExitStack() as stack:
         path = output.absolute()  # users' code may change the working folder
         with leaving_out_outputs(output):
-            sweep = BatchInference(config, stack, reward_is_optional=True)
-        origin = _origin(config, sweep.weights_checksum)
-        done, size = _rows_done(path, sweep, config, origin)
+            inference = BatchInference(config, stack, reward_is_optional=True)
+        origin = _origin(config, inference.weights_checksum)
+        done, size = _rows_done(path, inference, config, origin)
         if size < file.tell():
             file.truncate(size)
         if done:
-            click.echo(f"{output} has {done} of {len(sweep.examples)} rows already, which stay.")
+            click.echo(
+                f"{output} has {done} of {len(inference.examples)} rows already, which stay."
+            )
         ties = 0
-        for samples in sweep.batches(_SAMPLES_AT_ONCE, done) if done < len(sweep.examples) else ():
+        for samples in (
+            inference.batches(_SAMPLES_AT_ONCE, done) if done < len(inference.examples) else ()
+        ):
             groups = ([*group] for _, group in groupby(samples, lambda sample: sample.group))
-            lines = [line for each in groups for line in _lines(each, sweep, config, origin)]
+            lines = [line for each in groups for line in _lines(each, inference, config, origin)]
             ties += sum(config.keep_best and line["chosen"] == line["rejected"] for line in lines)
             file.write(as_lines(lines))
             file.flush()
-    click.echo(f"Wrote {len(sweep.examples) - done} rows to {output}")
+    click.echo(f"Wrote {len(inference.examples) - done} rows to {output}")
     if ties:
         click.echo(f"In {ties} of them, no sample was worse than the best, so DPO will skip them.")
 
@@ -115,16 +112,25 @@ def _origin(config: GenerateConfig, weights_checksum: int) -> Row:
     return {"generated_by": shared["ckpt"], "generated_with": settings}
 
 
-def _kept(index: int, sweep: "BatchInference", config: GenerateConfig) -> Row:
+def _kept(index: int, inference: "BatchInference", config: GenerateConfig) -> Row:
     """Returns the part of an output row that comes from the dataset."""
-    written, read = sweep.rows[index], sweep.examples[index].row
+    written, read = inference.rows[index], inference.examples[index].row
     in_the_way = _IN_THE_WAY | ({"prompt"} if config.prompt_key not in (None, "prompt") else set())
-    if has_judged_reply(read):  # the label would seem to judge the new reply
-        in_the_way |= {*LABEL_KEYS}
+    if _has_judged_reply(read):  # the label would seem to judge the new reply
+        in_the_way |= {*_LABEL_KEYS}
     row = {_aside(k, written) if str(k).lower() in in_the_way else k: v for k, v in written.items()}
     if row.get("prompt") is None:
         row["prompt"] = read["prompt"]
     return row | {"row_index": index}
+
+
+def _has_judged_reply(row: Row) -> bool:
+    """Returns whether a row, with our keys, holds a reply that is labelled good or bad."""
+    ends_in_reply = row.get("messages") and row["messages"][-1]["role"] == "assistant"
+    has_reply = ends_in_reply or row.get("response") not in (None, "", [])
+    return bool(has_reply) and any(
+        str(row.get(k)).strip().lower() in _VERDICTS for k in _LABEL_KEYS
+    )
 
 
 def _aside(column: str, row: Row) -> str:
@@ -134,11 +140,11 @@ def _aside(column: str, row: Row) -> str:
 
 
 def _lines(
-    group: Sequence["Sample"], sweep: "BatchInference", config: GenerateConfig, origin: Row
+    group: Sequence["Sample"], inference: "BatchInference", config: GenerateConfig, origin: Row
 ) -> Iterator[Row]:
     def reply(sample: "Sample") -> Any:
-        chat, text = sweep.chat, sample.response.text
-        if not (record := sweep.record_of(sample)).tool_calls:
+        chat, text = inference.chat, sample.response.text
+        if not (record := inference.record_of(sample)).tool_calls:
             # A template that frames each reply would frame this one again when it is trained on.
             is_framed = any(marker in text for marker in chat.chat_template.reply_frame)
             return record.reply if is_framed else text
@@ -148,8 +154,10 @@ def _lines(
 
     def line(sample: "Sample") -> Row:
         own = {"response": reply(sample), "finish_reason": sample.response.finish_reason}
-        reward = {"reward": sample.reward if sample.scored else None} if sweep.is_rewarded else {}
-        return _kept(sample.group, sweep, config) | origin | own | reward
+        reward = (
+            {"reward": sample.reward if sample.scored else None} if inference.is_rewarded else {}
+        )
+        return _kept(sample.group, inference, config) | origin | own | reward
 
     if not config.keep_best:
         yield from map(line, group)
@@ -188,19 +196,19 @@ def _beside_calls(sample: "Sample", chat: "Chat", parser_name: str | None) -> di
 
 
 def _rows_done(
-    output: Path, sweep: "BatchInference", config: GenerateConfig, origin: Row
+    output: Path, inference: "BatchInference", config: GenerateConfig, origin: Row
 ) -> tuple[int, int]:
     """Returns the number of rows that `output` has in full, and their size in bytes."""
     from areno.internal import as_lines
 
     each, ends = 1 if config.keep_best else config.n_samples, [0]
-    start = as_lines([_kept(0, sweep, config) | origin]).removesuffix(b"}\n")
+    start = as_lines([_kept(0, inference, config) | origin]).removesuffix(b"}\n")
     with output.open("rb") as file:
         for number, raw in enumerate(file):
             is_ours = number or start.startswith(raw) or raw.startswith(start)
             if is_ours and not raw.endswith(b"\n"):
                 break
-            if not _continues(raw, number // each, sweep, config, origin):
+            if not _continues(raw, number // each, inference, config, origin):
                 raise ArenoError(
                     f"{output} was not written by this command, from these rows and with these "
                     "weights and these settings. A line's `generated_with` has the settings that "
@@ -212,24 +220,11 @@ def _rows_done(
 
 
 def _continues(
-    raw: bytes, index: int, sweep: "BatchInference", config: GenerateConfig, origin: Row
+    raw: bytes, index: int, inference: "BatchInference", config: GenerateConfig, origin: Row
 ) -> bool:
     with suppress(ValueError, IndexError, TypeError):
-        line, kept = json.loads(raw), _kept(index, sweep, config) | origin
+        line, kept = json.loads(raw), _kept(index, inference, config) | origin
         keys = "row_index", "generated_with", "prompt"
         wanted = json.loads(json.dumps([kept[key] for key in keys], default=str))
         return ("chosen" in line) == config.keep_best and [*map(dict(line).get, keys)] == wanted
     return False
-
-
-generate = SettingsCommand(
-    "generate",
-    callback=_generate,
-    params=[*options_of(GenerateConfig, _NOT_HERE)],
-    help="Write each row of a dataset again, with a model's reply as its `response`.",
-    epilog=examples(
-        "areno generate --ckpt runs/first --dataset-path new.jsonl --output replies.jsonl",
-        "areno generate --ckpt MODEL --dataset-path sums.jsonl --output best.jsonl \\",
-        "    --n-samples 8 --reward math --keep-best",
-    ),
-)

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from areno.base.errors import ArenoError
 from areno.base.files import open_log
 from areno.base.records import refuse_inside_run
+from areno.plugin import ArenoError
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import pytest
 
-from areno.cli import train
+from areno.cli.flags import options_of
 from areno.run.recipe import choose_algorithm, config_types
 from helpers.commands import areno
 from helpers.plugins import offering
@@ -38,7 +38,7 @@ def test_a_faulty_algorithm_stops_only_itself(install, source, words):
 
 def test_a_plugins_setting_leaves_a_stock_flag_as_it_is(install):
     install("mine", algorithm("clip_eps: bool = True").replace("'mine'", "'aaa'"))
-    (option,) = (each for each in train.run_options() if each.name == "clip_eps")
+    option = options_of(None, standalone=False, trains=True)["clip_eps"]
     assert not option.is_flag
 
 

@@ -1,13 +1,16 @@
-"""A command with many settings lists them in groups, and knows other tools' names for them."""
+"""A command whose flags are the fields of a settings class.
+
+pydantic is imported only when a command's flags are needed, so that `areno --help` is quick.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatch
+from functools import cached_property
+from pkgutil import resolve_name
+from typing import Any
 
 import click
-
-from areno.settings.groups import flag
-from areno.settings.other_names import answer_for
 
 _OWN = "The algorithm's own"
 # A setting goes in the first group that has a pattern for it. The rest are an algorithm's own.
@@ -50,11 +53,65 @@ def group_of(key: str) -> str:
 
 
 class SettingsCommand(click.Command):
-    def applicable(self, args: list[str]) -> Collection[str] | None:
-        """Returns the keys that apply to the command line `args`, or None if all may."""
-        return None
+    def __init__(
+        self,
+        name: str,
+        function: str | Callable[..., Any],
+        settings: str | type | None = None,
+        *,
+        examples: Sequence[str] = (),
+        params: Sequence[click.Parameter] = (),
+        standalone: bool = False,
+        trains: bool = False,
+        **click_options: Any,
+    ) -> None:
+        """Declares a command that calls `function` with its checked `settings`, and with any
+        `params` of its own as keywords. Both may be named as "module:name", to be imported late.
+
+        `settings` extends `ModelSettings`, and may list `keys_without_flags`. With `standalone`,
+        it is any pydantic model: no `ARENO_*` variable is read, and a bad value is a usage error.
+
+        A command that `trains` has the flags of `areno run` too. Its settings depend on the
+        algorithm, so `function` gets the given flags as keywords, unchecked.
+        """
+        if examples:  # click leaves a paragraph unwrapped after a backspace
+            click_options["epilog"] = "\n  ".join(["\b\nExamples:", *examples])
+        super().__init__(name, callback=self._call, **click_options)
+        del self.params  # the property below builds them on first use
+        self._function, self._settings, self._own = function, settings, params
+        self._standalone, self._trains = standalone, trains
+
+    @cached_property
+    def params(self) -> list[click.Parameter]:  # type: ignore[override]
+        return [*self.flags().values(), *self._own]
+
+    def flags(self) -> dict[str, click.Option]:
+        """Returns each setting's flag, by its key. A subclass may adjust them."""
+        from areno.cli.flags import options_of
+
+        return options_of(_resolved(self._settings), self._standalone, self._trains)
+
+    def _call(self, **values: Any) -> None:
+        from areno.cli.flags import given, read_settings
+
+        own = {str(each.name): values.pop(str(each.name)) for each in self._own}
+        if self._trains:
+            _resolved(self._function)(**own, **given(values))
+        else:
+            config = read_settings(_resolved(self._settings), given(values), self._standalone)
+            _resolved(self._function)(config, **own)
+
+    def _applicable(self, args: list[str]) -> Collection[str]:
+        """Returns the keys of the flags, less those of algorithms that `args` do not name."""
+        from areno.cli.flags import keys_of_other_algorithms
+
+        others = keys_of_other_algorithms(args) if self._trains else ()
+        return [str(each.name) for each in self.params if each.name not in others]
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        from areno.settings.groups import flag
+        from areno.settings.other_names import answer_for
+
         written = ctx.meta["args"] = [*args]
         try:
             return super().parse_args(ctx, args)
@@ -66,16 +123,15 @@ class SettingsCommand(click.Command):
                 if isinstance(error, click.NoSuchOption)
                 else next(unexpected, "")
             )
-            keys = self.applicable(written) or [str(each.name) for each in self.params]
-            if name and (answer := answer_for(name, keys, flag)):
+            if name and (answer := answer_for(name, self._applicable(written), flag)):
                 raise click.UsageError(error.message + answer, ctx) from None
             raise
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        keys, groups = self.applicable(ctx.meta.get("args", [])), defaultdict(list)
+        keys, groups = self._applicable(ctx.meta.get("args", [])), defaultdict(list)
         for each in self.get_params(ctx):
             key = "help" if "--help" in each.opts else str(each.name).removeprefix("as_")
-            is_shown = isinstance(each, click.Option) and (keys is None or key in (*keys, "help"))
+            is_shown = isinstance(each, click.Option) and (each.name in keys or key == "help")
             if is_shown and (record := each.get_help_record(ctx)):
                 groups[group_of(key)].append(record)
         for name in filter(groups.get, GROUPS):
@@ -83,6 +139,5 @@ class SettingsCommand(click.Command):
                 formatter.write_dl(groups[name])
 
 
-def examples(*lines: str) -> str:
-    """Returns an epilog that click leaves unwrapped."""
-    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
+def _resolved(target: Any) -> Any:
+    return resolve_name(target) if isinstance(target, str) else target

@@ -1,4 +1,4 @@
-"""`areno eval`."""
+"""The command, and its results as text."""
 
 import json
 from collections.abc import Iterator
@@ -6,23 +6,17 @@ from typing import Any
 
 import click
 
-from areno.cli.command import SettingsCommand, examples
-from areno.cli.flags import given, options_of
-from areno.run.recipe import settle
-from areno.settings.run import EvalConfig
+from areno.rollout.samples import reward_parts
+from areno_tools.eval.evaluation import evaluate
+from areno_tools.eval.settings import EvalConfig
 
 
-def _evaluate(as_json: bool, **flags: Any) -> None:
-    config = settle(EvalConfig, given(flags))
-    from areno.run.evaluate import evaluate
-
+def run(config: EvalConfig, as_json: bool) -> None:
     results = evaluate(config)
     click.echo(json.dumps(results, indent=2) if as_json else "\n".join(_lines(results)))
 
 
 def _lines(results: dict[str, Any]) -> Iterator[str]:
-    from areno.rollout.samples import reward_parts
-
     yield f"{results['samples']} samples of {results['rows']} rows"
     interval = (
         " (95% interval {:.3f} to {:.3f})".format(*results["interval_95"])
@@ -39,15 +33,3 @@ def _lines(results: dict[str, Any]) -> Iterator[str]:
             f"{failures} samples got no score, and count as the worst: 0, or the lowest reward "
             "seen. If a wrong answer can score less, give that as --failure-reward."
         )
-
-
-command = SettingsCommand(
-    "eval",
-    callback=_evaluate,
-    params=[
-        *options_of(EvalConfig),
-        click.Option(["--json", "as_json"], is_flag=True, help="Print the results as JSON."),
-    ],
-    help="Score a model on every row of a dataset: the mean reward, its interval, and pass@k.",
-    epilog=examples("areno eval --ckpt runs/first --dataset-path test.jsonl --reward math"),
-)

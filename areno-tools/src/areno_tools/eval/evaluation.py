@@ -1,20 +1,21 @@
-"""`areno eval` scores a model once on every row of a dataset."""
+"""The evaluation: a model's mean reward, its confidence interval, and pass@k."""
 
+import math
 from collections import Counter
 from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
 
-from areno.base.errors import ArenoError
 from areno.data.locate import leaving_out_outputs
-from areno.rollout.samples import Sample, evaluated_rewards, sample_metrics
-from areno.rollout.statistics import mean_and_interval, pass_at
+from areno.plugin import ArenoError, Sample
+from areno.rollout.samples import evaluated_rewards, sample_metrics
+from areno.rollout.statistics import mean_and_interval
 from areno.run.batch_inference import BatchInference
-from areno.run.output_file import held_output
 from areno.run.storage.folder import as_lines
-from areno.settings.run import EvalConfig
+from areno_tools.eval.settings import EvalConfig
+from areno_tools.output_file import held_output
 
-# A rollout has this many samples. Each ends with a few stragglers, so it should be long.
+# Samples in one batch. Every batch ends with a few stragglers, so a large one wastes less.
 _SAMPLES_AT_ONCE = 1024
 
 
@@ -26,13 +27,13 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         if file and file.tell():
             raise ArenoError(f"--output {config.output} must be a new file. Choose another name.")
         with leaving_out_outputs(*outputs):
-            sweep = BatchInference(config, stack)
-        for fresh in sweep.batches(_SAMPLES_AT_ONCE):
+            inference = BatchInference(config, stack)
+        for fresh in inference.batches(_SAMPLES_AT_ONCE):
             samples += fresh
             if file:
-                file.write(as_lines(sample.summary(sweep.chat) for sample in fresh))
+                file.write(as_lines(sample.summary(inference.chat) for sample in fresh))
                 file.flush()
-    return _results(samples, len(sweep.examples), config)
+    return _results(samples, len(inference.examples), config)
 
 
 def _results(samples: list[Sample], rows: int, config: EvalConfig) -> dict[str, Any]:
@@ -57,3 +58,8 @@ def _results(samples: list[Sample], rows: int, config: EvalConfig) -> dict[str, 
     for k in sorted({config.n_samples, *(2**n for n in range(config.n_samples.bit_length()))}):
         results[f"pass@{k}"] = fmean(pass_at(k, *count) for count in counts)
     return results
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """Estimates without bias the chance that any of k samples passes (Chen et al. 2021, eq. 1)."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)

@@ -1,17 +1,12 @@
-"""This module finds what `areno init` must know about the rows, the model and the machine."""
+"""Inspection of the rows and of the free memory, which decides what the recipe holds."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 
-from areno.internal import (
-    UNLIMITED,
-    ArenoConfig,
-    Source,
-    build_skeleton,
-    bytes_for_a_rank,
-    plan_worker,
-)
 from areno.plugin import ArenoError, Row, tools_of
+from areno.run.preview import RunPreview
+
+LORA_RANK = 16
 
 
 def answer_kind(rows: list[Row]) -> str:
@@ -36,18 +31,18 @@ class Fit:
     available_gb: float
 
 
-def fit(source: Source, needs_lora: bool, holds_reference: bool, may_use_lora: bool) -> Fit:
+def fit(preview: RunPreview, needs_lora: bool) -> Fit:
     """Returns the plainest way of training that fits the free memory, with a fifth to spare."""
-    parameters = sum(each.numel() for each in build_skeleton(source).parameters())
     ways: list[tuple[bool, str | None]] = [] if needs_lora else [(False, None)]
-    for lora, quantize in ways + [(True, None), (True, "nf4")] * may_use_lora:
-        config = ArenoConfig(runtime={"quantize": quantize}, lora={"rank": 16} if lora else None)
+    if not preview.algorithm.config.trains_scorer:
+        ways += [(True, None), (True, "nf4")]
+    for lora, quantize in ways:
         with suppress(ArenoError):  # such as a quantizer that is not installed
-            needed = plan_worker(source, config, UNLIMITED).least_bytes()
-            needed += 4 * parameters * (holds_reference and not lora)
-            if needed < 0.8 * (available := bytes_for_a_rank(config)):
+            needed, available = preview.memory(LORA_RANK if lora else None, quantize)
+            if needed < 0.8 * available:
                 return Fit(lora, quantize, needed / 1e9, available / 1e9)
     raise ArenoError(
-        f"{source.name} cannot be trained in this machine's free memory on one rank. Choose a "
-        "smaller model, or plan several ranks with `areno train --dry-run --world-size N --fsdp`."
+        f"{preview.source.name} cannot be trained in this machine's free memory on one rank. "
+        "Choose a smaller model, or plan several ranks with "
+        "`areno train --dry-run --world-size N --fsdp`."
     )

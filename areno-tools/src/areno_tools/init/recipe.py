@@ -1,4 +1,4 @@
-"""Writes down the settings that a run would choose, and a reward for rows that need one."""
+"""The text of a first recipe, and of a reward for rows that need one."""
 
 import json
 import os
@@ -7,21 +7,11 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from areno.internal import (
-    Source,
-    checked_splits,
-    choose_algorithm,
-    choose_for_model,
-    choose_length,
-    find_model,
-    installed_algorithms,
-    some_rows,
-    stored_settings,
-    suited_algorithm,
-)
-from areno.plugin import ArenoError, RewardConfig, Row
-from areno_tools import survey
-from areno_tools.settings import NOT_FOR_INIT, InitConfig
+from areno.internal import stored_settings
+from areno.plugin import RewardConfig, Row
+from areno.run.preview import RunPreview
+from areno_tools.init import inspection
+from areno_tools.init.settings import NOT_FOR_INIT, InitConfig
 
 REWARD_FILE = "reward.py"
 
@@ -33,36 +23,30 @@ def first_files(config: InitConfig, notice: Callable[[str], None]) -> dict[Path,
     given = config.model_dump(
         exclude_unset=True, exclude={"algo", "output", *NOT_FOR_INIT}, mode="json"
     )
-    rows, algorithms = [*some_rows(given)], installed_algorithms()
-    algo, reason = (config.algo, "") if config.algo else suited_algorithm(algorithms, given)
-    if not (config.algo or reason or any("prompt" in row for row in rows)):
-        raise ArenoError(
-            f"No prompt, chat or text was found among the columns {', '.join(map(repr, rows[0]))}. "
-            "Name them with --prompt-key, and --response-key or --answer-key."
-        )
-    algorithm = choose_algorithm(None, {"algo": algo} | given)
-    base, adapter = find_model(config.ckpt, config.model_hub)
-    source, folder = Source(base, config.model_hub), config.output.parent
-    needs_lora, may_use_lora = bool(adapter or config.lora_rank), not algorithm.config.trains_scorer
-    fit = survey.fit(source, needs_lora, bool(algorithm.roles()), may_use_lora)
+    preview, folder = RunPreview(given, config.algo), config.output.parent
+    rows, adapter, reason = preview.rows, preview.adapter, preview.reason
+    needs_lora = bool(adapter or config.lora_rank)
+    fit = inspection.fit(preview, needs_lora)
     sections, files = [_memory(fit, needs_lora)], {}
-    if isinstance(algorithm.config, RewardConfig):
-        kind = survey.answer_kind(rows)
-        sections += _sampling(rows, kind, source)
+    if isinstance(preview.algorithm.config, RewardConfig):
+        kind = inspection.answer_kind(rows)
+        sections += _sampling(rows, kind, preview.source.tokenizer)
         if kind != "calls":
-            reward = resources.files("areno_tools").joinpath(f"rewards/{kind}.py.txt")
+            reward = resources.files("areno_tools.init").joinpath(f"rewards/{kind}.py.txt")
             files[folder / REWARD_FILE] = reward.read_text("utf-8")
 
     own = {key: value for _, settings in sections for key, value in settings.items()}
     own |= {"lora_adapter_path": adapter} if adapter else {}
-    chosen = _as_a_run_chooses({"algo": algo} | given | own, source, notice)
+    chosen = _as_comments(preview.chosen(own, notice))
     stored = stored_settings(config)
     given = {key: _as_variable(key, stored[key], notice) for key in given}
     paths = ("ckpt", "dataset_path", "eval_dataset_path", "dataset_loader_fn")
     given |= {key: _seen_from(folder, given[key]) for key in paths if key in given}
     if terms := [term.rpartition("*") for term in given.get("mix", ())]:
         given["mix"] = [weight + star + _seen_from(folder, path) for weight, star, path in terms]
-    sections.insert(0, (reason and f"{reason.capitalize()}.", {"algo": algo} | given))
+    sections.insert(
+        0, (reason and f"{reason.capitalize()}.", {"algo": preview.settings["algo"]} | given)
+    )
     return {config.output: "\n".join([*map(_worded, sections), chosen])} | files
 
 
@@ -78,38 +62,30 @@ def _as_variable(key: str, value: Any, notice: Callable[[str], None]) -> Any:
     return f"${{{key.upper()}}}"
 
 
-def _as_a_run_chooses(
-    settings: dict[str, Any], source: Source, notice: Callable[[str], None]
-) -> str:
-    """Returns them as comments, so that they follow when the rows, the model or LoRA change."""
-    algorithm = choose_algorithm(None, settings)
-    splits, sound = checked_splits(algorithm), []
-    for name, surveyed, indices in splits:
-        if faults := [*surveyed.faults_among(indices).values()]:
-            notice(f"The run will skip {len(faults)} of the rows of {name}, such as {faults[0]}")
-        sound.append(len(indices) - len(faults))
-    choose_for_model(algorithm, source, len(splits[0].indices))
-    choose_length(algorithm, sound[0], held_out=0, row_sequences=1)
-    keys, chosen = ("eval_share", "batch_size", "epochs", "lr"), algorithm.config.chosen
+def _as_comments(chosen: dict[str, Any]) -> str:
+    """Comments out the run's own choices, so that they follow a change of rows, model or LoRA."""
+    keys = "eval_share", "batch_size", "epochs", "lr"
     lines = _worded(("", {key: chosen[key] for key in keys if key in chosen})).splitlines()
     heading = "The run chooses these, and a schedule that spans it. To set one, uncomment it."
     return "".join(f"# {line}\n" for line in (heading, *lines))
 
 
-def _memory(fit: survey.Fit, has_lora: bool) -> Section:
-    settings: dict[str, Any] = {"lora_rank": 16} if fit.lora and not has_lora else {}
+def _memory(fit: inspection.Fit, has_lora: bool) -> Section:
+    settings: dict[str, Any] = (
+        {"lora_rank": inspection.LORA_RANK} if fit.lora and not has_lora else {}
+    )
     settings |= {"quantize": fit.quantize} if fit.quantize else {}
     way = "QLoRA" if fit.quantize else "LoRA" if fit.lora else "Training every weight"
     free = f"{fit.available_gb:.0f} GB is free"
     return f"{way} takes {fit.needed_gb:.1f} GB or more, and {free}.", settings
 
 
-def _sampling(rows: list[Row], kind: str, source: Source) -> Iterator[Section]:
+def _sampling(rows: list[Row], kind: str, tokenizer: Any) -> Iterator[Section]:
     def tokens(key: str) -> int:
-        lengths = sorted(len(source.tokenizer.encode(str(row.get(key, "")))) for row in rows)
+        lengths = sorted(len(tokenizer.encode(str(row.get(key, "")))) for row in rows)
         return lengths[len(lengths) * 9 // 10]
 
-    thinks = "think" in str(source.tokenizer.chat_template)
+    thinks = "think" in str(tokenizer.chat_template)
     room = 2048 if thinks else max(64, min(1024, 2 * max(tokens("answer"), tokens("prompt"))))
     longest = {"max_prompt_tokens": 2 * tokens("prompt")} if tokens("prompt") > 512 else {}
     yield (
@@ -136,4 +112,5 @@ def _worded(section: Section) -> str:
         k: f"{v:.3g}" if isinstance(v, float) else json.dumps(v, ensure_ascii=False)
         for k, v in settings.items()
     }
-    return f"# {comment}\n" * bool(comment) + "".join(f"{k} = {v}\n" for k, v in values.items())
+    heading = f"# {comment}\n" if comment else ""
+    return heading + "".join(f"{k} = {v}\n" for k, v in values.items())

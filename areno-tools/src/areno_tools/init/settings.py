@@ -1,11 +1,12 @@
-"""These are the settings of `areno init`."""
+"""The settings of `areno init`."""
 
 from pathlib import Path
+from typing import ClassVar
 
 from areno.internal import Count, InputSettings, Repeated
 from areno.plugin import PathOrName
 
-# A recipe would hold these as they are, so they are left to be added to it.
+# These have no flag here. They would only be copied, so the user can add them to the recipe.
 NOT_FOR_INIT = (
     *("chat_template", "add_tool_markup", "disable_thinking", "device", "dtype", "quantize"),
     *("model_impl", "attn_backend", "max_context_len", "seed"),
@@ -13,6 +14,8 @@ NOT_FOR_INIT = (
 
 
 class InitConfig(InputSettings):
+    keys_without_flags: ClassVar = NOT_FOR_INIT
+
     algo: str | None = None
     """The algorithm. Default: the one that the rows suit."""
     mix: Repeated = ()

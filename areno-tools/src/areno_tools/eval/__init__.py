@@ -1,0 +1,1 @@
+"""`areno eval`: scoring a model on every row of a dataset."""

@@ -1,0 +1,1 @@
+"""`areno init`: writing a first recipe for a model and a dataset."""
