@@ -1,4 +1,4 @@
-"""A `Conversation` holds a chat in the form that templates expect, whichever route it came by."""
+"""A request's chat in the form that templates expect, whichever API it came by."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""This module defines errors in the form that OpenAI's clients read."""
+"""Errors in the form that OpenAI's clients read."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""These are the settings of `areno serve`. The ones that a run also has come from core."""
+"""The settings of `areno serve`. Those that a run also has come from core."""
 
 from pathlib import Path
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""This module runs the server as a program: it loads, listens, and drains on a stop signal."""
+"""The server as a program: it loads the model, listens, and drains on a stop signal."""
 
 import ipaddress
 import signal

@@ -1,1 +1,1 @@
-"""This package turns chats into tokens, and replies into reasoning, text and tool calls."""
+"""Chat formats: messages to tokens, and replies to reasoning, text and tool calls."""

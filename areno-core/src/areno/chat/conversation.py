@@ -1,4 +1,4 @@
-"""This module turns chats into training rows, with loss on the replies and their stop tokens.
+"""Tokenization of chats for supervised training, with loss on the replies and their stop tokens.
 
 Each reply follows the very prompt that it would be generated from. Replies share a row where each
 prompt continues the turn before it, and otherwise have a row each.

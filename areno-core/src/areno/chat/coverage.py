@@ -1,4 +1,4 @@
-"""This module checks that a template shows everything that a chat holds.
+"""A check that the chat template renders every part of a chat.
 
 Searching the rendered text for a message would find "yes" in any other message too. So the chat is
 rendered once more with a numbered tag around each piece, and the tags are counted.
@@ -36,7 +36,7 @@ class _Piece:
 
 
 class Coverage:
-    """A `Coverage` tags the pieces that it is given, and then looks for them in rendered text."""
+    """Tags the parts of a chat, and then looks for the tags in the rendered text."""
 
     def __init__(
         self, template: ChatTemplate, note: Note, series: str = "a", strict: bool = False
@@ -50,7 +50,9 @@ class Coverage:
     def message(self, message: Mapping[str, Any], is_trained: bool = False) -> dict[str, Any]:
         role, tagged = message["role"], dict(message)
         if role == "assistant":
-            what = "the text of a reply" + " beside its tool calls" * ("tool_calls" in message)
+            what = "the text of a reply"
+            if "tool_calls" in message:
+                what += " beside its tool calls"
             is_vital = (is_trained or self._strict) and "tool_calls" not in message
         else:
             what, is_vital = f"a '{role}' message", self._strict or role != "system"
@@ -69,7 +71,7 @@ class Coverage:
             ]
         )
         if (reasoning := message.get("reasoning_content")) and not self._strict:
-            whose = "the reasoning of a reply" + " that is not trained" * (not is_trained)
+            whose = "the reasoning of a reply" + ("" if is_trained else " that is not trained")
             tagged["reasoning_content"] = self._wrapped(reasoning, whose, False)
         if calls := message.get("tool_calls"):
             tagged["tool_calls"] = [call | {"function": self._call(call)} for call in calls]
@@ -104,7 +106,7 @@ class Coverage:
                     "another --chat-template."
                 )
             if not all(counts):
-                self._note(_not_shown("part of " * any(counts) + piece.what))
+                self._note(_not_shown(f"part of {piece.what}" if any(counts) else piece.what))
             elif max(counts) > 1 and not piece.may_repeat:
                 self._note(f"Repeated: {piece.what}, which the chat template shows more than once")
 

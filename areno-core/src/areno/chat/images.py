@@ -1,4 +1,4 @@
-"""This module finds and reads the images in messages, and defines how a family prepares them."""
+"""Images in messages: finding and reading them, and the interface of a family's preprocessing."""
 
 import base64
 import hashlib

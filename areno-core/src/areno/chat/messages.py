@@ -1,4 +1,4 @@
-"""This module reads chats, in the forms that people write them, into one form.
+"""Normalization of chats, from the many formats that people write into one.
 
 Datasets, the server and agents all come through here. The forms are OpenAI's (chat completions old
 and new, and the Responses API), Anthropic's, ShareGPT's, and those of LLaMA-Factory, ms-swift,

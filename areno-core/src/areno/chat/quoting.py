@@ -1,4 +1,4 @@
-"""This module keeps a template's markers as plain text where a message only quotes them.
+"""Escaping of a template's control tokens where a message only quotes them.
 
 Otherwise a quoted end marker would end the turn, and a user's text could forge a system turn.
 `transformers` wraps each quote in two private-use characters, and tokenises around them.
@@ -23,7 +23,7 @@ def quoted(value: Any, markers: re.Pattern[str]) -> Any:
 
 @cache
 def quote_marks() -> str:
-    """Returns the two characters around a quote. With nothing between, they only part tokens."""
+    """Returns the two characters around a quote. An empty quote forces a token boundary."""
     return quoted("", re.compile("^"))
 
 

@@ -1,4 +1,4 @@
-"""This module works out the text that a model would have to generate to give a reply.
+"""The text that a model would have to generate to give a reply.
 
 A template shows a past reply, which may differ from a new one: its prompt may open the reasoning,
 or close it, and the history may drop it. The prompt is right, so the reply is fitted to it.

@@ -1,4 +1,4 @@
-"""This module renders chats with a tokenizer's template, and learns its ways by trying it.
+"""Rendering with a tokenizer's chat template, and probes of how that template behaves.
 
 The code knows no template's markup. Each property renders a small chat, and reads the result.
 """

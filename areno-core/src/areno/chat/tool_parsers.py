@@ -1,4 +1,4 @@
-"""A tool parser describes a model family's wire format for reasoning and tool calls."""
+"""Tool parsers, each of which describes a model family's format for reasoning and tool calls."""
 
 import json
 import logging
@@ -27,7 +27,7 @@ class ToolCall:
 
 
 class ToolParser(ABC):
-    """A `ToolParser` reads one format of tool call, and is stateless: `ReplyReader` finds calls."""
+    """Reads one format of tool call. It has no state: `ReplyReader` finds the calls."""
 
     call_starts: tuple[str, ...]
     call_end: str
@@ -117,7 +117,7 @@ def choose_parser(template: str, name: str | None = None) -> ToolParser | None:
 
 
 class TaggedParser(ToolParser):
-    """A `TaggedParser` reads formats that write each argument as bare text between tags."""
+    """Reads formats that write each argument as bare text between tags."""
 
     def unenforced(self, schema: Schema) -> str | None:
         texts = (each for each in _properties(schema).values() if "string" in _types(each, schema))

@@ -1,1 +1,1 @@
-"""This package implements the `areno` command."""
+"""The `areno` command."""

@@ -1,4 +1,4 @@
-"""Handles a flag that is given twice, where click would keep the last value in silence."""
+"""Handling of a flag that is given twice, where click would silently keep the last value."""
 
 import itertools
 import re

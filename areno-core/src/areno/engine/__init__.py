@@ -1,1 +1,1 @@
-"""The engine generates by continuous batching over a paged cache, with the learner's weights."""
+"""The inference engine: continuous batching over a paged KV cache, on the learner's weights."""

@@ -1,10 +1,10 @@
-"""The keeper follows the cache's slots, to tell where each new token's activations are kept."""
+"""The mapping from KV cache slots to rows of the activation cache, which training reuses."""
 
 from areno.engine.plan import Plan
 from areno.nn.activation_cache import NOWHERE, KeptActivations, prefix_key
 
 
-class Keeper:
+class ActivationRows:
     def __init__(self, kept: KeptActivations) -> None:
         self.kept = kept
         self._keys: dict[int, int] = {}  # for each slot, the key of the prefix that ends in it
@@ -13,7 +13,7 @@ class Keeper:
         self._keys.clear()
 
     def rows_for(self, plan: Plan, page_size: int, keeps: bool) -> list[int]:
-        """Returns a row for each token of `plan`. Unless it `keeps` them, every row is NOWHERE."""
+        """Returns a row for each token of `plan`. Without `keeps`, every row is NOWHERE."""
         if not self.kept.capacity:
             return [NOWHERE] * plan.token_count
         keys, written, decoded = self._keys, [], plan.decodes.context

@@ -1,4 +1,4 @@
-"""This module turns a plan's chunks and decodes into the forests that the model takes."""
+"""The model's inputs for a plan: a token forest for its chunks, and graphs for its decodes."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -56,8 +56,8 @@ def bucket(batch: int) -> int:
 
 
 class DecodeSteps:
-    """This class captures a graph of the decode step for each batch size. All that varies between
-    steps is in one buffer, and weights change in place, so a graph stays valid."""
+    """A captured graph of the decode step for each batch size. All that varies between steps is in
+    one buffer, and weights change in place, so a graph stays valid."""
 
     def __init__(self, model: Model, eager: bool, kept: KeptActivations) -> None:
         self._model, self._eager, self._kept = model, eager, kept

@@ -1,4 +1,4 @@
-"""An executor runs, on one rank, the forward passes that the engine has planned."""
+"""The executor, which runs the engine's planned forward passes on one rank."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from areno.base.errors import ArenoError
 from areno.batch.tokens import ids_of
-from areno.engine.activation_cache import Keeper
+from areno.engine.activation_cache import ActivationRows
 from areno.engine.batches import DecodeSteps, forest_of
 from areno.engine.plan import Plan
 from areno.engine.sampler import PendingOutput, SamplerOutput, SamplingMetadata, TopLogprobs
@@ -48,7 +48,7 @@ class Executor:
         # A CUDA graph can hold NCCL's collectives, but a CPU's recording cannot hold Gloo's.
         eager = eager_decode or (model.tp.size > 1 and not model.placement.on_gpu)
         self.kept = KeptActivations(model)
-        self._keeper = Keeper(self.kept)
+        self._activation_rows = ActivationRows(self.kept)
         self._steps = DecodeSteps(model, eager, self.kept) if model.can_replay else None
         self._started: dict[int, PendingOutput] = {}
         self._scored: dict[int, dict[int, list[TopLogprobs]]] = {}  # by pass, and then by request
@@ -56,7 +56,7 @@ class Executor:
     def drop_cache(self) -> None:
         self._started.clear()
         self._scored.clear()
-        self._keeper.forget_slots()
+        self._activation_rows.forget_slots()
         if self._cache:
             self._cache = None
             release_memory(self._model.placement.device)
@@ -105,7 +105,7 @@ class Executor:
 
     def _forward(self, batch: ForwardPass, plan: Plan, cache: PagedCache) -> Tensor:
         """Runs `plan`, and returns the hidden states of the rows that sample."""
-        rows = self._keeper.rows_for(plan, cache.size.page_size, batch.keeps_activations)
+        rows = self._activation_rows.rows_for(plan, cache.size.page_size, batch.keeps_activations)
         chunks, decoded, parts = plan.chunks, len(plan.decodes), []
         # Beside a prefill, a GPU's decodes stay on their graph. A CPU's join the prefill's forest,
         # because reading the weights twice would cost it more.

@@ -1,4 +1,4 @@
-"""This module allocates the pages of the KV cache and finds cached prefixes. It has no tensors.
+"""Page allocation and prefix caching for the KV cache. No tensors are held here.
 
 Pages form a tree: each follows the page that holds the tokens before its own. A path from the
 root therefore spells a prefix, and finding a cached prefix is a walk down the tree. A page's
@@ -27,7 +27,7 @@ class Page:
 
 @dataclass(frozen=True)
 class Match:
-    """A `Match` is a cached prefix: whole pages to share, then the start of a page to copy."""
+    """A cached prefix: whole pages to share, then the start of a page to copy."""
 
     pages: list[Page]
     partial: Page | None

@@ -1,4 +1,4 @@
-"""A plan is the scheduler's description of one forward pass. It holds no tensors."""
+"""A plan: the scheduler's description of one forward pass. It holds no tensors."""
 
 from array import array
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ Copies = list[tuple[int, int]]  # (from slot, to slot)
 
 @dataclass(slots=True)
 class Context:
-    """A `Context` says where one kind of layer caches a chunk's tokens and those they attend to."""
+    """Where one kind of layer caches a chunk's tokens and those they attend to."""
 
     slots: list[int]
     pages: "array[int]"  # packed, so that joining a batch's page lists is a memory copy
@@ -27,7 +27,7 @@ class Context:
 
 @dataclass(slots=True)
 class Chunk:
-    """A `Chunk` is a span of one request's tokens, such as all or part of its prompt."""
+    """A span of one request's tokens, such as all or part of its prompt."""
 
     request_id: int
     tokens: list[int]
@@ -43,7 +43,7 @@ class Chunk:
 
 @dataclass
 class Contexts:
-    """`Contexts` holds the `Context` of many rows as columns."""
+    """The `Context` of many rows, as columns."""
 
     pages: Ints  # each row's pages, one row after another
     lengths: Ints
@@ -72,7 +72,7 @@ class Contexts:
 
 @dataclass
 class Decodes:
-    """`Decodes` holds, as columns, the requests that compute their latest token and sample."""
+    """The requests that compute their latest token and sample, as columns."""
 
     request_ids: list[int]
     tokens: list[int]

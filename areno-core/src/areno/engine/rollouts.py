@@ -1,4 +1,4 @@
-"""This module generates several samples of each prompt, and collects them by prompt."""
+"""Rollouts: several samples of each prompt, collected by prompt."""
 
 import gc
 import random

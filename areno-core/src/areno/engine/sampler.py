@@ -1,4 +1,4 @@
-"""The sampler draws a token for each row under its own settings. The host waits only once."""
+"""Token sampling, with each row's own settings and one device synchronization a pass."""
 
 import math
 from collections.abc import Mapping

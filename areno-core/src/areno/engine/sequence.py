@@ -1,4 +1,4 @@
-"""This module defines a request as the scheduler sees it."""
+"""A request's state in the scheduler."""
 
 from array import array
 from collections.abc import Hashable

@@ -1,4 +1,4 @@
-"""This module allocates slots of recurrent state and caches them by prefix. It has no tensors."""
+"""Slot allocation and prefix caching for recurrent state. No tensors are held here."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""This module truncates logits to the top-k tokens, and then to the top-p among those."""
+"""Top-k and top-p truncation of logits, in that order."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""This module allocates the smaller cache of the sliding-window layers. It has no tensors.
+"""Allocation of the sliding-window layers' smaller KV cache. No tensors are held here.
 
 A page gets a place in that cache when some request's window covers the page. Once released, it
 keeps the place until another page needs one.

@@ -1,4 +1,4 @@
-"""This module sizes a replica's scheduler and engine by the memory plan."""
+"""A replica's scheduler and engine, sized by the memory plan."""
 
 from typing import TypeVar
 

@@ -1,4 +1,4 @@
-"""This module opens a model that only generates, for the server and for `areno eval`."""
+"""The driver of a model that only generates."""
 
 import sys
 from pathlib import Path

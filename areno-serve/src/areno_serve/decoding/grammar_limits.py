@@ -1,4 +1,4 @@
-"""This module limits what a client's schema can cost.
+"""Limits on the time and memory that a client's schema can cost.
 
 A schema is measured before anything compiles it. The compiler recurses in native code, where a
 stack overflow would end the server, so each grammar is also tried first in a process of its own.

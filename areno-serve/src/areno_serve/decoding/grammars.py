@@ -1,4 +1,4 @@
-"""This module constrains decoding to a tool call or a JSON reply, with an llguidance grammar."""
+"""Constrained decoding of a tool call or a JSON reply, with an llguidance grammar."""
 
 import json
 import re

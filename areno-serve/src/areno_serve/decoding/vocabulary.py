@@ -1,4 +1,4 @@
-"""This module knows the bytes of each token, for log-probs and for grammars."""
+"""The bytes of each token, for log-probs and for grammars."""
 
 import re
 from collections.abc import Iterable

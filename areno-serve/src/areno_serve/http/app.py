@@ -1,4 +1,4 @@
-"""This module routes requests, checks their key and the limits, and turns errors into bodies."""
+"""The HTTP application: routes, authentication, limits and error bodies."""
 
 import asyncio
 import json

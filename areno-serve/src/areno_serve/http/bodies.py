@@ -1,4 +1,4 @@
-"""Request bodies share these fields. An unknown field is refused, since it might matter."""
+"""The fields and limits that all request bodies share."""
 
 from typing import Annotated, Any, ClassVar
 

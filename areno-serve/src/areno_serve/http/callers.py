@@ -1,4 +1,4 @@
-"""A caller sets how a client's requests are served. Training's proxy has callers of its own."""
+"""Callers, which set how a client's requests are served. The agents' proxy has its own."""
 
 import hmac
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""This module implements /v1/chat/completions."""
+"""/v1/chat/completions."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""This module turns one sequence's tokens into the text and the tool calls of a reply."""
+"""A choice: one sequence's tokens, turned into the text and the tool calls of a reply."""
 
 import json
 import uuid

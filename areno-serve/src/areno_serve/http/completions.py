@@ -1,4 +1,4 @@
-"""This module implements /v1/completions."""
+"""/v1/completions."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence

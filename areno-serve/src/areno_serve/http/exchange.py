@@ -1,4 +1,4 @@
-"""An `Exchange` does one request's work, and gives the reply either whole or as stream events."""
+"""An exchange: one request's work, with the reply either whole or as stream events."""
 
 import time
 from abc import ABC, abstractmethod

@@ -1,4 +1,4 @@
-"""This module turns the engine's tokens into deltas. A whole reply is the sum of its deltas."""
+"""Generation for one request, as a stream of deltas. A whole reply is the sum of its deltas."""
 
 import asyncio
 import random

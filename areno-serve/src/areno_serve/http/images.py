@@ -1,4 +1,4 @@
-"""This module gets a request's images from their URLs. It never reads this machine's files."""
+"""Fetching a request's images from their URLs. The server's own files are never read."""
 
 import urllib.request
 from typing import Any

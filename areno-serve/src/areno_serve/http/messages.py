@@ -1,4 +1,4 @@
-"""This module implements Anthropic's /v1/messages, and counts its tokens."""
+"""Anthropic's /v1/messages, and its token counting."""
 
 import json
 import re

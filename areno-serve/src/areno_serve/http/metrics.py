@@ -1,4 +1,4 @@
-"""This module defines the Prometheus metrics that /metrics shows."""
+"""The Prometheus metrics at /metrics."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""The served model turns a conversation into a prompt, and says how to parse the reply."""
+"""The served model, which turns a conversation into a prompt and a parser for the reply."""
 
 import logging
 from collections.abc import Callable

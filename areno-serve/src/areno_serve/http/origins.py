@@ -1,4 +1,4 @@
-"""This module keeps web pages away from a server that has no key and listens on loopback.
+"""Protection from web pages (CSRF and DNS rebinding), for a server on loopback with no key.
 
 Any page can make a browser send a request there, and can read the reply by pointing its own name
 at this machine. The browser then gives that page as the `Origin`, or that name as the `Host`.

@@ -1,4 +1,4 @@
-"""This module implements /v1/responses statelessly, so each request brings its whole history."""
+"""/v1/responses. It is stateless, so each request brings its whole history."""
 
 from collections.abc import Iterable, Iterator
 from itertools import count
