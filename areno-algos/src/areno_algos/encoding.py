@@ -13,16 +13,8 @@ from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
-from areno.base.errors import ArenoError
-from areno.batch.sequences import TrainSequence
-from areno.chat.chat import Chat, Prompt, TooLong, prefill_of
-from areno.chat.coverage import Coverage
-from areno.chat.images import images_in
-from areno.chat.messages import read_chat, weight_of
-from areno.chat.quoting import quote_marks
-from areno.chat.replies import opens_reasoning
-from areno.chat.reply_text import Reply, read_reply, reply_text
-from areno.chat.template import Messages
+from areno.plugin import ArenoError, Chat, TrainSequence
+from areno_algos.reply_text import Messages, Reply, read_reply, reply_text
 
 MAX_CONTEXTS = 256  # replies of one chat whose prompts are rendered whole
 _FEW_REPLIES = 16
@@ -42,7 +34,7 @@ class _Addition(NamedTuple):
 def is_trained(message: Mapping[str, Any]) -> bool:
     """Returns whether a message is a reply that has a weight and says something."""
     says = str(message["content"]).strip() or {"tool_calls", "reasoning_content"} & message.keys()
-    return message["role"] == "assistant" and bool(weight_of(message) and says)
+    return message["role"] == "assistant" and bool(Chat.weight_of(message) and says)
 
 
 def encode_turns(
@@ -52,20 +44,22 @@ def encode_turns(
 
     If a reply's weight is neither 0 nor 1, each row's `advantages` hold its tokens' weights.
     """
-    first = max(1, len(read_chat(messages[:first])))
-    messages = [_without_stop(chat, message) for message in read_chat(messages)]
+    first = max(1, len(Chat.read_messages(messages[:first])))
+    messages = [_without_stop(chat, message) for message in Chat.read_messages(messages)]
     trained = [index for index in range(first, len(messages)) if is_trained(messages[index])]
     if not trained:
         raise ArenoError("no reply with any text follows another message, so nothing is trained.")
     if any(
-        weight_of(m) and not is_trained(m) for m in messages[first:] if m["role"] == "assistant"
+        Chat.weight_of(m) and not is_trained(m)
+        for m in messages[first:]
+        if m["role"] == "assistant"
     ):
         chat.note("Not trained: a reply that is empty")
     if trained[-1] + 1 < len(messages):
         chat.note("Not used: the messages after the last trained reply")
 
     rows = _rows(chat, messages, tools, trained)
-    is_weighted = any(weight_of(messages[index]) != 1 for index in trained)
+    is_weighted = any(Chat.weight_of(messages[index]) != 1 for index in trained)
     return [
         TrainSequence(
             tokens=tokens,
@@ -77,11 +71,11 @@ def encode_turns(
 
 
 def encode_response(
-    chat: Chat, prompt: Prompt, response: str, tools: Sequence[Any] | None = None
+    chat: Chat, prompt: str | Messages, response: str, tools: Sequence[Any] | None = None
 ) -> TrainSequence:
     """Encodes `prompt`, wrapped as for generation, and then `response` and a stop token."""
     messages = chat.as_messages(prompt)
-    if messages and prefill_of(messages) is None and response.strip():
+    if messages and Chat.prefill_of(messages) is None and response.strip():
         turn = {"role": "assistant", "content": response}
         return encode_turns(chat, [*messages, turn], tools, first=len(messages))[0]
     head = chat.encode_prompt(prompt, tools)
@@ -142,7 +136,7 @@ def _rows(
             )
         for previous, index in run:
             tokens, start = _turn(chat, messages[: index + 1], tools, previous + 1)
-            weights = [0.0] * start + [weight_of(messages[index])] * (len(tokens) - start)
+            weights = [0.0] * start + [Chat.weight_of(messages[index])] * (len(tokens) - start)
             if rows and _continues(rows[-1][0], tokens, start):
                 earlier = rows.pop()[1]
                 weights[: len(earlier)] = earlier
@@ -161,8 +155,7 @@ def _refuse_long(
     count = _FEW_REPLIES // 4
     while chat.token_limit and count < len(trained):
         count = min(4 * count, len(trained))
-        if len(_whole(chat, messages[: trained[count - 1] + 1], tools)[0]) > chat.token_limit:
-            raise TooLong(f"the chat has over {chat.token_limit} tokens.")
+        chat.refuse_long(_whole(chat, messages[: trained[count - 1] + 1], tools)[0])
 
 
 def _added(chat: Chat, messages: Messages, tools: Sequence[Any] | None) -> _Addition | None:
@@ -174,7 +167,7 @@ def _added(chat: Chat, messages: Messages, tools: Sequence[Any] | None) -> _Addi
         before, _ = _whole(chat, window[:2], tools)
         tokens, start = _turn(chat.with_options({}, notes.append), window, tools, 2)
         if _continues(before, tokens, start):
-            reply = [weight_of(messages[-1])] * (len(tokens) - start)
+            reply = [Chat.weight_of(messages[-1])] * (len(tokens) - start)
             return _Addition(tokens[len(before) :], [0.0] * (start - len(before)) + reply, notes)
     return None
 
@@ -206,7 +199,9 @@ def _turn(
     No earlier turn has shown the messages from `unchecked` on."""
     history, template = messages[:-1], chat.chat_template
     prompt, markers = chat.render(history, tools), template.thinking
-    reply = read_reply(messages[-1], markers, bool(markers and opens_reasoning(prompt, markers)))
+    reply = read_reply(
+        messages[-1], markers, bool(markers and Chat.opens_reasoning(prompt, markers))
+    )
     if reply.message.get("reasoning_content") and (thinker := chat.allowed_to_reason()):
         chat, prompt = thinker, thinker.render(history, tools)
     if unchecked is not None:
@@ -216,9 +211,9 @@ def _turn(
 
     head, tokens = chat.encode_rendered(prompt), chat.encode_rendered(prompt + text)
     if tokens[: len(head)] != head:  # a token spans the seam, and generation could not produce it
-        tokens = chat.encode_rendered(prompt + quote_marks() + text)
+        tokens = chat.encode_rendered(prompt, text)
     length = len(tokens) - len(head)
-    tokens = chat.with_images(tokens, list(images_in(messages)))
+    tokens = chat.with_images(tokens, list(Chat.images_in(messages)))
     return tokens, len(tokens) - length
 
 
@@ -228,13 +223,13 @@ def _check(
     for call in reply.message.get("tool_calls", ()):
         if not isinstance(call["function"]["arguments"], Mapping):
             raise ArenoError("a tool call's 'arguments' is not a valid JSON object.")
-    context = Coverage(chat.chat_template, chat.note)
+    context = chat.coverage()
     history = [*history[:unchecked], *map(context.message, history[unchecked:])]
     tools = tools if unchecked else context.tools(tools)
     context.check(prompt := chat.render(history, tools))
 
     notes: list[str] = []
-    own = Coverage(chat.chat_template, notes.append, series="b")
+    own = chat.with_options({}, notes.append).coverage(series="b")
     tagged = replace(reply, message=own.message(reply.message, is_trained=True))
     own.check(reply_text(chat, history, tagged, tools, prompt))
     only_reasons = not (str(reply.message["content"]).strip() or "tool_calls" in reply.message)

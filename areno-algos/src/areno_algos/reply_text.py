@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from areno.base.errors import ArenoError
-from areno.chat.chat import Chat
-from areno.chat.template import Messages
-from areno.chat.tool_parsers import USUAL_MARKERS, Markers
+from areno.plugin import ArenoError, Chat, ToolParser
+
+Messages = Sequence[Mapping[str, Any]]
+Markers = tuple[str, str]  # what opens the reasoning, and what closes it
 
 # This invisible character hides a quoted marker of reasoning from a template that would cut there.
 _SHIELD = "\U000f0002"
@@ -105,7 +105,7 @@ def _with_reasoning(
     body = plain[empty.end() :] if empty else plain
     if markers[1] in opened or not (opened or reasoning):
         return body
-    usual = "\n" + markers[1] + "\n\n" * (markers == USUAL_MARKERS)
+    usual = "\n" + markers[1] + ("\n\n" if markers == ToolParser.thinking else "")
     opening, closing = inline or (markers[0].rstrip() + "\n", empty[1] if empty else usual)
     return ("" if opened else opening) + reasoning + closing + body
 

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from areno.api import ArenoError
 from areno.chat.chat import Chat
-from areno.chat.conversation import encode_response, encode_text, encode_turns
+from areno_algos.encoding import encode_response, encode_text, encode_turns
 from helpers import tiny
 
 CALL = {"type": "function", "id": "1", "function": {"name": "wx", "arguments": {"city": "Oslo"}}}

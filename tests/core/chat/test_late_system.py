@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from areno.chat.conversation import encode_turns
+from areno_algos.encoding import encode_turns
 from helpers import templates
 from helpers.marks import slow
 

@@ -3,12 +3,12 @@
 import pytest
 
 from areno.api import ArenoError
-from areno.chat import conversation
 from areno.chat.chat import Chat, TooLong
-from areno.chat.conversation import encode_turns
 from areno.chat.replies import ReplyReader
 from areno.chat.template import ChatTemplate
 from areno.chat.tool_parsers import choose_parser
+from areno_algos import encoding
+from areno_algos.encoding import encode_turns
 from helpers import templates, tiny
 from helpers.marks import slow
 from helpers.rows import user
@@ -65,7 +65,7 @@ def outcome(chat, messages, tools):
 def test_turn_by_turn_gives_the_rows_and_notes_of_whole_prompts(name, monkeypatch):
     chat, chats = templates.chat_for(name), [(dialogue(9), None), (episode(8), TOOLS)]
     whole = [outcome(chat, *each) for each in chats]
-    monkeypatch.setattr(conversation, "_FEW_REPLIES", 4)
+    monkeypatch.setattr(encoding, "_FEW_REPLIES", 4)
     assert [outcome(chat, *each) for each in chats] == whole
 
 

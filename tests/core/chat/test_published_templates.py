@@ -12,10 +12,10 @@ import pytest
 
 from areno.api import ArenoError
 from areno.chat.chat import Chat
-from areno.chat.conversation import encode_turns
 from areno.chat.replies import ReplyReader, Text, opens_reasoning
 from areno.chat.tool_parsers import ToolCall, choose_parser
 from areno.checkpoint.chat import add_tool_markup
+from areno_algos.encoding import encode_turns
 from helpers import templates
 from helpers.marks import slow
 

@@ -13,7 +13,7 @@ from areno.batch.tokens import Image, Marked, ids_of
 from areno.chat.coverage import Coverage, Note
 from areno.chat.detokenizer import Detokenizer
 from areno.chat.images import ImageReader, images_in, read_picture
-from areno.chat.messages import read_chat
+from areno.chat.messages import read_chat, weight_of
 from areno.chat.nesting import shallow
 from areno.chat.quoting import encode_quoted, quote_marks, unquoted
 from areno.chat.replies import opens_reasoning, reasoning_markers
@@ -51,6 +51,8 @@ class Chat:
     read_messages = staticmethod(read_chat)
     check_nesting = staticmethod(shallow)
     images_in = staticmethod(images_in)
+    prefill_of = staticmethod(prefill_of)
+    weight_of = staticmethod(weight_of)
     ids_of = staticmethod(ids_of)
     opens_reasoning = staticmethod(opens_reasoning)
     unquoted = staticmethod(unquoted)
@@ -126,11 +128,14 @@ class Chat:
         self.note_quotes(text)
         return self.with_images(self.encode_rendered(text), list(images_in(messages)))
 
+    def coverage(self, series: str = "a", strict: bool = False) -> Coverage:
+        return Coverage(self.chat_template, self.note, series, strict)
+
     def check_coverage(
         self, messages: Messages, tools: Sequence[Any] | None, strict: bool = False
     ) -> None:
         """Raises if the template drops a vital part of a prompt, and notes any other it drops."""
-        coverage = Coverage(self.chat_template, self.note, strict=strict)
+        coverage = self.coverage(strict=strict)
         coverage.check(self.render([*map(coverage.message, messages)], coverage.tools(tools)))
 
     def continued(self, messages: Messages, tools: Sequence[Any] | None = None) -> str:
@@ -172,8 +177,7 @@ class Chat:
         for is_image, run in groupby(tokens, lambda token: token == reader.placeholder):
             for part in (next(images) for _ in run) if is_image else [[*run]]:
                 expanded = self._joined(expanded, part)
-                if self.token_limit and len(expanded) > 2 * self.token_limit:  # far over it
-                    raise TooLong(f"the chat has over {self.token_limit} tokens.")
+                self.refuse_long(expanded, times=2)  # only if it is far over the limit
         return expanded
 
     def _joined(self, left: list[int], right: list[int]) -> list[int]:
@@ -210,9 +214,9 @@ class Chat:
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def encode_rendered(self, text: str) -> list[int]:
-        """Encodes what `render` gave, in which a marker that a message quotes is plain text."""
-        self.refuse_huge(text)
+    def encode_rendered(self, *parts: str) -> list[int]:
+        """Encodes what `render` gave, with quoted markers as plain text. No token spans parts."""
+        self.refuse_huge(text := quote_marks().join(parts))
         return encode_quoted(self.tokenizer, text)
 
     def encode_whole(self, text: str) -> list[int]:
@@ -220,6 +224,10 @@ class Chat:
         self.refuse_huge(text)
         tokens, start = self.tokenizer.encode(text), self.tokenizer.bos_token_id
         return tokens[1:] if tokens[:2] == [start, start] else tokens
+
+    def refuse_long(self, tokens: Sequence[int], times: int = 1) -> None:
+        if self.token_limit and len(tokens) > times * self.token_limit:
+            raise TooLong(f"the chat has over {self.token_limit} tokens.")
 
     def refuse_huge(self, text: str) -> None:
         """Raises if the start of a huge text is already over the limit."""
