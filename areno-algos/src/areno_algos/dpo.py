@@ -19,11 +19,9 @@ from areno.plugin import (
     PathOrName,
     Row,
     TrainSequence,
-    encode_response,
-    encode_text,
-    encode_turns,
     tools_of,
 )
+from areno_algos.encoding import encode_response, encode_text, encode_turns
 from areno_algos.offline import OfflineConfig
 from areno_algos.pairs import SIDES, chats_of, check_pair, has_texts, pair_metrics, transcript_of
 from areno_algos.row_kinds import are_pairs

@@ -17,10 +17,9 @@ from areno.plugin import (
     TrainSequence,
     as_chat,
     check_text_or_chat,
-    encode_response,
-    encode_turns,
     tools_of,
 )
+from areno_algos.encoding import encode_response, encode_turns
 from areno_algos.offline import OfflineConfig
 from areno_algos.row_kinds import LABEL_KEYS, VERDICTS, are_judged
 

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import model_validator
 
-from areno.plugin import Algorithm, Chat, Defaults, Row, RunConfig, TrainSequence, encode_text
+from areno.plugin import Algorithm, Chat, Defaults, Row, RunConfig, TrainSequence
+from areno_algos.encoding import encode_text
 from areno_algos.pairs import SIDES, chats_of, check_pair, has_texts, pair_metrics, transcript_of
 
 if TYPE_CHECKING:

@@ -1,3 +1,7 @@
+from areno_algos.encoding import encode_response as encode_response
+from areno_algos.encoding import encode_text as encode_text
+from areno_algos.encoding import encode_turns as encode_turns
+
 from .base.config import ModelRole as ModelRole
 from .base.errors import ArenoError as ArenoError
 from .batch.forest import Forest as Forest
@@ -6,17 +10,16 @@ from .batch.sequences import SamplingParams as SamplingParams
 from .batch.sequences import TrainSequence as TrainSequence
 from .chat.chat import Chat as Chat
 from .chat.chat import as_chat as as_chat
-from .chat.conversation import encode_response as encode_response
-from .chat.conversation import encode_text as encode_text
-from .chat.conversation import encode_turns as encode_turns
 from .chat.images import ImageReader as ImageReader
 from .chat.images import Prepared as Prepared
+from .chat.replies import ReplyReader as ReplyReader
 from .chat.tool_parsers import Schemas as Schemas
 from .chat.tool_parsers import TaggedParser as TaggedParser
 from .chat.tool_parsers import ToolCall as ToolCall
 from .chat.tool_parsers import ToolParser as ToolParser
 from .chat.tool_parsers import json_call as json_call
 from .chat.tool_parsers import read_json as read_json
+from .cli.command import SettingsCommand as SettingsCommand
 from .data.examples import Example as Example
 from .data.layouts import tools_of as tools_of
 from .data.rows import Row as Row
@@ -70,6 +73,7 @@ from .rewards.record import RewardRecord as RewardRecord
 from .rollout.samples import Sample as Sample
 from .run.algorithm import Algorithm as Algorithm
 from .run.algorithm import Defaults as Defaults
+from .run.inference import InferenceModel as InferenceModel
 from .run.step import Step as Step
 from .run.trackers import TrackedRun as TrackedRun
 from .run.trackers import Tracker as Tracker

@@ -7,7 +7,8 @@ ARENO_API_VERSION = 4
 
 @hookimpl
 def areno_commands() -> Loaders:
-    return {name: lazy(f"areno_tools.commands:{name}") for name in ("init", "chat", "generate")}
+    names = {"init": "init", "eval": "evaluate", "chat": "chat", "generate": "generate"}
+    return {name: lazy(f"areno_tools.commands:{own}") for name, own in names.items()}
 
 
 @hookimpl

@@ -1,13 +1,42 @@
-"""These stand for the commands until one is run."""
+"""The declarations of the commands. A command's own code is imported when it runs."""
 
-from areno.internal import LazyCommand
+import click
 
-init = LazyCommand(
-    "init", "Write a recipe that suits a model, its rows and this machine.", "areno_tools.init:init"
+from areno.plugin import SettingsCommand
+
+init = SettingsCommand(
+    "init",
+    "areno_tools.init.command:run",
+    "areno_tools.init.settings:InitConfig",
+    short_help="Write a recipe that suits a model, its rows and this machine.",
+    help="Write a short recipe that suits a model, its rows and this machine.",
+    examples=["areno init --ckpt MODEL --dataset-path chats.jsonl", "areno run recipe.toml"],
 )
-chat = LazyCommand("chat", "Talk to a model in the terminal.", "areno_tools.chat:chat")
-generate = LazyCommand(
+evaluate = SettingsCommand(
+    "eval",
+    "areno_tools.eval.command:run",
+    "areno_tools.eval.settings:EvalConfig",
+    params=[click.Option(["--json", "as_json"], is_flag=True, help="Print the results as JSON.")],
+    short_help="Score a model on a dataset.",
+    help="Score a model on every row of a dataset: the mean reward, its interval, and pass@k.",
+    examples=["areno eval --ckpt runs/first --dataset-path test.jsonl --reward math"],
+)
+chat = SettingsCommand(
+    "chat",
+    "areno_tools.chat:chat",
+    "areno_tools.chat:ChatConfig",
+    help="Talk to a model in the terminal. Each line of the input is one message.",
+    examples=["areno chat --ckpt runs/first", "echo 'Hello!' | areno chat --ckpt runs/first"],
+)
+generate = SettingsCommand(
     "generate",
-    "Write a model's replies to every row of a dataset.",
     "areno_tools.generate:generate",
+    "areno_tools.generate:GenerateConfig",
+    short_help="Write a model's replies to every row of a dataset.",
+    help="Write each row of a dataset again, with a model's reply as its `response`.",
+    examples=[
+        "areno generate --ckpt runs/first --dataset-path new.jsonl --output replies.jsonl",
+        "areno generate --ckpt MODEL --dataset-path sums.jsonl --output best.jsonl \\",
+        "    --n-samples 8 --reward math --keep-best",
+    ],
 )

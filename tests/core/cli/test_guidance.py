@@ -54,7 +54,9 @@ def test_another_tools_key_or_keyword_is_answered_with_ours(project):
 
 
 def test_each_of_our_names_in_the_table_is_a_setting():
-    table = tomllib.loads(resources.files("areno.run").joinpath("other_names.toml").read_text())
+    table = tomllib.loads(
+        resources.files("areno.settings").joinpath("other_names.toml").read_text()
+    )
     assert table["ours"].keys() <= {each.name for each in main.get_command(None, "train").params}
 
 

@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from areno.rollout.statistics import mean_and_interval, paired_difference, pass_at
+from areno.rollout.statistics import mean_and_interval, paired_difference
+from areno_tools.eval.evaluation import pass_at
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_pass():

@@ -7,16 +7,14 @@ from typing import Any
 import click
 
 from areno.base.signals import stops_handled_by
-from areno.cli.command import examples
 from areno.plugins.registry import installed
 
 
 @click.command(
-    epilog=examples(
-        "areno export runs/first my-model",
-        "areno export runs/first my-model --merge --push-to-hub me/my-model",
-        "areno export runs/first my-model.gguf --outtype q8_0",
-    )
+    epilog="\b\nExamples:\n"
+    "  areno export runs/first my-model\n"
+    "  areno export runs/first my-model --merge --push-to-hub me/my-model\n"
+    "  areno export runs/first my-model.gguf --outtype q8_0"
 )
 @click.argument("adapter", metavar="MODEL")
 @click.argument("output", type=click.Path(path_type=Path))

@@ -11,14 +11,12 @@ import click
 from areno.base.errors import ArenoError
 from areno.base.secrets import quoted_error, without_secrets
 from areno.base.text import printable
-from areno.cli.lazy_command import LazyCommand
 from areno.cli.repeats import without_repeats
 from areno.plugins.registry import hints, installed
 
 _COMMANDS = {
     "run": ("areno.cli.train:run", "Train a model from a recipe file."),
     "train": ("areno.cli.train:train", "Train a model from flags alone."),
-    "eval": ("areno.cli.evaluate:command", "Score a model on a dataset."),
     "report": (
         "areno.cli.report:report",
         "Print runs' results, and write an HTML page about them.",
@@ -45,7 +43,6 @@ class _Commands(click.Group):
             cmd_name in names for names in (self.list_commands(ctx), *hints()["commands"].values())
         ):
             command = installed().load("commands", cmd_name)
-            command = command.command if isinstance(command, LazyCommand) else command
         return command
 
     def resolve_command(

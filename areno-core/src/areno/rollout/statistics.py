@@ -16,11 +16,6 @@ def with_failures(rewards: Sequence[float | None]) -> list[float]:
     return [lowest if reward is None else reward for reward in rewards] if known else []
 
 
-def pass_at(k: int, samples: int, passed: int) -> float:
-    """Estimates without bias the chance that any of k samples passes (Chen et al. 2021, eq. 1)."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
-
-
 def mean_and_interval(groups: Sequence[Sequence[float]]) -> tuple[float, list[float] | None]:
     """Returns the mean over rows, and its 95% confidence interval. The row is the unit, because
     a row's samples are not independent."""

@@ -27,13 +27,13 @@ from areno.run.inputs import (
     with_tool_markup,
 )
 from areno.run.notices import context_limit, unused_parts
-from areno.settings.run import EvalConfig
+from areno.settings.groups import RewardSettings
 from areno.trainer.serving import inference_driver
 
 
 class BatchInference:
     def __init__(
-        self, config: EvalConfig, stack: ExitStack, reward_is_optional: bool = False
+        self, config: RewardSettings, stack: ExitStack, reward_is_optional: bool = False
     ) -> None:
         """Checks the settings, the rows and the rewards, and loads no weights."""
         display, columns = Display(stderr=True), ColumnMapper(config.column_keys())

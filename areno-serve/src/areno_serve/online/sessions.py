@@ -19,8 +19,9 @@ from areno.internal import MAX_SCORE, Episode, FedRun, RewardSettings, too_long
 from areno.plugin import SamplingParams
 from areno_serve.agents.proxy import RecordingCaller
 from areno_serve.errors import ApiError
+from areno_serve.fields import Fields, Name
 from areno_serve.http.app import key_of, read_body, wrong_key
-from areno_serve.http.bodies import Body, Fields, Name
+from areno_serve.http.bodies import Body
 from areno_serve.http.callers import Caller, one_key
 from areno_serve.http.choice import Choice, new_id
 from areno_serve.http.model import Model, PreparedPrompt

@@ -30,6 +30,7 @@ _EVAL_INTERVAL, _ROLLBACK_THRESHOLD = 5, 0.1
 class OnlineSettings(ListenerSettings, RolloutConfig):
     # Kubernetes sets `ARENO_PORT` to a URL wherever a service is named areno.
     keys_without_variables: ClassVar = ("host", "port")
+    keys_without_flags: ClassVar = NOT_ONLINE
 
     dataset_path: str = ""
     lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
