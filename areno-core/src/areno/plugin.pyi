@@ -1,6 +1,9 @@
 from areno_recurrent.delta import DeltaMixer as DeltaMixer
 from areno_recurrent.linear_attention import CausalConvolution as CausalConvolution
 from areno_recurrent.linear_attention import LinearAttention as LinearAttention
+from areno_algos.encoding import encode_response as encode_response
+from areno_algos.encoding import encode_text as encode_text
+from areno_algos.encoding import encode_turns as encode_turns
 
 from .base.config import ModelRole as ModelRole
 from .base.errors import ArenoError as ArenoError
@@ -10,17 +13,16 @@ from .batch.sequences import SamplingParams as SamplingParams
 from .batch.sequences import TrainSequence as TrainSequence
 from .chat.chat import Chat as Chat
 from .chat.chat import as_chat as as_chat
-from .chat.conversation import encode_response as encode_response
-from .chat.conversation import encode_text as encode_text
-from .chat.conversation import encode_turns as encode_turns
 from .chat.images import ImageReader as ImageReader
 from .chat.images import Prepared as Prepared
+from .chat.replies import ReplyReader as ReplyReader
 from .chat.tool_parsers import Schemas as Schemas
 from .chat.tool_parsers import TaggedParser as TaggedParser
 from .chat.tool_parsers import ToolCall as ToolCall
 from .chat.tool_parsers import ToolParser as ToolParser
 from .chat.tool_parsers import json_call as json_call
 from .chat.tool_parsers import read_json as read_json
+from .cli.command import SettingsCommand as SettingsCommand
 from .data.examples import Example as Example
 from .data.layouts import tools_of as tools_of
 from .data.readers import DataFile as DataFile
@@ -80,6 +82,7 @@ from .rollout.source import SampleSource as SampleSource
 from .rollout.source import SourceContext as SourceContext
 from .run.algorithm import Algorithm as Algorithm
 from .run.algorithm import Defaults as Defaults
+from .run.inference import InferenceModel as InferenceModel
 from .run.step import Step as Step
 from .run.storage.best_checkpoint import Ranking as Ranking
 from .run.storage.reader import StoredRun as StoredRun

@@ -7,9 +7,13 @@ ARENO_API_VERSION = 4
 
 @hookimpl
 def areno_commands() -> Loaders:
-    names = ("init", "chat", "generate", "report", "export", "check", "env")
+    names = ("init", "chat", "generate", "report", "check", "env")
     loaders = {name: lazy(f"areno_tools.commands:{name}") for name in names}
-    return loaders | {"plugins new": lazy("areno_tools.scaffold.command:new")}
+    return loaders | {
+        "eval": lazy("areno_tools.commands:evaluate"),
+        "export": lazy("areno_tools.export.command:export"),
+        "plugins new": lazy("areno_tools.scaffold.command:new"),
+    }
 
 
 @hookimpl

@@ -2,22 +2,13 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, ClassVar
 
 import click
 from pydantic import Field
 
-from areno.internal import (
-    Count,
-    EngineSettings,
-    SettingsCommand,
-    examples,
-    given,
-    options_of,
-    printable,
-    settle,
-)
+from areno.internal import Count, EngineSettings, printable
 from areno.plugin import ArenoError, Chat, PathOrName, SamplingParams
 
 if TYPE_CHECKING:
@@ -25,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class ChatConfig(EngineSettings):
+    keys_without_flags: ClassVar = ("tool_parser",)
+
     ckpt: PathOrName
     """The model: a folder, a hub id with any @REVISION, a LoRA adapter or a run's folder."""
     max_new_tokens: Count = 1024
@@ -37,16 +30,13 @@ class ChatConfig(EngineSettings):
     """Seeds the sampling."""
 
 
-def _chat(**flags: Any) -> None:
-    config = settle(ChatConfig, given(flags))
-    from areno.internal import choose_parser, inference_driver, open_chat  # these import torch
+def chat(config: ChatConfig) -> None:
+    from areno.run.inference import InferenceModel  # it imports torch
 
-    driver = inference_driver(config.ckpt, config.model_hub, runtime=config.runtime_config())
-    template = open_chat(driver, config)
-    parser = choose_parser(template.template)
+    model = InferenceModel(config.ckpt, config)
+    template, parser = model.chat, model.chat.tool_parser()
     params = SamplingParams(**config.model_dump(include={*SamplingParams.model_fields}))
-    with closing(driver):
-        driver.start()
+    with model.loaded() as service:
         messages: list[dict[str, str]] = []
         for line in _lines():
             if line == "/clear":
@@ -54,7 +44,7 @@ def _chat(**flags: Any) -> None:
                 continue
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                reply = _streamed(driver.service, template, template.encode_prompt(asked), params)
+                reply = _streamed(service, template, template.encode_prompt(asked), params)
             except ArenoError as error:
                 click.echo(f"Error: {printable(str(error))} /clear starts a new chat.", err=True)
             else:
@@ -68,7 +58,7 @@ def _lines() -> Iterator[str]:
             import readline  # noqa: F401 (it gives `input` line editing)
         click.echo("/clear forgets the chat, Ctrl-C cuts a reply short, and Ctrl-D leaves.")
     with suppress(EOFError):
-        while (line := input("> " * is_typed).strip()) not in ("/exit", "/quit"):
+        while (line := input("> " if is_typed else "").strip()) not in ("/exit", "/quit"):
             if line:
                 yield line.encode(errors="replace").decode()
 
@@ -79,7 +69,8 @@ def _streamed(
     """Prints a reply as it is generated, and returns it."""
     events: list[RequestOutput | Exception] = []
     tokens: list[int] = []
-    request, shown, has_ended = service.submit(prompt, params, events.append), "", False
+    detokenizer, unshown = chat.detokenizer(), {*chat.eos_ids, chat.tokenizer.pad_token_id}
+    request, has_ended = service.submit(prompt, params, events.append), False
     with suppress(KeyboardInterrupt):
         while not has_ended:
             service.step()
@@ -88,19 +79,8 @@ def _streamed(
                     raise event
                 tokens.append(event.token)
                 has_ended = event.result is not None
-            # A character may span tokens, and is shown only once it is whole.
-            text = chat.sampled_text(tokens).rstrip("" if has_ended else "\ufffd")
-            click.echo(printable(text[len(shown) :]), nl=False)
-            shown = text
+                if event.token not in unshown:
+                    click.echo(printable(detokenizer.add(event.token)), nl=False)
     request.abort()
-    click.echo()
-    return shown
-
-
-chat = SettingsCommand(
-    "chat",
-    callback=_chat,
-    params=[*options_of(ChatConfig, ("tool_parser",))],
-    help="Talk to a model in the terminal. Each line of the input is one message.",
-    epilog=examples("areno chat --ckpt runs/first", "echo 'Hello!' | areno chat --ckpt runs/first"),
-)
+    click.echo(printable(detokenizer.flush()) if has_ended else "")
+    return chat.sampled_text(tokens).rstrip("" if has_ended else "\ufffd")

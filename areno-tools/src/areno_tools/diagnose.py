@@ -15,10 +15,7 @@ from areno.plugin import ArenoError
 from areno.plugins.registry import hints, installed
 
 
-@click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def env(as_json: bool) -> None:
-    """Report versions and hardware, for a bug report."""
     import torch
 
     packages = ["areno-core", *(plugin.distribution for plugin in installed().plugins)]
@@ -38,9 +35,7 @@ def env(as_json: bool) -> None:
         click.echo(f"{name}: {value or 'none'}")
 
 
-@click.command()
 def check() -> None:
-    """Say whether this install works, and what is slower than it could be. Exits 1 on a FAIL."""
     failed = False
     for level, text in _findings():
         click.echo(f"{level:<4}  {text}")

@@ -1,4 +1,4 @@
-"""Evaluation statistics: pass@k, confidence intervals and paired differences."""
+"""Evaluation statistics: confidence intervals and paired differences."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,11 +6,6 @@ from statistics import NormalDist, fmean, variance
 from typing import Any
 
 _Z = NormalDist().inv_cdf(0.975)
-
-
-def pass_at(k: int, samples: int, passed: int) -> float:
-    """Estimates without bias the chance that any of k samples passes (Chen et al. 2021, eq. 1)."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
 def mean_and_interval(groups: Sequence[Sequence[float]]) -> tuple[float, list[float] | None]:

@@ -1,9 +1,9 @@
-"""This module turns prompts into token ids, with the tokenizer's chat template."""
+"""A model's chat format: prompts to token ids, and sampled tokens back to text."""
 
 import copy
 import json
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import TYPE_CHECKING, Any, Self
@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING, Any, Self
 from areno.base.errors import ArenoError
 from areno.batch.tokens import Image, Marked, ids_of
 from areno.chat.coverage import Coverage, Note
+from areno.chat.detokenizer import Detokenizer
 from areno.chat.images import ImageReader, images_in, read_picture
-from areno.chat.messages import read_chat
-from areno.chat.quoting import encode_quoted, quote_marks
-from areno.chat.replies import opens_reasoning
+from areno.chat.messages import read_chat, weight_of
+from areno.chat.nesting import shallow
+from areno.chat.quoting import encode_quoted, quote_marks, unquoted
+from areno.chat.replies import opens_reasoning, reasoning_markers
 from areno.chat.template import ChatTemplate, Messages
+from areno.chat.tool_parsers import Markers, ToolParser, choose_parser
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -42,6 +45,18 @@ class TooLong(ArenoError):
 
 
 class Chat:
+    """A tokenizer and its chat template, with what a plugin needs to read chats and replies."""
+
+    # These need no model, so they may be called on the class.
+    read_messages = staticmethod(read_chat)
+    check_nesting = staticmethod(shallow)
+    images_in = staticmethod(images_in)
+    prefill_of = staticmethod(prefill_of)
+    weight_of = staticmethod(weight_of)
+    ids_of = staticmethod(ids_of)
+    opens_reasoning = staticmethod(opens_reasoning)
+    unquoted = staticmethod(unquoted)
+
     def __init__(
         self,
         tokenizer: "PreTrainedTokenizerBase",
@@ -54,7 +69,7 @@ class Chat:
         with suppress(ArenoError):  # a model whose image processor is missing still reads text
             placeholder = self.decode([image_reader.placeholder]) if image_reader else ""
         self.chat_template = ChatTemplate(tokenizer, eos_ids, placeholder)
-        # This is told of whatever a chat holds that does not reach the tokens as it was written.
+        # Called with a remark for each part of a chat that does not reach the tokens as written.
         self.note: Note = warnings.warn
         self.token_limit: int | None = None  # a huge text that is over it raises `TooLong`
         self.thinking_disabled = False  # the user has turned it off, and not just the template
@@ -82,6 +97,13 @@ class Chat:
     def template(self) -> str:
         return self.chat_template.text
 
+    def tool_parser(self, name: str | None = None) -> ToolParser | None:
+        """Returns the parser called `name`, or else the installed one that suits the template."""
+        return choose_parser(self.template, name)
+
+    def reasoning_markers(self, parser: ToolParser | None) -> Markers | None:
+        return reasoning_markers(self.template, parser)
+
     def as_messages(self, prompt: Prompt) -> Messages | None:
         """Returns `prompt` as messages, taking a string as one user turn. Returns None for a string
         that is already rendered, or for any string if the model has no template."""
@@ -106,11 +128,14 @@ class Chat:
         self.note_quotes(text)
         return self.with_images(self.encode_rendered(text), list(images_in(messages)))
 
+    def coverage(self, series: str = "a", strict: bool = False) -> Coverage:
+        return Coverage(self.chat_template, self.note, series, strict)
+
     def check_coverage(
         self, messages: Messages, tools: Sequence[Any] | None, strict: bool = False
     ) -> None:
         """Raises if the template drops a vital part of a prompt, and notes any other it drops."""
-        coverage = Coverage(self.chat_template, self.note, strict=strict)
+        coverage = self.coverage(strict=strict)
         coverage.check(self.render([*map(coverage.message, messages)], coverage.tools(tools)))
 
     def continued(self, messages: Messages, tools: Sequence[Any] | None = None) -> str:
@@ -152,8 +177,7 @@ class Chat:
         for is_image, run in groupby(tokens, lambda token: token == reader.placeholder):
             for part in (next(images) for _ in run) if is_image else [[*run]]:
                 expanded = self._joined(expanded, part)
-                if self.token_limit and len(expanded) > 2 * self.token_limit:  # far over it
-                    raise TooLong(f"the chat has over {self.token_limit} tokens.")
+                self.refuse_long(expanded, times=2)  # only if it is far over the limit
         return expanded
 
     def _joined(self, left: list[int], right: list[int]) -> list[int]:
@@ -190,9 +214,9 @@ class Chat:
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def encode_rendered(self, text: str) -> list[int]:
-        """Encodes what `render` gave, in which a marker that a message quotes is plain text."""
-        self.refuse_huge(text)
+    def encode_rendered(self, *parts: str) -> list[int]:
+        """Encodes what `render` gave, with quoted markers as plain text. No token spans parts."""
+        self.refuse_huge(text := quote_marks().join(parts))
         return encode_quoted(self.tokenizer, text)
 
     def encode_whole(self, text: str) -> list[int]:
@@ -200,6 +224,10 @@ class Chat:
         self.refuse_huge(text)
         tokens, start = self.tokenizer.encode(text), self.tokenizer.bos_token_id
         return tokens[1:] if tokens[:2] == [start, start] else tokens
+
+    def refuse_long(self, tokens: Sequence[int], times: int = 1) -> None:
+        if self.token_limit and len(tokens) > times * self.token_limit:
+            raise TooLong(f"the chat has over {self.token_limit} tokens.")
 
     def refuse_huge(self, text: str) -> None:
         """Raises if the start of a huge text is already over the limit."""
@@ -223,6 +251,11 @@ class Chat:
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         return decode_with(self.tokenizer, tokens, skip_special_tokens)
+
+    def detokenizer(
+        self, continues_text: bool = False, bytes_of: Callable[[int], bytes] | None = None
+    ) -> Detokenizer:
+        return Detokenizer(self.tokenizer, continues_text, bytes_of)
 
     def sampled_text(self, tokens: Sequence[int]) -> str:
         """Decodes a response without its end and padding tokens. Other special tokens stay."""

@@ -307,19 +307,3 @@ class RewardConfig(RolloutConfig, RewardSettings):
     def rollout_plan(self) -> RolloutPlan:
         rewards = tuple(map(RewardSpec.parse, self.eval_reward))
         return replace(super().rollout_plan(), eval_rewards=rewards)
-
-
-class EvalConfig(RewardSettings):
-    """This config holds the settings of `areno eval`."""
-
-    n_samples: Count = 1
-    """Samples of each prompt. A single one is greedy, unless a sampling flag is given."""
-    pass_threshold: float = 1.0
-    """The reward from which a sample passes."""
-    output: Path | None = None
-    """A new JSONL file for every sample and its reward."""
-
-    def sampling_params(self) -> SamplingParams:
-        chosen = self.model_fields_set & {"greedy", "temperature", "top_k", "top_p"}
-        greedy = self.greedy or (self.n_samples == 1 and not chosen)
-        return super().sampling_params().model_copy(update={"greedy": greedy, "seed": self.seed})

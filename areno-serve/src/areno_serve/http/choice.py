@@ -1,12 +1,12 @@
-"""This module turns one sequence's tokens into the text and the tool calls of a reply."""
+"""A choice: one sequence's tokens, turned into the text and the tool calls of a reply."""
 
 import json
 import uuid
 from dataclasses import dataclass
+from typing import Literal
 
-from areno.internal import RequestOutput, Text, unfinished_marker
+from areno.internal import RequestOutput
 from areno.plugin import ToolCall
-from areno_serve.decoding.detokenizer import Detokenizer
 from areno_serve.decoding.vocabulary import Vocabulary
 from areno_serve.errors import ApiError
 from areno_serve.http.bodies import Body
@@ -15,6 +15,12 @@ from areno_serve.http.model import PreparedPrompt
 
 def new_id(prefix: str) -> str:
     return f"{prefix}{uuid.uuid4().hex[:24]}"
+
+
+@dataclass(frozen=True)
+class Text:
+    kind: Literal["reasoning", "content"]
+    text: str
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Delta:
-    """A `Delta` holds what one token adds to a choice."""
+    """What one token adds to a choice."""
 
     choice: "Choice"
     parts: list[Text | Call]
@@ -40,7 +46,7 @@ class Delta:
 
 
 class Choice:
-    """A `Choice` is one of a request's replies, which it builds up token by token."""
+    """One of a request's replies, built up token by token."""
 
     def __init__(
         self, index: int, prompt: PreparedPrompt, body: Body, vocabulary: Vocabulary
@@ -58,7 +64,7 @@ class Choice:
         self.finish_reason: str | None = None
         self._body, self._vocabulary = body, vocabulary
         self._reader = prompt.new_reader()
-        self._detokenizer = Detokenizer(vocabulary, continues_text=not prompt.conversation)
+        self._detokenizer = vocabulary.detokenizer(continues_text=not prompt.conversation)
         self._held = ""  # text held back because it may be the start of a stop string
 
     def text(self, kind: str = "content") -> str:
@@ -77,8 +83,9 @@ class Choice:
         reason = event.result.finish_reason if event.result else None
         parts: list[Text | Call] = []
         for part in self._reader.feed(self._decode(event.token, reason), last=bool(reason)):
-            if isinstance(part, Text):
-                parts.append(self._before_stop(part) if part.kind == "content" else part)
+            if not isinstance(part, ToolCall):
+                text = Text(part.kind, part.text)
+                parts.append(self._before_stop(text) if text.kind == "content" else text)
                 self.reasoning_tokens = (
                     len(self.events) if part.kind == "reasoning" else self.reasoning_tokens
                 )
@@ -112,7 +119,7 @@ class Choice:
         kept = self._body.include_stop_str_in_output
         stops = stops if len(self.events) > self._body.min_tokens else []
         found = {text.index(stop) + kept * len(stop): stop for stop in stops if stop in text}
-        end = min(found, default=unfinished_marker(text, stops))
+        end = min(found, default=self._reader.unfinished_marker(text, stops))
         self.stop_string = found.get(end)
         self.is_cut_short, self._held = bool(found), "" if found else text[end:]
         return Text("content", text[:end])

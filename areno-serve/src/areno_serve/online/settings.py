@@ -1,11 +1,13 @@
 """The settings of `areno online`, beside the algorithm's and the server's."""
 
 from functools import cache
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, create_model, model_validator
 
 from areno.internal import Count
+from areno.cli.train import start_run
 from areno.plugin import ArenoError, RolloutConfig, RunConfig
 from areno_serve.settings import ListenerSettings
 
@@ -31,6 +33,7 @@ _EVAL_INTERVAL, _ROLLBACK_THRESHOLD = 5, 0.1
 class OnlineSettings(ListenerSettings, RolloutConfig):
     # Kubernetes sets `ARENO_PORT` to a URL wherever a service is named areno.
     keys_without_variables: ClassVar = ("host", "port")
+    keys_without_flags: ClassVar = NOT_ONLINE
 
     dataset_path: str = ""
     sample_source: str | None = "online"
@@ -96,3 +99,7 @@ def online_config(own: type[RunConfig]) -> type[RunConfig]:
         if key in usual and ours[key].default == usual[key].default
     }
     return create_model(f"Online{own.__name__}", __base__=(OnlineSettings, own), **fields)
+
+
+def start(recipe: Path | None, **flags: Any) -> None:
+    start_run(recipe, online_config, **flags)

@@ -17,16 +17,7 @@ from areno_tools.report.summary import strict_json, summarize
 from areno_tools.report.tables import ending, remarks, tables
 
 
-@click.command()
-@click.argument("runs", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option(
-    "--output",
-    type=click.Path(path_type=Path, dir_okay=False),
-    help="The page to write. Default: report.html, in the run's folder if there is one run.",
-)
-@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 def report(runs: tuple[Path, ...], output: Path | None, as_json: bool) -> None:
-    """Print the results of RUNS, and write one HTML page with their curves and samples."""
     stored = read_runs(runs)
     summary = summarize(stored)
     click.echo(strict_json(summary, indent=2) if as_json else printable("\n".join(_lines(summary))))
