@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from areno_tools.statistics import mean_and_interval, paired_difference
 from areno_tools.eval.evaluation import pass_at
+from areno_tools.statistics import mean_and_interval, paired_difference
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_pass():

@@ -1,12 +1,15 @@
-from areno_recurrent.delta import DeltaMixer as DeltaMixer
-from areno_recurrent.linear_attention import CausalConvolution as CausalConvolution
-from areno_recurrent.linear_attention import LinearAttention as LinearAttention
 from areno_algos.encoding import encode_response as encode_response
 from areno_algos.encoding import encode_text as encode_text
 from areno_algos.encoding import encode_turns as encode_turns
+from areno_recurrent.delta import DeltaMixer as DeltaMixer
+from areno_recurrent.linear_attention import CausalConvolution as CausalConvolution
+from areno_recurrent.linear_attention import LinearAttention as LinearAttention
 
 from .base.config import ModelRole as ModelRole
 from .base.errors import ArenoError as ArenoError
+from .base.errors import import_extra as import_extra
+from .base.files import staged as staged
+from .base.files import write_file as write_file
 from .batch.forest import Forest as Forest
 from .batch.sequences import RolloutSequence as RolloutSequence
 from .batch.sequences import SamplingParams as SamplingParams
@@ -22,6 +25,9 @@ from .chat.tool_parsers import ToolCall as ToolCall
 from .chat.tool_parsers import ToolParser as ToolParser
 from .chat.tool_parsers import json_call as json_call
 from .chat.tool_parsers import read_json as read_json
+from .checkpoint.formats import QuantizedTensor as QuantizedTensor
+from .checkpoint.formats import Quantizer as Quantizer
+from .checkpoint.formats import WeightFormat as WeightFormat
 from .cli.command import SettingsCommand as SettingsCommand
 from .data.examples import Example as Example
 from .data.layouts import tools_of as tools_of
@@ -65,6 +71,7 @@ from .nn.sharding import shrink as shrink
 from .nn.vision import Vision as Vision
 from .ops import geglu as geglu
 from .ops import linear as linear
+from .ops.quantized import QuantizedMatrix as QuantizedMatrix
 from .plugins.hookspecs import API_VERSION as API_VERSION
 from .plugins.hookspecs import Loaders as Loaders
 from .plugins.hookspecs import hookimpl as hookimpl
@@ -82,12 +89,20 @@ from .rollout.source import SampleSource as SampleSource
 from .rollout.source import SourceContext as SourceContext
 from .run.algorithm import Algorithm as Algorithm
 from .run.algorithm import Defaults as Defaults
+from .run.batch_inference import BatchInference as BatchInference
 from .run.inference import InferenceModel as InferenceModel
 from .run.step import Step as Step
 from .run.storage.best_checkpoint import Ranking as Ranking
 from .run.storage.reader import StoredRun as StoredRun
 from .settings.groups import NOT_SECRET as NOT_SECRET
+from .settings.groups import Count as Count
+from .settings.groups import EngineSettings as EngineSettings
+from .settings.groups import InputSettings as InputSettings
+from .settings.groups import ModelSettings as ModelSettings
+from .settings.groups import ParallelSettings as ParallelSettings
 from .settings.groups import PathOrName as PathOrName
+from .settings.groups import Repeated as Repeated
+from .settings.groups import RewardSettings as RewardSettings
 from .settings.run import CHOSEN as CHOSEN
 from .settings.run import EvalRewardConfig as EvalRewardConfig
 from .settings.run import RewardConfig as RewardConfig

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
-from areno.internal import Listed, import_extra
-from areno.plugin import ArenoError, DataFile, Row
+from areno.internal import Listed
+from areno.plugin import ArenoError, DataFile, Row, import_extra
 
 _BATCH_ROWS = 4096
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from areno.internal import hub_errors, import_extra
-from areno.plugin import ArenoError, Row
+from areno.internal import hub_errors
+from areno.plugin import ArenoError, Row, import_extra
 from areno_data.arrow import ArrowRows, import_datasets, read_errors
 
 # Given a dataset's splits and its name, returns the split to read, or "" for no preference.

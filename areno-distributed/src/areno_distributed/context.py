@@ -13,8 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from areno.hardware.device import Placement, upload
-from areno.hardware.memory import trim_heap
+from areno.internal import Placement, trim_heap, upload
 from areno.plugin import Forest, Group, attend
 from areno_distributed.collectives import collective, handle_of
 

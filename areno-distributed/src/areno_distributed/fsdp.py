@@ -20,9 +20,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, share_comm_ctx
 
-from areno.distributed.mesh import Mesh
-from areno.nn.model import Model
-from areno.nn.weight_sharding import WeightSharding
+from areno.internal import Mesh, Model, WeightSharding
 from areno.plugin import ArenoError, Group
 from areno_distributed.collectives import collective, handle_of
 from areno_distributed.zero import TensorParallelGradients

@@ -8,9 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from areno.engine.engine import Engine
+from areno.internal import Engine, Worker
 from areno.plugin import Group
-from areno.trainer.worker import Worker
 from areno_distributed.collectives import collective, handle_of
 from areno_distributed.replica import Replica
 from areno_distributed.router import Router

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from areno.distributed.worker_group import RankLost
+from areno.internal import RankLost
 
 # Silence is counted in beats and not by the clock, so that suspending every rank harms none.
 _BEAT_S = 0.25

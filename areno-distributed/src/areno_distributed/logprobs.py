@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from areno.nn.model import Model
+from areno.internal import Model
 
 
 def logprobs_across_ranks(model: Model, logits: Tensor, targets: Tensor) -> Tensor:

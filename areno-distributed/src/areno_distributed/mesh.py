@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from areno.base.config import ArenoConfig
-from areno.distributed.mesh import Mesh
+from areno.internal import ArenoConfig, Mesh
 from areno.plugin import Group
 from areno_distributed.collectives import ProcessGroup
 

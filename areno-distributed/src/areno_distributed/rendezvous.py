@@ -15,10 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_store
 
-from areno.base.config import ArenoConfig
-from areno.distributed.launcher import Launcher
-from areno.distributed.mesh import Mesh
-from areno.hardware.device import Placement
+from areno.internal import ArenoConfig, Launcher, Mesh, Placement
 from areno.plugin import Group
 from areno_distributed.collectives import collective
 from areno_distributed.mesh import BACKENDS, COLLECTIVE_TIMEOUT, join_mesh, own_group

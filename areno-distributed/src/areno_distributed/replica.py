@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from areno.engine.engine import Engine, EngineLoad
-from areno.engine.request import NewRequest, RequestOutput
+from areno.internal import Engine, EngineLoad, NewRequest, RequestOutput
 from areno.plugin import ArenoError
 
 Action = Literal["abort", "pause", "resume"]

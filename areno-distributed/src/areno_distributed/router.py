@@ -6,8 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import astuple, replace
 from typing import Any, Protocol
 
-from areno.engine.engine import Engine, EngineLoad
-from areno.engine.request import NewRequest, RequestOutput
+from areno.internal import Engine, EngineLoad, NewRequest, RequestOutput
 from areno_distributed.replica import Action, FromReplica, ReplicaSettings, ToReplica
 
 _MOST_AFFINITY_KEYS = 100_000

@@ -17,15 +17,19 @@ import torch.distributed as dist
 from loky.backend import get_context
 from torch.distributed.distributed_c10d import _abort_process_group
 
-from areno.base.config import ArenoConfig
-from areno.base.import_path import run_as_usual, safe_environment
-from areno.base.signals import uninterrupted
-from areno.distributed.launcher import Launcher
-from areno.distributed.mesh import Mesh
-from areno.distributed.worker_group import RankLost, WorkerGroup
-from areno.hardware.device import Placement
+from areno.internal import (
+    ArenoConfig,
+    Launcher,
+    Mesh,
+    Placement,
+    RankLost,
+    WorkerGroup,
+    installed,
+    run_as_usual,
+    safe_environment,
+    uninterrupted,
+)
 from areno.plugin import ArenoError
-from areno.plugins.registry import installed
 from areno_distributed.collectives import CollectiveError, is_in_collective
 from areno_distributed.heartbeat import HeartbeatMonitor, exit_with_error
 from areno_distributed.link import Link

@@ -18,11 +18,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from areno.base.orphans import when_orphaned
-from areno.distributed.launcher import Launcher
-from areno.distributed.mesh import Mesh
-from areno.hardware.device import Placement
-from areno.plugins.registry import installed
+from areno.internal import Launcher, Mesh, Placement, installed, when_orphaned
 from areno_distributed.collectives import CollectiveError
 from areno_distributed.heartbeat import exit_with_error, start_heartbeat
 from areno_distributed.link import Link

@@ -6,9 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from areno.distributed.mesh import Mesh
-from areno.learner.zero import Zero1
-from areno.nn.sharding import parameter_shards
+from areno.internal import Mesh, Zero1, parameter_shards
 from areno.plugin import Group
 from areno_distributed.collectives import collective, handle_of
 

@@ -9,15 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from areno.plugin import (
-    Cache,
-    Forest,
-    Group,
-    Linear,
-    RMSNorm,
-    require_silu,
-    shrink,
-)
+from areno.plugin import Cache, Forest, Group, Linear, RMSNorm, require_silu, shrink
 from areno_recurrent.linear_attention import CausalConvolution, LinearAttention
 
 

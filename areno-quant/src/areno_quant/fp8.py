@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from areno.internal import QuantizedTensor
-from areno.plugin import ArenoError
+from areno.plugin import ArenoError, QuantizedTensor
 from areno_quant.layers import BlockFormat
 
 _SCALES = "_scale_inv"  # it multiplies, despite its name

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from areno.internal import ExpertBank, Model, QuantizedMatrix, WeightFormat, matrices_of
-from areno.plugin import Linear
+from areno.internal import ExpertBank, Model, matrices_of
+from areno.plugin import Linear, QuantizedMatrix, WeightFormat
 
 
 class BlockFormat(WeightFormat):

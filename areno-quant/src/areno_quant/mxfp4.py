@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from areno.internal import QuantizedTensor
+from areno.plugin import QuantizedTensor
 from areno_quant.layers import BlockFormat
 
 _MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])

@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from areno.internal import QuantizedTensor, Quantizer
-from areno.plugin import ArenoError
+from areno.plugin import ArenoError, QuantizedTensor, Quantizer
 from areno_quant.layers import BlockFormat
 
 _STATE = ".quant_state.bitsandbytes__nf4"

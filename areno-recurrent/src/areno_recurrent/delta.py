@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from areno.nn.cache import PagedCache
-from areno.ops import delta_rule, delta_step
+from areno.internal import PagedCache, delta_rule, delta_step
 from areno.plugin import Cache, Forest, Group, Mixer, shrink
 from areno_recurrent.scan import TokenShare, scan_forest
 

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from areno.nn.cache import PagedCache
+from areno.internal import PagedCache
 from areno.plugin import Cache, Forest, Group, Mixer, shrink
 from areno_recurrent.scan import Scan, TokenShare, scan_forest
 

@@ -9,8 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from areno.batch.forest import Visibility
-from areno.nn.cache import PagedCache, PrefixCache
+from areno.internal import PagedCache, PrefixCache, Visibility
 from areno.plugin import Cache, Forest, Mixer
 
 # A scan maps (zero-padded inputs [segments, tokens, ...], lengths, states) to (outputs, states).

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from importlib import import_module
 
-from areno.base.errors import MissingExtra
+from areno.internal import MissingExtra
 from areno.plugin import Loaders, hookimpl, lazy
 
 ARENO_API_VERSION = 4

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from areno.cli.command import SettingsCommand
+from areno.plugin import SettingsCommand
 
 
 class _ServingCommand(SettingsCommand):

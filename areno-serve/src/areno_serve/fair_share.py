@@ -6,7 +6,7 @@ A seat is a place among the running sequences. A client may bring many sequences
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
-from areno.engine.sequence import SequenceState
+from areno.internal import SequenceState
 
 # A chunk's attention grows with its position. Past this one, the chunk shrinks to match, so that
 # a long prompt makes no pass much slower for the others.

@@ -6,8 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 from pydantic_settings import PydanticBaseSettingsSource
 
-from areno.internal import Count, EngineSettings, ParallelSettings, Repeated
-from areno.plugin import NOT_SECRET
+from areno.plugin import NOT_SECRET, Count, EngineSettings, ParallelSettings, Repeated
 
 
 class ListenerSettings(BaseModel, use_attribute_docstrings=True):

@@ -9,8 +9,7 @@ from socket import socket as Socket
 import click
 
 from areno.internal import declare_secret, run_worker_if_launched
-from areno.plugin import ArenoError
-from areno.run.inference import InferenceModel
+from areno.plugin import ArenoError, InferenceModel
 from areno_serve.http.app import Api
 from areno_serve.http.callers import one_key
 from areno_serve.http.listener import HttpThread, bind

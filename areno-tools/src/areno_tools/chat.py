@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, ClassVar
 import click
 from pydantic import Field
 
-from areno.internal import Count, EngineSettings, printable
-from areno.plugin import ArenoError, Chat, PathOrName, SamplingParams
+from areno.internal import printable
+from areno.plugin import ArenoError, Chat, Count, EngineSettings, PathOrName, SamplingParams
 
 if TYPE_CHECKING:
     from areno.internal import EngineService, RequestOutput
@@ -31,7 +31,7 @@ class ChatConfig(EngineSettings):
 
 
 def chat(config: ChatConfig) -> None:
-    from areno.run.inference import InferenceModel  # it imports torch
+    from areno.plugin import InferenceModel  # it imports torch
 
     model = InferenceModel(config.ckpt, config)
     template, parser = model.chat, model.chat.tool_parser()

@@ -9,10 +9,8 @@ from importlib import metadata
 
 import click
 
-from areno.cli.plugins import plugin_reports
-from areno.hardware.memory import available_bytes
+from areno.internal import available_bytes, hints, installed, plugin_reports
 from areno.plugin import ArenoError
-from areno.plugins.registry import hints, installed
 
 
 def env(as_json: bool) -> None:
@@ -70,8 +68,7 @@ def _findings() -> Iterator[tuple[str, str]]:
 def _gpu_findings() -> Iterator[tuple[str, str]]:
     import torch
 
-    from areno.hardware.device import device_warning, why_no_gpu
-    from areno.internal import kernels_for
+    from areno.internal import device_warning, kernels_for, why_no_gpu
 
     if warning := device_warning("auto"):
         yield "WARN", warning
@@ -87,8 +84,7 @@ def _gpu_findings() -> Iterator[tuple[str, str]]:
 def _kernel_findings() -> Iterator[tuple[str, str]]:
     import torch
 
-    from areno.internal import kernels_for
-    from areno.ops import required_ops
+    from areno.internal import kernels_for, required_ops
     from areno.plugin import linear
 
     try:

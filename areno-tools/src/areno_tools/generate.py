@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import click
 from pydantic import model_validator
 
-from areno.internal import Count, choice_keys, shared_settings, stored_settings
-from areno.plugin import ArenoError, Row
+from areno.internal import choice_keys, shared_settings, stored_settings
+from areno.plugin import ArenoError, Count, Row
 from areno_tools.eval.settings import EvalConfig
 from areno_tools.output_file import held_output
 
 if TYPE_CHECKING:
-    from areno.internal import BatchInference
-    from areno.plugin import Chat, Sample
+    from areno.plugin import BatchInference, Chat, Sample
 
 _SAMPLES_AT_ONCE = 256
 _LABEL_KEYS = ("label", "kto_tag")
@@ -70,7 +69,11 @@ class GenerateConfig(EvalConfig):
 
 
 def generate(config: GenerateConfig) -> None:
-    from areno.internal import BatchInference, as_lines, leaving_out_outputs  # torch
+    from areno.internal import (
+        as_lines,  # torch
+        leaving_out_outputs,  # torch
+    )
+    from areno.plugin import BatchInference  # torch
 
     output = config.output.expanduser()
     with held_output(output) as file, ExitStack() as stack:
@@ -176,8 +179,7 @@ def _lines(
 
 def _beside_calls(sample: "Sample", chat: "Chat", parser_name: str | None) -> dict[str, str]:
     """Returns the text and any reasoning of a reply with tool calls, as a message's fields."""
-    from areno.chat.replies import ReplyReader
-    from areno.plugin import ToolCall, as_chat
+    from areno.plugin import ReplyReader, ToolCall, as_chat
 
     parser = chat.tool_parser(parser_name)
     assert parser is not None  # it has found the calls

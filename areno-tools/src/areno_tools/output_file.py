@@ -7,8 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from areno.base.files import open_log
-from areno.base.records import refuse_inside_run
+from areno.internal import open_log, refuse_inside_run
 from areno.plugin import ArenoError
 
 

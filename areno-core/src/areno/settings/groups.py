@@ -33,8 +33,8 @@ from areno.base.secrets import REFERENCE, expanded, map_texts
 from areno.batch.sequences import SamplingParams
 from areno.chat.nesting import shallow
 from areno.data.layouts import NAMEABLE_KEYS
-from areno.plugins.registry import installed
 from areno.distributed.launcher import Launcher
+from areno.plugins.registry import installed
 from areno.plugins.usercode import GivenObject, given_object
 from areno.rewards.spec import RewardSpec
 from areno.settings.original_flags import ignore_if_original

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from areno.internal import QuantizedMatrix
+from areno.plugin import QuantizedMatrix
 from areno_kernels.cpu.buffers import empty
 from areno_kernels.cpu.native import call
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from areno.internal import QuantizedMatrix
+from areno.plugin import QuantizedMatrix
 from areno_kernels.gpu.launch import blocks, launch, padded
 from areno_kernels.gpu.tiles import group_of_tile, product
 

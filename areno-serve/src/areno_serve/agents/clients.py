@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from areno.internal import import_extra
+from areno.plugin import import_extra
 
 if TYPE_CHECKING:
     import openai

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from areno.batch.sequences import RolloutSequence, SamplingParams, TrainSequence
-from areno.rewards.calling import Failure
+from areno.plugin import Failure, RolloutSequence, SamplingParams, TrainSequence
 
 Message = dict[str, Any]
 

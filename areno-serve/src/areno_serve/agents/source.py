@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from areno.batch.tokens import shared_length
-from areno.data.image_columns import with_data_urls
+from areno.internal import shared_length, with_data_urls
 from areno.plugin import (
     ArenoError,
     Chat,

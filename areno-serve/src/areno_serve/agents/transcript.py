@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from areno.base.errors import ArenoError
-from areno.batch.tokens import shared_length
-from areno.plugin import Chat, Row, TrainSequence
-from areno.rewards.record import RewardEvent, RewardRecord
+from areno.internal import shared_length
+from areno.plugin import ArenoError, Chat, RewardEvent, RewardRecord, Row, TrainSequence
 from areno_serve.agents.episode import Message, Turn, as_row, join_responses
 from areno_serve.agents.types import Claim
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from areno.base.errors import ArenoError
-from areno.rewards.record import RewardRecord
+from areno.plugin import ArenoError, RewardRecord
 
 
 @dataclass(frozen=True)

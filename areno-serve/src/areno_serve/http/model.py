@@ -7,9 +7,8 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from areno.chat.replies import ReplyReader
 from areno.internal import EngineService
-from areno.plugin import ArenoError, Chat, ToolParser
+from areno.plugin import ArenoError, Chat, ReplyReader, ToolParser
 from areno_serve.conversation import Conversation
 from areno_serve.decoding.grammar_limits import GrammarTrials
 from areno_serve.decoding.grammars import Constraint, constraint_for

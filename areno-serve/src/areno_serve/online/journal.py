@@ -12,8 +12,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from areno.internal import Draw, flush, remove_drafts, write_file
-from areno.plugin import RolloutSequence
+from areno.internal import Draw, flush, remove_drafts
+from areno.plugin import RolloutSequence, write_file
 from areno_serve.agents.episode import Turn
 from areno_serve.agents.history import History
 from areno_serve.conversation import Conversation

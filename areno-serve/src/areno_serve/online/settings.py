@@ -6,9 +6,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, create_model, model_validator
 
-from areno.internal import Count
-from areno.cli.train import start_run
-from areno.plugin import ArenoError, RolloutConfig, RunConfig
+from areno.internal import start_run
+from areno.plugin import ArenoError, Count, RolloutConfig, RunConfig
 from areno_serve.settings import ListenerSettings
 
 # These settings are about a dataset, or about agents that a run starts itself.

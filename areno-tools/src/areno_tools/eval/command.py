@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from areno.rollout.samples import reward_parts
+from areno.internal import reward_parts
 from areno_tools.eval.evaluation import evaluate
 from areno_tools.eval.settings import EvalConfig
 

@@ -6,14 +6,11 @@ from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
 
-from areno.data.locate import leaving_out_outputs
-from areno.plugin import ArenoError, Sample
-from areno.rollout.samples import evaluated_rewards, sample_metrics
-from areno_tools.statistics import mean_and_interval
-from areno.run.batch_inference import BatchInference
-from areno.run.storage.folder import as_lines
+from areno.internal import as_lines, evaluated_rewards, leaving_out_outputs, sample_metrics
+from areno.plugin import ArenoError, BatchInference, Sample
 from areno_tools.eval.settings import EvalConfig
 from areno_tools.output_file import held_output
+from areno_tools.statistics import mean_and_interval
 
 # Samples in one batch. Every batch ends with a few stragglers, so a large one wastes less.
 _SAMPLES_AT_ONCE = 1024

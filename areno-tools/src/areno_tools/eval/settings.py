@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from areno.internal import Count, RewardSettings
-from areno.plugin import SamplingParams
+from areno.plugin import Count, RewardSettings, SamplingParams
 
 
 class EvalConfig(RewardSettings):

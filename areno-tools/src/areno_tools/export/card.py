@@ -9,12 +9,8 @@ from typing import Any, NamedTuple
 
 from huggingface_hub import ModelCard, ModelCardData
 
-from areno.checkpoint.hubs import may_be_on_hub
-from areno.base.records import checkpoint_of
-from areno.base.secrets import expanded
-from areno.plugin import ArenoError
-from areno.run.storage.best_checkpoint import Ranking
-from areno.run.storage.reader import StoredRun
+from areno.internal import checkpoint_of, expanded, may_be_on_hub
+from areno.plugin import ArenoError, Ranking, StoredRun
 
 CARD_FILE = "README.md"
 _TEMPLATE = "---\n{{ card_data }}\n---\n\n{{ text }}"

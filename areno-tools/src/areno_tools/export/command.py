@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from areno.base.signals import stops_handled_by
-from areno.plugins.registry import installed
+from areno.internal import installed, stops_handled_by
 
 
 @click.command(
@@ -15,7 +14,7 @@ from areno.plugins.registry import installed
     epilog="\b\nExamples:\n"
     "  areno export runs/first my-model\n"
     "  areno export runs/first my-model --merge --push-to-hub me/my-model\n"
-    "  areno export runs/first my-model.gguf --outtype q8_0"
+    "  areno export runs/first my-model.gguf --outtype q8_0",
 )
 @click.argument("adapter", metavar="MODEL")
 @click.argument("output", type=click.Path(path_type=Path))

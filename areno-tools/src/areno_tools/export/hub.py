@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from areno.checkpoint.export import superseded_files
+from areno.internal import superseded_files
 from areno.plugin import ArenoError
 from areno_tools.export.card import CARD_FILE, is_unedited
 

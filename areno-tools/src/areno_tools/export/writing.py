@@ -7,13 +7,20 @@ from pathlib import Path
 
 import torch
 
-from areno.base.records import checkpoint_of, named_checkpoint
-from areno.checkpoint.chat import stop_at_end_of_turn
-from areno.checkpoint.export import output_path
-from areno.internal import Source, find_model, refuse_taken, scratch_in, staged, write_file
-from areno.lora.export import export_copy, export_merged
-from areno.plugin import ArenoError
-from areno.plugins.registry import installed
+from areno.internal import (
+    Source,
+    checkpoint_of,
+    export_copy,
+    export_merged,
+    find_model,
+    installed,
+    named_checkpoint,
+    output_path,
+    refuse_taken,
+    scratch_in,
+    stop_at_end_of_turn,
+)
+from areno.plugin import ArenoError, staged, write_file
 from areno_tools.export.card import CARD_FILE, is_unedited, model_card
 
 Say = Callable[[str], None]

@@ -5,8 +5,8 @@ import shlex
 
 import click
 
-from areno.internal import printable, write_file
-from areno.plugin import ArenoError
+from areno.internal import printable
+from areno.plugin import ArenoError, write_file
 from areno_tools.init.settings import InitConfig
 
 

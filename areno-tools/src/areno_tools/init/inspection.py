@@ -3,8 +3,8 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
+from areno.internal import RunPreview
 from areno.plugin import ArenoError, Row, tools_of
-from areno.run.preview import RunPreview
 
 LORA_RANK = 16
 

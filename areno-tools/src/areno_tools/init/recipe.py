@@ -7,9 +7,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from areno.internal import stored_settings
+from areno.internal import RunPreview, stored_settings
 from areno.plugin import RewardConfig, Row
-from areno.run.preview import RunPreview
 from areno_tools.init import inspection
 from areno_tools.init.settings import NOT_FOR_INIT, InitConfig
 

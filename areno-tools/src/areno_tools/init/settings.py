@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import ClassVar
 
-from areno.internal import Count, InputSettings, Repeated
-from areno.plugin import PathOrName
+from areno.plugin import Count, InputSettings, PathOrName, Repeated
 
 # These have no flag here. They would only be copied, so the user can add them to the recipe.
 NOT_FOR_INIT = (

@@ -7,10 +7,8 @@ from typing import Any
 
 import click
 
-from areno.base.records import refuse_inside_run
-from areno.internal import printable
-from areno.plugin import ArenoError
-from areno.run.storage.reader import StoredRun
+from areno.internal import printable, refuse_inside_run
+from areno.plugin import ArenoError, StoredRun
 from areno_tools.report.page import PAGE_FILE, page_data, write_page
 from areno_tools.report.runs import read_runs
 from areno_tools.report.summary import strict_json, summarize

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from areno.run.storage.best_checkpoint import Ranking
+from areno.plugin import Ranking
 from areno_tools.report.runs import NamedRun
 
 # Each of these metrics is worth a remark once its recent mean is over the limit.

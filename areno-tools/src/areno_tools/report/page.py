@@ -8,8 +8,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from areno.internal import write_file
-from areno.plugin import ArenoError
+from areno.plugin import ArenoError, write_file
 from areno_tools.report.curves import charts
 from areno_tools.report.differences import experiments
 from areno_tools.report.runs import NamedRun

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from areno.run.storage.reader import StoredRun
+from areno.plugin import StoredRun
 
 
 class NamedRun(StoredRun):

@@ -6,8 +6,8 @@ from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from areno.rollout.samples import with_failures
-from areno.run.storage.reader import StoredRun
+from areno.internal import with_failures
+from areno.plugin import StoredRun
 
 Line = dict[str, Any]
 

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import click
 
-from areno.internal import staged
-from areno.plugin import API_VERSION, ArenoError
-from areno.plugins.registry import installed
+from areno.internal import installed
+from areno.plugin import API_VERSION, ArenoError, staged
 
 # The hook that each `--kind` uses, without the `areno_` prefix.
 PLUGIN_KINDS = {

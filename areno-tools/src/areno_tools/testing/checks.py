@@ -14,13 +14,18 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from areno.checkpoint.build import load_model
-from areno.checkpoint.weights import named_views
-from areno.internal import ArenoConfig, Source, merge
-from areno.learner.state_files import whole_tensors
-from areno.lora.export import export_merged
+from areno.internal import (
+    ArenoConfig,
+    Source,
+    Trainer,
+    driver_of,
+    export_merged,
+    load_model,
+    merge,
+    named_views,
+    whole_tensors,
+)
 from areno.plugin import Loss, SamplingParams, TrainSequence
-from areno.trainer.trainer import Trainer, driver_of
 
 _TOLERANCE = 1e-4
 # This is relative to the largest gradient, because one near zero is mostly rounding error.

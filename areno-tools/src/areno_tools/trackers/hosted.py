@@ -3,8 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from areno.internal import import_extra
-from areno.plugin import TrackedRun, Tracker
+from areno.plugin import TrackedRun, Tracker, import_extra
 
 
 class WeightsAndBiases(Tracker):
