@@ -20,7 +20,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 from areno import Trainer
 from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.engine.engine import Engine
-from areno.nn.decoder import Decoder
+from areno_models_common.decoder import Decoder
 
 VOCAB, SAMPLES = 512, 8
 

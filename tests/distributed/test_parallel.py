@@ -14,7 +14,7 @@ from areno import api
 from areno.api import ArenoConfig, ArenoError, SamplingParams, TrainSequence
 from areno.api.roles import ModelRole
 from areno.models.registry import register_adapter
-from areno.nn.attention import Attention
+from areno_models_common.attention import Attention
 from areno.plugin import RolloutConfig, loss
 from areno.plugins.registry import installed
 from helpers import tiny

@@ -12,7 +12,7 @@ from areno.api import SamplingParams, TrainSequence, grpo_loss_fn
 from areno.batch.tokens import ids_of
 from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
-from areno.nn.vision import Vision
+from areno_models_common.vision import Vision
 from helpers import families
 from helpers.commands import lines, succeeds, write_rows
 from helpers.marks import slow

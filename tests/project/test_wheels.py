@@ -42,7 +42,7 @@ def build(root, name, folder, **variables):
 @pytest.fixture(scope="module")
 def wheels(root, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheels")
-    names = ("areno-core", "areno-models-qwen", "areno-recurrent")
+    names = ("areno-core", "areno-models-qwen", "areno-models-common")
     return [build(root, name, folder) for name in names]
 
 

@@ -14,10 +14,10 @@ from .batch.sequences import RolloutResult as RolloutResult
 from .batch.sequences import RolloutSequence as RolloutSequence
 from .batch.sequences import SamplingParams as SamplingParams
 from .batch.sequences import TrainSequence as TrainSequence
-from .compat.algorithms import AlgorithmSpec as AlgorithmSpec
-from .compat.algorithms import get_algorithm as get_algorithm
-from .compat.algorithms import list_algorithms as list_algorithms
-from .compat.algorithms import register_algorithm as register_algorithm
+from areno_tools.original_registry import AlgorithmSpec as AlgorithmSpec
+from areno_tools.original_registry import get_algorithm as get_algorithm
+from areno_tools.original_registry import list_algorithms as list_algorithms
+from areno_tools.original_registry import register_algorithm as register_algorithm
 from .compat.functions import DefaultBackend as DefaultBackend
 from .rewards.record import RewardEvent as RewardEvent
 from .rewards.record import RewardRecord as RewardRecord

@@ -25,7 +25,7 @@ from areno.plugin import (
 )
 from areno_models_bailing.ling2 import Ling2
 from areno_models_deepseek.attention import LatentAttention
-from areno_recurrent.linear_attention import LinearAttention
+from areno_models_common.linear_attention import LinearAttention
 
 _ATTENTION = "model.layers.{}.attention"
 

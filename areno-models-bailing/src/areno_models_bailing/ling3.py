@@ -31,7 +31,7 @@ from areno.plugin import (
 )
 from areno_models_deepseek.attention import LatentAttention
 from areno_models_deepseek.experts import ROUTER_BIAS_NAME, WEIGHT_NAMES, GroupedRouter
-from areno_recurrent.delta import DeltaMixer
+from areno_models_common.delta import DeltaMixer
 
 _MIXER = "model.layers.{}.self_attn"
 # This table maps the published checkpoints' names to the names of `transformers`' modules.

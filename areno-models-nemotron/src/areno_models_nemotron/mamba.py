@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from areno.plugin import Cache, Forest, Group, Linear, RMSNorm, require_silu, shrink
-from areno_recurrent.linear_attention import CausalConvolution, LinearAttention
+from areno_models_common.linear_attention import CausalConvolution, LinearAttention
 
 
 class Mamba2(LinearAttention):

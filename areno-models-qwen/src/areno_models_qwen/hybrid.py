@@ -34,7 +34,7 @@ from areno.plugin import (
     shrink,
     stretched,
 )
-from areno_recurrent.delta import DeltaMixer
+from areno_models_common.delta import DeltaMixer
 
 _DELTA, _SHARED = "model.layers.{}.linear_attn", "model.layers.{}.mlp.shared_expert"
 WEIGHT_NAMES = {

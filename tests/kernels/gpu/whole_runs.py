@@ -27,7 +27,7 @@ from areno.api.roles import ModelRole
 from areno.engine import sampler
 from areno.learner.loss import Loss
 from areno.learner.passes import Passes
-from areno.nn import decoder
+from areno_models_common import decoder
 from areno.trainer import roles
 from areno_kernels.gpu.graphs import CudaGraphs
 from helpers.engines import captured_sizes

@@ -9,7 +9,7 @@ from areno.checkpoint.export import export_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
 from areno.nn.adapter import ModelAdapter
-from areno.nn.decoder import Decoder
+from areno_models_common.decoder import Decoder
 from areno.plugins.registry import installed
 from areno.trainer.trainer import Areno
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from areno.base.errors import ArenoError
 from areno.distributed.group import Group
-from areno.learner.byte_layouts import ByteLayout, convert
+from areno_quant.moment_layouts import ByteLayout, convert
 from areno.learner.learner import Learner
 from areno.learner.moments import ByteMoments
 from areno.learner.optimizer import LossScale

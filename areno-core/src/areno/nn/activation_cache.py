@@ -16,8 +16,8 @@ from areno import ops
 from areno.batch.forest import Products
 from areno.batch.tokens import without_route
 from areno.hardware.device import HOST, large_block
-from areno.nn.attention import Attention
-from areno.nn.decoder import Block
+from areno_models_common.attention import Attention
+from areno_models_common.decoder import Block
 from areno.nn.experts import Experts, Router, SparseMLP
 from areno.nn.layers import GatedMLP, Linear, RMSNorm
 from areno.nn.lora import Adapters, LowRank

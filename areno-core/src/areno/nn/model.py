@@ -27,7 +27,7 @@ from areno.nn.experts import Experts
 from areno.nn.layers import Embedding, Linear, RMSNorm
 from areno.nn.lora import Adapters, active
 from areno.nn.sharding import split_layers
-from areno.nn.vision import Vision
+from areno_models_common.vision import Vision
 from areno.nn.weight_sharding import WeightSharding
 from areno.ops import dispatch
 

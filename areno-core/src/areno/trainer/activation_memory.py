@@ -5,9 +5,9 @@ from typing import cast
 import torch
 from torch import nn
 
-from areno.nn.attention import Attention
+from areno_models_common.attention import Attention
 from areno.nn.cache import bytes_in_a_slot
-from areno.nn.decoder import Block
+from areno_models_common.decoder import Block
 from areno.nn.experts import ExpertBank
 from areno.nn.layers import GatedMLP, Linear
 from areno.nn.lora import LowRank

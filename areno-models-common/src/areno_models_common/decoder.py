@@ -12,7 +12,7 @@ from areno.batch.forest import Forest
 from areno.nn.cache import Cache, Mixer
 from areno.nn.layers import using_products
 from areno.nn.model import DecoderConfig, Model, recomputed
-from areno.nn.vision import Vision
+from areno_models_common.vision import Vision
 
 
 def _run_layer(layer: nn.Module, x: Tensor, forest: Forest, *others: Any) -> Tensor:

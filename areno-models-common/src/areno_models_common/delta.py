@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from areno.internal import PagedCache, delta_rule, delta_step
 from areno.plugin import Cache, Forest, Group, Mixer, shrink
-from areno_recurrent.scan import TokenShare, scan_forest
+from areno_models_common.scan import TokenShare, scan_forest
 
 
 class DeltaMixer(Mixer):

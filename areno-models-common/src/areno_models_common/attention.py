@@ -9,7 +9,7 @@ from areno.batch.forest import Forest, PageTable
 from areno.distributed.group import Group
 from areno.nn.cache import Cache, Mixer
 from areno.nn.layers import Linear, RMSNorm
-from areno.nn.rope import Rotary
+from areno_models_common.rope import Rotary
 
 
 def attend(

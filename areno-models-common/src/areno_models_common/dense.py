@@ -7,11 +7,11 @@ from torch import nn
 
 from areno.base.errors import ArenoError
 from areno.nn.adapter import WeightNames
-from areno.nn.attention import Attention
-from areno.nn.decoder import Block, Decoder
+from areno_models_common.attention import Attention
+from areno_models_common.decoder import Block, Decoder
 from areno.nn.layers import GatedMLP
 from areno.nn.model import DecoderConfig
-from areno.nn.rope import Rotary
+from areno_models_common.rope import Rotary
 
 DENSE_WEIGHT_NAMES: WeightNames = {
     "embedding": "model.embed_tokens",

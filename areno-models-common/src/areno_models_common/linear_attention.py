@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from areno.internal import PagedCache
 from areno.plugin import Cache, Forest, Group, Mixer, shrink
-from areno_recurrent.scan import Scan, TokenShare, scan_forest
+from areno_models_common.scan import Scan, TokenShare, scan_forest
 
 _CHUNK = 64
 
