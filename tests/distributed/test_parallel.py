@@ -14,9 +14,9 @@ from areno import api
 from areno.api import ArenoConfig, ArenoError, SamplingParams, TrainSequence
 from areno.api.roles import ModelRole
 from areno.models.registry import register_adapter
-from areno_models_common.attention import Attention
 from areno.plugin import RolloutConfig, loss
 from areno.plugins.registry import installed
+from areno_models_common.attention import Attention
 from helpers import tiny
 from helpers.commands import areno as command
 from helpers.commands import saved_state, succeeds

@@ -14,8 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from areno import ops
 from areno.engine import engine, sampler
+from areno.run.inference import inference_driver
 from areno.run.inputs import open_chat
-from areno.trainer.serving import inference_driver
 from areno_serve.http.app import Api
 from areno_serve.http.callers import one_key
 from areno_serve.http.listener import HttpThread, bind

@@ -18,6 +18,7 @@ from areno.plugin import (
     Forest,
     Group,
     Linear,
+    LinearAttention,
     Mixer,
     RMSNorm,
     Rotary,
@@ -25,7 +26,6 @@ from areno.plugin import (
 )
 from areno_models_bailing.ling2 import Ling2
 from areno_models_deepseek.attention import LatentAttention
-from areno_models_common.linear_attention import LinearAttention
 
 _ATTENTION = "model.layers.{}.attention"
 

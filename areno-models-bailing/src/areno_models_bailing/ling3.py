@@ -15,6 +15,7 @@ from areno.plugin import (
     Cache,
     Decoder,
     DecoderConfig,
+    DeltaMixer,
     Experts,
     Forest,
     GatedMLP,
@@ -31,7 +32,6 @@ from areno.plugin import (
 )
 from areno_models_deepseek.attention import LatentAttention
 from areno_models_deepseek.experts import ROUTER_BIAS_NAME, WEIGHT_NAMES, GroupedRouter
-from areno_models_common.delta import DeltaMixer
 
 _MIXER = "model.layers.{}.self_attn"
 # This table maps the published checkpoints' names to the names of `transformers`' modules.

@@ -1,1 +1,1 @@
-"""Recurrent layers for AReno's hybrid model families."""
+"""The layers and parsers that model families are built from. `areno.plugin` exports them."""

@@ -4,11 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from areno import ops
-from areno.batch.forest import Forest, PageTable
-from areno.distributed.group import Group
-from areno.nn.cache import Cache, Mixer
-from areno.nn.layers import Linear, RMSNorm
+from areno.internal import PageTable, attention, paged_attention
+from areno.plugin import Cache, Forest, Group, Linear, Mixer, RMSNorm
 from areno_models_common.rope import Rotary
 
 
@@ -31,9 +28,9 @@ def attend(
         return forest.share.attend(q, k, v, scale, window, whole_images, cap, sinks)
     visibility = forest.window.visibility if window and forest.window else forest.visibility
     if isinstance(visibility, PageTable):
-        return ops.paged_attention(q, k, v, visibility, scale, window, cap, sinks)
+        return paged_attention(q, k, v, visibility, scale, window, cap, sinks)
     ahead = forest.image_left if whole_images else None
-    return ops.attention(q, k, v, visibility, scale, window, ahead, cap, sinks)
+    return attention(q, k, v, visibility, scale, window, ahead, cap, sinks)
 
 
 def heads_divide(heads: int, kv_heads: int, ranks: int) -> bool:
@@ -41,7 +38,7 @@ def heads_divide(heads: int, kv_heads: int, ranks: int) -> bool:
 
 
 class Attention(Mixer):
-    can_replay = shares_tokens = True
+    can_replay = shares_tokens = is_batch_invariant = True
 
     def __init__(
         self,

@@ -8,10 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 
-from areno.batch.forest import Forest
-from areno.nn.cache import Cache, Mixer
-from areno.nn.layers import using_products
-from areno.nn.model import DecoderConfig, Model, recomputed
+from areno.internal import Model, recomputed, using_products
+from areno.plugin import Cache, DecoderConfig, Forest, GatedMLP, Mixer
+from areno_models_common.attention import Attention
 from areno_models_common.vision import Vision
 
 
@@ -22,6 +21,8 @@ def _run_layer(layer: nn.Module, x: Tensor, forest: Forest, *others: Any) -> Ten
 
 class Block(nn.Module):
     """A mixer and then an MLP, each with a pre-norm and a residual connection."""
+
+    is_batch_invariant = True
 
     def __init__(self, config: DecoderConfig, mixer: Mixer, mlp: nn.Module) -> None:
         super().__init__()
@@ -35,6 +36,18 @@ class Block(nn.Module):
         return x + (
             self.mlp(normed, forest, cache) if isinstance(self.mlp, Mixer) else self.mlp(normed)
         )
+
+    def saved_values(self, inputs: int, rebuilds_inputs: bool) -> int | None:
+        """Returns what autograd keeps for a token besides the projections' outputs, if that is
+        known exactly. `inputs` is the size of the projections' inputs."""
+        mixer = self.mixer
+        if not (type(self) is Block and type(mixer) is Attention and type(self.mlp) is GatedMLP):
+            return None
+        # The CPU kernels rebuild every projection's input but the one that attention made.
+        inputs = mixer.out.weight.shape[1] if rebuilds_inputs else inputs
+        normed = 0 if isinstance(mixer.q_norm, nn.Identity) else sum(mixer.qkv.out_sizes[:2])
+        gates = 2 * (mixer.qkv.out_sizes[0] - mixer.out.weight.shape[1])
+        return inputs + normed + gates
 
 
 class Decoder(Model):

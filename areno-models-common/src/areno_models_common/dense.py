@@ -5,12 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from areno.base.errors import ArenoError
-from areno.nn.adapter import WeightNames
+from areno.plugin import ArenoError, DecoderConfig, GatedMLP, WeightNames
 from areno_models_common.attention import Attention
 from areno_models_common.decoder import Block, Decoder
-from areno.nn.layers import GatedMLP
-from areno.nn.model import DecoderConfig
 from areno_models_common.rope import Rotary
 
 DENSE_WEIGHT_NAMES: WeightNames = {

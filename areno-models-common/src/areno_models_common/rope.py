@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from areno import ops
-from areno.base.errors import ArenoError
-from areno.batch.forest import Forest
+from areno.internal import rope
+from areno.plugin import ArenoError, Forest
 
 RopeParameters = Mapping[str, Any]
 
@@ -45,8 +44,8 @@ class Rotary:
     def __call__(self, x: Tensor, forest: Forest) -> Tensor:
         """Rotates the first `size` channels of each head of `x` [tokens, heads, dim]."""
         if self.size == x.shape[-1]:
-            return ops.rope(x, *self._angles(forest))
-        turned = ops.rope(x[..., : self.size], *self._angles(forest))
+            return rope(x, *self._angles(forest))
+        turned = rope(x[..., : self.size], *self._angles(forest))
         return torch.cat([turned, x[..., self.size :]], dim=-1)
 
     def _angles(self, forest: Forest) -> tuple[Tensor, Tensor]:

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from areno.batch.forest import Forest
-from areno.batch.tokens import Image
-from areno.hardware.device import upload
+from areno.internal import Image, upload
+from areno.plugin import Forest
 
 _KEPT_BYTES = 512 << 20
 

@@ -9,8 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from areno.plugin import Cache, Forest, Group, Linear, RMSNorm, require_silu, shrink
-from areno_models_common.linear_attention import CausalConvolution, LinearAttention
+from areno.plugin import (
+    Cache,
+    CausalConvolution,
+    Forest,
+    Group,
+    Linear,
+    LinearAttention,
+    RMSNorm,
+    require_silu,
+    shrink,
+)
 
 
 class Mamba2(LinearAttention):

@@ -17,6 +17,7 @@ from areno.plugin import (
     Cache,
     Decoder,
     DecoderConfig,
+    DeltaMixer,
     Experts,
     Forest,
     GatedMLP,
@@ -34,7 +35,6 @@ from areno.plugin import (
     shrink,
     stretched,
 )
-from areno_models_common.delta import DeltaMixer
 
 _DELTA, _SHARED = "model.layers.{}.linear_attn", "model.layers.{}.mlp.shared_expert"
 WEIGHT_NAMES = {

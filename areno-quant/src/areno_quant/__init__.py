@@ -1,6 +1,13 @@
-"""Quantizes frozen models to NF4, and reads NF4, FP8 and MXFP4 checkpoints."""
+"""Quantization: frozen models in NF4, FP8 and MXFP4, and AdamW's moments in 8 bits."""
 
 from areno.plugin import Loaders, hookimpl, lazy
+
+ARENO_API_VERSION = 4
+
+
+@hookimpl
+def areno_optimizer_states() -> Loaders:
+    return {"8bit": lazy("areno_quant.moments:ByteMoments")}
 
 
 @hookimpl

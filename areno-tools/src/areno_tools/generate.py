@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import click
 from pydantic import model_validator
 
-from areno.internal import choice_keys, shared_settings, stored_settings
+from areno.internal import choice_keys, stored_settings
 from areno.plugin import ArenoError, Count, Row
 from areno_tools.eval.settings import EvalConfig
 from areno_tools.output_file import held_output
+from areno_tools.shared_settings import shared_settings
 
 if TYPE_CHECKING:
     from areno.plugin import BatchInference, Chat, Sample
@@ -69,10 +70,7 @@ class GenerateConfig(EvalConfig):
 
 
 def generate(config: GenerateConfig) -> None:
-    from areno.internal import (
-        as_lines,  # torch
-        leaving_out_outputs,  # torch
-    )
+    from areno.internal import as_lines, leaving_out_outputs
     from areno.plugin import BatchInference  # torch
 
     output = config.output.expanduser()

@@ -1,4 +1,4 @@
-"""This module presents the plugins' algorithms as the original AReno's algorithm registry."""
+"""The original AReno's algorithm registry, over our plugins. `areno.api` exports its names."""
 
 import dataclasses
 import warnings
@@ -6,19 +6,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from areno.checkpoint.source import Source
-from areno.data.layouts import ColumnMapper
-from areno.learner.learner import LossFn
-from areno.plugins.registry import installed
-from areno.plugins.usercode import GivenObject
-from areno.rewards.spec import load_reward_fn
-from areno.run.algorithm import Algorithm, CustomLoop
-from areno.run.defaults import choose_for_model, choose_length
-from areno.run.inputs import read_dataset
-from areno.run.loop import execute
-from areno.run.preflight import Overrides
-from areno.settings.run import RewardConfig, RolloutConfig, RunConfig
-from areno.trainer.trainer import Trainer, driver_of
+from areno.internal import (
+    ColumnMapper,
+    CustomLoop,
+    GivenObject,
+    LossFn,
+    Overrides,
+    Source,
+    Trainer,
+    choose_for_model,
+    choose_length,
+    driver_of,
+    execute,
+    installed,
+    load_reward_fn,
+    read_dataset,
+)
+from areno.plugin import Algorithm, RewardConfig, RolloutConfig, RunConfig
 
 _OF_OUR_LOOP = (
     *("resume", "keep_checkpoints", "tracker", "eval_rows", "system_prompt", "chat_template"),
@@ -37,7 +41,7 @@ class AlgorithmSpec:
 
 
 class _RunsAlgorithm:
-    """This class is the `trainer_cls` of a plugin's algorithm."""
+    """The `trainer_cls` of a plugin's algorithm."""
 
     algorithm_type: type[Algorithm[Any]]
     config_type: type[RunConfig]

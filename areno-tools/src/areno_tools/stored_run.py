@@ -1,16 +1,14 @@
 """The public reader of a run's folder, for reports, model cards and trackers."""
 
+import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from areno.base import records
-from areno.base.records import Line
-from areno.base.status import read_status
-from areno.checkpoint.source import read_json
-from areno.run.storage.best_checkpoint import Ranking
-from areno.settings.stored import shared_settings
+from areno.internal import SettingsHeader, read_lines, read_settings, read_status
+from areno.plugin import Ranking
+from areno_tools.shared_settings import shared_settings
 
 
 class StoredRun:
@@ -18,18 +16,18 @@ class StoredRun:
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
-        self.metrics_file = self.folder / records.METRICS_FILE
-        self.samples_file = self.folder / records.SAMPLES_FILE
+        self.metrics_file = self.folder / "metrics.jsonl"
+        self.samples_file = self.folder / "samples.jsonl"
         self.status = read_status(self.folder)  # read first, so that an ended run's logs are whole
-        self._stored = stored = records.read_settings(self.folder / records.SETTINGS_FILE)
-        header = records.SettingsHeader.__annotations__
+        self._stored = stored = read_settings(self.folder / "config.json")
+        header = SettingsHeader.__annotations__
         self.settings = {key: value for key, value in stored.items() if key not in header}
         self.id: str | None = stored.get("id")
         self.given: list[str] = stored["given"]  # the settings that the user gave
         self.directory = Path(stored["directory"])  # what the settings' paths are relative to
         self.input_checksums: dict[str, int] = stored.get("inputs", {})  # by flag
         self.ranking = Ranking(*stored["ranked_by"]) if "ranked_by" in stored else None
-        self.metrics = [line for line, _ in records.read_lines(self.metrics_file)]
+        self.metrics = [line for line, _ in read_lines(self.metrics_file)]
 
     def shareable_settings(self) -> dict[str, Any]:
         """Returns the settings that are safe to publish, with paths cut down to their last name."""
@@ -40,9 +38,9 @@ class StoredRun:
         lines = (line for line in self.metrics if isinstance(line.get(key), int | float))
         return {line["step"]: line[key] for line in lines if not finite or math.isfinite(line[key])}
 
-    def samples(self) -> Iterator[Line]:
+    def samples(self) -> Iterator[dict[str, Any]]:
         """Yields the logged samples, reading the file as it goes."""
-        return (line for line, _ in records.read_lines(self.samples_file))
+        return (line for line, _ in read_lines(self.samples_file))
 
     def best_step(self) -> int | None:
         """Returns the trained step with the best held-out result, if the run ranks its steps."""
@@ -50,4 +48,5 @@ class StoredRun:
 
     def step_of(self, checkpoint: str) -> int | None:
         """Returns the step that one of the run's checkpoints, such as "best", was saved at."""
-        return read_json(self.folder / checkpoint / records.PROGRESS_FILE).get("step")
+        path = self.folder / checkpoint / "resume/progress.json"
+        return json.loads(path.read_bytes()).get("step") if path.is_file() else None

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from areno.api import SamplingParams, TrainSequence, grpo_loss_fn
-from areno_models_common import decoder
 from areno.nn.activation_cache import ActivationCache
 from areno_kernels.cpu import linear
+from areno_models_common import decoder
 from helpers.commands import lines, succeeds
 from helpers.marks import slow
 from helpers.trainers import opened
@@ -75,7 +75,9 @@ def test_large_micro_batches_recompute_layers_only_from_kept_products(ckpt, monk
     _, expected = two_updates(ckpt, 0, **CASES[case])
     monkeypatch.setattr("areno.trainer.memory_plan._MAX_SAVED_BYTES_WITH_CACHE", 0)
     for capacity in (0, 1000):
-        with patch("areno_models_common.decoder.recomputed", wraps=decoder.recomputed) as recomputed:
+        with patch(
+            "areno_models_common.decoder.recomputed", wraps=decoder.recomputed
+        ) as recomputed:
             _, found = two_updates(ckpt, capacity, **CASES[case])
         assert recomputed.called == bool(capacity)
         assert all(map(torch.equal, found, expected))

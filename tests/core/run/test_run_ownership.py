@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from areno.base import files
 from areno.base.errors import ArenoError
 from areno.base.status import read_status
-from areno.run.storage import disk
 from areno.trainer.driver import Driver
 from helpers.commands import areno, succeeds, write_rows
 from helpers.runs import RUN
@@ -146,7 +145,7 @@ def test_the_checkpoints_of_a_long_run_are_counted_against_the_disk(
     project, ckpt, monkeypatch, no_weights, flags, held
 ):
     write_rows("rows.jsonl", [{"prompt": f"{number}", "response": "a"} for number in range(50_000)])
-    monkeypatch.setattr(disk.shutil, "disk_usage", lambda _: SimpleNamespace(free=1))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1))
     line = f"train --algo sft --ckpt {ckpt} --dataset-path rows.jsonl --batch-size 8 {flags}"
     assert f"will hold {held} of them at once" in areno(line).output
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from areno import train
 from areno.base import secrets
-from areno.settings.stored import shared_settings
+from areno_tools.shared_settings import shared_settings
 from helpers.commands import areno, lines, succeeds, write_rows
 from helpers.runs import RUN
 

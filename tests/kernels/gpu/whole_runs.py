@@ -27,9 +27,9 @@ from areno.api.roles import ModelRole
 from areno.engine import sampler
 from areno.learner.loss import Loss
 from areno.learner.passes import Passes
-from areno_models_common import decoder
 from areno.trainer import roles
 from areno_kernels.gpu.graphs import CudaGraphs
+from areno_models_common import decoder
 from helpers.engines import captured_sizes
 from helpers.triton_sources import every_kernel
 

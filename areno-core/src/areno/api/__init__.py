@@ -1,6 +1,8 @@
-"""This package is the SDK. It also offers each installed loss as `<name>_loss_fn`."""
+"""The SDK. It also offers each installed loss as `<name>_loss_fn`."""
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from areno.plugins.lazy import lazy_names
@@ -10,18 +12,24 @@ if TYPE_CHECKING:
     from areno._sdk import *  # noqa: F403
 
 _export, _, _names = lazy_names(__name__, "_sdk.pyi")
-__all__ = [*_names, *(f"{name}_loss_fn" for name in installed().names("losses"))]
-_MODULES = (
-    "agentic",
-    "algorithms",
-    "config",
-    "data",
-    "loss_fns",
-    "models",
-    "rewards",
-    "roles",
-    "trainer",
-)
+_LOSSES = [f"{name}_loss_fn" for name in installed().names("losses")]
+__all__ = [*_names, *_LOSSES]
+# The original AReno also offered some of these names in submodules.
+_ALIASES = {
+    "algorithms": ["AlgorithmSpec", "get_algorithm", "list_algorithms", "register_algorithm"],
+    "config": ["ArenoConfig"],
+    "data": ["PromptBatch", "PromptItem"],
+    "loss_fns": _LOSSES,
+    "models": [
+        "BackendType",
+        "RolloutResult",
+        "RolloutSequence",
+        "SamplingParams",
+        "TrainSequence",
+    ],
+    "trainer": ["Trainer"],
+}
+_MODULES = ("agentic", "rewards", "roles", *_ALIASES)
 
 
 def __dir__() -> list[str]:
@@ -37,3 +45,8 @@ def __getattr__(name: str) -> Any:
     if loss != name and loss in (*installed().names("losses"), *stock):
         return installed().load("losses", loss)
     return _export(name)
+
+
+for _name, _own in _ALIASES.items():
+    _module = sys.modules[f"{__name__}.{_name}"] = ModuleType(f"{__name__}.{_name}")
+    vars(_module).update(__all__=_own, __dir__=_own.copy, __getattr__=__getattr__)

@@ -8,9 +8,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from areno.base.choices import AttnBackend, Device, Precision
 from areno.base.errors import ArenoError, did_you_mean
 
+Hub = Literal["hf", "modelscope"]
+Device = Literal["auto", "cpu", "cuda"]
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+AttnBackend = Literal["auto", "flash", "native"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 # docs/limits.md lists the limits on sizes. Each is far above any real use.
 MAX_RANKS = MAX_GROUP = MAX_LORA_RANK = 65_536

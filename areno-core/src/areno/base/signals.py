@@ -1,13 +1,16 @@
 """Handling of stop signals, which must never interrupt an update or a save."""
 
+import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 from areno.base.streams import terminal_has_closed
+from areno.base.watchdog import SAME_SIGNAL_WITHIN_S
 
 T = TypeVar("T")
 
@@ -54,3 +57,25 @@ def result_of(future: Future[T]) -> T:
     while not wait([future], timeout=0.2).done:
         pass
     return future.result()
+
+
+class StopRequests:
+    """A run can resume exactly only between steps. So a step that has changed no weight is dropped,
+    and one that has is finished first, unless a second signal comes."""
+
+    def __init__(self, is_mid_step: Callable[[], bool]) -> None:
+        self._is_mid_step = is_mid_step
+        self._first_at: float | None = None
+
+    def on_signal(self, *_: object) -> None:
+        now = time.monotonic()
+        if not self._is_mid_step() or now > (self._first_at or now) + SAME_SIGNAL_WITHIN_S:
+            raise KeyboardInterrupt
+        if self._first_at is None:
+            self._first_at = now
+            with suppress(OSError):  # a handler may have interrupted a write to any stream
+                os.write(2, b"\nStopping after this step. A second signal stops it now.\n")
+
+    def raise_if_any(self) -> None:
+        if self._first_at is not None:
+            raise KeyboardInterrupt

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from areno.base.choices import AttnBackend
+from areno.base.config import AttnBackend
 from areno.batch.tokens import (
     Coordinates,
     Marked,

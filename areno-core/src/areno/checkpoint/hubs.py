@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
-from areno.base.choices import Hub
+from areno.base.config import Hub
 from areno.base.errors import ArenoError, import_extra
 
 _HUBS = {

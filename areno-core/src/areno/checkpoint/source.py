@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from areno.base.choices import Hub
+from areno.base.config import Hub
 from areno.base.errors import ArenoError
 from areno.base.records import checkpoint_of, refuse_newer
 from areno.checkpoint.hubs import download_model, may_be_on_hub

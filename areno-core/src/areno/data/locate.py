@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from areno.base.choices import Hub
+from areno.base.config import Hub
 from areno.base.errors import ArenoError
 from areno.base.secrets import without_secrets
 from areno.base.text import require_file

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from areno.base.errors import ArenoError
 from areno.batch.tokens import ids_of
-from areno.engine.activation_cache import ActivationRows
 from areno.engine.batches import DecodeSteps, forest_of
 from areno.engine.plan import Plan
 from areno.engine.sampler import PendingOutput, SamplerOutput, SamplingMetadata, TopLogprobs
 from areno.hardware.device import upload
 from areno.hardware.gpu_memory import FixedAddress, release_memory
-from areno.nn.activation_cache import ActivationCache
+from areno.nn.activation_cache import NOWHERE, ActivationCache, prefix_key
 from areno.nn.cache import CacheSize, PagedCache
 from areno.nn.model import Model
 
@@ -167,3 +166,30 @@ class Executor:
         rows = upload(slots, self._model.placement.device)
         layers = [cache.stores[layer][0].index_select(0, rows) for layer in self._model.experts]
         return torch.cat(layers, dim=1).short()
+
+
+class ActivationRows:
+    def __init__(self, kept: ActivationCache) -> None:
+        self.kept = kept
+        self._keys: dict[int, int] = {}  # for each slot, the key of the prefix that ends in it
+
+    def forget_slots(self) -> None:
+        self._keys.clear()
+
+    def rows_for(self, plan: Plan, page_size: int, keeps: bool) -> list[int]:
+        """Returns a row for each token of `plan`. Without `keeps`, every row is NOWHERE."""
+        if not self.kept.capacity:
+            return [NOWHERE] * plan.token_count
+        keys, written, decoded = self._keys, [], plan.decodes.context
+        keys |= {target: keys[source] for source, target in plan.copies}
+        slots = decoded.slots().tolist(), decoded.slots(back=1).tolist()
+        for token, slot, slot_before in zip(plan.decodes.tokens, *slots, strict=True):
+            keys[slot] = prefix_key(keys[slot_before], token)
+            written.append(keys[slot])
+        for chunk in plan.chunks:
+            page, offset = divmod(chunk.position - 1, page_size)
+            key = keys[chunk.context.pages[page] * page_size + offset] if chunk.position else 0
+            for slot, token in zip(chunk.context.slots, chunk.tokens, strict=True):
+                key = keys[slot] = prefix_key(key, token)
+                written.append(key)
+        return [self.kept.claim(key) if keeps else NOWHERE for key in written]

@@ -11,8 +11,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from areno.base.choices import AttnBackend, Precision
-from areno.base.config import PlannedGpus, RuntimeConfig
+from areno.base.config import AttnBackend, PlannedGpus, Precision, RuntimeConfig
 from areno.base.errors import ArenoError
 from areno.plugins.registry import installed
 

@@ -14,9 +14,10 @@ from areno.base.errors import Diverged
 from areno.base.signals import uninterrupted
 from areno.hardware.device import HOST, explain_oom
 from areno.hardware.gpu_memory import lanes, pinned
-from areno.learner.moments import ByteMoments, Moments
+from areno.learner.moments import Moments
 from areno.learner.zero import Zero1, gradient_of
 from areno.nn.weight_sharding import shards_of
+from areno.plugins.registry import installed
 
 _GROWTH_INTERVAL = 200  # updates
 _LARGEST_SCALE = 2.0**24
@@ -73,7 +74,7 @@ class AdamW:
         self.loss_scale = LossScale() if is_fp16 else None
 
     @cached_property
-    def moments(self) -> dict[Tensor, Moments | ByteMoments]:
+    def moments(self) -> dict[Tensor, Moments]:
         return {parameter: self._new_moments(parameter) for parameter in self.parameters}
 
     @cached_property
@@ -163,8 +164,9 @@ class AdamW:
             if stored.device != own.device:
                 stored.copy_(exact, non_blocking=True)
 
-    def _new_moments(self, parameter: nn.Parameter) -> Moments | ByteMoments:
-        kind = ByteMoments if self.config.adam_8bit and parameter.ndim > 1 else Moments
+    def _new_moments(self, parameter: nn.Parameter) -> Moments:
+        is_8bit = self.config.adam_8bit and parameter.ndim > 1
+        kind = installed().load("optimizer_states", "8bit") if is_8bit else Moments
         return kind(
             self.zero.own_values(parameter).numel(), self._home(parameter), parameter.device
         )

@@ -4,10 +4,8 @@ Each rank writes its own pieces of whole tensors, so any other parallel layout c
 """
 
 import json
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +14,13 @@ from torch import Tensor, nn
 
 from areno.base.errors import ArenoError
 from areno.distributed.group import Group
-from areno_quant.moment_layouts import ByteLayout, convert
 from areno.learner.learner import Learner
-from areno.learner.moments import ByteMoments
 from areno.learner.optimizer import LossScale
 from areno.learner.pieces import Piece, fill
 from areno.learner.state_files import stored_pieces, write_pieces
-from areno.nn.sharding import ParameterShard, parameter_shards
+from areno.nn.sharding import parameter_shards
 from areno.nn.weight_sharding import held_rows
+from areno.plugins.registry import installed
 
 _FACTS_FILE = "roles.json"
 # This builds a role's model without weights, as one rank of a tensor-parallel group has it.
@@ -58,7 +55,10 @@ def load_state(
 
     with process_group.sync_errors():
         stored = stored_pieces(folder)
-        converted = {*_convert_byte_moments(learners, stored, read, skeleton)}
+        converted = set()
+        if any(learner.optimizer.config.adam_8bit for learner in learners.values()):
+            kind = installed().load("optimizer_states", "8bit")
+            converted = {*kind.convert_saved(learners, stored, read, skeleton)}
         for name, piece in _pieces(learners, lambda name, _: name in stored).items():
             if name not in converted:
                 read(name, piece)
@@ -88,51 +88,6 @@ def _pieces(
             if role != "actor" or has_master(weight, parameter):
                 master = optimizer.masters.get(parameter)
                 held = held_rows(parameter) if master is None else (master, first)
-                pieces[weight] = _piece(shard, *held)
-            for kind, tensor in moments.tensors().items():
-                if isinstance(moments, ByteMoments):
-                    pieces[_byte_layout(learner, parameter).key(name, kind)] = Piece.all_of(tensor)
-                else:
-                    rows = tensor.view(optimizer.zero.own_values(parameter).shape)
-                    pieces[f"{name}.{shard.part}.{kind}"] = _piece(shard, rows, first)
+                pieces[weight] = Piece(*shard.within(*held), shard.whole_shape)
+            pieces |= moments.pieces(name, shard, learner)
     return {name: piece for name, piece in pieces.items() if piece.tensor.numel()}
-
-
-def _piece(shard: ParameterShard, held: Tensor, first_row: int) -> Piece:
-    return Piece(*shard.within(held, first_row), shard.whole_shape)
-
-
-def _byte_layout(learner: Learner, parameter: Tensor) -> ByteLayout:
-    group, is_sharded = learner.mesh.process_group, learner.optimizer.zero.is_sharded(parameter)
-    return ByteLayout(group.rank, group.size, learner.mesh.tp.size, is_sharded)
-
-
-def _convert_byte_moments(
-    learners: Mapping[str, Learner],
-    keys: Iterable[str],
-    read: Callable[[str, Piece], None],
-    skeleton: Skeleton,
-) -> Iterator[str]:
-    """Loads the 8-bit moments that another layout saved, and yields the keys that they fill."""
-    saved = ByteLayout.all_in(keys)
-
-    def read_blocks(name: str, layout: ByteLayout, tensors: dict[str, Tensor]) -> None:
-        for kind, tensor in tensors.items():
-            read(layout.key(name, kind), Piece.all_of(tensor))
-
-    parts_at = cache(lambda role, tp: _parts_by_name(role, skeleton(role, tp)))
-    for role, learner in learners.items():
-        for name, parts in _parts_by_name(role, learner.model).items():
-            moments = learner.optimizer.moments.get(parameter := parts[0].parameter)
-            own, others = _byte_layout(learner, parameter), saved.get(name, [])
-            if isinstance(moments, ByteMoments) and others and own not in others:
-                theirs = {other: parts_at(role, other.tp)[name] for other in others}
-                convert(moments, (own, parts), theirs, partial(read_blocks, name))
-                yield from (own.key(name, k) for k, t in moments.tensors().items() if t.numel())
-
-
-def _parts_by_name(role: str, model: nn.Module) -> dict[str, list[ParameterShard]]:
-    found = defaultdict(list)
-    for shard in parameter_shards(model):
-        found[f"{role}.{shard.path}.{shard.leaf}"].append(shard)
-    return found

@@ -1,15 +1,26 @@
 """Applies a saved adapter's changes to its base model: quantization, tokens, replaced tensors."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from tokenizers import AddedToken
 
+from areno.base.config import Hub
 from areno.base.errors import ArenoError
+from areno.base.records import LOCK_FILE, checkpoint_of
 from areno.checkpoint.build import build_skeleton
-from areno.checkpoint.source import STAMP_FILE, Source, in_any_wrapper, read_json
+from areno.checkpoint.hubs import download_model, may_be_on_hub
+from areno.checkpoint.source import ADAPTER_FILE, STAMP_FILE, Source, in_any_wrapper, read_json
 from areno.checkpoint.vocabulary import add_tokens, resize, vocab_size
 from areno.checkpoint.weights import checkpoint_name
-from areno.lora.plan import WEIGHTS_FILE, head_repeats_embeddings, name_of, read_plan, stored_shapes
+from areno.lora.plan import (
+    WEIGHTS_FILE,
+    base_of,
+    head_repeats_embeddings,
+    name_of,
+    read_plan,
+    stored_shapes,
+)
 
 _TOKENIZER_FILE = "tokenizer.json"
 _TOKEN_SETTINGS = "content", "single_word", "lstrip", "rstrip", "normalized", "special"
@@ -54,3 +65,23 @@ def _add_its_tokens(source: Source, folder: Path, trained: set[int]) -> None:
             f"The tokenizer of {folder} is not that of {source.name} with tokens added. The "
             "adapter must be made for this model."
         )
+
+
+def find_model(name: str, hub: Hub = "hf") -> tuple[str, Path | None]:
+    """Returns the model and adapter for `name`, which may be a model, a LoRA adapter or a run."""
+    folder = Path(name).expanduser()
+    if (checkpoint := checkpoint_of(folder)) != folder:
+        name = str(folder := checkpoint)
+    elif (folder / LOCK_FILE).exists() and not any(folder.glob("*.safetensors")):
+        raise ArenoError(f"The run {name} has not saved a checkpoint yet.")
+    elif not folder.exists() and may_be_on_hub(name):
+        with suppress(ArenoError):  # opening the model will say what is wrong
+            folder = download_model(name, hub, ["*config.json"])
+        if _is_adapter(folder):
+            patterns = ["*.json", "*.jinja", "adapter_model.safetensors"]
+            folder = download_model(name, hub, patterns, beside=folder)
+    return (base_of(folder), folder) if _is_adapter(folder) else (name, None)
+
+
+def _is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_FILE).is_file() and not (folder / "config.json").is_file()

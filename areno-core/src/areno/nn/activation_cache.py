@@ -16,9 +16,7 @@ from areno import ops
 from areno.batch.forest import Products
 from areno.batch.tokens import without_route
 from areno.hardware.device import HOST, large_block
-from areno_models_common.attention import Attention
-from areno_models_common.decoder import Block
-from areno.nn.experts import Experts, Router, SparseMLP
+from areno.nn.experts import Experts, Router
 from areno.nn.layers import GatedMLP, Linear, RMSNorm
 from areno.nn.lora import Adapters, LowRank
 from areno.nn.model import Model
@@ -28,15 +26,17 @@ from areno.ops.quantized import QuantizedMatrix
 # A token that is not cached has this row, which anything may overwrite.
 NOWHERE = 0
 _KEY_BYTES = 128
-# These modules leave their arithmetic to the kernels, and project one row for each token.
-_INVARIANT = {Block, Attention, GatedMLP, SparseMLP, Experts, Router, Linear, RMSNorm, nn.Identity}
+# These modules leave their arithmetic to the kernels, and project one row for each token. Any other
+# class says so with `is_batch_invariant`, which its subclasses do not inherit.
+_INVARIANT = {GatedMLP, Experts, Router, Linear, RMSNorm, nn.Identity}
 _INVARIANT |= {Adapters, LowRank, QuantizedMatrix}
 _LOG = logging.getLogger("areno")
 
 
 def has_invariant_layers(model: Model) -> bool:
     """Returns whether batch-invariant kernels make every layer of `model` batch-invariant."""
-    return all(type(module) in _INVARIANT for layer in model.layers for module in layer.modules())
+    kinds = {type(module) for layer in model.layers for module in layer.modules()}
+    return all(vars(kind).get("is_batch_invariant") for kind in kinds - _INVARIANT)
 
 
 def prefix_key(key_before: int, token: int) -> int:

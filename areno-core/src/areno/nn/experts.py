@@ -146,24 +146,3 @@ class Experts(Mixer, ExpertBank):
             return self.router.scores(x)
         # A family's router reads its weight in its own way, so the sum stands in for the weight.
         return functional_call(self.router, {"weight": adapter.added_to(self.router.weight)}, x)
-
-
-class SparseMLP(Mixer):
-    """A `SparseMLP` adds to routed experts an optional shared one, scaled by a sigmoid `gate`."""
-
-    can_replay = True
-
-    def __init__(
-        self, routed: Experts, shared: nn.Module | None = None, gate: nn.Module | None = None
-    ) -> None:
-        super().__init__()
-        self.routed, self.shared, self.gate = routed, shared, gate
-
-    def can_split(self, ranks: int) -> bool:
-        return True
-
-    def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
-        routed = self.routed(x, forest, cache)
-        if self.shared is None:
-            return routed
-        return routed + (self.shared(x) * self.gate(x).sigmoid() if self.gate else self.shared(x))

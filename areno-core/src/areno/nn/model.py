@@ -27,7 +27,6 @@ from areno.nn.experts import Experts
 from areno.nn.layers import Embedding, Linear, RMSNorm
 from areno.nn.lora import Adapters, active
 from areno.nn.sharding import split_layers
-from areno_models_common.vision import Vision
 from areno.nn.weight_sharding import WeightSharding
 from areno.ops import dispatch
 
@@ -55,7 +54,7 @@ class Model(nn.Module, ABC):
     logit_scale = 1.0
 
     def __init__(
-        self, config: DecoderConfig, layers: Iterable[nn.Module], vision: Vision | None = None
+        self, config: DecoderConfig, layers: Iterable[nn.Module], vision: Any = None
     ) -> None:
         super().__init__()
         self.config = config
@@ -65,7 +64,7 @@ class Model(nn.Module, ABC):
         self.layers = nn.ModuleList(layers)
         self.head = None if config.tied_head else Linear(config.hidden_size, config.vocab_size)
         self.score: Linear | None = None
-        self.vision = vision
+        self.vision = vision  # a `Vision`, if the model takes images
         self.places: dict[str, Any] = {}  # the checkpoint's tensor layout, which exports restore
         self.weight_format: Any = None  # the `WeightFormat` of its quantized matrices, if any
         self.adapters: Adapters | None = None  # those of the embeddings and of the head

@@ -88,6 +88,11 @@ def areno_export_formats() -> Loaders | None:
 
 
 @hookspec
+def areno_optimizer_states() -> Loaders | None:
+    """Returns loaders of other ways to store AdamW's moments. This hook is internal."""
+
+
+@hookspec
 def areno_kernels() -> Loaders | None:
     """Returns loaders of `Kernels` objects, by device type. This hook is internal."""
 

@@ -27,6 +27,7 @@ KINDS = {
     "sample_sources": "sample source",
     "readers": "dataset reader",
     "parallelism": "multi-rank component",
+    "optimizer_states": "optimizer state",
     "kernels": "kernels",
     "weight_formats": "weight format",
     "quantizers": "quantizer",

@@ -7,7 +7,7 @@ from typing import Any
 from areno.batch.tokens import ids_of
 from areno.chat.chat import Chat, as_chat, prefill_of
 from areno.chat.replies import ReplyReader, opens_reasoning
-from areno.chat.tool_parsers import ToolCall, ToolParser, choose_parser
+from areno.chat.tool_parsers import ToolCall, ToolParser
 from areno.data.examples import Example
 from areno.data.layouts import tools_of
 from areno.rewards.record import RewardRecord
@@ -22,7 +22,7 @@ class RewardRecords:
     ) -> None:
         """With `whole_turn`, a record's texts begin with what the prompt wrote of the turn."""
         self._chat, self._whole_turn = chat, whole_turn
-        self._parser = choose_parser(chat.template, parser_name)
+        self._parser = chat.tool_parser(parser_name)
         self.markers = (self._parser or ToolParser).thinking
 
     def of(self, group: Sequence[Sample]) -> Iterator[RewardRecord]:

@@ -15,11 +15,11 @@ from areno.rewards.record import ANSWER_KEYS, RewardRecord
 from areno.rollout.samples import Sample
 from areno.run.algorithm import check_prompt, encode_prompt
 from areno.run.display import Display
+from areno.run.inference import inference_driver
 from areno.run.inputs import open_collector, open_scorers, read_dataset, reward_roles
 from areno.run.notices import context_limit, unused_parts
 from areno.settings.groups import RewardSettings
 from areno.trainer.role_sources import role_source
-from areno.trainer.serving import inference_driver
 
 
 class BatchInference:

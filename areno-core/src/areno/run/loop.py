@@ -18,8 +18,7 @@ from typing import Any
 from areno.base.errors import ArenoError, Diverged
 from areno.base.records import FEED_FOLDER, METRICS_FILE, Line, read_lines
 from areno.base.secrets import quoted_error
-from areno.base.seeding import seed_everything
-from areno.base.signals import stops_handled_by, uninterrupted
+from areno.base.signals import StopRequests, stops_handled_by, uninterrupted
 from areno.base.status import State, read_status
 from areno.base.watchdog import watched
 from areno.data.dataset import BatchQueue, Position
@@ -37,14 +36,13 @@ from areno.run.notices import implementation, unlearnable_stop
 from areno.run.preflight import Inputs, Overrides, open_inputs
 from areno.run.resuming import as_started
 from areno.run.step import Step
-from areno.run.stopping import StopRequests
 from areno.run.storage.best_checkpoint import Ranking
 from areno.run.storage.checkpoints import Progress
-from areno.run.storage.disk import check_room
 from areno.run.storage.folder import RunFolder
-from areno.run.storage.saving import Saver
+from areno.run.storage.saving import Saver, check_room
 from areno.settings.run import RunConfig
 from areno.trainer.trainer import Trainer, trainer_for
+from areno.trainer.worker import seed_everything
 
 
 def execute(

@@ -7,7 +7,7 @@ from areno.base.config import ArenoConfig
 from areno.base.errors import ArenoError
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
-from areno.lora.lookup import find_model
+from areno.lora.adopt import find_model
 from areno.run.defaults import choose_for_model, choose_length
 from areno.run.recipe import choose_algorithm, installed_algorithms
 from areno.run.splits import checked_splits

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from areno.base.errors import ArenoError
 from areno.base.records import SETTINGS_FILE, checkpoint_of, read_settings
-from areno.lora.lookup import find_model
+from areno.lora.adopt import find_model
 from areno.run.storage.foreign import refuse_unasked
 from areno.run.storage.format_1 import upgraded
 from areno.settings.run import LENGTH_KEYS, RunConfig

@@ -18,12 +18,15 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from areno.base.choices import AttnBackend, Device, Hub, Precision
 from areno.base.config import (
     MAX_GROUP,
     MAX_RANKS,
     MAX_SAMPLES,
+    AttnBackend,
+    Device,
+    Hub,
     PageSize,
+    Precision,
     Ranks,
     RuntimeConfig,
     Seconds,

@@ -1,4 +1,4 @@
-"""Turns settings into the text that is stored, and picks the part of it that may be shared.
+"""Turns settings into the text that is stored.
 
 AReno cannot tell a key from other text. It therefore stores no text that it only passes on to
 other code, such as a reward's argument, unless that text names a variable or a file.
@@ -6,17 +6,15 @@ other code, such as a reward's argument, unless that text names a variable or a 
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from areno.base.records import SettingsHeader
-from areno.base.secrets import HIDDEN, REFERENCE, declare_secret, map_texts, names_variable
+from areno.base.secrets import HIDDEN, declare_secret, map_texts, names_variable
 from areno.data.layouts import NAMEABLE_KEYS
-from areno.plugins.usercode import split_target
 from areno.rewards.spec import RewardSpec
 from areno.settings.groups import MAYBE_PATH, NOT_SECRET, ModelSettings
 from areno.settings.run import RewardConfig
@@ -24,16 +22,7 @@ from areno.settings.run import RewardConfig
 REWARD_KEYS = ("reward", "eval_reward")
 _DATASET_KEYS = ("dataset_path", "eval_dataset_path", "mix")
 _COLUMN_KEYS = {f"{key}_key" for key in NAMEABLE_KEYS}
-_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+(@[\w./-]+)?(:[\w.-]*(:[\w.%:\[\]+-]+)?)?")
 _ADDRESS = re.compile(r"://|\?|:[^/]*@")  # with a scheme, a query or a password
-_PLAIN_NAME = re.compile(r"[\w .,+:@*<>\[\]%-]+")
-# The text settings that may be shared, besides those with fixed choices and the names of inputs.
-_SHARED = (
-    *("algo", "device", "dtype", "quantize", "model_impl", "tool_parser", "lr_decay_style"),
-    *("lora_target_modules", "lora_modules_to_save"),
-)
-_INPUT_KEY = re.compile(r"(\w+_)?(ckpt|dataset_path|fn|fn_path)|lora_adapter_path|mix")
-_NOT_SHARED = {*SettingsHeader.__annotations__, "save_path", "metrics_log_dir", "port"}
 
 
 def stored_settings(config: ModelSettings) -> dict[str, Any]:
@@ -58,26 +47,6 @@ def choice_keys(config_type: type[ModelSettings]) -> list[str]:
     """Returns the settings whose text is one of a few fixed words."""
     fields = config_type.model_fields.items()
     return [key for key, field in fields if _is_choice(field)]
-
-
-def shared_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns what a report, a model card or a generated row may say of `stored` settings: numbers,
-    switches and choices, and the bare names of the inputs and the rewards."""
-    allowed, shared = {*_SHARED, *stored.get("choices", ())}, {}
-    # Format version 1 stored whatever text a loader was given.
-    is_unchecked = stored.get("format_version") == 1 and stored.get("dataset_loader_fn")
-    for key, value in stored.items():
-        if key in _NOT_SHARED:
-            continue
-        if value is None or isinstance(value, int | float) or key in allowed:
-            shared[key] = value
-        elif key in REWARD_KEYS:
-            shared[key] = map_texts(_reward_name, value)
-        elif key in _DATASET_KEYS and is_unchecked:
-            shared[key] = map_texts(lambda _: HIDDEN, value)
-        elif _INPUT_KEY.fullmatch(key):
-            shared[key] = map_texts(_input_name, value)
-    return shared
 
 
 def _without_secret(key: str, field: FieldInfo, text: str, has_loader: bool) -> str:
@@ -115,21 +84,3 @@ def _is_choice(field: FieldInfo) -> bool:
 
 def _exists(text: str) -> bool:
     return os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111 (Path raises)
-
-
-def _reward_name(term: str) -> str:
-    spec = RewardSpec.parse(term)
-    where, function = split_target(spec.target)
-    return str(RewardSpec(Path(where).name + (f":{function}" if function else ""), spec.weight))
-
-
-def _input_name(text: str) -> str:
-    """Returns a hub id, or a path's last name. A run's checkpoint keeps the run's name."""
-    weight, star, location = text.rpartition("*")
-    path = Path(location)
-    is_checkpoint = re.fullmatch(r"best|final|step_\d+", path.name)
-    if (_HUB_ID.fullmatch(location) and not location.startswith(".")) or REFERENCE.fullmatch(text):
-        return text
-    names = path.parts[-2:] if is_checkpoint else path.parts[-1:]
-    is_plain = not _ADDRESS.search(text) and all(map(_PLAIN_NAME.fullmatch, names))
-    return weight + star + ("/".join(names) or location) if is_plain else HIDDEN

@@ -1,15 +1,11 @@
 """Estimates the memory that autograd keeps for each token of a micro-batch."""
 
-from typing import cast
-
 import torch
 from torch import nn
 
-from areno_models_common.attention import Attention
 from areno.nn.cache import bytes_in_a_slot
-from areno_models_common.decoder import Block
 from areno.nn.experts import ExpertBank
-from areno.nn.layers import GatedMLP, Linear
+from areno.nn.layers import Linear
 from areno.nn.lora import LowRank
 from areno.nn.model import Model
 
@@ -36,13 +32,9 @@ def _saved_bytes(layer: nn.Module, dtype: torch.dtype, rebuilds_inputs: bool) ->
         sum(m.weight.shape[side] for m in modules if isinstance(m, Linear)) for side in (0, 1)
     )
     ranks = sum(module.rank for module in modules if isinstance(module, LowRank))
-    if type(layer) is Block and (type(layer.mixer), type(layer.mlp)) == (Attention, GatedMLP):
-        mixer = cast(Attention, layer.mixer)
-        # The CPU kernels rebuild every projection's input but the one that attention made.
-        inputs = mixer.out.weight.shape[1] if rebuilds_inputs else inputs
-        normed = 0 if isinstance(mixer.q_norm, nn.Identity) else sum(mixer.qkv.out_sizes[:2])
-        gates = 2 * (mixer.qkv.out_sizes[0] - mixer.out.weight.shape[1])
-        return dtype.itemsize * (outputs + inputs + normed + gates + ranks)
+    exactly = getattr(layer, "saved_values", None)
+    if exactly and (others := exactly(inputs, rebuilds_inputs)) is not None:
+        return dtype.itemsize * (outputs + others + ranks)
     # Any other layer is taken to keep as much again between its projections.
     experts = (module for module in modules if isinstance(module, ExpertBank))
     routed = sum(3 * each.top_k * sum(each.down_proj.shape[1:]) for each in experts)

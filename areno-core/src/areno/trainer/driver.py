@@ -36,13 +36,13 @@ from areno.learner.metrics import combine
 from areno.learner.microbatch import split_updates
 from areno.learner.targets import Targets
 from areno.lora.adopt import adopt_adapter
+from areno.plugins.registry import installed
 from areno.trainer.memory_advice import with_remedies
 from areno.trainer.memory_plan import bytes_for_a_rank, plan_memory
-from areno.trainer.mismatch import mismatch_warning
 from areno.trainer.proximal import ProximalLogprobs, with_proximal
 from areno.trainer.role_sources import RoleSource, head_of, role_source
 from areno.trainer.roles import check_role, plan_worker
-from areno.trainer.temperatures import Temperatures, at_temperature
+from areno.trainer.temperatures import Temperatures, at_temperature, mismatch_warning
 from areno.trainer.worker import Worker
 
 T = TypeVar("T")
@@ -54,6 +54,8 @@ class Driver:
     def __init__(self, model: str | Path | Source, config: ArenoConfig) -> None:
         check_parallelism(config.world_size)
         self.config, self._model = config, model
+        if config.optimizer.adam_8bit:  # say now if it is missing, and not at the first update
+            installed().load("optimizer_states", "8bit")
         self.roles: dict[str, ModelRole] = {}
         self.temperatures = Temperatures()
         self._proximal = ProximalLogprobs()

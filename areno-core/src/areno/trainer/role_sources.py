@@ -10,8 +10,7 @@ from areno.checkpoint.chat import customise_chat
 from areno.checkpoint.formats import stored_format
 from areno.checkpoint.source import Source
 from areno.checkpoint.vocabulary import add_tokens, vocab_size
-from areno.lora.adopt import adopt_adapter, has_score_head
-from areno.lora.lookup import find_model
+from areno.lora.adopt import adopt_adapter, find_model, has_score_head
 
 # The original AReno's roles declare no head, because these names imply one.
 _IMPLIED_HEADS: dict[str, Head] = {"critic": "value", "reward": "reward"}

@@ -1,15 +1,16 @@
 """A worker holds one rank's shard of each model, and the executor and learners that use them."""
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy
 import torch
 
 from areno.base.config import ArenoConfig, ModelRole, OptimizerConfig, ScorerConfig
-from areno.base.seeding import seed_everything
 from areno.batch.sequences import TopTokens, TrainSequence
 from areno.checkpoint.build import load_model, load_weights
 from areno.checkpoint.export import are_finite, export_model
@@ -255,3 +256,9 @@ class _ReplicaExecutors:
     def drop_cache(self) -> None:
         """Drops the leader's cache. The other ranks drop theirs when they next train."""
         self._leader.executor.drop_cache()
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.manual_seed(seed)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
 
-from areno.internal import EngineService, ids_of, images_in, unquoted
+from areno.internal import EngineService
 from areno.plugin import Chat, RolloutSequence, SamplingParams, ToolParser, as_chat
 from areno_serve.agents.episode import Episode, Turn
 from areno_serve.agents.history import History
@@ -131,11 +131,11 @@ class RecordingCaller(Caller):
         """
         reply, sampled = past.turn.reply, past.turn.response.resp_tokens
         end = self.model.chat.chat_template.stop_marker.search(text, past.text_length)
-        shown = unquoted(text[past.text_length : end.start()]) if end else ""
+        shown = Chat.unquoted(text[past.text_length : end.start()]) if end else ""
         if not end or reply.get("reasoning_content", "") not in shown:
             return None
-        seen = list(images_in(past.turn.messages))
-        if list(images_in(conversation.messages))[: len(seen)] != seen:
+        seen = list(Chat.images_in(past.turn.messages))
+        if list(Chat.images_in(conversation.messages))[: len(seen)] != seen:
             return None
         rest = self.model.encode(text[end.start() :], "messages")
         rest = self.model.with_images(rest, conversation, len(seen))
@@ -202,7 +202,7 @@ class RecordingCaller(Caller):
 
     def extras(self, choice: Choice) -> dict[str, Any]:
         own = {
-            "input_tokens": ids_of(choice.prompt.tokens),
+            "input_tokens": Chat.ids_of(choice.prompt.tokens),
             "response_tokens": [event.token for event in choice.events],
             "response_logprobs": [event.logprob for event in choice.events],
         }

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from areno.internal import EngineService, SamplingSettings, choose_parser
-from areno.plugin import ArenoError, Chat, Failure, SamplingParams
+from areno.internal import EngineService
+from areno.plugin import ArenoError, Chat, Failure, SamplingParams, SamplingSettings
 from areno_serve.agents.episode import Episode, EpisodeResult
 from areno_serve.agents.function import CUT_OFF_ERRORS, AgentTask
 from areno_serve.agents.hosts import ProcessHost, ThreadHost
@@ -49,7 +49,7 @@ class EpisodeRunner:
     ) -> None:
         assert settings.agent_fn is not None
         self._settings, self._chat, self._notice = settings, chat, notice
-        self._parser = choose_parser(chat.template, settings.tool_parser)
+        self._parser = chat.tool_parser(settings.tool_parser)
         usual = 1 if settings.agent_in_process else _DEFAULT_EPISODES
         self._max_episodes = settings.max_episodes or usual
         self._reports: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()

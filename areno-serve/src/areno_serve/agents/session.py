@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
-from areno.internal import EngineService, choose_parser
+from areno.internal import EngineService
 from areno.plugin import Chat, RewardRecord, SamplingParams
 from areno_serve.agents.episode import Episode, as_row
 from areno_serve.agents.proxy import Proxy
@@ -23,7 +23,7 @@ class SessionEndpoint:
         self.turns, self.is_open = self._episode.turns, False
 
     def open(self) -> None:
-        service, parser = self._service, choose_parser(self._chat.template)
+        service, parser = self._service, self._chat.tool_parser()
         proxy = Proxy(service, self._chat, parser, warnings.warn)
         self._stack.enter_context(closing(proxy))
         # The agent runs on the caller's thread, so the engine gets a thread of its own.

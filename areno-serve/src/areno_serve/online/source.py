@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
-from areno.internal import MAX_SCORE, choose_parser, uninterrupted
+from areno.internal import MAX_SCORE, uninterrupted
 from areno.plugin import ArenoError, Sample, SampleSource, SourceContext
 from areno_serve.http.app import Api
 from areno_serve.http.listener import HttpThread
@@ -42,7 +42,7 @@ class OnlineSource(SampleSource):
     @contextmanager
     def opened(self, folder: Path, state: dict[str, Any]) -> Iterator[None]:
         config, run = self._config, self.context
-        service, parser = run.engine, choose_parser(run.chat.template, config.tool_parser)
+        service, parser = run.engine, run.chat.tool_parser(config.tool_parser)
         name = config.served_model_name or config.ckpt
         model = Model(name, service, run.chat, parser, config.fetch_images)
         self._journal = Journal(folder, model)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from huggingface_hub import ModelCard, ModelCardData
 
 from areno.internal import checkpoint_of, expanded, may_be_on_hub
-from areno.plugin import ArenoError, Ranking, StoredRun
+from areno.plugin import ArenoError, Ranking
+from areno_tools.stored_run import StoredRun
 
 CARD_FILE = "README.md"
 _TEMPLATE = "---\n{{ card_data }}\n---\n\n{{ text }}"

@@ -8,11 +8,12 @@ from typing import Any
 import click
 
 from areno.internal import printable, refuse_inside_run
-from areno.plugin import ArenoError, StoredRun
+from areno.plugin import ArenoError
 from areno_tools.report.page import PAGE_FILE, page_data, write_page
 from areno_tools.report.runs import read_runs
 from areno_tools.report.summary import strict_json, summarize
 from areno_tools.report.tables import ending, remarks, tables
+from areno_tools.stored_run import StoredRun
 
 
 def report(runs: tuple[Path, ...], output: Path | None, as_json: bool) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from areno.plugin import StoredRun
+from areno_tools.stored_run import StoredRun
 
 
 class NamedRun(StoredRun):

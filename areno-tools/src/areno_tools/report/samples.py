@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from areno.internal import with_failures
-from areno.plugin import StoredRun
+from areno_tools.stored_run import StoredRun
 
 Line = dict[str, Any]
 
