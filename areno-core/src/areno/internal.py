@@ -1,4 +1,4 @@
-"""areno-kernels, areno-quant and areno-serve need the names in internal.pyi beyond the plugin API.
+"""What our own distributions need beyond the plugin API. internal.pyi lists the names.
 
 Any of them may change in any release. Our own distributions require core's exact version.
 """

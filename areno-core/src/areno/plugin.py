@@ -1,4 +1,4 @@
-"""This module loads the plugin API (plugin.pyi) lazily, so that a hook does not import torch."""
+"""The plugin API. plugin.pyi lists its names, which load lazily so that hooks stay light."""
 
 from areno.plugins.lazy import lazy_names
 

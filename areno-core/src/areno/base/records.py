@@ -14,7 +14,7 @@ SETTINGS_FILE = "config.json"
 METRICS_FILE = "metrics.jsonl"
 SAMPLES_FILE = "samples.jsonl"
 LOCK_FILE = ".lock"
-FEED_FOLDER = "episodes"
+SOURCE_FOLDER = "episodes"
 PROGRESS_FILE = "resume/progress.json"  # in a checkpoint
 _CHECKPOINT_NAME = re.compile(r"final|best|step_\d{6,}")
 

@@ -1,4 +1,4 @@
-"""Applies a saved adapter's changes to its base model: quantization, tokens, replaced tensors."""
+"""Finds a saved adapter's base model, and applies its quantization, tokens and tensors to it."""
 
 from contextlib import suppress
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""This package finds plugins and users' code, and loads them by name."""
+"""The hooks, the registry of installed plugins, and the loading of users' code."""

@@ -1,4 +1,4 @@
-"""These hooks only register things. Each returns loaders by name, and imports nothing heavy."""
+"""The hooks. Each only registers loaders by name, and must import nothing heavy."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -99,9 +99,9 @@ def areno_kernels() -> Loaders | None:
 
 @hookspec
 def areno_weight_formats() -> Loaders | None:
-    """Returns loaders of `WeightFormat` subclasses, by `quant_method`. This hook is internal."""
+    """Returns loaders of `WeightFormat` subclasses, by a checkpoint's `quant_method`."""
 
 
 @hookspec
 def areno_quantizers() -> Loaders | None:
-    """Returns loaders of `Quantizer` subclasses, by `--quantize` name. This hook is internal."""
+    """Returns loaders of `Quantizer` subclasses, by the name that `--quantize` takes."""

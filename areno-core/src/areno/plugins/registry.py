@@ -1,4 +1,4 @@
-"""This module finds plugins by entry point, and looks up what they offer."""
+"""Finds plugins by entry point, and looks up what they offer."""
 
 import tomllib
 from collections.abc import Callable, Iterable, Mapping

@@ -1,1 +1,1 @@
-"""This package samples a run's answers or episodes, and has them scored."""
+"""Rollout: sampling completions or episodes, and scoring them."""

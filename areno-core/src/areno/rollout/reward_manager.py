@@ -1,4 +1,4 @@
-"""The reward manager gives samples their rewards, and watches how many get none."""
+"""Gives samples their rewards, and stops a run in which most get none."""
 
 import math
 from collections import Counter, deque

@@ -1,1 +1,1 @@
-"""This package holds what algorithms share: settings, data, rewards, evaluation and saving."""
+"""A training run: preflight checks, the loop, evaluation, logging and resuming."""

@@ -1,4 +1,4 @@
-"""The display shows a run's progress as a live bar on a terminal, and as plain lines elsewhere."""
+"""A run's progress: a live bar on a terminal, and plain lines elsewhere."""
 
 import sys
 import time
@@ -102,7 +102,7 @@ class Display:
             parts.append(f"{failures} unscored")
         if tokens := metrics.get("rollout/generated_tokens", metrics.get("train/sequence_tokens")):
             parts.append(f"{tokens / metrics['time/step_s']:.0f} tokens/s")
-        if total:  # a run on a feed may have no end
+        if total:  # an online run may have no end
             parts.append(f"{_clock(fmean(self._step_seconds) * (total - step))} left")
         status = "  ".join(parts)
         self._bar.update(self._task, completed=step, total=total or None, status=status)

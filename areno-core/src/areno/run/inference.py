@@ -1,4 +1,4 @@
-"""A model that is opened only to generate, for commands such as `areno serve`."""
+"""Opens a model only to generate, for commands such as `areno serve` and `areno eval`."""
 
 import sys
 from collections.abc import Iterator

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from areno.base.errors import ArenoError, Diverged
-from areno.base.records import FEED_FOLDER, METRICS_FILE, Line, read_lines
+from areno.base.records import METRICS_FILE, SOURCE_FOLDER, Line, read_lines
 from areno.base.secrets import quoted_error
 from areno.base.signals import StopRequests, stops_handled_by, uninterrupted
 from areno.base.status import State, read_status
@@ -209,7 +209,7 @@ class Run:
             self._finish(None)
 
     def _open_source(self, stack: ExitStack) -> None:
-        folder = self._folder.absolute / FEED_FOLDER
+        folder = self._folder.absolute / SOURCE_FOLDER
         stack.enter_context(self._source.opened(folder, self._progress.feed))
         saved = deque([self._progress], maxlen=2)
 

@@ -1,4 +1,4 @@
-"""This module words what a run says at its start: what it will not use, and what looks amiss."""
+"""A run's opening notices: what it will not use, and what looks wrong."""
 
 import shlex
 from collections import defaultdict

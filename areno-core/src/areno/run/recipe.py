@@ -1,4 +1,4 @@
-"""This module resolves settings: flags override `ARENO_*` variables, and both override recipes."""
+"""Resolves settings: flags override `ARENO_*` variables, and both override the recipe."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""A `Step` lets an algorithm sample, score and train within one step of a run."""
+"""The `Step` through which an algorithm samples, scores and trains."""
 
 import math
 import time

@@ -75,7 +75,7 @@ def train(
 
 
 class _Objects:
-    """This class wraps one call's objects as settings, each with a label of its own."""
+    """Wraps one call's objects as settings, each with a label of its own."""
 
     def __init__(self) -> None:
         self._seen: Counter[str] = Counter()

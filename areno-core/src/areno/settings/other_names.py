@@ -1,4 +1,4 @@
-"""This module answers a setting's name in another tool with its name here."""
+"""Suggestions for users who write a setting by its name in another tool, such as TRL or verl."""
 
 import tomllib
 from collections.abc import Callable, Collection

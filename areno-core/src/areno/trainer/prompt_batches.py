@@ -1,4 +1,4 @@
-"""This module batches a dataset's prompts, for a program that has a training loop of its own."""
+"""Batches of a dataset's prompts, for a program that has a training loop of its own."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

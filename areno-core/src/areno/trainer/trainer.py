@@ -33,7 +33,7 @@ ScoredRow = Sequence[int] | TrainSequence
 
 
 class Areno:
-    """This class names the one backend, for `Trainer(backend_type=Areno)`."""
+    """Names the one backend, for `Trainer(backend_type=Areno)`."""
 
 
 class BackendType:

@@ -1,1 +1,1 @@
-"""This package runs users' agents against the model, each in a process of its own."""
+"""Runs users' agents against the model, each episode in a process of its own."""

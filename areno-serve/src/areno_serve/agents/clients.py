@@ -1,4 +1,4 @@
-"""This module builds an agent's client. Agents' processes import it, so it imports no torch."""
+"""An agent's OpenAI client. Agents' processes import this, so it must not import torch."""
 
 from typing import TYPE_CHECKING, Any
 

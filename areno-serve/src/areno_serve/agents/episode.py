@@ -1,4 +1,4 @@
-"""An episode records one agent run's requests and replies. The proxy writes it for training."""
+"""An episode: one agent run's requests and replies, as the proxy records them for training."""
 
 import random
 import time

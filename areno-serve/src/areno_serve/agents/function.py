@@ -1,4 +1,4 @@
-"""This module calls the user's `run_episode` or `run_agent`, inside the agent's process."""
+"""Calls the user's `run_episode` or `run_agent`, inside the agent's process."""
 
 import asyncio
 import inspect

@@ -75,7 +75,7 @@ class _PastTurn:
 
 
 class RecordingCaller(Caller):
-    """This caller samples with the run's settings, and records each reply in its episode."""
+    """Samples with the run's settings, and records each reply in its episode."""
 
     overridden = frozenset({"min_p", "repetition_penalty"})
     competes = False  # a step needs all its episodes, so they are served in their order

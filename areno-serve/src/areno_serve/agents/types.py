@@ -1,4 +1,4 @@
-"""These types serve the original AReno's agents, which take a batch and return its turns."""
+"""The types of the original AReno's agents, which take a batch and return its turns."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

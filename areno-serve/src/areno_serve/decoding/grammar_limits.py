@@ -57,7 +57,7 @@ def _objects_in(value: Any) -> list[Mapping[str, Any]]:
 
 
 class GrammarTrials:
-    """This class compiles grammars in other processes, which start when they are first needed."""
+    """Compiles grammars in other processes, which start when they are first needed."""
 
     def __init__(self) -> None:
         self._pool = ProcessPool(2, _limited_thread)

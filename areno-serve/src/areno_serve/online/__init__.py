@@ -1,1 +1,1 @@
-"""This package serves a model and trains it on its own traffic."""
+"""Online RL: serves a model, and trains it on its clients' episodes."""

@@ -1,4 +1,4 @@
-"""This module counts the episodes that are not trained on, and says why."""
+"""Counts the episodes that are not trained on, by cause."""
 
 import threading
 from collections import Counter

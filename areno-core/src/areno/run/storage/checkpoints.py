@@ -1,4 +1,4 @@
-"""This module writes a run's checkpoints atomically, and verifies each before resuming from it."""
+"""A run's checkpoints, written atomically and verified before a resume."""
 
 import json
 import re
@@ -33,7 +33,7 @@ class Progress(BaseModel):
     traded: list[int] = []  # the rows that come next, where slow ones have traded places
     rollouts: int = 0  # seeds drawn for sampling
     algorithm: dict[str, Any] = {}
-    feed: dict[str, Any] = {}
+    feed: dict[str, Any] = {}  # the sample source's state
     metrics: dict[str, Any] = {}  # the step's metrics, in case they never reach the log
     inputs: dict[str, int] = {}  # fingerprints of the model and the dataset
     weights_checksum: int | None = None  # of the first model, where the run recorded one

@@ -1,4 +1,4 @@
-"""This module locks a run's folder, and writes the settings and the logs in it."""
+"""A run's folder: its lock, settings, status and logs."""
 
 import errno
 import itertools
@@ -18,12 +18,12 @@ from filelock import FileLock, Timeout
 from areno.base.errors import ArenoError
 from areno.base.files import DRAFT_PREFIX, open_log, remove_drafts, write_file
 from areno.base.records import (
-    FEED_FOLDER,
     FORMAT_VERSION,
     LOCK_FILE,
     METRICS_FILE,
     SAMPLES_FILE,
     SETTINGS_FILE,
+    SOURCE_FOLDER,
     Line,
     SettingsHeader,
     read_lines,
@@ -41,7 +41,14 @@ from areno.settings.run import RunConfig
 from areno.settings.stored import choice_keys, stored_settings
 
 BOARD_FOLDER = "tensorboard"
-_WRITTEN_IN_PLACE = (METRICS_FILE, SAMPLES_FILE, VALUES_FOLDER, BOARD_FOLDER, FEED_FOLDER, "wandb")
+_WRITTEN_IN_PLACE = (
+    METRICS_FILE,
+    SAMPLES_FILE,
+    VALUES_FOLDER,
+    BOARD_FOLDER,
+    SOURCE_FOLDER,
+    "wandb",
+)
 _MOST_UNWRITTEN_BYTES = 256 << 20
 # A resumed run cannot change these settings, because the saved state depends on them.
 _FIXED = (
@@ -108,12 +115,12 @@ class RunFolder:
 
     def __exit__(self, *_: object) -> None:
         trained = any(self.path.glob("step_*")) or any(line["step"] for line in self.metrics)
-        is_owed = any(self.path.glob(f"{FEED_FOLDER}/*"))  # a resume must still train these
+        is_owed = any(self.path.glob(f"{SOURCE_FOLDER}/*"))  # a resume must still train these
         with suppress(OSError):
             if not (trained or is_owed or self._earlier or self._is_foreign()):
                 for name in (SETTINGS_FILE, METRICS_FILE, SAMPLES_FILE, STATUS_FILE, LOCK_FILE):
                     (self.path / name).unlink(missing_ok=True)
-                for name in (BOARD_FOLDER, VALUES_FOLDER, FEED_FOLDER):
+                for name in (BOARD_FOLDER, VALUES_FOLDER, SOURCE_FOLDER):
                     shutil.rmtree(self.path / name, ignore_errors=True)
                 if not self._existed:
                     self.path.rmdir()

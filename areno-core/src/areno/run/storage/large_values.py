@@ -1,4 +1,4 @@
-"""This module stores each large value of a run's samples once, in a file named for its content."""
+"""Stores each image or long text of the samples once, in a file named by its content."""
 
 import base64
 import binascii

@@ -1,4 +1,4 @@
-"""This module keeps a copy of a run in another place, for the steps that its own folder refused."""
+"""A copy of a run in another place, for checkpoints that its own folder could not take."""
 
 import shutil
 import tempfile

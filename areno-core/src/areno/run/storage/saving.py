@@ -1,4 +1,4 @@
-"""This module saves a run's progress: only if it is sound, and elsewhere if its folder fails."""
+"""Whether and where to save a checkpoint: never if diverged, and elsewhere if the disk fails."""
 
 import math
 import shutil
