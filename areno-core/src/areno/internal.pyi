@@ -49,9 +49,9 @@ from .data.layouts import ColumnMapper as ColumnMapper
 from .data.locate import leaving_out_outputs as leaving_out_outputs
 from .data.rows import Listed as Listed
 from .data.rows import Rows as Rows
+from .distributed.group import Mesh as Mesh
 from .distributed.launcher import Launcher as Launcher
 from .distributed.launcher import run_worker_if_launched as run_worker_if_launched
-from .distributed.mesh import Mesh as Mesh
 from .distributed.worker_group import RankLost as RankLost
 from .distributed.worker_group import WorkerGroup as WorkerGroup
 from .engine.engine import Engine as Engine

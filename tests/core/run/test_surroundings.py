@@ -104,7 +104,7 @@ def test_a_run_goes_on_once_its_output_has_closed(project, output):
     assert {line["rollout/reward_failures"] for line in lines("out/metrics.jsonl")} == {0}
 
 
-@pytest.mark.parametrize("module", ["lazy_loader", "click", "pydantic"])
+@pytest.mark.parametrize("module", ["pluggy", "click", "pydantic"])
 def test_an_early_ctrl_c_prints_no_traceback(project, module):
     Path("sitecustomize.py").write_text(
         "import signal, sys\nsys.addaudithook(lambda event, about: event == 'import' "

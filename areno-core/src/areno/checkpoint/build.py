@@ -11,9 +11,8 @@ from areno.checkpoint.formats import chosen_format
 from areno.checkpoint.source import Source
 from areno.checkpoint.stored import QuantizedSlice, stored_slices
 from areno.checkpoint.weights import exact_in_bf16, fill_weights, named_shards
-from areno.distributed.group import ALONE, Group
+from areno.distributed.group import ALONE, Group, Mesh
 from areno.distributed.launcher import parallel_part
-from areno.distributed.mesh import Mesh
 from areno.hardware.device import ON_HOST, Placement
 from areno.hardware.memory import trim_heap
 from areno.nn.model import Model

@@ -16,7 +16,7 @@ from areno.chat.nesting import too_deep
 from areno.plugins.registry import hints
 from areno.run.recipe import config_types, read_recipe, settle
 from areno.settings.groups import flag, validated
-from areno.settings.original_flags import WITHOUT_EFFECT
+from areno.settings.other_names import WITHOUT_EFFECT
 from areno.settings.run import CHOSEN, RolloutConfig, RunConfig
 
 _METAVARS: dict[Any, str] = {int: "N", float: "X", Path: "PATH", str: "TEXT"}

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 from areno.base.errors import ArenoError
-from areno.distributed.mesh import Mesh
+from areno.distributed.group import Mesh
 
 W = TypeVar("W")
 P = ParamSpec("P")

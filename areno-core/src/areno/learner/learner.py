@@ -13,7 +13,7 @@ from torch import Tensor
 
 from areno.base.errors import ArenoError
 from areno.batch.sequences import TrainSequence
-from areno.distributed.mesh import Mesh
+from areno.distributed.group import Mesh
 from areno.hardware.device import explain_oom
 from areno.hardware.gpu_memory import release_memory
 from areno.learner.balance import ExpertLoad

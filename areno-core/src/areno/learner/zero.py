@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from areno.distributed.group import Group
-from areno.distributed.mesh import Mesh
+from areno.distributed.group import Group, Mesh
 from areno.learner.targets import Targets
 from areno.nn.weight_sharding import held_rows, shards_of
 

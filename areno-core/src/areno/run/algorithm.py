@@ -10,7 +10,7 @@ from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
 from areno.data.layouts import tools_of
 from areno.data.rows import Row, check_text_or_chat
-from areno.rollout.source import source_type
+from areno.plugins.registry import installed
 from areno.settings.groups import InputSettings
 from areno.settings.run import RewardConfig, RunConfig
 
@@ -41,8 +41,9 @@ def encode_prompt(config: InputSettings, row: Row, chat: Chat) -> list[TrainSequ
 
 def _reads_prompt(config: InputSettings, row: Row) -> bool:
     """Returns whether the row's `prompt` is used. An agent may make its own from any row."""
-    has_prompt = isinstance(row.get("prompt"), str | list)
-    return has_prompt or not source_type(config.rollout_plan()).makes_prompts
+    if isinstance(row.get("prompt"), str | list) or not (name := config.rollout_plan().source):
+        return True
+    return not installed().load("sample_sources", name).makes_prompts
 
 
 class Algorithm(ABC, Generic[C]):

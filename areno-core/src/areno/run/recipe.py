@@ -22,8 +22,7 @@ from areno.run.algorithm import Algorithm
 from areno.run.storage.foreign import refuse_unasked
 from areno.run.suited_algorithm import suited_algorithm
 from areno.settings.groups import MAYBE_PATH, ModelSettings, flag, validated, with_variables
-from areno.settings.original_flags import ignore_if_original
-from areno.settings.other_names import answer_for
+from areno.settings.other_names import answer_for, ignore_if_original
 from areno.settings.run import LENGTH_KEYS, RunConfig
 from areno.settings.stored import REWARD_KEYS, stored_settings
 
@@ -73,7 +72,9 @@ def choose_algorithm(
         recipe_path = Path(expanded(str(flags["save_path"]))).expanduser() / SETTINGS_FILE
         recipe, base = _settings_to_resume(recipe_path, {*flags, *_variables()}, label)
     named = flags.get("algo", os.environ.get("ARENO_ALGO") or recipe.get("algo"))
-    name, reason = (expanded(str(named)).lower(), "") if named else _suited(recipe, base, flags)
+    name, reason = (
+        (expanded(str(named)).lower(), "") if named is not None else _suited(recipe, base, flags)
+    )
     algorithm_type = load_algorithm(name)
     config_type = extended(algorithm_type.config_type)
 

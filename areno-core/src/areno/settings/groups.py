@@ -40,7 +40,7 @@ from areno.distributed.launcher import Launcher
 from areno.plugins.registry import installed
 from areno.plugins.usercode import GivenObject, given_object
 from areno.rewards.spec import RewardSpec
-from areno.settings.original_flags import ignore_if_original
+from areno.settings.other_names import ignore_if_original
 from areno.settings.rollout_plan import RolloutPlan
 
 Count = Annotated[int, Field(ge=1)]

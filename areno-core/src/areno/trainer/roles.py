@@ -8,7 +8,7 @@ from areno.base.config import ArenoConfig, LoraConfig, ModelRole, OptimizerConfi
 from areno.base.errors import ArenoError
 from areno.checkpoint.build import build_skeleton, load_weights, quantize_skeleton
 from areno.checkpoint.source import Source
-from areno.distributed.mesh import Mesh
+from areno.distributed.group import Mesh
 from areno.hardware.device import Placement
 from areno.lora.attach import attach_lora
 from areno.lora.peft import Lora

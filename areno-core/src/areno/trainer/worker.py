@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy
 import torch
@@ -16,13 +16,16 @@ from areno.checkpoint.build import load_model, load_weights
 from areno.checkpoint.export import are_finite, export_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
-from areno.distributed.group import Group
+from areno.distributed.group import Group, Mesh
 from areno.distributed.launcher import parallel_part
-from areno.distributed.mesh import Mesh
 from areno.engine.engine import Engine
 from areno.engine.executor import Executor, ForwardPass
+from areno.engine.pages import PagePool
 from areno.engine.request import Decode
 from areno.engine.sampler import SamplerOutput
+from areno.engine.scheduler import Scheduler
+from areno.engine.states import StatePool
+from areno.engine.windows import WindowPool
 from areno.hardware.device import Placement
 from areno.hardware.gpu_memory import release_memory, use_expandable_segments
 from areno.hardware.memory import trim_heap
@@ -34,7 +37,6 @@ from areno.learner.training_state import load_state, save_state
 from areno.learner.zero import Zero1
 from areno.nn.model import Model
 from areno.nn.weight_sharding import SHARDS, all_rows, held_rows
-from areno.trainer.engines import configured, new_scheduler
 from areno.trainer.memory_plan import MemoryPlan
 from areno.trainer.role_sources import RoleSource, shares_base
 from areno.trainer.roles import (
@@ -262,3 +264,20 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
     torch.manual_seed(seed)
+
+
+E = TypeVar("E", bound=Engine)
+
+
+def new_scheduler(plan: MemoryPlan, config: ArenoConfig) -> Scheduler:
+    page = config.runtime.kv_block_size
+    windows = WindowPool(plan.window, plan.window_pages, page) if plan.window else None
+    states = StatePool(plan.state_slots) if plan.state_slots else None
+    return Scheduler(PagePool(plan.cache_pages, page), 1, plan.pass_tokens, windows, states)
+
+
+def configured(engine: E, plan: MemoryPlan, config: ArenoConfig) -> E:
+    engine.max_running_seqs = plan.max_running_seqs
+    engine.max_running = config.max_running_prompts
+    engine.records_routes &= config.trains
+    return engine
