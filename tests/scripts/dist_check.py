@@ -157,7 +157,7 @@ def from_wheels():
         place.remove(*(f"areno-{name}" for name in needed))
         print(f"OK  core and areno-models-{family} alone", flush=True)
 
-    place.install(built("models-llama", ".whl"), built("algos", ".whl"))
+    place.install(*(built(name, ".whl") for name in ("algos", *with_dependencies("models-llama"))))
     check_install_hints(place)
 
     place.install(*Path("dist").glob("*.whl"))
