@@ -1,6 +1,7 @@
 from areno_algos.encoding import encode_response as encode_response
 from areno_algos.encoding import encode_text as encode_text
 from areno_algos.encoding import encode_turns as encode_turns
+from areno_algos.turns import join_turns as join_turns
 from areno_models_common.attention import Attention as Attention
 from areno_models_common.attention import attend as attend
 from areno_models_common.attention import heads_divide as heads_divide

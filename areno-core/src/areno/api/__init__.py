@@ -2,7 +2,8 @@
 
 import sys
 from importlib import import_module
-from types import ModuleType
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from typing import TYPE_CHECKING, Any
 
 from areno.plugins.lazy import lazy_names
@@ -48,5 +49,6 @@ def __getattr__(name: str) -> Any:
 
 
 for _name, _own in _ALIASES.items():
-    _module = sys.modules[f"{__name__}.{_name}"] = ModuleType(f"{__name__}.{_name}")
+    _full = f"{__name__}.{_name}"
+    _module = sys.modules[_full] = module_from_spec(ModuleSpec(_full, None))
     vars(_module).update(__all__=_own, __dir__=_own.copy, __getattr__=__getattr__)

@@ -1,9 +1,9 @@
 """Examples: tokenised rows, with notes on any part of a row that was not used."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from areno.base.errors import ArenoError
 from areno.batch.sequences import TrainSequence
@@ -31,6 +31,9 @@ class Example:
     @property
     def prompt_tokens(self) -> list[int]:
         return self.sequences[0].tokens
+
+    def with_prompt(self, tokens: list[int]) -> Self:
+        return replace(self, sequences=[TrainSequence(tokens=tokens)])
 
     @property
     def length(self) -> int:

@@ -38,7 +38,7 @@ class Rollouts:
         self._service, self._n_samples = service, n_samples
         self._arrived: deque[tuple[int, int, RolloutSequence | Exception]] = deque()
         self._groups: dict[int, dict[int, RolloutSequence]] = defaultdict(dict)
-        self._aborts = []
+        self._aborts, self.unfinished = [], len(prompts)  # the prompts still to be yielded
         # A sample's randomness follows from its prompt, not from its place in the batch.
         drawn: Counter[tuple[int, ...]] = Counter()
         for group, prompt in enumerate(map(tuple, prompts)):
@@ -51,15 +51,17 @@ class Rollouts:
 
     def ended(self) -> Iterator[tuple[int, list[RolloutSequence]]]:
         """Yields the index and samples of each prompt that has finished since the last call."""
-        while self._arrived:
+        while self._arrived and self.unfinished:
             group, index, outcome = self._arrived.popleft()
             if isinstance(outcome, Exception):
                 raise outcome
             self._groups[group][index] = outcome
             if len(self._groups[group]) == self._n_samples:
+                self.unfinished -= 1
                 yield group, [sequence for _, sequence in sorted(self._groups.pop(group).items())]
 
     def close(self) -> None:
+        self.unfinished = 0
         while self._aborts:
             self._aborts.pop()()
         self._service.drain_inbox()

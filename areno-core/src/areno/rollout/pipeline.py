@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from areno.base.errors import ArenoError
 from areno.batch.sequences import SamplingParams
@@ -126,4 +127,5 @@ class SourceRollouts(DatasetRollouts):
 
     def sample(self, examples: Sequence[Example], first_group: int, greedy: bool) -> list[Sample]:
         taken, self._taken = self._taken, []
+        self.collector.rewards.note([[*own] for _, own in groupby(taken, lambda each: each.group)])
         return [replace(sample, group=first_group + sample.group) for sample in taken]

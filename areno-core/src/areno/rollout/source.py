@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from areno.batch.sequences import RolloutSequence, SamplingParams, TrainSequence
+from areno.batch.sequences import SamplingParams, TrainSequence
 from areno.chat.chat import Chat
 from areno.data.examples import Example
 from areno.engine.rollouts import Rollouts
@@ -17,6 +17,9 @@ from areno.rollout.samples import Sample
 from areno.settings.rollout_plan import RolloutPlan
 from areno.trainer.driver import Driver
 
+# Takes an example's index and its samples.
+Deliver = Callable[[int, list[Sample]], None]
+
 
 @dataclass(frozen=True)
 class SampleRequest:
@@ -26,8 +29,7 @@ class SampleRequest:
     n_samples: int
     params: SamplingParams
     is_trained: bool  # False in an evaluation
-    # Call this once for each example, with its index and its samples. The run then scores them.
-    deliver: Callable[[int, list[Sample]], None]
+    deliver: Deliver  # call it once for each example, and the run then scores the samples
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,8 @@ class SourceContext:
         self._driver.local.model.check_row(row)
 
     def score(self, group: Sequence[Sample], metadata: dict[str, int]) -> list[Sample]:
-        """Scores samples of one row, and waits for the result. Any thread may call this."""
-        scored = self._rewards.start(group, metadata).result()
-        self._rewards.warn([[sample for sample in scored if not sample.is_left_out]])
-        return scored
+        """Returns scored copies of the samples of one row. Any thread may call this."""
+        return self._rewards.start(group, metadata).result()
 
 
 class SampleSource:
@@ -80,42 +80,29 @@ class SampleSource:
 
     def __init__(self, context: SourceContext) -> None:
         self.context = context
-        self._completing: dict[Rollouts, Callable[[int, list[RolloutSequence]], None]] = {}
+        self._completing: dict[Rollouts, tuple[list[Example], Deliver]] = {}
 
     def generate(self, request: SampleRequest) -> Callable[[], None]:
         """Starts on a request without waiting, and returns a function that cancels it."""
 
-        def deliver(index: int, responses: list[RolloutSequence]) -> None:
-            example = request.examples[index]
-            request.deliver(index, [Sample(example, index, each) for each in responses])
-
-        prompts = [example.prompt_tokens for example in request.examples]
-        return self.complete(prompts, request.n_samples, request.params, deliver)
+        return self.complete(request.examples, request.n_samples, request.params, request.deliver)
 
     def complete(
-        self,
-        prompts: Sequence[Sequence[int]],
-        n_samples: int,
-        params: SamplingParams,
-        on_done: Callable[[int, list[RolloutSequence]], None],
+        self, examples: Sequence[Example], n_samples: int, params: SamplingParams, deliver: Deliver
     ) -> Callable[[], None]:
-        """Queues completions, and returns a function that cancels them. `poll` calls `on_done`
-        with each prompt's index and responses."""
-        self._completing[rollouts := Rollouts(self.context.engine, prompts, n_samples, params)] = (
-            on_done
-        )
-
-        def cancel() -> None:
-            del self._completing[rollouts]
-            rollouts.close()
-
-        return cancel
+        """Queues completions of the examples' prompts, and returns a function that cancels them."""
+        prompts = [example.prompt_tokens for example in examples]
+        rollouts = Rollouts(self.context.engine, prompts, n_samples, params)
+        self._completing[rollouts] = [*examples], deliver
+        return rollouts.close
 
     def poll(self) -> None:
         """Delivers what has finished. The run calls this after each step of the engine."""
-        for rollouts, on_done in [*self._completing.items()]:
+        for rollouts, (examples, deliver) in [*self._completing.items()]:
             for index, responses in rollouts.ended():
-                on_done(index, responses)
+                deliver(index, [Sample(examples[index], index, each) for each in responses])
+            if not rollouts.unfinished:
+                del self._completing[rollouts]
 
     def close(self) -> None:
         """Frees whatever the source holds, when the command ends."""

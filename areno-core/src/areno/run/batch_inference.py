@@ -30,6 +30,8 @@ class BatchInference:
         display, columns = Display(stderr=True), ColumnMapper(config.column_keys())
         if config.n_samples > 1 and config.sampling_params().is_greedy:
             raise ArenoError("Greedy samples are all the same. Drop --greedy or --n-samples.")
+        if not config.dataset_path:
+            raise ArenoError("This --sample-source reads no dataset, so it can only train.")
         rows = read_dataset(
             config, config.dataset_path, () if reward_is_optional else ("test", "validation")
         )

@@ -44,6 +44,8 @@ from areno.settings.run import RunConfig
 from areno.trainer.trainer import Trainer, trainer_for
 from areno.trainer.worker import seed_everything
 
+_CHOOSE_ROWS = " and the same --eval-rows, --eval-share, --mix and --max-rows"
+
 
 def execute(
     algorithm: Algorithm[Any], given: Overrides | None = None, may_be_killed: bool = False
@@ -240,9 +242,7 @@ class Run:
         for name, fingerprint in now.items():
             has_changed = progress.inputs.get(name, fingerprint) != fingerprint
             if has_changed or (name == "--ckpt" and other_weights):
-                also = " and the same --eval-rows, --eval-share, --mix and --max-rows" * (
-                    name == "--dataset-path"
-                )
+                also = _CHOOSE_ROWS if name == "--dataset-path" else ""
                 raise ArenoError(
                     f"{name} does not hold what {folder.path} was started with. Give the same "
                     f"one{also}, or start a new run from {folder.path / 'final'}."
@@ -459,12 +459,10 @@ class Run:
             if error is None or isinstance(error, KeyboardInterrupt):
                 saver.tidy(step)
             if fault:
-                why = (
-                    f" The run had stopped on this error: {quoted_error(repr(error))}"
-                    * isinstance(error, Exception)
-                )
-                where = self._folder.path
-                raise ArenoError(f"Step {step} could not be saved in {where}. {fault}{why}")
+                fault = f"Step {step} could not be saved in {self._folder.path}. {fault}"
+                if isinstance(error, Exception):
+                    fault += f" The run had stopped on this error: {quoted_error(repr(error))}"
+                raise ArenoError(fault)
             if error is None and "keep_checkpoints" not in self._config.model_fields_set:
                 self._folder.checkpoints.keep_result()
             self._logger.sum_up(step, stopped=error is not None)
