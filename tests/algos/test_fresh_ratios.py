@@ -9,7 +9,7 @@ import areno
 from areno import api
 from areno.api import ArenoConfig, SamplingParams, TrainSequence
 from areno.engine import request
-from areno.trainer import mismatch
+from areno.trainer import temperatures
 from helpers.commands import lines, succeeds
 
 pytestmark = pytest.mark.filterwarnings("error:These rows")
@@ -26,7 +26,7 @@ def rounding(monkeypatch):
         return build(resp_logprobs=noisy, **others)
 
     monkeypatch.setattr(request, "RolloutSequence", rounded)
-    monkeypatch.setattr(mismatch, "_LARGE_GAP_EXACT", mismatch._LARGE_GAP_ROUNDED)
+    monkeypatch.setattr(temperatures, "_LARGE_GAP_EXACT", temperatures._LARGE_GAP_ROUNDED)
 
 
 def trainer_at(ckpt, lr):
