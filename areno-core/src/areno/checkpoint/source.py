@@ -1,5 +1,6 @@
 """A checkpoint's config, tokenizer and files. Hub weights are downloaded only when needed."""
 
+import glob
 import json
 import re
 import zlib
@@ -57,6 +58,13 @@ def in_any_wrapper(name: str) -> str:
     return re.sub(r"^((base_model|model|language_model)\.)+", "", name)
 
 
+def is_adapter(folder: Path) -> bool:
+    """Some trainers save the base's config beside an adapter, so only weights make it a model."""
+    has_weights = any((folder / name).is_file() for name in ("model.safetensors", INDEX_FILE))
+    is_model = has_weights and (folder / "config.json").is_file()
+    return (folder / ADAPTER_FILE).is_file() and not is_model
+
+
 class Source:
     """A checkpoint to start from, named by a folder or a hub id."""
 
@@ -71,12 +79,14 @@ class Source:
             if self._on_hub
             else local.resolve()
         )
+        if self._on_hub and is_adapter(self.folder):  # unless it also has a model's weights
+            self._download(["model.safetensors", INDEX_FILE], beside=self.folder)
+        if is_adapter(self.folder):
+            raise ArenoError(
+                f"{name} is a LoRA adapter. Give its base model here and the adapter as "
+                "--lora-adapter-path, or merge them with `areno export --merge`."
+            )
         if not (self.folder / "config.json").is_file():
-            if (self.folder / ADAPTER_FILE).is_file():
-                raise ArenoError(
-                    f"{name} is a LoRA adapter. Give its base model here and the adapter as "
-                    "--lora-adapter-path, or merge them with `areno export --merge`."
-                )
             raise ArenoError(f"{name} has no config.json, so it is not a model folder.")
         self.config = read_json(self.folder / "config.json")
         self.has_custom_template = False
@@ -202,7 +212,7 @@ class Source:
     @cached_property
     def weight_files(self) -> list[Path]:
         if self._on_hub and not (self.folder / "model.safetensors").is_file():
-            self._download(["model*.safetensors", INDEX_FILE], beside=self.folder)
+            self._download(["model.safetensors", INDEX_FILE], beside=self.folder)
         if (self.folder / "model.safetensors").is_file():
             return [self.folder / "model.safetensors"]
         names = sorted(set(read_json(self.folder / INDEX_FILE).get("weight_map", {}).values()))
@@ -213,6 +223,8 @@ class Source:
             )
         if any(".." in Path(n).parts or not re.fullmatch(r"[^/].*\.safetensors", n) for n in names):
             raise ArenoError(f"The {INDEX_FILE} of {self.name} lists a file that is not its own.")
+        if self._on_hub:
+            self._download([*map(glob.escape, names)], beside=self.folder)
         if missing := [name for name in names if not (self.folder / name).is_file()]:
             raise ArenoError(f"{self.name} lacks {', '.join(missing)}. Download it again.")
         return [self.folder / name for name in names]

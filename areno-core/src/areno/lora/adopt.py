@@ -10,7 +10,7 @@ from areno.base.errors import ArenoError
 from areno.base.records import LOCK_FILE, checkpoint_of
 from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.hubs import download_model, may_be_on_hub
-from areno.checkpoint.source import ADAPTER_FILE, STAMP_FILE, Source, in_any_wrapper, read_json
+from areno.checkpoint.source import STAMP_FILE, Source, in_any_wrapper, is_adapter, read_json
 from areno.checkpoint.vocabulary import add_tokens, resize, vocab_size
 from areno.checkpoint.weights import checkpoint_name
 from areno.lora.plan import (
@@ -77,11 +77,7 @@ def find_model(name: str, hub: Hub = "hf") -> tuple[str, Path | None]:
     elif not folder.exists() and may_be_on_hub(name):
         with suppress(ArenoError):  # opening the model will say what is wrong
             folder = download_model(name, hub, ["*config.json"])
-        if _is_adapter(folder):
-            patterns = ["*.json", "*.jinja", "adapter_model.safetensors"]
+        if is_adapter(folder):  # or a model, whose weights are not here yet
+            patterns = ["*.json", "*.jinja", WEIGHTS_FILE, "model.safetensors"]
             folder = download_model(name, hub, patterns, beside=folder)
-    return (base_of(folder), folder) if _is_adapter(folder) else (name, None)
-
-
-def _is_adapter(folder: Path) -> bool:
-    return (folder / ADAPTER_FILE).is_file() and not (folder / "config.json").is_file()
+    return (base_of(folder), folder) if is_adapter(folder) else (name, None)

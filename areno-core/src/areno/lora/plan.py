@@ -24,11 +24,11 @@ _UP = re.compile(r".*\.lora_(B\.weight|embedding_B)")
 _WRAPPED = re.compile(r"(\.(token_adapter|base_layer|modules_to_save))+(?=\.(weight|bias)$)")
 # These peft settings would change what the adapter computes.
 _UNSUPPORTED = (
-    "use_dora",
-    "lora_bias",
-    "layer_replication",
-    "alora_invocation_tokens",
+    *("use_dora", "use_bdlora", "lora_bias", "layer_replication"),
+    *("alora_invocation_tokens", "arrow_config"),
 )
+# Any other value of `init_lora_weights` also changes the base's weights.
+_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 # Each tensor of the head, the embeddings' tensor that it repeats, and whether it is transposed.
 _TWINS = (
     ("weight", "weight", False),
@@ -158,12 +158,18 @@ def head_repeats_embeddings(folder: Path, source: Source) -> bool:
     return True
 
 
+def refuse_changed_base(folder: Path) -> None:
+    settings = read_settings(folder)
+    keeps_base = str(settings.get("init_lora_weights", True)).lower() in _KEEP_THE_BASE
+    if not keeps_base or settings.get("kasa_config"):
+        key = "kasa_config" if keeps_base else "init_lora_weights"
+        raise ArenoError(f"{folder} has changed its base (see its {key}). Merge it with peft.")
+
+
 def _supported_settings(folder: Path) -> dict[str, Any]:
+    refuse_changed_base(folder)
     settings = read_settings(folder)
     used = [key for key in _UNSUPPORTED if settings.get(key)]
-    # Other initialisations alter the base model too.
-    if settings.get("init_lora_weights", True) not in (True, False, "gaussian"):
-        used.append("init_lora_weights")
     if settings.get("peft_type") != "LORA":
         used.append("peft_type")
     if used:
