@@ -4,6 +4,8 @@ import base64
 import hashlib
 import json
 import shutil
+import subprocess
+import sys
 import threading
 import warnings
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -11,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import ModelCard, constants
 
 from helpers import tiny
@@ -254,3 +257,49 @@ def test_a_hub_id_may_name_a_revision(project, ckpt, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", config)
     succeeds("export me/model@v2 model")
     assert asked[0] == ("me/model", "commit-of-v2") and "model.safetensors" in files("model")
+
+
+IN_VERSION_4 = """
+import json, sys, transformers
+assert transformers.__version__.startswith("4.57.")
+print(json.dumps(transformers.AutoTokenizer.from_pretrained(sys.argv[1]).encode(sys.argv[2])))
+"""
+
+
+def export_with_new_tokens(base, folder):
+    write_rows(rows := folder / "rows.jsonl", [{"text": "<plan> a b"}])
+    flags = f"--add-tokens <plan> --lora-rank 2 --max-steps 1 --save-path {folder}/run"
+    succeeds(f"train --algo sft --ckpt {base} --dataset-path {rows} {flags}")
+    succeeds(f"export {folder}/run {folder}/out --merge")
+    return folder / "out"
+
+
+def saved_by_version_5(folder):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|im_start|>"]})
+    tokenizer.save_pretrained(tiny.save(folder, "llama", vocab_size=len(tokenizer)))
+    return folder
+
+
+def test_added_tokens_are_saved_in_the_terms_of_transformers_4(tmp_path):
+    out = export_with_new_tokens(saved_by_version_5(tmp_path / "base"), tmp_path)
+    config = json.loads((out / "tokenizer_config.json").read_text())
+    assert config["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert "extra_special_tokens" not in config
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    assert "<|im_start|>" in tokenizer.all_special_tokens
+    assert tokenizer.encode("<plan>") == [len(tokenizer) - 1]
+
+
+@pytest.mark.slow
+def test_an_export_with_added_tokens_loads_in_transformers_4(smollm, tmp_path):
+    python, text = tmp_path / "venv/bin/python", "<|im_start|>a <plan> b"
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    install = "-m pip install -q --disable-pip-version-check transformers==4.57.*"
+    subprocess.run([python, *install.split()], check=True)
+    for name, base in {"real": smollm, "tiny": saved_by_version_5(tmp_path / "base")}.items():
+        (tmp_path / name).mkdir()
+        out = export_with_new_tokens(base, tmp_path / name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+        tokens = json.loads(subprocess.check_output([python, "-c", IN_VERSION_4, out, text]))
+        assert tokens == tokenizer.encode(text) and len(tokenizer) - 1 in tokens

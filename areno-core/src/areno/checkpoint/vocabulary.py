@@ -1,6 +1,6 @@
 """Adds tokens to a checkpoint's tokenizer, and rows for them to its embeddings."""
 
-import tempfile
+import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -41,13 +41,23 @@ def add_tokens(source: Source, tokens: Sequence[AddedToken]) -> list[int]:
         if token.content not in known or new >= size:
             source.new_rows[new] = [piece for piece in pieces if piece < size]
     if len(tokenizer) > len(known):
-        with tempfile.TemporaryDirectory() as scratch:
-            tokenizer.save_pretrained(scratch)
-            written = Path(scratch).glob("tokenizer*.json")
-            source.side_files |= {Path(path.name): path.read_bytes() for path in written}
+        _save_tokenizer(source)
     if max(ids, default=0) >= size:
         resize(source, max(ids) + 1)
     return ids
+
+
+def _save_tokenizer(source: Source) -> None:
+    """Keeps the config in a form that `transformers` 4 reads, as `save_pretrained` would not."""
+    tokenizer, config = source.tokenizer, source.side_json("tokenizer_config.json")
+    added = tokenizer.added_tokens_decoder.items()
+    config["added_tokens_decoder"] = {i: token.__getstate__() for i, token in added}
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    source.side_files[Path("tokenizer_config.json")] = json.dumps(config, indent=2).encode()
+    source.side_files[Path("tokenizer.json")] = tokenizer.backend_tokenizer.to_str().encode()
 
 
 def add_new_tokens(source: Source, texts: Iterable[str]) -> None:
