@@ -14,6 +14,8 @@ from areno.plugin import ArenoError, Chat, Count, EngineSettings, PathOrName, Sa
 if TYPE_CHECKING:
     from areno.internal import EngineService, RequestOutput
 
+_KEYS = "Alt-Enter adds a line, Ctrl-C cuts a reply short, /clear forgets the chat, Ctrl-D leaves."
+
 
 class ChatConfig(EngineSettings):
     keys_without_flags: ClassVar = ("tool_parser",)
@@ -38,11 +40,11 @@ def chat(config: ChatConfig) -> None:
     params = SamplingParams(**config.model_dump(include={*SamplingParams.model_fields}))
     with model.loaded() as service:
         messages: list[dict[str, str]] = []
-        for line in _lines():
-            if line == "/clear":
+        for text in _messages():
+            if text == "/clear":
                 messages.clear()
                 continue
-            asked = [*messages, {"role": "user", "content": line}]
+            asked = [*messages, {"role": "user", "content": text}]
             try:
                 reply = _streamed(service, template, template.encode_prompt(asked), params)
             except ArenoError as error:
@@ -52,15 +54,30 @@ def chat(config: ChatConfig) -> None:
                 messages = [*asked, {"role": "assistant", "content": said}]
 
 
-def _lines() -> Iterator[str]:
-    if is_typed := sys.stdin.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401 (it gives `input` line editing)
-        click.echo("/clear forgets the chat, Ctrl-C cuts a reply short, and Ctrl-D leaves.")
+def _messages() -> Iterator[str]:
+    for text in _typed() if sys.stdin.isatty() else sys.stdin:
+        if text.strip() in ("/exit", "/quit"):
+            return
+        if text.strip():
+            yield text.strip().encode(errors="replace").decode()
+
+
+def _typed() -> Iterator[str]:
+    """Yields what is entered at the terminal. The history is in memory, and ends with the chat."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    # If stdout is redirected, the prompt is drawn on stderr.
+    output = create_output(always_prefer_tty=True)
+    session = PromptSession[str]("> ", key_bindings=keys, output=output)
+    click.echo(_KEYS, err=True)
     with suppress(EOFError):
-        while (line := input("> " if is_typed else "").strip()) not in ("/exit", "/quit"):
-            if line:
-                yield line.encode(errors="replace").decode()
+        while True:
+            with suppress(KeyboardInterrupt):  # drops the unsent text, as in a shell
+                yield session.prompt()
 
 
 def _streamed(

@@ -1,0 +1,66 @@
+"""`areno chat` at a real terminal has line editing, history and pasting."""
+
+import os
+import sys
+
+import pexpect
+import pytest
+
+from helpers import tiny
+
+# The real command, which also prints each prompt as the model gets it.
+SHOWING_PROMPTS = """
+from areno.cli.main import main
+from areno_tools import chat
+
+streamed = chat._streamed
+
+def shown(service, template, prompt, params):
+    print(f"PROMPT {template.decode(prompt)!r} END", flush=True)
+    return streamed(service, template, prompt, params)
+
+chat._streamed = shown
+main()
+"""
+UP, LEFT, ALT_ENTER, CTRL_A, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x1b\r", "\x01", "\x03", "\x04"
+PASTE_ON = "\x1b[?2004h"  # the prompt is ready, and asks the terminal to bracket pastes
+
+
+@pytest.fixture
+def terminal(ckpt, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    variables = {"HOME": str(home), "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    arguments = ["-c", SHOWING_PROMPTS, "chat", "--ckpt", str(ckpt), "--max-new-tokens", "2"]
+    options = {"env": os.environ | variables, "cwd": home, "encoding": "utf-8", "timeout": 180}
+    with pexpect.spawn(sys.executable, arguments, **options) as child:
+        yield child, home
+
+
+def press(child, keys):
+    child.expect_exact(PASTE_ON)
+    child.send(keys)
+
+
+def messages_after(child, keys):
+    """Returns the user's messages in the next prompt."""
+    press(child, keys)
+    child.expect("PROMPT '(.*?)' END")
+    turns = child.match[1].replace("\\n", "\n").split("<|turn|>user\n")[1:]
+    return [turn.partition(tiny.SPECIALS[tiny.EOS])[0] for turn in turns]
+
+
+def test_a_paste_is_one_message_and_lines_are_edited_and_recalled_without_a_file(terminal):
+    child, home = terminal
+    pasted = "secret 1\nsecret 2\nsecret 3"
+    assert messages_after(child, "\x1b[200~secret 1\rsecret 2\rsecret 3\x1b[201~\r") == [pasted]
+    assert messages_after(child, f"{UP}\r") == [pasted, pasted]
+    press(child, "/clear\r")
+    assert messages_after(child, f"bd{LEFT}c{CTRL_A}a\r") == ["abcd"]
+    press(child, f"dropped{CTRL_C}")
+    assert messages_after(child, f"one{ALT_ENTER}two\r") == ["abcd", "one\ntwo"]
+    press(child, CTRL_D)
+    child.expect(pexpect.EOF)
+    assert child.wait() == 0
+    assert not [
+        path for path in home.rglob("*") if path.is_file() and b"secret" in path.read_bytes()
+    ]
