@@ -77,6 +77,8 @@ from .learner.zero import updated_rows as updated_rows
 from .lora.adopt import find_model as find_model
 from .lora.export import export_copy as export_copy
 from .lora.export import export_merged as export_merged
+from .lora.plan import adapter_shapes as adapter_shapes
+from .lora.plan import refuse_changed_base as refuse_changed_base
 from .nn.cache import PagedCache as PagedCache
 from .nn.cache import PrefixCache as PrefixCache
 from .nn.experts import ExpertBank as ExpertBank

@@ -11,6 +11,11 @@ def areno_model_fallbacks() -> Loaders:
 
 
 @hookimpl
+def areno_classifiers() -> Loaders:
+    return {"transformers": lazy("areno_models_transformers.classifier:Classifier")}
+
+
+@hookimpl
 def areno_tool_parsers() -> Loaders:
     return {
         "gpt_oss": lazy("areno_models_transformers.harmony:HARMONY"),

@@ -120,7 +120,8 @@ class ModelRole:
     "reward" head is a sequence classifier's, with its own tokenizer. By default, the name decides.
 
     `path` is a model, a run or a LoRA adapter. The actor's own path stands for the actor as it
-    started, with any saved adapter, unless `inherits_adapter` is off.
+    started, with any saved adapter, unless `inherits_adapter` is off. `label` chooses among the
+    labels of a reward model that has several.
     """
 
     name: str
@@ -129,6 +130,7 @@ class ModelRole:
     optimizer_lr: float | None = None
     head: Head | None = None
     inherits_adapter: bool = True
+    label: str | None = None
 
 
 class ParallelConfig(FrozenConfig):
@@ -233,9 +235,3 @@ class InferenceConfig(ArenoConfig):
 
 class ScorerConfig(ArenoConfig):
     """The config of an actor with a score head in place of its language head."""
-
-    @model_validator(mode="after")
-    def _trains_in_full(self) -> Self:
-        if self.lora:
-            raise ValueError("A model that scores is trained in full. Drop the LoRA settings.")
-        return self

@@ -97,7 +97,11 @@ def load_model(
     placement: Placement = ON_HOST,
     is_frozen: bool = False,
     mesh: Mesh | None = None,
+    as_scorer: bool = False,
 ) -> Model:
-    if source.is_scorer:
+    if source.is_scorer and not as_scorer:
         raise ArenoError(f"{source.name} is a reward model, and cannot generate text.")
-    return load_weights(build_skeleton(source, tp, placement), source, is_frozen, mesh)
+    model = build_skeleton(source, tp, placement)
+    if as_scorer:
+        model.swap_head_for_score()
+    return load_weights(model, source, is_frozen, mesh)

@@ -17,6 +17,7 @@ _READ_WITH_WEIGHTS = (
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tokenizer.model.v[0-9]"),
     *("added_tokens.json", "special_tokens_map.json", "vocab.json", "vocab.txt", "merges.txt"),
+    "spm.model",
 )
 _LICENCES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "LICENSE-*")
 # These describe a model, and go with every export of it.

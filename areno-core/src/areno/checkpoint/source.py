@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _PAGE = 4096
 _SCORER = "ForSequenceClassification"
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spm.model")
 _CHANGES = (
     "config",
     "quantize",

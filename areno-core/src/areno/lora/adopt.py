@@ -15,6 +15,7 @@ from areno.checkpoint.vocabulary import add_tokens, resize, vocab_size
 from areno.checkpoint.weights import checkpoint_name
 from areno.lora.plan import (
     WEIGHTS_FILE,
+    adapter_shapes,
     base_of,
     head_repeats_embeddings,
     name_of,
@@ -46,10 +47,9 @@ def adopt_adapter(source: Source, folder: Path) -> None:
             resize(source, shapes[key][0])
 
 
-def has_score_head(folder: Path, source: Source) -> bool:
-    """Returns whether the adapter is a sequence classifier's, with a head of its own."""
-    score = in_any_wrapper(checkpoint_name(source.adapter, "score.weight"))
-    return any(in_any_wrapper(name_of(key)) == score for key in stored_shapes(folder))
+def score_count(folder: Path) -> int:
+    """Returns the outputs of a sequence classifier's adapter, or 0 if it has no score head."""
+    return adapter_shapes(folder).get("score.weight", [0])[0]
 
 
 def _add_its_tokens(source: Source, folder: Path, trained: set[int]) -> None:

@@ -25,13 +25,18 @@ from areno.nn.weight_sharding import all_rows
 from areno.ops.quantized import QuantizedMatrix
 
 
-def attach_lora(model: Model, source: Source, config: LoraConfig, seed: int | None) -> Lora:
+def attach_lora(
+    model: Model, source: Source, config: LoraConfig, seed: int | None, with_score: bool = False
+) -> Lora:
     """Freezes `model` and adds new or saved adapters to it, on its device. A model with a
-    score head takes all of a saved adapter except its entries for the language head."""
+    score head takes all of a saved adapter except its entries for the language head.
+    `with_score` makes that head a part of the adapter, trained in full."""
     folder = config.adapter_path and config.adapter_path.expanduser()
     targets, head = targets_of(model, source), checkpoint_name(source.adapter, "head")
     embedding = checkpoint_name(source.adapter, "embedding")
     plan = _saved_plan(folder, model, source) if folder else new_plan(model, source, config)
+    if with_score and (score := checkpoint_name(source.adapter, "score.weight")) not in plan.copied:
+        plan.copied.append(score)
     model.requires_grad_(False)
     lora, is_tied = Lora(model, source, plan), model.head is None and model.score is None
     _copy_tensors(model, source, plan)

@@ -17,7 +17,7 @@ from areno.checkpoint.model_files import is_inside, side_paths
 from areno.checkpoint.source import ADAPTER_FILE, INDEX_FILE, STAMP_FILE, Source, read_json
 from areno.checkpoint.weights import checkpoint_name, named_views
 from areno.hardware.device import HOST, Placement
-from areno.lora.adopt import adopt_adapter
+from areno.lora.adopt import adopt_adapter, score_count
 from areno.lora.attach import attach_lora
 from areno.lora.peft import Lora
 from areno.lora.plan import WEIGHTS_FILE, base_of
@@ -68,9 +68,13 @@ def export_merged(
     customise_chat(source, adapter=adapter_folder)
     if source.has_tokenizer:
         stop_at_end_of_turn(source)
+    if score_count(adapter_folder):
+        source.make_scorer()
     kept_in = chosen_format(source, quantize)
     placement = Placement(HOST, dtype, quantize=quantize)
-    model = load_model(source, placement=placement, is_frozen=bool(kept_in))
+    model = load_model(
+        source, placement=placement, is_frozen=bool(kept_in), as_scorer=source.is_scorer
+    )
     if kept_in:
         kept_in.dequantize(model)
     _merge(attach_lora(model, source, LoraConfig(adapter_path=adapter_folder), seed=0))
@@ -90,7 +94,7 @@ def _merge(lora: Lora) -> None:
     model, source = lora.model, lora.source
     head = checkpoint_name(source.adapter, "head.weight")
     was_tied = all(place.name != head for place, _ in model.places.values())
-    if model.adapters:
+    if model.adapters and not model.score:
         model.untie_head()
     if model.head and model.head.weight is model.embedding.weight:
         model.head.weight = nn.Parameter(model.head.weight.clone())

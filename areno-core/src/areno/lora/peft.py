@@ -57,6 +57,8 @@ class Lora:
                 is_repeat = self.model.head is None and name == f"{head}.weight"
                 if is_repeat or (self.model.score is not None and name.startswith(f"{head}.")):
                     del stored[name]
+            if self.model.score and (score := self._name("score.weight")) not in stored:
+                own.pop(score, None)  # a language model's adapter leaves it as it is
             for name in sorted({*own, *stored}):
                 key = stored.get(name, name)
                 is_in_both = name in own and name in stored
@@ -75,6 +77,7 @@ class Lora:
             is_stacked = tensor.ndim == 3 and ".lora_" in key
             tensors[key] = _side_by_side(tensor, key) if is_stacked else tensor.clone()
         settings = self.plan.settings(self.parameters)
+        settings["task_type"] = "SEQ_CLS" if self.model.score else "CAUSAL_LM"
         base = self.source.location
         base, _, revision = (base, "", "") if Path(base).exists() else base.partition("@")
         settings |= {"base_model_name_or_path": base} | ({"revision": revision} if revision else {})

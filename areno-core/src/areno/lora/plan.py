@@ -69,7 +69,6 @@ class AdapterPlan:
         }
         return {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
             "r": usual.size,
             "lora_alpha": usual.scale * usual.size,
             "target_modules": sorted(self.ranks.keys() - parameters.keys()),
@@ -111,6 +110,11 @@ def stored_shapes(folder: Path) -> dict[str, list[int]]:
             return {key: file.get_slice(key).get_shape() for key in keys}
     except (SafetensorError, OSError) as error:
         raise ArenoError(f"Cannot read {folder / WEIGHTS_FILE}: {error}") from error
+
+
+def adapter_shapes(folder: Path) -> dict[str, list[int]]:
+    """Returns the shapes by the names that the tensors have without `peft`'s wrappers."""
+    return {name_of(key): shape for key, shape in stored_shapes(folder).items()}
 
 
 def read_plan(folder: Path) -> AdapterPlan:

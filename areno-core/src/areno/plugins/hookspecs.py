@@ -48,6 +48,11 @@ def areno_model_fallbacks() -> Loaders | None:
 
 
 @hookspec
+def areno_classifiers() -> Loaders | None:
+    """Returns loaders of what runs the reward models that core cannot. This hook is internal."""
+
+
+@hookspec
 def areno_tool_parsers() -> Loaders | None:
     """Returns loaders of `ToolParser` objects, by the name that `--tool-parser` takes."""
 

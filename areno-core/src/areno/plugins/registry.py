@@ -20,6 +20,7 @@ KINDS = {
     "advantages": "advantage",
     "model_adapters": "model",
     "model_fallbacks": "model implementation",
+    "classifiers": "classifier implementation",
     "tool_parsers": "tool parser",
     "rewards": "reward",
     "trackers": "tracker",

@@ -12,6 +12,7 @@ from areno.rewards.calling import Failure, Scored
 from areno.rewards.record import RewardRecord
 from areno.rewards.scorer import Pending, Score, Scorer
 from areno.rollout.records import RewardRecords
+from areno.rollout.reward_role import RewardRole
 from areno.rollout.samples import Sample
 from areno.settings.rollout_plan import RolloutPlan
 from areno.trainer.driver import Driver
@@ -28,11 +29,11 @@ class RewardSources:
     """A sample's reward is the sum of the terms from these sources."""
 
     scorer: Scorer | None = None
-    model_chat: Chat | None = None  # renders samples for the reward model, if there is one
+    model: RewardRole | None = None
     from_source: bool = False  # whether the terms that a sample arrives with count
 
     def __bool__(self) -> bool:
-        return bool(self.scorer or self.model_chat or self.from_source)
+        return bool(self.scorer or self.model or self.from_source)
 
 
 class RewardManager:
@@ -74,11 +75,9 @@ class RewardManager:
 
         def finish() -> list[Sample]:
             scores = pending.result()
-            if (chat := sources.model_chat) and records:
-                # As text, since a reward model has its own tokenizer and template.
-                rows = [chat.encode_conversation(record.messages) for record in records]
-                values = self._driver.score_last("reward", rows)
-                scores = [s.plus("model", Scored(v)) for s, v in zip(scores, values, strict=True)]
+            if sources.model:
+                terms = sources.model.score([record.messages for record in records])
+                scores = [s.plus("model", term) for s, term in zip(scores, terms, strict=True)]
             each = iter(scores)
             scored = (_scored(s, next(each), sources) if _is_whole(s) else s for s in group)
             # --eval-reward has a scale of its own, to which the user's fixed rewards do not apply.

@@ -50,7 +50,7 @@ class SourceContext:
     @property
     def has_rewards(self) -> bool:
         """Returns whether the user gave a reward function or a reward model."""
-        return bool(self._rewards.for_training.scorer or self._rewards.for_training.model_chat)
+        return bool(self._rewards.for_training.scorer or self._rewards.for_training.model)
 
     @property
     def longest_sample(self) -> tuple[int, str]:

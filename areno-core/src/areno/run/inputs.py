@@ -20,6 +20,7 @@ from areno.rewards.scorer import Scorer
 from areno.rewards.spec import RewardSpec
 from areno.rollout.collector import RolloutCollector
 from areno.rollout.reward_manager import RewardManager, RewardSources
+from areno.rollout.reward_role import RewardRole
 from areno.rollout.source import SourceContext, source_type
 from areno.run.display import Display
 from areno.settings.groups import InputSettings, ModelSettings
@@ -112,13 +113,16 @@ def open_collector(
         )
         chat = open_chat(driver, config)
     kind = source_type(plan)
-    reward_chat = next((Chat(s.base.tokenizer) for role, s in roles if role.name == "reward"), None)
-    training = RewardSources(scorers.training, reward_chat, kind.gives_rewards and plan.is_scored)
+    origin = next((source for role, source in roles if role.name == "reward"), None)
+    if origin and origin.classifier:
+        notice(origin.classifier.description)
+    model = RewardRole(driver, origin) if origin else None
+    training = RewardSources(scorers.training, model, kind.gives_rewards and plan.is_scored)
     rewards = RewardManager(plan, driver, chat, training, RewardSources(scorers.held_out), notice)
     source = kind(SourceContext(config, chat, display.say, notice, driver, rewards))
     return RolloutCollector(plan, driver, stack.enter_context(closing(source)), rewards)
 
 
 def reward_roles(config: InputSettings) -> list[ModelRole]:
-    path = config.rollout_plan().reward_ckpt
-    return [ModelRole("reward", path, head="reward")] if path else []
+    path, label = (plan := config.rollout_plan()).reward_ckpt, plan.reward_label
+    return [ModelRole("reward", path, head="reward", label=label)] if path else []

@@ -101,7 +101,8 @@ def quantization(roles: Roles, actor: Source, config: ArenoConfig) -> Iterator[s
             "--lora-rank it stays quantized."
         )
     if (name := config.runtime.quantize) not in (None, "none"):
-        if not (frozen := [role.name for role, _ in roles if not role.trainable]):
+        frozen = [role.name for role, its in roles if not (role.trainable or its.classifier)]
+        if not frozen:
             raise ArenoError(
                 "--quantize is for frozen models, and this run loads none. Add --lora-rank, or "
                 "give the reference as --ref-ckpt."
@@ -112,7 +113,8 @@ def quantization(roles: Roles, actor: Source, config: ArenoConfig) -> Iterator[s
 def unlearnable_stop(source: Source, chat: Chat, model: Model) -> Iterator[str]:
     """Warns of an untrained stop token that a saved adapter or the user's own list leaves out."""
     stop, adapter = chat.chat_template.stop_after(is_call=False), active(model.adapters, "head")
-    if model.head_weight.requires_grad or isinstance(adapter, LowRank) or not chat.template:
+    is_trained = model.head_weight.requires_grad or isinstance(adapter, LowRank)
+    if is_trained or model.score or not chat.template:
         return
     if untrained_tokens(source, {*chat.encode(stop)} - {*(adapter.tokens if adapter else ())}):
         yield (

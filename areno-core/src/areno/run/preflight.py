@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from statistics import fmean
 from typing import Any
 
@@ -17,7 +17,7 @@ from areno.checkpoint.source import Source
 from areno.data.dataset import Dataset
 from areno.data.examples import Encoder, Example
 from areno.data.image_columns import with_images
-from areno.data.layouts import ColumnMapper
+from areno.data.layouts import ColumnMapper, as_question
 from areno.data.rows import errors_at
 from areno.learner.learner import LossFn
 from areno.rewards.record import ANSWER_KEYS, answer_of
@@ -74,8 +74,12 @@ def open_inputs(
     algorithm: Algorithm[Any], given: Overrides, display: Display, stack: ExitStack
 ) -> Inputs:
     """Also chooses the settings that are open, and leaves them in `algorithm.config`."""
-    splits = checked_splits(algorithm)
     config: RunConfig = algorithm.config
+    driver = driver_of(given.trainer) if given.trainer else None
+    opened = partial(Source, config.ckpt, config.model_hub, config.model_impl)
+    start = cache(lambda: driver.source if driver else opened())
+    splits = checked_splits(algorithm, start)
+    config = algorithm.config
     columns = ColumnMapper(config.column_keys())
     plan, scans = config.rollout_plan(), [split.scan for split in splits]
     reads_dataset = source_type(plan).reads_dataset
@@ -87,11 +91,9 @@ def open_inputs(
     )
     scorers = open_scorers(config, *known, stack, given.reward_fn)
 
-    driver = driver_of(given.trainer) if given.trainer else None
-    start = driver.source if driver else Source(config.ckpt, config.model_hub, config.model_impl)
-    choose_for_model(algorithm, start, len(splits[0].indices))
+    choose_for_model(algorithm, start(), len(splits[0].indices))
     config = algorithm.config
-    driver = driver or Driver(start, config.sdk_config())
+    driver = driver or Driver(start(), config.sdk_config())
     source = driver.source
     model = build_skeleton(source).config
     roles = [(role, role_source(role, source, driver.config)) for role in _roles(algorithm, driver)]
@@ -114,7 +116,7 @@ def open_inputs(
     ]
     sequences = fmean([len(example.sequences) for example in probed] or [1])
     choose_length(algorithm, datasets[0].usable_rows, len(held_out), sequences)
-    if not (config.dry_run or given.trainer):  # this reads weights
+    if not (config.dry_run or given.trainer or source.is_scorer):  # this reads weights
         choose_trained_stop(algorithm, source, chat)
     config = algorithm.config
     if not given.trainer:  # these choices change no plan that has been made
@@ -159,12 +161,8 @@ def _held_out(config: RunConfig, dataset: Dataset, collector: RolloutCollector) 
 
 
 def _as_question(config: RunConfig, example: Example, chat: Chat) -> Example:
-    """Returns a supervised example's prompt alone. Its reply stands for any missing `answer`."""
-    row = example.row
-    if isinstance(wanted := row.get("response") or row.get("chosen"), list):
-        row, wanted = {"prompt": wanted[:-1]} | row, wanted[-1]["content"]
-    if answer_of(row) is None and wanted:
-        row = row | {"answer": wanted}
+    """Returns a supervised example's prompt alone."""
+    row = as_question(example.row)
     with errors_at(f"--eval-reward needs a prompt. {example.place}"):
         check_prompt(config, row)
         shown = with_images(row, example.image_folder) if example.image_folder else row
@@ -215,7 +213,7 @@ def _about_rows(
     bare = sum(answer_of(example.row) in (None, "") for example in examples)
     if rewards.scorer and 0 < bare < len(examples):
         yield f"Warning: {bare} of {len(examples)} rows tried have no answer, and the others do."
-    if rewards.model_chat and any(example.image_folder for example in examples):
+    if rewards.model and any(example.image_folder for example in examples):
         yield "Warning: the reward model reads the text alone, and sees no image."
 
 

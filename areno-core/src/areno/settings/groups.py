@@ -35,7 +35,7 @@ from areno.base.errors import ArenoError
 from areno.base.secrets import REFERENCE, expanded, map_texts
 from areno.batch.sequences import SamplingParams
 from areno.chat.nesting import shallow
-from areno.data.layouts import NAMEABLE_KEYS
+from areno.data.layouts import NAMEABLE_KEYS, listed
 from areno.distributed.launcher import Launcher
 from areno.plugins.registry import installed
 from areno.plugins.usercode import GivenObject, given_object
@@ -56,6 +56,8 @@ PathOrName = Annotated[
 NOT_SECRET = "not secret"
 # These are text for the model, in which `${NAME}` names no variable.
 LITERAL_KEYS = ("system_prompt", "add_tokens", "lora_trainable_tokens")
+# This names a column, or several with commas between them.
+Columns = Annotated[str | None, BeforeValidator(listed)]
 # A flag of this type may be given several times. One value needs no list around it.
 Repeated = Annotated[
     tuple[str, ...], NoDecode, BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
@@ -168,13 +170,13 @@ class InputSettings(ModelSettings):
     ckpt: PathOrName
     """The model: a folder, a hub id with any @REVISION, a LoRA adapter or a run's folder."""
     dataset_path: PathOrName
-    """A JSONL, JSON, CSV, TSV, Parquet or Arrow file, a folder, or NAME[:CONFIG[:SPLIT]]."""
+    """A file of rows, a workbook, a document, an archive, a folder, or NAME[:CONFIG[:SPLIT]]."""
     dataset_loader_fn: PathOrName | None = None
     """A Python file that defines `load_training_dataset`, or FILE:FUNCTION."""
-    prompt_key: str | None = None
-    """The column with the prompt, if it has none of the usual names."""
-    answer_key: str | None = None
-    """The column with the answer that rewards check against."""
+    prompt_key: Columns = None
+    """The column with the prompt. Several, separated by commas, become its paragraphs."""
+    answer_key: Columns = None
+    """The column with the answer that rewards check. Several become a JSON object."""
     messages_key: str | None = None
     """The column with the whole chat."""
     max_context_len: int | None = Field(None, ge=2)
@@ -279,6 +281,8 @@ class RewardSettings(SamplingSettings):
     """A Python file that defines `reward_fn`, or FILE:FUNCTION: one more term."""
     reward_ckpt: PathOrName | None = None
     """A reward model: one more term."""
+    reward_label: str | None = None
+    """The label of --reward-ckpt whose probability is the reward. Default: the second of two."""
     reward_timeout_s: Seconds = 60.0
     """A reward call that takes longer is killed, and its samples are left out."""
     reward_workers: Count | None = Field(None, le=4096)
@@ -300,6 +304,8 @@ class RewardSettings(SamplingSettings):
             self.refuse_given("with --reward-in-process", "reward_timeout_s", "reward_workers")
         if self.agent_fn:
             self.refuse_given("with --agent-fn", "reward_whole_turn")
+        if self.reward_label and not self.reward_ckpt:
+            self.refuse_given("without --reward-ckpt", "reward_label")
         self.reward_specs()
         return self
 
@@ -322,6 +328,7 @@ class RewardSettings(SamplingSettings):
             truncated_reward=self.truncated_reward,
             failure_reward=self.failure_reward,
             reward_ckpt=self.reward_ckpt,
+            reward_label=self.reward_label,
             reward_workers=None if self.reward_in_process else workers,
             reward_timeout_s=self.reward_timeout_s,
             reward_retries=self.reward_retries,

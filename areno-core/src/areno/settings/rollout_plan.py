@@ -21,6 +21,7 @@ class RolloutPlan:
     is_scored: bool = False  # whether the samples that are trained on get rewards
     rewards: tuple[RewardSpec, ...] = ()
     reward_ckpt: str | None = None
+    reward_label: str | None = None
     eval_rewards: tuple[RewardSpec, ...] = ()  # for the held-out rows, in place of all others
     whole_turn: bool = True
     truncated_reward: float | None = None

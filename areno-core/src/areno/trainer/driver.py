@@ -35,7 +35,7 @@ from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
 from areno.learner.microbatch import split_updates
 from areno.learner.targets import Targets
-from areno.lora.adopt import adopt_adapter
+from areno.lora.adopt import adopt_adapter, score_count
 from areno.plugins.registry import installed
 from areno.trainer.memory_advice import with_remedies
 from areno.trainer.memory_plan import bytes_for_a_rank, plan_memory
@@ -70,8 +70,10 @@ class Driver:
         source = self._model
         if not isinstance(source, Source):
             source = Source(source, model_impl=self.config.runtime.model_impl)
-        if self.config.lora and self.config.lora.adapter_path:
-            adopt_adapter(source, self.config.lora.adapter_path.expanduser())
+        if self.config.lora and (adapter := self.config.lora.adapter_path):
+            adopt_adapter(source, adapter.expanduser())
+            if score_count(adapter.expanduser()) and not isinstance(self.config, ScorerConfig):
+                raise ArenoError(f"{adapter} is a reward model, and cannot generate text.")
         if self.config.add_tokens:
             add_new_tokens(source, self.config.add_tokens)
         if isinstance(self.config, ScorerConfig):
@@ -144,6 +146,7 @@ class Driver:
         self._running = self.while_waiting = None
         self.roles.clear()
         self._role_bytes.clear()
+        self._role_sources.clear()
 
     def ensure_role(self, role: ModelRole) -> None:
         """Loads a role, unless it is loaded. The actor is the driver's own model."""
@@ -163,7 +166,7 @@ class Driver:
 
     def drop_role(self, name: str) -> None:
         if name != "actor" and name in self.roles:
-            del self.roles[name]
+            del self.roles[name], self._role_sources[name]
             with self.service.lock:
                 self.workers.on_trainers(self.while_waiting, Worker.drop_role, name)
                 self._plan_beside({k: size for k, size in self._role_bytes.items() if k != name})
@@ -202,7 +205,12 @@ class Driver:
         """
         if not all(map(len, rows)):
             raise ArenoError("A row with no tokens has no reward.")
-        pad_id = self._role_sources[self._role(name).name].base.pad_id
+        if (source := self._role_sources[self._role(name).name]).classifier:
+            with self.service.lock:
+                if self.local.model.placement.on_gpu:
+                    self.engine.drop_cache()
+                return [*map(source.classifier.score, rows)]
+        pad_id = source.base.pad_id
         ends = [max((i for i, t in enumerate(row) if t != pad_id), default=0) + 1 for row in rows]
         targets = [
             Targets(TrainSequence(tokens=[*row[:end]]), [end], [])
@@ -300,7 +308,10 @@ class Driver:
             with self._remedies((role, source)):
                 self._plan_beside(self._role_bytes | {role.name: size})
             self._role_sources[role.name] = source
-            self.workers.on_all(Worker.add_role, role, source, self.memory)
+            if source.classifier:
+                source.classifier.load(self.local.model.placement)
+            else:
+                self.workers.on_all(Worker.add_role, role, source, self.memory)
 
     def _plan_beside(self, role_bytes: dict[str, int]) -> None:
         """Plans the memory anew. The roles' comes out of the cache's and the activations'."""
@@ -347,7 +358,8 @@ class Driver:
         return found
 
     def _score(self, method: Callable[..., T], name: str, *arguments: object) -> T:
-        self._role(name)
+        if self._role(name).name != "actor" and self._role_sources[name].classifier:
+            raise ArenoError(f"The role '{name}' scores whole rows only. Use score_rewards.")
         with self.service.lock:
             if self.local.mesh.trains and self.local.model.placement.on_gpu:
                 self.engine.drop_cache()  # on a GPU, the cache has all the spare memory

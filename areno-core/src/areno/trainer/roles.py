@@ -89,7 +89,8 @@ def choose_trained(model: Model, source: Source, config: ArenoConfig) -> Lora | 
         model.vision.requires_grad_(True)
     if config.router_aux_loss_coef and not routed_layers(model):
         raise ArenoError(f"{source.name} has no router to balance. Drop --router-aux-loss-coef.")
-    lora = attach_lora(model, source, config.lora, config.seed) if config.lora else None
+    with_score = model.score is not None
+    lora = attach_lora(model, source, config.lora, config.seed, with_score) if config.lora else None
     if not config.trains:
         model.requires_grad_(False)
     return lora
@@ -105,6 +106,8 @@ def role_optimizer(role: ModelRole, actor: OptimizerConfig) -> OptimizerConfig:
 
 def check_role(role: ModelRole, origin: RoleSource, actor: Source, config: ArenoConfig) -> int:
     """Checks that a role can work, reading no weights, and returns its bytes on a rank."""
+    if origin.classifier:
+        return int(origin.classifier.nbytes(Placement.of(config.runtime)))
     is_shared, source = shares_base(role, origin, actor, config), origin.base
     if is_shared and not origin.adapter:
         return 0

@@ -12,7 +12,7 @@ import torch
 
 from areno.base.config import ArenoConfig, ModelRole, OptimizerConfig, ScorerConfig
 from areno.batch.sequences import TopTokens, TrainSequence
-from areno.checkpoint.build import load_model, load_weights
+from areno.checkpoint.build import load_model
 from areno.checkpoint.export import are_finite, export_model
 from areno.checkpoint.source import Source
 from areno.checkpoint.weights import fill_weights
@@ -69,13 +69,9 @@ class Worker:
         is_frozen = bool(config.lora) or not config.trains
         placement = Placement.of(config.runtime)
         use_expandable_segments(placement.device)
-        if isinstance(config, ScorerConfig):
-            self.model = load_weights(
-                actor_skeleton(source, config, self.mesh), source, mesh=self.mesh
-            )
-        else:
-            self.model = load_model(source, self.mesh.tp, placement, is_frozen, self.mesh)
-            self.model.share_tokens(self.mesh.cp)
+        as_scorer = isinstance(config, ScorerConfig)
+        self.model = load_model(source, self.mesh.tp, placement, is_frozen, self.mesh, as_scorer)
+        self.model.share_tokens(self.mesh.cp)
         self._lora = choose_trained(self.model, source, config)
         self.executor = Executor(self.model, config.runtime.eager_decode)
         self.roles["actor"] = LoadedRole(self.model)
