@@ -28,7 +28,7 @@ def post(client, path, body, **headers):
     ("path", "fields", "param"),
     [
         ("chat/completions", {"messages": None}, "messages"),
-        ("chat/completions", {"prediction": "low"}, "prediction"),
+        ("chat/completions", {"web_search_options": {}}, "web_search_options"),
         ("chat/completions", {"functions": [{"name": "f"}]}, "functions"),
         ("chat/completions", {"n": 129}, "n"),
         ("chat/completions", {"n": 65}, "n"),
@@ -68,7 +68,7 @@ def post(client, path, body, **headers):
         ("completions", {"prompt": [1, 272]}, "prompt"),
         ("completions", {"suffix": "x"}, "suffix"),
         ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        ("responses", {"tools": [{"type": "file_search"}]}, "tools.0.type"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(client, path, fields, param):

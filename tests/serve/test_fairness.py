@@ -20,7 +20,7 @@ import pytest
 from areno.engine.engine import Engine
 from areno.engine.executor import Executor
 from areno_serve.decoding import grammar_limits
-from areno_serve.http import app
+from areno_serve.http import streams
 from helpers import tiny
 from helpers.marks import slow
 from helpers.servers import HELLO, metrics, server_process, serving
@@ -136,7 +136,7 @@ def test_streams_that_are_not_read_stop_growing_and_then_time_out(long_ckpt, pas
         tracemalloc.stop()
         assert passes["short"] == 12 and grown < 2 << 20
 
-        monkeypatch.setattr(app, "_SEND_TIMEOUT_S", 0.5)
+        monkeypatch.setattr(streams, "_SEND_TIMEOUT_S", 0.5)
         stack.enter_context(unread(client, ENDLESS | {"stream": True, "n": 8}))
         wait_until(
             lambda: (

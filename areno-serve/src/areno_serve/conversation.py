@@ -1,6 +1,6 @@
 """A request's chat in the form that templates expect, whichever API it came by."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -20,18 +20,24 @@ _ROLES = ("system", "user", "assistant", "tool")
 _FIELDS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "is_error")
 
 
-def read_messages(items: list[Message], param: str) -> list[Message]:
-    """Reads a request's chat as a dataset's is read. An error names the item that is at fault."""
-    lists = (value for item in items for value in item.values() if isinstance(value, list))
+def read_messages(given: Sequence[Message | None], param: str) -> list[Message]:
+    """Reads a request's chat as a dataset's is read. An error names the item that is at fault.
+
+    None holds the place of an item that is not shown to the model.
+    """
+    items = {index: item for index, item in enumerate(given) if item is not None}
+    if not items:
+        raise ApiError(f"'{param}' has no message.", param)
+    lists = (value for item in items.values() for value in item.values() if isinstance(value, list))
     if sum(map(len, lists)) > MAX_PARTS:
         raise ApiError(f"'{param}' has over {MAX_PARTS} parts and tool calls.", param)
-    for index, item in enumerate(items):
+    for index, item in items.items():
         try:
             _check(Chat.read_messages([item]))
         except (ArenoError, TypeError) as error:
             place = f"{param}.{index}.content" if "part" in str(error) else f"{param}.{index}"
             raise ApiError(f"Invalid '{place}': {error}", place, "invalid_value") from error
-    messages = Chat.read_messages(items)
+    messages = Chat.read_messages([*items.values()])
     return [{k: v for k, v in message.items() if k in _FIELDS} for message in messages]
 
 
@@ -74,7 +80,9 @@ class Format(Fields):
 
 
 class ReasoningOptions(Fields):
-    ignored = frozenset({"summary", "generate_summary"})  # the reasoning comes back whole
+    # The reasoning comes back whole, the template decides how much of it the model sees again,
+    # and a model here has one mode.
+    ignored = frozenset({"summary", "generate_summary", "context", "mode"})
     neutral: ClassVar = {"exclude": (False,)}
     effort: Effort | None = None
     enabled: bool | None = None
@@ -91,20 +99,23 @@ class NamedTool:
     name: str
 
 
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
     tools: list[Function] = field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reply_schema: dict[str, Any] | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
     ending: Ending = "new reply"
     effort: Wanted = None
+    thinking_budget: int | None = None  # the most tokens of reasoning
+    notes: Collection[str] = ()  # for the log: what the request gave that cannot be used
 
     def __post_init__(self) -> None:
-        if len({tool.name for tool in self.tools}) < len(self.tools):
-            raise ApiError("Two tools have the same name.", "tools")
         if self.tool_choice not in ("auto", "none") and not self.callable_tools:
             raise ApiError("'tool_choice' asks for a tool that is not in 'tools'.", "tool_choice")
 

@@ -24,3 +24,15 @@ class ApiError(Exception):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
+
+
+class PromptTooLong(ApiError):
+    def __init__(self, tokens: int, context: int, param: str, is_exact: bool = True) -> None:
+        size = f"{tokens} tokens" if is_exact else f"at least {tokens} tokens"
+        super().__init__(
+            f"This model's maximum context length is {context} tokens, and the prompt alone has "
+            f"{size}. Shorten it.",
+            param,
+            "context_length_exceeded",
+        )
+        self.tokens, self.context = tokens, context

@@ -11,7 +11,9 @@ from areno_serve.errors import ApiError
 
 MAX_FIELDS = 128  # of one object. Each unknown one costs an error
 
+Json = dict[str, Any]
 Name = Annotated[str, Field(max_length=256)]
+Objects = Annotated[list[Json], Field(fail_fast=True)]
 
 
 class Fields(BaseModel):
@@ -48,17 +50,23 @@ class Fields(BaseModel):
             raise ApiError("The body is nested too deep.") from error
         except ValueError as error:
             raise ApiError(f"The body is not valid JSON: {error}") from error
+        return cls.at({key: value for key, value in content.items() if key not in dropped}, "")
+
+    @classmethod
+    def at(cls, value: Any, place: str) -> Self:
+        """Validates `value`. An error names its `place` in the body, such as `tools.0`."""
         try:
-            return cls.model_validate({k: v for k, v in content.items() if k not in dropped})
+            return cls.model_validate(value)
         except ValidationError as error:
-            raise _explain(error) from error
+            raise _explain(error, place) from error
 
 
-def _explain(error: ValidationError) -> ApiError:
+def _explain(error: ValidationError, place: str) -> ApiError:
     # Among a union's errors, the deepest one is about the form that the client meant.
     fault = max(error.errors(), key=lambda each: (len(each["loc"]), each["loc"][-1:] == ("type",)))
     names = [str(part) for part in fault["loc"] if str(part).replace("_", "").isalnum()]
-    param = ".".join(name for name in names if name not in ("str", "int") and not name[0].isupper())
+    names = [name for name in names if name not in ("str", "int") and not name[0].isupper()]
+    param = ".".join([place, *names] if place else names)
     if fault["type"] == "extra_forbidden":
         return ApiError(
             f"'{param}' is not supported. Leave it out.", param, "unsupported_parameter"

@@ -26,8 +26,8 @@ class ListenerSettings(BaseModel, use_attribute_docstrings=True):
     """With no key on loopback, also answer under this host name; * is any. Repeatable."""
     fetch_images: bool = False
     """Fetch the image URLs that clients send."""
-    default_max_tokens: Count = 1024
-    """The longest response, for requests that set no limit."""
+    default_max_tokens: Count | None = None
+    """The longest response, for requests that set no limit. Default: the rest of the context."""
     max_queue: Count = 1024
     """Sequences taken at once; more get a 429, unless they are a request's equal share."""
     drain_timeout_s: float = Field(60.0, ge=0, allow_inf_nan=True)

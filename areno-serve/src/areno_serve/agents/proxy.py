@@ -18,7 +18,7 @@ from areno.plugin import Chat, RolloutSequence, SamplingParams, ToolParser, as_c
 from areno_serve.agents.episode import Episode, Turn
 from areno_serve.agents.history import History
 from areno_serve.conversation import Conversation, Message, read_messages
-from areno_serve.errors import ApiError
+from areno_serve.errors import ApiError, PromptTooLong
 from areno_serve.http.app import Api
 from areno_serve.http.bodies import Body
 from areno_serve.http.callers import Caller
@@ -146,14 +146,14 @@ class RecordingCaller(Caller):
         self, body: Body, max_tokens: int | None, prompt: PreparedPrompt
     ) -> tuple[Body, SamplingParams]:
         episode, own = self._episode, self._episode.params
-        wanted = getattr(body, "n", 1)
+        wanted = 0 if max_tokens == 0 else getattr(body, "n", 1)  # a prefill alone is no turn
         with self._lock:
             if self._turns_requested + wanted > (episode.max_turns or float("inf")):
                 episode.overran = "turns"
                 flag = self.turns_flag
                 raise ApiError(f"The episode has had its {episode.max_turns} turns{flag}.")
             if (room := self._limit - len(prompt.tokens)) < 1:
-                raise self.model.too_long(f"{len(prompt.tokens)} tokens", "messages", self._limit)
+                raise PromptTooLong(len(prompt.tokens), self._limit, "messages")
             self._turns_requested += wanted
             episode.overran, seed = None, episode.seed_for(prompt.tokens)
         if any(

@@ -1,9 +1,7 @@
 """The HTTP application: routes, authentication, limits and error bodies."""
 
 import asyncio
-import json
 import logging
-import socket
 import time
 import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -16,16 +14,18 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from areno.internal import EngineService, quoted_error
 from areno_serve.errors import ApiError
+from areno_serve.fields import Json
 from areno_serve.http.bodies import MAX_BODY_BYTES
 from areno_serve.http.callers import Authority, Caller
 from areno_serve.http.chat import ChatCompletion
 from areno_serve.http.completions import Completion
-from areno_serve.http.exchange import Exchange, Json
+from areno_serve.http.exchange import Exchange
 from areno_serve.http.messages import Messages, count_tokens, error_body
 from areno_serve.http.metrics import Metrics
 from areno_serve.http.model import Model
 from areno_serve.http.origins import Origins
 from areno_serve.http.responses import Response
+from areno_serve.http.streams import EventStream, in_time
 
 Route = Callable[[bytes, Caller], Exchange]
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -36,9 +36,7 @@ _ROUTES: dict[str, Route] = {
     "/v1/responses": Response,
     "/v1/messages": Messages,
 }
-_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-_UPLOAD_TIMEOUT_S, _SEND_TIMEOUT_S = 30, 60
-_SEND_BUFFER_BYTES = 64 << 10
+_UPLOAD_TIMEOUT_S = 30
 _PREPARING_THREADS = 16  # so that a few slow schemas or long texts hold up nobody else
 _log = logging.getLogger("areno.serve")
 
@@ -66,6 +64,7 @@ class Api:
             for path, route in _ROUTES.items():
                 application.router.add_post(path.replace("/v1", v1), partial(self._serve, route))
             application.router.add_post(f"{v1}/messages/count_tokens", self._count_tokens)
+            application.router.add_get(f"{v1}/responses", _refuse_websocket)
             application.router.add_get(f"{v1}/models", self._models)
             application.router.add_get(f"{v1}/models/{{name:.+}}", self._models)
         application.router.add_get("/health", self._health)
@@ -138,12 +137,13 @@ class Api:
                 choice.reply_id = exchange.id
             async with aclosing(self._events(exchange, start)) as events:
                 if exchange.body.stream:
-                    return await _stream(request, exchange, events)
+                    as_api_error = partial(_as_api_error, request=request)
+                    return await EventStream(request, exchange).send(events, as_api_error)
                 async for _ in events:
                     pass
             response = web.json_response(exchange.whole())
             await response.prepare(request)
-            await _in_time(request, response.write_eof())
+            await in_time(request, response.write_eof())
             return response
         finally:
             self.in_flight -= reserved
@@ -223,40 +223,9 @@ async def read_body(request: web.Request) -> bytes:
         ) from error
 
 
-async def _in_time(request: web.Request, write: Awaitable[None]) -> None:
-    """Awaits `write`, and drops a client that has stopped reading."""
-    try:
-        async with asyncio.timeout(_SEND_TIMEOUT_S):
-            await write
-    except TimeoutError as error:
-        if request.transport:
-            request.transport.abort()
-        raise ConnectionError("The client stopped reading.") from error
-
-
-async def _stream(
-    request: web.Request, exchange: Exchange, events: AsyncGenerator[Json, None]
-) -> web.StreamResponse:
-    response = web.StreamResponse(headers=_STREAM_HEADERS)
-    await response.prepare(request)
-    # The system would otherwise take megabytes for a client that does not read.
-    if request.transport and (connection := request.transport.get_extra_info("socket")):
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-
-    async def send(event: Json) -> None:
-        name = f"event: {event['type']}\n" if "type" in event else ""
-        await _in_time(request, response.write(f"{name}data: {json.dumps(event)}\n\n".encode()))
-
-    try:
-        async for event in events:
-            await send(event)
-    except ConnectionError:
-        raise
-    except Exception as error:  # the status has gone out, so the error is an event
-        await send(exchange.failure(_as_api_error(error, request)))
-    ending = b"data: [DONE]\n\n" if exchange.ends_with_done else b""
-    await _in_time(request, response.write_eof(ending))
-    return response
+async def _refuse_websocket(_: web.Request) -> web.Response:
+    """Codex tries a WebSocket first. At this status alone, it turns to HTTP without retrying."""
+    raise ApiError("This server has no WebSocket transport. Send a POST.", status=426)
 
 
 def _as_api_error(error: Exception, request: web.Request) -> ApiError:

@@ -4,22 +4,25 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from areno_serve.fields import Fields, Name
+from areno_serve.fields import Fields, Name, Objects
+from areno_serve.toolset import MAX_TOOLS
 
 MAX_BODY_BYTES = 8 << 20
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_MESSAGES = 4096
-MAX_TOOLS = 512
 MAX_BIASES = 4096
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TemplateOptions = Annotated[dict[str, Any], Field(max_length=64)]
+Tools = Annotated[Objects, Field(max_length=MAX_TOOLS)]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
 class StreamOptions(Fields):
-    ignored = frozenset({"include_obfuscation", "continuous_usage_stats"})
+    ignored = frozenset(
+        {"include_obfuscation", "continuous_usage_stats", "reasoning_summary_delivery"}
+    )
     include_usage: bool = False
 
 
@@ -32,7 +35,7 @@ def _few_biases(biases: Any) -> Any:
 
 class Body(Fields):
     ignored = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier"}
+        {"user", "metadata", "client_metadata", "store", "service_tier", "safety_identifier"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "request_id"}
     )
     neutral: ClassVar = {

@@ -8,6 +8,7 @@ from typing import Any
 from areno.plugin import SamplingParams
 from areno_serve.conversation import Conversation
 from areno_serve.decoding.params import ServedParams
+from areno_serve.errors import PromptTooLong
 from areno_serve.http.bodies import Body
 from areno_serve.http.choice import Choice
 from areno_serve.http.model import Model, PreparedPrompt
@@ -20,7 +21,7 @@ class Caller:
     # Whether each request is a client of its own, which gets a fair share of the engine.
     competes = True
 
-    def __init__(self, model: Model, default_max_tokens: int) -> None:
+    def __init__(self, model: Model, default_max_tokens: int | None) -> None:
         self.model = model
         self._default_max_tokens = default_max_tokens
 
@@ -36,10 +37,10 @@ class Caller:
         self, body: Body, max_tokens: int | None, prompt: PreparedPrompt
     ) -> tuple[Body, SamplingParams]:
         """Returns the request body as it will be honoured, and the engine's sampling parameters."""
-        room = self.model.service.longest_sequence - len(prompt.tokens)
-        if room < 1:
+        context = self.model.service.longest_sequence
+        if (room := context - len(prompt.tokens)) < 1:
             param = "messages" if prompt.conversation else "prompt"
-            raise self.model.too_long(f"{len(prompt.tokens)} tokens", param)
+            raise PromptTooLong(len(prompt.tokens), context, param)
         return body, ServedParams(
             min_p=body.min_p,
             repetition_penalty=body.repetition_penalty,
@@ -50,7 +51,7 @@ class Caller:
             top_k=body.top_k,
             seed=body.seed,
             ignore_eos=body.ignore_eos,
-            max_new_tokens=min(room, max_tokens or self._default_max_tokens),
+            max_new_tokens=min(room, max_tokens or self._default_max_tokens or room),
         )
 
     def finished(self, choice: Choice) -> None:
@@ -65,7 +66,7 @@ class Caller:
 Authority = Callable[[str], Caller | None]
 
 
-def one_key(api_key: str | None, model: Model, default_max_tokens: int) -> Authority:
+def one_key(api_key: str | None, model: Model, default_max_tokens: int | None) -> Authority:
     caller = Caller(model, default_max_tokens)
 
     def admit(token: str) -> Caller | None:

@@ -53,6 +53,7 @@ class Choice:
     ) -> None:
         self.index, self.prompt = index, prompt
         self.constraint = prompt.constraint.fresh() if prompt.constraint else None
+        self.cached_tokens = 0  # of the prompt
         self.events: list[RequestOutput] = []
         self.parts: list[Text | Call] = []
         self.calls: list[Call] = []
@@ -79,6 +80,7 @@ class Choice:
         if self.constraint and event.result and (fault := self.constraint.fault):
             raise ApiError(f"The schema could not be enforced: {fault}")
         self.events.append(event)
+        self.cached_tokens = event.cached_tokens
         self._starts.append(self._reader.length)
         reason = event.result.finish_reason if event.result else None
         parts: list[Text | Call] = []

@@ -8,10 +8,11 @@ from typing import Annotated, ClassVar
 from pydantic import Field, StrictInt
 
 from areno_serve.errors import ApiError
+from areno_serve.fields import Json
 from areno_serve.http.bodies import MAX_CHOICES, MAX_TOP_LOGPROBS, Body
 from areno_serve.http.callers import Caller
 from areno_serve.http.choice import Delta, Text
-from areno_serve.http.exchange import Exchange, Json
+from areno_serve.http.exchange import Exchange
 from areno_serve.http.generation import Generation, TopLogprobs
 from areno_serve.http.model import Model, PreparedPrompt
 
@@ -95,6 +96,9 @@ class Completion(Exchange):
         scored = [(event.token, event.top_logprobs)] if event.top_logprobs else []
         if text or scored or delta.finish_reason:
             yield self._add(delta.choice.index, text, scored, delta.finish_reason)
+
+    def ping(self) -> Json:
+        return self.envelope(_KIND, [self._blank(self.generation.unfinished_choice.index)])
 
     def closing(self) -> Iterable[Json]:
         return [self.envelope(_KIND, [], usage=True)] * self.body.stream_options.include_usage

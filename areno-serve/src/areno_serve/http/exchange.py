@@ -3,14 +3,12 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable
-from typing import Any
 
 from areno_serve.errors import ApiError
+from areno_serve.fields import Json
 from areno_serve.http.bodies import Body
 from areno_serve.http.choice import Delta, new_id
 from areno_serve.http.generation import Generation
-
-Json = dict[str, Any]
 
 
 class Exchange(ABC):
@@ -35,6 +33,11 @@ class Exchange(ABC):
 
     @abstractmethod
     def events(self, delta: Delta) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def ping(self) -> Json:
+        """Returns an event that adds nothing. An SSE comment would not do, because clients drop it
+        before it reaches their idle timers."""
 
     @abstractmethod
     def closing(self) -> Iterable[Json]: ...

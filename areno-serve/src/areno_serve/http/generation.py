@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from areno.internal import EngineService, RequestOutput, quoted_error
 from areno.plugin import ArenoError, SamplingParams
 from areno_serve.decoding.grammars import Constraint
 from areno_serve.decoding.params import engine_options
+from areno_serve.decoding.thinking_budget import ThinkingBudget
 from areno_serve.errors import ApiError
 from areno_serve.fair_share import FairShare
 from areno_serve.http.bodies import Body
@@ -23,18 +25,30 @@ from areno_serve.http.model import PreparedPrompt
 
 # A request is paused once this many tokens wait for its client, beyond a few for each choice.
 _BACKLOG, _BACKLOG_PER_CHOICE = 256, 4
+# A reply with no limit could keep its seat and its pages to the end of the context. So after each
+# stretch of this many tokens, it goes to the back of the queue, if there is one.
+_TOKENS_PER_TURN = 1024
 
 # A token's log-prob, and the likeliest tokens in its place with theirs.
 TopLogprobs = tuple[float, list[tuple[int, float]]]
 
 
 class _RequestLogitsProcessor:
-    def __init__(self, body: Body, constraint: Constraint | None, stop_ids: Iterable[int]) -> None:
+    def __init__(
+        self,
+        body: Body,
+        constraint: Constraint | None,
+        budget: ThinkingBudget | None,
+        stop_ids: Iterable[int],
+    ) -> None:
         self._body, self._constraint, self._stop_ids = body, constraint, stop_ids
+        self._budget = budget
         self._counts: Counter[int] = Counter()
         self._length = 0
 
     def adjust(self, logits: Tensor) -> bool:
+        if self._budget and self._budget.adjust(logits):
+            return True
         body = self._body
         shifts = defaultdict(float, body.logit_bias)
         if body.presence_penalty or body.frequency_penalty:
@@ -52,12 +66,15 @@ class _RequestLogitsProcessor:
         self._length += 1
         if self._constraint:
             self._constraint.accept(token)
+        if self._budget:
+            self._budget.accept(token)
 
 
 class Generation:
     """Samples `n` choices for each prompt of one request.
 
     The constructor makes every check, so a bad request fails before the reply's first byte.
+    With `max_tokens` 0, it only puts the prompts in the cache.
     """
 
     def __init__(
@@ -70,6 +87,7 @@ class Generation:
         top_logprobs: int | None = None,
     ) -> None:
         self.caller, self.prompts, self._top_logprobs = caller, prompts, top_logprobs
+        self._max_tokens = max_tokens
         self.choices: list[Choice] = []
         self._requests: list[tuple[SamplingParams, _RequestLogitsProcessor | None]] = []
         vocabulary = caller.model.vocabulary
@@ -81,6 +99,9 @@ class Generation:
             honoured, params = caller.sampling(body, max_tokens, prompt)
             if prompt.constraint and params.ignore_eos:
                 raise ApiError("'ignore_eos' cannot go with a constrained reply.", "ignore_eos")
+            budget = prompt.thinking_budget
+            if budget and budget.tokens_left >= params.max_new_tokens:
+                budget = None  # it cannot be reached, and a logits processor slows decoding
             seeds = random.Random(None if params.seed is None else str(params.seed))
             for _ in range(n):
                 self.choices.append(
@@ -93,18 +114,28 @@ class Generation:
                     or honoured.min_tokens
                 )
                 logits_processor = (
-                    _RequestLogitsProcessor(honoured, choice.constraint, stop_ids)
-                    if shifted or choice.constraint
+                    _RequestLogitsProcessor(
+                        honoured, choice.constraint, budget and budget.fresh(), stop_ids
+                    )
+                    if shifted or choice.constraint or budget
                     else None
                 )
                 self._requests.append(
                     (params.model_copy(update={"seed": seeds.getrandbits(64)}), logits_processor)
                 )
 
+    @property
+    def unfinished_choice(self) -> Choice:
+        return next((each for each in self.choices if not each.finish_reason), self.choices[-1])
+
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """Yields the choices' deltas. Generation pauses while the caller falls behind in taking
         them, so a client that does not read holds no seat, and no more memory."""
+        if self._max_tokens == 0:
+            await self._warm_cache()
+            return
         loop, service = asyncio.get_running_loop(), self.caller.model.service
+        takes_turns = self._max_tokens is None and self.caller.competes
         arrived: asyncio.Queue[tuple[Choice, RequestOutput | Exception]] = asyncio.Queue()
         backlog, is_paused = _BACKLOG + _BACKLOG_PER_CHOICE * len(self.choices), False
 
@@ -115,6 +146,11 @@ class Generation:
                 is_paused = True
                 for request in unfinished.values():
                     request.pause()
+
+        def give_way(choice: Choice) -> None:
+            if not is_paused and service.load().waiting:
+                unfinished[choice].pause()
+                unfinished[choice].resume()
 
         def listener(choice: Choice, event: RequestOutput | Exception) -> None:
             with suppress(RuntimeError):  # the loop has closed
@@ -147,24 +183,35 @@ class Generation:
                 if (delta := choice.take(event)).finish_reason:
                     unfinished.pop(choice).abort()
                     self.caller.finished(choice)
+                elif takes_turns and len(choice.events) % _TOKENS_PER_TURN == 0:
+                    give_way(choice)
                 yield delta
         finally:
             for request in unfinished.values():
                 request.abort()
 
+    async def _warm_cache(self) -> None:
+        for choice in self.choices:
+            prompt = choice.prompt
+            event = await self._prefill(prompt.tokens, affinity_key=prompt.affinity_key)
+            choice.cached_tokens, choice.finish_reason = event.cached_tokens, "length"
+
     async def prompt_logprobs(self, tokens: list[int], count: int) -> Sequence[TopLogprobs]:
-        """Scores a prompt. It is prefilled in chunks, as any other is, and stays in the cache."""
+        return (await self._prefill(tokens, scores_top=count)).prompt_logprobs
+
+    async def _prefill(self, tokens: list[int], **options: Any) -> RequestOutput:
+        """Computes a prompt in chunks, as any other is computed, and leaves it in the cache."""
         done: Future[RequestOutput | Exception] = Future()
         done.set_running_or_notify_cancel()  # so that the engine may set it after a disconnect
         service, params = self.caller.model.service, SamplingParams(max_new_tokens=1)
-        request = service.submit(tokens, params, done.set_result, scores_top=count, **self._sharing)
+        request = service.submit(tokens, params, done.set_result, **options, **self._sharing)
         try:
             event = await asyncio.wrap_future(done)
         finally:
             request.abort()
         if isinstance(event, Exception):
             raise _as_api_error(event, has_begun=False) from event
-        return event.prompt_logprobs
+        return event
 
     def token_counts(self) -> tuple[int, int, int, int]:
         """Counts the prompt, cached, generated and reasoning tokens, in that order.
@@ -174,7 +221,7 @@ class Generation:
         firsts = self.choices[:: len(self.choices) // len(self.prompts)]
         return (
             sum(len(choice.prompt.tokens) for choice in firsts),
-            sum(choice.events[0].cached_tokens for choice in firsts if choice.events),
+            sum(choice.cached_tokens for choice in firsts),
             sum(len(choice.events) for choice in self.choices),
             sum(choice.reasoning_tokens for choice in self.choices),
         )

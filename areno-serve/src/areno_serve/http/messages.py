@@ -1,33 +1,17 @@
 """Anthropic's /v1/messages, and its token counting."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any
 
-from pydantic import Field
-
-from areno_serve.conversation import (
-    Conversation,
-    Effort,
-    Format,
-    Function,
-    Message,
-    NamedTool,
-    ReasoningOptions,
-    read_messages,
-)
-from areno_serve.errors import ApiError
-from areno_serve.fields import Fields, Name
-from areno_serve.http.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Stop
+from areno_serve.errors import ApiError, PromptTooLong
+from areno_serve.fields import Json
 from areno_serve.http.callers import Caller
 from areno_serve.http.choice import Call, Delta, Text
-from areno_serve.http.exchange import Exchange, Json
+from areno_serve.http.exchange import Exchange
 from areno_serve.http.generation import Generation
+from areno_serve.http.messages_body import MessagesBody
 
-# Some clients put this line in the system prompt. It changes with each request, so no turn would
-# continue the one before it.
-_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -37,77 +21,6 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-
-
-class MessagesTool(Fields):
-    ignored = frozenset({"cache_control", "eager_input_streaming"})
-    neutral: ClassVar = {"defer_loading": (False,), "input_examples": ([],)}
-    type: Literal["custom"] = "custom"
-    name: Name = Field(min_length=1)
-    description: str | None = None
-    input_schema: dict[str, Any]
-    strict: bool = False
-
-
-class ToolChoice(Fields):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str = ""
-    disable_parallel_tool_use: bool = False
-
-
-class Thinking(Fields):
-    ignored = frozenset({"budget_tokens", "display"})
-    type: Literal["enabled", "adaptive", "disabled"]
-
-
-class OutputConfig(Fields):
-    effort: Effort | None = None
-    format: Format = Format.model_validate({"type": "text"})
-
-
-class MessagesBody(Body):
-    ignored = Body.ignored | {"cache_control", "context_management", "inference_geo", "speed"}
-
-    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
-    system: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] = ""
-    max_tokens: int | None = Field(None, ge=1)
-    stop_sequences: list[Stop] = Field([], max_length=16)
-    tools: list[MessagesTool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking | None = None
-    output_config: OutputConfig = OutputConfig()
-
-    def conversation(self) -> Conversation:
-        messages, choice = (
-            self._system() + read_messages(self.messages, "messages"),
-            self.tool_choice,
-        )
-        tools = [
-            Function(
-                parameters=tool.input_schema, **tool.model_dump(exclude={"type", "input_schema"})
-            )
-            for tool in self.tools
-        ]
-        enabled = self.thinking.type != "disabled" if self.thinking else None
-        kinds: dict[str, Any] = {"any": "required", "tool": NamedTool(choice.name)}
-        return Conversation(
-            messages,
-            tools,
-            kinds.get(choice.type, choice.type),
-            not choice.disable_parallel_tool_use,
-            self.output_config.format.reply_schema("output_config.format"),
-            ending="open message" if messages[-1]["role"] == "assistant" else "new reply",
-            effort=ReasoningOptions(effort=self.output_config.effort, enabled=enabled).wanted,
-        )
-
-    def _system(self) -> list[Message]:
-        if not self.system:
-            return []
-        message = read_messages([{"role": "system", "content": self.system}], "system")[-1]
-        if message["role"] != "system" or not isinstance(message["content"], str):
-            raise ApiError("'system' can hold only text.", "system")
-        text = _BILLING_LINE.sub("", message["content"])
-        return [{"role": "system", "content": text}] if text.strip() else []
 
 
 def count_tokens(raw: bytes, caller: Caller) -> Json:
@@ -120,7 +33,11 @@ def count_tokens(raw: bytes, caller: Caller) -> Json:
 def error_body(error: ApiError) -> Json:
     usual = "api_error" if error.status >= 500 else "invalid_request_error"
     kind = _ERROR_TYPES.get(error.status, usual)
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    message = str(error)
+    if isinstance(error, PromptTooLong):  # at these words, Claude Code compacts its history
+        sizes = f"{error.tokens} tokens > {error.context - 1} maximum"
+        message = f"prompt is too long: {sizes}. {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class Messages(Exchange):
@@ -144,6 +61,9 @@ class Messages(Exchange):
             yield from self._text(part) if isinstance(part, Text) else self._call(part)
         if delta.finish_reason:
             yield from self._close()
+
+    def ping(self) -> Json:
+        return {"type": "ping"}
 
     def closing(self) -> Iterable[Json]:
         whole = self.whole()

@@ -12,8 +12,9 @@ from areno.plugin import ArenoError, Chat, ReplyReader, ToolParser
 from areno_serve.conversation import Conversation
 from areno_serve.decoding.grammar_limits import GrammarTrials
 from areno_serve.decoding.grammars import Constraint, constraint_for
+from areno_serve.decoding.thinking_budget import ThinkingBudget
 from areno_serve.decoding.vocabulary import Vocabulary
-from areno_serve.errors import ApiError
+from areno_serve.errors import ApiError, PromptTooLong
 from areno_serve.http.images import MAX_IMAGES, image_data
 
 _USUAL_SWITCHES = ("enable_thinking", "thinking")
@@ -29,6 +30,7 @@ class PreparedPrompt:
     constraint: Constraint | None = None
     markers: frozenset[int] = frozenset()  # special tokens that the reader must see
     one_call_only: bool = False
+    thinking_budget: ThinkingBudget | None = None
 
     @property
     def affinity_key(self) -> int | None:
@@ -64,6 +66,8 @@ class Model:
             raise ApiError(f"'{param}' cannot be set.", param, "unsupported_parameter")
         if any(True for _ in Chat.images_in(conversation.messages)) and not self.chat.image_reader:
             raise ApiError("This model takes no images.", "messages")
+        for note in conversation.notes:
+            self._note(note)
         tools = conversation.shown_tools
         if tools and not self.chat.chat_template.shows_tools:
             raise ApiError(
@@ -119,7 +123,7 @@ class Model:
             if size >= len(text):
                 return tokens
             size *= 4
-        raise self.too_long(f"at least {len(tokens)} tokens", param)
+        raise PromptTooLong(len(tokens), limit, param, is_exact=size >= len(text))
 
     def tokens(self, conversation: Conversation, text: str) -> list[int]:
         """Returns the token ids of `conversation`, which was rendered as `text`."""
@@ -141,14 +145,6 @@ class Model:
             return self.chat.with_images(tokens, data, first)
         except ArenoError as error:
             raise ApiError(str(error), "messages") from error
-
-    def too_long(self, size: str, param: str, limit: int | None = None) -> ApiError:
-        return ApiError(
-            f"This model's maximum context length is {limit or self.service.longest_sequence} "
-            f"tokens, and the prompt alone has {size}. Shorten it.",
-            param,
-            "context_length_exceeded",
-        )
 
     def prompt(self, conversation: Conversation, text: str, tokens: list[int]) -> PreparedPrompt:
         """Prepares a prompt, with the reader and the constraint for its reply.
@@ -188,4 +184,14 @@ class Model:
                 and self.parser
                 and self.parser.call_separator is not None
             ),
+            self._budget(conversation.thinking_budget, thinking, is_thinking),
         )
+
+    def _budget(
+        self, tokens: int | None, markers: tuple[str, str] | None, is_thinking: bool
+    ) -> ThinkingBudget | None:
+        if tokens is None or markers is None:
+            return None
+        vocabulary, may_reopen = self.vocabulary, bool(self.parser and self.parser.hidden_markers)
+        end_tokens = vocabulary.encode(markers[1])
+        return ThinkingBudget(tokens, markers, end_tokens, vocabulary, is_thinking, may_reopen)

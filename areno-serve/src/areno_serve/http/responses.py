@@ -1,74 +1,18 @@
 """/v1/responses. It is stateless, so each request brings its whole history."""
 
+import json
 from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any
 
-from pydantic import Field
-
-from areno_serve.conversation import (
-    Conversation,
-    Format,
-    Function,
-    NamedTool,
-    ReasoningOptions,
-    read_messages,
-)
 from areno_serve.errors import ApiError
-from areno_serve.fields import Fields
-from areno_serve.http.bodies import MAX_MESSAGES, MAX_TOOLS, Body, TemplateOptions
+from areno_serve.fields import Json
 from areno_serve.http.callers import Caller
 from areno_serve.http.choice import Call, Delta, Text, new_id
-from areno_serve.http.exchange import Exchange, Json
+from areno_serve.http.exchange import Exchange
 from areno_serve.http.generation import Generation
-
-
-class ResponseTool(Function):
-    neutral: ClassVar = {"defer_loading": (False,)}
-    type: Literal["function"]
-
-
-class TextOptions(Fields):
-    neutral: ClassVar = {"verbosity": ("medium",)}
-    format: Format = Format.model_validate({"type": "text"})
-
-
-class ResponseBody(Body):
-    neutral: ClassVar = Body.neutral | {
-        "include": ([], ["reasoning.encrypted_content"]),
-        "background": (False,),
-        "truncation": ("disabled",),
-        "top_logprobs": (0,),
-    }
-
-    input: str | Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES)] = Field(
-        min_length=1
-    )
-    instructions: str | None = None
-    max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[ResponseTool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["auto", "none", "required"] | ResponseTool = "auto"
-    parallel_tool_calls: bool = True
-    text: TextOptions = TextOptions()
-    chat_template_kwargs: TemplateOptions = {}
-    reasoning: ReasoningOptions = ReasoningOptions()
-
-    def conversation(self) -> Conversation:
-        items = (
-            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        )
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        messages = system + read_messages(items, "input")
-        choice = self.tool_choice
-        return Conversation(
-            messages,
-            list(self.tools),
-            NamedTool(choice.name) if isinstance(choice, ResponseTool) else choice,
-            self.parallel_tool_calls,
-            self.text.format.reply_schema("text.format"),
-            self.chat_template_kwargs,
-            effort=self.reasoning.wanted,
-        )
+from areno_serve.http.responses_body import ResponseBody
+from areno_serve.toolset import Toolset, custom_input
 
 
 class Response(Exchange):
@@ -78,8 +22,10 @@ class Response(Exchange):
     def __init__(self, raw: bytes, caller: Caller) -> None:
         super().__init__()
         self.body = body = ResponseBody.read(raw, caller.overridden)
-        prompts = [caller.prompt(body.conversation())]
-        self.generation = Generation(caller, body, prompts, body.max_output_tokens)
+        self._tools = Toolset()
+        prompts = [caller.prompt(body.conversation(self._tools))]
+        limit = 0 if body.prompt_cache_options.prewarm else body.max_output_tokens
+        self.generation = Generation(caller, body, prompts, limit)
         self._numbers = count()
         self._items: list[Json] = []
         self._open: Json | None = None  # the text part being written
@@ -95,6 +41,9 @@ class Response(Exchange):
                 yield from self._text(Text("content", ""))
             yield from self._close("incomplete" if delta.finish_reason == "length" else "completed")
 
+    def ping(self) -> Json:
+        return self._event("in_progress", response=self.whole())
+
     def closing(self) -> Iterable[Json]:
         return [self._event((whole := self.whole())["status"], response=whole)]
 
@@ -104,6 +53,7 @@ class Response(Exchange):
 
     def whole(self) -> Json:
         body, reason = self.body, self.generation.choices[0].finish_reason
+        reason = "stop" if reason and body.prompt_cache_options.prewarm else reason
         prompt, cached, generated, reasoning = self.generation.token_counts()
         usage = {
             "input_tokens": prompt,
@@ -119,8 +69,8 @@ class Response(Exchange):
             "temperature",
             "top_p",
             "tools",
+            "tool_choice",
         }
-        choice = body.tool_choice
         return body.model_dump(include=echoed) | {
             "id": self.id,
             "object": "response",
@@ -130,9 +80,6 @@ class Response(Exchange):
             "incomplete_details": {"reason": "max_output_tokens"} if reason == "length" else None,
             "error": None,
             "output": list(self._items),
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else choice.model_dump(include={"type", "name"}),
             "usage": usage if reason else None,
         }
 
@@ -152,12 +99,22 @@ class Response(Exchange):
         yield self._within(f"{kind}.delta", content_index=0, delta=text.text, logprobs=[])
 
     def _call(self, call: Call) -> Iterator[Json]:
-        yield from self._begin(
-            "fc_", type="function_call", call_id=call.id, name=call.name, arguments=""
-        )
-        self._items[-1]["arguments"] = call.arguments
-        yield self._within("function_call_arguments.delta", delta=call.arguments)
-        yield self._within("function_call_arguments.done", name=call.name, arguments=call.arguments)
+        tool = self._tools[call.name]
+        named = {"call_id": call.id, "name": tool.name}
+        named |= {"namespace": tool.namespace} if tool.namespace else {}
+        if tool.kind == "tool_search":
+            search = {"call_id": call.id, "arguments": json.loads(call.arguments)}
+            yield from self._begin("ts_", type="tool_search_call", execution="client", **search)
+        elif tool.kind == "custom":
+            yield from self._begin("ctc_", type="custom_tool_call", **named, input="")
+            self._items[-1]["input"] = text = custom_input(call.arguments)
+            yield self._within("custom_tool_call_input.delta", delta=text)
+            yield self._within("custom_tool_call_input.done", input=text)
+        else:
+            yield from self._begin("fc_", type="function_call", **named, arguments="")
+            self._items[-1]["arguments"] = text = call.arguments
+            yield self._within("function_call_arguments.delta", delta=text)
+            yield self._within("function_call_arguments.done", name=tool.name, arguments=text)
         yield from self._close("completed")
 
     def _begin(self, prefix: str, **fields: Any) -> Iterator[Json]:
