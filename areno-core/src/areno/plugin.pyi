@@ -35,6 +35,7 @@ from .batch.sequences import TrainSequence as TrainSequence
 from .chat.chat import Chat as Chat
 from .chat.chat import as_chat as as_chat
 from .chat.images import ImageReader as ImageReader
+from .chat.images import PixelLimits as PixelLimits
 from .chat.images import Prepared as Prepared
 from .chat.replies import ReplyReader as ReplyReader
 from .chat.tool_parsers import Schemas as Schemas

@@ -8,10 +8,12 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, Qwen2VLImageProcessorPil
 
-from areno.plugin import Decoder, ImageReader, ModelAdapter, Prepared, Vision, renamed
+from areno.plugin import Decoder, ImageReader, ModelAdapter, PixelLimits, Prepared, Vision, renamed
 from areno_models_qwen.hybrid import WEIGHT_NAMES, hybrid_decoder
 
 TEXT_WEIGHT_NAMES = renamed(WEIGHT_NAMES, "model.", "model.language_model.")
+# The published processors allow 16,384 tokens. This many leave room for a question in a prompt.
+_DEFAULT_IMAGE_TOKENS = 768
 
 
 class QwenImageReader(ImageReader):
@@ -24,7 +26,21 @@ class QwenImageReader(ImageReader):
         return Qwen2VLImageProcessorPil.from_pretrained(self._folder)
 
     def prepare(self, picture: Any, number: int, tokenizer: Any) -> Prepared:
-        inputs = dict(self._processor([picture], return_tensors="pt"))
+        return self._prepared(picture)
+
+    def prepare_within(
+        self, picture: Any, number: int, tokenizer: Any, limits: PixelLimits
+    ) -> Prepared:
+        own, token_area = self._processor.size, (self._processor.patch_size * self._merge) ** 2
+        least = limits.min_pixels or own.shortest_edge
+        default = min(own.longest_edge, _DEFAULT_IMAGE_TOKENS * token_area)
+        most = limits.max_pixels or max(default, least)
+        return self._prepared(
+            picture, size={"shortest_edge": min(least, most), "longest_edge": most}
+        )
+
+    def _prepared(self, picture: Any, **options: Any) -> Prepared:
+        inputs = dict(self._processor([picture], return_tensors="pt", **options))
         _, rows, columns = (inputs["image_grid_thw"][0] // self._merge).tolist()
         grid = list(itertools.product([0], range(rows), range(columns)))
         return Prepared([self.placeholder] * len(grid), inputs, grid)

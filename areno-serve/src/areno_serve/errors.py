@@ -27,11 +27,13 @@ class ApiError(Exception):
 
 
 class PromptTooLong(ApiError):
-    def __init__(self, tokens: int, context: int, param: str, is_exact: bool = True) -> None:
+    def __init__(
+        self, tokens: int, context: int, param: str, is_exact: bool = True, advice: str = ""
+    ) -> None:
         size = f"{tokens} tokens" if is_exact else f"at least {tokens} tokens"
         super().__init__(
             f"This model's maximum context length is {context} tokens, and the prompt alone has "
-            f"{size}. Shorten it.",
+            f"{size}. Shorten it.{advice}",
             param,
             "context_length_exceeded",
         )

@@ -65,6 +65,12 @@ def image_left(token: int) -> int:
     return token.image.size - 1 - token.offset if isinstance(token, Marked) and token.image else 0
 
 
+def about_images(tokens: Sequence[int]) -> str:
+    """Returns a sentence for the error that `tokens` are too many, or "" if they show no image."""
+    count = sum(isinstance(token, Marked) and bool(token.image) for token in tokens)
+    return f" Images take {count} of its tokens; --max-image-pixels shrinks them." if count else ""
+
+
 def coordinates_of(tokens: Sequence[int]) -> list[Coordinates] | None:
     """Returns the M-RoPE coordinates of a whole sequence, or None if they equal its positions."""
     if not any(isinstance(token, Marked) and token.image and token.image.grid for token in tokens):

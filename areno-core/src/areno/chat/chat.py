@@ -5,14 +5,21 @@ import json
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby, takewhile
+from itertools import count, groupby, takewhile
 from typing import TYPE_CHECKING, Any, Self
 
 from areno.base.errors import ArenoError
-from areno.batch.tokens import Image, Marked, ids_of
+from areno.batch.tokens import Image, Marked, about_images, ids_of
 from areno.chat.coverage import Coverage, Note
 from areno.chat.detokenizer import Detokenizer
-from areno.chat.images import ImageReader, images_in, read_picture
+from areno.chat.images import (
+    ImageReader,
+    PixelLimits,
+    image_parts,
+    images_in,
+    limits_of,
+    read_picture,
+)
 from areno.chat.messages import read_chat, weight_of
 from areno.chat.nesting import shallow
 from areno.chat.quoting import encode_quoted, quote_marks, unquoted
@@ -51,6 +58,7 @@ class Chat:
     read_messages = staticmethod(read_chat)
     check_nesting = staticmethod(shallow)
     images_in = staticmethod(images_in)
+    about_images = staticmethod(about_images)
     prefill_of = staticmethod(prefill_of)
     weight_of = staticmethod(weight_of)
     ids_of = staticmethod(ids_of)
@@ -73,6 +81,7 @@ class Chat:
         self.note: Note = warnings.warn
         self.token_limit: int | None = None  # a huge text that is over it raises `TooLong`
         self.thinking_disabled = False  # the user has turned it off, and not just the template
+        self.max_image_pixels: int | None = None  # as the flag of that name
         self._options: Mapping[str, Any] = template_options
         self._prepared: dict[tuple[int, int], list[int]] = {}
 
@@ -126,7 +135,7 @@ class Chat:
         self.check_coverage(messages[: len(messages) - is_prefilled], tools)
         text = self.continued(messages, tools) if is_prefilled else self.render(messages, tools)
         self.note_quotes(text)
-        return self.with_images(self.encode_rendered(text), list(images_in(messages)))
+        return self.with_images(self.encode_rendered(text), list(images_in(messages)), 0, messages)
 
     def coverage(self, series: str = "a", strict: bool = False) -> Coverage:
         return Coverage(self.chat_template, self.note, series, strict)
@@ -161,8 +170,11 @@ class Chat:
         if quote_marks()[0] in rendered:
             self.note("Kept as plain text: the chat template's markers inside a message")
 
-    def with_images(self, tokens: list[int], sources: Sequence[Any], first: int = 0) -> list[int]:
-        """Expands each image placeholder in `tokens`. `first` counts the chat's earlier images."""
+    def with_images(
+        self, tokens: list[int], sources: Sequence[Any], first: int = 0, messages: Messages = ()
+    ) -> list[int]:
+        """Expands each image placeholder in `tokens`. `first` counts the chat's earlier images.
+        The chat's `messages` give each image its own limits."""
         if not sources:
             return tokens
         if not (reader := self.image_reader):
@@ -172,7 +184,9 @@ class Chat:
                 f"The chat has {len(sources)} images, and its text has places for {shown}. Do not "
                 f"write {self.tokenizer.decode([reader.placeholder])} in its text."
             )
-        images = (self._image_tokens(reader, *each) for each in enumerate(sources, first))
+        parts = image_parts(messages)[first:] or [{}] * len(sources)
+        numbered = zip(count(first), sources, map(self._limits_for, parts))
+        images = (self._image_tokens(reader, *each) for each in numbered)
         expanded: list[int] = []
         for is_image, run in groupby(tokens, lambda token: token == reader.placeholder):
             for part in (next(images) for _ in run) if is_image else [[*run]]:
@@ -192,11 +206,25 @@ class Chat:
                 return left[: -len(before)] + merged + right[len(after) :]
         return left + right
 
-    def _image_tokens(self, reader: ImageReader, number: int, source: Any) -> list[int]:
+    def _limits_for(self, part: Mapping[str, Any]) -> PixelLimits | None:
+        """A part may ask for fewer pixels than the user's limit, but not for more."""
+        own, cap = PixelLimits(**limits_of(part)), self.max_image_pixels
+        if cap == 0 and any(own):
+            self.note("Not used: an image's min_pixels and max_pixels, under --max-image-pixels 0")
+        most = min(filter(None, (own.max_pixels, cap)), default=0)
+        return None if cap == 0 else own._replace(max_pixels=most)
+
+    def _image_tokens(
+        self, reader: ImageReader, number: int, source: Any, limits: PixelLimits | None
+    ) -> list[int]:
         picture, digest = read_picture(source)
+        digest = hash((digest, *limits)) if limits else digest  # caches must tell the sizes apart
         if (tokens := self._prepared.get((digest, number))) is None:
             try:
-                prepared = reader.prepare(picture, number, self.tokenizer)
+                given = picture, number, self.tokenizer
+                prepared = (
+                    reader.prepare_within(*given, limits) if limits else reader.prepare(*given)
+                )
             except (ValueError, OSError) as error:
                 raise ArenoError(f"An image cannot be prepared: {error}") from error
             mark = reader.placeholder if prepared.repeated is None else prepared.repeated
@@ -227,7 +255,7 @@ class Chat:
 
     def refuse_long(self, tokens: Sequence[int], times: int = 1) -> None:
         if self.token_limit and len(tokens) > times * self.token_limit:
-            raise TooLong(f"the chat has over {self.token_limit} tokens.")
+            raise TooLong(f"the chat has over {self.token_limit} tokens.{about_images(tokens)}")
 
     def refuse_huge(self, text: str) -> None:
         """Raises if the start of a huge text is already over the limit."""

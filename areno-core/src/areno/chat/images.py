@@ -3,11 +3,12 @@
 import base64
 import hashlib
 import io
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from areno.base.errors import ArenoError
 from areno.batch.tokens import Coordinates
@@ -27,6 +28,13 @@ class Prepared:
     repeated: int | None = None  # the token that takes the embeddings, if not the placeholder
 
 
+class PixelLimits(NamedTuple):
+    """The range that an image's area is scaled into. 0 leaves that end to the model."""
+
+    min_pixels: int = 0
+    max_pixels: int = 0
+
+
 class ImageReader(ABC):
     placeholder: int  # the token that a template writes for an image
 
@@ -34,19 +42,39 @@ class ImageReader(ABC):
     def prepare(self, picture: "Picture", number: int, tokenizer: Any) -> Prepared:
         """Preprocesses `picture` for the model. `number` counts the chat's images from 0."""
 
+    def prepare_within(
+        self, picture: "Picture", number: int, tokenizer: Any, limits: PixelLimits
+    ) -> Prepared:
+        """Scales `picture` first. Override this if the model's own processor takes such limits."""
+        area = picture.width * picture.height
+        scale = math.sqrt(min(max(area, limits.min_pixels), limits.max_pixels or math.inf) / area)
+        width, height = (max(1, int(side * scale)) for side in picture.size)
+        return self.prepare(picture.resize((width, height)), number, tokenizer)
+
 
 def is_image(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") in ("image", "image_url", "input_image")
 
 
+def image_parts(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    contents = (message.get("content") for message in messages)
+    return [part for each in contents if isinstance(each, list) for part in each if is_image(part)]
+
+
 def images_in(messages: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
-    for message in messages:
-        content = message.get("content")
-        for part in filter(is_image, content if isinstance(content, list) else ()):
-            source = next(
-                (part[k] for k in ("image", "image_url", "url", "path") if part.get(k)), None
-            )
-            yield source["url"] if isinstance(source, Mapping) and "url" in source else source
+    for part in image_parts(messages):
+        source = next((part[k] for k in ("image", "image_url", "url", "path") if part.get(k)), None)
+        yield source["url"] if isinstance(source, Mapping) and "url" in source else source
+
+
+def limits_of(part: Mapping[str, Any]) -> dict[str, int]:
+    """Returns the `min_pixels` and `max_pixels` that an image part has, or its `image_url`."""
+    fields = {**url, **part} if isinstance(url := part.get("image_url"), Mapping) else part
+    given = {key: fields[key] for key in PixelLimits._fields if fields.get(key) is not None}
+    for key, value in given.items():
+        if not (isinstance(value, int | float) and 1 <= value < math.inf):
+            raise ArenoError(f"an image's '{key}' is {value!r:.40}. Give a number of pixels.")
+    return {key: min(int(value), MAX_PIXELS) for key, value in given.items()}
 
 
 def read_picture(source: Any) -> tuple["Picture", int]:

@@ -14,7 +14,7 @@ from typing import Any, NotRequired, TypedDict, cast
 
 from areno.base.errors import ArenoError
 from areno.chat.documents import is_attachment, opened
-from areno.chat.images import is_image
+from areno.chat.images import is_image, limits_of
 from areno.chat.nesting import shallow, too_deep
 from areno.chat.tool_parsers import read_json
 
@@ -243,8 +243,8 @@ def _shown_part(part: Fields) -> Fields:
     if is_image(part):
         if isinstance(source := part.get("source"), Mapping):
             inline = f"data:{source.get('media_type')};base64,{source.get('data')}"
-            return {"type": "image", "image": source.get("url") or inline}
-        return {"type": "image", "image": part["value"]} if "value" in part else part
+            return {"type": "image", "image": source.get("url") or inline} | limits_of(part)
+        return part | {"type": "image", "image": part["value"]} if "value" in part else part
     text = _first(part, "text", "value", "refusal", "content")
     if part.get("type", "text") not in _TEXT_PARTS:
         raise ArenoError(f"a part of type '{part['type']}' is not supported, only text and images.")

@@ -54,6 +54,14 @@ class Dataset:
     def first_long_place(self) -> str:
         return self._scan.rows.place(min(self.too_long))
 
+    @property
+    def about_images(self) -> str:
+        """Says how much of the first row that is too long is images, if any of it is."""
+        try:
+            return self.encoder(self._scan.rows, min(self.too_long)).about_images
+        except TooLong as error:
+            return f" {error}" if self.encoder.chat.image_reader else ""
+
     def probe(
         self, check: Callable[[list[Example]], list[str | None]], every_row: bool = False
     ) -> list[Example]:
@@ -87,6 +95,7 @@ class Dataset:
                 f"Every row {'' if len(spaced) == len(sound) else 'tried '}of "
                 f"{self.name} is longer than {self.encoder.limit} tokens. Raise "
                 f"{self.encoder.limit_flag}, or shorten them."
+                + (f" One is {self.first_long_place}.{self.about_images}" if self.too_long else "")
             )
         self._reported |= {note for example in examples for note in example.notes}
         self._reported |= {fault.cause for fault in self.faults.values()}

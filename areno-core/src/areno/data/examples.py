@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from areno.base.errors import ArenoError
 from areno.batch.sequences import TrainSequence
-from areno.batch.tokens import shared_length
+from areno.batch.tokens import about_images, shared_length
 from areno.chat.chat import Chat
 from areno.data.image_columns import column_images, shows_images, with_images
 from areno.data.layouts import ColumnMapper, is_chat, template_options_of, tools_of, without_padding
@@ -34,6 +34,10 @@ class Example:
 
     def with_prompt(self, tokens: list[int]) -> Self:
         return replace(self, sequences=[TrainSequence(tokens=tokens)])
+
+    @property
+    def about_images(self) -> str:
+        return about_images(max((each.tokens for each in self.sequences), key=len))
 
     @property
     def length(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from areno.base.errors import ArenoError
 from areno.chat.chat import as_chat
-from areno.chat.images import data_url, images_in, is_image
+from areno.chat.images import data_url, images_in, is_image, limits_of
 from areno.data.rows import Row
 
 _CHAT_KEYS = ("prompt", "messages", "chosen", "rejected")
@@ -54,7 +54,9 @@ def with_data_urls(row: Row, folder: Path) -> Row:
         return row
     for message in (message for message in chat if isinstance(message["content"], list)):
         message["content"] = [
-            {"type": "image_url", "image_url": {"url": data_url(p["image"])}} if is_image(p) else p
+            {"type": "image_url", "image_url": {"url": data_url(p["image"])}} | limits_of(p)
+            if is_image(p)
+            else p
             for p in message["content"]
         ]
     return row | {"prompt": chat}
@@ -81,7 +83,8 @@ def _filled(chat: list[Row], images: list[Any], folder: Path) -> list[Row]:
     for message in (message for message in chat if isinstance(message["content"], list)):
         parts = message["content"]
         message["content"] = [
-            {"type": "image", "image": next(found)} if is_image(p) else p for p in parts
+            {"type": "image", "image": next(found)} | limits_of(p) if is_image(p) else p
+            for p in parts
         ]
     return chat
 

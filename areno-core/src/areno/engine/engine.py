@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from areno.base.errors import ArenoError
 from areno.batch.sequences import SamplingParams
+from areno.batch.tokens import about_images
 from areno.engine.executor import CacheTooLarge, ForwardPass, PassTooLarge
 from areno.engine.plan import Plan
 from areno.engine.request import Decode, NewRequest, Request, RequestOutput, sampling_metadata
@@ -237,6 +238,7 @@ class Engine:
             raise ArenoError(
                 f"A prompt has {len(prompt)} tokens, and must have 1 to {longest_prompt} "
                 "(set by max_prompt_len, max_context_len and the model's context)."
+                + about_images(prompt)
             )
         max_length = min(context, len(prompt) + params.max_new_tokens)
         if max_length - 1 > self._slots:

@@ -19,7 +19,7 @@ from areno import ops
 from areno.base.errors import ArenoError
 from areno.batch.forest import Forest
 from areno.batch.sequences import TrainSequence
-from areno.batch.tokens import ids_of
+from areno.batch.tokens import about_images, ids_of
 from areno.distributed.group import ALONE, Cut, Group
 from areno.hardware.device import ON_HOST, Placement
 from areno.nn.cache import Cache, mixers
@@ -196,6 +196,7 @@ class Model(nn.Module, ABC):
         if len(tokens) > self.config.context_len:
             raise ArenoError(
                 f"A sequence has {len(tokens)} tokens; the model takes {self.config.context_len}."
+                + about_images(tokens)
             )
         for token in ids_of(tokens):
             if not 0 <= token < self.config.vocab_size:

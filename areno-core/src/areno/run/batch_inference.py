@@ -100,5 +100,6 @@ def _whole(example: Example, limit: int) -> Example:
         raise ArenoError(
             f"{example.place}: the prompt has {example.length} tokens, and at most {limit} fit. "
             "No row is dropped: shorten or remove it, or raise --max-context-len."
+            + example.about_images
         )
     return example

@@ -51,6 +51,7 @@ def open_chat(driver: Driver, config: ModelSettings) -> Chat:
         restore_thinking(driver.source)
     chat = chat_of(driver.source)
     chat.thinking_disabled = config.disable_thinking
+    chat.max_image_pixels = config.max_image_pixels
     return chat
 
 

@@ -38,7 +38,7 @@ def long_rows(dataset: Dataset) -> Iterator[str]:
         yield (
             f"Skipping {'about ' * (not dataset.is_counted)}{counted(count)} of {dataset.name}, "
             f"for being longer than {limit}. That leaves {counted(dataset.usable_rows)}. "
-            f"One is {dataset.first_long_place}."
+            f"One is {dataset.first_long_place}.{dataset.about_images}"
         )
 
 

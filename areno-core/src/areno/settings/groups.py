@@ -95,6 +95,8 @@ class ModelSettings(BaseSettings):
     """Add Hermes's markup for tools to a template that has none. Rows with tools imply it."""
     disable_thinking: bool = False
     """Turn reasoning off in the chat template. Checkpoints are saved with it off."""
+    max_image_pixels: int | None = Field(None, ge=0)
+    """Shrink larger images to this area; 0 means no limit. Default: by the model's family."""
     device: Device = "auto"
     """Where the model computes. `auto` takes a GPU if there is one."""
     dtype: Precision = "auto"

@@ -153,7 +153,8 @@ class RecordingCaller(Caller):
                 flag = self.turns_flag
                 raise ApiError(f"The episode has had its {episode.max_turns} turns{flag}.")
             if (room := self._limit - len(prompt.tokens)) < 1:
-                raise PromptTooLong(len(prompt.tokens), self._limit, "messages")
+                advice = Chat.about_images(prompt.tokens)
+                raise PromptTooLong(len(prompt.tokens), self._limit, "messages", advice=advice)
             self._turns_requested += wanted
             episode.overran, seed = None, episode.seed_for(prompt.tokens)
         if any(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
-from areno.plugin import SamplingParams
+from areno.plugin import Chat, SamplingParams
 from areno_serve.conversation import Conversation
 from areno_serve.decoding.params import ServedParams
 from areno_serve.errors import PromptTooLong
@@ -40,7 +40,8 @@ class Caller:
         context = self.model.service.longest_sequence
         if (room := context - len(prompt.tokens)) < 1:
             param = "messages" if prompt.conversation else "prompt"
-            raise PromptTooLong(len(prompt.tokens), context, param)
+            advice = Chat.about_images(prompt.tokens)
+            raise PromptTooLong(len(prompt.tokens), context, param, advice=advice)
         return body, ServedParams(
             min_p=body.min_p,
             repetition_penalty=body.repetition_penalty,

@@ -142,7 +142,7 @@ class Model:
             raise ApiError(f"A request may have {MAX_IMAGES} images.", "messages")
         try:
             data = [image_data(source, self._fetch_images) for source in sources]
-            return self.chat.with_images(tokens, data, first)
+            return self.chat.with_images(tokens, data, first, conversation.messages)
         except ArenoError as error:
             raise ApiError(str(error), "messages") from error
 

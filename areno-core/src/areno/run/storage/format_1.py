@@ -7,6 +7,7 @@ from areno.hardware.device import HOST, choose_device
 
 
 def upgraded(stored: dict[str, Any], device: str) -> dict[str, Any]:
+    stored = {"max_image_pixels": 0} | stored  # in any version, a run without it had no limit
     if stored["format_version"] > 1:
         return stored
     settings = {"reward_whole_turn": False} | stored
