@@ -43,7 +43,8 @@ def test_tables_read_the_same_however_saved(tmp_path, cells, encoding, delimiter
 
 @given(
     st.binary() | st.text('{}[]",:;prompt1 \n').map(str.encode) | st.just(b"[" * 100_000),
-    st.sampled_from(["rows.json", "rows.csv", "rows.tsv", "rows.parquet", "rows.arrow"]),
+    st.sampled_from(["rows.json", "rows.csv", "rows.tsv", "rows.parquet", "rows.arrow"])
+    | st.sampled_from(["rows.xlsx", "rows.txt", "rows.zip", "rows.json.gz", "rows.tar", "rows"]),
 )
 def test_any_bytes_give_rows_or_a_message_that_names_the_file(tmp_path, content, name):
     (tmp_path / name).write_bytes(content)
@@ -78,7 +79,7 @@ def test_tabs_with_no_quoting_keep_their_quotes(tmp_path):
         ("a.jsonl", '{"prompt": "q", "x": ' + "[" * 70 + "]" * 70 + "}", "more than 64 deep"),
         ("a.jsonl", '{"prompt": "q", "x": ' + "[" * 10**6 + "}", "more than 64 deep"),
         ("a.jsonl", json.dumps({"prompt": "q" * 16_000_001}), "over 16,000,000 characters"),
-        ("a.xlsx", "", "Save it as CSV"),
+        ("a.xlsx", "", "Cannot read the dataset a.xlsx"),
     ],
     ids=lambda value: value[:30],
 )

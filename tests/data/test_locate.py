@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from areno.api import ArenoError
-from areno.data.locate import as_rows
+from areno.data.readers import as_rows
 from helpers.commands import areno, lines, succeeds, write_rows
 from helpers.rows import as_table, read, user
 

@@ -7,7 +7,8 @@ import pandas
 import pytest
 
 from areno.api import ArenoError
-from areno.data.locate import as_rows, open_rows
+from areno.data.locate import open_rows
+from areno.data.readers import as_rows
 from areno.plugins.registry import installed
 from helpers.commands import lines, succeeds, write_rows
 from helpers.rows import read
@@ -29,7 +30,7 @@ def read_columns(file: DataFile):
 
 @hookimpl
 def areno_readers():
-    return {".cards": lazy("THIS_MODULE:read_cards"), ".xlsx": lazy("THIS_MODULE:read_columns")}
+    return {".cards": lazy("THIS_MODULE:read_cards"), ".book": lazy("THIS_MODULE:read_columns")}
 """
 CARDS = [{"prompt": "1 + 1", "answer": "2"}, {"prompt": "2 + 2", "answer": "4"}]
 
@@ -61,9 +62,9 @@ def test_a_plugins_format_is_found_in_a_folder_and_by_a_loader(cards):
         read("absent.cards")
 
 
-def test_a_reader_takes_over_a_refused_suffix_and_is_told_the_columns(cards):
-    Path("book.xlsx").touch()
-    assert read("book.xlsx", columns=["Task"]) == [{"expected": ["prompt", "task"]}]
+def test_a_reader_is_told_the_columns(cards):
+    Path("a.book").touch()
+    assert read("a.book", columns=["Task"]) == [{"expected": ["prompt", "task"]}]
 
 
 @pytest.mark.parametrize(
@@ -88,17 +89,18 @@ def core_alone(tmp_path, monkeypatch):
     write_rows("plain/train.jsonl", CARDS)
 
 
-def test_core_alone_reads_json_folders_lists_and_loaders(core_alone):
+def test_core_alone_reads_json_lists_and_loaders(core_alone):
     Path("loader.py").write_text(
         "def load_training_dataset(path, default_loader, **_): return [*default_loader(path)]"
     )
-    assert read("plain") == read("plain", loader="loader.py") == [*as_rows(CARDS, "a")] == CARDS
+    path = "plain/train.jsonl"
+    assert read(path) == read(path, loader="loader.py") == [*as_rows(CARDS, "a")] == CARDS
 
 
 @pytest.mark.parametrize(
     ("path", "file"),
     [
-        *((name, name) for name in ("a.csv", "a.tsv", "a.parquet", "a.arrow")),
+        *((name, name) for name in ("a.csv", "a.xlsx", "a.parquet", "a.md", "a.zip")),
         ("plain", "plain/train-1.csv"),
         ("plain", "plain/state.json"),
         ("plain:main", "unread"),
@@ -115,7 +117,7 @@ def test_without_the_plugin_each_other_path_says_to_install_it(core_alone, path,
 def test_without_the_plugin_a_loader_that_needs_it_says_so(core_alone, call):
     Path("loader.py").write_text(f"def f(path, default_loader, load_dataset, **_): return {call}")
     with pytest.raises(ArenoError, match="Install areno-data"):
-        read("plain", loader="loader.py:f")
+        read("plain/train.jsonl", loader="loader.py:f")
 
 
 @pytest.mark.parametrize("make", [pandas.DataFrame, datasets.Dataset.from_list])

@@ -25,6 +25,7 @@ _ALGORITHMS = {
 _REWARDS = {
     "math": "math_reward:MATH",
     "exact_match": "rewards:EXACT_MATCH",
+    "fields": "fields_reward:FIELDS",
     "regex": "rewards:Regex",
     "json_schema": "rewards:JsonSchema",
     "length": "rewards:Length",

@@ -5,48 +5,29 @@ The two rows of a pair share their prompt, and each row's reference log-probs ar
 
 from array import array
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from typing import TYPE_CHECKING, Self
 
 from pydantic import Field, model_validator
 
 from areno.plugin import (
     Algorithm,
-    ArenoError,
     Chat,
     Defaults,
     ModelRole,
     PathOrName,
     Row,
     TrainSequence,
-    tools_of,
 )
-from areno_algos.encoding import encode_response, encode_text, encode_turns
 from areno_algos.offline import OfflineConfig
-from areno_algos.pairs import SIDES, chats_of, check_pair, has_texts, pair_metrics, transcript_of
+from areno_algos.pairs import (
+    check_pair,
+    encode_pair,
+    pair_metrics,
+)
 from areno_algos.row_kinds import are_pairs
 
 if TYPE_CHECKING:
     from areno.plugin import Step
-
-
-def _after_shared_start(chat: Chat, texts: list[str]) -> list[TrainSequence]:
-    """Encodes two texts that hold their own prompt, and trains each from where they part."""
-    pair = [encode_text(chat, text).tokens for text in texts]
-    differ = (i for i, (a, b) in enumerate(zip(*pair, strict=False)) if a != b)
-    shared = next(differ, min(map(len, pair)) - 1)
-    return [TrainSequence(tokens=tokens, prompt_len=shared) for tokens in pair]
-
-
-def _as_one_row(rows: list[TrainSequence]) -> TrainSequence:
-    """Joins the contexts of a chat whose template rewrites history, so that they count as one."""
-    if any(row.advantages for row in rows):
-        raise ArenoError("in DPO a reply's weight can only be 0 or 1.")
-    return TrainSequence(
-        tokens=[token for row in rows for token in row.tokens],
-        prompt_mask=[in_prompt for row in rows for in_prompt in row.prompt_mask],
-        restarts=[*accumulate(len(row.tokens) for row in rows[:-1])],
-    )
 
 
 class DPOConfig(OfflineConfig):
@@ -88,19 +69,7 @@ class DPO(Algorithm[DPOConfig]):
         check_pair(row)
 
     def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
-        return self.config.within_limits(self._encode(row, chat))
-
-    def _encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
-        tools = tools_of(row)
-        if has_texts(row):
-            texts = [row[side] for side in SIDES]
-            if "prompt" in row:
-                return [encode_response(chat, row["prompt"], text, tools) for text in texts]
-            row = dict(zip(SIDES, map(transcript_of, texts), strict=True))
-            if not (all(row.values()) and chat.tokenizer.chat_template):
-                return _after_shared_start(chat, texts)
-        chats, first = chats_of(row)
-        return [_as_one_row(encode_turns(chat, each, tools, first)) for each in chats]
+        return self.config.within_limits(encode_pair(row, chat))
 
     def roles(self) -> list[ModelRole]:
         path = self.config.ref_ckpt or self.config.ckpt

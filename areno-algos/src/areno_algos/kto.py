@@ -10,6 +10,7 @@ from areno.plugin import (
     Algorithm,
     ArenoError,
     Chat,
+    Columns,
     Defaults,
     ModelRole,
     PathOrName,
@@ -21,6 +22,7 @@ from areno.plugin import (
 )
 from areno_algos.encoding import encode_response, encode_turns
 from areno_algos.offline import OfflineConfig
+from areno_algos.pairs import SIDES, check_pair, encode_pair
 from areno_algos.row_kinds import LABEL_KEYS, VERDICTS, are_judged
 
 if TYPE_CHECKING:
@@ -28,8 +30,12 @@ if TYPE_CHECKING:
 
 
 class KTOConfig(OfflineConfig):
-    response_key: str | None = None
-    """The column with the response to imitate."""
+    response_key: Columns = None
+    """The column with the response. Several, separated by commas, become a JSON object."""
+    chosen_key: str | None = None
+    """The column with the preferred response."""
+    rejected_key: str | None = None
+    """The column with the other response."""
     label_key: str | None = None
     """The column that says whether the response is good. Default: label, or kto_tag."""
     kto_beta: float = Field(0.1, gt=0)
@@ -59,6 +65,8 @@ class KTO(Algorithm[KTOConfig]):
         return "a reply that is marked good or bad" if are_judged(rows) else None
 
     def check(self, row: Row) -> None:
+        if self._is_pair(row):
+            return check_pair(row)
         self._is_good(row)
         for key in (
             ("prompt", "response") if "response" in row or "messages" not in row else ["messages"]
@@ -66,15 +74,16 @@ class KTO(Algorithm[KTOConfig]):
             check_text_or_chat(row, key)
 
     def encode(self, row: Row, chat: Chat) -> list[TrainSequence]:
-        config, reply, tools = self.config, row.get("response"), tools_of(row)
+        if self._is_pair(row):
+            sides = zip(encode_pair(row, chat), (True, False), strict=True)
+            return self.config.within_limits([self._weighted(*side) for side in sides])
+        reply, tools = row.get("response"), tools_of(row)
         if isinstance(reply, str):
             sequence = encode_response(chat, row["prompt"], reply, tools)
         else:
             messages = as_chat(row["prompt"]) + reply if reply else row["messages"]
             (sequence,) = encode_turns(chat, messages, tools, first=len(messages) - 1)
-        weight = config.desirable_weight if self._is_good(row) else -config.undesirable_weight
-        sequence.advantages = [weight] * len(sequence.tokens)
-        return config.within_limits([sequence])
+        return self.config.within_limits([self._weighted(sequence, self._is_good(row))])
 
     def roles(self) -> list[ModelRole]:
         return [ModelRole("ref", self.config.ref_ckpt or self.config.ckpt)]
@@ -102,7 +111,7 @@ class KTO(Algorithm[KTOConfig]):
         The KL is estimated on each prompt with the reply to another. A step that has only one
         prompt takes the estimate of the step before.
         """
-        rows = [example.sequences[0] for example in step.examples]
+        rows = [row for example in step.examples for row in example.sequences]
         limit = self.config.max_context_len or step.trainer.model_context_len()
         starts = [row.trained_indices()[0] for row in rows]
         prompts = [row.tokens[:start] for row, start in zip(rows, starts, strict=True)]
@@ -119,6 +128,18 @@ class KTO(Algorithm[KTOConfig]):
             return rows, self.state.get("kl", 0.0)
         pairs = zip(step.score("actor", mismatched), reference[len(rows) :], strict=True)
         return rows, max(0.0, fmean(sum(own) - sum(theirs) for own, theirs in pairs))
+
+    def _weighted(self, sequence: TrainSequence, is_good: bool) -> TrainSequence:
+        weight = self.config.desirable_weight if is_good else -self.config.undesirable_weight
+        sequence.advantages = [weight] * len(sequence.tokens)
+        return sequence
+
+    def _is_pair(self, row: Row) -> bool:
+        """A pair is a good reply and a bad one. A row that has a label is read by that."""
+        keys = [self.config.label_key] if self.config.label_key else LABEL_KEYS
+        has_label = any(dict.get(row, key) is not None for key in keys)
+        has_reply = any(dict.get(row, key) for key in ("response", "messages"))
+        return not (has_label and has_reply) and all(dict.get(row, side) for side in SIDES)
 
     def _is_good(self, row: Row) -> bool:
         keys = [self.config.label_key] if self.config.label_key else LABEL_KEYS

@@ -3,10 +3,21 @@
 import math
 import re
 from collections.abc import Sequence
+from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
-from areno.plugin import ArenoError, Row, SkipRow, as_chat, check_text_or_chat
+from areno.plugin import (
+    ArenoError,
+    Chat,
+    Row,
+    SkipRow,
+    TrainSequence,
+    as_chat,
+    check_text_or_chat,
+    tools_of,
+)
+from areno_algos.encoding import encode_response, encode_text, encode_turns
 
 SIDES = ("chosen", "rejected")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's HH-RLHF
@@ -48,6 +59,39 @@ def check_pair(row: Row) -> None:
         chats, first = chats_of(row)
         if not first or any(chat[first]["role"] != "assistant" for chat in chats):
             raise ArenoError("the chats must start alike, and part at an assistant turn.")
+
+
+def encode_pair(row: Row, chat: Chat) -> list[TrainSequence]:
+    """Returns the chosen side and then the rejected one."""
+    tools = tools_of(row)
+    if has_texts(row):
+        texts = [row[side] for side in SIDES]
+        if "prompt" in row:
+            return [encode_response(chat, row["prompt"], text, tools) for text in texts]
+        row = dict(zip(SIDES, map(transcript_of, texts), strict=True))
+        if not (all(row.values()) and chat.tokenizer.chat_template):
+            return _after_shared_start(chat, texts)
+    chats, first = chats_of(row)
+    return [_as_one_row(encode_turns(chat, each, tools, first)) for each in chats]
+
+
+def _after_shared_start(chat: Chat, texts: list[str]) -> list[TrainSequence]:
+    """Encodes two texts that hold their own prompt, and trains each from where they part."""
+    pair = [encode_text(chat, text).tokens for text in texts]
+    differ = (i for i, (a, b) in enumerate(zip(*pair, strict=False)) if a != b)
+    shared = next(differ, min(map(len, pair)) - 1)
+    return [TrainSequence(tokens=tokens, prompt_len=shared) for tokens in pair]
+
+
+def _as_one_row(rows: list[TrainSequence]) -> TrainSequence:
+    """Joins the contexts of a chat whose template rewrites history, so that they count as one."""
+    if any(row.advantages for row in rows):
+        raise ArenoError("in a pair a reply's weight can only be 0 or 1.")
+    return TrainSequence(
+        tokens=[token for row in rows for token in row.tokens],
+        prompt_mask=[in_prompt for row in rows for in_prompt in row.prompt_mask],
+        restarts=[*accumulate(len(row.tokens) for row in rows[:-1])],
+    )
 
 
 def pair_metrics(scores: Sequence[float], label_smoothing: float = 0.0) -> dict[str, float]:

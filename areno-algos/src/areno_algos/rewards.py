@@ -81,12 +81,16 @@ class JsonSchema:
         self._validator = kind(content, registry=Registry())  # so that no $ref is fetched
 
     def __call__(self, record: RewardRecord) -> float:
-        fenced = _FENCED.fullmatch(record.reply)
         try:
-            value = json.loads(fenced[1] if fenced else record.reply, parse_constant=_refuse)
-            return float(self._validator.is_valid(value))
+            return float(self._validator.is_valid(json_in(record.reply)))
         except (ValueError, RecursionError):
             return 0.0
+
+
+def json_in(reply: str) -> Any:
+    """Parses a reply that is JSON, bare or in one code fence."""
+    fenced = _FENCED.fullmatch(reply.strip())
+    return json.loads(fenced[1] if fenced else reply, parse_constant=_refuse)
 
 
 def _refuse(constant: str) -> Any:

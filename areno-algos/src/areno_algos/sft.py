@@ -2,27 +2,38 @@
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
 
 from areno.plugin import (
+    CHOSEN,
     Algorithm,
     ArenoError,
     Chat,
+    Columns,
     Defaults,
     Row,
+    Rows,
     SkipRow,
     TrainSequence,
     as_chat,
     check_text_or_chat,
     tools_of,
 )
-from areno_algos.encoding import encode_response, encode_text, encode_turns
+from areno_algos import chunks
+from areno_algos.encoding import encode_response, encode_turns
 from areno_algos.offline import OfflineConfig
 from areno_algos.row_kinds import LABEL_KEYS, are_to_imitate
 from areno_algos.token_rows import encode_token_row
 
 if TYPE_CHECKING:
-    from areno.plugin import Step
+    from areno.plugin import RowContext, Step
+
+_TRIED_ROWS = 200
+# A chunk has many times the trained tokens of a reply, and a second pass over it overfits sooner.
+_FOR_DOCUMENTS = Defaults(lr=1.5e-5, batch_size=2, one_pass_rows=32)
 
 
 def _response(row: Row) -> Any:
@@ -55,20 +66,39 @@ def _check_replies(messages: list[Row]) -> None:
 
 
 class SFTConfig(OfflineConfig):
-    response_key: str | None = None
-    """The column with the response to imitate."""
+    response_key: Columns = None
+    """The column with the response. Several, separated by commas, become a JSON object."""
     text_key: str | None = None
     """The column with plain text to imitate."""
+    chunk_tokens: Annotated[int | None, CHOSEN] = Field(None, ge=0)
+    """Cut plain text into chunks of this many tokens; 0 cuts none. Default: the context's."""
 
 
 class SFT(Algorithm[SFTConfig]):
     config_type = SFTConfig
     defaults = Defaults(lr=1.5e-5, batch_size=8, one_pass_rows=1500)
     metric_for_best = "loss"
+    _has_seen_rows = False
 
     @classmethod
     def suits(cls, rows: Sequence[Row]) -> str | None:
         return "a text to imitate" if are_to_imitate(rows) else None
+
+    def adapt_rows(self, rows: Rows, context: "RowContext") -> Rows:
+        is_main, self._has_seen_rows = not self._has_seen_rows, True
+        if is_main:
+            self._score_fields_by_default(rows, context)
+        config, tried = self.config, chunks.texts_of(rows, context, 1 + len(rows) // _TRIED_ROWS)
+        if config.chunk_tokens == 0 or not next(tried, None):
+            return rows
+        longest = min(filter(None, (context.model_context_len, config.max_context_len)))
+        limit = config.chunk_tokens or config.max_context_len
+        limit = min(limit, longest) if limit else chunks.default_tokens(rows, context, longest)
+        chunked = chunks.ChunkedRows(rows, context, limit)
+        self.config = config.with_defaults(chunk_tokens=limit)
+        if is_main and len(chunked) >= 2 * len(rows):
+            self.defaults = _FOR_DOCUMENTS
+        return chunked if chunked.cut_rows else rows
 
     def check(self, row: Row) -> None:
         self._skip_if_labelled_false(row)
@@ -94,8 +124,11 @@ class SFT(Algorithm[SFTConfig]):
             rows = encode_turns(chat, messages, tools_of(row), first)
         elif "prompt" in row and (response := _response(row)) is not None:
             rows = [encode_response(chat, row["prompt"], response, tools_of(row))]
+        elif text := row.get("text"):
+            goes_on, may_cut = bool(row.get(chunks.GOES_ON)), self.config.chunk_tokens != 0
+            rows = chunks.encode_chunks(chat, text, goes_on, may_cut)
         else:
-            rows = [encode_text(chat, text) if (text := row.get("text")) else encode_token_row(row)]
+            rows = [encode_token_row(row)]
         return self.config.within_limits(rows)
 
     def step(self, step: "Step") -> None:
@@ -112,6 +145,13 @@ class SFT(Algorithm[SFTConfig]):
             for row, scores in zip(rows, step.score("actor", rows), strict=True)
         )
         return {"loss": -total / tokens}
+
+    def _score_fields_by_default(self, rows: Rows, context: "RowContext") -> None:
+        """Where several columns are the response, evaluations give each one's accuracy."""
+        with suppress(ArenoError):
+            is_extraction = {"response", "answer"} & {*context.columns.several_in(rows[0])}
+            if is_extraction and "eval_reward" not in self.config.model_fields_set:
+                self.config = self.config.with_chosen(eval_reward=("fields",))
 
     def _skip_if_labelled_false(self, row: Row) -> None:
         """Skips what unpaired preference data, as for KTO, gives as an example of a bad reply."""

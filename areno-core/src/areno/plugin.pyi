@@ -49,7 +49,9 @@ from .cli.command import SettingsCommand as SettingsCommand
 from .data.examples import Example as Example
 from .data.layouts import tools_of as tools_of
 from .data.readers import DataFile as DataFile
+from .data.readers import Layout as Layout
 from .data.rows import Row as Row
+from .data.rows import Rows as Rows
 from .data.rows import SkipRow as SkipRow
 from .data.rows import check_text_or_chat as check_text_or_chat
 from .distributed.group import Group as Group
@@ -95,9 +97,11 @@ from .run.algorithm import Algorithm as Algorithm
 from .run.algorithm import Defaults as Defaults
 from .run.batch_inference import BatchInference as BatchInference
 from .run.inference import InferenceModel as InferenceModel
+from .run.splits import RowContext as RowContext
 from .run.step import Step as Step
 from .run.storage.best_checkpoint import Ranking as Ranking
 from .settings.groups import NOT_SECRET as NOT_SECRET
+from .settings.groups import Columns as Columns
 from .settings.groups import Count as Count
 from .settings.groups import EngineSettings as EngineSettings
 from .settings.groups import InputSettings as InputSettings

@@ -1,16 +1,21 @@
-"""Datasets that are not one file: hub repositories, `save_to_disk` folders, and the objects of
-`datasets` and pandas. Core calls these functions through the reader named "datasets"."""
+"""Datasets that are not one file: folders, hub repositories, and the objects of `datasets` and
+pandas. Core calls these functions through the reader named "datasets"."""
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from areno.internal import hub_errors
-from areno.plugin import ArenoError, Row, import_extra
+from areno.internal import first_split, hub_errors, laid_out
+from areno.plugin import ArenoError, DataFile, Row, import_extra
 from areno_data.arrow import ArrowRows, import_datasets, read_errors
+from areno_data.folders import read_files
+from areno_data.other_formats import refuse_other_format as refuse_other_format
 
-# Given a dataset's splits and its name, returns the split to read, or "" for no preference.
-ChooseSplit = Callable[[Iterable[str], object], str]
+
+def read_folder(folder: DataFile, config: str = "") -> Any:
+    if any((folder.path / name).is_file() for name in ("dataset_dict.json", "state.json")):
+        return _read_saved(folder)
+    return read_repository(str(folder.path), config, folder) if config else read_files(folder)
 
 
 def find_on_hub(name: str, hub: str) -> str:
@@ -28,34 +33,40 @@ def find_on_hub(name: str, hub: str) -> str:
         return dataset_info(name).id
 
 
-def read_repository(name: str, config: str, split: str, choose: ChooseSplit | None) -> Any:
+def read_repository(name: str, config: str, file: DataFile) -> Any:
     """Loads a split of a hub's dataset, or of a folder that is laid out as one."""
-    datasets = import_datasets(name)
+    datasets, named = import_datasets(name), file.part.take([file.part.name])
 
     def load(config: str | None) -> Any:
-        chosen = choose(datasets.get_dataset_split_names(name, config), name) if choose else split
-        return datasets.load_dataset(name, config, split=chosen or "train")
+        split = named or _preferred(file, lambda: datasets.get_dataset_split_names(name, config))
+        return datasets.load_dataset(name, config, split=split)
 
     with read_errors(name):
         try:
-            return load(config or None)
+            table = load(config or None)
         except ValueError:  # a dataset with several configs and no default, such as GSM8K
             if config or "main" not in datasets.get_dataset_config_names(name):
                 raise
-            return load("main")
+            table = load("main")
+    return laid_out(table, file)
 
 
-def read_saved(folder: Path, split: str, choose: ChooseSplit | None) -> Any:
+def _read_saved(folder: DataFile) -> Any:
     """Loads a split of a folder that `save_to_disk` wrote."""
-    datasets = import_datasets(folder)
-    with read_errors(folder):
-        saved = datasets.load_from_disk(str(folder))
+    path, datasets = folder.path, import_datasets(folder.path)
+    with read_errors(path):
+        saved = datasets.load_from_disk(str(path))
     parts = saved if isinstance(saved, Mapping) else {"train": saved}
-    split = (choose(parts, folder) if choose else split) or "train"
+    split = folder.part.take([folder.part.name]) or _preferred(folder, lambda: parts)
     if split not in parts:
         present = ", ".join(list(parts)[:8])
-        raise ArenoError(f"{folder} has no split '{split}', only {present}: add ::SPLIT.")
-    return parts[split]
+        raise ArenoError(f"{path} has no split '{split}', only {present}: add ::SPLIT.")
+    return laid_out(parts[split], folder)
+
+
+def _preferred(file: DataFile, present: Callable[[], Iterable[str]]) -> str:
+    wanted = file.part.splits
+    return (first_split(wanted, present(), file.path) if wanted else "") or "train"
 
 
 def read_object(table: Any, name: str) -> Any:

@@ -1,6 +1,7 @@
 """The usual layouts of columns map to prompts, responses and chats."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -72,10 +73,10 @@ def test_a_named_column_beats_the_usual_ones():
     assert ColumnMapper({"messages": "messages"})(written)["prompt"] == [user("m")]
 
 
-@pytest.mark.parametrize("command", ["train --algo sft --dry-run", "init"])
-def test_a_file_with_one_message_a_row_is_refused(project, ckpt, command):
-    rows = f"--dataset-path {FAULTS}/oasst_messages.jsonl"
-    result = areno(f"{command} --ckpt {ckpt} {rows}" + " --output new.toml" * (command == "init"))
+def test_a_loaders_single_messages_are_refused(project, ckpt):
+    Path("loader.py").write_text("def f(path, default_loader, **_): return default_loader(path)")
+    rows = f"--dataset-path {FAULTS}/oasst_messages.jsonl --dataset-loader-fn loader.py:f"
+    result = areno(f"train --algo sft --dry-run --ckpt {ckpt} {rows}")
     assert result.exit_code == 1
     assert "a single message" in result.output and "'messages' list" in result.output
 

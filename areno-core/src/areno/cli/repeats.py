@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 import click
 
-_LIST = re.compile(r"lora_(target_modules|modules_to_save|trainable_tokens)")
+_LIST = re.compile(
+    r"lora_(target_modules|modules_to_save|trainable_tokens)|(prompt|response|answer)_key"
+)
 _INPUT = re.compile(r"(?!save_).*(_path|_fn)")
 
 Given = tuple[click.Option | None, list[str]]  # an option and its words, or any other word

@@ -20,8 +20,9 @@ class JsonRows(Rows):
     def __init__(self, path: Path) -> None:
         self._path = path
         text = read_text(path, "dataset")
-        first_line = text.lstrip().partition("\n")[0].rstrip()
-        if first_line.startswith("{") and first_line.endswith("}"):
+        first, _, rest = text.strip().partition("\n")
+        ends = first[:1] + first.rstrip()[-1:]
+        if (ends == "{}" and not first.startswith("{'")) or (ends == "[]" and rest):
             # Files that were joined have a byte-order mark at each seam.
             lines = [line.strip(" \t\ufeff") for line in text.split("\n")]
             self._lines = [number for number, line in enumerate(lines, 1) if line]
@@ -38,13 +39,15 @@ class JsonRows(Rows):
 
     def row(self, index: int) -> Row:
         text, line = self._texts[index], self._lines[index]
-        if len(text) > MAX_ROW_CHARACTERS:
+        if len(text) > MAX_ROW_CHARACTERS and len(self) > 1:  # a lone object may wrap the rows
             raise self._fault(
                 line, f"the row has over {MAX_ROW_CHARACTERS:,} characters. Split it."
             )
         row, end = self._parse(text, 0, line)
         if end < len(text):
             raise self._invalid(json.JSONDecodeError("Extra data", text, end), line)
+        if isinstance(row, list) and row and all(isinstance(each, dict) for each in row):
+            row = {"messages": row}
         if not isinstance(row, dict):
             raise self._fault(line, 'a row must be an object, like {"prompt": "..."}.')
         if _SURROGATE_ESCAPE.search(text):

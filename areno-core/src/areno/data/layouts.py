@@ -2,8 +2,9 @@
 `chosen`, `rejected`, `tools` and `text`. Other columns stay as they are."""
 
 import ast
+import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from areno.base.errors import ArenoError, did_you_mean
@@ -29,6 +30,12 @@ _SYNONYMS = _NAMEABLE | {
 NAMEABLE_KEYS = tuple(_NAMEABLE)  # each has a flag, such as --prompt-key
 KNOWN_COLUMNS = frozenset(name for names in _NAMEABLE.values() for name in names)
 _OVERRULES = {"response": ["messages"], "messages": ["prompt"], "text": ["messages", "prompt"]}
+# These stand for a prompt and a response only together, in a row that has nothing else to read.
+_COLUMN_PAIRS = (
+    *((ask, reply) for ask in ("input", "inputs") for reply in ("response", "answer", "target")),
+    *(("inputs", "targets"), ("input_text", "output_text"), ("context", "response")),
+    *(("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("source", "target")),
+)
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _SPEAKER_KEYS = ("role", "from", "speaker", "sender", "author")
 _SPEAKER = re.compile(
@@ -43,8 +50,8 @@ Origins = dict[str, set[str]]
 class ColumnMapper:
     """Adds the standard keys to rows. `keys` holds the columns that the user named for them."""
 
-    def __init__(self, keys: Mapping[str, str] | None = None) -> None:
-        self.keys = keys or {}
+    def __init__(self, keys: Mapping[str, str] | None = None, as_questions: bool = False) -> None:
+        self.keys, self._as_questions = keys or {}, as_questions
         overruled = {other for key in self.keys for other in _OVERRULES.get(key, ())}
         self._overruled = overruled - {*self.keys}
         self._copies: dict[tuple[str, ...], dict[str, tuple[str, ...]]] = {}
@@ -61,6 +68,9 @@ class ColumnMapper:
         if (copies := self._copies.get(columns)) is None:
             copies = self._copies[columns] = self._plan(columns)
         row, origins = dict(written), {column: {column} for column in written}
+        for key in self.several_in(written):
+            cells = _cells(written, key, self.keys[key])
+            row[key], origins[key] = _merged(key, cells), {*cells}
         for key, (column, *inner) in copies.items():
             value = _inner_value(written[column], inner)
             if value is not None:
@@ -74,12 +84,12 @@ class ColumnMapper:
         if "answer" in self.keys and "solutions" in row:
             row["solutions"] = row["answer"]
 
-        if "text" not in self.keys and _is_lone_message(row):
+        if "text" not in self.keys and is_lone_message(row):
             raise ArenoError(
                 "the row is a single message, or a tree of messages, and not a whole chat. Put "
-                "each chat in one row, as a 'messages' list with 'role' and 'content', in the file "
-                "or with --dataset-loader-fn."
+                "each chat in one row, as a 'messages' list with 'role' and 'content'."
             )
+        _add_column_pair(row, origins)
         _add_alpaca_parts(row, origins)
         for key in filter(row.__contains__, CHAT_KEYS):
             row[key] = _chat_in(row[key], key)
@@ -90,7 +100,15 @@ class ColumnMapper:
         if "tools" in row:
             row["tools"] = _tools(row["tools"], is_meant="tools" in written)
         _continue_prefill(row)
+        if self._as_questions:
+            reply = origins.get("response") or origins.get("chosen") or set()
+            row, origins = as_question(row), {"prompt": reply, "answer": reply} | origins
         return row, origins
+
+    def several_in(self, written: Iterable[str]) -> list[str]:
+        """Returns the keys for which the user named several of these columns."""
+        names = {str(column).strip().lower() for column in written}
+        return [k for k, v in self.keys.items() if "," in v and v.strip().lower() not in names]
 
     def _plan(self, columns: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
         """Returns the keys to add, each with its column and then any keys within that column."""
@@ -104,9 +122,12 @@ class ColumnMapper:
             return None
 
         copies: dict[str, tuple[str, ...]] = {key: (column,) for key, column in plain.items()}
-        named = {column.strip().lower() for column in self.keys.values()}
+        named = {name.strip().lower() for each in self.keys.values() for name in each.split(",")}
+        several = self.several_in(columns)
         for key, names in _SYNONYMS.items():
-            if wanted := self.keys.get(key):
+            if key in several:
+                copies.pop(key, None)
+            elif wanted := self.keys.get(key):
                 if not (found := path(wanted)):
                     hint = did_you_mean(wanted, map(str, columns))
                     raise ArenoError(f"no value under '{wanted}' (--{key}-key).{hint}")
@@ -114,6 +135,19 @@ class ColumnMapper:
             elif found := next(filter(None, (path(n) for n in names if n not in named)), None):
                 copies[key] = found
         return {key: found for key, found in copies.items() if (key,) != found}
+
+
+def listed(columns: Any) -> Any:
+    """Returns a recipe's list of columns as a flag gives it."""
+    return ",".join(map(str, columns)) if isinstance(columns, list | tuple) else columns
+
+
+def as_question(row: Row) -> Row:
+    """Returns a row to be answered. A supervised row's reply stands for any missing `answer`."""
+    if is_chat(reply := row.get("response") or row.get("chosen")) and reply:
+        row, reply = {"prompt": reply[:-1]} | row, reply[-1]["content"]
+    has_answer = row.get("answer") not in (None, "") or row.get("solutions") is not None
+    return row | {"answer": reply} if reply and not has_answer else row
 
 
 def tools_of(row: Row) -> list[Any] | None:
@@ -141,6 +175,38 @@ def template_options_of(row: Row) -> dict[str, Any]:
 def is_chat(value: Any) -> bool:
     """Returns whether a value of a mapped row is a list of messages."""
     return isinstance(value, list) and all(isinstance(t, dict) and "role" in t for t in value)
+
+
+def _cells(written: Row, key: str, names: str) -> Row:
+    """Returns the columns `names`, which are separated by commas. A blank cell is None."""
+    plain = {str(column).strip().lower(): column for column in written}
+    cells = {}
+    for name in filter(None, map(str.strip, names.split(","))):
+        if (column := name if name in written else plain.get(name.lower())) is None:
+            hint = did_you_mean(name, map(str, written))
+            raise ArenoError(f"no value under '{name}' (--{key}-key).{hint}")
+        value = written[column]
+        cells[column] = value.strip() or None if isinstance(value, str) else value
+    return cells
+
+
+def _merged(key: str, cells: Row) -> str:
+    """Several columns are a prompt as paragraphs, and a reply as a JSON object."""
+    if key in ("prompt", "text"):
+        return "\n\n".join(str(value) for value in cells.values() if value is not None)
+    fields = {column.strip(): value for column, value in cells.items()}
+    return json.dumps(fields, ensure_ascii=False, default=str)
+
+
+def _add_column_pair(row: Row, origins: Origins) -> None:
+    if any(row.get(key) is not None for key in ("prompt", "messages", "text")):
+        return
+    for ask, reply in _COLUMN_PAIRS:
+        if isinstance(row.get(ask), str) and row.get(reply) is not None:
+            row["prompt"], origins["prompt"] = row[ask], origins[ask]
+            if reply not in KNOWN_COLUMNS and not {"response", "answer"} & row.keys():
+                row["response"], origins["response"] = row[reply], origins[reply]
+            return
 
 
 def _inner_value(value: Any, keys: list[str]) -> Any:
@@ -193,7 +259,7 @@ def _is_chat_text(parsed: Any, key: str) -> bool:
     return key != "response" or ("assistant" in roles and roles <= {"assistant", "tool"})
 
 
-def _is_lone_message(row: Row) -> bool:
+def is_lone_message(row: Row) -> bool:
     """Returns whether a row is one message of a chat, or the root of a tree of messages."""
     if isinstance(root := row.get("prompt"), dict) and {"text", "replies"} <= root.keys():
         return True

@@ -66,7 +66,7 @@ class Rows(Sequence[Row]):
 
 
 def datasets_reader(needed_by: str) -> Any:
-    """Returns areno-data's module for hub datasets, `save_to_disk` folders, and the objects of
+    """Returns areno-data's module for folders, hub datasets, and the objects of
     `datasets` and pandas. Its entry in `areno_readers` is internal."""
     if "datasets" not in (registry := installed()).names("readers"):
         missing = registry.explain_missing("readers", "datasets")
@@ -118,6 +118,10 @@ class Joined(Rows):
     def place(self, index: int) -> str:
         part, within = self._locate(index)
         return part.place(within)
+
+    def folder(self, index: int) -> Path:
+        part, within = self._locate(index)
+        return part.folder(within)
 
     def is_padded(self, index: int) -> bool:
         part, within = self._locate(index)

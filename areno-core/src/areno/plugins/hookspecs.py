@@ -83,6 +83,11 @@ def areno_readers() -> Loaders | None:
 
 
 @hookspec
+def areno_layouts() -> Loaders | None:
+    """Returns loaders of `Layout` subclasses, by any name. They are tried in order of name."""
+
+
+@hookspec
 def areno_parallelism() -> Loaders | None:
     """Returns loaders of the parts that run a model on several ranks. This hook is internal."""
 

@@ -27,6 +27,7 @@ KINDS = {
     "commands": "command",
     "sample_sources": "sample source",
     "readers": "dataset reader",
+    "layouts": "dataset layout",
     "parallelism": "multi-rank component",
     "optimizer_states": "optimizer state",
     "kernels": "kernels",

@@ -68,7 +68,7 @@ class RewardFunctions:
             )
             for function, spec in zip(self._functions, specs, strict=True)
         ]
-        self._timeout = timeout
+        self._timeout, self._columns = timeout, sorted(columns, key=str)
         # Keep one event loop, since a client made at import binds to the first loop that uses it.
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
@@ -87,7 +87,8 @@ class RewardFunctions:
         if form in ONE_BY_ONE:
             calls = [_attempt(call_on_sample, function, form, record) for record in group]
             return [_outcome(result, False) for result in self._finish(calls)]
-        (result,) = self._finish([_attempt(call_on_group, function, form, group, as_chats)])
+        call = _attempt(call_on_group, function, form, group, as_chats, self._columns)
+        (result,) = self._finish([call])
         if not isinstance(result, BaseException | Failure):
             result = _attempt(by_sample, result, len(group))
         if isinstance(result, BaseException | Failure):

@@ -61,7 +61,11 @@ def call_on_sample(function: Callable[..., Any], form: Form, record: RewardRecor
 
 
 def call_on_group(
-    function: Callable[..., Any], form: Form, group: Sequence[RewardRecord], as_chats: bool
+    function: Callable[..., Any],
+    form: Form,
+    group: Sequence[RewardRecord],
+    as_chats: bool,
+    columns: Collection[str],
 ) -> Any:
     texts = [record.final_answer for record in group]
     if form == "records":
@@ -73,8 +77,11 @@ def call_on_group(
         labels = [r.source_record.get("label") if r.answer is None else r.answer for r in group]
         queries = [prompt + r.completion for prompt, r in zip(prompts, group, strict=True)]
         return function(queries, prompts, labels)
-    columns = [key for key in group[0].source_record if key not in ("prompt", "completion")]
-    keywords: dict[str, Any] = {key: [r.source_record[key] for r in group] for key in columns}
+    # A column that only other rows have is None, as `datasets` gives it.
+    keys = [
+        key for key in (*group[0].source_record, *columns) if key not in ("prompt", "completion")
+    ]
+    keywords: dict[str, Any] = {key: [r.source_record.get(key) for r in group] for key in keys}
     keywords |= {
         "prompts": [as_chat(r.prompt) if as_chats else r.prompt for r in group],
         "completions": [_after_prompt(r) for r in group] if as_chats else texts,

@@ -9,12 +9,13 @@ from areno.base.config import ModelRole
 from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
 from areno.data.layouts import tools_of
-from areno.data.rows import Row, check_text_or_chat
+from areno.data.rows import Row, Rows, check_text_or_chat
 from areno.plugins.registry import installed
 from areno.settings.groups import InputSettings
 from areno.settings.run import RewardConfig, RunConfig
 
 if TYPE_CHECKING:
+    from areno.run.splits import RowContext
     from areno.run.step import Step
 
 C = TypeVar("C", bound=RunConfig)
@@ -73,6 +74,11 @@ class Algorithm(ABC, Generic[C]):
     @abstractmethod
     def step(self, step: "Step") -> None:
         """Makes sequences of the step's examples or samples, and gives them to `step.train`."""
+
+    def adapt_rows(self, rows: Rows, context: "RowContext") -> Rows:
+        """Returns the rows to use in place of a dataset's, before any are held out. It is called
+        for each dataset, the main one first."""
+        return rows
 
     def check(self, row: Row) -> None:
         """Raises `ArenoError` for a malformed row. The run checks every row at its start."""

@@ -27,7 +27,8 @@ class BatchInference:
         self, config: RewardSettings, stack: ExitStack, reward_is_optional: bool = False
     ) -> None:
         """Checks the settings, the rows and the rewards, and loads no weights."""
-        display, columns = Display(stderr=True), ColumnMapper(config.column_keys())
+        display = Display(stderr=True)
+        columns = ColumnMapper(config.column_keys(), as_questions=True)
         if config.n_samples > 1 and config.sampling_params().is_greedy:
             raise ArenoError("Greedy samples are all the same. Drop --greedy or --n-samples.")
         if not config.dataset_path:

@@ -43,6 +43,7 @@ def choose_held_out(algorithm: Algorithm[Any], rows: int) -> None:
         limit = {"eval_rows": most} if share * rows > most else {}
         config = algorithm.config = config.with_defaults(eval_share=share, **limit)
     asked = [key for key in _NEED_HELD_OUT_ROWS if dict(config).get(key)]
+    asked = [key for key in asked if key not in config.chosen]
     if config.rollback_threshold is not None:
         asked.append("rollback_threshold")
     if asked and not config.holds_rows_out:

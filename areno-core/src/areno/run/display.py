@@ -113,6 +113,8 @@ class Display:
         when = f"after step {step}" if step else "before training"
         for name, text in _figures(result, result.samples).items():
             self.say(f"Held-out {name} {when}: {text} on {result.rows} rows")
+        if parts := reward_parts(result.metrics, "eval/"):
+            self.say(f"  {', '.join(f'{name} {mean:.3f}' for name, mean in parts.items())}")
         for sample in result.samples[:_SHOWN_SAMPLES] if show_answers else ():
             prompt = sample.prompt
             question = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))

@@ -47,7 +47,7 @@ class RunPreview:
     def chosen(self, more: Mapping[str, Any], notice: Callable[[str], None]) -> dict[str, Any]:
         """Checks every row, and returns what the run would choose, given `more` settings."""
         algorithm = choose_algorithm(None, {**self.settings, **more})
-        splits, sound = checked_splits(algorithm), []
+        splits, sound = checked_splits(algorithm, lambda: self.source), []
         for name, scan, indices in splits:
             if bad := [*scan.faults_among(indices).values()]:
                 notice(f"The run will skip {len(bad)} of the rows of {name}, such as {bad[0]}")

@@ -5,11 +5,14 @@ import random
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from areno.base.errors import ArenoError
 from areno.base.secrets import without_secrets
+from areno.chat.chat import Chat
+from areno.checkpoint.build import build_skeleton
+from areno.checkpoint.source import Source
 from areno.data.layouts import ColumnMapper
 from areno.data.rows import Head, Joined, Listed, Rows
 from areno.data.scan import Scan, refuse_many
@@ -28,10 +31,27 @@ class Split(NamedTuple):
     indices: Sequence[int]  # a row that is weighted up appears several times
 
 
-def checked_splits(algorithm: Algorithm[Any]) -> list[Split]:
+class RowContext:
+    """What `Algorithm.adapt_rows` may need. The checkpoint is opened only if it is asked about."""
+
+    def __init__(self, config: RunConfig, model: Callable[[], Source]) -> None:
+        self.columns = ColumnMapper(config.column_keys())
+        self._model = model
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self._model().tokenizer)
+
+    @cached_property
+    def model_context_len(self) -> int:
+        return build_skeleton(self._model()).config.context_len
+
+
+def checked_splits(algorithm: Algorithm[Any], model: Callable[[], Source]) -> list[Split]:
     """Returns the training set and any held-out set. Raises if the algorithm cannot read one."""
-    columns = ColumnMapper(algorithm.config.column_keys())
-    splits = _splits(algorithm, partial(Scan, columns=columns, check=algorithm.check))
+    context = RowContext(algorithm.config, model)
+    scanned = partial(Scan, columns=context.columns, check=algorithm.check)
+    splits = _splits(algorithm, partial(algorithm.adapt_rows, context=context), scanned)
     checked = splits
     if "eval_share" in algorithm.config.chosen and not algorithm.config.eval_dataset_path:
         checked = [splits[0]._replace(indices=[i for split in splits for i in split.indices])]
@@ -40,11 +60,13 @@ def checked_splits(algorithm: Algorithm[Any]) -> list[Split]:
     return splits
 
 
-def _splits(algorithm: Algorithm[Any], scanned: Callable[[Rows], Scan]) -> list[Split]:
+def _splits(
+    algorithm: Algorithm[Any], adapted: Callable[[Rows], Rows], scanned: Callable[[Rows], Scan]
+) -> list[Split]:
     config: RunConfig = algorithm.config
     name, mix = without_secrets(config.dataset_path), [*map(_weighted, config.mix)]
     paths = (config.dataset_path, *(path for _, path in mix))
-    parts = [_first_rows(config, path) for path in paths]
+    parts = [_first_rows(config, path, adapted) for path in paths]
     scan = scanned(Joined(parts) if mix else parts[0])
     ends = itertools.pairwise([0, *itertools.accumulate(map(len, parts))])
     own: list[Sequence[int]] = [range(*pair) for pair in ends]
@@ -55,7 +77,7 @@ def _splits(algorithm: Algorithm[Any], scanned: Callable[[Rows], Scan]) -> list[
     among = goal if "eval_share" in config.chosen else range(len(scan.questions))
     held_out: list[Split] = []
     if other := config.eval_dataset_path:
-        held = read_dataset(config, other, ("validation", "test"))
+        held = adapted(read_dataset(config, other, ("validation", "test")))
         held_out = [
             Split(without_secrets(other), scanned(held), range(len(held))[: config.eval_rows])
         ]
@@ -84,11 +106,11 @@ def _weighted(text: str) -> tuple[float | None, str]:
     return weight if match[1] else None, match[2]
 
 
-def _first_rows(config: RunConfig, path: str) -> Rows:
-    rows = (
-        read_dataset(config, path) if path else Listed("", [])
-    )  # the sample source may bring its own
-    return Head(rows, config.max_rows) if config.max_rows else rows
+def _first_rows(config: RunConfig, path: str, adapted: Callable[[Rows], Rows]) -> Rows:
+    if not path:  # the sample source brings its own
+        return Listed("", [])
+    rows, most = read_dataset(config, path), config.max_rows
+    return Head(adapted(Head(rows, most)), most) if most else adapted(rows)
 
 
 def _held_out(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from areno.data.layouts import NAMEABLE_KEYS, ColumnMapper
+from areno.data.layouts import NAMEABLE_KEYS, ColumnMapper, listed
 from areno.data.locate import open_rows
 from areno.data.rows import Row
 from areno.plugins.registry import hints
@@ -36,13 +36,14 @@ def suited_algorithm(
 
 def some_rows(given: Mapping[str, Any]) -> Sequence[Row]:
     """Returns rows from all over the dataset that the settings name, with our keys."""
-    named = {key: name for key in NAMEABLE_KEYS if (name := given.get(f"{key}_key"))}
+    named = {key: str(listed(name)) for key in NAMEABLE_KEYS if (name := given.get(f"{key}_key"))}
     path, hub = given["dataset_path"], given.get("model_hub", "hf")
     rows = open_rows(
         path if isinstance(path, str) else str(path),
         hub,
         named.values(),
         given.get("dataset_loader_fn"),
+        quiet=True,  # the run reads it again
     )
     columns, found = ColumnMapper(named), []
     for index in range(0, len(rows), math.ceil(len(rows) / _TRIED_ROWS)):

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
-from areno.plugin import Count, RewardSettings, SamplingParams
+from areno.plugin import Columns, Count, RewardSettings, SamplingParams
 
 
 class EvalConfig(RewardSettings):
     n_samples: Count = 1
     """Samples of each prompt. A single one is greedy, unless a sampling flag is given."""
+    response_key: Columns = None
+    """The column with the response. Several, separated by commas, become a JSON object."""
     pass_threshold: float = 1.0
     """The reward from which a sample passes."""
     output: Path | None = None

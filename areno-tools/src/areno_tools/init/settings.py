@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import ClassVar
 
-from areno.plugin import Count, InputSettings, PathOrName, Repeated
+from areno.plugin import Columns, Count, InputSettings, PathOrName, Repeated
 
 # These have no flag here. They would only be copied, so the user can add them to the recipe.
 NOT_FOR_INIT = (
@@ -23,7 +23,7 @@ class InitConfig(InputSettings):
     """Train LoRA adapters of this rank. Default: only if the weights do not fit, at rank 16."""
     eval_dataset_path: PathOrName | None = None
     """Held-out rows. Default: a tenth of the dataset."""
-    response_key: str | None = None
-    """The column with the response to imitate."""
+    response_key: Columns = None
+    """The column with the response. Several, separated by commas, become a JSON object."""
     output: Path = Path("recipe.toml")
     """The recipe to write. Any reward goes beside it."""

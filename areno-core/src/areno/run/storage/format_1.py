@@ -10,7 +10,7 @@ def upgraded(stored: dict[str, Any], device: str) -> dict[str, Any]:
     stored = {"max_image_pixels": 0} | stored  # in any version, a run without it had no limit
     if stored["format_version"] > 1:
         return stored
-    settings = {"reward_whole_turn": False} | stored
+    settings = {"chunk_tokens": 0, "reward_whole_turn": False} | stored
     unsaid: dict[str, Any] = {"eval_share": 0.0, "eval_interval": 0, "keep_checkpoints": 0}
     unsaid["min_lr"] = min(1e-7, stored["lr"])
     if stored["dataset_path"] and not stored["max_steps"]:

@@ -1,0 +1,1 @@
+"""Layouts in which one row of a file is not one example."""
