@@ -90,7 +90,7 @@ def test_a_lost_rank_is_named_soon_and_the_run_resumes(
         return samplers(workers, method, *arguments)
 
     monkeypatch.setattr(DistributedWorkerGroup, route, striking)
-    result = areno(f"{RUN} --max-steps 4 --worker-timeout-s 3 --world-size {layout}")
+    result = areno(f"{RUN} --max-steps 4 --batch-size 4 --worker-timeout-s 3 --world-size {layout}")
     assert result.exit_code == 1 and f"Error: {words}" in result.output
     assert "go on from step 2" in result.output
     assert time.monotonic() - struck[0] < 20 and all(map(is_gone, ranks))

@@ -38,7 +38,7 @@ def weights_of(run):
 )
 def test_a_run_resumes_under_other_layouts(project, ckpt, layouts):
     run = "run recipe.toml --reward-in-process --algo ppo --critic-warmup-steps 0"
-    run += " --critic-lr 1e-3 --lr 1e-3 --resume"
+    run += " --critic-lr 1e-3 --lr 1e-3 --batch-size 4 --resume"
     succeeds(f"{run} --max-steps {len(layouts)} --save-path unbroken")
     for steps, layout in enumerate(layouts, 1):
         succeeds(f"{run} --max-steps {steps} --world-size {layout}")

@@ -34,7 +34,8 @@ def test_256_episodes_run_at_once_with_slow_failing_and_hanging_tools(train_agen
     kinds = ["hangs", "fails", "dies", "slow", "slow", *["fine"] * 27]
     write_rows("rows.jsonl", [{"prompt": f"q{n}", "kind": kind} for n, kind in enumerate(kinds)])
     output = train_agent(
-        CROWD, "--batch-size 32 --n-samples 8 --max-episodes 256 --agent-timeout-s 60"
+        CROWD,
+        "--batch-size 32 --n-samples 8 --max-episodes 256 --eval-share 0 --agent-timeout-s 60",
     )
     (step,) = lines("out/metrics.jsonl")
     assert [step[f"rollout/agent_{cause}"] for cause in ("timeouts", "errors", "crashes")] == [
