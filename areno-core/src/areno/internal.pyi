@@ -31,8 +31,13 @@ from .batch.forest import PageTable as PageTable
 from .batch.forest import Visibility as Visibility
 from .batch.forest import merge as merge
 from .batch.sequences import Draw as Draw
+from .batch.tokens import Coordinates as Coordinates
 from .batch.tokens import Image as Image
+from .batch.tokens import Marked as Marked
 from .batch.tokens import shared_length as shared_length
+from .chat.images import image_parts as image_parts
+from .chat.images import limits_of as limits_of
+from .chat.images import read_picture as read_picture
 from .checkpoint.build import load_model as load_model
 from .checkpoint.chat import stop_at_end_of_turn as stop_at_end_of_turn
 from .checkpoint.export import output_path as output_path

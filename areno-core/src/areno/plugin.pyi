@@ -13,6 +13,9 @@ from areno_models_common.dense import SPARSE_WEIGHT_NAMES as SPARSE_WEIGHT_NAMES
 from areno_models_common.dense import dense_decoder as dense_decoder
 from areno_models_common.dense import require_silu as require_silu
 from areno_models_common.dense import stretched as stretched
+from areno_models_common.images import ImageReader as ImageReader
+from areno_models_common.images import PixelLimits as PixelLimits
+from areno_models_common.images import Prepared as Prepared
 from areno_models_common.linear_attention import CausalConvolution as CausalConvolution
 from areno_models_common.linear_attention import LinearAttention as LinearAttention
 from areno_models_common.rope import Rotary as Rotary
@@ -34,9 +37,6 @@ from .batch.sequences import SamplingParams as SamplingParams
 from .batch.sequences import TrainSequence as TrainSequence
 from .chat.chat import Chat as Chat
 from .chat.chat import as_chat as as_chat
-from .chat.images import ImageReader as ImageReader
-from .chat.images import PixelLimits as PixelLimits
-from .chat.images import Prepared as Prepared
 from .chat.replies import ReplyReader as ReplyReader
 from .chat.tool_parsers import Schemas as Schemas
 from .chat.tool_parsers import ToolCall as ToolCall

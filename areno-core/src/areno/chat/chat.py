@@ -3,23 +3,15 @@
 import copy
 import json
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import count, groupby, takewhile
 from typing import TYPE_CHECKING, Any, Self
 
 from areno.base.errors import ArenoError
-from areno.batch.tokens import Image, Marked, about_images, ids_of
+from areno.batch.tokens import about_images, ids_of
 from areno.chat.coverage import Coverage, Note
 from areno.chat.detokenizer import Detokenizer
-from areno.chat.images import (
-    ImageReader,
-    PixelLimits,
-    image_parts,
-    images_in,
-    limits_of,
-    read_picture,
-)
+from areno.chat.images import ImageExpander, images_in
 from areno.chat.messages import read_chat, weight_of
 from areno.chat.nesting import shallow
 from areno.chat.quoting import encode_quoted, quote_marks, unquoted
@@ -32,7 +24,6 @@ if TYPE_CHECKING:
 
 Prompt = str | Messages
 
-_KEPT_IMAGES = 16
 _HUGE_CHARACTERS = 1 << 20
 
 
@@ -69,7 +60,7 @@ class Chat:
         self,
         tokenizer: "PreTrainedTokenizerBase",
         eos_ids: frozenset[int] = frozenset(),
-        image_reader: ImageReader | None = None,
+        image_reader: ImageExpander | None = None,
         **template_options: Any,
     ) -> None:
         self.tokenizer, self.eos_ids, self.image_reader = tokenizer, eos_ids, image_reader
@@ -83,7 +74,6 @@ class Chat:
         self.thinking_disabled = False  # the user has turned it off, and not just the template
         self.max_image_pixels: int | None = None  # as the flag of that name
         self._options: Mapping[str, Any] = template_options
-        self._prepared: dict[tuple[int, int], list[int]] = {}
 
     def with_options(self, options: Mapping[str, Any], note: Note | None = None) -> Self:
         """Returns a chat that gives its template `options` too, as one row or request asks."""
@@ -177,67 +167,9 @@ class Chat:
         The chat's `messages` give each image its own limits."""
         if not sources:
             return tokens
-        if not (reader := self.image_reader):
+        if not self.image_reader:
             raise ArenoError("This model takes no images.")
-        if (shown := tokens.count(reader.placeholder)) != len(sources):
-            raise ArenoError(
-                f"The chat has {len(sources)} images, and its text has places for {shown}. Do not "
-                f"write {self.tokenizer.decode([reader.placeholder])} in its text."
-            )
-        parts = image_parts(messages)[first:] or [{}] * len(sources)
-        numbered = zip(count(first), sources, map(self._limits_for, parts))
-        images = (self._image_tokens(reader, *each) for each in numbered)
-        expanded: list[int] = []
-        for is_image, run in groupby(tokens, lambda token: token == reader.placeholder):
-            for part in (next(images) for _ in run) if is_image else [[*run]]:
-                expanded = self._joined(expanded, part)
-                self.refuse_long(expanded, times=2)  # only if it is far over the limit
-        return expanded
-
-    def _joined(self, left: list[int], right: list[int]) -> list[int]:
-        """Joins two runs of tokens. As in a processor, spacing that meets is encoded together."""
-
-        def spacing(tokens: Iterable[int]) -> list[int]:
-            return [*takewhile(lambda token: token >= 0 and self.decode([token]).isspace(), tokens)]
-
-        if (before := spacing(reversed(left))[::-1]) and (after := spacing(right)):
-            merged = self.encode(text := self.decode(before + after))
-            if self.decode(merged) == text:
-                return left[: -len(before)] + merged + right[len(after) :]
-        return left + right
-
-    def _limits_for(self, part: Mapping[str, Any]) -> PixelLimits | None:
-        """A part may ask for fewer pixels than the user's limit, but not for more."""
-        own, cap = PixelLimits(**limits_of(part)), self.max_image_pixels
-        if cap == 0 and any(own):
-            self.note("Not used: an image's min_pixels and max_pixels, under --max-image-pixels 0")
-        most = min(filter(None, (own.max_pixels, cap)), default=0)
-        return None if cap == 0 else own._replace(max_pixels=most)
-
-    def _image_tokens(
-        self, reader: ImageReader, number: int, source: Any, limits: PixelLimits | None
-    ) -> list[int]:
-        picture, digest = read_picture(source)
-        digest = hash((digest, *limits)) if limits else digest  # caches must tell the sizes apart
-        if (tokens := self._prepared.get((digest, number))) is None:
-            try:
-                given = picture, number, self.tokenizer
-                prepared = (
-                    reader.prepare_within(*given, limits) if limits else reader.prepare(*given)
-                )
-            except (ValueError, OSError) as error:
-                raise ArenoError(f"An image cannot be prepared: {error}") from error
-            mark = reader.placeholder if prepared.repeated is None else prepared.repeated
-            size = prepared.tokens.count(mark)
-            image, offsets = Image(digest, prepared.inputs, size, prepared.grid), iter(range(size))
-            tokens = [
-                Marked(t, image, next(offsets), None) if t == mark else t for t in prepared.tokens
-            ]
-            # Recent images are cached, because a chat is rendered again for each of its turns.
-            for old in list(self._prepared)[:-_KEPT_IMAGES]:
-                self._prepared.pop(old, None)
-            self._prepared[digest, number] = tokens
-        return tokens
+        return self.image_reader.expand(self, tokens, sources, first, messages)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)

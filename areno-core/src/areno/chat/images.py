@@ -1,55 +1,31 @@
-"""Images in messages: finding and reading them, and the interface of a family's preprocessing."""
+"""Images in messages: finding and reading them."""
 
 import base64
 import hashlib
 import io
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Protocol
 
 from areno.base.errors import ArenoError
-from areno.batch.tokens import Coordinates
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
 MAX_PIXELS = 40_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_LIMIT_KEYS = ("min_pixels", "max_pixels")
 
 
-@dataclass(frozen=True)
-class Prepared:
-    tokens: list[int]  # the expansion of the placeholder: its repeats, and any marker tokens
-    inputs: Any  # the inputs of the vision tower
-    grid: Sequence[Coordinates] | None = None
-    repeated: int | None = None  # the token that takes the embeddings, if not the placeholder
+class ImageExpander(Protocol):
+    """What core needs of a family's `ImageReader`, which areno-models-common defines."""
 
+    @property
+    def placeholder(self) -> int: ...
 
-class PixelLimits(NamedTuple):
-    """The range that an image's area is scaled into. 0 leaves that end to the model."""
-
-    min_pixels: int = 0
-    max_pixels: int = 0
-
-
-class ImageReader(ABC):
-    placeholder: int  # the token that a template writes for an image
-
-    @abstractmethod
-    def prepare(self, picture: "Picture", number: int, tokenizer: Any) -> Prepared:
-        """Preprocesses `picture` for the model. `number` counts the chat's images from 0."""
-
-    def prepare_within(
-        self, picture: "Picture", number: int, tokenizer: Any, limits: PixelLimits
-    ) -> Prepared:
-        """Scales `picture` first. Override this if the model's own processor takes such limits."""
-        area = picture.width * picture.height
-        scale = math.sqrt(min(max(area, limits.min_pixels), limits.max_pixels or math.inf) / area)
-        width, height = (max(1, int(side * scale)) for side in picture.size)
-        return self.prepare(picture.resize((width, height)), number, tokenizer)
+    @property
+    def expand(self) -> Callable[..., list[int]]: ...
 
 
 def is_image(part: Any) -> bool:
@@ -70,7 +46,7 @@ def images_in(messages: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
 def limits_of(part: Mapping[str, Any]) -> dict[str, int]:
     """Returns the `min_pixels` and `max_pixels` that an image part has, or its `image_url`."""
     fields = {**url, **part} if isinstance(url := part.get("image_url"), Mapping) else part
-    given = {key: fields[key] for key in PixelLimits._fields if fields.get(key) is not None}
+    given = {key: fields[key] for key in _LIMIT_KEYS if fields.get(key) is not None}
     for key, value in given.items():
         if not (isinstance(value, int | float) and 1 <= value < math.inf):
             raise ArenoError(f"an image's '{key}' is {value!r:.40}. Give a number of pixels.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from areno.chat.images import ImageReader
+from areno.chat.images import ImageExpander
 from areno.nn.model import Model
 
 WeightNames = Mapping[str, str | tuple[str, ...]]
@@ -48,8 +48,8 @@ class ModelAdapter(ABC):
             return Place(f"{stem}.down_proj", int(index))
         return Place(f"{stem}.gate_up_proj", int(index), part=int(kind == "up"))
 
-    def image_reader(self, config: dict[str, Any], folder: Path) -> ImageReader | None:
-        """Returns the model's image preprocessor, or None if the model takes no images."""
+    def image_reader(self, config: dict[str, Any], folder: Path) -> ImageExpander | None:
+        """Returns the model's `ImageReader`, or None if the model takes no images."""
         return None
 
 

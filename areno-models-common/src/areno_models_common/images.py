@@ -1,0 +1,127 @@
+"""Turns a chat's images into tokens: their size, their preprocessing and their place."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby, takewhile
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from areno.internal import Coordinates, Image, Marked, image_parts, limits_of, read_picture
+from areno.plugin import ArenoError, Chat
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+
+_KEPT_IMAGES = 16
+
+
+@dataclass(frozen=True)
+class Prepared:
+    tokens: list[int]  # the expansion of the placeholder: its repeats, and any marker tokens
+    inputs: Any  # the inputs of the vision tower
+    grid: Sequence[Coordinates] | None = None
+    repeated: int | None = None  # the token that takes the embeddings, if not the placeholder
+
+
+class PixelLimits(NamedTuple):
+    """The range that an image's area is scaled into. 0 leaves that end to the model."""
+
+    min_pixels: int = 0
+    max_pixels: int = 0
+
+
+class ImageReader(ABC):
+    placeholder: int  # the token that a template writes for an image
+
+    @abstractmethod
+    def prepare(self, picture: "Picture", number: int, tokenizer: Any) -> Prepared:
+        """Preprocesses `picture` for the model. `number` counts the chat's images from 0."""
+
+    def prepare_within(
+        self, picture: "Picture", number: int, tokenizer: Any, limits: PixelLimits
+    ) -> Prepared:
+        """Scales `picture` first. Override this if the model's own processor takes such limits."""
+        area = picture.width * picture.height
+        scale = math.sqrt(min(max(area, limits.min_pixels), limits.max_pixels or math.inf) / area)
+        width, height = (max(1, int(side * scale)) for side in picture.size)
+        return self.prepare(picture.resize((width, height)), number, tokenizer)
+
+    def expand(
+        self,
+        chat: Chat,
+        tokens: list[int],
+        sources: Sequence[Any],
+        first: int,
+        messages: Sequence[Mapping[str, Any]],
+    ) -> list[int]:
+        """Does the work of `Chat.with_images`."""
+        if (shown := tokens.count(self.placeholder)) != len(sources):
+            raise ArenoError(
+                f"The chat has {len(sources)} images, and its text has places for {shown}. Do not "
+                f"write {chat.tokenizer.decode([self.placeholder])} in its text."
+            )
+        parts = image_parts(messages)[first:] or [{}] * len(sources)
+        images = (
+            self._tokens_of(source, number, chat.tokenizer, _limits_for(part, chat))
+            for number, (source, part) in enumerate(zip(sources, parts, strict=True), first)
+        )
+        expanded: list[int] = []
+        for is_image, run in groupby(tokens, lambda token: token == self.placeholder):
+            for piece in (next(images) for _ in run) if is_image else [[*run]]:
+                expanded = _joined(chat, expanded, piece)
+                chat.refuse_long(expanded, times=2)  # only if it is far over the limit
+        return expanded
+
+    @cached_property
+    def _recent(self) -> dict[tuple[int, int], list[int]]:
+        """Recent images are cached, because a chat is rendered again for each of its turns."""
+        return {}
+
+    def _tokens_of(
+        self, source: Any, number: int, tokenizer: Any, limits: PixelLimits | None
+    ) -> list[int]:
+        picture, digest = read_picture(source)
+        if limits and any(limits):  # every cache must tell two sizes of a picture apart
+            digest = hash((digest, *limits))
+        if (tokens := self._recent.get((digest, number))) is not None:
+            return tokens
+        try:
+            given = picture, number, tokenizer
+            prepared = self.prepare_within(*given, limits) if limits else self.prepare(*given)
+        except (ValueError, OSError) as error:
+            raise ArenoError(f"An image cannot be prepared: {error}") from error
+        mark = self.placeholder if prepared.repeated is None else prepared.repeated
+        size = prepared.tokens.count(mark)
+        image, offsets = Image(digest, prepared.inputs, size, prepared.grid), iter(range(size))
+        tokens = [
+            Marked(t, image, next(offsets), None) if t == mark else t for t in prepared.tokens
+        ]
+        for old in list(self._recent)[:-_KEPT_IMAGES]:
+            self._recent.pop(old, None)
+        self._recent[digest, number] = tokens
+        return tokens
+
+
+def _limits_for(part: Mapping[str, Any], chat: Chat) -> PixelLimits | None:
+    """Returns None if the user has turned limits off. A part cannot exceed the user's limit."""
+    own, cap = PixelLimits(**limits_of(part)), chat.max_image_pixels
+    if cap != 0:
+        return own._replace(max_pixels=min(filter(None, (own.max_pixels, cap)), default=0))
+    if any(own):
+        chat.note("Not used: an image's min_pixels and max_pixels, under --max-image-pixels 0")
+    return None
+
+
+def _joined(chat: Chat, left: list[int], right: list[int]) -> list[int]:
+    """Joins two runs of tokens. As in a processor, spacing that meets is encoded together."""
+
+    def spacing(tokens: Iterable[int]) -> list[int]:
+        return [*takewhile(lambda token: token >= 0 and chat.decode([token]).isspace(), tokens)]
+
+    if (before := spacing(reversed(left))[::-1]) and (after := spacing(right)):
+        merged = chat.encode(text := chat.decode(before + after))
+        if chat.decode(merged) == text:
+            return left[: -len(before)] + merged + right[len(after) :]
+    return left + right
