@@ -29,14 +29,17 @@ def in_peft(folder):
     return kind.from_pretrained(folder, num_labels=1, pad_token_id=tiny.EOS)
 
 
-def score(model, prompt, reply):
+def score(model, prompt, reply, tokenizer=None):
     chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
-    return model(**tiny.tokenizer().apply_chat_template(chat, return_tensors="pt")).logits.item()
+    inputs = (tokenizer or tiny.tokenizer()).apply_chat_template(chat, return_tensors="pt")
+    return model(**inputs).logits.item()
 
 
-def assert_has_the_runs_loss(model, run):
-    sides = [[score(model, p["prompt"], p[k]) for k in ("chosen", "rejected")] for p in PAIRS[:4]]
-    chosen, rejected = torch.tensor(sides).T
+def assert_has_the_runs_loss(model, run, tokenizer=None):
+    chosen, rejected = (
+        torch.tensor([score(model, pair["prompt"], pair[side], tokenizer) for pair in PAIRS[:4]])
+        for side in ("chosen", "rejected")
+    )
     expected = -(chosen - rejected).sigmoid().log().mean().item()
     assert lines(f"{run}/metrics.jsonl")[-1]["eval/loss"] == pytest.approx(expected, abs=1e-5)
     assert expected < 0.6
@@ -72,6 +75,13 @@ def test_it_trains_over_quantized_weights(tmp_path):
     base = tiny.save(tmp_path / "base", "llama3", **ALIGNED)
     succeeds(f"{TRAIN} --ckpt {base} --lora-rank 8 --quantize nf4 --max-steps 8 --save-path out")
     assert_has_the_runs_loss(merged("out"), "out")
+
+
+def test_it_learns_added_tokens(ckpt):
+    succeeds(f"{TRAIN} --ckpt {ckpt} --lora-rank 8 --add-tokens 1234 --max-steps 8 --save-path out")
+    model = merged("out")
+    assert_has_the_runs_loss(model, "out", transformers.AutoTokenizer.from_pretrained("merged"))
+    assert model.config.vocab_size == tiny.VOCAB + 1
 
 
 def test_it_resumes_to_the_bit_and_rewards_a_run(ckpt):

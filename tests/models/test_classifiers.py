@@ -77,6 +77,17 @@ def test_an_encoder_scores_the_prompt_and_the_reply_as_a_pair(ckpt, model_type, 
     assert_rewards(as_pair(model))
 
 
+def test_generate_scores_with_an_encoder_and_a_dry_run_reads_no_weights(ckpt):
+    outputs = as_pair(encoder())
+    flags = "--dataset-path rows.jsonl --max-new-tokens 6 --reward-ckpt scorer --output out.jsonl"
+    succeeds(f"generate --ckpt {ckpt} {flags}")
+    rows = [row for row in lines("out.jsonl") if "<|" not in row["response"]]
+    expected = [outputs(row["prompt"], row["response"]).item() for row in rows]
+    assert rows and [row["reward"] for row in rows] == pytest.approx(expected, abs=1e-5)
+    Path("scorer/model.safetensors").unlink()
+    succeeds(command(ckpt, "--dry-run"))
+
+
 @pytest.mark.parametrize(
     ("settings", "flags", "expected"),
     [
@@ -131,16 +142,19 @@ def test_an_encoders_adapter_scores_as_in_peft(ckpt, model_type, labels, whole):
 )
 def test_a_decoder_that_core_cannot_run_scores_the_chat_in_its_template(ckpt, labels, options):
     model = CLASSIFIER.from_pretrained(ckpt, num_labels=labels, pad_token_id=tiny.EOS)
+    tokenizer = tiny.tokenizer()
     if options is None:
         model.save_pretrained("scorer")
-        tiny.tokenizer().save_pretrained("scorer")
+        tokenizer.save_pretrained("scorer")
     else:
         options = {"task_type": "SEQ_CLS", "target_modules": ["q_proj"]} | options
         model = peft_adapter(model, "scorer", **options)
+        tokenizer.chat_template = tiny.TEMPLATE.replace("{{ m.role }}", "")
+        Path("scorer/chat_template.jinja").write_text(tokenizer.chat_template)
 
     def expected(prompt, reply):
         chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
-        outputs = model(**tiny.tokenizer().apply_chat_template(chat, return_tensors="pt")).logits[0]
+        outputs = model(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits[0]
         return outputs.softmax(0)[1] if labels > 1 else outputs
 
     succeeds(command(ckpt))

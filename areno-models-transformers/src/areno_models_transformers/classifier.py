@@ -35,8 +35,7 @@ class Classifier:
             self._config = _config_with(count, base.folder, adapter)
             with torch.device("meta"):
                 self._model = AutoModelForSequenceClassification.from_config(self._config)
-            has_own_tokenizer = adapter and (adapter / "tokenizer.json").is_file()
-            self._chat = Chat(_tokenizer_in(adapter) if has_own_tokenizer else base.tokenizer)
+            self._chat = Chat(_tokenizer_of(base, adapter))
         except Exception as error:  # a model's own code may raise anything
             raise ArenoError(f"transformers cannot run {self._name}: {error}") from error
         self._labels = [self._config.id2label[i] for i in range(self._config.num_labels)]
@@ -120,8 +119,10 @@ def _config_with(count: int | None, folder: Path, adapter: Path | None) -> Any:
     return config
 
 
-def _tokenizer_in(folder: Path | None) -> Any:
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+def _tokenizer_of(base: Source, adapter: Path | None) -> Any:
+    if adapter and (adapter / "tokenizer.json").is_file():
+        return AutoTokenizer.from_pretrained(adapter, trust_remote_code=False)
+    return base.tokenizer
 
 
 def _label_index(name: str, labels: list[str], wanted: str | None) -> int:

@@ -45,14 +45,14 @@ def role_source(role: ModelRole, actor: Source, config: ArenoConfig) -> RoleSour
     if not adapter and base.folder == actor.folder:
         return RoleSource(actor, start if role.inherits_adapter else None)
     is_reward = head_of(role) == "reward"
+    if adapter and is_reward:
+        customise_chat(base, adapter=adapter)
     if is_reward and not role.trainable and (role.label or not _is_plain_decoder(base, adapter)):
         classifier = installed().load("classifiers", "transformers")(base, adapter, role.label)
         return RoleSource(base, adapter, classifier)
     if adapter:
         adopt_adapter(base, adapter)
-    if adapter and is_reward:
-        customise_chat(base, adapter=adapter)
-        if not base.is_scorer and score_count(adapter):
+        if is_reward and not base.is_scorer and score_count(adapter):
             base.make_scorer()
     base.quantize = None if stored_format(base) else base.quantize or actor.quantize
     if actor.new_rows and base.has_tokenizer and not is_reward:
