@@ -109,9 +109,19 @@ TOKENIZER = tiny.byte_tokenizer()
 
 
 @contextmanager
-def serving(path, parser=None, key=None, max_queue=64, ranks=(), fetch=False, **options):
+def serving(
+    path,
+    parser=None,
+    key=None,
+    max_queue=64,
+    ranks=(),
+    fetch=False,
+    seats=16,
+    default_max_tokens=24,
+    **options,
+):
     sizes = dict(zip(("world_size", "tp_size"), ranks, strict=False))
-    driver = inference_driver(str(path), "hf", max_running_prompts=16, **sizes)
+    driver = inference_driver(str(path), "hf", max_running_prompts=seats, **sizes)
     chat, done = open_chat(driver, ServeConfig(model_path=str(path), **options)), threading.Event()
     driver.start()
     service = driver.service
@@ -120,7 +130,8 @@ def serving(path, parser=None, key=None, max_queue=64, ranks=(), fetch=False, **
     thread.start()
     try:
         with HttpThread(
-            Api(model, one_key(key, model, 24), max_queue).application(), bind("127.0.0.1", 0)
+            Api(model, one_key(key, model, default_max_tokens), max_queue).application(),
+            bind("127.0.0.1", 0),
         ) as listener:
             yield client_for(f"{listener.url}/v1")
     finally:

@@ -12,6 +12,8 @@ from areno_serve.http.exchange import Exchange
 from areno_serve.http.generation import Generation
 from areno_serve.http.messages_body import MessagesBody
 
+# Nothing checks it, but LiteLLM drops a thinking block whose signature is empty from the history.
+_SIGNATURE = "unsigned"
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -122,6 +124,11 @@ class Messages(Exchange):
     def _close(self) -> Iterator[Json]:
         if self._is_open:
             self._is_open = False
+            if self._blocks[-1]["type"] == "thinking":
+                self._blocks[-1]["signature"] = _SIGNATURE
+                yield self._event(
+                    "delta", delta={"type": "signature_delta", "signature": _SIGNATURE}
+                )
             yield self._event("stop")
 
     def _event(self, what: str, **fields: Any) -> Json:

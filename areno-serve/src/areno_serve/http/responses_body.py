@@ -90,6 +90,17 @@ class _AddedTools(_Item):
     call_id: str | None = None
 
 
+class _AgentMessage(_Item):
+    content: Objects
+
+
+def _as_plain_part(part: Json) -> Json:
+    """Codex passes on what a model wrote as `encrypted_content`. A model here writes plain text."""
+    if part.get("type") == "encrypted_content":
+        return {"type": "input_text", "text": part.get("encrypted_content")}
+    return part
+
+
 class _ToolChanges(Fields):
     add: Tools = []
     remove: Tools = []
@@ -131,6 +142,9 @@ class _ItemReader:
                 names = ", ".join(self._add(found.tools, f"{place}.tools"))
                 text = f"These tools are now available: {names}" if names else "No tool was found."
                 return {"type": "function_call_output", "call_id": found.call_id, "output": text}
+            case "agent_message":  # from one of Codex's agents to another
+                parts = _AgentMessage.at(item, place).content
+                return {"role": "user", "content": [*map(_as_plain_part, parts)]}
             case "additional_tools":
                 self._add(_AddedTools.at(item, place).tools, f"{place}.tools")
                 return None
