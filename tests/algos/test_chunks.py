@@ -123,3 +123,11 @@ def test_a_run_of_format_1_goes_on_skipping_its_long_rows(project, byte_ckpt):
     stored["given"].remove("chunk_tokens")
     path.write_text(json.dumps(stored | {"format_version": 1}))
     assert "Skipping 1 row" in succeeds(f"train {flags} --max-steps 2 --resume")
+
+
+@pytest.mark.slow
+def test_one_command_lowers_a_base_models_loss_on_a_folder(project, shared):
+    folder = shared / "tinyshakespeare"
+    succeeds(f"train --ckpt HuggingFaceTB/SmolLM2-135M --dataset-path {folder} --save-path a")
+    losses = [line["eval/loss"] for line in lines("a/metrics.jsonl") if "eval/loss" in line]
+    assert losses[-1] < losses[0] - 0.05

@@ -137,3 +137,13 @@ def test_kto_reads_a_pair_as_a_good_row_and_a_bad_one(project, ckpt):
     second = areno.train(dataset=labelled, batch_size=4, save_path="b", **settings)
     losses = [[line["train/loss"] for line in run.metrics] for run in (first, second)]
     assert losses[0] == losses[1] and losses[0][-1] < 0.5
+
+
+@pytest.mark.slow
+def test_the_tutorials_workbook_is_learned_with_no_rate(project, root, smollm):
+    rows = f"--dataset-path {root}/examples/extraction/orders.xlsx --prompt-key message"
+    succeeds(
+        f"train --ckpt {smollm} {rows} --response-key order,item,count,city,problem --save-path a"
+    )
+    scores = [line["eval/rewards_mean"] for line in lines("a/metrics.jsonl") if "eval/rows" in line]
+    assert scores[0] < 0.1 and scores[-1] > 0.9

@@ -36,7 +36,10 @@ TRIALS = {
 }
 MODEL = re.compile(r"HuggingFaceTB/SmolLM2-\w+-Instruct")
 # These pages train on replies that a limit of a few tokens would skip.
-OWN_LENGTHS = ("README.md", "docs/tutorials/fine-tune.md", "docs/tutorials/tool-caller.md")
+OWN_LENGTHS = (
+    "README.md",
+    *(f"docs/tutorials/{n}.md" for n in ("fine-tune", "tool-caller", "extraction")),
+)
 
 
 def write_stand_in_for_bfcl():

@@ -97,7 +97,7 @@ from .run.algorithm import Algorithm as Algorithm
 from .run.algorithm import Defaults as Defaults
 from .run.batch_inference import BatchInference as BatchInference
 from .run.inference import InferenceModel as InferenceModel
-from .run.splits import RowContext as RowContext
+from .run.row_context import RowContext as RowContext
 from .run.step import Step as Step
 from .run.storage.best_checkpoint import Ranking as Ranking
 from .settings.groups import NOT_SECRET as NOT_SECRET

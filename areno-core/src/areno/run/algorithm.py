@@ -15,7 +15,7 @@ from areno.settings.groups import InputSettings
 from areno.settings.run import RewardConfig, RunConfig
 
 if TYPE_CHECKING:
-    from areno.run.splits import RowContext
+    from areno.run.row_context import RowContext
     from areno.run.step import Step
 
 C = TypeVar("C", bound=RunConfig)

@@ -129,7 +129,7 @@ def open_inputs(
         has_trained = config.resume and config.save_path and (config.save_path / "final").exists()
         with suppress(ArenoError) if has_trained else nullcontext():
             collector.try_reward(held_out, 1, held_out=True)
-    elif plan.eval_rewards:
+    elif plan.eval_rewards and held_out:
         questions = [_as_question(config, example, chat) for example in held_out]
         collector.require_scorable(questions, 1, held_out=True)
 

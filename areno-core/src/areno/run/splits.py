@@ -5,20 +5,18 @@ import random
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from areno.base.errors import ArenoError
 from areno.base.secrets import without_secrets
-from areno.chat.chat import Chat
-from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
-from areno.data.layouts import ColumnMapper
 from areno.data.rows import Head, Joined, Listed, Rows
 from areno.data.scan import Scan, refuse_many
 from areno.run.algorithm import Algorithm
 from areno.run.defaults import choose_held_out
 from areno.run.inputs import read_dataset
+from areno.run.row_context import RowContext
 from areno.settings.run import RunConfig
 
 WEIGHTED_PATH = re.compile(r"((?:\d+\.?\d*|\.\d+)\s*\*)?\s*(.+)", re.DOTALL)
@@ -29,22 +27,6 @@ class Split(NamedTuple):
     name: str
     scan: Scan
     indices: Sequence[int]  # a row that is weighted up appears several times
-
-
-class RowContext:
-    """What `Algorithm.adapt_rows` may need. The checkpoint is opened only if it is asked about."""
-
-    def __init__(self, config: RunConfig, model: Callable[[], Source]) -> None:
-        self.columns = ColumnMapper(config.column_keys())
-        self._model = model
-
-    @cached_property
-    def chat(self) -> Chat:
-        return Chat(self._model().tokenizer)
-
-    @cached_property
-    def model_context_len(self) -> int:
-        return build_skeleton(self._model()).config.context_len
 
 
 def checked_splits(algorithm: Algorithm[Any], model: Callable[[], Source]) -> list[Split]:
