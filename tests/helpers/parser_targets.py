@@ -156,6 +156,17 @@ BODIES = [
         "input": [{"type": "function_call", "name": "f", "call_id": "1"}, {"type": "reasoning"}],
         "text": {},
     },
+    {
+        "input": [
+            {"type": "additional_tools", "tools": [{"type": "custom", "name": "e", "format": {}}]},
+            {"type": "custom_tool_call", "name": "e", "namespace": "n", "input": "x"},
+            {"type": "tool_search_output", "tools": [FUNCTION]},
+            {"type": "agent_message", "content": [{"type": "input_text", "text": "q"}]},
+            {"type": "configuration_update", "tools": {"add": [{"reference": {"type": "custom"}}]}},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"name": "f"}]}],
+        "tool_choice": {"type": "allowed_tools", "tools": [{"type": "namespace", "name": "n"}]},
+    },
 ]
 TARGETS = {
     "tool_calls": Target(tool_calls, [call.partition(">")[2] for call in CALLS], MARKUP),

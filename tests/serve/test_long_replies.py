@@ -33,28 +33,30 @@ def test_a_reply_with_no_limit_runs_to_the_end_of_the_context(tmp_path):
     with serving(with_context(tmp_path, 1200), default_max_tokens=DEFAULT) as client:
         reply = client.responses.create(model="m", input="hi", extra_body={"ignore_eos": True})
     assert reply.usage.output_tokens > 1024 and reply.usage.total_tokens == 1200
+    assert (reply.status, reply.usage.input_tokens_details.cached_tokens) == ("incomplete", 0)
 
 
-def test_a_reply_with_no_limit_gives_way_and_is_the_same_for_it(tmp_path, monkeypatch):
+def test_a_reply_with_no_limit_claims_little_and_gives_way(tmp_path, monkeypatch):
     ended, step = [], Engine.step
 
     def stepping(self):
-        if len(ended) == 1 and not self.load().waiting:
-            time.sleep(0.1)  # so that the long reply is still running when the short one comes
+        if 2 not in ended and not self.load().waiting:
+            time.sleep(0.05)  # so that the long reply is still running when the short one comes
         outputs = step(self)
         ended.extend(len(output.result.resp_tokens) for output in outputs if output.result)
         return outputs
 
-    monkeypatch.setattr(generation, "_TOKENS_PER_TURN", 16)
-    monkeypatch.setattr(Engine, "step", stepping)
-    options = {"model": "m", "prompt": "x", "seed": 1, "extra_body": {"ignore_eos": True}}
-    with serving(with_context(tmp_path, 600), default_max_tokens=None, seats=1) as client:
-        alone = client.completions.create(**options).choices[0].text
+    monkeypatch.setattr(generation, "_STRETCH", 16)
+    body = {"ignore_eos": True, "frequency_penalty": 0.5}
+    options = {"model": "m", "prompt": "x", "temperature": 0, "extra_body": body}
+    with serving(with_context(tmp_path, 400), default_max_tokens=None, seats=1) as client:
+        in_one_go = client.completions.create(**options, max_tokens=399).choices[0].text
+        monkeypatch.setattr(Engine, "step", stepping)
         chunks = text_stream(client, **options)
         first = next(chunks)
         client.completions.create(**options, max_tokens=2)
-        assert "".join([first, *chunks]) == alone
-    assert ended == [599, 2, 599]
+        assert "".join([first, *chunks]) == in_one_go
+    assert max(ended) == 16 and 2 in ended[:-1]
 
 
 @pytest.fixture

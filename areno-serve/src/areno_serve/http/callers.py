@@ -23,7 +23,7 @@ class Caller:
 
     def __init__(self, model: Model, default_max_tokens: int | None) -> None:
         self.model = model
-        self._default_max_tokens = default_max_tokens
+        self.default_max_tokens = default_max_tokens
 
     def served(self) -> AbstractAsyncContextManager[None]:
         """Returns a context manager that stays open while a request of this caller is served."""
@@ -52,7 +52,7 @@ class Caller:
             top_k=body.top_k,
             seed=body.seed,
             ignore_eos=body.ignore_eos,
-            max_new_tokens=min(room, max_tokens or self._default_max_tokens or room),
+            max_new_tokens=min(room, max_tokens or self.default_max_tokens or room),
         )
 
     def finished(self, choice: Choice) -> None:

@@ -79,8 +79,9 @@ class Choice:
     def take(self, event: RequestOutput) -> Delta:
         if self.constraint and event.result and (fault := self.constraint.fault):
             raise ApiError(f"The schema could not be enforced: {fault}")
+        if not self.events:
+            self.cached_tokens = event.cached_tokens
         self.events.append(event)
-        self.cached_tokens = event.cached_tokens
         self._starts.append(self._reader.length)
         reason = event.result.finish_reason if event.result else None
         parts: list[Text | Call] = []

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,9 +26,9 @@ from areno_serve.http.model import PreparedPrompt
 
 # A request is paused once this many tokens wait for its client, beyond a few for each choice.
 _BACKLOG, _BACKLOG_PER_CHOICE = 256, 4
-# A reply with no limit could keep its seat and its pages to the end of the context. So after each
-# stretch of this many tokens, it goes to the back of the queue, if there is one.
-_TOKENS_PER_TURN = 1024
+# A reply with no limit is submitted in stretches of this many tokens. Each joins the back of the
+# queue, so others get their turn, and the engine never has to keep room for the whole context.
+_STRETCH = 1024
 
 # A token's log-prob, and the likeliest tokens in its place with theirs.
 TopLogprobs = tuple[float, list[tuple[int, float]]]
@@ -87,7 +88,8 @@ class Generation:
         top_logprobs: int | None = None,
     ) -> None:
         self.caller, self.prompts, self._top_logprobs = caller, prompts, top_logprobs
-        self._max_tokens = max_tokens
+        self._only_prefills = max_tokens == 0
+        self._is_open_ended = max_tokens is None and caller.default_max_tokens is None
         self.choices: list[Choice] = []
         self._requests: list[tuple[SamplingParams, _RequestLogitsProcessor | None]] = []
         vocabulary = caller.model.vocabulary
@@ -131,12 +133,12 @@ class Generation:
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """Yields the choices' deltas. Generation pauses while the caller falls behind in taking
         them, so a client that does not read holds no seat, and no more memory."""
-        if self._max_tokens == 0:
+        if self._only_prefills:
             await self._warm_cache()
             return
         loop, service = asyncio.get_running_loop(), self.caller.model.service
-        takes_turns = self._max_tokens is None and self.caller.competes
         arrived: asyncio.Queue[tuple[Choice, RequestOutput | Exception]] = asyncio.Queue()
+        unfinished: dict[Choice, Any] = {}  # the controls of each one's request in the engine
         backlog, is_paused = _BACKLOG + _BACKLOG_PER_CHOICE * len(self.choices), False
 
         def arrive(choice: Choice, event: RequestOutput | Exception) -> None:
@@ -147,18 +149,19 @@ class Generation:
                 for request in unfinished.values():
                     request.pause()
 
-        def give_way(choice: Choice) -> None:
-            if not is_paused and service.load().waiting:
-                unfinished[choice].pause()
-                unfinished[choice].resume()
-
         def listener(choice: Choice, event: RequestOutput | Exception) -> None:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(arrive, choice, event)
 
-        unfinished = {
-            choice: service.submit(
-                choice.prompt.tokens,
+        def submit(choice: Choice) -> None:
+            params, logits_processor = self._requests[choice.index]
+            tokens = choice.prompt.tokens + [event.token for event in choice.events]
+            if self._is_open_ended:
+                count = min(_STRETCH, service.longest_sequence - len(tokens))
+                seed = (params.seed or 0) + len(choice.events)
+                params = params.model_copy(update={"max_new_tokens": count, "seed": seed})
+            unfinished[choice] = service.submit(
+                tokens,
                 params,
                 partial(listener, choice),
                 affinity_key=choice.prompt.affinity_key,
@@ -167,8 +170,11 @@ class Generation:
                 **engine_options(params),
                 **self._sharing,
             )
-            for choice, (params, logits_processor) in zip(self.choices, self._requests, strict=True)
-        }
+            if is_paused:
+                unfinished[choice].pause()
+
+        for choice in self.choices:
+            submit(choice)
         try:
             while unfinished:
                 if is_paused and arrived.empty():
@@ -180,15 +186,23 @@ class Generation:
                     continue  # this token was sampled before the abort reached the engine
                 if isinstance(event, Exception):
                     raise _as_api_error(event, has_begun=bool(choice.events)) from event
-                if (delta := choice.take(event)).finish_reason:
+                goes_on = self._ends_only_a_stretch(choice, event)
+                delta = choice.take(replace(event, result=None) if goes_on else event)
+                if delta.finish_reason:
                     unfinished.pop(choice).abort()
                     self.caller.finished(choice)
-                elif takes_turns and len(choice.events) % _TOKENS_PER_TURN == 0:
-                    give_way(choice)
+                elif goes_on:
+                    submit(choice)
                 yield delta
         finally:
             for request in unfinished.values():
                 request.abort()
+
+    def _ends_only_a_stretch(self, choice: Choice, event: RequestOutput) -> bool:
+        if not (self._is_open_ended and event.result and event.result.finish_reason == "length"):
+            return False
+        length = len(choice.prompt.tokens) + len(choice.events) + 1
+        return length < self.caller.model.service.longest_sequence
 
     async def _warm_cache(self) -> None:
         for choice in self.choices:
