@@ -28,4 +28,4 @@ def areno_trackers() -> Loaders:
 
 @hookimpl
 def areno_export_formats() -> Loaders:
-    return {"gguf": lazy("areno_tools.export.gguf_file:GgufWriter")}
+    return {"gguf": lazy("areno_tools.export.gguf.writer:GgufWriter")}

@@ -34,7 +34,9 @@ from areno.internal import installed, stops_handled_by
     help="What to merge in and write. Default: float32 for a merge, and otherwise as it is stored.",
 )
 @click.option(
-    "--outtype", metavar="f16|q8_0", help="What a GGUF file's matrices are in.  [default: f16]"
+    "--outtype",
+    metavar="f16|q8_0|q4_k_m",
+    help="What a GGUF file's matrices are in. q4_k_m needs llama.cpp.  [default: f16]",
 )
 @click.option(
     "--push-to-hub", metavar="REPOSITORY", help="Also upload it. A new repository is private."

@@ -1,4 +1,4 @@
-"""Writes an Ollama Modelfile, whose template renders a chat as the model's own does.
+"""Writes a chat template for Ollama, which renders a chat as the model's own does.
 
 Ollama uses Go templates. The model's Jinja template is rendered on chats of placeholder texts, and
 the markup around the placeholders becomes the text of the Go template.
@@ -7,21 +7,23 @@ the markup around the placeholders becomes the text of the Go template.
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import pairwise, product
 from typing import Any
 
-from areno.internal import Source
 from areno.plugin import ArenoError, Chat
-from areno_tools.export.gguf_vocabulary import adds_bos
 
-_MARKS = "SYSTEM", "FIRST", "REPLY", "LAST", "NAME", "RESULT", "OTHER"
-SYSTEM, FIRST, REPLY, LAST, NAME, RESULT, OTHER = (f"Mark{mark}kram" for mark in _MARKS)
+_MARKS = "SYSTEM", "FIRST", "REPLY", "LAST", "NAME", "RESULT", "OTHER", "THOUGHT"
+SYSTEM, FIRST, REPLY, LAST, NAME, RESULT, OTHER, THOUGHT = (f"Mark{mark}kram" for mark in _MARKS)
 _ROLES = "user", "assistant", "tool"
 _FIND_FIRST_ROLE = (
     '{{ $first := "" }}{{ range .Messages }}{{ if and (not $first) (ne .Role "system") }}'
     "{{ $first = .Role }}{{ end }}{{ end }}"
+)
+_FIND_LAST_USER = (
+    '{{ $asked := 0 }}{{ range $n, $_ := .Messages }}{{ if eq .Role "user" }}{{ $asked = $n }}'
+    "{{ end }}{{ end }}"
 )
 _ARGUMENTS = {"mark": 1}
 _TOOLS = [
@@ -42,17 +44,6 @@ _SHOWN_TOOL = (
 _CALL = {"id": "123456789", "type": "function", "function": {"name": NAME, "arguments": _ARGUMENTS}}
 
 
-def modelfile(source: Source, file_name: str, say: Callable[[str], None]) -> str:
-    stops = (source.tokenizer.decode([token]) for token in sorted(source.eos_ids))
-    lines = [f'FROM "./{file_name}"', *(f'PARAMETER stop "{stop}"' for stop in stops)]
-    lines.append("PARAMETER repeat_penalty 1")  # Ollama's default would change what was trained
-    if source.tokenizer.chat_template:
-        bos = source.tokenizer.bos_token if adds_bos(source) else ""
-        template = _GoTemplate(Chat(source.tokenizer, source.eos_ids), bos, say)
-        lines.append(f'TEMPLATE """{template.text()}"""')
-    return "\n".join([*lines, ""])
-
-
 def _turn(role: str, content: str, **fields: Any) -> dict[str, Any]:
     return {"role": role, "content": content, **fields}
 
@@ -62,10 +53,15 @@ def _literal(text: str) -> str:
     return text if is_safe else f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}"
 
 
-def _block(action: str, body: str, otherwise: str = "") -> str:
+def block(action: str, body: str, otherwise: str = "") -> str:
     return (
         "{{ " + action + " }}" + body + ("{{ else }}" + otherwise) * bool(otherwise) + "{{ end }}"
     )
+
+
+def reasoning_tags(opener: str, closer: str) -> str:
+    """Renders nothing. Ollama takes the texts around the last `.Thinking` for a model's tags."""
+    return block("range .Messages", block("if false", opener + "{{ .Thinking }}" + closer))
 
 
 def _between(text: str, before: str, after: str | None) -> str:
@@ -73,9 +69,10 @@ def _between(text: str, before: str, after: str | None) -> str:
     return text[start : text.index(after, start) if after else None]
 
 
-class _GoTemplate:
-    def __init__(self, chat: Chat, bos: str, say: Callable[[str], None]) -> None:
-        self._chat, self._bos, self._say = chat, bos, say
+class GoTemplate:
+    def __init__(self, chat: Chat, bos: str) -> None:
+        self._chat, self._bos = chat, bos
+        self.differences: list[str] = []  # where Ollama will part from the model's own template
         text = self._render([_turn("assistant", REPLY), _turn("user", LAST)])
         # A seam is the text between two messages. It is kept under their roles.
         self._seams = {
@@ -91,23 +88,27 @@ class _GoTemplate:
         try:
             self._head("user", _TOOLS, system=False)  # raises unless it shows the tools
             calls = self._calls()
-            head = _block("if .Tools", self._heads(_TOOLS), self._heads(()))
+            head = block("if .Tools", self._heads(_TOOLS), self._heads(()))
         except ValueError:
-            self._say("The chat template shows no tools as JSON, so Ollama will refuse tools.")
+            self.differences.append(
+                "The chat template shows no tools as JSON, so Ollama will refuse tools."
+            )
             head, calls = self._heads(()), ""
 
         def seams(role: str, pairs: Iterable[tuple[str, str]]) -> str:
             found = f'printf "%s %s" $before {role}'
             return "".join(
-                _block(f'if eq ({found}) "{" ".join(pair)}"', _literal(self._seam(*pair)))
+                block(f'if eq ({found}) "{" ".join(pair)}"', _literal(self._seam(*pair)))
                 for pair in pairs
             )
 
         return (
             _FIND_FIRST_ROLE
+            + _FIND_LAST_USER
             + head
-            + '{{ $before := "" }}{{ range .Messages }}{{ if ne .Role "system" }}'
+            + '{{ $before := "" }}{{ range $n, $_ := .Messages }}{{ if ne .Role "system" }}'
             + seams(".Role", product(_ROLES, _ROLES))
+            + self._reasoning()
             + "{{ .Content }}"
             + calls
             + "{{ $before = .Role }}{{ end }}{{ end }}"
@@ -153,12 +154,17 @@ class _GoTemplate:
         bare = own = self._by_first_role(tools, system=False)
         with suppress(ArenoError):  # the template takes no system prompt
             own = self._by_first_role(tools, system=True)
-        return _block("if .System", own, bare)
+        return block("if .System", own, bare)
 
     def _by_first_role(self, tools: Sequence[Any], system: bool) -> str:
         """Ollama drops the oldest messages of a long chat, so any role may come first."""
         user, fields = self._head("user", tools, system)
         heads = dict.fromkeys(_ROLES, user)
+        if not self._render(_ending("tool"), tools, system).startswith(user + FIRST):
+            self.differences.append(
+                "The chat template moves the system prompt or the tools as a chat grows. Ollama "
+                "will keep them before the first message."
+            )
         for usually_after, role in pairwise(_ROLES):
             if self._shown_role(role) != role:
                 continue
@@ -173,7 +179,7 @@ class _GoTemplate:
                     heads[role] = own
         shared = os.path.commonprefix([*heads.values()])  # noqa: RUF071
         return _filled(shared, fields) + "".join(
-            _block(f'if eq $first "{role}"', _filled(head.removeprefix(shared), fields))
+            block(f'if eq $first "{role}"', _filled(head.removeprefix(shared), fields))
             for role, head in heads.items()
         )
 
@@ -185,9 +191,30 @@ class _GoTemplate:
             indent = next((n for n in (None, 4, 2) if json.dumps(tools[0], indent=n) in text), None)
             one, two = (json.dumps(tool, indent=indent) for tool in tools)
             separator = _between(text, one, two)
-            each = _block("if $i", _literal(separator)) + _SHOWN_TOOL
-            fields[one + separator + two] = _block("range $i, $tool := .Tools", each)
+            each = block("if $i", _literal(separator)) + _SHOWN_TOOL
+            fields[one + separator + two] = block("range $i, $tool := .Tools", each)
         return text, fields
+
+    def _reasoning(self) -> str:
+        """Returns the template of an earlier reply's reasoning. Most models are shown only that
+        of the replies since the user last spoke."""
+        if not self._chat.chat_template.thinking:
+            return ""
+        reply = _turn("assistant", REPLY, reasoning_content=THOUGHT)
+        chats = {
+            "if .Thinking": [reply, _turn("user", LAST)],
+            "if and .Thinking (gt $n $asked)": [
+                reply | {"tool_calls": [_CALL]},
+                _turn("tool", RESULT),
+            ],
+        }
+        for condition, chat in chats.items():
+            with suppress(ValueError):  # the template takes no calls
+                start = _between(self._render(chat), FIRST, REPLY)
+                shown = start.removeprefix(self._seams["user", "assistant"])
+                if THOUGHT in shown and shown != start:
+                    return block(condition, _filled(shown, {THOUGHT: "{{ .Thinking }}"}))
+        return ""
 
     def _calls(self) -> str:
         """Returns the template of a reply's calls, and adds the seams around their results."""
@@ -211,10 +238,21 @@ class _GoTemplate:
             _between(two, OTHER, None),
         )
         each = _filled(call, {NAME: "{{ .Function.Name }}", arguments: "{{ .Function.Arguments }}"})
+        after_text, between = self._separators(call)
         # Ollama takes the text that this loop starts with for the marker of a call.
-        apart = _block("if gt (len (slice $calls $i)) 1", "\n")
-        loop = _block("range $i, $_ := .ToolCalls", each + apart)
-        return "{{ $calls := .ToolCalls }}" + _block("if .ToolCalls", loop)
+        apart = block("if gt (len (slice $calls $i)) 1", _literal(between))
+        loop = block("range $i, $_ := .ToolCalls", each + apart)
+        lead = block("if and .Content $calls", _literal(after_text))
+        return "{{ $calls := .ToolCalls }}" + lead + block("if .ToolCalls", loop)
+
+    def _separators(self, call: str) -> tuple[str, str]:
+        """Returns what parts a reply's text from its first call, and one call from the next."""
+        with suppress(ValueError):  # the template takes one call alone, or puts several in a list
+            reply = _turn("assistant", REPLY, tool_calls=[_CALL, _CALL])
+            results = [_turn("tool", RESULT)] * 2
+            text = self._render([reply, *results, *_ending("tool")], _TOOLS)
+            return _between(text, REPLY, call), _between(text, call, call)
+        return "", "\n"
 
 
 def _ending(role: str) -> list[dict[str, Any]]:
