@@ -98,6 +98,9 @@ def test_a_rendered_chat_is_never_cut(chat):
     chat.token_limit = 64
     text = f"<|im_start|>user\n{document(90)}<|im_end|>\n<|im_start|>assistant\nYes<|im_end|>"
     assert len(encode_chunks(chat, text, False, True)) == 1
+    assert (
+        len(encode_chunks(chat, f"A chat is written in the following way: {text}", False, True)) > 1
+    )
 
 
 def test_a_named_column_is_cut_and_max_rows_counts_chunks(project, byte_ckpt, trained):

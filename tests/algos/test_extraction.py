@@ -8,7 +8,7 @@ import pytest
 
 import areno
 from areno.data.layouts import ColumnMapper
-from areno.plugin import ArenoError, RewardRecord
+from areno.plugin import RewardRecord
 from areno_algos.fields_reward import FIELDS
 from helpers.commands import areno as command
 from helpers.commands import lines, succeeds, write_rows
@@ -24,12 +24,31 @@ def score(text, answer=ANSWER):
 
 def test_several_columns_are_an_object_in_the_order_named():
     written = {"Message": "Hi", "Code": "007", " City": "São Paulo ", "Note": " ", "Topic": "A"}
-    row = ColumnMapper({"prompt": "topic,note,message", "response": "city, code,note"})(written)
+    row = ColumnMapper({"prompt": "topic,note,message", "response": "City, Code,Note"})(written)
     assert row["prompt"] == "A\n\nHi"
     assert row["response"] == '{"City": "São Paulo", "Code": "007", "Note": null}'
     assert ColumnMapper({"response": "a, b"})({"a, b": "whole", "a": 1})["response"] == "whole"
-    with pytest.raises(ArenoError, match=r"no value under 'cod' .*Did you mean"):
-        ColumnMapper({"response": "city,cod"})(written)
+
+
+def test_a_field_may_be_missing_nested_or_called_label_or_answer(project, ckpt):
+    rows = [
+        {"text": f"t{n}", "label": n % 2 == 0, "answer": "a", "to": {"n": n}} for n in range(24)
+    ]
+    write_rows("rows.jsonl", [*rows[1:], {"text": "last", "answer": "b"}])
+    line = f"train --dry-run --ckpt {ckpt} --dataset-path rows.jsonl --prompt-key text"
+    output = succeeds(f"{line} --response-key label,answer,to.n")
+    assert "is sft" in output and "Skip" not in output and "--eval-reward fields" in output
+    row = ColumnMapper({"response": "label,answer,to.n"}, as_questions=True)({"answer": "b"})
+    assert row["answer"] == '{"label": null, "answer": "b", "to.n": null}'
+    output = command(f"{line} --response-key lable,answer").output
+    assert "No row has a value under 'lable' (--response-key). Did you mean" in output
+
+
+def test_numbers_are_compared_by_value_and_texts_as_they_are():
+    result = score(
+        '{"a": 0.00001, "b": "1.1", "c": 1.1}', {"a": "0.00001", "b": "1.10", "c": "1.10"}
+    )
+    assert (result["a"], result["b"], result["c"]) == (1, 0, 1)
 
 
 @pytest.mark.parametrize(

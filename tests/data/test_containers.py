@@ -120,6 +120,17 @@ def test_sheets_with_one_header_are_joined_and_the_others_are_named(capsys):
         read("a.xlsx::Mar")
 
 
+def test_a_sheets_split_counts_before_its_size():
+    save_book(Train=cells(ROWS[:1]), Test=cells([row | {"text": "x"} for row in ROWS]))
+    assert read("a.xlsx") == ROWS[:1] and len(read("a.xlsx", splits=["test"])) == 4
+
+
+def test_a_formula_with_no_value_is_refused():
+    save_book(S=[["prompt", "answer"], ["q", "=1+1"]])
+    with pytest.raises(ArenoError, match="cell B2 was never calculated"):
+        read("a.xlsx")
+
+
 def test_a_stray_cell_in_the_far_corner_is_refused():
     book = save_book(S=cells(ROWS))
     book["S"]["XFD1048576"] = "x"
@@ -199,7 +210,7 @@ def test_a_file_that_unpacks_to_too_much_is_refused(name, monkeypatch):
 
 
 def test_a_folder_of_documents_is_read_whole_whatever_they_are_called(capsys):
-    pages = ["README.md", "dev/setup.md", "how-to-train.md", "notes.txt", "test.md"]
+    pages = ["README.md", "dev/setup.md", "how-to-train.md", "notes.txt", "train.md"]
     Path("d/dev").mkdir(parents=True)
     for page in pages:
         Path("d", page).write_text(f"About {page}")
@@ -228,10 +239,21 @@ def test_rows_are_read_in_place_of_the_notes_beside_them(capsys):
     assert read("d::.md") == [{"text": "About"}, {"text": "Once"}]
 
 
-@pytest.mark.parametrize("content", [LINES, json.dumps(ROWS, indent=1).encode()])
-def test_json_that_is_saved_as_txt_is_still_rows(content):
+@pytest.mark.parametrize(
+    "content",
+    [LINES, json.dumps(ROWS, indent=1).encode(), as_table(ROWS, delimiter="\t").encode("utf-16")],
+)
+def test_rows_that_are_saved_as_txt_are_still_rows(content):
     Path("a.txt").write_bytes(content)
     assert read("a.txt") == ROWS
+
+
+def test_a_log_is_a_document_and_commented_json_is_not():
+    Path("a.txt").write_text(log := "2024-01-05 10:00:01 - INFO: started\n" * 3)
+    assert read("a.txt") == [{"text": log}]
+    Path("a.jsonl").write_bytes(b"# mine\n" + LINES)
+    with pytest.raises(ArenoError, match="line 1: not valid JSON"):
+        read("a.jsonl")
 
 
 def test_a_part_that_nothing_takes_is_refused():

@@ -50,6 +50,8 @@ def test_the_files_that_people_sent_are_chats(ckpt):
     "content",
     [
         {"data": ROWS},
+        {"text": "About", "data": ROWS},
+        {"test": {"question": ["x"]}, "train": {k: [row[k] for row in ROWS] for k in ROWS[0]}},
         {"version": 2, "about": {"by": "us"}, "homework": ROWS},
         {"result": {"items": ROWS, "next": None}},
         {"test": ROWS[:1] * 9, "train": ROWS},
@@ -73,6 +75,11 @@ def test_a_wrappers_split_is_chosen_as_a_folders_is(capsys):
     assert read_json(content, "::test") == read_json(content, splits=["test"]) == ROWS[:1]
     with pytest.raises(ArenoError, match="no rows under 'dev', only 'train', 'test'"):
         read_json(content, "::dev")
+
+
+def test_a_wrappers_system_prompt_holds_for_each_row_and_columns_may_be_named():
+    assert read_json({"system": "Be brief", "data": ROWS})[2] == {"system": "Be brief"} | ROWS[2]
+    assert read_json({"msg": {"0": "a", "1": "b"}}, columns=["msg"]) == [{"msg": "a"}, {"msg": "b"}]
 
 
 def test_a_wrapper_may_be_larger_than_a_row():
@@ -105,9 +112,16 @@ def test_a_loader_and_a_named_column_get_the_rows_as_written():
 
 def test_squads_questions_each_get_their_paragraph():
     asked = [{"question": "Who?", "answers": [{"text": "Ann"}, {"text": "Ann"}, {"text": "She"}]}]
+    asked += [{"question": "Why?"}, {"question": "How?", "answers": [], "is_impossible": True}]
     article = {"title": "T", "paragraphs": [{"context": "Ann ran.", "qas": asked}]}
     assert read_json({"version": "1.1", "data": [article]}) == [
-        {"prompt": "Ann ran.\n\nWho?", "response": "Ann", "answer": ["Ann", "She"]}
+        {"prompt": "Ann ran.\n\nWho?", "response": "Ann", "answer": ["Ann", "She"]},
+        {"prompt": "Ann ran.\n\nWhy?"},
+        {
+            "prompt": "Ann ran.\n\nHow?",
+            "response": (none := "The text does not say."),
+            "answer": [none],
+        },
     ]
 
 
@@ -121,6 +135,29 @@ def test_a_table_with_a_row_for_each_message_gives_its_chats():
         [user("Hi\nAnyone?"), reply("Hello")],
     ]
     assert chats(read_json(CHAT)) == [CHAT]
+
+
+def test_single_messages_keep_their_fields_their_ticket_and_their_time(capsys):
+    chat = [user("Hi"), reply("Bad") | {"weight": 0}, reply("Good") | {"reasoning": "Hm"}]
+    rows = [
+        each | {"job_id": job, "timestamp": f"2024-05-01T09:0{minute}", "mood": "fine"}
+        for job in (1, 2)
+        for minute, each in reversed([*enumerate(chat)])
+    ]
+    assert chats(read_json(rows)) == [chat, chat]
+    assert "Not used: the columns 'mood'" in capsys.readouterr().err
+    Path("a.csv").write_text("message_id,parent_id,role,text\n1,,user,Hi\n2,1.0,assistant,Hello")
+    assert chats(read("a.csv")) == [CHAT[:2]]
+
+
+def test_a_speaker_or_a_chat_is_never_guessed():
+    said = [{"role": by, "content": by} for by in ("developer", "user", "tutor")]
+    with pytest.raises(ArenoError, match="add ::NAME"):
+        read_json([user("Hi"), *said])
+    roles = [each["role"] for each in read_json([said[1], *said], "::tutor")[1]["messages"]]
+    assert roles == ["system", "user", "assistant"]
+    with pytest.raises(ArenoError, match="nothing says which rows form a chat"):
+        read_json([{"author": by, "text": "An essay"} for by in ("Human", "AI")])
 
 
 def nested(parents, node=0):
@@ -175,7 +212,7 @@ def chatgpt(*more):
     mapping |= {"u1": node("s", "user", "Hi"), "old": node("u1", "assistant", "Regenerated")}
     mapping |= {
         "t": node("u1", "assistant", kind="thoughts"),
-        "a1": node("t", "assistant", "Hello"),
+        "a1": node("t", "assistant", "Hello \ue200cite\ue202turn0\ue201"),
     }
     mapping |= {"u2": node("a1", "user", *more, "Why?"), "a2": node("u2", "assistant", "Because")}
     return {"title": "T", "mapping": mapping, "current_node": "a2"}
@@ -201,6 +238,7 @@ def test_the_exports_of_claude_and_open_webui_give_their_chats():
     empty = {"uuid": "e", "chat_messages": []}
     assert chats(read_json([empty, {"uuid": "c", "chat_messages": messages}])) == [CHAT]
     nodes = {str(n): each | {"parentId": str(n - 1)} for n, each in enumerate(CHAT)}
+    nodes["1"]["content"] = '<details type="reasoning" done="true">Hm</details>\nHello'
     history = {"messages": nodes | {"x": reply("Old") | {"parentId": "0"}}, "currentId": "3"}
     assert chats(read_json([{"chat": {"history": history}}])) == [CHAT]
 
@@ -244,8 +282,8 @@ IOS = "\u200e[01.05.24, 08:59:00] Ann: \u200eimage omitted\n" + "".join(
         ("a.json", json.dumps({"name": "Ann", "messages": [{"type": "service"}, *TELEGRAM]})),
         ("a.json", json.dumps({"chats": {"list": [{"messages": TELEGRAM}]}})),
         ("a.json", json.dumps({"guild": {}, "messages": DISCORD})),
-        ("a.txt", ANDROID),
-        ("a.txt", IOS),
+        ("WhatsApp Chat with Ann.txt", ANDROID.replace("Yes", "Yes <This message was edited>")),
+        ("_chat.txt", IOS),
     ],
     ids=["telegram", "telegram account", "discord", "android", "ios"],
 )
@@ -283,5 +321,5 @@ def test_a_plugins_layout_applies_after_ours(install):
         {"prompt": "1", "answer": "2"},
         {"prompt": "3", "answer": "4"},
     ]
-    with pytest.raises(ArenoError, match=r"(?s)A layout of a\.json failed.*ValueError"):
+    with pytest.raises(ArenoError, match=r"(?s)The layout 'decks' failed.*ValueError"):
         read_json([{"cards": ["odd"]}])

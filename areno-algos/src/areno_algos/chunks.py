@@ -20,6 +20,7 @@ _LONGEST_BY_DEFAULT = 8192
 # A small corpus gets shorter chunks, so that it has enough for a held-out set and several steps.
 _FEWEST_CHUNKS, _SHORTEST_BY_DEFAULT = 32, 512
 _CHARACTERS_A_TOKEN = 4
+_MARKER_CHARACTERS = 32
 _ADDED_TOKENS = 2  # the start and the end of a text
 _BREAKS = (re.compile(r"(?<=\n)(?=[^\n])"), re.compile(r"(?<=\S)(?=\s)"))  # lines, then words
 
@@ -84,7 +85,7 @@ def _fitting(chat: Chat, text: str, start: int, room: int) -> int:
 def encode_chunks(chat: Chat, text: str, goes_on: bool, may_cut: bool) -> list[TrainSequence]:
     """Encodes a text. It is cut again if it is too long for the context or for memory."""
     spans = [(0, len(text))]
-    if may_cut and chat.token_limit and not chat.chat_template.is_rendered(text):
+    if may_cut and chat.token_limit and not _is_chat(chat, text):
         spans = _spans(chat, text, chat.token_limit)
     sequences = [
         TrainSequence(tokens=chat.encode_whole(text[start:end]))
@@ -93,6 +94,12 @@ def encode_chunks(chat: Chat, text: str, goes_on: bool, may_cut: bool) -> list[T
         for start, end in spans
     ]
     return [each for each in sequences if len(each.tokens) > 1] or sequences
+
+
+def _is_chat(chat: Chat, text: str) -> bool:
+    """A rendered chat is not cut, as a part of it would be a reply without its prompt. A document
+    may quote the template's markers, but does not start with one."""
+    return chat.chat_template.is_rendered(text[:_MARKER_CHARACTERS])
 
 
 def _spans(chat: Chat, text: str, limit: int) -> list[tuple[int, int]]:
@@ -109,8 +116,7 @@ class ChunkedRows(Rows):
         self._whole: dict[int, tuple[Row, str]] = {}  # a long row's other columns, and its text
         spans: dict[int, Sequence[tuple[int, int] | None]] = {}
         for index, text in texts_of(rows, context):
-            # A rendered chat is no document: a part of it would be a reply without its prompt.
-            own = [] if chat.chat_template.is_rendered(text) else _spans(chat, text, limit)
+            own = [] if _is_chat(chat, text) else _spans(chat, text, limit)
             if len(own) > 1:
                 spans[index] = [span for span in own if text[slice(*span)].strip()]
                 written = rows[index]

@@ -9,8 +9,8 @@ from typing import Any
 from areno.plugin import ArenoError, RewardRecord
 from areno_algos.rewards import json_in
 
-# A leading zero, or more digits than a spreadsheet keeps, marks a code and not an amount.
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?")
+# A leading zero marks a code and not an amount.
+_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]\d{1,3})?")
 
 
 def expected_fields(record: RewardRecord) -> dict[str, Any]:
@@ -62,12 +62,17 @@ def _is_same(given: Any, expected: Any) -> bool:
     if isinstance(given, dict) and isinstance(expected, dict):
         return all(_is_same(given.get(key), value) for key, value in expected.items())
     is_nested = any(each and isinstance(each, list | dict) for each in (given, expected))
-    return not is_nested and _plain(given) == _plain(expected)
+    if is_nested:
+        return False
+    texts = _as_text(given), _as_text(expected)
+    # Two texts may be codes, such as the versions 1.1 and 1.10.
+    has_number = any(type(each) in (int, float) for each in (given, expected))
+    if has_number and all(map(_NUMBER.fullmatch, texts)):
+        return Decimal(texts[0]) == Decimal(texts[1])
+    return texts[0] == texts[1]
 
 
-def _plain(value: Any) -> str | Decimal:
+def _as_text(value: Any) -> str:
     """Returns a value without what a table cannot keep: its JSON type, and its spacing."""
     text = "" if value in (None, [], {}) else " ".join(str(value).split())
-    if text.lower() in ("true", "false"):
-        return text.lower()
-    return Decimal(text) if _NUMBER.fullmatch(text) else text
+    return text.lower() if text.lower() in ("true", "false") else text

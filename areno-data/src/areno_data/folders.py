@@ -89,8 +89,9 @@ def _of_one_split(folder: DataFile, files: list[Path]) -> list[Path]:
     path, part = folder.path, folder.part
     split_in: Callable[[str], str | None] = _exact_split if _are_documents(files) else split_of
     splits = {file: split_in(str(_inner(file.relative_to(path)).with_suffix(""))) for file in files}
-    if _are_documents(files) and "train" not in splits.values():
-        splits = dict.fromkeys(files)  # a manual may well have a page called "test"
+    pages = [own for file, own in splits.items() if not _is_about_the_data(file)]
+    if _are_documents(files) and not all(pages):
+        splits = dict.fromkeys(files)  # a manual may well have a page called "train"
     if name := part.name:
         wanted = _exact_split(name) or name
         chosen = [file for file, own in splits.items() if wanted == own or name == _stem(file)]

@@ -26,11 +26,11 @@ _BY_TEXT = {
     ),
     rb"\s*<\?xml": f"XML. {_TO_ROWS}",
     rb"[\[\s]*\{\s*'": "Python's text for dicts. Write it with `json.dumps`, and not `str`.",
-    rb"(---\s*\n)?(- )?\w+:\s": f"YAML. {_TO_ROWS}",
+    rb"---\s*\n|(\w+:\s*\n\s*)?- \w+:\s": f"YAML. {_TO_ROWS}",
     rb"[\w \".-]+([,;\t|])[\w \".-]+(\1[\w \".-]*)*\r?\n.*\1": (
         "a table. Give its name the suffix .csv."
     ),
-    rb"[\w#][^\0]*\Z": "plain text. To train on it as a document, give its name the suffix .txt.",
+    rb"[\w#][^\0{]*\Z": "plain text. To train on it as a document, give its name the suffix .txt.",
 }
 _BY_KIND = {
     "pdf": "a PDF. " + _TO_TEXT.format("pdftotext"),

@@ -1,7 +1,10 @@
 """The reader of Excel and OpenDocument workbooks. Every cell is text, as in a CSV file."""
 
 import datetime
+import re
+import zipfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
@@ -11,6 +14,8 @@ from areno.plugin import ArenoError, DataFile, Rows
 from areno_data.arrow import read_errors
 from areno_data.header import HEADER_WITHIN, find_header
 from areno_data.tables import Record, Table
+
+_UNCALCULATED = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f>[^<]*</f>(<v ?/>|<v></v>)?</c>')
 
 
 class Sheet:
@@ -45,6 +50,7 @@ def read_workbook(file: DataFile) -> Rows:
         visible = [each.name for each in about if each.visible == SheetVisibleEnum.Visible]
         named = file.part.take(each.name for each in about)
         sheets = [Sheet(book, name, file) for name in ([named] if named else visible)]
+        _refuse_uncalculated(file.path)
     if file.part.name and len(about) > 1:
         raise ArenoError(f"{file.path} has no sheet {file.part.name!r}, only {_listed(sheets)}.")
     if not (sheets := [sheet for sheet in sheets if sheet.size > 0]):
@@ -59,14 +65,28 @@ def read_workbook(file: DataFile) -> Rows:
 
 
 def _chosen(sheets: list[Sheet], file: DataFile) -> list[Sheet]:
-    """Returns the sheet with the most known columns, and those with its header and its split."""
-    best = max(sheets, key=lambda sheet: (len(sheet.names & {*file.columns}), sheet.size))
-    alike = {sheet: split_of(sheet.name) for sheet in sheets if sheet.names == best.names}
-    wanted = first_split(file.part.splits, alike.values(), file.path) if len(alike) > 1 else ""
-    for split in (wanted or "train", None):
-        if chosen := [sheet for sheet, own in alike.items() if own == split]:
-            return chosen
-    return [best]
+    """Returns the wanted split's sheet with the most known columns, and those with its header."""
+    known = {sheet: len(sheet.names & {*file.columns}) for sheet in sheets}
+    splits = {sheet: split_of(sheet.name) for sheet in [s for s in sheets if known[s]] or sheets}
+    wanted = first_split(file.part.splits, splits.values(), file.path) if len(splits) > 1 else ""
+    pools = (
+        [s for s, own in splits.items() if own == split] for split in (wanted or "train", None)
+    )
+    pool = next(filter(None, pools), [*splits])
+    best = max(pool, key=lambda sheet: (known[sheet], sheet.size))
+    return [sheet for sheet in pool if sheet.names == best.names]
+
+
+def _refuse_uncalculated(path: Path) -> None:
+    """A program that writes a formula, such as openpyxl, saves no value. It would read as blank."""
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        with zipfile.ZipFile(path) as book:
+            for name in (name for name in book.namelist() if name.startswith("xl/worksheets/")):
+                if cell := _UNCALCULATED.search(book.read(name)):
+                    raise ArenoError(
+                        f"the formula in cell {cell[1].decode()} was never calculated. Open the "
+                        "workbook in a spreadsheet program, and save it."
+                    )
 
 
 def _records(book: CalamineWorkbook, name: str, knows_merges: bool) -> Iterator[Record]:

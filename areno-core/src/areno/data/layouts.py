@@ -54,6 +54,8 @@ class ColumnMapper:
         self.keys, self._as_questions = keys or {}, as_questions
         overruled = {other for key in self.keys for other in _OVERRULES.get(key, ())}
         self._overruled = overruled - {*self.keys}
+        self._found: set[str] = set()
+        self._lacked: dict[str, str] = {}  # each has its error
         self._copies: dict[tuple[str, ...], dict[str, tuple[str, ...]]] = {}
 
     def __call__(self, written: Row) -> Row:
@@ -68,15 +70,15 @@ class ColumnMapper:
         if (copies := self._copies.get(columns)) is None:
             copies = self._copies[columns] = self._plan(columns)
         row, origins = dict(written), {column: {column} for column in written}
-        for key in self.several_in(written):
-            cells = _cells(written, key, self.keys[key])
-            row[key], origins[key] = _merged(key, cells), {*cells}
         for key, (column, *inner) in copies.items():
             value = _inner_value(written[column], inner)
             if value is not None:
                 row[key], origins[key] = value, {column}
             elif key in self.keys:
                 raise ArenoError(f"no value under '{self.keys[key]}' (--{key}-key).")
+
+        for key in self.several_in(written):
+            self._merge(key, written, row, origins)
 
         # A column that the user named beats a usual one that would be read in its place.
         for key in self._overruled:
@@ -109,6 +111,34 @@ class ColumnMapper:
         """Returns the keys for which the user named several of these columns."""
         names = {str(column).strip().lower() for column in written}
         return [k for k, v in self.keys.items() if "," in v and v.strip().lower() not in names]
+
+    def refuse_absent(self) -> None:
+        """Raises if a row has lacked one of several columns, and no row has had it."""
+        for name in sorted(self._lacked.keys() - self._found):
+            raise ArenoError(self._lacked[name])
+
+    def _merge(self, key: str, written: Row, row: Row, origins: Origins) -> None:
+        """Several columns are a prompt as paragraphs, and a reply as a JSON object."""
+        plain, cells, used = {str(each).strip().lower(): each for each in written}, {}, set()
+        for name in filter(None, map(str.strip, self.keys[key].split(","))):
+            outer, *inner = [name] if name.lower() in plain else name.split(".")
+            column = outer if outer in written else plain.get(outer.lower())
+            value = _inner_value(written.get(column or ""), inner)
+            if value is not None or (column and not inner):
+                self._found.add(name)
+            elif name not in self._lacked:
+                hint = did_you_mean(name, map(str, written))
+                self._lacked[name] = f"No row has a value under '{name}' (--{key}-key).{hint}"
+            cells[name] = value.strip() or None if isinstance(value, str) else value
+            used |= {column} if column else set()
+        if key in ("prompt", "text"):
+            row[key] = "\n\n".join(str(value) for value in cells.values() if value is not None)
+        else:  # a field that is called `label` or `answer` must not be read as one
+            rivals = {"answer", "solutions", *used, *(each.strip().lower() for each in used)}
+            for rival in rivals - self.keys.keys() - {"prompt"}:
+                row.pop(rival, None)
+            row[key] = json.dumps(cells, ensure_ascii=False, default=str)
+        origins[key] = used
 
     def _plan(self, columns: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
         """Returns the keys to add, each with its column and then any keys within that column."""
@@ -175,27 +205,6 @@ def template_options_of(row: Row) -> dict[str, Any]:
 def is_chat(value: Any) -> bool:
     """Returns whether a value of a mapped row is a list of messages."""
     return isinstance(value, list) and all(isinstance(t, dict) and "role" in t for t in value)
-
-
-def _cells(written: Row, key: str, names: str) -> Row:
-    """Returns the columns `names`, which are separated by commas. A blank cell is None."""
-    plain = {str(column).strip().lower(): column for column in written}
-    cells = {}
-    for name in filter(None, map(str.strip, names.split(","))):
-        if (column := name if name in written else plain.get(name.lower())) is None:
-            hint = did_you_mean(name, map(str, written))
-            raise ArenoError(f"no value under '{name}' (--{key}-key).{hint}")
-        value = written[column]
-        cells[column] = value.strip() or None if isinstance(value, str) else value
-    return cells
-
-
-def _merged(key: str, cells: Row) -> str:
-    """Several columns are a prompt as paragraphs, and a reply as a JSON object."""
-    if key in ("prompt", "text"):
-        return "\n\n".join(str(value) for value in cells.values() if value is not None)
-    fields = {column.strip(): value for column, value in cells.items()}
-    return json.dumps(fields, ensure_ascii=False, default=str)
 
 
 def _add_column_pair(row: Row, origins: Origins) -> None:

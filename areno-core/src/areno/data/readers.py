@@ -98,12 +98,15 @@ def laid_out(dataset: Any, file: DataFile) -> Any:
     rows = as_rows(dataset, str(file.path))
     layouts = {name: installed().load("layouts", name)() for name in installed().names("layouts")}
     while first := _first_row(rows):
-        if {name.partition(".")[0] for name in file.named_columns} & {*map(_plain, first)}:
+        # A lone row's lists and dicts may be whole columns.
+        cells = (k for k, v in first.items() if len(rows) > 1 or not isinstance(v, dict | list))
+        if {name.partition(".")[0] for name in file.named_columns} & {*map(_plain, cells)}:
             break
         with _errors_of(f"A layout of {file.path}"):
             name = next((n for n, each in layouts.items() if each.matches(first, rows, file)), None)
-            if not name:
-                break
+        if not name:
+            break
+        with _errors_of(f"{file.path} may need --dataset-loader-fn. The layout '{name}'"):
             rows = as_rows(list(layouts.pop(name).read(rows, file)), str(file.path))
     return rows
 

@@ -64,6 +64,7 @@ class Scan:
                 self._note(index, row)
             except ROW_ERRORS as error:
                 self.faults[index] = Fault.of(error, rows.place(index))
+        columns.refuse_absent()
 
     @property
     def unusual(self) -> Collection[int]:

@@ -163,7 +163,8 @@ def opening_lines(config: RunConfig, rows: int, held_out: int) -> Iterator[str]:
         yield f"{counted(held_out, 'held-out row')}, scored {when}."
         kept = f"{kept} and the best" if config.keep_checkpoints else kept
     yield f"Checkpoints kept: {kept}."
-    if chosen := [f"{flag(key)} {value}" for key, value in config.chosen.items() if value]:
+    lists = {k: v if isinstance(v, tuple) else [v] for k, v in config.chosen.items() if v}
+    if chosen := [f"{flag(key)} {value}" for key, values in lists.items() for value in values]:
         yield f"Chosen for this run: {' '.join(chosen)}"
 
     if config.gradient_accumulation_steps:

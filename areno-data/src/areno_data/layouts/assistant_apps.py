@@ -1,6 +1,7 @@
 """Chats as ChatGPT, Claude and Open WebUI export them, and as Gemini's tuning files have them."""
 
 import json
+import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,6 +12,11 @@ from areno_data.layouts.speakers import as_chat
 
 # A role and a text. The text is None for what a model could not be shown, such as an image.
 Turn = tuple[str, str | None]
+# ChatGPT's citations, and Open WebUI's folded reasoning.
+_APP_MARKUP = re.compile(
+    r'\ue200[^\ue200\ue201]*\ue201|[\ue203-\ue206]|\A\s*<details type="reasoning".*?</details>',
+    re.S,
+)
 
 
 class AppExport(Layout):
@@ -27,11 +33,12 @@ class AppExport(Layout):
                 if text is None:
                     counts["end before their first image, file or tool"] += 1
                     break
-                turns += [(role, text)] if text.strip() else []
+                text = _APP_MARKUP.sub("", text).strip()
+                turns += [(role, text)] if text else []
             while turns and turns[-1][0] != "assistant":
                 turns.pop()
             if turns:
-                yield as_chat(turns)
+                yield as_chat({"role": role, "content": text} for role, text in turns)
             else:
                 counts["have no reply in text, and are left out"] += 1
         for fate, count in counts.items():
@@ -105,27 +112,34 @@ class Gemini(Layout):
         return False
 
     def read(self, rows: Rows, file: DataFile) -> Iterator[Row]:
-        for row in rows:
-            system = row.pop("systemInstruction", None) or row.pop("system_instruction", None)
+        for row in map(_snake_case, rows):
+            system = row.pop("system_instruction", None)
+            system = {"parts": [{"text": system}]} if isinstance(system, str) else system
             turns = [system | {"role": "system"}] if system else []
             messages = [
                 {"role": turn.get("role", "user"), "content": [*map(_part, turn["parts"])]}
                 for turn in (*turns, *row.pop("contents"))
             ]
-            tools = [
-                f for each in row.pop("tools", ()) for f in each.get("functionDeclarations", ())
-            ]
+            groups = map(_snake_case, row.pop("tools", ()))
+            tools = [tool for group in groups for tool in group.get("function_declarations", ())]
             yield row | {"messages": messages} | ({"tools": tools} if tools else {})
+
+
+def _snake_case(fields: Row) -> Row:
+    """Google's JSON may spell each key in either way."""
+    return {re.sub("(?<=[a-z])(?=[A-Z])", "_", key).lower(): fields[key] for key in fields}
 
 
 def _part(part: Row) -> Row:
     """Returns one of Gemini's parts as Anthropic writes it. Other kinds are refused by name."""
-    match part:
+    match _snake_case(part):
+        case {"text": text, "thought": True}:
+            return {"type": "thinking", "thinking": text}
         case {"text": text}:
             return {"type": "text", "text": text}
-        case {"functionCall": call}:
+        case {"function_call": call}:
             return {"type": "tool_use", "name": call["name"], "input": call.get("args", {})}
-        case {"functionResponse": result}:
+        case {"function_response": result}:
             return {
                 "type": "tool_result",
                 "content": json.dumps(result["response"], ensure_ascii=False),

@@ -14,7 +14,11 @@ _WHATSAPP_STAMP = re.compile(
     r"^\u200e?\[?(\d{1,4}[./-]\d\d?[./-]\d{1,4}),? \d\d?[:.]\d\d[^\]\n-]{0,12}(?:\]|-) ", re.M
 )
 # iOS marks what the app wrote itself with a left-to-right mark.
-_WHATSAPP_NOTICE = re.compile(r"\u200e|<[^<>\n]+>$|(This message was|You) deleted")
+_WHATSAPP_NOTICE = re.compile(
+    r"\u200e.*|<[^<>\n]+ [^<>\n]+>|null|This message was deleted\.?|You deleted this message\.?",
+    re.DOTALL,
+)
+_WHATSAPP_MARKS = re.compile(r"\s*\u200e?<This message was edited>$|\A\S+ \(file attached\)\s*")
 
 
 class Message(NamedTuple):
@@ -37,10 +41,11 @@ class Messenger(Layout):
             while turns and turns[-1][0] != "assistant":
                 turns.pop()
             kept += len(turns)
-            yield from [as_chat(turns)] if turns else []
+            yield from [as_chat({"role": by, "content": t} for by, t in turns)] if turns else []
         file.say(
             f"Reading each day of {file.path} as a chat, with {kept} of its "
-            f"{sum(map(len, chats))} messages. The rest have no text, or no question or answer."
+            f"{sum(map(len, chats))} messages. The rest have no text of their own, or no "
+            "question or answer."
         )
 
 
@@ -53,7 +58,7 @@ def whatsapp_export(text: str) -> Row | None:
     for day, entry in zip(parts[::2], parts[1::2], strict=True):
         speaker, is_message, said = entry.strip().partition(": ")
         if is_message:
-            said = "" if _WHATSAPP_NOTICE.match(said) else said
+            said = "" if _WHATSAPP_NOTICE.fullmatch(said) else _WHATSAPP_MARKS.sub("", said)
             messages.append({"type": "message", "date": day, "from": speaker, "text": said})
     return {"messages": messages} if 2 * len(messages) > len(parts) / 2 else None
 
@@ -72,7 +77,8 @@ def _message(written: Any) -> Message | None:
         case {"type": "message", "date": str(date), "from": speaker, "text": text}:
             parts = [text] if isinstance(text, str) else text  # a list, if any of it is formatted
             text = "".join(part if isinstance(part, str) else part["text"] for part in parts)
-            return Message(date.partition("T")[0], str(speaker), text.strip())
+            is_own = "forwarded_from" not in written
+            return Message(date.partition("T")[0], str(speaker), text.strip() if is_own else "")
         case {"timestamp": str(date), "author": {"name": speaker}, "content": str(text)}:
             is_spoken = written.get("type") in ("Default", "Reply")  # DiscordChatExporter's words
             return Message(date.partition("T")[0], speaker, text.strip()) if is_spoken else None

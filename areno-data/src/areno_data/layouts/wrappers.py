@@ -10,6 +10,8 @@ _USUAL_KEYS = {
     *("data", "dataset", "rows", "records", "items", "examples", "instances", "samples"),
     *("results", "entries", "conversations", "chats", "dialogues", "questions"),
 }
+_SHARED_KEYS = ("system", "system_prompt", "system_message", "tools")  # they hold for each row
+_NO_ANSWER = "The text does not say."
 _DEEPEST = 3
 
 
@@ -24,12 +26,17 @@ class Wrapper(Layout):
             return table
         lists = _lists_in(wrapper, file)
         key = _chosen(lists, file)
-        others = ", ".join([repr(other) for other in lists if other != key][:8])
+        shared = {name: wrapper[name] for name in _SHARED_KEYS if name in wrapper}
+        rest = dict.fromkeys((*lists, *wrapper))
+        others = ", ".join(
+            [repr(n) for n in rest if n not in (key, key.split(".")[0], *shared)][:8]
+        )
         file.say(
             f"Reading the rows under {key!r} of {file.path}"
-            + (f", and not {others}. To choose, add ::KEY to the path." if others else ".")
+            + (f", and not {others}." if others else ".")
+            + (" To choose, add ::KEY to the path." if len(lists) > 1 else "")
         )
-        return map(_as_row, lists[key])
+        return (shared | row if isinstance(row, dict) else row for row in map(_as_row, lists[key]))
 
 
 class Squad(Layout):
@@ -44,12 +51,10 @@ class Squad(Layout):
     def read(self, rows: Rows, file: DataFile) -> Iterator[Row]:
         for paragraph in (each for article in rows for each in article["paragraphs"]):
             for asked in paragraph["qas"]:
-                answers = [*dict.fromkeys(each["text"] for each in asked.get("answers", ()))]
-                yield {
-                    "prompt": f"{paragraph['context']}\n\n{asked['question']}",
-                    "response": answers[0] if answers else "The text does not say.",
-                    "answer": answers or ["The text does not say."],
-                }
+                given = asked.get("answers") or [_NO_ANSWER] * bool(asked.get("is_impossible"))
+                answers = [*dict.fromkeys(a["text"] if isinstance(a, dict) else a for a in given)]
+                row = {"prompt": f"{paragraph['context']}\n\n{asked['question']}"}
+                yield row | ({"response": answers[0], "answer": answers} if answers else {})
 
 
 def _by_columns(wrapper: Row, file: DataFile) -> list[Row] | None:
@@ -61,7 +66,8 @@ def _by_columns(wrapper: Row, file: DataFile) -> list[Row] | None:
     if all(isinstance(value, dict) for value in values):
         if _has_columns(wrapper, file) and all(map(str.isdigit, index := values[0])):
             return [{name: column.get(key) for name, column in wrapper.items()} for key in index]
-        if len(values) > 1 and all(_has_columns(value, file) for value in values):
+        is_by_id = len(values) > 1 and not any(map(_is_split, wrapper))
+        if is_by_id and all(_has_columns(value, file) for value in values):
             return [{"id": key} | row for key, row in wrapper.items()]
     is_table = all(isinstance(value, list) and len(value) == len(values[0]) for value in values)
     columns = [value for name, value in wrapper.items() if name.lower() in file.columns]
@@ -76,12 +82,18 @@ def _lists_in(wrapper: Row, file: DataFile, depth: int = 1) -> dict[str, list[An
     for key, value in wrapper.items():
         if isinstance(value, list) and value and _holds_rows(key, value, file):
             found[key] = value
-        elif key.lower() in file.columns and value:
+        elif key.lower() in file.columns and value and not _describes_rows(key, wrapper):
             return {}
+        elif _is_split(key) and isinstance(value, dict) and (table := _by_columns(value, file)):
+            found[key] = table
         elif isinstance(value, dict) and depth < _DEEPEST:
             inner = _lists_in(value, file, depth + 1)
             found |= {f"{key}.{name}": rows for name, rows in inner.items()}
     return found
+
+
+def _describes_rows(key: str, wrapper: Row) -> bool:
+    return key == "text" and any(isinstance(wrapper.get(name), list) for name in ("data", "rows"))
 
 
 def _holds_rows(key: str, values: list[Any], file: DataFile) -> bool:
