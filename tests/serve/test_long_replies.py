@@ -102,3 +102,18 @@ def test_a_waiting_message_sends_anthropics_ping(client, say, resume):
         assert [next(data)["type"] for _ in range(3)] == ["message_start", "ping", "ping"]
         resume()
         assert stream.get_final_text() == "ok"
+
+
+@pytest.mark.parametrize(
+    ("thinking", "reply", "blocks"),
+    [("adaptive", "<think>hm</think>ok", ["thinking", "text"]), ("disabled", "ok", ["text"])],
+)
+def test_a_message_that_waits_long_sends_empty_deltas(client, say, resume, thinking, reply, blocks):
+    say(reply)
+    options = {"model": "m", "messages": HELLO, "max_tokens": 9, "thinking": {"type": thinking}}
+    with anthropic_client(client).messages.stream(**options) as stream:
+        deltas = (event.delta for event in stream if event.type == "content_block_delta")
+        assert [getattr(next(deltas), blocks[0]) for _ in range(2)] == ["", ""]
+        resume()
+        content = stream.get_final_message().content
+    assert [block.type for block in content] == blocks and content[-1].text == "ok"

@@ -163,8 +163,8 @@ class ChatCompletion(Exchange):
         if delta.finish_reason:
             yield self._chunk(delta.choice, {}, finish_reason=delta.finish_reason)
 
-    def ping(self) -> Json:
-        return self._chunk(self.generation.unfinished_choice, {"content": ""})
+    def ping(self) -> Iterable[Json]:
+        return [self._chunk(self.generation.unfinished_choice, {"content": ""})]
 
     def closing(self) -> Iterable[Json]:
         return [self.envelope(_CHUNK, [], usage=True)] * self.body.stream_options.include_usage

@@ -97,8 +97,8 @@ class Completion(Exchange):
         if text or scored or delta.finish_reason:
             yield self._add(delta.choice.index, text, scored, delta.finish_reason)
 
-    def ping(self) -> Json:
-        return self.envelope(_KIND, [self._blank(self.generation.unfinished_choice.index)])
+    def ping(self) -> Iterable[Json]:
+        return [self.envelope(_KIND, [self._blank(self.generation.unfinished_choice.index)])]
 
     def closing(self) -> Iterable[Json]:
         return [self.envelope(_KIND, [], usage=True)] * self.body.stream_options.include_usage

@@ -35,8 +35,8 @@ class Exchange(ABC):
     def events(self, delta: Delta) -> Iterable[Json]: ...
 
     @abstractmethod
-    def ping(self) -> Json:
-        """Returns an event that adds nothing. An SSE comment would not do, because clients drop it
+    def ping(self) -> Iterable[Json]:
+        """Returns events that add nothing. An SSE comment would not do, because clients drop it
         before it reaches their idle timers."""
 
     @abstractmethod

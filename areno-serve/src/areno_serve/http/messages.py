@@ -14,6 +14,9 @@ from areno_serve.http.messages_body import MessagesBody
 
 # Nothing checks it, but LiteLLM drops a thinking block whose signature is empty from the history.
 _SIGNATURE = "unsigned"
+# Claude Code gives up on a stream that has had only pings for 10 minutes. So every two minutes,
+# an empty delta takes a ping's place.
+_PINGS_PER_DELTA = 24
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -52,6 +55,7 @@ class Messages(Exchange):
         self.body = body = body.model_copy(update={"stop": [*body.stop, *body.stop_sequences]})
         prompts = [caller.prompt(body.conversation())]
         self.generation = Generation(caller, body, prompts, body.max_tokens)
+        self._pings = 0
         self._blocks: list[Json] = []
         self._is_open = False  # the last block has had no content_block_stop
 
@@ -64,8 +68,13 @@ class Messages(Exchange):
         if delta.finish_reason:
             yield from self._close()
 
-    def ping(self) -> Json:
-        return {"type": "ping"}
+    def ping(self) -> Iterable[Json]:
+        self._pings += 1
+        if self._pings % _PINGS_PER_DELTA:
+            return [{"type": "ping"}]
+        prompt = self.generation.prompts[0]
+        is_thinking = self._blocks[-1]["type"] == "thinking" if self._blocks else prompt.may_think
+        return self._text(Text("reasoning" if is_thinking else "content", ""))
 
     def closing(self) -> Iterable[Json]:
         whole = self.whole()

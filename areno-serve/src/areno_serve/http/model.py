@@ -31,6 +31,7 @@ class PreparedPrompt:
     markers: frozenset[int] = frozenset()  # special tokens that the reader must see
     one_call_only: bool = False
     thinking_budget: ThinkingBudget | None = None
+    may_think: bool = False
 
     @property
     def affinity_key(self) -> int | None:
@@ -185,6 +186,7 @@ class Model:
                 and self.parser.call_separator is not None
             ),
             self._budget(conversation.thinking_budget, thinking, is_thinking),
+            thinking is not None,
         )
 
     def _budget(

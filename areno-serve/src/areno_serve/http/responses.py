@@ -41,8 +41,8 @@ class Response(Exchange):
                 yield from self._text(Text("content", ""))
             yield from self._close("incomplete" if delta.finish_reason == "length" else "completed")
 
-    def ping(self) -> Json:
-        return self._event("in_progress", response=self.whole())
+    def ping(self) -> Iterable[Json]:
+        return [self._event("in_progress", response=self.whole())]
 
     def closing(self) -> Iterable[Json]:
         return [self._event((whole := self.whole())["status"], response=whole)]

@@ -67,11 +67,15 @@ class EventStream:
             while True:
                 await asyncio.sleep(_PING_INTERVAL_S)
                 if self._is_quiet and not self._writing.locked():
-                    await self._write(self._exchange.ping())
+                    await self._write(*self._exchange.ping())
                 self._is_quiet = True
 
-    async def _write(self, event: Json) -> None:
-        name = f"event: {event['type']}\n" if "type" in event else ""
-        data = f"{name}data: {json.dumps(event)}\n\n".encode()
+    async def _write(self, *events: Json) -> None:
+        data = "".join(map(_as_text, events)).encode()
         async with self._writing:
             await in_time(self._request, self._response.write(data))
+
+
+def _as_text(event: Json) -> str:
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n"

@@ -1,12 +1,13 @@
 """Turns the buffer's episodes into scored groups, and sets aside those that cannot be trained."""
 
 import math
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from areno.internal import ColumnMapper, user_traceback
+from areno.internal import ColumnMapper, PartlyScored, user_traceback
 from areno.plugin import ArenoError, Chat, Example, Failure, Sample, SourceContext, TrainSequence
 from areno_serve.agents.episode import EpisodeResult, as_row
 from areno_serve.agents.source import as_sample, too_long
@@ -26,16 +27,26 @@ class _Unfit:
     detail: str
 
 
+@dataclass(frozen=True)
+class _Opened:
+    """An attempt that has been read and given to the reward functions."""
+
+    episodes: list[Sample | _Unfit]
+    runs: list[PartlyScored | list[Sample]]  # the fit ones, by row. A list has failed already
+
+
 class Scoring:
-    """Call this on the run's thread. Files are read and rewards awaited on threads of its own."""
+    """Call this on the run's thread. Files are read and reward functions awaited on threads of its
+    own. A reward model takes the cache's memory, so it scores a whole step's episodes at once."""
 
     def __init__(
         self, config: OnlineSettings, run: SourceContext, buffer: Buffer, journal: Journal
     ) -> None:
         self.outage = Outage(max(2, config.batch_size))
         self._config, self._run, self._buffer, self._journal = config, run, buffer, journal
+        self._rewards = run.reward_manager
         self._threads = ThreadPoolExecutor(_THREADS, "score")
-        self._running: dict[Attempt, Future[list[Sample | _Unfit]]] = {}
+        self._running: dict[Attempt, Future[_Opened]] = {}
         self._scored: list[Scored] = []
         self._has_failed = False
 
@@ -44,13 +55,20 @@ class Scoring:
 
     def batch(self, step: int) -> list[Scored]:
         """Returns a step's groups once they are scored. Until then, it moves the work on."""
-        is_busy = False
+        first_tries = (future for each, future in self._running.items() if not each.is_retry)
+        is_busy = bool(self._rewards.for_training.model) and not all(map(Future.done, first_tries))
+        done = {}
         for attempt, future in [*self._running.items()]:
             # First tries are taken in their order. No step waits for a retry.
             if future.done() and (attempt.is_retry or not is_busy):
-                self._take_in(attempt, self._running.pop(attempt).result())
+                done[attempt] = self._running.pop(attempt).result()
             else:
                 is_busy |= not attempt.is_retry
+        runs = [run for opened in done.values() for run in opened.runs]
+        scored = iter(self._finish(runs))
+        for attempt, opened in done.items():
+            results = [next(scored) if isinstance(e, Sample) else e for e in opened.episodes]
+            self._take_in(attempt, results)
         wanted = self._config.batch_size - sum(map(len, self._scored))
         if wanted > 0:
             self._start(wanted, step, is_busy)
@@ -117,13 +135,12 @@ class Scoring:
         self._buffer.settle(episode)
         self._buffer.left_out.add(cause, f"the session {episode.session_id}", detail)
 
-    def _score(self, group: list[EndedEpisode], step: int) -> list[Sample | _Unfit]:
+    def _score(self, group: list[EndedEpisode], step: int) -> _Opened:
         """A reward may take a whole group, but it gets together only the episodes of one row."""
         opened = [*map(self._open, group)]
         fit = (each for each in opened if isinstance(each, Sample))
         runs = ([*alike] for _, alike in groupby(fit, lambda sample: sample.row))
-        scored = (sample for run in runs for sample in self._score_alike(run, step))
-        return [next(scored) if isinstance(each, Sample) else each for each in opened]
+        return _Opened(opened, [self._score_alike(run, step) for run in runs])
 
     def _open(self, episode: EndedEpisode) -> Sample | _Unfit:
         try:
@@ -139,12 +156,27 @@ class Scoring:
                 "damaged", f"{self._journal.path(episode.number)}: {type(error).__name__}"
             )
 
-    def _score_alike(self, samples: list[Sample], step: int) -> list[Sample]:
+    def _score_alike(self, samples: list[Sample], step: int) -> PartlyScored | list[Sample]:
         metadata = {"steps_done": step, "total_steps": self._config.max_steps or 0}
         try:
-            return self._run.score(samples, metadata)
+            return self._rewards.start_functions(samples, metadata).result()
         except Exception as error:  # no episode may end the run
-            failure = Failure("error", user_traceback(error, __file__), type(error).__name__)
+            return self._failed(samples, error)
+
+    def _finish(self, runs: list[PartlyScored | list[Sample]]) -> list[Sample]:
+        """Adds the reward model's scores. A batch that fails is tried again, a run at a time."""
+        parts = [run for run in runs if isinstance(run, PartlyScored)]
+        try:
+            groups = iter(self._rewards.finish(parts))
+        except Exception as error:  # no episode may end the run
+            if len(parts) > 1:
+                groups = (self._finish([part]) for part in parts)
+            else:
+                groups = iter([self._failed(parts[0].group, error)])
+        return [each for run in runs for each in (run if isinstance(run, list) else next(groups))]
+
+    def _failed(self, samples: Sequence[Sample], error: Exception) -> list[Sample]:
+        failure = Failure("error", user_traceback(error, __file__), type(error).__name__)
         reward = self._config.rollout_plan().failure_reward
         return [replace(each, failure=failure).with_failure_reward(reward) for each in samples]
 
