@@ -11,6 +11,7 @@ from helpers import mixed_products  # noqa: F401
 
 pytest.importorskip("triton")
 
+from areno_kernels.gpu import launch as launch
 from areno_kernels.gpu.table import KERNELS
 
 DEVICE = "cuda" if os.environ["TEST_DEVICE"] == "cuda" else "cpu"

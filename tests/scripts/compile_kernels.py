@@ -39,6 +39,7 @@ from helpers.triton_sources import every_kernel
 # The shared memory that one block may have, from NVIDIA's table of compute capabilities.
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512  # on sm_100
+MOST_SPILLED = 256  # bytes a thread
 ATTENTION = "areno_kernels.gpu.attention:", "areno_kernels.gpu.decode:"
 META = torch.device("meta")
 
@@ -79,6 +80,17 @@ def exercise_the_rest(dtype):
             for first, width in spans
         ]
         ops.add_low_rank(y, x, terms)
+    # gpt-oss has sinks, and Gemma 2 a soft cap.
+    forest, ids = merge([[1] * 200])[0], torch.zeros(8, dtype=torch.int64, device=META)
+    for heads, kv_heads, dim, cap in ((64, 8, 64, None), (16, 8, 256, 50.0), (32, 16, 128, 50.0)):
+        with META:
+            q, k = (
+                torch.empty(200, n, dim, dtype=dtype, requires_grad=True) for n in (heads, kv_heads)
+            )
+            extras = {"cap": cap, "sinks": None if cap else torch.empty(heads)}
+        ops.attention(q, k, k, forest.visibility, 0.1, **extras).sum().backward()
+        table = PageTable(ids, ids, ids, 16, 256, "native")
+        ops.paged_attention(q[:8], k, k, table, 0.1, **extras)
     for (bits, block), tokens, experts in product([(4, 64), (8, 128)], (16, 8192), ([], [128])):
         with META:
             weight = QuantizedMatrix([*experts, 1536, 2048], bits, block, dtype)
@@ -150,19 +162,20 @@ def main(folder, *chips):
     if not (configs := sorted(Path(folder).glob("*.json"))):
         print(f"Skipped: {folder} has no configs.")
         return 0
-    jobs, most, faults = {}, defaultdict(int), 0
+    jobs, most, most_spilled, faults = {}, defaultdict(int), defaultdict(int), 0
     for chip in map(int, chips or SHARED_KIB):
         jobs |= launches(configs, torch.bfloat16 if chip >= 80 else torch.float16, chip)
-    assert {name.replace(":", ".") for name, *_ in jobs} == every_kernel()
+    assert chips or {name.replace(":", ".") for name, *_ in jobs} == every_kernel()
     unspilled = {job for job, dim in jobs.items() if job[0].startswith(ATTENTION) and dim <= 256}
-    if 86 in {job[3] for job in jobs}:  # --dtype float32, where it could outgrow a small chip
-        jobs |= {job: 0 for job in launches(configs, torch.float32, 86) if "num_stages" in job[2]}
+    if 86 in {job[3] for job in jobs}:  # --dtype float32, which takes more of a small chip
+        jobs |= dict.fromkeys(launches(configs, torch.float32, 86), 0)
     with ProcessPoolExecutor(min(8, os.cpu_count()), get_context("spawn")) as pool:
         for job, (shared, columns, spilled) in zip(jobs, pool.map(build, jobs), strict=True):
             name, source, options, chip = job
             most[chip] = max(most[chip], shared)
             is_too_large = shared > 1024 * SHARED_KIB[chip] or columns > TENSOR_MEMORY_COLUMNS
-            if is_too_large or (spilled and job in unspilled):
+            most_spilled[chip] = max(most_spilled[chip], spilled)
+            if is_too_large or spilled > (0 if job in unspilled else MOST_SPILLED):
                 faults += 1
                 print(
                     f"FAIL sm_{chip}: {name} takes {shared} bytes and {columns} columns, and "
@@ -171,7 +184,10 @@ def main(folder, *chips):
     kernels = f"{len(every_kernel())} kernels for {len(configs)} models"
     print(f"{len(jobs)} builds of {kernels}, on Triton {triton.__version__}")
     for chip, shared in most.items():
-        print(f"sm_{chip}: at most {math.ceil(shared / 1024)} of {SHARED_KIB[chip]} KiB shared")
+        print(
+            f"sm_{chip}: at most {math.ceil(shared / 1024)} of {SHARED_KIB[chip]} KiB shared, and "
+            f"{most_spilled[chip]} bytes spilled"
+        )
     return bool(faults)
 
 

@@ -21,6 +21,7 @@ def fresh():
     from areno_kernels.gpu import optional
 
     torch.manual_seed(0)
+    optional.find.cache_clear()
     yield
     optional.find.cache_clear()
     optional.fall_back.cache_clear()
@@ -82,13 +83,14 @@ def test_without_fla_the_delta_rule_falls_back_with_one_warning(monkeypatch, cap
     assert "did not load (division by zero)" in line
 
 
-def one_sequence(q, k, v, softmax_scale, causal, window_size):
+def one_sequence(q, k, v, softmax_scale, causal, window_size, softcap):
     """What flash-attn 2.8's documentation says that it computes, within its stated limits."""
     assert q.dtype == k.dtype == v.dtype == HALF and q.shape[2] <= 256
     k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     after = torch.arange(len(k)) - (torch.arange(len(q))[:, None] + len(k) - len(q))
     hidden = (after > 0) & causal | (window_size[0] >= 0) & (after < -window_size[0])
     scores = torch.einsum("qhd,khd->hqk", q.double(), k) * softmax_scale
+    scores = (scores / softcap).tanh() * softcap if softcap else scores
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(2), v).to(
         HALF
     )
@@ -153,6 +155,20 @@ def test_flash_attention_on_a_forest_matches_the_reference(
     )
     assert bool(flash_calls) == is_used
     assert ("up to 256, and not 264" in caplog.text) == (dim == 264)
+
+
+@pytest.mark.parametrize(
+    ("chip", "cap", "sinks", "obstacle"),
+    [(80, 1.5, None, ""), (80, None, torch.ones(2), "no sinks"), (75, None, None, "Ampere")],
+)
+def test_flash_attention_takes_a_cap_but_no_sinks_and_no_t4(
+    flash_calls, caplog, monkeypatch, chip, cap, sinks, obstacle
+):
+    monkeypatch.setattr("areno_kernels.gpu.chips.chip_of", lambda _: chip)
+    q, k, v = torch.randn(3, 20, 2, 16)
+    seen = merge([[0] * 20])[0].visibility
+    agree(ops.attention, HALF, q, k, v, seen, 0.5, None, None, cap, sinks, fp32=[8])
+    assert bool(flash_calls) != bool(obstacle) and obstacle in caplog.text
 
 
 @pytest.mark.parametrize(("page_size", "window"), [(256, None), (256, 40), (16, None)])

@@ -12,6 +12,7 @@ from helpers.gpu_kernels import (
     agree,
     assert_near,
     each_dtype,
+    launch,
     paged,
     ragged_forest,
 )
@@ -78,6 +79,32 @@ def test_attention_on_forests_matches_the_reference(dtype, seed, kv_heads, group
     agree(ops.attention, dtype, q, k, v, forest.visibility, dim**-0.5, window)
 
 
+@each_dtype
+@pytest.mark.parametrize(("cap", "has_sinks"), [(1.5, False), (None, True), (3.0, True)])
+def test_attention_takes_a_soft_cap_and_sinks(dtype, cap, has_sinks):
+    forest, sinks = ragged_forest(0, 70), 2 * torch.randn(6) if has_sinks else None
+    q, (k, v) = torch.randn(len(forest), 6, 16), torch.randn(2, len(forest), 2, 16)
+    agree(ops.attention, dtype, q, k, v, forest.visibility, 0.5, 40, None, cap, sinks, fp32=[8])
+    table, k, v = paged([1, 200, 64], 16, 2, 16, dtype)
+    wide = [each.cpu().double() for each in (q[:3].to(dtype), k, v)]
+    expected = ops.attention.reference(*wide, table.on_host(), 0.5, None, None, cap, sinks)
+    ours = kernel(ops.paged_attention, q[:3].to(dtype), k, v, table, 0.5, None, cap, sinks)
+    assert_near(ours, expected, dtype)
+
+
+def test_a_large_batch_splits_only_its_long_contexts(monkeypatch):
+    monkeypatch.setattr("areno_kernels.gpu.decode._ENOUGH_PROGRAMS", 1)
+    monkeypatch.setattr("areno_kernels.gpu.decode._LEAST_KEYS", 128)
+    launches, start = [], launch.start
+    monkeypatch.setattr(launch, "start", lambda *all: launches.append(all) or start(*all))
+    table, k, v = paged([5, 600, 128, 130], 16, 1, 16, torch.float32)
+    q = torch.randn(4, 1, 16)
+    expected = ops.attention.reference(*(x.cpu().double() for x in (q, k, v)), table.on_host(), 0.3)
+    assert_near(kernel(ops.paged_attention, q, k, v, table, 0.3), expected, torch.float32)
+    lse = launches[0][2][4]
+    assert lse.isfinite().sum(1).tolist() == [1, 4, 1, 2]
+
+
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU has room only for its own chip's tiles")
 @pytest.mark.parametrize(("chip", "dim", "longest"), [(75, 200, 30), (90, 128, 200)])
 def test_attention_is_right_with_another_chips_tiles(monkeypatch, chip, dim, longest):
@@ -140,9 +167,12 @@ def test_decode_and_prefill_read_the_cache(
         (128, 256, 256, None),
     ],
 )
+@pytest.mark.parametrize("chip", [75, 90])
 def test_the_heads_logits_and_log_probs_match_the_reference(
-    monkeypatch, dtype, rows, vocab, hidden, cap
+    monkeypatch, chip, dtype, rows, vocab, hidden, cap
 ):
+    if chip == 75:  # cuBLAS multiplies, as it does for fp32 everywhere
+        monkeypatch.setattr("areno_kernels.gpu.chips.chip_of", lambda _: chip)
     monkeypatch.setattr("areno_kernels.gpu.head._GRADS_AT_ONCE", 1)
     monkeypatch.setattr("areno_kernels.gpu.head._ROWS_AT_ONCE", 64)
     inputs = torch.randn(rows, hidden), torch.randn(vocab, hidden) * 2 / hidden**0.5, cap
@@ -183,9 +213,16 @@ def test_grouped_linear_matches_the_reference(dtype, counts, rest, outputs, inpu
 
 @each_dtype
 @pytest.mark.parametrize(("bits", "block"), [(4, 64), (4, 2), (8, 3)])
-@pytest.mark.parametrize(("rows", "counts"), [(1, None), (140, None), (25, [0, 3, 17, 1])])
-def test_a_quantized_product_matches_that_of_its_values(dtype, bits, block, rows, counts):
-    matrix, values = random_matrix([*[4] * bool(counts), 45, 192], bits, block, dtype)
+@pytest.mark.parametrize(
+    ("rows", "counts"), [(1, None), (140, None), (25, [0, 3, 17, 1]), (140, [0, 130, 9, 0])]
+)
+def test_a_quantized_product_matches_that_of_its_values(
+    monkeypatch, dtype, bits, block, rows, counts
+):
+    monkeypatch.setattr("areno_kernels.gpu.quantized._SCRATCH_VALUES", 1)
+    matrix, values = random_matrix(
+        [*[4] * bool(counts), 45 if counts else 150, 192], bits, block, dtype
+    )
     op, ends = (
         (ops.grouped_linear, [torch.tensor(counts).cumsum(0)]) if counts else (ops.linear, [])
     )

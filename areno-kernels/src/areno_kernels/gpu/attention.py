@@ -21,13 +21,15 @@ from areno_kernels.gpu.tables import Tables
 from areno_kernels.gpu.tiles import (
     LN_2,
     LOG2_E,
-    LOWEST,
     NO_WINDOW,
     absorb,
     load_rows,
     product,
     product_in_steps,
+    soft_capped,
+    softmax_start,
     store_rows,
+    through_cap,
 )
 
 _SIZES = ["kv_heads", "window"]
@@ -83,12 +85,13 @@ def _key_block(
 
 @triton.jit(do_not_specialize=_SIZES)
 def _forward(
-    q, k, v, out, lse, blocks, slots, ahead, kv_heads, window, scale, GROUP: tl.constexpr,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    q, k, v, out, lse, sinks, blocks, slots, ahead, kv_heads, window, scale, cap,
+    GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
 ):  # fmt: skip
     rows, is_real, first, last, offset = _queries(blocks, ahead, kv_heads, window, GROUP, QUERIES)
     queries = load_rows(q, rows, is_real, DIM, WIDTH)
-    top, mass = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    top, mass = softmax_start(sinks, rows % (kv_heads * GROUP), is_real)
     mixed = tl.zeros((QUERIES, WIDTH), tl.float32)
     for at_edge in tl.static_range(2):
         begin, end, gap, size = _key_range(first, last, at_edge, KEYS)
@@ -98,14 +101,14 @@ def _forward(
             )
             keys = load_rows(k, places, is_key, DIM, WIDTH)
             values = load_rows(v, places, is_key, DIM, WIDTH)
-            top, mass, mixed = absorb(queries, keys, values, is_seen, scale, top, mass, mixed)
+            top, mass, mixed = absorb(queries, keys, values, is_seen, scale, cap, top, mass, mixed)
     store_rows(out, rows, is_real, mixed / mass[:, None], DIM, WIDTH)
     tl.store(lse + rows, top + tl.log2(mass), is_real)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def _backward_queries(
-    q, k, v, out, lse, d_out, means, dq, blocks, slots, ahead, kv_heads, window, scale,
+    q, k, v, out, lse, d_out, means, dq, blocks, slots, ahead, kv_heads, window, scale, cap,
     GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, IN_STEPS: tl.constexpr,
 ):  # fmt: skip
@@ -130,15 +133,16 @@ def _backward_queries(
             else:
                 scores = product(queries, tl.trans(keys), None)
                 d_probs = product(grads, tl.trans(values), None)
-            probs = tl.exp2(tl.where(is_seen, scores * scale - norm[:, None], float("-inf")))
-            d_scores = probs * (d_probs - mean[:, None])
+            scores = soft_capped(scores * scale, cap)
+            probs = tl.exp2(tl.where(is_seen, scores - norm[:, None], float("-inf")))
+            d_scores = through_cap(probs * (d_probs - mean[:, None]), scores, cap)
             total = product(d_scores.to(keys.dtype), keys, total)
     store_rows(dq, rows, is_real, total * (scale * LN_2), DIM, WIDTH)
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "past"])
 def _backward_keys(
-    q, k, v, lse, d_out, means, dk, dv, blocks, depths, past, ahead, kv_heads, window, scale,
+    q, k, v, lse, d_out, means, dk, dv, blocks, depths, past, ahead, kv_heads, window, scale, cap,
     GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, IN_STEPS: tl.constexpr,
 ):  # fmt: skip
@@ -176,7 +180,8 @@ def _backward_keys(
             else:
                 scores = product(keys, tl.trans(queries), None)  # [keys, queries]
                 d_probs = product(values, tl.trans(grads), None)
-            scores = scores * scale - tl.load(lse + rows, is_real, 0)[None, :]
+            capped = soft_capped(scores * scale, cap)
+            scores = capped - tl.load(lse + rows, is_real, 0)[None, :]
             if at_edge:
                 back = tl.load(depths + tokens, is_real, 0)[None, :] - key_depths[:, None]
                 is_seen = back < window
@@ -186,7 +191,7 @@ def _backward_keys(
             probs = tl.exp2(scores)
             d_values = product(probs.to(grads.dtype), grads, d_values)
             d_scores = probs * (d_probs - tl.load(means + rows, is_real, 0)[None, :])
-            d_keys = product(d_scores.to(queries.dtype), queries, d_keys)
+            d_keys = product(through_cap(d_scores, capped, cap).to(queries.dtype), queries, d_keys)
     store_rows(dk, places, is_key, d_keys * (scale * LN_2), DIM, WIDTH)
     store_rows(dv, places, is_key, d_values, DIM, WIDTH)
 
@@ -194,12 +199,18 @@ def _backward_keys(
 class _TritonAttentionFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, tables: Tables, settings: tuple[Any, ...]
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        tables: Tables,
+        settings: tuple[Any, ...],
     ) -> Tensor:
         out, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
         tile = attention_tile("forward", q)
         blocks = tables.query_blocks(q.shape[1] // k.shape[1], tile["QUERIES"])
-        tensors = q, k, v, out, lse
+        tensors = q, k, v, out, lse, sinks
         launch(
             _forward, (len(blocks), k.shape[1]), *tensors, blocks, tables.slots, *settings, **tile
         )
@@ -209,7 +220,7 @@ class _TritonAttentionFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
+        q, k, v, out, lse, sinks = ctx.saved_tensors
         tables, tile, d_out = ctx.tables, attention_tile("queries", q), d_out.contiguous()
         assert len(k) == tables.past + len(q), "the paged cache has no gradient"
         dq, dk, dv, means = map(torch.empty_like, (q, k, v, lse))
@@ -220,7 +231,10 @@ class _TritonAttentionFunction(torch.autograd.Function):
         blocks = tables.key_blocks(tile["KEYS"])
         tensors = [q, k, v, lse, d_out, means, dk, dv, blocks, tables.depths, tables.past]
         launch(_backward_keys, (len(blocks), k.shape[1]), *tensors, *ctx.settings, **tile)
-        return dq, dk, dv, None, None
+        d_sinks = None
+        if ctx.needs_input_grad[3]:  # a sink takes its share of the softmax from the whole output
+            d_sinks = -((sinks * LOG2_E - lse).exp2() * means).sum(0).to(sinks.dtype)
+        return dq, dk, dv, d_sinks, None, None
 
 
 def attention(
@@ -231,12 +245,15 @@ def attention(
     scale: float,
     window: int | None = None,
     ahead: Tensor | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     if q.requires_grad and not attention_tile("keys", q):
         fall_back("Training's attention", "our kernel", "its heads are too wide", "plain PyTorch")
-        return op.reference(q, k, v, visibility, scale, window, ahead)
+        return op.reference(q, k, v, visibility, scale, window, ahead, cap, sinks)
     kv_heads, tables = k.shape[1], Tables.of(visibility, q.device)
-    settings = ahead, kv_heads, window or NO_WINDOW, scale * LOG2_E, q.shape[1] // kv_heads
+    scales = scale * LOG2_E, cap * LOG2_E if cap else None
+    settings = ahead, kv_heads, window or NO_WINDOW, *scales, q.shape[1] // kv_heads
     return _TritonAttentionFunction.apply(
-        q.contiguous(), k.contiguous(), v.contiguous(), tables, settings
+        q.contiguous(), k.contiguous(), v.contiguous(), sinks, tables, settings
     )

@@ -1,4 +1,4 @@
-"""Chooses attention's tiles for the chip at hand.
+"""What the chip at hand can do, and attention's tiles for it.
 
 Each tile fits its chip's shared memory, and in 16 bits spills no register up to a head size of 256.
 """
@@ -41,6 +41,12 @@ def chip_of(device: torch.device) -> int:
         return 0
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
+
+
+def uses_tensor_cores(x: Tensor) -> bool:
+    """Returns whether Triton multiplies `x` on tensor cores. If not, each thread holds whole rows
+    of both sides, and a large tile spills. cuBLAS does use Turing's."""
+    return x.itemsize == 2 and chip_of(x.device) != 75
 
 
 def attention_tile(kernel: Kernel, q: Tensor) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Triton kernels that compute attention for a decode step.
 
-A small batch splits each context among several programs (split-KV), to keep the whole GPU busy.
+Several programs share a context (split-KV). A small batch splits every context, to keep the whole
+GPU busy. A large batch splits only its long ones, so that none of them holds up the step.
 """
 
 import torch
@@ -11,18 +12,20 @@ from torch import Tensor
 from areno.internal import PageTable
 from areno_kernels.gpu.chips import attention_tile
 from areno_kernels.gpu.launch import blocks, launch
-from areno_kernels.gpu.tiles import LOG2_E, LOWEST, NO_WINDOW, absorb, load_rows, store_rows
+from areno_kernels.gpu.tiles import LOG2_E, NO_WINDOW, absorb, load_rows, softmax_start, store_rows
 
 _ENOUGH_PROGRAMS, _MOST_SPLITS = 512, 32
+# In a large batch, a split has at least this many keys. Spare splits cost time, so they are few.
+_LEAST_KEYS, _MOST_SPLITS_BY_LENGTH = 1024, 8
 
 
 @triton.jit(
-    do_not_specialize=["kv_heads", "group", "window"],
+    do_not_specialize=["kv_heads", "group", "window", "least_keys"],
     do_not_specialize_on_alignment=["lengths", "starts"],
 )
 def _attend(
-    q, k, v, out, lse, lengths, starts, pages, kv_heads, group, window, scale,
-    PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
+    q, k, v, out, lse, sinks, lengths, starts, pages, kv_heads, group, window, least_keys, scale,
+    cap, PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ):  # fmt: skip
     """Attends over one split of a token's context.
@@ -35,13 +38,18 @@ def _attend(
     rows, is_real = tl.program_id(0) * group + own, own < group
     length = tl.load(lengths + token).to(tl.int32)
     first = tl.maximum(length - window, 0)
-    span = tl.cdiv(length - first // KEYS * KEYS, splits * KEYS) * KEYS
+    span = tl.maximum(tl.cdiv(length - first // KEYS * KEYS, splits), least_keys)
+    span = tl.cdiv(span, KEYS) * KEYS
     begin = first // KEYS * KEYS + split * span
     end = tl.minimum(begin + span, length)
-    pages += tl.load(starts + token)
+    if split > 0 and begin >= end:
+        if lse is not None:
+            tl.store(lse + rows * splits + split, float("-inf"), is_real)
+        return
 
+    pages += tl.load(starts + token)
     queries = load_rows(q, rows, is_real, DIM, WIDTH)
-    top, mass = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    top, mass = softmax_start(sinks, head * group + own, own < tl.where(split == 0, group, 0))
     mixed = tl.zeros((QUERIES, WIDTH), tl.float32)
     for done in range(begin, end, KEYS):
         depths = done + tl.arange(0, KEYS)
@@ -49,8 +57,10 @@ def _attend(
         slots = tl.load(pages + depths // PAGE, is_seen, 0) * PAGE + depths % PAGE
         keys = load_rows(k, slots * kv_heads + head, is_seen, DIM, WIDTH)
         values = load_rows(v, slots * kv_heads + head, is_seen, DIM, WIDTH)
-        top, mass, mixed = absorb(queries, keys, values, is_seen[None, :], scale, top, mass, mixed)
-    mass = tl.maximum(mass, 1e-30)  # a split may have no keys
+        top, mass, mixed = absorb(
+            queries, keys, values, is_seen[None, :], scale, cap, top, mass, mixed
+        )
+    mass = tl.maximum(mass, 1e-30)  # a row that only pads the batch has no keys
     store_rows(out, rows * splits + split, is_real, mixed / mass[:, None], DIM, WIDTH)
     if lse is not None:
         tl.store(lse + rows * splits + split, top + tl.log2(mass), is_real)
@@ -62,12 +72,20 @@ def _join(parts, lse, out, splits, DIM: tl.constexpr, WIDTH: tl.constexpr, SPLIT
     rows = tl.program_id(0) * splits + own
     logs = tl.load(lse + rows, own < splits, float("-inf"))
     weights = tl.exp2(logs - tl.max(logs, 0))
-    mixed = tl.sum(load_rows(parts, rows, own < splits, DIM, WIDTH) * weights[:, None], 0)
+    is_written = logs > float("-inf")
+    mixed = tl.sum(load_rows(parts, rows, is_written, DIM, WIDTH) * weights[:, None], 0)
     tl.store(out + tl.program_id(0) * DIM + cols, mixed / tl.sum(weights, 0), cols < DIM)
 
 
 def paged_attention(
-    q: Tensor, k: Tensor, v: Tensor, table: PageTable, scale: float, window: int | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: PageTable,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     assert k.is_contiguous() and v.is_contiguous()
     (tokens, heads, dim), kv_heads, out = q.shape, k.shape[1], q.new_empty(q.shape)
@@ -76,6 +94,8 @@ def paged_attention(
     longest = min(window or NO_WINDOW, table.most_pages * table.page_size)
     wanted = blocks(_ENOUGH_PROGRAMS, tokens * kv_heads)
     splits = min(_MOST_SPLITS, wanted, blocks(longest, tile["KEYS"]))
+    by_length = min(_MOST_SPLITS_BY_LENGTH, longest // _LEAST_KEYS)
+    splits, least_keys = (by_length, _LEAST_KEYS) if by_length > splits else (splits, 0)
     parts, lse = out, None
     if splits > 1:
         parts = q.new_empty(tokens * heads, splits, dim, dtype=torch.float32)
@@ -83,8 +103,9 @@ def paged_attention(
     launch(
         _attend,
         (tokens * kv_heads, splits, blocks(group, tile["QUERIES"])),
-        *(q.contiguous(), k, v, parts, lse, table.lengths, table.starts, table.pages),
-        *(kv_heads, group, window or NO_WINDOW, scale * LOG2_E),
+        *(q.contiguous(), k, v, parts, lse, sinks, table.lengths, table.starts, table.pages),
+        *(kv_heads, group, window or NO_WINDOW, least_keys),
+        *(scale * LOG2_E, cap * LOG2_E if cap else None),
         PAGE=table.page_size, **tile,
     )  # fmt: skip
     if splits > 1:

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.internal import Matrix
+from areno_kernels.gpu.chips import uses_tensor_cores
 from areno_kernels.gpu.launch import blocks, launch, padded
 from areno_kernels.gpu.quantized import quantized_linear
 from areno_kernels.gpu.tiles import group_of_tile, matrix_tile, product
@@ -55,11 +56,12 @@ def _add_gradients(grad, x, buffer, ends, outputs, inputs, SIDE: tl.constexpr, R
 def _multiply(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     groups, depth, width = matrices.shape
     out, rows = x.new_zeros(len(x), width), 16 if len(x) <= 16 * groups else 64
+    cols, step = (128, 64) if uses_tensor_cores(x) else (64, 16)
     launch(
         _grouped,
-        (len(x) // rows + min(groups, len(x)), blocks(width, 128)),
+        (len(x) // rows + min(groups, len(x)), blocks(width, cols)),
         *(x, matrices, out, ends, groups, width, depth, matrices.stride(2), matrices.stride(1)),
-        GROUPS=padded(groups, 256), ROWS=rows, COLS=128, DEPTH=128 // x.itemsize, num_stages=3,
+        GROUPS=padded(groups, 256), ROWS=rows, COLS=cols, DEPTH=step, num_stages=3,
     )  # fmt: skip
     return out
 
@@ -76,11 +78,12 @@ class _TritonGroupedLinearFunction(torch.autograd.Function):
         grad, d_weight, (groups, outputs, inputs) = grad.contiguous(), None, ctx.weight.shape
         if ctx.needs_input_grad[1]:
             buffer, d_weight = gradient_buffer(ctx.weight)
+            side, rows = (128, 32) if uses_tensor_cores(grad) else (64, 16)
             launch(
                 _add_gradients,
-                (blocks(outputs, 128), blocks(inputs, 128), groups),
+                (blocks(outputs, side), blocks(inputs, side), groups),
                 *(grad, *ctx.saved_tensors, buffer, ctx.ends, outputs, inputs),
-                SIDE=128, ROWS=64 // grad.itemsize, num_warps=8, num_stages=3,
+                SIDE=side, ROWS=rows, num_warps=8, num_stages=3,
             )  # fmt: skip
         return _multiply(grad, ctx.weight, ctx.ends), d_weight, None
 

@@ -1,7 +1,8 @@
 """Triton kernels that compute the LM head.
 
 Logits stay in fp32 from the matrix product on, in both the sampler and the trainer. When only
-log-probs are needed, the logits are never written to GPU memory.
+log-probs are needed, the logits are never written to GPU memory. Where Triton cannot use tensor
+cores, cuBLAS computes them a chunk of rows at a time, and the same kernels read that chunk.
 """
 
 from typing import Any
@@ -11,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from areno_kernels.gpu.chips import uses_tensor_cores
 from areno_kernels.gpu.launch import blocks, launch
-from areno_kernels.gpu.linear import add_product
-from areno_kernels.gpu.tiles import matrix_tile
+from areno_kernels.gpu.linear import add_product, fp32_product
+from areno_kernels.gpu.tiles import matrix_tile, soft_capped, through_cap
 from areno_kernels.gradients import gradient_buffer
 
 _COLS = 128
@@ -22,16 +24,22 @@ _GRADS_AT_ONCE = 1 << 27
 _ROWS_AT_ONCE = 4096  # each row holds four sums for every _COLS tokens of the vocabulary
 
 
-def _tile(x: Tensor) -> dict[str, int]:
-    rows, warps = (16, 4) if len(x) <= 32 else (128, 8)
-    depth = 128 // x.itemsize
-    return {"ROWS": rows, "COLS": _COLS, "DEPTH": depth, "num_warps": warps, "num_stages": 3}
-
-
 def _over_tiles(kernel: Any, x: Tensor, weight: Tensor, cap: float | None, *others: Any) -> None:
-    tile, vocab = _tile(x), len(weight)
-    grid = blocks(len(x), tile["ROWS"]), blocks(vocab, _COLS)
-    launch(kernel, grid, x, weight, len(x), vocab, x.shape[1], cap and float(cap), *others, **tile)
+    is_fused, vocab = uses_tensor_cores(x), len(weight)
+    rows, warps = (128, 8) if is_fused and len(x) > 32 else (16, 4)
+    launch(
+        kernel,
+        (blocks(len(x), rows), blocks(vocab, _COLS)),
+        *((x, weight) if is_fused else (fp32_product(x, weight.T), None)),
+        *(len(x), vocab, x.shape[1], cap and float(cap), *others),
+        ROWS=rows, COLS=_COLS, DEPTH=64, num_warps=warps, num_stages=3,
+    )  # fmt: skip
+
+
+def _chunk_rows(x: Tensor, vocab: int) -> int:
+    """Returns how many rows may have their logits, or their gradients, in memory at a time."""
+    values = _GRADS_AT_ONCE if uses_tensor_cores(x) else _GRADS_AT_ONCE // 3
+    return max(1, values // vocab // 128) * 128
 
 
 @triton.jit
@@ -39,14 +47,15 @@ def _logits_tile(
     x, weight, count, vocab, hidden, cap,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    """Returns a tile of the logits, and its rows and columns. With no `weight`, `x` holds them."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     cols = tl.program_id(1) * COLS + tl.arange(0, COLS)
-    logits = matrix_tile(
-        x, rows, rows < count, weight, cols, cols < vocab, hidden, hidden, 1, DEPTH
-    )
-    if cap is not None:
-        logits = cap * (2 * tl.sigmoid(2 * logits / cap) - 1)
-    return logits, rows.to(tl.int64)[:, None], cols[None, :]
+    is_row, is_col = rows < count, cols < vocab
+    if weight is None:
+        logits = tl.load(x + rows[:, None] * vocab + cols, is_row[:, None] & is_col, 0)
+    else:
+        logits = matrix_tile(x, rows, is_row, weight, cols, is_col, hidden, hidden, 1, DEPTH)
+    return soft_capped(logits, cap), rows[:, None], cols[None, :]
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -98,8 +107,7 @@ def _d_logits(
     entropy, d_logprob = tl.load(facts + 2, is_row, 0), tl.load(facts + 3, is_row, 0)
     grads = -tl.exp(logprobs) * (d_logprob + tl.load(facts + 4, is_row, 0) * (logprobs + entropy))
     grads += tl.where(cols == tl.load(tokens + rows, is_row, 0), d_logprob, 0)
-    if cap is not None:
-        grads *= 1 - (logits / cap) * (logits / cap)
+    grads = through_cap(grads, logits, cap)
     tl.store(out + rows * vocab + cols, grads / temperature, is_row & (cols < vocab))
 
 
@@ -120,8 +128,12 @@ def _buffers(ctx: Any) -> tuple[Tensor | None, Tensor | None]:
 class _TritonHeadLogitsFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, cap: float | None) -> Tensor:
-        logits = x.new_empty(len(x), len(weight), dtype=torch.float32)
-        _over_tiles(_logits, x, weight, cap, logits)
+        if uses_tensor_cores(x):
+            logits = x.new_empty(len(x), len(weight), dtype=torch.float32)
+            _over_tiles(_logits, x, weight, cap, logits)
+        else:
+            logits = fp32_product(x, weight.T)
+            logits = logits.div_(cap).tanh_().mul_(cap) if cap else logits
         ctx.weight, ctx.cap = weight, cap
         ctx.save_for_backward(x, logits if cap else None)
         return logits
@@ -138,10 +150,8 @@ class _TritonHeadLogprobsFunction(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, cap: float | None, temperature: Tensor, tokens: Tensor
     ) -> tuple[Tensor, Tensor]:
-        found = []
-        for rows, *others in zip(
-            *(t.split(_ROWS_AT_ONCE) for t in (x, temperature, tokens)), strict=True
-        ):
+        found, size = [], _ROWS_AT_ONCE if uses_tensor_cores(x) else _chunk_rows(x, len(weight))
+        for rows, *others in zip(*(t.split(size) for t in (x, temperature, tokens)), strict=True):
             sums = temperature.new_empty(len(rows), blocks(len(weight), _COLS), 4)
             _over_tiles(_sums, rows, weight, cap, *others, sums)
             tops, masses, moments, chosen = sums.unbind(2)
@@ -159,7 +169,7 @@ class _TritonHeadLogprobsFunction(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x, tokens, *known), (buffer, d_weight) = ctx.saved_tensors, _buffers(ctx)
         facts, vocab, parts = torch.stack([*known, *grads], dim=1), len(ctx.weight), []
-        size = max(1, _GRADS_AT_ONCE // vocab // 128) * 128
+        size = _chunk_rows(x, vocab)
         for rows, *others in zip(*(t.split(size) for t in (x, tokens, facts)), strict=True):
             d_logits = x.new_empty(len(rows), vocab)
             _over_tiles(_d_logits, rows, ctx.weight, ctx.cap, *others, d_logits)

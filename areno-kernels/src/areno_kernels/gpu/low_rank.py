@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.internal import LowRankTerm
+from areno_kernels.gpu.chips import uses_tensor_cores
 from areno_kernels.gpu.launch import blocks, launch
 from areno_kernels.gpu.linear import add_product
 from areno_kernels.gpu.tiles import product
@@ -75,7 +76,9 @@ def _add(y: Tensor, x: Tensor, terms: Sequence[LowRankTerm]) -> Tensor:
     """Adds the terms to `y`, and returns their inner activations [terms, splits, tokens, rank]."""
     firsts, downs, ups, scales = zip(*terms, strict=True)
     (count, depth), ranks, widths = x.shape, tuple(map(len, downs)), tuple(map(len, ups))
-    splits, rows = (_SPLITS, 16) if count <= _FEW_TOKENS else (1, 64)
+    splits, rows = (
+        (_SPLITS, 16) if count <= _FEW_TOKENS else (1, 64 if uses_tensor_cores(x) else 32)
+    )
     steps, tiles = blocks(max(ranks), _RANKS), blocks(count, rows)
     inner = x.new_empty(len(terms), splits, count, steps * _RANKS, dtype=torch.float32)
     sizes = {"RANKS": ranks, "RANK": steps * _RANKS, "SPLITS": splits, "ROWS": rows, "STEP": _RANKS}

@@ -53,12 +53,39 @@ def product_in_steps(a, a_rows, a_is_real, b, b_rows, b_is_real, DIM: tl.constex
 
 
 @triton.jit
-def absorb(q, k, v, is_seen, scale, top, mass, mixed):
+def soft_capped(x, cap):
+    """Returns `cap * tanh(x / cap)`, or `x` if `cap` is None."""
+    if cap is not None:
+        x = cap * (2 * tl.sigmoid(2 * x / cap) - 1)
+    return x
+
+
+@triton.jit
+def through_cap(grads, capped, cap):
+    """Returns the gradient of `soft_capped`'s input, given its output and that one's gradient."""
+    if cap is not None:
+        grads *= 1 - (capped / cap) * (capped / cap)
+    return grads
+
+
+@triton.jit
+def softmax_start(sinks, heads, is_real):
+    """Returns an online softmax's first maximum and denominator, which count each head's sink."""
+    top, mass = tl.full(heads.shape, LOWEST, tl.float32), tl.zeros(heads.shape, tl.float32)
+    if sinks is not None:
+        top = tl.where(is_real, tl.load(sinks + heads, is_real, 0).to(tl.float32) / LN_2, top)
+        mass = tl.where(is_real, 1.0, mass)
+    return top, mass
+
+
+@triton.jit
+def absorb(q, k, v, is_seen, scale, cap, top, mass, mixed):
     """Adds one block of keys to an online softmax, whose scores are in base 2.
 
     Returns the new running maximum, denominator and weighted sum of values.
     """
-    scores = tl.where(is_seen, product(q, tl.trans(k), None) * scale, float("-inf"))
+    scores = soft_capped(product(q, tl.trans(k), None) * scale, cap)
+    scores = tl.where(is_seen, scores, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 1))
     weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
     mixed = product(weights.to(v.dtype), v, mixed * fade[:, None])
