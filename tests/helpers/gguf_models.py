@@ -150,6 +150,9 @@ def save(name, published=True, tokenizer=None, **changes):
     kind = getattr(transformers, architecture)
     torch.manual_seed(0)
     model = perturb(kind(kind.config_class(**copy.deepcopy(settings | changes))))
+    # A state that decays at once hides faults, and leaves only noise for the norm after it.
+    for key, parameter in model.named_parameters():
+        parameter.data -= 4 * key.endswith("A_log")
     model.save_pretrained("model", save_original_format=published)
     (tokenizer or usual_tokenizer()).save_pretrained("model")
     return transformers.AutoTokenizer.from_pretrained("model")

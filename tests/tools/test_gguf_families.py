@@ -79,8 +79,9 @@ def test_ollama_gives_our_best_logprobs(name):
     if name.startswith(("gemma3", "gemma4")):  # Ollama's own engine has windows one token longer
         config = Path("model/config.json")
         config.write_text(config.read_text().replace('"sliding_window": 9', '"sliding_window": 10'))
+    start = PROMPT.replace(" " * 4, " " * 2)  # Ollama's BPE may join a longer run out of order
     # Ollama gives no log-probs with half a character, so the prompt is one that a word follows.
-    for prompt in (PROMPT + ending for ending in string.ascii_letters + string.punctuation):
+    for prompt in (start + ending for ending in string.ascii_letters + string.punctuation):
         best = our_logprobs(tokens := tokenizer.encode(prompt)).topk(20)
         if tokenizer.decode(best.indices[0]).strip().isalnum():
             break

@@ -6,13 +6,12 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from tokenizers import pre_tokenizers
 
 from helpers import templates
 from helpers.commands import succeeds, write_rows
 from helpers.gguf_models import save
 from helpers.gguf_programs import ask_ollama, llama_cpp, ollama, require
-from helpers.gguf_tokenizers import sentencepiece
+from helpers.gguf_tokenizers import byte_level, sentencepiece
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}
 BOOK = {"name": "book", "description": "Book a trip.", "parameters": PARAMETERS}
@@ -36,7 +35,9 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 def save_with(template):
     """Saves a model with a published chat template, and returns its tokenizer."""
     tokenizer = templates.tokenizer_for(template, bos="<bos>")
-    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.backend_tokenizer.pre_tokenizer = byte_level("qwen2").backend_tokenizer.pre_tokenizer
+    # A tiny model learns a call more surely if its tags are not spelt out.
+    tokenizer.add_tokens(["<function=", "</function>", "<parameter=", "</parameter>"])
     family, _ = BUILT_IN.get(template, ("qwen3", None))
     if family.startswith("gemma"):  # Ollama takes any tokenizer of theirs for SentencePiece
         specials = [token for token in tokenizer.added_tokens_decoder.values() if token.special]
@@ -162,13 +163,13 @@ def test_a_tuned_model_calls_a_tool_in_a_built_in_format_from_the_tokens_it_know
     require("ollama", "llama-server")
     tokenizer, question = save_with(template), chat_of("user")
     reply = {"role": "assistant", "content": "", "tool_calls": [CALL]}
-    tuned_with("--lr 2e-3 --max-steps 150", [{"messages": [*question, reply], "tools": TOOLS}])
+    tuned_with("--lr 3e-3 --max-steps 80", [{"messages": [*question, reply], "tools": TOOLS}])
     with ollama("out") as client:
-        ask = partial(ask_ollama, client, "/api/chat", {"num_predict": 128}, messages=question)
-        (call,) = ask(tools=TOOLS, think=False)["message"]["tool_calls"]
+        ask = partial(ask_ollama, client, "/api/chat", messages=question, think=False)
+        (call,) = ask(tools=TOOLS)["message"]["tool_calls"]
         assert CALL["function"].items() <= call["function"].items()
         expected = tokenizer.encode(own(tokenizer, question), add_special_tokens=False)
-        assert ask(think=False)["prompt_eval_count"] == len(expected)
+        assert ask({"num_predict": 1})["prompt_eval_count"] == len(expected)
     options = {"enable_thinking": False}
     (call,) = reply_in_llama_cpp(question, tools=TOOLS, chat_template_kwargs=options)["tool_calls"]
     assert json.loads(call["function"]["arguments"]) == CALL["function"]["arguments"]

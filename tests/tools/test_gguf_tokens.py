@@ -66,6 +66,10 @@ def test_a_tokenizer_that_the_programs_would_not_follow_is_refused(tokenizer, ch
     assert [path.name for path in Path().iterdir()] == ["model"]
 
 
+def test_a_qwen_model_with_another_familys_tokenizer_is_named():
+    assert "as Qwen2 does" in export("qwen3", byte_level("dbrx"))[1]
+
+
 def test_a_token_that_swallows_spaces_is_named():
     tokenizer = byte_level("qwen2")
     tokenizer.add_tokens([transformers.AddedToken("<hungry>", rstrip=True)])

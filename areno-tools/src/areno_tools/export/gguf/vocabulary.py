@@ -21,6 +21,8 @@ def _description(source: Source) -> dict[str, Any]:
 
 def tokenizer_kind(source: Source, family: Family) -> TokenizerKind:
     """Raises `LookupError`, with the reason, if llama.cpp cannot follow the tokenizer."""
+    if not hasattr(source.tokenizer, "backend_tokenizer"):
+        raise LookupError(f"it loads as {type(source.tokenizer).__name__}, not from tokenizer.json")
     described = _description(source)
     if described["model"]["type"] != "BPE":
         raise LookupError(f"it is a {described['model']['type']} and not a BPE")

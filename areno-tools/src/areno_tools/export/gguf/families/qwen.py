@@ -13,20 +13,30 @@ from areno_tools.export.gguf.family import Family, NamedTensors
 from areno_tools.export.gguf.tokenizer_kinds import TokenizerKind, cuts_at_marks
 
 
-class Qwen2(Family):
+class _Qwen(Family):
+    def own_tokenizer(self, kind: TokenizerKind) -> TokenizerKind:
+        if kind.pre_tokenizer == "qwen2":
+            return kind
+        difference = "Ollama splits text for every Qwen model as Qwen2 does, and not as this one."
+        if kind.pre_tokenizer == "qwen35":
+            difference = cuts_at_marks("Ollama")
+        return replace(kind, differences=(*kind.differences, difference))
+
+
+class Qwen2(_Qwen):
     architectures = ("Qwen2ForCausalLM",)
     model_types = ("qwen2",)
     arch = gguf.MODEL_ARCH.QWEN2
     has_biases: ClassVar = True
 
 
-class Qwen3(Family):
+class Qwen3(_Qwen):
     architectures = ("Qwen3ForCausalLM",)
     model_types = ("qwen3",)
     arch = gguf.MODEL_ARCH.QWEN3
 
 
-class _Experts(Family):
+class _Experts(_Qwen):
     def describe(self, writer: gguf.GGUFWriter) -> None:
         super().describe(writer)
         writer.add_expert_count(self.hf.num_experts)
@@ -48,7 +58,7 @@ class Qwen3Moe(_Experts):
             yield "norm_topk_prob turned off"
 
 
-class Qwen35(Family):
+class Qwen35(_Qwen):
     architectures = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
     model_types = ("qwen3_5_text",)
     arch = gguf.MODEL_ARCH.QWEN35
@@ -85,11 +95,6 @@ class Qwen35(Family):
         writer.add_ssm_group_count(hf.linear_num_key_heads)
         writer.add_ssm_time_step_rank(hf.linear_num_value_heads)
         writer.add_ssm_inner_size(hf.linear_num_value_heads * hf.linear_value_head_dim)
-
-    def own_tokenizer(self, kind: TokenizerKind) -> TokenizerKind:
-        # Ollama splits text for every Qwen model as Qwen2 does.
-        is_published = kind.pre_tokenizer == "qwen35"
-        return replace(kind, differences=(cuts_at_marks("Ollama"),)) if is_published else kind
 
     def converted(self, name: str, tensor: Tensor) -> NamedTensors:
         match name.removesuffix(".weight").partition(".linear_attn.")[2]:
