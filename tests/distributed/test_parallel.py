@@ -181,7 +181,7 @@ def test_a_group_stays_on_one_replica_and_a_registered_model_reaches_every_rank(
     with areno.Trainer(2, own_ckpt) as trainer:
         prompts, params = [[5] * 64, [6] * 64], SamplingParams(max_new_tokens=2, ignore_eos=True)
         results = trainer.rollout_token_batch(prompts, 4, params)
-        assert 0 < trainer._driver.engine.scheduler.pool._used < 64 / 16 + 8
+        assert 0 < trainer._driver.engine.scheduler.pool.used < 64 / 16 + 8
         assert 2 * 64 < trainer._driver.engine.computed_tokens < 2 * 64 + 8 * 17
         rows = [
             TrainSequence.from_rollout(r.prompt_tokens, s, 1) for r in results for s in r.sequences

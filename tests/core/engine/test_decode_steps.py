@@ -45,6 +45,16 @@ def test_a_replayed_step_runs_no_python_of_the_models_and_gives_the_same_bits(ck
     assert len(captures) == len(set(captures)) > 2 and len(passes) <= len(captures) + 3
 
 
+def test_the_first_capture_can_bring_every_smaller_one(ckpt, captures):
+    model = tiny.ours(ckpt)
+    engine = make_engine(model)
+    engine._executors._steps.captures_smaller = True
+    generate(engine, [(PROMPT, SamplingParams(max_new_tokens=2, ignore_eos=True))] * 12)
+    assert captures == [16, 8, 4, 2, 1]
+    assert generate(engine, mixed_requests()) == generate(eager_engine(model), mixed_requests())
+    assert len(captures) == 5
+
+
 @pytest.mark.parametrize("name", ["qwen3.5-moe-text", "gemma4-text", "ling3"])
 def test_states_windows_and_routes_replay_and_run_ahead(family, name, captures, caplog):
     found = []
@@ -52,6 +62,7 @@ def test_states_windows_and_routes_replay_and_run_ahead(family, name, captures, 
         config = ArenoConfig(runtime={"eager_decode": eager, "kv_block_size": 4})
         with Trainer(1, family(name, True), custom_config=config) as trainer:
             trainer._driver.engine.runs_ahead = not eager
+            trainer._driver.local.executor._steps.captures_smaller = not eager
             params = SamplingParams(max_new_tokens=20, seed=0, stop_token_ids=[*range(50)])
             first = trainer.rollout_token_batch([[*range(300, 311)]], 6, params)[0]
             turns = [first.prompt_tokens + each.resp_tokens + [9] for each in first.sequences]

@@ -106,7 +106,7 @@ class Simulation:
         assert all(page.holders == count for page, count in holders.items())
         assert self.pool.available == self.pool.capacity - len(holders)
         owned = [page.index for page in (*holders, *self.pool._idle)]
-        assert sorted(owned) == list(range(self.pool._used))
+        assert sorted(owned) == list(range(self.pool.used))
 
     def drain(self, rng):
         for _ in range(5000):

@@ -66,6 +66,8 @@ class DecodeSteps:
         self._address: int | None = None
         self._graphs: Graphs | None = None
         self._replays: dict[int, Callable[[], Tensor]] = {}
+        # A batch shrinks as its sequences end, and a GPU's capture would stall some later rollout.
+        self.captures_smaller = model.placement.on_gpu
 
     def run(
         self,
@@ -104,18 +106,28 @@ class DecodeSteps:
             )
         if size in self._replays:
             return self._replays[size]()[:count]
+        hidden = self._capture(size, cache)
+        if self.captures_smaller and self._graphs:
+            for smaller in sorted({*map(bucket, range(1, size))} - {*self._replays}, reverse=True):
+                padding = _packed(decodes.without_rows(), smaller, cache, [])
+                self._buffer[: len(padding)] = upload(padding, placement.device)
+                self._capture(smaller, cache)
+        return hidden[:count]
+
+    def _capture(self, size: int, cache: PagedCache) -> Tensor:
+        """Runs the step that the buffer describes, and keeps its graph if there can be one."""
 
         def step() -> Tensor:
             return self._model(self._forest(size, cache), cache)
 
         if not self._graphs:
-            return step()[:count]
+            return step()
         hidden, replay = self._graphs.capture(step)
         if replay:
             self._replays[size] = replay
         else:
             self._graphs = None
-        return hidden[:count]
+        return hidden
 
     def follow(self, cache: PagedCache) -> None:
         """Forgets the graphs on every rank of a replica if the cache has moved on any, as the ranks

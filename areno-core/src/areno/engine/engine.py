@@ -1,6 +1,7 @@
 """The inference engine of one replica. Callers submit requests, step, and read the outputs."""
 
 import gc
+import heapq
 import itertools
 import logging
 from collections.abc import Hashable, Sequence
@@ -20,6 +21,8 @@ from areno.nn.model import Model
 
 # Below this many tokens, a prefill is too small to be why its pass does not fit.
 _SMALLEST_PREFILL = 256
+# A cache grows by at least this factor, because its graphs must then be captured again.
+_GROWTH = 1.5
 _LOG = logging.getLogger("areno")
 
 
@@ -62,6 +65,8 @@ class Engine:
         self.max_running_seqs: int | None = None
         # Each decode step is planned and queued while the one before it computes.
         self.runs_ahead = model.placement.on_gpu and model.can_replay
+        # If set, the cache has only this many of the pool's pages, and grows when it needs more.
+        self.mapped_pages: int | None = None
         self._ahead: ForwardPass | None = None
         self._ids, self._passes = itertools.count(), itertools.count()
 
@@ -96,12 +101,19 @@ class Engine:
         return self.scheduler.pool.capacity * self.scheduler.pool.page_size
 
     @property
+    def _cache_pages(self) -> int:
+        capacity = self.scheduler.pool.capacity
+        return capacity if self.mapped_pages is None else min(self.mapped_pages, capacity)
+
+    @property
     def _cache_size(self) -> CacheSize:
-        own = self.scheduler
-        window = own.windows.capacity * own.pool.page_size if own.windows else 0
+        own, pages, size = self.scheduler, self._cache_pages, self.scheduler.pool.page_size
+        window = own.windows.capacity if own.windows else 0
+        if pages < own.pool.capacity:  # no page is evicted yet, so each takes one place at most
+            window = min(window, pages)
         states = own.states.capacity if own.states else 0
-        slots: dict[Kind, int] = {"tokens": self._slots, "window": window, "states": states}
-        return CacheSize(slots, own.pool.page_size)
+        slots: dict[Kind, int] = {"tokens": pages * size, "window": window * size, "states": states}
+        return CacheSize(slots, size)
 
     def submit(
         self,
@@ -158,7 +170,7 @@ class Engine:
         """Runs one forward pass, and returns the requests' outputs."""
         try:
             started, self._ahead = self._ahead, None
-            pending = started or self._prepare(self.scheduler.plan())
+            pending = started or self._prepare(self._plan())
             passes, plan = [] if started else [pending], pending.plan
             if not plan.token_count:
                 return []
@@ -177,6 +189,24 @@ class Engine:
         gc.collect()  # the error's frames hold the cache and the activations, in a cycle
         return []
 
+    def _plan(self) -> Plan:
+        """Plans the next pass. The cache grows if the pass needs more pages, or if the cache is
+        empty and much smaller than what the requests may fill."""
+        pool, mapped = self.scheduler.pool, self._cache_pages
+        was_empty, plan = not pool.used, self.scheduler.plan()
+        is_outgrown = pool.used > mapped
+        if mapped == pool.capacity or not (was_empty or is_outgrown):
+            return plan
+        lengths = (request.max_length for request in self._requests.values())
+        longest = heapq.nlargest(self.scheduler.max_running, lengths)
+        reachable = sum(-(-length // pool.page_size) for length in longest)
+        if is_outgrown or reachable > _GROWTH * mapped:
+            self.mapped_pages = max(reachable, int(_GROWTH * mapped))
+        if was_empty:
+            return plan
+        self.scheduler.restart()  # the larger cache starts empty
+        return self.scheduler.plan()
+
     def _shrink_prefills(self, plan: Plan) -> bool:
         """Halves the tokens that a pass prefills, if they are many, and returns whether it did."""
         largest = plan.prefilled_tokens  # an image may overrun the limit
@@ -190,7 +220,7 @@ class Engine:
     def _shrink_cache(self) -> bool:
         """Shrinks the cache by a quarter if all requests still fit, and returns whether it did."""
         pool = self.scheduler.pool
-        pages = pool.capacity * 3 // 4
+        pages = self._cache_pages * 3 // 4
         if pages * pool.page_size < max(each.max_length for each in self._requests.values()):
             return False
         pool.capacity = pages
@@ -210,6 +240,8 @@ class Engine:
     def _can_run_ahead(self) -> bool:
         """Returns whether every running request's token after the next can be planned now."""
         if not (self.runs_ahead and self.scheduler.can_plan_ahead):
+            return False
+        if self.scheduler.pages_used_ahead > self._cache_pages:
             return False
         running = [self._requests[each.id] for each in self.scheduler.running]
         must_wait = (r.needs_last_token or r.sequence.computed + 1 >= r.max_length for r in running)

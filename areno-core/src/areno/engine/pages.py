@@ -52,7 +52,7 @@ class PagePool:
     def forget(self) -> None:
         """Drops every cached prefix."""
         assert self.held == 0
-        self._used = 0
+        self.used = 0  # the pages from this index on have never been handed out
         # These map a page, or None for the root, to those of its children that have tokens.
         self._written: dict[Page | None, list[Page]] = defaultdict(list)
         self._planned: dict[Page | None, list[Page]] = defaultdict(list)
@@ -109,9 +109,9 @@ class PagePool:
 
     def extend(self, pages: list[Page]) -> Page:
         """Appends an empty page to a held path, evicting a cached one if none is unused."""
-        if self._used < self.capacity:
-            index = self._used
-            self._used += 1
+        if self.used < self.capacity:
+            index = self.used
+            self.used += 1
         else:
             victim = next(iter(self._idle))
             children = self._written.pop(victim, None)

@@ -84,6 +84,10 @@ class Decodes:
     def __len__(self) -> int:
         return len(self.request_ids)
 
+    def without_rows(self) -> "Decodes":
+        empty = Contexts.of([], [], self.context.page_size)
+        return Decodes([], [], [], empty, self.window and empty, None)
+
     def as_chunks(self) -> list[Chunk]:
         """Returns these rows in the form that lets them share a forest with other chunks."""
         windows, chunks = self.window.rows() if self.window else None, []

@@ -128,6 +128,11 @@ class Scheduler:
         is_behind = any(each.computed != len(each.tokens) for each in running)
         return fits and len(running) <= self.max_batch_tokens and not is_behind
 
+    @property
+    def pages_used_ahead(self) -> int:
+        """Returns what `pool.used` would be after `plan_ahead`."""
+        return min(self.pool.used + self._new_pages(self.running, {}), self.pool.capacity)
+
     def plan_ahead(self, pending: Plan) -> Plan:
         """Plans the decode step after `pending`. Each token is an index into that one's output."""
         places = {request_id: place for place, request_id in enumerate(pending.sampling_ids)}

@@ -276,4 +276,6 @@ def configured(engine: E, plan: MemoryPlan, config: ArenoConfig) -> E:
     engine.max_running_seqs = plan.max_running_seqs
     engine.max_running = config.max_running_prompts
     engine.records_routes &= config.trains
+    if config.trains and engine.model.placement.on_gpu:  # every update unmaps the cache
+        engine.mapped_pages = 0
     return engine
