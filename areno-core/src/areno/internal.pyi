@@ -78,7 +78,9 @@ from .hardware.device import Placement as Placement
 from .hardware.device import device_warning as device_warning
 from .hardware.device import upload as upload
 from .hardware.device import why_no_gpu as why_no_gpu
+from .hardware.gpu_memory import FixedAddress as FixedAddress
 from .hardware.gpu_memory import pinned as pinned
+from .hardware.gpu_memory import release_memory as release_memory
 from .hardware.memory import available_bytes as available_bytes
 from .hardware.memory import trim_heap as trim_heap
 from .learner.learner import LossFn as LossFn
@@ -122,6 +124,7 @@ from .plugins.usercode import user_traceback as user_traceback
 from .rewards.spec import RewardSpec as RewardSpec
 from .rewards.spec import load_reward_fn as load_reward_fn
 from .rollout.reward_manager import MAX_SCORE as MAX_SCORE
+from .rollout.reward_manager import PartlyScored as PartlyScored
 from .rollout.samples import evaluated_rewards as evaluated_rewards
 from .rollout.samples import reward_parts as reward_parts
 from .rollout.samples import sample_metrics as sample_metrics

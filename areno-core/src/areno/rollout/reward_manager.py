@@ -36,6 +36,15 @@ class RewardSources:
         return bool(self.scorer or self.model or self.from_source)
 
 
+@dataclass(frozen=True)
+class PartlyScored:
+    """A group that the reward functions have scored, and the reward model has not."""
+
+    group: Sequence[Sample]
+    records: list[RewardRecord]
+    scores: list[Score]  # one for each record
+
+
 class RewardManager:
     def __init__(
         self,
@@ -66,26 +75,36 @@ class RewardManager:
         self, group: Sequence[Sample], metadata: Mapping[str, int], held_out: bool = False
     ) -> Pending[list[Sample]]:
         """Starts scoring the samples of one row."""
+        pending = self.start_functions(group, metadata, held_out)
+        return Pending(lambda: self.finish([pending.result()], held_out)[0], pending.calls)
+
+    def start_functions(
+        self, group: Sequence[Sample], metadata: Mapping[str, int], held_out: bool = False
+    ) -> Pending[PartlyScored]:
         sources, records = self.sources(held_out), self.records(group, metadata)
         pending = Pending(lambda: [Score()] * len(records))
         if sources.scorer and records:
             pending = sources.scorer.submit(records)
         for call in pending.calls:
             call.add_done_callback(self._driver.service.wake)
+        return Pending(lambda: PartlyScored(group, records, pending.result()), pending.calls)
 
-        def finish() -> list[Sample]:
-            scores = pending.result()
-            if sources.model:
-                terms = sources.model.score([record.messages for record in records])
-                scores = [s.plus("model", term) for s, term in zip(scores, terms, strict=True)]
-            each = iter(scores)
-            scored = (_scored(s, next(each), sources) if _is_whole(s) else s for s in group)
-            # --eval-reward has a scale of its own, to which the user's fixed rewards do not apply.
-            return [
-                *(map(self._with_fixed_reward, scored) if sources is self.for_training else scored)
-            ]
-
-        return Pending(finish, pending.calls)
+    def finish(self, parts: Sequence[PartlyScored], held_out: bool = False) -> list[list[Sample]]:
+        """Returns each group's scored samples. The reward model reads all of them as one batch."""
+        sources = self.sources(held_out)
+        scores = [score for part in parts for score in part.scores]
+        if sources.model and not all(score.failure for score in scores):
+            terms = sources.model.score([each.messages for part in parts for each in part.records])
+            scores = [s.plus("model", term) for s, term in zip(scores, terms, strict=True)]
+        each = iter(scores)
+        groups = [
+            [_scored(s, next(each), sources) if _is_whole(s) else s for s in part.group]
+            for part in parts
+        ]
+        # --eval-reward has a scale of its own, to which the user's fixed rewards do not apply.
+        if sources is not self.for_training:
+            return groups
+        return [[*map(self._with_fixed_reward, group)] for group in groups]
 
     def _with_fixed_reward(self, sample: Sample) -> Sample:
         """Applies --truncated-reward and --failure-reward."""

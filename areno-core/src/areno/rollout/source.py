@@ -48,6 +48,11 @@ class SourceContext:
         return self._driver.service
 
     @property
+    def reward_manager(self) -> RewardManager:
+        """For our own plugins, which are released with core. Others call `score`."""
+        return self._rewards
+
+    @property
     def has_rewards(self) -> bool:
         """Returns whether the user gave a reward function or a reward model."""
         return bool(self._rewards.for_training.scorer or self._rewards.for_training.model)
