@@ -1,13 +1,14 @@
 """A run on several ranks resumes under the same layout, or under another."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from areno import Trainer
-from areno.api import ArenoConfig, TrainSequence, sft_loss_fn
+from areno.api import ArenoConfig, SamplingParams, TrainSequence, sft_loss_fn
 from areno.checkpoint import export
 from areno.nn.weight_sharding import held_rows
 from helpers import tiny
@@ -91,6 +92,33 @@ def test_8_bit_moments_resume_under_other_layouts(ckpt, tmp_path):
         # Each of three roundings moves a value by under one level, which is at most 4 / 127 of it.
         for ours, theirs in zip(moments(trainer), expected, strict=True):
             assert max(map(tiny.relative_error, ours, theirs)) < 0.05
+
+
+def test_fsdp_keeps_its_graphs_only_while_the_weights_return_to_one_address(ckpt, monkeypatch):
+    blocks, forgotten = [], []
+
+    def allocate(_, size):
+        if not blocks:
+            blocks.append(torch.empty(size, dtype=torch.uint8))
+        return blocks[0].fill_(255)
+
+    params = SamplingParams(greedy=True, max_new_tokens=4)
+    config = ArenoConfig(fsdp=True, optimizer={"lr": 0})
+    with Trainer(2, ckpt, custom_config=config) as trainer:
+        worker = trainer._driver.local
+        memory = worker.model.weight_sharding._memory
+        monkeypatch.setattr(memory, "allocate", partial(allocate, memory))
+        monkeypatch.setattr(worker.executor, "forget_graphs", lambda: forgotten.append(step))
+        for step in range(3):
+            old = blocks.pop() if step == 2 else None  # while it is held, the next lies elsewhere
+            (result,) = trainer.rollout_token_batch([[3, 4]], 1, params)
+            storages = {p.untyped_storage().data_ptr() for p in worker.model.matrices()}
+            assert storages == {blocks[0].data_ptr()}
+            assert result.sequences[0].resp_tokens == tiny.oracle_greedy(
+                tiny.oracle(ckpt), [3, 4], 4
+            )
+            trainer.train([TrainSequence(tokens=[3, 4, 5])], sft_loss_fn)
+    assert forgotten == [0, 2] and old is not blocks[0]
 
 
 def test_fsdp_holds_a_share_and_saves_a_file_at_a_time(ckpt, tmp_path, monkeypatch):

@@ -3,6 +3,8 @@
 Each layer's matrices are one unit, and those outside the layers are one more. Vectors, adapters and
 a vision tower stay whole. `fully_shard` takes stand-ins, and a gathered stand-in lends its memory
 to the model's own parameter. So the layers and the kernels see the same plain tensors as ever.
+For generation, all the matrices are gathered into one block. On a GPU, that block keeps its address
+from one rollout to the next, so the CUDA graphs stay valid.
 
 A pass is a sweep over the layers, in which every rank must take part. Ranks have different numbers
 of micro-batches and shared prefixes, so they vote before each sweep, and one that has nothing to
@@ -20,10 +22,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, share_comm_ctx
 
-from areno.internal import Mesh, Model, WeightSharding
+from areno.internal import FixedAddress, Mesh, Model, WeightSharding, release_memory
 from areno.plugin import ArenoError, Group
 from areno_distributed.collectives import collective, handle_of
 from areno_distributed.zero import TensorParallelGradients
+
+_ALIGNMENT = 256  # bytes
 
 
 class _Sweep(IntEnum):
@@ -89,6 +93,7 @@ class _Unit:
             parameter.data = whole.data
             if trains:
                 whole.grad_dtype = torch.float32
+        self._stand_ins = [parameter.data for parameter in shapes]
         self.release()
         for parameter, shards in zip(shapes, self.module, strict=True):
             WeightSharding.attach(parameter, _Shards(shards, mesh.copies))
@@ -106,6 +111,24 @@ class _Unit:
 
     def release(self) -> None:
         self.module.reshard()
+
+    @property
+    def sizes(self) -> list[int]:
+        """Returns the bytes that each whole matrix takes in a block."""
+        return [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in self._parameters]
+
+    @torch.inference_mode(False)
+    def gather_into(self, block: Tensor) -> None:
+        """Moves the parameters to `block`, whole, until `leave_block`."""
+        self.gather()
+        for parameter, place in zip(self._parameters, block.split(self.sizes), strict=True):
+            whole = place[: parameter.nbytes].view(parameter.dtype).view(parameter.shape)
+            parameter.data = whole.copy_(parameter.data)
+        self.release()
+
+    def leave_block(self) -> None:
+        for parameter, stand_in in zip(self._parameters, self._stand_ins, strict=True):
+            parameter.data = stand_in
 
     def reduce(self, across_tp: TensorParallelGradients) -> None:
         """Adds every rank's gradients to the shards' own, and releases the unit."""
@@ -140,22 +163,35 @@ class FullySharded(WeightSharding):
         share_comm_ctx([unit.module for unit in units])  # or each would have streams of its own
         self._across_tp = TensorParallelGradients(model, mesh.tp)
         self._sweep, self._reached, self._is_gathered = _Sweep.NONE, 0, False
+        self._memory = FixedAddress(model.placement.device)
+        self._address: int | None = None
         for index, layer in enumerate(model.layers):
             layer.register_forward_pre_hook(partial(self._before_forward, index))
             layer.register_forward_hook(partial(self._after_forward, index))
 
     def gather(self) -> bool:
-        moves, self._is_gathered = not self._is_gathered, True
-        for unit in (self._outer, *self._layers) if moves else ():
-            unit.gather()
-        return moves
+        if self._is_gathered:
+            return False
+        units = self._outer, *self._layers
+        sizes = [sum(unit.sizes) for unit in units]
+        release_memory(self._memory.device)
+        with torch.inference_mode(False):
+            block = self._memory.allocate(sum(sizes))
+            for unit, own in zip(units, block.split(sizes), strict=True):
+                unit.gather_into(own)
+        before, self._address, self._is_gathered = self._address, block.data_ptr(), True
+        return self._address != before
 
     def release(self) -> None:
-        for unit in (self._outer, *self._layers) if self._is_gathered else ():
-            unit.release()
-        self._is_gathered = False
+        if self._is_gathered:
+            for unit in (self._outer, *self._layers):
+                unit.leave_block()
+            self._is_gathered = False
+            release_memory(self._memory.device)
 
     def close(self) -> None:
+        self.release()
+        self._memory.release()
         for unit in (self._outer, *self._layers):
             del unit.module
 

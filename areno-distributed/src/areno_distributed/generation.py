@@ -57,7 +57,8 @@ def _on_own_replica(leader: Worker, method: Callable[..., Any], *args: Any) -> A
 
 
 def gather_weights(worker: Worker) -> None:
-    if worker.model.weight_sharding.gather():
+    # The ranks of a replica must capture their collectives together.
+    if any(worker.mesh.tp.objects(worker.model.weight_sharding.gather())):
         worker.executor.forget_graphs()
 
 

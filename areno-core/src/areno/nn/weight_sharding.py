@@ -37,8 +37,8 @@ class WeightSharding:
         vars(parameter)[SHARDS] = shards
 
     def gather(self) -> bool:
-        """Makes all the weights whole, for generation, and returns whether they have moved. Every
-        rank of `group` must call this."""
+        """Makes all the weights whole, for generation, and returns whether they are at other
+        addresses than the last time. Every rank of `group` must call this."""
         return False
 
     def release(self) -> None:
