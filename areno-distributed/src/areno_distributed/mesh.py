@@ -10,10 +10,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from areno.internal import ArenoConfig, Mesh
 from areno.plugin import Group
-from areno_distributed.collectives import ProcessGroup
+from areno_distributed.collectives import ProcessGroup, handle_of
 
 # A rank may wait any length of time for its next command. Heartbeats find the stuck ranks.
 COLLECTIVE_TIMEOUT = timedelta(days=30)
+# A rank that hangs in NCCL still has a heartbeat. Every open-ended wait is on Gloo: for a command,
+# for another replica's micro-batches, or for a disk. So a healthy NCCL call waits for one pass.
+_LEAST_NCCL_TIMEOUT = timedelta(minutes=30)
 # Commands and other objects stay on Gloo, where waiting for them keeps no GPU busy.
 BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
 
@@ -32,7 +35,7 @@ def join_mesh(parallel: ArenoConfig, device_type: str) -> Mesh:
     shards = range(width if parallel.rollout_devices else 0)
     relays = ([*parallel.samplers[start::width], parallel.trainers[start]] for start in shards)
     trains = rank in parallel.trainers
-    return Mesh(
+    mesh = Mesh(
         tp=_group(axes["tp"]),
         cp=_group(axes["cp"]),
         dp=_group(axes["dp"]),
@@ -42,6 +45,11 @@ def join_mesh(parallel: ArenoConfig, device_type: str) -> Mesh:
         relay=own_group(relays, BACKENDS[device_type]),
         fsdp=axes["copies"] if parallel.shards_weights and trains else None,
     )
+    timeout = max(_LEAST_NCCL_TIMEOUT, timedelta(seconds=parallel.worker_timeout_s))
+    for group in (mesh.tp, mesh.cp, mesh.dp, mesh.copies, mesh.process_group, mesh.relay):
+        if device_type == "cuda" and group.size > 1:  # the group's own setter would reach Gloo too
+            handle_of(group)._get_backend(torch.device("cuda")).set_timeout(timeout)
+    return mesh
 
 
 def _axes(device_type: str, ranks: range, **sizes: int) -> dict[str, DeviceMesh]:

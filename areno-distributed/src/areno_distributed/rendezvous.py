@@ -76,6 +76,9 @@ def join_process_groups(store: Any, rank: int, parallel: ArenoConfig) -> tuple[M
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     if on_gpu := Placement.of(parallel.runtime).on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if Launcher.world_size() else rank)
+        # NCCL would register a CUDA graph's buffers, which can hang over expandable segments
+        # (pytorch#158029).
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         if not Launcher.world_size():  # read when a group is first used, so it has to stay set
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     device_type = "cuda" if on_gpu else "cpu"

@@ -78,6 +78,8 @@ def stored_tensors(
             sizes = sum(shard.whole_shape[0] for shard in parts), *parts[0].whole_shape[1:]
             whole = torch.empty(sizes, dtype=parts[0].parameter.dtype, device="meta")
         else:
+            for group in (model.tp, model.weight_sharding.group):
+                group.objects(None)  # waits for the writer's disk on the host, with no time limit
             whole = whole_tensor(parts, model.tp)
         if not model.places:
             yield own_name, whole
