@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import areno
-from areno.run.defaults import choose_length, total_steps
+from areno.checkpoint.source import Source
+from areno.run.defaults import choose_for_model, choose_length, total_steps
 from areno.run.recipe import choose_algorithm
 from helpers import tiny
 from helpers.commands import areno as command
@@ -124,6 +125,26 @@ def test_any_length_gets_a_schedule_that_holds_together(rows, batch, algo):
 )
 def test_the_batch_follows_the_rows_and_the_replicas(train, rows, flags, batch):
     assert int(chosen(train(replies(rows), f"--dry-run {flags}"))["batch-size"]) == batch
+
+
+@pytest.mark.parametrize(
+    ("algo", "rows", "gpus", "batch"),
+    [
+        ("gspo", 100, 1, 4),
+        ("gspo", 100, 8, 8),
+        ("gspo", 1100, 1, 16),
+        ("gspo", 7473, 1, 32),
+        ("gspo", 7473, 8, 64),
+        ("gspo", 10**6, 8, 256),
+        ("sft", 3000, 1, 8),
+        ("sft", 3000, 8, 32),
+    ],
+)
+def test_gpus_get_full_batches_if_enough_steps_remain(ckpt, algo, rows, gpus, batch):
+    flags = {"algo": algo, "ckpt": "any", "dataset_path": "any", "world_size": gpus}
+    algorithm = choose_algorithm(None, flags | {"plan_gpu_gb": 80, "dry_run": True})
+    choose_for_model(algorithm, Source(ckpt), rows)
+    assert algorithm.config.batch_size == batch
 
 
 def test_online_takes_the_rate_of_any_other_run_and_keeps_it_constant(train, ckpt):

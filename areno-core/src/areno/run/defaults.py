@@ -21,6 +21,8 @@ from areno.trainer.memory_plan import MemoryPlan
 # AdamW moves every weight by about the rate, so a layer's output moves in proportion to its width.
 _REFERENCE_WIDTH, _LEAST_WIDTH = 4096, 512
 _FEWEST_STEPS_AT_A_LARGER_BATCH = 256
+# A GPU decodes this many sequences in little more time than a few, so a step on it is worth more.
+_SAMPLES_THAT_FILL_A_GPU, _FEWEST_STEPS_TO_FILL_GPUS = 256, 64
 _MOST_EPOCHS = 10
 # The plan reserves memory for a whole chunk of logits, which a row this short does not take.
 _ALWAYS_TRIED_TOKENS = 256
@@ -57,9 +59,9 @@ def choose_for_model(algorithm: Algorithm[Any], source: Source, rows: int) -> No
     """Chooses the precision, the rate and the batch, which the plan of memory depends on."""
     config: RunConfig = algorithm.config
     defaults, sdk_config = algorithm.defaults, config.sdk_config()
+    placement = Placement.of(sdk_config.runtime)
     if config.dtype == "auto":
-        dtype = Placement.of(sdk_config.runtime).dtype
-        config = config.with_chosen(dtype=str(dtype).removeprefix("torch."))
+        config = config.with_chosen(dtype=str(placement.dtype).removeprefix("torch."))
 
     width = max(build_skeleton(source).config.hidden_size, _LEAST_WIDTH)
     lr = defaults.lr * _REFERENCE_WIDTH / width
@@ -68,12 +70,14 @@ def choose_for_model(algorithm: Algorithm[Any], source: Source, rows: int) -> No
         lr *= min(20, max(5, 10 * 32 / (saved.get("lora_alpha") or lora.alpha)))
     config = config.with_defaults(lr=max(float(f"{lr:.2g}"), config.min_lr or 0))
 
-    samples = bool(config.rollout_plan().n_samples)
-    replicas = max(sdk_config.replicas, sdk_config.sampling_replicas * samples)
+    samples = config.rollout_plan().n_samples
+    replicas = max(sdk_config.replicas, sdk_config.sampling_replicas * bool(samples))
+    most = min(rows / _FEWEST_STEPS_AT_A_LARGER_BATCH, 4 * defaults.batch_size * replicas)
+    if placement.on_gpu:
+        filling = _SAMPLES_THAT_FILL_A_GPU / samples if samples else defaults.batch_size
+        most = max(most, min(rows / _FEWEST_STEPS_TO_FILL_GPUS, filling * replicas))
     batch = defaults.batch_size
-    while 2 * batch <= min(
-        rows / _FEWEST_STEPS_AT_A_LARGER_BATCH, 4 * defaults.batch_size * replicas
-    ):
+    while 2 * batch <= most:
         batch *= 2
     algorithm.config = config.with_defaults(batch_size=math.ceil(batch / replicas) * replicas)
 
