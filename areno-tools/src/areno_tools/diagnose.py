@@ -4,7 +4,6 @@ import json
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from importlib import metadata
 
 import click
@@ -76,8 +75,16 @@ def _gpu_findings() -> Iterator[tuple[str, str]]:
         yield from () if warning else [("OK", f"Computing on the CPU: {reason}.")]
         return
     yield "OK", f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    with suppress(ArenoError):  # reported with its plugin
+    try:
         kernels = kernels_for("cuda")
+    except ArenoError:
+        return  # reported with its plugin
+    try:
+        if kernels.try_launch:
+            kernels.try_launch(torch.device("cuda"))
+    except ArenoError as error:
+        yield "FAIL", str(error)
+    else:
         yield "OK" if kernels.ops else "WARN", kernels.summary
 
 

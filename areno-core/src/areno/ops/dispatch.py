@@ -33,6 +33,8 @@ class Kernels:
     widens_bf16: bool = False  # True if its matrix products take bf16 weights with fp32 activations
     multiplies_bf16: bool = False  # True if the processor's bf16 dot products speed them up
     is_batch_invariant: bool = False  # True if a row's result has the same bits in any batch
+    # For `areno check`: runs a kernel, and raises `ArenoError` if it cannot.
+    try_launch: Callable[[torch.device], None] | None = None
 
 
 @cache

@@ -29,6 +29,7 @@ def _kernels() -> Kernels:
         ranking,
         rowwise,
         sampling,
+        trial,
     )
 
     ops: dict[str, Callable[..., Any]] = {
@@ -55,7 +56,8 @@ def _kernels() -> Kernels:
     extras = {"flash-attn": "flash_attn", "flash-linear-attention": "fla"}
     found = "; ".join(f"{k} is {'not ' * (not find_spec(v))}installed" for k, v in extras.items())
     dtypes = frozenset({torch.float32, torch.bfloat16, torch.float16})
-    return Kernels(ops, dtypes, f"Triton kernels; {found}.", graphs.CudaGraphs)
+    summary = f"Triton kernels; {found}."
+    return Kernels(ops, dtypes, summary, graphs.CudaGraphs, try_launch=trial.try_launch)
 
 
 KERNELS = _kernels()
