@@ -1,5 +1,6 @@
 """The fallback computes what `transformers` does, or refuses the model."""
 
+from dataclasses import replace
 from functools import cache
 
 import peft
@@ -11,10 +12,12 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from areno import Trainer, testing
 from areno.api import ArenoError, SamplingParams, TrainSequence, grpo_loss_fn
 from areno.api.roles import ModelRole
-from areno.checkpoint.build import build_skeleton
+from areno.batch.forest import merge
+from areno.checkpoint.build import build_skeleton, load_model
 from areno.checkpoint.source import Source
+from areno.hardware.device import Placement
 from areno.nn.cache import mixers
-from areno_models_transformers.layers import HostedAttention
+from areno_models_transformers.layers import HostedAttention, HostedLinear
 from helpers import architectures, families, tiny
 from helpers.adapters import (
     assert_same_scores,
@@ -259,3 +262,45 @@ def test_a_sigmoid_router_is_balanced_as_it_is_natively(family):
             metrics = learn(trainer, steps=1)
         found.append([metrics["router_aux_loss"], metrics["grad_norm"]])
     assert found[1] == pytest.approx(found[0], rel=1e-4)
+
+
+def with_16_bit_activations(folder):
+    """Returns the model as a GPU would hold it, on the reference ops."""
+    model = load_model(Source(folder), placement=Placement(dtype=torch.bfloat16))
+    model.placement = replace(model.placement, widens=False)
+    model._narrow_activations()
+    return model
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_on_a_gpu_the_models_own_code_gets_16_bit_activations(saved, name):
+    model, (forest, _), seen = with_16_bit_activations(saved(name)), merge([[*range(20, 32)]]), []
+    for layer in model.layers:
+        layer.register_forward_hook(lambda _, x, y: seen.append(y[0].dtype))
+    for module in model.layers.modules():
+        if isinstance(module, HostedLinear):
+            module.register_forward_hook(lambda _, x, y: seen.extend([x[0].dtype, y.dtype]))
+    hidden = model(forest)
+    assert {*seen} == {torch.bfloat16}
+    hidden.float().square().sum().backward()
+    assert all(p.grad.isfinite().all() for p in model.layers.parameters() if p.grad is not None)
+    exact = model._exactly(forest, None)
+    assert ((hidden - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.05
+
+
+@pytest.mark.parametrize(
+    "needs_fp32",
+    [lambda x: x @ torch.eye(x.shape[-1]), lambda x: x * 300 * 300 * 300 / 300 / 300 / 300],
+    ids=["a matrix of its own", "an overflow"],
+)
+def test_code_that_fails_in_16_bits_stays_in_fp32(saved, monkeypatch, needs_fp32):
+    mlp = transformers.models.mistral.modeling_mistral.MistralMLP
+    forward, (forest, _) = mlp.forward, merge([[*range(20, 32)]])
+    monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, needs_fp32(x)))
+    model = load_model(Source(saved(MISTRAL)))
+    exact = model(forest)
+    for matrix in model.matrices():
+        matrix.data = matrix.data.half()
+    model.placement = replace(model.placement, dtype=torch.float16, widens=False)
+    model._narrow_activations()
+    assert (model(forest) - exact).norm() < 0.01 * exact.norm()

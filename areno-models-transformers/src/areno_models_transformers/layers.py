@@ -1,6 +1,7 @@
 """Stand-ins for the layers of `transformers`, with the same names and calls.
 
-The model's own code computes in fp32. Products and attention take the placement's dtype.
+Products and attention take the placement's dtype. The model's own code between them computes in
+that dtype too on a GPU, and in fp32 on a CPU.
 """
 
 import inspect
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ class Pass:
     dtype: torch.dtype
     recompute: bool = False
     offload: bool = False
+    own_dtype: torch.dtype = torch.float32  # of the activations that the model's own code gets
     is_exact: bool = False  # products then round nothing, whatever the matrices' dtype
 
     @contextmanager
@@ -64,14 +67,15 @@ class HostedLinear(Linear):
         self.is_transposed = is_transposed
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1]).to(CURRENT.get().dtype)
+        current = CURRENT.get()
+        rows = x.reshape(-1, x.shape[-1]).to(current.dtype)
         if self.splits_inputs:
             rows = self.cuts["weight"][0].of(self.tp.fan_out(rows))
         y = super().forward(rows)
         if self.gathers_outputs:
             (own,) = self.cuts["weight"]
             y = self.tp.fan_in(F.pad(y, (own.start, own.whole - own.start - own.size)))
-        return y.view(*x.shape[:-1], y.shape[1]).float()
+        return y.view(*x.shape[:-1], y.shape[1]).to(current.own_dtype)
 
 
 class HostedExperts(ExpertBank):
@@ -103,10 +107,10 @@ class HostedExperts(ExpertBank):
     def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
         (x, chosen, weights), current = (*inputs, *named.values()), CURRENT.get()
         if current.forest.routing is not None and self.reports_routing:
-            logits = self._logits.pop().view(-1, self.count)
+            logits = self._logits.pop().view(-1, self.count).float()
             scores = logits.sigmoid() if self._is_sigmoid else logits.softmax(1)
             current.forest.note_routing(self, scores, chosen)
-        return self.mix(x.to(current.dtype), chosen.long(), weights).float()
+        return self.mix(x.to(current.dtype), chosen.long(), weights.float()).to(current.own_dtype)
 
     def matrix(self, name: str) -> Matrix:
         return unrounded(getattr(self, name)) if CURRENT.get().is_exact else getattr(self, name)
@@ -133,7 +137,7 @@ class HostedAttention(Mixer):
             k, v = current.cache.write(self, current.forest, k, v)
         extras = {"cap": options.get("softcap"), "sinks": options.get("s_aux")}
         mixed = attend(q, k, v, current.forest, scale, self.window, whole_images, **extras)
-        return mixed[None, :, :, :value_dim].float()
+        return mixed[None, :, :, :value_dim].to(current.own_dtype)
 
     def _by_token(self, x: Tensor) -> Tensor:
         x, missing = x[0].transpose(0, 1), self.call.dim - x.shape[3]
@@ -165,6 +169,23 @@ def same_norm(original: nn.Module) -> HostedNorm | None:
         if torch.allclose(theirs, F.rms_norm(x, x.shape, weight + offset, eps), atol=1e-5):
             return HostedNorm(len(x), eps, offset)
     return None
+
+
+def widen_inputs(trunk: nn.Module) -> None:
+    """Gives fp32 inputs to the modules that keep the code of `transformers` and fp32 weights, such
+    as a LayerNorm or a router. A norm's output returns to the dtype of its input."""
+    for module in trunk.modules():
+        has_weights = any(True for _ in module.parameters(recurse=False))
+        is_theirs = type(module).__module__.startswith(("torch.", "transformers."))
+        if has_weights and is_theirs and not any(True for _ in module.children()):
+            is_norm = "Norm" in type(module).__name__
+            vars(module)["forward"] = partial(_in_fp32, module.forward, is_norm)
+
+
+def _in_fp32(forward: Callable[..., Any], is_norm: bool, *inputs: Any, **options: Any) -> Any:
+    wide = (x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs)
+    output = forward(*wide, **options)
+    return output.to(inputs[0].dtype) if is_norm and inputs and torch.is_tensor(output) else output
 
 
 class _Lookup(nn.Embedding):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 
-from areno.internal import ExpertBank, Model, matrices_of, recomputed
+from areno.internal import ExpertBank, Model, matrices_of, merge, recomputed
 from areno.plugin import ArenoError, Cache, DecoderConfig, Forest, Group, Linear, linear
 from areno_models_transformers.layers import (
     CURRENT,
@@ -22,12 +22,15 @@ from areno_models_transformers.layers import (
     reroute_embedding,
     same_norm,
     unrounded,
+    widen_inputs,
 )
 from areno_models_transformers.parallel import ShardedProjections, follow_plan
 from areno_models_transformers.self_check import check_against_transformers
 from areno_models_transformers.skeleton import UNMASKED, attending, instantiate, use_attention
 from areno_models_transformers.trace import Trace, fix_rotary_angles
 from areno_models_transformers.vision import HostedVision, has_towers
+
+_TRIAL_TOKENS = 8
 
 
 class HostedModel(Model):
@@ -48,7 +51,8 @@ class HostedModel(Model):
         self._host_attention(hf, trunk)
         self.vision = HostedVision(hf, trace) if has_towers(hf, trace) else None
         self.trunk = trunk
-        embedding.register_forward_hook(self._add_images)
+        self._own_dtype = torch.float32
+        embedding.register_forward_hook(self._finish_embedding)
 
     def _host_attention(self, hf: Any, trunk: Any) -> None:
         fix_rotary_angles(trunk)
@@ -79,8 +83,7 @@ class HostedModel(Model):
 
     @property
     def can_replay(self) -> bool:
-        reads_on_host = self.placement.on_gpu and any(c.has_cap_or_sinks for c in self._trace.calls)
-        return self._trace.can_replay and not reads_on_host
+        return self._trace.can_replay
 
     def allocate(self) -> Self:
         constants = [
@@ -97,7 +100,23 @@ class HostedModel(Model):
     def verify(self) -> None:
         self.weight_sharding.gather()
         check_against_transformers(self, self._exactly, self._config, self._trace)
+        if self.placement.on_gpu:
+            self._narrow_activations()
         self.weight_sharding.release()
+
+    @torch.no_grad()
+    def _narrow_activations(self) -> None:
+        """Gives the model's own code 16-bit activations, unless it then fails or overflows."""
+        widen_inputs(self.trunk)
+        self._own_dtype = self.placement.activation_dtype
+        try:
+            works = bool(self(merge([[*range(_TRIAL_TOKENS)]])[0]).isfinite().all())
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # its code multiplies the activations by an fp32 matrix of its own
+            works = False
+        if not works:
+            self._own_dtype = torch.float32
 
     def forward(
         self,
@@ -107,8 +126,8 @@ class HostedModel(Model):
         recompute: bool = False,
         offload: bool = False,
     ) -> Tensor:
-        dtype = self.placement.activation_dtype
-        return self._run(Pass(forest.on(self.placement), cache, dtype, recompute, offload))
+        placed, dtype = forest.on(self.placement), self.placement.activation_dtype
+        return self._run(Pass(placed, cache, dtype, recompute, offload, self._own_dtype))
 
     def _exactly(self, forest: Forest, cache: Cache | None) -> Tensor:
         """Runs the model in fp32, however its matrices are stored."""
@@ -126,6 +145,8 @@ class HostedModel(Model):
         self, forward: Callable[..., Any], mixers: Any, *inputs: Any, **options: Any
     ) -> Any:
         current, whole_images = CURRENT.get(), bool(getattr(self.vision, "is_bidirectional", False))
+        if inputs:  # adding an fp32 table or vector widens the residual stream
+            inputs = inputs[0].to(current.own_dtype), *inputs[1:]
 
         def run(*inputs: Any) -> Any:
             waiting = iter(mixers)
@@ -141,10 +162,13 @@ class HostedModel(Model):
         with save_on_cpu() if current.offload else nullcontext():
             return recomputed(run, *inputs)
 
-    def _add_images(self, embedding: nn.Module, inputs: Any, x: Tensor) -> Tensor:
-        if not isinstance(self.vision, HostedVision) or self.vision.is_encoding:
-            return x
-        return self.vision.fill_in(x[0], CURRENT.get().forest)[None]
+    def _finish_embedding(self, embedding: nn.Module, inputs: Any, x: Tensor) -> Tensor:
+        """Puts in the images' embeddings, and casts to the dtype of the model's own code."""
+        if isinstance(self.vision, HostedVision):
+            if self.vision.is_encoding:
+                return x
+            x = self.vision.fill_in(x[0], CURRENT.get().forest)[None]
+        return x.to(CURRENT.get().own_dtype)
 
 
 def _swap_layers(hf: nn.Module, trace: Trace) -> None:

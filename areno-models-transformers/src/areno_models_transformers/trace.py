@@ -36,7 +36,6 @@ class AttentionCall:
     kv_heads: int
     dim: int
     window: int | None
-    has_cap_or_sinks: bool
 
 
 @dataclass(frozen=True)
@@ -118,10 +117,7 @@ def trace_model(config: dict[str, Any]) -> Trace:
         if not q.shape[::2] == k.shape[::2] == v.shape[::2] == (1, _TOKENS):
             raise ArenoError("Its attention does not have one query and one key for each token.")
         sizes = q.shape[1], k.shape[1], max(q.shape[3], v.shape[3])
-        extras = bool(options.get("softcap")) or options.get("s_aux") is not None
-        calls.append(
-            AttentionCall(path_of(model, module), *sizes, _window(mask, context_len), extras)
-        )
+        calls.append(AttentionCall(path_of(model, module), *sizes, _window(mask, context_len)))
         return no_attention(module, q, k, v)
 
     def note_run(module: nn.Module, inputs: Any, named: Any) -> None:
