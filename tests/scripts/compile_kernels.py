@@ -69,9 +69,6 @@ def exercise(config, dtype):
 
 def exercise_the_rest(dtype):
     """Launches the kernels whose code depends little on the model."""
-    from areno_kernels.gpu import launch, trial
-
-    launch.launch(trial._count, (1,), torch.empty(128, dtype=torch.int32, device=META), SIZE=128)
     logits = torch.empty(8, 151936, device=META)
     for temperature in (None, logits[:, 0]):
         ops.top_mask(logits, logits[:, 0], temperature)

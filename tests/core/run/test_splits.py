@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 import areno
+from areno.checkpoint.source import Source
 from areno.run.recipe import choose_algorithm
 from areno.run.splits import checked_splits
 from helpers.commands import areno as command
@@ -55,7 +56,7 @@ def pair(prompt, number):
 def split_prompts(ckpt, asked, **settings):
     write_rows("asked.jsonl", [pair(prompt, number) for number, prompt in enumerate(asked)])
     settings |= {"algo": "dpo", "ckpt": str(ckpt), "dataset_path": "asked.jsonl"}
-    splits = checked_splits(choose_algorithm(None, settings))
+    splits = checked_splits(choose_algorithm(None, settings), lambda: Source(str(ckpt)))
     return [[asked[index] for index in split.indices] for split in splits]
 
 

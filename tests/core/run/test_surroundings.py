@@ -177,7 +177,8 @@ def test_a_huge_row_is_skipped_without_tokenising_it(project, ckpt, monkeypatch)
     kind, sizes = type(tiny.tokenizer()), []
     encode = kind.encode
     monkeypatch.setattr(kind, "encode", lambda s, t, **k: sizes.append(len(t)) or encode(s, t, **k))
-    output = succeeds(f"train --algo sft --ckpt {ckpt} --dataset-path rows.jsonl --max-steps 1")
+    flags = "--dataset-path rows.jsonl --max-steps 1 --chunk-tokens 0"
+    output = succeeds(f"train --algo sft --ckpt {ckpt} {flags}")
     assert "Skipped 2 rows" in output and max(sizes) < 10_000
     assert len(Chat(tiny.tokenizer()).encode_prompt("a" * (1 << 20) + "a")) > 1 << 20
 
