@@ -280,7 +280,8 @@ def run_episode(example, client):
         ),
         (
             "chat/completions",
-            {"verbosity": "high", "prediction": {"type": "content", "content": "a"}},
+            {"verbosity": "high", "prediction": {"type": "content", "content": "a"}}
+            | {"cache_control": {"type": "ephemeral"}, "speed": "fast"},
         ),
         (
             "messages",
@@ -303,6 +304,42 @@ def test_a_hint_changes_no_prompt(client, say, path, hints):
     assert post(client, path).status_code == 200
     assert (reply := post(client, path, **hints)).status_code == 200, reply.text
     assert prompts[0] == prompts[1]
+
+
+def test_a_tool_may_have_cache_control_at_any_level(client, say):
+    prompts, hint = say("ok"), {"cache_control": {"type": "ephemeral"}}
+    function = {"name": "f", "parameters": CITY}
+    for outer, inner in (({}, {}), (hint, {}), ({}, hint)):
+        tool = {"type": "function", "function": function | inner} | outer
+        assert post(client, "chat/completions", tools=[tool]).status_code == 200
+    tool = {"type": "function"} | function | hint
+    assert post(client, "responses", tools=[tool]).status_code == 200
+    assert prompts == prompts[:1] * 4
+
+
+def test_a_model_that_takes_no_images_is_told_of_one_from_a_tool(client, say):
+    prompts, url = say("ok"), "data:image/png;base64,AAAA"
+    call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
+    parts = [{"type": "input_text", "text": "Here."}, {"type": "input_image", "image_url": url}]
+    items = [*HELLO, call, {"type": "function_call_output", "call_id": "1", "output": parts}]
+    assert post(client, "responses", tools=[FUNCTION], input=items).status_code == 200
+    source = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
+    blocks = [{"type": "text", "text": "Here."}, {"type": "image", "source": source}]
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": blocks}
+    chat = [*HELLO, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    assert post(client, "messages", tools=[ANTHROPIC_TOOL], messages=chat).status_code == 200
+    assert [p.count("Here.\n[The tool returned an image, which") for p in prompts] == [1, 1]
+    refused = post(client, "responses", input=[{"role": "user", "content": parts}])
+    assert refused.status_code == 400 and "takes no images" in refused.text
+
+
+def test_langchain_knows_a_prompt_that_is_too_long(client):
+    from langchain_core.exceptions import ContextOverflowError
+    from langchain_openai import ChatOpenAI
+
+    with pytest.raises(ContextOverflowError):
+        ChatOpenAI(base_url=str(client.base_url), api_key="none").invoke("a b " * 50_000)
 
 
 @pytest.mark.parametrize(

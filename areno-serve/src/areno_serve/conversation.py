@@ -1,7 +1,7 @@
 """A request's chat in the form that templates expect, whichever API it came by."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
@@ -15,6 +15,7 @@ Ending = Literal["new reply", "open message", "nothing"]  # what a prompt ends w
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Wanted = Effort | Literal["default"] | None  # "default" turns reasoning on, and sets no effort
 MAX_PARTS = 16384  # content parts and tool calls, in all of a request's messages
+_UNSEEN_IMAGE = "[The tool returned an image, which you cannot see.]"
 _ROLES = ("system", "user", "assistant", "tool")
 # Clients send replies back with additions of their own, which no template is meant to see.
 _FIELDS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "is_error")
@@ -118,6 +119,21 @@ class Conversation:
     def __post_init__(self) -> None:
         if self.tool_choice not in ("auto", "none") and not self.callable_tools:
             raise ApiError("'tool_choice' asks for a tool that is not in 'tools'.", "tool_choice")
+
+    def without_tool_images(self) -> "Conversation":
+        """Puts a note in place of each image that a tool returned. A coding client keeps such an
+        image in its history, so to refuse it would end the session."""
+
+        def as_text(message: Message) -> Message:
+            if message["role"] != "tool" or not isinstance(parts := message["content"], list):
+                return message
+            texts = [part["text"] if part["type"] == "text" else _UNSEEN_IMAGE for part in parts]
+            return message | {"content": "\n".join(texts)}
+
+        if (messages := [*map(as_text, self.messages)]) == self.messages:
+            return self
+        note = "Not shown: an image from a tool, as this model takes no images"
+        return replace(self, messages=messages, notes=[*self.notes, note])
 
     @property
     def callable_tools(self) -> list[Function]:

@@ -31,9 +31,9 @@ class PromptTooLong(ApiError):
         self, tokens: int, context: int, param: str, is_exact: bool = True, advice: str = ""
     ) -> None:
         size = f"{tokens} tokens" if is_exact else f"at least {tokens} tokens"
-        super().__init__(
+        super().__init__(  # LiteLLM and LangChain each know this error by a phrase in it
             f"This model's maximum context length is {context} tokens, and the prompt alone has "
-            f"{size}. Shorten it.{advice}",
+            f"{size}. The prompt is too long: shorten it.{advice}",
             param,
             "context_length_exceeded",
         )

@@ -37,6 +37,7 @@ class Body(Fields):
     ignored = frozenset(
         {"user", "metadata", "client_metadata", "store", "service_tier", "safety_identifier"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "request_id"}
+        | {"cache_control", "speed"}
     )
     neutral: ClassVar = {
         **dict.fromkeys(("use_beam_search", "early_stopping"), (False,)),

@@ -133,7 +133,7 @@ class ChatCompletion(Exchange):
             raise ApiError("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
         limit, top = body.max_completion_tokens or body.max_tokens, body.top_logprobs
         self._tools = Toolset()
-        prompts = [caller.prompt(body.conversation(self._tools))]
+        prompts = [caller.prompt(caller.model.readable(body.conversation(self._tools)))]
         self.generation = Generation(
             caller, body, prompts, limit, body.n, top if body.logprobs else None
         )

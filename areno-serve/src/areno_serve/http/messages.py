@@ -29,8 +29,8 @@ _ERROR_TYPES = {
 
 
 def count_tokens(raw: bytes, caller: Caller) -> Json:
-    conversation = MessagesBody.read(raw, caller.overridden).conversation()
     model = caller.model
+    conversation = model.readable(MessagesBody.read(raw, caller.overridden).conversation())
     tokens = model.chat.encode_rendered(model.render(conversation))  # it may exceed the context
     return {"input_tokens": len(model.with_images(tokens, conversation))}
 
@@ -53,7 +53,7 @@ class Messages(Exchange):
         super().__init__()
         body = MessagesBody.read(raw, caller.overridden)
         self.body = body = body.model_copy(update={"stop": [*body.stop, *body.stop_sequences]})
-        prompts = [caller.prompt(body.conversation())]
+        prompts = [caller.prompt(caller.model.readable(body.conversation()))]
         self.generation = Generation(caller, body, prompts, body.max_tokens)
         self._pings = 0
         self._blocks: list[Json] = []

@@ -89,7 +89,7 @@ class _ToolChange(Fields):
 
 class MessagesBody(Body):
     ignored = Body.ignored | {
-        *("cache_control", "context_management", "inference_geo", "speed", "diagnostics"),
+        *("context_management", "inference_geo", "diagnostics"),
         *("billing_policy", "user_profile_id", "workspace_id", "server_timeout_minutes"),
         *("fallbacks", "fallback_credit_token"),  # they follow a refusal by Anthropic's filters
         "container",  # only a tool that is refused could use it

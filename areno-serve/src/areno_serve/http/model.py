@@ -57,6 +57,9 @@ class Model:
         self.thinking = chat.reasoning_markers(parser)
         self._noted: set[str] = set()
 
+    def readable(self, conversation: Conversation) -> Conversation:
+        return conversation if self.chat.image_reader else conversation.without_tool_images()
+
     def render(self, conversation: Conversation) -> str:
         """Renders a request, and refuses it if the template would drop a message, call or tool."""
         if (

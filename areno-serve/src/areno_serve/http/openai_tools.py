@@ -11,7 +11,7 @@ from areno_serve.toolset import CUSTOM_INPUT, Tool, Toolset, function_name
 
 TOOL_SEARCH = "tool_search"
 # Every tool that a request defines is shown to the model, and each call ends the model's turn.
-_HINTS = frozenset({"defer_loading", "async"})
+_HINTS = frozenset({"defer_loading", "async", "cache_control", "eager_input_streaming"})
 
 
 class FunctionTool(Function):
@@ -54,6 +54,7 @@ class CustomTool(Fields):
 
 
 class Namespace(Fields):
+    ignored = _HINTS
     type: Literal["namespace"]
     name: Name = Field(min_length=1)
     description: str = ""
@@ -160,5 +161,5 @@ def flattened(written: Any) -> Any:
     kind = written.get("type") or "function"
     if not (isinstance(kind, str) and isinstance(inner := written.get(kind), dict)):
         return written
-    outer = {key: value for key, value in written.items() if key not in (kind, "cache_control")}
+    outer = {key: value for key, value in written.items() if key != kind}
     return outer | inner | {"type": kind}

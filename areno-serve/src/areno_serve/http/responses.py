@@ -23,7 +23,7 @@ class Response(Exchange):
         super().__init__()
         self.body = body = ResponseBody.read(raw, caller.overridden)
         self._tools = Toolset()
-        prompts = [caller.prompt(body.conversation(self._tools))]
+        prompts = [caller.prompt(caller.model.readable(body.conversation(self._tools)))]
         limit = 0 if body.prompt_cache_options.prewarm else body.max_output_tokens
         self.generation = Generation(caller, body, prompts, limit)
         self._numbers = count()
