@@ -1,6 +1,7 @@
 """`areno chat` at a real terminal has line editing, history and pasting."""
 
 import os
+import re
 import sys
 
 import pexpect
@@ -10,6 +11,7 @@ from helpers import tiny
 
 # The real command, which also prints each prompt as the model gets it.
 SHOWING_PROMPTS = """
+import time
 from areno.cli.main import main
 from areno_tools import chat
 
@@ -17,13 +19,15 @@ streamed = chat._streamed
 
 def shown(service, template, prompt, params):
     print(f"PROMPT {template.decode(prompt)!r} END", flush=True)
+    time.sleep(0.5)
     return streamed(service, template, prompt, params)
 
 chat._streamed = shown
 main()
 """
 UP, LEFT, ALT_ENTER, CTRL_A, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x1b\r", "\x01", "\x03", "\x04"
-PASTE_ON = "\x1b[?2004h"  # the prompt is ready, and asks the terminal to bracket pastes
+PASTE_ON, PASTE_OFF = "\x1b[?2004h", "\x1b[?2004l"  # they ask the terminal to bracket pastes
+DRAWING = re.escape(PASTE_ON) + r"\x1b\[(?!\?2004)"  # a prompt is ready
 
 
 @pytest.fixture
@@ -37,13 +41,17 @@ def terminal(ckpt, tmp_path):
 
 
 def press(child, keys):
-    child.expect_exact(PASTE_ON)
+    child.expect(DRAWING)
     child.send(keys)
 
 
 def messages_after(child, keys):
     """Returns the user's messages in the next prompt."""
     press(child, keys)
+    return next_messages(child)
+
+
+def next_messages(child):
     child.expect("PROMPT '(.*?)' END")
     turns = child.match[1].replace("\\n", "\n").split("<|turn|>user\n")[1:]
     return [turn.partition(tiny.SPECIALS[tiny.EOS])[0] for turn in turns]
@@ -64,3 +72,14 @@ def test_a_paste_is_one_message_and_lines_are_edited_and_recalled_without_a_file
     assert not [
         path for path in home.rglob("*") if path.is_file() and b"secret" in path.read_bytes()
     ]
+
+
+def test_a_paste_during_a_reply_is_one_message_with_its_indent(terminal):
+    child, _ = terminal
+    assert messages_after(child, "go\r") == ["go"]
+    assert child.before.rfind(PASTE_ON) > child.before.rfind(PASTE_OFF) and not child.getecho()
+    child.send("\x1b[200~  if a:\r    b\x1b[201~\r")
+    assert next_messages(child) == ["go", "  if a:\n    b"]
+    press(child, CTRL_D)
+    child.expect(pexpect.EOF)
+    assert child.before.rfind(PASTE_ON) < child.before.rfind(PASTE_OFF)

@@ -1,8 +1,10 @@
 """`areno chat` talks to a model in the terminal."""
 
 import sys
+import termios
+import tty
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, ClassVar
 
 import click
@@ -12,6 +14,8 @@ from areno.internal import printable
 from areno.plugin import ArenoError, Chat, Count, EngineSettings, PathOrName, SamplingParams
 
 if TYPE_CHECKING:
+    from prompt_toolkit.output import Output
+
     from areno.internal import EngineService, RequestOutput
 
 _KEYS = "Alt-Enter adds a line, Ctrl-C cuts a reply short, /clear forgets the chat, Ctrl-D leaves."
@@ -38,10 +42,10 @@ def chat(config: ChatConfig) -> None:
     model = InferenceModel(config.ckpt, config)
     template, parser = model.chat, model.chat.tool_parser()
     params = SamplingParams(**config.model_dump(include={*SamplingParams.model_fields}))
-    with model.loaded() as service:
+    with _input_held() if sys.stdin.isatty() else nullcontext(), model.loaded() as service:
         messages: list[dict[str, str]] = []
         for text in _messages():
-            if text == "/clear":
+            if text.strip() == "/clear":
                 messages.clear()
                 continue
             asked = [*messages, {"role": "user", "content": text}]
@@ -59,7 +63,28 @@ def _messages() -> Iterator[str]:
         if text.strip() in ("/exit", "/quit"):
             return
         if text.strip():
-            yield text.strip().encode(errors="replace").decode()
+            yield text.rstrip().lstrip("\r\n").encode(errors="replace").decode()
+
+
+@contextmanager
+def _input_held() -> Iterator[None]:
+    """Keeps what is typed or pasted between prompts for the next prompt, and does not echo it."""
+    from prompt_toolkit.output import create_output
+
+    output, before = create_output(always_prefer_tty=True), termios.tcgetattr(sys.stdin)
+    tty.setcbreak(sys.stdin, termios.TCSANOW)
+    _mark_pastes(output)
+    try:
+        yield
+    finally:
+        output.disable_bracketed_paste()
+        output.flush()
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+
+
+def _mark_pastes(output: "Output") -> None:
+    output.enable_bracketed_paste()
+    output.flush()
 
 
 def _typed() -> Iterator[str]:
@@ -77,7 +102,9 @@ def _typed() -> Iterator[str]:
     with suppress(EOFError):
         while True:
             with suppress(KeyboardInterrupt):  # drops the unsent text, as in a shell
-                yield session.prompt()
+                text = session.prompt()
+                _mark_pastes(output)  # a prompt turns that off as it ends
+                yield text
 
 
 def _streamed(
