@@ -49,6 +49,15 @@ def test_the_size_outlasts_updates_and_slightly_longer_prompts(ckpt):
     assert mapped(engine) == 8 * (8 + 24)
 
 
+def test_a_rollout_after_a_smaller_evaluation_grows_the_cache_at_once(ckpt):
+    engine = growing(tiny.ours(ckpt))
+    generate(engine, unshared(2, 4, 2) + unshared(1, 4, 60))
+    for request in unshared(4, 4, 60):
+        engine.submit(*request)
+    engine.step()
+    assert mapped(engine) == 4 * (4 + 60)
+
+
 @pytest.mark.parametrize("runs_ahead", [False, True])
 @pytest.mark.parametrize("pages", [10_000, 21])
 def test_requests_that_come_late_grow_the_cache_and_get_the_same_bits(ckpt, pages, runs_ahead):

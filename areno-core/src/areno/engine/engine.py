@@ -190,19 +190,19 @@ class Engine:
         return []
 
     def _plan(self) -> Plan:
-        """Plans the next pass. The cache grows if the pass needs more pages, or if the cache is
-        empty and much smaller than what the requests may fill."""
+        """Plans the next pass. The cache grows if the pass needs more pages, or if no request is
+        using it and it is much smaller than what the requests may fill."""
         pool, mapped = self.scheduler.pool, self._cache_pages
-        was_empty, plan = not pool.used, self.scheduler.plan()
+        was_empty, was_idle, plan = not pool.used, not pool.held, self.scheduler.plan()
         is_outgrown = pool.used > mapped
-        if mapped == pool.capacity or not (was_empty or is_outgrown):
+        if mapped == pool.capacity or not (was_idle or is_outgrown):
             return plan
         lengths = (request.max_length for request in self._requests.values())
         longest = heapq.nlargest(self.scheduler.max_running, lengths)
         reachable = sum(-(-length // pool.page_size) for length in longest)
         if is_outgrown or reachable > _GROWTH * mapped:
             self.mapped_pages = max(reachable, int(_GROWTH * mapped))
-        if was_empty:
+        if was_empty or self._cache_pages == mapped:
             return plan
         self.scheduler.restart()  # the larger cache starts empty
         return self.scheduler.plan()
