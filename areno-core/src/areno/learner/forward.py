@@ -56,7 +56,7 @@ def outputs_at(model: Model, rows: Sequence[Targets], hidden: Tensor, entropy: b
         optional["proximal_logprobs"] = column(rows, "proximal_logprobs", device, logprobs)
     sampled = column(rows, "logprobs", device, fallback=logprobs)
     advantages, ids = column(rows, "advantages", device), sequence_ids(rows, device)
-    return LossBatch(logprobs, sampled, advantages, ids, optional)
+    return LossBatch(logprobs, sampled, advantages, ids, optional, len(rows))
 
 
 def _logprobs(

@@ -20,6 +20,7 @@ class LossBatch:
     advantages: Tensor
     sequence_ids: Tensor  # counted from 0 in this batch
     optional: Mapping[str, Tensor] = field(default_factory=dict)
+    sequence_count: int | None = None  # without it, `sequence_sums` must wait for the GPU
 
     @property
     def values(self) -> Tensor:
@@ -63,7 +64,10 @@ class LossBatch:
 
     def sequence_sums(self, values: Tensor) -> Tensor:
         """Sums `values` [tokens] over each sequence, and returns [sequences]."""
-        return self._summed(values)[: int(self.sequence_ids[-1]) + 1 if len(values) else 0]
+        count = self.sequence_count
+        if count is None:
+            count = int(self.sequence_ids[-1]) + 1 if len(values) else 0
+        return values.new_zeros(count).index_add(0, self.sequence_ids, values)
 
     def sequence_mean(self, values: Tensor) -> Tensor:
         """Returns, for each token, the mean of `values` over its sequence."""
@@ -144,6 +148,7 @@ class Loss:
             data_pack["packed_advantages"][trained],
             sequence_ids,
             {name: values[trained] for name, values in optional.items()},
+            len(rows),
         )
         if len(rows) % self.unit_rows:
             raise ArenoError("This loss reads rows in pairs. Use an even mini_bs.")
