@@ -31,6 +31,8 @@ _BY_CHIP: dict[int, dict[Kernel, Tiles]] = {
     90: _LARGE | {"keys": {256: (32, 128, 8, 3)}},
     100: _LARGE,
 }
+# fp32 is multiplied without tensor cores, which takes more registers.
+_FP32: dict[Kernel, Tiles] = {"forward": {256: (32, 16, 8, 1), 512: (32, 16, 8, 1), 1024: _LEAST}}
 # On Turing, Triton multiplies without tensor cores, and each thread holds whole rows of both sides.
 _TURING: dict[Kernel, Tiles] = {kernel: dict.fromkeys(_USUAL[kernel], _LEAST) for kernel in _USUAL}
 
@@ -55,10 +57,14 @@ def attention_tile(kernel: Kernel, q: Tensor) -> dict[str, int]:
     tiles, head_bytes = (_TURING if chip == 75 else _USUAL)[kernel], width * q.itemsize
     if q.itemsize == 2:
         tiles = tiles | _BY_CHIP.get(chip, {}).get(kernel, {})
+    elif chip > 75:
+        tiles = tiles | _FP32.get(kernel, {})
     if not (fitting := [size for size in tiles if size >= head_bytes]):
         return {}
     names = "QUERIES", "KEYS", "num_warps", "num_stages"
     tile = {"DIM": q.shape[2], "WIDTH": width, **dict(zip(names, tiles[min(fitting)], strict=True))}
     if kernel in ("queries", "keys"):  # Turing's registers cannot hold two wide heads at once
         tile["IN_STEPS"] = chip == 75 and width > 128
+    if kernel == "decode" and chip >= 90:  # or ptxas aims at fewer registers, and spills
+        tile["maxnreg"] = 255
     return tile
