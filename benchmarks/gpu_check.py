@@ -16,8 +16,11 @@ from typing import Any
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[1]
-TESTS = {"kernels": ["test_triton.py", "test_libraries.py"], "runs": ["whole_runs.py"]}
-MEASURES = ["machine", "exactness", "learning", "decoding", "stepping", "capped", "qlora"]
+TESTS = {"kernels": ["test_triton.py", "test_libraries.py"], "runs": ["whole_runs.py", "waits.py"]}
+MEASURES = [
+    *("machine", "exactness", "learning", "commands", "resuming", "ranks"),
+    *("decoding", "stepping", "capped", "qlora"),
+]
 # Without USE_HUB_KERNELS=0, `transformers` looks for kernels on the hub.
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "USE_HUB_KERNELS": "0"}
 
@@ -46,7 +49,8 @@ def run(stage: str, device: str, scratch: Path, seconds: float) -> dict[str, Any
     """Runs a stage, and returns its figures. They include a "failure" unless it passed."""
     result, start = scratch / f"{stage}.result", time.perf_counter()
     command = [sys.executable, *command_of(stage, device, scratch, result)]
-    variables = os.environ | OFFLINE | {"TEST_DEVICE": device}
+    paths = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests")])  # for its helpers
+    variables = os.environ | OFFLINE | {"TEST_DEVICE": device, "PYTHONPATH": os.pathsep.join(paths)}
     try:
         ended = subprocess.run(command, env=variables, stderr=subprocess.PIPE, timeout=seconds)
         errors = ended.stderr.decode(errors="replace")
@@ -67,7 +71,8 @@ def summarise(stage: str, figures: dict[str, Any]) -> str:
         for name, value in figures.items()
         if name not in ("errors", "faults", "top_kernels")
     )
-    return f"{'FAIL' if 'failure' in figures else 'OK':4}  {stage}: {', '.join(shown)}"
+    verdict = "FAIL" if "failure" in figures else "SKIP" if "skipped_because" in figures else "OK"
+    return f"{verdict:4}  {stage}: {', '.join(shown)}"
 
 
 def main() -> int:

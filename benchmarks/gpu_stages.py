@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+import gpu_commands
 from areno.api import TrainSequence
 from areno.base.config import InferenceConfig
 from areno.checkpoint.weights import stored_tensors
@@ -21,13 +22,13 @@ from gpu_work import (
     QWEN3_4B,
     TINY,
     Bench,
+    Figures,
     Work,
     our_step,
     their_rollout,
     their_step,
 )
 
-Figures = dict[str, Any]
 MEMORY_CAP = 24e9
 # In 16 bits, AReno may be this many times as far from fp32 as `transformers` is.
 ERROR_ALLOWED = 2
@@ -211,4 +212,5 @@ if __name__ == "__main__":
     stage, device, scratch, result = sys.argv[1:]
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    Path(result).write_text(json.dumps(globals()[stage](Bench(device, Path(scratch)))))
+    run = globals().get(stage) or getattr(gpu_commands, stage)
+    Path(result).write_text(json.dumps(run(Bench(device, Path(scratch)))))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 import transformers
@@ -18,6 +19,7 @@ from areno.api.rewards import compute_group_advantages
 from areno.base.config import RuntimeConfig
 from areno.hardware.device import Placement
 
+Figures = dict[str, Any]
 SHAPE_KEYS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
@@ -48,7 +50,7 @@ class Work:
 
 class Bench:
     def __init__(self, device: str, scratch: Path) -> None:
-        self.device, self._scratch = device, scratch
+        self.device, self.scratch = device, scratch
         self.dtype = Placement.of(RuntimeConfig(device=device)).dtype
 
     @cached_property
@@ -60,7 +62,7 @@ class Bench:
         return floors.gemm(self.device, self.dtype)
 
     def checkpoint(self, shape: tuple[int, ...]) -> Path:
-        if not (folder := self._scratch / "-".join(map(str, shape))).exists():
+        if not (folder := self.scratch / "-".join(map(str, shape))).exists():
             sizes = dict(zip(SHAPE_KEYS, shape, strict=True))
             config = transformers.Qwen3Config(**sizes, tie_word_embeddings=True)
             if shape == LLAMA_8B:
