@@ -7,6 +7,7 @@ EXTRAS := datasets httpx math-verify openai
 KERNELS := areno-kernels/setup.py $(wildcard areno-kernels/src/areno_kernels/cpu/csrc/*)
 GPU_PYTHON ?= $(BIN)/python
 DATA ?= ../shared/data
+NULL_GPU_WORK ?= build/null-gpu
 # The models are tiny, so cores are better spent on files than on threads.
 # A restarted worker would run a test that hangs again.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
@@ -18,7 +19,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Tests start hundreds of processes, and each would compile the editable sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint docs fuzz sweep dist-check gpu-check gpu-dry-check install dev browser toolchains
+.PHONY: demo test test-slow lint docs fuzz sweep dist-check gpu-check null-gpu gpu-dry-check install dev browser toolchains
 .PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-result bench-serve bench-quantized bench-fallback bench-fairness bench-agents bench-scale bench-online bench-host
 
 demo: install
@@ -27,7 +28,7 @@ demo: install
 test: .venv/.dev
 	$(PYTEST) -m "not slow" -o faulthandler_timeout=600 $(ARGS)
 
-test-slow: .venv/.dev
+test-slow: .venv/.clients
 	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.dev
@@ -60,8 +61,13 @@ gpu-check:
 		|| { echo "$(GPU_PYTHON) has no torch that sees a GPU. Try make gpu-dry-check."; exit 1; }
 	$(GPU_PYTHON) benchmarks/gpu_check.py $(ARGS)
 
-# With no GPU: compiles the kernels for every chip, and does what gpu-check does at tiny sizes.
-gpu-dry-check: .venv/.dev
+# Runs the commands on a CUDA build of torch over a stub driver. Both go into NULL_GPU_WORK.
+null-gpu: .venv/.dev
+	NULL_GPU_WORK=$(NULL_GPU_WORK) OMP_NUM_THREADS=1 $(BIN)/pytest tests/null_gpu $(ARGS)
+
+# With no GPU: the null GPU, the values of whole runs in Triton's interpreter, a compile of the
+# kernels for every chip, and what gpu-check does, at tiny sizes.
+gpu-dry-check: null-gpu
 	$(BIN)/pytest tests/kernels/gpu/whole_runs.py
 	$(SCRIPT)/compile_kernels.py $(DATA)/configs
 	$(BIN)/python benchmarks/gpu_check.py --tiny --output build/gpu-check.json
@@ -141,4 +147,8 @@ toolchains:
 
 .venv/.dev: .venv/.installed pyproject.toml
 	$(INSTALL) --group dev
+	touch $@
+
+.venv/.clients: .venv/.dev
+	$(INSTALL) --group clients
 	touch $@

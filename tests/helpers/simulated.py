@@ -1,14 +1,12 @@
-"""This module makes a second device of the CPU's memory, which is as strict as a GPU.
+"""A second device made of the CPU's memory, which gives the values that the null GPU cannot.
 
-Its tensors do not mix with the host's. Whatever would make the host wait for a GPU is noted in
-`waits`. A copy to the host arrives only when its event is waited for. A graph runs its recorded
-ops again on the same tensors. Triton's interpreter runs the kernels. Streams order nothing, but
-each allocates blocks of bytes as torch's expandable segments do.
+Triton's interpreter runs the kernels. The device's tensors do not mix with the host's. A copy to
+the host arrives only when its event is waited for. A graph runs its recorded ops again on the same
+tensors. Streams order nothing, but each allocates blocks as torch's expandable segments do.
 
 torch cannot forget a device, so this is for a process of its own.
 """
 
-import traceback
 import weakref
 from contextlib import contextmanager
 from functools import partial
@@ -31,15 +29,8 @@ from areno_kernels.gpu.table import KERNELS
 from helpers import mixed_products  # noqa: F401
 
 aten = torch.ops.aten
-waits, launched = [], set()
+launched = set()
 now = SimpleNamespace(graph=None, downloads=[], stream=None)
-
-
-def wait(reason):
-    if now.graph:
-        raise RuntimeError(f"{reason} is not permitted while capturing")
-    ours = [frame for frame in traceback.extract_stack() if "/src/areno" in frame.filename]
-    waits.append(f"{reason} in {ours[-1].name if ours else 'a test'}")
 
 
 class Event:
@@ -47,7 +38,6 @@ class Event:
         self._downloads, now.downloads = now.downloads, []
 
     def synchronize(self):
-        wait("an event")
         for target, source in self._downloads:
             target.copy_(source)
 
@@ -80,7 +70,7 @@ def on_stream(stream):
 
 class Runtime(_DummyBackendModule):
     Event, Stream, stream = Event, Stream, staticmethod(on_stream)
-    synchronize = staticmethod(lambda: wait("the whole device"))
+    synchronize = staticmethod(lambda: None)
     empty_cache = staticmethod(lambda: None)
     mem_get_info = staticmethod(lambda _: (1 << 29, 1 << 30))
     memory_reserved = staticmethod(lambda _: 0)
@@ -141,18 +131,9 @@ def dispatch(op, args, kwargs):
         return now.stream.allocate(*args[0])
     is_async = kwargs.get("non_blocking", op is aten.copy_.default and args[2:] == (True,))
     on_host = [each for each in tensors if not isinstance(each, Remote) and each.ndim]
-    if op in (aten._to_copy.default, aten.copy_.default):
-        if (on_host or not ends_there) and (now.graph or not is_async):
-            wait("a copy")
-    elif on_host and op.overloadpacket in (aten.index, aten.index_put_, aten.index_put):
-        assert isinstance(args[0], Remote), f"{op} of a host tensor by the device's indices"
-        wait("an index from the host")
-    elif on_host and target is None:
-        raise RuntimeError(f"{op} got tensors on two devices")
-    is_masked = "index" in op.__name__ and any(each.dtype == torch.bool for each in tensors[1:])
-    is_dynamic = torch.Tag.dynamic_output_shape in op.tags and op is not aten.index.Tensor
-    if is_masked or is_dynamic or torch.Tag.data_dependent_output in op.tags:
-        wait(op.__name__)
+    if on_host and target is None and op is not aten.copy_.default:
+        is_indexed = op.overloadpacket in (aten.index, aten.index_put_, aten.index_put)
+        assert is_indexed and isinstance(args[0], Remote), f"{op} got tensors on two devices"
 
     kwargs = kwargs | ({"device": torch.device("cpu")} if target else {})
     held, named = tree_map_only(Remote, lambda each: each.held, (args, kwargs))

@@ -5,8 +5,7 @@ That changes torch for good, so run no other file in the same process.
 
 import math
 import os
-import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -20,13 +19,10 @@ from areno.api import (
     SamplingParams,
     TrainSequence,
     grpo_loss_fn,
-    gspo_loss_fn,
 )
 from areno.api.rewards import compute_group_advantages
 from areno.api.roles import ModelRole
-from areno.engine import sampler
 from areno.learner.loss import Loss
-from areno.learner.passes import Passes
 from areno.trainer import roles
 from areno_kernels.gpu.graphs import CudaGraphs
 from areno_models_common import decoder
@@ -52,26 +48,6 @@ EVERY_KIND_OF_ADAPTER = {
 def gpu(monkeypatch):
     with nullcontext() if IS_REAL else simulated.as_the_gpu(monkeypatch):
         yield
-
-
-@contextmanager
-def waits_noted():
-    """Everything that makes the host wait, apart from events."""
-    if not IS_REAL:
-        simulated.waits.clear()
-        yield simulated.waits
-        return
-    noted = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield noted
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    noted += [
-        f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)
-    ]
 
 
 def opened(folder, device, **settings):
@@ -138,43 +114,6 @@ def test_offloading_the_layers_inputs_changes_no_gradient(gpu, ckpt, monkeypatch
     assert offloaded and (gradient - expected).norm() < 1e-5 * expected.norm()
 
 
-@pytest.mark.parametrize(
-    ("name", "sampling"), [("qwen3", {"top_p": 0.9}), ("qwen3.5-moe-text", {"greedy": True})]
-)
-def test_a_decode_step_waits_once_with_the_next_one_queued(
-    gpu, ckpt, family, monkeypatch, name, sampling
-):
-    calls, begin, end = [], sampler.PendingOutput.__init__, sampler.PendingOutput.wait
-    monkeypatch.setattr(
-        sampler.PendingOutput, "__init__", lambda *a: calls.append("queue") or begin(*a)
-    )
-    monkeypatch.setattr(
-        sampler.PendingOutput, "wait", lambda self: calls.append("wait") or end(self)
-    )
-    with opened(ckpt if name == "qwen3" else family(name, True), "cuda") as trainer:
-        engine = trainer._driver.engine
-        engine.submit(PROMPTS[1], SamplingParams(max_new_tokens=9, ignore_eos=True, **sampling))
-        while not engine.step():
-            pass
-        engine.step()
-        calls.clear()
-        with waits_noted() as waits:
-            assert [len(engine.step()) for _ in range(2)] == [1, 1]
-        assert waits == ([] if IS_REAL else ["an event in wait"] * 2)
-    assert calls == ["queue", "wait"] * 2 and engine._ahead is None
-
-
-def test_mixed_devices_are_refused_and_host_reads_are_noticed(gpu, ckpt):
-    with opened(ckpt, "cuda") as trainer:
-        weight = trainer._driver.local.model.norm.weight.detach()
-        with pytest.raises(RuntimeError, match="two devices"):
-            weight + torch.ones(len(weight))
-        for read in (float, bool, torch.Tensor.cpu, torch.Tensor.nonzero, lambda x: x[x > 0]):
-            with waits_noted() as waits:
-                read(weight[:1])
-            assert waits
-
-
 def test_the_other_roles_losses_and_checkpoints_match_the_cpus(gpu, ckpt, tmp_path):
     row = TrainSequence(tokens=PROMPTS[0], prompt_len=6, returns=[1.0] * 11, scalar_advantage=1)
     found = []
@@ -236,17 +175,6 @@ def test_decoding_rows_stay_on_their_graph_while_a_prompt_is_prefilled(gpu, ckpt
                 outputs += engine.step()
         found.append(sorted((output.request_id, output.token) for output in outputs))
     assert found[0] == found[1] and passes == [3]
-
-
-def test_an_update_does_not_wait_between_its_micro_batches(gpu, ckpt, monkeypatch):
-    with opened(ckpt, "cuda") as trainer:
-        rows, waited, forward = sampled_rows(trainer, top_p=0.99), [], Passes.forward
-        with waits_noted() as waits:
-            monkeypatch.setattr(
-                Passes, "forward", lambda *a: waited.append(len(waits)) or forward(*a)
-            )
-            trainer.train(rows, gspo_loss_fn, mini_bs=1)
-    assert len(waited) == 4 and len(set(waited)) == 1
 
 
 def test_the_smallest_top_p_keeps_the_best_token(gpu, ckpt):
