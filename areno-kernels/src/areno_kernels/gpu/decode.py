@@ -15,17 +15,17 @@ from areno_kernels.gpu.launch import blocks, launch
 from areno_kernels.gpu.tiles import LOG2_E, NO_WINDOW, absorb, load_rows, softmax_start, store_rows
 
 _ENOUGH_PROGRAMS, _MOST_SPLITS = 512, 32
-# In a large batch, a split has at least this many keys. Spare splits cost time, so they are few.
+# Splits beyond those that occupy the GPU have this many keys. Spare splits cost time, so they are few.
 _LEAST_KEYS, _MOST_SPLITS_BY_LENGTH = 1024, 8
 
 
 @triton.jit(
-    do_not_specialize=["kv_heads", "group", "window", "least_keys"],
+    do_not_specialize=["kv_heads", "group", "window", "fewest", "least_keys"],
     do_not_specialize_on_alignment=["lengths", "starts"],
 )
 def _attend(
-    q, k, v, out, lse, sinks, lengths, starts, pages, kv_heads, group, window, least_keys, scale,
-    cap, PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
+    q, k, v, out, lse, sinks, lengths, starts, pages, kv_heads, group, window, fewest, least_keys,
+    scale, cap, PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ):  # fmt: skip
     """Attends over one split of a token's context.
@@ -38,7 +38,8 @@ def _attend(
     rows, is_real = tl.program_id(0) * group + own, own < group
     length = tl.load(lengths + token).to(tl.int32)
     first = tl.maximum(length - window, 0)
-    span = tl.maximum(tl.cdiv(length - first // KEYS * KEYS, splits), least_keys)
+    count = length - first // KEYS * KEYS
+    span = tl.maximum(tl.cdiv(count, splits), tl.minimum(tl.cdiv(count, fewest), least_keys))
     span = tl.cdiv(span, KEYS) * KEYS
     begin = first // KEYS * KEYS + split * span
     end = tl.minimum(begin + span, length)
@@ -93,9 +94,8 @@ def paged_attention(
     # The number of splits depends only on shapes, since a CUDA graph's grid cannot follow lengths.
     longest = min(window or NO_WINDOW, table.most_pages * table.page_size)
     wanted = blocks(_ENOUGH_PROGRAMS, tokens * kv_heads)
-    splits = min(_MOST_SPLITS, wanted, blocks(longest, tile["KEYS"]))
-    by_length = min(_MOST_SPLITS_BY_LENGTH, longest // _LEAST_KEYS)
-    splits, least_keys = (by_length, _LEAST_KEYS) if by_length > splits else (splits, 0)
+    fewest = min(_MOST_SPLITS, wanted, blocks(longest, tile["KEYS"]))
+    splits = max(fewest, min(_MOST_SPLITS_BY_LENGTH, longest // _LEAST_KEYS))
     parts, lse = out, None
     if splits > 1:
         parts = q.new_empty(tokens * heads, splits, dim, dtype=torch.float32)
@@ -104,7 +104,7 @@ def paged_attention(
         _attend,
         (tokens * kv_heads, splits, blocks(group, tile["QUERIES"])),
         *(q.contiguous(), k, v, parts, lse, sinks, table.lengths, table.starts, table.pages),
-        *(kv_heads, group, window or NO_WINDOW, least_keys),
+        *(kv_heads, group, window or NO_WINDOW, fewest, _LEAST_KEYS),
         *(scale * LOG2_E, cap * LOG2_E if cap else None),
         PAGE=table.page_size, **tile,
     )  # fmt: skip
