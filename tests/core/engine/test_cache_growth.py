@@ -1,9 +1,12 @@
 """A cache that is mapped anew at every step is only as large as its sequences need."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from areno import Trainer
 from areno.api import ArenoConfig, SamplingParams
+from areno.engine.executor import PassTooLarge
 from helpers import tiny
 from helpers.engines import PROMPT, finish, generate, make_engine, mixed_requests
 
@@ -31,6 +34,27 @@ def test_the_cache_holds_what_the_running_sequences_can_fill(ckpt):
         engine.submit(*request)
     engine.step()
     assert mapped(engine) == 3 * (8 + 12)
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_the_pages_of_finished_sequences_are_used_again(ckpt, runs_ahead):
+    model, requests = tiny.ours(ckpt), unshared(24, 8, 12)
+    engine, fixed = growing(model, max_running=3), make_engine(model, 10_000, PAGE, max_running=3)
+    engine.runs_ahead = fixed.runs_ahead = runs_ahead
+    assert generate(engine, requests) == generate(fixed, requests)
+    assert mapped(engine) == 3 * (8 + 12) and engine.computed_tokens == fixed.computed_tokens
+
+
+def test_one_shortage_of_memory_does_not_keep_a_small_cache_small(ckpt, monkeypatch):
+    engine = growing(tiny.ours(ckpt))
+    for request in unshared(2, 8, 12):
+        engine.submit(*request)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine._executors, "run", Mock(side_effect=PassTooLarge()))
+        engine.step()
+    finish(engine)
+    generate(engine, unshared(2, 8, 100))
+    assert mapped(engine) == 2 * (8 + 100)
 
 
 def test_the_size_outlasts_updates_and_slightly_longer_prompts(ckpt):

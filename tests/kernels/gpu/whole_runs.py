@@ -36,6 +36,7 @@ if not IS_REAL:
     pytestmark = pytest.mark.must_run  # the simulation needs no hardware, so a skip is a fault
 
 PROMPTS = [[*range(20, 31)], [*range(20, 26), 9]]
+LONG = [*range(12, 47)] * 2
 EVERY_KIND_OF_ADAPTER = {
     "rank": 2,
     "target_modules": ["all-linear", "gate"],
@@ -57,10 +58,10 @@ def opened(folder, device, **settings):
     return Trainer(1, folder, custom_config=config)
 
 
-def grpo_step(folder, device, params, **settings):
+def grpo_step(folder, device, params, prompts=PROMPTS, **settings):
     optimizer = {"lr": 0, "betas": (0, 0)} | settings.pop("optimizer", {})
     with opened(folder, device, optimizer=optimizer, **settings) as trainer:
-        results = trainer.rollout_token_batch(PROMPTS, 2, params)
+        results = trainer.rollout_token_batch(prompts, 2, params)
         rows = [
             TrainSequence.from_rollout(result.prompt_tokens, sequence, advantage)
             for result in results
@@ -78,6 +79,8 @@ def grpo_step(folder, device, params, **settings):
     [
         ("qwen3", {"temperature": 0.8}, {}),
         ("qwen3", {"top_k": 20, "top_p": 0.9}, {"lora": {"rank": 2}}),
+        # So long a prompt splits decode's attention, and takes NF4 through cuBLAS.
+        ("qwen3", {}, {"lora": {"rank": 2}, "runtime": {"quantize": "nf4"}, "prompts": [LONG]}),
         ("qwen3-moe", {}, {"lora": EVERY_KIND_OF_ADAPTER, "runtime": {"quantize": "nf4"}}),
         ("qwen3.5-moe-text", {}, {"optimizer": {"state_offload": "cpu"}}),
         ("gemma4-text", {}, {"runtime": {"activation_checkpointing": True}}),

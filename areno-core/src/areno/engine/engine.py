@@ -193,6 +193,8 @@ class Engine:
         """Plans the next pass. The cache grows if the pass needs more pages, or if no request is
         using it and it is much smaller than what the requests may fill."""
         pool, mapped = self.scheduler.pool, self._cache_pages
+        # An evicted page would keep its place in the windows' cache, which `_cache_size` bounds.
+        pool.evicts_from = None if self.scheduler.windows else mapped
         was_empty, was_idle, plan = not pool.used, not pool.held, self.scheduler.plan()
         is_outgrown = pool.used > mapped
         if mapped == pool.capacity or not (was_idle or is_outgrown):
@@ -220,7 +222,7 @@ class Engine:
     def _shrink_cache(self) -> bool:
         """Shrinks the cache by a quarter if all requests still fit, and returns whether it did."""
         pool = self.scheduler.pool
-        pages = self._cache_pages * 3 // 4
+        pages = pool.capacity * 3 // 4
         if pages * pool.page_size < max(each.max_length for each in self._requests.values()):
             return False
         pool.capacity = pages

@@ -43,7 +43,8 @@ class Executor:
     def __init__(self, model: Model, eager_decode: bool = False) -> None:
         self._model = model
         self._cache: PagedCache | None = None
-        self._memory, self._restarts = FixedAddress(model.placement.device), -1
+        self._memory = FixedAddress(model.placement.device)
+        self._followed: tuple[int, CacheSize] | None = None  # these are the same on every rank
         # A CUDA graph can hold NCCL's collectives, but a CPU's recording cannot hold Gloo's.
         eager = eager_decode or (model.tp.size > 1 and not model.placement.on_gpu)
         self.kept = ActivationCache(model)
@@ -91,9 +92,9 @@ class Executor:
     def _start(self, batch: ForwardPass) -> None:
         model, plan = self._model, batch.plan
         cache = self._cache_of(batch.cache_size)
-        if self._steps and batch.restarts != self._restarts:
+        if self._steps and (batch.restarts, batch.cache_size) != self._followed:
             self._steps.follow(cache)
-        self._restarts = batch.restarts
+        self._followed = batch.restarts, batch.cache_size
         cache.copy("tokens", plan.copies)
         cache.copy("window", plan.window_copies)
         hidden = self._forward(batch, plan, cache)

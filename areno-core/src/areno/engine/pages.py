@@ -43,11 +43,18 @@ class PagePool:
         self.capacity = capacity
         self.page_size = page_size
         self.held = 0
+        # If set, a cached page is evicted before more than this many are used.
+        self.evicts_from: int | None = None
         self.forget()
 
     @property
     def available(self) -> int:
         return self.capacity - self.held
+
+    def used_after(self, new_pages: int) -> int:
+        """Returns what `used` would be after that many calls of `extend`."""
+        freely = min(self.used + new_pages, self.evicts_from or self.capacity)
+        return min(max(self.used, freely, self.held + new_pages), self.capacity)
 
     def forget(self) -> None:
         """Drops every cached prefix."""
@@ -109,7 +116,7 @@ class PagePool:
 
     def extend(self, pages: list[Page]) -> Page:
         """Appends an empty page to a held path, evicting a cached one if none is unused."""
-        if self.used < self.capacity:
+        if self.used < self.used_after(1):
             index = self.used
             self.used += 1
         else:

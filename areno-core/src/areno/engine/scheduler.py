@@ -131,7 +131,7 @@ class Scheduler:
     @property
     def pages_used_ahead(self) -> int:
         """Returns what `pool.used` would be after `plan_ahead`."""
-        return min(self.pool.used + self._new_pages(self.running, {}), self.pool.capacity)
+        return self.pool.used_after(self._new_pages(self.running, {}))
 
     def plan_ahead(self, pending: Plan) -> Plan:
         """Plans the decode step after `pending`. Each token is an index into that one's output."""
