@@ -15,7 +15,7 @@ from areno_kernels.gpu.launch import blocks, launch
 from areno_kernels.gpu.tiles import LOG2_E, NO_WINDOW, absorb, load_rows, softmax_start, store_rows
 
 _ENOUGH_PROGRAMS, _MOST_SPLITS = 512, 32
-# Splits beyond those that occupy the GPU have this many keys. Spare splits cost time, so they are few.
+# Splits beyond those that occupy the GPU have this many keys. Spare ones cost time, so are few.
 _LEAST_KEYS, _MOST_SPLITS_BY_LENGTH = 1024, 8
 
 
