@@ -2,6 +2,8 @@
 // as they are read, so sampling and training share one copy and an update has nothing to repack.
 //
 // Each thread takes the next slice of the weights when it is free, as cores often differ in speed.
+#include <numeric>
+
 #include "panels.h"
 
 namespace {
@@ -9,6 +11,7 @@ namespace {
 constexpr i64 kPanelDepth = 192;  // with few rows, a panel stays near L1
 constexpr i64 kShallowDepth = 32; // up to this depth, moving the output takes most of the time
 constexpr i64 kFewRows = 128;     // up to this many rows, loading weights takes much of the time
+constexpr i64 kSwappedRows = 48, kSwappedDepth = 256;  // a block of the rows stays near L1
 
 thread_local Scratch shared_scratch, rounded_b;
 
@@ -100,32 +103,47 @@ void streamed(i64 threads, i64 rows, i64 cols, i64 depth, View x, const T* w, Ou
   });
 }
 
-// Returns whether `rows` fit one panel and nearly fill its vectors, and whole tiles fill a task.
+// Returns whether `rows` nearly fill the vectors of a few panels.
 constexpr bool fills_lanes(i64 rows) {
   const i64 lanes = ceil_div(rows, kLanes) * kLanes;
-  return kLanes % kTileRows == 0 && lanes <= kPanelCols && 5 * rows >= 4 * lanes;
+  return kFewestRows < rows && lanes <= kSwappedRows && 5 * rows >= 4 * lanes;
+}
+
+// Returns w[count, run] as floats, whose rows are `depth` apart. Any copy goes to `wide`.
+template <class T>
+INLINE View widened(const T* w, i64 count, i64 run, i64 depth, float* wide) {
+  if constexpr (std::is_same_v<T, float>) return {w, depth, 1};
+  for (i64 row = 0; row < count; ++row)
+    each_vector(run, [&](i64 k, i64 n) { store(wide + row * kSwappedDepth + k, load(w + row * depth + k, n)); });
+  return {wide, kSwappedDepth, 1};
 }
 
 // Computes y = x @ w.T for rows of x that fill the lanes. Here x is the packed operand, so w is
-// read as it lies, at an even pace. Its elements must be 32 bits, which a load can broadcast.
-template <bool kPairs>
-void swapped(i64 threads, i64 rows, i64 cols, i64 depth, View x, const float* w, Out y) {
-  float* packed = shared_scratch.floats(depth * kPanelCols);
+// read as it lies, at an even pace, and is never transposed.
+template <bool kPairs, class T>
+void swapped(i64 threads, i64 rows, i64 cols, i64 depth, View x, const T* w, Out y) {
+  constexpr i64 kWidth = std::lcm(kLanes, kTileRows);
+  const i64 lanes = ceil_div(rows, kLanes) * kLanes, panels = ceil_div(lanes, kPanelCols);
+  const i64 block = depth_block(depth, kSwappedDepth), step = ceil_div(sizeof(T) * kTileRows, panels);
+  float* packed = shared_scratch.floats(depth * panels * kPanelCols);
   pack_panels<kPairs, false>(depth, rows, View{x.data, 1, x.row_stride}, packed);
-  const i64 lanes = ceil_div(rows, kLanes) * kLanes;
-  parallel_for<Schedule::kShrinking>(threads, ceil_div(cols, kLanes), [=](i64 task) {
-    const i64 col = task * kLanes, width = std::min(kLanes, cols - col);
-    alignas(64) float sums[kLanes * kPanelCols];
-    for (i64 j = 0; j < width; j += kTileRows) {
-      const Prefetch ahead{w + (col + j + kLanes) * depth, 4 * kTileRows};
-      const View left{w + (col + j) * depth, depth, 1};
-      multiply_panel<kPairs>(std::min(kTileRows, width - j), lanes, depth, left, packed,
-                             {sums + j * kPanelCols, kPanelCols}, false, ahead);
-    }
-    for (i64 first = 0; first < rows; first += kLanes)
-      Panel<float>(sums, kPanelCols, width).read_step(first, [&](i64 row, Vec values) {
-        if (row < rows) store(y[row] + col, values, width);
-      });
+  parallel_for<Schedule::kShrinking>(threads, ceil_div(cols, kWidth), [=](i64 task) {
+    const i64 col = task * kWidth, width = std::min(kWidth, cols - col);
+    alignas(64) float sums[kWidth * kSwappedRows], wide[kTileRows * kSwappedDepth];
+    Prefetch ahead{w + (col + kWidth) * depth, step};
+    for (i64 k = 0; k < depth; k += block)
+      for (i64 j = 0, run = std::min(block, depth - k); j < width; j += kTileRows) {
+        const i64 count = std::min(kTileRows, width - j);
+        const View left = widened(w + (col + j) * depth + k, count, run, depth, wide);
+        for (i64 lane = 0; lane < lanes; lane += kPanelCols, ahead.skip(run))
+          multiply_panel<kPairs>(count, std::min(kPanelCols, lanes - lane), run, left, packed + lane * depth + k * kPanelCols,
+                                 {sums + j * kSwappedRows + lane, kSwappedRows}, k > 0, ahead);
+      }
+    for (i64 j = 0; j < width; j += kLanes)
+      for (i64 first = 0; first < rows; first += kLanes)
+        Panel<float>(sums + j * kSwappedRows, kSwappedRows, width - j).read_step(first, [&](i64 row, Vec values) {
+          if (row < rows) store(y[row] + col + j, values, width - j);
+        });
   });
 }
 
@@ -179,8 +197,7 @@ void product(i64 threads, i64 rows, i64 cols, i64 depth, View a, Strided<T> b, O
     shallow<kPairs>(threads, rows, cols, depth, a, b, c, add);
   else if (!is_projection || rows > kFewRows)
     by_columns<kPairs>(threads, rows, cols, depth, a, b, c, add);
-  else if (sizeof(T) == 4 && fills_lanes(rows))
-    swapped<kPairs>(threads, rows, cols, depth, a, reinterpret_cast<const float*>(b.data), c);
+  else if (fills_lanes(rows)) swapped<kPairs>(threads, rows, cols, depth, a, b.data, c);
   else if (rows > kFewestRows) streamed<kPairs>(threads, rows, cols, depth, a, b.data, c);
   else if (rows == 1 && kLanes < 16 && cols % (2 * kLanes) == 0 && depth % Panel<T>::kStep == 0)
     two_chains<kPairs>(threads, cols, depth, a.data, b.data, c.data);

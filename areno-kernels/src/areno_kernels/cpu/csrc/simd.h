@@ -83,6 +83,8 @@ INLINE Vec load(const Bf16* from, i64 count = kLanes) {
   else std::memcpy(&narrow, from, count * sizeof(Bf16));
 #if defined(__AVX512F__)  // GCC would widen each half by itself
   return (Vec)((IntVec)_mm512_cvtepu16_epi32((__m256i)narrow) << 16);
+#elif defined(__AVX2__)
+  return (Vec)((IntVec)_mm256_cvtepu16_epi32((__m128i)narrow) << 16);
 #else
   return (Vec)(__builtin_convertvector(narrow, IntVec) << 16);
 #endif
