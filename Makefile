@@ -96,6 +96,7 @@ bench-serve: .venv/.dev
 	$(BIN)/python benchmarks/serve.py $(ARGS)
 
 bench-quantized: .venv/.dev
+	$(BIN)/python benchmarks/quantized_error.py $(DATA)/gsm8k/test.jsonl $(ARGS)
 	$(BIN)/python benchmarks/quantized.py --loss $(DATA)/gsm8k/test.jsonl --shape $(DATA)/configs/Meta-Llama-3.1-8B.json
 
 bench-fallback: .venv/.dev

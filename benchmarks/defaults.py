@@ -12,7 +12,7 @@ TASK = Path(__file__).parents[1] / "examples/word_problems"
 DATASETS = {"sft": "chats.jsonl", "dpo": "pairs.jsonl", "kto": "labelled.jsonl"}
 DATASETS |= {"grpo": "train.jsonl"}
 SCORING = "--reward", TASK / "reward.py", "--max-new-tokens", 16
-WAYS = {"full": (), "lora": ("--lora-rank", 16)}
+WAYS = {"full": (), "lora": ("--lora-rank", 16), "int8": ("--lora-rank", 16, "--quantize", "int8")}
 
 
 def areno(*arguments: object) -> str:
@@ -36,10 +36,14 @@ def learn(model: str, algo: str, *flags: object) -> str:
         assert settings["algo"] == algo
         lines = [*map(json.loads, (run / "metrics.jsonl").read_text().splitlines())]
         best, key = int((run / "best").resolve().name[5:]), settings["ranked_by"][0]
+        merged = ""
+        if settings["quantize"]:
+            areno("export", run, Path(folder, "merged"), "--merge")
+            merged = f", and {accuracy(Path(folder, 'merged')):.1%} once merged"
         return (
             f"{len(lines) - 1} steps at {settings['lr']:g}; {key} {lines[0][key]:.3f} -> "
             f"{lines[best][key]:.3f} at step {best}, and {lines[-1][key]:.3f} at the end; "
-            f"accuracy {accuracy(run):.1%}"
+            f"accuracy {accuracy(run):.1%}{merged}"
         )
 
 

@@ -157,7 +157,7 @@ def test_a_merge_says_which_base_it_used(project, ckpt):
     ("flags", "words"),
     [
         ("--quantize nf4", "this run loads none. Add --lora-rank"),
-        ("--quantize int4 --lora-rank 2", "nf4"),
+        ("--quantize int3 --lora-rank 2", "nf4"),
         ("--quantize nf4 --lora-rank 2 --lora-modules-to-save down_proj", "is quantized"),
     ],
 )

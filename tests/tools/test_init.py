@@ -58,7 +58,7 @@ def test_rows_without_answers_get_a_reward_that_must_be_written(init):
     assert "Write your reward in reward.py" in areno("run recipe.toml --reward-in-process").output
 
 
-def test_less_memory_leads_to_lora_then_qlora_then_a_refusal(init, monkeypatch):
+def test_less_memory_leads_to_lora_over_int8_then_int4_then_a_refusal(init, monkeypatch):
     wider = {"hidden_size": 512, "intermediate_size": 2048, "vocab_size": 272}
     tiny.byte_tokenizer().save_pretrained(tiny.save(Path("wide"), "llama", **wider))
     needs, plan, init = [], preview.plan_worker, partial(init, model="wide")
@@ -70,11 +70,18 @@ def test_less_memory_leads_to_lora_then_qlora_then_a_refusal(init, monkeypatch):
     monkeypatch.setattr(preview, "plan_worker", noting)
     monkeypatch.setattr(preview, "bytes_for_a_rank", lambda _: 1)
     assert "--fsdp" in init({"messages": CHAT}, run=areno).output
-    assert not Path("recipe.toml").exists() and needs == sorted(needs, reverse=True)
-    for index, expected in enumerate([(None, None), (16, None), (16, "nf4")]):
+    assert not Path("recipe.toml").exists() and needs[0] > needs[1] > needs[2]
+    for index, expected in enumerate([(None, None), (16, "int8"), (16, "int4")]):
         monkeypatch.setattr(preview, "bytes_for_a_rank", lambda _, i=index: needs[i] / 0.8 + 1)
         init({"messages": CHAT}, f"--output {index}.toml")
         assert (*map(recipe(f"{index}.toml").get, ("lora_rank", "quantize")),) == expected
+
+
+@pytest.mark.parametrize(("flag", "expected"), [("", "int8"), ("--quantize none", "none")])
+def test_lora_on_a_cpu_is_over_int8_unless_a_format_is_given(init, flag, expected):
+    init({"messages": CHAT}, f"--lora-rank 4 {flag}")
+    assert recipe()["quantize"] == expected
+    succeeds("run recipe.toml --max-steps 1")
 
 
 def test_a_recipe_in_another_folder_finds_its_files(init):

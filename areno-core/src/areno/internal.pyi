@@ -42,10 +42,12 @@ from .checkpoint.build import load_model as load_model
 from .checkpoint.chat import stop_at_end_of_turn as stop_at_end_of_turn
 from .checkpoint.export import output_path as output_path
 from .checkpoint.export import superseded_files as superseded_files
+from .checkpoint.formats import MemoryFormat as MemoryFormat
 from .checkpoint.hubs import hub_errors as hub_errors
 from .checkpoint.hubs import may_be_on_hub as may_be_on_hub
 from .checkpoint.source import Source as Source
 from .checkpoint.stored import stored_slices as stored_slices
+from .checkpoint.weights import named_shards as named_shards
 from .checkpoint.weights import named_views as named_views
 from .cli.plugins import plugin_reports as plugin_reports
 from .cli.train import start_run as start_run
@@ -105,6 +107,7 @@ from .nn.sharding import ParameterShard as ParameterShard
 from .nn.sharding import parameter_shards as parameter_shards
 from .nn.storage import matrices_of as matrices_of
 from .nn.weight_sharding import WeightSharding as WeightSharding
+from .nn.weight_sharding import all_rows as all_rows
 from .ops import LowRankTerm as LowRankTerm
 from .ops import attention as attention
 from .ops import paged_attention as paged_attention
@@ -113,7 +116,9 @@ from .ops import rope as rope
 from .ops.delta import delta_rule as delta_rule
 from .ops.delta import delta_step as delta_step
 from .ops.dispatch import Kernels as Kernels
+from .ops.dispatch import Lookup as Lookup
 from .ops.dispatch import kernels_for as kernels_for
+from .ops.quantized import IntegerMatrix as IntegerMatrix
 from .ops.quantized import Matrix as Matrix
 from .plugins.registry import hints as hints
 from .plugins.registry import installed as installed

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from areno.internal import ExpertBank, Matrix, using_products
+from areno.internal import ExpertBank, IntegerMatrix, Matrix, using_products
 from areno.plugin import Cache, Forest, Linear, Mixer, RMSNorm, attend
 from areno_models_transformers.trace import AttentionCall
 
@@ -52,7 +52,7 @@ def unrounded(matrix: Matrix) -> Matrix:
     """Returns `matrix` for products with fp32 activations, which it leaves as they are."""
     if isinstance(matrix, Tensor):
         return matrix.detach().float()
-    if matrix.device.type != "cpu":
+    if matrix.device.type != "cpu" or isinstance(matrix, IntegerMatrix):
         return matrix.dequantized().float()
     vars(same := copy(matrix)).update(rounds_inputs=False, rounds_outputs=False)
     return same

@@ -1,4 +1,4 @@
-"""Quantization: frozen models in NF4, FP8 and MXFP4, and AdamW's moments in 8 bits."""
+"""Quantization: frozen models in int8, int4, NF4, FP8 and MXFP4, and AdamW's moments in 8 bits."""
 
 from areno.plugin import Loaders, hookimpl, lazy
 
@@ -12,7 +12,11 @@ def areno_optimizer_states() -> Loaders:
 
 @hookimpl
 def areno_quantizers() -> Loaders:
-    return {"nf4": lazy("areno_quant.nf4:NF4")}
+    return {
+        "int8": lazy("areno_quant.integer:Int8"),
+        "int4": lazy("areno_quant.integer:Int4"),
+        "nf4": lazy("areno_quant.nf4:NF4"),
+    }
 
 
 @hookimpl

@@ -16,12 +16,12 @@ class BlockFormat(WeightFormat):
     """The base of our formats, which all hold a matrix as a `QuantizedMatrix`."""
 
     def prepare(self, model: Model, unquantized: Container[Tensor]) -> None:
-        for owner, leaf in [*_quantizable(model)]:
+        for owner, leaf in [*quantizable(model)]:
             if owner.get_parameter(leaf) not in unquantized:
                 _make_quantized(owner, leaf, len(self.table), self.block)
 
     def dequantize(self, model: Model) -> None:
-        for owner, leaf in [*_quantizable(model)]:
+        for owner, leaf in [*quantizable(model)]:
             if isinstance(matrix := getattr(owner, leaf), QuantizedMatrix):
                 setattr(owner, leaf, nn.Parameter(matrix.dequantized(), requires_grad=False))
         for matrix in matrices_of(model):
@@ -29,7 +29,7 @@ class BlockFormat(WeightFormat):
         model.weight_format = None
 
 
-def _quantizable(model: Model) -> Iterator[tuple[nn.Module, str]]:
+def quantizable(model: Model) -> Iterator[tuple[nn.Module, str]]:
     """Yields the owner and the name of each projection's and each layer of experts' matrix. As in
     bitsandbytes, the embeddings, the head and the routers stay whole."""
     for module in model.layers.modules():

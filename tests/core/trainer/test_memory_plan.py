@@ -67,7 +67,8 @@ def test_a_model_that_does_not_fit_is_given_settings_that_do(project, smollm, mo
         return areno(f"{RUN} --ckpt {smollm} {flags}").output
 
     listed = dict(re.findall(r"\n  (--.*): ([\d.]+) GB", started("", 2.0)))
-    assert [*listed] == ["--adam-8bit", "--lora-rank 16", "--lora-rank 16 --quantize nf4"]
+    quantized = [f"--lora-rank 16 --quantize {name}" for name in ("int8", "int4", "nf4")]
+    assert [*listed] == ["--adam-8bit", "--lora-rank 16", *quantized]
     assert [*listed.values()] == sorted(listed.values(), reverse=True)
     for flags, gb in listed.items():
         assert "does not fit" not in started(f"{flags} --dry-run", float(gb) + 0.005)

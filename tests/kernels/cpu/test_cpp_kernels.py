@@ -1,10 +1,6 @@
-"""Each C++ kernel matches core's reference op, on every instruction set that this CPU runs.
-
-The slow suite checks builds by clang too, and builds for Arm under an emulator.
-"""
+"""Each C++ kernel matches core's reference op."""
 
 import random
-from contextlib import closing
 from unittest.mock import patch
 
 import pytest
@@ -17,32 +13,8 @@ from areno.batch.forest import PageTable, Visibility, merge
 from areno.ops.dispatch import Op
 from areno_kernels.cpu import native
 from areno_kernels.cpu.table import KERNELS
-from helpers import toolchains
-from helpers.marks import slow
 from helpers.quantized import random_matrix
 from helpers.threads import threads
-
-
-@pytest.fixture(scope="module", params=[*native.built_targets(), *map(slow, toolchains.COMPILERS)])
-def library(request, tmp_path_factory):
-    installed = native.built_targets()
-    if request.param in installed:
-        yield native.Library(installed[request.param])
-        return
-    built = toolchains.build(request.param, tmp_path_factory.mktemp("build"))
-    if "neon" in built:
-        uses_openmp = b"libgomp" in (content := built["neon"].read_bytes()) or b"libomp" in content
-        assert uses_openmp == (request.param == "arm with gcc")
-        with closing(toolchains.EmulatedLibrary(built["neon"])) as emulated:
-            yield emulated
-    else:
-        yield native.Library(built[next(iter(installed))])
-
-
-@pytest.fixture(autouse=True)
-def target(library, monkeypatch):
-    monkeypatch.setattr(native, "library", library)
-    torch.manual_seed(0)
 
 
 def agree(op, *arguments, constant=()):

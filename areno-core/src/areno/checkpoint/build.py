@@ -1,7 +1,7 @@
 """Builds the model that a checkpoint describes, with or without its weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -77,7 +77,10 @@ def load_weights(
         lay_out(model, _narrow(model, source, is_frozen))
     if not model.placement.on_gpu:
         mark_rounding(model)
-    with (mesh.process_group if mesh and mesh.fsdp else model.tp).sync_errors():
+    with (
+        model.weight_format.loading(model, source) if model.weight_format else nullcontext(),
+        (mesh.process_group if mesh and mesh.fsdp else model.tp).sync_errors(),
+    ):
         fill_weights(model, source)
     with errors_about(source):
         model.verify()

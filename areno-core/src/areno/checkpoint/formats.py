@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Container, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,15 +27,29 @@ class QuantizedTensor:
         return dequantize(self.codes, self.scales, self.table)
 
 
-class WeightFormat(ABC):
-    """A reader of checkpoints whose `quantization_config` is `settings`."""
+class MemoryFormat(ABC):
+    """A way to hold a frozen model's matrices. Unless it is a `WeightFormat`, no checkpoint is
+    stored in it, and adapters merge into the weights that it was made from."""
 
     name: str
-    table: Tensor  # 16 or 256 values
-    block: int  # at least this many neighbours share a scale, where a row's length allows
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.settings = settings
+
+    @abstractmethod
+    def prepare(self, model: Model, unquantized: Container[Tensor]) -> None:
+        """Swaps a skeleton's matrices, except the `unquantized`, for empty quantized ones."""
+
+    def loading(self, model: Model, source: Source) -> AbstractContextManager[None]:
+        """Returns a context manager, within which the prepared model's weights are read."""
+        return nullcontext()
+
+
+class WeightFormat(MemoryFormat):
+    """A reader of checkpoints whose `quantization_config` is `settings`."""
+
+    table: Tensor  # 16 or 256 values
+    block: int  # at least this many neighbours share a scale, where a row's length allows
 
     @abstractmethod
     def groups(self, names: Collection[str]) -> dict[str, list[str]]:
@@ -44,10 +59,6 @@ class WeightFormat(ABC):
     @abstractmethod
     def read(self, parts: Mapping[str, Tensor]) -> QuantizedTensor:
         """Reads the stored tensors of one group, which are keyed by their suffix."""
-
-    @abstractmethod
-    def prepare(self, model: Model, unquantized: Container[Tensor]) -> None:
-        """Swaps a skeleton's matrices, except the `unquantized`, for empty quantized ones."""
 
     @abstractmethod
     def dequantize(self, model: Model) -> None:
@@ -75,7 +86,7 @@ def stored_format(source: Source) -> WeightFormat | None:
         ) from error
 
 
-def chosen_format(source: Source, quantize: str | None) -> WeightFormat | None:
+def chosen_format(source: Source, quantize: str | None) -> MemoryFormat | None:
     """Returns the format that a frozen model's matrices are kept in, if they are quantized."""
     name = quantize or source.quantize or "none"
     wanted = None if name == "none" else installed().load("quantizers", name)({})

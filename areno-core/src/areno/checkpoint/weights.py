@@ -21,7 +21,7 @@ from areno.nn.lora import Adapter
 from areno.nn.model import Model
 from areno.nn.sharding import ParameterShard, parameter_shards
 from areno.nn.weight_sharding import all_rows, held_rows
-from areno.ops.quantized import QuantizedMatrix
+from areno.ops.quantized import IntegerMatrix, QuantizedMatrix
 
 _LAYER = re.compile(r"(?<=^layers\.)\d+")
 
@@ -138,6 +138,8 @@ def exact_in_bf16(model: Model, source: Source) -> set[Tensor]:
 def _implied_shape(model: Model, shard: ParameterShard) -> list[int]:
     *rows, width = shard.whole_shape
     owner = model.get_submodule(shard.path)
+    if isinstance(owner, IntegerMatrix):
+        return [*rows, owner.shape[-1]]
     return [*rows, width * 8 // owner.bits if isinstance(owner, QuantizedMatrix) else width]
 
 
@@ -150,6 +152,10 @@ def _as_kept(
         return
     matrix = model.get_submodule(named[f"{place.name}.codes"][0].path)
     assert isinstance(matrix, QuantizedMatrix)
+    if isinstance(matrix, IntegerMatrix):
+        for leaf, values in matrix.encoded(stored[...]).items():
+            yield replace(place, name=f"{place.name}.{leaf}"), TensorSlice(values)
+        return
     if isinstance(stored, QuantizedSlice):
         tensor = stored.quantized
     else:

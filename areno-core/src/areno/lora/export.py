@@ -12,7 +12,7 @@ from areno.base.errors import ArenoError
 from areno.checkpoint.build import load_model
 from areno.checkpoint.chat import customise_chat, stop_at_end_of_turn
 from areno.checkpoint.export import check_target, export_model
-from areno.checkpoint.formats import chosen_format
+from areno.checkpoint.formats import WeightFormat, chosen_format
 from areno.checkpoint.model_files import is_inside, side_paths
 from areno.checkpoint.source import ADAPTER_FILE, INDEX_FILE, STAMP_FILE, Source, read_json
 from areno.checkpoint.weights import checkpoint_name, named_views
@@ -71,7 +71,8 @@ def export_merged(
     if score_count(adapter_folder):
         source.make_scorer()
     kept_in = chosen_format(source, quantize)
-    placement = Placement(HOST, dtype, quantize=quantize)
+    kept_in = kept_in if isinstance(kept_in, WeightFormat) else None
+    placement = Placement(HOST, dtype, quantize=quantize if kept_in else "none")
     model = load_model(
         source, placement=placement, is_frozen=bool(kept_in), as_scorer=source.is_scorer
     )

@@ -29,6 +29,7 @@ from areno.nn.lora import Adapters, active
 from areno.nn.sharding import split_layers
 from areno.nn.weight_sharding import WeightSharding
 from areno.ops import dispatch
+from areno.ops.quantized import IntegerMatrix
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
 
 class Model(nn.Module, ABC):
     logit_scale = 1.0
+    # A copy of a frozen head, for its products. It is no submodule, as no checkpoint has it.
+    integer_head: IntegerMatrix | None = None
 
     def __init__(
         self, config: DecoderConfig, layers: Iterable[nn.Module], vision: Any = None
@@ -158,9 +161,10 @@ class Model(nn.Module, ABC):
         """Projects `hidden` [rows, hidden] to logits [rows, this rank's share of the vocabulary].
         Callers pass only the rows whose logits they read."""
         x, cap = self.tp.fan_out(hidden), self.config.logit_cap
+        weight = self.head_weight if self.integer_head is None else self.integer_head
         if self.has_plain_head:
-            return ops.head_logits(x, self.head_weight, cap)
-        logits = ops.head_logits(x, self.head_weight, None)
+            return ops.head_logits(x, weight, cap)
+        logits = ops.head_logits(x, weight, None)
         if adapter := active(self.adapters, "head"):
             logits = adapter.adapt_logits(logits, x, self.tp, self.vocabulary)
         return self.finish_logits(logits, self.head.bias if self.head else None)

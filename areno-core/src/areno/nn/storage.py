@@ -10,7 +10,7 @@ from areno.hardware.device import ALIGNMENT, HOST, large_block
 from areno.nn.experts import ExpertBank
 from areno.nn.layers import Embedding, Linear
 from areno.nn.model import Model
-from areno.ops.quantized import Matrix, QuantizedMatrix
+from areno.ops.quantized import IntegerMatrix, Matrix, QuantizedMatrix
 
 
 def matrices_of(model: Model, *more_owners: type[nn.Module]) -> list[nn.Parameter]:
@@ -34,7 +34,9 @@ def projections_of(model: Model) -> list[Linear]:
 
 def product_dtype(model: Model, matrix: Matrix) -> torch.dtype:
     """Returns the precision of products with `matrix`. In a model that computes in fp32, narrow
-    storage must change no result."""
+    storage must change no result. An integer product's error is far above bf16's."""
+    if isinstance(matrix, IntegerMatrix):
+        return torch.bfloat16
     return torch.promote_types(model.placement.dtype, matrix.dtype)
 
 

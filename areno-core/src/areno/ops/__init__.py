@@ -201,7 +201,7 @@ def paged_attention(
 
 
 @Fused
-def head_logits(x: Tensor, weight: Tensor, cap: float | None) -> Tensor:
+def head_logits(x: Tensor, weight: Matrix, cap: float | None) -> Tensor:
     """Returns fp32 logits [rows, vocab] for `x` [rows, hidden] and `weight` [vocab, hidden]. A
     `cap` soft-caps the logits with tanh."""
     logits = linear(x, weight).to(torch.promote_types(x.dtype, torch.float32))

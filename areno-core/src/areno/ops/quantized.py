@@ -1,5 +1,6 @@
-"""The one layout in which kernels take a quantized matrix, of any format."""
+"""The two layouts in which kernels take a quantized matrix, of any format."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,6 +50,29 @@ class QuantizedMatrix(nn.Module):
             codes = torch.stack([codes & 15, codes >> 4], dim=-1)
         return dequantize(codes, scales, self.table).to(self.dtype)
 
+    def multiply(self, a: Tensor, expert: int | None, is_projection: bool) -> Tensor:
+        """Returns `a @ weight.T` for a projection, or else `a @ weight`, in plain PyTorch."""
+        weight = self.dequantized(expert).to(a.dtype)
+        return F.linear(a, weight) if is_projection else a @ weight
+
+
+class IntegerMatrix(QuantizedMatrix, ABC):
+    """A frozen weight whose products are integer ones: each rounds its other operand to 8 bits.
+
+    A row was divided by `factors`, rotated by a Hadamard transform of each `rotation` values, and
+    padded to a multiple of 64. `scales` [..., out, 1] undo its rounding and the transform's size.
+    An 8-bit code is a value plus 128. With 4 bits, each 64 values are the low and then the high
+    halves of 32 bytes. A row then ends with a byte for each 32 values, which names their codebook.
+    """
+
+    codebooks: Tensor | None  # [64, 16] of 8-bit codes, for 4 bits only
+    factors: Tensor  # [in]
+    rotation: int
+
+    @abstractmethod
+    def encoded(self, weight: Tensor) -> dict[str, Tensor]:
+        """Returns the `codes` and `scales` of this rank's columns of a whole stored tensor."""
+
 
 Matrix = Tensor | QuantizedMatrix
 
@@ -59,11 +83,11 @@ class _DequantizingLinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: QuantizedMatrix, expert: int | None) -> Tensor:
         ctx.weight, ctx.expert = weight, expert
-        return F.linear(x, weight.dequantized(expert).to(x.dtype))
+        return weight.multiply(x, expert, is_projection=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad @ ctx.weight.dequantized(ctx.expert).to(grad.dtype), None, None
+        return ctx.weight.multiply(grad, ctx.expert, is_projection=False), None, None
 
 
 def dequantizing_linear(x: Tensor, weight: QuantizedMatrix, expert: int | None = None) -> Tensor:

@@ -102,7 +102,7 @@ class ModelSettings(BaseSettings):
     dtype: Precision = "auto"
     """What it computes in. `auto` is the fastest that the hardware has instructions for."""
     quantize: str | None = None
-    """Keep every frozen model's matrices in nf4, or none. Default: as an adapter was trained."""
+    """Keep every frozen model's matrices in int8, int4, nf4 or none. Default: as an adapter was."""
     model_impl: str = "auto"
     """What runs the model: native, or transformers. `auto` is native wherever that exists."""
     attn_backend: AttnBackend = "auto"

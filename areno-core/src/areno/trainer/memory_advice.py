@@ -8,7 +8,7 @@ from areno.base.config import ArenoConfig, LoraConfig, ModelRole
 from areno.base.errors import ArenoError
 from areno.checkpoint.source import Source
 from areno.hardware.device import Placement
-from areno.plugins.registry import installed
+from areno.plugins.registry import hints, installed
 from areno.trainer.memory_plan import DoesNotFit
 from areno.trainer.role_sources import RoleSource
 from areno.trainer.roles import check_role, plan_worker
@@ -74,6 +74,7 @@ def _candidates(config: ArenoConfig) -> Iterator[tuple[str, ArenoConfig]]:
         yield flags.strip(), config
     if placement.dtype.itemsize > 2:
         yield f"{flags}--dtype bfloat16", changed(config, "runtime", dtype="bfloat16")
-    for name in installed().names("quantizers"):
+    ours = (name for names in hints()["quantizers"].values() for name in names)
+    for name in dict.fromkeys((*ours, *installed().names("quantizers"))):
         if name != config.runtime.quantize:
             yield f"{flags}--quantize {name}", changed(config, "runtime", quantize=name)

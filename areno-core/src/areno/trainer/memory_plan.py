@@ -143,7 +143,8 @@ def resident_bytes(model: Model, config: ArenoConfig, trains: bool = True) -> in
     is_away = model.placement.on_gpu and config.optimizer.state_offload == "cpu"
     outer, *layers = units = _units(model, config)
     sharded, total = {matrix for unit in units for matrix in unit}, 0.0
-    for p in model.parameters():
+    copied = model.integer_head.parameters() if model.integer_head is not None else ()
+    for p in (*model.parameters(), *copied):
         learns, state = trains and p.requires_grad, 0 if is_away else _state_bytes(p, config)
         if p not in sharded:
             total += p.nbytes + learns * p.numel() * (_FLOAT + state / config.copies)

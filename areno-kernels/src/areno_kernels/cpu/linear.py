@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from areno.internal import Matrix
-from areno_kernels.cpu import native, quantized
+from areno.internal import IntegerMatrix, Matrix
+from areno_kernels.cpu import integer, native, quantized
 from areno_kernels.cpu.buffers import empty
 from areno_kernels.cpu.native import call
 from areno_kernels.cpu.recompute import recipe_of
@@ -40,6 +40,8 @@ def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None, in_pairs: bool = 
 def _multiply(a: Tensor, weight: Matrix, ends: Tensor | None, is_projection: bool) -> Tensor:
     """Returns `a @ weight.T` for a projection, or else `a @ weight`. `ends` divides the rows of
     `a` among experts."""
+    if isinstance(weight, IntegerMatrix):
+        return integer.multiply(a, weight, ends, is_projection)
     in_pairs = _in_pairs(weight)
     if not isinstance(weight, Tensor):
         if quantized.is_supported(weight):

@@ -26,7 +26,7 @@ from areno.internal import installed, stops_handled_by
 )
 @click.option("--merge", is_flag=True, help="Add a LoRA adapter into its base. GGUF implies it.")
 @click.option("--ckpt", help="The adapter's base model, if it is not where the adapter says.")
-@click.option("--quantize", help="Merge into the base in nf4, or none. Default: as it was trained.")
+@click.option("--quantize", help="Merge into the base in nf4, or none. Default: nf4 if trained so.")
 @click.option(
     "--dtype",
     type=click.Choice(["float32", "bfloat16", "float16"]),

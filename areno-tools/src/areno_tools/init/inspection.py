@@ -3,7 +3,9 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from areno.internal import RunPreview
+import torch
+
+from areno.internal import RunPreview, kernels_for
 from areno.plugin import ArenoError, Row, tools_of
 
 LORA_RANK = 16
@@ -32,10 +34,14 @@ class Fit:
 
 
 def fit(preview: RunPreview, needs_lora: bool) -> Fit:
-    """Returns the plainest way of training that fits the free memory, with a fifth to spare."""
+    """Returns the plainest way of training that fits the free memory, with a fifth to spare. Where
+    a CPU has kernels, LoRA is fastest over integers."""
+    config = preview.algorithm.config
+    on_cpu = config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available())
+    integers = ["int8", "int4"] if on_cpu and "integer_encode" in kernels_for("cpu").ops else []
+    formats = [config.quantize] if config.quantize else [*integers, None, "nf4"]
     ways: list[tuple[bool, str | None]] = [] if needs_lora else [(False, None)]
-    if not preview.algorithm.config.trains_scorer:
-        ways += [(True, None), (True, "nf4")]
+    ways += [(True, name) for name in formats]
     for lora, quantize in ways:
         with suppress(ArenoError):  # such as a quantizer that is not installed
             needed, available = preview.memory(LORA_RANK if lora else None, quantize)
