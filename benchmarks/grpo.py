@@ -1,10 +1,9 @@
-"""Times a GRPO step of AReno and of TRL's GRPOTrainer, in turn."""
+"""Times a GRPO step of AReno, of TRL's GRPOTrainer and of Unsloth, in turn."""
 
 import argparse
 from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -47,20 +46,19 @@ def main() -> None:
     } | ({"lora-rank": work.lora_rank} if work.lora_rank else {})
     our_precisions, their_precisions = harness.precisions(trains_weights=not work.lora_rank)
     ours, unquantized, theirs = defaultdict(list), defaultdict(list), defaultdict(list)
+    side = partial(harness.in_new_process, "grpo:areno_side", work, rows)
     for _ in range(args.rounds):
         for dtype in args.areno or our_precisions:
-            side = partial(harness.in_new_process, "grpo:areno_side", work, rows)
             own = flags | {"dtype": dtype}
             if work.is_quantized:
                 unquantized[f"AReno, {dtype}, 16-bit weights"].append(side(own))
                 own |= {"quantize": "nf4"}
             ours[f"AReno, {dtype}"].append(side(own))
-        for precision, attention in product(args.trl or their_precisions, args.attention):
-            settings = harness.TrlSettings(
-                precision, attention, args.micro_batch, continuous=args.continuous
-            )
-            result = harness.in_new_process("trl_side:grpo", work, questions, settings)
-            theirs[str(settings)].append(result)
+        for name in args.quantize:
+            ours[f"AReno, {name}"].append(side(flags | {"quantize": name}))
+        options = {"micro_batch": args.micro_batch, "continuous": args.continuous}
+        for settings in harness.peers(args, their_precisions, **options):
+            theirs[str(settings)].append(settings.run("grpo", work, questions))
     our_seconds = harness.report(ours, theirs)
     if unquantized:
         seconds, _ = min(harness.summarise(*each) for each in unquantized.items())

@@ -3,8 +3,8 @@
 import argparse
 import contextlib
 import json
-import multiprocessing
 import os
+import pickle
 import re
 import resource
 import statistics
@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -34,23 +33,41 @@ class TrlSettings:
     micro_batch: int
     packed: bool = False
     continuous: bool = False  # batching, in generation
+    unsloth: str | None = None  # the Python of its environment, if it loads the model
 
     def __str__(self) -> str:
         extras = ", packed" * self.packed + ", continuous batching" * self.continuous
-        return f"TRL, {self.precision}, {self.attention}, micro-batch {self.micro_batch}{extras}"
+        peer = (
+            f"Unsloth, {self.precision}"
+            if self.unsloth
+            else f"TRL, {self.precision}, {self.attention}"
+        )
+        return f"{peer}, micro-batch {self.micro_batch}{extras}"
+
+    def run(self, function: str, *arguments: Any) -> Result:
+        """Calls a function of trl_side.py with the arguments and these settings."""
+        module, python = ("unsloth_side", self.unsloth) if self.unsloth else ("trl_side", None)
+        return in_new_process(f"{module}:{function}", *arguments, self, python=python)
 
 
-def in_new_process(function: str, *arguments: Any) -> Result:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, function, *arguments).result()
+def in_new_process(function: str, *arguments: Any, python: str | None = None) -> Result:
+    """Calls `function`, which is MODULE:NAME. Another `python` runs in a scratch folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (file := Path(scratch, "call.pickle")).write_bytes(pickle.dumps((function, arguments)))
+        variables = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        options: dict[str, Any] = {"cwd": scratch if python else None, "stdout": sys.stderr}
+        subprocess.run(
+            [python or sys.executable, __file__, file], env=variables, check=True, **options
+        )
+        return pickle.loads(file.read_bytes())
 
 
-def _measure(function: str, *arguments: Any) -> Result:
-    with contextlib.redirect_stdout(sys.stderr):
-        result = resolve_name(function)(*arguments)
+def _measure(file: Path) -> None:
+    function, arguments = pickle.loads(file.read_bytes())
+    result = resolve_name(function)(*arguments)
     unit = 1 if sys.platform == "darwin" else 1024
-    return result | {"peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9}
+    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    file.write_bytes(pickle.dumps(result | {"peak_gb": peak_gb}))
 
 
 @contextlib.contextmanager
@@ -115,6 +132,19 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trl", nargs="+", choices=["float32", "mixed", "bfloat16"], help=only)
     attentions = ["eager", "sdpa"]
     parser.add_argument("--attention", nargs="+", choices=attentions, default=attentions)
+    parser.add_argument("--unsloth", metavar="PYTHON", help="also run Unsloth, in this environment")
+    parser.add_argument("--quantize", nargs="+", default=[], help="also run AReno's LoRA so")
+
+
+def peers(args: argparse.Namespace, precisions: list[str], **settings: Any) -> list[TrlSettings]:
+    """Returns each peer's settings. Unsloth chooses its own attention."""
+    ways = [(attention, None) for attention in args.attention]
+    ways += [("sdpa", args.unsloth)] if args.unsloth else []
+    return [
+        TrlSettings(precision, attention, **settings, unsloth=unsloth)
+        for precision in args.trl or precisions
+        for attention, unsloth in ways
+    ]
 
 
 def precisions(trains_weights: bool = True) -> tuple[list[str], list[str]]:
@@ -153,13 +183,16 @@ def _product_rates() -> Result:
 
 
 def report(ours: dict[str, list[Result]], theirs: dict[str, list[Result]]) -> float:
-    """Prints each side's settings and our fastest against the peer's, and returns our time."""
-    (our_seconds, our_peak), fastest = min((summarise(*each), each[0]) for each in ours.items())
-    seconds, peak = min(summarise(name, runs) for name, runs in theirs.items())
-    print(f"{seconds / our_seconds:.2f}x as fast, in {our_peak / peak:.0%} of the memory")
-    if gaps := [gap for run in ours[fastest] for gap in run["gap"]]:
-        print(f"AReno's sampler and trainer differ by at most {max(gaps)}")
-    return our_seconds
+    """Prints each side's settings and ours against the fastest peer's. Returns our least time."""
+    own = {name: summarise(name, runs) for name, runs in ours.items()}
+    (seconds, peak), peer = min((summarise(*each), each[0]) for each in theirs.items())
+    for name, (our_seconds, our_peak) in own.items():
+        print(
+            f"{name}: {seconds / our_seconds:.2f}x {peer}, in {our_peak / peak:.0%} of the memory"
+        )
+        if gaps := [gap for run in ours[name] for gap in run["gap"]]:
+            print(f"    Its sampler and trainer differ by at most {max(gaps)}")
+    return min(own.values())[0]
 
 
 def summarise(name: str, runs: list[Result]) -> tuple[float, float]:
@@ -171,3 +204,7 @@ def summarise(name: str, runs: list[Result]) -> tuple[float, float]:
     if predicted := runs[0].get("predicted_gb"):
         print(f"    --dry-run predicts {predicted:.2f} GB: {predicted / peak - 1:+.0%}")
     return median, peak
+
+
+if __name__ == "__main__":
+    _measure(Path(sys.argv[1]))

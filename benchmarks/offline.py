@@ -1,9 +1,9 @@
-"""Times an SFT or DPO step of AReno and of TRL, in turn, on the same rows."""
+"""Times an SFT or DPO step of AReno, of TRL and of Unsloth, in turn, on the same rows."""
 
 import argparse
 import json
 from collections import defaultdict
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,22 @@ def unshared_rows(gsm8k: Path, count: int) -> list[dict[str, Any]]:
     return [{"messages": [{"role": r, "content": text} for r, text in t.items()]} for t in turns]
 
 
+def labelled(model: str, rows: list[dict[str, Any]]) -> harness.Result:
+    """TRL cannot find the assistant's turns in this template, so it is given our labels."""
+    from transformers import AutoTokenizer
+
+    from areno.plugin import Chat, encode_turns
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    chat, found = Chat(tokenizer, frozenset({tokenizer.eos_token_id})), []
+    for (row,) in (encode_turns(chat, row["messages"]) for row in rows):
+        pairs = zip(row.tokens, row.prompt_mask, strict=True)
+        found.append(
+            {"input_ids": row.tokens, "labels": [-100 if asked else t for t, asked in pairs]}
+        )
+    return {"rows": found}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algo", choices=BATCH_ROWS)
@@ -62,15 +78,22 @@ def main() -> None:
     flags |= {"lora-rank": rank} if rank else {}
     our_precisions, their_precisions = harness.precisions(trains_weights=not rank)
     ours, theirs = defaultdict(list), defaultdict(list)
+    own = {dtype: {"dtype": dtype} for dtype in args.areno or our_precisions}
+    own |= {name: {"quantize": name} for name in args.quantize}
+    given = (
+        harness.in_new_process("offline:labelled", model, rows)["rows"]
+        if args.algo == "sft"
+        else rows
+    )
     for _ in range(args.rounds):
-        for dtype in args.areno or our_precisions:
-            inputs = rows, flags | {"dtype": dtype}, "train/sequence_tokens"
-            ours[f"AReno, {dtype}"].append(harness.in_new_process("harness:areno_train", *inputs))
-        for each in product(args.trl or their_precisions, args.attention, TRL_SETTINGS[args.algo]):
-            precision, attention, (micro_batch, packed) = each
-            settings = harness.TrlSettings(precision, attention, micro_batch, packed)
-            inputs = model, rank, rows, batch, settings
-            theirs[str(settings)].append(harness.in_new_process(f"trl_side:{args.algo}", *inputs))
+        for name, more in own.items():
+            inputs = rows, flags | more, "train/sequence_tokens"
+            ours[f"AReno, {name}"].append(harness.in_new_process("harness:areno_train", *inputs))
+        for micro_batch, packed in TRL_SETTINGS[args.algo]:
+            for each in harness.peers(
+                args, their_precisions, micro_batch=micro_batch, packed=packed
+            ):
+                theirs[str(each)].append(each.run(args.algo, model, rank, given, batch))
     harness.report(ours, theirs)
     computed = harness.mean_of(ours, "computed")
     print(f"AReno computes {computed:.0f} tokens, as a shared prefix counts once")

@@ -50,9 +50,9 @@ def over_http(url: str) -> Side:
 
 
 @contextmanager
-def areno(model: str, *flags: str) -> Iterator[Side]:
+def areno(model: str, quantize: str) -> Iterator[Side]:
     command = [sys.executable, "-m", "areno", "serve", "--model-path", model, "--port", "0"]
-    command += ["--device", "cpu", "--dtype", "bfloat16", *flags]
+    command += ["--device", "cpu", "--quantize", quantize]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield over_http(server.stdout.readline().split()[-1])
@@ -117,9 +117,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes")
     parser.add_argument("--clients", type=int, nargs="+", choices=CLIENTS, default=CLIENTS)
-    parser.add_argument(
-        "--nf4", metavar="DTYPE", help="also serve with --quantize nf4, in this dtype"
-    )
+    parser.add_argument("--quantize", nargs="+", default=["none"], help="AReno's formats")
     parser.add_argument(
         "--llama-cpp",
         action="append",
@@ -133,12 +131,7 @@ def main() -> None:
     with ExitStack() as stack:
         peers = {f"llama.cpp {n}": llama_cpp(c) for n, c in enumerate(args.llama_cpp or (), 1)}
         sides = {
-            "AReno": areno(args.model),
-            **(
-                {"AReno, nf4": areno(args.model, "--quantize=nf4", f"--dtype={args.nf4}")}
-                if args.nf4
-                else {}
-            ),
+            **{f"AReno, {name}": areno(args.model, name) for name in args.quantize},
             **(peers or {"transformers": transformers_batching(args.model)}),
         }
         sides = {name: stack.enter_context(side) for name, side in sides.items()}

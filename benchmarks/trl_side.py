@@ -38,6 +38,11 @@ def lora_config(rank: int | None) -> LoraConfig | None:
     return LoraConfig(r=rank, **settings) if rank else None
 
 
+def model_options(name: str, rank: int | None, common: dict[str, Any]) -> dict[str, Any]:
+    """Returns what tells a trainer its model. It may take the loader's settings out of `common`."""
+    return {"model": name, "peft_config": lora_config(rank)}
+
+
 def timed(
     build: Callable[[dict[str, Any]], Any], batch: int, steps: int, settings: TrlSettings
 ) -> Any:
@@ -70,7 +75,9 @@ def timed(
     return timer.seconds, trainer.state.log_history[:steps]
 
 
-def grpo(work: Work, questions: list[str], settings: TrlSettings) -> Result:
+def grpo(
+    work: Work, questions: list[str], settings: TrlSettings, load: Any = model_options
+) -> Result:
     rows = work.prompts * work.samples
     longest = max(map(len, AutoTokenizer.from_pretrained(work.model)(questions).input_ids))
     longest += 2 * PAGE_TOKENS  # for the template
@@ -89,6 +96,7 @@ def grpo(work: Work, questions: list[str], settings: TrlSettings) -> Result:
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=products
             )
             common["model_init_kwargs"] |= {"quantization_config": nf4, "device_map": "cpu"}
+        model = load(work.model, work.lora_rank, common)
         config = trl.GRPOConfig(
             use_transformers_continuous_batching=settings.continuous,
             transformers_continuous_batching_config=cache if settings.continuous else None,
@@ -100,44 +108,45 @@ def grpo(work: Work, questions: list[str], settings: TrlSettings) -> Result:
             shuffle_dataset=False,
             **common,
         )
-        dataset, lora = Dataset.from_list(chats), lora_config(work.lora_rank)
-        return trl.GRPOTrainer(work.model, hash_reward, config, dataset, peft_config=lora)
+        dataset = Dataset.from_list(chats)
+        return trl.GRPOTrainer(
+            reward_funcs=hash_reward, args=config, train_dataset=dataset, **model
+        )
 
     seconds, logs = timed(build, rows, len(questions) // work.prompts, settings)
     return {"seconds": seconds, "tokens": [log["completions/mean_length"] * rows for log in logs]}
 
 
 def sft(
-    model: str, rank: int | None, rows: list[dict[str, Any]], batch: int, settings: TrlSettings
+    model: str,
+    rank: int | None,
+    rows: list[dict[str, Any]],
+    batch: int,
+    settings: TrlSettings,
+    load: Any = model_options,
 ) -> Result:
-    from areno.plugin import Chat, encode_turns
-
-    # TRL cannot find the assistant's turns in this template, so it is given our labels.
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    chat, labelled = Chat(tokenizer, frozenset({tokenizer.eos_token_id})), []
-    for (row,) in (encode_turns(chat, row["messages"]) for row in rows):
-        labels = [
-            -100 if asked else t for t, asked in zip(row.tokens, row.prompt_mask, strict=True)
-        ]
-        labelled.append({"input_ids": row.tokens, "labels": labels})
-
     def build(common: dict[str, Any]) -> Any:
+        loaded = load(model, rank, common)
         config = trl.SFTConfig(padding_free=settings.packed, max_length=None, **_IN_ORDER, **common)
-        dataset = Dataset.from_list(labelled)
-        return trl.SFTTrainer(model, config, train_dataset=dataset, peft_config=lora_config(rank))
+        dataset = Dataset.from_list(rows)
+        return trl.SFTTrainer(args=config, train_dataset=dataset, **loaded)
 
     return _offline(*timed(build, batch, len(rows) // batch, settings))
 
 
 def dpo(
-    model: str, rank: int | None, rows: list[dict[str, Any]], batch: int, settings: TrlSettings
+    model: str,
+    rank: int | None,
+    rows: list[dict[str, Any]],
+    batch: int,
+    settings: TrlSettings,
+    load: Any = model_options,
 ) -> Result:
     def build(common: dict[str, Any]) -> Any:
+        loaded = load(model, rank, common)
         config = trl.DPOConfig(padding_free=settings.packed, **_IN_ORDER, **common)
         dataset = Dataset.from_list(rows)
-        return trl.DPOTrainer(
-            model, args=config, train_dataset=dataset, peft_config=lora_config(rank)
-        )
+        return trl.DPOTrainer(args=config, train_dataset=dataset, **loaded)
 
     return _offline(*timed(build, batch, len(rows) // batch, settings))
 
