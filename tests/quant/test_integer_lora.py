@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from areno.api import ArenoConfig, SamplingParams, TrainSequence, grpo_loss_fn
+from areno.api.roles import ModelRole
 from areno.checkpoint.build import build_skeleton, load_model, quantize_skeleton
 from areno.checkpoint.source import Source
 from areno.hardware.device import HOST, Placement
@@ -123,6 +124,18 @@ def test_a_head_that_trains_is_not_quantized(ckpt):
         assert (head - before).abs().max() > 1e-2
 
 
+def test_a_reference_with_its_own_head_leaves_the_policys_alone(ckpt, tmp_path):
+    lora = {"rank": 2, "target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}
+    with opened(ckpt, lora=lora, runtime=INT8) as trainer:
+        learn(trainer)
+        trainer.save_checkpoint(tmp_path)
+        trained = scores(trainer)
+    with opened(ckpt, lora=ALL, runtime=INT8) as trainer:
+        before = scores(trainer)
+        trainer.ensure_roles({"ref": ModelRole("ref", str(tmp_path))})
+        assert torch.equal(scores(trainer, "ref"), trained) and torch.equal(scores(trainer), before)
+
+
 @each_format
 def test_an_adapter_remembers_its_format_and_merges_into_the_original_weights(
     project, ckpt, quantize
@@ -136,6 +149,7 @@ def test_an_adapter_remembers_its_format_and_merges_into_the_original_weights(
         opened(ckpt, lora=lora, runtime={"quantize": quantize}) as told,
     ):
         assert torch.equal(scores(own), scores(told))
+    assert "Drop --quantize" in areno(f"export out merged --merge --quantize {quantize}").output
     assert "the unquantized weights" in succeeds("export out/final merged --merge")
     theirs = peft.PeftModel.from_pretrained(tiny.oracle(ckpt), "out/final")
     merged, expected = (tiny.oracle_logprobs(m, TOKENS) for m in (tiny.oracle("merged"), theirs))

@@ -77,11 +77,18 @@ def test_less_memory_leads_to_lora_over_int8_then_int4_then_a_refusal(init, monk
         assert (*map(recipe(f"{index}.toml").get, ("lora_rank", "quantize")),) == expected
 
 
-@pytest.mark.parametrize(("flag", "expected"), [("", "int8"), ("--quantize none", "none")])
-def test_lora_on_a_cpu_is_over_int8_unless_a_format_is_given(init, flag, expected):
-    init({"messages": CHAT}, f"--lora-rank 4 {flag}")
-    assert recipe()["quantize"] == expected
-    succeeds("run recipe.toml --max-steps 1")
+def test_lora_on_a_cpu_is_over_int8(init):
+    init({"messages": CHAT}, "--lora-rank 4")
+    assert "over int8 weights" in succeeds("run recipe.toml --max-steps 1")
+
+
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+def test_an_adapter_keeps_the_base_that_it_was_trained_on(init, quantize):
+    init({"messages": CHAT}, "--lora-rank 4")
+    succeeds(f"run recipe.toml --max-steps 1 --quantize {quantize} --save-path first")
+    init({"messages": CHAT}, "--output next.toml", model="first")
+    found = re.findall(r"over (\w+) weights", succeeds("run next.toml --max-steps 1"))
+    assert found == [quantize] * (quantize != "none")
 
 
 def test_a_recipe_in_another_folder_finds_its_files(init):

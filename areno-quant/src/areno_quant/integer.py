@@ -140,6 +140,7 @@ class Int8(MemoryFormat):
         if isinstance(head := model.integer_head, RotatedMatrix):
             head.balance(weight := all_rows(model.head_weight).detach())
             head.load_state_dict(head.encoded(weight), assign=True)
+            vars(head)["made_from"] = model.head_weight
 
 
 class Int4(Int8):

@@ -13,6 +13,7 @@ from areno.batch.forest import PageTable, Visibility, merge
 from areno.ops.dispatch import Op
 from areno_kernels.cpu import native
 from areno_kernels.cpu.table import KERNELS
+from areno_quant.rounding import integer_encode
 from helpers.quantized import random_matrix
 from helpers.threads import threads
 
@@ -61,6 +62,7 @@ def test_the_delta_rule_matches_the_reference_whole_and_token_by_token(
 
 def test_every_op_has_a_kernel():
     every = {name: op for name, op in vars(ops).items() if isinstance(op, Op)}
+    every[integer_encode.name] = integer_encode  # a plugin's op
     assert {name for name, op in every.items() if type(op) is Op} <= set(KERNELS.ops) <= set(every)
 
 

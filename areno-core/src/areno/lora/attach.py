@@ -100,8 +100,6 @@ def _copies_vocabulary(copied: list[str], source: Source) -> bool:
 def _copy_tensors(model: Model, source: Source, plan: AdapterPlan) -> None:
     """Makes the plan's copied tensors trainable. As in `peft`, a copy ends the head's tie unless
     the plan keeps it."""
-    if _copies_vocabulary([*plan.copied, *plan.replaced], source):
-        vars(model)["integer_head"] = None  # it is a copy of weights that will change
     if model.score is None and not plan.is_tied and _copies_vocabulary(plan.copied, source):
         model.untie_head()
     named = named_shards(model, source.adapter)

@@ -29,7 +29,7 @@ from areno.nn.lora import Adapters, active
 from areno.nn.sharding import split_layers
 from areno.nn.weight_sharding import WeightSharding
 from areno.ops import dispatch
-from areno.ops.quantized import IntegerMatrix
+from areno.ops.quantized import IntegerMatrix, Matrix
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,9 @@ class Model(nn.Module, ABC):
         """Projects `hidden` [rows, hidden] to logits [rows, this rank's share of the vocabulary].
         Callers pass only the rows whose logits they read."""
         x, cap = self.tp.fan_out(hidden), self.config.logit_cap
-        weight = self.head_weight if self.integer_head is None else self.integer_head
+        weight: Matrix = self.head_weight
+        if self.integer_head is not None and self.integer_head.made_from is weight:
+            weight = self.integer_head  # no adapter has put a trained head in its place
         if self.has_plain_head:
             return ops.head_logits(x, weight, cap)
         logits = ops.head_logits(x, weight, None)

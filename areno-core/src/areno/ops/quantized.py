@@ -68,6 +68,7 @@ class IntegerMatrix(QuantizedMatrix, ABC):
     codebooks: Tensor | None  # [64, 16] of 8-bit codes, for 4 bits only
     factors: Tensor  # [in]
     rotation: int
+    made_from: Tensor | None = None  # the parameter that it is a copy of, if the model keeps that
 
     @abstractmethod
     def encoded(self, weight: Tensor) -> dict[str, Tensor]:

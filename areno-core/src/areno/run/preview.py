@@ -6,7 +6,7 @@ from typing import Any
 from areno.base.config import ArenoConfig
 from areno.base.errors import ArenoError
 from areno.checkpoint.build import build_skeleton
-from areno.checkpoint.source import Source
+from areno.checkpoint.source import STAMP_FILE, Source, read_json
 from areno.lora.adopt import find_model
 from areno.run.defaults import choose_for_model, choose_length
 from areno.run.recipe import choose_algorithm, installed_algorithms
@@ -33,6 +33,8 @@ class RunPreview:
         hub = self.algorithm.config.model_hub
         base, self.adapter = find_model(given["ckpt"], hub)
         self.source = Source(base, hub)
+        if self.adapter:
+            self.source.quantize = read_json(self.adapter / STAMP_FILE).get("quantize")
         self._parameters = sum(each.numel() for each in build_skeleton(self.source).parameters())
 
     def memory(self, lora_rank: int | None, quantize: str | None) -> tuple[int, int]:

@@ -72,6 +72,8 @@ def _refuse_idle_options(name: str, adapter: Path | None, options: ExportOptions
         raise ArenoError(f"{name} is not a LoRA adapter, so there is nothing to merge.")
     if not merges and (options.ckpt or options.quantize or (adapter and options.dtype)):
         raise ArenoError("--ckpt, --quantize and an adapter's --dtype are for --merge.")
+    if options.quantize in ("int8", "int4"):
+        raise ArenoError(f"A merge cannot be into {options.quantize} weights. Drop --quantize.")
     if options.kind == "hf" and options.outtype:
         raise ArenoError("--outtype is for another --format. Use --dtype.")
     if options.kind != "hf" and options.dtype and not adapter:

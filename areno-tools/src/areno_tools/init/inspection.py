@@ -39,7 +39,7 @@ def fit(preview: RunPreview, needs_lora: bool) -> Fit:
     config = preview.algorithm.config
     on_cpu = config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available())
     integers = ["int8", "int4"] if on_cpu and "integer_encode" in kernels_for("cpu").ops else []
-    formats = [config.quantize] if config.quantize else [*integers, None, "nf4"]
+    formats = [None] if preview.adapter else [*integers, None, "nf4"]  # an adapter keeps its own
     ways: list[tuple[bool, str | None]] = [] if needs_lora else [(False, None)]
     ways += [(True, name) for name in formats]
     for lora, quantize in ways:

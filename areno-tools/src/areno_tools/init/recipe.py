@@ -26,7 +26,7 @@ def first_files(config: InitConfig, notice: Callable[[str], None]) -> dict[Path,
     rows, adapter, reason = preview.rows, preview.adapter, preview.reason
     needs_lora = bool(adapter or config.lora_rank)
     fit = inspection.fit(preview, needs_lora)
-    sections, files = [_memory(fit, needs_lora, config.quantize)], {}
+    sections, files = [_memory(fit, needs_lora)], {}
     if isinstance(preview.algorithm.config, RewardConfig):
         kind = inspection.answer_kind(rows)
         sections += _sampling(rows, kind, preview.source.tokenizer)
@@ -69,12 +69,12 @@ def _as_comments(chosen: dict[str, Any]) -> str:
     return "".join(f"# {line}\n" for line in (heading, *lines))
 
 
-def _memory(fit: inspection.Fit, has_lora: bool, quantize: str | None) -> Section:
+def _memory(fit: inspection.Fit, has_lora: bool) -> Section:
     settings: dict[str, Any] = (
         {"lora_rank": inspection.LORA_RANK} if fit.lora and not has_lora else {}
     )
-    settings |= {"quantize": fit.quantize} if fit.quantize and not quantize else {}
-    over = f" over {fit.quantize} weights" if fit.quantize not in (None, "none") else ""
+    settings |= {"quantize": fit.quantize} if fit.quantize else {}
+    over = f" over {fit.quantize} weights" if fit.quantize else ""
     way = f"LoRA{over}" if fit.lora else "Training every weight"
     free = f"{fit.available_gb:.0f} GB is free"
     return f"{way} takes {fit.needed_gb:.1f} GB or more, and {free}.", settings
