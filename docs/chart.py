@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parent
-ROW = re.compile(r"^\| ([^|]+) \|.*\| \*\*([\d.]+)x\*\* \|", re.MULTILINE)
+ROW = re.compile(r"^\| ([^|]+) \|.*?\| (?:(\w+): )?[^|]+\| \*\*([\d.]+)x\*\* \|", re.MULTILINE)
 WIDTH, LEFT, LONGEST, LINE = 720, 290, 360, 28
 BLUE, ORANGE = "#2f6fb3", "#d08a2e"
 PANEL_WIDTH, PANEL_HEIGHT, MARGIN = 280, 200, 55
@@ -27,10 +27,10 @@ def text(x: float, y: float, words: object, anchor: str = "middle", colour: str 
 
 def speed() -> str:
     rows = ROW.findall((DOCS / "performance.md").read_text())
-    unit, height = LONGEST / max(float(ratio) for _, ratio in rows), LINE * (len(rows) + 2)
+    unit, height = LONGEST / max(float(ratio) for *_, ratio in rows), LINE * (len(rows) + 2)
     parts = []
-    for number, (work, ratio) in enumerate(rows, 1):
-        peer, colour = ("llama.cpp", ORANGE) if "Serving" in work else ("TRL", BLUE)
+    for number, (work, trainer, ratio) in enumerate(rows, 1):
+        peer, colour = (trainer, BLUE) if trainer else ("llama.cpp", ORANGE)
         y, length = LINE * number, round(unit * float(ratio))
         parts += [
             text(LEFT - 10, y, f"{work}, against {peer}", "end"),
