@@ -88,9 +88,17 @@ QUICK = "qwen3-moe", "qwen3.5-moe-text"
 
 @pytest.mark.parametrize("name", [n if n in QUICK else slow(n) for n in families.FAMILIES])
 def test_every_family_scores_near_its_float_model_and_learns(family, name):
-    with opened(family(name), lora=ALL, runtime=INT8) as trainer, opened(family(name)) as exact:
+    """Random models differ in how much they amplify an error, so NF4's is the yardstick. Its
+    products are 9% off, and int8's 1.5%."""
+    with (
+        opened(family(name)) as floats,
+        opened(family(name), lora=ALL, runtime={"quantize": "nf4"}) as nf4,
+    ):
+        exact = scores(floats)
+        yardstick = (scores(nf4) - exact).abs().median()
+    with opened(family(name), lora=ALL, runtime=INT8) as trainer:
         start = scores(trainer)
-        assert 0 < (start - scores(exact)).abs().median() < 0.01 * start.abs().median()
+        assert 0 < (start - exact).abs().median() < yardstick / 3
         learn(trainer)
         assert scores(trainer).mean() > start.mean()
 
