@@ -3,9 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-import torch
-
-from areno.internal import RunPreview, kernels_for
+from areno.internal import Placement, RunPreview, kernels_for
 from areno.plugin import ArenoError, Row, tools_of
 
 LORA_RANK = 16
@@ -36,8 +34,7 @@ class Fit:
 def fit(preview: RunPreview, needs_lora: bool) -> Fit:
     """Returns the plainest way of training that fits the free memory, with a fifth to spare. Where
     a CPU has kernels, LoRA is fastest over integers."""
-    config = preview.algorithm.config
-    on_cpu = config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available())
+    on_cpu = not Placement.of(preview.algorithm.config.sdk_config().runtime).on_gpu
     integers = ["int8", "int4"] if on_cpu and "integer_encode" in kernels_for("cpu").ops else []
     formats = [None] if preview.adapter else [*integers, None, "nf4"]  # an adapter keeps its own
     ways: list[tuple[bool, str | None]] = [] if needs_lora else [(False, None)]
