@@ -26,7 +26,8 @@ def main() -> None:
     parser.add_argument("--work", choices=grpo_work.WORKS, default="small")
     harness.add_options(parser)
     parser.add_argument("--shots", type=int, default=0, help="solved problems before each question")
-    parser.add_argument("--micro-batch", type=int, default=8, help="TRL's; see trl_micro_batch.py")
+    sizes = "the peers' sizes to try; see trl_micro_batch.py"
+    parser.add_argument("--micro-batch", type=int, nargs="+", default=[8], help=sizes)
     parser.add_argument("--continuous", action="store_true", help="TRL's continuous batching")
     args = parser.parse_args()
     if not args.gsm8k.is_file():
@@ -56,9 +57,10 @@ def main() -> None:
             ours[f"AReno, {dtype}"].append(side(own))
         for name in args.quantize:
             ours[f"AReno, {name}"].append(side(flags | {"quantize": name}))
-        options = {"micro_batch": args.micro_batch, "continuous": args.continuous}
-        for settings in harness.peers(args, their_precisions, **options):
-            theirs[str(settings)].append(settings.run("grpo", work, questions))
+        for size in args.micro_batch:
+            options = {"micro_batch": size, "continuous": args.continuous}
+            for settings in harness.peers(args, their_precisions, **options):
+                theirs[str(settings)].append(settings.run("grpo", work, questions))
     our_seconds = harness.report(ours, theirs)
     if unquantized:
         seconds, _ = min(harness.summarise(*each) for each in unquantized.items())

@@ -93,17 +93,20 @@ void project(i64 threads, i64 rows, const float* x, Stored w, const float* facto
   const Span* spans = rounded<Tile>(threads, rows, w.width, x, factors, rotation, kInputs);
   const bool is_few = rows <= kBandRows;
   const i64 task_cols = is_few ? kIntegerCols : kTaskCols;
-  const i64 turns = ceil_div(rows, Tile::kRows) * ceil_div(w.width, 256);
-  const i64 lines = is_few ? ceil_div(kIntegerCols * w.row_bytes(), 64 * turns) : 0;
+  const i64 turns = (rows + (w.codebooks ? kIntegerCols : 0)) * ceil_div(w.width, 256);  // decoding a row is a turn
+  const i64 step = is_few ? ceil_div(kIntegerCols * w.row_bytes(), turns) : 0;
   parallel_for<Schedule::kShrinking>(threads, ceil_div(w.height, task_cols), [=](i64 task) {
     const i64 col = task * task_cols, cols = std::min(task_cols, w.height - col);
-    Ahead ahead{w.row(col + kIntegerCols), lines};
+    const uint8_t* next = w.row(col + kIntegerCols);
+    Ahead ahead{next, next, step};
     for (i64 first = 0; first < w.width; first += kSpan) {
       Block block{rows, cols, padded(std::min(kSpan, w.width - first)), spans + first / kSpan * rows,
                   w.row(col) + first, w.row_bytes(), w.scales + col, y + col, w.height, first > 0};
       if (w.codebooks || cols % kIntegerCols) {
         uint8_t* copy = reinterpret_cast<uint8_t*>(own_scratch.floats(kTaskCols * kScratchRow / 4));
-        for (i64 i = 0; i < cols; ++i) w.read(col + i, first, block.depth, copy + i * kScratchRow);
+        for (i64 i = 0; i < cols; ++i)
+          for (i64 k = 0; k < block.depth; k += 256, ahead.fetch(1))
+            w.read(col + i, first + k, std::min<i64>(256, block.depth - k), copy + i * kScratchRow + k);
         block.w = copy, block.w_stride = kScratchRow;
       }
       multiply<Tile, kInputs.strides>(block, ahead);

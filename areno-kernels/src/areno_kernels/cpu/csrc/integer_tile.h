@@ -22,13 +22,14 @@ struct alignas(64) Span {
   float scale;
 };
 
-// An Ahead is memory to pull into the cache while tiles compute, `lines` for each 256 inputs.
+// An Ahead is memory to pull into the cache at an even pace. A turn is the work of 256 inputs for
+// one token, and is worth `step` bytes.
 struct Ahead {
-  const uint8_t* next = nullptr;
-  i64 lines = 0;
+  const uint8_t *next = nullptr, *due = nullptr;
+  i64 step = 0;
 
-  INLINE void fetch() {
-    for (i64 line = 0; line < lines; ++line, next += 64) __builtin_prefetch(next, 0, 2);
+  INLINE void fetch(i64 turns) {
+    for (due += turns * step; next < due; next += 64) __builtin_prefetch(next, 0, 2);
   }
 };
 
@@ -76,7 +77,7 @@ struct DotTile {
   static INLINE void multiply(i64 depth, const Span* x, const uint8_t* w, i64 stride, Ahead& ahead, Four* out) {
     V sums[R][kIntegerCols] = {};
     for (i64 k = 0; k < depth; k += sizeof(V)) {
-      if (k % 256 == 0) ahead.fetch();
+      if (k % 256 == 0) ahead.fetch(R);
 #pragma GCC unroll 4
       for (int c = 0; c < kIntegerCols; ++c) {
         V weights = load_as<V>(w + c * stride + k);
@@ -197,10 +198,10 @@ struct PairTile {
     for (int i = 0; i < R * kIntegerCols; ++i) wide[i / kIntegerCols][i % kIntegerCols] = V{};
     i64 k = 0, group = 0;
     for (; k + kStrides * kStride <= depth; k += kStrides * kStride, ++group) {
-      ahead.fetch();
+      ahead.fetch(R);
       add_group<R>(k, kStrides, group, x, w, stride, wide);
     }
-    if (k < depth) ahead.fetch(), add_group<R>(k, (depth - k) / kStride, group, x, w, stride, wide);
+    if (k < depth) ahead.fetch(R), add_group<R>(k, (depth - k) / kStride, group, x, w, stride, wide);
 #pragma GCC unroll 4
     for (int r = 0; r < R; ++r) out[r] = totals(wide[r]);
   }
