@@ -26,6 +26,8 @@ from areno.ops import dispatch
 from areno.plugins.registry import installed
 from areno.trainer import worker
 from areno_kernels.cpu import native
+from areno_sandbox.policy import NoSandbox
+from areno_sandbox.sandbox import Limits, Sandbox
 from helpers import families, forked, tiny
 from helpers.commands import GROUP_REWARD, write_rows
 
@@ -156,6 +158,16 @@ def project(tmp_path, ckpt, monkeypatch):
     )
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    try:
+        return Sandbox(Limits(seconds=1, memory_mb=256))
+    except NoSandbox as error:
+        if "not Linux" in str(error) or "no Landlock" in str(error):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture

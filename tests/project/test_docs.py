@@ -84,7 +84,9 @@ class Reader:
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search((ROOT / p).read_text())])
-def test_a_pages_commands_and_code_run(page, byte_ckpt, tmp_path, monkeypatch):
+def test_a_pages_commands_and_code_run(page, byte_ckpt, tmp_path, monkeypatch, request):
+    if page == "docs/code.md":
+        request.getfixturevalue("sandbox")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ARENO_MAX_STEPS", "1")
     monkeypatch.setenv("ARENO_BATCH_SIZE", "1")

@@ -10,7 +10,7 @@ from areno.batch.sequences import RolloutSequence, SamplingParams
 from areno.data.examples import Example
 from areno.engine.rollouts import full_collections_deferred
 from areno.rewards.record import RewardRecord
-from areno.rewards.scorer import Pending, Score
+from areno.rewards.scorer import Pending
 from areno.rollout.reward_manager import RewardManager
 from areno.rollout.samples import Sample
 from areno.rollout.source import SampleRequest, SampleSource
@@ -137,21 +137,21 @@ class RolloutCollector:
 
     def try_reward(
         self, examples: Sequence[Example], n_samples: int, held_out: bool = False
-    ) -> Score:
+    ) -> None:
         """Scores a made-up answer, so that a broken reward is found before the model loads."""
         if (scorer := self.rewards.sources(held_out).scorer) is None:
-            return Score()
+            return
         few = examples[:: -(-len(examples) // 3)]
-        groups = [self._made_up(example, n_samples) for example in few]
+        groups = [self.made_up(example, [MADE_UP_ANSWER] * n_samples) for example in few]
         scorer.choose_texts_or_chats(groups)
         if self.source.makes_prompts:  # its real samples may look nothing like these
-            return Score()
+            return
         faults = []
         for example, group in zip(few, groups, strict=True):
             score = scorer.submit(group).result()[0]
             is_covered = self.plan.failure_reward is not None
             if not score.failure or score.failure.cause == "no score" or is_covered:
-                return score
+                return
             faults.append(
                 f"{example.place}, tried with the answer {MADE_UP_ANSWER!r}: {score.failure.detail}"
             )
@@ -164,7 +164,7 @@ class RolloutCollector:
     ) -> list[str | None]:
         """Returns, for each example, why a reward could score no answer to it, or None."""
         scorer = self.rewards.sources(held_out).scorer
-        records = cache(lambda: [self._made_up(example, 1)[0] for example in examples])
+        records = cache(lambda: [self.made_up(each, [MADE_UP_ANSWER])[0] for each in examples])
         by_term = scorer.unreadable(records) if scorer else []
         return [
             next(filter(None, (each[i] for each in by_term)), None) for i in range(len(examples))
@@ -181,9 +181,10 @@ class RolloutCollector:
                 raise ArenoError(f"{example.place}: {cause}")
         self.try_reward(examples, n_samples, held_out)
 
-    def _made_up(self, example: Example, count: int) -> list[RewardRecord]:
-        tokens = self.chat.encode(MADE_UP_ANSWER)
-        response = RolloutSequence(
-            resp_tokens=tokens, resp_logprobs=[0] * len(tokens), text=MADE_UP_ANSWER
+    def made_up(self, example: Example, texts: Sequence[str]) -> list[RewardRecord]:
+        """Returns the records of a group whose completions are `texts`."""
+        responses = (
+            RolloutSequence(resp_tokens=tokens, resp_logprobs=[0] * len(tokens), text=text)
+            for text, tokens in zip(texts, map(self.chat.encode, texts), strict=True)
         )
-        return self.rewards.records([Sample(example, 0, response)] * count, self.metadata)
+        return self.rewards.records([Sample(example, 0, each) for each in responses], self.metadata)

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import cycle, groupby, islice
 from statistics import fmean, median
+from textwrap import shorten
 
 import psutil
 
@@ -11,7 +12,8 @@ from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
 from areno.data.examples import Example
 from areno.hardware.device import Placement
-from areno.rollout.collector import MADE_UP_ANSWER
+from areno.rewards.record import answer_of
+from areno.rollout.collector import MADE_UP_ANSWER, RolloutCollector
 from areno.run.notices import implementation
 from areno.run.preflight import Inputs
 from areno.settings.run import RunConfig
@@ -61,11 +63,29 @@ def describe(config: RunConfig, inputs: Inputs) -> Iterator[str]:
         unless = ", if every response runs to --max-new-tokens" if plan.n_samples else ""
         yield f"Peak: about {_gb(_peak_bytes(config, memory, fitting))}{each_rank}{unless}."
     yield f"Disk: {_gb(memory.checkpoint_bytes)} a checkpoint."
-    if terms := inputs.trial.terms:
-        each = ", ".join(f"{name} {value:g}" for name, value in terms.items())
-        yield f"Reward for the answer {MADE_UP_ANSWER!r}: {inputs.trial.total:g} ({each})."
-    elif inputs.trial.failure:
-        yield f"The answer {MADE_UP_ANSWER!r} would get no score. {inputs.trial.failure.detail}"
+    if plan.n_samples and not has_agent:
+        yield from _rewards(inputs.collector, fitting[0])
+
+
+def _rewards(collector: RolloutCollector, example: Example) -> Iterator[str]:
+    """Scores a made-up answer and, if the row has one, its own."""
+    if not (scorer := collector.rewards.for_training.scorer):
+        return
+    answers = {f"the answer {MADE_UP_ANSWER!r}": MADE_UP_ANSWER}
+    own = example.row.get("response") or answer_of(example.row)
+    own = own[0] if own and isinstance(own, list) else own
+    if isinstance(own, str | int | float) and own != "":
+        answers[f"the row's own answer {shorten(str(own), 60)!r}"] = str(own)
+    texts = islice(cycle(answers.values()), max(len(answers), collector.plan.n_samples))
+    scores = scorer.submit(collector.made_up(example, [*texts])).result()
+    for answer, score in zip(answers, scores, strict=False):
+        if score.terms:
+            each = ", ".join(f"{name} {value:g}" for name, value in score.terms.items())
+            yield f"Reward for {answer}: {score.total:g} ({each})."
+        elif score.failure:
+            yield f"{answer[0].upper()}{answer[1:]} would get no score. {score.failure.detail}"
+        for term, fields in score.details.items():
+            yield from (f"  {term} {name}: {value!s:.300}" for name, value in fields.items())
 
 
 def _memory(config: RunConfig, inputs: Inputs) -> str:

@@ -21,7 +21,6 @@ from areno.data.layouts import ColumnMapper, as_question
 from areno.data.rows import errors_at
 from areno.learner.learner import LossFn
 from areno.rewards.record import ANSWER_KEYS, answer_of
-from areno.rewards.scorer import Score
 from areno.rollout.collector import RolloutCollector
 from areno.rollout.source import source_type
 from areno.run import notices
@@ -64,7 +63,6 @@ class Inputs:
     roles: list[ModelRole]
     memory: MemoryPlan  # with the roles' memory counted
     remedies: str  # in a dry run whose model does not fit, the settings that would
-    trial: Score
     fingerprint: int  # a checksum of the training rows
     template: str  # as it was given, before --disable-thinking or the rows' tools change it
     questions: list[Example]  # the held-out prompts, for an algorithm that samples none itself
@@ -121,9 +119,9 @@ def open_inputs(
     config = algorithm.config
     if not given.trainer:  # these choices change no plan that has been made
         driver.config = config.sdk_config()
-    trial, questions = Score(), []
+    questions = []
     if plan.n_samples and probed:
-        trial = collector.try_reward(datasets[0].fitting(probed), plan.n_samples)
+        collector.try_reward(datasets[0].fitting(probed), plan.n_samples)
     if plan.n_samples and held_out:
         # A run that has trained must be able to go on while its held-out judge is down.
         has_trained = config.resume and config.save_path and (config.save_path / "final").exists()
@@ -145,7 +143,7 @@ def open_inputs(
     loaded = [role for role, _ in roles]
     return Inputs(
         *(datasets, probed, held_out, driver, collector, loaded, memory, advice),
-        *(trial, fingerprint, template, questions),
+        *(fingerprint, template, questions),
     )
 
 
