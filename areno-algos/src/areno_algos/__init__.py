@@ -6,8 +6,8 @@ their losses by name or import them late.
 
 from areno.plugin import Loaders, hookimpl, lazy
 
-ARENO_API_VERSION = 3
-GROUP_ADVANTAGES = ("normalised", "centred", "leave_one_out")
+ARENO_API_VERSION = 4
+GROUP_ADVANTAGES = ("normalised", "centred", "leave_one_out", "gdpo")
 _ALGORITHMS = {
     "grpo": "group:GRPO",
     "gspo": "group:GSPO",
@@ -30,6 +30,7 @@ _REWARDS = {
     "json_schema": "rewards:JsonSchema",
     "length": "rewards:Length",
     "tool_call": "tool_call_reward:TOOL_CALL",
+    "judge": "judge_reward:Judge",
 }
 
 
@@ -42,7 +43,7 @@ def areno_algorithms() -> Loaders:
 def areno_losses() -> Loaders:
     return {
         name: lazy(f"areno_algos.losses:{name}")
-        for name in (*_ALGORITHMS, "clipped_value", "distill_top")
+        for name in (*_ALGORITHMS, "clipped_value", "distill_top", "ipo", "simpo", "orpo")
     }
 
 

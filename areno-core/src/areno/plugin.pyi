@@ -31,6 +31,7 @@ from .base.errors import ArenoError as ArenoError
 from .base.errors import import_extra as import_extra
 from .base.files import staged as staged
 from .base.files import write_file as write_file
+from .base.secrets import expanded as expanded
 from .batch.forest import Forest as Forest
 from .batch.sequences import RolloutSequence as RolloutSequence
 from .batch.sequences import SamplingParams as SamplingParams
@@ -38,6 +39,7 @@ from .batch.sequences import TrainSequence as TrainSequence
 from .chat.chat import Chat as Chat
 from .chat.chat import as_chat as as_chat
 from .chat.replies import ReplyReader as ReplyReader
+from .chat.replies import reply_in as reply_in
 from .chat.tool_parsers import Schemas as Schemas
 from .chat.tool_parsers import ToolCall as ToolCall
 from .chat.tool_parsers import ToolParser as ToolParser
@@ -97,6 +99,7 @@ from .run.algorithm import Algorithm as Algorithm
 from .run.algorithm import Defaults as Defaults
 from .run.batch_inference import BatchInference as BatchInference
 from .run.inference import InferenceModel as InferenceModel
+from .run.recipe import read_recipe as read_recipe
 from .run.row_context import RowContext as RowContext
 from .run.step import Step as Step
 from .run.storage.best_checkpoint import Ranking as Ranking

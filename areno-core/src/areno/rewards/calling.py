@@ -5,6 +5,7 @@ import copy
 import inspect
 import json
 import math
+import sys
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -50,6 +51,7 @@ class TermKind:
     form: Form
     is_async: bool
     checks_rows: bool  # the function has `areno_check`
+    max_calls: int  # at once, over all the workers
 
 
 class RewardFunctions:
@@ -65,6 +67,7 @@ class RewardFunctions:
                 form_of(function, spec.target, columns),
                 any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
                 hasattr(function, "areno_check"),
+                getattr(function, "areno_max_calls", sys.maxsize),
             )
             for function, spec in zip(self._functions, specs, strict=True)
         ]

@@ -34,6 +34,7 @@ class Score:
     terms: Mapping[str, float] = field(default_factory=dict)  # before weighting
     failure: Failure | None = None
     details: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by term
+    weights: Mapping[str, float] = field(default_factory=dict)
 
     def plus(self, name: str, outcome: TermResult, weight: float = 1.0) -> "Score":
         if outcome is None:
@@ -43,8 +44,8 @@ class Score:
             return replace(self, total=math.nan, failure=self.failure or named)
         so_far = self.total if self.terms or self.failure else 0.0
         details = {**self.details, name: outcome.details} if outcome.details else self.details
-        terms = {**self.terms, name: outcome.value}
-        return Score(so_far + weight * outcome.value, terms, self.failure, details)
+        terms, weights = {**self.terms, name: outcome.value}, {**self.weights, name: weight}
+        return Score(so_far + weight * outcome.value, terms, self.failure, details, weights)
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class Scorer:
                     f"A reward worker died while loading the rewards: {error}"
                 ) from None
             raise
+        self._turns = [threading.Semaphore(kind.max_calls) for kind in self._kinds]
 
     def close(self) -> None:
         self._closed.set()
@@ -180,7 +182,8 @@ class Scorer:
         limit = self._timeout and self._timeout + _GRACE_S * (not _alone(self._kinds[index]))
         try:
             score = partial(RewardFunctions.score, index=index, group=records, as_chats=as_chats)
-            return self._host.call(score, limit)
+            with self._turns[index]:
+                return self._host.call(score, limit)
         except TimeoutError:
             return [timed_out(self._timeout)] * len(records)
         except ProcessDied as error:

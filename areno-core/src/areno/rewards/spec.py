@@ -23,6 +23,7 @@ _WEIGHT = r"(?:\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*)?"
 _SPEC = re.compile(_WEIGHT + r"([^=*]+)(?:=(.*))?", re.DOTALL)
 # The path of a file that exists may hold any character.
 _FILE_SPEC = re.compile(_WEIGHT + r"\s*((.+?\.py)(?::\w+)?)(?:=(?P<argument>.*))?", re.DOTALL)
+_SETTINGS_SUFFIXES = (".json", ".toml")
 # A file that names no function offers ours, verl's or OpenRLHF's.
 _USUAL_NAMES = ("reward_fn", "compute_score", "reward_func")
 
@@ -75,7 +76,7 @@ class RewardSpec:
         target, argument = self.target, self.argument
         if split_target(target)[0].endswith(".py") and not target.startswith("${"):
             target = str(folder / os.path.expanduser(target))  # noqa: PTH111 (Path raises)
-        if argument and argument.endswith(".json") and os.path.isfile(folder / argument):  # noqa: PTH113
+        if argument and argument.endswith(_SETTINGS_SUFFIXES) and os.path.isfile(folder / argument):  # noqa: PTH113
             argument = str(folder / argument)
         return replace(self, target=target, argument=argument)
 

@@ -55,7 +55,10 @@ def _acts(key: str, value: Any) -> bool:
         return value != "127.0.0.1"
     if key in REWARD_KEYS:
         specs = [*map(RewardSpec.parse, texts)]
-        return any(not is_registered_name(s.target) or "://" in (s.argument or "") for s in specs)
+        return any(
+            not is_registered_name(spec.target) or (spec.argument and not spec.has_plain_argument)
+            for spec in specs
+        )
     return not (_DATA_KEY.fullmatch(key) or all(map(is_registered_name, filter(None, texts))))
 
 
