@@ -14,6 +14,7 @@ from areno.batch.sequences import Draw
 from areno.learner.learner import Learner
 from areno.learner.limits import MicroBatchLimits
 from areno.learner.optimizer import AdamW
+from areno_algos import losses
 from areno_algos.advantages import group_advantages
 from helpers import tiny
 from helpers.commands import saved_state
@@ -84,17 +85,52 @@ def test_the_sft_gradient_matches_trls(ckpt, common):
     assert_ours_match(ckpt, list(map(row, PROMPTS, GOOD)), sft_loss_fn, trl_gradients(trainer))
 
 
-def test_the_dpo_gradient_matches_trls(ckpt, checkpoints, common):
+def pair_rows(prompts=PROMPTS, good=GOOD):
+    return [row(p, text) for p, *texts in zip(prompts, good, BAD, strict=True) for text in texts]
+
+
+@pytest.mark.parametrize(("kind", "loss"), [("sigmoid", dpo_loss_fn), ("ipo", losses.ipo)])
+def test_the_dpo_and_ipo_gradients_match_trls(ckpt, checkpoints, common, kind, loss):
     reference = tiny.oracle(checkpoints("llama"))
     data = datasets.Dataset.from_dict({"prompt": PROMPTS, "chosen": GOOD, "rejected": BAD})
-    config = trl.DPOConfig(beta=0.3, **common.args)
+    config = trl.DPOConfig(beta=0.3, loss_type=kind, **common.args)
     trainer = trl.DPOTrainer(
         common.model, reference, config, train_dataset=data, processing_class=common.tokenizer
     )
-    rows = [row(p, text) for p, *texts in zip(PROMPTS, GOOD, BAD, strict=True) for text in texts]
+    rows = pair_rows()
     for each in rows:
         each.ref_logprobs = [0, *tiny.oracle_logprobs(reference, each.tokens).tolist()]
-    assert_ours_match(ckpt, rows, dpo_loss_fn.bind(beta=0.3), trl_gradients(trainer))
+    assert_ours_match(ckpt, rows, loss.bind(beta=0.3), trl_gradients(trainer))
+
+
+def test_the_simpo_gradient_matches_trls(ckpt, common):
+    from trl.experimental.cpo import CPOConfig, CPOTrainer
+
+    data = datasets.Dataset.from_dict({"prompt": PROMPTS, "chosen": GOOD, "rejected": BAD})
+    shared = {"beta": 1.5, "label_smoothing": 0.1}
+    config = CPOConfig(loss_type="simpo", cpo_alpha=0, simpo_gamma=0.7, **shared, **common.args)
+    trainer = CPOTrainer(
+        common.model, config, train_dataset=data, processing_class=common.tokenizer
+    )
+    assert_ours_match(
+        ckpt, pair_rows(), losses.simpo.bind(gamma=0.7, **shared), trl_gradients(trainer)
+    )
+
+
+def test_the_orpo_gradient_matches_trls(ckpt, common):
+    """TRL's cross-entropy also covers the prompt, and is a mean over tokens. So these prompts have
+    nothing to predict, and the chosen replies have one length."""
+    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+    prompts, good = ["a", "b"], [" is four", " is odd."]
+    data = datasets.Dataset.from_dict({"prompt": prompts, "chosen": good, "rejected": BAD})
+    config = ORPOConfig(beta=0.8, **common.args)
+    trainer = ORPOTrainer(
+        common.model, config, train_dataset=data, processing_class=common.tokenizer
+    )
+    assert_ours_match(
+        ckpt, pair_rows(prompts, good), losses.orpo.bind(beta=0.8), trl_gradients(trainer)
+    )
 
 
 def test_the_grpo_gradient_matches_trls(ckpt, common):

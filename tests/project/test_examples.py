@@ -12,9 +12,9 @@ from jupyter_client.manager import start_new_kernel
 
 from areno.data.locate import open_rows
 from areno.run.recipe import choose_algorithm
-from helpers.commands import lines, succeeds
+from helpers.commands import lines, succeeds, write_rows
 from helpers.marks import slow
-from helpers.servers import server_process
+from helpers.servers import TOKENIZER, script, server_process, serving
 
 
 def test_the_example_plugin_is_short(root):
@@ -30,7 +30,23 @@ RECIPES = sorted(
 )
 # The online example has a test of its own, and the calculator's two recipes run in order.
 ALONE = [name for name in RECIPES if not name.startswith(("online/", "calculator/"))]
-QUICK = ("environments/", "recipes/sft", "recipes/kto", "recipes/reward_model", "quickstart")
+QUICK = (
+    "environments/",
+    "tasks/",
+    "recipes/sft",
+    "recipes/kto",
+    "recipes/reward_model",
+    "quickstart",
+)
+
+
+def on_disk(recipe):
+    """Writes rows in the layout of the hub's dataset that a recipe names."""
+    row = {"question": "What is 2 + 3?", "answer": "2 + 3 = <<2+3=5>>5\n#### 5"}
+    if "mbpp" in recipe:
+        row = {"task_id": 1, "text": "Give 1.", "code": "f = 1", "test_list": ["assert f == 1"]}
+    write_rows("task.jsonl", [row] * 2)
+    return "task.jsonl"
 
 
 def run_briefly(recipe, model, *more):
@@ -46,20 +62,27 @@ def run_briefly(recipe, model, *more):
 
 
 @pytest.mark.parametrize("recipe", [r if r.startswith(QUICK) else slow(r) for r in ALONE])
-def test_an_example_recipe_runs(project, byte_ckpt, recipe):
+def test_an_example_recipe_runs(project, byte_ckpt, recipe, monkeypatch, request):
     with ExitStack() as stack:
         more = []
-        if recipe == "environments/judge.toml":
-            judge = stack.enter_context(
-                server_process("--ckpt", byte_ckpt, "--disable-thinking")
-            ).url
-            more = [f"--reward {EXAMPLES}/environments/judge.py:Judge={judge}"]
+        if recipe == "environments/judge.toml":  # a random model would give no verdict
+            verdict = TOKENIZER.encode('{"reply_1": {"reason": "", "score": 9}}')
+            verdict.append(TOKENIZER.eos_token_id)
+            script(monkeypatch, lambda prompt: verdict * ("You grade" in TOKENIZER.decode(prompt)))
+            judge = stack.enter_context(serving(byte_ckpt, default_max_tokens=64))
+            more = [f"--reward judge={judge.base_url} --n-samples 2"]
+        if recipe.startswith("tasks/"):
+            more = [f"--dataset-path {on_disk(recipe)} --eval-dataset-path task.jsonl"]
+            more += ["--max-new-tokens 4"]
+            request.getfixturevalue("sandbox")
         run_briefly(recipe, byte_ckpt, *more)
     if recipe.startswith("environments/"):
         assert all(sample["reward"] is not None for sample in lines("out/samples.jsonl"))
 
 
-@pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "online/recipe.toml"])
+@pytest.mark.parametrize(
+    "recipe", [name for name in RECIPES if not name.startswith(("online/", "tasks/"))]
+)
 def test_an_example_recipe_is_valid_and_names_rows(recipe):
     config = choose_algorithm(EXAMPLES / recipe, {}).config
     assert next(iter(open_rows(config.dataset_path, loader=config.dataset_loader_fn)))

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from areno.plugin import Sample
 
 _MOST_DEVIATIONS = 100  # a baseline of equal rewards has no deviation to divide by
+_NO_DEVIATION = 1e-6  # terms that cancel leave only this much
 
 
 def group_advantages(
@@ -54,6 +55,32 @@ def centred(samples: "Sequence[Sample]") -> list[float]:
 
 def leave_one_out(samples: "Sequence[Sample]") -> list[float]:
     return _of_samples(samples, scale=False, leave_one_out=True)
+
+
+def gdpo(samples: "Sequence[Sample]") -> list[float]:
+    """Normalises each reward term within its group, and then their weighted sum over the step (Liu
+    et al. 2026). A term with a small spread is then not drowned by one with a large spread."""
+    totals, sizes = [0.0] * len(samples), Counter(sample.group for sample in samples)
+    # A fixed reward, such as --truncated-reward, has no terms. Its group is compared whole.
+    whole = {s.group for s in samples if s.overran or s.failure or sizes[s.group] == 1}
+    terms = [{} if sample.group in whole else _terms_of(sample) for sample in samples]
+    for name in dict.fromkeys(name for each in terms for name in each):
+        own = [index for index, each in enumerate(terms) if name in each]
+        values, groups = [terms[i][name] for i in own], [samples[i].group for i in own]
+        for index, advantage in zip(own, group_advantages(values, groups), strict=True):
+            totals[index] += samples[index].reward_weights.get(name, 1.0) * advantage
+    for index, advantage in enumerate(normalised(samples)):
+        totals[index] += advantage * (samples[index].group in whole)
+    # Each group's mean is 0 already. Leaving it so keeps a group with no signal at exactly 0.
+    deviation = math.sqrt(mean(total**2 for total in totals))
+    return [total / deviation if deviation > _NO_DEVIATION else 0.0 for total in totals]
+
+
+def _terms_of(sample: "Sample") -> dict[str, float]:
+    """Whatever else is in the reward, such as DAPO's penalty, is one more term, named ""."""
+    summed = sum(sample.reward_weights.get(name, 1.0) * v for name, v in sample.rewards.items())
+    is_rounding = math.isclose(sample.reward, summed, abs_tol=1e-12)
+    return {**sample.rewards, "": 0.0 if is_rounding else sample.reward - summed}
 
 
 def _of_samples(

@@ -56,7 +56,8 @@ class DAPO(GroupAlgorithm[DAPOConfig]):
         for attempt in range(config.max_sampling_tries):
             if not (examples := step.more_examples() if attempt else step.examples):
                 break
-            fresh = (list(group) for _, group in groupby(step.sample(examples), lambda s: s.group))
+            samples = self.sample(step, examples)
+            fresh = (list(group) for _, group in groupby(samples, lambda sample: sample.group))
             groups += [group for group in fresh if _has_signal(group)]
             if len(groups) >= config.batch_size:
                 break

@@ -5,12 +5,13 @@ The two rows of a pair share their prompt, and each row's reference log-probs ar
 
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
 from areno.plugin import (
     Algorithm,
+    ArenoError,
     Chat,
     Defaults,
     ModelRole,
@@ -19,6 +20,7 @@ from areno.plugin import (
     TrainSequence,
 )
 from areno_algos.offline import OfflineConfig
+from areno_algos.options import LossConfig
 from areno_algos.pairs import (
     check_pair,
     encode_pair,
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
     from areno.plugin import Step
 
 
-class DPOConfig(OfflineConfig):
+class DPOConfig(LossConfig, OfflineConfig):
     chosen_key: str | None = None
     """The column with the preferred response."""
     rejected_key: str | None = None
@@ -49,6 +51,18 @@ class DPOConfig(OfflineConfig):
             raise ValueError("--mini-bs counts two rows for a pair, so it must be even.")
         return self
 
+    @property
+    def loss_parameters(self) -> dict[str, Any]:
+        """Another --loss keeps its own defaults, and gets only the settings that were given."""
+        own = {
+            parameter: getattr(self, key)
+            for parameter, key in (("beta", "dpo_beta"), ("label_smoothing", "label_smoothing"))
+            if key in self.model_fields_set or not self.loss
+        }
+        if twice := own.keys() & self.loss_params.keys():
+            raise ArenoError(f"'{min(twice)}' is in --loss-params, and a flag too. Keep one.")
+        return own | self.loss_params
+
 
 class DPO(Algorithm[DPOConfig]):
     config_type = DPOConfig
@@ -64,6 +78,11 @@ class DPO(Algorithm[DPOConfig]):
         super().__init__(config)
         self._reference: dict[tuple[str, int, int], array[float]] = {}
         self._lora = bool(config.lora_rank or config.lora_adapter_path)
+        self.loss = config.load_loss("dpo", config.loss_parameters, pairs=True)
+        if self.loss.needs_entropy:
+            raise ArenoError("A loss for pairs cannot read the entropy, which evaluation lacks.")
+        if not self.loss.needs_ref:
+            config.refuse_given(f"with --loss {config.loss}, which has no reference", "ref_ckpt")
 
     def check(self, row: Row) -> None:
         check_pair(row)
@@ -73,27 +92,35 @@ class DPO(Algorithm[DPOConfig]):
 
     def roles(self) -> list[ModelRole]:
         path = self.config.ref_ckpt or self.config.ckpt
-        return [ModelRole("ref", path)] if self._lora or self.config.ref_ckpt else []
+        is_other_model = self._lora or self.config.ref_ckpt
+        return [ModelRole("ref", path)] if self.loss.needs_ref and is_other_model else []
 
     def prepare(self, steps: "Iterable[Step]") -> None:
         """Scores every pair under the reference now, so that training holds no second model."""
-        if self._lora and not self.config.ref_ckpt:
-            return  # the reference shares the actor's frozen weights
+        if not self.loss.needs_ref or (self._lora and not self.config.ref_ckpt):
+            return  # there is no reference, or it shares the actor's frozen weights
         for step in steps:
             self._pairs(step)
         step.trainer.drop_role("ref")
 
     def step(self, step: "Step") -> None:
-        from areno_algos.losses import dpo
-
-        loss = dpo.bind(beta=self.config.dpo_beta, label_smoothing=self.config.label_smoothing)
-        step.train(self._pairs(step), loss)
+        step.train(self._pairs(step), self.loss)
 
     def evaluate(self, step: "Step") -> dict[str, float]:
+        from areno_algos.losses import value_of
+
         rows = self._pairs(step)
-        scores = zip(step.score("actor", rows), rows, strict=True)
-        gains = [self.config.dpo_beta * (sum(own) - sum(row.ref_logprobs)) for own, row in scores]
-        return pair_metrics(gains, self.config.label_smoothing)
+        scores = step.score("actor", rows)
+        gains = [
+            sum(own) - sum(row.ref_logprobs)
+            if self.loss.needs_ref
+            else sum(own) / len(row.trained_indices())
+            for own, row in zip(scores, rows, strict=True)
+        ]
+        metrics = pair_metrics(
+            [self.config.dpo_beta * g for g in gains], self.config.label_smoothing
+        )
+        return metrics | ({"loss": value_of(self.loss, rows, scores)} if self.config.loss else {})
 
     def _pairs(self, step: "Step") -> list[TrainSequence]:
         rows = {
@@ -101,6 +128,8 @@ class DPO(Algorithm[DPOConfig]):
             for e in step.examples
             for side, row in enumerate(e.sequences)
         }
+        if not self.loss.needs_ref:
+            return list(rows.values())
         new = {key: row for key, row in rows.items() if key not in self._reference}
         if new:
             scores = step.score("ref" if self.roles() else "actor", list(new.values()))

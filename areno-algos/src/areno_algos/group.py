@@ -10,9 +10,10 @@ from areno.plugin import ArenoError, PathOrName, RewardConfig, TrainSequence, lo
 from areno_algos import GROUP_ADVANTAGES
 from areno_algos.options import PolicyConfig
 from areno_algos.policy import PolicyAlgorithm
+from areno_algos.prompt_choice import PromptChooser
 
 if TYPE_CHECKING:
-    from areno.plugin import Sample, Step
+    from areno.plugin import Example, Sample, Step
 
 
 class GroupConfig(PolicyConfig, RewardConfig):
@@ -20,6 +21,8 @@ class GroupConfig(PolicyConfig, RewardConfig):
     """Another advantage: a registered name, or FILE:FUNCTION."""
     advantage_params: dict[str, Any] = Field(default={})
     """Keyword arguments for --advantage."""
+    choose_prompts: bool = False
+    """Sample less often the prompts whose samples are always right, or always wrong."""
 
     @property
     def compares_samples(self) -> bool:
@@ -30,6 +33,11 @@ class GroupConfig(PolicyConfig, RewardConfig):
     def _samples_must_differ(self) -> Self:
         if not self.advantage:
             self.refuse_given("without --advantage", "advantage_params")
+        is_in_turn = self.dataset_path and not self.max_staleness
+        if self.choose_prompts and not (is_in_turn and self.compares_samples):
+            raise ValueError(
+                "--choose-prompts needs a dataset, a stock --advantage and no --max-staleness."
+            )
         if not self.compares_samples:
             return self
         reason = f"{self.algo} learns from how a prompt's samples differ"
@@ -54,7 +62,14 @@ class GroupAlgorithm(PolicyAlgorithm[G]):
         self._advantage = load_named("advantages", name, config.advantage_params)
 
     def gather(self, step: "Step") -> "list[Sample]":
-        return step.sample()
+        """Returns the samples that the step trains on."""
+        return self.sample(step, step.examples)
+
+    def sample(self, step: "Step", examples: "list[Example]") -> "list[Sample]":
+        """Samples those of `examples` that --choose-prompts does not pass over."""
+        if not self.config.choose_prompts:
+            return step.sample(examples)
+        return PromptChooser(self.state.setdefault("prompt_records", {})).sample(step, examples)
 
     def step(self, step: "Step") -> None:
         if samples := self.gather(step):

@@ -5,11 +5,13 @@ the trainer's own log-probs from before it first trained on the row. The gap bet
 sampler's, such as rounding makes, only scales the advantage as an importance weight.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from areno.plugin import ArenoError, LossBatch, Terms, loss
+from areno.plugin import ArenoError, Loss, LossBatch, Terms, TrainSequence, loss
 from areno_algos.options import IMPORTANCE_CAP
 
 # Far beyond any clip range. It keeps exp() finite for a wildly off-policy token.
@@ -213,10 +215,67 @@ def dpo(batch: LossBatch, beta: float = 0.1, label_smoothing: float = 0.0) -> Te
     """
     chosen, rejected = batch.sequence_sums(batch.logprobs - batch.ref_logprobs).view(-1, 2).T
     margin = beta * (chosen - rejected)
-    pair = -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
-    # A pair's loss is divided among its tokens.
-    terms = pair[batch.sequence_ids // 2] / (2 * batch.lengths)
+    return _pair_terms(batch, _smoothed_sigmoid(margin, label_smoothing), margin)
+
+
+@loss(divisor="pairs", needs_ref=True)
+def ipo(batch: LossBatch, beta: float = 0.1) -> Terms:
+    """Computes the IPO loss (Azar et al. 2023), (m - 1 / (2 beta))^2, as a mean over pairs.
+
+    Here m is the chosen row's mean log-ratio to the reference minus the rejected row's.
+    """
+    chosen, rejected = _means_of_sides(batch, batch.logprobs - batch.ref_logprobs)
+    return _pair_terms(batch, (chosen - rejected - 1 / (2 * beta)).square(), chosen - rejected)
+
+
+@loss(divisor="pairs")
+def simpo(
+    batch: LossBatch, beta: float = 2.0, gamma: float = 0.5, label_smoothing: float = 0.0
+) -> Terms:
+    """Computes the SimPO loss (Meng et al. 2024), -log sigmoid(m - gamma), as a mean over pairs.
+
+    Here m is beta times the chosen row's mean log-prob minus the rejected row's.
+    """
+    chosen, rejected = _means_of_sides(batch, batch.logprobs)
+    margin = beta * (chosen - rejected)
+    return _pair_terms(batch, _smoothed_sigmoid(margin - gamma, label_smoothing), margin)
+
+
+@loss(divisor="pairs")
+def orpo(batch: LossBatch, beta: float = 0.1) -> Terms:
+    """Computes the ORPO loss (Hong et al. 2024), -c - beta log sigmoid(m), as a mean over pairs.
+
+    Here c is the chosen row's mean log-prob, and m is the log of the two rows' odds ratio.
+    """
+    means = _means_of_sides(batch, batch.logprobs)
+    chosen, rejected = means - (-means.expm1()).clamp(min=_LEAST_REMAINDER).log()
+    return _pair_terms(batch, -means[0] - beta * F.logsigmoid(chosen - rejected), chosen - rejected)
+
+
+def _means_of_sides(batch: LossBatch, values: Tensor) -> Tensor:
+    """Returns [2, pairs]: each chosen row's mean of `values`, and then each rejected row's."""
+    return batch.sequence_sums(values / batch.lengths).view(-1, 2).T
+
+
+def _smoothed_sigmoid(margin: Tensor, smoothing: float) -> Tensor:
+    return -(1 - smoothing) * F.logsigmoid(margin) - smoothing * F.logsigmoid(-margin)
+
+
+def _pair_terms(batch: LossBatch, losses: Tensor, margin: Tensor) -> Terms:
+    """Divides each pair's loss among its tokens."""
+    terms = losses[batch.sequence_ids // 2] / (2 * batch.lengths)
     return terms, {"margin": margin, "accuracy": margin > 0}
+
+
+def value_of(declared: Loss, rows: Sequence[TrainSequence], scores: list[list[float]]) -> float:
+    """Returns the loss of `rows`, given the log-probs that `step.score` returned for them."""
+    places = [(number, at) for number, row in enumerate(rows) for at in row.trained_indices()]
+    logprobs = torch.tensor([scores[number][at] for number, at in places])
+    ids, optional = torch.tensor([number for number, _ in places]), {}
+    if declared.needs_ref:
+        optional["ref_logprobs"] = torch.tensor([rows[n].ref_logprobs[at] for n, at in places])
+    batch = LossBatch(logprobs, logprobs, torch.zeros_like(logprobs), ids, optional)
+    return float(declared.evaluate(batch)[0].sum()) / declared.count(len(rows), len(logprobs))
 
 
 @loss(divisor="sequences", needs_ref=True)

@@ -1,22 +1,50 @@
 """The settings that every policy algorithm shares."""
 
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from areno.plugin import PathOrName, RolloutConfig
+from areno.plugin import ArenoError, PathOrName, RolloutConfig, RunConfig, load_named
+
+if TYPE_CHECKING:
+    from areno.plugin import Loss
 
 IMPORTANCE_CAP = 2.0
 
 
-class PolicyConfig(RolloutConfig):
-    # Maps each parameter of the stock loss to the setting that gives its value.
-    loss_settings: ClassVar[dict[str, str]] = {}
-
+class LossConfig(RunConfig):
     loss: PathOrName | None = None
     """Another loss: a registered name, or FILE:FUNCTION."""
     loss_params: dict[str, Any] = Field(default={})
     """Keyword arguments for --loss."""
+
+    @model_validator(mode="after")
+    def _refuse_idle_parameters(self) -> Self:
+        if not self.loss:
+            self.refuse_given("without --loss", "loss_params")
+        return self
+
+    def load_loss(self, stock: str, parameters: Mapping[str, Any], pairs: bool = False) -> "Loss":
+        """Returns --loss, or else the `stock` loss. `pairs` says whether the rows are pairs."""
+        from areno.plugin import Loss, loss
+
+        found = load_named("losses", self.loss or stock, parameters)
+        declared = found if isinstance(found, Loss) else loss()(found)
+        if declared.divisor == "pairs" and not pairs:
+            raise ArenoError(f"The loss {self.loss} reads pairs, which {self.algo} has none of.")
+        if pairs and declared.divisor != "pairs":
+            raise ArenoError(
+                f"{self.algo} trains on pairs, so the loss {self.loss} must be declared with "
+                '@areno.plugin.loss(divisor="pairs").'
+            )
+        return declared.bind(**parameters)
+
+
+class PolicyConfig(LossConfig, RolloutConfig):
+    # Maps each parameter of the stock loss to the setting that gives its value.
+    loss_settings: ClassVar[dict[str, str]] = {}
+
     updates_per_rollout: int = Field(1, ge=1, le=1024)
     """Passes over each step's samples."""
 
@@ -61,8 +89,6 @@ class PolicyConfig(RolloutConfig):
         if self.loss:
             own = set(self.loss_settings.values()) - set(RolloutConfig.model_fields)
             self.refuse_given("with --loss, which takes --loss-params", *sorted(own))
-        else:
-            self.refuse_given("without --loss", "loss_params")
         if not self.kl_coef:
             self.refuse_given("without a KL term (--use-kl-loss)", "kl_loss_type")
             if self.kl_loss_coef:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from areno.plugin import Algorithm, ArenoError, ModelRole, TrainSequence, load_named
+from areno.plugin import Algorithm, ArenoError, ModelRole, TrainSequence
 from areno_algos.options import PolicyConfig
 
 if TYPE_CHECKING:
@@ -20,19 +20,12 @@ class PolicyAlgorithm(Algorithm[P]):
     loss_name: str
 
     def __init__(self, config: P) -> None:
-        from areno.plugin import Loss, loss
         from areno_algos.corrections import with_options
 
         super().__init__(config)
         stock = {name: getattr(config, key) for name, key in config.loss_settings.items()}
         parameters = config.loss_params if config.loss else stock
-        found = load_named("losses", config.loss or self.loss_name, parameters)
-        base = found if isinstance(found, Loss) else loss()(found)
-        if base.divisor == "pairs":
-            raise ArenoError(
-                f"The loss {config.loss} reads pairs, which {config.algo} has none of."
-            )
-        self.loss = with_options(base.bind(**parameters), config)
+        self.loss = with_options(config.load_loss(self.loss_name, parameters), config)
         if parameters.get("use_kl_loss") and not self.loss.needs_ref:
             raise ArenoError("In a run, ask for the KL with --use-kl-loss, not in loss_params.")
         if not self.loss.needs_ref:

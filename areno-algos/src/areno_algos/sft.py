@@ -14,6 +14,7 @@ from areno.plugin import (
     Chat,
     Columns,
     Defaults,
+    ModelRole,
     Row,
     Rows,
     SkipRow,
@@ -25,6 +26,7 @@ from areno.plugin import (
 from areno_algos import chunks
 from areno_algos.encoding import encode_response, encode_turns
 from areno_algos.offline import OfflineConfig
+from areno_algos.options import LossConfig
 from areno_algos.row_kinds import LABEL_KEYS, are_to_imitate
 from areno_algos.token_rows import encode_token_row
 
@@ -65,7 +67,7 @@ def _check_replies(messages: list[Row]) -> None:
         raise ArenoError("the reply is empty.")
 
 
-class SFTConfig(OfflineConfig):
+class SFTConfig(LossConfig, OfflineConfig):
     response_key: Columns = None
     """The column with the response. Several, separated by commas, become a JSON object."""
     text_key: str | None = None
@@ -79,6 +81,10 @@ class SFT(Algorithm[SFTConfig]):
     defaults = Defaults(lr=1.5e-5, batch_size=8, one_pass_rows=1500)
     metric_for_best = "loss"
     _has_seen_rows = False
+
+    def __init__(self, config: SFTConfig) -> None:
+        super().__init__(config)
+        self._own_loss = config.load_loss("sft", config.loss_params) if config.loss else None
 
     @classmethod
     def suits(cls, rows: Sequence[Row]) -> str | None:
@@ -131,11 +137,18 @@ class SFT(Algorithm[SFTConfig]):
             rows = [encode_token_row(row)]
         return self.config.within_limits(rows)
 
+    def roles(self) -> list[ModelRole]:
+        needs_ref = self._own_loss and self._own_loss.needs_ref
+        return [ModelRole("ref", self.config.ckpt)] if needs_ref else []
+
     def step(self, step: "Step") -> None:
         from areno_algos.losses import sft, weighted_sft
 
-        rows = _rows(step)
-        step.train(rows, weighted_sft if rows[0].advantages else sft)
+        rows = _rows(step, is_weighted=bool(self._own_loss))
+        if self.roles():
+            for row, logprobs in zip(rows, step.score("ref", rows), strict=True):
+                row.ref_logprobs = logprobs
+        step.train(rows, self._own_loss or (weighted_sft if rows[0].advantages else sft))
 
     def evaluate(self, step: "Step") -> dict[str, float]:
         rows = _rows(step)
@@ -179,10 +192,10 @@ def _lacking(row: Row) -> str:
     )
 
 
-def _rows(step: "Step") -> list[TrainSequence]:
+def _rows(step: "Step", is_weighted: bool = False) -> list[TrainSequence]:
     """Returns the step's rows. If any has weights in its `advantages`, all do."""
     rows = [row for example in step.examples for row in example.sequences]
-    if not any(row.advantages for row in rows):
+    if not (is_weighted or any(row.advantages for row in rows)):
         return rows
     return [
         row.model_copy(update={"advantages": row.advantages or [1.0] * len(row.tokens)})

@@ -123,6 +123,7 @@ from .ops.quantized import Matrix as Matrix
 from .plugins.registry import hints as hints
 from .plugins.registry import installed as installed
 from .plugins.usercode import GivenObject as GivenObject
+from .plugins.usercode import algorithm_label as algorithm_label
 from .plugins.usercode import given_object as given_object
 from .plugins.usercode import load_function as load_function
 from .plugins.usercode import user_traceback as user_traceback

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from areno.internal import HIDDEN, RewardSpec, SettingsHeader, map_texts
+from areno.internal import HIDDEN, RewardSpec, SettingsHeader, algorithm_label, map_texts
 
 _ADDRESS = re.compile(r"://|\?|:[^/]*@")  # with a scheme, a query or a password
 _DATASET_KEYS = ("dataset_path", "eval_dataset_path", "mix")
@@ -13,7 +13,7 @@ _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+(@[\w./-]+)?(:[\w.-]*(:[\w.%:\[\]+-]+)?)?"
 _PLAIN_NAME = re.compile(r"[\w .,+:@*<>\[\]%-]+")
 # The text settings that may be shared, besides those with fixed choices and the names of inputs.
 _SHARED = (
-    *("algo", "device", "dtype", "quantize", "model_impl", "tool_parser", "lr_decay_style"),
+    *("device", "dtype", "quantize", "model_impl", "tool_parser", "lr_decay_style"),
     *("lora_target_modules", "lora_modules_to_save"),
 )
 _INPUT_KEY = re.compile(r"(\w+_)?(ckpt|dataset_path|fn|fn_path)|lora_adapter_path|mix")
@@ -31,6 +31,8 @@ def shared_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if value is None or isinstance(value, int | float) or key in allowed:
             shared[key] = value
+        elif key == "algo":
+            shared[key] = algorithm_label(value)
         elif key in ("reward", "eval_reward"):
             shared[key] = map_texts(_reward_name, value)
         elif key in _DATASET_KEYS and is_unchecked:

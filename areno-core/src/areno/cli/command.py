@@ -108,11 +108,18 @@ class SettingsCommand(click.Command):
         others = keys_of_other_algorithms(args) if self._trains else ()
         return [str(each.name) for each in self.params if each.name not in others]
 
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        return [*super().get_params(ctx), *ctx.meta.get("own options", ())]
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        from areno.cli.flags import options_of_own_algorithm
         from areno.settings.groups import flag
         from areno.settings.other_names import answer_for
 
         written = ctx.meta["args"] = [*args]
+        if self._trains:
+            known = [name for each in self.params for name in (*each.opts, *each.secondary_opts)]
+            ctx.meta["own options"] = options_of_own_algorithm(args, known)
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
@@ -129,6 +136,7 @@ class SettingsCommand(click.Command):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         keys, groups = self._applicable(ctx.meta.get("args", [])), defaultdict(list)
+        keys = [*keys, *(each.name for each in ctx.meta.get("own options", ()))]
         for each in self.get_params(ctx):
             key = "help" if "--help" in each.opts else str(each.name).removeprefix("as_")
             is_shown = isinstance(each, click.Option) and (each.name in keys or key == "help")

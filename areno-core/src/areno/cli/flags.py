@@ -1,9 +1,10 @@
 """Command-line flags, built from the fields of settings classes."""
 
 import json
-import re
-from collections.abc import Iterator
+import os
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -12,9 +13,10 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from areno.base.errors import ArenoError
+from areno.base.secrets import expanded
 from areno.chat.nesting import too_deep
 from areno.plugins.registry import hints
-from areno.run.recipe import config_types, read_recipe, settle
+from areno.run.recipe import beside, config_types, load_algorithm, read_recipe, settle
 from areno.settings.groups import flag, validated
 from areno.settings.other_names import WITHOUT_EFFECT
 from areno.settings.run import CHOSEN, RolloutConfig, RunConfig
@@ -48,14 +50,35 @@ def read_settings(settings: Any, flags: dict[str, Any], standalone: bool) -> Any
         raise click.UsageError(str(error)) from error
 
 
-def keys_of_other_algorithms(args: list[str]) -> set[str]:
-    """Returns the settings that the algorithm lacks, if --algo or a recipe in `args` names it."""
-    named = re.findall(r"--algo[= ](\S+)", " ".join(args))
+def _named_algorithm(args: list[str]) -> str:
+    """Returns the algorithm that --algo, its variable or a recipe in `args` names, or ""."""
+    named = [os.environ.get("ARENO_ALGO")]
     with suppress(ArenoError):
-        for recipe in (word for word in args[:1] if word.endswith(".toml")):
-            named.insert(0, read_recipe(Path(recipe)).get("algo"))
+        for recipe in (Path(word) for word in args[:1] if word.endswith(".toml")):
+            named.insert(0, beside(recipe.parent, str(read_recipe(recipe).get("algo", ""))))
+    words = [part for word in args for part in word.split("=", word.startswith("--"))]
+    named += [value for option, value in pairwise(words) if option == "--algo"]
+    return next(filter(None, reversed(named)), "")
+
+
+def options_of_own_algorithm(args: list[str], known: Collection[str]) -> list[click.Option]:
+    """Returns the further flags of an algorithm that `args` name as FILE:CLASS. Its file runs only
+    if they ask for help, or have a flag that is not `known`."""
+    flags = {word.partition("=")[0] for word in args if word.startswith("--")}
+    if flags <= {*known} or ":" not in (name := _named_algorithm(args)):
+        return []
+    fields = load_algorithm(expanded(name)).config_type.model_fields
+    return [
+        _option(k, field, _default_note(field))
+        for k, field in fields.items()
+        if flag(k) not in known
+    ]
+
+
+def keys_of_other_algorithms(args: list[str]) -> set[str]:
+    """Returns the settings that the algorithm lacks, if `args` name an installed one."""
     types = config_types()
-    if not (own := types.get(str(named[-1]).lower()) if named else None):
+    if not (own := types.get(_named_algorithm(args).lower())):
         return set()
     return {key for each in types.values() for key in each.model_fields} - {*own.model_fields}
 

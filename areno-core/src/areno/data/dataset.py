@@ -34,7 +34,7 @@ class Dataset:
         self.name, self.encoder = name, encoder
         self.too_long: set[int] = set()
         self.faults = scan.faults_among(indices)
-        self._scan, self._indices, self._notice = scan, indices, notice
+        self._scan, self.indices, self._notice = scan, indices, notice
         self._copies = None if isinstance(indices, range) else Counter(indices)
         self.is_counted = True  # or else `usable_rows` is an estimate from the probed rows
         self.usable_rows, self.long_rows = len(self), 0
@@ -43,12 +43,12 @@ class Dataset:
     def __len__(self) -> int:
         """Counts the rows that are not yet known to be too long or faulty."""
         skipped = self.too_long | self.faults.keys()
-        return len(self._indices) - sum(self._copies[i] if self._copies else 1 for i in skipped)
+        return len(self.indices) - sum(self._copies[i] if self._copies else 1 for i in skipped)
 
     @property
     def questions(self) -> list[int]:
         """Returns a hash of each row's prompt, to find rows that two splits share."""
-        return [*filter(None, map(self._scan.questions.__getitem__, self._indices))]
+        return [*filter(None, map(self._scan.questions.__getitem__, self.indices))]
 
     @property
     def first_long_place(self) -> str:
@@ -67,12 +67,10 @@ class Dataset:
     ) -> list[Example]:
         """Encodes a sample of the rows, and raises if many are faulty. The result includes rows
         that are too long. `check` returns a further fault, or None, for each example."""
-        sound = [index for index in self._indices if index not in self.faults]
+        sound = [index for index in self.indices if index not in self.faults]
         every_row = every_row or len(sound) <= 2 * PROBED_ROWS
         spaced = sound if every_row else sound[:: -(-len(sound) // PROBED_ROWS)]
-        unusual = (
-            index for index in self._scan.unusual if index in (self._copies or self._indices)
-        )
+        unusual = (index for index in self._scan.unusual if index in (self._copies or self.indices))
         examples = [*filter(None, map(self._encoded, sorted({*spaced, *unusual})))]
         for example, cause in zip(examples, check(examples), strict=True):
             if cause:
@@ -120,7 +118,7 @@ class Dataset:
         for epoch in range(epochs) if epochs else itertools.count():
             if not len(self):
                 return
-            order = list(self._indices)
+            order = list(self.indices)
             if seed is not None:
                 shuffler.shuffle(order)
             if epoch < start[0]:
@@ -166,9 +164,16 @@ class Dataset:
             self._reported.add(kind)
             self._notice(text)
 
+    def examples_at(self, indices: Iterable[int]) -> Iterator[Example]:
+        """Yields the example of each row that can be trained on."""
+        for index in indices:
+            if index not in (self._copies or self.indices):
+                raise ArenoError(f"The row {index!r} is none of those that the run trains on.")
+            yield from self._usable(index)
+
     def rearranged(self, batches: Iterator[Batch], indices: Sequence[int]) -> Iterator[Batch]:
         """Yields `batches` with the rows at `indices` in place of their first examples."""
-        examples = (example for index in indices for example in self._usable(index))
+        examples = self.examples_at(indices)
         for batch, position in batches:
             yield [next(examples, example) for example in batch], position
 

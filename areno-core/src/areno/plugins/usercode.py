@@ -119,6 +119,11 @@ def is_registered_name(target: str) -> bool:
     return bool(re.fullmatch(r"[\w-]+", target))
 
 
+def algorithm_label(target: str) -> str:
+    """Returns a registered name as it is, and of a class only its name."""
+    return (split_target(target)[1] or target).strip("<>")
+
+
 def find_function(kind: str, target: str, usual_names: tuple[str, ...] = ()) -> Any:
     """Loads `target`, which is a registered name or anything that `load_function` takes."""
     if is_registered_name(target):

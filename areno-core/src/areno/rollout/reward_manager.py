@@ -177,6 +177,7 @@ def _scored(sample: Sample, score: Score, sources: RewardSources) -> Sample:
         reward=math.nan if failure else score.total,
         rewards={name: term for name, term in score.terms.items() if abs(term) < MAX_SCORE},
         reward_details=score.details,
+        reward_weights=score.weights,
         failure=failure,
         turn_rewards=each_turn,
     )

@@ -62,6 +62,7 @@ class Sample:
     reward_details: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     # Where a sample may be alone in its group, this is the mean and deviation of recent rewards.
     baseline: tuple[float, float] | None = None
+    reward_weights: Mapping[str, float] = field(default_factory=dict)  # by term; 1 if left out
 
     @property
     def scored(self) -> bool:

@@ -100,6 +100,8 @@ class Display:
             parts.append(f"{cut_off:.0%} cut off")
         if failures := sum(metrics.get(f"rollout/{name}", 0) for name in _FAILURES):
             parts.append(f"{failures} unscored")
+        if passed_over := metrics.get("rollout/passed_over"):
+            parts.append(f"{passed_over} passed over")
         if tokens := metrics.get("rollout/generated_tokens", metrics.get("train/sequence_tokens")):
             parts.append(f"{tokens / metrics['time/step_s']:.0f} tokens/s")
         if total:  # an online run may have no end

@@ -9,7 +9,7 @@ from areno.plugins.registry import hints, installed
 from areno.plugins.trackers import TrackedRun, Tracker
 from areno.rollout.samples import MAX_FIELDS
 from areno.run.display import Display
-from areno.run.notices import skipped_rows
+from areno.run.notices import counted, skipped_rows
 from areno.run.step import Step
 from areno.run.storage.folder import BOARD_FOLDER, RunFolder
 from areno.settings.run import RunConfig
@@ -73,6 +73,8 @@ class RunLogger:
 
     def sum_up(self, step: int, stopped: bool) -> None:
         path, say = self._folder.path, self._display.say
+        if count := sum(line.get("rollout/passed_over", 0) for line in self._folder.metrics):
+            say(f"Passed over {counted(count, 'prompt')} whose rewards had been all alike.")
         say(f"Saved step {step} as {path / 'final'} after {self._display.elapsed}")
         if (best := self._folder.best_step()) and best != step and (path / "best").exists():
             say(f"Step {best} did best on the held-out rows, so {path} stands for {path / 'best'}")

@@ -371,9 +371,8 @@ class Run:
 
     def _step(self, examples: list[Example], number: int = 0) -> Step:
         rollouts = self._rollouts if number else StepRollouts(self._collector)
-        return Step(
-            examples, number, self._trainer, self._driver, self._config, rollouts, self._loss
-        )
+        parts = self._trainer, self._driver, self._config, rollouts, self._inputs.datasets[0]
+        return Step(examples, number, *parts, self._loss)
 
     def _seed_everything(self, step: int) -> None:
         """Seeds users' losses and advantages afresh at each step, so no RNG state is saved."""

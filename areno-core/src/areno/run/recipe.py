@@ -13,10 +13,11 @@ from pydantic_settings import EnvSettingsSource
 
 from areno.base.errors import ArenoError, did_you_mean
 from areno.base.records import SETTINGS_FILE, SettingsHeader, given_settings
-from areno.base.secrets import HIDDEN, expanded
+from areno.base.secrets import HIDDEN, expanded, names_variable
 from areno.base.text import read_text
 from areno.chat.nesting import shallow, too_deep
 from areno.plugins.registry import installed
+from areno.plugins.usercode import find_function, is_registered_name
 from areno.rewards.spec import RewardSpec
 from areno.run.algorithm import Algorithm
 from areno.run.storage.foreign import refuse_unasked
@@ -31,7 +32,10 @@ _FILE_SUFFIX = re.compile(r"\.[a-z]+$")
 
 
 def load_algorithm(name: str) -> type[Algorithm[Any]]:
-    found = installed().load("algorithms", name)
+    """Loads an installed algorithm, or the class that `name` gives as FILE:CLASS."""
+    if name.endswith(".py"):
+        raise ArenoError(f"Name the algorithm's class too, as in --algo {name}:CLASS.")
+    found = find_function("algorithms", name)
     if not (_is_kind_of(found, Algorithm) and _is_kind_of(found.config_type, RunConfig)):
         raise ArenoError(
             f"The algorithm '{name}' must subclass Algorithm, and its config_type RunConfig."
@@ -72,10 +76,12 @@ def choose_algorithm(
         recipe_path = Path(expanded(str(flags["save_path"]))).expanduser() / SETTINGS_FILE
         recipe, base = _settings_to_resume(recipe_path, {*flags, *_variables()}, label)
     named = flags.get("algo", os.environ.get("ARENO_ALGO") or recipe.get("algo"))
-    name, reason = (
-        (expanded(str(named)).lower(), "") if named is not None else _suited(recipe, base, flags)
-    )
-    algorithm_type = load_algorithm(name)
+    name, reason = (str(named), "") if named is not None else _suited(recipe, base, flags)
+    if is_registered_name(expanded(name)):
+        name = expanded(name).lower()
+    elif named is recipe.get("algo"):
+        name = beside(base, name)
+    algorithm_type = load_algorithm(expanded(name) if names_variable(name) else name)
     config_type = extended(algorithm_type.config_type)
 
     flags = {k: v for k, v in flags.items() if _applies(k, label(k), name, config_type)}
@@ -116,7 +122,7 @@ def _variables() -> dict[str, str]:
 
 def _suited(recipe: Mapping[str, Any], base: Path, flags: Mapping[str, Any]) -> tuple[str, str]:
     paths = {"dataset_path", "dataset_loader_fn"} & recipe.keys()
-    given = {**recipe, **{key: _beside(base, str(recipe[key])) for key in paths}}
+    given = {**recipe, **{key: beside(base, str(recipe[key])) for key in paths}}
     given = with_variables(given | _variables() | {**flags}, {})
     return suited_algorithm(installed_algorithms(), given)
 
@@ -207,16 +213,16 @@ def _recipe_value(
         terms = (
             str(text).rpartition("*") for text in ([value] if isinstance(value, str) else value)
         )
-        return [weight + star + _beside(base, path.strip()) for weight, star, path in terms]
+        return [weight + star + beside(base, path.strip()) for weight, star, path in terms]
     if not isinstance(value, str) or value.startswith("${"):
         return value
     if Path in types:
         return str(base / Path(value).expanduser())
     marks = [*field.metadata, *(mark for kind in types for mark in get_args(kind))]
-    return _beside(base, value) if MAYBE_PATH in marks else value
+    return beside(base, value) if MAYBE_PATH in marks else value
 
 
-def _beside(base: Path, name: str) -> str:
+def beside(base: Path, name: str) -> str:
     stem = expanded(name).partition(":")[0]
     looks_local = (base / stem).exists() or name.startswith(".") or _FILE_SUFFIX.search(stem)
     is_elsewhere = name.startswith("${") or "://" in name

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from areno.batch.sequences import TopTokens, TrainSequence
+from areno.data.dataset import Dataset
 from areno.data.examples import Example
 from areno.learner.learner import LossFn
 from areno.learner.metrics import combine
@@ -33,6 +34,7 @@ class Step:
     _driver: Driver
     _config: RunConfig
     _rollouts: StepRollouts
+    _dataset: Dataset
     _loss_override: LossFn | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
@@ -42,6 +44,10 @@ class Step:
         """Takes the next batch away from later steps. The batch is empty once the data ends."""
         return self._rollouts.more_examples()
 
+    def examples_at(self, indices: Iterable[int] | None = None) -> Iterator[Example]:
+        """Yields the training examples that have these as their `index`, or else all of them."""
+        return self._dataset.examples_at(self._dataset.indices if indices is None else indices)
+
     def sample(
         self, examples: Sequence[Example] | None = None, *, greedy_in_eval: bool = True
     ) -> list[Sample]:
@@ -50,10 +56,11 @@ class Step:
         Evaluation takes one answer to each example, either greedy or sampled with a fixed seed.
         """
         collector, first_group = self._rollouts.collector, 0
+        if not (examples := self.examples if examples is None else examples):
+            return []
         if self.samples:
             first_group = self.samples[-1].group + 1
         with self._timed("rollout"):
-            examples = self.examples if examples is None else examples
             fresh = self._rollouts.sample(examples, first_group, greedy_in_eval)
         collector.rewards.check_mostly_scored()
         self.samples += fresh
@@ -68,7 +75,7 @@ class Step:
         return [sample for sample in fresh if not sample.is_left_out]
 
     def score(self, role: str, rows: Sequence[TrainSequence]) -> list[list[float]]:
-        """Returns the role's log-prob, or its value, for each token that a row trains."""
+        """Returns the role's log-prob or value for each token of a row: 0 where it trains none."""
         with self._timed("score"):
             return self._driver.score(role, rows)
 

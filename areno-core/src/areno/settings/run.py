@@ -55,7 +55,7 @@ class RunConfig(ParallelSettings, InputSettings):
     _chosen: frozenset[str] = PrivateAttr(frozenset())
 
     algo: str
-    """The algorithm; `areno plugins` lists them. Default: the one that the rows and reward suit."""
+    """A name from `areno plugins`, or FILE:CLASS. Default: what the rows and reward suit."""
     dry_run: bool = False
     """Show the rows, their lengths and the memory needed, and try the reward. Load no weights."""
     plan_gpu_gb: float | None = Field(None, gt=0)

@@ -26,7 +26,7 @@ class _Stage(NamedTuple):
 
 def model_card(checkpoint: Path, output: Path, is_adapter: bool) -> bytes:
     stages, base = _stages(checkpoint), None
-    algos = dict.fromkeys(stage.run.settings["algo"] for stage in stages)
+    algos = dict.fromkeys(stage.run.shareable_settings()["algo"] for stage in stages)
     lines = [f"# {_text(output.resolve().name)}", "", "This model was exported with AReno."]
     if stages:
         first = stages[0].run

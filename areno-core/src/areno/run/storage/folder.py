@@ -32,6 +32,7 @@ from areno.base.records import (
 )
 from areno.base.secrets import HIDDEN
 from areno.base.status import STATUS_FILE, State, Status
+from areno.plugins.usercode import algorithm_label
 from areno.run.storage.best_checkpoint import Ranking
 from areno.run.storage.checkpoints import Checkpoints
 from areno.run.storage.foreign import is_own, seal_of
@@ -65,7 +66,9 @@ class RunFolder:
         self._notice = notice
         self._unwritten: dict[str, bytearray] = defaultdict(bytearray)
         self.settle(config, Ranking())
-        self._given = (config.save_path or _claim_new_path(config.algo)).expanduser()
+        self._given = (
+            config.save_path or _claim_new_path(algorithm_label(config.algo))
+        ).expanduser()
         self.absolute = self._given.absolute()
         self._head: SettingsHeader | None = None  # set once the run has begun
         self.metrics: list[Line] = []
@@ -166,6 +169,8 @@ class RunFolder:
         """Lists the settings that differ from the resumed run's, and refuses any in `_FIXED`."""
         before = self._earlier
         changed = [key for key, now in self.settings.items() if before.get(key, now) != now]
+        if algorithm_label(before.get("algo", "")) == algorithm_label(self.settings["algo"]):
+            changed = [key for key in changed if key != "algo"]  # its file may be spelt differently
         for key in changed:
             if key in _FIXED:
                 raise ArenoError(
