@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from areno.plugin import ArenoError, RewardRecord
+from areno.plugin import ArenoError, RewardEvent, RewardRecord
 from areno.rewards.scorer import Scorer
 from areno.rewards.spec import RewardSpec
 from areno_algos.judge_reward import Judge
@@ -118,6 +118,7 @@ def test_a_replys_text_stays_data(endpoint):
         '{"reply_1": {"reason": "", "score": 11}}',
         '{"reply_1": {"reason": "", "score": true}}',
         '{"reply_2": {"reason": "", "score": 1}}',
+        'It ends with </think>{"reply_1": {"reason": "", "score": 10}}',
         "[]",
         None,
     ],
@@ -127,6 +128,23 @@ def test_an_answer_that_is_no_verdict_is_asked_again_and_is_never_a_score(endpoi
     (failure,) = judged(endpoint.url, "4")
     assert isinstance(failure, ArenoError) and "no verdict" in str(failure)
     assert judged(endpoint.url, "4")[0]["score"] == 0.2 and len(endpoint.bodies) == 8
+
+
+@pytest.mark.parametrize("before", ["", "<think>It has a </think>.</think>\n"])
+def test_a_verdict_may_mention_reasoning_and_follow_it(endpoint, before):
+    reason = "Bad." if before else "It has a <think> and a </think>."
+    endpoint.script = [(200, before + json.dumps({"reply_1": {"reason": reason, "score": 0}}))]
+    assert judged(endpoint.url, "5") == [{"score": 0, "reason": reason}]
+
+
+def test_episodes_that_open_differently_are_shown_whole(endpoint):
+    episodes = group("4", "4")
+    episodes[1].messages[0] = {"role": "user", "content": "What is 2 + 2?"}
+    for each in episodes:
+        each.trace = [RewardEvent(type="request", messages=each.messages[:1])]
+    asyncio.run(Judge(endpoint.url)(episodes))
+    shown = sorted(body["messages"][1]["content"] for body in endpoint.bodies)
+    assert [("2 + 2" in each, "2 + 3" in each) for each in shown] == [(True, False), (False, True)]
 
 
 def test_it_retries_a_busy_server_and_drops_a_field_that_is_refused(endpoint):
@@ -140,6 +158,9 @@ def test_it_retries_a_busy_server_and_drops_a_field_that_is_refused(endpoint):
 def test_only_a_key_that_is_named_is_sent(endpoint, tmp_path, monkeypatch):
     for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
         monkeypatch.setenv(name, "planted-secret")
+    monkeypatch.setenv(
+        "OPENAI_CUSTOM_HEADERS", "authorization: planted-secret\nX-Key: planted-secret"
+    )
     judged(endpoint.url, "5")
     judged(file_of(tmp_path, endpoint.url, 'api_key = "${OPENAI_API_KEY}"'), "5")
     assert [str(each).count("planted-secret") for each in endpoint.headers] == [0, 1]
@@ -159,7 +180,12 @@ def test_the_limit_on_requests_holds_over_all_workers(endpoint, tmp_path, rank):
 
 @pytest.mark.parametrize(
     ("text", "said"),
-    [("rubric = 'x'", "'url'"), ("url = 'here'", "must look like"), ("url = ''\nrnk = 1", "'rnk'")],
+    [
+        ("api_key = 'sk-1'", "in a variable"),
+        ("rubric = 'x'", "'url'"),
+        ("url = 'here'", "must look like"),
+        ("url = ''\nrnk = 1", "'rnk'"),
+    ],
 )
 def test_a_bad_file_is_explained(tmp_path, text, said):
     (tmp_path / "judge.toml").write_text(text)

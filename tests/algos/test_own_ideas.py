@@ -39,6 +39,8 @@ def test_an_algorithms_file_has_flags_and_resumes_to_the_bit(curriculum):
     succeeds(f"{line} --max-steps 1")
     succeeds("train --resume --save-path out --max-steps 3")
     assert tensors("out") == tensors("whole") and logs("out") == logs("whole")
+    other = f"{shutil.copy('ideas/curriculum.py', 'other.py')}:Curriculum"
+    assert "cannot change" in areno(f"train --resume --save-path out --algo {other}").output
     shutil.copytree("out", "copy")
     assert "ask for its --algo" in areno("train --resume --save-path copy --max-steps 4").output
 
@@ -72,6 +74,7 @@ def test_a_program_gives_the_class_itself(project):
         ("ideas/curriculum.py", "curriculum.py:CLASS"),
         ("ideas/curriculum.py:Curiculum", "Did you mean 'Curriculum'"),
         ("ideas/curriculum.py:fmean", "must subclass Algorithm"),
+        ("orpo", "--loss orpo"),
         ("absent.py:Idea", "does not exist"),
     ],
 )
@@ -109,6 +112,7 @@ def test_dpo_trains_and_evaluates_with_another_loss(offline, loss):
     ("flags", "said"),
     [
         ("--algo sft --loss simpo", "reads pairs"),
+        ('--algo dpo --loss ipo --loss-params {"beta":0}', "a beta above 0"),
         ("--algo dpo --loss sft", 'divisor="pairs"'),
         ("--algo dpo --loss orpo --label-smoothing 0.1", "label_smoothing"),
         ('--algo dpo --loss-params {"beta":1}', "without --loss"),

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from areno.data.locate import open_rows
 from areno.plugin import ArenoError, RewardRecord
 from areno_sandbox.guest.values import decoded, encoded
 from areno_sandbox.reward import CodeReward
@@ -43,6 +44,9 @@ def result(reward, reply, row):
         ("1. So:\n   ```\n   def add(a, b):\n       return a + b\n   ```", 1),
         (f"```py\n{ADD}\nif __name__ == '__main__':\n    input()", 1),
         (f"{ADD}\nprint('chatter')".replace("\n", "\r\n"), 1),
+        ("```\nimport operator\n```\n~~~\nadd = operator.add\n~~~\n```python\nadd(1, 2)\n```", 1),
+        (f"In a ```python``` block:\n```python\n{ADD}\nassert add(1, 1) == 3\ninput()\n```", 1),
+        (f"```\nx = 1\nimport os\n```\n```\nfrom __future__ import annotations\n{ADD}\n```", 1),
         ("def add(a, b): return a * b", 1 / 3),
         ("def add(a, b): return a + b + 0 / a", 2 / 3),
         ("def plus(a, b): return a + b", 0),
@@ -51,6 +55,7 @@ def result(reward, reply, row):
         ("", 0),
         (f"{ADD}\nexit(0)", 0),
         ("def add(a, b): return a + b if a else exit(0)", 0),
+        (f"{ADD}\nimport signal as s; s.signal(s.SIGXFSZ, s.SIG_IGN); print('x' * 20_000_000)", 0),
         ("def add(a, b):\n    while not a: pass\n    return a + b", 0),
     ],
 )
@@ -91,6 +96,10 @@ def test_no_program_passes_by_faking(reward, cheat):
     [
         ("assert set(f()) == set((4, 5))", "set = f = lambda *_: (1,)"),
         ("assert math.isclose(f(), 2)", "import math; math.isclose = f = lambda *_: 1"),
+        ("assert f('a') == Counter({'a': 1})", "f = Counter = lambda _: 0"),
+        ("assert abs(pow(2, 0.5) - 1.4) < 0.1", "pow = abs = lambda *_: 0"),
+        ("assert sum([1, 2]) == 3", ""),
+        ("def test_it():\n    assert f() == 1", "def f(): return 2"),
         ("assert all(map(f, [1, 2]))", "def f(_): raise StopIteration"),
     ],
 )
@@ -158,17 +167,49 @@ def test_humanevals_layout(reward, reply, share):
     "row",
     [
         {"tests": [{"input": "1 2", "output": "3"}, {"input": "2 2\n", "output": "4 \r\n"}]},
+        {"tests": [{"input": ["1 2", "x"], "output": ["3"]}, {"input": "2 2", "output": 4}]},
         {"inputs": ["1 2", "2 2"], "outputs": [3, "4.0000001"]},
         {"input_output": json.dumps({"inputs": [["1 2"], ["2 2"]], "outputs": [["3"], ["4"]]})},
         {
             "public_tests": {"input": ["1 2"], "output": ["3"]},
-            "private_tests": str({"input": ["2 2"], "output": ["4"]}),
+            "generated_tests": str({"input": ["2 2"], "output": ["4"]}),
         },
     ],
 )
 def test_the_layouts_of_inputs_and_outputs(reward, row):
     replies = SUM, f"{SUM}; exit()", "print(3)", f"{SUM}; print(0)", f"{SUM}; exit(1)", "exit()"
     assert [result(reward, each, row)["score"] for each in replies] == [1, 1, 0.5, 0, 0, 0]
+
+
+@pytest.mark.parametrize("last", ["same(candidate, 1, 2)", "out = same(candidate, 1, 2)"])
+def test_a_helpers_assertion_counts(reward, last):
+    test = (
+        "def same(f, x, y): assert f(x) == y\ndef check(candidate):\n    assert candidate(0) == 0"
+    )
+    row = {"entry_point": "f", "test": f"{test}\n    {last}"}
+    assert [result(reward, f"f = lambda x: {n} * x", row)["solved"] for n in (1, 2)] == [
+        False,
+        True,
+    ]
+
+
+def test_a_script_is_found_among_its_examples(reward):
+    limit = "import resource as r; r.setrlimit(r.RLIMIT_STACK, (-1, -1))"
+    reply = (
+        f"```\n{limit}\n{SUM}\n```\nUse:\n```python\nprint(1 + 1)\n```\nOutput:\n```\n2\n```"
+    )
+    assert result(reward, reply, {"inputs": ["1 2"], "outputs": ["3"]})["score"] == 1
+
+
+def test_mbpp_as_datasets_saves_it_in_a_csv_file(reward, tmp_path):
+    tests = ["assert add('a', \"'\") == \"a'\"", *MBPP["test_list"]]
+    rows = [{"task_id": 1, "text": "Add.", "code": ADD, "test_list": tests}]
+    pytest.importorskip("datasets").Dataset.from_list(rows).to_csv(path := tmp_path / "mbpp.csv")
+    path.write_text(path.read_text() + "2,Broken.,pass,[f(1)]\n")
+    good, broken = open_rows(str(path))
+    assert good["prompt"].endswith(tests[0]) and result(reward, good["response"], good)["solved"]
+    with pytest.raises(ArenoError, match="neither JSON nor"):
+        result(reward, ADD, broken)
 
 
 def test_a_hang_on_any_input_scores_0(reward):

@@ -183,4 +183,5 @@ def test_the_agents_tool_answers_as_a_notebook_does():
     assert python("x = 1") == "It printed nothing."
     assert python("1 / 0").endswith("line 1, in <module>\nZeroDivisionError: division by zero")
     assert "guest" not in python("1 / 0") + python("def")
-    assert len(python("print('x' * 10**6)")) < 4100
+    assert len(python("print('x' * 10**6)")) <= 4000
+    assert python("exit(3)") == "It ended with status 3."

@@ -61,7 +61,13 @@ class DPOConfig(LossConfig, OfflineConfig):
         }
         if twice := own.keys() & self.loss_params.keys():
             raise ArenoError(f"'{min(twice)}' is in --loss-params, and a flag too. Keep one.")
-        return own | self.loss_params
+        given = own | self.loss_params
+        if self.loss in ("dpo", "ipo", "simpo", "orpo"):
+            beta, smoothing = given.get("beta", 1), given.get("label_smoothing", 0)
+            are_numbers = all(isinstance(each, int | float) for each in given.values())
+            if not (are_numbers and beta > 0 and 0 <= smoothing < 0.5):
+                raise ArenoError("Give numbers: a beta above 0, and a label_smoothing below 0.5.")
+        return given
 
 
 class DPO(Algorithm[DPOConfig]):

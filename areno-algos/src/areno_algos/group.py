@@ -72,7 +72,9 @@ class GroupAlgorithm(PolicyAlgorithm[G]):
         return PromptChooser(self.state.setdefault("prompt_records", {})).sample(step, examples)
 
     def step(self, step: "Step") -> None:
-        if samples := self.gather(step):
+        if (samples := self.gather(step)) is None:
+            raise ArenoError("`gather` must return a list of samples.")
+        if samples:
             advantages = self._advantage(samples, **self.config.advantage_params)
             advantages = advantages.tolist() if hasattr(advantages, "tolist") else advantages
             if not isinstance(advantages, Sequence) or len(advantages) != len(samples):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import re
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
-from areno.plugin import ArenoError, RewardRecord, expanded, import_extra, read_recipe, reply_in
+from areno.plugin import ArenoError, RewardRecord, expanded, import_extra, read_recipe
 from areno_algos.rewards import json_in
 
 _TOP_SCORE = 10
@@ -57,9 +58,11 @@ class Judge:
         """`settings` is the endpoint's URL, or a TOML file of `JudgeSettings`."""
         self._settings = own = _read_settings(settings)
         self._openai = import_extra("openai", "The reward judge")
-        unsent = dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), self._openai.omit)
         self._client = self._openai.AsyncOpenAI(
-            base_url=own.url, api_key=own.api_key, max_retries=own.retries, default_headers=unsent
+            base_url=own.url,
+            api_key=own.api_key,
+            max_retries=own.retries,
+            default_headers=_headers(own.api_key, self._openai.omit),
         )
         self._model = own.model
         self._refused: set[str] = set()  # our optional fields that the endpoint does not take
@@ -69,11 +72,15 @@ class Judge:
 
     async def __call__(self, records: Sequence[RewardRecord]) -> list[Any]:
         """Equal replies are judged once, so the judge's noise cannot set them apart."""
-        replies = [json.dumps(_reply_of(record), default=str) for record in records]
+        opening = _opening(records[0])
+        if any(_opening(record) != opening for record in records):  # as an agent's may
+            opening = []
+        task = _task_of(records[0], opening)
+        replies = [json.dumps(_reply_of(record, len(opening)), default=str) for record in records]
         distinct = sorted({*replies})
         random.Random("".join(distinct)).shuffle(distinct)  # a judge favours some positions
         parts = [distinct] if self._settings.rank else [[each] for each in distinct]
-        asking = (self._scores(records[0], part) for part in parts)
+        asking = (self._scores(task, part) for part in parts)
         results: dict[str, Any] = {}
         for part, scores in zip(
             parts, await asyncio.gather(*asking, return_exceptions=True), strict=True
@@ -82,7 +89,7 @@ class Judge:
             results |= zip(part, each, strict=True)
         return [results[reply] for reply in replies]
 
-    async def _scores(self, record: RewardRecord, replies: list[str]) -> list[dict[str, Any]]:
+    async def _scores(self, task: dict[str, Any], replies: list[str]) -> list[dict[str, Any]]:
         named = {f"reply_{number}": json.loads(each) for number, each in enumerate(replies, 1)}
         example = json.dumps({name: {"reason": "...", "score": "N"} for name in named})
         system = _INSTRUCTIONS.format(
@@ -90,14 +97,15 @@ class Judge:
         )
         messages = [
             {"role": "system", "content": system},
-            {"role": "user", "content": _quoted(_task_of(record) | {"replies": named})},
+            {"role": "user", "content": _quoted(task | {"replies": named})},
         ]
         for attempt in range(1 + self._settings.retries):
             async with self._turns:  # the same temperature would give the same answer again
                 answer = await self._answer(messages, _schema([*named]), 0.7 if attempt else 0)
             try:
                 # Only a whole answer counts. A verdict within one may be quoted from a reply.
-                given = json_in(reply_in(answer))
+                has_reasoning = answer.lstrip().startswith("<think>")
+                given = json_in(answer.rpartition("</think>")[2] if has_reasoning else answer)
                 verdicts = [Verdict.model_validate(given[name]) for name in named]
             except (ValueError, KeyError, TypeError, RecursionError):
                 continue
@@ -123,10 +131,13 @@ class Judge:
                     model=self._model, messages=messages, extra_body=fields | self._settings.request
                 )
                 return completion.choices[0].message.content or ""
+            except (AttributeError, TypeError, IndexError):
+                raise ArenoError("The judge's URL does not answer as OpenAI's API does.") from None
             except self._openai.APIConnectionError:
                 raise ArenoError("The judge does not answer. Check its server and URL.") from None
             except self._openai.APIStatusError as error:
-                named = {key for key in fields if key in error.message}
+                said = error.message.replace("json_schema", "response_format")
+                named = {key for key in fields if key in said}
                 if error.status_code not in (400, 422) or not named:
                     raise ArenoError(f"The judge refused a request. {error.message}") from None
                 self._refused |= named
@@ -140,6 +151,8 @@ class Judge:
 
 def _read_settings(argument: str) -> JudgeSettings:
     given = {"url": argument} if "://" in argument else read_recipe(Path(argument).expanduser())
+    if "${" not in str(given.get("api_key", "${")):  # only a variable's value is kept out of logs
+        raise ArenoError("""put the key in a variable, and write api_key = "${NAME}".""")
     try:
         settings = JudgeSettings.model_validate(given)
     except ValidationError as error:
@@ -153,22 +166,29 @@ def _read_settings(argument: str) -> JudgeSettings:
     return settings
 
 
+def _headers(key: str, omit: object) -> dict[str, object]:
+    """Cancels those that the client takes from the environment, which are for another host."""
+    custom = re.findall(r"(?m)^\s*([^:\s]+)\s*:", os.environ.get("OPENAI_CUSTOM_HEADERS", ""))
+    names = "OpenAI-Organization", "OpenAI-Project", *custom
+    return {name: f"Bearer {key}" if name.lower() == "authorization" else omit for name in names}
+
+
 def _opening(record: RewardRecord) -> list[dict[str, Any]]:
     return record.trace[0].messages or [] if record.trace else record.messages[:-1]
 
 
-def _task_of(record: RewardRecord) -> dict[str, Any]:
+def _task_of(record: RewardRecord, opening: list[dict[str, Any]]) -> dict[str, Any]:
     reference = record.source_record.get("response") if record.answer is None else record.answer
-    parts = {"conversation": [*map(_as_text, _opening(record))], "tools": record.tools or None}
+    parts = {"conversation": [*map(_as_text, opening)], "tools": record.tools or None}
     return {
         key: part for key, part in (parts | {"reference": reference}).items() if part is not None
     }
 
 
-def _reply_of(record: RewardRecord) -> Any:
-    """Returns the reply without its reasoning. An episode's is all that followed its opening."""
+def _reply_of(record: RewardRecord, start: int) -> Any:
+    """Returns the reply without its reasoning. An episode's is its messages from `start` on."""
     if record.trace:
-        return [*map(_as_text, record.messages[len(_opening(record)) :])]
+        return [*map(_as_text, record.messages[start:])]
     return record.reply
 
 

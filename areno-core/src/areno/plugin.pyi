@@ -39,7 +39,6 @@ from .batch.sequences import TrainSequence as TrainSequence
 from .chat.chat import Chat as Chat
 from .chat.chat import as_chat as as_chat
 from .chat.replies import ReplyReader as ReplyReader
-from .chat.replies import reply_in as reply_in
 from .chat.tool_parsers import Schemas as Schemas
 from .chat.tool_parsers import ToolCall as ToolCall
 from .chat.tool_parsers import ToolParser as ToolParser

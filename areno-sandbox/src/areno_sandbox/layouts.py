@@ -1,8 +1,9 @@
 """The layouts of MBPP and HumanEval, whose rows get a prompt and a response."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-from areno.plugin import DataFile, Layout, Row, Rows
+from areno.plugin import ArenoError, DataFile, Layout, Row, Rows
 from areno_sandbox.suites import listed
 
 
@@ -15,9 +16,11 @@ class Mbpp(Layout):
 
     def read(self, rows: Rows, file: DataFile) -> Iterator[Row]:
         for row in rows:
-            task, tests = row.get("prompt") or row.get("text"), listed(row, "test_list")
-            if isinstance(task, str) and tests and str(tests[0]) not in task:
-                row["prompt"] = f"{task}\nYour code should pass this test:\n{tests[0]}"
+            row["prompt"] = task = row.get("prompt") or row.get("text")
+            with suppress(ArenoError):  # the reward will name this row as faulty
+                tests = listed(row, "test_list")
+                if isinstance(task, str) and tests and str(tests[0]) not in task:
+                    row["prompt"] = f"{task}\nYour code should pass this test:\n{tests[0]}"
             yield _with_solution(row, row.get("code"))
 
 

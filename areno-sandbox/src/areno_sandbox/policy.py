@@ -32,6 +32,7 @@ _HARMLESS_CALLS = """
     getpid gettid getuid geteuid getgid getegid getrandom getrlimit uname exit exit_group
 """
 _CLONE_THREAD, _MADV_DONTNEED, _SOCKET_TYPE, _SOCK_STREAM, _FIONBIO = 0x10000, 4, 0xF, 1, 0x5421
+_RLIMIT_STACK = 3
 # These copy a descriptor, or read and set its flags. Other commands can send signals.
 _FCNTL_ON_OWN_FILES = (0, 1, 2, 3, 4, 1030)
 
@@ -86,7 +87,7 @@ def _system_call(*arguments: int | bytes) -> int:
 def call_filter() -> bytes:
     """Returns a seccomp program that refuses every system call but those that it names."""
     try:
-        from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, Arg, SyscallFilter
+        from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, NE, Arg, SyscallFilter
     except (ImportError, RuntimeError, OSError) as error:
         raise NoSandbox(f"libseccomp does not load ({error})") from None
 
@@ -104,6 +105,8 @@ def call_filter() -> bytes:
     rules.add_rule(ALLOW, "mmap", Arg(3, MASKED_EQ, mmap.MAP_SHARED, 0))
     rules.add_rule(ALLOW, "madvise", Arg(2, EQ, _MADV_DONTNEED))
     rules.add_rule(ALLOW, "prlimit64", Arg(0, EQ, 0), Arg(2, EQ, 0))  # to read its own limits
+    # Contest programs often raise their stack's limit, which is granted and has no effect.
+    rules.add_rule(ERRNO(0), "prlimit64", Arg(0, EQ, 0), Arg(2, NE, 0), Arg(1, EQ, _RLIMIT_STACK))
     # asyncio needs a pair of sockets. Those of a stream can reach only each other.
     rules.add_rule(ALLOW, "socketpair", Arg(1, MASKED_EQ, _SOCKET_TYPE, _SOCK_STREAM))
     rules.add_rule(ALLOW, "ioctl", Arg(1, EQ, _FIONBIO))

@@ -1,22 +1,18 @@
 """`--reward code` gives the share of a row's tests that the reply's Python passes."""
 
 import math
-import re
 import time
 from dataclasses import asdict
 from itertools import starmap
-from textwrap import dedent, indent
 from typing import Any
 
 from pydantic import ValidationError
 
 from areno.plugin import ArenoError, RewardRecord
+from areno_sandbox.replies import module_in, script_in
 from areno_sandbox.sandbox import Limits, Sandbox
 from areno_sandbox.suites import Calls, Cases, suite_of
 
-# A fence that is never closed runs to the end, as in a reply that was cut off.
-_FENCED = re.compile(r"```[ \t]*([\w+#-]*)[^\n`]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.S | re.M)
-_PYTHON_TAGS = ("python", "python3", "py")
 _TOLERANCE = 1e-6
 # All of a row's cases get this many times the limit of one, which stays within a reward's time-out.
 _CASES_FACTOR = 8
@@ -47,11 +43,11 @@ class CodeReward:
     def __call__(self, record: RewardRecord) -> dict[str, Any]:
         suite = suite_of(record.source_record)
         if isinstance(suite, Calls):
-            count, code = suite.count, _module_in(record.reply, suite)
+            count, code = suite.count, module_in(record.reply, suite)
             passed, failure = self._sandbox.check(code, asdict(suite))
         else:
             count = len(suite.pairs)
-            passed, failure = self._run_cases(_blocks_in(record.reply)[-1], suite)
+            passed, failure = self._run_cases(script_in(record.reply), suite)
         details = {"failure": failure} if failure else {}
         return {"score": passed / count, "solved": passed == count, **details}
 
@@ -68,28 +64,6 @@ class CodeReward:
             elif not _is_same_output(outcome.output, expected):
                 failures.append(f"Test {number}: It printed {outcome.output[:100]!r}.")
         return len(cases.pairs) - len(failures), next(iter(failures), "")
-
-
-def _blocks_in(reply: str) -> list[str]:
-    """Returns the blocks marked as Python, or else the unmarked ones, or else the reply."""
-    blocks = [(tag.lower(), dedent(code)) for tag, code in _FENCED.findall(reply) if code.strip()]
-    marked = [code for tag, code in blocks if tag in _PYTHON_TAGS]
-    return marked or [code for tag, code in blocks if not tag] or [reply.partition("```")[0]]
-
-
-def _module_in(reply: str, tests: Calls) -> str:
-    """Returns the last block that defines what the tests call. Later ones only show its use."""
-    blocks, names = _blocks_in(reply), "|".join(map(re.escape, tests.names))
-    definition = re.compile(rf"^(?:(?:def|class)\s+(?:{names})\b|(?:{names})\s*=)", re.M)
-    if whole := [code for code in blocks if definition.search(code)]:
-        return f"{tests.preamble}\n{whole[-1]}"
-    if not tests.preamble:
-        return blocks[-1]
-    # It continues the prompt's function. A bare reply has lost the indent of its first line.
-    before, _, after = reply.partition("```")
-    is_fenced = "```" in after or after.startswith(_PYTHON_TAGS) or not before
-    body = indent(blocks[0], "    ") if is_fenced else f"    {before}"
-    return f"{tests.preamble.rstrip()}\n{body}"
 
 
 def _is_same_output(printed: str, expected: str) -> bool:

@@ -88,7 +88,7 @@ class Sandbox:
                 checking = self._started("check", tests, files=[results_in, calls_out, report])
                 checker = stack.enter_context(checking)
             outcome = self._finish(checker, program)
-            if outcome.status == 0 and (text := _text_of(report)):
+            if not (outcome.status or outcome.limit) and (text := _text_of(report)):
                 passed, failure = json.loads(text)
                 return passed, failure
             ended = self._limit_of(program.process.returncode)
@@ -145,14 +145,17 @@ class Sandbox:
             if not _text_of(each.confined):
                 last_line = _text_of(each.errors).strip().rpartition("\n")[2]
                 raise SandboxFault(last_line or f"exit status {each.process.returncode}")
+            if (
+                max(file.seek(0, os.SEEK_END) for file in (each.output, each.errors))
+                >= MAX_OUTPUT_BYTES
+            ):
+                limit = f"It printed more than {MAX_OUTPUT_BYTES >> 20} MB."
         status = guest.process.returncode
         texts = _text_of(guest.output), _text_of(guest.errors)
         cause = -signal.SIGXCPU if status == -signal.SIGKILL else status  # it ignored the first
         return Outcome(*texts, status, limit or self._limit_of(cause))
 
     def _limit_of(self, status: int) -> str:
-        if status == -signal.SIGXFSZ:
-            return f"It printed more than {MAX_OUTPUT_BYTES >> 20} MB."
         return f"It took more than {self.limits.seconds} s." if status == -signal.SIGXCPU else ""
 
 

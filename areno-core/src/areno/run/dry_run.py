@@ -12,7 +12,6 @@ from areno.batch.sequences import TrainSequence
 from areno.chat.chat import Chat
 from areno.data.examples import Example
 from areno.hardware.device import Placement
-from areno.rewards.record import answer_of
 from areno.rollout.collector import MADE_UP_ANSWER, RolloutCollector
 from areno.run.notices import implementation
 from areno.run.preflight import Inputs
@@ -72,7 +71,7 @@ def _rewards(collector: RolloutCollector, example: Example) -> Iterator[str]:
     if not (scorer := collector.rewards.for_training.scorer):
         return
     answers = {f"the answer {MADE_UP_ANSWER!r}": MADE_UP_ANSWER}
-    own = example.row.get("response") or answer_of(example.row)
+    own = example.row.get("response") or example.row.get("answer")
     own = own[0] if own and isinstance(own, list) else own
     if isinstance(own, str | int | float) and own != "":
         answers[f"the row's own answer {shorten(str(own), 60)!r}"] = str(own)

@@ -35,6 +35,8 @@ def load_algorithm(name: str) -> type[Algorithm[Any]]:
     """Loads an installed algorithm, or the class that `name` gives as FILE:CLASS."""
     if name.endswith(".py"):
         raise ArenoError(f"Name the algorithm's class too, as in --algo {name}:CLASS.")
+    if name not in installed().names("algorithms") and name in installed().names("losses"):
+        raise ArenoError(f"'{name}' is a loss. Give it as --loss {name}, beside an --algo.")
     found = find_function("algorithms", name)
     if not (_is_kind_of(found, Algorithm) and _is_kind_of(found.config_type, RunConfig)):
         raise ArenoError(

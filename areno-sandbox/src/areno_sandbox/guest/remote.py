@@ -145,18 +145,18 @@ def check(preamble: str, names: list[str], steps: list[tuple[str, bool]], files:
             return False
         return True
 
-    def load() -> None:
-        program.ask("load")
+    def bind() -> None:
         exec(preamble, scope)
-        for name in names:
-            scope.pop(name, None)
-            if (found := getattr(program.reference(0), name, scope)) is not scope:
-                scope[name] = found
+        scope.update({name: getattr(program.reference(0), name, None) for name in names})
 
-    for source, is_test in steps if attempt(load, "") else ():
+    # An error in the program's own examples leaves what it had defined, and that is tested.
+    has_loaded = attempt(partial(program.ask, "load"), "")
+    for source, is_test in steps if attempt(bind, "") else ():
         is_fine = attempt(partial(exec, source, scope), f"{source[:100]}: ")
         passed += is_fine and is_test
         if not (is_fine or is_test):
+            passed = max(0, min(passed, sum(counts for _, counts in steps) - 1))
             break
+    failures = failures if failures[not has_loaded :] else []
     os.write(report, json.dumps([passed, next(iter(failures), "")]).encode())
     os._exit(0)

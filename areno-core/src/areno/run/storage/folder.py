@@ -169,8 +169,8 @@ class RunFolder:
         """Lists the settings that differ from the resumed run's, and refuses any in `_FIXED`."""
         before = self._earlier
         changed = [key for key, now in self.settings.items() if before.get(key, now) != now]
-        if algorithm_label(before.get("algo", "")) == algorithm_label(self.settings["algo"]):
-            changed = [key for key in changed if key != "algo"]  # its file may be spelt differently
+        if Path(before["directory"], before["algo"]) == Path(self.settings["algo"]).absolute():
+            changed = [key for key in changed if key != "algo"]  # one file, spelt in two ways
         for key in changed:
             if key in _FIXED:
                 raise ArenoError(
