@@ -16,7 +16,7 @@ from areno.rewards.scorer import Scorer
 from areno.rewards.spec import RewardSpec
 from areno_algos.judge_reward import Judge
 from helpers import servers
-from helpers.commands import areno, succeeds
+from helpers.commands import areno, lines, succeeds
 
 
 def by_reference(body):
@@ -204,6 +204,12 @@ def test_a_run_shows_and_keeps_the_reasons_and_a_copy_asks_nobody(endpoint, proj
     Path("out/config.json").write_text(Path("out/config.json").read_text())
     refusal = areno("train --resume --save-path out --reward-fn-path reward.py --max-steps 2")
     assert refusal.exit_code and "only you can ask for its --reward." in refusal.output
+
+
+def test_the_example_recipe_runs(endpoint, project, byte_ckpt, root):
+    flags = f"--ckpt {byte_ckpt} --reward judge={endpoint.url} --max-steps 1 --save-path out"
+    succeeds(f"run {root}/examples/environments/judge.toml {flags} --batch-size 2 --eval-rows 2")
+    assert {sample["reward"] for sample in lines("out/samples.jsonl")} == {0.2}
 
 
 def test_our_own_server_can_be_the_judge(byte_ckpt, monkeypatch):

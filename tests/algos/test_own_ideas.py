@@ -27,7 +27,7 @@ def anchored(batch):
 @pytest.fixture
 def curriculum(project, root):
     Path("ideas").mkdir()
-    return f"{shutil.copy(root / 'examples/research/curriculum.py', 'ideas')}:Curriculum"
+    return f"{shutil.copy(root / 'examples/curriculum.py', 'ideas')}:Curriculum"
 
 
 def test_an_algorithms_file_has_flags_and_resumes_to_the_bit(curriculum):

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import tomllib
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ from areno.data.locate import open_rows
 from areno.run.recipe import choose_algorithm
 from helpers.commands import lines, succeeds, write_rows
 from helpers.marks import slow
-from helpers.servers import TOKENIZER, script, server_process, serving
+from helpers.servers import server_process
 
 
 def test_the_example_plugin_is_short(root):
@@ -28,8 +27,8 @@ RECIPES = sorted(
     for path in EXAMPLES.rglob("*.toml")
     if path.name != "pyproject.toml"
 )
-# The online example has a test of its own, and the calculator's two recipes run in order.
-ALONE = [name for name in RECIPES if not name.startswith(("online/", "calculator/"))]
+# The online and judge examples have tests of their own, and the calculator's recipes run in order.
+ALONE = [n for n in RECIPES if not n.startswith(("online/", "calculator/", "environments/judge"))]
 QUICK = (
     "environments/",
     "tasks/",
@@ -38,15 +37,6 @@ QUICK = (
     "recipes/reward_model",
     "quickstart",
 )
-
-
-def on_disk(recipe):
-    """Writes rows in the layout of the hub's dataset that a recipe names."""
-    row = {"question": "What is 2 + 3?", "answer": "2 + 3 = <<2+3=5>>5\n#### 5"}
-    if "mbpp" in recipe:
-        row = {"task_id": 1, "text": "Give 1.", "code": "f = 1", "test_list": ["assert f == 1"]}
-    write_rows("task.jsonl", [row] * 2)
-    return "task.jsonl"
 
 
 def run_briefly(recipe, model, *more):
@@ -62,20 +52,14 @@ def run_briefly(recipe, model, *more):
 
 
 @pytest.mark.parametrize("recipe", [r if r.startswith(QUICK) else slow(r) for r in ALONE])
-def test_an_example_recipe_runs(project, byte_ckpt, recipe, monkeypatch, request):
-    with ExitStack() as stack:
-        more = []
-        if recipe == "environments/judge.toml":  # a random model would give no verdict
-            verdict = TOKENIZER.encode('{"reply_1": {"reason": "", "score": 9}}')
-            verdict.append(TOKENIZER.eos_token_id)
-            script(monkeypatch, lambda prompt: verdict * ("You grade" in TOKENIZER.decode(prompt)))
-            judge = stack.enter_context(serving(byte_ckpt, default_max_tokens=64))
-            more = [f"--reward judge={judge.base_url} --n-samples 2"]
-        if recipe.startswith("tasks/"):
-            more = [f"--dataset-path {on_disk(recipe)} --eval-dataset-path task.jsonl"]
-            more += ["--max-new-tokens 4"]
-            request.getfixturevalue("sandbox")
-        run_briefly(recipe, byte_ckpt, *more)
+def test_an_example_recipe_runs(project, byte_ckpt, recipe, request):
+    more = []
+    if recipe == "tasks/mbpp.toml":  # these rows stand for the hub's
+        request.getfixturevalue("sandbox")
+        row = {"task_id": 1, "text": "Set f.", "code": "f = 1", "test_list": ["assert f == 1"]}
+        write_rows("task.jsonl", [row] * 2)
+        more = ["--dataset-path task.jsonl --eval-dataset-path task.jsonl --max-new-tokens 4"]
+    run_briefly(recipe, byte_ckpt, *more)
     if recipe.startswith("environments/"):
         assert all(sample["reward"] is not None for sample in lines("out/samples.jsonl"))
 

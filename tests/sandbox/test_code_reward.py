@@ -195,9 +195,7 @@ def test_a_helpers_assertion_counts(reward, last):
 
 def test_a_script_is_found_among_its_examples(reward):
     limit = "import resource as r; r.setrlimit(r.RLIMIT_STACK, (-1, -1))"
-    reply = (
-        f"```\n{limit}\n{SUM}\n```\nUse:\n```python\nprint(1 + 1)\n```\nOutput:\n```\n2\n```"
-    )
+    reply = f"```\n{limit}\n{SUM}\n```\nUse:\n```python\nprint(1 + 1)\n```\nOutput:\n```\n2\n```"
     assert result(reward, reply, {"inputs": ["1 2"], "outputs": ["3"]})["score"] == 1
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from areno.plugin import ArenoError, Row
 
-_CASE_COLUMNS = ("input_output", "tests", "test_cases")
-_CASE_COLUMNS += ("public_tests", "private_tests", "generated_tests")
+_CASE_COLUMNS = ["input_output", "tests", "test_cases"]
+_CASE_COLUMNS += ["public_tests", "private_tests", "generated_tests"]
 # Tests use these without importing them, and must not get them from the program.
 _USUAL_IMPORTS = {
     name: f"from {module} import {name}"

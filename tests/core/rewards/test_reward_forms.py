@@ -12,6 +12,7 @@ import areno as sdk
 from areno.api.roles import ModelRole
 from areno.rewards.forms import form_of
 from areno.rollout import collector
+from areno.run import dry_run
 from helpers import templates, tiny
 from helpers.commands import areno, lines, succeeds, write_rows
 from helpers.rows import reply, user
@@ -25,7 +26,8 @@ def reward_for(project, byte_ckpt, monkeypatch, no_weights):
     """Returns the output of a dry run in which the model is taken to have said `said`."""
 
     def run(said, flags, ckpt=byte_ckpt, how=succeeds):
-        monkeypatch.setattr(collector, "MADE_UP_ANSWER", said)
+        for module in (collector, dry_run):
+            monkeypatch.setattr(module, "MADE_UP_ANSWER", said)
         return how(f"train --ckpt {ckpt} --dry-run --reward-in-process {flags}")
 
     return run

@@ -37,7 +37,7 @@ def load_algorithm(name: str) -> type[Algorithm[Any]]:
         raise ArenoError(f"Name the algorithm's class too, as in --algo {name}:CLASS.")
     if name not in installed().names("algorithms") and name in installed().names("losses"):
         raise ArenoError(f"'{name}' is a loss. Give it as --loss {name}, beside an --algo.")
-    found = find_function("algorithms", name)
+    found = find_function("algorithms", name) if name else installed().load("algorithms", name)
     if not (_is_kind_of(found, Algorithm) and _is_kind_of(found.config_type, RunConfig)):
         raise ArenoError(
             f"The algorithm '{name}' must subclass Algorithm, and its config_type RunConfig."
@@ -81,7 +81,7 @@ def choose_algorithm(
     name, reason = (str(named), "") if named is not None else _suited(recipe, base, flags)
     if is_registered_name(expanded(name)):
         name = expanded(name).lower()
-    elif named is recipe.get("algo"):
+    elif name and named is recipe.get("algo"):
         name = beside(base, name)
     algorithm_type = load_algorithm(expanded(name) if names_variable(name) else name)
     config_type = extended(algorithm_type.config_type)

@@ -68,9 +68,11 @@ def train(
     except WorkerDone:
         return None
     except KeyboardInterrupt as error:
-        # A notebook keeps the last traceback, and with it every tensor in its frames.
+        # A notebook keeps the last traceback. Even a cleared frame holds its function's closure,
+        # and through that the model.
         traceback.clear_frames(error.__traceback__)
-        raise
+        error.__context__ = None
+        raise error.with_traceback(None) from None
     return RunResult(path, [line for line, _ in read_lines(path / METRICS_FILE)]) if path else None
 
 
