@@ -120,6 +120,7 @@ def test_a_program_cannot_change_what_the_tests_mean(reward, test, cheat):
             "class N: next = None\nsize = lambda n: 1 + size(n.next) if n else 0",
         ),
         ("try: f()\nexcept ValueError: pass\nelse: assert 0", "def f(): int('x')"),
+        ("assert kind(1.5, float) is int", "kind = lambda x, t: int if type(x) is t else t"),
         ("assert f(k=5000) == 10**5000", "def f(k): return 10**k"),
     ],
 )

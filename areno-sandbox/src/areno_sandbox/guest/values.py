@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 _BINARY = {kind.__name__: kind for kind in (bytes, bytearray)}
+_TYPES = {kind.__name__: kind for kind in (bool, int, float, complex, str, dict, list, tuple, set)}
 # Each of these is rebuilt from its text: by its module, its class and any method that parses.
 _FROM_TEXT = {
     "complex": ("builtins", ""),
@@ -31,6 +32,8 @@ def encoded(value: object, reference_to: Callable[[object], int]) -> object:
             return [name, [encoded(each, reference_to) for each in value]]
     if isinstance(value, bytes | bytearray):
         return ["bytes" if isinstance(value, bytes) else "bytearray", value.hex()]
+    if isinstance(value, type) and value is _TYPES.get(value.__name__):
+        return ["type", value.__name__]
     if isinstance(value, range):
         return ["range", [value.start, value.stop, value.step]]
     for name, (module, _) in _FROM_TEXT.items():
@@ -51,6 +54,8 @@ def decoded(data: object, referred_to: Callable[[int], object]) -> object:
             return _COLLECTIONS[name](decoded(each, referred_to) for each in items)
         case [str(name), str(digits)] if name in _BINARY:
             return _BINARY[name].fromhex(digits)
+        case ["type", str(name)]:
+            return _TYPES[name]
         case ["range", list(bounds)]:
             return range(*bounds)
         case [str(name), str(text)] if name in _FROM_TEXT:
