@@ -32,7 +32,7 @@ def encoded(value: object, reference_to: Callable[[object], int]) -> object:
             return [name, [encoded(each, reference_to) for each in value]]
     if isinstance(value, bytes | bytearray):
         return ["bytes" if isinstance(value, bytes) else "bytearray", value.hex()]
-    if isinstance(value, type) and value is _TYPES.get(value.__name__):
+    if isinstance(value, type) and any(value is kind for kind in _TYPES.values()):
         return ["type", value.__name__]
     if isinstance(value, range):
         return ["range", [value.start, value.stop, value.step]]
