@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from areno.plugin import ArenoError, RewardRecord
 from areno_sandbox.replies import module_in, script_in
-from areno_sandbox.sandbox import Limits, Sandbox
+from areno_sandbox.sandbox import Limits, Sandbox, last_line
 from areno_sandbox.suites import Calls, Cases, suite_of
 
 _TOLERANCE = 1e-6
@@ -59,8 +59,7 @@ class CodeReward:
             if outcome.limit or time.monotonic() > deadline:
                 return 0, outcome.limit or f"Its tests took more than {seconds} s together."
             if outcome.status:
-                last_line = outcome.errors.strip().rpartition("\n")[2]
-                failures.append(f"Test {number}: {last_line or 'It failed.':.300}")
+                failures.append(f"Test {number}: {last_line(outcome.errors) or 'It failed.':.300}")
             elif not _is_same_output(outcome.output, expected):
                 failures.append(f"Test {number}: It printed {outcome.output[:100]!r}.")
         return len(cases.pairs) - len(failures), next(iter(failures), "")

@@ -60,6 +60,7 @@ class Sandbox:
     def __init__(self, limits: Limits | None = None) -> None:
         """Raises `NoSandbox` unless a program can be confined on this machine."""
         self.limits = limits or Limits()
+        self._too_slow = f"It took more than {self.limits.seconds} s."
         self._packages = package_folders() if self.limits.packages else []
         self._ruleset, self._filter = file_rules(self._packages), call_filter()
         try:
@@ -91,8 +92,9 @@ class Sandbox:
             if not (outcome.status or outcome.limit) and (text := _text_of(report)):
                 passed, failure = json.loads(text)
                 return passed, failure
-            ended = self._limit_of(program.process.returncode)
-            return 0, outcome.limit or ended or "It exited before the tests had finished."
+            is_slow = program.process.returncode == -signal.SIGXCPU
+            ended = self._too_slow if is_slow else "It exited before the tests had finished."
+            return 0, outcome.limit or ended
 
     @contextmanager
     def _started(
@@ -135,7 +137,7 @@ class Sandbox:
             (watch := select.poll()).register(ending, select.POLLIN)
             while not (limit or watch.poll(1000 * _POLL_S)):
                 if time.monotonic() > deadline:
-                    limit = self._limit_of(-signal.SIGXCPU)
+                    limit = self._too_slow
                 if any(_threads_of(each.process) > MAX_THREADS for each in guests):
                     limit = f"It started more than {MAX_THREADS} threads."
         for each in guests:
@@ -143,20 +145,19 @@ class Sandbox:
             each.process.wait()
         for each in guests:
             if not _text_of(each.confined):
-                last_line = _text_of(each.errors).strip().rpartition("\n")[2]
-                raise SandboxFault(last_line or f"exit status {each.process.returncode}")
-            if (
-                max(file.seek(0, os.SEEK_END) for file in (each.output, each.errors))
-                >= MAX_OUTPUT_BYTES
-            ):
+                cause = last_line(_text_of(each.errors))
+                raise SandboxFault(cause or f"exit status {each.process.returncode}")
+            sizes = (file.seek(0, os.SEEK_END) for file in (each.output, each.errors))
+            if max(sizes) >= MAX_OUTPUT_BYTES:
                 limit = f"It printed more than {MAX_OUTPUT_BYTES >> 20} MB."
         status = guest.process.returncode
-        texts = _text_of(guest.output), _text_of(guest.errors)
-        cause = -signal.SIGXCPU if status == -signal.SIGKILL else status  # it ignored the first
-        return Outcome(*texts, status, limit or self._limit_of(cause))
+        if not limit and -status in (signal.SIGXCPU, signal.SIGKILL):  # it may ignore the first
+            limit = self._too_slow
+        return Outcome(_text_of(guest.output), _text_of(guest.errors), status, limit)
 
-    def _limit_of(self, status: int) -> str:
-        return f"It took more than {self.limits.seconds} s." if status == -signal.SIGXCPU else ""
+
+def last_line(errors: str) -> str:
+    return errors.strip().rpartition("\n")[2]
 
 
 def _threads_of(process: subprocess.Popen[bytes]) -> int:
