@@ -68,6 +68,15 @@ def test_a_program_gives_the_class_itself(project):
     assert {each["row"] for each in lines("out/samples.jsonl")} == {3, 7}
 
 
+def test_a_filter_may_leave_no_prompt_to_choose_from(project):
+    class Strict(GRPO):
+        def gather(self, step):
+            return self.sample(step, step.examples * (step.number > 1))
+
+    result = package.train("recipe.toml", algo=Strict, choose_prompts=True, max_steps=2)
+    assert ["rollout/generated_tokens" in each for each in result.metrics] == [False, True]
+
+
 @pytest.mark.parametrize(
     ("algo", "said"),
     [

@@ -67,7 +67,7 @@ class GroupAlgorithm(PolicyAlgorithm[G]):
 
     def sample(self, step: "Step", examples: "list[Example]") -> "list[Sample]":
         """Samples those of `examples` that --choose-prompts does not pass over."""
-        if not self.config.choose_prompts:
+        if not (self.config.choose_prompts and examples):
             return step.sample(examples)
         return PromptChooser(self.state.setdefault("prompt_records", {})).sample(step, examples)
 
