@@ -5,7 +5,7 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <string>
+#include <cstring>
 #include <vector>
 
 #include "program.h"
@@ -36,12 +36,12 @@ int main(int, char** arguments) {
     for (auto& block : blocks) block = read_block();
     std::vector<Word> words(read_number());
     for (size_t i = 0; i < words.size(); ++i) {
-      // An argument is a block's index and an offset, or -1, and its value as a whole and a real.
+      // An argument is a block's index and an offset, or -1 for a whole or -2 for a real, and its value as both.
       const int64_t block = read_number(), whole = read_number();
       double real;
       read_into(&real, sizeof real);
       if (block >= 0) words[i].address = blocks[block].data() + whole;
-      else if (entry->format[i] == 'd') words[i].real = real;
+      else if (i < std::strlen(entry->format) ? entry->format[i] == 'd' : block == -2) words[i].real = real;
       else words[i].whole = whole;
     }
     entry->function(words.data());

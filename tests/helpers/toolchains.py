@@ -73,7 +73,7 @@ class EmulatedLibrary:
                 block = list(sizes).index(each.untyped_storage().data_ptr())
                 request.append(struct.pack("qqd", block, each.storage_offset() * each.itemsize, 0))
             else:
-                request.append(struct.pack("qqd", -1, int(each), each))
+                request.append(struct.pack("qqd", -1 - isinstance(each, float), int(each), each))
         self._process.stdin.write(b"".join(request))
         self._process.stdin.flush()
         for address, size in sizes.items():

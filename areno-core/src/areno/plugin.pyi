@@ -76,6 +76,7 @@ from .nn.layers import RMSNorm as RMSNorm
 from .nn.model import DecoderConfig as DecoderConfig
 from .nn.sharding import Splittable as Splittable
 from .nn.sharding import shrink as shrink
+from .ops import activate as activate
 from .ops import geglu as geglu
 from .ops import linear as linear
 from .ops.quantized import QuantizedMatrix as QuantizedMatrix

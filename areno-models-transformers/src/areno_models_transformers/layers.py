@@ -6,7 +6,7 @@ that dtype too on a GPU, and in fp32 on a CPU.
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass
@@ -18,8 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from areno.internal import ExpertBank, IntegerMatrix, Matrix, using_products
+from areno.internal import ExpertBank, IntegerMatrix, Matrix, kernels_for, using_products
 from areno.plugin import Cache, Forest, Linear, Mixer, RMSNorm, attend
+from areno_models_transformers.invariance import OurKernels
 from areno_models_transformers.trace import AttentionCall
 
 
@@ -37,9 +38,12 @@ class Pass:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
+        is_outermost = CURRENT.get(None) is not self  # a recomputed layer runs outside the trunk
+        can_be_invariant = kernels_for(self.forest.tokens.device.type).is_batch_invariant
+        kernels = OurKernels() if is_outermost and can_be_invariant else nullcontext()
         before = CURRENT.set(self)
         try:
-            with using_products(self.forest.products):
+            with using_products(self.forest.products), kernels:
                 yield
         finally:
             CURRENT.reset(before)

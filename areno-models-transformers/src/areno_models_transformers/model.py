@@ -49,6 +49,8 @@ class HostedModel(Model):
         self.logit_scale, self._config, self._trace = trace.logit_scale, config, trace
         reroute_embedding(embedding, self.look_up)
         self._host_attention(hf, trunk)
+        for module in self.layers.modules():
+            vars(module)["is_batch_invariant"] = trace.is_batch_invariant
         self.vision = HostedVision(hf, trace) if has_towers(hf, trace) else None
         self.trunk = trunk
         self._own_dtype = torch.float32

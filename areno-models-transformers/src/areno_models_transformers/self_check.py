@@ -53,7 +53,7 @@ def check_against_transformers(
             raise ArenoError(f"The transformers fallback cannot run it: {error}") from error
         wanted = expected[0], expected[1], expected[2], expected[0, -1:]
         errors = {
-            name: _error(model.finish_logits(F.linear(own, weight), bias), right)
+            name: _error(model.finish_logits(F.linear(model.scaled(own), weight), bias), right)
             for (name, own), right in zip(hidden.items(), wanted, strict=True)
         }
         if all(error < _TOLERANCE for error in errors.values()):

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from areno.plugin import ArenoError
+from areno_models_transformers.invariance import OurKernels, is_invariant
 from areno_models_transformers.skeleton import (
     MASKED,
     UNMASKED,
@@ -53,6 +54,7 @@ class Trace:
     logit_scale: float
     logit_cap: float | None
     can_replay: bool
+    is_batch_invariant: bool
 
 
 def is_projection(module: nn.Module) -> bool:
@@ -141,8 +143,9 @@ def trace_model(config: dict[str, Any]) -> Trace:
     }
     paths = trunk, layers, path_of(model, model.get_input_embeddings()), path_of(model, head)
     scale, cap = _scale_and_cap(logits, head.out_features)
-    can_replay = _can_replay(model.get_submodule(trunk), model.get_submodule(layers))
-    return Trace(*paths, projections, top_ks, calls, context_len, scale, cap, can_replay)
+    watch = _watch(model.get_submodule(trunk), model.get_submodule(layers))
+    abilities = not watch.uses_host, watch.is_invariant and not watch.uses_host
+    return Trace(*paths, projections, top_ks, calls, context_len, scale, cap, *abilities)
 
 
 def _context_len(text: Any) -> int:
@@ -202,17 +205,24 @@ class _Watch(TorchDispatchMode):
 
     uses_host = False  # no graph can hold a read or a write by the host
     counts_tokens = False  # a token's place in the forest is not its position
+    is_invariant = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         by_value = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}
         name, result = op.overloadpacket.__name__, op(*args, **(kwargs or {}))
         self.uses_host |= name == "lift_fresh" or (bool(by_value) and name != "index")
         self.counts_tokens |= name == "arange" and len(result) == _TOKENS
+        self.is_invariant &= is_invariant(op, args)
         return result
 
 
-def _can_replay(trunk: nn.Module, layers: nn.Module) -> bool:
-    watch = _Watch()  # type: ignore[no-untyped-call]
+def _watch(trunk: nn.Module, layers: nn.Module) -> _Watch:
+    watch, projected = _Watch(), set[nn.Module]()  # type: ignore[no-untyped-call]
+
+    def note_projection(module: nn.Module, inputs: Any) -> None:
+        """The activation cache has one row for each token and projection."""
+        watch.is_invariant &= module not in projected and inputs[0].shape[:-1].numel() == _TOKENS
+        projected.add(module)
 
     def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **_: Any) -> Tensor:
         if mask is not None:
@@ -225,10 +235,12 @@ def _can_replay(trunk: nn.Module, layers: nn.Module) -> bool:
     use_attention(trunk, UNMASKED)
     for layer in layers.children():
         layer.register_forward_pre_hook(lambda *_: setattr(watch, "counts_tokens", False))
+    for module in filter(is_projection, layers.modules()):
+        module.register_forward_pre_hook(note_projection)
     ids = torch.ones(1, _TOKENS, dtype=torch.int64)
-    with attending(attend), watch:
+    with attending(attend), watch, OurKernels(around=_disable_current_modes):
         trunk(input_ids=ids, position_ids=ids, use_cache=False)
-    return not watch.uses_host
+    return watch
 
 
 def fix_rotary_angles(trunk: nn.Module) -> None:

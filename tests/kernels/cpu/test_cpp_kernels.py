@@ -1,6 +1,7 @@
 """Each C++ kernel matches core's reference op."""
 
 import random
+from typing import get_args
 from unittest.mock import patch
 
 import pytest
@@ -174,6 +175,30 @@ def test_low_rank_terms_match_the_reference(rows, spans):
     with patch.dict(KERNELS.ops, added=flat(KERNELS.ops["add_low_rank"])):
         op = Op(flat(ops.add_low_rank.reference))
         agree(op, torch.randn(rows, 50), torch.randn(rows, 41), *matrices)
+
+
+@given(st.integers(1, 150), st.integers(1, 99), st.integers(1, 3))
+def test_each_rows_adapter_has_the_bits_of_its_training(rows, size, thread_count):
+    def terms(rank, *spans):
+        shapes = ((first, (rank, size), (count, rank)) for first, count in spans)
+        return [ops.LowRankTerm(f, torch.randn(d), torch.randn(u), 0.7) for f, d, u in shapes]
+
+    adapters = [terms(16, (0, 20), (20, 37)), [], terms(3, (5, 9)), terms(40, (0, 57))]
+    x, y, chosen = torch.randn(rows, size), torch.randn(rows, 57), torch.randint(4, (rows,))
+    trained = [ops.add_low_rank(y.clone(), x, own) if own else y for own in adapters]
+    expected = torch.stack(trained)[chosen, torch.arange(rows)]
+    with torch.no_grad(), threads(thread_count):
+        for add in (ops.add_low_rank_by_row, ops.add_low_rank_by_row.reference):
+            assert torch.equal(add(y.clone(), x, adapters, chosen), expected)
+        assert torch.equal(ops.add_low_rank(y.clone(), x, adapters[0]), trained[0])
+
+
+@pytest.mark.parametrize("name", get_args(ops.Activation))
+def test_an_activation_matches_the_reference_and_has_the_same_bits_anywhere(name):
+    x = 6 * torch.randn(5, 3, 45)
+    agree(ops.activate, x, name)
+    alone = torch.stack([ops.activate(each[None], name)[0] for each in x[:, 1].flatten()])
+    assert torch.equal(ops.activate(x[:, 1], name).flatten(), alone)
 
 
 @pytest.mark.parametrize(("counts", "rest"), [([0, 3, 0, 17, 1], 4), ([140, 0, 9], 0)])

@@ -67,7 +67,7 @@ def _logprobs(
     is_whole = model.tp.size == 1 and all(draw.kept is None for draw in draws)
     if is_whole and model.has_plain_head and ops.head_logprobs.kernel_for(hidden):
         settings = model.config.logit_cap, _temperatures(draws, device), targets
-        return ops.head_logprobs(hidden, model.head_weight, *settings)[: 1 + entropy]
+        return ops.head_logprobs(model.scaled(hidden), model.head_weight, *settings)[: 1 + entropy]
     # Only the last chunk's logits wait for the backward pass; the others are computed again.
     # The chunks are counted from the end, so that the one kept is a full one.
     size = max(1, LOGITS_PER_CHUNK // model.config.vocab_size)

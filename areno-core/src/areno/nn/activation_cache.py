@@ -16,27 +16,26 @@ from areno import ops
 from areno.batch.forest import Products
 from areno.batch.tokens import without_route
 from areno.hardware.device import HOST, large_block
-from areno.nn.experts import Experts, Router
-from areno.nn.layers import GatedMLP, Linear, RMSNorm
-from areno.nn.lora import Adapters, LowRank
 from areno.nn.model import Model
 from areno.nn.storage import product_dtype, projections_of
-from areno.ops.quantized import QuantizedMatrix
 
 # A token that is not cached has this row, which anything may overwrite.
 NOWHERE = 0
 _KEY_BYTES = 128
-# These modules leave their arithmetic to the kernels, and project one row for each token. Any other
-# class says so with `is_batch_invariant`, which its subclasses do not inherit.
-_INVARIANT = {GatedMLP, Experts, Router, Linear, RMSNorm, nn.Identity}
-_INVARIANT |= {Adapters, LowRank, QuantizedMatrix}
 _LOG = logging.getLogger("areno")
 
 
 def has_invariant_layers(model: Model) -> bool:
     """Returns whether batch-invariant kernels make every layer of `model` batch-invariant."""
-    kinds = {type(module) for layer in model.layers for module in layer.modules()}
-    return all(vars(kind).get("is_batch_invariant") for kind in kinds - _INVARIANT)
+    return all(_is_invariant(module) for layer in model.layers for module in layer.modules())
+
+
+def _is_invariant(module: nn.Module) -> bool:
+    """A module that leaves its sums to the kernels, and projects one row for each token, says so
+    with `is_batch_invariant`. A subclass does not inherit that. torch's containers need not."""
+    declared = vars(type(module)) | vars(module)
+    is_container = type(module) in (nn.Module, nn.ModuleList, nn.ModuleDict, nn.Identity)
+    return declared.get("is_batch_invariant", is_container)
 
 
 def prefix_key(key_before: int, token: int) -> int:

@@ -20,6 +20,8 @@ from areno.ops.quantized import Matrix
 class Router(nn.Module):
     """A `Router` picks the top-k experts of a softmax. A family may override its three steps."""
 
+    is_batch_invariant = True
+
     def __init__(
         self, hidden_size: int, experts: int, top_k: int, renormalise: bool = True
     ) -> None:
@@ -109,7 +111,7 @@ def routed_layers(model: nn.Module) -> list[ExpertBank]:
 class Experts(Mixer, ExpertBank):
     """`Experts` is a routed MLP. It mixes no tokens, and is a `Mixer` only to cache routes."""
 
-    can_replay = shares_tokens = True
+    can_replay = shares_tokens = is_batch_invariant = True
     cached_dtype = torch.float32  # bf16 could not count past 256 experts
 
     def __init__(

@@ -48,6 +48,8 @@ class Embedding(nn.Module):
 class Linear(nn.Module):
     """One matrix product. Several `out_sizes` fuse projections of the same input."""
 
+    is_batch_invariant = True
+
     def __init__(self, in_size: int, *out_sizes: int, bias: bool = False) -> None:
         super().__init__()
         self.out_sizes = out_sizes
@@ -95,6 +97,8 @@ class Linear(nn.Module):
 class RMSNorm(nn.Module):
     """An `RMSNorm` normalises its input and, if `weighted`, scales it by `offset + weight`."""
 
+    is_batch_invariant = True
+
     def __init__(self, size: int, eps: float, offset: float = 0.0, weighted: bool = True) -> None:
         super().__init__()
         self.eps, self._offset = eps, offset
@@ -123,6 +127,8 @@ Gate = Callable[[Tensor], Tensor]
 
 
 class GatedMLP(Splittable):
+    is_batch_invariant = True
+
     def __init__(
         self, hidden_size: int, inner_size: int, bias: bool = False, gate: Gate = ops.swiglu
     ) -> None:

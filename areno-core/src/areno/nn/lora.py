@@ -19,6 +19,8 @@ class Adapter(nn.Module):
 class LowRank(Adapter):
     """A `LowRank` adds `scale * up @ down` to a matrix, or to each of a stack of experts."""
 
+    is_batch_invariant = True
+
     def __init__(self, shape: Sequence[int], rank: int, scale: float) -> None:
         super().__init__()
         *experts, out_size, in_size = shape
@@ -88,6 +90,8 @@ class TokenRows(Adapter):
 class Adapters(nn.ModuleDict):
     """`Adapters` holds one module's adapters. A `Linear`'s are keyed by the first fused part that
     each covers, and any other module's by the name of the matrix."""
+
+    is_batch_invariant = True
 
     def add_to(self, y: Tensor, x: Tensor, out_sizes: tuple[int, ...]) -> Tensor:
         terms = []

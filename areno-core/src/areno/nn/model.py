@@ -160,7 +160,7 @@ class Model(nn.Module, ABC):
     def logits(self, hidden: Tensor) -> Tensor:
         """Projects `hidden` [rows, hidden] to logits [rows, this rank's share of the vocabulary].
         Callers pass only the rows whose logits they read."""
-        x, cap = self.tp.fan_out(hidden), self.config.logit_cap
+        x, cap = self.tp.fan_out(self.scaled(hidden)), self.config.logit_cap
         weight: Matrix = self.head_weight
         if self.integer_head is not None and self.integer_head.made_from is weight:
             weight = self.integer_head  # no adapter has put a trained head in its place
@@ -171,16 +171,19 @@ class Model(nn.Module, ABC):
             logits = adapter.adapt_logits(logits, x, self.tp, self.vocabulary)
         return self.finish_logits(logits, self.head.bias if self.head else None)
 
+    def scaled(self, x: Tensor) -> Tensor:
+        """Applies the logits' scale to the head's input or bias, which are far smaller."""
+        return x if self.logit_scale == 1 else x * self.logit_scale
+
     def finish_logits(self, products: Tensor, bias: Tensor | None) -> Tensor:
-        logits, cap = products if bias is None else products + bias, self.config.logit_cap
-        logits = logits if self.logit_scale == 1 else logits * self.logit_scale
-        return logits if cap is None else (logits / cap).tanh() * cap
+        logits = products if bias is None else products + self.scaled(bias)
+        return logits if (cap := self.config.logit_cap) is None else (logits / cap).tanh() * cap
 
     @property
     def has_plain_head(self) -> bool:
         """Returns whether the logits are one matrix product, with at most a soft cap after it."""
         has_bias = self.head is not None and self.head.bias is not None
-        return not (has_bias or active(self.adapters, "head")) and self.logit_scale == 1
+        return not (has_bias or active(self.adapters, "head"))
 
     @property
     def head_weight(self) -> Tensor:

@@ -8,7 +8,7 @@ Vectors, angles, logits and states are fp32.
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,8 @@ from areno.ops.ranking import top_mask as top_mask
 
 # The reference attention holds scores of [heads, _QUERY_CHUNK, context] at a time.
 _QUERY_CHUNK = 512
+
+Activation = Literal["sigmoid", "silu", "gelu", "gelu_tanh", "softplus"]
 
 
 @Lookup
@@ -70,6 +72,17 @@ def add_low_rank(y: Tensor, x: Tensor, terms: Sequence[LowRankTerm]) -> Tensor:
     return torch.cat([*parts.values()], dim=1) if len(parts) > 1 else parts[0]
 
 
+@Fused
+def add_low_rank_by_row(
+    y: Tensor, x: Tensor, adapters: Sequence[Sequence[LowRankTerm]], chosen: Tensor
+) -> Tensor:
+    """Computes `add_low_rank` with each token's `chosen` [tokens] adapter. It has no gradient."""
+    for index, terms in enumerate(adapters):
+        if terms:
+            y = torch.where(chosen[:, None] == index, add_low_rank(y.clone(), x, terms), y)
+    return y
+
+
 @Op
 def grouped_linear(x: Tensor, weight: Matrix, ends: Tensor) -> Tensor:
     """Projects `x` [tokens, in] to [tokens, out], each group by its `weight` [groups, out, in].
@@ -103,6 +116,13 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     low, high = x.chunk(2, dim=-1)
     cos, sin = cos[:, None], sin[:, None]
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+
+@Fused
+def activate(x: Tensor, name: Activation) -> Tensor:
+    """Applies an activation function to each value. torch's own give a value other bits at the end
+    of a tensor than in its middle, so a layer that calls them is not batch-invariant."""
+    return F.gelu(x, approximate="tanh") if name == "gelu_tanh" else getattr(F, name)(x)
 
 
 @Op

@@ -23,6 +23,7 @@ class QuantizedMatrix(nn.Module):
     """
 
     requires_grad = False
+    is_batch_invariant = True
     table: Tensor
 
     def __init__(self, shape: Sequence[int], bits: int, block: int, dtype: torch.dtype) -> None:

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from areno.internal import LowRankTerm
 from areno_kernels.cpu.linear import matmul
+from areno_kernels.cpu.native import call
 from areno_kernels.cpu.recompute import recipe_of
 from areno_kernels.gradients import gradient_buffer
+
+_FEW_ROWS = 128  # more rows repay packing the matrices
 
 
 def _add(y: Tensor, x: Tensor, terms: Sequence[LowRankTerm]) -> list[Tensor]:
@@ -44,10 +47,30 @@ class _CpuLowRankFunction(torch.autograd.Function):
         return grad, dx, None, *dmatrices
 
 
+def _add_by_row(
+    y: Tensor, x: Tensor, adapters: Sequence[Sequence[LowRankTerm]], chosen: Tensor | int
+) -> Tensor:
+    tail: list[Tensor | float] = []
+    for index, terms in enumerate(adapters):
+        for first, down, up, scale in terms:
+            assert all(each.is_contiguous() and each.dtype == x.dtype for each in (down, up))
+            tail += index, first, *up.shape, down, up, float(scale)
+    call("add_low_rank", *y.shape, x.shape[1], y, x, chosen, sum(map(len, adapters)), *tail)
+    return y
+
+
+def add_low_rank_by_row(
+    y: Tensor, x: Tensor, adapters: Sequence[Sequence[LowRankTerm]], chosen: Tensor
+) -> Tensor:
+    return _add_by_row(y.contiguous(), x.contiguous(), adapters, chosen.contiguous())
+
+
 def add_low_rank(y: Tensor, x: Tensor, terms: Sequence[LowRankTerm]) -> Tensor:
     y, x = y.contiguous(), x.contiguous()
-    if not torch.is_grad_enabled():
-        _add(y, x, terms)
-        return y
-    matrices = (matrix for term in terms for matrix in (term.down, term.up))
-    return _CpuLowRankFunction.apply(y, x, terms, *matrices)
+    if torch.is_grad_enabled():
+        matrices = (matrix for term in terms for matrix in (term.down, term.up))
+        return _CpuLowRankFunction.apply(y, x, terms, *matrices)
+    if len(x) <= _FEW_ROWS:
+        return _add_by_row(y, x, [terms], 0)
+    _add(y, x, terms)
+    return y

@@ -45,13 +45,18 @@ class Library:
         """Packs a call of the kernel `name` into a program for `run`.
 
         Tensors are passed as bare pointers, so the caller must have checked their dtype and layout.
+        Arguments past the kernel's own are its `Tail`, and each is packed by its Python type.
         """
         if name not in self._entries:
             entry = _Entry.in_dll(self._library, f"areno_{name}")
             self._entries[name] = entry.function, struct.Struct(b"qq" + entry.format)
         function, layout = self._entries[name]
         values = [a if isinstance(a, (int, float)) else a.data_ptr() for a in arguments]
-        return layout.pack(function, 1 + len(values), torch.get_num_threads(), *values)
+        words = function, 1 + len(values), torch.get_num_threads(), *values
+        if not (tail := words[layout.size // _WORD :]):
+            return layout.pack(*words)
+        kinds = "".join("d" if isinstance(each, float) else "q" for each in tail)
+        return struct.pack(layout.format + kinds, *words)
 
     def run(self, program: bytes) -> None:
         self._library.run(program, len(program) // _WORD)

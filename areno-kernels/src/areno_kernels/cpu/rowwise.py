@@ -1,4 +1,4 @@
-"""Runs the C++ kernels for RMSNorm, RoPE, gated activations and cache writes."""
+"""Runs the C++ kernels for RMSNorm, RoPE, activations and cache writes."""
 
 from functools import partial
 from typing import Any
@@ -6,10 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from areno.plugin import activate as activate_op
 from areno_kernels.cpu.buffers import empty
 from areno_kernels.cpu.native import call
 from areno_kernels.cpu.recompute import with_recipe
 from areno_kernels.layout import by_head
+
+_BACKWARDS = {
+    "sigmoid": torch.ops.aten.sigmoid_backward,
+    "silu": torch.ops.aten.silu_backward,
+    "gelu_tanh": partial(torch.ops.aten.gelu_backward, approximate="tanh"),
+}
 
 
 def _strided(x: Tensor) -> list[Tensor | int]:
@@ -88,6 +95,32 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (
         _CpuRopeFunction.apply(x, cos, sin) if torch.is_grad_enabled() else _rotate(x, cos, sin, 1)
     )
+
+
+def _activate(x: Tensor, name: str) -> Tensor:
+    rows, y = x.reshape(-1, x.shape[-1]), empty(*x.shape)
+    rows = rows if rows.stride(1) == 1 else rows.contiguous()
+    call("activate", *rows.shape, rows.stride(0), name != "sigmoid", name == "gelu_tanh", rows, y)
+    return y
+
+
+class _CpuActivationFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, name: str) -> Tensor:
+        y, ctx.activation = _activate(x, name), name
+        ctx.save_for_backward(y if name == "sigmoid" else x)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _BACKWARDS[ctx.activation](grad, *ctx.saved_tensors), None
+
+
+def activate(x: Tensor, name: Any) -> Tensor:
+    if name not in _BACKWARDS or not x.ndim or not x.numel():
+        # torch's two ways differ in the last bit of an fp64 value, which the rounding removes.
+        return activate_op.reference(x.double(), name).float()
+    return _CpuActivationFunction.apply(x, name) if torch.is_grad_enabled() else _activate(x, name)
 
 
 def _gate(x: Tensor, is_gelu: bool) -> Tensor:

@@ -8,6 +8,13 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
+// As a kernel's last parameter, a Tail is a count, and then that many records of words.
+template <class Record>
+struct Tail {
+  int64_t count;
+  const Record* records;
+};
+
 // A call is packed as its function, its number of arguments, and then the arguments.
 union Word {
   void (*function)(const Word*);
@@ -19,6 +26,7 @@ union Word {
   T as() const {
     if constexpr (std::is_pointer_v<T>) return static_cast<T>(address);
     else if constexpr (std::is_floating_point_v<T>) return real;
+    else if constexpr (std::is_class_v<T>) return {whole, reinterpret_cast<decltype(T::records)>(this + 1)};
     else return whole;
   }
 };

@@ -96,6 +96,18 @@ static void rope(i64 threads, i64 tokens, i64 heads, i64 dim, const float* x, i6
 }
 KERNEL(rope);
 
+// Computes the sigmoid of x[rows, dim], or with `is_weighted` the activation. x may be a slice.
+static void activate(i64 threads, i64 rows, i64 dim, i64 stride, bool is_weighted, bool is_gelu, const float* x, float* y) {
+  const Activation activation{is_gelu};
+  parallel_for(threads_for(rows * dim, threads), rows, [=](i64 row) {
+    each_vector(dim, [&](i64 i, i64 n) {
+      const Vec value = load(x + row * stride + i, n);
+      store(y + row * dim + i, (is_weighted ? value : splat(1)) / (1.f + activation.odds(value)), n);
+    });
+  });
+}
+KERNEL(activate);
+
 // x is [rows, 2 * dim]: the gate, then the value.
 static void gated(i64 threads, i64 rows, i64 dim, bool is_gelu, const float* x, float* y) {
   const Activation activation{is_gelu};
