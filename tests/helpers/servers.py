@@ -67,19 +67,19 @@ def script(monkeypatch, reply_to):
 
     def submitting(self, prompt, params, **options):
         params = params.model_copy()
-        lines[id(params)] = params, iter(reply_to(list(prompt)))
+        lines[id(params)] = params, [*reply_to(list(prompt))]
         return submit(self, prompt, params, **options)
 
     def describing(requests, *rest):
-        rows[:] = [request.params for request in requests]
+        rows[:] = [(each.params, len(each.logprobs) + len(each.drafted)) for each in requests]
         return describe(requests, *rest)
 
     def sampling(logits, metadata):
         found = sample(logits, metadata)
-        for row, settings in enumerate(rows):
+        for row, (settings, place) in enumerate(rows):
             # A request left over from before the script has no line.
-            if id(settings) in lines:
-                found["tokens"][row] = token = next(lines[id(settings)][1], found["tokens"][row])
+            if id(settings) in lines and place < len(line := lines[id(settings)][1]):
+                found["tokens"][row] = token = line[place]
                 temperature = torch.tensor([settings.logprob_temperature])
                 found["logprobs"][row] = ops.token_logprobs(
                     logits[row, None], temperature, torch.tensor([token])

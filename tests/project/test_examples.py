@@ -43,7 +43,7 @@ def run_briefly(recipe, model, *more):
     """The recipe is as it is shipped, but for its models and its length."""
     settings = tomllib.loads((EXAMPLES / recipe).read_text())
     flags = [f"--{key.replace('_', '-')} {model}" for key in settings if key.endswith("ckpt")]
-    flags += ["--eval-rows 2"] * any(key.startswith("eval_") for key in settings)
+    flags += ["--eval-rows 2"] * any(key.startswith("eval_") and settings[key] for key in settings)
     flags += ["--critic-warmup-steps 0"] * (settings.get("algo") == "ppo")
     flags += ["--n-samples 2"] * ("agent_fn" in settings)
     flags += ["--max-steps 1 --batch-size 2 --save-path out", *more]
@@ -59,6 +59,9 @@ def test_an_example_recipe_runs(project, byte_ckpt, recipe, request):
         row = {"task_id": 1, "text": "Set f.", "code": "f = 1", "test_list": ["assert f == 1"]}
         write_rows("task.jsonl", [row] * 2)
         more = ["--dataset-path task.jsonl --eval-dataset-path task.jsonl --max-new-tokens 4"]
+    elif recipe == "tasks/gsm8k.toml":
+        write_rows("task.jsonl", [{"question": "What is 1 + 1?", "answer": "Two.\n#### 2"}] * 2)
+        more = ["--dataset-path task.jsonl --max-new-tokens 4"]
     run_briefly(recipe, byte_ckpt, *more)
     if recipe.startswith("environments/"):
         assert all(sample["reward"] is not None for sample in lines("out/samples.jsonl"))

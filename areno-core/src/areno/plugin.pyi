@@ -2,9 +2,12 @@ from areno_algos.encoding import encode_response as encode_response
 from areno_algos.encoding import encode_text as encode_text
 from areno_algos.encoding import encode_turns as encode_turns
 from areno_algos.turns import join_turns as join_turns
+from areno_drafts.drafter import Drafter as Drafter
+from areno_drafts.pacing import Guess as Guess
 from areno_models_common.attention import Attention as Attention
 from areno_models_common.attention import attend as attend
 from areno_models_common.attention import heads_divide as heads_divide
+from areno_models_common.attention import linear_by_head as linear_by_head
 from areno_models_common.decoder import Block as Block
 from areno_models_common.decoder import Decoder as Decoder
 from areno_models_common.delta import DeltaMixer as DeltaMixer

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from areno.plugin import (
@@ -22,6 +21,7 @@ from areno.plugin import (
     Mixer,
     RMSNorm,
     Rotary,
+    activate,
     shrink,
 )
 from areno_models_bailing.ling2 import Ling2
@@ -39,6 +39,8 @@ def alibi_slopes(heads: int) -> list[float]:
 
 class LightningAttention(LinearAttention):
     """Each head forgets at a fixed rate, which falls with the layer's depth."""
+
+    is_batch_invariant = True
 
     def __init__(self, hf: Any, layer: int, shape: DecoderConfig, rotary: Rotary) -> None:
         heads, dim = hf.num_attention_heads, hf.head_dim
@@ -77,7 +79,7 @@ class LightningAttention(LinearAttention):
     def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
         if self._log_decays.device != x.device:
             self._log_decays = forest.upload(self._log_decays)
-        qkv = F.silu(self.qkv(x)) if self._has_silu else self.qkv(x)
+        qkv = activate(self.qkv(x), "silu") if self._has_silu else self.qkv(x)
         q, k, v = qkv.view(len(x), 3, -1, self._dim).unbind(1)
         q, k = self.q_norm(q), self.k_norm(k)
         if self._rotary:
@@ -85,7 +87,7 @@ class LightningAttention(LinearAttention):
         log_decay = self._log_decays.expand(len(x), -1)
         mixed = self.mix(q * self._dim**-0.5, k, v, log_decay, forest, cache)
         normed = self._group_norm(mixed.reshape(len(x), self._groups, -1)).flatten(1)
-        gated = normed * self.g_norm.get_parameter("weight") * self.g_proj(x).sigmoid()
+        gated = normed * self.g_norm.get_parameter("weight") * activate(self.g_proj(x), "sigmoid")
         return self.out(gated.to(x.dtype))
 
 

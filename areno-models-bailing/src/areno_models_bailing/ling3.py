@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import BailingHybridConfig
 
@@ -26,6 +25,7 @@ from areno.plugin import (
     RMSNorm,
     Rotary,
     SparseMLP,
+    activate,
     require_silu,
     shrink,
     stretched,
@@ -47,6 +47,8 @@ _CONVOLUTION = re.compile(r"(.*\.)([qkv])_(conv1d\.weight)")
 
 class KimiDelta(DeltaMixer):
     """`KimiDelta` is Kimi delta attention: the gated delta rule with a decay for each channel."""
+
+    is_batch_invariant = True
 
     def __init__(self, hf: Any) -> None:
         heads, dim = hf.linear_num_heads, hf.linear_head_dim
@@ -74,16 +76,18 @@ class KimiDelta(DeltaMixer):
         rate = (rate + self.dt_bias).unflatten(1, (-1, self.key_dim))
         gain = self.A_log.exp()[:, None]
         log_decay = (
-            -gain * F.softplus(rate)
+            -gain * activate(rate, "softplus")
             if self._floor is None
-            else self._floor * (gain * rate).sigmoid()
+            else self._floor * activate(gain * rate, "sigmoid")
         )
-        mixed = self.mix(qkv, log_decay, beta.sigmoid(), forest, cache)
-        return self.o_proj(self.o_norm(mixed).flatten(1) * gate.sigmoid())
+        mixed = self.mix(qkv, log_decay, activate(beta, "sigmoid"), forest, cache)
+        return self.o_proj(self.o_norm(mixed).flatten(1) * activate(gate, "sigmoid"))
 
 
 class GatedLatentAttention(LatentAttention):
     """Ling 3.0 gives each head's output a sigmoid gate."""
+
+    is_batch_invariant = True
 
     def __init__(self, hf: Any, rotary: Rotary, rope: Mapping[str, Any]) -> None:
         super().__init__(hf, rotary, rope)
@@ -94,12 +98,12 @@ class GatedLatentAttention(LatentAttention):
         self.g_proj.split_outputs(tp, tp.cut(len(self.g_proj.weight)))
 
     def heads(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
-        return super().heads(x, forest, cache) * self.g_proj(x).sigmoid()[..., None]
+        return super().heads(x, forest, cache) * activate(self.g_proj(x), "sigmoid")[..., None]
 
 
 def _clamped_swiglu(limit: float, x: Tensor) -> Tensor:
     gate, value = x.chunk(2, dim=-1)
-    return F.silu(gate).clamp(max=limit) * value.clamp(-limit, limit)
+    return activate(gate, "silu").clamp(max=limit) * value.clamp(-limit, limit)
 
 
 def _gate_with(limit: float) -> dict[str, Any]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
-from areno.internal import PageTable, attention, paged_attention
-from areno.plugin import Cache, Forest, Group, Linear, Mixer, RMSNorm
+from areno.internal import PageTable, attention, grouped_linear, paged_attention
+from areno.plugin import Cache, Forest, Group, Linear, Mixer, RMSNorm, activate
 from areno_models_common.rope import Rotary
 
 
@@ -31,6 +32,15 @@ def attend(
         return paged_attention(q, k, v, visibility, scale, window, cap, sinks)
     ahead = forest.image_left if whole_images else None
     return attention(q, k, v, visibility, scale, window, ahead, cap, sinks)
+
+
+def linear_by_head(x: Tensor, weight: Tensor) -> Tensor:
+    """Projects `x` [tokens, heads, in] by `weight` [heads, out, in], batch-invariantly on a CPU."""
+    tokens, heads, _ = x.shape
+    if not x.is_cpu:
+        return (x.transpose(0, 1) @ weight.mT).transpose(0, 1)
+    y = grouped_linear(x.transpose(0, 1).flatten(0, 1), weight, torch.arange(1, heads + 1) * tokens)
+    return y.view(heads, tokens, -1).transpose(0, 1)
 
 
 def heads_divide(heads: int, kv_heads: int, ranks: int) -> bool:
@@ -89,4 +99,4 @@ class Attention(Mixer):
         if cache is not None:
             k, v = cache.write(self, forest, k, v)
         mixed = attend(q, k, v, forest, self.head_dim**-0.5, self.window)
-        return self.out((mixed if gate is None else mixed * gate.sigmoid()).flatten(1))
+        return self.out((mixed if gate is None else mixed * activate(gate, "sigmoid")).flatten(1))

@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from areno.internal import PagedCache, delta_rule, delta_step
-from areno.plugin import Cache, Forest, Group, Mixer, shrink
+from areno.plugin import Cache, Forest, Group, Mixer, activate, shrink
 from areno_models_common.scan import TokenShare, scan_forest
 
 
@@ -99,7 +98,7 @@ class DeltaMixer(Mixer):
         [segments, heads, tokens, dim]."""
         taps, count = weight.T, seen.shape[1] - self._kernel + 1
         first, *others = (seen[:, lag : lag + count] * tap for lag, tap in enumerate(taps))
-        q, k, v = F.silu(sum(others, first)).split(list(sizes), dim=2)
+        q, k, v = activate(sum(others, first), "silu").split(list(sizes), dim=2)
         v = v.unflatten(2, (-1, self.value_dim))
         q, k = (self._normalised(x.unflatten(2, (-1, self.key_dim)), v.shape[2]) for x in (q, k))
         return [x.to(dtype).transpose(1, 2) for x in (q * self.key_dim**-0.5, k, v)]

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from areno.internal import PagedCache
+from areno.internal import Fused, PagedCache
 from areno.plugin import Cache, Forest, Group, Mixer, shrink
 from areno_models_common.scan import Scan, TokenShare, scan_forest
 
@@ -51,6 +51,8 @@ class _Scanner(Mixer):
 class CausalConvolution(_Scanner):
     """A `CausalConvolution` mixes each channel over the last `kernel` tokens. Each of `sizes` is a
     group of channels that tensor parallelism divides evenly."""
+
+    is_batch_invariant = True
 
     def __init__(self, sizes: Sequence[int], kernel: int, bias: bool) -> None:
         super().__init__()
@@ -127,12 +129,21 @@ class LinearAttention(_Scanner):
         self, inputs: Sequence[Tensor], lengths: Tensor, states: Sequence[Tensor]
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """Padding is all zeros, so it neither decays the state nor adds to it."""
-        (state,), outputs = states, []
-        chunks = (x.transpose(1, 2).split(_CHUNK, dim=2) for x in inputs)
-        for q, k, v, log_decay in zip(*chunks, strict=True):
-            # The log decay from token j to i is summed afresh: a difference of sums loses digits.
-            between = log_decay.expand(-1, -1, -1, q.shape[2]).tril(-1).cumsum(2)
-            decay, kept = between.exp().tril(), log_decay.cumsum(2).exp()
-            outputs.append((q * kept) @ state + (q @ k.mT * decay) @ v)
-            state = kept[:, :, -1:] * state + (k * decay[:, :, -1, :, None]).mT @ v
-        return torch.cat(outputs, dim=2).transpose(1, 2), [state]
+        q, k, v, log_decay = (x.transpose(1, 2) for x in inputs)
+        output, state = linear_attention(q, k, v, log_decay, *states)
+        return output.transpose(1, 2), [state]
+
+
+@Fused
+def linear_attention(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Takes and returns what the op `delta_rule` does, with one decay for a head and no `beta`."""
+    outputs, chunks = [], [x.split(_CHUNK, dim=2) for x in (q, k, v, log_decay)]
+    for q, k, v, log_decay in zip(*chunks, strict=True):
+        # The log decay from token j to i is summed afresh: a difference of sums loses digits.
+        between = log_decay.expand(-1, -1, -1, q.shape[2]).tril(-1).cumsum(2)
+        decay, kept = between.exp().tril(), log_decay.cumsum(2).exp()
+        outputs.append((q * kept) @ state + (q @ k.mT * decay) @ v)
+        state = kept[:, :, -1:] * state + (k * decay[:, :, -1, :, None]).mT @ v
+    return torch.cat(outputs, dim=2), state

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from areno.plugin import Cache, Experts, Forest, Mixer
+from areno.plugin import Cache, Experts, Forest, Mixer, activate
 
 
 class SparseMLP(Mixer):
@@ -23,4 +23,5 @@ class SparseMLP(Mixer):
         routed = self.routed(x, forest, cache)
         if self.shared is None:
             return routed
-        return routed + (self.shared(x) * self.gate(x).sigmoid() if self.gate else self.shared(x))
+        shared = self.shared(x)
+        return routed + (shared * activate(self.gate(x), "sigmoid") if self.gate else shared)

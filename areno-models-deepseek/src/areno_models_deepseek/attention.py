@@ -1,7 +1,8 @@
 """Multi-head latent attention (MLA), from DeepSeek-V2.
 
-A token's keys and values come from one small latent, and only that is cached. Training expands the
-latents. Generation folds the expansion into the queries and the output, and reads them as they are.
+A token's keys and values come from one small latent, and only that is cached. Generation folds the
+expansion into the queries and the output, and reads the latents as they are. So does training on
+one CPU rank, to get the same bits. Elsewhere it expands the latents, which takes less arithmetic.
 """
 
 import math
@@ -12,13 +13,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from areno.plugin import ArenoError, Cache, Forest, Group, Linear, Mixer, RMSNorm, Rotary, attend
+from areno.plugin import (
+    ArenoError,
+    Cache,
+    Forest,
+    Group,
+    Linear,
+    Mixer,
+    RMSNorm,
+    Rotary,
+    attend,
+    linear_by_head,
+)
 
 LATENT_EPS = 1e-6  # transformers gives the latent norms this epsilon, whatever the config says
 
 
 class LatentAttention(Mixer):
-    can_replay = shares_tokens = True
+    can_replay = shares_tokens = is_batch_invariant = True
 
     def __init__(
         self, hf: Any, rotary: Rotary, rope: Mapping[str, Any], eps: float = LATENT_EPS
@@ -69,7 +81,8 @@ class LatentAttention(Mixer):
         latents = torch.cat([self.kv_a_layernorm(latent), self._turn(k_turned, forest)], 2)
         if cache is not None:
             (latents,) = cache.write(self, forest, latents)
-        mix = self._folded if forest.is_generating else self._expanded
+        can_be_exact = x.is_cpu and self.kv_b_proj.tp.size == 1 and not forest.share
+        mix = self._folded if forest.is_generating or can_be_exact else self._expanded
         return mix(q_plain, self._turn(q_turned, forest), latents, forest)
 
     def _expanded(
@@ -86,9 +99,9 @@ class LatentAttention(Mixer):
     def _folded(self, q_plain: Tensor, q_turned: Tensor, latents: Tensor, forest: Forest) -> Tensor:
         by_head = self.kv_b_proj.matrix(q_plain.dtype).unflatten(0, (q_plain.shape[1], -1))
         to_keys, to_values = by_head.split([self._plain, self._value], 1)
-        q = torch.cat([(q_plain.transpose(0, 1) @ to_keys).transpose(0, 1), q_turned], 2)
+        q = torch.cat([linear_by_head(q_plain, to_keys.mT), q_turned], 2)
         mixed = attend(q, latents, latents, forest, self._scale)[..., : -self._turned]
-        return (mixed.transpose(0, 1) @ to_values.mT).transpose(0, 1)
+        return linear_by_head(mixed, to_values)
 
     def _turn(self, x: Tensor, forest: Forest) -> Tensor:
         """Applies RoPE to `x`. If its rotary pairs are neighbouring channels, they are first

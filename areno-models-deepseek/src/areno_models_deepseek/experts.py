@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from areno.plugin import SPARSE_WEIGHT_NAMES, Router, linear
+from areno.plugin import SPARSE_WEIGHT_NAMES, Router, activate, linear
 
 _SHARED = "model.layers.{}.mlp.shared_experts"
 WEIGHT_NAMES = {
@@ -19,6 +19,7 @@ ROUTER_BIAS_NAME = {
 class GroupedRouter(Router):
     """A `GroupedRouter` keeps the best groups of experts, then picks the top-k within them."""
 
+    is_batch_invariant = True
     expert_bias: Tensor
 
     def __init__(
@@ -36,7 +37,7 @@ class GroupedRouter(Router):
         self._groups, self._top_groups, self._gain = groups, top_groups, gain
 
     def scores(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight).float().sigmoid()
+        return activate(linear(x, self.weight).float(), "sigmoid")
 
     def choose(self, scores: Tensor) -> Tensor:
         """Returns the chosen experts [tokens, top_k].

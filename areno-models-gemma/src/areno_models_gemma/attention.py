@@ -12,7 +12,7 @@ Lent = dict[str, tuple[Tensor, Tensor]]
 
 
 class GemmaAttention(Mixer):
-    can_replay = shares_tokens = True
+    can_replay = shares_tokens = is_batch_invariant = True
 
     def __init__(self, hf: Any, layer: int, rotary: Rotary) -> None:
         super().__init__()

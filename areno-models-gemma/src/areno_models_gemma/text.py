@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoConfig
 
@@ -26,6 +25,7 @@ from areno.plugin import (
     Rotary,
     Router,
     Vision,
+    activate,
     geglu,
 )
 from areno_models_gemma.attention import GemmaAttention, Lent
@@ -42,11 +42,9 @@ WEIGHT_NAMES = {
 }
 
 
-def _gelu(x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")
-
-
 class GemmaRouter(Router):
+    is_batch_invariant = True
+
     def __init__(self, hf: Any) -> None:
         super().__init__(hf.hidden_size, hf.num_experts, hf.top_k_experts)
         self.norm = RMSNorm(hf.hidden_size, hf.rms_norm_eps, weighted=False)
@@ -61,6 +59,7 @@ class GemmaRouter(Router):
 
 
 class GemmaBlock(nn.Module):
+    is_batch_invariant = True
     layer_scalar: Tensor
 
     def __init__(self, hf: Any, config: DecoderConfig, layer: int, rotary: Rotary) -> None:
@@ -94,7 +93,7 @@ class GemmaBlock(nn.Module):
             y = self.post_feedforward_layernorm_1(y) + self.post_feedforward_layernorm_2(routed)
         x = x + self.post_feedforward_layernorm(y)
         if own_input is not None:
-            gated = _gelu(self.per_layer_input_gate(x)) * own_input
+            gated = activate(self.per_layer_input_gate(x), "gelu_tanh") * own_input
             x = x + self.post_per_layer_input_norm(self.per_layer_projection(gated))
         return x * self.layer_scalar.to(x.dtype)
 

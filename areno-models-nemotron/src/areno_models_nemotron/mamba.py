@@ -6,7 +6,6 @@ Its C, B and x are the queries, keys and values. Several heads share one C and o
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from areno.plugin import (
@@ -17,12 +16,15 @@ from areno.plugin import (
     Linear,
     LinearAttention,
     RMSNorm,
+    activate,
     require_silu,
     shrink,
 )
 
 
 class Mamba2(LinearAttention):
+    is_batch_invariant = True
+
     def __init__(self, hf: Any) -> None:
         heads, self._groups = hf.mamba_num_heads, hf.n_groups
         super().__init__(heads, hf.ssm_state_size, hf.mamba_head_dim)
@@ -54,16 +56,16 @@ class Mamba2(LinearAttention):
     def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
         (inner, *sizes, heads), tokens = self.in_proj.out_sizes, len(x)
         gate, mixed, step = self.in_proj(x).split([inner, sum(sizes), heads], 1)
-        values, *shared = F.silu(self.conv1d(mixed, forest, cache)).split(sizes, 1)
+        values, *shared = activate(self.conv1d(mixed, forest, cache), "silu").split(sizes, 1)
         keys, queries = (
             each.view(tokens, self._groups, -1).repeat_interleave(heads // self._groups, dim=1)
             for each in shared
         )
         values = values.view(tokens, heads, -1)
-        step = F.softplus(step + self.dt_bias).clamp(*self._step_limits)
+        step = activate(step + self.dt_bias, "softplus").clamp(*self._step_limits)
         y = self.mix(
             queries, keys, values * step[..., None], -self.A_log.exp() * step, forest, cache
         )
-        gated = (y + values * self.D[:, None]).flatten(1) * F.silu(gate)
+        gated = (y + values * self.D[:, None]).flatten(1) * activate(gate, "silu")
         normed = self._group_norm(gated.view(tokens, self._groups, -1)).flatten(1)
         return self.out_proj((normed * self.norm.get_parameter("weight")).to(x.dtype))

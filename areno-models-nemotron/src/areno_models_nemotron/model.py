@@ -35,6 +35,8 @@ def squared_relu(x: Tensor) -> Tensor:
 
 
 class MLP(Splittable):
+    is_batch_invariant = True
+
     def __init__(self, hf: Any, inner_size: int) -> None:
         super().__init__()
         self.up_proj = Linear(hf.hidden_size, inner_size, bias=hf.mlp_bias)
@@ -54,7 +56,7 @@ class MLP(Splittable):
 class MoE(Mixer):
     """The routed experts may work in a space that is smaller than the hidden size."""
 
-    can_replay = True
+    can_replay = is_batch_invariant = True
 
     def __init__(self, hf: Any) -> None:
         super().__init__()
@@ -77,6 +79,8 @@ class MoE(Mixer):
 
 
 class Layer(nn.Module):
+    is_batch_invariant = True
+
     def __init__(self, shape: DecoderConfig, mixer: nn.Module) -> None:
         super().__init__()
         self.norm, self.mixer = shape.norm(), mixer

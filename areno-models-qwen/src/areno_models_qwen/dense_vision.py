@@ -67,6 +67,8 @@ def _encode_in_levels(modules: Any, inputs: Any) -> Tensor:
 
 
 class DeepStackBlock(Block):
+    is_batch_invariant = True
+
     def forward(self, x: Tensor, forest: Forest, cache: Cache | None, *added: Tensor) -> Tensor:
         return sum(added, super().forward(x, forest, cache))
 

@@ -6,7 +6,6 @@ Its MLPs are either dense or mixtures of experts.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoConfig
 
@@ -31,6 +30,7 @@ from areno.plugin import (
     Router,
     SparseMLP,
     Vision,
+    activate,
     require_silu,
     shrink,
     stretched,
@@ -51,6 +51,8 @@ WEIGHT_NAMES = {
 
 
 class GatedDeltaNet(DeltaMixer):
+    is_batch_invariant = True
+
     def __init__(self, hf: Any) -> None:
         heads = hf.linear_num_value_heads
         dims = hf.linear_key_head_dim, hf.linear_value_head_dim
@@ -75,9 +77,9 @@ class GatedDeltaNet(DeltaMixer):
         qkv, gate, beta, rate = self.project(x).split(
             [sum(self.sizes), *self.project.out_sizes[3:]], 1
         )
-        log_decay = -self.A_log.exp() * F.softplus(rate + self.dt_bias)
-        mixed = self.mix(qkv, log_decay[..., None], beta.sigmoid(), forest, cache)
-        return self.out_proj(self.norm(mixed).flatten(1) * F.silu(gate))
+        log_decay = -self.A_log.exp() * activate(rate + self.dt_bias, "softplus")
+        mixed = self.mix(qkv, log_decay[..., None], activate(beta, "sigmoid"), forest, cache)
+        return self.out_proj(self.norm(mixed).flatten(1) * activate(gate, "silu"))
 
 
 def hybrid_decoder(hf: Any, tied_head: bool, vision: Vision | None = None) -> Decoder:

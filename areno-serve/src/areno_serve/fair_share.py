@@ -94,7 +94,8 @@ class FairShare:
         """Returns whether a running sequence will compute the first `end` tokens of `sequence`."""
         others = (each for each in running if not each.is_decoding and each.computed < end)
         wants = sequence.scores_top is None and end < len(sequence.tokens)
-        return wants and any(each.tokens[:end] == sequence.tokens[:end] for each in others)
+        alike = (each for each in others if each.adapter == sequence.adapter)
+        return wants and any(each.tokens[:end] == sequence.tokens[:end] for each in alike)
 
 
 def _seats(running: Sequences) -> Counter[Hashable]:

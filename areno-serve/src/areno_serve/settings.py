@@ -39,6 +39,8 @@ class ServeConfig(ListenerSettings, ParallelSettings, EngineSettings):
     """The model: a folder, a hub id with any @REVISION, a LoRA adapter or a run's folder."""
     lora_adapter_path: Path | None = None
     """An adapter for that model."""
+    lora_modules: Repeated = ()
+    """NAME=PATH: an adapter or a run, for requests whose `model` is NAME. Repeatable."""
     max_running_prompts: Count = 128
     """Sequences generated at once."""
 

@@ -10,6 +10,12 @@ import click
 
 from areno.internal import declare_secret, run_worker_if_launched
 from areno.plugin import ArenoError, InferenceModel
+from areno_serve.adapters.modules import (
+    load_modules,
+    open_modules,
+    refuse_unshared,
+    with_shared_format,
+)
 from areno_serve.http.app import Api
 from areno_serve.http.callers import one_key
 from areno_serve.http.listener import HttpThread, bind
@@ -38,14 +44,23 @@ def run_server(config: ServeConfig) -> None:
         # This comes first, because a port that is taken should fail at once.
         socket = stack.enter_context(bind_for(config))
         sizes = config.model_dump(include={"world_size", "tp_size", "max_running_prompts"})
+        name = config.served_model_name or config.model_path
+        modules = open_modules(config, name)
+        config = with_shared_format(config, modules)
         opened = InferenceModel(config.model_path, config, config.lora_adapter_path, **sizes)
-        chat, name = opened.chat, config.served_model_name or config.model_path
-        parser = chat.tool_parser(config.tool_parser)
+        refuse_unshared(opened, modules)
+        chats = {name: opened.chat} | {each.name: each.alone.chat for each in modules}
+        parsers = [chat.tool_parser(config.tool_parser) for chat in chats.values()]
         service = stack.enter_context(opened.loaded())
+        load_modules(opened, modules)
         service.probe()  # a server that cannot generate should not start
-        model = Model(name, service, chat, parser, config.fetch_images)
-        authority = one_key(config.api_key, model, config.default_max_tokens)
+        model, *adapted = (
+            Model(name, service, chat, parsers[number], config.fetch_images, number)
+            for number, (name, chat) in enumerate(chats.items())
+        )
+        authority = one_key(config.api_key, model, config.default_max_tokens, adapted)
         api = Api(model, authority, config.max_queue, origins_for(config, socket))
+        api.models += adapted
         deadline = float("inf")
 
         def stop(*_: object) -> None:
@@ -56,7 +71,7 @@ def run_server(config: ServeConfig) -> None:
         signal.signal(signal.SIGTERM, stop)
         signal.signal(signal.SIGINT, stop)
         with HttpThread(api.application(), socket) as listener:
-            click.echo(f"Serving {model.name} at {listener.url}/v1")
+            click.echo(f"Serving {', '.join(chats)} at {listener.url}/v1")
             service.run(
                 until=lambda: api.draining and (not api.in_flight or time.monotonic() > deadline),
                 survive_errors=True,

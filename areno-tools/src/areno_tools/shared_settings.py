@@ -16,7 +16,7 @@ _SHARED = (
     *("device", "dtype", "quantize", "model_impl", "tool_parser", "lr_decay_style"),
     *("lora_target_modules", "lora_modules_to_save"),
 )
-_INPUT_KEY = re.compile(r"(\w+_)?(ckpt|dataset_path|fn|fn_path)|lora_adapter_path|mix")
+_INPUT_KEY = re.compile(r"(\w+_)?(ckpt|dataset_path|fn|fn_path)|lora_adapter_path|mix|speculate")
 _NOT_SHARED = {*SettingsHeader.__annotations__, "save_path", "metrics_log_dir", "port"}
 
 

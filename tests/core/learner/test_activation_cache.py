@@ -5,11 +5,13 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import transformers
 
 from areno.api import SamplingParams, TrainSequence, grpo_loss_fn
 from areno.nn.activation_cache import ActivationCache
 from areno_kernels.cpu import linear
 from areno_models_common import decoder
+from helpers import architectures, families
 from helpers.commands import lines, succeeds
 from helpers.marks import slow
 from helpers.trainers import opened
@@ -31,6 +33,7 @@ def two_updates(folder, capacity, loss_fn=grpo_loss_fn, **settings):
     """Returns each update's metrics, and the weights and AdamW's sums of gradients after both."""
     with opened(folder, **{"dtype": "float32", "optimizer": {"lr": 1e-2}, **settings}) as trainer:
         worker = trainer._driver.local
+        trainer._driver.engine.drafter = None  # a wrong draft may take a full cache's last row
         if capacity is not None:
             worker.executor.kept.resize(capacity)
         metrics = [trainer.train(sampled_rows(trainer, n), loss_fn, mini_bs=None) for n in (0, 1)]
@@ -118,9 +121,40 @@ def test_a_layer_that_is_not_batch_invariant_ends_the_keeping(ckpt, caplog):
     assert sum("none will be reused" in message for message in caplog.messages) == 1
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-text", "gemma4-text", "ling3"])
-def test_a_model_with_layers_of_its_own_keeps_nothing(family, name):
-    with opened(family(name), dtype="float32") as trainer:
+VARIED = ["qwen3.5-moe-text", "gemma4-text", "ling3", "ling2.5", "nemotron"]
+HOSTED = ["GraniteForCausalLM", "GPT2LMHeadModel", "MixtralForCausalLM"]
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        (name, case) if name in VARIED + HOSTED and case == "LoRA" else slow(name, case)
+        for name in (*families.FAMILIES, *HOSTED)
+        for case in ("LoRA", "full", "bf16", "small micro-batches")
+    ],
+)
+def test_every_family_and_the_fallback_are_exact_and_reuse(family, tmp_path, name, case):
+    folder = architectures.save(tmp_path, name) if name in HOSTED else family(name)
+    _, expected = two_updates(folder, 0, **CASES[case])
+    metrics, found = two_updates(folder, None, **CASES[case])
+    for update in metrics:
+        assert update["logprob_gap_max"] == 0
+        assert update["reused_tokens"] == update["computed_tokens"]
+    assert all(map(torch.equal, found, expected))
+
+
+def test_a_layer_that_declares_nothing_keeps_nothing(ckpt, monkeypatch):
+    monkeypatch.setattr("areno_models_common.dense.Block", type("Own", (decoder.Block,), {}))
+    with opened(ckpt, dtype="float32") as trainer:
+        assert trainer._driver.local.executor.kept.capacity == 0
+
+
+def test_the_fallback_keeps_nothing_if_its_models_code_multiplies_by_itself(tmp_path, monkeypatch):
+    mlp = transformers.models.mistral.modeling_mistral.MistralMLP
+    forward = mlp.forward
+    monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x @ torch.eye(x.shape[-1])))
+    folder = architectures.save(tmp_path, "MistralForCausalLM", rms_norm_eps=2e-6)  # a new trace
+    with opened(folder, dtype="float32") as trainer:
         assert trainer._driver.local.executor.kept.capacity == 0
 
 

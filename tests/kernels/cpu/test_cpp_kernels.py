@@ -14,6 +14,7 @@ from areno.batch.forest import PageTable, Visibility, merge
 from areno.ops.dispatch import Op
 from areno_kernels.cpu import native
 from areno_kernels.cpu.table import KERNELS
+from areno_models_common.linear_attention import linear_attention
 from areno_quant.rounding import integer_encode
 from helpers.quantized import random_matrix
 from helpers.threads import threads
@@ -42,7 +43,7 @@ def agree(op, *arguments, constant=()):
 
 @pytest.mark.parametrize("channelwise", [False, True])
 @pytest.mark.parametrize(
-    ("tokens", "keys", "values"), [(1, 3, 5), (16, 16, 32), (33, 19, 41), (70, 8, 6)]
+    ("tokens", "keys", "values"), [(1, 3, 5), (16, 16, 32), (33, 19, 41), (70, 8, 6), (5, 9, 70)]
 )
 def test_the_delta_rule_matches_the_reference_whole_and_token_by_token(
     tokens, keys, values, channelwise
@@ -61,9 +62,30 @@ def test_the_delta_rule_matches_the_reference_whole_and_token_by_token(
     assert torch.equal(state, last)
 
 
+@pytest.mark.parametrize(("tokens", "keys", "values"), [(1, 3, 5), (70, 19, 150)])
+def test_linear_attention_matches_the_reference_whole_and_token_by_token(tokens, keys, values):
+    q, k = torch.randn(2, 2, 3, tokens, keys)
+    inputs = q, k, torch.randn(2, 3, tokens, values), -0.3 * torch.rand(2, 3, tokens, 1)
+    agree(linear_attention, *inputs, state := torch.randn(2, 3, keys, values))
+    whole, last = linear_attention(*inputs, state)
+    for at in range(tokens):
+        output, state = linear_attention(*(x[:, :, at : at + 1] for x in inputs), state)
+        assert torch.equal(output[:, :, 0], whole[:, :, at])
+    assert torch.equal(state, last)
+
+
+def test_a_delta_step_updates_only_its_slots():
+    q, k, v = torch.randn(3, 2, 3, 1, 70)
+    inputs, slots = (q, k, v, -torch.rand(2, 3, 1, 1), torch.rand(2, 3, 1, 1)), torch.tensor([3, 1])
+    states = torch.randn(5, 3, 70, 70)
+    expected = ops.delta_step.reference(*inputs, after := states.clone(), slots)
+    assert torch.equal(ops.delta_step(*inputs, states, slots), expected)
+    assert torch.equal(states, after)
+
+
 def test_every_op_has_a_kernel():
     every = {name: op for name, op in vars(ops).items() if isinstance(op, Op)}
-    every[integer_encode.name] = integer_encode  # a plugin's op
+    every |= {op.name: op for op in (integer_encode, linear_attention)}  # plugins' ops
     assert {name for name, op in every.items() if type(op) is Op} <= set(KERNELS.ops) <= set(every)
 
 

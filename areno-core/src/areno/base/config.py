@@ -79,6 +79,7 @@ class RuntimeConfig(FrozenConfig):
     model_impl: str = "auto"
     attn_backend: AttnBackend = "auto"
     eager_decode: bool = False
+    speculate: str = "auto"
     kv_block_size: PageSize = 16
     max_cache_tokens: int | None = Field(None, ge=1)
     micro_batch_tokens: int | None = Field(None, ge=1)

@@ -16,7 +16,7 @@ from areno.nn.model import Model
 from areno.ops.dispatch import Graphs, graphs_for
 
 _FIRST_CAPACITY = 1 << 20
-_FIELDS = 10
+_FIELDS = 11
 
 
 def forest_of(chunks: Sequence[Chunk], page_size: int) -> Forest:
@@ -143,13 +143,14 @@ class DecodeSteps:
     def _forest(self, size: int, cache: PagedCache) -> Forest:
         fields = self._buffer[: _FIELDS * size].view(_FIELDS, size)
         tokens, positions, states, kept_rows = fields[:4]
+        self._model.choose_adapters(fields[10])
         page_size, backend = cache.size.page_size, self._model.placement.attn_backend
         most = -(-min(self._model.config.context_len, cache.size.slots["tokens"]) // page_size)
 
         def seen(slots: Tensor, lengths: Tensor, starts: Tensor) -> tuple[PageTable, Tensor]:
             return PageTable(lengths, starts, self._buffer, page_size, most, backend), slots
 
-        whole, window = seen(*fields[4:7]), Window(*seen(*fields[7:]))
+        whole, window = seen(*fields[4:7]), Window(*seen(*fields[7:10]))
         products = self._kept.writer(kept_rows)
         return Forest(tokens, positions, (), *whole, window, state_slots=states, products=products)
 
@@ -162,9 +163,10 @@ def _packed(decodes: Decodes, size: int, cache: PagedCache, kept_rows: list[int]
     fields[0, :count], fields[1, :count] = decodes.tokens, decodes.coordinates
     fields[2], fields[3] = spare["states"], NOWHERE
     fields[2, :count], fields[3, :count] = decodes.states or 0, kept_rows
+    fields[10, :count] = decodes.adapters
     parts = [fields.ravel()]
     kinds = (decodes.context, spare["tokens"]), (decodes.window, spare["window"])
-    for own, (contexts, slot) in zip((fields[4:7], fields[7:]), kinds, strict=True):
+    for own, (contexts, slot) in zip((fields[4:7], fields[7:10]), kinds, strict=True):
         if contexts:
             first = sum(map(len, parts))
             own.T[count:] = slot, 1, first + len(contexts.pages)

@@ -4,7 +4,8 @@ import gc
 import heapq
 import itertools
 import logging
-from collections.abc import Hashable, Sequence
+import time
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from areno.engine.plan import Plan
 from areno.engine.request import Decode, NewRequest, Request, RequestOutput, sampling_metadata
 from areno.engine.sampler import SamplerOutput
 from areno.engine.scheduler import Scheduler
+from areno.engine.sequence import SequenceState
 from areno.nn.cache import CacheSize, Kind
 from areno.nn.model import Model
 
@@ -33,6 +35,17 @@ class Executors(Protocol):
         """Starts `passes`, and returns the output of the pass `wanted`."""
 
     def drop_cache(self) -> None: ...
+
+
+class DraftSource(Protocol):
+    """Guesses the next tokens. The engine samples each position as usual, and keeps a sample only
+    while the guesses before it were right. So no draft can change a token."""
+
+    def propose(self, sequences: Sequence[SequenceState]) -> Mapping[SequenceState, Sequence[int]]:
+        """Returns drafts for any of the `sequences`, which are all that the next pass decodes."""
+
+    def observe(self, plan: Plan, seconds: float) -> None:
+        """Is told of each pass, once its tokens have been added to the sequences."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +80,8 @@ class Engine:
         self.runs_ahead = model.placement.on_gpu and model.can_replay
         # If set, the cache has only this many of the pool's pages, and grows when it needs more.
         self.mapped_pages: int | None = None
+        self.drafter: DraftSource | None = None
+        self._rejected: list[int] = []  # the last pass's rows of wrong drafts
         self._ahead: ForwardPass | None = None
         self._ids, self._passes = itertools.count(), itertools.count()
 
@@ -170,14 +185,18 @@ class Engine:
         """Runs one forward pass, and returns the requests' outputs."""
         try:
             started, self._ahead = self._ahead, None
-            pending = started or self._prepare(self._plan())
+            pending = started or self._prepare(*self._with_drafts(self._plan()))
             passes, plan = [] if started else [pending], pending.plan
             if not plan.token_count:
                 return []
             if self._can_run_ahead():
                 self._ahead = self._prepare(self.scheduler.plan_ahead(plan), is_ahead=True)
                 passes.append(self._ahead)
-            return self._append(plan, self._executors.run(passes, pending.number))
+            began = time.perf_counter()
+            outputs = self._append(plan, self._executors.run(passes, pending.number))
+            if self.drafter:
+                self.drafter.observe(plan, time.perf_counter() - began)
+            return outputs
         except (CacheTooLarge, PassTooLarge) as error:
             self.drop_cache()
             is_in_pass = isinstance(error, PassTooLarge)
@@ -209,6 +228,21 @@ class Engine:
         self.scheduler.restart()  # the larger cache starts empty
         return self.scheduler.plan()
 
+    def _with_drafts(self, plan: Plan) -> tuple[Plan, Sequence[Request]]:
+        """Returns the plan with any drafts, and for each drafted token its request after it."""
+        if not self.drafter or plan.chunks or not plan.decodes:
+            return plan, ()
+        sequences = [self._requests[each].sequence for each in plan.sampling_ids]
+        later: list[Request] = []
+        for sequence, draft in self.drafter.propose(sequences).items():
+            request = self._requests[sequence.id]
+            for token in draft:
+                if not (after := request.after(token, self.model.config.vocab_size)):
+                    break
+                later.append(request := after)
+        plan = self.scheduler.with_drafts(plan, {each.sequence: each.drafted for each in later})
+        return plan, later[: plan.drafted]
+
     def _shrink_prefills(self, plan: Plan) -> bool:
         """Halves the tokens that a pass prefills, if they are many, and returns whether it did."""
         largest = plan.prefilled_tokens  # an image may overrun the limit
@@ -229,15 +263,19 @@ class Engine:
         _LOG.warning("Memory is short: the cache is now %d tokens.", self._slots)
         return True
 
-    def _prepare(self, plan: Plan, is_ahead: bool = False) -> ForwardPass:
+    def _prepare(
+        self, plan: Plan, drafts: Sequence[Request] = (), is_ahead: bool = False
+    ) -> ForwardPass:
         self.scheduler.commit()
-        self.computed_tokens += plan.token_count
+        self.computed_tokens += plan.token_count - plan.drafted
         requests = [self._requests[request_id] for request_id in plan.sampling_ids]
+        requests[len(requests) - plan.drafted :] = drafts
         settings = self.model.config.vocab_size, self.weight_version, self.records_routes, is_ahead
         metadata = sampling_metadata(requests, *settings)
         keeps = self.keeps_activations and not self.runs_ahead  # a token must be known to be kept
         cache = self._cache_size, self.restarts
-        return ForwardPass(next(self._passes), plan, metadata, *cache, is_ahead, keeps)
+        rejected, self._rejected = self._rejected, []
+        return ForwardPass(next(self._passes), plan, metadata, *cache, is_ahead, keeps, rejected)
 
     def _can_run_ahead(self) -> bool:
         """Returns whether every running request's token after the next can be planned now."""
@@ -254,7 +292,11 @@ class Engine:
         for chunk in plan.chunks if sampled.prompt_logprobs else ():
             if scores := sampled.prompt_logprobs.get(chunk.request_id):
                 self._requests[chunk.request_id].add_prompt_logprobs(chunk.position, scores)
+        first_draft = len(plan.sampling_ids) - plan.drafted
         for row, request in enumerate(map(self._requests.get, plan.sampling_ids)):
+            if row >= first_draft and not (request and self._accept_draft(request, plan, row)):
+                self._rejected.append(row)
+                continue
             if request is None:  # it has ended since the pass was planned
                 continue
             token, logprob = sampled.tokens[row], sampled.logprobs[row]
@@ -263,7 +305,17 @@ class Engine:
                 outputs.append(output)
                 if output.result:
                     self.abort(output.request_id)
+        for request_id in {*plan.sampling_ids[first_draft:]} & self._requests.keys():
+            self.scheduler.drop_drafts(self._requests[request_id].sequence)
         return outputs
+
+    def _accept_draft(self, request: Request, plan: Plan, row: int) -> bool:
+        tokens, drafts = request.sequence.tokens, plan.decodes
+        if len(tokens) != drafts.context.lengths[row] or tokens[-1] != drafts.tokens[row]:
+            return False
+        self.scheduler.accept_draft(request.sequence)
+        self.computed_tokens += 1
+        return True
 
     def _max_length(self, prompt: Sequence[int], params: SamplingParams) -> int:
         context = min(self.model.config.context_len, params.max_context_len or 1 << 62)

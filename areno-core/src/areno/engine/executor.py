@@ -10,7 +10,7 @@ from torch import Tensor
 from areno.base.errors import ArenoError
 from areno.batch.tokens import ids_of
 from areno.engine.batches import DecodeSteps, forest_of
-from areno.engine.plan import Plan
+from areno.engine.plan import Chunk, Plan
 from areno.engine.sampler import PendingOutput, SamplerOutput, SamplingMetadata, TopLogprobs
 from areno.hardware.device import upload
 from areno.hardware.gpu_memory import FixedAddress, release_memory
@@ -37,6 +37,7 @@ class ForwardPass:
     # If set, the input tokens are not known yet. Each is an index into the previous pass's output.
     is_ahead: bool = False
     keeps_activations: bool = False
+    rejected: Sequence[int] = ()  # the rows of the pass before whose drafts were wrong
 
 
 class Executor:
@@ -97,9 +98,11 @@ class Executor:
         self._followed = batch.restarts, batch.cache_size
         cache.copy("tokens", plan.copies)
         cache.copy("window", plan.window_copies)
+        self._activation_rows.release(batch.rejected)
         hidden = self._forward(batch, plan, cache)
         if len(hidden):
             routes = self._routes(plan, batch.metadata.routes, cache)
+            model.choose_adapters(plan.sampling_adapters)
             logits = model.logits(hidden)
             self._started[batch.number] = PendingOutput(model, logits, batch.metadata, routes)
 
@@ -118,25 +121,26 @@ class Executor:
         if chunks:
             forest = forest_of(chunks, cache.size.page_size)
             products = self.kept.writer(torch.tensor(rows))
+            self._model.choose_adapters(c.adapter for c in chunks for _ in c.tokens)
             hidden = self._model(replace(forest, products=products), cache)
             ends = [*zip(accumulate(len(chunk.tokens) for chunk in chunks), chunks, strict=True)]
             for end, chunk in ends:
                 if chunk.scores:
-                    scores = self._scores(hidden[end - len(chunk.tokens) : end], *chunk.scores)
+                    scores = self._scores(hidden[end - len(chunk.tokens) : end], chunk)
                     self._scored.setdefault(batch.number, {})[chunk.request_id] = scores
             wanted = [end - 1 for end, chunk in ends if chunk.samples]
             parts.append(hidden.index_select(0, upload(wanted, hidden.device, torch.int64)))
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    def _scores(self, hidden: Tensor, following: list[int], count: int) -> list[TopLogprobs]:
-        model, parts = self._model, hidden[: len(following)].split(64) if following else ()
-        rows = (
-            row for part in parts for row in model.whole_logits(model.logits(part)).log_softmax(1)
-        )
-        return [
-            TopLogprobs.of(row, token, count)
-            for row, token in zip(rows, ids_of(following), strict=True)
-        ]
+    def _scores(self, hidden: Tensor, chunk: Chunk) -> list[TopLogprobs]:
+        assert chunk.scores
+        model, (following, count), scores = self._model, chunk.scores, list[TopLogprobs]()
+        for part in hidden[: len(following)].split(64) if following else ():
+            model.choose_adapters([chunk.adapter] * len(part))
+            rows = model.whole_logits(model.logits(part)).log_softmax(1)
+            tokens = ids_of(following[len(scores) :][: len(part)])
+            scores += (TopLogprobs.of(*each, count) for each in zip(rows, tokens, strict=True))
+        return scores
 
     def _cache_of(self, size: CacheSize) -> PagedCache:
         if self._cache is None or self._cache.size != size:
@@ -173,9 +177,19 @@ class ActivationRows:
     def __init__(self, kept: ActivationCache) -> None:
         self.kept = kept
         self._keys: dict[int, int] = {}  # for each slot, the key of the prefix that ends in it
+        self._latest: list[tuple[int, int]] = []  # the key and the row of the last pass's tokens
 
     def forget_slots(self) -> None:
-        self._keys.clear()
+        self._keys, self._latest = {}, []
+
+    def release(self, rejected: Sequence[int]) -> None:
+        """Frees the rows that only the last pass's `rejected` tokens have."""
+        if rejected and self._latest:
+            wrong = {at: self._latest[at] for at in rejected}
+            right = {key for at, (key, _) in enumerate(self._latest) if at not in wrong}
+            for key, row in wrong.values():
+                if row != NOWHERE and key not in right:
+                    self.kept.release(key)
 
     def rows_for(self, plan: Plan, page_size: int, keeps: bool) -> list[int]:
         """Returns a row for each token of `plan`. Without `keeps`, every row is NOWHERE."""
@@ -193,4 +207,5 @@ class ActivationRows:
             for slot, token in zip(chunk.context.slots, chunk.tokens, strict=True):
                 key = keys[slot] = prefix_key(key, token)
                 written.append(key)
-        return [self.kept.claim(key) if keeps else NOWHERE for key in written]
+        self._latest = [(key, self.kept.claim(key) if keeps else NOWHERE) for key in written]
+        return [row for _, row in self._latest]

@@ -1,8 +1,8 @@
 """Page allocation and prefix caching for the KV cache. No tensors are held here.
 
-Pages form a tree: each follows the page that holds the tokens before its own. A path from the
-root therefore spells a prefix, and finding a cached prefix is a walk down the tree. A page's
-children are sorted by their tokens, so each step of the walk is a binary search.
+Pages form a tree for each adapter: each follows the page that holds the tokens before its own. A
+path from the root therefore spells a prefix, and finding a cached prefix is a walk down the tree. A
+page's children are sorted by their tokens, so each step of the walk is a binary search.
 """
 
 from bisect import bisect_left, insort
@@ -19,7 +19,7 @@ _BY_TOKENS = attrgetter("tokens")
 @dataclass(eq=False, slots=True)
 class Page:
     index: int
-    parent: "Page | None"
+    parent: "Page | int"  # a root is its adapter's number
     tokens: tuple[int, ...] = ()  # decoded tokens are listed once the page is full or released
     is_written: bool = True  # False while the current plan computes some of `tokens`
     holders: int = 0
@@ -60,18 +60,19 @@ class PagePool:
         """Drops every cached prefix."""
         assert self.held == 0
         self.used = 0  # the pages from this index on have never been handed out
-        # These map a page, or None for the root, to those of its children that have tokens.
-        self._written: dict[Page | None, list[Page]] = defaultdict(list)
-        self._planned: dict[Page | None, list[Page]] = defaultdict(list)
+        # These map a page, or a root, to those of its children that have tokens.
+        self._written: dict[Page | int, list[Page]] = defaultdict(list)
+        self._planned: dict[Page | int, list[Page]] = defaultdict(list)
         # No request holds these pages. The least recently released is first. A request holds a
         # whole path and releases it from the end, so a page always comes before its parent.
         self._idle: dict[Page, None] = {}
+        self._returned: list[int] = []
 
-    def match(self, tokens: Sequence[int]) -> Match:
+    def match(self, tokens: Sequence[int], adapter: int = 0) -> Match:
         pages: list[Page] = []
         while True:
             wanted = tuple(tokens[len(pages) * self.page_size : (len(pages) + 1) * self.page_size])
-            parent = pages[-1] if pages else None
+            parent: Page | int = pages[-1] if pages else adapter
             nearest = (
                 page
                 for children in (self._written, self._planned)  # a written page wins a tie
@@ -114,9 +115,17 @@ class PagePool:
                 self.held -= 1
                 self._idle[page] = None
 
-    def extend(self, pages: list[Page]) -> Page:
+    def shorten(self, pages: list[Page]) -> Page:
+        """Undoes `extend`, for a page that was never filled."""
+        self._returned.append(pages[-1].index)
+        self.held -= 1
+        return pages.pop()
+
+    def extend(self, pages: list[Page], adapter: int = 0) -> Page:
         """Appends an empty page to a held path, evicting a cached one if none is unused."""
-        if self.used < self.used_after(1):
+        if self._returned:
+            index = self._returned.pop()
+        elif self.used < self.used_after(1):
             index = self.used
             self.used += 1
         else:
@@ -126,7 +135,7 @@ class PagePool:
             del self._idle[victim]
             self._unlist(victim)
             index = victim.index
-        pages.append(Page(index, pages[-1] if pages else None, holders=1))
+        pages.append(Page(index, pages[-1] if pages else adapter, holders=1))
         self.held += 1
         return pages[-1]
 

@@ -39,6 +39,7 @@ class Chunk:
     states: StateSlots | None = None
     # If the prompt is being scored, these are the tokens that follow, and a number of top tokens.
     scores: tuple[list[int], int] | None = None
+    adapter: int = 0
 
 
 @dataclass
@@ -51,7 +52,8 @@ class Contexts:
 
     @classmethod
     def of(cls, tables: Sequence["array[int]"], lengths: Sequence[int], page_size: int) -> Self:
-        pages = numpy.frombuffer(b"".join(tables), numpy.int64)
+        own = (table[: -(-n // page_size)] for table, n in zip(tables, lengths, strict=True))
+        pages = numpy.frombuffer(b"".join(own), numpy.int64)
         return cls(pages, numpy.array(lengths, numpy.int64), page_size)
 
     @cached_property
@@ -72,7 +74,7 @@ class Contexts:
 
 @dataclass
 class Decodes:
-    """The requests that compute their latest token and sample, as columns."""
+    """The requests that compute their latest token and sample, as columns. Their drafts follow."""
 
     request_ids: list[int]
     tokens: list[int]
@@ -80,13 +82,14 @@ class Decodes:
     context: Contexts
     window: Contexts | None
     states: list[int] | None  # each state is updated in its slot
+    adapters: list[int]
 
     def __len__(self) -> int:
         return len(self.request_ids)
 
     def without_rows(self) -> "Decodes":
         empty = Contexts.of([], [], self.context.page_size)
-        return Decodes([], [], [], empty, self.window and empty, None)
+        return Decodes([], [], [], empty, self.window and empty, None, [])
 
     def as_chunks(self) -> list[Chunk]:
         """Returns these rows in the form that lets them share a forest with other chunks."""
@@ -97,6 +100,7 @@ class Decodes:
             chunk.coordinates = None if coordinate == position else [(coordinate,) * 3]
             chunk.window = windows[row] if windows else None
             chunk.states = (self.states[row], (self.states[row],)) if self.states else None
+            chunk.adapter = self.adapters[row]
             chunks.append(chunk)
         return chunks
 
@@ -110,6 +114,7 @@ class Plan:
     # These cache slots are copied before the forward pass.
     copies: Copies = field(default_factory=list)
     window_copies: Copies = field(default_factory=list)
+    drafted: int = 0  # the last of `decodes`, whose tokens may not be the ones that get sampled
 
     @property
     def prefilled_tokens(self) -> int:
@@ -122,3 +127,7 @@ class Plan:
     @property
     def sampling_ids(self) -> list[int]:
         return self.decodes.request_ids + [c.request_id for c in self.chunks if c.samples]
+
+    @property
+    def sampling_adapters(self) -> list[int]:
+        return self.decodes.adapters + [c.adapter for c in self.chunks if c.samples]

@@ -2,7 +2,9 @@
 
 import random
 from array import array
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -26,6 +28,9 @@ class LogitsProcessor(Protocol):
         """Adds to `logits` [vocab] in place, and returns whether it ruled any token out."""
 
     def accept(self, token: int) -> None: ...
+
+    def fork(self) -> "LogitsProcessor":
+        """Returns a copy that goes on by itself."""
 
 
 @dataclass(slots=True)
@@ -60,11 +65,16 @@ class NewRequest:
     scores_top: int | None = None  # report the prompt's log-probs, with this many top tokens
     client: Hashable = None
     policy: SharingPolicy | None = None  # how different clients share the scheduler from now on
+    adapter: int = 0  # among those that the model serves at once
+    eos_ids: frozenset[int] | None = None  # if that adapter's chat ends its turns otherwise
 
 
 class Request:
     def __init__(self, new: NewRequest, eos_ids: frozenset[int], decode: Decode | None) -> None:
-        self.sequence = SequenceState(new.id, [*new.prompt], new.client, scores_top=new.scores_top)
+        self.sequence = SequenceState(
+            new.id, [*new.prompt], new.client, new.adapter, scores_top=new.scores_top
+        )
+        eos_ids = new.eos_ids or eos_ids
         self.params = params = new.params
         self.max_length, self.top_logprobs = new.max_length, new.top_logprobs
         self.logits_processor = new.logits_processor
@@ -72,17 +82,38 @@ class Request:
         self.temperature = params.logprob_temperature
         self.is_greedy, self.truncates = params.is_greedy, params.truncates
         self._random = random.Random(params.seed)
-        # Random numbers for the next two tokens, fixed so that a retried pass samples the same.
-        self.uniform, self.next_uniform = self._random.random(), self._random.random()
+        # Each position has its random number, so a retried pass or a draft samples the same.
+        self._uniforms: deque[float] = deque()
+        self.drafted: tuple[int, ...] = ()
         self.logprobs = array("d")
         self._draws: list[Draw] = []
         self._plain_draw = Draw(temperature=self.temperature)  # a weight version's tokens share it
         self._stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
         self._decode, self._streams, self._eos_ids = decode, new.streams, eos_ids
-        self._prompt_length = len(new.prompt)
         self._prompt_logprobs: list[TopLogprobs] = []
         # The next token's settings depend on the last token, so no pass can be planned ahead.
         self.needs_last_token = bool(new.logits_processor) or self.repetition_penalty != 1
+
+    def uniform(self, ahead: int = 0) -> float:
+        """Returns the random number of the next token, or of the one that many after it."""
+        while len(self._uniforms) <= len(self.drafted) + ahead:
+            self._uniforms.append(self._random.random())
+        return self._uniforms[len(self.drafted) + ahead]
+
+    def after(self, token: int, vocab_size: int) -> "Request | None":
+        """Returns a copy that says how to sample once `token` has been sampled, or None if no token
+        could follow that one."""
+        is_last = len(self.sequence.tokens) + len(self.drafted) + 1 >= self.max_length
+        if is_last or token in self._stop_ids or not 0 <= token < vocab_size:
+            return None
+        later = copy(self)
+        later.drafted = (*self.drafted, token)
+        if processor := self.logits_processor:
+            if processor.adjust(bias := torch.zeros(vocab_size)) and bias[token] == -torch.inf:
+                return None
+            later.logits_processor = processor.fork()
+            later.logits_processor.accept(token)
+        return later
 
     def add_prompt_logprobs(self, position: int, logprobs: list[TopLogprobs]) -> None:
         """Adds the log-probs of the tokens after `position`. A retried pass may repeat some."""
@@ -96,7 +127,7 @@ class Request:
         if self._plain_draw.weight_version != version:
             self._plain_draw = Draw(temperature=self.temperature, weight_version=version)
         draw = draw or self._plain_draw
-        self.uniform, self.next_uniform = self.next_uniform, self._random.random()
+        self._uniforms.popleft()
         if self.logits_processor:
             self.logits_processor.accept(token)
         self.sequence.tokens.append(token)
@@ -129,7 +160,7 @@ class Request:
 
     def _result(self, reason: FinishReason) -> RolloutSequence:
         """Returns the response. A stop string is cut from the text, but stays in the tokens."""
-        tokens = self.sequence.tokens[self._prompt_length :]
+        tokens = self.sequence.tokens[self.sequence.prompt_length :]
         text = self._text_of(tokens)
         ends = [text.index(stop) for stop in self.params.stop or () if stop in text]
         return RolloutSequence(
@@ -154,7 +185,7 @@ def sampling_metadata(
     """
     metadata = SamplingMetadata(
         [each.temperature for each in requests],
-        [each.next_uniform if is_ahead else each.uniform for each in requests],
+        [each.uniform(is_ahead) for each in requests],
         weight_version,
     )
     for row, request in enumerate(requests):
@@ -167,7 +198,7 @@ def sampling_metadata(
         if request.repetition_penalty != 1:
             metadata.repeated[row] = (
                 request.repetition_penalty,
-                [*set(ids_of(request.sequence.tokens))],
+                [*{*ids_of(request.sequence.tokens), *request.drafted}],
             )
         if request.top_logprobs is not None:
             metadata.top_logprobs[row] = request.top_logprobs

@@ -2,14 +2,14 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from areno.batch.tokens import image_left
 from areno.engine.pages import Match, Page, PagePool
 from areno.engine.plan import Chunk, Context, Contexts, Decodes, Plan
 from areno.engine.sequence import SequenceState
-from areno.engine.states import StatePool
+from areno.engine.states import Prefix, StatePool
 from areno.engine.windows import WindowPool
 
 Sequences = Sequence[SequenceState]
@@ -64,7 +64,7 @@ class Scheduler:
         self.preemptions = self._plans = 0
         self._clients: Counter[Hashable] = Counter()  # each one's sequences, running or waiting
         self._is_short_of_pages = False  # the next waiting request did not fit
-        self._saving: list[tuple[list[int], int]] = []  # prefixes and slots, in the current plan
+        self._saving: list[tuple[Prefix, int]] = []  # with their slots, in the current plan
 
     def add(self, sequence: SequenceState) -> None:
         sequence.arrival = self._plans
@@ -79,12 +79,13 @@ class Scheduler:
 
     def _release(self, sequence: SequenceState) -> None:
         (self.running if sequence.pages else self.waiting).remove(sequence)
+        self.drop_drafts(sequence)
         if self.windows:
             self.windows.release(sequence.pages[sequence.first_in_window :])
         if sequence.pages:  # a chat's next turn starts here
             self._fill_last_page(sequence, is_written=True)
             if self.states:
-                self.states.save(sequence.tokens[: sequence.computed], sequence.state)
+                self.states.save(_state_key(sequence, sequence.computed), sequence.state)
         self.pool.release(sequence.pages)
         sequence.pages, sequence.computed, sequence.is_decoding = [], 0, False
         self._is_short_of_pages = False
@@ -137,6 +138,35 @@ class Scheduler:
         """Plans the decode step after `pending`. Each token is an index into that one's output."""
         places = {request_id: place for place, request_id in enumerate(pending.sampling_ids)}
         return Plan(self._decode(self.running, [places[each.id] for each in self.running]))
+
+    def with_drafts(self, plan: Plan, drafts: Mapping[SequenceState, Sequence[int]]) -> Plan:
+        """Adds a row for each drafted token to a plan that only decodes, if there is room for all.
+        A sequence's rows attend to each other, as each layer writes its cache before it reads."""
+        rows = [(s, t, s.computed + n) for s, own in drafts.items() for n, t in enumerate(own, 1)]
+        new = {s: self._pages_for(s.computed + len(d)) - len(s.pages) for s, d in drafts.items()}
+        has_room = plan.token_count + len(rows) <= self.max_batch_tokens
+        if not rows or not has_room or sum(new.values()) > self.pool.available:
+            return plan
+        for sequence in Counter(new).elements():
+            self._extend(sequence)
+        by_id = {each.id: each for each in self.running}
+        latest = [(s, s.tokens[-1], s.computed) for s in map(by_id.__getitem__, plan.sampling_ids)]
+        sequences, tokens, lengths = zip(*latest, *rows, strict=True)
+        return Plan(self._columns(sequences, [*tokens], lengths), drafted=len(rows))
+
+    def accept_draft(self, sequence: SequenceState) -> None:
+        """Notes that the sequence's latest token was drafted, and so is in the cache already."""
+        if not sequence.computed % self.pool.page_size:
+            self._fill_last_page(sequence, is_written=True)
+        sequence.computed += 1
+
+    def drop_drafts(self, sequence: SequenceState) -> None:
+        """Gives back the pages that hold only rejected drafts."""
+        while len(sequence.pages) > self._pages_for(sequence.computed):
+            page, sequence.table = self.pool.shorten(sequence.pages), sequence.table[:-1]
+            if self.windows:
+                self.windows.release([page])
+                sequence.window_table = sequence.window_table[:-1]
 
     def commit(self) -> None:
         self.pool.commit()
@@ -195,20 +225,25 @@ class Scheduler:
         return [each.computed % size for each in decoding].count(0) + sum(prefilled)
 
     def _decode(self, sequences: Sequences, tokens: list[int]) -> Decodes:
-        size, coordinates = self.pool.page_size, [each.computed + each.shift for each in sequences]
+        size = self.pool.page_size
         for sequence in sequences:
             if not sequence.computed % size:
                 self._fill_last_page(sequence, is_written=True)
                 self._extend(sequence)
             sequence.computed += 1
-        lengths, window = [each.computed for each in sequences], None
+        return self._columns(sequences, tokens, [each.computed for each in sequences])
+
+    def _columns(self, sequences: Sequences, tokens: list[int], lengths: Sequence[int]) -> Decodes:
+        """Returns a row for each of `tokens`, which makes its sequence that long."""
+        size, rows, window = self.pool.page_size, [*zip(sequences, lengths, strict=True)], None
         context = Contexts.of([each.table for each in sequences], lengths, size)
         if self.windows:
-            lengths = [each.computed - each.first_in_window * size for each in sequences]
-            window = Contexts.of([each.window_table for each in sequences], lengths, size)
+            recent = [length - each.first_in_window * size for each, length in rows]
+            window = Contexts.of([each.window_table for each in sequences], recent, size)
         states = [each.state for each in sequences] if self.states else None
-        ids = [each.id for each in sequences]
-        return Decodes(ids, tokens, coordinates, context, window, states)
+        coordinates = [length - 1 + each.shift for each, length in rows]
+        ids, adapters = [each.id for each in sequences], [each.adapter for each in sequences]
+        return Decodes(ids, tokens, coordinates, context, window, states, adapters)
 
     def _admit_waiting(self, plan: Plan) -> None:
         budget = self._prefill_budget(len(plan.decodes)) - plan.prefilled_tokens
@@ -238,21 +273,21 @@ class Scheduler:
         tokens, saved_state = sequence.tokens[:-1], None
         if sequence.scores_top is not None:  # nor are those of a token that is still to be scored
             tokens = tokens[: sequence.scored]
-        match = self.pool.match(tokens)
+        match = self.pool.match(tokens, sequence.adapter)
         shared = length = match.length
         while True:
             usable = self.windows.usable(match) if self.windows else length
             if self.states:
-                usable, saved_state = self.states.longest(tokens[:usable])
+                usable, saved_state = self.states.longest(_state_key(sequence, usable))
             if usable == length:
                 break
-            match, length = self.pool.match(tokens[:usable]), usable
+            match, length = self.pool.match(tokens[:usable], sequence.adapter), usable
         if match.partial and not match.partial.is_written:
             return None
         if self.states:
             coming = ((other, stop) for other in self.running for stop in other.stops)
             if any(
-                length < stop <= shared and other.tokens[:stop] == tokens[:stop]
+                length < stop <= shared and _state_key(other, stop) == _state_key(sequence, stop)
                 for other, stop in coming
             ):
                 return None
@@ -306,17 +341,18 @@ class Scheduler:
             window = context(sequence.window_table, end - sequence.first_in_window * size)
         if self.states:
             copies = [self.states.take()] if end in sequence.stops else []
-            self._saving += ((sequence.tokens[:end], slot) for slot in copies)
+            self._saving += ((_state_key(sequence, end), slot) for slot in copies)
             states = from_state, (sequence.state, *copies)
         samples = sequence.is_decoding = end == len(sequence.tokens)
         whole, coordinates = context(sequence.table, end), sequence.coordinates(start, end)
         chunk = Chunk(sequence.id, tokens, start, whole, samples, coordinates, window, states)
+        chunk.adapter = sequence.adapter
         if sequence.scores_top is not None:
             chunk.scores = sequence.tokens[start + 1 : end + 1], sequence.scores_top
         return chunk
 
     def _extend(self, sequence: SequenceState) -> Page:
-        page = self.pool.extend(sequence.pages)
+        page = self.pool.extend(sequence.pages, sequence.adapter)
         sequence.table = sequence.table + array("q", [page.index])  # plans keep the old tables
         if self.windows:
             self.windows.hold([page])
@@ -324,8 +360,9 @@ class Scheduler:
         return page
 
     def _fill_last_page(self, sequence: SequenceState, is_written: bool) -> None:
-        start = (len(sequence.pages) - 1) * self.pool.page_size
-        self.pool.fill(sequence.pages[-1], sequence.tokens[start : sequence.computed], is_written)
+        last = self._pages_for(sequence.computed) - 1
+        tokens = sequence.tokens[last * self.pool.page_size : sequence.computed]
+        self.pool.fill(sequence.pages[last], tokens, is_written)
 
     def _requeue(self, sequence: SequenceState) -> None:
         self._release(sequence)
@@ -333,6 +370,10 @@ class Scheduler:
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.pool.page_size)
+
+
+def _state_key(sequence: SequenceState, length: int) -> Prefix:
+    return sequence.adapter, tuple(sequence.tokens[:length])
 
 
 def _next_count(sequence: SequenceState, budget: int) -> int:

@@ -14,6 +14,7 @@ class SequenceState:
     tokens: list[int]
     # Clients share the engine fairly. Sequences with no client are served in their order.
     client: Hashable = None
+    adapter: int = 0  # sequences of different adapters share no cache
     arrival: int = 0  # the plans made before it came, or before its client last took a seat
     # If set, the prompt's log-probs are wanted with this many top tokens. `scored` counts them.
     scores_top: int | None = None
@@ -30,6 +31,7 @@ class SequenceState:
     stops: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
         known = self._coordinates = coordinates_of([*self.tokens, 0])
         # After the prompt, a token's coordinate on every axis is its position plus this.
         self.shift = known[-1][0] - len(self.tokens) if known else 0

@@ -1,6 +1,6 @@
 """Slot allocation and prefix caching for recurrent state. No tensors are held here."""
 
-from collections.abc import Sequence
+Prefix = tuple[int, tuple[int, ...]]  # an adapter, and tokens
 
 
 class StatePool:
@@ -11,21 +11,22 @@ class StatePool:
 
     def forget(self) -> None:
         self._free = list(reversed(range(self.capacity)))
-        self._saved: dict[tuple[int, ...], int] = {}  # least recently used first
+        self._saved: dict[Prefix, int] = {}  # least recently used first
 
     def take(self) -> int:
         return self._free.pop() if self._free else self._saved.pop(next(iter(self._saved)))
 
-    def save(self, prefix: Sequence[int], slot: int) -> None:
+    def save(self, prefix: Prefix, slot: int) -> None:
         """Takes `slot` back from its request, and caches it as the state after `prefix`."""
-        if self._saved.setdefault(tuple(prefix), slot) != slot:
+        if self._saved.setdefault(prefix, slot) != slot:
             self._free.append(slot)
 
-    def longest(self, tokens: Sequence[int]) -> tuple[int, int | None]:
-        """Returns the length of the longest saved prefix of `tokens`, and that prefix's slot."""
-        fitting = (p for p in self._saved if len(p) <= len(tokens) and p[-1] == tokens[len(p) - 1])
-        for prefix in sorted(fitting, key=len, reverse=True):
-            if prefix == tuple(tokens[: len(prefix)]):
-                self._saved[prefix] = self._saved.pop(prefix)
-                return len(prefix), self._saved[prefix]
+    def longest(self, whole: Prefix) -> tuple[int, int | None]:
+        """Returns the length of the longest saved prefix of `whole`, and that prefix's slot."""
+        adapter, tokens = whole
+        own = (p for owner, p in self._saved if owner == adapter and len(p) <= len(tokens))
+        for prefix in sorted((p for p in own if p[-1] == tokens[len(p) - 1]), key=len)[::-1]:
+            if prefix == tokens[: len(prefix)]:
+                slot = self._saved[adapter, prefix] = self._saved.pop((adapter, prefix))
+                return len(prefix), slot
         return 0, None

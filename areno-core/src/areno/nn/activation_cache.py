@@ -18,6 +18,7 @@ from areno.batch.tokens import without_route
 from areno.hardware.device import HOST, large_block
 from areno.nn.model import Model
 from areno.nn.storage import product_dtype, projections_of
+from areno.ops import dispatch
 
 # A token that is not cached has this row, which anything may overwrite.
 NOWHERE = 0
@@ -25,8 +26,11 @@ _KEY_BYTES = 128
 _LOG = logging.getLogger("areno")
 
 
-def has_invariant_layers(model: Model) -> bool:
-    """Returns whether batch-invariant kernels make every layer of `model` batch-invariant."""
+def is_exact(model: Model) -> bool:
+    """Returns whether `model` gives a token the same bits in any batch."""
+    kernels = dispatch.kernels_for(model.placement.device.type)
+    if model.tp.size > 1 or not kernels.is_batch_invariant:
+        return False
     return all(_is_invariant(module) for layer in model.layers for module in layer.modules())
 
 
@@ -66,6 +70,7 @@ class ActivationCache:
     def resize(self, capacity: int) -> None:
         self.capacity = capacity
         self._rows: dict[int, int] = {}
+        self._released: list[int] = []
         self.layout = object()  # a recorded step that writes to the stores is valid for one layout
         # This holds each projection's outputs [rows, out]. A row takes memory once it is written.
         self._stores: dict[nn.Module, Tensor] = {
@@ -76,12 +81,18 @@ class ActivationCache:
     def clear(self) -> None:
         """Forgets every token, as the weights have changed. The memory serves the next rollout."""
         self._rows.clear()
+        self._released.clear()
 
     def claim(self, key: int) -> int:
         """Returns the row for a prefix's last token, or NOWHERE if it has one or none is free."""
         if key in self._rows or len(self._rows) == self.capacity:
             return NOWHERE
-        return self._rows.setdefault(key, len(self._rows) + 1)
+        self._rows[key] = self._released.pop() if self._released else len(self._rows) + 1
+        return self._rows[key]
+
+    def release(self, key: int) -> None:
+        if key in self._rows:
+            self._released.append(self._rows.pop(key))
 
     def rows_of(self, tokens: Sequence[int]) -> list[int]:
         _, *keys = accumulate(tokens, prefix_key, initial=0)

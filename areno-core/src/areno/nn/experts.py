@@ -84,9 +84,9 @@ class ExpertBank(Splittable):
         count, own = len(self.down_proj), chosen.flatten() - self._first
         experts, pairs = own.masked_fill(own < 0, count).sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(count, device=x.device), right=True)
-        inputs = x.index_select(0, pairs // chosen.shape[1])
-        inner = self._project(inputs, self.matrix_names[0], ends, experts)
-        outputs = self._project(self._gate(inner), "down_proj", ends, experts)
+        rows = ends, experts, (tokens := pairs // chosen.shape[1])
+        inner = self._project(x.index_select(0, tokens), self.matrix_names[0], *rows)
+        outputs = self._project(self._gate(inner), "down_proj", *rows)
         # Sum choice by choice, so that a token's result is bitwise independent of its batch.
         each = torch.empty_like(outputs).index_copy_(0, pairs, outputs)
         first, *others = (each.view(*chosen.shape, -1) * weights[..., None]).unbind(1)
@@ -95,13 +95,15 @@ class ExpertBank(Splittable):
     def matrix(self, name: str) -> Matrix:
         return getattr(self, name)
 
-    def _project(self, x: Tensor, name: str, ends: Tensor, experts: Tensor) -> Tensor:
+    def _project(
+        self, x: Tensor, name: str, ends: Tensor, experts: Tensor, tokens: Tensor
+    ) -> Tensor:
         y = ops.grouped_linear(x, self.matrix(name), ends)
         if self._has_bias:
             biases = F.pad(getattr(self, f"{name}_bias").to(y.dtype), (0, 0, 0, 1))
             y = y + biases.index_select(0, experts.clamp(max=len(ends)))
         adapter = active(self.adapters, name)
-        return adapter.add_by_expert(y, x, ends) if adapter else y
+        return adapter.add_by_expert(y, x, ends, tokens) if adapter else y
 
 
 def routed_layers(model: nn.Module) -> list[ExpertBank]:

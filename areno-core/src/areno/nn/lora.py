@@ -31,7 +31,8 @@ class LowRank(Adapter):
     def added_to(self, weight: Tensor) -> Tensor:
         return (weight + self.scale * self.up @ self.down).to(self.up.dtype)
 
-    def add_by_expert(self, y: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    def add_by_expert(self, y: Tensor, x: Tensor, ends: Tensor, tokens: Tensor) -> Tensor:
+        """`tokens` says which token each row is for."""
         inner = ops.grouped_linear(x, self.down, ends) * self.scale
         return y + ops.grouped_linear(inner, self.up, ends)
 
@@ -94,12 +95,15 @@ class Adapters(nn.ModuleDict):
     is_batch_invariant = True
 
     def add_to(self, y: Tensor, x: Tensor, out_sizes: tuple[int, ...]) -> Tensor:
+        return ops.add_low_rank(y, x, self.terms(out_sizes))
+
+    def terms(self, out_sizes: tuple[int, ...]) -> list[ops.LowRankTerm]:
         terms = []
         for index, adapter in self.items():
             assert isinstance(adapter, LowRank)
             first = sum(out_sizes[: int(index)])
             terms.append(ops.LowRankTerm(first, adapter.down, adapter.up, adapter.scale))
-        return ops.add_low_rank(y, x, sorted(terms, key=lambda term: term.first))
+        return sorted(terms, key=lambda term: term.first)
 
 
 def active(adapters: Adapters | None, key: str) -> Any:

@@ -21,7 +21,7 @@ from areno.batch.forest import Forest
 from areno.batch.sequences import TrainSequence
 from areno.batch.tokens import about_images, ids_of
 from areno.distributed.group import ALONE, Cut, Group
-from areno.hardware.device import ON_HOST, Placement
+from areno.hardware.device import ON_HOST, Placement, upload
 from areno.nn.cache import Cache, mixers
 from areno.nn.experts import Experts
 from areno.nn.layers import Embedding, Linear, RMSNorm
@@ -55,6 +55,8 @@ class Model(nn.Module, ABC):
     logit_scale = 1.0
     # A copy of a frozen head, for its products. It is no submodule, as no checkpoint has it.
     integer_head: IntegerMatrix | None = None
+    # While the model serves several adapters at once, this numbers each row's in the present call.
+    row_adapters: Tensor | None = None
 
     def __init__(
         self, config: DecoderConfig, layers: Iterable[nn.Module], vision: Any = None
@@ -151,6 +153,11 @@ class Model(nn.Module, ABC):
     ) -> Tensor:
         """Returns hidden states [tokens, hidden]. `recompute` checkpoints each layer, and with
         `offload` each layer's input then waits for the backward pass in the host's memory."""
+
+    def choose_adapters(self, chosen: Tensor | Iterable[int]) -> None:
+        if self.row_adapters is not None:
+            device = self.placement.device
+            self.row_adapters = chosen if isinstance(chosen, Tensor) else upload([*chosen], device)
 
     def look_up(self, tokens: Tensor) -> Tensor:
         x = self.embedding(tokens).to(self.placement.activation_dtype)

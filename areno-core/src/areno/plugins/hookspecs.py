@@ -78,6 +78,11 @@ def areno_sample_sources() -> Loaders | None:
 
 
 @hookspec
+def areno_drafters() -> Loaders | None:
+    """Returns loaders of `Drafter` subclasses, by the name that `--speculate` takes."""
+
+
+@hookspec
 def areno_readers() -> Loaders | None:
     """Returns loaders of functions from a `DataFile` to its rows, by lower-case suffix: ".csv"."""
 

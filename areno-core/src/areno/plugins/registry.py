@@ -26,6 +26,7 @@ KINDS = {
     "trackers": "tracker",
     "commands": "command",
     "sample_sources": "sample source",
+    "drafters": "drafter",
     "readers": "dataset reader",
     "layouts": "dataset layout",
     "parallelism": "multi-rank component",

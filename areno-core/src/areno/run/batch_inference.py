@@ -76,12 +76,16 @@ class BatchInference:
         adapter = [lora.adapter_path / WEIGHTS_FILE] if lora and lora.adapter_path else []
         return self._driver.source.weights_checksum(*adapter)
 
+    def load(self, after: "BatchInference | None" = None) -> None:
+        """Loads the model in place of `after`'s. A base that the two share is not read again."""
+        self._stack.enter_context(closing(self._driver)).start(after._driver if after else None)
+
     def batches(self, samples_at_once: int, first: int = 0) -> Iterator[list[Sample]]:
         """Loads the model, and yields the samples of the rows from `first` on. A sample's group is
         its row's index."""
         config, collector, count = self._config, self._collector, len(self.examples)
         self._stack.enter_context(self._display).doing("sampling", count - first)
-        self._stack.enter_context(closing(self._driver)).start()
+        self.load()
         for role, _ in self._roles:
             self._driver.ensure_role(role)
         size = max(1, samples_at_once // config.n_samples)

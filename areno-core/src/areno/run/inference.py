@@ -27,15 +27,15 @@ class InferenceModel:
         `sizes` may be `world_size`, `tp_size` and `max_running_prompts`.
         """
         runtime = settings.runtime_config()
-        self._driver = inference_driver(path, settings.model_hub, adapter, runtime=runtime, **sizes)
-        self.chat = open_chat(self._driver, settings)
+        self.driver = inference_driver(path, settings.model_hub, adapter, runtime=runtime, **sizes)
+        self.chat = open_chat(self.driver, settings)
 
     @contextmanager
     def loaded(self) -> Iterator[EngineService]:
         """Loads the weights, and yields the engine. Step it on the thread that calls this."""
-        with closing(self._driver):
-            self._driver.start()
-            yield self._driver.service
+        with closing(self.driver):
+            self.driver.start()
+            yield self.driver.service
 
 
 def inference_driver(path: str, hub: Hub, adapter: Path | None = None, **settings: Any) -> Driver:

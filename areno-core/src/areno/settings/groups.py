@@ -151,6 +151,8 @@ class EngineSettings(ModelSettings):
     """Tokens in a page of the cache."""
     eager_decode: bool = False
     """Run every decode step through Python, and replay no CUDA graph or other recording."""
+    speculate: PathOrName = "auto"
+    """Drafts, which change no token: ngram, a smaller model, or none. `auto` is ngram if exact."""
     tool_parser: str | None = None
     """The format of tool calls. Default: the one that suits the chat template."""
 

@@ -37,10 +37,11 @@ from areno.learner.microbatch import split_updates
 from areno.learner.targets import Targets
 from areno.lora.adopt import adopt_adapter, score_count
 from areno.plugins.registry import installed
+from areno.trainer.drafting import named_drafter
 from areno.trainer.memory_advice import with_remedies
 from areno.trainer.memory_plan import bytes_for_a_rank, plan_memory
 from areno.trainer.proximal import ProximalLogprobs, with_proximal
-from areno.trainer.role_sources import RoleSource, head_of, role_source
+from areno.trainer.role_sources import RoleSource, frozen_weights, head_of, role_source
 from areno.trainer.roles import check_role, plan_worker
 from areno.trainer.temperatures import Temperatures, at_temperature, mismatch_warning
 from areno.trainer.worker import Worker
@@ -57,6 +58,7 @@ class Driver:
         if config.optimizer.adam_8bit:  # say now if it is missing, and not at the first update
             installed().load("optimizer_states", "8bit")
         self.roles: dict[str, ModelRole] = {}
+        self._available = 0  # bytes for a rank
         self.temperatures = Temperatures()
         self._proximal = ProximalLogprobs()
         self._role_sources: dict[str, RoleSource] = {}
@@ -108,8 +110,11 @@ class Driver:
         """Counts the updates that each role has taken."""
         return Counter(self.local.updates if self.local.mesh.trains else self._updates_elsewhere)
 
-    def start(self) -> None:
-        """Starts the workers and loads the actor. A second call does nothing."""
+    def start(self, after: "Driver | None" = None) -> None:
+        """Starts the workers and loads the actor. A second call does nothing.
+
+        `after` only generated, on one rank, and is closed. Its weights are kept if they are ours.
+        """
         if self._running:
             return
         run_worker_if_launched()
@@ -124,12 +129,18 @@ class Driver:
             logging.getLogger("areno").warning("Attention runs without flash-attn: it needs a GPU.")
         if config.fsdp and not config.shards_weights:
             logging.getLogger("areno").warning("--fsdp shards nothing: only one copy trains.")
-        self._available = bytes_for_a_rank(config)
+        base, drafter = None, named_drafter(source, config)
+        if after:
+            if frozen_weights(source, config) == frozen_weights(after.source, after.config):
+                base, self._available = after.local.give_up_base(), after._available
+            after.close()
+        if base is None:
+            self._available = bytes_for_a_rank(config) - (drafter.nbytes if drafter else 0)
         with self._remedies():
             self.memory = plan_worker(source, config, self._available)
         workers = WorkerGroup(Worker) if alone else parallel_part("workers")(config, Worker)
         try:
-            workers.on_all(Worker.load, source, config, self.memory)
+            workers.on_all(Worker.load, source, config, self.memory, base)
             service = self._open_engine(workers, decode)
         except BaseException:
             workers.close()
@@ -148,14 +159,14 @@ class Driver:
         self._role_bytes.clear()
         self._role_sources.clear()
 
-    def ensure_role(self, role: ModelRole) -> None:
+    def ensure_role(self, role: ModelRole, source: RoleSource | None = None) -> None:
         """Loads a role, unless it is loaded. The actor is the driver's own model."""
         if self.roles.get(role.name, role) != role:
             raise ArenoError(f"The role '{role.name}' has another name, or is loaded differently.")
         if role.name in self.roles:
             return
         actor = self.source
-        source = role_source(role, actor, self.config)
+        source = source or role_source(role, actor, self.config)
         if role.name != "actor":
             self._load_role(role, source)
         elif source.base is not actor or head_of(role) != "lm":

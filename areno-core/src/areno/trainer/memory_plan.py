@@ -15,11 +15,10 @@ from areno.hardware.gpu_memory import free_bytes
 from areno.hardware.memory import available_bytes
 from areno.learner.forward import LOGITS_PER_CHUNK
 from areno.learner.limits import CPU_TOKENS, GPU_TOKENS, MicroBatchLimits
-from areno.nn.activation_cache import cached_bytes_per_token, has_invariant_layers
+from areno.nn.activation_cache import cached_bytes_per_token, is_exact
 from areno.nn.cache import Kind, bytes_in_a_slot, mixers
 from areno.nn.model import Model
 from areno.nn.storage import shardable_matrices
-from areno.ops import dispatch
 from areno.trainer.activation_memory import offloaded_bytes_per_token, saved_bytes_per_token
 
 _FLOAT = 4
@@ -173,10 +172,8 @@ def _shares(spare: int, on_gpu: bool) -> tuple[int, int]:
 
 def _can_cache_activations(model: Model, config: ArenoConfig) -> bool:
     """Returns whether a rank trains on what it samples, with the same bits in both."""
-    kernels = dispatch.kernels_for(model.placement.device.type)
-    is_exact = kernels.is_batch_invariant and has_invariant_layers(model) and config.tp_size == 1
     saves_memory = config.runtime.activation_checkpointing or config.fsdp or config.cp_size > 1
-    return is_exact and config.trains and not config.rollout_devices and not saves_memory
+    return config.trains and not config.rollout_devices and not saves_memory and is_exact(model)
 
 
 def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> MemoryPlan:

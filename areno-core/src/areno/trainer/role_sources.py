@@ -75,11 +75,13 @@ def _is_plain_decoder(base: Source, adapter: Path | None) -> bool:
 
 def shares_base(role: ModelRole, source: RoleSource, actor: Source, config: ArenoConfig) -> bool:
     """Returns whether the role runs on the actor's frozen weights, with another adapter or none."""
+    are_frozen = (config.lora or not config.trains) and not role.trainable
+    is_same = frozen_weights(source.base, config) == frozen_weights(actor, config)
+    return bool(are_frozen) and head_of(role) == "lm" and is_same
 
-    def weights(base: Source) -> tuple[object, ...]:
-        size = base.stored_vocab_size and vocab_size(base)
-        quantize = config.runtime.quantize or base.quantize
-        return base.folder, base.replaced, base.new_rows, size, quantize
 
-    is_frozen_lm = head_of(role) == "lm" and not role.trainable
-    return bool(config.lora) and is_frozen_lm and weights(source.base) == weights(actor)
+def frozen_weights(base: Source, config: ArenoConfig) -> tuple[object, ...]:
+    """Returns what is equal for two models only if they load the same weights below any adapter."""
+    size = base.stored_vocab_size and vocab_size(base)
+    quantize = config.runtime.quantize or base.quantize
+    return base.folder.resolve(), base.replaced, base.new_rows, size, quantize

@@ -35,8 +35,10 @@ from areno.learner.scoring import score, score_top
 from areno.learner.targets import Targets
 from areno.learner.training_state import load_state, save_state
 from areno.learner.zero import Zero1
+from areno.nn.adapter_sets import AdapterSet, swap_adapters
 from areno.nn.model import Model
 from areno.nn.weight_sharding import SHARDS, all_rows, held_rows
+from areno.trainer.drafting import add_drafter
 from areno.trainer.memory_plan import MemoryPlan
 from areno.trainer.role_sources import RoleSource, shares_base
 from areno.trainer.roles import (
@@ -64,13 +66,18 @@ class Worker:
         self._role_sources: dict[str, tuple[ModelRole, RoleSource]] = {}
         self._has_trained = False  # since it last generated
 
-    def load(self, source: Source, config: ArenoConfig, plan: MemoryPlan) -> None:
+    def load(
+        self, source: Source, config: ArenoConfig, plan: MemoryPlan, base: Model | None = None
+    ) -> None:
+        """Loads the actor, unless its frozen weights are those of `base`."""
         self._source, self._config = source, config
         is_frozen = bool(config.lora) or not config.trains
         placement = Placement.of(config.runtime)
         use_expandable_segments(placement.device)
         as_scorer = isinstance(config, ScorerConfig)
-        self.model = load_model(source, self.mesh.tp, placement, is_frozen, self.mesh, as_scorer)
+        self.model = base or load_model(
+            source, self.mesh.tp, placement, is_frozen, self.mesh, as_scorer
+        )
         self.model.share_tokens(self.mesh.cp)
         self._lora = choose_trained(self.model, source, config)
         self.executor = Executor(self.model, config.runtime.eager_decode)
@@ -92,7 +99,8 @@ class Worker:
         """Builds the engine of the replica that this worker leads."""
         executors, config = _ReplicaExecutors(self, on_own_replica), self._config
         engine = build(self.model, executors, new_scheduler(plan, config), eos_ids, decode)
-        return configured(engine, plan, config)
+        add_drafter(configured(engine, plan, config), self._source, config)
+        return engine
 
     def adopt_plan(self, plan: MemoryPlan) -> None:
         if self.replica:
@@ -217,6 +225,11 @@ class Worker:
     @property
     def updates(self) -> dict[str, int]:
         return {name: learner.optimizer.steps for name, learner in self.learners.items()}
+
+    def give_up_base(self) -> Model:
+        """Returns the actor with no adapter. `free` then leaves its weights alone."""
+        swap_adapters(self.roles.pop("actor").model, AdapterSet())
+        return self.model
 
     def free(self) -> None:
         """Frees the tensors at once, because a traceback may keep this worker alive for long."""

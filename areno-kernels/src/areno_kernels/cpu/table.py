@@ -40,6 +40,8 @@ _OPS: dict[str, Callable[..., Any]] = {
     "paged_attention": attention.paged_attention,
     "attention": attention.attention,
     "delta_rule": delta.delta_rule,
+    "delta_step": delta.delta_step,
+    "linear_attention": delta.linear_attention,
     "token_logprobs": softmax.token_logprobs,
     "sample": softmax.sample,
     "adamw": optimizer.adamw,

@@ -42,12 +42,13 @@ _log = logging.getLogger("areno.serve")
 
 
 class Api:
-    """`Api` holds the HTTP routes of one model, and counts the sequences in flight."""
+    """`Api` holds the HTTP routes of one engine, and counts the sequences in flight."""
 
     def __init__(
         self, model: Model, authority: Authority, max_queue: int, origins: Origins | None = None
     ) -> None:
         self.draining = False
+        self.models = [model]  # those that /v1/models lists
         self.why_a_key_fails = ""
         self.trouble: Callable[[], str | None] = lambda: None  # for /health, beyond the engine's
         self.in_flight = 0  # sequences
@@ -77,7 +78,8 @@ class Api:
         response.headers.update(self._origins.cors_headers(request))
 
     async def _close(self, _: web.Application) -> None:
-        self._model.grammar_trials.close()
+        for model in self.models:
+            model.grammar_trials.close()
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -183,16 +185,16 @@ class Api:
                 metrics.tokens.labels(kind).inc(count)
 
     async def _models(self, request: web.Request) -> web.Response:
-        card = {
-            "id": self._model.name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "areno",
-        }
+        card = {"object": "model", "created": self._started, "owned_by": "areno"}
         card["max_model_len"] = self._model.service.longest_sequence
-        if name := request.match_info.get("name"):  # the model is served under any name
-            card["id"] = name
-        return web.json_response(card if name else {"object": "list", "data": [card]})
+        if name := request.match_info.get("name"):
+            self._caller(request).of_model(name)  # it refuses a name that it does not serve
+            return web.json_response({"id": name} | card)
+        cards = [
+            {"id": model.name} | card | ({"parent": self._model.name} if model.adapter else {})
+            for model in self.models
+        ]
+        return web.json_response({"object": "list", "data": cards})
 
     async def _health(self, _: web.Request) -> web.Response:
         state = "draining" if self.draining else "failing" if self._model.service.fault else None

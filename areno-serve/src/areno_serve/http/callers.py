@@ -1,14 +1,14 @@
 """Callers, which set how a client's requests are served. The agents' proxy has its own."""
 
 import hmac
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from areno.plugin import Chat, SamplingParams
 from areno_serve.conversation import Conversation
 from areno_serve.decoding.params import ServedParams
-from areno_serve.errors import PromptTooLong
+from areno_serve.errors import ApiError, PromptTooLong
 from areno_serve.http.bodies import Body
 from areno_serve.http.choice import Choice
 from areno_serve.http.model import Model, PreparedPrompt
@@ -24,6 +24,10 @@ class Caller:
     def __init__(self, model: Model, default_max_tokens: int | None) -> None:
         self.model = model
         self.default_max_tokens = default_max_tokens
+
+    def of_model(self, name: str | None) -> "Caller":
+        """Returns the caller for a request that names a model. One model answers to any name."""
+        return self
 
     def served(self) -> AbstractAsyncContextManager[None]:
         """Returns a context manager that stays open while a request of this caller is served."""
@@ -63,12 +67,31 @@ class Caller:
         return {}
 
 
+class _CallerOfSeveral(Caller):
+    def __init__(self, models: Sequence[Model], default_max_tokens: int | None) -> None:
+        super().__init__(models[0], default_max_tokens)
+        self._callers = {model.name: Caller(model, default_max_tokens) for model in models}
+
+    def of_model(self, name: str | None) -> Caller:
+        if name and name not in self._callers:
+            raise ApiError(
+                f"There is no model {name!r:.300}. This server has: {', '.join(self._callers)}.",
+                "model",
+                "model_not_found",
+                status=404,
+            )
+        return self._callers[name or self.model.name]
+
+
 # An authority maps a request's bearer token to its caller, or to None if the token is not valid.
 Authority = Callable[[str], Caller | None]
 
 
-def one_key(api_key: str | None, model: Model, default_max_tokens: int | None) -> Authority:
-    caller = Caller(model, default_max_tokens)
+def one_key(
+    api_key: str | None, model: Model, default_max_tokens: int | None, others: Sequence[Model] = ()
+) -> Authority:
+    limit = default_max_tokens
+    caller = _CallerOfSeveral([model, *others], limit) if others else Caller(model, limit)
 
     def admit(token: str) -> Caller | None:
         given = token.encode(errors="replace")

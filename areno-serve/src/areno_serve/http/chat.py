@@ -129,6 +129,7 @@ class ChatCompletion(Exchange):
     def __init__(self, raw: bytes, caller: Caller) -> None:
         super().__init__()
         self.body = body = ChatBody.read(raw, caller.overridden)
+        caller = caller.of_model(body.model)
         if body.top_logprobs and not body.logprobs:
             raise ApiError("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
         limit, top = body.max_completion_tokens or body.max_tokens, body.top_logprobs

@@ -43,6 +43,7 @@ class Completion(Exchange):
     def __init__(self, raw: bytes, caller: Caller) -> None:
         super().__init__()
         self.body = body = CompletionBody.read(raw, caller.overridden)
+        caller = caller.of_model(body.model)
         given = body.prompt
         is_one = isinstance(given, str) or not given or isinstance(given[0], int)
         written: list[str | list[int]] = [given] if is_one else given  # type: ignore[assignment, list-item]

@@ -62,6 +62,13 @@ class _RequestLogitsProcessor:
             logits[list(shifts)] += logits.new_tensor(list(shifts.values()))
         return bool(self._constraint and self._constraint.adjust(logits))
 
+    def fork(self) -> "_RequestLogitsProcessor":
+        constraint = self._constraint.fresh() if self._constraint else None
+        budget = self._budget.fresh() if self._budget else None
+        forked = _RequestLogitsProcessor(self._body, constraint, budget, self._stop_ids)
+        forked._counts, forked._length = self._counts.copy(), self._length
+        return forked
+
     def accept(self, token: int) -> None:
         self._counts[token] += 1
         self._length += 1
@@ -96,7 +103,8 @@ class Generation:
         vocabulary.check(body.logit_bias, "logit_bias")
         vocabulary.check(body.stop_token_ids, "stop_token_ids")
         stop_ids = {*body.stop_token_ids, *vocabulary.eos_ids}
-        self._sharing = {"client": object(), "policy": FairShare()} if caller.competes else {}
+        sharing = {"client": object(), "policy": FairShare()} if caller.competes else {}
+        self._options = sharing | {"adapter": caller.model.adapter, "eos_ids": vocabulary.eos_ids}
         for prompt in prompts:
             honoured, params = caller.sampling(body, max_tokens, prompt)
             if prompt.constraint and params.ignore_eos:
@@ -168,7 +176,7 @@ class Generation:
                 logits_processor=logits_processor,
                 top_logprobs=self._top_logprobs,
                 **engine_options(params),
-                **self._sharing,
+                **self._options,
             )
             if is_paused:
                 unfinished[choice].pause()
@@ -218,7 +226,7 @@ class Generation:
         done: Future[RequestOutput | Exception] = Future()
         done.set_running_or_notify_cancel()  # so that the engine may set it after a disconnect
         service, params = self.caller.model.service, SamplingParams(max_new_tokens=1)
-        request = service.submit(tokens, params, done.set_result, **options, **self._sharing)
+        request = service.submit(tokens, params, done.set_result, **options, **self._options)
         try:
             event = await asyncio.wrap_future(done)
         finally:

@@ -29,8 +29,9 @@ _ERROR_TYPES = {
 
 
 def count_tokens(raw: bytes, caller: Caller) -> Json:
-    model = caller.model
-    conversation = model.readable(MessagesBody.read(raw, caller.overridden).conversation())
+    body = MessagesBody.read(raw, caller.overridden)
+    model = caller.of_model(body.model).model
+    conversation = model.readable(body.conversation())
     tokens = model.chat.encode_rendered(model.render(conversation))  # it may exceed the context
     return {"input_tokens": len(model.with_images(tokens, conversation))}
 
@@ -52,6 +53,7 @@ class Messages(Exchange):
     def __init__(self, raw: bytes, caller: Caller) -> None:
         super().__init__()
         body = MessagesBody.read(raw, caller.overridden)
+        caller = caller.of_model(body.model)
         self.body = body = body.model_copy(update={"stop": [*body.stop, *body.stop_sequences]})
         prompts = [caller.prompt(caller.model.readable(body.conversation()))]
         self.generation = Generation(caller, body, prompts, body.max_tokens)

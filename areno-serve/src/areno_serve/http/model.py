@@ -49,8 +49,9 @@ class Model:
         chat: Chat,
         parser: ToolParser | None,
         fetch_images: bool = False,
+        adapter: int = 0,
     ) -> None:
-        self._fetch_images = fetch_images
+        self._fetch_images, self.adapter = fetch_images, adapter
         self.name, self.service, self.chat, self.parser = name, service, chat, parser
         self.vocabulary = Vocabulary(chat, service.vocab_size)
         self.grammar_trials = GrammarTrials()

@@ -22,6 +22,7 @@ class Response(Exchange):
     def __init__(self, raw: bytes, caller: Caller) -> None:
         super().__init__()
         self.body = body = ResponseBody.read(raw, caller.overridden)
+        caller = caller.of_model(body.model)
         self._tools = Toolset()
         prompts = [caller.prompt(caller.model.readable(body.conversation(self._tools)))]
         limit = 0 if body.prompt_cache_options.prewarm else body.max_output_tokens

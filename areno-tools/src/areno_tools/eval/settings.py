@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from areno.plugin import Columns, Count, RewardSettings, SamplingParams
+from areno.plugin import Columns, Count, Repeated, RewardSettings, SamplingParams
 
 
 class EvalConfig(RewardSettings):
@@ -10,6 +10,8 @@ class EvalConfig(RewardSettings):
     """Samples of each prompt. A single one is greedy, unless a sampling flag is given."""
     response_key: Columns = None
     """The column with the response. Several, separated by commas, become a JSON object."""
+    compare: Repeated = ()
+    """Another model, adapter or run, scored on the same rows and set against --ckpt. Repeatable."""
     pass_threshold: float = 1.0
     """The reward from which a sample passes."""
     output: Path | None = None

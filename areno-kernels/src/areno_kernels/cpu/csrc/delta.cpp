@@ -1,5 +1,6 @@
 // These kernels run the gated delta rule one head at a time, so that the head's state stays in the
 // CPU's cache. Each token is one step, so the result does not depend on where a sequence is cut.
+// Without `beta`, a value is added as it is. That is linear attention, and Mamba-2's scan.
 #include "tile.h"
 
 namespace {
@@ -14,6 +15,17 @@ INLINE void blend(float* to, const float* x, float a, const float* y, float b, i
   });
 }
 
+// As `dot`, but the lanes are summed as a tree. Only gradients need no fixed order.
+INLINE float quick_dot(const float* a, const float* b, i64 size) {
+  using Four = float __attribute__((vector_size(16)));
+  Vec total{};
+  each_vector(size, [&](i64 i, i64 n) { total = madd(load(a + i, n), load(b + i, n), total); });
+  Four parts[kLanes / 4], sum{};
+  std::memcpy(parts, &total, sizeof total);
+  for (const Four& part : parts) sum += part;
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
 // A Rule holds the inputs. Its token index `t` runs across all heads. `decays` is 1, or `keys` if
 // each channel has its own decay.
 struct Rule {
@@ -26,7 +38,11 @@ struct Rule {
 
   // to[values] = weights[keys] @ state
   void read(const float* weights, const float* state, float* to) const {
-    multiply(1, values, keys, {weights, 0, 1}, {state, values}, {to, values}, false);
+    constexpr i64 kChains = 4;  // each multiply-add waits for the last one of its chain
+    i64 col = 0;
+    for (; col + kChains * kLanes <= values; col += kChains * kLanes)
+      tile<1, kChains, false, false, false>(keys, {weights, 0, 1}, {state + col, values}, {to + col, values}, false, 0, {});
+    multiply(1, values - col, keys, {weights, 0, 1}, {state + col, values}, {to + col, values}, false);
   }
 
   // Advances the state by token `t`. `after` may alias `before`. `work` has room for 2 * keys.
@@ -34,25 +50,33 @@ struct Rule {
     const float* key = k + t * keys;
     float *kept = work, *faded = work + keys;
     decay(t, kept);
-    for (i64 i = 0; i < keys; ++i) faded[i] = kept[i] * key[i];
-    read(faded, before, error);
-    blend(error, v + t * values, 1, error, -1, values);
+    if (beta) {
+      for (i64 i = 0; i < keys; ++i) faded[i] = kept[i] * key[i];
+      read(faded, before, error);
+      blend(error, v + t * values, 1, error, -1, values);
+    } else {
+      std::copy_n(v + t * values, values, error);
+    }
     for (i64 i = 0; i < keys; ++i)
-      blend(after + i * values, before + i * values, kept[i], error, beta[t] * key[i], values);
+      blend(after + i * values, before + i * values, kept[i], error, rate(t) * key[i], values);
   }
+
+  float rate(i64 t) const { return beta ? beta[t] : 1; }
 };
 
 thread_local Scratch scratch;
 
 }  // namespace
 
-// `states` holds the initial states on entry, and the final states on return.
+// `states` holds the initial states on entry, and the final states on return. If there are `slots`,
+// each `group` of heads has its states in that slot.
 static void delta_rule(i64 threads, i64 heads, i64 tokens, i64 keys, i64 values, i64 decays,
                        const float* q, const float* k, const float* v, const float* log_decay,
-                       const float* beta, float* states, float* out) {
+                       const float* beta, float* states, const i64* slots, i64 group, float* out) {
   const Rule rule{keys, values, decays, q, k, v, log_decay, beta};
   parallel_for(threads, heads, [=](i64 head) {
-    float *state = states + head * keys * values, *error = scratch.floats(values + 2 * keys);
+    const i64 place = slots ? slots[head / group] * group + head % group : head;
+    float *state = states + place * keys * values, *error = scratch.floats(values + 2 * keys);
     for (i64 t = head * tokens; t < (head + 1) * tokens; ++t) {
       rule.step(t, state, state, error, error + values);
       rule.read(q + t * keys, state, out + t * values);
@@ -94,19 +118,20 @@ static void delta_rule_backward(i64 threads, i64 heads, i64 tokens, i64 keys, i6
         float *d_error = d_v + t * values, *kept = work;
         for (i64 i = 0; i < keys; ++i) {
           float* row = d_state + i * values;
-          d_q[t * keys + i] = dot(after + i * values, d_output, values);
+          d_q[t * keys + i] = quick_dot(after + i * values, d_output, values);
           blend(row, row, 1, d_output, q[t * keys + i], values);
         }
         rule.read(key, d_state, d_error);
-        d_beta[t] = dot(d_error, error, values);
-        for (i64 j = 0; j < values; ++j) d_error[j] *= beta[t];
+        if (beta) d_beta[t] = quick_dot(d_error, error, values);
+        for (i64 j = 0; j < values; ++j) d_error[j] *= rule.rate(t);
         rule.decay(t, kept);
         for (i64 i = 0; i < keys; ++i) {
           float* row = d_state + i * values;
           const float* old = before + i * values;
-          d_k[t * keys + i] = beta[t] * dot(row, error, values) - kept[i] * dot(old, d_error, values);
-          blend(row, row, kept[i], d_error, -kept[i] * key[i], values);
-          d_decay[t * decays + i % decays] += dot(row, old, values);
+          const float recalled = beta ? kept[i] : 0;  // how much of the old row was in the error
+          d_k[t * keys + i] = rule.rate(t) * quick_dot(row, error, values) - recalled * quick_dot(old, d_error, values);
+          blend(row, row, kept[i], d_error, -recalled * key[i], values);
+          d_decay[t * decays + (decays > 1 ? i : 0)] += quick_dot(row, old, values);
         }
       }
     }

@@ -1,0 +1,1 @@
+"""Serving several LoRA adapters on one base."""
