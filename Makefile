@@ -20,7 +20,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint docs fuzz sweep dist-check gpu-check null-gpu gpu-dry-check install dev browser toolchains
-.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-result bench-serve bench-quantized bench-fallback bench-fairness bench-agents bench-scale bench-online bench-host
+.PHONY: bench bench-decode bench-growth bench-gap bench-offline bench-result bench-serve bench-drafts bench-adapters bench-quantized bench-fallback bench-fairness bench-agents bench-scale bench-online bench-host
 
 demo: install
 	$(BIN)/areno run examples/quickstart.toml $(ARGS)
@@ -94,6 +94,12 @@ bench-result: .venv/.dev
 
 bench-serve: .venv/.dev
 	$(BIN)/python benchmarks/serve.py $(ARGS)
+
+bench-drafts: .venv/.dev
+	$(BIN)/python benchmarks/drafts.py $(DATA)/gsm8k/test.jsonl $(ARGS)
+
+bench-adapters: .venv/.dev
+	$(BIN)/python benchmarks/adapters.py $(ARGS)
 
 bench-quantized: .venv/.dev
 	$(BIN)/python benchmarks/quantized_error.py $(DATA)/gsm8k/test.jsonl $(ARGS)

@@ -62,9 +62,15 @@ def areno(model: str, quantize: str) -> Iterator[Side]:
 
 @contextmanager
 def llama_cpp(command: str) -> Iterator[Side]:
+    with llama_cpp_url(command, max(CLIENTS), 256) as url:
+        yield over_http(url)
+
+
+@contextmanager
+def llama_cpp_url(command: str, clients: int, tokens_each: int) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    slots = ["--parallel", max(CLIENTS), "--ctx-size", max(CLIENTS) * 256]
+    slots = ["--parallel", clients, "--ctx-size", clients * tokens_each]
     # Its store of old prompts would only cost it time here.
     flags = ["--host", "127.0.0.1", "--port", port, *slots, "--cache-ram", 0, "--log-disable"]
     with subprocess.Popen([*shlex.split(command), *map(str, flags)]) as server:
@@ -73,7 +79,7 @@ def llama_cpp(command: str) -> Iterator[Side]:
                 if server.poll() is not None:
                     sys.exit("llama.cpp's server did not start.")
                 time.sleep(0.2)
-            yield over_http(f"http://127.0.0.1:{port}/v1")
+            yield f"http://127.0.0.1:{port}/v1"
         finally:
             server.terminate()
 

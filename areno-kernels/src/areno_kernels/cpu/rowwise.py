@@ -1,5 +1,6 @@
 """Runs the C++ kernels for RMSNorm, RoPE, activations and cache writes."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from areno_kernels.cpu.native import call
 from areno_kernels.cpu.recompute import with_recipe
 from areno_kernels.layout import by_head
 
-_BACKWARDS = {
+_BACKWARDS: dict[str, Callable[..., Tensor]] = {
     "sigmoid": torch.ops.aten.sigmoid_backward,
     "silu": torch.ops.aten.silu_backward,
     "gelu_tanh": partial(torch.ops.aten.gelu_backward, approximate="tanh"),

@@ -20,7 +20,7 @@ _CODE_KEY = re.compile(r"\w+_fn(_path)?")
 # These name data. Text in any other setting may name code, unless it is a single word.
 _DATA_KEY = re.compile(
     r"(\w+_)?(ckpt|dataset_path|key)|lora_\w+|mix|chat_template|save_path|served_model_name"
-    r"|reward_label"
+    r"|reward_label|speculate"
 )
 _LEAVE_THE_FOLDER = ("metrics_log_dir", "tracker", "allow_origin", "allow_host", "fetch_images")
 _MOST_SECONDS_TO_START = 120
