@@ -82,7 +82,7 @@ bench-growth: .venv/.dev
 	$(BIN)/python benchmarks/growth.py
 
 bench-gap: .venv/.dev
-	$(BIN)/python benchmarks/gap.py
+	$(BIN)/python benchmarks/gap.py $(ARGS)
 
 bench-offline: .venv/.dev
 	$(BIN)/python benchmarks/offline.py sft $(DATA)/sft/glaive_toolcall_en_demo.json $(ARGS)

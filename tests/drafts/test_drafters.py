@@ -135,6 +135,7 @@ def test_a_plugins_drafter_is_asked(ckpt, monkeypatch):
 
 def test_a_run_samples_the_same_with_any_drafter_and_resumes_with_another(project, ckpt):
     run = "run recipe.toml --reward-in-process --lr-decay-steps 2 --resume"
+    assert "--speculate takes" in areno(f"{run} --dry-run --speculate ./missing").output
     succeeds(f"{run} --max-steps 2 --speculate none --save-path plain")
     succeeds(f"{run} --max-steps 1 --speculate {ckpt}")
     assert areno(f"{run} --max-steps 2 --speculate ngram").exit_code == 0

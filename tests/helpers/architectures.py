@@ -37,6 +37,12 @@ _SIZES = {
     "(moe_)?num_(local_)?experts|n_routed_experts": 6,
     "n_group|num_expert_group|topk_group|first_k_dense_replace|num_dense_layers": 1,
     "num_kv_shared_layers|num_nextn_predict_layers": 0,
+    "mamba_n_heads": 8,
+    "mamba_d_head": 16,
+    "mamba_d_ssm": 128,
+    "mamba_d_state": 6,
+    "mamba_n_groups": 2,
+    "mamba_chunk_size": 16,
     "sliding_window": 9,
     "attention_chunk_size": 16,
     "(original_)?max_position_embeddings|n_positions": 512,
@@ -108,10 +114,10 @@ def can_split(folder):
         return False
 
 
-def refusal(folder):
+def refusal(folder, impl="auto"):
     """Returns why the checkpoint is refused at load, or None."""
     try:
-        load_model(Source(folder))
+        load_model(Source(folder, model_impl=impl))
     except ArenoError as error:
         return str(error)
     return None

@@ -220,6 +220,27 @@ QWEN_VL = BASE | {
 SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 
 
+LLAMA4 = BASE | {
+    "num_hidden_layers": 3,
+    "no_rope_layers": [1, 0, 1],
+    "moe_layers": [0, 2],
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "attention_chunk_size": 13,
+    "floor_scale": 20,
+    "attn_scale": 0.5,
+    "intermediate_size": 12,
+    "intermediate_size_mlp": 40,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+}
+QWEN3_NEXT = QWEN3_5_MOE | {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5},
+    "mlp_only_layers": [1],
+    "norm_topk_prob": False,
+}
+
+
 def qwen_vl(text, **tower):
     return QWEN_VISION | {
         "text_config": text,
@@ -295,6 +316,13 @@ FAMILIES = {
         qwen_vl(QWEN_VL, depth=2, deepstack_visual_indexes=[0, 1]),
         "qwen3_5_nothink",
     ),
+    "qwen3-vl-moe": (
+        "Qwen3VLMoeForConditionalGeneration",
+        qwen_vl(QWEN_VL | EXPERTS | {"mlp_only_layers": [1]}, deepstack_visual_indexes=[0]),
+        "qwen3_5_nothink",
+    ),
+    "qwen3-next": ("Qwen3NextForCausalLM", QWEN3_NEXT, "qwen3"),
+    "llama4-text": ("Llama4ForCausalLM", LLAMA4, None),
     "minicpm": ("MiniCPMV4_6ForConditionalGeneration", MINICPM, "minicpmv4_6"),
 }
 PROCESSORS = {

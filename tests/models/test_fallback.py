@@ -55,6 +55,47 @@ def test_an_architecture_passes_the_conformance_kit(saved, name):
             check(folder)
 
 
+HYBRIDS = {
+    "GraniteMoeHybridForCausalLM": {"layer_types": ["mamba", "attention"], "logits_scaling": 3.0},
+    "Lfm2ForCausalLM": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "FalconH1ForCausalLM": {"ssm_multipliers": [0.5, 0.7, 1.2, 0.9, 1.5], "mamba_rms_norm": True},
+}
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_hybrid_passes_the_conformance_kit_on_our_mixers_and_is_exact(tmp_path, name):
+    folder = architectures.save(tmp_path, name, **HYBRIDS[name])
+    assert Source(folder).fallback == "transformers"
+    for check in testing.CHECKS.values():
+        check(folder)
+    with opened(folder) as trainer:
+        metrics = trainer.train(sampled(trainer), grpo_loss_fn, mini_bs=None)
+    assert metrics["logprob_gap_max"] == 0 and metrics["reused_tokens"] > 0
+
+
+def sampled(trainer):
+    (result,) = trainer.rollout_token_batch([[*range(300, 320)]], 8, SamplingParams(seed=0))
+    return [TrainSequence.from_rollout(result.prompt_tokens, s, 1) for s in result.sequences]
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "deepseek"])
+def test_older_experts_are_replayed_as_they_are_natively(family, name):
+    found = []
+    for impl in ("native", "transformers"):
+        with opened(family(name), lr=0, runtime={"model_impl": impl}) as trainer:
+            rows = sampled(trainer)
+            for key, weight in trainer._driver.local.model.named_parameters():
+                if key.endswith(("router.weight", "mlp.gate.weight")):
+                    weight.data.copy_(weight.flip(0))
+            trainer._driver.local.executor.kept.clear()
+            found.append(trainer.train(rows, grpo_loss_fn, mini_bs=None)["grad_norm"])
+            for row in rows:
+                row.draws = [draw.model_copy(update={"routes": ()}) for draw in row.draws]
+            chosen_again = trainer.train(rows, grpo_loss_fn, mini_bs=None)["grad_norm"]
+            assert chosen_again != pytest.approx(found[-1], rel=1e-3)
+    assert found[1] == pytest.approx(found[0], rel=1e-4)
+
+
 @pytest.mark.parametrize("name", [GPT_OSS, "Gemma2ForCausalLM"])
 def test_sinks_and_caps_pass_on_the_reference_ops_too(saved, name, backend):
     testing.check_reference(saved(name))
@@ -72,7 +113,7 @@ def test_sinks_and_caps_pass_on_the_reference_ops_too(saved, name, backend):
     ],
 )
 def test_what_would_be_wrong_is_refused_at_load(saved, name, words):
-    assert words.lower() in architectures.refusal(saved(name)).lower()
+    assert words.lower() in architectures.refusal(saved(name), "transformers").lower()
 
 
 def shifted(mlp):
@@ -236,7 +277,7 @@ def test_a_model_that_counts_positions_for_itself_is_refused(tmp_path):
     folder = architectures.save(
         tmp_path, "Llama4ForCausalLM", attention_chunk_size=512, no_rope_layers=[1, 0]
     )
-    assert "count positions in their own way" in architectures.refusal(folder)
+    assert "count positions in their own way" in architectures.refusal(folder, "transformers")
 
 
 def test_a_linear_layer_of_the_models_own_takes_lora(saved):

@@ -1,11 +1,13 @@
 """Every family passes the conformance kit, and shares its prefixes and routes."""
 
+import shutil
 from itertools import product
 
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 import areno
@@ -150,6 +152,34 @@ def test_latent_attention_caches_latents_and_decodes_with_its_adapter(family, na
                 TrainSequence.from_rollout(result.prompt_tokens, s, 1) for s in result.sequences
             ]
             assert trainer.train(rows, grpo_loss_fn)["logprob_gap_max"] < 1e-4
+
+
+def test_qwen3_vl_moes_experts_may_be_stored_either_way(family, tmp_path):
+    shutil.copytree(family("qwen3-vl-moe", False), tmp_path, dirs_exist_ok=True)
+    stored = load_file(file := tmp_path / "model.safetensors")
+    turned = {name: t.mT.contiguous() for name, t in stored.items() if ".experts." in name}
+    assert turned
+    save_file({name: t.clone() for name, t in (stored | turned).items()}, file, {"format": "pt"})
+    testing.check_reference(tmp_path)
+    testing.check_export(tmp_path)
+
+
+def test_llama_4_runs_beside_its_tower_and_exports_it(tmp_path):
+    tower = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1, "image_size": 28}
+    tower |= dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16)
+    rope = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 16.0}  # as Scout's, with no ramp
+    rope |= {
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 1.0,
+        "original_max_position_embeddings": 64,
+    }
+    text = families.LLAMA4 | {"rope_parameters": rope, "num_experts_per_tok": 1}
+    config = transformers.Llama4Config(
+        vision_config=tower | {"num_attention_heads": 2}, text_config=text
+    )
+    testing.perturb(transformers.Llama4ForConditionalGeneration(config)).save_pretrained(tmp_path)
+    testing.check_reference(tmp_path)
+    testing.check_export(tmp_path)
 
 
 def test_a_llama_with_sliding_layers_is_ministral(tmp_path):

@@ -103,13 +103,13 @@ def test_adapters_that_cannot_share_a_base_are_refused_at_the_start(project, ckp
         trainer.save_checkpoint("small")
     for flags, words in {
         "--lora-modules plain": "takes NAME=PATH",
-        "--lora-modules a=plain --lora-modules a=plain": "Two models are named 'a'",
+        "--lora-modules a=plain a=plain": "Two models are named 'a'",
         f"--lora-modules a={ckpt}": "is no LoRA adapter",
         "--lora-modules a=plain --lora-adapter-path plain": "a base with no adapter",
         "--lora-modules a=whole": "trains whole modules",
         "--lora-modules a=plain --lora-modules b=small": "(a: none, b: int8). Give --quantize",
         f"--ckpt {latent} --lora-modules a=plain": "does not fit",
-        f"--ckpt {latent} --lora-modules a=kv": "a whole batch shares",
+        f"--ckpt {latent} --lora-modules a=kv": "'a' cannot share a batch: layers.",
     }.items():
         result = areno(f"serve --port 0 {flags}" + f" --ckpt {ckpt}" * ("--ckpt" not in flags))
         assert result.exit_code and words in result.output, flags

@@ -41,6 +41,14 @@ def test_a_paired_difference_uses_only_the_rows_in_both():
     assert [mean, *interval] == pytest.approx([2, -0.484, 4.484], abs=1e-3)
 
 
+@pytest.mark.parametrize(("rows", "wins", "losses"), [(100, 4, 0), (5, 5, 0), (100, 9, 3)])
+def test_a_paired_interval_is_the_same_in_either_order(rows, wins, losses):
+    first = {row: [float(wins <= row < wins + losses)] for row in range(rows)}
+    second = {row: [float(row < wins)] for row in range(rows)}
+    (low, high), back = paired_difference(first, second)[1], paired_difference(second, first)[1]
+    assert low < high and back == pytest.approx([-high, -low])
+
+
 @pytest.mark.parametrize("rows", [2, 5, 8])
 def test_a_paired_interval_covers_the_truth_on_few_rows(rows):
     draw, covered = random.Random(0), 0

@@ -21,6 +21,7 @@ from areno_models_common.images import PixelLimits as PixelLimits
 from areno_models_common.images import Prepared as Prepared
 from areno_models_common.linear_attention import CausalConvolution as CausalConvolution
 from areno_models_common.linear_attention import LinearAttention as LinearAttention
+from areno_models_common.linear_attention import Mamba2Scan as Mamba2Scan
 from areno_models_common.rope import Rotary as Rotary
 from areno_models_common.sparse_mlp import SparseMLP as SparseMLP
 from areno_models_common.tool_calls import TaggedParser as TaggedParser

@@ -2,7 +2,7 @@
 
 A pass takes the guesses that raise its expected tokens a second. In case those estimates are wrong,
 drafting is also paid for from an account. That gets the time which drafts have saved, and a
-hundredth of all time. Nothing is guessed while the account is overdrawn.
+small share of all time. Nothing is guessed while the account is overdrawn.
 """
 
 import time
@@ -19,7 +19,9 @@ from areno_drafts.estimates import Calibration, HitRate, PassCosts
 _DEEPEST = 15
 _LEAST_GAIN = 1.03
 _LEAST_CHANCE = 0.25  # even a row that the padding had room for costs its attention and its logits
-_ALLOWANCE, _OVERDRAFT_PASSES, _MOST_SAVED_PASSES = 0.01, 2, 10
+_OVERDRAFT_PASSES = 4
+# A slow drafter must read each new prompt before it saves anything, so its account is larger.
+_ALLOWANCE, _MOST_SAVED_PASSES = {False: 0.01, True: 0.02}, {False: 10, True: 100}
 _PROBE_EVERY = 64  # passes, after which the choice not taken is measured again
 
 Sequences = Sequence[SequenceState]
@@ -63,7 +65,7 @@ class Pacer:
         return drafts
 
     def observe(self, plan: Plan, seconds: float) -> None:
-        self._balance += _ALLOWANCE * seconds
+        self._balance += _ALLOWANCE[self._is_slow] * seconds
         if plan.chunks:
             self._costs.interrupt()
             return
@@ -82,7 +84,7 @@ class Pacer:
         if depth := max((len(guesses) for *_, guesses in self._guessed), default=0):
             self._token_costs.append(self._guess_seconds / depth / plain)
         saved = (plain * (1 + accepted / rows) - seconds) * is_typical - self._guess_seconds
-        self._balance = min(self._balance + saved, _MOST_SAVED_PASSES * plain)
+        self._balance = min(self._balance + saved, _MOST_SAVED_PASSES[self._is_slow] * plain)
         self._guessed, self._guess_seconds = [], 0.0
 
     def _plain_seconds(self, rows: int) -> float:

@@ -6,12 +6,13 @@ et al., 2024) and Mamba-2's scan (Dao and Gu, 2024).
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from areno.internal import Fused, PagedCache
-from areno.plugin import Cache, Forest, Group, Mixer, shrink
+from areno.plugin import Cache, Forest, Group, Mixer, activate, shrink
 from areno_models_common.scan import Scan, TokenShare, scan_forest
 
 _CHUNK = 64
@@ -132,6 +133,27 @@ class LinearAttention(_Scanner):
         q, k, v, log_decay = (x.transpose(1, 2) for x in inputs)
         output, state = linear_attention(q, k, v, log_decay, *states)
         return output.transpose(1, 2), [state]
+
+
+class Mamba2Scan(LinearAttention):
+    """Mamba-2 is linear attention whose decay depends on the token. Its C, B and x are the queries,
+    keys and values, and several heads share one C and one B."""
+
+    is_batch_invariant = True
+
+    def select(
+        self, owner: Any, inputs: Sequence[Tensor], forest: Forest, cache: Cache | None
+    ) -> Tensor:
+        """Returns [tokens, heads * value] for x, B, C and the time steps, each as [tokens, ...].
+        `owner` has `dt_bias`, `A_log`, `D` and `time_step_limit`."""
+        (values, *shared, step), ((heads, key, _),) = inputs, self.cached_shapes
+        grouped = [each.unflatten(1, (-1, key)) for each in shared]
+        keys, queries = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in grouped)
+        values = values.unflatten(1, (heads, -1))
+        step = activate(step + owner.dt_bias, "softplus").clamp(*owner.time_step_limit)
+        log_decay = -owner.A_log.exp() * step
+        mixed = self.mix(queries, keys, values * step[..., None], log_decay, forest, cache)
+        return (mixed + values * owner.D[:, None]).flatten(1)
 
 
 @Fused

@@ -71,7 +71,7 @@ def _blend(frequencies: Tensor, factor: float, unchanged: Tensor) -> Tensor:
 def _llama3(frequencies: Tensor, settings: RopeParameters) -> tuple[Tensor, float]:
     turns = settings["original_max_position_embeddings"] * frequencies / math.tau
     low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-    return _blend(frequencies, settings["factor"], (turns - low) / (high - low)), 1.0
+    return _blend(frequencies, settings["factor"], (turns - low) / ((high - low) or 1e-9)), 1.0
 
 
 def _yarn(frequencies: Tensor, settings: RopeParameters) -> tuple[Tensor, float]:

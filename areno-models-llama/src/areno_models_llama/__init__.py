@@ -5,7 +5,11 @@ from areno.plugin import Loaders, hookimpl, lazy
 
 @hookimpl
 def areno_model_adapters() -> Loaders:
-    return {"LlamaForCausalLM": lazy("areno_models_llama.model:LLAMA")}
+    return {
+        "LlamaForCausalLM": lazy("areno_models_llama.model:LLAMA"),
+        "Llama4ForCausalLM": lazy("areno_models_llama.llama4:LLAMA4"),
+        "Llama4ForConditionalGeneration": lazy("areno_models_llama.llama4:LLAMA4_WITH_TOWER"),
+    }
 
 
 @hookimpl

@@ -1,7 +1,4 @@
-"""Mamba-2 (Dao and Gu, 2024) is linear attention whose decay depends on the token.
-
-Its C, B and x are the queries, keys and values. Several heads share one C and one B.
-"""
+"""A layer of Mamba-2 (Dao and Gu, 2024), as Nemotron-H has it."""
 
 from typing import Any
 
@@ -14,7 +11,7 @@ from areno.plugin import (
     Forest,
     Group,
     Linear,
-    LinearAttention,
+    Mamba2Scan,
     RMSNorm,
     activate,
     require_silu,
@@ -22,7 +19,7 @@ from areno.plugin import (
 )
 
 
-class Mamba2(LinearAttention):
+class Mamba2(Mamba2Scan):
     is_batch_invariant = True
 
     def __init__(self, hf: Any) -> None:
@@ -38,7 +35,7 @@ class Mamba2(LinearAttention):
         self.norm.weight = nn.Parameter(torch.empty(inner))
         self._group_norm = RMSNorm(inner // self._groups, hf.layer_norm_epsilon, weighted=False)
         self.out_proj = Linear(inner, hf.hidden_size, bias=hf.use_bias)
-        self._step_limits = [*map(float, hf.time_step_limit)]
+        self.time_step_limit = [*map(float, hf.time_step_limit)]
 
     def can_split(self, ranks: int) -> bool:
         return not self._groups % ranks
@@ -56,16 +53,7 @@ class Mamba2(LinearAttention):
     def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
         (inner, *sizes, heads), tokens = self.in_proj.out_sizes, len(x)
         gate, mixed, step = self.in_proj(x).split([inner, sum(sizes), heads], 1)
-        values, *shared = activate(self.conv1d(mixed, forest, cache), "silu").split(sizes, 1)
-        keys, queries = (
-            each.view(tokens, self._groups, -1).repeat_interleave(heads // self._groups, dim=1)
-            for each in shared
-        )
-        values = values.view(tokens, heads, -1)
-        step = activate(step + self.dt_bias, "softplus").clamp(*self._step_limits)
-        y = self.mix(
-            queries, keys, values * step[..., None], -self.A_log.exp() * step, forest, cache
-        )
-        gated = (y + values * self.D[:, None]).flatten(1) * activate(gate, "silu")
+        parts = activate(self.conv1d(mixed, forest, cache), "silu").split(sizes, 1)
+        gated = self.select(self, (*parts, step), forest, cache) * activate(gate, "silu")
         normed = self._group_norm(gated.view(tokens, self._groups, -1)).flatten(1)
         return self.out_proj((normed * self.norm.get_parameter("weight")).to(x.dtype))

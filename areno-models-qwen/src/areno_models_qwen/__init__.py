@@ -2,7 +2,7 @@
 
 from areno.plugin import Loaders, hookimpl, lazy
 
-ARENO_API_VERSION = 3
+ARENO_API_VERSION = 4
 
 _MODELS = {
     "Qwen2ForCausalLM": "dense:QWEN2",
@@ -10,6 +10,8 @@ _MODELS = {
     "Qwen3MoeForCausalLM": "sparse:QWEN3_MOE",
     "Qwen2_5_VLForConditionalGeneration": "dense_vision:QWEN2_5_VL",
     "Qwen3VLForConditionalGeneration": "dense_vision:QWEN3_VL",
+    "Qwen3VLMoeForConditionalGeneration": "dense_vision:QWEN3_VL_MOE",
+    "Qwen3NextForCausalLM": "next:QWEN3_NEXT",
     "Qwen3_5ForCausalLM": "hybrid:QWEN3_5",
     "Qwen3_5TextForCausalLM": "hybrid:QWEN3_5",  # text-only reward models resolve to this name
     "Qwen3_5MoeForCausalLM": "hybrid:QWEN3_5",

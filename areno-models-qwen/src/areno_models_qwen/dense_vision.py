@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
@@ -17,6 +18,7 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
 
 from areno.plugin import (
     DENSE_WEIGHT_NAMES,
+    SPARSE_WEIGHT_NAMES,
     Block,
     Cache,
     Decoder,
@@ -29,6 +31,7 @@ from areno.plugin import (
     dense_decoder,
     renamed,
 )
+from areno_models_qwen.sparse import sparse_mlp
 from areno_models_qwen.vision import QwenImageReader, encode_image
 
 
@@ -97,8 +100,21 @@ class DeepStackDecoder(Decoder):
 class Qwen3VL(Qwen2_5VL):
     def build(self, config: dict[str, Any]) -> Decoder:
         text, tower = _configs(config, mrope_section=(24, 20, 20))
-        bias, assemble = text.attention_bias, partial(DeepStackDecoder, tower=tower)
-        return dense_decoder(text, qkv_bias=bias, out_bias=bias, qk_norm=True, assemble=assemble)
+        biases = dict.fromkeys(("qkv_bias", "out_bias"), text.attention_bias)
+        assemble, experts = partial(DeepStackDecoder, tower=tower), partial(sparse_mlp, text)
+        return dense_decoder(text, **biases, qk_norm=True, other_mlp=experts, assemble=assemble)
 
 
-QWEN2_5_VL, QWEN3_VL = Qwen2_5VL(), Qwen3VL()
+class Qwen3VLMoe(Qwen3VL):
+    weight_names = {
+        **renamed(SPARSE_WEIGHT_NAMES, "model.", "model.language_model."),
+        "vision": "model",
+    }
+
+    def locate(self, stored_name: str) -> Place:
+        """The published experts are stored as [in, out], and `transformers` saves either way."""
+        place = ModelAdapter.locate(self, super().locate(stored_name).name)
+        return replace(place, may_be_transposed=place.index is None and ".experts." in place.name)
+
+
+QWEN2_5_VL, QWEN3_VL, QWEN3_VL_MOE = Qwen2_5VL(), Qwen3VL(), Qwen3VLMoe()

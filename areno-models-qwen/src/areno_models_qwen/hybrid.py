@@ -3,6 +3,7 @@
 Its MLPs are either dense or mixtures of experts.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ from areno.plugin import (
     Decoder,
     DecoderConfig,
     DeltaMixer,
-    Experts,
     Forest,
     GatedMLP,
     Group,
@@ -27,7 +27,6 @@ from areno.plugin import (
     Place,
     RMSNorm,
     Rotary,
-    Router,
     SparseMLP,
     Vision,
     activate,
@@ -35,6 +34,7 @@ from areno.plugin import (
     shrink,
     stretched,
 )
+from areno_models_qwen.sparse import experts_of
 
 _DELTA, _SHARED = "model.layers.{}.linear_attn", "model.layers.{}.mlp.shared_expert"
 WEIGHT_NAMES = {
@@ -50,23 +50,31 @@ WEIGHT_NAMES = {
 }
 
 
-class GatedDeltaNet(DeltaMixer):
-    is_batch_invariant = True
+class DeltaNet(DeltaMixer):
+    """A gated delta net, but for its input's projections."""
 
     def __init__(self, hf: Any) -> None:
         heads = hf.linear_num_value_heads
         dims = hf.linear_key_head_dim, hf.linear_value_head_dim
         super().__init__(hf.linear_num_key_heads, heads, *dims, hf.linear_conv_kernel_dim)
-        # The fused outputs are q, k, v, the output gate, and each head's beta and decay input.
-        self.project = Linear(hf.hidden_size, *self.sizes, self.sizes[2], heads, heads)
+        self.add_projections(hf.hidden_size, heads)
         self.A_log = nn.Parameter(torch.empty(heads))
         self.dt_bias = nn.Parameter(torch.empty(heads))
         self.norm = RMSNorm(self.value_dim, hf.rms_norm_eps)
         self.out_proj = Linear(self.sizes[2], hf.hidden_size)
 
+    def add_projections(self, size: int, heads: int) -> None:
+        raise NotImplementedError
+
+    def projected(self, x: Tensor) -> Sequence[Tensor]:
+        """Returns q, k and v as one, the output gate, and each head's beta and decay input."""
+        raise NotImplementedError
+
     def split(self, tp: Group) -> None:
         super().split(tp)
-        self.project.split_outputs(tp, *map(tp.cut, self.project.out_sizes))
+        for each in self.children():
+            if isinstance(each, Linear) and each is not self.out_proj:
+                each.split_outputs(tp, *map(tp.cut, each.out_sizes))
         heads = tp.cut(len(self.A_log))
         for leaf in ("A_log", "dt_bias"):
             shrink(self, leaf, heads)
@@ -74,15 +82,25 @@ class GatedDeltaNet(DeltaMixer):
         self.out_proj.split_inputs(tp)
 
     def forward(self, x: Tensor, forest: Forest, cache: Cache | None) -> Tensor:
-        qkv, gate, beta, rate = self.project(x).split(
-            [sum(self.sizes), *self.project.out_sizes[3:]], 1
-        )
+        qkv, gate, beta, rate = self.projected(x)
         log_decay = -self.A_log.exp() * activate(rate + self.dt_bias, "softplus")
         mixed = self.mix(qkv, log_decay[..., None], activate(beta, "sigmoid"), forest, cache)
         return self.out_proj(self.norm(mixed).flatten(1) * activate(gate, "silu"))
 
 
-def hybrid_decoder(hf: Any, tied_head: bool, vision: Vision | None = None) -> Decoder:
+class GatedDeltaNet(DeltaNet):
+    is_batch_invariant = True
+
+    def add_projections(self, size: int, heads: int) -> None:
+        self.project = Linear(size, *self.sizes, self.sizes[2], heads, heads)
+
+    def projected(self, x: Tensor) -> Sequence[Tensor]:
+        return self.project(x).split([sum(self.sizes), *self.project.out_sizes[3:]], 1)
+
+
+def hybrid_decoder(
+    hf: Any, tied_head: bool, vision: Vision | None = None, delta: type[DeltaNet] = GatedDeltaNet
+) -> Decoder:
     """Builds Qwen3.5's decoder from `hf`, the `transformers` config of the text model."""
     require_silu(hf.hidden_act)
     rope, context_len = stretched(hf.rope_parameters, hf.max_position_embeddings)
@@ -94,7 +112,7 @@ def hybrid_decoder(hf: Any, tied_head: bool, vision: Vision | None = None) -> De
 
     def mixer(kind: str) -> Mixer:
         if kind == "linear_attention":
-            return GatedDeltaNet(hf)
+            return delta(hf)
         heads, bias = (hf.num_attention_heads, hf.num_key_value_heads), hf.attention_bias
         return Attention(
             size,
@@ -107,17 +125,14 @@ def hybrid_decoder(hf: Any, tied_head: bool, vision: Vision | None = None) -> De
             gated=True,
         )
 
-    def mlp() -> nn.Module:
-        if not getattr(hf, "num_experts", None):
+    def mlp(layer: int) -> nn.Module:
+        if not (routed := experts_of(hf, layer)):
             return GatedMLP(size, hf.intermediate_size)
-        routed = Experts(
-            Router(size, hf.num_experts, hf.num_experts_per_tok), hf.moe_intermediate_size
-        )
-        return SparseMLP(
-            routed, GatedMLP(size, hf.shared_expert_intermediate_size), Linear(size, 1)
-        )
+        shared = GatedMLP(size, hf.shared_expert_intermediate_size)
+        return SparseMLP(routed, shared, Linear(size, 1))
 
-    return Decoder(config, (Block(config, mixer(kind), mlp()) for kind in hf.layer_types), vision)
+    blocks = (Block(config, mixer(kind), mlp(n)) for n, kind in enumerate(hf.layer_types))
+    return Decoder(config, blocks, vision)
 
 
 class Qwen3_5(ModelAdapter):

@@ -1,5 +1,6 @@
 """Qwen3-MoE is Qwen3 with experts in place of most MLPs."""
 
+from functools import partial
 from typing import Any
 
 from transformers import Qwen3MoeConfig
@@ -15,6 +16,21 @@ from areno.plugin import (
 )
 
 
+def experts_of(hf: Any, layer: int) -> Experts | None:
+    """Returns a layer's routed experts, or None if it is dense. Later configs have fewer keys."""
+    is_dense = layer in (getattr(hf, "mlp_only_layers", None) or ())
+    is_dense |= bool((layer + 1) % getattr(hf, "decoder_sparse_step", 1))
+    if is_dense or not getattr(hf, "num_experts", None):
+        return None
+    renormalises = hf.norm_topk_prob if hf.model_type in ("qwen3_moe", "qwen3_next") else True
+    router = Router(hf.hidden_size, hf.num_experts, hf.num_experts_per_tok, renormalises)
+    return Experts(router, hf.moe_intermediate_size)
+
+
+def sparse_mlp(hf: Any, layer: int) -> SparseMLP | None:
+    return SparseMLP(routed) if (routed := experts_of(hf, layer)) else None
+
+
 class Qwen3Moe(ModelAdapter):
     weight_names = SPARSE_WEIGHT_NAMES
 
@@ -22,16 +38,7 @@ class Qwen3Moe(ModelAdapter):
         hf: Any = Qwen3MoeConfig.from_dict(config)
         if hf.use_sliding_window:
             hf.layer_types = ["sliding_attention"] * hf.num_hidden_layers
-
-        def experts(layer: int) -> SparseMLP | None:
-            if layer in (hf.mlp_only_layers or ()) or (layer + 1) % hf.decoder_sparse_step:
-                return None
-            router = Router(
-                hf.hidden_size, hf.num_experts, hf.num_experts_per_tok, hf.norm_topk_prob
-            )
-            return SparseMLP(Experts(router, hf.moe_intermediate_size))
-
-        bias = hf.attention_bias
+        bias, experts = hf.attention_bias, partial(sparse_mlp, hf)
         return dense_decoder(hf, qkv_bias=bias, out_bias=bias, qk_norm=True, other_mlp=experts)
 
 

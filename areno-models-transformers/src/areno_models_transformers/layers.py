@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.overrides import TorchFunctionMode
 
 from areno.internal import ExpertBank, IntegerMatrix, Matrix, kernels_for, using_products
 from areno.plugin import Cache, Forest, Linear, Mixer, RMSNorm, attend
@@ -82,8 +83,27 @@ class HostedLinear(Linear):
         return y.view(*x.shape[:-1], y.shape[1]).to(current.own_dtype)
 
 
-class HostedExperts(ExpertBank):
-    """The model's own router chooses, so training cannot replay the sampler's choices."""
+class _Replay(TorchFunctionMode):
+    """Inside a `_Replay`, a router's top-k gives the tokens at `places` the `experts` instead."""
+
+    def __init__(self, count: int, places: Tensor, experts: Tensor) -> None:
+        super().__init__()
+        self._count, self._places, self._experts = count, places, experts
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_choice = func in (torch.topk, Tensor.topk) and args[0].shape[1:] == (self._count,)
+        if not is_choice or result.indices.shape[1] != self._experts.shape[1]:
+            return result
+        chosen = result.indices.index_copy(0, self._places, self._experts)
+        return type(result)((args[0].gather(1, chosen), chosen))
+
+
+class HostedExperts(Mixer, ExpertBank):
+    """The model's own router chooses. As `Experts` is, this is a `Mixer` only to cache routes."""
+
+    can_replay = shares_tokens = True
+    cached_dtype = torch.float32
 
     def __init__(self, original: Any, top_k: int, router: nn.Module | None) -> None:
         self.is_transposed = original.is_transposed
@@ -94,7 +114,7 @@ class HostedExperts(ExpertBank):
         super().__init__(
             count, size, inner, lambda x: gate(x), original.has_gate, original.has_bias
         )
-        self.num_experts, self.top_k = count, top_k
+        self.num_experts, self.top_k, self.cached_shapes = count, top_k, ((top_k,),)
         # A router may score more experts than have weights, and the load of those is not counted.
         matrices = (p for p in router.parameters() if p.ndim == 2) if router else ()
         self.reports_routing = any(count in matrix.shape for matrix in matrices)
@@ -108,8 +128,17 @@ class HostedExperts(ExpertBank):
         every = outputs if isinstance(outputs, tuple) else [outputs]
         self._logits = [x for x in every if x.shape[-1] == self.count and x.is_floating_point()][:1]
 
-    def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
+    def replaying(self, block: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+        """Runs the `block` that holds the router, with the routes that the sampler took."""
+        if not (routes := CURRENT.get().forest.routes):
+            return block(*inputs, **named)
+        with _Replay(self.count, routes[0], routes[1][:, self.columns]):
+            return block(*inputs, **named)
+
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:  # type: ignore[override]
         (x, chosen, weights), current = (*inputs, *named.values()), CURRENT.get()
+        if current.cache is not None:
+            current.cache.write(self, current.forest, chosen.float())
         if current.forest.routing is not None and self.reports_routing:
             logits = self._logits.pop().view(-1, self.count).float()
             scores = logits.sigmoid() if self._is_sigmoid else logits.softmax(1)

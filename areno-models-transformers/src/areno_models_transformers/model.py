@@ -24,7 +24,8 @@ from areno_models_transformers.layers import (
     unrounded,
     widen_inputs,
 )
-from areno_models_transformers.parallel import ShardedProjections, follow_plan
+from areno_models_transformers.parallel import ShardedProjections, follow_plan, plan_of
+from areno_models_transformers.recurrent import host, is_recurrent
 from areno_models_transformers.self_check import check_against_transformers
 from areno_models_transformers.skeleton import UNMASKED, attending, instantiate, use_attention
 from areno_models_transformers.trace import Trace, fix_rotary_angles
@@ -71,7 +72,7 @@ class HostedModel(Model):
             vars(layer)["forward"] = partial(self._run_layer, layer.forward, mixers)
             for call, mixer in zip(own, mixers, strict=True):
                 by_owner[hf.get_submodule(call.owner)].append(mixer)
-        follow_plan(trunk, trunk.config.base_model_tp_plan or {}, by_owner)
+        follow_plan(trunk, plan_of(trunk.config), by_owner)
 
     def split(self, tp: Group) -> None:
         if not any(
@@ -177,9 +178,13 @@ def _swap_layers(hf: nn.Module, trace: Trace) -> None:
     for path, is_transposed in trace.projections.items():
         hf.set_submodule(path, HostedLinear(hf.get_submodule(path), is_transposed))
     for path, top_k in trace.experts.items():
-        beside = dict(hf.get_submodule(path.rpartition(".")[0]).named_children())
+        beside = dict((block := hf.get_submodule(path.rpartition(".")[0])).named_children())
         router = beside.get("router", beside.get("gate"))
-        hf.set_submodule(path, HostedExperts(hf.get_submodule(path), top_k, router))
+        hf.set_submodule(path, experts := HostedExperts(hf.get_submodule(path), top_k, router))
+        vars(block)["forward"] = partial(experts.replaying, block.forward)
+    for layer in [*filter(is_recurrent, hf.get_submodule(trace.layers).modules())]:
+        with torch.device("meta"):
+            host(layer, CURRENT.get)
     trunk = hf.get_submodule(trace.trunk)
     for path, module in [*trunk.named_modules()]:
         if norm := same_norm(module):

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -12,6 +13,19 @@ from areno_models_transformers.layers import HostedAttention, HostedLinear
 _BY_OUTPUTS = "colwise", "colwise_gather_output"
 _BY_INPUTS = "rowwise", "rowwise_split_input"
 _REPLICATED = "replicated_with_grad_allreduce"
+
+# These configs have no plan for their layers, whose projections are the usual ones.
+_UNPLANNED = ("falcon_h1",)
+_USUAL_PLAN = {
+    **{f"layers.*.self_attn.{name}_proj": "colwise" for name in "qkv"},
+    **{f"layers.*.feed_forward.{name}_proj": "colwise" for name in ("gate", "up")},
+    "layers.*.self_attn.o_proj": "rowwise",
+    "layers.*.feed_forward.down_proj": "rowwise",
+}
+
+
+def plan_of(config: Any) -> Mapping[str, str]:
+    return _USUAL_PLAN if config.model_type in _UNPLANNED else config.base_model_tp_plan or {}
 
 
 class ShardedProjections(Splittable):

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from areno.plugin import ArenoError
 from areno_models_transformers.invariance import OurKernels, is_invariant
+from areno_models_transformers.recurrent import is_recurrent, without_mixing
 from areno_models_transformers.skeleton import (
     MASKED,
     UNMASKED,
@@ -79,6 +80,8 @@ def without_matmuls(config: dict[str, Any]) -> Any:
     for module in model.modules():
         if is_projection(module):
             vars(module)["forward"] = partial(_zeros, len(_as_stored(module)))
+        elif is_recurrent(module):
+            without_mixing(module)
         elif hasattr(module, "has_gate") and is_experts(module):
             vars(module)["forward"] = lambda *inputs, **named: 0 * [*inputs, *named.values()][0]
     return model
@@ -100,11 +103,8 @@ def no_attention(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, *__: Any, **___:
 def trace_model(config: dict[str, Any]) -> Trace:
     model = without_matmuls(config)
     text = model.config.get_text_config(decoder=True)
-    if others := set(getattr(text, "layer_types", None) or ()) & {
-        "linear_attention",
-        "conv",
-        "hybrid",
-    }:
+    others = set(getattr(text, "layer_types", None) or ()) & {"linear_attention", "conv", "hybrid"}
+    if others and not any(map(is_recurrent, model.modules())):
         raise ArenoError(f"Its {others.pop()} layers mix tokens outside attention.")
     if not (head := model.get_output_embeddings()) or type(head) is not nn.Linear:
         raise ArenoError("Its head is not one matrix.")
@@ -186,7 +186,8 @@ def _trunk_and_layers(model: nn.Module, calls: list[AttentionCall]) -> tuple[str
 
 
 def _refuse_other_mixing(layers: nn.Module, runs: Counter[nn.Module]) -> None:
-    if any(isinstance(module, nn.Conv1d) for module in layers.modules()):
+    hosted = {each for layer in filter(is_recurrent, layers.modules()) for each in layer.children()}
+    if any(isinstance(each, nn.Conv1d) and each not in hosted for each in layers.modules()):
         raise ArenoError("Its convolutions mix tokens outside attention.")
     if any(runs[layer] > 1 for layer in layers.children()):
         raise ArenoError("It runs a layer more than once.")

@@ -16,6 +16,14 @@ class _ServingCommand(SettingsCommand):
             flags["model_path"].opts.append("--ckpt")  # as every other command calls the model
         return flags
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """As in vLLM, one --lora-modules may have several values."""
+        words: list[str] = []
+        for word in args:
+            is_further = words[-2:-1] == ["--lora-modules"] and not word.startswith("-")
+            words += ["--lora-modules", word] if is_further else [word]
+        return super().parse_args(ctx, words)
+
 
 serve = _ServingCommand(
     "serve",

@@ -25,6 +25,7 @@ _SAMPLES_AT_ONCE = 256
 _LABEL_KEYS = ("label", "kto_tag")
 _VERDICTS = ("true", "false", "1", "0", "1.0", "0.0")
 _NOT_HERE = (
+    "compare",
     "pass_threshold",
     "agent_fn",
     "sample_source",

@@ -37,6 +37,9 @@ def paired_difference(
     if not ends:
         return mean, None
     half = max(abs(end - mean) for end in ends)
+    if mean < 0 and all(change in (0, -1) for (change,) in changes):
+        gain, mirrored = paired_difference(second, first)
+        return -gain, mirrored and [-end for end in reversed(mirrored)]
     if all(change in (0, 1) for (change,) in changes):
         return mean, [mean - half, min(1.0, mean + half)]
     half *= _student_t(len(changes) - 1) / _Z  # runs may share only a few rows

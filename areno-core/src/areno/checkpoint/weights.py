@@ -188,6 +188,10 @@ def fill_weights(model: Model, source: Source) -> Model:
     ]
     for name, stored in stored_slices(source):
         place = adapter.locate(name)
+        shards = named.get(place.name) or named.get(f"{place.name}.codes")
+        if place.may_be_transposed and shards:
+            fits = stored.get_shape() == _implied_shape(model, shards[0])
+            place = replace(place, is_transposed=not fits)
         if place.is_transposed and not isinstance(stored, QuantizedSlice):
             stored = TensorSlice(stored[...].mT)
         if place.name in vocabulary:
@@ -196,7 +200,7 @@ def fill_weights(model: Model, source: Source) -> Model:
             held, first = held_rows(model.embedding.weight)
             start = model.vocabulary.start + first
             tied_copy = stored[start : start + len(held)]
-        elif place.name in named or f"{place.name}.codes" in named:
+        elif shards:
             for own_place, values in _as_kept(model, named, place, stored):
                 if (count := read_into(named[own_place.name], values, own_place)) is None:
                     raise ArenoError(

@@ -24,6 +24,7 @@ class Place:
     index: int | None = None
     part: int | None = None
     is_transposed: bool = False
+    may_be_transposed: bool = False  # it is, if it does not fit as it lies
 
 
 class ModelAdapter(ABC):

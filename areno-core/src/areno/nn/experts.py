@@ -64,6 +64,7 @@ class ExpertBank(Splittable):
             if bias:
                 setattr(self, f"{name}_bias", nn.Parameter(torch.empty(count, shape[0])))
         self.top_k = 1  # how many experts a token goes to
+        self.columns = slice(0)  # this layer's columns of a token's route; `Model` sets them
         self.adapters: Adapters | None = None
         self._tp, self._first = ALONE, 0
 
@@ -130,7 +131,6 @@ class Experts(Mixer, ExpertBank):
         super().__init__(count, size or hidden_size, inner_size, gate, is_gated)
         self.router, self.top_k = router, router.top_k
         self.cached_shapes = ((router.top_k,),)
-        self.columns = slice(0)  # this layer's columns of a token's route; `Model` sets them
 
     def forward(
         self, x: Tensor, forest: Forest, cache: Cache | None, routed_by: Tensor | None = None

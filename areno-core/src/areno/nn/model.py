@@ -23,7 +23,7 @@ from areno.batch.tokens import about_images, ids_of
 from areno.distributed.group import ALONE, Cut, Group
 from areno.hardware.device import ON_HOST, Placement, upload
 from areno.nn.cache import Cache, mixers
-from areno.nn.experts import Experts
+from areno.nn.experts import ExpertBank
 from areno.nn.layers import Embedding, Linear, RMSNorm
 from areno.nn.lora import Adapters, active
 from areno.nn.sharding import split_layers
@@ -74,8 +74,8 @@ class Model(nn.Module, ABC):
         self.weight_format: Any = None  # the `WeightFormat` of its quantized matrices, if any
         self.adapters: Adapters | None = None  # those of the embeddings and of the head
         self.originals = nn.ModuleList()  # of the tensors that an adapter trains copies of
-        self.experts = [module for module in self.modules() if isinstance(module, Experts)]
-        columns = pairwise([0, *accumulate(layer.router.top_k for layer in self.experts)])
+        self.experts = [module for module in mixers(self) if isinstance(module, ExpertBank)]
+        columns = pairwise([0, *accumulate(layer.top_k for layer in self.experts)])
         for layer, (first, end) in zip(self.experts, columns, strict=True):
             layer.columns = slice(first, end)
         self.tp, self.cp, self.placement = ALONE, ALONE, ON_HOST

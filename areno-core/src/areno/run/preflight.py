@@ -35,6 +35,7 @@ from areno.run.display import Display
 from areno.run.inputs import given_template, open_collector, open_scorers, reward_roles
 from areno.run.splits import checked_splits
 from areno.settings.run import RunConfig
+from areno.trainer.drafting import named_drafter
 from areno.trainer.driver import Driver
 from areno.trainer.memory_advice import UNLIMITED, Roles, remedies, with_remedies
 from areno.trainer.memory_plan import MemoryPlan, bytes_for_a_rank
@@ -180,6 +181,7 @@ def _plan_memory(
 ) -> tuple[MemoryPlan, str]:
     sdk_config = config.sdk_config()
     taken = sum(check_role(*role, source, sdk_config) for role in roles)
+    taken += drafter.nbytes if (drafter := named_drafter(source, sdk_config)) else 0
     available = bytes_for_a_rank(sdk_config)
     memory, advice = plan_worker(source, sdk_config, UNLIMITED), ""
     samples = config.rollout_plan().generates

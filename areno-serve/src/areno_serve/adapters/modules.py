@@ -37,8 +37,8 @@ def open_modules(config: ServeConfig, base_name: str) -> list[Module]:
             raise ArenoError(f"Two models are named '{name}'. Give --lora-modules another NAME.")
         trained_on, folder = find_model(path, config.model_hub)
         if not folder:
-            raise ArenoError(f"{path} is no LoRA adapter, or run that has one.")
-        if Path(trained_on).name != Path(base).name:
+            raise ArenoError(f"{path} is no LoRA adapter here or on the hub, nor a run with one.")
+        if Path(trained_on).expanduser().resolve() != Path(base).expanduser().resolve():
             click.echo(f"Warning: '{name}' was trained on {trained_on}, not on {base}.", err=True)
         modules[name] = Module(name, folder, InferenceModel(config.model_path, config, folder))
     return [*modules.values()]
@@ -68,7 +68,7 @@ def refuse_unshared(base: InferenceModel, modules: list[Module]) -> None:
 
 
 def load_modules(base: InferenceModel, modules: list[Module]) -> None:
-    driver, roles = base.driver, [f"adapter {each.name}" for each in modules]
+    driver, roles = base.driver, [f"adapter '{each.name}'" for each in modules]
     for role, each in zip(roles, modules, strict=True):
         driver.ensure_role(
             ModelRole(role, str(each.folder)), RoleSource(driver.source, each.folder)

@@ -22,31 +22,38 @@ def mix_adapters(worker: Worker, roles: Sequence[str]) -> None:
         assert model.row_adapters is not None
         return model.row_adapters
 
+    paths = {module: path for path, module in model.named_modules()}
     for owner in {owner for each in sets for owner in each.by_owner}:
         own = [Adapters(), *(each.by_owner.get(owner, Adapters()) for each in sets)]
-        owner.adapters = _OfModule(own, rows)
+        users = [name for name, each in zip(roles, own[1:], strict=True) if each]
+        refusal = (
+            f"The {' and the '.join(users)} cannot share a batch: {paths[owner]} is adapted "
+            "for all rows at once. Serve it by itself with --ckpt, or train it with other "
+            "--lora-target-modules."
+        )
+        owner.adapters = _OfModule(own, rows, refusal)
     worker.executor.forget_graphs()
 
 
 class _OfModule(Adapters):
-    def __init__(self, each: Sequence[Adapters], rows: Rows) -> None:
+    def __init__(self, each: Sequence[Adapters], rows: Rows, refusal: str) -> None:
         keys = {key for adapters in each for key in adapters}
         by_key = {key: {n: own[key] for n, own in enumerate(each) if key in own} for key in keys}
-        super().__init__({key: _OfMatrix(own, rows) for key, own in by_key.items()})
-        self._each, self._rows = [*each], rows
+        super().__init__({key: _OfMatrix(own, rows, refusal) for key, own in by_key.items()})
+        self._each, self._rows, self._refusal = [*each], rows, refusal
 
     def add_to(self, y: Tensor, x: Tensor, out_sizes: tuple[int, ...]) -> Tensor:
         if len(chosen := self._rows()) != len(x):
-            raise _unmixable()
+            raise ArenoError(self._refusal)
         return add_low_rank_by_row(y, x, [each.terms(out_sizes) for each in self._each], chosen)
 
 
 class _OfMatrix(nn.Module):
     """Few adapters change embeddings, heads or experts, so each is simply applied to every row."""
 
-    def __init__(self, numbered: dict[int, Any], rows: Rows) -> None:
+    def __init__(self, numbered: dict[int, Any], rows: Rows, refusal: str) -> None:
         super().__init__()
-        self._numbered, self._rows = numbered, rows
+        self._numbered, self._rows, self._refusal = numbered, rows, refusal
 
     def adapt_embeddings(self, x: Tensor, *others: Any) -> Tensor:
         return self._chosen(x, self._rows(), lambda each: each.adapt_embeddings(x, *others))
@@ -59,16 +66,9 @@ class _OfMatrix(nn.Module):
         return self._chosen(y, rows, lambda each: each.add_by_expert(y, x, ends, tokens))
 
     def added_to(self, weight: Tensor) -> Tensor:
-        raise _unmixable()
+        raise ArenoError(self._refusal)
 
     def _chosen(self, plain: Tensor, rows: Tensor, adapted: Callable[[Any], Tensor]) -> Tensor:
         for number, adapter in self._numbered.items():
             plain = torch.where(rows[:, None] == number, adapted(adapter), plain)
         return plain
-
-
-def _unmixable() -> ArenoError:
-    return ArenoError(
-        "One of --lora-modules adapts a matrix that a whole batch shares, such as a router or "
-        "kv_b_proj. Serve that adapter by itself with --ckpt, or train it without that target."
-    )

@@ -8,7 +8,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, BinaryIO
 
-from areno.internal import as_lines, evaluated_rewards, leaving_out_outputs, sample_metrics
+from areno.internal import (
+    as_lines,
+    bytes_for_a_rank,
+    evaluated_rewards,
+    leaving_out_outputs,
+    plan_worker,
+    sample_metrics,
+)
 from areno.plugin import ArenoError, BatchInference, InferenceModel, Sample
 from areno_tools.eval.settings import EvalConfig
 from areno_tools.output_file import held_output
@@ -20,8 +27,9 @@ _SAMPLES_AT_ONCE = 1024
 
 def evaluate(config: EvalConfig) -> dict[str, Any]:
     """Returns the results of --ckpt, with those of each --compare under "compared"."""
-    for name in config.compare:  # a wrong name should not cost the evaluations before it
-        InferenceModel(name, config)
+    for name in config.compare:  # a faulty one should not cost the evaluations before it
+        other = InferenceModel(name, config).driver
+        plan_worker(other.source, other.config, bytes_for_a_rank(other.config))
     outputs = [config.output.expanduser()] if config.output else []
     with held_output(*outputs) if outputs else nullcontext() as file:
         if file and file.tell():
