@@ -23,7 +23,7 @@ from hypothesis import HealthCheck, settings
 
 from areno.base import process_pool
 from areno.ops import dispatch
-from areno.plugins.registry import installed
+from areno.plugins.registry import hints, installed
 from areno.trainer import worker
 from areno_kernels.cpu import native
 from areno_sandbox.policy import NoSandbox
@@ -200,3 +200,11 @@ def install(tmp_path, monkeypatch):
 
     yield install
     installed.cache_clear()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_drafter():
+    """Drafting follows the clock, and some tests count passes. So in this process it is off unless
+    a test asks for it. Returns the real default."""
+    name, hints()["default_drafter"] = hints()["default_drafter"], "none"
+    return name

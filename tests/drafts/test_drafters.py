@@ -10,7 +10,7 @@ from areno.api import ArenoError, SamplingParams
 from areno.engine.batches import bucket
 from areno.engine.sequence import SequenceState
 from areno.plugin import Drafter, Guess
-from areno.plugins.registry import installed
+from areno.plugins.registry import hints, installed
 from areno_drafts import pacing
 from areno_drafts.ngram import NgramDrafter
 from helpers import tiny
@@ -98,7 +98,10 @@ def test_a_model_guesses_what_it_would_say(ckpt, monkeypatch):
         assert guessed(drafter, SequenceState(2, [3, 10**6])) == [[]]
 
 
-def test_ngram_is_the_default_only_where_it_changes_no_bit(ckpt, family, backend, caplog):
+def test_ngram_is_the_default_only_where_it_changes_no_bit(
+    ckpt, family, backend, caplog, default_drafter, monkeypatch
+):
+    monkeypatch.setitem(hints(), "default_drafter", default_drafter)
     with opened(ckpt, dtype="float32") as trainer:
         assert isinstance(trainer._driver.engine.drafter, NgramDrafter) == (backend != "reference")
     with opened(ckpt, dtype="float32", runtime={"speculate": "none"}) as trainer:

@@ -71,15 +71,16 @@ def script(monkeypatch, reply_to):
         return submit(self, prompt, params, **options)
 
     def describing(requests, *rest):
-        rows[:] = [(each.params, len(each.logprobs) + len(each.drafted)) for each in requests]
+        rows[:] = [(each.params, len(each.logprobs), [*each.drafted]) for each in requests]
         return describe(requests, *rest)
 
     def sampling(logits, metadata):
         found = sample(logits, metadata)
-        for row, (settings, place) in enumerate(rows):
-            # A request left over from before the script has no line.
-            if id(settings) in lines and place < len(line := lines[id(settings)][1]):
-                found["tokens"][row] = token = line[place]
+        for row, (settings, sampled, drafted) in enumerate(rows):
+            # A request left over from before the script has no line, and nor has a wrong draft.
+            line = lines.get(id(settings), (None, []))[1][sampled:]
+            if len(drafted) < len(line) and line[: len(drafted)] == drafted:
+                found["tokens"][row] = token = line[len(drafted)]
                 temperature = torch.tensor([settings.logprob_temperature])
                 found["logprobs"][row] = ops.token_logprobs(
                     logits[row, None], temperature, torch.tensor([token])

@@ -19,9 +19,9 @@ from areno_drafts.estimates import Calibration, HitRate, PassCosts
 _DEEPEST = 15
 _LEAST_GAIN = 1.03
 _LEAST_CHANCE = 0.25  # even a row that the padding had room for costs its attention and its logits
-_OVERDRAFT_PASSES = 4
+_OVERDRAFT_PASSES, _CAPTURE_PASSES = 4, 1
 # A slow drafter must read each new prompt before it saves anything, so its account is larger.
-_ALLOWANCE, _MOST_SAVED_PASSES = {False: 0.01, True: 0.02}, {False: 10, True: 100}
+_ALLOWANCE, _MOST_SAVED_PASSES = {False: 0.01, True: 0.015}, {False: 10, True: 100}
 _PROBE_EVERY = 64  # passes, after which the choice not taken is measured again
 
 Sequences = Sequence[SequenceState]
@@ -83,7 +83,9 @@ class Pacer:
                 self._hit_rate.note(token == guess.token)
         if depth := max((len(guesses) for *_, guesses in self._guessed), default=0):
             self._token_costs.append(self._guess_seconds / depth / plain)
-        saved = (plain * (1 + accepted / rows) - seconds) * is_typical - self._guess_seconds
+        if not is_typical:  # recording a size's graph is paid once, and must not stop all drafting
+            seconds = max(seconds - _CAPTURE_PASSES * plain, plain)
+        saved = plain * (1 + accepted / rows) - seconds - self._guess_seconds
         self._balance = min(self._balance + saved, _MOST_SAVED_PASSES[self._is_slow] * plain)
         self._guessed, self._guess_seconds = [], 0.0
 
