@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import json
+import re
 import textwrap
 import time
 import urllib.request
@@ -33,7 +34,9 @@ class Work:
 
 def works(gsm8k: Path, small: str) -> dict[str, Work]:
     questions = [json.loads(line)["question"] for line in gsm8k.read_text().splitlines()]
-    typos = (" ".join(questions[at : at + 3]).replace(" the ", " teh ", 3) for at in (40, 50, 60))
+    # Shown a question, the model answers it and edits nothing. So these are only the statements.
+    stories = (re.sub(r"[^.]*\?", "", " ".join(questions[at : at + 4])) for at in (40, 50, 60))
+    typos = (each.replace(" the ", " teh ", 3) for each in stories)
     code = {
         "rename `predicate` to `wanted`": inspect.getsource(textwrap.indent),
         "rename `w` to `wrapper`": inspect.getsource(textwrap.shorten),

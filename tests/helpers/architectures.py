@@ -57,6 +57,17 @@ _NEEDED = {
     "n_shared_experts": 1,
 }
 _MOST_PARAMETERS = 20e6
+# These hybrids' default configs have only one kind of layer, or none of their multipliers.
+_CONVOLVING = {"layer_types": ["conv", "full_attention"]}
+HYBRIDS = {
+    "GraniteMoeHybridForCausalLM": {"layer_types": ["mamba", "attention"], "logits_scaling": 3.0},
+    "Lfm2ForCausalLM": _CONVOLVING | {"block_multiple_of": 8},
+    "FalconH1ForCausalLM": {"ssm_multipliers": [0.5, 0.7, 1.2, 0.9, 1.5], "mamba_rms_norm": True},
+}
+_CHANGES = HYBRIDS | {
+    "Lfm2MoeForCausalLM": _CONVOLVING,
+    "BambaForCausalLM": {"attn_layer_indices": [1]},
+}
 
 
 def _shrunk(settings, ids):
@@ -91,7 +102,8 @@ def _shrunk(settings, ids):
 def save(folder, name, **changes):
     """Saves a tiny random model of the class `name`. It raises if the recipe does not suit it."""
     kind = getattr(transformers, name)
-    settings = _shrunk(kind.config_class().to_dict(), itertools.count(3)) | changes
+    settings = _shrunk(kind.config_class().to_dict(), itertools.count(3))
+    settings |= _CHANGES.get(name, {}) | changes
     with torch.device("meta"):
         size = kind(kind.config_class.from_dict(copy.deepcopy(settings))).num_parameters()
     if size > _MOST_PARAMETERS:

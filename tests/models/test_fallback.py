@@ -55,16 +55,9 @@ def test_an_architecture_passes_the_conformance_kit(saved, name):
             check(folder)
 
 
-HYBRIDS = {
-    "GraniteMoeHybridForCausalLM": {"layer_types": ["mamba", "attention"], "logits_scaling": 3.0},
-    "Lfm2ForCausalLM": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
-    "FalconH1ForCausalLM": {"ssm_multipliers": [0.5, 0.7, 1.2, 0.9, 1.5], "mamba_rms_norm": True},
-}
-
-
-@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize("name", architectures.HYBRIDS)
 def test_a_hybrid_passes_the_conformance_kit_on_our_mixers_and_is_exact(tmp_path, name):
-    folder = architectures.save(tmp_path, name, **HYBRIDS[name])
+    folder = architectures.save(tmp_path, name)
     assert Source(folder).fallback == "transformers"
     for check in testing.CHECKS.values():
         check(folder)

@@ -58,6 +58,11 @@ def test_the_reference_ops_pass_the_conformance_kit_too(family, name, backend):
     testing.check_decoding(family(name, True))
 
 
+def test_the_conformance_kit_stays_in_fp32_where_bf16_is_the_default(family, monkeypatch):
+    monkeypatch.setattr("areno.hardware.device._cpu_dtype", lambda: "bfloat16")
+    testing.check_decoding(family("qwen3-moe", True))
+
+
 def test_the_conformance_kit_catches_a_wrong_router(family, monkeypatch):
     monkeypatch.setattr(Router, "weigh", lambda _, scores, chosen: 1.01 * scores.gather(1, chosen))
     with pytest.raises(AssertionError, match="logits"):

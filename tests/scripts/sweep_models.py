@@ -93,10 +93,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checks", nargs="+", choices=testing.CHECKS, default=[*testing.CHECKS])
     parser.add_argument("--names", nargs="+")
+    parser.add_argument("--processes", type=int, default=min(4, os.cpu_count()))
     args, found = parser.parse_args(), defaultdict(list)
     names = args.names or [name for name in architectures.CLASSES if hasattr(transformers, name)]
     os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
-    with ProcessPoolExecutor(min(4, os.cpu_count()), get_context("spawn")) as pool:
+    with ProcessPoolExecutor(args.processes, get_context("spawn")) as pool:
         outcomes = pool.map(partial(outcome, args.checks), names)
         for name, (row, details) in zip(names, outcomes, strict=True):
             print(f"{name}: {row}. {details[-900:]}", flush=True)

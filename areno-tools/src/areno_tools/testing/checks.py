@@ -34,8 +34,9 @@ _LIKELIHOOD = Loss(lambda batch: -batch.logprobs)
 
 
 def _on_cpu(runtime: Mapping[str, Any] = {}, **settings: Any) -> ArenoConfig:
-    """Returns a config for the CPU even where there is a GPU, as the tolerance assumes fp32."""
-    return ArenoConfig.model_validate({"runtime": {"device": "cpu", **runtime}, **settings})
+    """Returns a config for fp32 on the CPU, which the tolerance assumes, on any machine."""
+    runtime = {"device": "cpu", "dtype": "float32", **runtime}
+    return ArenoConfig.model_validate({"runtime": runtime, **settings})
 
 
 def check_reference(folder: Path, reference: nn.Module | None = None) -> None:
