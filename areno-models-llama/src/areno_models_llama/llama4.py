@@ -25,6 +25,7 @@ from areno.plugin import (
     Rotary,
     Router,
     SparseMLP,
+    WeightNames,
     activate,
     attend,
     linear,
@@ -33,7 +34,7 @@ from areno.plugin import (
 )
 
 _MLP = "model.layers.{}.feed_forward"
-_WEIGHT_NAMES = {
+_WEIGHT_NAMES: WeightNames = {
     **DENSE_WEIGHT_NAMES,
     **{
         f"layers.{{}}.mlp{ours}.{part}": names
