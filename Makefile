@@ -152,8 +152,10 @@ toolchains:
 	$(INSTALL) $(addprefix --editable ./,$(MEMBERS)) $(EXTRAS)
 	touch $@
 
+# torchvision is kept off the path: see tests/scripts/processor_oracle.py.
 .venv/.dev: .venv/.installed pyproject.toml
 	$(INSTALL) --group dev
+	$(INSTALL) --no-deps --upgrade --target .venv/oracle torchvision==0.28.0
 	touch $@
 
 .venv/.clients: .venv/.dev

@@ -1,8 +1,10 @@
 """Times a GRPO step of AReno, of TRL's GRPOTrainer and of Unsloth, in turn."""
 
 import argparse
+import tempfile
 from collections import defaultdict
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,8 +34,15 @@ def main() -> None:
     args = parser.parse_args()
     if not args.gsm8k.is_file():
         parser.error(f"{args.gsm8k} does not exist. Get it from openai/grade-school-math.")
-
     work = grpo_work.WORKS[args.work]
+    with tempfile.TemporaryDirectory() as folder:
+        if work.model == grpo_work.HYBRID:
+            harness.in_new_process("grpo_work:write_hybrid", folder)
+            work = replace(work, model=folder)
+        compare(work, args)
+
+
+def compare(work: grpo_work.Work, args: argparse.Namespace) -> None:
     questions = grpo_work.questions(args.gsm8k, work.prompts * args.steps, args.shots)
     rows = [{"prompt": text} for text in questions]
     flags = {

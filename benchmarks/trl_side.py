@@ -105,6 +105,7 @@ def grpo(
             generation_kwargs={"min_new_tokens": work.new_tokens} if work.is_full_length else None,
             temperature=1.0,
             beta=0.0,
+            router_aux_loss_coef=0.0,  # granite's config has one, though it has no experts
             shuffle_dataset=False,
             **common,
         )

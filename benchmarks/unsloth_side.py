@@ -12,7 +12,11 @@ import torch
 
 import trl_side
 
-PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+def projections(model: torch.nn.Module) -> list[str]:
+    """Returns what peft's "all-linear" would adapt."""
+    linears = (name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear))
+    return sorted({name.rpartition(".")[2] for name in linears} - {"lm_head"})
 
 
 def model_options(name: str, rank: int | None, common: dict[str, Any]) -> dict[str, Any]:
@@ -27,7 +31,7 @@ def model_options(name: str, rank: int | None, common: dict[str, Any]) -> dict[s
     )
     if rank:
         model = FastLanguageModel.get_peft_model(
-            model, rank, PROJECTIONS, lora_alpha=16, use_gradient_checkpointing=False
+            model, rank, projections(model), lora_alpha=16, use_gradient_checkpointing=False
         )
     return {"model": model, "processing_class": tokenizer}
 

@@ -33,6 +33,7 @@ SPECIALS = [
         "<channel|>",
     ),
     *("<image>", "</image>", "<slice>", "</slice>", "<image_id>", "</image_id>"),
+    "<|video_pad|>",
 ]
 
 
@@ -85,6 +86,7 @@ QWEN_VISION = {
         "initializer_range": 0.15,
     },
     "image_token_id": ID("<|image_pad|>"),
+    "video_token_id": ID("<|video_pad|>"),
     "vision_start_token_id": ID("<|vision_start|>"),
     "vision_end_token_id": ID("<|vision_end|>"),
 }

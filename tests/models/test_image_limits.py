@@ -87,7 +87,9 @@ def test_one_picture_at_two_sizes_is_two_images_in_any_spelling(qwen):
     images = shown(qwen, chat)
     assert [each.size for each in images] == [64, 16, 4]
     assert len({each.digest for each in images}) == 3
-    for_an_agent = with_data_urls({"prompt": [{"role": "user", "content": parts[:2]}]}, Path())
+    for_an_agent = with_data_urls(
+        {"prompt": [{"role": "user", "content": parts[:2]}]}, Path(), ["image"]
+    )
     assert [each.size for each in shown(qwen, for_an_agent["prompt"])] == [64, 16]
     with pytest.warns(UserWarning, match="Not used: an image's min_pixels and max_pixels"):
         assert [each.size for each in shown(qwen, chat, 0)] == [64] * 3

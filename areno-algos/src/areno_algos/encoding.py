@@ -213,7 +213,7 @@ def _turn(
     if tokens[: len(head)] != head:  # a token spans the seam, and generation could not produce it
         tokens = chat.encode_rendered(prompt, text)
     length = len(tokens) - len(head)
-    tokens = chat.with_images(tokens, list(Chat.images_in(messages)), messages=messages)
+    tokens = chat.with_images(tokens, list(Chat.visuals_in(messages)), messages=messages)
     return tokens, len(tokens) - length
 
 

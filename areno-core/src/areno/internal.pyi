@@ -35,9 +35,14 @@ from .batch.tokens import Coordinates as Coordinates
 from .batch.tokens import Image as Image
 from .batch.tokens import Marked as Marked
 from .batch.tokens import shared_length as shared_length
-from .chat.images import image_parts as image_parts
-from .chat.images import limits_of as limits_of
+from .chat.chat import TooLong as TooLong
+from .chat.images import MAX_PIXELS as MAX_PIXELS
+from .chat.images import file_of as file_of
+from .chat.images import kind_of as kind_of
+from .chat.images import options_of as options_of
 from .chat.images import read_picture as read_picture
+from .chat.images import source_of as source_of
+from .chat.images import visual_parts as visual_parts
 from .checkpoint.build import load_model as load_model
 from .checkpoint.chat import stop_at_end_of_turn as stop_at_end_of_turn
 from .checkpoint.export import output_path as output_path

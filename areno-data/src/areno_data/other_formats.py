@@ -63,5 +63,7 @@ def _looks_like(start: bytes, suffix: str) -> str | None:
             return None if is_named else f"a {own} file. Give its name that suffix."
         if kind.mime.startswith("image/") and suffix not in DOCUMENTS:
             return "an image. Name your images in the `image` column of a CSV or JSON Lines file."
+        if kind.mime.startswith("video/"):
+            return "a video. Name your videos in the `video` column of a CSV or JSON Lines file."
     found = next((what for pattern, what in patterns.items() if re.match(pattern, start)), None)
     return None if found and found.endswith(f" {suffix}.") else found

@@ -8,8 +8,18 @@ from functools import cached_property
 from itertools import groupby, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from areno.internal import Coordinates, Image, Marked, image_parts, limits_of, read_picture
+from areno.internal import (
+    MAX_PIXELS,
+    Coordinates,
+    Image,
+    Marked,
+    kind_of,
+    options_of,
+    read_picture,
+    visual_parts,
+)
 from areno.plugin import ArenoError, Chat
+from areno_models_common.videos import VideoReader
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -34,6 +44,15 @@ class PixelLimits(NamedTuple):
 
 class ImageReader(ABC):
     placeholder: int  # the token that a template writes for an image
+    videos: VideoReader | None = None
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return ("image", "video") if self.videos else ("image",)
+
+    @property
+    def placeholders(self) -> list[int]:
+        return [self.placeholder, *([self.videos.placeholder] if self.videos else [])]
 
     @abstractmethod
     def prepare(self, picture: "Picture", number: int, tokenizer: Any) -> Prepared:
@@ -57,15 +76,32 @@ class ImageReader(ABC):
         messages: Sequence[Mapping[str, Any]],
     ) -> list[int]:
         """Does the work of `Chat.with_images`."""
-        if (shown := tokens.count(self.placeholder)) != len(sources):
-            raise ArenoError(
-                f"The chat has {len(sources)} images, and its text has places for {shown}. Do not "
-                f"write {chat.tokenizer.decode([self.placeholder])} in its text."
-            )
-        parts = image_parts(messages)[first:] or [{}] * len(sources)
+        parts = visual_parts(messages)[first:] or [{"type": "image"}] * len(sources)
+        shown: dict[str, list[tuple[Any, dict[str, Any]]]] = {}
+        for source, part in zip(sources, parts, strict=True):
+            shown.setdefault(kind_of(part), []).append((source, options_of(part)))
+        if "video" in shown and not self.videos:
+            raise ArenoError("This model takes images, but no video. Give its frames as images.")
+        for kind, placeholder in zip(self.kinds, self.placeholders, strict=True):
+            if kind in shown and (places := tokens.count(placeholder)) != len(shown[kind]):
+                raise ArenoError(
+                    f"The chat has {len(shown[kind])} {kind}s, and its text has places for "
+                    f"{places}. Do not write {chat.tokenizer.decode([placeholder])} in its text."
+                )
+        if "image" in shown:
+            tokens = self._with_images(chat, tokens, shown["image"], first)
+        for source, options in shown.get("video", ()):
+            assert self.videos
+            tokens = self.videos.expand_first(chat, tokens, source, options)
+            chat.refuse_long(tokens, times=2)
+        return tokens
+
+    def _with_images(
+        self, chat: Chat, tokens: list[int], shown: list[tuple[Any, dict[str, Any]]], first: int
+    ) -> list[int]:
         images = (
-            self._tokens_of(source, number, chat.tokenizer, _limits_for(part, chat))
-            for number, (source, part) in enumerate(zip(sources, parts, strict=True), first)
+            self._tokens_of(source, number, chat.tokenizer, _limits_for(options, chat))
+            for number, (source, options) in enumerate(shown, first)
         )
         expanded: list[int] = []
         for is_image, run in groupby(tokens, lambda token: token == self.placeholder):
@@ -104,9 +140,14 @@ class ImageReader(ABC):
         return tokens
 
 
-def _limits_for(part: Mapping[str, Any], chat: Chat) -> PixelLimits | None:
+def _limits_for(options: Mapping[str, Any], chat: Chat) -> PixelLimits | None:
     """Returns None if the user has turned limits off. A part cannot exceed the user's limit."""
-    own, cap = PixelLimits(**limits_of(part)), chat.max_image_pixels
+    given = {key: options[key] for key in PixelLimits._fields if key in options}
+    for key, value in given.items():
+        if not (isinstance(value, int | float) and 1 <= value < math.inf):
+            raise ArenoError(f"an image's '{key}' is {value!r:.40}. Give a number of pixels.")
+    own = PixelLimits(**{key: min(int(value), MAX_PIXELS) for key, value in given.items()})
+    cap = chat.max_image_pixels
     if cap != 0:
         return own._replace(max_pixels=min(filter(None, (own.max_pixels, cap)), default=0))
     if any(own):

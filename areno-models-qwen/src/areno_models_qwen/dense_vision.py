@@ -32,7 +32,8 @@ from areno.plugin import (
     renamed,
 )
 from areno_models_qwen.sparse import sparse_mlp
-from areno_models_qwen.vision import QwenImageReader, encode_image
+from areno_models_qwen.video import Qwen2_5VideoReader, Qwen3VideoReader, QwenVideoReader
+from areno_models_qwen.vision import QwenImageReader, encode_image, run_tower
 
 
 def _configs(config: dict[str, Any], **rope: Any) -> tuple[Any, Any]:
@@ -45,6 +46,7 @@ def _configs(config: dict[str, Any], **rope: Any) -> tuple[Any, Any]:
 
 
 class Qwen2_5VL(ModelAdapter):
+    video_reader: type[QwenVideoReader] = Qwen2_5VideoReader
     weight_names = {
         **renamed(DENSE_WEIGHT_NAMES, "model.", "model.language_model."),
         "vision": "model",
@@ -61,11 +63,12 @@ class Qwen2_5VL(ModelAdapter):
         return Place(re.sub(r"^visual\.", "model.visual.", name))
 
     def image_reader(self, config: dict[str, Any], folder: Path) -> ImageReader:
-        return QwenImageReader(AutoConfig.for_model(**config), folder)
+        hf = AutoConfig.for_model(**config)
+        return QwenImageReader(hf, folder, self.video_reader(hf, folder))
 
 
 def _encode_in_levels(modules: Any, inputs: Any) -> Tensor:
-    output = modules.visual(inputs["pixel_values"], grid_thw=inputs["image_grid_thw"])
+    output = run_tower(modules, inputs)
     return torch.cat([output.pooler_output, *output.deepstack_features], dim=1)
 
 
@@ -98,6 +101,8 @@ class DeepStackDecoder(Decoder):
 
 
 class Qwen3VL(Qwen2_5VL):
+    video_reader = Qwen3VideoReader
+
     def build(self, config: dict[str, Any]) -> Decoder:
         text, tower = _configs(config, mrope_section=(24, 20, 20))
         biases = dict.fromkeys(("qkv_bias", "out_bias"), text.attention_bias)

@@ -9,7 +9,9 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModel, Qwen2VLImageProcessorPil
 
 from areno.plugin import Decoder, ImageReader, ModelAdapter, PixelLimits, Prepared, Vision, renamed
+from areno_models_common.videos import VideoReader
 from areno_models_qwen.hybrid import WEIGHT_NAMES, hybrid_decoder
+from areno_models_qwen.video import Qwen3VideoReader
 
 TEXT_WEIGHT_NAMES = renamed(WEIGHT_NAMES, "model.", "model.language_model.")
 # The published processors allow 16,384 tokens. This many leave room for a question in a prompt.
@@ -17,8 +19,8 @@ _DEFAULT_IMAGE_TOKENS = 768
 
 
 class QwenImageReader(ImageReader):
-    def __init__(self, hf: Any, folder: Path) -> None:
-        self.placeholder = hf.image_token_id
+    def __init__(self, hf: Any, folder: Path, videos: VideoReader) -> None:
+        self.placeholder, self.videos = hf.image_token_id, videos
         self._merge, self._folder = hf.vision_config.spatial_merge_size, folder
 
     @cached_property
@@ -46,8 +48,15 @@ class QwenImageReader(ImageReader):
         return Prepared([self.placeholder] * len(grid), inputs, grid)
 
 
+def run_tower(modules: Any, inputs: Any) -> Any:
+    pixels = inputs["pixel_values"]
+    if "mean" in inputs:  # a video's frames wait as bytes, in a quarter of the memory
+        pixels = (pixels - inputs["mean"]) / inputs["std"]
+    return modules.visual(pixels, grid_thw=inputs["image_grid_thw"])
+
+
 def encode_image(modules: Any, inputs: Any) -> Tensor:
-    return modules.visual(inputs["pixel_values"], grid_thw=inputs["image_grid_thw"]).pooler_output
+    return run_tower(modules, inputs).pooler_output
 
 
 class Qwen3_5WithVision(ModelAdapter):
@@ -59,7 +68,8 @@ class Qwen3_5WithVision(ModelAdapter):
         return hybrid_decoder(hf.text_config, hf.tie_word_embeddings, vision)
 
     def image_reader(self, config: dict[str, Any], folder: Path) -> ImageReader:
-        return QwenImageReader(AutoConfig.for_model(**config), folder)
+        hf = AutoConfig.for_model(**config)
+        return QwenImageReader(hf, folder, Qwen3VideoReader(hf, folder))
 
 
 QWEN3_5_WITH_VISION = Qwen3_5WithVision()

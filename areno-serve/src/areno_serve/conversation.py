@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
+from areno.internal import kind_of
 from areno.plugin import ArenoError, Chat
 from areno_serve.errors import ApiError
 from areno_serve.fields import Fields, Name
@@ -15,7 +16,7 @@ Ending = Literal["new reply", "open message", "nothing"]  # what a prompt ends w
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Wanted = Effort | Literal["default"] | None  # "default" turns reasoning on, and sets no effort
 MAX_PARTS = 16384  # content parts and tool calls, in all of a request's messages
-_UNSEEN_IMAGE = "[The tool returned an image, which you cannot see.]"
+_KINDS = {"image": "an image", "video": "a video"}
 _ROLES = ("system", "user", "assistant", "tool")
 # Clients send replies back with additions of their own, which no template is meant to see.
 _FIELDS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "is_error")
@@ -47,7 +48,7 @@ def _check(messages: Iterable[Any]) -> None:
         if message["role"] not in _ROLES:
             raise ArenoError(f"its role must be one of {', '.join(_ROLES)}.")
         if message["role"] == "assistant" and isinstance(message["content"], list):
-            raise ArenoError("an assistant message cannot have images.")
+            raise ArenoError("an assistant message cannot have images or video.")
         if not all(isinstance(message.get(key, ""), str) for key in ("name", "tool_call_id")):
             raise ArenoError("its 'name' and 'tool_call_id' must be text.")
 
@@ -120,20 +121,27 @@ class Conversation:
         if self.tool_choice not in ("auto", "none") and not self.callable_tools:
             raise ApiError("'tool_choice' asks for a tool that is not in 'tools'.", "tool_choice")
 
-    def without_tool_images(self) -> "Conversation":
-        """Puts a note in place of each image that a tool returned. A coding client keeps such an
-        image in its history, so to refuse it would end the session."""
+    def with_tool_results_of(self, kinds: Collection[str]) -> "Conversation":
+        """Puts a note in place of a tool's image or video, unless it is of one of `kinds`. A coding
+        client keeps such a part in its history, so to refuse it would end the session."""
+        notes = dict.fromkeys(self.notes)
 
-        def as_text(message: Message) -> Message:
-            if message["role"] != "tool" or not isinstance(parts := message["content"], list):
-                return message
-            texts = [part["text"] if part["type"] == "text" else _UNSEEN_IMAGE for part in parts]
-            return message | {"content": "\n".join(texts)}
+        def shown(part: Message) -> Message:
+            if (kind := kind_of(part)) in ("", *kinds):
+                return part
+            notes[f"Not shown: {_KINDS[kind]} from a tool, as this model takes no {kind}s"] = None
+            return {
+                "type": "text",
+                "text": f"[The tool returned {_KINDS[kind]}, which you cannot see.]",
+            }
 
-        if (messages := [*map(as_text, self.messages)]) == self.messages:
-            return self
-        note = "Not shown: an image from a tool, as this model takes no images"
-        return replace(self, messages=messages, notes=[*self.notes, note])
+        messages = [
+            dict(Chat.read_messages([each | {"content": [*map(shown, each["content"])]}])[0])
+            if each["role"] == "tool" and isinstance(each["content"], list)
+            else each
+            for each in self.messages
+        ]
+        return replace(self, messages=messages, notes=[*notes])
 
     @property
     def callable_tools(self) -> list[Function]:

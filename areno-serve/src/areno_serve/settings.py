@@ -25,7 +25,7 @@ class ListenerSettings(BaseModel, use_attribute_docstrings=True):
     allow_host: Annotated[Repeated, NOT_SECRET] = ()
     """With no key on loopback, also answer under this host name; * is any. Repeatable."""
     fetch_images: bool = False
-    """Fetch the image URLs that clients send."""
+    """Fetch the image and video URLs that clients send."""
     default_max_tokens: Count | None = None
     """The longest response, for requests that set no limit. Default: the rest of the context."""
     max_queue: Count = 1024

@@ -47,7 +47,7 @@ _SHAPE_REPLIES = (
     *("max_new_tokens", "temperature", "top_p", "top_k", "n_samples", "seed"),
     *("system_prompt", "disable_thinking", "chat_template", "add_tool_markup", "tool_parser"),
     *("dtype", "quantize", "reward", "reward_fn_path", "reward_ckpt", "reward_whole_turn"),
-    *("reward_label", "max_image_pixels"),
+    *("reward_label", "max_image_pixels", "max_video_tokens", "max_video_frames"),
 )
 
 

@@ -60,7 +60,7 @@ def test_a_documents_text_is_read(place, part, title):
         ({"type": "resource", "resource": {"uri": "a", "blob": "AA=="}}, "'resource'"),
         ({"type": "input_audio", "input_audio": {"data": "AA=="}}, "'input_audio'"),
         ({"type": "audio", "data": "AA==", "mimeType": "audio/wav"}, "'audio'"),
-        ({"type": "video_url", "video_url": {"url": "a.mp4"}}, "'video_url'"),
+        ({"type": "audio_url", "audio_url": {"url": "a.wav"}}, "'audio_url'"),
     ],
 )
 def test_any_other_attachment_is_refused_by_name(place, part, words):
@@ -79,6 +79,7 @@ def test_an_unknown_block_in_a_tool_result_is_refused_by_name():
         [{"type": "file", "file": "a.txt"}, {"type": "folder", "name": "b"}],
         {"type": "document", "data": {"pages": 3}},
         {"type": "video", "source": "camera", "seconds": 9},
+        [{"type": "video", "url": "https://example.com/watch", "title": "A search's result"}],
     ],
 )
 def test_a_tools_data_that_has_a_type_stays_json(data):

@@ -4,6 +4,7 @@ A marked token is an `int` that equals only a token with the same content. So co
 caches equal prefixes handles such tokens correctly without knowing about them.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -18,11 +19,15 @@ Coordinates = tuple[int, int, int]
 
 @dataclass(frozen=True, eq=False)
 class Image:
+    """A picture, or those frames of a video that a vision tower encodes together."""
+
     digest: int  # a hash of the pixels
     inputs: Mapping[str, Any]  # the inputs of the model's vision tower
     size: int  # in tokens
     # `grid` gives each token's coordinates relative to the first. None means sequential, as text.
     grid: Sequence[Coordinates] | None = None
+    is_continued: bool = False  # the next image's `grid` is relative to the same position
+    is_video: bool = False
 
 
 class Marked(int):
@@ -67,8 +72,10 @@ def image_left(token: int) -> int:
 
 def about_images(tokens: Sequence[int]) -> str:
     """Returns a sentence for the error that `tokens` are too many, or "" if they show no image."""
-    count = sum(isinstance(token, Marked) and bool(token.image) for token in tokens)
-    return f" Images take {count} of its tokens; --max-image-pixels shrinks them." if count else ""
+    counts = Counter(t.image.is_video for t in tokens if isinstance(t, Marked) and t.image)
+    advice = {False: "Images take {} of its tokens; --max-image-pixels shrinks them."}
+    advice[True] = "Video takes {} of its tokens; --max-video-tokens shrinks it."
+    return "".join(f" {advice[is_video].format(count)}" for is_video, count in counts.items())
 
 
 def coordinates_of(tokens: Sequence[int]) -> list[Coordinates] | None:
@@ -81,7 +88,8 @@ def coordinates_of(tokens: Sequence[int]) -> list[Coordinates] | None:
         if isinstance(token, Marked) and token.image and (grid := token.image.grid):
             time, row, column = grid[token.offset]
             found.append((position + time, position + row, position + column))
-            position += 0 if image_left(token) else 1 + max(map(max, grid))
+            if not (image_left(token) or token.image.is_continued):
+                position += 1 + max(map(max, grid))
         else:
             found.append((position, position, position))
             position += 1

@@ -11,7 +11,7 @@ from areno.base.errors import ArenoError
 from areno.batch.tokens import about_images, ids_of
 from areno.chat.coverage import Coverage, Note
 from areno.chat.detokenizer import Detokenizer
-from areno.chat.images import ImageExpander, images_in
+from areno.chat.images import ImageExpander, visuals_in
 from areno.chat.messages import read_chat, weight_of
 from areno.chat.nesting import shallow
 from areno.chat.quoting import encode_quoted, quote_marks, unquoted
@@ -48,7 +48,7 @@ class Chat:
     # These need no model, so they may be called on the class.
     read_messages = staticmethod(read_chat)
     check_nesting = staticmethod(shallow)
-    images_in = staticmethod(images_in)
+    visuals_in = staticmethod(visuals_in)
     about_images = staticmethod(about_images)
     prefill_of = staticmethod(prefill_of)
     weight_of = staticmethod(weight_of)
@@ -64,15 +64,19 @@ class Chat:
         **template_options: Any,
     ) -> None:
         self.tokenizer, self.eos_ids, self.image_reader = tokenizer, eos_ids, image_reader
-        placeholder = ""
+        placeholders: list[int] = []
         with suppress(ArenoError):  # a model whose image processor is missing still reads text
-            placeholder = self.decode([image_reader.placeholder]) if image_reader else ""
-        self.chat_template = ChatTemplate(tokenizer, eos_ids, placeholder)
+            placeholders = image_reader.placeholders if image_reader else []
+        texts = [self.decode([token]) for token in placeholders]
+        self.chat_template = ChatTemplate(tokenizer, eos_ids, [*filter(None, texts)])
         # Called with a remark for each part of a chat that does not reach the tokens as written.
         self.note: Note = warnings.warn
         self.token_limit: int | None = None  # a huge text that is over it raises `TooLong`
         self.thinking_disabled = False  # the user has turned it off, and not just the template
-        self.max_image_pixels: int | None = None  # as the flag of that name
+        # These are as the flags of the same names.
+        self.max_image_pixels: int | None = None
+        self.max_video_tokens: int | None = None
+        self.max_video_frames: int | None = None
         self._options: Mapping[str, Any] = template_options
 
     def with_options(self, options: Mapping[str, Any], note: Note | None = None) -> Self:
@@ -95,6 +99,11 @@ class Chat:
     @property
     def template(self) -> str:
         return self.chat_template.text
+
+    @property
+    def visual_kinds(self) -> tuple[str, ...]:
+        """Returns which of "image" and "video" the model takes."""
+        return self.image_reader.kinds if self.image_reader else ()
 
     def tool_parser(self, name: str | None = None) -> ToolParser | None:
         """Returns the parser called `name`, or else the installed one that suits the template."""
@@ -125,7 +134,7 @@ class Chat:
         self.check_coverage(messages[: len(messages) - is_prefilled], tools)
         text = self.continued(messages, tools) if is_prefilled else self.render(messages, tools)
         self.note_quotes(text)
-        return self.with_images(self.encode_rendered(text), list(images_in(messages)), 0, messages)
+        return self.with_images(self.encode_rendered(text), list(visuals_in(messages)), 0, messages)
 
     def coverage(self, series: str = "a", strict: bool = False) -> Coverage:
         return Coverage(self.chat_template, self.note, series, strict)
@@ -163,12 +172,12 @@ class Chat:
     def with_images(
         self, tokens: list[int], sources: Sequence[Any], first: int = 0, messages: Messages = ()
     ) -> list[int]:
-        """Expands each image placeholder in `tokens`. `first` counts the chat's earlier images.
-        The chat's `messages` give each image its own limits."""
+        """Expands the placeholder of each image and video in `tokens`. `first` counts the chat's
+        earlier ones. The chat's `messages` give each its kind and its own limits."""
         if not sources:
             return tokens
         if not self.image_reader:
-            raise ArenoError("This model takes no images.")
+            raise ArenoError("This model takes no images or video.")
         return self.image_reader.expand(self, tokens, sources, first, messages)
 
     def encode(self, text: str) -> list[int]:

@@ -1,4 +1,4 @@
-"""Documents and other attachments in a message. A model is shown only their text and images."""
+"""Documents and other attachments in a message. A model is shown their text and visual parts."""
 
 import base64
 import mimetypes

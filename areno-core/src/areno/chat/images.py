@@ -1,9 +1,8 @@
-"""Images in messages: finding and reading them."""
+"""Images and videos in messages, which together are the visual parts: finding and reading them."""
 
 import base64
 import hashlib
 import io
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -15,42 +14,73 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 40_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_LIMIT_KEYS = ("min_pixels", "max_pixels")
+_KINDS = {form.format(k): k for k in ("image", "video") for form in ("{}", "{}_url", "input_{}")}
 
 
 class ImageExpander(Protocol):
     """What core needs of a family's `ImageReader`, which areno-models-common defines."""
 
     @property
-    def placeholder(self) -> int: ...
+    def kinds(self) -> tuple[str, ...]: ...
+
+    @property
+    def placeholders(self) -> list[int]: ...
 
     @property
     def expand(self) -> Callable[..., list[int]]: ...
 
 
-def is_image(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url", "input_image")
+def kind_of(part: Any) -> str:
+    """Returns "image" or "video" for a visual part, and "" for any other."""
+    return _KINDS.get(str(part.get("type")), "") if isinstance(part, Mapping) else ""
 
 
-def image_parts(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+def is_visual(part: Any) -> bool:
+    return bool(kind_of(part))
+
+
+def visual_parts(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     contents = (message.get("content") for message in messages)
-    return [part for each in contents if isinstance(each, list) for part in each if is_image(part)]
+    return [part for each in contents if isinstance(each, list) for part in each if is_visual(part)]
 
 
-def images_in(messages: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
-    for part in image_parts(messages):
-        source = next((part[k] for k in ("image", "image_url", "url", "path") if part.get(k)), None)
-        yield source["url"] if isinstance(source, Mapping) and "url" in source else source
+def visuals_in(messages: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
+    return map(source_of, visual_parts(messages))
 
 
-def limits_of(part: Mapping[str, Any]) -> dict[str, int]:
-    """Returns the `min_pixels` and `max_pixels` that an image part has, or its `image_url`."""
-    fields = {**url, **part} if isinstance(url := part.get("image_url"), Mapping) else part
-    given = {key: fields[key] for key in _LIMIT_KEYS if fields.get(key) is not None}
-    for key, value in given.items():
-        if not (isinstance(value, int | float) and 1 <= value < math.inf):
-            raise ArenoError(f"an image's '{key}' is {value!r:.40}. Give a number of pixels.")
-    return {key: min(int(value), MAX_PIXELS) for key, value in given.items()}
+def source_of(part: Mapping[str, Any]) -> Any:
+    """Returns a visual part's file or data, or None. A video may be a list of its frames."""
+    source = next(filter(None, map(part.get, _source_keys(part))), None)
+    return source["url"] if isinstance(source, Mapping) and "url" in source else source
+
+
+def options_of(part: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what else a visual part says, such as `max_pixels`, beside its URL or not."""
+    fields = (
+        {**url, **part} if isinstance(url := part.get(f"{kind_of(part)}_url"), Mapping) else part
+    )
+    others = fields.keys() - {"type", "source", "value", *_source_keys(part)}
+    return {key: value for key, value in fields.items() if key in others and value is not None}
+
+
+def with_source(part: Mapping[str, Any], source: Any) -> dict[str, Any]:
+    """Returns `part` with another source, in the form that `transformers` reads."""
+    return {"type": kind_of(part), kind_of(part): source} | options_of(part)
+
+
+def _source_keys(part: Mapping[str, Any]) -> tuple[str, ...]:
+    return kind_of(part), f"{kind_of(part)}_url", "url", "path"
+
+
+def file_of(source: Any) -> Any:
+    """Returns the bytes of a `data:` URL, or those or the path in a dict of `datasets`."""
+    if isinstance(source, Mapping):
+        source = source.get("bytes") or source.get("path")
+    if isinstance(source, str) and source.startswith("data:"):
+        return base64.b64decode(source.partition(",")[2])
+    if isinstance(source, str) and "://" in source:
+        raise ValueError("URLs are not fetched. Give a file, or a data: URL")
+    return source
 
 
 def read_picture(source: Any) -> tuple["Picture", int]:
@@ -60,13 +90,7 @@ def read_picture(source: Any) -> tuple["Picture", int]:
     import PIL.ImageOps
 
     try:
-        if isinstance(source, Mapping):
-            source = source.get("bytes") or source.get("path")
-        if isinstance(source, str) and source.startswith("data:"):
-            source = base64.b64decode(source.partition(",")[2])
-        elif isinstance(source, str) and "://" in source:
-            raise ValueError("URLs are not fetched. Give a file, or a data: URL")
-        if not isinstance(source, PIL.Image.Image):
+        if not isinstance(source := file_of(source), PIL.Image.Image):
             file = io.BytesIO(source if isinstance(source, bytes) else Path(source).read_bytes())
             source = PIL.Image.open(file, formats=_FORMATS)
         if source.width * source.height > MAX_PIXELS:
@@ -87,15 +111,16 @@ def read_picture(source: Any) -> tuple["Picture", int]:
     return picture, int.from_bytes(digest.digest())
 
 
-def data_url(source: Any) -> str:
-    """Returns `source` as a `data:` URL. A file keeps its own bytes, because re-encoding a
-    photograph as PNG would make it many times larger."""
-    if isinstance(source, Mapping):
-        source = source.get("bytes") or source.get("path")
+def data_url(source: Any, kind: str = "image") -> Any:
+    """Returns `source` as a `data:` URL, or a list of frames as a list of them. A file keeps its
+    own bytes, because re-encoding a photograph as PNG would make it many times larger."""
+    if isinstance(source, list):
+        return [*map(data_url, source)]
     if isinstance(source, str) and source.startswith("data:"):
         return source
+    source = file_of(source)
     if not isinstance(source, str | Path | bytes):
         read_picture(source)[0].save(file := io.BytesIO(), "PNG")
         source = file.getvalue()
     content = source if isinstance(source, bytes) else Path(source).read_bytes()
-    return f"data:image/*;base64,{base64.b64encode(content).decode()}"
+    return f"data:{kind}/*;base64,{base64.b64encode(content).decode()}"

@@ -14,7 +14,7 @@ from typing import Any, NotRequired, TypedDict, cast
 
 from areno.base.errors import ArenoError
 from areno.chat.documents import is_attachment, opened
-from areno.chat.images import is_image, limits_of
+from areno.chat.images import is_visual, kind_of, source_of, with_source
 from areno.chat.nesting import shallow, too_deep
 from areno.chat.tool_parsers import read_json
 
@@ -35,7 +35,7 @@ class Message(TypedDict):
     Fields that are not listed here are kept for the template."""
 
     role: str
-    content: str | list[dict[str, Any]]  # a list only if it holds an image
+    content: str | list[dict[str, Any]]  # a list only if it holds an image or a video
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[Call]]
     tool_call_id: NotRequired[str]
@@ -235,19 +235,23 @@ def _checked_blocks(content: Any) -> Any:
 
 
 def _is_typed_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and (part.get("type") in _TEXT_PARTS or is_image(part))
+    if not isinstance(part, Mapping):
+        return False
+    if kind_of(part) == "video":  # a search's result may be of that type, and have a `url`
+        return bool(source_of({**part, "url": None, "path": None}))
+    return part.get("type") in _TEXT_PARTS or is_visual(part)
 
 
 def _shown_part(part: Fields) -> Fields:
-    """Returns a text part or an image part. An image keeps its source as `images_in` finds it."""
-    if is_image(part):
+    """Returns a text part, or a visual part with its source where `source_of` finds it."""
+    if is_visual(part):
         if isinstance(source := part.get("source"), Mapping):
             inline = f"data:{source.get('media_type')};base64,{source.get('data')}"
-            return {"type": "image", "image": source.get("url") or inline} | limits_of(part)
-        return part | {"type": "image", "image": part["value"]} if "value" in part else part
+            return with_source(part, source.get("url") or inline)
+        return with_source(part, part["value"]) if "value" in part else part
     text = _first(part, "text", "value", "refusal", "content")
     if part.get("type", "text") not in _TEXT_PARTS:
-        raise ArenoError(f"a part of type '{part['type']}' is not supported, only text and images.")
+        raise ArenoError(f"a part of type '{part['type']}' is not text, an image or a video.")
     is_data = "type" not in part and part.keys() != {"text"}
     if is_data or not isinstance(text, str | int | float):
         raise ArenoError(
@@ -261,7 +265,7 @@ def _shown_part(part: Fields) -> Fields:
 def _joined(parts: list[Fields]) -> str | list[Fields]:
     # Anthropic cuts a sentence into parts where a citation starts and ends.
     separator = "" if any([part.pop("is_cited", False) for part in parts]) else "\n"  # noqa: C419
-    return parts if any(map(is_image, parts)) else separator.join(part["text"] for part in parts)
+    return parts if any(map(is_visual, parts)) else separator.join(part["text"] for part in parts)
 
 
 def _text(content: Any) -> str:

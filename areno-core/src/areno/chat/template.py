@@ -14,7 +14,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from areno.base.errors import ArenoError
-from areno.chat.images import images_in, is_image
+from areno.chat.images import kind_of, source_of
 from areno.chat.late_system import fold_late_systems, joined
 from areno.chat.quoting import quote_marks, quoted
 from areno.chat.replies import opens_reasoning, reasoning_markers, reply_in
@@ -50,9 +50,9 @@ class ChatTemplate:
         self,
         tokenizer: "PreTrainedTokenizerBase",
         eos_ids: Iterable[int] = (),
-        image_placeholder: str = "",
+        placeholders: Sequence[str] = (),
     ) -> None:
-        self._tokenizer, self._image_placeholder = tokenizer, image_placeholder
+        self._tokenizer, self._placeholders = tokenizer, placeholders
         self._eos_ids = frozenset(eos_ids)
 
     @property
@@ -216,9 +216,8 @@ class ChatTemplate:
 
     @cached_property
     def _quoted_in_replies(self) -> re.Pattern[str]:
-        """Adds the image's placeholder, which a model may sample though its reply has no image."""
-        patterns = self._turn_markers.pattern, re.escape(self._image_placeholder)
-        return re.compile("|".join(filter(None, patterns)))
+        """Adds the placeholders of images and videos, which a model may sample in a reply."""
+        return re.compile(f"{self._turn_markers.pattern}|{_any_of(self._placeholders)}")
 
     @cached_property
     def _shows_two_systems(self) -> bool:
@@ -302,8 +301,10 @@ class ChatTemplate:
 def _content(content: Any, as_parts: bool) -> Any:
     if isinstance(content, str):
         return [{"type": "text", "text": content}] if as_parts else content
-    sources = images_in([{"content": content}])
-    return [{"type": "image", "image": next(sources)} if is_image(p) else p for p in content]
+    return [
+        {"type": kind, kind: source_of(part)} if (kind := kind_of(part)) else part
+        for part in content
+    ]
 
 
 def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:

@@ -9,12 +9,11 @@ from areno.base.errors import ArenoError
 from areno.batch.sequences import TrainSequence
 from areno.batch.tokens import about_images, shared_length
 from areno.chat.chat import Chat
-from areno.data.image_columns import column_images, shows_images, with_images
+from areno.data.image_columns import VISUAL_COLUMNS, column_sources, kinds_shown, with_visuals
 from areno.data.layouts import ColumnMapper, is_chat, template_options_of, tools_of, without_padding
 from areno.data.rows import REPLY_KEYS, Row, Rows, SkipRow, errors_at
 
 _OPTION_KEYS = ("chat_template_kwargs", "enable_thinking")
-_IMAGE_KEYS = ("image", "images")
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Example:
     index: int
     place: str  # its file and line, for messages
     sequences: list[TrainSequence]  # as the algorithm encoded the row
-    image_folder: Path | None = None  # where its images lie, if the model is shown any
+    image_folder: Path | None = None  # where its images and videos lie, if the model is shown any
     notes: Collection[str] = ()
     unused_columns: Collection[str] = ()
     session: str = ""  # the client's session id, in online RL
@@ -80,7 +79,7 @@ class Encoder:
             row, origins = self.columns.traced(written, self.chat.chat_template.is_rendered)
             row = without_padding(row) if rows.is_padded(index) else row
             options = template_options_of(row)
-            shown, image_folder = self._with_images(row, rows.folder(index), notes.append)
+            shown, kinds = self._with_visuals(row, rows.folder(index), notes.append)
             watched = _WatchedRow(shown)
             chat = self.chat.with_options(options, notes.append)
             chat.token_limit = self.limit
@@ -98,29 +97,32 @@ class Encoder:
             *watched.read,
             *self.reward_keys,
             *_OPTION_KEYS,
-            *(_IMAGE_KEYS if image_folder else ()),
+            *(key for kind in kinds for key in VISUAL_COLUMNS[kind]),
         }
         keys -= set() if tools_of(row) or not row.get("tools") else {"tools"}
         used = {column for key in keys for column in origins.get(key, ())}
         unused = [str(name) for name in written if name not in used and _has_value(written[name])]
-        return Example(row, index, place, sequences, image_folder, dict.fromkeys(notes), unused)
+        folder = rows.folder(index) if kinds else None
+        return Example(row, index, place, sequences, folder, dict.fromkeys(notes), unused)
 
-    def _with_images(
+    def _with_visuals(
         self, row: Row, folder: Path, note: Callable[[str], None]
-    ) -> tuple[Row, Path | None]:
-        has_column = any(map(row.get, _IMAGE_KEYS))
-        if not self.chat.image_reader:
-            if has_column and column_images(row, folder):
-                note("Warning: the rows have images, and this model takes none")
-            return row, None
-        if shows_images(shown := with_images(row, folder)):
-            return shown, folder
-        if has_column:
-            note(
-                "Warning: some rows' `image` is not shown to the model. It must be a file or a "
-                "data: URL, beside a `prompt` or `messages`"
-            )
-        return shown, None
+    ) -> tuple[Row, set[str]]:
+        """Returns the row as the model is shown it, and the kinds of visual parts in that."""
+        taken = self.chat.visual_kinds
+        shown = with_visuals(row, folder, taken)
+        kinds = kinds_shown(shown) if taken else set()
+        for kind, columns in VISUAL_COLUMNS.items():
+            if kind in kinds or not any(map(row.get, columns)):
+                continue
+            if kind in taken:
+                note(
+                    f"Warning: some rows' `{kind}` is not shown to the model. It must be a file or "
+                    "a data: URL, beside a `prompt` or `messages`"
+                )
+            elif column_sources(row, kind, folder):
+                note(f"Warning: the rows have {kind}s, and this model takes none")
+        return shown, kinds
 
     def _check_rendered_prompt(self, row: Row, read: set[str]) -> None:
         """Refuses messages after a rendered prompt, as the template would wrap that once more."""

@@ -1,110 +1,126 @@
-"""Image columns. A row's `image` or `images` go into its chats, from files beside the dataset."""
+"""A row's `image` and `video` columns go into its chats, from files beside the dataset."""
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from areno.base.errors import ArenoError
 from areno.chat.chat import as_chat
-from areno.chat.images import data_url, images_in, is_image, limits_of
+from areno.chat.images import data_url, kind_of, options_of, source_of, visual_parts, with_source
 from areno.data.rows import Row
 
+VISUAL_COLUMNS = {"image": ("images", "image"), "video": ("videos", "video")}
 _CHAT_KEYS = ("prompt", "messages", "chosen", "rejected")
-_MARKER = "<image>"
-_FILE = re.compile(
-    r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?|svg|avif|heic)($|\?)", re.IGNORECASE
-)
+_SUFFIXES = {
+    "image": "png|jpe?g|webp|gif|bmp|tiff?|svg|avif|heic",
+    "video": "mp4|m4v|mov|mkv|webm|avi|gif|mpe?g|flv|wmv|ogv|3gp",
+}
 
 
-def column_images(row: Row, folder: Path) -> list[Any]:
-    """Returns the row's images, or none if the column holds other data, such as a Docker image."""
-    found = row.get("images") or row.get("image") or []
+def column_sources(row: Row, kind: str, folder: Path) -> list[Any]:
+    """Returns the row's images or videos, or none if the column holds other data, such as a Docker
+    image's name."""
+    found: Any = next(filter(None, map(row.get, VISUAL_COLUMNS[kind])), [])
     found = found if isinstance(found, list) else [found]
-    are_images = found and (
-        any(
-            not isinstance(each, str) or _FILE.search(each) or _is_file(folder / each)
-            for each in found
-        )
-        or any(_MARKER in repr(row.get(key)) for key in _CHAT_KEYS)
+    if kind == "video" and found and all(map(_is_frame, found)):
+        return [found]
+    are_sources = any(_is_source(each, kind, folder) for each in found) or (
+        found and any(f"<{kind}>" in repr(row.get(key)) for key in _CHAT_KEYS)
     )
-    return found if are_images else []
+    return found if are_sources else []
 
 
-def with_images(row: Row, folder: Path) -> Row:
+def with_visuals(row: Row, folder: Path, kinds: Iterable[str]) -> Row:
     """Puts the row's images at its empty image parts or `<image>` markers, or else before the first
-    user message's text."""
-    shown, images = dict(row), column_images(row, folder)
-    for key in _CHAT_KEYS:
-        if row.get(key) and (isinstance(row[key], list) or (key == "prompt" and images)):
-            chat = as_chat(row[key])
+    user message's text. It does the same for videos, if they are among `kinds`."""
+    shown, given = dict(row), {kind: column_sources(row, kind, folder) for kind in kinds}
+    markers = [f"<{kind}>" for kind, sources in given.items() if sources]
+    for key in _CHAT_KEYS if given else ():
+        if row.get(key) and (isinstance(row[key], list) or (key == "prompt" and markers)):
+            chat = [m | {"content": _parts(m["content"], markers)} for m in as_chat(row[key])]
             if any(message["role"] == "user" for message in chat):
-                shown[key] = _filled(chat, images, folder)
+                for kind, sources in reversed(given.items()):
+                    _fill(chat, kind, sources, folder)
+                shown[key] = chat
     return shown
 
 
-def shows_images(row: Row) -> bool:
-    return any([*images_in(row[key])] for key in _CHAT_KEYS if isinstance(row.get(key), list))
+def kinds_shown(row: Row) -> set[str]:
+    chats = (row[key] for key in _CHAT_KEYS if isinstance(row.get(key), list))
+    return {kind_of(part) for chat in chats for part in visual_parts(chat)}
 
 
-def with_data_urls(row: Row, folder: Path) -> Row:
-    """Turns a prompt with images into a chat that can be sent to an OpenAI endpoint as it is."""
-    chat = with_images(row, folder).get("prompt")
-    if not (isinstance(chat, list) and shows_images({"prompt": chat})):
+def with_data_urls(row: Row, folder: Path, kinds: Iterable[str]) -> Row:
+    """Turns a prompt with visual parts into a chat that can go to an OpenAI endpoint as it is."""
+
+    def for_request(part: Row) -> Row:
+        key, url = f"{kind_of(part)}_url", data_url(source_of(part), kind_of(part))
+        return {"type": key, key: {"url": url}} | options_of(part)
+
+    chat = with_visuals(row, folder, kinds).get("prompt")
+    if not (isinstance(chat, list) and visual_parts(chat)):
         return row
     for message in (message for message in chat if isinstance(message["content"], list)):
-        message["content"] = [
-            {"type": "image_url", "image_url": {"url": data_url(p["image"])}} | limits_of(p)
-            if is_image(p)
-            else p
-            for p in message["content"]
-        ]
+        message["content"] = [for_request(p) if kind_of(p) else p for p in message["content"]]
     return row | {"prompt": chat}
 
 
-def _filled(chat: list[Row], images: list[Any], folder: Path) -> list[Row]:
-    chat = [message | {"content": _parts(message["content"], bool(images))} for message in chat]
-    sources = list(images_in(chat))
-    if None not in sources:
-        named = {source for source in sources if isinstance(source, str)}
-        images = [each for each in images if not (isinstance(each, str) and each in named)]
-    if images and None not in sources:
+def _fill(chat: list[Row], kind: str, given: list[Any], folder: Path) -> None:
+    sources = [source_of(part) for part in visual_parts(chat) if kind_of(part) == kind]
+    if not (places := sources.count(None)):
+        given = [each for each in given if not (isinstance(each, str | list) and each in sources)]
+    if given and not places:
         first = next(message for message in chat if message["role"] == "user")
-        text = first["content"]
+        text, places = first["content"], len(given)
         rest = [{"type": "text", "text": text}] if isinstance(text, str) else text
-        first["content"] = [{"type": "image"}] * len(images) + rest
-        sources = list(images_in(chat))
-    if sources.count(None) != len(images):
-        raise ArenoError(f"the row has {len(images)} images, and places for {sources.count(None)}.")
-    spare = iter(images)
-    found = iter(
-        [_located(next(spare) if source is None else source, folder) for source in sources]
-    )
+        first["content"] = [{"type": kind}] * places + rest
+    if places != len(given):
+        raise ArenoError(f"the row has {len(given)} {kind}s, and places for {places}.")
+    spare = iter(given)
     for message in (message for message in chat if isinstance(message["content"], list)):
-        parts = message["content"]
         message["content"] = [
-            {"type": "image", "image": next(found)} | limits_of(p) if is_image(p) else p
-            for p in parts
+            with_source(p, _located(source_of(p) or next(spare), folder))
+            if kind_of(p) == kind
+            else p
+            for p in message["content"]
         ]
-    return chat
 
 
-def _parts(content: Any, has_images: bool) -> Any:
+def _parts(content: Any, markers: list[str]) -> Any:
+    """Returns `content` with an empty visual part for each of the `markers` in its text."""
     if isinstance(content, list):
         # Arrow gives each part every other part's keys, and templates look for an `image` key.
         return [
             {k: v for k, v in p.items() if v is not None} if isinstance(p, dict) else p
             for p in content
         ]
-    if not (has_images and isinstance(content, str) and _MARKER in content):
+    if not (isinstance(content, str) and any(marker in content for marker in markers)):
         return content
-    spans = filter(None, re.split(f"({_MARKER})", content))
-    return [
-        {"type": "image"} if each == _MARKER else {"type": "text", "text": each} for each in spans
-    ]
+    spans = filter(None, re.split(f"({'|'.join(markers)})", content))
+    return [{"type": s[1:-1]} if s in markers else {"type": "text", "text": s} for s in spans]
+
+
+def _is_source(value: Any, kind: str, folder: Path) -> bool:
+    if not isinstance(value, str):
+        return not isinstance(value, int | float)
+    return _is_named_as(value, kind) or _is_file(folder / value)
+
+
+def _is_frame(value: Any) -> bool:
+    if not isinstance(value, str):
+        return hasattr(value, "getpixel")  # a PIL image
+    return _is_named_as(value, "image") and not _is_named_as(value, "video")
+
+
+def _is_named_as(name: str, kind: str) -> bool:
+    return bool(re.search(rf"^data:{kind}/|\.({_SUFFIXES[kind]})($|\?)", name, re.IGNORECASE))
 
 
 def _located(source: Any, folder: Path) -> Any:
+    if isinstance(source, list):
+        return [_located(frame, folder) for frame in source]
     is_path = isinstance(source, str) and not source.startswith("data:") and "://" not in source
     return str(folder / source) if is_path and _is_file(folder / source) else source
 

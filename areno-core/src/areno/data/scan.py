@@ -15,6 +15,7 @@ from areno.data.rows import CHAT_KEYS, ROW_ERRORS, Row, Rows, SkipRow, check_siz
 _MOST_SHAPES = 256
 # Faulty rows are skipped up to this share of a file, or this count in a short file.
 _TOLERATED_SHARE, _TOLERATED_ROWS = 0.1, 3
+_VISUAL_KEYS = ("image", "images", "video", "videos")
 _ADDRESS = re.compile(r" at 0x\w+")  # in the text of an object such as an image
 # Keys that can hold a row's prompt. The first that a row has is used.
 _QUESTION_KEYS = ("prompt", "text", "chosen", "input_ids")
@@ -97,7 +98,7 @@ class Scan:
                 self._shapes[shape] = index
         self.uses_tools = self.uses_tools or uses_tools(row)
         if question := _question(row):
-            self.questions[index] = hash(repr([question, row.get("image"), row.get("images")]))
+            self.questions[index] = hash(repr([question, *map(row.get, _VISUAL_KEYS)]))
 
 
 def _question(row: Row) -> Any:

@@ -52,6 +52,7 @@ def open_chat(driver: Driver, config: ModelSettings) -> Chat:
     chat = chat_of(driver.source)
     chat.thinking_disabled = config.disable_thinking
     chat.max_image_pixels = config.max_image_pixels
+    chat.max_video_tokens, chat.max_video_frames = config.max_video_tokens, config.max_video_frames
     return chat
 
 

@@ -16,7 +16,7 @@ from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.data.dataset import Dataset
 from areno.data.examples import Encoder, Example
-from areno.data.image_columns import with_images
+from areno.data.image_columns import with_visuals
 from areno.data.layouts import ColumnMapper, as_question
 from areno.data.rows import errors_at
 from areno.learner.learner import LossFn
@@ -164,7 +164,8 @@ def _as_question(config: RunConfig, example: Example, chat: Chat) -> Example:
     row = as_question(example.row)
     with errors_at(f"--eval-reward needs a prompt. {example.place}"):
         check_prompt(config, row)
-        shown = with_images(row, example.image_folder) if example.image_folder else row
+        folder = example.image_folder
+        shown = with_visuals(row, folder, chat.visual_kinds) if folder else row
         return replace(example, row=row, sequences=encode_prompt(config, shown, chat))
 
 
@@ -214,7 +215,7 @@ def _about_rows(
     if rewards.scorer and 0 < bare < len(examples):
         yield f"Warning: {bare} of {len(examples)} rows tried have no answer, and the others do."
     if rewards.model and any(example.image_folder for example in examples):
-        yield "Warning: the reward model reads the text alone, and sees no image."
+        yield "Warning: the reward model reads the text alone, and sees no image or video."
 
 
 def _limit(config: RunConfig, context: int) -> tuple[int, str]:

@@ -97,6 +97,10 @@ class ModelSettings(BaseSettings):
     """Turn reasoning off in the chat template. Checkpoints are saved with it off."""
     max_image_pixels: int | None = Field(None, ge=0)
     """Shrink larger images to this area; 0 means no limit. Default: by the model's family."""
+    max_video_tokens: int | None = Field(None, ge=0)
+    """Shrink a video's frames to this many tokens; 0 leaves it to the model. Default: 640."""
+    max_video_frames: int | None = Field(None, ge=0)
+    """Sample at most this many frames of a video; 0 leaves it to the model. Default: 16."""
     device: Device = "auto"
     """Where the model computes. `auto` takes a GPU if there is one."""
     dtype: Precision = "auto"

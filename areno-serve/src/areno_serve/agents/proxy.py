@@ -134,8 +134,8 @@ class RecordingCaller(Caller):
         shown = Chat.unquoted(text[past.text_length : end.start()]) if end else ""
         if not end or reply.get("reasoning_content", "") not in shown:
             return None
-        seen = list(Chat.images_in(past.turn.messages))
-        if list(Chat.images_in(conversation.messages))[: len(seen)] != seen:
+        seen = list(Chat.visuals_in(past.turn.messages))
+        if list(Chat.visuals_in(conversation.messages))[: len(seen)] != seen:
             return None
         rest = self.model.encode(text[end.start() :], "messages")
         rest = self.model.with_images(rest, conversation, len(seen))

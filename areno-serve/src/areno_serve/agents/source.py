@@ -52,8 +52,9 @@ class AgentSource(SampleSource):
                 in_order = (each for _, each in sorted(results.pop(group).items()))
                 request.deliver(group, [as_sample(example, each, chat) for each in in_order])
 
+        kinds = self.context.chat.visual_kinds
         rows = [
-            with_data_urls(each.row, each.image_folder) if each.image_folder else each.row
+            with_data_urls(each.row, each.image_folder, kinds) if each.image_folder else each.row
             for each in request.examples
         ]
         tokens = [example.prompt_tokens for example in request.examples]

@@ -1,13 +1,14 @@
 """The served model, which turns a conversation into a prompt and a parser for the reply."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from areno.internal import EngineService
+from areno.internal import EngineService, TooLong, kind_of, source_of, visual_parts
 from areno.plugin import ArenoError, Chat, ReplyReader, ToolParser
 from areno_serve.conversation import Conversation
 from areno_serve.decoding.grammar_limits import GrammarTrials
@@ -15,7 +16,7 @@ from areno_serve.decoding.grammars import Constraint, constraint_for
 from areno_serve.decoding.thinking_budget import ThinkingBudget
 from areno_serve.decoding.vocabulary import Vocabulary
 from areno_serve.errors import ApiError, PromptTooLong
-from areno_serve.http.images import MAX_IMAGES, image_data
+from areno_serve.http.images import MAX_IMAGES, MAX_VIDEOS, visual_data
 
 _USUAL_SWITCHES = ("enable_thinking", "thinking")
 _MAX_NOTES = 100
@@ -59,7 +60,7 @@ class Model:
         self._noted: set[str] = set()
 
     def readable(self, conversation: Conversation) -> Conversation:
-        return conversation if self.chat.image_reader else conversation.without_tool_images()
+        return conversation.with_tool_results_of(self.chat.visual_kinds)
 
     def render(self, conversation: Conversation) -> str:
         """Renders a request, and refuses it if the template would drop a message, call or tool."""
@@ -69,8 +70,9 @@ class Model:
         ):
             param = f"chat_template_kwargs.{min(reserved)}"
             raise ApiError(f"'{param}' cannot be set.", param, "unsupported_parameter")
-        if any(True for _ in Chat.images_in(conversation.messages)) and not self.chat.image_reader:
-            raise ApiError("This model takes no images.", "messages")
+        for kind in map(kind_of, visual_parts(conversation.messages)):
+            if kind not in self.chat.visual_kinds:
+                raise ApiError(f"This model takes no {kind}s.", "messages")
         for note in conversation.notes:
             self._note(note)
         tools = conversation.shown_tools
@@ -139,15 +141,23 @@ class Model:
         tokens: list[int],
         conversation: Conversation,
         first: int = 0,
-        most: float = MAX_IMAGES,
+        is_limited: bool = True,
     ) -> list[int]:
-        """Fills the placeholders in `tokens` with the conversation's images from `first` on."""
-        sources = list(Chat.images_in(conversation.messages))[first:]
-        if len(sources) > most:
-            raise ApiError(f"A request may have {MAX_IMAGES} images.", "messages")
+        """Fills the placeholders in `tokens` with the images and videos from `first` on."""
+        parts = visual_parts(conversation.messages)[first:]
+        counts = Counter(map(kind_of, parts))
+        if is_limited and (counts["image"] > MAX_IMAGES or counts["video"] > MAX_VIDEOS):
+            limits = f"{MAX_IMAGES} images and {MAX_VIDEOS} videos"
+            raise ApiError(f"A request may have {limits}.", "messages")
+        chat = self.chat.with_options({}, self._note)
+        chat.token_limit = self.service.longest_sequence
         try:
-            data = [image_data(source, self._fetch_images) for source in sources]
-            return self.chat.with_images(tokens, data, first, conversation.messages)
+            data = [visual_data(source_of(part), self._fetch_images) for part in parts]
+            return chat.with_images(tokens, data, first, conversation.messages)
+        except TooLong as error:
+            raise PromptTooLong(
+                chat.token_limit + 1, chat.token_limit, "messages", False, f" {error}"
+            ) from error
         except ArenoError as error:
             raise ApiError(str(error), "messages") from error
 

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import math
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -106,7 +105,7 @@ class Journal:
         if places := [i for i, token in enumerate(turn.new_tokens) if token == _IN_AN_IMAGE]:
             chat, messages = self._model.chat, turn.messages
             text = chat.encode_rendered(chat.render(messages))
-            shown = self._model.with_images(text, Conversation(messages), most=math.inf)
+            shown = self._model.with_images(text, Conversation(messages), is_limited=False)
             marked = [token for token in shown if token < 0][-len(places) :]
             for place, token in zip(places, marked, strict=True):
                 turn.new_tokens[place] = token

@@ -1,4 +1,4 @@
-"""Stores each image or long text of the samples once, in a file named by its content."""
+"""Stores each image, video or long text of the samples once, in a file named by its content."""
 
 import base64
 import binascii
@@ -15,7 +15,8 @@ VALUES_FOLDER = "values"
 _LONGEST_TEXT, _KEPT_CHARACTERS = 100_000, 2000
 _LARGEST_INLINE = 1000  # bytes of an image
 _DATA_URL = re.compile(r"data:[\w.+-]+/[\w.+*-]+;base64,")
-_SUFFIXES = {b"\x89PNG": ".png", b"\xff\xd8": ".jpg", b"GIF8": ".gif", b"RIFF": ".webp"}
+_SUFFIXES = {b"\x89PNG": ".png", b"\xff\xd8": ".jpg", b"GIF8": ".gif", b"(?s)RIFF.{4}W": ".webp"}
+_SUFFIXES |= {b"(?s).{4}ftyp": ".mp4", b"\x1aE\xdf\xa3": ".webm", b"RIFF": ".avi"}
 
 
 def stored_apart(value: Any, run: Path) -> Any:
@@ -30,7 +31,7 @@ def stored_apart(value: Any, run: Path) -> Any:
         with suppress(binascii.Error, ValueError):
             value = base64.b64decode(value[head.end() :])
     if isinstance(value, bytes):
-        suffix = next((s for start, s in _SUFFIXES.items() if value.startswith(start)), ".bin")
+        suffix = next((s for start, s in _SUFFIXES.items() if re.match(start, value)), ".bin")
         return _store(value, suffix, run)
     if len(value) <= _LONGEST_TEXT:
         return value
