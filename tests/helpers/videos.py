@@ -73,7 +73,7 @@ def checkpoint(source, folder, **settings):
     return folder
 
 
-def from_transformers(*jobs):
+def with_torchvision(*jobs):
     """Returns the token ids and logits for each job, which has a `folder` and a `chat`."""
     if not Path(sys.prefix, "oracle/torchvision").is_dir():
         pytest.skip("needs the torchvision that `make dev` installs")

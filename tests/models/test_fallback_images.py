@@ -14,7 +14,7 @@ from areno.batch.tokens import ids_of
 from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
 from areno.testing import perturb
-from helpers import families
+from helpers import families, videos
 from helpers.pictures import asking, noise
 
 ID = families.ID
@@ -134,6 +134,32 @@ def test_sampling_and_training_see_what_transformers_sees(tmp_path, build, unfro
         next(each.model.multi_modal_projector.parameters()) for each in (theirs, trained)
     )
     assert torch.equal(before, after) != unfrozen
+
+
+def test_internvl_gives_the_logits_of_transformers(tmp_path):
+    """An image becomes several tiles and a thumbnail. The processor needs torchvision."""
+    config = hf.InternVLConfig(
+        text_config=TEXT | {"model_type": "qwen2"},
+        vision_config=TOWER | {"use_qk_norm": True},
+        image_token_id=ID("<|image|>"),
+        image_seq_length=4,
+    )
+    torch.manual_seed(0)
+    perturb(hf.AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path)
+    marks = {"start_image": "<|image>", "end_image": "<image|>", "context_image": "<|image|>"}
+    marks = {f"{name}_token": text for name, text in (marks | {"video": "<|video_pad|>"}).items()}
+    words("<|image|>", **marks).save_pretrained(tmp_path)
+    hf.GotOcr2ImageProcessorPil(**SIZE).save_pretrained(tmp_path)
+    settings = {"processor_class": "InternVLProcessor", "image_seq_length": 4}
+    (tmp_path / "processor_config.json").write_text(json.dumps(settings))
+    parts = [{"type": "image", "image": noise(0, 48, 32)}, {"type": "text", "text": "and"}]
+    chat = [{"role": "user", "content": [*parts, {"type": "image", "image": noise(1, 16, 16)}]}]
+    job = {"folder": tmp_path, "chat": chat}
+    (ids, logits), (our_ids, our_logits) = videos.with_torchvision(job, job | {"by": "areno"})
+    assert our_ids == ids and ids.count(ID("<|image|>")) == 4 * (6 + 1 + 1)
+    torch.testing.assert_close(our_logits, logits, atol=1e-4, rtol=0)
+    with pytest.raises(ArenoError, match="install `torchvision`"):
+        chat_of(Source(tmp_path)).encode_prompt(chat)
 
 
 def test_an_image_that_would_be_seen_wrongly_is_refused_before_any_pass(tmp_path):

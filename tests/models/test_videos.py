@@ -54,7 +54,7 @@ def chat(tmp_path_factory):
 def references(folders, chat):
     sampled = {"qwen2.5-vl": {"do_sample_frames": True, "fps": 2}}
     jobs = ({"folder": f, "chat": chat, **sampled.get(name, {})} for name, f in folders.items())
-    return dict(zip(folders, videos.from_transformers(*jobs), strict=True))
+    return dict(zip(folders, videos.with_torchvision(*jobs), strict=True))
 
 
 @pytest.mark.parametrize("name", WATCHING)

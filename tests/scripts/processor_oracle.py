@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 
-def run(folder, chat, **options):
+def by_transformers(folder, chat, **options):
     """Returns the prompt's token ids, and the logits after each."""
     import torch
     import transformers
@@ -35,6 +35,22 @@ def run(folder, chat, **options):
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
     with torch.no_grad():
         return inputs["input_ids"][0].tolist(), model(**inputs).logits[0]
+
+
+def by_areno(folder, chat):
+    """Does the same on our fallback, which uses the same processor."""
+    from areno.batch.forest import merge
+    from areno.batch.tokens import ids_of
+    from areno.checkpoint.build import load_model
+    from areno.checkpoint.chat import chat_of
+    from areno.checkpoint.source import Source
+
+    tokens, model = chat_of(Source(folder)).encode_prompt(chat), load_model(Source(folder))
+    return ids_of(tokens), model.logits(model(merge([tokens])[0])).detach()
+
+
+def run(by="transformers", **job):
+    return {"transformers": by_transformers, "areno": by_areno}[by](**job)
 
 
 if __name__ == "__main__":
