@@ -123,6 +123,7 @@ from .ops import attention as attention
 from .ops import grouped_linear as grouped_linear
 from .ops import paged_attention as paged_attention
 from .ops import required_ops as required_ops
+from .ops import rms_norm as rms_norm
 from .ops import rope as rope
 from .ops.delta import delta_rule as delta_rule
 from .ops.delta import delta_step as delta_step

@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from areno.internal import PagedCache, delta_rule, delta_step
+from areno.internal import PagedCache, delta_rule, delta_step, rms_norm
 from areno.plugin import Cache, Forest, Group, Mixer, activate, shrink
+from areno_models_common.convolution import convolve, with_stored_tail, with_tail
 from areno_models_common.scan import TokenShare, scan_forest
 
 
@@ -47,14 +48,13 @@ class DeltaMixer(Mixer):
         inputs = qkv, log_decay.float(), beta[..., None].float()
         if forest.share:
             return self._across_ranks(inputs, forest.share, cache)
-        convolve = partial(self._convolved, self.conv.get_parameter("weight")[:, 0], self.sizes)
+        to_qkv = partial(self._convolved, self.conv.get_parameter("weight")[:, 0], self.sizes)
         if not isinstance(cache, PagedCache) or (slots := forest.state_slots) is None:
-            return scan_forest(self, partial(self._scan, convolve), inputs, forest, cache)
+            return scan_forest(self, partial(self._scan, to_qkv), inputs, forest, cache)
         tails, matrices = cache.stores[self]
-        seen = torch.cat([tails.index_select(0, slots), qkv[:, None]], dim=1)
-        tails.index_copy_(0, slots, seen[:, 1:])
+        seen = with_stored_tail(qkv, tails, slots)
         gates = (x[:, :, None] for x in inputs[1:])
-        (q, k, v), (log_decay, beta) = convolve(seen, qkv.dtype), gates
+        (q, k, v), (log_decay, beta) = to_qkv(seen, qkv.dtype), gates
         return delta_step(q, k, v, log_decay, beta, matrices, slots)[:, :, 0]
 
     def _across_ranks(
@@ -77,16 +77,14 @@ class DeltaMixer(Mixer):
 
     def _scan(
         self,
-        convolve: Callable[[Tensor, torch.dtype], list[Tensor]],
+        to_qkv: Callable[[Tensor, torch.dtype], list[Tensor]],
         inputs: Sequence[Tensor],
         lengths: Tensor,
         states: Sequence[Tensor],
     ) -> tuple[Tensor, Sequence[Tensor]]:
         (qkv, log_decay, beta), (tail, matrix) = inputs, states
-        seen = torch.cat([tail, qkv], dim=1)
-        latest = lengths[:, None] + torch.arange(self._kernel - 1, device=seen.device)
-        tail = seen.gather(1, latest[..., None].expand_as(tail))
-        q, k, v = convolve(seen, qkv.dtype)
+        seen, tail = with_tail(qkv, tail, lengths)
+        q, k, v = to_qkv(seen, qkv.dtype)
         log_decay, beta = log_decay.transpose(1, 2), beta.transpose(1, 2)
         output, matrix = delta_rule(q, k, v, log_decay, beta, matrix)
         return output.transpose(1, 2), (tail, matrix)
@@ -96,15 +94,13 @@ class DeltaMixer(Mixer):
     ) -> list[Tensor]:
         """Convolves `seen` [segments, tail + tokens, q + k + v], and returns q, k and v, each as
         [segments, heads, tokens, dim]."""
-        taps, count = weight.T, seen.shape[1] - self._kernel + 1
-        first, *others = (seen[:, lag : lag + count] * tap for lag, tap in enumerate(taps))
-        q, k, v = activate(sum(others, first), "silu").split(list(sizes), dim=2)
-        v = v.unflatten(2, (-1, self.value_dim))
-        q, k = (self._normalised(x.unflatten(2, (-1, self.key_dim)), v.shape[2]) for x in (q, k))
-        return [x.to(dtype).transpose(1, 2) for x in (q * self.key_dim**-0.5, k, v)]
+        q, k, v = activate(convolve(seen, weight), "silu").flatten(0, 1).split(list(sizes), dim=1)
+        v = v.unflatten(1, (-1, self.value_dim))
+        q, k = self._normalised(q, v.shape[1], self.key_dim**-0.5), self._normalised(k, v.shape[1])
+        return [x.to(dtype).unflatten(0, (len(seen), -1)).transpose(1, 2) for x in (q, k, v)]
 
-    @staticmethod
-    def _normalised(x: Tensor, heads: int) -> Tensor:
-        """L2-normalises each head of `x`, and repeats it for the value heads that share it."""
-        x = x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-        return x.repeat_interleave(heads // x.shape[2], dim=2)
+    def _normalised(self, x: Tensor, heads: int, length: float = 1.0) -> Tensor:
+        """Scales each head of `x` to `length`, and repeats it for the value heads that share it."""
+        dim = self.key_dim
+        x = rms_norm(x.unflatten(1, (-1, dim)), x.new_full((dim,), length / dim**0.5), 1e-6 / dim)
+        return x if heads == x.shape[1] else x.repeat_interleave(heads // x.shape[1], dim=1)

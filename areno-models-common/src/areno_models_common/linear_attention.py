@@ -4,6 +4,7 @@ Each token does: S <- exp(g) * S + outer(k, v);  out = q S.  That is both lightn
 et al., 2024) and Mamba-2's scan (Dao and Gu, 2024).
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,26 +14,31 @@ from torch import Tensor, nn
 
 from areno.internal import Fused, PagedCache
 from areno.plugin import Cache, Forest, Group, Mixer, activate, shrink
+from areno_models_common.convolution import convolve, with_stored_tail, with_tail
 from areno_models_common.scan import Scan, TokenShare, scan_forest
 
 _CHUNK = 64
 
 
-class _Scanner(Mixer):
+class _Scanner(Mixer, ABC):
     is_recurrent = can_replay = shares_tokens = True
     cached_dtype = torch.float32
 
+    @abstractmethod
     def scan(
         self, inputs: Sequence[Tensor], lengths: Tensor, states: Sequence[Tensor]
-    ) -> tuple[Tensor, Sequence[Tensor]]:
-        raise NotImplementedError
+    ) -> tuple[Tensor, Sequence[Tensor]]: ...
+
+    @abstractmethod
+    def step(self, inputs: Sequence[Tensor], store: Tensor, slots: Tensor) -> Tensor:
+        """Scans one token of each sequence, and updates the states in `slots` of `store`."""
 
     def for_own_heads(self, share: TokenShare, count: int) -> tuple[Scan, Sequence[int]]:
         """Returns the scan of the `count` heads that this rank takes, and its state's shape."""
         return self.scan, (count, *self.cached_shapes[0][1:])
 
     def over(self, inputs: Sequence[Tensor], forest: Forest, cache: Cache | None) -> Tensor:
-        """Scans `inputs` [tokens, ...] in fp32. In a decode step, each token is a segment."""
+        """Scans `inputs` [tokens, ...] in fp32."""
         if share := forest.share:
             heads = inputs[0].shape[1]
             own = [share.to_heads(x, heads).float() for x in inputs]
@@ -43,10 +49,7 @@ class _Scanner(Mixer):
         if not isinstance(cache, PagedCache) or (slots := forest.state_slots) is None:
             return scan_forest(self, self.scan, wide, forest, cache).to(inputs[0].dtype)
         (store,) = cache.stores[self]
-        before = [store.index_select(0, slots)]
-        output, (after,) = self.scan([x[:, None] for x in wide], torch.ones_like(slots), before)
-        store.index_copy_(0, slots, after)
-        return output[:, 0].to(inputs[0].dtype)
+        return self.step(wide, store, slots).to(inputs[0].dtype)
 
 
 class CausalConvolution(_Scanner):
@@ -80,6 +83,10 @@ class CausalConvolution(_Scanner):
     ) -> tuple[Tensor, Sequence[Tensor]]:
         return _convolve(self.weight, self.bias, inputs, lengths, states)
 
+    def step(self, inputs: Sequence[Tensor], store: Tensor, slots: Tensor) -> Tensor:
+        output = convolve(with_stored_tail(inputs[0], store, slots), self.weight[:, 0])[:, 0]
+        return output if self.bias is None else output + self.bias
+
     def for_own_heads(self, share: TokenShare, count: int) -> tuple[Scan, Sequence[int]]:
         weight = share.own_heads(self.weight, len(self.weight))
         bias = None if self.bias is None else share.own_heads(self.bias, len(self.bias))
@@ -93,12 +100,9 @@ def _convolve(
     lengths: Tensor,
     states: Sequence[Tensor],
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    (x,), (tail,) = inputs, states
-    seen, taps = torch.cat([tail, x], dim=1), weight[:, 0].T
-    first, *others = (seen[:, lag : lag + x.shape[1]] * tap for lag, tap in enumerate(taps))
-    latest = lengths[:, None] + torch.arange(tail.shape[1], device=x.device)
-    output = sum(others, first if bias is None else first + bias)
-    return output, [seen.gather(1, latest[..., None].expand_as(tail))]
+    seen, tail = with_tail(inputs[0], states[0], lengths)
+    output = convolve(seen, weight[:, 0])
+    return output if bias is None else output + bias, [tail]
 
 
 class LinearAttention(_Scanner):
@@ -133,6 +137,10 @@ class LinearAttention(_Scanner):
         q, k, v, log_decay = (x.transpose(1, 2) for x in inputs)
         output, state = linear_attention(q, k, v, log_decay, *states)
         return output.transpose(1, 2), [state]
+
+    def step(self, inputs: Sequence[Tensor], store: Tensor, slots: Tensor) -> Tensor:
+        q, k, v, log_decay = (x[:, :, None] for x in inputs)
+        return linear_attention_step(q, k, v, log_decay, store, slots)[:, :, 0]
 
 
 class Mamba2Scan(LinearAttention):
@@ -169,3 +177,13 @@ def linear_attention(
         outputs.append((q * kept) @ state + (q @ k.mT * decay) @ v)
         state = kept[:, :, -1:] * state + (k * decay[:, :, -1, :, None]).mT @ v
     return torch.cat(outputs, dim=2), state
+
+
+@Fused
+def linear_attention_step(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, states: Tensor, slots: Tensor
+) -> Tensor:
+    """Runs `linear_attention` for one token per row, updating `slots` of `states` in place."""
+    output, after = linear_attention(q, k, v, log_decay, states.index_select(0, slots))
+    states.index_copy_(0, slots, after)
+    return output

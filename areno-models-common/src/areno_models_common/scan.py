@@ -33,20 +33,19 @@ class _Wave:
     """A batch of segments of the same depth whose lengths are within a factor of 2."""
 
     segments: list[int]
+    stored: Tensor | None  # which of their last states generation stores, unless it is each once
     tokens: Tensor  # [segments, longest]: indices into the forest, padded with len(forest)
     lengths: Tensor  # [segments]
     # In generation, these give each segment's starting cache slot, and whether it has one.
     sources: Tensor
     resumes: Tensor
+    slots: Tensor  # where the `stored` states go
 
 
 @dataclass(frozen=True)
 class _Walk:
     waves: list[_Wave]
     order: Tensor  # [tokens]: each token's index in the waves' padded outputs
-    # In generation, `stored` indexes the waves' final states to store, and `slots` says where.
-    stored: Tensor
-    slots: Tensor
 
     @classmethod
     def of(cls, forest: Forest) -> "_Walk":
@@ -62,12 +61,13 @@ class _Walk:
             )
             sources = [states[segment][0] for segment in segments] if states else []
             tensors = tokens, lengths, [s or 0 for s in sources], [s is not None for s in sources]
-            waves.append(_Wave(segments, *map(forest.upload, tensors)))
+            ends = [states[segment][1] for segment in segments] if states else []
+            stored = [place for place, slots in enumerate(ends) for _ in slots]
+            chosen = None if stored == [*range(len(segments))] else forest.upload(stored)
+            uploaded = map(forest.upload, (*tensors, [*chain(*ends)]))
+            waves.append(_Wave(segments, chosen, *uploaded))
             places.append(tokens.flatten())
-        ends = [states[segment][1] for segment in chain(*ordered)] if states else []
-        stored = [place for place, slots in enumerate(ends) for _ in slots]
-        order = torch.cat(places).argsort()[: len(forest)]
-        return cls(waves, *map(forest.upload, (order, stored, [*chain(*ends)])))
+        return cls(waves, forest.upload(torch.cat(places).argsort()[: len(forest)]))
 
 
 def _group_waves(parents: Sequence[int | None], lengths: Sequence[int]) -> Iterator[list[int]]:
@@ -106,7 +106,10 @@ def scan_forest(
         else:
             inherited = (ends[forest.parents[segment]] for segment in wave.segments)
             starts = [torch.stack(each) for each in zip(*inherited, strict=True)]
-        output, states = scan([x[wave.tokens] for x in padded], wave.lengths, starts)
+        own = [
+            x.index_select(0, wave.tokens.flatten()).unflatten(0, wave.tokens.shape) for x in padded
+        ]
+        output, states = scan(own, wave.lengths, starts)
         outputs.append(output.flatten(0, 1))
         if stores:
             last_states.append(states)
@@ -115,8 +118,10 @@ def scan_forest(
     if isinstance(cache, PrefixCache):
         cache.leave(mixer, ends[len(forest.parents) - 1])
     if stores:  # write last, as one segment may end in the slot that another starts from
-        for store, *parts in zip(stores, *last_states, strict=True):
-            store.index_copy_(0, walk.slots, torch.cat(parts).index_select(0, walk.stored))
+        for wave, states in zip(walk.waves, last_states, strict=True):
+            for store, state in zip(stores, states, strict=True):
+                stored = state if wave.stored is None else state.index_select(0, wave.stored)
+                store.index_copy_(0, wave.slots, stored)
     return torch.cat(outputs).index_select(0, walk.order)
 
 

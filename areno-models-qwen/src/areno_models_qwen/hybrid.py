@@ -3,6 +3,7 @@
 Its MLPs are either dense or mixtures of experts.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,7 +51,7 @@ WEIGHT_NAMES = {
 }
 
 
-class DeltaNet(DeltaMixer):
+class DeltaNet(DeltaMixer, ABC):
     """A gated delta net, but for its input's projections."""
 
     def __init__(self, hf: Any) -> None:
@@ -63,12 +64,12 @@ class DeltaNet(DeltaMixer):
         self.norm = RMSNorm(self.value_dim, hf.rms_norm_eps)
         self.out_proj = Linear(self.sizes[2], hf.hidden_size)
 
-    def add_projections(self, size: int, heads: int) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def add_projections(self, size: int, heads: int) -> None: ...
 
+    @abstractmethod
     def projected(self, x: Tensor) -> Sequence[Tensor]:
         """Returns q, k and v as one, the output gate, and each head's beta and decay input."""
-        raise NotImplementedError
 
     def split(self, tp: Group) -> None:
         super().split(tp)

@@ -208,6 +208,23 @@ def test_a_plain_loss_gets_the_originals_pack_and_is_averaged_per_mini_batch(ckp
     assert (pack["lengths"], pack["advantages"]) == ([3, 4], [[0, 0, 2, 0], [0, 0, 0, 0]])
 
 
+def test_a_frozen_head_is_multiplied_once_and_gives_the_same_gradients(ckpt, backend, monkeypatch):
+    monkeypatch.setattr(forward, "LOGITS_PER_CHUNK", 3 * tiny.VOCAB)
+    model, scored, score = tiny.ours(ckpt), [], forward._score
+    monkeypatch.setattr(
+        forward, "_score", lambda *a, **k: scored.append(len(a[1])) or score(*a, **k)
+    )
+    rows, results = random_rows(random.Random(1), tiny.oracle(ckpt)), []
+    for is_trained in (True, False):
+        model.head_weight.requires_grad_(is_trained)
+        scored.clear()
+        accumulate(model, rows, grpo_loss_fn)
+        results.append((sum(scored), [each.grad.clone() for each in model.layers.parameters()]))
+    (twice, expected), (once, actual) = results
+    assert twice == 2 * once - 3 and all(each.any() for each in expected)
+    torch.testing.assert_close(actual, expected, atol=1e-6, rtol=1e-5)
+
+
 @pytest.mark.parametrize("tokens", [1, 30, 10_000])
 def test_pairs_stay_whole_and_entropy_has_its_gradient(ckpt, backend, monkeypatch, tokens):
     monkeypatch.setattr(forward, "LOGITS_PER_CHUNK", 3 * tiny.VOCAB)

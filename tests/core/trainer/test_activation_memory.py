@@ -5,7 +5,9 @@ import random
 import pytest
 import torch
 
+from areno.api import TrainSequence, sft_loss_fn
 from areno.batch.forest import merge
+from areno.learner.limits import MicroBatchLimits
 from areno.trainer.activation_memory import saved_bytes_per_token
 from helpers import families, tiny
 from helpers.trainers import opened
@@ -59,3 +61,18 @@ def test_with_recomputation_the_estimate_is_each_layers_input_and_two_whole_laye
 def test_no_familys_estimate_is_too_low(family, name):
     estimated, measured = estimated_and_measured(family(name))
     assert measured <= estimated
+
+
+@pytest.mark.parametrize(("rows", "length", "recomputes"), [(2, 20, False), (40, 1, True)])
+def test_a_hybrid_recomputes_where_many_short_segments_would_each_save_a_state(
+    family, rows, length, recomputes
+):
+    batch = [TrainSequence(tokens=[3, 4, *[5 + n] * length]) for n in range(rows)]
+    with opened(family("qwen3.5-text"), dtype="float32") as trainer:
+        learner, asked = trainer._driver.local.learners["actor"], []
+        learner.limits = MicroBatchLimits(100, recompute_above=100)
+        learner.model.register_forward_pre_hook(
+            lambda _, __, named: asked.append(named["recompute"]), with_kwargs=True
+        )
+        trainer.train(batch, sft_loss_fn)
+    assert asked == [recomputes]

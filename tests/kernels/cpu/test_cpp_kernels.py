@@ -14,7 +14,8 @@ from areno.batch.forest import PageTable, Visibility, merge
 from areno.ops.dispatch import Op
 from areno_kernels.cpu import native
 from areno_kernels.cpu.table import KERNELS
-from areno_models_common.linear_attention import linear_attention
+from areno_models_common.convolution import convolve
+from areno_models_common.linear_attention import linear_attention, linear_attention_step
 from areno_quant.rounding import integer_encode
 from helpers.quantized import random_matrix
 from helpers.threads import threads
@@ -83,9 +84,27 @@ def test_a_delta_step_updates_only_its_slots():
     assert torch.equal(states, after)
 
 
+def test_a_step_of_linear_attention_updates_only_its_slots():
+    inputs, slots = (*torch.randn(3, 2, 3, 1, 70), -torch.rand(2, 3, 1, 1)), torch.tensor([3, 1])
+    states = torch.randn(5, 3, 70, 70)
+    expected = linear_attention_step.reference(*inputs, after := states.clone(), slots)
+    assert torch.equal(linear_attention_step(*inputs, states, slots), expected)
+    assert torch.equal(states, after)
+
+
+@given(st.integers(1, 3), st.integers(1, 9), st.integers(1, 70), st.integers(1, 5))
+def test_the_convolution_matches_torchs(batch, tokens, channels, lags):
+    seen, weight = torch.randn(batch, tokens + lags - 1, channels), torch.randn(channels, lags)
+    agree(convolve, seen, weight)
+    expected = torch.nn.functional.conv1d(seen.mT, weight[:, None], groups=channels).mT
+    torch.testing.assert_close(convolve(seen, weight), expected)
+
+
 def test_every_op_has_a_kernel():
     every = {name: op for name, op in vars(ops).items() if isinstance(op, Op)}
-    every |= {op.name: op for op in (integer_encode, linear_attention)}  # plugins' ops
+    every |= {
+        op.name: op for op in (integer_encode, linear_attention, linear_attention_step, convolve)
+    }
     assert {name for name, op in every.items() if type(op) is Op} <= set(KERNELS.ops) <= set(every)
 
 

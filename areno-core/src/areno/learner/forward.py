@@ -70,13 +70,18 @@ def _logprobs(
         return ops.head_logprobs(model.scaled(hidden), model.head_weight, *settings)[: 1 + entropy]
     # Only the last chunk's logits wait for the backward pass; the others are computed again.
     # The chunks are counted from the end, so that the one kept is a full one.
+    is_frozen = model.tp.size == 1 and model.has_plain_head and not model.head_weight.requires_grad
     size = max(1, LOGITS_PER_CHUNK // model.config.vocab_size)
     chunks = []
     for end in reversed(range(len(draws), 0, -size)):
         part = slice(max(0, end - size), end)
         inputs = model, hidden[part], targets[part], draws[part], entropy
-        keep = end == len(draws) or not torch.is_grad_enabled()
-        chunks.append(_score(*inputs) if keep else recomputed(_score, *inputs))
+        if is_frozen and hidden.requires_grad and torch.is_grad_enabled() and not entropy:
+            chunks.append(_score_with_gradient(*inputs[:-1]))
+        elif end == len(draws) or not torch.is_grad_enabled():
+            chunks.append(_score(*inputs))
+        else:
+            chunks.append(recomputed(_score, *inputs))
     return torch.cat(chunks, dim=1).unbind()
 
 
@@ -125,6 +130,17 @@ def _score(
     if entropy:
         lines.append(ops.entropy(logits, temperature))
     return torch.stack(lines)
+
+
+def _score_with_gradient(
+    model: Model, hidden: Tensor, targets: Tensor, draws: Sequence[Draw]
+) -> Tensor:
+    """As `_score`, but keeps each log-prob's gradient in place of its logits. Under a frozen head,
+    the backward pass need only scale that."""
+    alone = hidden.detach().requires_grad_()
+    logprobs = _score(model, alone, targets, draws, entropy=False)
+    (gradient,) = torch.autograd.grad(logprobs.sum(), alone)
+    return logprobs.detach() + ((hidden - hidden.detach()) * gradient).sum(1)
 
 
 def _dropped(logits: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:

@@ -12,6 +12,8 @@ from areno.learner.targets import Targets
 
 # Past this many tokens the matmuls get no faster, and activations only cost memory.
 CPU_TOKENS, GPU_TOKENS = 640, 16384
+# A recurrent layer saves a state for each segment. Estimates of memory spread it over this many.
+SEGMENT_TOKENS = 16
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,11 @@ from areno.hardware.device import upload
 from areno.learner import microbatch
 from areno.learner.balance import ExpertLoad
 from areno.learner.forward import outputs_at
-from areno.learner.limits import MicroBatchLimits, catching_oom
+from areno.learner.limits import SEGMENT_TOKENS, MicroBatchLimits, catching_oom
 from areno.learner.loss import LossBatch
 from areno.learner.targets import Targets
 from areno.nn.activation_cache import NOWHERE, ActivationCache
-from areno.nn.cache import PrefixCache
+from areno.nn.cache import PrefixCache, mixers
 from areno.nn.model import Model
 
 # One row in this many is computed afresh, to check the activation cache and the sampler.
@@ -161,6 +161,8 @@ class Passes:
             reused = int((cache_rows != NOWHERE).sum())
         self.reused_tokens += reused
         held = max(held_tokens, len(whole))
+        if self.model.placement.widens and any(each.is_recurrent for each in mixers(self.model)):
+            held = max(held, SEGMENT_TOKENS * len(whole.parents))
         recompute = self.limits.recomputes(held, reused == len(forest)) and torch.is_grad_enabled()
         offload = held > self.limits.offload_above
         model, cp, own = self.model, self.model.cp, forest

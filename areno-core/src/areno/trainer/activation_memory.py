@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from areno.learner.limits import SEGMENT_TOKENS
 from areno.nn.cache import bytes_in_a_slot
 from areno.nn.experts import ExpertBank
 from areno.nn.layers import Linear
@@ -26,18 +27,19 @@ def offloaded_bytes_per_token(model: Model) -> int:
     return saved_bytes_per_token(model, recompute=True) - (len(model.layers) - 1) * hidden
 
 
-def _saved_bytes(layer: nn.Module, dtype: torch.dtype, rebuilds_inputs: bool) -> int:
+def _saved_bytes(layer: nn.Module, dtype: torch.dtype, has_cpu_kernels: bool) -> int:
     modules = [*layer.modules()]
     outputs, inputs = (
         sum(m.weight.shape[side] for m in modules if isinstance(m, Linear)) for side in (0, 1)
     )
     ranks = sum(module.rank for module in modules if isinstance(module, LowRank))
     exactly = getattr(layer, "saved_values", None)
-    if exactly and (others := exactly(inputs, rebuilds_inputs)) is not None:
+    if exactly and (others := exactly(inputs, has_cpu_kernels)) is not None:
         return dtype.itemsize * (outputs + others + ranks)
     # Any other layer is taken to keep as much again between its projections.
     experts = (module for module in modules if isinstance(module, ExpertBank))
     routed = sum(3 * each.top_k * sum(each.down_proj.shape[1:]) for each in experts)
-    # A chunk of a recurrent layer keeps its state and its decays.
-    states = bytes_in_a_slot(layer, "states", dtype) // 2
+    # A chunk of a recurrent layer keeps its state and its decays. The C++ scan keeps only the state
+    # that a segment starts from.
+    states = bytes_in_a_slot(layer, "states", dtype) // (SEGMENT_TOKENS if has_cpu_kernels else 2)
     return 2 * dtype.itemsize * (outputs + inputs + routed + ranks) + states

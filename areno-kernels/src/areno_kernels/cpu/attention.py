@@ -22,18 +22,18 @@ def _layout(
     window: int | None,
     ahead: Tensor | None,
     cap: float | None,
-) -> list[Tensor | float]:
+) -> list[Tensor | float | None]:
     offsets = visibility.token_offsets
-    sizes = q.shape[1], k.shape[1], q.shape[2], window or 0, 0 if ahead is None else ahead
+    sizes = q.shape[1], k.shape[1], q.shape[2], window or 0, ahead
     runs = visibility.run_offsets, visibility.runs
     return [offsets.numel() - 1, offsets, *runs, *sizes, scale, cap or 0.0]
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, layout: list[Tensor | float]
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, layout: list[Tensor | float | None]
 ) -> tuple[Tensor, Tensor]:
     out, lse = empty(*q.shape), q.new_empty(q.shape[:2])
-    call("attention", *layout, 0 if sinks is None else sinks, q, k, v, out, lse)
+    call("attention", *layout, sinks, q, k, v, out, lse)
     return out, lse
 
 
@@ -45,7 +45,7 @@ class _CpuAttentionFunction(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         sinks: Tensor | None,
-        layout: list[Tensor | float],
+        layout: list[Tensor | float | None],
     ) -> Tensor:
         out, lse = _attend(q, k, v, sinks, layout)
         ctx.save_for_backward(q, k, v, out, lse, sinks)
@@ -102,6 +102,6 @@ def paged_attention(
     out, (tokens, heads, dim) = empty(*q.shape), q.shape
     pages = table.lengths, table.starts, table.pages, table.page_size
     sizes = heads, k.shape[1], dim, window or 0
-    scores: list[Tensor | float] = [scale, cap or 0.0, 0 if sinks is None else sinks]
+    scores = scale, cap or 0.0, sinks
     call("paged_attention", tokens, *pages, *sizes, *scores, q.contiguous(), k, v, out)
     return out

@@ -21,13 +21,7 @@ def multiply(
     assert a.is_contiguous() and a.shape[1] == (width if is_projection else height)
     out = empty(len(a), height if is_projection else width)
     groups: list[Tensor | int] = [1, 0] if ends is None else [len(weight), ends]
-    stored = (
-        weight.codes,
-        weight.scales,
-        _or_null(weight.codebooks),
-        weight.factors,
-        weight.rotation,
-    )
+    stored = weight.codes, weight.scales, weight.codebooks, weight.factors, weight.rotation
     call("integer_gemm", *groups, len(a), a, height, width, *stored, is_projection, plainly, out)
     return out
 
@@ -37,10 +31,6 @@ def encode(
 ) -> tuple[Tensor, Tensor]:
     (rows, width), weight = weight.shape, weight.contiguous()
     codes = torch.empty(rows, -(-width // 64) * (64 if books is None else 34), dtype=torch.uint8)
-    scales, layout = torch.empty(rows, 1), (factors, rotation, _or_null(books))
+    scales, layout = torch.empty(rows, 1), (factors, rotation, books)
     call("integer_encode", rows, width, weight, weight.itemsize, *layout, codes, scales)
     return codes, scales
-
-
-def _or_null(tensor: Tensor | None) -> Tensor | int:
-    return 0 if tensor is None else tensor

@@ -41,17 +41,21 @@ class Library:
         self.run(self.pack("can_multiply_pairs", [ctypes.addressof(answer)]))
         self.multiplies_bf16 = bool(answer.value)
 
-    def pack(self, name: str, arguments: Sequence[Tensor | float]) -> bytes:
+    def pack(self, name: str, arguments: Sequence[Tensor | float | None]) -> bytes:
         """Packs a call of the kernel `name` into a program for `run`.
 
         Tensors are passed as bare pointers, so the caller must have checked their dtype and layout.
+        None is a null pointer.
         Arguments past the kernel's own are its `Tail`, and each is packed by its Python type.
         """
         if name not in self._entries:
             entry = _Entry.in_dll(self._library, f"areno_{name}")
             self._entries[name] = entry.function, struct.Struct(b"qq" + entry.format)
         function, layout = self._entries[name]
-        values = [a if isinstance(a, (int, float)) else a.data_ptr() for a in arguments]
+        values = [
+            0 if a is None else a if isinstance(a, (int, float)) else a.data_ptr()
+            for a in arguments
+        ]
         words = function, 1 + len(values), torch.get_num_threads(), *values
         if not (tail := words[layout.size // _WORD :]):
             return layout.pack(*words)
@@ -80,7 +84,7 @@ def _load() -> tuple[Library | None, str]:
 library, summary = _load()
 
 
-def call(name: str, *arguments: Tensor | float) -> None:
+def call(name: str, *arguments: Tensor | float | None) -> None:
     """Runs the kernel `name`, and reports the call if this thread is recording a step."""
     assert library is not None
     library.run(program := library.pack(name, arguments))

@@ -24,4 +24,4 @@ def adamw(
     assert all(tensor.is_contiguous() and tensor.shape == param.shape for tensor in tensors)
     assert rounded is None or (rounded.is_contiguous() and rounded.dtype == torch.bfloat16)
     settings = step, lr, *betas, eps, weight_decay, grad_scale
-    call("adamw", param.numel(), *tensors, 0 if rounded is None else rounded, *settings)
+    call("adamw", param.numel(), *tensors, rounded, *settings)

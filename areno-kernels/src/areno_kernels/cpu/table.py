@@ -42,6 +42,8 @@ _OPS: dict[str, Callable[..., Any]] = {
     "delta_rule": delta.delta_rule,
     "delta_step": delta.delta_step,
     "linear_attention": delta.linear_attention,
+    "linear_attention_step": delta.linear_attention_step,
+    "convolve": delta.convolve,
     "token_logprobs": softmax.token_logprobs,
     "sample": softmax.sample,
     "adamw": optimizer.adamw,

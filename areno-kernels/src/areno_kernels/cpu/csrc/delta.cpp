@@ -1,140 +1,224 @@
-// These kernels run the gated delta rule one head at a time, so that the head's state stays in the
-// CPU's cache. Each token is one step, so the result does not depend on where a sequence is cut.
+// These kernels run the recurrent layers: a short causal convolution, and the gated delta rule.
 // Without `beta`, a value is added as it is. That is linear attention, and Mamba-2's scan.
-#include "tile.h"
+//
+// Each token is one step, so the result does not depend on where a sequence is cut. The columns of
+// a head's state never mix, so they are scanned a strip at a time, which stays in the L1 cache.
+#include "simd.h"
 
 namespace {
 
+constexpr i64 kVectors = 4, kWidth = kVectors * kLanes;  // of a strip
 // The backward pass keeps a state for every chunk, and for every token of one chunk.
-constexpr i64 kChunk = 16;
+constexpr i64 kChunk = 12;
 
-// to = x * a + y * b
-INLINE void blend(float* to, const float* x, float a, const float* y, float b, i64 size) {
-  each_vector(size, [&](i64 i, i64 n) {
-    store(to + i, madd(load(y + i, n), splat(b), load(x + i, n) * a), n);
-  });
-}
+#define EACH_VECTOR _Pragma("GCC unroll 4") for (i64 j = 0; j < kVectors; ++j)
 
-// As `dot`, but the lanes are summed as a tree. Only gradients need no fixed order.
-INLINE float quick_dot(const float* a, const float* b, i64 size) {
+// A Row is one row of a strip. Columns past the end of the state are zero.
+struct Row {
+  Vec at[kVectors];
+
+  static INLINE Row of(const float* from, i64 width) {
+    Row row;
+    EACH_VECTOR row.at[j] = j * kLanes < width ? load(from + j * kLanes, width - j * kLanes) : Vec{};
+    return row;
+  }
+
+  INLINE void write(float* to, i64 width) const {
+    EACH_VECTOR if (j * kLanes < width) store(to + j * kLanes, at[j], width - j * kLanes);
+  }
+
+  INLINE Row operator*(float factor) const {
+    Row row;
+    EACH_VECTOR row.at[j] = at[j] * factor;
+    return row;
+  }
+
+  INLINE Row plus(float factor, const Row& other) const {
+    Row row;
+    EACH_VECTOR row.at[j] = madd(splat(factor), other.at[j], at[j]);
+    return row;
+  }
+
+  // Returns each lane's part of the dot product with `other`.
+  INLINE Vec dot(const Row& other) const {
+    Vec total{};
+    EACH_VECTOR total = madd(at[j], other.at[j], total);
+    return total;
+  }
+};
+
+// As `lane_sum`, but as a tree. Only gradients may be summed in any order.
+INLINE float tree_sum(Vec x) {
   using Four = float __attribute__((vector_size(16)));
-  Vec total{};
-  each_vector(size, [&](i64 i, i64 n) { total = madd(load(a + i, n), load(b + i, n), total); });
   Four parts[kLanes / 4], sum{};
-  std::memcpy(parts, &total, sizeof total);
+  std::memcpy(parts, &x, sizeof x);
   for (const Four& part : parts) sum += part;
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-// A Rule holds the inputs. Its token index `t` runs across all heads. `decays` is 1, or `keys` if
-// each channel has its own decay.
-struct Rule {
-  i64 keys, values, decays;
+// The inputs are [batch, tokens, heads, ...]. `decays` is 1, or `keys` if each channel has its own.
+struct Inputs {
+  i64 tokens, heads, keys, values, decays;
   const float *q, *k, *v, *log_decay, *beta;
-
-  void decay(i64 t, float* kept) const {
-    for (i64 i = 0; i < keys; ++i) kept[i] = i < decays ? std::exp(log_decay[t * decays + i]) : kept[0];
-  }
-
-  // to[values] = weights[keys] @ state
-  void read(const float* weights, const float* state, float* to) const {
-    constexpr i64 kChains = 4;  // each multiply-add waits for the last one of its chain
-    i64 col = 0;
-    for (; col + kChains * kLanes <= values; col += kChains * kLanes)
-      tile<1, kChains, false, false, false>(keys, {weights, 0, 1}, {state + col, values}, {to + col, values}, false, 0, {});
-    multiply(1, values - col, keys, {weights, 0, 1}, {state + col, values}, {to + col, values}, false);
-  }
-
-  // Advances the state by token `t`. `after` may alias `before`. `work` has room for 2 * keys.
-  void step(i64 t, const float* before, float* after, float* error, float* work) const {
-    const float* key = k + t * keys;
-    float *kept = work, *faded = work + keys;
-    decay(t, kept);
-    if (beta) {
-      for (i64 i = 0; i < keys; ++i) faded[i] = kept[i] * key[i];
-      read(faded, before, error);
-      blend(error, v + t * values, 1, error, -1, values);
-    } else {
-      std::copy_n(v + t * values, values, error);
-    }
-    for (i64 i = 0; i < keys; ++i)
-      blend(after + i * values, before + i * values, kept[i], error, rate(t) * key[i], values);
-  }
-
-  float rate(i64 t) const { return beta ? beta[t] : 1; }
 };
 
+// A Strip is some columns of one head of one sequence.
+struct Strip : Inputs {
+  i64 first, column, width;  // `first` is the place of its first token in the inputs
+  const float* decay;        // [tokens, decays]
+
+  i64 place(i64 t) const { return first + t * heads; }
+  float kept(i64 t, i64 key) const { return decay[t * decays + (decays > 1 ? key : 0)]; }
+  float rate(i64 t) const { return beta ? beta[place(t)] : 1; }
+  Row read(const float* x, i64 t) const { return Row::of(x + place(t) * values + column, width); }
+  void write(float* x, i64 t, const Row& row) const { row.write(x + place(t) * values + column, width); }
+
+  void read_state(const float* state, Row* rows) const {
+    for (i64 i = 0; i < keys; ++i) rows[i] = Row::of(state + i * values + column, width);
+  }
+
+  void write_state(float* state, const Row* rows) const {
+    for (i64 i = 0; i < keys; ++i) rows[i].write(state + i * values + column, width);
+  }
+
+  // Returns token `t`'s value, less what the state recalls for its key.
+  INLINE Row error(i64 t, const Row* state) const {
+    if (!beta) return read(v, t);
+    const float* key = k + place(t) * keys;
+    Row recalled{};
+    for (i64 i = 0; i < keys; ++i) recalled = recalled.plus(kept(t, i) * key[i], state[i]);
+    return read(v, t).plus(-1, recalled);
+  }
+
+  // Advances the state by token `t`, and returns its output. `after` may alias `before`.
+  INLINE Row step(i64 t, const Row& error, const Row* before, Row* after) const {
+    const float *query = q + place(t) * keys, *key = k + place(t) * keys;
+    const Row update = error * rate(t);
+    Row output{};
+    for (i64 i = 0; i < keys; ++i) {
+      const Row row = (before[i] * kept(t, i)).plus(key[i], update);
+      after[i] = row;
+      output = output.plus(query[i], row);
+    }
+    return output;
+  }
+};
+
+struct Gradients {
+  const float* out;
+  float *q, *k, *v, *log_decay, *beta;
+};
+
+// Takes the state's gradient from after token `t` to before it, and adds to the token's gradients.
+INLINE void step_back(const Strip& s, i64 t, const Row& error, const Row* before, Row* d_state,
+                      const Gradients& d) {
+  const i64 place = s.place(t), start = place * s.keys;
+  const float *query = s.q + start, *key = s.k + start;
+  const Row d_output = s.read(d.out, t), update = error * s.rate(t);
+  Row d_update{};
+  for (i64 i = 0; i < s.keys; ++i) {
+    const Row row = d_state[i].plus(query[i], d_output);
+    d_state[i] = row;
+    d_update = d_update.plus(key[i], row);
+  }
+  s.write(d.v, t, d_update * s.rate(t));
+  if (s.beta) d.beta[place] += tree_sum(d_update.dot(error));
+
+  const Row d_recalled = s.beta ? d_update * -s.rate(t) : Row{};
+  const float shown = tree_sum(update.dot(d_output));
+  Vec d_decay{};
+  for (i64 i = 0; i < s.keys; ++i) {
+    const Row faded = before[i] * s.kept(t, i), d_faded = d_state[i].plus(key[i], d_recalled);
+    d.q[start + i] += tree_sum(faded.dot(d_output)) + key[i] * shown;
+    d.k[start + i] += tree_sum(d_state[i].dot(update) + faded.dot(d_recalled));
+    if (s.decays > 1) d.log_decay[start + i] += tree_sum(d_faded.dot(faded));
+    else d_decay += d_faded.dot(faded);
+    d_state[i] = d_faded * s.kept(t, i);
+  }
+  if (s.decays == 1) d.log_decay[place] += tree_sum(d_decay);
+}
+
 thread_local Scratch scratch;
+
+// Calls body(sequence, head, strip, room for `rows` rows) for every strip.
+template <class Body>
+void each_strip(i64 threads, i64 batch, const Inputs& in, i64 rows, Body body) {
+  parallel_for(threads, batch * in.heads, [=](i64 task) {
+    const i64 sequence = task / in.heads, head = task % in.heads;
+    float *room = scratch.floats(rows * kWidth + in.tokens * in.decays), *decay = room + rows * kWidth;
+    Strip strip{in, sequence * in.tokens * in.heads + head, 0, 0, decay};
+    for (i64 t = 0; t < in.tokens; ++t)
+      for (i64 i = 0; i < in.decays; ++i)
+        decay[t * in.decays + i] = std::exp(in.log_decay[strip.place(t) * in.decays + i]);
+    for (; strip.column < in.values; strip.column += kWidth) {
+      strip.width = std::min(kWidth, in.values - strip.column);
+      body(sequence, head, strip, reinterpret_cast<Row*>(room));
+    }
+  });
+}
 
 }  // namespace
 
 // `states` holds the initial states on entry, and the final states on return. If there are `slots`,
-// each `group` of heads has its states in that slot.
-static void delta_rule(i64 threads, i64 heads, i64 tokens, i64 keys, i64 values, i64 decays,
-                       const float* q, const float* k, const float* v, const float* log_decay,
-                       const float* beta, float* states, const i64* slots, i64 group, float* out) {
-  const Rule rule{keys, values, decays, q, k, v, log_decay, beta};
-  parallel_for(threads, heads, [=](i64 head) {
-    const i64 place = slots ? slots[head / group] * group + head % group : head;
-    float *state = states + place * keys * values, *error = scratch.floats(values + 2 * keys);
-    for (i64 t = head * tokens; t < (head + 1) * tokens; ++t) {
-      rule.step(t, state, state, error, error + values);
-      rule.read(q + t * keys, state, out + t * values);
-    }
+// they say where each sequence's states are.
+static void delta_rule(i64 threads, i64 batch, i64 tokens, i64 heads, i64 keys, i64 values,
+                       i64 decays, const float* q, const float* k, const float* v,
+                       const float* log_decay, const float* beta, float* states, const i64* slots,
+                       float* out) {
+  const Inputs in{tokens, heads, keys, values, decays, q, k, v, log_decay, beta};
+  each_strip(threads, batch, in, keys, [=](i64 sequence, i64 head, const Strip s, Row* state) {
+    float* stored = states + ((slots ? slots[sequence] : sequence) * heads + head) * keys * values;
+    s.read_state(stored, state);
+    for (i64 t = 0; t < tokens; ++t) s.write(out, t, s.step(t, s.error(t, state), state, state));
+    s.write_state(stored, state);
   });
 }
 KERNEL(delta_rule);
 
 // `d_states` holds the gradients of the final states on entry, and of the initial states on return.
-// The caller zeroes `d_decay`.
-static void delta_rule_backward(i64 threads, i64 heads, i64 tokens, i64 keys, i64 values,
+// The caller zeroes the other gradients.
+static void delta_rule_backward(i64 threads, i64 batch, i64 tokens, i64 heads, i64 keys, i64 values,
                                 i64 decays, const float* q, const float* k, const float* v,
                                 const float* log_decay, const float* beta, const float* states,
                                 const float* d_out, float* d_q, float* d_k, float* d_v,
                                 float* d_decay, float* d_beta, float* d_states) {
-  const Rule rule{keys, values, decays, q, k, v, log_decay, beta};
-  const i64 size = keys * values, chunks = ceil_div(tokens, kChunk);
-  parallel_for(threads, heads, [=](i64 head) {
-    float* starts = scratch.floats((chunks + kChunk + 1) * size + kChunk * values + 2 * keys);
-    float *each = starts + chunks * size, *errors = each + (kChunk + 1) * size;
-    float *work = errors + kChunk * values, *d_state = d_states + head * size;
-    const i64 first = head * tokens;
-
-    std::copy_n(states + head * size, size, starts);
-    for (i64 i = 0; i < (chunks - 1) * kChunk; ++i) {
-      float* next = starts + (i / kChunk + 1) * size;
-      rule.step(first + i, i % kChunk ? next : next - size, next, errors, work);
+  const Inputs in{tokens, heads, keys, values, decays, q, k, v, log_decay, beta};
+  const Gradients d{d_out, d_q, d_k, d_v, d_decay, d_beta};
+  const i64 chunks = ceil_div(tokens, kChunk), rows = (1 + kChunk + chunks) * keys + tokens;
+  each_strip(threads, batch, in, rows, [=](i64 sequence, i64 head, const Strip s, Row* d_state) {
+    Row *each = d_state + keys, *starts = each + kChunk * keys, *errors = starts + chunks * keys;
+    const i64 stored = (sequence * heads + head) * keys * values;
+    s.read_state(states + stored, each);
+    for (i64 t = 0; t < tokens; ++t) {
+      if (t % kChunk == 0) std::copy_n(each, keys, starts + t / kChunk * keys);
+      s.step(t, errors[t] = s.error(t, each), each, each);
     }
 
+    s.read_state(d_states + stored, d_state);
     for (i64 chunk = chunks - 1; chunk >= 0; --chunk) {
-      const i64 start = first + chunk * kChunk, count = std::min(kChunk, tokens - chunk * kChunk);
-      std::copy_n(starts + chunk * size, size, each);
-      for (i64 n = 0; n < count; ++n)
-        rule.step(start + n, each + n * size, each + (n + 1) * size, errors + n * values, work);
-
-      for (i64 n = count - 1, t = start + n; n >= 0; --n, --t) {
-        const float *before = each + n * size, *after = before + size, *key = k + t * keys;
-        const float *error = errors + n * values, *d_output = d_out + t * values;
-        float *d_error = d_v + t * values, *kept = work;
-        for (i64 i = 0; i < keys; ++i) {
-          float* row = d_state + i * values;
-          d_q[t * keys + i] = quick_dot(after + i * values, d_output, values);
-          blend(row, row, 1, d_output, q[t * keys + i], values);
-        }
-        rule.read(key, d_state, d_error);
-        if (beta) d_beta[t] = quick_dot(d_error, error, values);
-        for (i64 j = 0; j < values; ++j) d_error[j] *= rule.rate(t);
-        rule.decay(t, kept);
-        for (i64 i = 0; i < keys; ++i) {
-          float* row = d_state + i * values;
-          const float* old = before + i * values;
-          const float recalled = beta ? kept[i] : 0;  // how much of the old row was in the error
-          d_k[t * keys + i] = rule.rate(t) * quick_dot(row, error, values) - recalled * quick_dot(old, d_error, values);
-          blend(row, row, kept[i], d_error, -recalled * key[i], values);
-          d_decay[t * decays + (decays > 1 ? i : 0)] += quick_dot(row, old, values);
-        }
-      }
+      const i64 start = chunk * kChunk, count = std::min(kChunk, tokens - start);
+      std::copy_n(starts + chunk * keys, keys, each);
+      for (i64 n = 0; n < count - 1; ++n)
+        s.step(start + n, errors[start + n], each + n * keys, each + (n + 1) * keys);
+      for (i64 n = count - 1; n >= 0; --n)
+        step_back(s, start + n, errors[start + n], each + n * keys, d_state, d);
     }
+    s.write_state(d_states + stored, d_state);
   });
 }
 KERNEL(delta_rule_backward);
+
+// out[b, t] = sum over lag of seen[b, t + lag] * taps[lag]. `seen` has `lags - 1` more tokens.
+static void convolve(i64 threads, i64 batch, i64 tokens, i64 channels, i64 lags, const float* seen,
+                     const float* taps, float* out) {
+  parallel_for(threads_for(batch * tokens * channels, threads), batch * tokens, [=](i64 row) {
+    const float* from = seen + (row + row / tokens * (lags - 1)) * channels;
+    each_vector(channels, [&](i64 i, i64 n) {
+      Vec total{};
+      for (i64 at = i; at < lags * channels; at += channels)
+        total = madd(load(from + at, n), load(taps + at, n), total);
+      store(out + row * channels + i, total, n);
+    });
+  });
+}
+KERNEL(convolve);
