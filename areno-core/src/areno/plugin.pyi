@@ -26,6 +26,9 @@ from areno_models_common.rope import Rotary as Rotary
 from areno_models_common.sparse_mlp import SparseMLP as SparseMLP
 from areno_models_common.tool_calls import TaggedParser as TaggedParser
 from areno_models_common.tool_calls import json_call as json_call
+from areno_models_common.videos import SampledVideo as SampledVideo
+from areno_models_common.videos import VideoReader as VideoReader
+from areno_models_common.videos import VideoSampling as VideoSampling
 from areno_models_common.vision import Vision as Vision
 from areno_quant.layers import BlockFormat as BlockFormat
 from areno_tools.stored_run import StoredRun as StoredRun

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
-from areno.internal import TooLong, file_of
+from areno.internal import Coordinates, Image, Marked, TooLong, file_of
 from areno.plugin import ArenoError, Chat
 from areno_models_common.clips import Clip, FrameList, VideoFile, unreadable
 
@@ -42,7 +42,7 @@ class VideoOptions(BaseModel):
     video_end: float | None = Field(None, gt=0)
 
 
-class Sampling(NamedTuple):
+class VideoSampling(NamedTuple):
     """What a model's own processor does with a video."""
 
     fps: float
@@ -52,7 +52,7 @@ class Sampling(NamedTuple):
     token_frames: int  # the frames that share a token
 
 
-class Sampled(NamedTuple):
+class SampledVideo(NamedTuple):
     frames: Tensor  # uint8 [frames, 3, height, width]
     seconds: list[float]  # of each frame
     fps: float  # of the sampled frames
@@ -63,7 +63,7 @@ class VideoReader(ABC):
 
     @property
     @abstractmethod
-    def sampling(self) -> Sampling: ...
+    def sampling(self) -> VideoSampling: ...
 
     @abstractmethod
     def choose_frames(self, length: int, count: int) -> list[int]:
@@ -80,8 +80,19 @@ class VideoReader(ABC):
         """Returns the height and width to which frames are scaled, with an area in `areas`."""
 
     @abstractmethod
-    def prepare(self, video: Sampled, chat: Chat) -> list[int]:
-        """Returns the tokens of `video`. Those that stand for its pixels are `Marked`."""
+    def prepare(self, video: SampledVideo, chat: Chat) -> list[int]:
+        """Returns the tokens of `video`. Those that stand for its pixels come from `marked`."""
+
+    def marked(
+        self, inputs: Mapping[str, Tensor], grid: Sequence[Coordinates], is_continued: bool = False
+    ) -> list[int]:
+        """Returns a token for each place in `grid`, for the frames that the tower encodes from
+        `inputs`. If `is_continued`, the next frames' grid starts from the same position."""
+        digest = hashlib.blake2b(repr((grid[-1], is_continued)).encode(), digest_size=7)
+        for tensor in inputs.values():
+            digest.update(tensor.contiguous().numpy().data)
+        image = Image(int.from_bytes(digest.digest()), inputs, len(grid), grid, is_continued, True)
+        return [Marked(self.placeholder, image, offset, None) for offset in range(len(grid))]
 
     def spliced(
         self, before: list[int], video: list[int], after: list[int], chat: Chat
@@ -123,7 +134,7 @@ class VideoReader(ABC):
         self._recent[key] = tokens
         return tokens
 
-    def _sampled(self, clip: Clip, options: VideoOptions, chat: Chat) -> Sampled:
+    def _sampled(self, clip: Clip, options: VideoOptions, chat: Chat) -> SampledVideo:
         span = _span(clip, options)
         count = self._frame_count(clip, len(span), options, chat)
         is_whole = isinstance(clip, FrameList) and count == len(span)
@@ -131,7 +142,7 @@ class VideoReader(ABC):
         indices = [span[index] for index in chosen]
         frames = torch.stack([*self._scaled(clip, indices, options, chat)])
         seconds = [index / clip.fps for index in indices]
-        return Sampled(frames, seconds, len(indices) / len(span) * clip.fps)
+        return SampledVideo(frames, seconds, len(indices) / len(span) * clip.fps)
 
     def _frame_count(self, clip: Clip, length: int, options: VideoOptions, chat: Chat) -> int:
         own, tokens = self.sampling, chat.max_video_tokens

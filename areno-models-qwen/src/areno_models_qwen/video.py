@@ -4,7 +4,6 @@
 their settings are read here.
 """
 
-import hashlib
 import itertools
 import json
 from fractions import Fraction
@@ -17,9 +16,7 @@ import torch
 from torch import Tensor
 from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as qwen2
 
-from areno.internal import Image, Marked
-from areno.plugin import Chat
-from areno_models_common.videos import Sampled, Sampling, VideoReader
+from areno.plugin import Chat, SampledVideo, VideoReader, VideoSampling
 
 
 class QwenVideoReader(VideoReader):
@@ -44,9 +41,9 @@ class QwenVideoReader(VideoReader):
         return qwen2.Qwen2VLImageProcessorPil(**self.defaults | given)
 
     @cached_property
-    def sampling(self) -> Sampling:
+    def sampling(self) -> VideoSampling:
         own = self._processor
-        return Sampling(own.fps, own.min_frames, own.max_frames, self._side**2, self._depth)
+        return VideoSampling(own.fps, own.min_frames, own.max_frames, self._side**2, self._depth)
 
     @cached_property
     def _normalisation(self) -> dict[str, Tensor]:
@@ -57,7 +54,7 @@ class QwenVideoReader(VideoReader):
             for name, values in (("mean", own.image_mean), ("std", own.image_std))
         }
 
-    def _marked(self, frames: Tensor, time: int = 0, is_continued: bool = False) -> list[int]:
+    def _patched(self, frames: Tensor, time: int = 0, is_continued: bool = False) -> list[int]:
         """Returns the tokens of the frames [depth, 3, height, width]. A lone frame is repeated."""
         frames = frames[torch.arange(self._depth).clamp(max=len(frames) - 1)]
         rows, columns = (side // self._side for side in frames.shape[2:])
@@ -67,10 +64,7 @@ class QwenVideoReader(VideoReader):
         shape = torch.tensor([[1, rows * self._merge, columns * self._merge]])
         inputs = {"pixel_values": patches, "image_grid_thw": shape} | self._normalisation
         grid = list(itertools.product([time], range(rows), range(columns)))
-        digest = hashlib.blake2b(repr((grid[-1], is_continued)).encode(), digest_size=7)
-        digest.update(patches.numpy().data)
-        image = Image(int.from_bytes(digest.digest()), inputs, len(grid), grid, is_continued, True)
-        return [Marked(self.placeholder, image, offset, None) for offset in range(len(grid))]
+        return self.marked(inputs, grid, is_continued)
 
 
 class Qwen3VideoReader(QwenVideoReader):
@@ -93,12 +87,12 @@ class Qwen3VideoReader(QwenVideoReader):
         shares: list[Any] = [Fraction(round(area * padded), padded) for area in areas]
         return qwen2.smart_resize(int(height * scale), int(width * scale), self._side, *shares)
 
-    def prepare(self, video: Sampled, chat: Chat) -> list[int]:
+    def prepare(self, video: SampledVideo, chat: Chat) -> list[int]:
         tokens: list[int] = []
         for number, frames in enumerate(video.frames.split(self._depth)):
             times = video.seconds[number * self._depth :][: self._depth]
             tokens += chat.encode(f"<{(times[0] + times[-1]) / 2:.1f} seconds>")
-            tokens += [self._hf.vision_start_token_id, *self._marked(frames)]
+            tokens += [self._hf.vision_start_token_id, *self._patched(frames)]
             tokens += [self._hf.vision_end_token_id]
         return tokens
 
@@ -137,7 +131,7 @@ class Qwen2_5VideoReader(QwenVideoReader):
     ) -> tuple[int, int]:
         return qwen2.smart_resize(height, width, self._side, *map(round, areas))
 
-    def prepare(self, video: Sampled, chat: Chat) -> list[int]:
+    def prepare(self, video: SampledVideo, chat: Chat) -> list[int]:
         groups = video.frames.split(self._depth)
         # The times are cut to integers, so they are worked out in fp32, as `transformers` does.
         step = self._hf.vision_config.tokens_per_second * torch.tensor(self._depth / video.fps)
@@ -145,5 +139,5 @@ class Qwen2_5VideoReader(QwenVideoReader):
         return [
             token
             for frames, time in zip(groups, times, strict=True)
-            for token in self._marked(frames, time, is_continued=frames is not groups[-1])
+            for token in self._patched(frames, time, is_continued=frames is not groups[-1])
         ]

@@ -8,8 +8,16 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, Qwen2VLImageProcessorPil
 
-from areno.plugin import Decoder, ImageReader, ModelAdapter, PixelLimits, Prepared, Vision, renamed
-from areno_models_common.videos import VideoReader
+from areno.plugin import (
+    Decoder,
+    ImageReader,
+    ModelAdapter,
+    PixelLimits,
+    Prepared,
+    VideoReader,
+    Vision,
+    renamed,
+)
 from areno_models_qwen.hybrid import WEIGHT_NAMES, hybrid_decoder
 from areno_models_qwen.video import Qwen3VideoReader
 

@@ -74,5 +74,5 @@ def test_a_hybrid_recomputes_where_many_short_segments_would_each_save_a_state(
         learner.model.register_forward_pre_hook(
             lambda _, __, named: asked.append(named["recompute"]), with_kwargs=True
         )
-        trainer.train(batch, sft_loss_fn)
+        trainer.train(batch, sft_loss_fn, mini_bs=None)
     assert asked == [recomputes]
