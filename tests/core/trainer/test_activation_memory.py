@@ -63,7 +63,7 @@ def test_no_familys_estimate_is_too_low(family, name):
     assert measured <= estimated
 
 
-@pytest.mark.parametrize(("rows", "length", "recomputes"), [(2, 20, False), (40, 1, True)])
+@pytest.mark.parametrize(("rows", "length", "recomputes"), [(2, 20, False), (40, 2, True)])
 def test_a_hybrid_recomputes_where_many_short_segments_would_each_save_a_state(
     family, rows, length, recomputes
 ):
