@@ -22,7 +22,7 @@ def experts_of(hf: Any, layer: int) -> Experts | None:
     is_dense |= bool((layer + 1) % getattr(hf, "decoder_sparse_step", 1))
     if is_dense or not getattr(hf, "num_experts", None):
         return None
-    renormalises = hf.norm_topk_prob if hf.model_type in ("qwen3_moe", "qwen3_next") else True
+    renormalises = hf.norm_topk_prob if hasattr(type(hf), "norm_topk_prob") else True
     router = Router(hf.hidden_size, hf.num_experts, hf.num_experts_per_tok, renormalises)
     return Experts(router, hf.moe_intermediate_size)
 

@@ -12,7 +12,8 @@ from areno_serve.errors import ApiError
 MAX_FIELDS = 128  # of one object. Each unknown one costs an error
 
 Json = dict[str, Any]
-Name = Annotated[str, Field(max_length=256)]
+MAX_NAME = 256
+Name = Annotated[str, Field(max_length=MAX_NAME)]
 Objects = Annotated[list[Json], Field(fail_fast=True)]
 
 

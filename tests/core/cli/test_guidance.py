@@ -57,7 +57,8 @@ def test_each_of_our_names_in_the_table_is_a_setting():
     table = tomllib.loads(
         resources.files("areno.settings").joinpath("other_names.toml").read_text()
     )
-    assert table["ours"].keys() <= {each.name for each in main.get_command(None, "train").params}
+    commands = (main.get_command(None, name) for name in ("train", "serve"))
+    assert table["ours"].keys() <= {each.name for command in commands for each in command.params}
 
 
 def test_a_run_opens_with_its_rate_batch_and_steps(project):

@@ -8,9 +8,8 @@ import click
 from areno.internal import RoleSource, find_model, frozen_weights, read_plan
 from areno.plugin import ArenoError, InferenceModel, ModelRole
 from areno_serve.adapters.rows import mix_adapters
+from areno_serve.fields import MAX_NAME
 from areno_serve.settings import ServeConfig
-
-_MOST_NAME = 256  # as in a request
 
 
 @dataclass(frozen=True)
@@ -21,17 +20,18 @@ class Module:
 
 
 def open_modules(config: ServeConfig, base_name: str) -> list[Module]:
+    if not config.lora_modules:
+        return []
+    base, its_adapter = find_model(config.model_path, config.model_hub)
+    if its_adapter or config.lora_adapter_path:
+        raise ArenoError(
+            f"--lora-modules needs a base with no adapter. Give --ckpt {base}, and each adapter as "
+            "--lora-modules NAME=PATH."
+        )
     modules: dict[str, Module] = {}
-    if config.lora_modules:
-        base, its_adapter = find_model(config.model_path, config.model_hub)
-        if its_adapter or config.lora_adapter_path:
-            raise ArenoError(
-                f"--lora-modules needs a base with no adapter. Give --ckpt {base}, and each "
-                "adapter as --lora-modules NAME=PATH."
-            )
     for given in config.lora_modules:
         name, _, path = given.partition("=")
-        if not (0 < len(name.strip()) == len(name) <= _MOST_NAME and path):
+        if not (0 < len(name.strip()) == len(name) <= MAX_NAME and path):
             raise ArenoError(f"--lora-modules takes NAME=PATH, and not {given!r:.300}.")
         if name in modules or name == base_name:
             raise ArenoError(f"Two models are named '{name}'. Give --lora-modules another NAME.")

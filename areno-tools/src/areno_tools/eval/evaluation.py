@@ -35,9 +35,9 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         if file and file.tell():
             raise ArenoError(f"--output {config.output} must be a new file. Choose another name.")
         first, *others = _samples_of_each(config, outputs, file)
-    compared = []
+    compared, own = [], _by_row(first)
     for name, samples in zip(config.compare, others, strict=True):
-        difference, interval = paired_difference(_by_row(first), _by_row(samples))
+        difference, interval = paired_difference(own, _by_row(samples))
         paired = {"difference": difference, "difference_interval_95": interval}
         compared.append({"ckpt": name} | _results(samples, config) | paired)
     return _results(first, config) | ({"compared": compared} if compared else {})
