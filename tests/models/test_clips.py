@@ -70,6 +70,21 @@ def test_the_frames_that_an_edit_list_cuts_off_do_not_count(tmp_path):
     assert_reads_as_decoded_whole(cut)
 
 
+def test_a_variable_frame_rate_is_evened_out(tmp_path):
+    """It has 10 frames a second for 2 seconds, and then 1, as a recording of a screen may."""
+
+    def slow_down(packet):
+        late = max(0, packet.pts - 20 * packet.duration)
+        packet.pts = packet.dts = packet.pts + 9 * late
+
+    uneven = remuxed(write(tmp_path / "a.mp4", moving(29), bf="0"), tmp_path / "b.mp4", slow_down)
+    clip, stored = VideoFile(uneven), all_frames(uneven)
+    for index, frame in enumerate(clip.frames(range(clip.length))):
+        seconds = index / clip.fps + 1e-6
+        assert numpy.array_equal(frame, stored[int(min(10 * seconds, 18 + seconds))])
+    assert index / clip.fps == pytest.approx(10, abs=0.5)
+
+
 def test_a_phones_video_is_turned_upright(tmp_path):
     stored = write(tmp_path / "a.mp4", moving(4))
     (frame,) = VideoFile(remuxed(stored, tmp_path / "b.mp4", rotation=-90)).frames([0])
@@ -87,7 +102,7 @@ def test_only_the_packets_since_a_keyframe_are_decoded(tmp_path, monkeypatch):
     assert len(decoded) == 5 + 2 + 10
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "fast.mp4", "a.webm", "a.avi"])
+@pytest.mark.parametrize("name", ["a.mp4", "fast.mp4", "a.webm", "a.mkv", "a.avi"])
 def test_a_file_that_is_cut_off_is_refused(tmp_path, name):
     options = {"movflags": "faststart"} if "fast" in name else {}
     codec = "libvpx" if "webm" in name else "libx264"
@@ -95,8 +110,7 @@ def test_a_file_that_is_cut_off_is_refused(tmp_path, name):
         write(tmp_path / name, moving(60, 128, 128), 10, codec, options, g="5")
     ).read_bytes()
     with pytest.raises(ArenoError, match=r"cut off|damaged"):
-        clip = VideoFile(data[: len(data) // 2])
-        list(clip.frames([0, clip.length - 1]))
+        VideoFile(data[: len(data) // 2])
 
 
 def test_a_playlist_cannot_make_the_decoder_open_another_file(tmp_path, monkeypatch):

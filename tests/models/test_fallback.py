@@ -175,6 +175,34 @@ def test_adapters_go_both_ways_with_peft(saved, tmp_path, name, options):
         assert_same_scores_and_gradients(saved(name), theirs, tmp_path)
 
 
+def test_peft_loads_falcon_h1s_default_adapter(saved, tmp_path):
+    with opened(folder := saved("FalconH1ForCausalLM"), lora={"rank": 2}) as trainer:
+        learn(trainer)
+        trainer.save_checkpoint(tmp_path / "trained")
+        theirs = peft.PeftModel.from_pretrained(tiny.oracle(folder), tmp_path / "trained")
+        assert_same_scores(trainer, theirs)
+
+
+def test_a_convolution_over_one_token_keeps_no_state_and_samples(tmp_path):
+    sizes = {
+        "hidden_size": 32,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": 400,
+    }
+    layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "conv_L_cache": 1}
+    model = transformers.Lfm2ForCausalLM(
+        transformers.Lfm2Config(**sizes, **layers, intermediate_size=48)
+    )
+    testing.perturb(model).save_pretrained(tmp_path)
+    with opened(tmp_path) as trainer:
+        params = SamplingParams(max_new_tokens=4, ignore_eos=True)
+        (result,) = trainer.rollout_token_batch([[300, 301]], 1, params)
+    row = TrainSequence.from_rollout(result.prompt_tokens, result.sequences[0], 1)
+    expected = tiny.oracle_logprobs(model, row.tokens)[-4:].tolist()
+    assert row.logprobs[-4:] == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.parametrize("name", [MISTRAL, GPT2])
 def test_quantized_weights_are_those_of_bitsandbytes(saved, tmp_path, name):
     save_bitsandbytes(saved(name), tmp_path)

@@ -100,6 +100,42 @@ def test_peft_loads_an_adapter_trained_on_two_ranks(family, tmp_path, name):
     assert ours[1:] == pytest.approx(tiny.oracle_logprobs(adapted, tokens).tolist(), abs=2e-4)
 
 
+@pytest.mark.parametrize("tp_size", [1, slow(2)])
+def test_adapters_on_llama_4s_experts_go_both_ways_with_peft(family, tmp_path, tp_size):
+    folder, tokens = family("llama4-text", True), list(range(300, 330))
+    matrices = ["feed_forward.experts.gate_up_proj", "feed_forward.experts.down_proj"]
+    settings = peft.LoraConfig(
+        r=2, target_modules=["q_proj"], target_parameters=matrices, init_lora_weights=False
+    )
+    theirs = peft.get_peft_model(transformers.Llama4ForCausalLM.from_pretrained(folder), settings)
+    theirs.save_pretrained(tmp_path / "theirs")
+    config = ArenoConfig(
+        lora={"adapter_path": tmp_path / "theirs"}, optimizer={"lr": 0.02}, tp_size=tp_size
+    )
+    with areno.Trainer(tp_size, folder, custom_config=config) as trainer:
+        (before,) = trainer.score_logprobs("actor", [tokens])
+        trainer.train([TrainSequence(tokens=tokens, scalar_advantage=1)], grpo_loss_fn)
+        (after,) = trainer.score_logprobs("actor", [tokens])
+        trainer.save_checkpoint(tmp_path / "ours")
+    ours = peft.PeftModel.from_pretrained(
+        transformers.Llama4ForCausalLM.from_pretrained(folder), tmp_path / "ours"
+    )
+    for scores, model in ((before, theirs), (after, ours)):
+        assert scores[1:] == pytest.approx(tiny.oracle_logprobs(model, tokens).tolist(), abs=2e-4)
+
+
+def test_experts_stored_either_way_give_the_same_int8_model(family, tmp_path):
+    plain, tokens, scores = family("qwen3-vl-moe", False), list(range(300, 330)), []
+    tensors = load_file(shutil.copytree(plain, tmp_path / "turned") / "model.safetensors")
+    turned = {name: each.mT.contiguous() for name, each in tensors.items() if ".experts." in name}
+    save_file(tensors | turned, tmp_path / "turned/model.safetensors", {"format": "pt"})
+    for folder in (plain, tmp_path / "turned"):
+        config = ArenoConfig(lora={"rank": 2}, runtime={"quantize": "int8"})
+        with areno.Trainer(1, folder, custom_config=config) as trainer:
+            scores += trainer.score_logprobs("actor", [tokens])
+    assert turned and scores[0] == scores[1]
+
+
 def test_training_replays_the_samplers_routes(family, monkeypatch):
     with areno.Trainer(
         1, family("qwen3-moe", True), custom_config=ArenoConfig(optimizer={"lr": 0})

@@ -11,10 +11,10 @@ from PIL import Image
 
 from areno.api import ArenoError
 from areno.batch.tokens import Marked
-from areno.chat.images import data_url
 from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
-from areno.data.image_columns import with_data_urls
+from areno_models_common.sources import data_url
+from areno_models_common.visual_rows import VisualRows
 from helpers import families
 from helpers.commands import areno, lines, succeeds, write_rows
 from helpers.pictures import noise, png
@@ -87,8 +87,8 @@ def test_one_picture_at_two_sizes_is_two_images_in_any_spelling(qwen):
     images = shown(qwen, chat)
     assert [each.size for each in images] == [64, 16, 4]
     assert len({each.digest for each in images}) == 3
-    for_an_agent = with_data_urls(
-        {"prompt": [{"role": "user", "content": parts[:2]}]}, Path(), ["image"]
+    for_an_agent = VisualRows(("image",)).for_request(
+        {"prompt": [{"role": "user", "content": parts[:2]}]}, Path()
     )
     assert [each.size for each in shown(qwen, for_an_agent["prompt"])] == [64, 16]
     with pytest.warns(UserWarning, match="Not used: an image's min_pixels and max_pixels"):

@@ -17,11 +17,12 @@ from areno.batch.tokens import ids_of
 from areno.checkpoint.build import load_model
 from areno.checkpoint.chat import chat_of
 from areno.checkpoint.source import Source
+from areno_models_common.clips import VideoFile
 from areno_models_common.vision import Vision
 from helpers import videos
 from helpers.commands import lines, succeeds, write_rows
 from helpers.marks import slow
-from helpers.pictures import noise
+from helpers.pictures import noise, png
 from helpers.videos import moving, watching, write
 
 SIZE = {"size": {"shortest_edge": 256, "longest_edge": 12_000}}
@@ -113,13 +114,15 @@ def shown(folder, chat, **flags):
         ({"max_video_frames": 40}, {}, 20, 1600),
         ({"max_video_frames": 40, "max_video_tokens": 800}, {}, 20, 800),
         ({"max_video_tokens": 0}, {}, 60, 12_288),
-        ({}, {"fps": 0.5}, 15, 1200),
+        ({}, {"fps": 0.2}, 6, 640),
+        ({"max_video_frames": 100}, {"fps": 0.5}, 15, 1200),
         ({}, {"nframes": 6}, 3, 640),
         ({}, {"max_frames": 24, "max_pixels": 64 * 60}, 12, 720),
         ({}, {"total_pixels": 64 * 320}, 8, 320),
         ({"max_video_frames": 4, "max_video_tokens": 100}, {"fps": 5, "max_pixels": 10**9}, 2, 100),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Sampled")
 def test_frames_and_tokens_keep_to_the_flags_and_the_part(published, flags, fields, pairs, most):
     folder, video = published
     times, tokens = shown(folder, watching(video, **fields), **flags)
@@ -141,6 +144,7 @@ def test_every_form_of_a_video_gives_the_same_tokens(folders, tmp_path):
     source = {"type": "base64", "media_type": "video/mp4", "data": url.partition(",")[2]}
     for part in (
         {"type": "video", "path": Path(path), "num_frames": 4},
+        {"type": "video", "video": Path(path).as_uri(), "nframes": 4},
         {"type": "video", "video": {"bytes": Path(path).read_bytes(), "path": None}, "nframes": 4},
         {"type": "video_url", "video_url": {"url": url, "nframes": 4}},
         {"type": "input_video", "video_url": url, "nframes": 4},
@@ -159,6 +163,7 @@ def test_a_list_of_images_is_a_video_of_them(folders, tmp_path, name, count):
         frames = [frame.to_image() for frame in file.decode(video=0)]
     encode = chat_of(Source(folders[name])).encode_prompt
     assert encode(watching(frames)) == encode(watching(path))
+    assert encode(watching(frames)) == encode(watching(numpy.stack(frames)))
     assert encode(watching(frames)) != encode(watching([*frames, frames[0].rotate(180)]))
 
 
@@ -166,6 +171,8 @@ def test_what_a_part_gives_is_used_or_named(published):
     folder, video = published
     with pytest.warns(UserWarning, match="Not used: the field 'resized_height' of a video"):
         shown(folder, watching(video, resized_height=280))
+    with pytest.warns(UserWarning, match="Sampled 16 frames of a video that asks for more"):
+        assert len(shown(folder, watching(video, fps=1))[0]) == 8
     for fields in ({"fps": 0}, {"nframes": "many"}, {"video_end": float("nan")}):
         with pytest.raises(ArenoError, match=f"a video's '{next(iter(fields))}' is"):
             shown(folder, watching(video, **fields))
@@ -179,7 +186,7 @@ def test_a_model_for_images_alone_refuses_a_video(with_template, published):
 def test_a_broken_video_is_a_faulty_row_and_a_long_one_is_skipped(project, folders):
     good = Path(write("good.mp4", moving(8)))
     Path("cut.mp4").write_bytes(good.read_bytes()[:500])
-    rows = [{"prompt": f"Why {n}?", "video": "good.mp4", "response": "So."} for n in range(60)]
+    rows = [{"prompt": f"Why {n}?", "video": "good.mp4", "response": "So."} for n in range(30)]
     rows[3]["video"], rows[7]["video"] = "cut.mp4", "absent.mp4"
     rows[9]["video"] = write("long.mp4", moving(100), fps=1)
     write_rows("rows.jsonl", rows)
@@ -187,6 +194,70 @@ def test_a_broken_video_is_a_faulty_row_and_a_long_one_is_skipped(project, folde
     result = succeeds(f"train --ckpt {folders['qwen3.5']} {flags} --max-steps 1")
     for words in ("line 4", "it is damaged", "line 8", "absent.mp4", "--max-video-tokens"):
         assert words in result
+
+
+def test_each_layout_of_a_row_shows_its_video_in_its_place(folders, tmp_path):
+    chat, path = chat_of(Source(folders["qwen3.5"])), write(tmp_path / "a b.mp4", moving(30))
+    pictures = [noise(0), noise(1)]
+    for number, picture in enumerate(pictures):
+        picture.save(tmp_path / f"{number}.png")
+    whole, listed = (chat.encode_prompt(watching(source)) for source in (path, pictures))
+    for row, expected in [
+        ({"prompt": "what?", "video": "a b.mp4"}, whole),
+        ({"prompt": "<video>what?", "videos": '["a b.mp4"]'}, whole),
+        ({"prompt": "<image>what?", "video": "a b.mp4"}, whole),
+        ({"prompt": "what?", "video": {"bytes": None, "path": "a b.mp4"}}, whole),
+        ({"prompt": "what?", "video": ["0.png", "1.png"]}, listed),
+        ({"prompt": "what?", "videos": [["0.png", "1.png"]]}, listed),
+        ({"prompt": "what?", "video": [{"bytes": png(each)} for each in pictures]}, listed),
+        (
+            {"prompt": "what?", "videos": [{"path": "a b.mp4", "video_end": 1}]},
+            chat.encode_prompt(watching(path, video_end=1)),
+        ),
+        ({"prompt": "what?", "video": {"title": "x", "views": 3}}, chat.encode_prompt("what?")),
+    ]:
+        for same in (row, chat.image_reader.rows.for_json(row)):
+            assert (
+                chat.encode_prompt(chat.image_reader.rows.shown(same, tmp_path)["prompt"])
+                == expected
+            )
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"prompt": "<video>q", "video": None}, "0 videos, and places for 1"),
+        ({"prompt": watching([])}, "0 videos, and places for 1"),
+        ({"prompt": watching(["absent.png"])}, "Frame 1 of a video"),
+        ({"prompt": "q", "video": "empty.mp4"}, "its file is empty"),
+        *(
+            (
+                {"prompt": [{"role": "user", "content": [{"type": key, key: {"url": ""}}]}]},
+                "cannot be read",
+            )
+            for key in ("image_url", "video_url")
+        ),
+    ],
+)
+def test_a_row_that_lacks_its_video_is_faulty(folders, tmp_path, row, words):
+    chat = chat_of(Source(folders["qwen3.5"]))
+    (tmp_path / "empty.mp4").touch()
+    with pytest.raises(ArenoError, match=words):
+        chat.encode_prompt(chat.image_reader.rows.shown(row, tmp_path)["prompt"])
+
+
+def test_few_videos_are_decoded_before_a_run_starts(project, folders, monkeypatch):
+    decoded, frames = [], VideoFile.frames
+    monkeypatch.setattr(VideoFile, "frames", lambda *a: decoded.append(1) or frames(*a))
+    data = Path(write("a.mp4", moving(8))).read_bytes()
+    for number in range(100):
+        Path(f"{number}.mp4").write_bytes(data)
+    write_rows(
+        "rows.jsonl",
+        [{"prompt": "q", "video": f"{n}.mp4", "videos": "a.mp4" * (n == 0)} for n in range(100)],
+    )
+    output = succeeds(f"run recipe.toml --ckpt {folders['qwen3.5']} --eval-share 0 --dry-run")
+    assert 10 < len(decoded) < 25 and "Not shown to the model: the column 'video'" in output
 
 
 def test_a_video_column_of_datasets_is_read_from_parquet(project, folders):
@@ -203,6 +274,9 @@ def test_a_video_column_of_datasets_is_read_from_parquet(project, folders):
     succeeds(f"run recipe.toml --ckpt {folders['qwen3.5']} --save-path plain --max-steps 1")
     ours, plain = (lines(f"{run}/metrics.jsonl")[0] for run in ("out", "plain"))
     assert ours["rollout/entropy"] == plain["rollout/entropy"]
+    flags = "--dataset-path rows.parquet --max-new-tokens 1 --output made.jsonl"
+    succeeds(f"generate --ckpt {folders['qwen3.5']} {flags}")
+    assert lines("made.jsonl")[0]["video"] == videos.data_url("a.mp4").replace("/mp4", "/*")
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", slow("qwen3-vl"), slow("qwen2.5-vl")])

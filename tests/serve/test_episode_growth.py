@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from areno.chat.images import data_url
 from areno.internal import Draw
 from areno.plugin import RolloutSequence, SamplingParams
+from areno_models_common.sources import data_url
 from areno_serve.agents import transcript
 from areno_serve.agents.episode import Episode, Turn, as_row
 from areno_serve.agents.history import History
@@ -79,6 +79,7 @@ def test_an_image_is_stored_once_and_its_tokens_come_back(with_template, recorde
         go_on(client, messages + asking(second), 3)
         (caller,) = recorded
         (journal := Journal(tmp_path / "episodes", caller.model)).write(episode_of(caller.turns))
+        caller.model.chat.max_image_pixels = 64  # as a resumed run may have it
         tokens = as_row(journal.read(0).turns).tokens
     assert tokens == as_row(caller.turns).tokens and min(tokens) < -1
     assert [journal.path(0).read_text().count(url) for url in (first, second)] == [1, 1]

@@ -76,6 +76,8 @@ def test_a_tools_video_is_named_to_a_model_that_takes_none(with_template, tmp_pa
 
 def test_an_agent_can_forward_its_rows_video(project, folder):
     write_rows("rows.jsonl", [{"prompt": "q", "video": write("a.mp4", moving(20))}])
+    with Path("a.mp4").open("ab") as file:  # padding makes it larger than a server would take
+        file.write((9 << 20).to_bytes(4) + b"free" + bytes((9 << 20) - 8))
     Path("agent.py").write_text(
         "import random\n"
         "def run_episode(example, client):\n"

@@ -1,7 +1,9 @@
 """Reads single frames of a video, from a file or from a list of images."""
 
 import io
+import os
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -10,13 +12,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy
 
-from areno.internal import MAX_PIXELS, read_picture
 from areno.plugin import ArenoError
+from areno_models_common.sources import MAX_PIXELS, read_picture
 
 MAX_FILE_FRAMES = 1_000_000
 MAX_DECODED_PIXELS = 20_000_000_000  # a small file can hold hours of work for a decoder
 # FFmpeg also reads playlists, which would have it open any file or URL that they name.
 _FORMATS = "mov,matroska,avi,gif,mpeg,mpegts,flv,asf,ogg"
+_MOST_DRIFT_S = 0.25  # a frame that is further from its time at a constant rate is resampled
 _OPTIONS = {"format_whitelist": _FORMATS, "max_pixels": str(MAX_PIXELS)}
 
 
@@ -33,7 +36,11 @@ class FrameList:
         self._sources, self.length, self.fps = sources, len(sources), fps
 
     def frames(self, indices: Sequence[int]) -> Iterator[numpy.ndarray]:
-        return (numpy.array(read_picture(self._sources[index])[0]) for index in indices)
+        for index in indices:
+            try:
+                yield numpy.array(read_picture(self._sources[index])[0])
+            except ArenoError as error:
+                raise ArenoError(f"Frame {index + 1} of a video: {error}") from error
 
 
 class _Keyframe(NamedTuple):
@@ -42,10 +49,15 @@ class _Keyframe(NamedTuple):
 
 
 class VideoFile:
-    """Opening a file lists its packets. Decoding then starts at the keyframe before each frame."""
+    """Opening a file lists its packets. Decoding then starts at the keyframe before each frame.
+
+    Its frames count as evenly spaced. Where they are not, each is the one on screen at that time.
+    """
 
     def __init__(self, file: bytes | Path) -> None:
         self._file = file
+        if not (len(file) if isinstance(file, bytes) else file.stat().st_size):
+            raise unreadable("its file is empty")
         with self._opened() as (container, stream):
             self._area = stream.width * stream.height
             if not 0 < self._area <= MAX_PIXELS:
@@ -54,8 +66,13 @@ class VideoFile:
             self.length = len(times)  # many files do not state it
             self._keyframes = [_Keyframe(bisect_left(times, t), at) for t, at in keyframes]
             self.fps = _frame_rate(stream, times)
+            seconds = (numpy.array(times, float) - times[0]) * float(stream.time_base)
+        steady = numpy.arange(self.length) / self.fps
+        is_steady = abs(seconds - steady).max() <= _MOST_DRIFT_S
+        self._on_screen = None if is_steady else seconds.searchsorted(steady + 1e-6, "right") - 1
 
     def frames(self, indices: Sequence[int]) -> Iterator[numpy.ndarray]:
+        indices = indices if self._on_screen is None else self._on_screen[[*indices]].tolist()
         firsts = [keyframe.frame for keyframe in self._keyframes]
         starts = {i: self._keyframes[max(0, bisect_right(firsts, i) - 1)] for i in indices}
         lasts = {start: index for index, start in starts.items()}
@@ -67,11 +84,12 @@ class VideoFile:
             )
         with self._opened() as (container, stream):
             decoder = _Decoder(container, stream)
-            for index, start in starts.items():
-                frame = decoder.frame(index, start)
+            for index, repeats in Counter(indices).items():
+                frame = decoder.frame(index, starts[index])
                 if frame is None or frame.is_corrupt or frame.width * frame.height > 4 * self._area:
                     raise unreadable(f"its frame {index} is damaged")
-                yield numpy.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                pixels = numpy.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                yield from [pixels] * repeats
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
@@ -92,11 +110,11 @@ class VideoFile:
                     or stream.disposition.attached_pic in stream.disposition
                 ):
                     raise unreadable("it has no video track that FFmpeg decodes")
-                stream.thread_type = "SLICE"  # with a thread for each frame, errors get lost
+                stream.thread_type, stream.thread_count = "AUTO", min(4, os.cpu_count() or 1)
                 yield container, stream
         except av.FFmpegError as error:
             raise unreadable(
-                f"it is damaged, or not MP4, MOV, WebM, MKV, AVI or GIF ({error.strerror})"
+                f"it is damaged, or not MP4, WebM or another usual format ({error.strerror})"
             ) from error
 
 
@@ -144,6 +162,8 @@ def _list_packets(container: Any, stream: Any) -> tuple[list[int], list[tuple[in
             if keyframes and not packet.is_discard and time >= keyframes[0][0]:
                 times.append(time)
     stated = (container.duration or 0) / 1e6
+    if container.format.name == "avi":  # FFmpeg shortens its duration to suit the file's size
+        stated = float(stream.frames * stream.time_base)
     if not times or end < stated - max(0.5, stated / 50):
         raise unreadable(f"it is cut off after {end:.1f} of its {stated:.1f} seconds")
     return sorted(times), keyframes

@@ -9,17 +9,17 @@ from itertools import groupby, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from areno.internal import (
-    MAX_PIXELS,
     Coordinates,
     Image,
     Marked,
     kind_of,
     options_of,
-    read_picture,
     visual_parts,
 )
 from areno.plugin import ArenoError, Chat
+from areno_models_common.sources import MAX_PIXELS, read_picture
 from areno_models_common.videos import VideoReader
+from areno_models_common.visual_rows import VisualRows
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -49,6 +49,10 @@ class ImageReader(ABC):
     @property
     def kinds(self) -> tuple[str, ...]:
         return ("image", "video") if self.videos else ("image",)
+
+    @property
+    def rows(self) -> VisualRows:
+        return VisualRows(self.kinds)
 
     @property
     def placeholders(self) -> list[int]:

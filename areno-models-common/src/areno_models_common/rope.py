@@ -71,7 +71,8 @@ def _blend(frequencies: Tensor, factor: float, unchanged: Tensor) -> Tensor:
 def _llama3(frequencies: Tensor, settings: RopeParameters) -> tuple[Tensor, float]:
     turns = settings["original_max_position_embeddings"] * frequencies / math.tau
     low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-    return _blend(frequencies, settings["factor"], (turns - low) / ((high - low) or 1e-9)), 1.0
+    span = (high - low) or 1e-9  # Llama 4 Scout's two factors are equal
+    return _blend(frequencies, settings["factor"], (turns - low) / span), 1.0
 
 
 def _yarn(frequencies: Tensor, settings: RopeParameters) -> tuple[Tensor, float]:

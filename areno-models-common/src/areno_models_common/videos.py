@@ -2,20 +2,24 @@
 
 import hashlib
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+import numpy
 import torch
 import torch.nn.functional as F
+from cachetools import LRUCache
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
-from areno.internal import Coordinates, Image, Marked, TooLong, file_of
+from areno.internal import Coordinates, Image, Marked, TooLong
 from areno.plugin import ArenoError, Chat
 from areno_models_common.clips import Clip, FrameList, VideoFile, unreadable
+from areno_models_common.sources import file_of
 
 MAX_FRAMES = 2048
 MAX_VIDEO_PIXELS = 100_000_000  # in all the frames that a model is shown
@@ -23,6 +27,7 @@ MAX_VIDEO_PIXELS = 100_000_000  # in all the frames that a model is shown
 _DEFAULT_FRAMES, _TOKENS_PER_FRAME = 16, 40
 _LIST_FPS = 2.0
 _KEPT_TOKENS = 1 << 16
+_CACHE_LOCK = threading.Lock()
 
 Count = Annotated[int, Field(ge=1, le=1 << 40)] | None
 Rate = Annotated[float, Field(ge=1e-3, le=1e3)] | None
@@ -115,23 +120,23 @@ class VideoReader(ABC):
         return self.spliced(tokens[:place], video, tokens[place + 1 :], chat)
 
     @cached_property
-    def _recent(self) -> dict[Hashable, list[int]]:
+    def _recent(self) -> LRUCache[Hashable, list[int]]:
         """Recent files are cached, because a chat is rendered again for each of its turns."""
-        return {}
+        return LRUCache(_KEPT_TOKENS, getsizeof=lambda tokens: min(len(tokens), _KEPT_TOKENS))
 
     def _tokens_of(self, source: Any, options: VideoOptions, chat: Chat) -> list[int]:
-        if isinstance(source, list | tuple):
-            clip = FrameList(source, options.fps or _LIST_FPS)
+        if isinstance(source, list | tuple | numpy.ndarray) and len(source):
+            clip = FrameList([*source], options.fps or _LIST_FPS)
             return self.prepare(self._sampled(clip, options, chat), chat)
-        if not (file := file_of(source)):
-            raise unreadable("its part has no file")
+        if not isinstance(file := file_of(source), bytes | str | Path) or file == "":
+            raise unreadable("its part has no file, and no list of frames")
         file = file if isinstance(file, bytes) else Path(file)
         key = _identity(file), repr(options), chat.max_video_frames, chat.max_video_tokens
-        tokens = self._recent.pop(key, None)
+        with _CACHE_LOCK:
+            tokens = self._recent.get(key)
         tokens = tokens or self.prepare(self._sampled(VideoFile(file), options, chat), chat)
-        while sum(map(len, kept := [*self._recent.values()])) > _KEPT_TOKENS and kept:
-            self._recent.pop(next(iter(self._recent.copy()), None), None)
-        self._recent[key] = tokens
+        with _CACHE_LOCK:
+            self._recent[key] = tokens
         return tokens
 
     def _sampled(self, clip: Clip, options: VideoOptions, chat: Chat) -> SampledVideo:
@@ -145,15 +150,15 @@ class VideoReader(ABC):
         return SampledVideo(frames, seconds, len(indices) / len(span) * clip.fps)
 
     def _frame_count(self, clip: Clip, length: int, options: VideoOptions, chat: Chat) -> int:
-        own, tokens = self.sampling, chat.max_video_tokens
+        own = self.sampling
         by_rate = max(int(length / clip.fps * (options.fps or own.fps)), own.min_frames)
-        wanted = options.nframes or min(
-            length if isinstance(clip, FrameList) else by_rate, options.max_frames or own.max_frames
-        )
-        is_chosen = options.fps or options.nframes or options.max_frames
-        if not is_chosen and chat.max_video_frames is None and tokens != 0:
-            wanted = min(wanted, max(_DEFAULT_FRAMES, (tokens or 0) // _TOKENS_PER_FRAME))
-        return min(wanted, length, chat.max_video_frames or MAX_FRAMES, MAX_FRAMES)
+        natural = length if isinstance(clip, FrameList) else by_rate
+        wanted = min(options.nframes or min(natural, options.max_frames or own.max_frames), length)
+        if wanted > (most := _most_frames(options, chat)) and (options.fps or options.nframes):
+            chat.note(
+                f"Sampled {most} frames of a video that asks for more: see --max-video-frames"
+            )
+        return min(wanted, most)
 
     def _areas(self, frames: int, options: VideoOptions, cap: int | None) -> tuple[float, float]:
         """Returns the range of a frame's area. A part cannot exceed the user's `cap` on tokens."""
@@ -198,6 +203,14 @@ def _read_options(fields: Mapping[str, Any], chat: Chat) -> VideoOptions:
     for name in options.model_extra or ():
         chat.note(f"Not used: the field {name!r:.40} of a video")
     return options
+
+
+def _most_frames(options: VideoOptions, chat: Chat) -> int:
+    """Returns the flag's limit, where 0 is none. The default holds if nothing gives a count."""
+    frames, tokens = chat.max_video_frames, chat.max_video_tokens
+    if frames is None and tokens != 0 and not (options.nframes or options.max_frames):
+        frames = max(_DEFAULT_FRAMES, (tokens or 0) // _TOKENS_PER_FRAME)
+    return min(frames or MAX_FRAMES, MAX_FRAMES)
 
 
 def _span(clip: Clip, options: VideoOptions) -> range:

@@ -118,6 +118,7 @@ class InputWeightedExperts(Experts):
 
 class Llama4(ModelAdapter):
     weight_names = _WEIGHT_NAMES
+    peft_swaps_experts = True
 
     def build(self, config: dict[str, Any]) -> Decoder:
         hf = AutoConfig.for_model(**config).get_text_config()

@@ -38,6 +38,7 @@ class TransformersAdapter(ModelAdapter):
             self._conversions = get_model_conversion_mapping(hf)
         found, self._prefix, self._tensors = self._trace, hf.base_model_prefix, hf.state_dict()
         self._has_towers = has_towers(hf, found)
+        self.refused_by_peft = ("out_proj",) if hf.config.model_type == "falcon_h1" else ()
         outermost = {name.partition(".")[0] for name in self._tensors}
         self.weight_names = {
             "embedding": found.embedding,

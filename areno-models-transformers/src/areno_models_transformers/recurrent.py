@@ -45,7 +45,7 @@ def host(layer: Any, current: Callable[[], Any]) -> None:
         return (activate(y, activation.replace("swish", "silu")) if activation else y).T[None]
 
     def scan(own: Any, *inputs: Any, **_: Any) -> Tensor:
-        rows = [each[0] for each in inputs[:4]]
+        rows = [each[0] for each in inputs[:4]]  # x, B, C and the time steps
         return own.scan.select(own, rows, current().forest, current().cache)[None].to(rows[0].dtype)
 
     _rebind(layer, convolve, scan)

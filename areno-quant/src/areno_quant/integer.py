@@ -15,6 +15,7 @@ from areno.internal import (
     Model,
     Source,
     all_rows,
+    located,
     named_shards,
     stored_slices,
 )
@@ -131,8 +132,8 @@ class Int8(MemoryFormat):
     def loading(self, model: Model, source: Source) -> Iterator[None]:
         named = named_shards(model, source.adapter)
         for name, stored in stored_slices(source):  # the parts of a fused matrix share factors
-            place = source.adapter.locate(name)
-            if shards := named.get(f"{place.name}.codes"):
+            place, shards = located(model, named, source.adapter.locate(name), stored)
+            if f"{place.name}.codes" in named:
                 matrix = model.get_submodule(shards[0].path)
                 assert isinstance(matrix, RotatedMatrix)
                 matrix.balance(stored[...].mT if place.is_transposed else _some_rows(stored))

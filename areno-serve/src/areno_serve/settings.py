@@ -26,6 +26,8 @@ class ListenerSettings(BaseModel, use_attribute_docstrings=True):
     """With no key on loopback, also answer under this host name; * is any. Repeatable."""
     fetch_images: bool = False
     """Fetch the image and video URLs that clients send."""
+    max_body_mb: Count = 8
+    """The largest request, and the largest fetched file, in MiB. A video may need more."""
     default_max_tokens: Count | None = None
     """The longest response, for requests that set no limit. Default: the rest of the context."""
     max_queue: Count = 1024

@@ -55,7 +55,15 @@ def run_server(config: ServeConfig) -> None:
         load_modules(opened, modules)
         service.probe()  # a server that cannot generate should not start
         model, *adapted = (
-            Model(name, service, chat, parsers[number], config.fetch_images, number)
+            Model(
+                name,
+                service,
+                chat,
+                parsers[number],
+                config.fetch_images,
+                number,
+                config.max_body_mb,
+            )
             for number, (name, chat) in enumerate(chats.items())
         )
         authority = one_key(config.api_key, model, config.default_max_tokens, adapted)

@@ -120,6 +120,8 @@ def _origin(config: GenerateConfig, weights_checksum: int) -> Row:
 def _kept(index: int, inference: "BatchInference", config: GenerateConfig) -> Row:
     """Returns the part of an output row that comes from the dataset."""
     written, read = inference.rows[index], inference.examples[index].row
+    if inference.chat.image_reader and inference.examples[index].image_folder:
+        written = inference.chat.image_reader.rows.for_json(written)
     in_the_way = _IN_THE_WAY | ({"prompt"} if config.prompt_key not in (None, "prompt") else set())
     if _has_judged_reply(read):  # the label would seem to judge the new reply
         in_the_way |= {*_LABEL_KEYS}

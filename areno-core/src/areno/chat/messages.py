@@ -238,7 +238,7 @@ def _is_typed_part(part: Any) -> bool:
     if not isinstance(part, Mapping):
         return False
     if kind_of(part) == "video":  # a search's result may be of that type, and have a `url`
-        return bool(source_of({**part, "url": None, "path": None}))
+        return source_of({**part, "url": None, "path": None}) is not None
     return part.get("type") in _TEXT_PARTS or is_visual(part)
 
 

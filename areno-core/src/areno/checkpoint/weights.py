@@ -173,6 +173,16 @@ def _as_kept(
     yield replace(place, name=f"{place.name}.scales"), TensorSlice(scales)
 
 
+def located(
+    model: Model, named: NamedShards, place: Place, stored: Any
+) -> tuple[Place, Sequence[ParameterShard]]:
+    """Returns `place` with the layout that the tensor's shape shows, and its shards."""
+    shards = named.get(place.name) or named.get(f"{place.name}.codes") or []
+    if place.may_be_transposed and shards:
+        place = replace(place, is_transposed=stored.get_shape() != _implied_shape(model, shards[0]))
+    return place, shards
+
+
 def fill_weights(model: Model, source: Source) -> Model:
     adapter, filled = source.adapter, Counter[str]()
     named, model.places = named_shards(model, adapter), {}
@@ -187,11 +197,7 @@ def fill_weights(model: Model, source: Source) -> Model:
         checkpoint_name(adapter, p) for p in ("embedding.weight", "head.weight", "head.bias")
     ]
     for name, stored in stored_slices(source):
-        place = adapter.locate(name)
-        shards = named.get(place.name) or named.get(f"{place.name}.codes")
-        if place.may_be_transposed and shards:
-            fits = stored.get_shape() == _implied_shape(model, shards[0])
-            place = replace(place, is_transposed=not fits)
+        place, shards = located(model, named, adapter.locate(name), stored)
         if place.is_transposed and not isinstance(stored, QuantizedSlice):
             stored = TensorSlice(stored[...].mT)
         if place.name in vocabulary:

@@ -12,7 +12,7 @@ from areno.data.examples import Encoder, Example
 from areno.data.scan import Fault, Scan, refuse_many
 
 # This many rows, evenly spaced over the dataset, are tokenised before the model loads.
-PROBED_ROWS = 256
+PROBED_ROWS, _PROBED_VIDEOS = 256, 16  # a video may take seconds to decode
 # If any of them is skipped, a dataset of up to this many rows is tokenised whole, to count those.
 _COUNTED_ROWS = 5000
 
@@ -68,8 +68,10 @@ class Dataset:
         """Encodes a sample of the rows, and raises if many are faulty. The result includes rows
         that are too long. `check` returns a further fault, or None, for each example."""
         sound = [index for index in self.indices if index not in self.faults]
-        every_row = every_row or len(sound) <= 2 * PROBED_ROWS
-        spaced = sound if every_row else sound[:: -(-len(sound) // PROBED_ROWS)]
+        decodes = self._scan.has_videos and "video" in self.encoder.chat.visual_kinds
+        probed, counted = (_PROBED_VIDEOS, 0) if decodes else (PROBED_ROWS, _COUNTED_ROWS)
+        every_row = every_row or len(sound) <= 2 * probed
+        spaced = sound if every_row else sound[:: -(-len(sound) // probed)]
         unusual = (index for index in self._scan.unusual if index in (self._copies or self.indices))
         examples = [*filter(None, map(self._encoded, sorted({*spaced, *unusual})))]
         for example, cause in zip(examples, check(examples), strict=True):
@@ -79,10 +81,10 @@ class Dataset:
         examples = [example for example in examples if example.index not in self.faults]
         fitting = self.fitting(examples)
         # A sample would miss the few long rows of a big file, so try the largest until one fits.
-        for index in heapq.nlargest(PROBED_ROWS, sound, self._scan.sizes.__getitem__):
+        for index in heapq.nlargest(probed, sound, self._scan.sizes.__getitem__):
             if index not in self.too_long and (one := self._encoded(index)) and self._fits(one):
                 break
-        if self.too_long and len(spaced) < len(sound) <= _COUNTED_ROWS:
+        if self.too_long and len(spaced) < len(sound) <= counted:
             rest = filter(self._fits, filter(None, map(self._encoded, {*sound} - {*spaced})))
             spaced, one_more = sound, [*deque(rest, maxlen=1)]
             if not fitting:

@@ -9,7 +9,7 @@ from areno.base.errors import ArenoError
 from areno.batch.sequences import TrainSequence
 from areno.batch.tokens import about_images, shared_length
 from areno.chat.chat import Chat
-from areno.data.image_columns import VISUAL_COLUMNS, column_sources, kinds_shown, with_visuals
+from areno.data.image_columns import VISUAL_COLUMNS, column_of, column_sources, kinds_shown
 from areno.data.layouts import ColumnMapper, is_chat, template_options_of, tools_of, without_padding
 from areno.data.rows import REPLY_KEYS, Row, Rows, SkipRow, errors_at
 
@@ -97,7 +97,7 @@ class Encoder:
             *watched.read,
             *self.reward_keys,
             *_OPTION_KEYS,
-            *(key for kind in kinds for key in VISUAL_COLUMNS[kind]),
+            *filter(None, (column_of(row, kind) for kind in kinds)),
         }
         keys -= set() if tools_of(row) or not row.get("tools") else {"tools"}
         used = {column for key in keys for column in origins.get(key, ())}
@@ -109,11 +109,11 @@ class Encoder:
         self, row: Row, folder: Path, note: Callable[[str], None]
     ) -> tuple[Row, set[str]]:
         """Returns the row as the model is shown it, and the kinds of visual parts in that."""
-        taken = self.chat.visual_kinds
-        shown = with_visuals(row, folder, taken)
+        reader, taken = self.chat.image_reader, self.chat.visual_kinds
+        shown = reader.rows.shown(row, folder) if reader else row
         kinds = kinds_shown(shown) if taken else set()
-        for kind, columns in VISUAL_COLUMNS.items():
-            if kind in kinds or not any(map(row.get, columns)):
+        for kind in VISUAL_COLUMNS:
+            if kind in kinds or not column_of(row, kind):
                 continue
             if kind in taken:
                 note(

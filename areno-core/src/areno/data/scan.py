@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from areno.base.errors import ArenoError
+from areno.data.image_columns import column_of, kinds_shown
 from areno.data.layouts import ColumnMapper, is_chat, template_options_of, uses_tools
 from areno.data.rows import CHAT_KEYS, ROW_ERRORS, Row, Rows, SkipRow, check_size
 
@@ -53,7 +54,7 @@ class Scan:
         self.checksum = 0
         self.faults: dict[int, Fault] = {}
         self.columns: set[str] = set()  # with our keys
-        self.uses_tools = False
+        self.uses_tools = self.has_videos = False
         self.questions = array("q", bytes(8 * len(rows)))  # a hash for each row, or 0
         self.sizes = array("q", bytes(8 * len(rows)))  # in characters
         self._shapes: dict[Hashable, int] = {}
@@ -97,6 +98,9 @@ class Scan:
             if len(self._shapes) < _MOST_SHAPES:
                 self._shapes[shape] = index
         self.uses_tools = self.uses_tools or uses_tools(row)
+        self.has_videos = (
+            self.has_videos or bool(column_of(row, "video")) or "video" in kinds_shown(row)
+        )
         if question := _question(row):
             self.questions[index] = hash(repr([question, *map(row.get, _VISUAL_KEYS)]))
 

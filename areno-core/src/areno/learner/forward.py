@@ -68,8 +68,8 @@ def _logprobs(
     if is_whole and model.has_plain_head and ops.head_logprobs.kernel_for(hidden):
         settings = model.config.logit_cap, _temperatures(draws, device), targets
         return ops.head_logprobs(model.scaled(hidden), model.head_weight, *settings)[: 1 + entropy]
-    # Only the last chunk's logits wait for the backward pass; the others are computed again.
-    # The chunks are counted from the end, so that the one kept is a full one.
+    # Unless the head is frozen, the last chunk's logits wait for the backward pass, and the others
+    # are computed again. The chunks are counted from the end, so that the one kept is a full one.
     is_frozen = model.tp.size == 1 and model.has_plain_head and not model.head_weight.requires_grad
     size = max(1, LOGITS_PER_CHUNK // model.config.vocab_size)
     chunks = []
@@ -140,7 +140,8 @@ def _score_with_gradient(
     alone = hidden.detach().requires_grad_()
     logprobs = _score(model, alone, targets, draws, entropy=False)
     (gradient,) = torch.autograd.grad(logprobs.sum(), alone)
-    return logprobs.detach() + ((hidden - hidden.detach()) * gradient).sum(1)
+    zero_with_that_gradient = ((hidden - hidden.detach()) * gradient).sum(1)
+    return logprobs.detach() + zero_with_that_gradient
 
 
 def _dropped(logits: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:

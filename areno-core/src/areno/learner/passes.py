@@ -162,7 +162,7 @@ class Passes:
         self.reused_tokens += reused
         held = max(held_tokens, len(whole))
         if self.model.placement.widens and any(each.is_recurrent for each in mixers(self.model)):
-            held = max(held, SEGMENT_TOKENS * len(whole.parents))
+            held = max(held, SEGMENT_TOKENS * len(whole.parents))  # the C++ scan saves their states
         recompute = self.limits.recomputes(held, reused == len(forest)) and torch.is_grad_enabled()
         offload = held > self.limits.offload_above
         model, cp, own = self.model, self.model.cp, forest

@@ -49,7 +49,7 @@ class Lora:
                 f"trained apart. Start a new run with --lora-adapter-path {folder}."
             )
         own = {in_any_wrapper(name_of(key)): shards for key, shards in self._shards()}
-        head = in_any_wrapper(self._name("head"))
+        head, swaps = in_any_wrapper(self._name("head")), self.source.adapter.peft_swaps_experts
         with safe_open(folder / WEIGHTS_FILE, "pt") as file:
             keys = sorted({*file.keys()} - {*read_plan(folder).redundant})
             stored = {in_any_wrapper(name_of(key)): key for key in keys}
@@ -62,7 +62,7 @@ class Lora:
             for name in sorted({*own, *stored}):
                 key = stored.get(name, name)
                 is_in_both = name in own and name in stored
-                if not (is_in_both and _read(own[name], file.get_slice(key), key)):
+                if not (is_in_both and _read(own[name], file.get_slice(key), key, swaps)):
                     raise ArenoError(
                         f"The adapter {folder} does not fit {self.source.name}, at {key}. It must "
                         "be made for this model, and leave any vision tower alone."
@@ -75,6 +75,7 @@ class Lora:
         refuse_non_finite(tensors.values())
         for key, tensor in tensors.items():
             is_stacked = tensor.ndim == 3 and ".lora_" in key
+            tensor = tensor.mT if is_stacked and self.source.adapter.peft_swaps_experts else tensor
             tensors[key] = _side_by_side(tensor, key) if is_stacked else tensor.clone()
         settings = self.plan.settings(self.parameters)
         settings["task_type"] = "SEQ_CLS" if self.model.score else "CAUSAL_LM"
@@ -94,7 +95,8 @@ class Lora:
 
     def _shards(self) -> Iterator[tuple[str, list[ParameterShard]]]:
         for name, adapter in self.adapters.items():
-            for leaf, letter in (("down", "A"), ("up", "B")):
+            is_swapped = self.source.adapter.peft_swaps_experts and adapter.down.ndim == 3
+            for leaf, letter in zip(("down", "up"), "BA" if is_swapped else "AB", strict=True):
                 own = [shard for shard in parameter_shards(adapter) if shard.leaf == leaf]
                 if isinstance(adapter, TiedLowRank):  # `peft` stores both sides of a tie
                     matrix = getattr(adapter, leaf)
@@ -125,19 +127,17 @@ class Lora:
 
 def _side_by_side(experts: Tensor, key: str) -> Tensor:
     """`peft` stores the experts' A as [experts * rank, in], and B as [out, rank * experts]."""
-    return (
-        experts.flatten(0, 1)
-        if ".lora_A" in key
-        else experts.permute(1, 2, 0).flatten(1).contiguous()
-    )
+    flat = experts.flatten(0, 1) if ".lora_A" in key else experts.permute(1, 2, 0).flatten(1)
+    return flat.contiguous()
 
 
-def _read(shards: list[ParameterShard], stored: Any, key: str) -> bool:
+def _read(shards: list[ParameterShard], stored: Any, key: str, is_swapped: bool) -> bool:
     if ".lora_" in key and (own := shards[0].parameter).ndim == 3:
         flat, is_down = stored[...], ".lora_A" in key
-        rank = own.shape[1 if is_down else 2]
+        rank = own.shape[1 if is_down != is_swapped else 2]
         if flat.ndim != 2 or flat.shape[not is_down] % rank:
             return False
         stacked = flat.unflatten(0, (-1, rank)) if is_down else flat.unflatten(1, (rank, -1))
-        stored = TensorSlice(stacked if is_down else stacked.permute(2, 0, 1))
+        stacked = stacked if is_down else stacked.permute(2, 0, 1)
+        stored = TensorSlice(stacked.mT if is_swapped else stacked)
     return bool(read_into(shards, stored, Place(key)))

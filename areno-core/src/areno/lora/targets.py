@@ -64,9 +64,11 @@ def new_plan(model: Model, source: Source, config: LoraConfig) -> AdapterPlan:
     plan = AdapterPlan(copied=[name for name in copied if not is_under(name, absent)])
 
     wanted = [each for each in config.target_modules or () if each not in absent]
+    left_out = () if wanted else source.adapter.refused_by_peft
     modules = {name.rpartition(".")[0] for name in plan.copied}
     rank = Rank(config.rank, config.alpha / config.rank)
-    plan.ranks = {name: rank for name in _chosen(targets, wanted) if name not in modules}
+    chosen = (name for name in _chosen(targets, wanted) if not is_under(name, left_out))
+    plan.ranks = {name: rank for name in chosen if name not in modules}
     if not plan.ranks:
         raise ArenoError("LoRA has no matrix left to adapt in this model. Train without LoRA.")
 

@@ -33,6 +33,11 @@ class ModelAdapter(ABC):
     # entry also covers its submodules. Loading and export both use the table.
     weight_names: WeightNames
 
+    # `peft` refuses adapters on these projections, so by default they get none.
+    refused_by_peft: tuple[str, ...] = ()
+    # True if `peft` takes the experts' [in, out] for [out, in], which swaps an adapter's A and B.
+    peft_swaps_experts = False
+
     # Only `register_adapter` reads this list. A plugin's hook names its architectures itself.
     architectures: ClassVar[tuple[str, ...]] = ()
 

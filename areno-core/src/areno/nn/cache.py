@@ -81,7 +81,7 @@ class PagedCache(Cache):
             own_dtype = mixer.cached_dtype or dtype
             for shape in mixer.cached_shapes:
                 length = count * math.prod(shape) * own_dtype.itemsize
-                places.append((mixer, slice(total, total + length), own_dtype, shape))
+                places.append((mixer, slice(total, total + length), own_dtype, (count, *shape)))
                 total += -(-length // ALIGNMENT) * ALIGNMENT
         # The cache is one uninitialised block. On a CPU the system commits only the pages that get
         # written, and takes them all back when the cache is dropped.
@@ -89,7 +89,7 @@ class PagedCache(Cache):
         self.address = block.data_ptr()
         self.stores: dict[Mixer, list[Tensor]] = {mixer: [] for mixer in mixers(model)}
         for mixer, place, own_dtype, shape in places:
-            self.stores[mixer].append(store := block[place].view(own_dtype).view(-1, *shape))
+            self.stores[mixer].append(store := block[place].view(own_dtype).view(shape))
             store[size.slots[mixer.kind]].zero_()
 
     def write(self, mixer: Mixer, forest: Forest, *states: Tensor) -> list[Tensor]:

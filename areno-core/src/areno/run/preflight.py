@@ -16,7 +16,6 @@ from areno.checkpoint.build import build_skeleton
 from areno.checkpoint.source import Source
 from areno.data.dataset import Dataset
 from areno.data.examples import Encoder, Example
-from areno.data.image_columns import with_visuals
 from areno.data.layouts import ColumnMapper, as_question
 from areno.data.rows import errors_at
 from areno.learner.learner import LossFn
@@ -164,8 +163,8 @@ def _as_question(config: RunConfig, example: Example, chat: Chat) -> Example:
     row = as_question(example.row)
     with errors_at(f"--eval-reward needs a prompt. {example.place}"):
         check_prompt(config, row)
-        folder = example.image_folder
-        shown = with_visuals(row, folder, chat.visual_kinds) if folder else row
+        folder, reader = example.image_folder, chat.image_reader
+        shown = reader.rows.shown(row, folder) if reader and folder else row
         return replace(example, row=row, sequences=encode_prompt(config, shown, chat))
 
 

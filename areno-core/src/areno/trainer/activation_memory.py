@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from areno.learner.limits import SEGMENT_TOKENS
-from areno.nn.cache import bytes_in_a_slot
+from areno.nn.cache import bytes_in_a_slot, mixers
 from areno.nn.experts import ExpertBank
 from areno.nn.layers import Linear
 from areno.nn.lora import LowRank
@@ -14,7 +14,8 @@ from areno.nn.model import Model
 def saved_bytes_per_token(model: Model, recompute: bool) -> int:
     """With `recompute`, each layer keeps its input, and one layer at a time keeps the rest."""
     dtype = model.placement.activation_dtype
-    layers = [_saved_bytes(layer, dtype, model.placement.widens) for layer in model.layers]
+    has_cpu_kernels = model.placement.widens  # no others widen weights
+    layers = [_saved_bytes(layer, dtype, has_cpu_kernels) for layer in model.layers]
     hidden = model.config.hidden_size * dtype.itemsize
     # The backward pass of a layer needs about as much again for gradients.
     working = max(layers) + 3 * hidden
@@ -42,4 +43,7 @@ def _saved_bytes(layer: nn.Module, dtype: torch.dtype, has_cpu_kernels: bool) ->
     # A chunk of a recurrent layer keeps its state and its decays. The C++ scan keeps only the state
     # that a segment starts from.
     states = bytes_in_a_slot(layer, "states", dtype) // (SEGMENT_TOKENS if has_cpu_kernels else 2)
-    return 2 * dtype.itemsize * (outputs + inputs + routed + ranks) + states
+    # A scan saves queries and keys for every head, even where the heads share them.
+    matrices = (s for m in mixers(layer) if m.is_recurrent for s in m.cached_shapes if len(s) == 3)
+    scanned = sum(2 * heads * keys for heads, keys, _ in matrices)
+    return 2 * dtype.itemsize * (outputs + inputs + routed + ranks + scanned) + states

@@ -198,6 +198,7 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
     pass_tokens = _GPU_PASS if on_gpu else _CPU_PASS
 
     per_cached, per_recent, per_state = (bytes_in_a_slot(model, k, dtype) for k in get_args(Kind))
+    per_state = per_state or sum(m.is_recurrent for m in mixers(model))  # empty states need slots
     window = max((mixer.window or 0 for mixer in mixers(model)), default=0)
     # A sequence needs its live state, its saved states and its window. These get at most half.
     page = runtime.kv_block_size
@@ -246,11 +247,10 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
             longest_trunk=room // (offloaded + states),
             longest_pass=room // leanest,
         )
-    # What a micro-batch leaves of the activations' share goes to the activation cache.
-    per_activation = cached_bytes_per_token(model)
-    spare = (
-        max(0, room - 2 * limits.budget() * plain) if _can_cache_activations(model, config) else 0
-    )
+    # The activation cache gets what two micro-batches leave, or else up to a third of the room.
+    per_activation, batch = cached_bytes_per_token(model), limits.budget() * plain
+    spare = max(0, room - 2 * batch, min(room // 3, room - batch))
+    spare = spare if _can_cache_activations(model, config) else 0
     trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
     saved = sum(p.nbytes + p.numel() * _state_bytes(p, config) for p in trained)
     return MemoryPlan(

@@ -85,7 +85,7 @@ def choose_trained(model: Model, source: Source, config: ArenoConfig) -> Lora | 
     """Sets which of the actor's parameters train, adding any adapters."""
     if config.unfreeze_mm_tower:
         if config.lora or not model.vision:
-            raise ArenoError("--unfreeze-mm-tower needs a model with a vision tower, and no LoRA.")
+            raise ArenoError("--unfreeze-mm-tower needs a model that is shown images, and no LoRA.")
         model.vision.requires_grad_(True)
     if config.router_aux_loss_coef and not routed_layers(model):
         raise ArenoError(f"{source.name} has no router to balance. Drop --router-aux-loss-coef.")

@@ -37,6 +37,7 @@ _OVERRIDDEN = (
     "logit_bias",
     "min_tokens",
 )
+_MAX_BODY_MB = 1024  # an agent sends its row's videos whole
 _NOTICE = "The agent's own sampling settings, such as its temperature, give way to the run's."
 
 
@@ -48,7 +49,8 @@ class Proxy:
         parser: ToolParser | None,
         notice: Callable[[str], None],
     ) -> None:
-        self._model, self._notice = Model("policy", service, chat, parser), notice
+        self._model = Model("policy", service, chat, parser, max_body_mb=_MAX_BODY_MB)
+        self._notice = notice
         self._callers: dict[str, Caller] = {}
         api = Api(self._model, self._callers.get, max_queue=1 << 20)
         self._listener = HttpThread(api.application(), bind("127.0.0.1", 0)).__enter__()

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from areno.internal import shared_length, with_data_urls
+from areno.internal import shared_length
 from areno.plugin import (
     ArenoError,
     Chat,
@@ -52,9 +52,11 @@ class AgentSource(SampleSource):
                 in_order = (each for _, each in sorted(results.pop(group).items()))
                 request.deliver(group, [as_sample(example, each, chat) for each in in_order])
 
-        kinds = self.context.chat.visual_kinds
+        reader = self.context.chat.image_reader
         rows = [
-            with_data_urls(each.row, each.image_folder, kinds) if each.image_folder else each.row
+            reader.rows.for_request(each.row, each.image_folder)
+            if reader and each.image_folder
+            else each.row
             for each in request.examples
         ]
         tokens = [example.prompt_tokens for example in request.examples]

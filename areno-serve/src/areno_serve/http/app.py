@@ -15,7 +15,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from areno.internal import EngineService, quoted_error
 from areno_serve.errors import ApiError
 from areno_serve.fields import Json
-from areno_serve.http.bodies import MAX_BODY_BYTES
 from areno_serve.http.callers import Authority, Caller
 from areno_serve.http.chat import ChatCompletion
 from areno_serve.http.completions import Completion
@@ -60,7 +59,9 @@ class Api:
         self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
 
     def application(self, also_without_v1: bool = False) -> web.Application:
-        application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._guard])
+        application = web.Application(
+            client_max_size=self._model.max_body_bytes, middlewares=[self._guard]
+        )
         for v1 in ("/v1", "") if also_without_v1 else ("/v1",):
             for path, route in _ROUTES.items():
                 application.router.add_post(path.replace("/v1", v1), partial(self._serve, route))
@@ -125,8 +126,10 @@ class Api:
     ) -> web.StreamResponse:
         if self.draining:
             raise ApiError("The server is shutting down.", status=503)
-        if (request.content_length or 0) > MAX_BODY_BYTES:
-            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+        if (request.content_length or 0) > request.client_max_size:
+            raise web.HTTPRequestEntityTooLarge(
+                request.client_max_size, request.content_length or 0
+            )
         start, reserved = time.perf_counter(), self._reserve(1, 0)
         self._requests += 1
         try:
@@ -232,7 +235,9 @@ async def _refuse_websocket(_: web.Request) -> web.Response:
 
 def _as_api_error(error: Exception, request: web.Request) -> ApiError:
     if isinstance(error, web.HTTPRequestEntityTooLarge):
-        return ApiError(f"The body is over {MAX_BODY_BYTES >> 20} MiB.", status=413)
+        return ApiError(
+            f"The body is over {request.client_max_size >> 20} MiB (--max-body-mb).", status=413
+        )
     if isinstance(error, web.HTTPException):
         return ApiError(f"{error.reason}: {request.method} {request.path}", status=error.status)
     if isinstance(error, web.RequestPayloadError):

@@ -7,7 +7,6 @@ from pydantic import BeforeValidator, Field
 from areno_serve.fields import Fields, Name, Objects
 from areno_serve.toolset import MAX_TOOLS
 
-MAX_BODY_BYTES = 8 << 20
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_MESSAGES = 4096

@@ -4,13 +4,12 @@ import urllib.request
 from typing import Any
 
 from areno_serve.errors import ApiError
-from areno_serve.http.bodies import MAX_BODY_BYTES
 
 MAX_IMAGES, MAX_VIDEOS = 32, 4
 _FETCH_TIMEOUT_S = 10
 
 
-def visual_data(source: Any, may_fetch: bool) -> Any:
+def visual_data(source: Any, may_fetch: bool, most_bytes: int) -> Any:
     """Returns a part's data, which for a video may be a list of frames."""
     if all(map(_is_data_url, source if isinstance(source, list) else [source])):
         return source
@@ -21,12 +20,14 @@ def visual_data(source: Any, may_fetch: bool) -> Any:
         raise ApiError(f"An image or a video must be a data: URL{others}.", "messages")
     try:
         with urllib.request.urlopen(source, timeout=_FETCH_TIMEOUT_S) as reply:
-            data: bytes = reply.read(MAX_BODY_BYTES + 1)
+            data: bytes = reply.read(most_bytes + 1)
     except Exception as error:
         why = getattr(error, "code", type(error).__name__)  # an HTTP status, if there is one
         raise ApiError(f"An image or a video could not be fetched ({why}).", "messages") from error
-    if len(data) > MAX_BODY_BYTES:
-        raise ApiError(f"An image or a video is over {MAX_BODY_BYTES >> 20} MiB.", "messages")
+    if len(data) > most_bytes:
+        raise ApiError(
+            f"An image or a video is over {most_bytes >> 20} MiB (--max-body-mb).", "messages"
+        )
     return data
 
 

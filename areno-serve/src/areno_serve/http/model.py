@@ -2,10 +2,11 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
+from types import MappingProxyType
 from typing import Any
 
 from areno.internal import EngineService, TooLong, kind_of, source_of, visual_parts
@@ -19,6 +20,7 @@ from areno_serve.errors import ApiError, PromptTooLong
 from areno_serve.http.images import MAX_IMAGES, MAX_VIDEOS, visual_data
 
 _USUAL_SWITCHES = ("enable_thinking", "thinking")
+VISUAL_SIZES = ("max_image_pixels", "max_video_tokens", "max_video_frames")
 _MAX_NOTES = 100
 
 
@@ -51,8 +53,10 @@ class Model:
         parser: ToolParser | None,
         fetch_images: bool = False,
         adapter: int = 0,
+        max_body_mb: int = 8,
     ) -> None:
         self._fetch_images, self.adapter = fetch_images, adapter
+        self.max_body_bytes = max_body_mb << 20
         self.name, self.service, self.chat, self.parser = name, service, chat, parser
         self.vocabulary = Vocabulary(chat, service.vocab_size)
         self.grammar_trials = GrammarTrials()
@@ -142,8 +146,10 @@ class Model:
         conversation: Conversation,
         first: int = 0,
         is_limited: bool = True,
+        sizes: Mapping[str, int | None] = MappingProxyType({}),
     ) -> list[int]:
-        """Fills the placeholders in `tokens` with the images and videos from `first` on."""
+        """Fills the placeholders in `tokens` with the images and videos from `first` on. `sizes`
+        replaces the chat's values of `VISUAL_SIZES`."""
         parts = visual_parts(conversation.messages)[first:]
         counts = Counter(map(kind_of, parts))
         if is_limited and (counts["image"] > MAX_IMAGES or counts["video"] > MAX_VIDEOS):
@@ -151,8 +157,13 @@ class Model:
             raise ApiError(f"A request may have {limits}.", "messages")
         chat = self.chat.with_options({}, self._note)
         chat.token_limit = self.service.longest_sequence
+        for name in sizes.keys() & VISUAL_SIZES:
+            setattr(chat, name, sizes[name])
         try:
-            data = [visual_data(source_of(part), self._fetch_images) for part in parts]
+            data = [
+                visual_data(source_of(part), self._fetch_images, self.max_body_bytes)
+                for part in parts
+            ]
             return chat.with_images(tokens, data, first, conversation.messages)
         except TooLong as error:
             raise PromptTooLong(

@@ -16,7 +16,7 @@ from areno.plugin import RolloutSequence, write_file
 from areno_serve.agents.episode import Turn
 from areno_serve.agents.history import History
 from areno_serve.conversation import Conversation
-from areno_serve.http.model import Model
+from areno_serve.http.model import VISUAL_SIZES, Model
 
 _IN_AN_IMAGE = -1  # such a token is made again from the turn's messages
 _CARD = TypeAdapter(tuple[str, str | None, int])
@@ -46,6 +46,8 @@ class Journal:
     def write(self, episode: EndedEpisode) -> None:
         """Returns once the episode is on the disk."""
         stored, path = vars(episode) | _stored(episode.turns), self.path(episode.number)
+        if self._model.chat.image_reader:  # a resumed run may have other flags
+            stored["visual_sizes"] = {key: getattr(self._model.chat, key) for key in VISUAL_SIZES}
         try:
             if not self._folder.exists():
                 self._folder.mkdir(exist_ok=True)
@@ -69,18 +71,19 @@ class Journal:
     def read(self, number: int) -> EndedEpisode:
         """Raises if the episode's file is damaged."""
         stored, turns = self._parsed(number), list[Turn]()
+        sizes = stored.pop("visual_sizes", {})
         if (parts := stored.pop("parts", None)) is None:  # each turn has its whole history
             history = History()
             for each in stored["turns"]:
                 each |= {"new_tokens": each.pop("prompt_tokens")}
                 each |= {"new_messages": each.pop("messages")}
-                turns.append(history.add(self._turn(each)))
+                turns.append(history.add(self._turn(each, sizes)))
         else:
             for each in stored["turns"]:
                 each["new_messages"] = [parts[index] for index in each["new_messages"]]
                 each["tools"] = parts[each["tools"]]
                 each["parent"] = None if each["parent"] is None else turns[each["parent"]]
-                turns.append(self._turn(each))
+                turns.append(self._turn(each, sizes))
         stored.update(number=number, turns=turns)
         return EndedEpisode(**stored)
 
@@ -99,13 +102,15 @@ class Journal:
             raise ValueError("The checksum differs.")
         return stored
 
-    def _turn(self, stored: dict[str, Any]) -> Turn:
+    def _turn(self, stored: dict[str, Any], sizes: dict[str, int | None]) -> Turn:
         draws = [Draw(**json.loads(each, object_hook=_from_base64)) for each in stored.pop("draws")]
         turn = Turn(response=RolloutSequence(**stored.pop("response"), draws=draws), **stored)
         if places := [i for i, token in enumerate(turn.new_tokens) if token == _IN_AN_IMAGE]:
             chat, messages = self._model.chat, turn.messages
             text = chat.encode_rendered(chat.render(messages))
-            shown = self._model.with_images(text, Conversation(messages), is_limited=False)
+            shown = self._model.with_images(
+                text, Conversation(messages), is_limited=False, sizes=sizes
+            )
             marked = [token for token in shown if token < 0][-len(places) :]
             for place, token in zip(places, marked, strict=True):
                 turn.new_tokens[place] = token

@@ -44,7 +44,9 @@ class OnlineSource(SampleSource):
         config, run = self._config, self.context
         service, parser = run.engine, run.chat.tool_parser(config.tool_parser)
         name = config.served_model_name or config.ckpt
-        model = Model(name, service, run.chat, parser, config.fetch_images)
+        model = Model(
+            name, service, run.chat, parser, config.fetch_images, max_body_mb=config.max_body_mb
+        )
         self._journal = Journal(folder, model)
         self._recent: deque[float] = deque(maxlen=max(_SHORTEST_BASELINE, 2 * config.batch_size))
         self._remember(state.get("recent_rewards", ()))

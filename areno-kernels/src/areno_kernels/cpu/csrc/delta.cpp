@@ -184,24 +184,26 @@ static void delta_rule_backward(i64 threads, i64 batch, i64 tokens, i64 heads, i
                                 float* d_decay, float* d_beta, float* d_states) {
   const Inputs in{tokens, heads, keys, values, decays, q, k, v, log_decay, beta};
   const Gradients d{d_out, d_q, d_k, d_v, d_decay, d_beta};
+  // A strip's room holds its state's gradient, the states of one chunk, the state at the start of
+  // every chunk, and every token's error.
   const i64 chunks = ceil_div(tokens, kChunk), rows = (1 + kChunk + chunks) * keys + tokens;
   each_strip(threads, batch, in, rows, [=](i64 sequence, i64 head, const Strip s, Row* d_state) {
-    Row *each = d_state + keys, *starts = each + kChunk * keys, *errors = starts + chunks * keys;
+    Row *recent = d_state + keys, *starts = recent + kChunk * keys, *errors = starts + chunks * keys;
     const i64 stored = (sequence * heads + head) * keys * values;
-    s.read_state(states + stored, each);
+    s.read_state(states + stored, recent);
     for (i64 t = 0; t < tokens; ++t) {
-      if (t % kChunk == 0) std::copy_n(each, keys, starts + t / kChunk * keys);
-      s.step(t, errors[t] = s.error(t, each), each, each);
+      if (t % kChunk == 0) std::copy_n(recent, keys, starts + t / kChunk * keys);
+      s.step(t, errors[t] = s.error(t, recent), recent, recent);
     }
 
     s.read_state(d_states + stored, d_state);
     for (i64 chunk = chunks - 1; chunk >= 0; --chunk) {
       const i64 start = chunk * kChunk, count = std::min(kChunk, tokens - start);
-      std::copy_n(starts + chunk * keys, keys, each);
+      std::copy_n(starts + chunk * keys, keys, recent);
       for (i64 n = 0; n < count - 1; ++n)
-        s.step(start + n, errors[start + n], each + n * keys, each + (n + 1) * keys);
+        s.step(start + n, errors[start + n], recent + n * keys, recent + (n + 1) * keys);
       for (i64 n = count - 1; n >= 0; --n)
-        step_back(s, start + n, errors[start + n], each + n * keys, d_state, d);
+        step_back(s, start + n, errors[start + n], recent + n * keys, d_state, d);
     }
     s.write_state(d_states + stored, d_state);
   });

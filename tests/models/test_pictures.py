@@ -2,7 +2,7 @@
 
 from PIL import Image
 
-from areno.chat.images import read_picture
+from areno_models_common.sources import read_picture
 from helpers.pictures import png
 
 
