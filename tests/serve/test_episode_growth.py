@@ -85,6 +85,7 @@ def test_an_image_is_stored_once_and_its_tokens_come_back(with_template, recorde
     assert [journal.path(0).read_text().count(url) for url in (first, second)] == [1, 1]
 
 
+TEXT_MODEL = SimpleNamespace(chat=SimpleNamespace(image_reader=None))
 RUNS = st.lists(st.integers(3, 4), min_size=1, max_size=40)
 
 
@@ -116,7 +117,7 @@ def test_a_transcript_reads_each_message_once(monkeypatch):
 def test_a_resume_keeps_no_episode_in_memory(tmp_path):
     online = object.__new__(source.OnlineSource)
     online._config, online.context = SimpleNamespace(n_samples=2), SimpleNamespace(say=print)
-    online._journal = Journal(tmp_path / "episodes", None)
+    online._journal = Journal(tmp_path / "episodes", TEXT_MODEL)
     for number in range(20):
         online._journal.write(episode_of([turn_of([3] * 9000, [4])], number))
     waiting = online._recovered(Ledger())._waiting
@@ -129,6 +130,6 @@ def test_the_journal_gives_back_every_kind_of_draw(tmp_path):
         for kept in (None, 7, (1, 2), b"\x80")
     ]
     turn = turn_of([5, 6], [1] * 4, [{"role": "user", "content": "é"}], draws)
-    journal = Journal(tmp_path / "episodes", None)
+    journal = Journal(tmp_path / "episodes", TEXT_MODEL)
     journal.write(episode := replace(episode_of([turn]), rewards=[0.5]))
     assert journal.read(0) == episode

@@ -2,10 +2,13 @@
 
 import os
 import re
+import subprocess
 import sys
+import termios
 
 import pexpect
 import pytest
+from pexpect.fdpexpect import fdspawn
 
 from helpers import tiny
 
@@ -35,9 +38,17 @@ def terminal(ckpt, tmp_path):
     (home := tmp_path / "home").mkdir()
     variables = {"HOME": str(home), "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
     arguments = ["-c", SHOWING_PROMPTS, "chat", "--ckpt", str(ckpt), "--max-new-tokens", "2"]
-    options = {"env": os.environ | variables, "cwd": home, "encoding": "utf-8", "timeout": 180}
-    with pexpect.spawn(sys.executable, arguments, **options) as child:
-        yield child, home
+    ours, theirs = os.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    options = {"env": os.environ | variables, "cwd": home, "start_new_session": True}
+    # pexpect's own spawn runs Python after a fork, which may deadlock beside other tests' threads.
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    with subprocess.Popen([sys.executable, *arguments], **streams, **options) as process:
+        os.close(theirs)
+        with fdspawn(ours, encoding="utf-8", timeout=180, use_poll=True) as child:
+            child.process = process
+            yield child, home
+        process.kill()
 
 
 def press(child, keys):
@@ -68,7 +79,7 @@ def test_a_paste_is_one_message_and_lines_are_edited_and_recalled_without_a_file
     assert messages_after(child, f"one{ALT_ENTER}two\r") == ["abcd", "one\ntwo"]
     press(child, CTRL_D)
     child.expect(pexpect.EOF)
-    assert child.wait() == 0
+    assert child.process.wait(60) == 0
     assert not [
         path for path in home.rglob("*") if path.is_file() and b"secret" in path.read_bytes()
     ]
@@ -77,7 +88,8 @@ def test_a_paste_is_one_message_and_lines_are_edited_and_recalled_without_a_file
 def test_a_paste_during_a_reply_is_one_message_with_its_indent(terminal):
     child, _ = terminal
     assert messages_after(child, "go\r") == ["go"]
-    assert child.before.rfind(PASTE_ON) > child.before.rfind(PASTE_OFF) and not child.getecho()
+    assert child.before.rfind(PASTE_ON) > child.before.rfind(PASTE_OFF)
+    assert not termios.tcgetattr(child)[3] & termios.ECHO
     child.send("\x1b[200~  if a:\r    b\x1b[201~\r")
     assert next_messages(child) == ["go", "  if a:\n    b"]
     press(child, CTRL_D)

@@ -251,7 +251,9 @@ def _shown_part(part: Fields) -> Fields:
         return with_source(part, part["value"]) if "value" in part else part
     text = _first(part, "text", "value", "refusal", "content")
     if part.get("type", "text") not in _TEXT_PARTS:
-        raise ArenoError(f"a part of type '{part['type']}' is not text, an image or a video.")
+        raise ArenoError(
+            f"a part of type '{part['type']}' is not supported, only text, images and video."
+        )
     is_data = "type" not in part and part.keys() != {"text"}
     if is_data or not isinstance(text, str | int | float):
         raise ArenoError(

@@ -8,6 +8,7 @@ from typing import Any
 
 from areno.chat.images import kind_of, visual_parts
 from areno.chat.messages import unpacked
+from areno.data.layouts import is_chat
 from areno.data.rows import Row
 
 VISUAL_COLUMNS = {"image": ("images", "image"), "video": ("videos", "video")}
@@ -34,7 +35,7 @@ def column_sources(row: Row, kind: str, folder: Path) -> list[Any]:
 
 
 def kinds_shown(row: Row) -> set[str]:
-    chats = (row[key] for key in _CHAT_KEYS if isinstance(row.get(key), list))
+    chats = (row[key] for key in _CHAT_KEYS if is_chat(row.get(key)))
     return {kind_of(part) for chat in chats for part in visual_parts(chat)}
 
 
