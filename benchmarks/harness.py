@@ -131,7 +131,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--areno", nargs="+", choices=["float32", "bfloat16"], help=only)
     parser.add_argument("--trl", nargs="+", choices=["float32", "mixed", "bfloat16"], help=only)
     attentions = ["eager", "sdpa"]
-    parser.add_argument("--attention", nargs="+", choices=attentions, default=attentions)
+    of_trl = "those that TRL tries; with none, it is not run"
+    parser.add_argument(
+        "--attention", nargs="*", choices=attentions, default=attentions, help=of_trl
+    )
     parser.add_argument("--unsloth", metavar="PYTHON", help="also run Unsloth, in this environment")
     parser.add_argument("--quantize", nargs="+", default=[], help="also run AReno's LoRA so")
 

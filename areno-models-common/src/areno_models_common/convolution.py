@@ -22,8 +22,9 @@ def with_tail(x: Tensor, tail: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]
     return seen, seen.gather(1, latest[..., None].expand_as(tail))
 
 
-def with_stored_tail(x: Tensor, tails: Tensor, slots: Tensor) -> Tensor:
-    """Returns each token of `x` after the tail in its slot, and moves that tail on."""
+@Fused
+def convolve_step(x: Tensor, weight: Tensor, tails: Tensor, slots: Tensor) -> Tensor:
+    """Convolves each token of `x` after the tail in its slot, and moves that tail on."""
     seen = torch.cat([tails.index_select(0, slots), x[:, None]], dim=1)
     tails.index_copy_(0, slots, seen[:, 1:])
-    return seen
+    return convolve(seen, weight)[:, 0]

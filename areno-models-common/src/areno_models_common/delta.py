@@ -1,6 +1,6 @@
 """The gated delta rule as a mixer, with its short causal convolution."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from areno.internal import PagedCache, delta_rule, delta_step, rms_norm
 from areno.plugin import Cache, Forest, Group, Mixer, activate, shrink
-from areno_models_common.convolution import convolve, with_stored_tail, with_tail
+from areno_models_common.convolution import convolve, convolve_step, with_tail
 from areno_models_common.scan import TokenShare, scan_forest
 
 
@@ -48,13 +48,13 @@ class DeltaMixer(Mixer):
         inputs = qkv, log_decay.float(), beta[..., None].float()
         if forest.share:
             return self._across_ranks(inputs, forest.share, cache)
-        to_qkv = partial(self._convolved, self.conv.get_parameter("weight")[:, 0], self.sizes)
+        weight = self.conv.get_parameter("weight")[:, 0]
         if not isinstance(cache, PagedCache) or (slots := forest.state_slots) is None:
-            return scan_forest(self, partial(self._scan, to_qkv), inputs, forest, cache)
+            return scan_forest(self, partial(self._scan, weight, self.sizes), inputs, forest, cache)
         tails, matrices = cache.stores[self]
-        seen = with_stored_tail(qkv, tails, slots)
+        convolved = convolve_step(qkv, weight, tails, slots)[:, None]
         gates = (x[:, :, None] for x in inputs[1:])
-        (q, k, v), (log_decay, beta) = to_qkv(seen, qkv.dtype), gates
+        (q, k, v), (log_decay, beta) = self._by_head(convolved, self.sizes, qkv.dtype), gates
         return delta_step(q, k, v, log_decay, beta, matrices, slots)[:, :, 0]
 
     def _across_ranks(
@@ -65,7 +65,7 @@ class DeltaMixer(Mixer):
         parts = *inputs[0].split_with_sizes(self.sizes, 1), *inputs[1:]
         q, k, v, log_decay, beta = (share.to_heads(x, heads) for x in parts)
         qkv, matrix = torch.cat([q, k, v], 1), (beta.shape[1], self.key_dim, self.value_dim)
-        scan = partial(self._scan, partial(self._convolved, torch.cat(taps), [*map(len, taps)]))
+        scan = partial(self._scan, torch.cat(taps), [*map(len, taps)])
         shapes = (self._kernel - 1, qkv.shape[1]), matrix
         mixed = scan_forest(self, scan, [qkv, log_decay, beta], share.whole, cache, shapes)
         return share.to_tokens(mixed, heads)
@@ -77,27 +77,25 @@ class DeltaMixer(Mixer):
 
     def _scan(
         self,
-        to_qkv: Callable[[Tensor, torch.dtype], list[Tensor]],
+        weight: Tensor,
+        sizes: Sequence[int],
         inputs: Sequence[Tensor],
         lengths: Tensor,
         states: Sequence[Tensor],
     ) -> tuple[Tensor, Sequence[Tensor]]:
         (qkv, log_decay, beta), (tail, matrix) = inputs, states
         seen, tail = with_tail(qkv, tail, lengths)
-        q, k, v = to_qkv(seen, qkv.dtype)
+        q, k, v = self._by_head(convolve(seen, weight), sizes, qkv.dtype)
         log_decay, beta = log_decay.transpose(1, 2), beta.transpose(1, 2)
         output, matrix = delta_rule(q, k, v, log_decay, beta, matrix)
         return output.transpose(1, 2), (tail, matrix)
 
-    def _convolved(
-        self, weight: Tensor, sizes: Sequence[int], seen: Tensor, dtype: torch.dtype
-    ) -> list[Tensor]:
-        """Convolves `seen` [segments, tail + tokens, q + k + v], and returns q, k and v, each as
-        [segments, heads, tokens, dim]."""
-        q, k, v = activate(convolve(seen, weight), "silu").flatten(0, 1).split(list(sizes), dim=1)
+    def _by_head(self, convolved: Tensor, sizes: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
+        """Splits [segments, tokens, q + k + v] into three of [segments, heads, tokens, dim]."""
+        q, k, v = activate(convolved, "silu").flatten(0, 1).split(list(sizes), dim=1)
         v = v.unflatten(1, (-1, self.value_dim))
         q, k = self._normalised(q, v.shape[1], self.key_dim**-0.5), self._normalised(k, v.shape[1])
-        return [x.to(dtype).unflatten(0, (len(seen), -1)).transpose(1, 2) for x in (q, k, v)]
+        return [x.to(dtype).unflatten(0, (len(convolved), -1)).transpose(1, 2) for x in (q, k, v)]
 
     def _normalised(self, x: Tensor, heads: int, length: float = 1.0) -> Tensor:
         """Scales each head of `x` to `length`, and repeats it for the value heads that share it."""

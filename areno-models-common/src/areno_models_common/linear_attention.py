@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from areno.internal import Fused, PagedCache
 from areno.plugin import Cache, Forest, Group, Mixer, activate, shrink
-from areno_models_common.convolution import convolve, with_stored_tail, with_tail
+from areno_models_common.convolution import convolve, convolve_step, with_tail
 from areno_models_common.scan import Scan, TokenShare, scan_forest
 
 _CHUNK = 64
@@ -84,7 +84,7 @@ class CausalConvolution(_Scanner):
         return _convolve(self.weight, self.bias, inputs, lengths, states)
 
     def step(self, inputs: Sequence[Tensor], store: Tensor, slots: Tensor) -> Tensor:
-        output = convolve(with_stored_tail(inputs[0], store, slots), self.weight[:, 0])[:, 0]
+        output = convolve_step(inputs[0], self.weight[:, 0], store, slots)
         return output if self.bias is None else output + self.bias
 
     def for_own_heads(self, share: TokenShare, count: int) -> tuple[Scan, Sequence[int]]:

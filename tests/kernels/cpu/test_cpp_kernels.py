@@ -14,7 +14,7 @@ from areno.batch.forest import PageTable, Visibility, merge
 from areno.ops.dispatch import Op
 from areno_kernels.cpu import native
 from areno_kernels.cpu.table import KERNELS
-from areno_models_common.convolution import convolve
+from areno_models_common.convolution import convolve, convolve_step
 from areno_models_common.linear_attention import linear_attention, linear_attention_step
 from areno_quant.rounding import integer_encode
 from helpers.quantized import random_matrix
@@ -98,12 +98,17 @@ def test_the_convolution_matches_torchs(batch, tokens, channels, lags):
     agree(convolve, seen, weight)
     expected = torch.nn.functional.conv1d(seen.mT, weight[:, None], groups=channels).mT
     torch.testing.assert_close(convolve(seen, weight), expected)
+    slots, tails = 1 + torch.randperm(batch), torch.zeros(batch + 1, lags - 1, channels)
+    tails[slots] = seen[:, : lags - 1]
+    steps = [convolve_step(x, weight, tails, slots) for x in seen[:, lags - 1 :].unbind(1)]
+    assert torch.equal(torch.stack(steps, 1), convolve(seen, weight)) and not tails[0].any()
 
 
 def test_every_op_has_a_kernel():
     every = {name: op for name, op in vars(ops).items() if isinstance(op, Op)}
     every |= {
-        op.name: op for op in (integer_encode, linear_attention, linear_attention_step, convolve)
+        op.name: op
+        for op in (integer_encode, linear_attention, linear_attention_step, convolve, convolve_step)
     }
     assert {name for name, op in every.items() if type(op) is Op} <= set(KERNELS.ops) <= set(every)
 

@@ -232,7 +232,9 @@ def plan_memory(model: Model, config: ArenoConfig, available_bytes: int) -> Memo
     fill = runtime.micro_batch_tokens is not None
     efficient = ranks * (GPU_TOKENS if on_gpu else CPU_TOKENS)
     with_cache = _MAX_SAVED_BYTES_QUANTIZED if model.weight_format else _MAX_SAVED_BYTES_WITH_CACHE
-    cached_above = with_cache // plain if checkpointing is None else math.inf
+    # A scan is not cheap to run again, so a hybrid does that only where memory comes first.
+    is_cheap = model.weight_format or not per_state
+    cached_above = with_cache // plain if checkpointing is None and is_cheap else math.inf
     limits = MicroBatchLimits(max_tokens, recompute_above, fill, efficient, cached_above)
     offloaded = offloaded_bytes_per_token(model) // ranks + joined if on_gpu else recomputed
     leanest = plain if checkpointing is False else offloaded

@@ -78,6 +78,14 @@ def convolve(seen: Tensor, weight: Tensor) -> Tensor:
     return _CpuConvolutionFunction.apply(seen.contiguous(), weight.T.float().contiguous())
 
 
+def convolve_step(x: Tensor, weight: Tensor, tails: Tensor, slots: Tensor) -> Tensor:
+    assert tails.is_contiguous() and tails.dtype == x.dtype
+    x, taps = x if x.stride(1) == 1 else x.contiguous(), weight.T.float().contiguous()
+    output, stored = empty(*x.shape), (tails, slots.contiguous())
+    call("convolve_step", *x.shape, len(taps), x, x.stride(0), taps, *stored, output)
+    return output
+
+
 def _convolve(seen: Tensor, taps: Tensor) -> Tensor:
     output = empty(len(seen), seen.shape[1] - len(taps) + 1, seen.shape[2])
     call("convolve", *output.shape, len(taps), seen, taps, output)

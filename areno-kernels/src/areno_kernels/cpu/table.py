@@ -44,6 +44,7 @@ _OPS: dict[str, Callable[..., Any]] = {
     "linear_attention": delta.linear_attention,
     "linear_attention_step": delta.linear_attention_step,
     "convolve": delta.convolve,
+    "convolve_step": delta.convolve_step,
     "token_logprobs": softmax.token_logprobs,
     "sample": softmax.sample,
     "adamw": optimizer.adamw,

@@ -66,6 +66,7 @@ struct Inputs {
 struct Strip : Inputs {
   i64 first, column, width;  // `first` is the place of its first token in the inputs
   const float* decay;        // [tokens, decays]
+  const float* upcoming = nullptr;  // a strip's worth of stored state to fetch during a step
 
   i64 place(i64 t) const { return first + t * heads; }
   float kept(i64 t, i64 key) const { return decay[t * decays + (decays > 1 ? key : 0)]; }
@@ -98,6 +99,7 @@ struct Strip : Inputs {
     for (i64 i = 0; i < keys; ++i) {
       const Row row = (before[i] * kept(t, i)).plus(key[i], update);
       after[i] = row;
+      if (upcoming) EACH_VECTOR __builtin_prefetch(upcoming + i * kWidth + j * kLanes, 1, 2);
       output = output.plus(query[i], row);
     }
     return output;
@@ -166,8 +168,10 @@ static void delta_rule(i64 threads, i64 batch, i64 tokens, i64 heads, i64 keys, 
                        const float* log_decay, const float* beta, float* states, const i64* slots,
                        float* out) {
   const Inputs in{tokens, heads, keys, values, decays, q, k, v, log_decay, beta};
-  each_strip(threads, batch, in, keys, [=](i64 sequence, i64 head, const Strip s, Row* state) {
+  each_strip(threads, batch, in, keys, [=](i64 sequence, i64 head, Strip s, Row* state) {
     float* stored = states + ((slots ? slots[sequence] : sequence) * heads + head) * keys * values;
+    // A decode step waits for memory, so each strip fetches its share of the next head.
+    if (tokens == 1 && head + 1 < heads) s.upcoming = stored + keys * (values + s.column);
     s.read_state(stored, state);
     for (i64 t = 0; t < tokens; ++t) s.write(out, t, s.step(t, s.error(t, state), state, state));
     s.write_state(stored, state);
@@ -224,3 +228,21 @@ static void convolve(i64 threads, i64 batch, i64 tokens, i64 channels, i64 lags,
   });
 }
 KERNEL(convolve);
+
+// Convolves one token of each sequence, after the tail in its slot, and moves that tail on.
+static void convolve_step(i64 threads, i64 batch, i64 channels, i64 lags, const float* x, i64 stride,
+                          const float* taps, float* tails, const i64* slots, float* out) {
+  parallel_for(threads_for(batch * channels, threads), batch, [=](i64 row) {
+    float* tail = tails + slots[row] * (lags - 1) * channels;
+    each_vector(channels, [&](i64 i, i64 n) {
+      Vec total{};
+      for (i64 lag = 0, at = i; lag < lags; ++lag, at += channels) {
+        const Vec seen = load(lag < lags - 1 ? tail + at : x + row * stride + i, n);
+        total = madd(seen, load(taps + at, n), total);
+        if (lag) store(tail + at - channels, seen, n);
+      }
+      store(out + row * channels + i, total, n);
+    });
+  });
+}
+KERNEL(convolve_step);
