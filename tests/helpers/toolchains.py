@@ -59,7 +59,7 @@ class EmulatedLibrary:
         )
 
     def pack(self, name, arguments):
-        return name, [torch.get_num_threads(), *arguments]
+        return name, [torch.get_num_threads(), *(0 if each is None else each for each in arguments)]
 
     def run(self, call):
         name, arguments = call
