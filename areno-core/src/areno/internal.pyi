@@ -55,6 +55,7 @@ from .checkpoint.weights import named_shards as named_shards
 from .checkpoint.weights import named_views as named_views
 from .cli.plugins import plugin_reports as plugin_reports
 from .cli.train import start_run as start_run
+from .data.image_columns import VISUAL_CHAT_KEYS as VISUAL_CHAT_KEYS
 from .data.image_columns import VISUAL_COLUMNS as VISUAL_COLUMNS
 from .data.image_columns import column_sources as column_sources
 from .data.image_columns import is_file as is_file

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from areno.internal import (
+    VISUAL_CHAT_KEYS,
     VISUAL_COLUMNS,
     column_sources,
     is_file,
@@ -20,8 +21,6 @@ from areno.internal import (
 from areno.plugin import ArenoError, Row, as_chat
 from areno_models_common.sources import data_url
 
-_CHAT_KEYS = ("prompt", "messages", "chosen", "rejected")
-
 
 @dataclass(frozen=True)
 class VisualRows:
@@ -32,7 +31,7 @@ class VisualRows:
         first user message's text. It does the same for videos."""
         shown, given = dict(row), {kind: _sources(row, kind, folder) for kind in self.kinds}
         markers = self._markers(row, given)
-        for key in _CHAT_KEYS:
+        for key in VISUAL_CHAT_KEYS:
             if row.get(key) and (isinstance(row[key], list) or (key == "prompt" and markers)):
                 chat = [m | {"content": _parts(m["content"], markers)} for m in as_chat(row[key])]
                 if any(message["role"] == "user" for message in chat):
@@ -72,7 +71,7 @@ class VisualRows:
         """Returns the kind that each marker in the row's text stands for."""
         markers = {f"<{kind}>": kind for kind, sources in given.items() if sources}
         if "video" in given and not row.keys().isdisjoint(VISUAL_COLUMNS["video"]):
-            text = repr([row.get(key) for key in _CHAT_KEYS])
+            text = repr([row.get(key) for key in VISUAL_CHAT_KEYS])
             if "<video>" in text:  # if its cell is empty, the row is faulty
                 return markers | {"<video>": "video"}
             if given["video"] and not given["image"]:

@@ -12,7 +12,7 @@ from areno.data.layouts import is_chat
 from areno.data.rows import Row
 
 VISUAL_COLUMNS = {"image": ("images", "image"), "video": ("videos", "video")}
-_CHAT_KEYS = ("prompt", "messages", "chosen", "rejected")
+VISUAL_CHAT_KEYS = ("prompt", "messages", "chosen", "rejected")  # those that may show one
 _SUFFIXES = {
     "image": "png|jpe?g|webp|gif|bmp|tiff?|svg|avif|heic",
     "video": "mp4|m4v|mov|mkv|webm|avi|gif|mpe?g|flv|wmv|ogv|3gp",
@@ -30,12 +30,12 @@ def column_sources(row: Row, kind: str, folder: Path) -> list[Any]:
         return []
     found = unpacked(row[column], column) if _is_json_list(row[column]) else row[column]
     found = found if isinstance(found, list) else [found]
-    is_marked = any(f"<{kind}>" in repr(row.get(key)) for key in _CHAT_KEYS)
+    is_marked = any(f"<{kind}>" in repr(row.get(key)) for key in VISUAL_CHAT_KEYS)
     return found if is_marked or any(_is_source(each, kind, folder) for each in found) else []
 
 
 def kinds_shown(row: Row) -> set[str]:
-    chats = (row[key] for key in _CHAT_KEYS if is_chat(row.get(key)))
+    chats = (row[key] for key in VISUAL_CHAT_KEYS if is_chat(row.get(key)))
     return {kind_of(part) for chat in chats for part in visual_parts(chat)}
 
 

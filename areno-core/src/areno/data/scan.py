@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from areno.base.errors import ArenoError
-from areno.data.image_columns import column_of, kinds_shown
+from areno.data.image_columns import VISUAL_COLUMNS, column_of, kinds_shown
 from areno.data.layouts import ColumnMapper, is_chat, template_options_of, uses_tools
 from areno.data.rows import CHAT_KEYS, ROW_ERRORS, Row, Rows, SkipRow, check_size
 
 _MOST_SHAPES = 256
 # Faulty rows are skipped up to this share of a file, or this count in a short file.
 _TOLERATED_SHARE, _TOLERATED_ROWS = 0.1, 3
-_VISUAL_KEYS = ("image", "images", "video", "videos")
+_VISUAL_KEYS = [key for keys in VISUAL_COLUMNS.values() for key in keys]
 _ADDRESS = re.compile(r" at 0x\w+")  # in the text of an object such as an image
 # Keys that can hold a row's prompt. The first that a row has is used.
 _QUESTION_KEYS = ("prompt", "text", "chosen", "input_ids")
